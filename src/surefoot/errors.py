@@ -1,0 +1,29 @@
+"""The errors that Surefoot raises on purpose. Each message is one line that names the cause and the remedy."""
+
+
+class SurefootError(Exception):
+    """The base of every error below."""
+
+
+class ConfigError(SurefootError, ValueError):
+    """The options cannot be honoured, on this machine or with this model."""
+
+
+class CheckpointError(ConfigError):
+    """The model's files are missing, damaged or of a kind that is not supported."""
+
+
+class RequestError(SurefootError, ValueError):
+    """One request is invalid. Nothing else is affected."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class CaptureError(SurefootError, RuntimeError):
+    """A graph would not give the answer of the eager step, so it is not used."""
+
+
+class EngineError(SurefootError, RuntimeError):
+    """A step failed, or the engine has stopped."""
