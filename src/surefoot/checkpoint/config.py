@@ -1,0 +1,101 @@
+"""Typed access to the fields of a checkpoint's JSON files, whatever the model's family."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import EllipsisType
+from typing import Any
+
+from surefoot.checkpoint.reading import read_json
+from surefoot.errors import CheckpointError
+
+
+class Config:
+    """A JSON object. A null field counts as absent, and a field read without a default is required."""
+
+    def __init__(self, fields: Mapping[str, Any], file: str = "config.json", prefix: str = "") -> None:
+        self._fields = {name: value for name, value in fields.items() if value is not None}
+        self._file = file
+        self._prefix = prefix
+
+    @classmethod
+    def read(cls, path: Path | None) -> "Config":
+        """An optional file that does not exist, given as None, has no fields."""
+        return cls({}) if path is None else cls(read_json(path), str(path))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._fields
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    @property
+    def architecture(self) -> str:
+        names = self._get("architectures", ..., 'a list such as ["LlamaForCausalLM"]', _is_list_of_names)
+        return str(names[0])
+
+    def integer(self, name: str, default: int | EllipsisType = ..., *, minimum: int = 1) -> int:
+        expected = f"a whole number of at least {minimum}"
+        return int(self._get(name, default, expected, lambda value: _is_whole(value) and value >= minimum))
+
+    def number(self, name: str, default: float | EllipsisType = ..., *, allow_zero: bool = False) -> float:
+        def is_valid(value: Any) -> bool:
+            return _is_finite(value) and (value >= 0 if allow_zero else value > 0)
+
+        return float(self._get(name, default, "a number of at least 0" if allow_zero else "a number above 0", is_valid))
+
+    def flag(self, name: str, default: bool | EllipsisType = ...) -> bool:
+        return bool(self._get(name, default, "true or false", lambda value: isinstance(value, bool)))
+
+    def text(self, name: str, default: str | EllipsisType = ...) -> str:
+        return str(self._get(name, default, "a string", lambda value: isinstance(value, str)))
+
+    def section(self, name: str) -> "Config":
+        """A nested object, empty if it is absent."""
+        fields = self._get(name, {}, "an object", lambda value: isinstance(value, dict))
+        return Config(fields, self._file, f"{self._prefix}{name}.")
+
+    def token_ids(self, name: str) -> list[int]:
+        """One id or a list of them, empty if the field is absent."""
+
+        def is_valid(value: Any) -> bool:
+            return all(_is_whole(item) and item >= 0 for item in _as_list(value))
+
+        return [int(item) for item in _as_list(self._get(name, [], "a token id or a list of them", is_valid))]
+
+    def raw(self, name: str) -> object:
+        """The field as JSON gave it, or None, for a field that has several forms."""
+        return self._fields.get(name)
+
+    def error(self, name: str, problem: str) -> CheckpointError:
+        """An error that names the file, the field and its value. `problem` finishes the sentence."""
+        value = json.dumps(self._fields[name]) if name in self else "missing"
+        shown = value if len(value) <= 60 else f"{value[:57]}..."
+        return CheckpointError(f"In {self._file}, {self._prefix}{name} is {shown}, {problem}")
+
+    def _get(self, name: str, default: object, expected: str, is_valid: Callable[[Any], bool]) -> Any:
+        if name not in self and default is not ...:
+            return default
+        if name not in self or not is_valid(self._fields[name]):
+            raise self.error(name, f"but it must be {expected}. Fix the file or download it again.")
+        return self._fields[name]
+
+
+def _is_finite(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
+
+
+def _is_whole(value: Any) -> bool:
+    return _is_finite(value) and value == int(value)
+
+
+def _is_list_of_names(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(name, str) for name in value)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,63 @@
+"""The shape of a Llama-style decoder."""
+
+from dataclasses import dataclass
+
+from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.rope_config import RopeConfig
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    norm_eps: float
+    max_positions: int  # the usable context, RoPE scaling included
+    tie_embeddings: bool
+    attention_bias: bool
+    mlp_bias: bool
+    rope: RopeConfig
+
+    @classmethod
+    def read(cls, config: Config) -> "DecoderConfig":
+        """Absent fields take the defaults of transformers' Llama, since its older versions left those out."""
+        if config.text("hidden_act", "silu") not in ("silu", "swish"):
+            raise config.error("hidden_act", "but only silu is supported. Use another model.")
+        hidden_size = config.integer("hidden_size", 4096)
+        num_heads = config.integer("num_attention_heads", 32)
+        num_kv_heads = config.integer("num_key_value_heads", num_heads)
+        if num_heads % num_kv_heads:
+            raise config.error("num_key_value_heads", f"which does not divide the {num_heads} heads. Fix the file.")
+        trained_positions = config.integer("max_position_embeddings", 2048)
+        rope = RopeConfig.read(config, trained_positions)
+        max_positions = rope.usable_positions(trained_positions)
+        if config.flag("use_sliding_window", True) and config.integer("sliding_window", max_positions) < max_positions:
+            raise config.error("sliding_window", "but windowed attention is not supported. Use another model.")
+        return cls(
+            vocab_size=config.integer("vocab_size", 32000),
+            hidden_size=hidden_size,
+            intermediate_size=config.integer("intermediate_size", 11008),
+            num_layers=config.integer("num_hidden_layers", 32),
+            num_heads=num_heads,
+            num_kv_heads=num_kv_heads,
+            head_dim=_read_head_dim(config, hidden_size, num_heads),
+            norm_eps=config.number("rms_norm_eps", 1e-6),
+            max_positions=max_positions,
+            tie_embeddings=config.flag("tie_word_embeddings", False),
+            attention_bias=config.flag("attention_bias", False),
+            mlp_bias=config.flag("mlp_bias", False),
+            rope=rope,
+        )
+
+
+def _read_head_dim(config: Config, hidden_size: int, num_heads: int) -> int:
+    if "head_dim" not in config and hidden_size % num_heads:
+        raise config.error("head_dim", f"and hidden_size {hidden_size} does not divide into {num_heads} heads. Add it.")
+    head_dim = config.integer("head_dim", hidden_size // num_heads)
+    if head_dim % 2:
+        raise config.error("head_dim", f"and RoPE cannot rotate heads of the odd width {head_dim}. Use another model.")
+    return head_dim

@@ -1,0 +1,53 @@
+"""Where a model's files are: in a folder, or on the hub."""
+
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from surefoot.checkpoint.reading import open_binary
+from surefoot.checkpoint.safetensors_file import SafetensorsFile, TensorHeader
+from surefoot.errors import CheckpointError
+
+
+class ModelFiles(ABC):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The model's files, to explain why one that is needed is not among them."""
+
+    @abstractmethod
+    def has(self, file: str) -> bool:
+        """Whether the file exists. It is not downloaded."""
+
+    @abstractmethod
+    def fetch(self, file: str) -> Path:
+        """The local path of a file that exists, downloaded if need be."""
+
+    def find(self, file: str) -> Path | None:
+        return self.fetch(file) if self.has(file) else None
+
+    def missing(self, file: str, remedy: str) -> CheckpointError:
+        return CheckpointError(f"{self.name} has no {file}. {remedy}")
+
+    def tensor_headers(self, file: str) -> dict[str, TensorHeader]:
+        path = self.fetch(file)
+        with open_binary(path) as opened:
+            return SafetensorsFile(path, opened).tensors
+
+
+class FolderFiles(ModelFiles):
+    def __init__(self, name: str, folder: Path) -> None:
+        super().__init__(name)
+        self._folder = folder
+
+    def names(self) -> list[str]:
+        return [path.name for path in self._folder.glob("*")]
+
+    def has(self, file: str) -> bool:
+        # A dangling link counts, so that it is reported instead of being taken for an optional file left out.
+        return os.path.lexists(self._folder / file)
+
+    def fetch(self, file: str) -> Path:
+        return self._folder / file

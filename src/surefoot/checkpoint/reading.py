@@ -1,0 +1,52 @@
+"""Opens a checkpoint's files, and says what is wrong with one that cannot be read."""
+
+import json
+from io import BufferedReader
+from pathlib import Path
+from typing import Any
+
+from surefoot.errors import CheckpointError
+
+MAX_TEXT_BYTES = 256 << 20
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's message, fit to be quoted inside one of ours."""
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+
+
+def open_binary(path: Path) -> BufferedReader:
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise CheckpointError(f"Cannot open {path}: {error.strerror}. Check the file and its permissions.") from error
+    if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
+        file.close()
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    return file
+
+
+def read_text(path: Path) -> str:
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    with open_binary(path) as file:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise CheckpointError(
+                f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text. Check that it is the right file."
+            )
+        data = file.read()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not Unicode text (at byte {error.start:,}). Save it as UTF-8.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {one_line(error)}. Fix it or download it again.") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object. Fix it or download it again.")
+    return content

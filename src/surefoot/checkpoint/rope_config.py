@@ -1,0 +1,103 @@
+"""The settings of rotary position embeddings, from old and new spellings of config.json."""
+
+import math
+from dataclasses import dataclass
+
+from surefoot.checkpoint.config import Config
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    factor: float
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    original_positions: int
+    low_freq_factor: float
+    high_freq_factor: float
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    factor: float
+    original_positions: int
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+    attention_factor: float
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    theta: float = 10000.0
+    scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
+
+    @classmethod
+    def read(cls, config: Config, trained_positions: int) -> "RopeConfig":
+        """`trained_positions` is max_position_embeddings, whose default depends on the family."""
+        # A file with both has had `rope_scaling` added by hand, as model cards advise, so that one wins.
+        parameters = config.section("rope_parameters")
+        section = config.section("rope_scaling") or parameters
+        for name in section:
+            if isinstance(section.raw(name), dict):
+                raise section.error(name, "but RoPE that differs by layer is not supported. Use another model.")
+        for source in (section, config):
+            if source.number("partial_rotary_factor", 1.0) != 1.0:
+                raise source.error("partial_rotary_factor", "but partial RoPE is not supported. Use another model.")
+        source = next((source for source in (section, config) if "rope_theta" in source), parameters)
+        theta = source.number("rope_theta", cls.theta)
+        if theta <= 1:
+            raise source.error("rope_theta", "but it must be above 1. Fix the file or download it again.")
+        return cls(theta, _read_scaling(config, section, trained_positions))
+
+    def usable_positions(self, trained_positions: int) -> int:
+        match self.scaling:
+            case LinearScaling(factor):
+                return int(trained_positions * factor)
+            case YarnScaling(factor, original_positions):
+                return int(original_positions * factor)
+            case _:
+                return trained_positions
+
+
+def _read_scaling(
+    config: Config, section: Config, trained_positions: int
+) -> LinearScaling | Llama3Scaling | YarnScaling | None:
+    type_field = "rope_type" if "rope_type" in section else "type"
+    original = "original_max_position_embeddings"
+    original_positions = config.integer(original, section.integer(original, trained_positions))
+    match section.text(type_field, "default"):
+        # Dynamic scaling starts only past max_position_embeddings, where it makes a key depend on how long the sequence
+        # was when the key was computed. The context ends before that.
+        case "default" | "dynamic":
+            return None
+        case "linear":
+            return LinearScaling(section.number("factor"))
+        case "llama3":
+            low, high = section.number("low_freq_factor"), section.number("high_freq_factor")
+            if high < low:
+                raise section.error("high_freq_factor", "which is below low_freq_factor. Fix the file.")
+            return Llama3Scaling(section.number("factor"), original_positions, low, high)
+        case "yarn":
+            factor = section.number("factor", trained_positions / original_positions)
+            return YarnScaling(
+                factor,
+                original_positions,
+                beta_fast=section.number("beta_fast", 32.0),
+                beta_slow=section.number("beta_slow", 1.0),
+                truncate=section.flag("truncate", True),
+                attention_factor=section.number("attention_factor", _yarn_attention_factor(section, factor)),
+            )
+        case _:
+            raise section.error(
+                type_field, "which is not supported. Use a model with default, linear, dynamic, llama3 or yarn RoPE."
+            )
+
+
+def _yarn_attention_factor(section: Config, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1.0))
+    above = section.number("mscale", 0.0, allow_zero=True)
+    below = section.number("mscale_all_dim", 0.0, allow_zero=True)
+    return (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth

@@ -1,0 +1,155 @@
+"""Text and conversations to token ids, and back."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.files import ModelFiles
+from surefoot.checkpoint.locate import locate
+from surefoot.checkpoint.messages import normalize_messages
+from surefoot.checkpoint.reading import one_line, read_text
+from surefoot.checkpoint.special_tokens import add_listed_tokens, add_named_tokens, read_named_tokens
+from surefoot.checkpoint.spelling import Spelling
+from surefoot.checkpoint.template_sources import load_chat_templates
+from surefoot.errors import CheckpointError, RequestError
+
+_RESERVED_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message", "chat_template")
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, files: ModelFiles, chat_template: str | None = None) -> None:
+        self._name = files.name
+        settings = Config.read(files.find("tokenizer_config.json"))
+        self._named_tokens = read_named_tokens(settings, Config.read(files.find("special_tokens_map.json")))
+        self._templates = load_chat_templates(files, settings, chat_template)
+        # This file is fetched last, so that a cache that holds it also holds the optional ones.
+        if not files.has("tokenizer.json"):
+            raise files.missing("tokenizer.json", "Save one with transformers, or give another --tokenizer.")
+        path = files.fetch("tokenizer.json")
+        self._backend = _load_backend(path)
+        self._spelling = Spelling(self._backend, path)
+        add_listed_tokens(self._backend, settings)
+        add_named_tokens(self._backend, self._named_tokens)
+        added = self._backend.get_added_tokens_decoder()
+        self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.eos_token_id = self._find_eos_token_id()
+        self.has_chat_template = "default" in self._templates
+        self.strips_leading_space = self._spelling.strips_leading_space
+
+    @classmethod
+    def open(cls, source: str, revision: str | None = None, chat_template: str | None = None) -> "Tokenizer":
+        """`source` is a folder or a hub name. `chat_template`, a path or a template, replaces the model's own."""
+        return cls(locate(source, revision), chat_template)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        _check_unicode(text, "prompt")
+        # The batch call is the one that releases the GIL.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        data = b"".join(self.token_bytes(token_id, skip_special_tokens) for token_id in ids)
+        return (data.removeprefix(b" ") if self.strips_leading_space else data).decode(errors="replace")
+
+    def token_bytes(self, token_id: int, skip_special_tokens: bool = False) -> bytes:
+        """What the token adds in the middle of a text. Spare ids past the vocabulary add nothing."""
+        if not 0 <= token_id < 2**32 or (skip_special_tokens and token_id in self._special_ids):
+            return b""
+        return self._spelling.to_bytes(self._backend.id_to_token(token_id) or "")
+
+    def token_text(self, token_id: int) -> str:
+        """As `token_bytes`, with U+FFFD for part of a character."""
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab(with_added_tokens=True))
+
+    @cached_property
+    def max_token_chars(self) -> int:
+        return max(map(len, self.vocabulary()))
+
+    def render_chat(
+        self,
+        messages: object,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        if not self.has_chat_template:
+            raise RequestError(
+                f"{self._name} has no default chat template. Give one with --chat-template, or send a plain prompt.",
+                "messages",
+            )
+        if add_generation_prompt and continue_final_message:
+            raise RequestError(
+                "continue_final_message cannot be combined with add_generation_prompt. Set the latter to false.",
+                "continue_final_message",
+            )
+        variables = {"tools": None, "documents": None, **self._named_tokens, **_check_variables(template_kwargs)}
+        variables["add_generation_prompt"] = add_generation_prompt
+        uses_tools = variables["tools"] is not None and "tool_use" in self._templates
+        template = self._templates["tool_use" if uses_tools else "default"]
+        render = template.render_unfinished if continue_final_message else template.render
+        text = render(normalize_messages(messages), variables)
+        _check_unicode(text, "messages")
+        return text
+
+    def encode_chat(
+        self,
+        messages: object,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        text = self.render_chat(messages, add_generation_prompt, continue_final_message, template_kwargs)
+        return self.encode(text, add_special_tokens=False)  # the template has written them
+
+    def _find_eos_token_id(self) -> int | None:
+        if (text := self._named_tokens.get("eos_token")) is None:
+            return None
+        if (token_id := self._backend.token_to_id(text)) is None:
+            raise CheckpointError(
+                f"The eos_token of {self._name}, {text!r}, is not in its tokenizer.json. Fix tokenizer_config.json."
+            )
+        return int(token_id)
+
+
+def _load_backend(path: Path) -> tokenizers.Tokenizer:
+    text = read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing more specific
+        raise CheckpointError(
+            f"{path} is not a valid tokenizer: {one_line(error)}. Download it again, or upgrade the tokenizers package."
+        ) from error
+    # Settings left over from training would cut, pad or randomize prompts.
+    backend.no_truncation()
+    backend.no_padding()
+    if isinstance(backend.model, tokenizers.models.BPE):
+        backend.model.dropout = None
+    return backend
+
+
+def _check_unicode(text: str, param: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The text holds the lone surrogate U+{ord(text[error.start]):04X}. Send valid Unicode.", param
+        ) from error
+
+
+def _check_variables(template_kwargs: object) -> Mapping[str, Any]:
+    if template_kwargs is None:
+        return {}
+    if not isinstance(template_kwargs, Mapping):
+        raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
+    for name in _RESERVED_VARIABLES:
+        if name in template_kwargs:
+            raise RequestError(f"chat_template_kwargs cannot set {name}. Remove it.", "chat_template_kwargs")
+    return template_kwargs

@@ -1,0 +1,76 @@
+"""A model's tensors by name, with a check that the model and the checkpoint agree on all of them."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from torch import Tensor
+
+from surefoot.checkpoint.reading import open_binary
+from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, SafetensorsFile
+from surefoot.errors import CheckpointError
+
+_MISMATCH = "Check that config.json belongs to these weights, or download the model again."
+
+
+class Weights:
+    def __init__(self, model: str, paths: Sequence[Path]) -> None:
+        self._model = model
+        self._shard_of: dict[str, SafetensorsFile] = {}
+        with ExitStack() as files:
+            for path in paths:
+                self._add(SafetensorsFile(path, files.enter_context(open_binary(path))))
+            self._files = files.pop_all()
+        # Old versions of transformers saved RoPE's frequencies, which follow from the config.
+        self._unused = {name for name in self._shard_of if not name.endswith("rotary_emb.inv_freq")}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._files.close()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shard_of
+
+    def read(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
+        """Return a fresh tensor in the stored dtype. `shape` is that of the whole tensor, `rows` a range of dim 0."""
+        if name not in self:
+            raise CheckpointError(f"{self._model} has no tensor {name}. {_MISMATCH}")
+        shard = self._shard_of[name]
+        header = shard.tensors[name]
+        if header.dtype not in FLOAT_DTYPES:
+            raise CheckpointError(
+                f"In {shard.path}, {name} is stored as {header.dtype}, which is not supported. "
+                "Use a checkpoint in bfloat16, float16 or float32."
+            )
+        if header.shape != tuple(shape):
+            raise CheckpointError(
+                f"In {shard.path}, {name} has shape {list(header.shape)} where the config needs {list(shape)}. "
+                f"{_MISMATCH}"
+            )
+        self._unused.discard(name)
+        return shard.read(name, rows)
+
+    def skip(self, name: str) -> None:
+        """Mark a tensor as knowingly unused, if it is there at all."""
+        self._unused.discard(name)
+
+    def finish(self) -> None:
+        """Refuse tensors that were neither read nor skipped: the model would be running without them."""
+        if self._unused:
+            first, *others = sorted(self._unused)
+            more = f" and {len(others):,} more" if others else ""
+            raise CheckpointError(
+                f"{self._model} has tensors that the model does not use: {first!r}{more}. {_MISMATCH}"
+            )
+
+    def _add(self, shard: SafetensorsFile) -> None:
+        for name in shard.tensors:
+            if name in self:
+                raise CheckpointError(
+                    f"The tensor {name!r} is in both {self._shard_of[name].path} and {shard.path}. "
+                    "Download the model again."
+                )
+            self._shard_of[name] = shard
