@@ -45,6 +45,12 @@ def read_json(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         content = json.loads(text)
+    except json.JSONDecodeError as error:
+        found = repr(text[error.pos : error.pos + 20]) if text[error.pos :] else "the end of the file"
+        raise CheckpointError(
+            f"{path} is not valid JSON: line {error.lineno}, column {error.colno} has {found} ({error.msg}). "
+            "Remove any comment or trailing comma, or download it again."
+        ) from error
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {one_line(error)}. Fix it or download it again.") from error
     if not isinstance(content, dict):

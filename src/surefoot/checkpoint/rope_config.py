@@ -65,7 +65,9 @@ class RopeConfig:
 def _read_scaling(
     config: Config, section: Config, trained_positions: int
 ) -> LinearScaling | Llama3Scaling | YarnScaling | None:
-    type_field = "rope_type" if "rope_type" in section else "type"
+    type_field = "type" if "type" in section and "rope_type" not in section else "rope_type"
+    if "factor" in section and type_field not in section:
+        raise section.error(type_field, "so it is not known what the factor scales. Add it.")
     original = "original_max_position_embeddings"
     original_positions = config.integer(original, section.integer(original, trained_positions))
     match section.text(type_field, "default"):

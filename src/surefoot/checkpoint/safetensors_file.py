@@ -55,8 +55,8 @@ class SafetensorsFile:
         dtype, shape, start = FLOAT_DTYPES[header.dtype], header.shape, header.start
         if rows is not None:
             wanted = range(shape[0])[rows]
-            if wanted.step != 1:
-                raise ValueError(f"The rows of {name} must be consecutive, not {rows}.")
+            if wanted.step != 1 or (rows.stop or 0) > shape[0]:
+                raise ValueError(f"{rows} is not a range of consecutive rows among the {shape[0]} of {name}.")
             start += wanted.start * math.prod(shape[1:]) * dtype.itemsize
             shape = (len(wanted), *shape[1:])
         tensor = torch.empty(shape, dtype=dtype, device="cpu")

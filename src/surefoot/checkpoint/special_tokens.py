@@ -17,6 +17,8 @@ def read_named_tokens(settings: Config, token_map: Config) -> dict[str, str]:
             match source.raw(role):
                 case str(text) | {"content": str(text)} if role.endswith("_token") and text:
                     named[role] = text
+                case value if role in ("bos_token", "eos_token") and value != "":
+                    raise source.error(role, "but it must be the token's text. Fix the file.")
     return named
 
 
