@@ -1,0 +1,160 @@
+"""Downloads through the real hub client, from a stand-in for the hub on the loopback interface."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from huggingface_hub import constants, hf_hub_download
+
+from support.tiny import write_tiny_llama
+from surefoot.checkpoint import Checkpoint, Tokenizer
+
+NAME = "owner/tiny"
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, parts = self.server, self.path.partition("?")[0].strip("/").split("/")
+        is_listing = parts[:2] == ["api", "models"]
+        parts = parts[2:] if is_listing else parts
+        hub.requests.append(self.path)
+        if parts[:2] == ["owner", "gated"]:
+            return self.reply(403, {"X-Error-Code": "GatedRepo"})
+        if parts[:2] != NAME.split("/"):
+            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        commit = hub.main if parts[3] == "main" else parts[3]
+        if commit not in hub.commits:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        folder = hub.commits[commit]
+        if is_listing:
+            siblings = [{"rfilename": path.name} for path in folder.iterdir()]
+            return self.reply(200, {}, json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode())
+        data = (folder / parts[4]).read_bytes()
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
+        if span := self.headers["Range"]:
+            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            return self.reply(206, headers, data[first : last + 1])
+        if self.command == "GET":
+            hub.downloads.append(parts[4])
+        return self.reply(200, headers, data)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    folder = write_tiny_llama(tmp_path / "first", dtype=torch.bfloat16, shard_bytes=150_000)
+    for unwanted in ("pytorch_model.bin", "modeling.py", "model.onnx", "consolidated.safetensors"):
+        (folder / unwanted).write_text("unwanted")
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
+        server.main, server.commits, server.requests, server.downloads = "a" * 40, {"a" * 40: folder}, [], []
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def load_everything(model=NAME):
+    checkpoint = Checkpoint.open(model)
+    with checkpoint.weights() as weights:
+        norm = weights.read("model.norm.weight", (64,))
+    return norm.tolist(), checkpoint.weight_bytes(torch.float32), Tokenizer.open(model).encode("a b")
+
+
+def test_weights_are_measured_before_they_are_downloaded(hub):
+    remote, local = Checkpoint.open(NAME), Checkpoint.open(str(hub.commits[hub.main]))
+    assert remote.weight_bytes(torch.float32) == local.weight_bytes(torch.float32)
+    assert remote.stored_dtype() == torch.bfloat16
+    assert hub.downloads == ["config.json", "generation_config.json", "model.safetensors.index.json"]
+
+
+def test_only_needed_files_are_downloaded(hub, capsys):
+    folder = hub.commits[hub.main]
+    assert load_everything() == load_everything(str(folder))
+    assert sorted(hub.downloads) == sorted(path.name for path in folder.iterdir() if path.read_bytes() != b"unwanted")
+    output = capsys.readouterr()
+    assert output.out == ""
+    assert "model-00001-of-00002.safetensors" in output.err
+
+
+def test_cached_model_needs_no_request_and_prints_nothing(hub, capsys):
+    first = load_everything()
+    hub.requests.clear()
+    capsys.readouterr()
+    assert load_everything() == first
+    assert hub.requests == []
+    assert tuple(capsys.readouterr()) == ("", "")
+
+
+def test_model_cached_by_another_program_works_offline(hub, monkeypatch):
+    folder = hub.commits[hub.main]
+    for path in folder.iterdir():
+        hf_hub_download(NAME, path.name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert load_everything() == load_everything(str(folder))
+
+
+def test_going_offline_is_not_mistaken_for_missing_files(hub, monkeypatch, refused):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with refused("Cannot look up owner/tiny.*HF_HUB_OFFLINE"):
+        Checkpoint.open(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    Checkpoint.open(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with refused("The cache has no model.safetensors.*Cannot look up"):
+        Checkpoint.open(NAME).weights()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert load_everything() == load_everything(str(hub.commits[hub.main]))
+
+
+def test_all_files_come_from_one_commit(hub, tmp_path):
+    expected = load_everything(str(hub.commits[hub.main]))
+    Checkpoint.open(NAME)
+    hub.main = "b" * 40
+    hub.commits[hub.main] = write_tiny_llama(tmp_path / "second", seed=1, num_hidden_layers=1)
+    assert load_everything() == expected
+    assert Checkpoint.open(NAME, revision=hub.main).config.integer("num_hidden_layers") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [
+        ("owner/typo", None, "neither a folder nor a model on the hub"),
+        ("owner/bad--name", None, "neither a folder nor a model on the hub"),
+        ("owner/gated", None, "is gated.*hf auth login"),
+        (NAME, "v9", "has no revision 'v9'"),
+    ],
+)
+def test_refusals(hub, refused, name, revision, message):
+    with refused(message):
+        Checkpoint.open(name, revision)
+
+
+def test_a_folder_does_not_import_the_hub_client(folder):
+    script = (
+        "import sys, surefoot.checkpoint as c; c.Checkpoint.open(sys.argv[1]); print('huggingface_hub' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, folder], text=True) == "False\n"

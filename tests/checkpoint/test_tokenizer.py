@@ -1,0 +1,136 @@
+import json
+
+import pytest
+import tokenizers
+from transformers import AutoTokenizer
+
+from support.tiny import EOS, SMOLLM, TURN
+from surefoot.checkpoint import Tokenizer
+from surefoot.errors import RequestError
+
+TEXTS = [
+    "",
+    "Hello, world!",
+    "  two spaces , a tab\tand\r\na line . ",
+    "naïve café 日本語 🧑‍🚀 \x00\x7f\xa0\xad\ufffd",
+    f"<|im_start|>user\n12345<|im_end|>{TURN}x{EOS}",
+]
+
+
+def assert_agrees_with_transformers(model):
+    ours, theirs = Tokenizer.open(str(model)), AutoTokenizer.from_pretrained(model)
+    assert ours.eos_token_id == theirs.eos_token_id
+    assert ours.vocabulary() == theirs.get_vocab()
+    for text in TEXTS:
+        for special in (True, False):
+            ids = ours.encode(text, add_special_tokens=special)
+            assert ids == theirs.encode(text, add_special_tokens=special)
+            for skip in (True, False):
+                assert ours.decode(ids, skip) == theirs.decode(ids, skip_special_tokens=skip)
+    return ours, theirs
+
+
+def test_tiny_tokenizer_agrees_with_transformers(folder):
+    ours, _ = assert_agrees_with_transformers(folder)
+    assert ours.max_token_chars == len(TURN)
+
+
+def test_real_tokenizer_agrees_with_transformers():
+    ours, theirs = assert_agrees_with_transformers(SMOLLM)
+    ids = range(len(theirs))
+    assert [ours.token_text(i) for i in ids] == theirs.backend_tokenizer.decode_batch([[i] for i in ids], False)
+    messages = [{"role": "user", "content": TEXTS[3]}]
+    assert ours.encode_chat(messages) == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+def test_tokens_listed_only_in_the_settings(folder, edit):
+    listed = {"320": {"content": "<|im_start|>", "special": True}, "321": {"content": "<|im_end|>", "special": False}}
+    edit("tokenizer_config.json", added_tokens_decoder=listed)
+    ours, _ = assert_agrees_with_transformers(folder)
+    assert ours.encode("<|im_end|><|im_start|>") == [0, 321, 320]
+
+
+def test_ordinary_token_with_a_role(folder, edit):
+    edit("tokenizer_config.json", eos_token="el")
+    ours, _ = assert_agrees_with_transformers(folder)
+    assert ours.decode([ours.eos_token_id]) == ""
+
+
+@pytest.mark.parametrize(
+    ("settings", "token_map", "expected"),
+    [
+        ({"eos_token": {"__type": "AddedToken", "content": TURN}}, {}, 2),
+        ({"eos_token": ...}, {"eos_token": TURN}, 2),
+        ({}, {"eos_token": {"content": TURN}}, 2),
+        ({"added_tokens_decoder": {}}, {"eos_token": TURN}, 1),
+        ({"eos_token": None}, {}, None),
+    ],
+)
+def test_end_of_sequence_token(folder, edit, settings, token_map, expected):
+    edit("tokenizer_config.json", **settings)
+    edit("special_tokens_map.json", **token_map)
+    assert Tokenizer.open(str(folder)).eos_token_id == AutoTokenizer.from_pretrained(folder).eos_token_id == expected
+
+
+def test_training_settings_are_switched_off(folder):
+    expected = Tokenizer.open(str(folder)).encode(TEXTS[2])
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.enable_truncation(4)
+    backend.enable_padding(length=100)
+    backend.model.dropout = 1.0
+    backend.save(str(folder / "tokenizer.json"))
+    assert Tokenizer.open(str(folder)).encode(TEXTS[2]) == expected
+
+
+def test_bytes_of_part_of_a_character(folder):
+    tokenizer = Tokenizer.open(str(folder))
+    ids = tokenizer.encode("é", add_special_tokens=False)
+    assert [tokenizer.token_bytes(i) for i in ids] == [b"\xc3", b"\xa9"]
+    assert tokenizer.token_text(ids[0]) == "\ufffd"
+    assert tokenizer.token_text(1) == EOS
+
+
+def test_ids_past_the_vocabulary_give_no_text(folder):
+    tokenizer = Tokenizer.open(str(folder))
+    assert tokenizer.decode([320, *tokenizer.encode("hi"), 2**40, -1]) == "hi"
+    assert (tokenizer.token_bytes(320), tokenizer.token_text(320)) == (b"", "")
+
+
+def test_lone_surrogate(folder):
+    with pytest.raises(RequestError, match=r"U\+D83D") as caught:
+        Tokenizer.open(str(folder)).encode("a\ud83d")
+    assert caught.value.param == "prompt"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_editors_save_them(folder, encoding):
+    messages = [{"role": "user", "content": TEXTS[3]}]
+    expected = Tokenizer.open(str(folder)).encode_chat(messages)
+    template = json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
+    (folder / "chat_template.jinja").write_text(template + "\n")
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        (folder / name).write_text((folder / name).read_text("utf-8"), encoding, newline="\r\n")
+    assert Tokenizer.open(str(folder)).encode_chat(messages) == expected
+
+
+@pytest.mark.parametrize(
+    ("file", "fields", "message"),
+    [
+        ("tokenizer.json", {"model": ...}, "not a valid tokenizer"),
+        ("tokenizer.json", {"decoder": None}, "has no decoder"),
+        ("tokenizer.json", {"decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True}}, "WordPiece step"),
+        ("tokenizer_config.json", {"eos_token": "</s>"}, "'</s>', is not in its tokenizer.json"),
+        ("tokenizer_config.json", {"eos_token": 1}, "eos_token is 1"),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"400": {"content": "<x>"}}}, "cannot give it that id"),
+    ],
+)
+def test_refusals(folder, edit, refused, file, fields, message):
+    edit(file, **fields)
+    with refused(message):
+        Tokenizer.open(str(folder))
+
+
+def test_missing_tokenizer(folder, refused):
+    (folder / "tokenizer.json").unlink()
+    with refused("has no tokenizer.json.*--tokenizer"):
+        Tokenizer.open(str(folder))
