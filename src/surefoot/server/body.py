@@ -1,0 +1,58 @@
+"""Reads a request's body as JSON, within limits."""
+
+import json
+import math
+import re
+from typing import Any
+
+from fastapi import HTTPException, Request
+
+from surefoot.errors import RequestError
+
+MAX_BODY_BYTES = 16 << 20
+MAX_NESTING = 64
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep. Flatten it."
+
+
+async def read_body(request: Request) -> bytearray:
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        _check_size(len(body))
+    return body
+
+
+def parse_object(body: bytearray) -> dict[str, Any]:
+    try:
+        fields = json.loads(body)
+    except RecursionError:
+        raise RequestError(f"The body {_TOO_DEEP}") from None
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise RequestError("The body must be a JSON object.")
+    for name, value in fields.items():
+        _check_value(name[:100], [name, value], 0)
+    return fields
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less at once.")
+
+
+def _check_value(field: str, value: object, depth: int) -> None:
+    """Refuses what Python's parser lets through and later stages would trip over."""
+    if isinstance(value, list | dict):
+        if depth > MAX_NESTING:
+            raise RequestError(f"{field} {_TOO_DEEP}", field)
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            if type(item) is not int:  # Long lists are token ids.
+                _check_value(field, item, depth + 1)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise RequestError(f"{field} holds {json.dumps(value)}. Send a finite number.", field)
+    elif isinstance(value, str) and not value.isascii() and (found := _SURROGATE.search(value)):
+        raise RequestError(f"{field} holds the lone surrogate U+{ord(found[0]):04X}. Send valid Unicode.", field)

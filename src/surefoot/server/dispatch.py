@@ -1,0 +1,84 @@
+"""Carries updates from the engine's thread to the event loop, which it wakes at most once a step."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from surefoot.engine.background import BackgroundEngine
+from surefoot.engine.request import Request, Update
+from surefoot.server.request_metrics import RequestMetrics
+
+
+@dataclass(eq=False)
+class _Inbox:
+    """Of one HTTP request. The loop touches only `posted`."""
+
+    streamed: bool
+    unfinished: int
+    held: list[Update] = field(default_factory=list)
+    posted: asyncio.Queue[list[Update]] = field(default_factory=asyncio.Queue)
+
+
+@dataclass
+class _Open:
+    inbox: _Inbox
+    last_update_at: float | None = None
+
+
+class Dispatcher:
+    """Make it on the event loop."""
+
+    def __init__(self, background: BackgroundEngine, metrics: RequestMetrics) -> None:
+        self._background = background
+        self._metrics = metrics
+        self._loop = asyncio.get_running_loop()
+        self._open: dict[Request, _Open] = {}  # Whichever thread removes a request counts its end.
+
+    @contextmanager
+    def running(self, requests: Sequence[Request], streamed: bool) -> Iterator[AsyncIterator[list[Update]]]:
+        """Gives the updates in batches; unless `streamed`, one, at the end or an error. Leaving aborts what is left."""
+        inbox = _Inbox(streamed, len(requests))
+        self._open |= {request: _Open(inbox) for request in requests}
+        try:
+            self._background.submit(requests, self._deliver)
+            yield _batches(inbox, len(requests))
+        finally:
+            if unfinished := [request for request in requests if self._open.pop(request, None)]:
+                self._background.abort(unfinished)
+                self._metrics.count_aborts(len(unfinished))
+
+    def _deliver(self, updates: list[Update]) -> None:
+        now = time.monotonic()
+        due = set()
+        for update in updates:
+            entry = self._open.pop(update.request, None) if update.final else self._open.get(update.request)
+            if entry is None:
+                continue
+            self._metrics.record(update, entry.last_update_at, now)
+            entry.last_update_at = now
+            inbox = entry.inbox
+            inbox.held.append(update)
+            inbox.unfinished -= update.final
+            if inbox.streamed or update.error or inbox.unfinished == 0:
+                due.add(inbox)
+        if due:
+            batches = {inbox: inbox.held for inbox in due}
+            for inbox in due:
+                inbox.held = []
+            self._loop.call_soon_threadsafe(_post, batches)
+
+
+def _post(batches: dict[_Inbox, list[Update]]) -> None:
+    for inbox, batch in batches.items():
+        inbox.posted.put_nowait(batch)
+
+
+async def _batches(inbox: _Inbox, unfinished: int) -> AsyncIterator[list[Update]]:
+    while unfinished:
+        batch = await inbox.posted.get()
+        while not inbox.posted.empty():  # A client that has fallen behind catches up in one write.
+            batch += inbox.posted.get_nowait()
+        unfinished -= sum(update.final for update in batch)
+        yield batch
