@@ -1,0 +1,14 @@
+"""The `surefoot` command. Only a command that loads a model imports torch, and only `serve` the web packages."""
+
+import signal
+import sys
+from typing import NoReturn
+
+from surefoot.cli.signals import exit_interrupted
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGINT, exit_interrupted)
+    from surefoot.cli.app import run
+
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,106 @@
+"""`surefoot chat`: a conversation, one line of input a turn."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from surefoot.cli.printing import print_reply
+from surefoot.cli.signals import interruptible
+from surefoot.engine.options import EngineOptions
+from surefoot.engine.outputs import CompletionOutput
+from surefoot.engine.sampling_params import SamplingParams
+from surefoot.errors import ConfigError, RequestError
+
+if TYPE_CHECKING:
+    from surefoot.engine.core import Engine
+
+_ROOM_FOR_A_REPLY = 256
+
+
+def chat(
+    options: EngineOptions,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+) -> None:
+    """Talk to a model. Each line of input is one turn.
+
+    Ctrl-C stops a reply. At the prompt, Ctrl-D or Ctrl-C leaves.
+    """
+    from surefoot.engine.core import Engine
+
+    with closing(Engine(options)) as engine:
+        if not engine.tokenizer.has_chat_template:
+            raise ConfigError(f"{options.model} has no chat template. Give one with --chat-template.")
+        conversation = _Conversation(engine, system)
+        for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
+            if line.strip():
+                try:
+                    conversation.reply_to(line)
+                except RequestError as error:
+                    _tell(f"That message was left out. {error}")
+
+
+class _Conversation:
+    def __init__(self, engine: "Engine", system: str | None) -> None:
+        self._engine = engine
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[dict[str, str]] = []
+        defaults: dict[str, Any] = {"max_tokens": None, **engine.sampling_defaults}
+        self._params = SamplingParams(**defaults)
+
+    def reply_to(self, text: str) -> None:
+        turns = [*self._turns, {"role": "user", "content": text}]
+        kept, prompt = self._latest_that_fit(turns)
+        (request,) = self._engine.intake.requests(prompt, self._params)
+        if forgotten := len(turns) - len(kept):
+            _tell(
+                f"The conversation has outgrown the context of {self._engine.max_model_len:,} tokens, "
+                f"so its {forgotten} oldest messages are forgotten."
+            )
+        reply = CompletionOutput(0)
+        with suppress(KeyboardInterrupt), interruptible():
+            print_reply(self._engine, request, reply)
+        if reply.finish_reason == "length":
+            _tell(f"The reply was cut off at its limit of {len(reply.token_ids):,} tokens.")
+        self._turns = [*kept, {"role": "assistant", "content": reply.text}]
+
+    def _latest_that_fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:
+        """Drops whole exchanges, as many templates insist that the user speaks first."""
+        context = self._engine.max_model_len
+        while True:
+            prompt = self._engine.tokenizer.encode_chat(self._opening + turns)
+            if len(turns) == 1 or context - len(prompt) >= min(_ROOM_FOR_A_REPLY, context / 4):
+                return turns, prompt
+            turns = turns[2:]
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  Gives `input` editing and history.
+
+    _tell("Ctrl-C stops a reply. Ctrl-D leaves.")
+    on_screen = sys.stdout.isatty()  # If not, `input` would write its prompt among the replies.
+    while True:
+        try:
+            with interruptible():  # Readline restores the terminal only if it is left by an exception.
+                line = input("> " if on_screen else "")
+        except EOFError:
+            _tell("")
+            return
+        except KeyboardInterrupt:
+            _tell("")
+            raise
+        yield line
+
+
+def _piped_lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # Bad bytes then cost only their own line.
+    return (line.rstrip("\r\n") for line in sys.stdin)
+
+
+def _tell(notice: str) -> None:
+    typer.secho(notice, err=True, dim=True)

@@ -1,0 +1,73 @@
+"""Gives a command the MODEL argument and a flag for each field of `EngineOptions`."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import Field, fields
+from decimal import Decimal
+from typing import Annotated, Any, Concatenate
+
+import typer
+
+from surefoot.cli.respelling import RespellingCommand
+from surefoot.engine.options import EngineOptions, JsonOption
+
+_OPTIONS = [option for option in fields(EngineOptions) if option.metadata]
+_SHORT_FLAGS = {"compilation_config": ["-cc"]}
+_SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
+_MODEL = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face hub.")]
+
+
+def add_model_command(app: typer.Typer, command: Callable[Concatenate[EngineOptions, ...], None]) -> None:
+    """`command` gets the checked options as its first argument. Its other parameters are typer's as usual."""
+
+    def run(model: str, **arguments: Any) -> None:
+        keywords = {option.name: _keyword(option, arguments.pop(option.name)) for option in _OPTIONS}
+        command(EngineOptions.from_keywords(model, keywords), **arguments)
+
+    _, *own = inspect.signature(command).parameters.values()
+    model = inspect.Parameter("model", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=_MODEL)
+    parameters = [model, *own, *map(_parameter, _OPTIONS)]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    app.command(command.__name__, cls=RespellingCommand, help=inspect.getdoc(command))(run)
+
+
+def _parameter(option: Field[Any]) -> inspect.Parameter:
+    flag = option.name.replace("_", "-")
+    names = [f"--{flag}/--no-{flag}" if option.type is bool else f"--{flag}", *_SHORT_FLAGS.get(option.name, [])]
+    kind: Any = option.type
+    settings: dict[str, Any] = {"help": option.metadata["help"]}
+    if option.type == JsonOption:
+        kind, settings["metavar"] = list[str] | None, "JSON"
+    elif option.type == Sequence[int] | None:
+        kind, settings["metavar"] = list[int] | None, "N ..."
+    elif option.name in _SIZES:
+        settings |= {"parser": _size, "metavar": "SIZE"}
+    annotation = Annotated[kind, typer.Option(*names, **settings)]
+    return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=annotation)
+
+
+def _size(text: str | int) -> int:
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d{1,20}(?=[kmgt]))?)([kmgtKMGT]?)", str(text))
+    if not match:
+        raise typer.BadParameter(f"{text!r} is not a size, such as 4096, 25.6k (25,600), 8K (8,192) or 1G.")
+    number, unit = match.groups()
+    power = " kmgt".index(unit.lower() or " ")
+    return int(Decimal(number) * (1024 if unit.isupper() else 1000) ** power)
+
+
+def _keyword(option: Field[Any], value: Any) -> object:
+    return _merged_json(value) if option.type == JsonOption and value else value
+
+
+def _merged_json(texts: list[str]) -> object:
+    """A text that is no JSON object is passed on alone, for `EngineOptions` to refuse."""
+    merged: dict[str, Any] = {}
+    for text in texts:
+        try:
+            merged |= json.loads(text).items()
+        except (ValueError, RecursionError, AttributeError):
+            return text
+    return merged
