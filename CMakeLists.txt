@@ -1,0 +1,61 @@
+cmake_minimum_required(VERSION 3.20)
+project(surefoot LANGUAGES CXX)
+
+option(SUREFOOT_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+option(SUREFOOT_EXTENSION "Build the Python extension" ON)
+option(SUREFOOT_KERNEL_CHECK "Build kernel_check, which tests the kernels without Python" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+
+# A fused multiply-add that the compiler chooses could differ between tile shapes, so it may choose none.
+add_compile_options(-ffp-contract=off -Wall -Wextra)
+include_directories(csrc)
+if(SUREFOOT_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_library(baseline OBJECT
+  csrc/kernels/isa.cpp csrc/kernels/ngram.cpp csrc/kernels/requests.cpp
+  csrc/runtime/kernel.cpp csrc/runtime/pool.cpp csrc/runtime/stream.cpp)
+set(core_objects $<TARGET_OBJECTS:baseline>)
+
+# Call this from the oldest instruction set to the newest. Of several copies of an inline library function the
+# linker keeps the first, which must be one that every caller's processor can run.
+macro(add_isa name)
+  add_library(${name} OBJECT csrc/kernels/kernel_set.cpp)
+  target_compile_definitions(${name} PRIVATE SUREFOOT_ISA=${name} SUREFOOT_SIMD_HEADER="simd/${name}.h")
+  target_compile_options(${name} PRIVATE ${ARGN})
+  list(APPEND core_objects $<TARGET_OBJECTS:${name}>)
+endmacro()
+
+add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_isa(avx2 ${avx2_flags})
+  add_isa(avx512 ${avx512_flags})
+  add_isa(avx512_bf16 ${avx512_flags} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon)
+endif()
+add_library(core STATIC ${core_objects})
+target_link_libraries(core PUBLIC Threads::Threads)
+
+if(SUREFOOT_EXTENSION)
+  find_package(Python 3.11 COMPONENTS Interpreter Development.Module REQUIRED)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP
+    csrc/bindings/model_ops.cpp csrc/bindings/module.cpp csrc/bindings/operands.cpp csrc/bindings/request_ops.cpp)
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION surefoot/backends/cpu)
+endif()
+
+if(SUREFOOT_KERNEL_CHECK)
+  add_executable(kernel_check tests/native/kernel_check.cpp)
+  target_link_libraries(kernel_check PRIVATE core)
+endif()

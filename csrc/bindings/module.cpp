@@ -1,0 +1,99 @@
+// The Python module: graphs, the stream, and the commands that are not kernels of a model.
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "bindings/operands.h"
+
+namespace surefoot {
+namespace {
+
+using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+class Copy final : public Kernel {
+ public:
+  Copy(Bytes source, Bytes destination) : source_(std::move(source)), destination_(std::move(destination)) {
+    if (source_.size() != destination_.size()) throw std::invalid_argument("copy: the sizes must be equal");
+  }
+
+  int plan(int) override { return source_.size() > 0; }
+  void run(int, Scratch&) const override { std::memmove(destination_.data(), source_.data(), source_.size()); }
+
+ private:
+  const Bytes source_;
+  const Bytes destination_;
+};
+
+// Python that runs in the stream's order: a break, or an eager step.
+class Callback final : public Kernel {
+ public:
+  explicit Callback(nb::callable function) : function_(std::move(function)) {}
+
+  ~Callback() override {
+    nb::gil_scoped_acquire gil;
+    function_.reset();
+  }
+
+  void run(int, Scratch&) const override {
+    nb::gil_scoped_acquire gil;
+    try {
+      function_();
+    } catch (const nb::python_error& error) {
+      throw std::runtime_error(error.what());
+    }
+  }
+
+ private:
+  nb::object function_;
+};
+
+}  // namespace
+}  // namespace surefoot
+
+NB_MODULE(_native, module) {
+  using namespace surefoot;
+  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+  // Tensors that Python never frees at exit would be reported as leaks.
+  nb::set_leak_warnings(false);
+
+  nb::class_<Graph>(module, "Graph").def("__len__", [](const Graph& graph) { return graph.kernels.size(); });
+  module.def("join", [](const std::vector<const Graph*>& parts) {
+    Graph whole;
+    for (const Graph* part : parts)
+      whole.kernels.insert(whole.kernels.end(), part->kernels.begin(), part->kernels.end());
+    return whole;
+  });
+  module.def(
+      "copy", [](Bytes source, Bytes destination) { return Graph{{std::make_shared<Copy>(source, destination)}}; },
+      nb::arg().noconvert(), nb::arg().noconvert());
+  module.def("callback", [](nb::callable function) { return Graph{{std::make_shared<Callback>(function)}}; });
+
+  nb::class_<KernelSet> kernels(module, "KernelSet");
+  kernels.def_ro("name", &KernelSet::name);
+  bind_model_ops(kernels);
+  bind_request_ops(kernels);
+  module.def("supported_kernel_sets", supported_kernel_sets, nb::rv_policy::reference);
+
+  nb::class_<Stream>(module, "Stream")
+      .def(nb::init<int>())
+      .def("submit", [](Stream& stream, std::shared_ptr<Graph> graph) { return stream.submit(std::move(graph)); })
+      .def("finished", &Stream::finished)
+      .def(
+          "wait",
+          [](Stream& stream, Stream::Ticket ticket, int milliseconds) {
+            return stream.wait(ticket, std::chrono::milliseconds(milliseconds));
+          },
+          WithoutGil())
+      .def("clear_failure", &Stream::clear_failure)
+      .def("close", &Stream::close, WithoutGil())
+      .def("on_own_thread", &Stream::on_own_thread)
+      .def(
+          "run_nested",
+          [](Stream& stream, const Graph& graph) {
+            if (!stream.on_own_thread()) throw std::logic_error("only a callback may run a graph in place");
+            stream.run_nested(graph);
+          },
+          WithoutGil())
+      .def("busy_seconds", &Stream::busy_seconds);
+}

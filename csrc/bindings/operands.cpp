@@ -1,0 +1,116 @@
+#include "bindings/operands.h"
+
+#include <climits>
+
+namespace surefoot {
+namespace {
+
+std::string describe(const std::vector<int64_t>& sizes) {
+  std::string text;
+  for (int64_t size : sizes) {
+    text += (text.empty() ? "" : ", ") + (size == Operands::kAny ? "any" : std::to_string(size));
+  }
+  return "[" + text + "]";
+}
+
+}  // namespace
+
+void Operands::require(bool holds, const char* name, const char* requirement) const {
+  if (!holds) throw std::invalid_argument(std::string(op_) + ": " + name + " " + requirement);
+}
+
+Operands::Array Operands::take(const char* name, nb::handle tensor) {
+  // Several times faster than Tensor.__dlpack__, and not mistaken by the capture guard for a host read.
+  static const nb::handle to_dlpack =
+      nb::object(nb::module_::import_("torch.utils.dlpack").attr("to_dlpack")).release();
+  Array array;
+  require(nb::try_cast(to_dlpack(tensor), array), name, "must be a tensor on the CPU");
+  for (size_t i = 0; i < array.ndim(); ++i) require(array.shape(i) <= INT_MAX, name, "is too large");
+  return arrays_.emplace_back(std::move(array));
+}
+
+Operands::Array Operands::take(const char* name, nb::handle tensor, nb::dlpack::dtype dtype, Sizes shape) {
+  Array array = take(name, tensor);
+  require(array.dtype() == dtype, name, dtype == nb::dtype<float>() ? "must be float32" : "must be int32");
+  check_shape(name, array, shape);
+  return array;
+}
+
+void Operands::check_shape(const char* name, const Array& array, Sizes shape) const {
+  const int64_t* actual = array.shape_ptr();
+  const auto fits = [](int64_t wanted, int64_t size) { return wanted == kAny || wanted == size; };
+  if (std::equal(shape.begin(), shape.end(), actual, actual + array.ndim(), fits)) return;
+  require(false, name,
+          ("must have shape " + describe(shape) + ", not " + describe({actual, actual + array.ndim()})).c_str());
+}
+
+void Operands::check_strides(const char* name, const Array& array, Sizes strides) const {
+  for (size_t i = 0; i < strides.size(); ++i) {
+    if (array.shape(i) <= 1 || array.stride(i) == strides.begin()[i]) continue;
+    require(false, name, ("must have strides " + describe(strides)).c_str());
+  }
+}
+
+Dtype Operands::float_dtype(const char* name, const Array& array) const {
+  using Code = nb::dlpack::dtype_code;
+  const auto is = [&](Code code, uint8_t bits) {
+    return array.dtype() == nb::dlpack::dtype{static_cast<uint8_t>(code), bits, 1};
+  };
+  if (is(Code::Bfloat, 16)) return Dtype::kBFloat16;
+  if (is(Code::Float, 16)) return Dtype::kFloat16;
+  require(is(Code::Float, 32), name, "must be float32, bfloat16 or float16");
+  return Dtype::kFloat32;
+}
+
+const float* Operands::vector(const char* name, nb::handle tensor, int size) {
+  const Array array = take(name, tensor, nb::dtype<float>(), {size});
+  check_strides(name, array, {1});
+  return static_cast<const float*>(array.data());
+}
+
+LiveRows Operands::live_rows(nb::handle tensor, int capacity) {
+  return {column<int32_t>("live", tensor, 1).data, capacity};
+}
+
+PackedWeight Operands::weight(nb::handle weight) {
+  const int outputs = nb::cast<int>(weight.attr("outputs")), inputs = nb::cast<int>(weight.attr("inputs"));
+  require(outputs > 0 && inputs > 0, "weight", "must not be empty");
+  const Array data = take("weight", weight.attr("data"));
+  const Dtype dtype = float_dtype("weight", data);
+  const int line = kLineBytes / static_cast<int>(data.itemsize());
+  const int lines = ceil_div(inputs, line / kPanelWidth);
+  check_shape("weight", data, {round_up(ceil_div(outputs, kPanelWidth), kPanelMultiple), lines, line});
+  check_strides("weight", data, {int64_t{lines} * line, line, 1});
+  return {data.data(), dtype, outputs, inputs, lines};
+}
+
+PagedCache Operands::cache(nb::handle cache) {
+  const Array keys = take("keys", cache.attr("keys")), values = take("values", cache.attr("values"));
+  check_shape("keys", keys, {kAny, kAny, kAny, kAny});
+  const int64_t blocks = keys.shape(0), block_size = keys.shape(1), heads = keys.shape(2), dim = keys.shape(3);
+  require(keys.size() > 0 && block_size % kPanelWidth == 0, "keys", "must have blocks of a multiple of 16 tokens");
+  require(values.dtype() == keys.dtype(), "values", "must have the dtype of the keys");
+  check_shape("values", values, {blocks, block_size, heads, dim});
+  const PagedCache view = {keys.data(),
+                           values.data(),
+                           float_dtype("keys", keys),
+                           static_cast<int>(blocks),
+                           static_cast<int>(block_size),
+                           static_cast<int>(heads),
+                           static_cast<int>(dim)};
+  const int64_t width = view.value_width();
+  check_strides("keys", keys, {heads * dim * block_size, 1, dim * block_size, block_size});
+  check_strides("values", values, {heads * block_size * width, width, block_size * width, 1});
+  return view;
+}
+
+Graph Operands::finish(KernelPtr kernel) {
+  struct Owner {
+    KernelPtr kernel;
+    std::vector<Array> arrays;
+  };
+  const auto owner = std::make_shared<Owner>(Owner{std::move(kernel), std::move(arrays_)});
+  return {{std::shared_ptr<Kernel>(owner, owner->kernel.get())}};
+}
+
+}  // namespace surefoot

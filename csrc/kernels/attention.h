@@ -1,0 +1,242 @@
+// Causal attention over the paged cache, with one formula for prefill, decode and verify.
+//
+// Keys are taken in segments fixed by absolute position, with a running softmax between segments. A query never
+// multiplies a value that it may not see, not even by zero, so its result cannot depend on the queries beside it.
+#pragma once
+
+#include <limits>
+#include <vector>
+
+#include "kernels/model_args.h"
+#include "kernels/tile.h"
+#include "runtime/kernel.h"
+
+namespace surefoot::SUREFOOT_ISA {
+
+// Consecutive tokens of one request.
+struct QuerySpan {
+  int request_row;
+  Range tokens;
+};
+
+// The work of one task. Its rows are the span's tokens times the query heads that share one cached head.
+template <class Element>
+class SpanAttention {
+ public:
+  SpanAttention(const AttentionArgs& args, QuerySpan span, int head, Scratch& scratch)
+      : args_(args),
+        span_(span),
+        head_(head),
+        dim_(args.cache.head_dim),
+        width_(args.cache.value_width()),
+        group_(args.queries.columns / dim_ / args.cache.heads),
+        tiling_{span.tokens.size() * group_},
+        queries_(scratch.take<float>(tiling_.rows * width_)),
+        scores_(scratch.take<float>(tiling_.rows * kScoreStride)),
+        sums_(scratch.take<float>(tiling_.rows * width_)),
+        rows_(scratch.take<Row>(tiling_.rows)) {}
+
+  void run() {
+    const int context = start_rows();
+    for (int first_key = 0; first_key < context; first_key += kSegmentKeys) {
+      find_pages(first_key, std::min(context, first_key + kSegmentKeys));
+      score_keys();
+      for (int row = 0; row < tiling_.rows; ++row) weigh_scores(row, first_key);
+      add_values();
+    }
+    for (int row = 0; row < tiling_.rows; ++row) {
+      const Vec total = splat(sum_lanes(rows_[row].totals));
+      float* out = head_in(args_.out, row);
+      for (int i = 0; i < dim_; i += kLanes) store(out + i, load(sums_ + row * width_ + i) / total, dim_ - i);
+    }
+  }
+
+ private:
+  static constexpr int kSegmentPages = 16;  // A page is the 16 tokens of one vector of keys.
+  static constexpr int kSegmentKeys = kSegmentPages * kLanes;
+  static constexpr int kScoreStride = kSegmentKeys + kLanes;
+  static constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+  struct Row {
+    Vec totals;  // The softmax's denominator, by lane.
+    float peak;
+    int context;
+    int visible;  // In this segment.
+  };
+
+  float* head_in(const Matrix<float>& matrix, int row) const {
+    return matrix[span_.tokens.begin + row / group_] + (head_ * group_ + row % group_) * dim_;
+  }
+
+  // Returns the longest context of any row.
+  int start_rows() {
+    const int slots = args_.block_table.columns * args_.cache.block_size;
+    int longest = 0;
+    for (int row = 0; row < tiling_.rows; ++row) {
+      const int context = checked("the position", args_.positions[span_.tokens.begin + row / group_], slots) + 1;
+      rows_[row] = {splat(0), kMinusInfinity, context, 0};
+      longest = std::max(longest, context);
+      const float* query = head_in(args_.queries, row);
+      for (int i = 0; i < dim_; i += kLanes) {
+        store(queries_ + row * width_ + i, load(query + i, dim_ - i) * splat(args_.scale));
+        store(sums_ + row * width_ + i, splat(0));
+      }
+    }
+    return longest;
+  }
+
+  void find_pages(int first_key, int end_key) {
+    const PagedCache& cache = args_.cache;
+    const int32_t* blocks = args_.block_table.at("the request row", span_.request_row);
+    pages_ = ceil_div(end_key - first_key, kLanes);
+    for (int page = 0; page < pages_; ++page) {
+      const int key = first_key + page * kLanes;
+      const int block = checked("the cache block", blocks[key / cache.block_size], cache.blocks);
+      const int token = key % cache.block_size;
+      keys_[page] = static_cast<const Element*>(cache.keys) + cache.key_offset(block, head_, token);
+      values_[page] = static_cast<const Element*>(cache.values) + cache.value_offset(block, head_, token);
+    }
+    // A wide tile and its prefetch run past the last page, and meet that page again.
+    std::fill_n(keys_ + pages_, 2 * kWidestTile, keys_[pages_ - 1]);
+    std::fill_n(values_ + pages_, 2 * kWidestTile, values_[pages_ - 1]);
+  }
+
+  void score_keys() const {
+    for (int page = 0; page < pages_; page += tiling_.width) {
+      for (int tile = 0; tile < tiling_.count; ++tile) {
+        with_tile_shape(tiling_.height(tile), tiling_.width,
+                        [&]<int Rows, int Width> { score_tile<Rows, Width>(tiling_.first_row(tile), page); });
+      }
+    }
+  }
+
+  template <int Rows, int Width>
+  [[gnu::noinline]] void score_tile(int row, int page) const {
+    Tile<Rows, Width> tile(nullptr, 0);
+    const float* queries = queries_ + row * width_;
+    const ptrdiff_t key_stride = args_.cache.block_size;
+    for (ptrdiff_t d = 0; d < dim_; ++d) {
+      SUREFOOT_UNROLL
+      for (int i = 0; i < Width; ++i) {
+        __builtin_prefetch(keys_[page + Width + i] + d * key_stride);
+        __builtin_prefetch(values_[page + i] + d * kLanes);
+      }
+      tile.add(queries + d, width_, [&](int i) { return load(keys_[page + i] + d * key_stride); });
+    }
+    tile.save(scores_ + row * kScoreStride + page * kLanes, kScoreStride);
+  }
+
+  // Turns a row's scores into weights against its running peak, and rescales what it has summed so far.
+  void weigh_scores(int index, int first_key) {
+    Row& row = rows_[index];
+    row.visible = std::clamp(row.context - first_key, 0, kSegmentKeys);
+    if (row.visible == 0) return;
+    float* scores = scores_ + index * kScoreStride;
+    const int padded = round_up(row.visible, kLanes);
+    store(scores + row.visible, splat(kMinusInfinity));
+    const float peak = std::max(row.peak, max_of(scores, padded));
+    const Vec decay = exp(splat(row.peak - peak));
+    Vec totals = row.totals * decay;
+    for (int i = 0; i < padded; i += kLanes) {
+      const Vec weights = exp(load(scores + i) - splat(peak));
+      store(scores + i, weights);
+      totals = totals + weights;
+    }
+    row.totals = totals;
+    row.peak = peak;
+    float* sums = sums_ + index * width_;
+    for (int i = 0; i < width_; i += kLanes) store(sums + i, load(sums + i) * decay);
+  }
+
+  void add_values() const {
+    for (int tile = 0; tile < tiling_.count; ++tile) {
+      const Range rows = {tiling_.first_row(tile), tiling_.first_row(tile + 1)};
+      int shared = kSegmentKeys;
+      for (int row = rows.begin; row < rows.end; ++row) shared = std::min(shared, rows_[row].visible);
+      add_values(rows, {0, shared});
+      for (int row = rows.begin; row < rows.end; ++row) add_values({row, row + 1}, {shared, rows_[row].visible});
+    }
+  }
+
+  void add_values(Range rows, Range keys) const {
+    if (keys.size() == 0) return;
+    for (int column = 0; column < width_;) {
+      const int vecs_left = (width_ - column) / kLanes;
+      with_tile_shape(rows.size(), vecs_left, [&]<int Rows, int Width> {
+        value_tile<Rows, Width>(rows.begin, column, keys);
+        column += Width * kLanes;
+      });
+    }
+  }
+
+  template <int Rows, int Width>
+  [[gnu::noinline]] void value_tile(int row, int column, Range keys) const {
+    const ptrdiff_t width = width_;
+    float* sums = sums_ + row * width + column;
+    const float* weights = scores_ + row * kScoreStride;
+    Tile<Rows, Width> tile(sums, width);
+    for (ptrdiff_t key = keys.begin; key < keys.end;) {
+      const Element* value = values_[key / kLanes] + key % kLanes * width + column;
+      const ptrdiff_t page_end = std::min<ptrdiff_t>(keys.end, (key / kLanes + 1) * kLanes);
+      for (; key < page_end; ++key) {
+        tile.add(weights + key, kScoreStride, [&](int i) { return load(value + i * kLanes); });
+        value += width;
+      }
+    }
+    tile.save(sums, width);
+  }
+
+  const AttentionArgs& args_;
+  const QuerySpan span_;
+  const int head_;
+  const int dim_;
+  const int width_;
+  const int group_;
+  const Tiling tiling_;
+  float* const queries_;
+  float* const scores_;
+  float* const sums_;
+  Row* const rows_;
+  int pages_ = 0;
+  const Element* keys_[kSegmentPages + 2 * kWidestTile];
+  const Element* values_[kSegmentPages + 2 * kWidestTile];
+};
+
+template <class Element>
+class Attention final : public Kernel {
+ public:
+  explicit Attention(const AttentionArgs& args) : args_(args) {}
+
+  int plan(int) override {
+    const int group = args_.queries.columns / args_.cache.head_dim / args_.cache.heads;
+    const int span_tokens = ceil_div(kSpanRows, group);
+    spans_.clear();
+    for (int request = 0; request < args_.request_rows.size; ++request) {
+      const int end = checked("the query end", args_.query_starts[request + 1], args_.queries.rows + 1);
+      const int begin = checked("the query start", args_.query_starts[request], end + 1);
+      // Later tokens see more keys, so they go first and the short tasks fill the gaps at the end.
+      for (int last = end; last > begin; last -= span_tokens) {
+        spans_.push_back({args_.request_rows[request], {std::max(begin, last - span_tokens), last}});
+      }
+    }
+    return static_cast<int>(spans_.size()) * args_.cache.heads;
+  }
+
+  void run(int task, Scratch& scratch) const override {
+    SpanAttention<Element>(args_, spans_[task / args_.cache.heads], task % args_.cache.heads, scratch).run();
+  }
+
+ private:
+  static constexpr int kSpanRows = 48;
+
+  const AttentionArgs args_;
+  std::vector<QuerySpan> spans_;
+};
+
+inline KernelPtr make_attention(const AttentionArgs& args) {
+  return with_element_type(args.cache.dtype, [&]<class Element>(Element) -> KernelPtr {
+    return std::make_unique<Attention<Element>>(args);
+  });
+}
+
+}  // namespace surefoot::SUREFOOT_ISA

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/model_args.h"
+#include "kernels/request_args.h"
+#include "runtime/kernel.h"
+
+namespace surefoot {
+
+// The vector kernels, as compiled for one instruction set.
+struct KernelSet {
+  const char* name;
+  KernelPtr (*embed)(const EmbedArgs&);
+  KernelPtr (*linear)(const LinearArgs&);
+  KernelPtr (*add_norm)(const AddNormArgs&);
+  KernelPtr (*gated_silu)(const GatedSiluArgs&);
+  KernelPtr (*gather)(const GatherArgs&);
+  KernelPtr (*rope_cache)(const RopeCacheArgs&);
+  KernelPtr (*attention)(const AttentionArgs&);
+  KernelPtr (*sample)(const SampleArgs&);
+};
+
+// Those that this processor can run, the fastest first.
+std::vector<const KernelSet*> supported_kernel_sets();
+
+}  // namespace surefoot

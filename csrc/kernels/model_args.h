@@ -1,0 +1,110 @@
+// The arguments of the kernels that a model calls. backends/interface.py says what each computes.
+#pragma once
+
+#include "kernels/views.h"
+#include "simd/narrow.h"
+
+namespace surefoot {
+
+enum class Dtype { kFloat32, kBFloat16, kFloat16 };
+
+// Calls `function` with a value of the element type that `dtype` names.
+template <class Function>
+auto with_element_type(Dtype dtype, Function function) {
+  if (dtype == Dtype::kBFloat16) return function(BFloat16{});
+  if (dtype == Dtype::kFloat16) return function(Float16{});
+  return function(float{});
+}
+
+constexpr int kPanelWidth = 16;
+constexpr int kPanelMultiple = 4;
+constexpr int kLineBytes = 64;
+
+// Panels of 16 outputs, each a run of 64-byte lines along the inputs, padded with zeros to a multiple of 4 panels.
+// A line is [16] of float32 for one input; for two inputs it is [2][16] of float16 or [16][2] of bfloat16.
+struct PackedWeight {
+  const void* data;
+  Dtype dtype;
+  int outputs;
+  int inputs;
+  int lines;
+};
+
+// Keys are [blocks][heads][head_dim][block_size], so that a vector holds 16 tokens.
+// Values are [blocks][heads][block_size][head_dim rounded up to 16]. The block size is a multiple of 16.
+struct PagedCache {
+  void* keys;
+  void* values;
+  Dtype dtype;
+  int blocks;
+  int block_size;
+  int heads;
+  int head_dim;
+
+  int value_width() const { return round_up(head_dim, kPanelWidth); }
+  ptrdiff_t key_offset(int block, int head, int token) const {
+    return (ptrdiff_t{block} * heads + head) * head_dim * block_size + token;
+  }
+  ptrdiff_t value_offset(int block, int head, int token) const {
+    return ((ptrdiff_t{block} * heads + head) * block_size + token) * value_width();
+  }
+};
+
+struct EmbedArgs {
+  Column<int32_t> token_ids;
+  PackedWeight table;
+  Matrix<float> out;
+  LiveRows live;
+};
+
+struct LinearArgs {
+  Matrix<float> input;
+  PackedWeight weight;
+  const float* bias;  // May be null.
+  Matrix<float> out;
+  LiveRows live;
+};
+
+struct AddNormArgs {
+  Matrix<float> hidden;  // May be empty.
+  Matrix<float> residual;
+  const float* weight;
+  float epsilon;
+  Matrix<float> out;
+  LiveRows live;
+};
+
+struct GatedSiluArgs {
+  Matrix<float> gate_up;
+  Matrix<float> out;
+  LiveRows live;
+};
+
+struct GatherArgs {
+  Matrix<float> source;
+  Column<int32_t> indices;
+  Matrix<float> out;
+  LiveRows live;
+};
+
+struct RopeCacheArgs {
+  Matrix<float> qkv;
+  Matrix<float> rope_table;
+  Column<int32_t> positions;
+  Column<int32_t> slots;
+  PagedCache cache;
+  LiveRows live;
+};
+
+struct AttentionArgs {
+  Matrix<float> queries;
+  PagedCache cache;
+  Column<int32_t> request_rows;
+  Column<int32_t> query_starts;
+  Column<int32_t> positions;
+  Matrix<int32_t> block_table;
+  float scale;
+  Matrix<float> out;
+};
+
+}  // namespace surefoot

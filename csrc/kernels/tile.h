@@ -1,0 +1,82 @@
+// The register tile under both matmul and attention.
+// Each sum has a lane of its own and takes its terms in order, so a tile's shape never changes a result.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+#include "simd/vec.h"
+
+namespace surefoot::SUREFOOT_ISA {
+
+constexpr int kTileRows = 6;
+constexpr int kWidestTile = 4;
+
+// How many vectors wide a tile of this height is: enough sums to hide the latency of an FMA, and no spills.
+constexpr int tile_width(int rows) { return rows <= 3 ? 2 : kTileVecs / kTileRows; }
+
+template <int Rows, int Width>
+struct Tile {
+  Vec sums[Rows][Width];
+
+  // Starts from zero if `from` is null.
+  SUREFOOT_INLINE Tile(const float* from, ptrdiff_t stride) {
+    SUREFOOT_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      SUREFOOT_UNROLL
+      for (int i = 0; i < Width; ++i) sums[row][i] = from ? load(from + row * stride + i * kLanes) : splat(0);
+    }
+  }
+
+  // Adds the outer product of a column of `factors` and the vectors `vector_at(0..Width)`.
+  template <class VectorAt, class Accumulate>
+  SUREFOOT_INLINE void add(const float* factors, ptrdiff_t stride, VectorAt vector_at, Accumulate accumulate) {
+    Vec vectors[Width];
+    SUREFOOT_UNROLL
+    for (int i = 0; i < Width; ++i) vectors[i] = vector_at(i);
+    SUREFOOT_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Vec factor = splat(factors[row * stride]);
+      SUREFOOT_UNROLL
+      for (int i = 0; i < Width; ++i) sums[row][i] = map(accumulate, factor, vectors[i], sums[row][i]);
+    }
+  }
+
+  template <class VectorAt>
+  SUREFOOT_INLINE void add(const float* factors, ptrdiff_t stride, VectorAt vector_at) {
+    add(factors, stride, vector_at, [](Register a, Register b, Register c) { return multiply_add(a, b, c); });
+  }
+
+  SUREFOOT_INLINE void save(float* to, ptrdiff_t stride) const {
+    SUREFOOT_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      SUREFOOT_UNROLL
+      for (int i = 0; i < Width; ++i) store(to + row * stride + i * kLanes, sums[row][i]);
+    }
+  }
+};
+
+// Calls `function.operator()<Rows, Width>()` for a shape known only at run time.
+// The width is a power of two, at most `tile_width(rows)`.
+template <int Rows = kTileRows, int Width = tile_width(Rows), class Function>
+SUREFOOT_INLINE void with_tile_shape(int rows, int width, Function function) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return with_tile_shape<Rows - 1>(rows, width, function);
+  }
+  if constexpr (Width > 1) {
+    if (width < Width) return with_tile_shape<Rows, Width / 2>(rows, width, function);
+  }
+  function.template operator()<Rows, Width>();
+}
+
+// Rows cut into tiles of nearly equal height, with the width that suits them all.
+struct Tiling {
+  int rows;
+  int count = (rows + kTileRows - 1) / kTileRows;
+  int width = std::min(tile_width(rows / count), tile_width((rows + count - 1) / count));
+
+  int first_row(int tile) const { return rows * tile / count; }
+  int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
+};
+
+}  // namespace surefoot::SUREFOOT_ISA

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdlib>
+#include <memory>
+#include <vector>
+
+namespace surefoot {
+
+// One thread's working memory. A kernel asks for it as it runs, so no graph holds its address.
+class Scratch {
+ public:
+  // Uninitialised, aligned to a cache line, and valid until the task ends.
+  template <class T>
+  T* take(size_t count) {
+    return static_cast<T*>(take_bytes(count * sizeof(T)));
+  }
+  void release() { taken_ = 0; }
+
+ private:
+  struct Slab {
+    std::unique_ptr<void, void (*)(void*)> memory{nullptr, std::free};
+    size_t bytes = 0;
+  };
+  void* take_bytes(size_t bytes);
+
+  std::vector<Slab> slabs_;
+  size_t taken_ = 0;
+};
+
+// A kernel call with its addresses and scalars frozen.
+class Kernel {
+ public:
+  virtual ~Kernel();
+  // Reads the live sizes from their buffers, and returns how many independent tasks the work has.
+  virtual int plan(int /*threads*/) { return 1; }
+  virtual void run(int task, Scratch& scratch) const = 0;
+};
+
+using KernelPtr = std::unique_ptr<Kernel>;
+
+}  // namespace surefoot

@@ -1,0 +1,32 @@
+#pragma once
+
+// GCC 12 warns about the deliberately undefined values inside its own AVX-512 headers.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "simd/narrow.h"
+
+namespace surefoot::SUREFOOT_ISA {
+
+using Register = float __attribute__((vector_size(64)));
+constexpr int kTileVecs = 24;
+
+inline Register broadcast(float value) { return _mm512_set1_ps(value); }
+
+inline Register multiply_add(Register a, Register b, Register c) { return _mm512_fmadd_ps(a, b, c); }
+
+inline Register load_widened(const BFloat16* from) {
+  const __m256i narrow = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(narrow), 16));
+}
+
+inline Register load_widened(const Float16* from) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
+
+}  // namespace surefoot::SUREFOOT_ISA
