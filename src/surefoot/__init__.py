@@ -1,0 +1,46 @@
+"""Surefoot: a language-model engine whose fast paths never change the answer.
+
+The names below are the public Python interface. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from surefoot.errors import ConfigError, EngineError, RequestError, SurefootError
+
+if TYPE_CHECKING:
+    from surefoot.engine.outputs import CompletionOutput, Logprob, RequestOutput
+    from surefoot.engine.sampling_params import SamplingParams
+    from surefoot.llm import LLM
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "ConfigError",
+    "EngineError",
+    "Logprob",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "SurefootError",
+]
+
+# Imported on first use, so that `surefoot --help` does not wait for torch.
+_HOMES = {
+    "LLM": "surefoot.llm",
+    "SamplingParams": "surefoot.engine.sampling_params",
+    "CompletionOutput": "surefoot.engine.outputs",
+    "Logprob": "surefoot.engine.outputs",
+    "RequestOutput": "surefoot.engine.outputs",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The ops, memory and stream that a device provides."""

@@ -1,0 +1,162 @@
+"""Ops go three ways: into the open capture, onto the queue, or straight to the pool from within a callback."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from surefoot.backends.buffers import PagedCache, PagedCacheSpec, Weight
+from surefoot.backends.cpu import _native, layouts, machine
+from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
+from surefoot.backends.interface import Graph, Ops
+from surefoot.errors import CaptureError, ConfigError
+
+ISA_VARIABLE = "SUREFOOT_ISA"
+# Python handles signals only between waits, so this bounds the delay of Ctrl-C.
+_WAIT_MILLISECONDS = 100
+
+
+def supported_isas() -> list[str]:
+    """The fastest first."""
+    return [kernels.name for kernels in _native.supported_kernel_sets()]
+
+
+class _NativeOps:
+    def __init__(self, kernels: _native.KernelSet, issue: Callable[[_native.Graph], None]) -> None:
+        def issuing(record: Callable[..., _native.Graph]) -> Callable[..., None]:
+            return lambda *operands: issue(record(*operands))
+
+        for name in vars(Ops):
+            if not name.startswith("_"):
+                setattr(self, name, issuing(getattr(kernels, name)))
+
+
+@dataclass(frozen=True)
+class _Download:
+    backend: "CpuBackend"
+    ticket: int
+    arrays: list[NDArray[Any]]
+
+    def finished(self) -> bool:
+        return self.backend._stream.finished(self.ticket)
+
+    def wait(self) -> list[NDArray[Any]]:
+        self.backend._wait(self.ticket)
+        return self.arrays
+
+
+class CpuBackend:
+    device = torch.device("cpu")
+    activation_dtype = torch.float32
+    records_torch_ops = False
+
+    def __init__(self, isa: str | None = None, threads: int | None = None) -> None:
+        supported = supported_isas()
+        isa = isa or os.environ.get(ISA_VARIABLE, "").lower() or supported[0]
+        if isa not in supported:
+            raise ConfigError(f"{ISA_VARIABLE} is {isa!r}, but this processor can run only {', '.join(supported)}.")
+        threads = threads or machine.thread_count()
+        self.description = f"{isa}, {threads} thread{'s' * (threads > 1)}"
+        self.ops = cast(Ops, _NativeOps(_native.supported_kernel_sets()[supported.index(isa)], self._issue))
+        self._arena = WeightArena()
+        self._recording: list[_native.Graph] | None = None
+        self._last_ticket = 0
+        self._callback_error: Exception | None = None
+        self._stream = _native.Stream(threads)
+        # Also at exit: a callback must not ask for the GIL of an interpreter that is shutting down.
+        self._close = weakref.finalize(self, self._stream.close)
+
+    def available_bytes(self) -> int:
+        return machine.available_bytes()
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return lazy_zeros(shape, dtype)
+
+    def pack(self, matrix: Tensor, dtype: torch.dtype) -> Weight:
+        return layouts.pack(matrix, dtype, self._arena)
+
+    def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:
+        return layouts.paged_cache(spec, blocks, block_size, dtype)
+
+    def upload(self, destination: Tensor, values: NDArray[Any]) -> None:
+        self._refuse_in_capture("An upload")
+        self._issue(_native.copy(_bytes(values.copy()), _bytes(destination.numpy())))
+
+    def download(self, sources: Sequence[Tensor]) -> _Download:
+        self._refuse_in_capture("A download")
+        views = [source.numpy() for source in sources]
+        arrays = [np.empty(view.shape, view.dtype) for view in views]
+        self._issue(_native.join([_native.copy(_bytes(a), _bytes(b)) for a, b in zip(views, arrays, strict=True)]))
+        return _Download(self, self._last_ticket, arrays)
+
+    def run_eagerly(self, work: Callable[[], None]) -> None:
+        def remember_error() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._callback_error = error
+                raise
+
+        self._refuse_in_capture("Eager work")
+        self._issue(_native.callback(remember_error))
+
+    def begin_capture(self) -> None:
+        self._refuse_in_capture("Another capture")
+        self._recording = []
+
+    def end_capture(self) -> Graph:
+        recorded, self._recording = self._recording, None
+        return _native.join(recorded or [])
+
+    def replay(self, graph: Graph) -> None:
+        self._issue(cast(_native.Graph, graph))
+
+    def synchronize(self) -> None:
+        self._refuse_in_capture("A wait for the device")
+        self._wait(self._last_ticket)
+
+    def drain(self) -> None:
+        # An interruption may have come between a submission and the note of its ticket.
+        self._issue(_native.join([]))
+        with contextlib.suppress(Exception):
+            self.synchronize()
+        self._stream.clear_failure()
+        self._callback_error = None
+
+    def busy_seconds(self) -> float:
+        return self._stream.busy_seconds()
+
+    def close(self) -> None:
+        self._close()
+
+    def _issue(self, graph: _native.Graph) -> None:
+        if self._stream.on_own_thread():
+            self._stream.run_nested(graph)
+        elif self._recording is not None:
+            self._recording.append(graph)
+        else:
+            self._last_ticket = self._stream.submit(graph)
+
+    def _wait(self, ticket: int) -> None:
+        try:
+            while not self._stream.wait(ticket, _WAIT_MILLISECONDS):
+                pass
+        except RuntimeError as error:
+            raise self._callback_error or error from None
+
+    def _refuse_in_capture(self, action: str) -> None:
+        if self._recording is not None:
+            raise CaptureError(f"{action} was asked for during a capture, and a replay would not repeat it.")
+
+
+def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    if not array.flags.c_contiguous:
+        raise ValueError("Only contiguous tensors are copied to and from the device.")
+    return array.reshape(-1).view(np.uint8)

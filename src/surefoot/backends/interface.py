@@ -1,0 +1,120 @@
+"""What a device must provide. Nothing above this package knows which device it has."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from surefoot.backends.buffers import PagedCache, PagedCacheSpec, RequestTable, Samples, StepLayout, Weight
+
+
+class Ops(Protocol):
+    """Each op is queued on the stream or recorded, and writes into tensors that it is given.
+
+    A row's result never depends on the other rows, their number or the threads. `live` is a tensor of one count,
+    read when the op runs: the rows past it are padding.
+    """
+
+    def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None: ...
+
+    def linear(self, inputs: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, live: Tensor) -> None: ...
+
+    def add_norm(
+        self, hidden: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, out: Tensor, live: Tensor
+    ) -> None:
+        """Adds `hidden` into `residual`, and writes the RMS norm of the sum."""
+
+    def gated_silu(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None: ...
+
+    def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None: ...
+
+    def rope_cache(self, qkv: Tensor, rope_table: Tensor, cache: PagedCache, step: StepLayout) -> None:
+        """Rotates queries and keys in place, and writes keys and values to their slots."""
+
+    def attention(
+        self, queries: Tensor, cache: PagedCache, step: StepLayout, block_table: Tensor, scale: float, out: Tensor
+    ) -> None:
+        """Causal. Every key comes from the cache, this step's too."""
+
+    def prepare(self, requests: RequestTable, step: StepLayout, block_size: int, slab_rows: int, verify: bool) -> None:
+        """Lays the step out, padding included.
+
+        Logits are wanted from each request's last token, and with `verify` also from the tokens before its drafts.
+        """
+
+    def sample(
+        self,
+        logits: Tensor,
+        requests: RequestTable,
+        logit_requests: Tensor,
+        logit_positions: Tensor,
+        samples: Samples,
+        live: Tensor,
+    ) -> None: ...
+
+    def accept(self, requests: RequestTable, step: StepLayout, sampled: Tensor, outcomes: Tensor) -> None:
+        """Appends each request's samples, going on to the next only while they equal its drafts."""
+
+    def append_draft(self, requests: RequestTable, step: StepLayout, sampled: Tensor) -> None:
+        """Appends each request's sample as a draft."""
+
+    def ngram(self, requests: RequestTable, request_rows: Tensor, shortest: int, longest: int, num_drafts: int) -> None:
+        """Drafts what followed the longest earlier match of each request's last tokens; of equals, the latest."""
+
+
+class Graph(Protocol):
+    def __len__(self) -> int:
+        """The number of recorded ops."""
+
+
+class Download(Protocol):
+    def finished(self) -> bool: ...
+
+    def wait(self) -> list[NDArray[Any]]:
+        """Raises the error of anything that failed before the copy."""
+
+
+class Backend(Protocol):
+    device: torch.device
+    description: str
+    activation_dtype: torch.dtype
+    records_torch_ops: bool  # Whether a capture takes in plain torch ops too.
+
+    @property
+    def ops(self) -> Ops: ...
+
+    def available_bytes(self) -> int: ...
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
+
+    def pack(self, matrix: Tensor, dtype: torch.dtype) -> Weight: ...
+
+    def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache: ...
+
+    def upload(self, destination: Tensor, values: NDArray[Any]) -> None:
+        """Queues a copy of `values` as they are now into a contiguous tensor of their size."""
+
+    def download(self, sources: Sequence[Tensor]) -> Download:
+        """Queues a copy of contiguous tensors to the host."""
+
+    def run_eagerly(self, work: Callable[[], None]) -> None:
+        """Has `work` run in the stream's order, with the ops and the plain torch that it calls."""
+
+    def begin_capture(self) -> None:
+        """Ops are recorded from here on, and compute nothing."""
+
+    def end_capture(self) -> Graph: ...
+
+    def replay(self, graph: Graph) -> None: ...
+
+    def synchronize(self) -> None:
+        """Waits for all that is queued, and raises the error of what failed."""
+
+    def drain(self) -> None:
+        """Waits for all that is queued, and forgets any failure."""
+
+    def busy_seconds(self) -> float: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,22 @@
+"""What a model's layers declare as they are built, for the owner of the step buffers to provide."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from surefoot.backends.buffers import PagedCacheSpec
+from surefoot.backends.support import CaptureSupport
+
+
+class Scratch(NamedTuple):
+    """A buffer with a row for each token. Layers that declare the same one share it."""
+
+    name: str
+    width: int
+    summed: bool = False  # Float32 on every device, as a running sum must be.
+
+
+@dataclass
+class Needs:
+    scratch: set[Scratch] = field(default_factory=set)
+    caches: list[PagedCacheSpec] = field(default_factory=list)
+    supports: set[CaptureSupport] = field(default_factory=set)

@@ -1,0 +1,80 @@
+"""The ops that a model calls."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.buffers import PagedCache, StepLayout, Weight
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """torch's bits vary with its number of threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+class ModelOps:
+    def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
+        self.gather(table.data, token_ids, out, live)
+
+    def linear(self, inputs: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
+        rows = slice(int(live))
+        out[rows] = torch.nn.functional.linear(inputs[rows].float(), weight.data.float(), bias)
+
+    def add_norm(
+        self, hidden: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, out: Tensor, live: Tensor
+    ) -> None:
+        rows = slice(int(live))
+        if hidden is not None:
+            residual[rows] += hidden[rows]
+        out[rows] = torch.nn.functional.rms_norm(residual[rows].float(), weight.shape, weight, epsilon)
+
+    def gated_silu(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
+        gate, up = gate_up[: int(live)].float().chunk(2, dim=1)
+        out[: int(live)] = torch.nn.functional.silu(gate) * up
+
+    def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
+        out[: int(live)] = source[indices[: int(live)]]
+
+    def rope_cache(self, qkv: Tensor, rope_table: Tensor, cache: PagedCache, step: StepLayout) -> None:
+        live = int(step.live_tokens)
+        _, block_size, cached_heads, head_dim = cache.keys.shape
+        heads = torch.unflatten(qkv[:live], 1, (-1, head_dim))
+        cosines, sines = rope_table[step.positions[:live], None].chunk(2, dim=2)
+        first, second = heads[:, :-cached_heads].chunk(2, dim=2)
+        heads[:, :-cached_heads] = torch.cat([first * cosines - second * sines, second * cosines + first * sines], 2)
+        written = step.slots[:live] >= 0
+        slots = step.slots[:live][written]
+        place = (slots // block_size, slots % block_size)
+        cache.keys[place] = heads[written, -2 * cached_heads : -cached_heads].to(cache.keys.dtype)
+        cache.values[place] = heads[written, -cached_heads:].to(cache.values.dtype)
+
+    def attention(
+        self, queries: Tensor, cache: PagedCache, step: StepLayout, block_table: Tensor, scale: float, out: Tensor
+    ) -> None:
+        """Row-invariant, so it can serve: each token is computed alone, on shapes set by its position."""
+        block_size = cache.keys.shape[1]
+        starts, positions = step.query_starts.tolist(), step.positions.tolist()
+        with single_threaded():
+            for row, start, end in zip(step.request_rows.tolist(), starts, starts[1:], strict=False):
+                if start == end:
+                    continue
+                blocks = block_table[row, : max(positions[start:end]) // block_size + 1]
+                keys, values = (part[blocks].flatten(0, 1).float() for part in (cache.keys, cache.values))
+                for token in range(start, end):
+                    seen = positions[token] + 1
+                    out[token] = _attend(queries[token], keys[:seen], values[:seen], scale)
+
+
+def _attend(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    # Fresh copies, as torch's bits also vary with strides and alignment.
+    keys, values = (part.transpose(0, 1).clone(memory_format=torch.contiguous_format) for part in (keys, values))
+    groups = (query.float() * scale).view(len(keys), -1, keys.shape[2])
+    return ((groups @ keys.transpose(1, 2)).softmax(dim=2) @ values).flatten()

@@ -1,0 +1,124 @@
+"""Owns the request table, and writes a request into a row of it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from surefoot.backends.buffers import RequestTable
+from surefoot.backends.interface import Backend
+
+MOST_BIASES = 1024
+MOST_STOPS = 1024
+
+# A row's scalars lie side by side, so that one upload writes them all.
+_INTEGERS = (
+    *("num_tokens", "num_drafts", "prompt_len", "min_len", "max_len", "top_k", "num_logprobs"),
+    *("seed_low", "seed_high", "num_biases", "num_stops", "masked"),
+)
+_FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowOptions:
+    prompt_len: int
+    max_len: int
+    min_len: int = 0
+    seed: int = 0  # 64 bits, unsigned.
+    top_k: int = 0
+    num_logprobs: int = -1
+    temperature: float = 0.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+
+
+@dataclass(frozen=True)
+class RowContents:
+    """A request as flat arrays."""
+
+    scalars: NDArray[np.int32]
+    tokens: NDArray[np.int32]
+    bias_ids: NDArray[np.int32]
+    bias_values: NDArray[np.float32]
+    stop_ids: NDArray[np.int32]
+    mask: NDArray[np.int32]  # Empty if every token is allowed.
+
+    @property
+    def num_logprobs(self) -> int:
+        return int(self.scalars[_INTEGERS.index("num_logprobs")])
+
+    @classmethod
+    def of(
+        cls,
+        tokens: Sequence[int],
+        options: RowOptions,
+        biases: Mapping[int, float] | None = None,
+        stop_ids: Collection[int] = (),
+        allowed: NDArray[np.bool_] | None = None,
+        drafts: Sequence[int] = (),
+    ) -> "RowContents":
+        biases = biases or {}
+        values = asdict(options) | {
+            "num_tokens": len(tokens),
+            "num_drafts": len(drafts),
+            "seed_low": options.seed,
+            "seed_high": options.seed >> 32,
+            "num_biases": len(biases),
+            "num_stops": len(stop_ids),
+            "masked": allowed is not None,
+        }
+        integers = np.array([values[name] & 0xFFFFFFFF for name in _INTEGERS], np.uint32)
+        floats = np.array([values[name] for name in _FLOATS], np.float32)
+        bits = np.zeros(0, bool) if allowed is None else np.pad(allowed, (0, -len(allowed) % 32))
+        return cls(
+            scalars=np.concatenate([integers.view(np.int32), floats.view(np.int32)]),
+            tokens=np.array([*tokens, *drafts], np.int32),
+            bias_ids=np.array(list(biases), np.int32),
+            bias_values=np.array(list(biases.values()), np.float32),
+            stop_ids=np.array(sorted(stop_ids), np.int32),
+            mask=np.packbits(bits, bitorder="little").view(np.int32),
+        )
+
+
+class RequestRows:
+    def __init__(
+        self, backend: Backend, rows: int, max_len: int, max_blocks: int, vocab_size: int, num_drafts: int
+    ) -> None:
+        def integers(columns: int) -> torch.Tensor:
+            return backend.zeros((rows, columns), torch.int32)
+
+        self._backend = backend
+        self._verified_positions = 1 + num_drafts
+        self._scalars = integers(len(_INTEGERS) + len(_FLOATS))
+        columns = dict(zip(_INTEGERS + _FLOATS, self._scalars.unbind(1), strict=True))
+        self.table = RequestTable(
+            tokens=integers(max_len),
+            block_table=integers(max_blocks),
+            bias_ids=integers(MOST_BIASES),
+            bias_values=backend.zeros((rows, MOST_BIASES), torch.float32),
+            stop_ids=integers(MOST_STOPS),
+            masks=integers(self._verified_positions * -(-vocab_size // 32)),
+            **{name: columns[name] for name in _INTEGERS},
+            **{name: columns[name].view(torch.float32) for name in _FLOATS},
+        )
+
+    def write(self, row: int, contents: RowContents) -> None:
+        self._write(self._scalars, row, contents.scalars)
+        self._write(self.table.tokens, row, contents.tokens)
+        self._write(self.table.bias_ids, row, contents.bias_ids)
+        self._write(self.table.bias_values, row, contents.bias_values)
+        self._write(self.table.stop_ids, row, contents.stop_ids)
+        self._write(self.table.masks, row, np.tile(contents.mask, self._verified_positions))
+
+    def write_blocks(self, row: int, first: int, blocks: NDArray[np.int32]) -> None:
+        self._write(self.table.block_table, row, blocks, first)
+
+    def _write(self, matrix: torch.Tensor, row: int, values: NDArray[Any], first: int = 0) -> None:
+        if len(values):
+            self._backend.upload(matrix[row, first : first + len(values)], values)

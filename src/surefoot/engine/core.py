@@ -1,0 +1,192 @@
+"""The step loop: plan a step, queue it, and settle the one before."""
+
+import logging
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any
+
+from surefoot.engine.assembly import assemble
+from surefoot.engine.block_pool import BlockPool
+from surefoot.engine.intake import Intake
+from surefoot.engine.options import EngineOptions
+from surefoot.engine.outputs import CompletionOutput
+from surefoot.engine.request import Request, Update
+from surefoot.engine.scheduler import Scheduler, Turn
+from surefoot.engine.stats import Counters, Stats
+from surefoot.errors import EngineError
+from surefoot.runner.results import Outcome, PendingStep
+from surefoot.speculation.acceptance import Acceptance
+
+_log = logging.getLogger(__name__)
+
+FAILURES_BEFORE_GIVING_UP = 3
+
+
+@dataclass
+class _InFlight:
+    turns: list[Turn]
+    pending: PendingStep | None = None  # None while it is being queued.
+
+
+class Engine:
+    """One thread drives it. Others may use `intake` and `tokenizer`, and read `stats` and `graph_report`."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        parts = assemble(options)
+        capacity = parts.runner.capacity
+        self.options = options
+        self.runner = parts.runner
+        self.tokenizer = parts.tokenizer
+        self.max_model_len = capacity.max_model_len
+        self.sampling_defaults = parts.sampling_defaults
+        self.intake = Intake(
+            parts.tokenizer,
+            parts.eos_token_ids,
+            capacity.vocab_size,
+            capacity.max_model_len,
+            options.max_logprobs,
+            options.seed,
+        )
+        self._depth = 2 if options.async_scheduling else 1
+        self._counters = Counters()
+        self._pool = BlockPool(capacity.num_blocks, parts.idle_blocks)
+        self._scheduler = Scheduler(
+            capacity, self._pool, self._counters, self.runner.draft_lookahead, options.enable_prefix_caching
+        )
+        speculation = options.speculation
+        self._acceptance = Acceptance(capacity.num_drafts, speculation.model) if speculation else None
+        self._in_flight: deque[_InFlight] = deque()
+        self._failures_in_a_row = 0
+        self.fatal_error: EngineError | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._in_flight or self._scheduler.running or self._scheduler.waiting)
+
+    def add(self, request: Request) -> None:
+        self._scheduler.add(request)
+
+    def abort(self, request: Request) -> None:
+        """No update follows. Does nothing if the request has ended."""
+        self._scheduler.remove(request)
+
+    def step(self) -> list[Update]:
+        """Queues steps up to the depth, and settles the oldest.
+
+        A step that fails ends its own requests with an error. Once `fatal_error` is set, this raises it.
+        """
+        if self.fatal_error:
+            raise self.fatal_error
+        while len(self._in_flight) < self._depth and (scheduled := self._scheduler.schedule()):
+            plan, turns = scheduled
+            ahead = self._in_flight[-1].pending if self._in_flight else None
+            self._in_flight.append(step := _InFlight(turns))
+            try:
+                step.pending = self.runner.launch(plan)
+            except Exception as error:
+                return self._recover(step, error)
+            self._counters.steps += 1
+            self._counters.batched_steps += len(turns) > 1
+            self._counters.overlapped_steps += ahead is not None and not ahead.finished()
+        return self._settle_oldest() if self._in_flight else []
+
+    def reset(self) -> None:
+        """Drops every request, from whatever state an interruption left. Only the counters are kept."""
+        self.runner.drain()
+        self._in_flight.clear()
+        self._scheduler.clear()
+
+    def stats(self) -> Stats:
+        return Stats(
+            running=len(self._scheduler.running),
+            waiting=len(self._scheduler.waiting),
+            used_blocks=self._pool.used,
+            total_blocks=self._pool.size,
+            counters=replace(self._counters),
+            acceptance=self._acceptance.stats() if self._acceptance else None,
+        )
+
+    def graph_report(self) -> dict[str, Any]:
+        return {
+            "device": self.runner.backend.device.type,
+            "kernels": self.runner.backend.description,
+            "async_depth": self._depth,
+            "overlapped_steps": self._counters.overlapped_steps,
+            "device_busy_seconds": self.runner.backend.busy_seconds(),
+            "runners": {graphs.name: graphs.report().as_dict() for graphs in self.runner.graph_runners},
+        }
+
+    def close(self) -> None:
+        """Any thread may call this. It waits for the running kernel only."""
+        self.fatal_error = self.fatal_error or EngineError("The engine is closed.")
+        self.runner.backend.close()
+
+    def _settle_oldest(self) -> list[Update]:
+        step = self._in_flight[0]
+        assert step.pending is not None
+        try:
+            outcomes = step.pending.wait()
+        except Exception as error:
+            return self._recover(step, error)
+        self._in_flight.popleft()
+        self._failures_in_a_row = 0
+        updates = []
+        for turn, outcome in zip(step.turns, outcomes, strict=True):
+            if not self._scheduler.is_current(turn):
+                continue
+            if turn.samples:
+                updates.append(self._take_tokens(turn, outcome))
+            else:
+                self._scheduler.settle(turn)
+        return updates
+
+    def _take_tokens(self, turn: Turn, outcome: Outcome) -> Update:
+        request = turn.seat.request
+        delta = request.reply.extend(outcome.tokens)
+        if outcome.broken and delta.finish_reason is None:
+            return self._fail(
+                request,
+                "The model's logits are not finite, so no token can be sampled. "
+                "Its weights may be damaged or may overflow this dtype; try dtype float32.",
+            )
+        if len(request.token_ids) == len(request.prompt_token_ids):
+            self._counters.prompt_tokens += len(request.prompt_token_ids)
+        kept = len(delta.token_ids)
+        request.token_ids += delta.token_ids
+        self._counters.generation_tokens += kept
+        if self._acceptance:
+            # Drafts that lie past the reply's end were neither right nor wrong.
+            drafted = min(outcome.drafted, kept) if delta.finish_reason else outcome.drafted
+            self._acceptance.record(drafted, min(outcome.accepted, kept))
+        self._scheduler.settle(turn)
+        if delta.finish_reason:
+            self._scheduler.remove(request)
+        return Update(request, delta)
+
+    def _fail(self, request: Request, message: str) -> Update:
+        self._scheduler.remove(request)
+        return Update(request, CompletionOutput(request.reply.index), EngineError(message))
+
+    def _recover(self, failed: _InFlight, error: Exception) -> list[Update]:
+        """Nothing on the device can be trusted, so the other requests start again from their settled tokens."""
+        if self.fatal_error:
+            raise self.fatal_error from None
+        _log.error("A step failed.", exc_info=error)
+        self._counters.failed_steps += 1
+        self._failures_in_a_row += 1
+        self.runner.drain()
+        self._in_flight.clear()
+        cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
+        if self._failures_in_a_row == FAILURES_BEFORE_GIVING_UP:
+            self.fatal_error = EngineError(
+                f"The engine has stopped after {FAILURES_BEFORE_GIVING_UP} failed steps in a row. The last: {cause[0]}"
+            )
+        updates = [
+            self._fail(turn.seat.request, f"A step of this request failed: {cause[0]}")
+            for turn in failed.turns
+            if self._scheduler.is_current(turn)
+        ]
+        while self._scheduler.running:
+            self._scheduler.preempt_newest()
+        self._pool.clear()
+        return updates

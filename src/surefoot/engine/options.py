@@ -1,0 +1,205 @@
+"""The engine's options, spelled as vLLM's flags are. Importing this does not import torch."""
+
+import difflib
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from surefoot.engine.checks import Checks
+from surefoot.errors import ConfigError
+from surefoot.graphs.modes import GraphMode
+from surefoot.graphs.settings import GraphSettings
+from surefoot.speculation.config import DRAFT_METHODS, MAX_DRAFTS, MAX_NGRAM, SpeculativeConfig
+
+_log = logging.getLogger(__name__)
+_check = Checks(lambda message, _name: ConfigError(message))
+
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+ATTENTION_BACKENDS = ("native", "torch")
+_COMPILER_KEYS = ("mode", "splitting_ops")
+_COMPILER_VARIABLE = "VLLM_USE_BREAKABLE_CUDAGRAPH"
+_MOST_CAPTURE_SIZES = 1024
+_MOST_STEP_TOKENS = 1 << 17
+
+JsonOption = Mapping[str, Any] | str | None
+
+
+def _option(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass(kw_only=True)
+class EngineOptions:
+    """Checked when made. The `help` of each field is also that of its flag."""
+
+    model: str
+    revision: str | None = _option(None, "The branch, tag or commit of a hub model.")
+    tokenizer: str | None = _option(None, "Take the tokenizer from this hub name or folder.")
+    chat_template: str | None = _option(None, "A Jinja chat template, or the path of one.")
+    generation_config: str = _option("auto", "Where sampling defaults come from: auto (the checkpoint) or vllm.")
+    trust_remote_code: bool = _option(False, "Accepted and unused: a checkpoint's code is never run.")
+    dtype: str = _option("auto", "Of weights and cache: auto (the checkpoint's), bfloat16, float16 or float32.")
+    seed: int | None = _option(None, "Seeds the generator from which requests without a seed draw theirs.")
+    max_model_len: int | None = _option(None, "The most tokens of prompt and reply. Default: the model's limit.")
+    max_logprobs: int = _option(20, "The most alternatives that a request may ask for with each token.")
+
+    max_num_seqs: int = _option(256, "The most requests that run at once.")
+    max_num_batched_tokens: int = _option(512, "The most tokens in one step. Longer prompts go in chunks.")
+    async_scheduling: bool = _option(True, "Plan the next step while this one runs.")
+    enable_prefix_caching: bool = _option(True, "Reuse the cache of prompts that begin alike.")
+
+    block_size: int = _option(16, "Tokens in a cache block: a multiple of 16.")
+    num_gpu_blocks_override: int | None = _option(None, "The size of the cache in blocks, on any device.")
+    kv_cache_memory_bytes: int | None = _option(None, "The size of the cache in bytes.")
+
+    enforce_eager: bool = _option(False, "Capture no graphs.")
+    attention_backend: str = _option("native", "native, or torch for the plain reference attention.")
+    cudagraph_capture_sizes: Sequence[int] | None = _option(None, "The token counts to capture graphs for.")
+    max_cudagraph_capture_size: int | None = _option(None, "Steps with more tokens than this run eagerly.")
+    compilation_config: JsonOption = _option(None, "JSON with the keys cudagraph_mode and cudagraph_capture_sizes.")
+    speculative_config: JsonOption = _option(None, "JSON with the keys method, model and num_speculative_tokens.")
+
+    graphs: GraphSettings = field(init=False)
+    speculation: SpeculativeConfig | None = field(init=False)
+
+    @classmethod
+    def from_keywords(cls, model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> "EngineOptions":
+        """An option given as None keeps its default."""
+        _refuse_unknown("option", keywords, [option.name for option in fields(cls) if option.metadata])
+        given = {name: value for name, value in keywords.items() if value is not None}
+        return cls(model=_name("model", model), **given)
+
+    def __post_init__(self) -> None:
+        for name in ("model", "revision", "tokenizer", "chat_template"):
+            if getattr(self, name) is not None:
+                setattr(self, name, _name(name, getattr(self, name)))
+        for name in ("trust_remote_code", "async_scheduling", "enable_prefix_caching", "enforce_eager"):
+            _check.flag(name, getattr(self, name))
+        for name, least, most in (
+            ("seed", 0, None),
+            ("max_model_len", 2, None),
+            ("max_logprobs", 0, 4096),
+            ("max_num_seqs", 1, 16384),
+            ("max_num_batched_tokens", 1, _MOST_STEP_TOKENS),
+            ("block_size", 16, 4096),
+            ("num_gpu_blocks_override", 1, None),
+            ("kv_cache_memory_bytes", 1, None),
+            ("max_cudagraph_capture_size", 1, None),
+        ):
+            if getattr(self, name) is not None:
+                setattr(self, name, _check.integer(name, getattr(self, name), least, most))
+        if self.block_size % 16:
+            raise _check.refuse("block_size", self.block_size, "a multiple of 16")
+        dtype = str(self.dtype).removeprefix("torch.")
+        self.dtype = _check.choice("dtype", _DTYPE_ALIASES.get(dtype, dtype), DTYPES)
+        self.generation_config = _check.choice("generation_config", self.generation_config, ("auto", "vllm"))
+        self.attention_backend = _check.choice("attention_backend", self.attention_backend, ATTENTION_BACKENDS)
+        self.graphs = _graph_settings(self)
+        self.speculation = _speculation(self)
+
+
+def _name(option: str, value: object) -> str:
+    return _check.text(option, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _refuse_unknown(kind: str, given: Mapping[str, Any], allowed: Sequence[str]) -> None:
+    for name in given:
+        if name not in allowed:
+            near = difflib.get_close_matches(str(name), allowed, 1)
+            guess = f" Did you mean {near[0]}?" if near else ""
+            raise ConfigError(f"The {kind} {name!r} is not supported.{guess} Allowed: {', '.join(allowed)}.")
+
+
+def _json_object(name: str, value: object, keys: Sequence[str]) -> dict[str, Any]:
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(
+                f"{name} is not valid JSON ({error}). Give an object with some of the keys {', '.join(keys)}."
+            ) from None
+    if not isinstance(value, Mapping):
+        raise _check.refuse(name, value, f"a JSON object with some of the keys {', '.join(keys)}")
+    _refuse_unknown(f"{name} key", value, keys)
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def _graph_settings(options: EngineOptions) -> GraphSettings:
+    keys = ("cudagraph_mode", "cudagraph_capture_sizes", "max_cudagraph_capture_size", *_COMPILER_KEYS)
+    given = options.compilation_config
+    config = {} if given is None else _json_object("compilation_config", given, keys)
+    idle = [key for key in _COMPILER_KEYS if key in config] + [_COMPILER_VARIABLE] * (_COMPILER_VARIABLE in os.environ)
+    if idle:
+        _log.warning("No effect, as Surefoot has no compiler: %s.", ", ".join(idle))
+
+    def either(name: str) -> object:
+        if name in config and getattr(options, name) is not None:
+            raise ConfigError(f"{name} is given both on its own and in compilation_config. Give it once.")
+        return config.get(name, getattr(options, name))
+
+    mode = _check.choice("cudagraph_mode", config.get("cudagraph_mode", GraphMode.FULL), list(GraphMode))
+    sizes, largest = either("cudagraph_capture_sizes"), either("max_cudagraph_capture_size")
+    settings = GraphSettings(
+        mode=GraphMode(mode),
+        enforce_eager=options.enforce_eager,
+        sizes=None if sizes is None else _capture_sizes(sizes),
+        largest_size=None if largest is None else _check.integer("max_cudagraph_capture_size", largest, 1),
+    )
+    if settings.sizes and settings.largest_size and settings.sizes[-1] > settings.largest_size:
+        raise ConfigError(
+            f"cudagraph_capture_sizes holds {settings.sizes[-1]}, which is above max_cudagraph_capture_size "
+            f"({settings.largest_size}). Give only one of the two."
+        )
+    return settings
+
+
+def _capture_sizes(value: object) -> tuple[int, ...]:
+    name = "cudagraph_capture_sizes"
+    sizes = {_check.integer(f"Each of {name}", size, 1) for size in _check.items(name, value, _MOST_CAPTURE_SIZES)}
+    if not sizes:
+        raise ConfigError(f"{name} is empty. Give token counts of 1 or more, or cudagraph_mode NONE for no graphs.")
+    return tuple(sorted(sizes))
+
+
+def _speculation(options: EngineOptions) -> SpeculativeConfig | None:
+    if options.speculative_config is None:
+        return None
+    keys = [option.name for option in fields(SpeculativeConfig)]
+    config = _json_object("speculative_config", options.speculative_config, keys)
+    model = _name("speculative_config's model", config["model"]) if "model" in config else None
+    # vLLM also takes the method's name in place of a model.
+    implied = "ngram" if model == "ngram" else "draft_model" if model else None
+    method = _check.choice("speculative_config's method", config.get("method", implied), DRAFT_METHODS)
+    if method == "ngram":
+        unused = ["model"] * (model not in (None, "ngram")) + ["revision"] * ("revision" in config)
+    else:
+        unused = [key for key in config if key.startswith("prompt_lookup")]
+    if unused:
+        raise ConfigError(f"The method {method} has no use for speculative_config's {unused[0]}. Remove one of them.")
+    if method != "ngram" and model is None:
+        raise ConfigError(f"The method {method} needs speculative_config's model: a hub name or a folder.")
+
+    shortest, longest = config.get("prompt_lookup_min"), config.get("prompt_lookup_max")
+    if shortest is not None:
+        shortest = _check.integer("prompt_lookup_min", shortest, 1, MAX_NGRAM)
+    if longest is None:
+        longest = max(SpeculativeConfig.prompt_lookup_max, shortest or 1)
+    longest = _check.integer("prompt_lookup_max", longest, shortest or 1, MAX_NGRAM)
+    return SpeculativeConfig(
+        method=method,
+        model=None if method == "ngram" else model,
+        revision=_name("speculative_config's revision", config["revision"]) if "revision" in config else None,
+        num_speculative_tokens=_check.integer(
+            "num_speculative_tokens", config.get("num_speculative_tokens"), 1, MAX_DRAFTS
+        ),
+        prompt_lookup_min=shortest or min(SpeculativeConfig.prompt_lookup_min, longest),
+        prompt_lookup_max=longest,
+        enforce_eager=_check.flag("enforce_eager", config.get("enforce_eager", options.enforce_eager)),
+        attention_backend=_check.choice(
+            "attention_backend", config.get("attention_backend", options.attention_backend), ATTENTION_BACKENDS
+        ),
+    )

@@ -1,0 +1,66 @@
+"""The stop rules: turns a request's sampled tokens into text, and decides where they end."""
+
+from collections.abc import Sequence
+
+from surefoot.checkpoint import Tokenizer
+from surefoot.engine.detokenizer import Detokenizer
+from surefoot.engine.outputs import CompletionOutput, Logprob
+from surefoot.engine.sampling_params import SamplingParams
+from surefoot.engine.stop_strings import StopStrings
+from surefoot.runner.results import SampledToken
+
+
+class Reply:
+    def __init__(
+        self,
+        index: int,
+        tokenizer: Tokenizer,
+        prompt_token_ids: list[int],
+        params: SamplingParams,
+        eos_token_ids: frozenset[int],
+        max_tokens: int,
+    ) -> None:
+        self.index = index
+        self._tokenizer = tokenizer
+        self._params = params
+        self._eos_token_ids = eos_token_ids
+        self._stop_token_ids = frozenset(params.stop_token_ids or ())
+        self._max_tokens = max_tokens
+        self._detokenizer = Detokenizer(tokenizer, prompt_token_ids, params.skip_special_tokens)
+        self._stop_strings = StopStrings(params.stop or (), params.include_stop_str_in_output)
+        self._length = 0
+
+    def extend(self, tokens: Sequence[SampledToken]) -> CompletionOutput:
+        """Takes the tokens one at a time, so a block of accepted drafts ends where single steps would have."""
+        delta = CompletionOutput(self.index, logprobs=None if self._params.logprobs is None else [])
+        for token in tokens:
+            self._length += 1
+            delta.token_ids.append(token.id)
+            if delta.logprobs is not None:
+                delta.logprobs.append(self._logprobs(token))
+            self._apply_rules(token.id, delta)
+            if delta.finish_reason:
+                break
+        return delta
+
+    def _apply_rules(self, token: int, delta: CompletionOutput) -> None:
+        is_eos = token in self._eos_token_ids
+        is_stop = is_eos or token in self._stop_token_ids
+        is_last = is_stop or self._length == self._max_tokens
+        text = "" if is_stop and not self._params.include_stop_str_in_output else self._detokenizer.push(token)
+        if is_last:
+            text += self._detokenizer.flush()
+        released, stop_string = self._stop_strings.push(text, armed=self._length > self._params.min_tokens)
+        delta.text += released
+        if stop_string is not None:
+            delta.finish_reason, delta.stop_reason = "stop", stop_string
+        elif is_last:
+            delta.text += self._stop_strings.flush()
+            delta.finish_reason = "stop" if is_stop else "length"
+            delta.stop_reason = token if is_stop and not is_eos else None
+
+    def _logprobs(self, token: SampledToken) -> dict[int, Logprob]:
+        return {
+            candidate: Logprob(logprob, rank, self._tokenizer.token_text(candidate))
+            for candidate, logprob, rank in token.scored
+        }

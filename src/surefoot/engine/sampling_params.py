@@ -1,0 +1,102 @@
+"""How a request is sampled and when it stops."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from surefoot.engine.checks import Checks
+from surefoot.errors import RequestError
+
+MAX_CHOICES = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_STRING_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 256
+MAX_LOGIT_BIASES = 1024
+MAX_ALLOWED_TOKEN_IDS = 1 << 20
+_LARGEST_ID = 2**31 - 1
+
+_check = Checks(RequestError)
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """The fields mean what they do in vLLM. docs/sampling.md gives their ranges and the order in which they apply."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    logprobs: int | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        self.n = _check.integer("n", self.n, 1, MAX_CHOICES)
+        self.temperature = _check.number("temperature", self.temperature, 0, 1e6)
+        self.top_k = _check.integer("top_k", self.top_k, -1)
+        self.top_p = _check.number("top_p", self.top_p, 0, 1, above_least=True)
+        self.min_p = _check.number("min_p", self.min_p, 0, 1)
+        self.presence_penalty = _check.number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = _check.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = _check.number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
+        if self.seed is not None:
+            self.seed = _check.integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.logprobs is not None:
+            self.logprobs = _check.integer("logprobs", self.logprobs, 0)
+        if self.max_tokens is not None:
+            self.max_tokens = _check.integer("max_tokens", self.max_tokens, 1)
+        self.min_tokens = _check.integer("min_tokens", self.min_tokens, 0, self.max_tokens)
+        self.logit_bias = _logit_bias(self.logit_bias)
+        self.stop = _stop_strings(self.stop)
+        self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS)
+        self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids, MAX_ALLOWED_TOKEN_IDS)
+        if self.allowed_token_ids == []:
+            raise _check.refuse("allowed_token_ids", [], "left out, or a list of at least one id")
+        for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
+            _check.flag(name, getattr(self, name))
+
+
+def checked_copy(params: object) -> SamplingParams:
+    """A copy that later changes to `params` cannot reach, checked again in case earlier ones did."""
+    if not isinstance(params, SamplingParams):
+        raise _check.refuse("sampling_params", params, "a SamplingParams")
+    return replace(params)
+
+
+def _token_ids(name: str, ids: object, most: int) -> list[int] | None:
+    if ids is None:
+        return None
+    return [_check.integer(name, token, 0, _LARGEST_ID) for token in _check.items(name, ids, most)]
+
+
+def _stop_strings(stop: object) -> list[str]:
+    given = [] if stop is None else [stop] if isinstance(stop, str) else _check.items("stop", stop, MAX_STOP_STRINGS)
+    stops = [_check.text("stop", text) for text in given]
+    for text in stops:
+        if len(text) > MAX_STOP_STRING_LENGTH:
+            raise _check.refuse("stop", text, f"at most {MAX_STOP_STRING_LENGTH:,} characters long")
+    return stops
+
+
+def _logit_bias(biases: object) -> dict[int, float] | None:
+    if biases is None:
+        return None
+    if not isinstance(biases, Mapping) or len(biases) > MAX_LOGIT_BIASES:
+        raise _check.refuse("logit_bias", biases, f"a mapping of at most {MAX_LOGIT_BIASES:,} token ids to biases")
+    checked = {}
+    for key, bias in biases.items():
+        # JSON has only strings for keys.
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) <= 10 else key
+        checked[_check.integer("logit_bias", token, 0, _LARGEST_ID)] = _check.number("logit_bias", bias, -100, 100)
+    return checked

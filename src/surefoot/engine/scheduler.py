@@ -1,0 +1,193 @@
+"""Decides which requests run in each step, and gives them rows and cache blocks.
+
+It plans from upper bounds, as the step before may still be running. The device works out the exact lengths.
+"""
+
+import heapq
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from surefoot.engine.admission import row_contents
+from surefoot.engine.block_pool import BlockPool, extend_block_hashes
+from surefoot.engine.request import Request
+from surefoot.engine.stats import Counters
+from surefoot.graphs.batch import Batch, Entry
+from surefoot.graphs.limits import Capacity
+from surefoot.runner.plan import Admission, BlockGrant, StepPlan
+
+
+@dataclass(eq=False)
+class Seat:
+    """A request's stay on the device. Preemption ends it, and a later admission makes a new one."""
+
+    request: Request
+    row: int
+    blocks: list[int]
+    prefill_len: int
+    computed: int  # Settled positions.
+    published_blocks: int
+    tokens_in_flight: int = 0  # An upper bound.
+    samples_in_flight: int = 0  # A lower bound.
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One seat's share of one step."""
+
+    seat: Seat
+    tokens: int
+    prefill: bool
+    samples: bool
+
+
+@dataclass
+class _Planning:
+    """The step that is being put together."""
+
+    budget: int
+    turns: list[Turn] = field(default_factory=list)
+    admissions: list[Admission] = field(default_factory=list)
+    grants: list[BlockGrant] = field(default_factory=list)
+    preempted: bool = False
+
+
+class Scheduler:
+    def __init__(
+        self, capacity: Capacity, pool: BlockPool, counters: Counters, draft_lookahead: int, prefix_caching: bool
+    ) -> None:
+        self._capacity = capacity
+        self._pool = pool
+        self._counters = counters
+        self._draft_lookahead = draft_lookahead
+        self._prefix_caching = prefix_caching
+        self.clear()
+
+    def clear(self) -> None:
+        self._pool.clear()
+        self._free_rows = list(range(self._capacity.max_requests))
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.running: dict[Request, Seat] = {}  # The oldest first.
+
+    def add(self, request: Request) -> None:
+        self.waiting[request] = None
+
+    def remove(self, request: Request) -> None:
+        self.waiting.pop(request, None)
+        if (seat := self.running.pop(request, None)) is None:
+            return
+        # A step in flight may still use both, but the stream runs it before anything of their next owner's.
+        self._pool.release(seat.blocks)
+        heapq.heappush(self._free_rows, seat.row)
+        if not self.running:
+            self._pool.check_nothing_held()
+
+    def preempt_newest(self) -> None:
+        request = next(reversed(self.running))
+        self.remove(request)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
+        self._counters.preemptions += 1
+
+    def is_current(self, turn: Turn) -> bool:
+        """False if the request has ended or been preempted since, so that the turn's result must be dropped."""
+        return self.running.get(turn.seat.request) is turn.seat
+
+    def schedule(self) -> tuple[StepPlan, list[Turn]] | None:
+        step = _Planning(self._capacity.max_tokens)
+        # In a crowd everyone verifies fewer drafts, rather than some sitting the step out.
+        num_drafts = max(0, min(self._capacity.num_drafts, step.budget // max(1, len(self.running)) - 1))
+        for seat in list(self.running.values()):
+            if step.budget > 0 and seat.request in self.running:
+                self._take_turn(seat, num_drafts, step)
+        while step.budget > 0 and not step.preempted and (seat_taken := self._admit_next(step)):
+            self._take_turn(seat_taken, num_drafts, step)
+        if not step.turns:
+            return None
+        block_size = self._capacity.block_size
+        entries = [
+            Entry(turn.seat.row, turn.tokens, len(turn.seat.blocks) * block_size, turn.prefill, turn.samples)
+            for turn in step.turns
+        ]
+        return StepPlan(Batch.of(entries), step.admissions, step.grants, num_drafts), step.turns
+
+    def settle(self, turn: Turn) -> None:
+        """Call once the turn's tokens have been added to its request."""
+        seat, token_ids = turn.seat, turn.seat.request.token_ids
+        seat.tokens_in_flight -= turn.tokens
+        seat.samples_in_flight -= turn.samples
+        seat.computed = len(token_ids) - 1 if turn.samples else seat.computed + turn.tokens
+        full_blocks = seat.computed // self._capacity.block_size
+        if self._prefix_caching and full_blocks > seat.published_blocks:
+            extend_block_hashes(seat.request.block_hashes, token_ids, self._capacity.block_size)
+            for index in range(seat.published_blocks, full_blocks):
+                self._pool.publish(seat.blocks[index], seat.request.block_hashes[index])
+            seat.published_blocks = full_blocks
+
+    def _take_turn(self, seat: Seat, num_drafts: int, step: _Planning) -> None:
+        request = seat.request
+        start = seat.computed + seat.tokens_in_flight
+        if start < seat.prefill_len:
+            tokens = min(seat.prefill_len - start, step.budget)
+            turn = Turn(seat, tokens, prefill=True, samples=start + tokens == seat.prefill_len)
+            self._counters.chunked_prefills += not turn.samples
+        elif len(request.token_ids) + seat.samples_in_flight < request.max_len:
+            turn = Turn(seat, min(1 + num_drafts, step.budget), prefill=False, samples=True)
+        else:
+            return
+        if not self._reserve(seat, start + 1, start + turn.tokens + self._draft_lookahead, step):
+            return
+        seat.tokens_in_flight += turn.tokens
+        seat.samples_in_flight += turn.samples
+        step.budget -= turn.tokens
+        step.turns.append(turn)
+
+    def _reserve(self, seat: Seat, needed_slots: int, wanted_slots: int, step: _Planning) -> bool:
+        """Preempts for the slots that are needed, but not for those that only drafts want."""
+        last_slot = seat.request.max_len - 1  # The last token is never computed.
+        needed = self._capacity.blocks_for(min(needed_slots, last_slot)) - len(seat.blocks)
+        wanted = self._capacity.blocks_for(min(wanted_slots, last_slot)) - len(seat.blocks)
+        while needed > self._pool.free:
+            self.preempt_newest()
+            step.preempted = True
+            if seat.request not in self.running:
+                return False
+        if blocks := self._pool.allocate(min(wanted, self._pool.free)):
+            step.grants.append(BlockGrant(seat.row, len(seat.blocks), np.array(blocks, np.int32)))
+            seat.blocks += blocks
+        return True
+
+    def _admit_next(self, step: _Planning) -> Seat | None:
+        if not self.waiting or not self._free_rows:
+            return None
+        request = next(iter(self.waiting))
+        length = len(request.token_ids)
+        cached_blocks = self._cached_prefix(request)
+        # Blocks for the whole prompt, or a long one would be preempted halfway, again and again.
+        missing = self._capacity.blocks_for(length) - len(cached_blocks)
+        if missing > self._pool.free_after_holding(cached_blocks):
+            return None
+        self._pool.hold(cached_blocks)
+        blocks = cached_blocks + self._pool.allocate(missing)
+        cached = len(cached_blocks) * self._capacity.block_size
+        seat = Seat(request, heapq.heappop(self._free_rows), blocks, length, cached, len(cached_blocks))
+        del self.waiting[request]
+        self.running[request] = seat
+        step.admissions.append(Admission(seat.row, cached, row_contents(request, self._capacity.vocab_size)))
+        step.grants.append(BlockGrant(seat.row, 0, np.array(blocks, np.int32)))
+        if request.first_scheduled_at is None:
+            request.first_scheduled_at = time.monotonic()
+            request.cached_tokens = cached
+            self._counters.prefix_cache_queries += length * self._prefix_caching
+            self._counters.prefix_cache_hits += cached
+        return seat
+
+    def _cached_prefix(self, request: Request) -> list[int]:
+        if not self._prefix_caching:
+            return []
+        extend_block_hashes(request.block_hashes, request.token_ids, self._capacity.block_size)
+        # The last token is always computed, for its logits, and never in a shared block.
+        usable = (len(request.token_ids) - 1) // self._capacity.block_size
+        return self._pool.find_prefix(request.block_hashes[:usable])

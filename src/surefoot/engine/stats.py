@@ -1,0 +1,29 @@
+"""A snapshot of what the engine holds and has done."""
+
+from dataclasses import dataclass
+
+from surefoot.speculation.acceptance import AcceptanceStats
+
+
+@dataclass
+class Counters:
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    preemptions: int = 0
+    chunked_prefills: int = 0  # Prompt chunks that left some of their prompt for a later step.
+    prefix_cache_queries: int = 0  # In tokens, as the hits are.
+    prefix_cache_hits: int = 0
+    steps: int = 0
+    batched_steps: int = 0  # With more than one request.
+    overlapped_steps: int = 0  # Queued before the step ahead had finished.
+    failed_steps: int = 0
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    used_blocks: int
+    total_blocks: int
+    counters: Counters
+    acceptance: AcceptanceStats | None  # None without a drafter.

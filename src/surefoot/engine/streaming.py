@@ -1,0 +1,22 @@
+"""Drives the engine from the calling thread."""
+
+from collections.abc import Iterator, Sequence
+
+from surefoot.engine.core import Engine
+from surefoot.engine.request import Request, Update
+
+
+def stream_updates(engine: Engine, requests: Sequence[Request]) -> Iterator[Update]:
+    """Runs the requests to their ends. An error, Ctrl-C or closing the iterator leaves the engine idle and usable."""
+    try:
+        for request in requests:
+            engine.add(request)
+        while engine.has_work:
+            for update in engine.step():
+                if update.error:
+                    raise update.error
+                yield update
+    except BaseException:
+        if not engine.fatal_error:
+            engine.reset()
+        raise

@@ -1,0 +1,128 @@
+"""The one owner of what a runner's graphs read and write. All of them share these buffers, so they are its pool."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.backends.buffers import NO_REQUEST, OutcomeColumn, PagedCache, Samples, StepLayout
+from surefoot.backends.interface import Backend
+from surefoot.backends.needs import Needs, Scratch
+from surefoot.backends.request_rows import RequestRows
+from surefoot.graphs.batch import Batch
+from surefoot.graphs.key import GraphKey
+from surefoot.graphs.limits import Capacity, StepShapes
+
+# Logits are made this many rows at a time, which bounds their memory.
+SLAB_ROWS = 96
+
+
+@dataclass(frozen=True)
+class SamplingNeeds:
+    rows_per_request: int
+    hidden_size: int
+    logprob_columns: int
+
+
+@dataclass(frozen=True)
+class StepBuffers:
+    """Allocated at full size before any capture, and never rebound."""
+
+    backend: Backend
+    capacity: Capacity
+    requests: RequestRows  # Shared by the target and its drafter.
+    plan: Tensor  # [requests, 3]: the first three fields of the layout, for one upload
+    layout: StepLayout
+    scratch: dict[Scratch, Tensor]
+    caches: tuple[PagedCache, ...]
+    logit_rows_per_request: int
+    slab_hidden: Tensor
+    slab_logits: Tensor
+    samples: Samples
+    outcomes: Tensor
+
+    @classmethod
+    def allocate(
+        cls,
+        backend: Backend,
+        capacity: Capacity,
+        shapes: StepShapes,
+        requests: RequestRows,
+        needs: Needs,
+        sampling: SamplingNeeds,
+        cache_dtype: torch.dtype,
+    ) -> "StepBuffers":
+        def integers(*shape: int) -> Tensor:
+            return backend.zeros(shape, torch.int32)
+
+        def activations(scratch: Scratch, rows: int) -> Tensor:
+            return backend.zeros((rows, scratch.width), torch.float32 if scratch.summed else backend.activation_dtype)
+
+        tokens, entries = shapes.max_tokens, shapes.max_requests
+        logit_rows = min(tokens, entries * sampling.rows_per_request)
+        slab_rows = min(logit_rows, SLAB_ROWS)
+        plan = integers(entries, 3)
+        layout = StepLayout(
+            request_rows=plan[:, 0],
+            planned_lens=plan[:, 1],
+            slot_limits=plan[:, 2],
+            computed=integers(capacity.max_requests),
+            live_tokens=integers(1),
+            live_logits=integers(-(-logit_rows // SLAB_ROWS)),
+            **{name: integers(entries + 1) for name in ("query_starts", "logit_starts")},
+            **{name: integers(tokens) for name in ("token_ids", "positions", "slots")},
+            **{name: integers(logit_rows) for name in ("logit_tokens", "logit_requests", "logit_positions")},
+        )
+        logprobs = (logit_rows, sampling.logprob_columns)
+        return cls(
+            backend=backend,
+            capacity=capacity,
+            requests=requests,
+            plan=plan,
+            layout=layout,
+            scratch={scratch: activations(scratch, tokens) for scratch in sorted(needs.scratch)},
+            caches=tuple(
+                backend.paged_cache(spec, capacity.num_blocks, capacity.block_size, cache_dtype)
+                for spec in needs.caches
+            ),
+            logit_rows_per_request=sampling.rows_per_request,
+            slab_hidden=activations(Scratch("slab", sampling.hidden_size), slab_rows),
+            slab_logits=backend.zeros((slab_rows, capacity.vocab_size), torch.float32),
+            samples=Samples(integers(logit_rows), backend.zeros(logprobs, torch.float32), integers(*logprobs)),
+            outcomes=integers(entries, len(OutcomeColumn)),
+        )
+
+    def fill(self, batch: Batch, key: GraphKey) -> None:
+        """The one routine that writes a step's inputs, padding included, for eager steps, capture and replay."""
+        plan = np.zeros((key.requests, 3), np.int32)
+        plan[:, 0] = NO_REQUEST
+        live = plan[: len(batch)]
+        live[:, 0], live[:, 1], live[:, 2] = batch.rows, batch.planned_lens, batch.slot_limits
+        self.backend.upload(self.plan[: key.requests], plan)
+
+    def set_computed(self, row: int, positions: int) -> None:
+        self.backend.upload(self.layout.computed[row : row + 1], np.array([positions], np.int32))
+
+    def logit_rows(self, key: GraphKey) -> int:
+        return min(key.tokens, key.requests * self.logit_rows_per_request)
+
+    def layout_for(self, key: GraphKey) -> StepLayout:
+        logit_rows = self.logit_rows(key)
+        lengths = {
+            **dict.fromkeys(("request_rows", "planned_lens", "slot_limits"), key.requests),
+            **dict.fromkeys(("query_starts", "logit_starts"), key.requests + 1),
+            **dict.fromkeys(("token_ids", "positions", "slots"), key.tokens),
+            **dict.fromkeys(("logit_tokens", "logit_requests", "logit_positions"), logit_rows),
+        }
+        return replace(self.layout, **{name: getattr(self.layout, name)[:size] for name, size in lengths.items()})
+
+    def scratch_for(self, key: GraphKey) -> dict[Scratch, Tensor]:
+        return {scratch: buffer[: key.tokens] for scratch, buffer in self.scratch.items()}
+
+    def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for group in (self, self.layout, self.samples, self.requests.table, *self.caches):
+            yield from ((name, value) for name, value in vars(group).items() if isinstance(value, Tensor))
+        for scratch, tensor in self.scratch.items():
+            yield scratch.name, tensor

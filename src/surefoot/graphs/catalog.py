@@ -1,0 +1,54 @@
+"""Which keys get graphs, and which of them serves a step."""
+
+from collections.abc import Iterable, Iterator
+
+from surefoot.graphs.key import GraphKey
+from surefoot.graphs.limits import StepShapes
+from surefoot.graphs.modes import GraphMode, StepPath
+from surefoot.graphs.settings import GraphSettings
+
+
+def keys_to_capture(mode: GraphMode, settings: GraphSettings, shapes: StepShapes) -> dict[GraphKey, StepPath]:
+    largest = min(settings.largest_size or shapes.max_tokens, shapes.max_tokens)
+    sizes = sorted({min(size, largest) for size in settings.sizes or _doublings(largest)})
+    keys: dict[GraphKey, StepPath] = {}
+    if mode.decode_path is not StepPath.EAGER:
+        keys |= dict.fromkeys(_decode_keys(sizes, shapes), mode.decode_path)
+    if mode.mixed_path is not StepPath.EAGER and shapes.mixed:
+        keys |= dict.fromkeys(_mixed_keys(sizes, shapes), mode.mixed_path)
+    return keys
+
+
+def _doublings(limit: int) -> list[int]:
+    """1, 2, 4 and so on, ending at the limit."""
+    return [1 << power for power in range((limit - 1).bit_length())] + [limit]
+
+
+def _decode_keys(sizes: list[int], shapes: StepShapes) -> Iterator[GraphKey]:
+    for length in shapes.decode_lens:
+        for size in sizes:
+            if requests := min(-(-size // length), shapes.max_requests, shapes.max_tokens // length):
+                yield GraphKey(requests * length, requests, length)
+
+
+def _mixed_keys(sizes: list[int], shapes: StepShapes) -> Iterator[GraphKey]:
+    for size in sizes:
+        for requests in _doublings(min(size, shapes.max_requests)):
+            yield GraphKey(size, requests, None)
+
+
+class Catalog:
+    """Built from the graphs that exist, so it cannot send a step to one that does not."""
+
+    def __init__(self, keys: Iterable[GraphKey]) -> None:
+        self._by_query_len: dict[int | None, list[GraphKey]] = {}
+        for key in sorted(keys, key=lambda key: (key.tokens, key.requests)):
+            self._by_query_len.setdefault(key.query_len, []).append(key)
+
+    def find(self, step: GraphKey) -> GraphKey | None:
+        """The smallest that holds the step. A decode with no graph of its own length may take a mixed one."""
+        for query_len in (step.query_len, None):
+            for key in self._by_query_len.get(query_len, ()):
+                if key.tokens >= step.tokens and key.requests >= step.requests:
+                    return key
+        return None

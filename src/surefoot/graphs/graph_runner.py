@@ -1,0 +1,120 @@
+"""The one seam. Every step of a target or a drafter is captured, checked, dispatched and counted here."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from surefoot.errors import CaptureError
+from surefoot.graphs.batch import Batch
+from surefoot.graphs.capture import Recording, capture, run_in_place
+from surefoot.graphs.catalog import Catalog, keys_to_capture
+from surefoot.graphs.key import GraphKey
+from surefoot.graphs.modes import StepPath, resolve_mode
+from surefoot.graphs.program import Program
+from surefoot.graphs.report import RunnerReport
+from surefoot.graphs.self_check import check_graph, one_of_each_kind
+from surefoot.graphs.settings import GraphSettings
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Graph:
+    path: StepPath
+    stages: tuple[Recording, ...]
+
+
+class GraphRunner:
+    def __init__(self, name: str, program: Program, settings: GraphSettings) -> None:
+        began = time.perf_counter()
+        self.name = name
+        self.buffers = program.buffers
+        self._program = program
+        self._backend = program.buffers.backend
+        self._requested_mode = settings.mode
+        self._resolution = resolve_mode(
+            settings.mode, settings.enforce_eager, program.weakest, program.shapes.live_lens
+        )
+        self._addresses = self._current_addresses()
+        wanted = keys_to_capture(self._resolution.mode, settings, program.shapes)
+        self._graphs = {key: self._capture(key, path) for key, path in wanted.items()}
+        self._catalog = Catalog(self._graphs)
+        self._steps = dict.fromkeys(StepPath, 0)
+        self._checked: set[GraphKey] = set()
+        self._check(one_of_each_kind(self._graphs))
+        self._capture_seconds = time.perf_counter() - began if self._graphs else 0.0
+        _log.info("%s: %s", name, self.report().summary())
+
+    def run(self, batch: Batch) -> GraphKey:
+        """Queues the step, and returns the key that it runs under."""
+        exact = GraphKey.exact(batch)
+        if (key := self._catalog.find(exact)) is None:
+            self._run_eagerly(batch, exact)
+            self._steps[StepPath.EAGER] += 1
+            return exact
+        self._replay(batch, key)
+        self._steps[self._graphs[key].path] += 1
+        return key
+
+    def check_all(self) -> None:
+        """Overwrites rows and cache blocks, so the engine must hold no request and no cached prefix."""
+        self._check(self._graphs)
+
+    def report(self) -> RunnerReport:
+        paths = Counter(graph.path for graph in self._graphs.values())
+        breaks = max(
+            ([part.layer for stage in graph.stages for part in stage.breaks] for graph in self._graphs.values()),
+            key=len,
+            default=[],
+        )
+        reasons = list(self._resolution.reasons)
+        if not self._graphs and not reasons:
+            reasons.append("no decode step fits in max_num_batched_tokens")
+        return RunnerReport(
+            requested_mode=self._requested_mode.value,
+            mode=self._resolution.mode.value,
+            reasons=reasons,
+            graphs=len(self._graphs),
+            graphs_by_path={path.value: paths[path] for path in (StepPath.FULL, StepPath.PIECEWISE)},
+            largest_graph_tokens=max((key.tokens for key in self._graphs), default=0),
+            breaks_per_graph=len(breaks),
+            breaks=dict(Counter(breaks)),
+            checked_graphs=len(self._checked),
+            capture_seconds=self._capture_seconds,
+            steps={path.value: count for path, count in self._steps.items()},
+        )
+
+    def _capture(self, key: GraphKey, path: StepPath) -> _Graph:
+        self.buffers.fill(Batch.of([]), key)
+        stages = (partial(stage, self.buffers, key) for stage in self._program.stages)
+        return _Graph(path, tuple(capture(self._backend, stage, path is StepPath.PIECEWISE) for stage in stages))
+
+    def _check(self, keys: Iterable[GraphKey]) -> None:
+        for key in keys:
+            check_graph(self.name, self._program, key, self._run_eagerly, self._replay)
+            self._checked.add(key)
+
+    def _run_eagerly(self, batch: Batch, key: GraphKey) -> None:
+        self.buffers.fill(batch, key)
+        for stage in self._program.stages:
+            self._backend.run_eagerly(partial(stage, self.buffers, key, run_in_place))
+
+    def _replay(self, batch: Batch, key: GraphKey) -> None:
+        self._refuse_moved_buffers()
+        self.buffers.fill(batch, key)
+        for stage in self._graphs[key].stages:
+            stage.replay(self._backend)
+
+    def _current_addresses(self) -> list[tuple[str, int]]:
+        return [(name, tensor.data_ptr()) for name, tensor in self.buffers.named_tensors()]
+
+    def _refuse_moved_buffers(self) -> None:
+        if (addresses := self._current_addresses()) != self._addresses:
+            name, _ = min(set(addresses) ^ set(self._addresses))
+            raise CaptureError(
+                f"{self.name}: the step buffer {name} has been rebound, and the graphs still read its old memory. "
+                "Write into a buffer; never replace it."
+            )

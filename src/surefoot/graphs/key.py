@@ -1,0 +1,23 @@
+"""The key: the only thing that the host tells a step."""
+
+from dataclasses import dataclass
+
+from surefoot.graphs.batch import Batch
+
+
+@dataclass(frozen=True)
+class GraphKey:
+    tokens: int  # With padding, as `requests` is.
+    requests: int
+    query_len: int | None  # The tokens planned for every request of a decode step; None for a mixed one.
+
+    @classmethod
+    def exact(cls, batch: Batch) -> "GraphKey":
+        """A prompt chunk makes a step mixed, even if it has the length of the decodes beside it."""
+        lens = batch.planned_lens.tolist()
+        uniform = min(lens) == max(lens) and not batch.prefill.any()
+        return cls(sum(lens), len(lens), lens[0] if uniform else None)
+
+    def __str__(self) -> str:
+        lens = "mixed" if self.query_len is None else f"{self.query_len} each"
+        return f"{self.tokens} tokens of {self.requests} requests ({lens})"

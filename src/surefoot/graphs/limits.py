@@ -1,0 +1,30 @@
+"""The limits from which every buffer and graph is sized. Each is derived once."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The engine's."""
+
+    max_requests: int
+    max_tokens: int  # In one of the target's steps.
+    max_model_len: int
+    vocab_size: int
+    block_size: int
+    num_blocks: int
+    num_drafts: int
+
+    def blocks_for(self, slots: int) -> int:
+        return -(-slots // self.block_size)
+
+
+@dataclass(frozen=True)
+class StepShapes:
+    """The steps that one runner may be given."""
+
+    max_tokens: int
+    max_requests: int
+    decode_lens: tuple[int, ...]  # The tokens planned for each request of a decode step.
+    live_lens: range  # What the device may cut them to.
+    mixed: bool = True  # Whether there are steps other than those.

@@ -1,0 +1,75 @@
+"""The graph modes, and the one function that decides which of them a runner gets."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import StrEnum
+
+from surefoot.backends.support import CaptureSupport, Support
+
+
+class StepPath(StrEnum):
+    """How a step runs."""
+
+    FULL = "full"
+    PIECEWISE = "piecewise"
+    EAGER = "eager"
+
+
+class GraphMode(StrEnum):
+    NONE = "NONE"
+    PIECEWISE = "PIECEWISE"
+    FULL = "FULL"
+    FULL_DECODE_ONLY = "FULL_DECODE_ONLY"
+    FULL_AND_PIECEWISE = "FULL_AND_PIECEWISE"
+
+    @property
+    def decode_path(self) -> StepPath:
+        return _PATHS[self][0]
+
+    @property
+    def mixed_path(self) -> StepPath:
+        return _PATHS[self][1]
+
+
+_PATHS = {
+    GraphMode.NONE: (StepPath.EAGER, StepPath.EAGER),
+    GraphMode.PIECEWISE: (StepPath.PIECEWISE, StepPath.PIECEWISE),
+    GraphMode.FULL: (StepPath.FULL, StepPath.FULL),
+    GraphMode.FULL_DECODE_ONLY: (StepPath.FULL, StepPath.EAGER),
+    GraphMode.FULL_AND_PIECEWISE: (StepPath.FULL, StepPath.PIECEWISE),
+}
+
+
+@dataclass(frozen=True)
+class Resolution:
+    mode: GraphMode
+    reasons: tuple[str, ...]  # One for each change of mode, and always one for running eagerly.
+
+
+def resolve_mode(
+    requested: GraphMode, enforce_eager: bool, weakest: CaptureSupport, query_lens: Collection[int]
+) -> Resolution:
+    """`query_lens` are the numbers of tokens that the requests of one decode step may have."""
+    if enforce_eager:
+        return Resolution(GraphMode.NONE, ("enforce_eager is set",))
+    if requested is GraphMode.NONE:
+        return Resolution(GraphMode.NONE, ("cudagraph_mode NONE was requested",))
+    needed, decode_steps = _decode_needs(query_lens)
+    if requested.decode_path is StepPath.FULL and weakest.level < needed:
+        steps = "at all" if weakest.level is Support.NEVER else f"in {decode_steps}"
+        return _changed(requested, GraphMode.PIECEWISE, f"{weakest.layer} cannot be captured {steps}")
+    if requested.mixed_path is StepPath.FULL and weakest.level < Support.ALWAYS:
+        return _changed(requested, GraphMode.FULL_AND_PIECEWISE, f"{weakest.layer} cannot be captured in mixed steps")
+    return Resolution(requested, ())
+
+
+def _decode_needs(query_lens: Collection[int]) -> tuple[Support, str]:
+    if len(set(query_lens)) > 1:
+        return Support.ALWAYS, f"decode steps whose requests have {min(query_lens)} to {max(query_lens)} tokens"
+    if max(query_lens) > 1:
+        return Support.UNIFORM_BATCH, f"decode steps of {max(query_lens)} tokens a request"
+    return Support.SINGLE_TOKEN_DECODE, "decode steps"
+
+
+def _changed(requested: GraphMode, mode: GraphMode, cause: str) -> Resolution:
+    return Resolution(mode, (f"{cause}, so {requested} became {mode}",))

@@ -1,0 +1,21 @@
+"""What the seam captures. It may be a model's step or a drafter's; the seam cannot tell."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from surefoot.backends.support import Breakable, CaptureSupport
+from surefoot.graphs.buffers import StepBuffers
+from surefoot.graphs.key import GraphKey
+from surefoot.graphs.limits import StepShapes
+
+Stage = Callable[[StepBuffers, GraphKey, Breakable], None]
+
+
+@dataclass(frozen=True)
+class Program:
+    buffers: StepBuffers
+    # Each is captured and replayed on its own, so the host can write a buffer between two of them.
+    stages: Sequence[Stage]
+    shapes: StepShapes
+    weakest: CaptureSupport
+    verifies: bool = False  # Whether a decode's further tokens are drafts, rather than history to catch up on.

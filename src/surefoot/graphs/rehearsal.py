@@ -1,0 +1,148 @@
+"""Made-up requests for the self-check, and a record of what a step did with them."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.backends.request_rows import RowContents, RowOptions
+from surefoot.graphs.batch import Batch, Entry
+from surefoot.graphs.key import GraphKey
+from surefoot.graphs.program import Program
+
+_MIXED_LENS = (3, 1, 2)
+_MOST_REQUESTS = len(_MIXED_LENS)
+
+
+@dataclass(frozen=True)
+class _Actor:
+    entry: Entry
+    computed: int
+    blocks: list[int]
+    contents: RowContents
+
+
+class Rehearsal:
+    """A few requests that fit the key and leave padding where they can. They overwrite rows and cache blocks."""
+
+    def __init__(self, program: Program, key: GraphKey) -> None:
+        self._program = program
+        self._buffers = program.buffers
+        self._capacity = program.buffers.capacity
+        self._key = key
+        self._random = random.Random(key.tokens * 1000 + key.requests)
+        # The first and last blocks are where a stray slot of 0 or -1 would land, so they are used last.
+        count = self._capacity.num_blocks
+        self._spare_blocks = list(dict.fromkeys([*range(1, min(count - 1, 64)), count - 1, 0]))
+        self._actors: list[_Actor] = []
+        for length in self._lengths():
+            self._cast(length)
+        self._watched_blocks = sorted({0, count - 1}.union(*(actor.blocks for actor in self._actors)))
+        self.batch = Batch.of([actor.entry for actor in self._actors])
+
+    def set_up(self) -> None:
+        """The same state every time, with poison wherever a step has no business reading."""
+        buffers = self._buffers
+        for actor in self._actors:
+            buffers.requests.write(actor.entry.row, actor.contents)
+            buffers.requests.write_blocks(actor.entry.row, 0, np.array(actor.blocks, np.int32))
+            buffers.set_computed(actor.entry.row, actor.computed)
+        buffers.backend.synchronize()
+        for cache, contents in zip(self._cache_tensors(), self._initial_cache(), strict=True):
+            cache[self._watched_blocks] = contents
+        for scratch in buffers.scratch_for(self._key).values():
+            scratch.fill_(math.nan)
+        logit_rows = buffers.logit_rows(self._key)
+        buffers.samples.logprobs[:logit_rows].zero_()
+        buffers.samples.logprob_ids[:logit_rows].zero_()
+        # What a longer step might have left behind.
+        layout = buffers.layout_for(self._key)
+        for stale in (layout.slots, layout.token_ids, layout.request_rows, buffers.samples.token_ids[:logit_rows]):
+            stale.zero_()
+        layout.planned_lens.fill_(1)
+        layout.slot_limits.fill_(self._capacity.block_size)
+
+    def observe(self) -> dict[str, Tensor]:
+        """Waits for the step, and copies all that it produced."""
+        buffers, table = self._buffers, self._buffers.requests.table
+        buffers.backend.synchronize()
+        rows = self.batch.rows.tolist()
+        tokens, logits = int(buffers.layout.query_starts[len(rows)]), int(buffers.layout.logit_starts[len(rows)])
+        seen = {f"the buffer {scratch.name}": buffer[:tokens] for scratch, buffer in buffers.scratch.items()}
+        seen |= {
+            f"cache tensor {index}": cache[self._watched_blocks] for index, cache in enumerate(self._cache_tensors())
+        }
+        seen |= {
+            "the sampled ids": buffers.samples.token_ids[:logits],
+            "the logprobs": buffers.samples.logprobs[:logits],
+            "the likeliest ids": buffers.samples.logprob_ids[:logits],
+            "the outcomes": buffers.outcomes[: len(rows)],
+            "the computed lengths": buffers.layout.computed[rows],
+            "the numbers of drafts": table.num_drafts[rows],
+        }
+        for row in rows:
+            seen[f"the tokens of row {row}"] = table.tokens[row, : table.num_tokens[row] + table.num_drafts[row]]
+        return {name: tensor.clone() for name, tensor in seen.items()}
+
+    def stray_slot(self) -> int | None:
+        """A watched cache slot that the step changed although none of its tokens lies there."""
+        block_size = self._capacity.block_size
+        own = {
+            actor.blocks[position // block_size] * block_size + position % block_size
+            for actor in self._actors
+            for position in range(actor.computed, actor.entry.slot_limit)
+        }
+        for cache, initial in zip(self._cache_tensors(), self._initial_cache(), strict=True):
+            for index, offset in (cache[self._watched_blocks] != initial).flatten(2).any(2).nonzero().tolist():
+                if (slot := self._watched_blocks[index] * block_size + offset) not in own:
+                    return int(slot)
+        return None
+
+    def _lengths(self) -> list[int]:
+        count = max(1, min(self._key.requests - 1, _MOST_REQUESTS))
+        if self._key.query_len is not None:
+            return [self._key.query_len] * count
+        lengths = [1] * count
+        for index in range(count):
+            lengths[index] += max(0, min(_MIXED_LENS[index] - 1, self._key.tokens - 1 - sum(lengths)))
+        return lengths
+
+    def _cast(self, planned_len: int) -> None:
+        capacity, index = self._capacity, len(self._actors)
+        length = min(planned_len, capacity.max_model_len - 1)
+        # Near the end of a block, so that longer queries cross into the next.
+        computed = max(0, min(capacity.block_size - 2 + index, capacity.max_model_len - 1 - length))
+        block_count = capacity.blocks_for(computed + length)
+        if block_count > len(self._spare_blocks):
+            return
+        blocks, self._spare_blocks = self._spare_blocks[:block_count], self._spare_blocks[block_count:]
+        # Few distinct ids, so that prompt lookup has matches and the penalties have repeats.
+        ids = [self._random.randrange(capacity.vocab_size) for _ in range(2)]
+        tokens = [self._random.choice(ids) for _ in range(computed + length)]
+        decodes = self._key.query_len is not None
+        settled = computed + 1 if decodes and self._program.verifies else len(tokens)
+        options = RowOptions(
+            prompt_len=1,
+            max_len=capacity.max_model_len,
+            seed=self._random.getrandbits(64),
+            temperature=0.9 * index,
+            frequency_penalty=0.5 * index,
+            num_logprobs=max(0, min(2, self._buffers.samples.logprobs.shape[1] - 1)),
+        )
+        # The rows run backwards, so that none equals its place in the batch by habit.
+        entry = Entry(capacity.max_requests - 1 - index, planned_len, computed + length, not decodes, True)
+        contents = RowContents.of(tokens[:settled], options, drafts=tokens[settled:])
+        self._actors.append(_Actor(entry, computed, blocks[::-1], contents))
+
+    def _cache_tensors(self) -> list[Tensor]:
+        return [tensor for cache in self._buffers.caches for tensor in (cache.keys, cache.values)]
+
+    def _initial_cache(self) -> list[Tensor]:
+        """Noise in place of a prefill. Tensors of one shape get the same."""
+        noise = {}
+        for shape in {cache.shape[1:] for cache in self._cache_tensors()}:
+            noise[shape] = torch.randn(len(self._watched_blocks), *shape, generator=torch.Generator().manual_seed(0))
+        return [noise[cache.shape[1:]].to(cache) for cache in self._cache_tensors()]

@@ -1,0 +1,19 @@
+"""RMSNorm, fused with the addition into the residual stream."""
+
+from torch import Tensor
+
+from surefoot.layers.scope import Scope
+from surefoot.layers.step import Step
+
+
+class RMSNorm:
+    def __init__(self, scope: Scope, width: int, epsilon: float) -> None:
+        self.weight = scope.constant(scope.read("weight", (width,)))
+        self._epsilon = epsilon
+        self.out = scope.scratch("normed", width)
+
+    def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor:
+        """First adds `hidden`, if there is one, into `residual`."""
+        out = step.scratch[self.out]
+        step.ops.add_norm(hidden, residual, self.weight, self._epsilon, out, step.live)
+        return out

@@ -1,0 +1,42 @@
+"""What a layer is built from: the tensors under its name, and a place to declare its needs."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.attention import AttentionBackend
+from surefoot.backends.buffers import PagedCacheSpec
+from surefoot.backends.interface import Backend
+from surefoot.backends.needs import Needs, Scratch
+from surefoot.checkpoint import Weights
+
+
+@dataclass(frozen=True)
+class Scope:
+    backend: Backend
+    attention: AttentionBackend
+    weights: Weights
+    dtype: torch.dtype
+    positions: int  # How many the model will be asked for.
+    needs: Needs = field(default_factory=Needs)
+    prefix: str = ""
+
+    def __truediv__(self, name: str) -> "Scope":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def read(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
+        return self.weights.read(self.prefix + name, shape, rows)
+
+    def constant(self, values: Tensor) -> Tensor:
+        """Small tensors stay in float32."""
+        return values.to(self.backend.device, torch.float32)
+
+    def scratch(self, name: str, width: int, summed: bool = False) -> Scratch:
+        self.needs.scratch.add(scratch := Scratch(name, width, summed))
+        return scratch
+
+    def cache(self, spec: PagedCacheSpec) -> int:
+        """Returns the cache's index in `Step.caches`."""
+        self.needs.caches.append(spec)
+        return len(self.needs.caches) - 1

@@ -1,0 +1,25 @@
+"""All that a layer can reach while it runs. No Python value in it varies between the steps that share a graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from surefoot.backends.buffers import PagedCache, StepLayout
+from surefoot.backends.interface import Ops
+from surefoot.backends.needs import Scratch
+from surefoot.backends.support import Breakable
+
+
+@dataclass(frozen=True)
+class Step:
+    ops: Ops
+    layout: StepLayout
+    block_table: Tensor
+    caches: Sequence[PagedCache]
+    scratch: Mapping[Scratch, Tensor]  # Each is [tokens, width].
+    breakable: Breakable
+
+    @property
+    def live(self) -> Tensor:
+        return self.layout.live_tokens

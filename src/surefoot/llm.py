@@ -1,0 +1,125 @@
+"""The Python way in."""
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from types import TracebackType
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from surefoot.engine.core import Engine
+from surefoot.engine.options import EngineOptions
+from surefoot.engine.outputs import CompletionOutput, RequestOutput, append_delta
+from surefoot.engine.request import Request
+from surefoot.engine.sampling_params import SamplingParams
+from surefoot.engine.streaming import stream_updates
+from surefoot.errors import RequestError
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A loaded model. The keywords are the flags of `surefoot serve`, with underscores."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._engine = Engine(EngineOptions.from_keywords(model, options))
+        self._close = weakref.finalize(self, self._engine.close)
+        self._turn = threading.Lock()
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = False
+    ) -> list[RequestOutput]:
+        """Continues each prompt: a string, a list of ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`."""
+        return self._run([self._encode(prompt) for prompt in _each_prompt(prompts)], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Replies to one conversation, or to each of a list of them."""
+        several = isinstance(messages, list | tuple) and len(messages) > 0 and isinstance(messages[0], list | tuple)
+        conversations: Sequence[Any] = messages if several else [messages]
+        prompts = []
+        for conversation in conversations:
+            text = self._engine.tokenizer.render_chat(
+                conversation, add_generation_prompt, continue_final_message, chat_template_kwargs
+            )
+            prompts.append((text, self._engine.intake.encode(text, add_special_tokens=False, param="messages")))
+        return self._run(prompts, sampling_params, use_tqdm)
+
+    def graph_report(self) -> dict[str, Any]:
+        """What was captured and why, and by which path the steps so far ran."""
+        return self._engine.graph_report()
+
+    def close(self) -> None:
+        """Stops the engine's threads. It also happens when the object is collected."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _encode(self, prompt: object) -> tuple[str | None, Sequence[int]]:
+        if isinstance(prompt, Mapping) and set(prompt) in ({"prompt"}, {"prompt_token_ids"}):
+            (prompt,) = prompt.values()
+        if isinstance(prompt, str):
+            return prompt, self._engine.intake.encode(prompt)
+        if isinstance(prompt, list | tuple):
+            return None, prompt
+        raise RequestError(
+            f"A prompt must be a string, a list of ids, or a dict with only 'prompt' or 'prompt_token_ids', "
+            f"not a {type(prompt).__name__} like this one.",
+            "prompt",
+        )
+
+    def _run(
+        self, prompts: Sequence[tuple[str | None, Sequence[int]]], params: Params, progress: bool
+    ) -> list[RequestOutput]:
+        results = []
+        homes: dict[Request, RequestOutput] = {}
+        for (text, token_ids), prompt_params in zip(prompts, self._each_params(params, len(prompts)), strict=True):
+            choices = self._engine.intake.requests(token_ids, prompt_params)
+            outputs = [CompletionOutput(choice.reply.index) for choice in choices]
+            results.append(RequestOutput(text, choices[0].prompt_token_ids, outputs))
+            homes |= dict.fromkeys(choices, results[-1])
+        with self._turn, tqdm(total=len(homes), unit="reply", disable=not progress) as bar:
+            for update in stream_updates(self._engine, list(homes)):
+                result, delta = homes[update.request], update.delta
+                append_delta(result.outputs[delta.index], delta)
+                if delta.index == 0:
+                    result.num_cached_tokens = update.request.cached_tokens
+                bar.update(update.final)
+        return results
+
+    def _each_params(self, params: Params, count: int) -> Sequence[SamplingParams]:
+        if params is None:
+            params = SamplingParams(**self._engine.sampling_defaults)
+        if not isinstance(params, Sequence):
+            return [params] * count
+        if len(params) != count:
+            raise RequestError(
+                f"There are {count} prompts and {len(params)} sampling_params. Give one for all, or one for each.",
+                "sampling_params",
+            )
+        return params
+
+
+def _each_prompt(prompts: object) -> Sequence[object]:
+    if not isinstance(prompts, list | tuple) or (prompts and isinstance(prompts[0], Integral)):
+        return [prompts]
+    return prompts

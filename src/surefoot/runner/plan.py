@@ -1,0 +1,30 @@
+"""What the scheduler asks of one step. It is all flat arrays, with no reference to a request's objects."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.backends.request_rows import RowContents
+from surefoot.graphs.batch import Batch
+
+
+class Admission(NamedTuple):
+    row: int
+    computed: int  # Positions found in the prefix cache.
+    contents: RowContents
+
+
+class BlockGrant(NamedTuple):
+    row: int
+    first: int  # The place of the first of `blocks` in the row's table.
+    blocks: NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    batch: Batch
+    admissions: list[Admission]
+    grants: list[BlockGrant]
+    num_drafts: int  # To propose for the next step.

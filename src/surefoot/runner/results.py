@@ -1,0 +1,50 @@
+"""Reads what a step sampled, once it has reached the host."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from surefoot.backends.buffers import NO_TOKEN
+from surefoot.backends.interface import Download
+
+
+class SampledToken(NamedTuple):
+    id: int
+    scored: list[tuple[int, float, int]]  # Id, logprob and rank: of this token, then of the likeliest.
+
+
+class Outcome(NamedTuple):
+    """One request's share of a step."""
+
+    tokens: list[SampledToken]
+    drafted: int
+    accepted: int
+    broken: bool  # After `tokens` came logits that are not finite.
+
+
+@dataclass(frozen=True)
+class PendingStep:
+    download: Download
+    num_logprobs: list[int]  # For each request; -1 for none.
+
+    def finished(self) -> bool:
+        return self.download.finished()
+
+    def wait(self) -> list[Outcome]:
+        outcomes, sampled, *logprob_arrays = self.download.wait()
+        token_ids = sampled.tolist()
+        results = []
+        for (first, emitted, drafted, accepted), count in zip(outcomes.tolist(), self.num_logprobs, strict=True):
+            tokens = [
+                SampledToken(token, _scored(token, row, count, *logprob_arrays) if count >= 0 else [])
+                for row in range(first, first + emitted)
+                if (token := token_ids[row]) != NO_TOKEN
+            ]
+            results.append(Outcome(tokens, drafted, accepted, broken=len(tokens) < emitted))
+        return results
+
+
+def _scored(token: int, row: int, count: int, *arrays: NDArray[Any]) -> list[tuple[int, float, int]]:
+    (logprob, *logprobs), (rank, *ids) = (array[row, : 1 + count].tolist() for array in arrays)
+    return [(token, logprob, rank), *zip(ids, logprobs, range(1, count + 1), strict=True)]

@@ -1,0 +1,45 @@
+"""Queues one step on the device: admit, run the target, start the download, draft."""
+
+from surefoot.graphs.graph_runner import GraphRunner
+from surefoot.runner.plan import StepPlan
+from surefoot.runner.results import PendingStep
+from surefoot.speculation.drafter import Drafter
+
+
+class Runner:
+    def __init__(self, target: GraphRunner, drafter: Drafter | None) -> None:
+        self.backend = target.buffers.backend
+        self.capacity = target.buffers.capacity
+        self.graph_runners = [target, drafter.graphs] if drafter else [target]
+        self.draft_lookahead = drafter.lookahead if drafter else 0
+        self._target = target
+        self._drafter = drafter
+        self._num_logprobs: dict[int, int] = {}  # By row.
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        self._write_rows(plan)
+        buffers = self._target.buffers
+        key = self._target.run(plan.batch)
+        num_logprobs = [self._num_logprobs[row] for row in plan.batch.rows.tolist()]
+        samples = buffers.samples[: buffers.logit_rows(key)]
+        wanted = [buffers.outcomes[: len(plan.batch)], samples.token_ids]
+        if max(num_logprobs) >= 0:
+            wanted += [samples.logprobs, samples.logprob_ids]
+        # Before the drafter, so that no token waits for drafts.
+        pending = PendingStep(self.backend.download(wanted), num_logprobs)
+        if self._drafter:
+            self._drafter.propose(plan.batch, plan.num_drafts)
+        return pending
+
+    def drain(self) -> None:
+        self.backend.drain()
+
+    def _write_rows(self, plan: StepPlan) -> None:
+        requests = self._target.buffers.requests
+        for row, computed, contents in plan.admissions:
+            requests.write(row, contents)
+            self._num_logprobs[row] = contents.num_logprobs
+            for graphs in self.graph_runners:
+                graphs.buffers.set_computed(row, computed)
+        for grant in plan.grants:
+            requests.write_blocks(*grant)

@@ -1,0 +1,75 @@
+"""Counts accepted drafts, and notices a drafter that has stopped working.
+
+A broken drafter changes no answer, so acceptance is the only place where it shows.
+"""
+
+import logging
+from collections import deque
+from dataclasses import dataclass
+
+_log = logging.getLogger(__name__)
+
+ALARM_WINDOW = 100
+# How many of the window's first drafts were accepted. The gap between the two keeps the alarm from flapping.
+_ALARM_RAISED_AT = 4
+_ALARM_CLEARED_AT = 15
+
+
+@dataclass(frozen=True)
+class AcceptanceStats:
+    drafts: int  # Verifications of one request with at least one draft.
+    draft_tokens: int
+    accepted_per_position: tuple[int, ...]
+    alarm: bool
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_per_position)
+
+    @property
+    def mean_acceptance_length(self) -> float | None:
+        """Tokens gained by a verification, the target's own included. None until there has been one."""
+        return 1 + self.accepted_tokens / self.drafts if self.drafts else None
+
+
+class Acceptance:
+    def __init__(self, num_drafts: int, drafter_model: str | None) -> None:
+        self._drafter_model = drafter_model
+        self._drafts = 0
+        self._draft_tokens = 0
+        self._accepted_per_position = [0] * num_drafts
+        self._recent: deque[bool] = deque(maxlen=ALARM_WINDOW)
+        self._alarm = False
+
+    def record(self, drafted: int, accepted: int) -> None:
+        if drafted == 0:
+            return
+        self._drafts += 1
+        self._draft_tokens += drafted
+        for position in range(accepted):
+            self._accepted_per_position[position] += 1
+        # Prompt lookup misses on ordinary text, which is no fault.
+        if self._drafter_model is not None:
+            self._watch(accepted > 0)
+
+    def stats(self) -> AcceptanceStats:
+        return AcceptanceStats(self._drafts, self._draft_tokens, tuple(self._accepted_per_position), self._alarm)
+
+    def _watch(self, first_accepted: bool) -> None:
+        self._recent.append(first_accepted)
+        if len(self._recent) < ALARM_WINDOW:
+            return
+        hits = self._recent.count(True)
+        if not self._alarm and hits <= _ALARM_RAISED_AT:
+            self._alarm = True
+            _log.warning(
+                "drafter: acceptance is near zero: %s had a draft accepted in %d of the last %d verifications. "
+                "Answers are unchanged, but slower than without it. Likely causes: it was made for another target, "
+                "its weights are untrained or damaged, or the prompts are unlike the text it knows.",
+                self._drafter_model,
+                hits,
+                ALARM_WINDOW,
+            )
+        elif self._alarm and hits >= _ALARM_CLEARED_AT:
+            self._alarm = False
+            _log.info("drafter: acceptance has recovered, to %d of the last %d verifications.", hits, ALARM_WINDOW)

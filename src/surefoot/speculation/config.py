@@ -1,0 +1,19 @@
+"""The checked form of `--speculative-config`."""
+
+from dataclasses import dataclass
+
+DRAFT_METHODS = ("ngram", "draft_model")
+MAX_DRAFTS = 31
+MAX_NGRAM = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculativeConfig:
+    method: str
+    model: str | None
+    revision: str | None
+    num_speculative_tokens: int
+    prompt_lookup_min: int = 3
+    prompt_lookup_max: int = 8
+    enforce_eager: bool
+    attention_backend: str

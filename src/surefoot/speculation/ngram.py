@@ -1,0 +1,37 @@
+"""Drafts by prompt lookup: what followed the last few tokens the previous time."""
+
+import torch
+
+from surefoot.backends.needs import Needs
+from surefoot.backends.support import Breakable, CaptureSupport, Support
+from surefoot.graphs.batch import Batch
+from surefoot.graphs.buffers import SamplingNeeds, StepBuffers
+from surefoot.graphs.graph_runner import GraphRunner
+from surefoot.graphs.key import GraphKey
+from surefoot.graphs.limits import StepShapes
+from surefoot.graphs.program import Program
+from surefoot.graphs.settings import GraphSettings
+from surefoot.speculation.config import SpeculativeConfig
+
+
+class NgramDrafter:
+    lookahead = 0
+
+    def __init__(self, config: SpeculativeConfig, target: StepBuffers, settings: GraphSettings) -> None:
+        def look_up(buffers: StepBuffers, key: GraphKey, _: Breakable) -> None:
+            rows = buffers.layout.request_rows[: key.requests]
+            lengths = (config.prompt_lookup_min, config.prompt_lookup_max, config.num_speculative_tokens)
+            buffers.backend.ops.ngram(buffers.requests.table, rows, *lengths)
+
+        requests = target.capacity.max_requests
+        shapes = StepShapes(requests, requests, decode_lens=(1,), live_lens=range(1, 2), mixed=False)
+        buffers = StepBuffers.allocate(
+            target.backend, target.capacity, shapes, target.requests, Needs(), SamplingNeeds(0, 0, 0), torch.float32
+        )
+        program = Program(buffers, (look_up,), shapes, CaptureSupport(Support.ALWAYS, "prompt lookup"))
+        self.graphs = GraphRunner("drafter", program, settings)
+
+    def propose(self, batch: Batch, num_drafts: int) -> None:
+        # A lookup costs the same for any number of drafts, and the target cuts them to what it verifies.
+        if num_drafts and batch.samples.any():
+            self.graphs.run(batch.decoding(1))
