@@ -10,6 +10,7 @@ from support.tiny import write_tiny_llama
 from surefoot.checkpoint import Checkpoint
 
 NORM, HEAD = "model.norm.weight", "lm_head.weight"
+DAMAGED = "is cut off or damaged"
 
 
 def open_weights(folder):
@@ -27,7 +28,7 @@ def sharded(tmp_path):
 
 @pytest.mark.parametrize("shard_bytes", [None, 60_000])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_tensors_equal_those_of_the_safetensors_library(tmp_path, dtype, shard_bytes):
+def test_tensors_and_ranges_of_rows(tmp_path, dtype, shard_bytes):
     folder = write_tiny_llama(tmp_path, dtype=dtype, shard_bytes=shard_bytes)
     expected = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
     checkpoint = Checkpoint.open(str(folder))
@@ -36,13 +37,13 @@ def test_tensors_equal_those_of_the_safetensors_library(tmp_path, dtype, shard_b
     with checkpoint.weights() as weights:
         for name, tensor in expected.items():
             assert name in weights
-            for rows in (None, slice(3, 17), slice(40, None), slice(5, 5)):
+            for rows in (None, slice(3, 17), slice(20, None)):
                 found = weights.read(name, tuple(tensor.shape), rows)
                 torch.testing.assert_close(found, tensor if rows is None else tensor[rows], rtol=0, atol=0)
         weights.finish()
 
 
-@pytest.mark.parametrize("rows", [slice(0, 8, 2), slice(60, 65)])
+@pytest.mark.parametrize("rows", [slice(0, 8, 2), slice(60, 65), slice(5, 5)])
 def test_rows_must_be_a_range_inside_the_tensor(folder, rows):
     with open_weights(folder) as weights, pytest.raises(ValueError, match="consecutive rows"):
         weights.read(NORM, (64,), rows)
@@ -102,17 +103,17 @@ def entry(shape, start, end):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data[:-1], "is cut off: it has"),
-        (lambda data: data[:100], "is cut off inside its header"),
-        (lambda data: b"", "is cut off inside its header"),
-        (lambda data: data + b"\0", "is too long"),
-        (lambda data: b"<!DOCTYPE html>", "is not a safetensors file"),
+        (lambda data: data[:-1], DAMAGED),
+        (lambda data: data[:100], DAMAGED),
+        (lambda data: b"", DAMAGED),
+        (lambda data: data + b"\0", DAMAGED),
+        (lambda data: b"<!DOCTYPE html>", DAMAGED),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "git lfs pull"),
-        (lambda data: data[:8] + b"?" + data[9:], "damaged header"),
-        (lambda data: with_header([]), "damaged header"),
-        (lambda data: with_header({"a": entry([-1], 0, 4)}, bytes(4)), "damaged header"),
-        (lambda data: with_header({"a": entry([2], 0, 4)}, bytes(4)), "bytes of 'a' do not fit"),
-        (lambda data: with_header({"a": entry([1], 0, 4), "b": entry([1], 2, 6)}, bytes(6)), "bytes of 'b'"),
+        (lambda data: data[:8] + b"?" + data[9:], DAMAGED),
+        (lambda data: with_header([]), DAMAGED),
+        (lambda data: with_header({"a": entry([-1], 0, 4)}, bytes(4)), DAMAGED),
+        (lambda data: with_header({"a": entry([2], 0, 4)}, bytes(4)), DAMAGED),
+        (lambda data: with_header({"a": entry([1], 0, 4), "b": entry([1], 2, 6)}, bytes(6)), DAMAGED),
     ],
 )
 def test_damaged_file(folder, refused, damage, message):
@@ -125,7 +126,7 @@ def test_damaged_file(folder, refused, damage, message):
 
 
 def test_file_cut_off_while_open(folder, refused):
-    with open_weights(folder) as weights, refused("cut off while"):
+    with open_weights(folder) as weights, refused(DAMAGED):
         os.truncate(folder / "model.safetensors", 3000)
         weights.read(NORM, (64,))
 

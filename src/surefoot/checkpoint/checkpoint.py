@@ -45,7 +45,7 @@ class Checkpoint:
         """The dtype of most of the weights' bytes. The one that config.json states is often stale."""
         sizes = Counter[str]()
         for header in self._headers:
-            sizes[header.dtype] += header.end - header.start
+            sizes[header.dtype] += header.numel * FLOAT_DTYPES.get(header.dtype, torch.int8).itemsize
         stored = max(sizes, key=sizes.__getitem__, default="empty files")
         if stored not in FLOAT_DTYPES:
             raise CheckpointError(

@@ -2,9 +2,9 @@
 
 import os
 from abc import ABC, abstractmethod
+from contextlib import closing
 from pathlib import Path
 
-from surefoot.checkpoint.reading import open_binary
 from surefoot.checkpoint.safetensors_file import SafetensorsFile, TensorHeader
 from surefoot.errors import CheckpointError
 
@@ -32,9 +32,8 @@ class ModelFiles(ABC):
         return CheckpointError(f"{self.name} has no {file}. {remedy}")
 
     def tensor_headers(self, file: str) -> dict[str, TensorHeader]:
-        path = self.fetch(file)
-        with open_binary(path) as opened:
-            return SafetensorsFile(path, opened).tensors
+        with closing(SafetensorsFile(self.fetch(file))) as opened:
+            return opened.tensors
 
 
 class FolderFiles(ModelFiles):

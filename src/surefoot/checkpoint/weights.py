@@ -1,13 +1,12 @@
 """A model's tensors by name, with a check that the model and the checkpoint agree on all of them."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
 
 from torch import Tensor
 
-from surefoot.checkpoint.reading import open_binary
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, SafetensorsFile
 from surefoot.errors import CheckpointError
 
@@ -20,7 +19,7 @@ class Weights:
         self._shard_of: dict[str, SafetensorsFile] = {}
         with ExitStack() as files:
             for path in paths:
-                self._add(SafetensorsFile(path, files.enter_context(open_binary(path))))
+                self._add(files.enter_context(closing(SafetensorsFile(path))))
             self._files = files.pop_all()
         # Old versions of transformers saved RoPE's frequencies, which follow from the config.
         self._unused = {name for name in self._shard_of if not name.endswith("rotary_emb.inv_freq")}
