@@ -13,7 +13,7 @@ constexpr int kTileRows = 6;
 constexpr int kWidestTile = 4;
 
 // How many vectors wide a tile of this height is: enough sums to hide the latency of an FMA, and no spills.
-constexpr int tile_width(int rows) { return rows <= 3 ? 2 : kTileVecs / kTileRows; }
+constexpr int tile_width(int rows) { return rows <= 2 ? 2 : kTileVecs / kTileRows; }
 
 template <int Rows, int Width>
 struct Tile {

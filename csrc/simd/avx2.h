@@ -11,7 +11,11 @@ constexpr int kTileVecs = 6;
 
 inline Register broadcast(float value) { return _mm256_set1_ps(value); }
 
-inline Register multiply_add(Register a, Register b, Register c) { return _mm256_fmadd_ps(a, b, c); }
+// Given the intrinsic, GCC moves sums between registers, and a full tile has none to spare.
+inline Register multiply_add(Register a, Register b, Register c) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
 
 inline Register load_widened(const BFloat16* from) {
   const __m128i narrow = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));

@@ -1,5 +1,7 @@
 """The engine's options, spelled as vLLM's flags are. Importing this does not import torch."""
 
+# ruff: noqa: RUF009  (`_option` is `field` with a help text)
+
 import difflib
 import json
 import logging

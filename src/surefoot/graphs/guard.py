@@ -10,15 +10,19 @@ from torch.overrides import TorchFunctionMode
 
 from surefoot.errors import CaptureError
 
-_HOST_READS = frozenset(
-    ["item", "tolist", "numpy", "cpu", "nonzero", "equal", "allclose", "is_nonzero", "data_ptr", "untyped_storage", "__bool__", "__int__", "__float__", "__complex__", "__index__", "__array__", "__dlpack__", "__repr__", "__format__", "__contains__"]
-)
+_HOST_READS = {
+    *("item", "tolist", "numpy", "cpu", "nonzero", "equal", "allclose", "is_nonzero", "data_ptr", "untyped_storage"),
+    *("__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__"),
+    *("__array__", "__dlpack__", "__repr__", "__format__"),
+}
 # These compute nothing, so there is nothing to record.
-_METADATA = frozenset(
-    ["shape", "dtype", "device", "ndim", "size", "dim", "numel", "stride", "element_size", "is_contiguous", "is_floating_point", "__len__", "__hash__", "view", "unflatten", "narrow", "select", "split", "chunk", "unbind", "squeeze", "unsqueeze", "transpose", "permute", "expand", "T"]
-)
+_METADATA = {
+    *("shape", "dtype", "device", "ndim", "size", "dim", "numel", "stride", "element_size", "__len__", "__hash__"),
+    *("is_contiguous", "is_floating_point", "view", "unflatten", "narrow", "select", "split", "chunk", "unbind"),
+    *("squeeze", "unsqueeze", "transpose", "permute", "expand", "T"),
+}
 # These are views if the strides allow, and copies otherwise.
-_MAYBE_VIEWS = frozenset(("reshape", "flatten", "contiguous"))
+_MAYBE_VIEWS = {"reshape", "flatten", "contiguous"}
 _TORCH_FOLDER = Path(torch.__file__).parent
 
 
