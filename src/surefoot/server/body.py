@@ -12,16 +12,22 @@ from surefoot.errors import RequestError
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
 
+# A body that is too large is still read this far, or a client that is busy sending sees a broken pipe and no 413.
+_MOST_BYTES_READ = 8 * MAX_BODY_BYTES
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep. Flatten it."
 
 
 async def read_body(request: Request) -> bytearray:
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
+    body, size = bytearray(), 0
     async for chunk in request.stream():
-        body += chunk
-        _check_size(len(body))
+        size += len(chunk)
+        if size <= MAX_BODY_BYTES:
+            body += chunk
+        elif size > _MOST_BYTES_READ:
+            break
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less at once.")
     return body
 
 
@@ -37,11 +43,6 @@ def parse_object(body: bytearray) -> dict[str, Any]:
     for name, value in fields.items():
         _check_value(name[:100], [name, value], 0)
     return fields
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HTTPException(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less at once.")
 
 
 def _check_value(field: str, value: object, depth: int) -> None:
