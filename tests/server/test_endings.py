@@ -1,0 +1,101 @@
+"""Clients that leave, steps that fail, and signals."""
+
+import json
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.serving import serving, wait_until
+
+ENDLESS = {"prompt": "a", "max_tokens": 32000, "ignore_eos": True}
+
+# The op fails for as long as the file exists.
+PLANTED_FAULT = """
+import os
+from surefoot.backends.cpu.backend import CpuBackend
+
+def plant(self, start=CpuBackend.__init__):
+    start(self)
+    def linear(*operands, real=self.ops.linear):
+        if os.path.exists({switch!r}):
+            raise RuntimeError("a planted fault")
+        real(*operands)
+    self.ops.linear = linear
+
+CpuBackend.__init__ = plant
+"""
+
+
+def connect_and_send(server, body, missing_bytes=0):
+    content = json.dumps(body).encode()
+    connection = socket.create_connection(("127.0.0.1", server.http.base_url.port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content) + missing_bytes}\r\n\r\n"
+    connection.sendall(head.encode() + content)
+    return connection
+
+
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_stops_generation_and_returns_every_block(server, stream, n):
+    aborts = server.metric("vllm:request_success_total", finished_reason="abort")
+    tokens = server.metric("vllm:generation_tokens_total")
+    with connect_and_send(server, ENDLESS | {"stream": stream, "n": n}):
+        wait_until(lambda: server.metric("vllm:num_requests_running") == n)
+        assert server.metric("vllm:kv_cache_usage_perc") > 0
+    wait_until(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
+    assert server.metric("vllm:num_requests_running") == server.metric("vllm:num_requests_waiting") == 0
+    assert server.metric("vllm:request_success_total", finished_reason="abort") == aborts + n
+    assert server.metric("vllm:generation_tokens_total") - tokens < ENDLESS["max_tokens"]
+    assert "Traceback" not in server.log
+
+
+def test_a_disconnect_inside_the_body_disturbs_nothing(server):
+    connect_and_send(server, ENDLESS, missing_bytes=5).close()
+    assert server.ask(prompt="a", ignore_eos=True)["usage"]["completion_tokens"] == 16
+    assert "Traceback" not in server.log
+
+
+def test_failed_steps_give_errors_and_then_end_the_server(long_model, tmp_path):
+    switch = tmp_path / "failing"
+    prelude = PLANTED_FAULT.format(switch=str(switch))
+    with serving(long_model, "--enforce-eager", "--max-num-seqs", 1, prelude=prelude) as server:
+        healthy = server.ask(prompt="a", temperature=0)["choices"]
+
+        switch.touch()
+        whole = server.post(prompt="a")
+        assert whole.status_code == 500
+        assert "a planted fault" in whole.json()["error"]["message"]
+        assert server.stream(prompt="a") == [whole.json()]
+        assert server.metric("surefoot:failed_steps_total") == 2
+        assert server.metric("vllm:request_success_total", finished_reason="error") == 2
+
+        switch.unlink()
+        assert server.http.get("/health").status_code == 200
+        assert server.ask(prompt="a", temperature=0)["choices"] == healthy
+
+        # One runs and the rest wait. Three fail in steps of their own, and the others because the engine has died.
+        with ThreadPoolExecutor(6) as pool:
+            replies = [pool.submit(server.post, **ENDLESS) for _ in range(6)]
+            wait_until(lambda: server.metric("vllm:num_requests_waiting") == 5)
+            switch.touch()
+        assert [reply.result().status_code for reply in replies] == [500] * 6
+        health = server.http.get("/health")
+        assert health.status_code == 503
+        assert "a planted fault" in health.json()["error"]["message"]
+        assert server.post(prompt="a", stream=True).status_code == 500
+        assert server.process.wait(10) == 1
+        assert server.log.splitlines()[-1] == f"error: {health.json()['error']['message']}"
+
+
+@pytest.mark.parametrize(("signal_number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+def test_a_signal_ends_open_requests_and_then_the_server(long_model, signal_number, status):
+    with serving(long_model) as server, ThreadPoolExecutor(2) as pool:
+        whole, streamed = pool.submit(server.post, **ENDLESS), pool.submit(server.stream, **ENDLESS)
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 2)
+        server.process.send_signal(signal_number)
+        assert server.process.wait(5) == status
+        assert "shut down" in whole.result().json()["error"]["message"]
+        assert streamed.result()[-1] == whole.result().json()
+        assert "Traceback" not in server.log

@@ -1,0 +1,130 @@
+import json
+from contextlib import closing
+from http.client import HTTPConnection
+
+import pytest
+
+from support.serving import route_for
+from surefoot.server.body import MAX_BODY_BYTES
+
+PROMPT = {"prompt": "a"}
+CHAT = {"messages": [{"role": "user", "content": "a"}]}
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert error["code"] == status
+    return error
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("body", "param", "cause"),
+    [
+        ({}, "prompt", "required"),
+        ({"prompt": ""}, "prompt", "empty"),
+        ({"prompt": []}, "prompt", "empty"),
+        ({"prompt": ["a", []]}, "prompt", "empty"),
+        ({"prompt": 5}, "prompt", "must be a string"),
+        ({"prompt": ["a", 5]}, "prompt", "must be a string"),
+        ({"prompt": [5, 320]}, "prompt", "from 0 to 319"),
+        ({"prompt": [5, True]}, "prompt", "from 0 to 319"),
+        ({"prompt": [5] * 32768}, "prompt", "maximum context length"),
+        ({"prompt": "a\ud800"}, "prompt", "lone surrogate"),
+        ({"prompt": ["a"] * 513, "n": 2}, "prompt", "limit of 1,024"),
+        ({"prompt": [5, 6], "max_tokens": 32767}, "max_tokens", "at most 32,766"),
+        (PROMPT | {"max_tokens": 0}, "max_tokens", "greater than 0"),
+        (PROMPT | {"top_p": 7}, "top_p", "at most 1"),
+        (PROMPT | {"temperature": "hot"}, "temperature", "a number"),
+        (PROMPT | {"temperature": float("nan")}, "temperature", "NaN"),
+        (PROMPT | {"logprobs": True}, "logprobs", "integer"),
+        (PROMPT | {"logprobs": 21}, "logprobs", "at most 20"),
+        (PROMPT | {"stop": ["\udfff"]}, "stop", "lone surrogate"),
+        (PROMPT | {"model": 5}, "model", "string"),
+        (PROMPT | {"return_token_ids": "yes"}, "return_token_ids", "boolean"),
+        (PROMPT | {"stream_options": 1}, "stream_options", "an object"),
+        (PROMPT | {"stream_options": {"other": 1}}, "stream_options.other", "not supported"),
+        (PROMPT | {"metadata": json.loads("[" * 100 + "]" * 100)}, "metadata", "nested"),
+        (PROMPT | {"\ud800": 1}, "\ud800", "lone surrogate"),
+        ({"messages": []}, "messages", "at least one message"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "only text"),
+        ({"messages": [{"role": "user", "content": "q" * 32768}]}, "messages", "maximum context length"),
+        (CHAT | {"max_completion_tokens": 32768}, "max_completion_tokens", "maximum context length"),
+        (CHAT | {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+        (CHAT | {"logprobs": True, "top_logprobs": 21}, "top_logprobs", "at most 20"),
+        (CHAT | {"continue_final_message": True}, "continue_final_message", "add_generation_prompt"),
+    ],
+)
+def test_a_bad_request_gets_its_cause(server, body, param, cause, stream):
+    error = error_of(server.http.post(route_for(body), content=json.dumps(body | {"stream": stream})), 400)
+    assert error["param"] == param
+    assert cause in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("tools", [{"type": "function", "function": {"name": "f"}}]),
+        ("tool_choice", "required"),
+        ("response_format", {"type": "json_object"}),
+        ("structured_outputs", {"regex": "a+"}),
+        ("echo", True),
+        ("prompt_logprobs", 0),
+        ("suffix", "end"),
+        ("best_of", 2),
+        ("bad_words", ["a"]),
+        ("chat_template", "{{ 1 }}"),
+        ("cache_salt", "mine"),
+        ("temprature", 0),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(server, name, value):
+    for body in (PROMPT, CHAT):
+        error = error_of(server.post(**body, **{name: value}), 400)
+        assert error["param"] == name
+        assert f"{name} is not supported" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"prompt": "a", "stream": true, "max_', "not valid JSON"),
+        (b'{"prompt": "\xff"}', "not valid JSON"),
+        (b'{"seed": ' + b"9" * 5000 + b"}", "not valid JSON"),
+        (b"[]", "a JSON object"),
+        (b"[" * 100_000, "nested"),
+    ],
+    ids=["empty", "cut off", "not UTF-8", "huge number", "a list", "deep"],
+)
+def test_a_bad_body(server, body, cause):
+    assert cause in error_of(server.http.post("/v1/completions", content=body), 400)["message"]
+
+
+def test_the_body_limit_holds_with_and_without_a_stated_length(server):
+    largest = b'{"prompt": "a"}'.ljust(MAX_BODY_BYTES)
+    assert server.http.post("/v1/completions", content=largest).status_code == 200
+    for content in (largest + b" ", iter([largest, b" "])):
+        assert "16 MiB" in error_of(server.http.post("/v1/completions", content=content), 413)["message"]
+
+
+def test_a_client_that_sends_before_it_reads_gets_its_413(server):
+    with closing(HTTPConnection("127.0.0.1", server.http.base_url.port)) as connection:
+        connection.request("POST", "/v1/completions", b" " * 2 * MAX_BODY_BYTES, {"Connection": "close"})
+        assert connection.getresponse().status == 413
+
+
+def test_unknown_models_and_routes(server):
+    assert error_of(server.post(model="other", **PROMPT), 404)["param"] == "model"
+    assert "/v1/embeddings" in error_of(server.http.post("/v1/embeddings"), 404)["message"]
+    assert "GET /v1/completions" in error_of(server.http.get("/v1/completions"), 405)["message"]
+
+
+def test_prompts_stay_out_of_the_log(server):
+    server.ask(prompt="a private matter")
+    error_of(server.post(prompt=[["a private matter"]]), 400)
+    error_of(server.http.get("/private"), 404)
+    assert "private" not in server.log.partition("Serving")[2]
+    assert "Traceback" not in server.log

@@ -1,0 +1,108 @@
+"""Runs `surefoot` in a process of its own, and talks to it when it is a server."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+PATIENCE_SECONDS = 120
+
+
+def command(*arguments, prelude=None):
+    """`prelude` is Python that runs first in the new process, to plant a fault or shorten a wait."""
+    start = ["-c", f"{prelude}\nfrom surefoot.cli import main\nmain()"] if prelude else ["-m", "surefoot"]
+    return [sys.executable, *start, *map(str, arguments)]
+
+
+def run_surefoot(*arguments, stdin="", prelude=None):
+    done = subprocess.run(
+        command(*arguments, prelude=prelude), input=stdin.encode(), capture_output=True, timeout=PATIENCE_SECONDS
+    )
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()  # Text mode would rewrite a reply's \r.
+    return done
+
+
+@contextmanager
+def started(*arguments, prelude=None, **streams):
+    with subprocess.Popen(command(*arguments, prelude=prelude), **streams) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+@dataclass
+class Server:
+    url: str
+    http: httpx.Client
+    process: subprocess.Popen
+    log_file: Path
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    def post(self, **body):
+        return self.http.post(route_for(body), json=body)
+
+    def ask(self, **body):
+        response = self.post(**body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def stream(self, **body):
+        response = self.post(stream=True, **body)
+        assert response.status_code == 200, response.text
+        assert response.headers["content-type"].startswith("text/event-stream")
+        return events(response.iter_lines())
+
+    def samples(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        (value,) = (s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
+        return value
+
+
+def route_for(body):
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
+
+
+def events(lines):
+    *chunks, done = (line.removeprefix("data: ") for line in lines if line)
+    assert done == "[DONE]"
+    return [json.loads(chunk) for chunk in chunks]
+
+
+@contextmanager
+def serving(model, *flags, prelude=None):
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        started("serve", model, "--port", 0, *flags, prelude=prelude, stdout=log, stderr=log) as process,
+    ):
+        log_file = Path(log.name)
+
+        def announced():
+            assert process.poll() is None, log_file.read_text()
+            return re.search(r"Serving .* at (http://\S+)\n", log_file.read_text(), re.DOTALL)
+
+        url = wait_until(announced)[1]
+        with httpx.Client(base_url=url, timeout=PATIENCE_SECONDS, trust_env=False) as http:
+            yield Server(url, http, process, log_file)
