@@ -1,0 +1,60 @@
+import re
+import signal
+from subprocess import PIPE
+
+from support.serving import run_surefoot, started
+from surefoot import SamplingParams
+
+LIST_WEB_IMPORTS = """
+import atexit, sys
+atexit.register(lambda: sys.stdout.writelines({"fastapi", "uvicorn", "prometheus_client"} & set(sys.modules)))
+"""
+
+
+def test_it_prints_only_the_reply_and_imports_no_web_package(cli_model, cli_llm):
+    params = SamplingParams(max_tokens=30, temperature=0.9, top_p=0.95, top_k=40, min_p=0.01, seed=5)
+    (expected,) = cli_llm.chat([{"role": "user", "content": "Hello"}], params)
+    (reply,) = expected.outputs
+    flags = ["--max-tokens=30", "--temperature=0.9", "--top-p=0.95", "--top_k=40", "--min-p=0.01", "--seed=5"]
+    done = run_surefoot("generate", cli_model, "Hello", *flags, prelude=LIST_WEB_IMPORTS)
+    assert (done.returncode, done.stdout) == (0, reply.text + "\n")
+    assert "target: captured" in done.stderr
+    assert re.fullmatch(
+        rf"{len(expected.prompt_token_ids)} prompt tokens, {len(reply.token_ids)} generated.* tokens/s; "
+        r"target steps: [1-9]\d* full, 0 piecewise, 0 eager",
+        done.stderr.splitlines()[-1],
+    )
+
+
+def test_raw_with_a_stop_string_and_a_drafter(cli_model, cli_llm):
+    text = cli_llm.generate("Hello", SamplingParams(temperature=0, max_tokens=60))[0].outputs[0].text
+    stop = re.findall("[a-z]{2}", text)[-1]
+    drafter = [f"--speculative-config.model={cli_model}", "--speculative-config.num_speculative_tokens=1"]
+    done = run_surefoot("generate", cli_model, "Hello", "--raw", "--temperature=0", "--stop", stop, *drafter)
+    assert (done.returncode, done.stdout) == (0, text.partition(stop)[0] + "\n")
+    assert re.search(r"; drafter steps: .*; mean acceptance length 2\.00\n\Z", done.stderr)
+
+
+def test_a_closed_pipe_ends_it_quietly(endless_model):
+    with started("generate", endless_model, "Hello", stdout=PIPE, stderr=PIPE) as process:
+        assert process.stdout.read(1)
+        process.stdout.close()
+        assert process.wait(10) == 1
+        assert [line for line in process.stderr if b" INFO " not in line] == []
+
+
+def test_ctrl_c_during_the_reply(endless_model):
+    with started("generate", endless_model, "Hello", stdout=PIPE, stderr=PIPE) as process:
+        assert process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(5) == 130
+        assert b"Traceback" not in process.stderr.read()
+
+
+def test_ctrl_c_while_torch_is_imported(cli_model):
+    announce = "import sys; sys.addaudithook(lambda e, a: e == 'import' and a[0] == 'torch._C' and print(flush=True))"
+    with started("generate", cli_model, "Hello", prelude=announce, stdout=PIPE, stderr=PIPE) as process:
+        assert process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(10) == 130
+        assert process.stderr.read() == b""
