@@ -1,0 +1,107 @@
+import random
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import Tensor
+
+from support.kernels import REFERENCE, WILD_INDEX, assert_same_bits, attention_step, every_dtype, run_on_rows
+from surefoot.backends.buffers import PagedCacheSpec
+
+# The lengths end on both sides of a page of 16 keys, and of a segment of 256.
+every_shape = pytest.mark.parametrize(
+    ("heads", "group", "head_dim", "lengths"),
+    [(2, 1, 8, [1, 16, 257, 770]), (3, 3, 24, [17, 256, 300]), (1, 8, 64, [15, 513]), (1, 64, 80, [2, 260])],
+    ids=["1x8", "3x24", "8x64", "64x80"],
+)
+
+
+class Request(NamedTuple):
+    queries: Tensor  # [tokens, query heads * head_dim]
+    keys: Tensor  # [tokens, heads, head_dim]
+    values: Tensor
+
+
+def random_requests(heads, group, head_dim, lengths, dtype):
+    return [
+        Request(torch.randn(length, heads * group * head_dim), *torch.randn(2, length, heads, head_dim).to(dtype))
+        for length in lengths
+    ]
+
+
+def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=True):
+    """Runs the requests through in chunks of random sizes, from blocks at random places.
+
+    A slot is NaN until its token's step, and an entry of the block table is wild if the request does not reach it.
+    """
+    rng = random.Random(torch.randint(1 << 30, ()).item())
+    _, heads, head_dim = requests[0].keys.shape
+    lengths = [len(request.keys) for request in requests]
+    most_blocks = -(-max(lengths) // block_size)
+    blocks = len(requests) * most_blocks
+    cache = backend.paged_cache(PagedCacheSpec(heads, head_dim), blocks, block_size, requests[0].keys.dtype)
+    cache.keys[:] = cache.values[:] = torch.nan
+    block_table = torch.randperm(blocks, dtype=torch.int32).view(len(requests), -1)
+    block_table[torch.arange(most_blocks) * block_size >= torch.tensor(lengths)[:, None]] = WILD_INDEX
+
+    def run_step(spans):
+        for row, span in spans:
+            positions = torch.tensor(span)
+            place = (block_table[row, positions // block_size], positions % block_size)
+            cache.keys[place], cache.values[place] = requests[row].keys[positions], requests[row].values[positions]
+
+        def issue(queries, out, _):
+            backend.ops.attention(queries, cache, attention_step(spans), block_table, head_dim**-0.5, out)
+
+        queries = torch.cat([requests[row].queries[span.start : span.stop] for row, span in spans])
+        return run_on_rows(backend, issue, queries, queries.shape[1]).split([len(span) for _, span in spans])
+
+    results, done = [[] for _ in requests], [0] * len(requests)
+    while rows := [row for row, length in enumerate(lengths) if done[row] < length]:
+        rows = rng.sample(rows, len(rows) if together else 1)
+        spans = [(row, range(done[row], lengths[row])[: rng.choice(chunk_sizes)]) for row in rows]
+        for (row, span), result in zip(spans, run_step(spans), strict=True):
+            results[row].append(result)
+            done[row] = span.stop
+    return torch.cat([chunk for chunks in results for chunk in chunks])
+
+
+@every_dtype
+@every_shape
+def test_matches_the_reference(backend, dtype, heads, group, head_dim, lengths):
+    requests = random_requests(heads, group, head_dim, lengths, dtype)
+    torch.testing.assert_close(attend(backend, requests), attend(REFERENCE, requests), rtol=0, atol=3e-6)
+
+
+@pytest.mark.parametrize("slope", [-1, 1], ids=["falling", "rising"])
+def test_scores_far_beyond_the_range_of_exp(backend, slope):
+    # With one query of 4 and a scale of 1/4, the scores are exactly the keys' first elements.
+    (request,) = random_requests(1, 1, 16, [600], torch.float32)
+    request.queries[:] = 4 * torch.eye(16)[0]
+    request.keys[:, 0, 0] = slope * torch.arange(200.0, 800.0)
+    torch.testing.assert_close(attend(backend, [request]), attend(REFERENCE, [request]), rtol=0, atol=1e-6)
+
+
+@every_dtype
+@every_shape
+def test_is_invariant_to_chunks_batches_blocks_and_threads(backends, dtype, heads, group, head_dim, lengths):
+    requests = random_requests(heads, group, head_dim, lengths, dtype)
+    one, two, five = backends
+    whole = attend(one, requests, together=False)
+    assert_same_bits(attend(one, requests, 32, chunk_sizes=[1]), whole)
+    assert_same_bits(attend(two, requests, 48, chunk_sizes=range(1, 14)), whole)
+    assert_same_bits(attend(five, requests, 16, chunk_sizes=[1, 2, 37, 97, 200]), whole)
+
+
+@every_dtype
+@pytest.mark.parametrize("spoiled", [5, 256, 261])
+def test_a_token_sees_nothing_of_the_later_tokens_in_its_chunk(backend, dtype, spoiled):
+    (request,) = random_requests(2, 1, 24, [280], dtype)
+    clean = attend(backend, [request])
+    request.keys[spoiled:] = request.values[spoiled:] = torch.nan
+    assert_same_bits(attend(backend, [request])[:spoiled], clean[:spoiled])
+
+
+def test_the_reference_is_invariant_too():
+    requests = random_requests(2, 3, 24, [17, 100], torch.bfloat16)
+    assert_same_bits(attend(REFERENCE, requests, 48, chunk_sizes=range(1, 14)), attend(REFERENCE, requests))
