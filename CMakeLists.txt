@@ -56,6 +56,8 @@ if(SUREFOOT_EXTENSION)
 endif()
 
 if(SUREFOOT_KERNEL_CHECK)
-  add_executable(kernel_check tests/native/kernel_check.cpp)
+  add_executable(kernel_check
+    tests/native/cache_checks.cpp tests/native/harness.cpp tests/native/kernel_check.cpp
+    tests/native/rowwise_checks.cpp tests/native/sample_check.cpp tests/native/weight_checks.cpp)
   target_link_libraries(kernel_check PRIVATE core)
 endif()

@@ -1,0 +1,29 @@
+// Checks the vector kernels against scalar loops. It needs no Python, so it runs under sanitizers and emulators.
+#include <cstdio>
+#include <utility>
+
+#include "harness.h"
+
+int main() {
+  using namespace surefoot::check;
+  const std::pair<const char*, void (*)(const surefoot::KernelSet&)> checks[] = {
+      {"embed", check_embed},           {"linear", check_linear}, {"add_norm", check_add_norm},
+      {"gated_silu", check_gated_silu}, {"gather", check_gather}, {"rope_cache", check_rope_cache},
+      {"attention", check_attention},   {"sample", check_sample},
+  };
+  bool failed = false;
+  for (const surefoot::KernelSet* kernels : surefoot::supported_kernel_sets()) {
+    for (const auto& [name, check] : checks) {
+      std::printf("%-12s %-11s ", kernels->name, name);
+      std::fflush(stdout);
+      try {
+        check(*kernels);
+        std::puts("ok");
+      } catch (const std::exception& error) {
+        std::printf("FAILED: %s\n", error.what());
+        failed = true;
+      }
+    }
+  }
+  return failed;
+}
