@@ -1,0 +1,70 @@
+# Every target first sets up what it needs: Python packages in .venv, native builds in build/.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is the capital of France?
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+export PATH := $(PATH):$(CURDIR)/$(BIN)
+
+.PHONY: run test lint test-python test-sanitize test-neon compiler
+.NOTPARALLEL:
+
+run: .venv/.installed
+	@$(BIN)/surefoot generate "$(MODEL)" "$(PROMPT)"
+
+test: lint test-python test-sanitize
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	find csrc tests \( -name '*.h' -o -name '*.cpp' \) -exec $(BIN)/clang-format --dry-run --Werror {} +
+
+test-python: .venv/.installed-dev
+	$(BIN)/python -m pytest
+
+# Builds kernel_check in build/$(1), with the CMake options $(2).
+define build_kernel_check
+	$(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DSUREFOOT_EXTENSION=OFF -DSUREFOOT_KERNEL_CHECK=ON $(2)
+	$(BIN)/cmake --build build/$(1)
+endef
+
+test-sanitize: .venv/.build-tools | compiler
+	$(call build_kernel_check,sanitize,-DSUREFOOT_SANITIZE=ON)
+	build/sanitize/kernel_check
+
+test-neon: .venv/.build-tools
+	@command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null || { \
+		echo "This needs a cross compiler and qemu. On Debian, install g++-aarch64-linux-gnu and qemu-user." >&2; exit 1; }
+	$(call build_kernel_check,neon,-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
+	qemu-aarch64 build/neon/kernel_check
+
+# Without isolation the build tools keep their paths, so build/editable compiles only what has changed.
+INSTALL_EDITABLE := $(INSTALL) --no-build-isolation --config-settings build-dir=build/editable --editable
+BUILD_INPUTS := .venv/.build-tools CMakeLists.txt $(shell find csrc)
+
+.venv/.installed: $(BUILD_INPUTS) | compiler
+	$(INSTALL_EDITABLE) .
+	@touch $@
+
+.venv/.installed-dev: $(BUILD_INPUTS) | compiler
+	$(INSTALL_EDITABLE) '.[dev]'
+	@touch .venv/.installed $@
+
+.venv/.build-tools: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) scikit-build-core nanobind cmake ninja
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "Surefoot needs Python 3.11 or newer, which '$(PYTHON)' is not. Name one: make PYTHON=python3.11" >&2; exit 1; }
+	@$(PYTHON) -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null || { \
+		echo "'$(PYTHON)' lacks its headers or its venv module. On Debian, install python3-dev and python3-venv." >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+compiler:
+	@echo 'auto bits = std::bit_cast<int>(1.0f);' | $(CXX) -std=c++20 -include bit -fsyntax-only -x c++ - 2>/dev/null || { \
+		echo "Surefoot needs a C++20 compiler, which '$(CXX)' is not. Install g++ 11 or newer, or set CXX." >&2; exit 1; }
