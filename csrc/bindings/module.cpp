@@ -85,6 +85,7 @@ NB_MODULE(_native, module) {
             return stream.wait(ticket, std::chrono::milliseconds(milliseconds));
           },
           WithoutGil())
+      .def("cancel", &Stream::cancel)
       .def("clear_failure", &Stream::clear_failure)
       .def("close", &Stream::close, WithoutGil())
       .def("on_own_thread", &Stream::on_own_thread)

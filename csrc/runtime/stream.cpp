@@ -43,6 +43,7 @@ bool Stream::wait(Ticket ticket, std::chrono::milliseconds limit) {
 void Stream::clear_failure() {
   std::lock_guard lock(mutex_);
   failed_at_ = kNever;
+  cancelled_ = false;
 }
 
 void Stream::close() {
@@ -61,7 +62,7 @@ void Stream::close() {
 
 void Stream::run_nested(const Graph& graph) {
   for (const auto& kernel : graph.kernels) {
-    if (closed_) throw std::runtime_error("the stream is closed");
+    if (closed_ || cancelled_) throw std::runtime_error("the work was cancelled");
     pool_->run(*kernel);
   }
 }

@@ -32,6 +32,8 @@ class Stream {
   bool finished(Ticket ticket) const { return finished_ >= ticket; }
   // False if the time ran out. Throws if this graph or an earlier one failed.
   bool wait(Ticket ticket, std::chrono::milliseconds limit);
+  // Makes the running graph fail before its next kernel.
+  void cancel() { cancelled_ = true; }
   // After a failure every graph is skipped, until this is called on the drained stream.
   void clear_failure();
   // Drops what is queued, lets the running kernel end, and stops the threads.
@@ -60,6 +62,7 @@ class Stream {
   std::condition_variable awaited_finished_;
   std::atomic<Ticket> submitted_ = 0;
   std::atomic<Ticket> finished_ = 0;
+  std::atomic<bool> cancelled_ = false;
   std::atomic<bool> closed_ = false;
   std::atomic<double> busy_seconds_ = 0;
   Signal work_arrived_;

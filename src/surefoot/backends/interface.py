@@ -113,7 +113,7 @@ class Backend(Protocol):
         """Waits for all that is queued, and raises the error of what failed."""
 
     def drain(self) -> None:
-        """Waits for all that is queued, and forgets any failure."""
+        """Returns soon, with nothing running. What was queued may not have run, and any failure is forgotten."""
 
     def busy_seconds(self) -> float: ...
 

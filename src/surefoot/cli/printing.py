@@ -15,7 +15,7 @@ def print_reply(engine: "Engine", request: "Request", reply: CompletionOutput) -
     from surefoot.engine.streaming import stream_updates
 
     try:
-        with closing(stream_updates(engine, [request])) as updates:  # type: ignore[type-var]
+        with closing(stream_updates(engine, [request])) as updates:
             for update in updates:
                 append_delta(reply, update.delta)
                 print(update.delta.text, end="", flush=True)

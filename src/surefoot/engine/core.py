@@ -85,10 +85,15 @@ class Engine:
                 step.pending = self.runner.launch(plan)
             except Exception as error:
                 return self._recover(step, error)
+            self._counters.overlapped_steps += ahead is not None and not ahead.finished()
             self._counters.steps += 1
             self._counters.batched_steps += len(turns) > 1
-            self._counters.overlapped_steps += ahead is not None and not ahead.finished()
         return self._settle_oldest() if self._in_flight else []
+
+    def preempt_newest(self) -> None:
+        """Does now what a full cache would."""
+        if self._scheduler.running:
+            self._scheduler.preempt_newest()
 
     def reset(self) -> None:
         """Drops every request, from whatever state an interruption left. Only the counters are kept."""

@@ -1,12 +1,12 @@
 """Drives the engine from the calling thread."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 
 from surefoot.engine.core import Engine
 from surefoot.engine.request import Request, Update
 
 
-def stream_updates(engine: Engine, requests: Sequence[Request]) -> Iterator[Update]:
+def stream_updates(engine: Engine, requests: Sequence[Request]) -> Generator[Update, None, None]:
     """Runs the requests to their ends. An error, Ctrl-C or closing the iterator leaves the engine idle and usable."""
     try:
         for request in requests:

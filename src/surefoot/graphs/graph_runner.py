@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
+from surefoot.backends.torch_threads import single_threaded
 from surefoot.errors import CaptureError
 from surefoot.graphs.batch import Batch
 from surefoot.graphs.capture import Recording, capture, run_in_place
@@ -92,6 +93,7 @@ class GraphRunner:
         stages = (partial(stage, self.buffers, key) for stage in self._program.stages)
         return _Graph(path, tuple(capture(self._backend, stage, path is StepPath.PIECEWISE) for stage in stages))
 
+    @single_threaded()
     def _check(self, keys: Iterable[GraphKey]) -> None:
         for key in keys:
             check_graph(self.name, self._program, key, self._run_eagerly, self._replay)

@@ -123,6 +123,7 @@ class CpuBackend:
         self._wait(self._last_ticket)
 
     def drain(self) -> None:
+        self._stream.cancel()
         # An interruption may have come between a submission and the note of its ticket.
         self._issue(_native.join([]))
         with contextlib.suppress(Exception):

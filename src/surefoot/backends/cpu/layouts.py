@@ -5,11 +5,13 @@ from torch import Tensor
 
 from surefoot.backends.buffers import PagedCache, PagedCacheSpec, Weight
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
+from surefoot.backends.torch_threads import single_threaded
 
 _PANEL_WIDTH = 16
 _PANEL_MULTIPLE = 4
 
 
+@single_threaded()
 def pack(matrix: Tensor, dtype: torch.dtype, arena: WeightArena) -> Weight:
     outputs, inputs = matrix.shape
     line_inputs = 4 // dtype.itemsize

@@ -1,23 +1,10 @@
 """The ops that a model calls."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
 from surefoot.backends.buffers import PagedCache, StepLayout, Weight
-
-
-@contextmanager
-def single_threaded() -> Iterator[None]:
-    """torch's bits vary with its number of threads."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+from surefoot.backends.torch_threads import single_threaded
 
 
 class ModelOps:
