@@ -12,6 +12,7 @@ from surefoot.cli.chat import chat
 from surefoot.cli.engine_flags import add_model_command
 from surefoot.cli.generate import generate
 from surefoot.cli.serve import serve
+from surefoot.cli.verify import verify
 from surefoot.errors import SurefootError
 
 # Plain help, as the tables of the rich kind cut long flags short.
@@ -19,6 +20,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 add_model_command(app, generate)
 add_model_command(app, chat)
 add_model_command(app, serve)
+add_model_command(app, verify)
 
 
 def _print_version(wanted: bool) -> None:

@@ -24,17 +24,24 @@ _ROOM_FOR_A_REPLY = 256
 def chat(
     options: EngineOptions,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest reply. Default: the room left.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the checkpoint's, or 1.")] = None,
 ) -> None:
     """Talk to a model. Each line of input is one turn.
 
     Ctrl-C stops a reply. At the prompt, Ctrl-D or Ctrl-C leaves.
     """
+    flags = {"max_tokens": max_tokens, "temperature": temperature}
+    given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    SamplingParams(**given)  # A bad value is refused before the wait for the model.
+
     from surefoot.engine.core import Engine
 
     with closing(Engine(options)) as engine:
         if not engine.tokenizer.has_chat_template:
             raise ConfigError(f"{options.model} has no chat template. Give one with --chat-template.")
-        conversation = _Conversation(engine, system)
+        params = SamplingParams(**{"max_tokens": None, **engine.sampling_defaults, **given})
+        conversation = _Conversation(engine, system, params)
         for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
             if line.strip():
                 try:
@@ -44,12 +51,11 @@ def chat(
 
 
 class _Conversation:
-    def __init__(self, engine: "Engine", system: str | None) -> None:
+    def __init__(self, engine: "Engine", system: str | None, params: SamplingParams) -> None:
         self._engine = engine
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
-        defaults: dict[str, Any] = {"max_tokens": None, **engine.sampling_defaults}
-        self._params = SamplingParams(**defaults)
+        self._params = params
 
     def reply_to(self, text: str) -> None:
         turns = [*self._turns, {"role": "user", "content": text}]

@@ -1,0 +1,155 @@
+"""Runs the battery twice and says, for each fast path, whether it ran and whether the answers were the same."""
+
+import gc
+import logging
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import Any
+
+from surefoot.engine.core import Engine
+from surefoot.engine.options import EngineOptions
+from surefoot.engine.outputs import CompletionOutput, append_delta
+from surefoot.engine.verify.battery import Round, battery
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Difference:
+    round: str
+    reply: int
+    position: int  # In the reply.
+    token_id: int | None
+    logprob: float | None
+    reference_token_id: int | None
+    reference_logprob: float | None
+
+
+@dataclass(frozen=True)
+class PathVerdict:
+    name: str
+    ran: bool
+    count: int
+    unit: str
+    same: bool | None  # Over the rounds in which it ran; None if there were none.
+    first_difference: Difference | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    same: bool
+    replies: int
+    first_difference: Difference | None
+    paths: list[PathVerdict]
+    mean_acceptance_length: float | None
+    report: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Result:
+    replies: list[CompletionOutput]
+    uses: Counter[tuple[str, str]]
+
+
+def reference_options(options: EngineOptions) -> EngineOptions:
+    return replace(
+        options,
+        enforce_eager=True,
+        async_scheduling=False,
+        enable_prefix_caching=False,
+        max_num_seqs=1,
+        compilation_config=None,
+        speculative_config=None,
+    )
+
+
+def verify(options: EngineOptions) -> Verdict:
+    """Raises if any graph fails its self-check."""
+    with closing(Engine(options)) as engine:
+        for graphs in engine.runner.graph_runners:
+            graphs.check_all()
+        rounds = battery(engine)
+        results = [_play(engine, round_) for round_ in rounds]
+        report, acceptance, paths = engine.graph_report(), engine.stats().acceptance, list(_uses(engine))
+        context = engine.max_model_len
+    # The two engines need not fit in memory together.
+    del engine, graphs
+    gc.collect()
+
+    _log.info("starting the reference run")
+    # Whole prompts in one step where the battery's are chunked, so that chunking is put to the test too.
+    longest = max(len(token_ids) for round_ in rounds for token_ids, _ in round_.prompts)
+    plain = replace(reference_options(options), max_model_len=context, max_num_batched_tokens=longest)
+    with closing(Engine(plain)) as reference:
+        differences = [
+            _first_difference(round_.name, result.replies, _play(reference, replace(round_, preempt_at=())).replies)
+            for round_, result in zip(rounds, results, strict=True)
+        ]
+
+    def judge(path: tuple[str, str]) -> PathVerdict:
+        count = sum(result.uses[path] for result in results)
+        found = (difference for result, difference in zip(results, differences, strict=True) if result.uses[path])
+        first = next(filter(None, found), None)
+        return PathVerdict(path[0], count > 0, count, path[1], first is None if count else None, first)
+
+    return Verdict(
+        same=not any(differences),
+        replies=sum(len(result.replies) for result in results),
+        first_difference=next(filter(None, differences), None),
+        paths=[judge(path) for path in paths],
+        mean_acceptance_length=acceptance.mean_acceptance_length if acceptance else None,
+        report=report,
+    )
+
+
+def _uses(engine: Engine) -> Counter[tuple[str, str]]:
+    """How often each fast path has run so far, by its name and unit."""
+    stats = engine.stats()
+    uses = Counter[tuple[str, str]]()
+    for name, runner in engine.graph_report()["runners"].items():
+        uses[f"{name} whole graphs", "steps"] = runner["steps"]["full"]
+        uses[f"{name} piecewise graphs", "steps"] = runner["steps"]["piecewise"]
+    uses["overlap", "steps"] = stats.counters.overlapped_steps
+    uses["batching", "steps"] = stats.counters.batched_steps
+    uses["chunked prefill", "chunks"] = stats.counters.chunked_prefills
+    uses["prefix cache", "tokens"] = stats.counters.prefix_cache_hits
+    uses["preemption", "requests"] = stats.counters.preemptions
+    if stats.acceptance:
+        uses["drafts verified", "tokens"] = stats.acceptance.draft_tokens
+        uses["drafts accepted", "tokens"] = stats.acceptance.accepted_tokens
+    return uses
+
+
+def _play(engine: Engine, round_: Round) -> _Result:
+    before = _uses(engine)
+    requests = [request for prompt in round_.prompts for request in engine.intake.requests(*prompt)]
+    replies = {request: CompletionOutput(request.reply.index) for request in requests}
+    for request in requests:
+        engine.add(request)
+    steps = 0
+    while engine.has_work:
+        for update in engine.step():
+            if update.error:
+                raise update.error
+            append_delta(replies[update.request], update.delta)
+        steps += 1
+        if steps in round_.preempt_at:
+            engine.preempt_newest()
+    return _Result(list(replies.values()), _uses(engine) - before)
+
+
+def _first_difference(
+    name: str, replies: list[CompletionOutput], expected: list[CompletionOutput]
+) -> Difference | None:
+    for index, pair in enumerate(zip(replies, expected, strict=True)):
+        sequences = (zip(reply.token_ids, reply.logprobs or (), strict=True) for reply in pair)
+        for position, (found, wanted) in enumerate(zip_longest(*sequences)):
+            if found != wanted:
+                return Difference(name, index, position, *_id_and_logprob(found), *_id_and_logprob(wanted))
+    return None
+
+
+def _id_and_logprob(token: Any) -> tuple[int | None, float | None]:
+    return (None, None) if token is None else (token[0], token[1][token[0]].logprob)

@@ -1,0 +1,63 @@
+import json
+import re
+
+import pytest
+
+from surefoot.cli.app import app
+from surefoot.runner.runner import Runner
+
+
+@pytest.fixture
+def verify(tiny, capsys, monkeypatch):
+    """Runs the command in this process, so that a fault can be planted."""
+    monkeypatch.setenv("COLUMNS", "250")
+    monkeypatch.setattr(app, "registered_callback", None)  # It would take over the log for the tests that follow.
+
+    def run(*flags):
+        arguments = ["verify", str(tiny), "--max-num-batched-tokens", "32", *flags]
+        return app(arguments, standalone_mode=False) or 0, capsys.readouterr().out
+
+    return run
+
+
+def by_name(output):
+    return {path["name"]: path for path in json.loads(output)["paths"]}
+
+
+def test_every_fast_path_runs_and_every_graph_is_checked(verify, tiny):
+    drafter = json.dumps({"model": str(tiny), "num_speculative_tokens": 3})
+    status, output = verify(
+        "--json", "-cc.cudagraph_mode=FULL_AND_PIECEWISE", "--speculative-config", drafter, "--port", "1"
+    )
+    result = json.loads(output)
+    assert (status, result["same"], result["first_difference"]) == (0, True, None)
+    assert [(path["ran"], path["same"]) for path in result["paths"]] == [(True, True)] * 11
+    assert result["mean_acceptance_length"] > 3
+    assert all(runner["checked_graphs"] == runner["graphs"] > 0 for runner in result["report"]["runners"].values())
+
+
+def test_paths_that_did_not_run_are_not_vouched_for(verify):
+    status, output = verify("--enforce-eager", "--no-async-scheduling")
+    assert status == 0
+    assert re.search(r"target whole graphs\W+no\W+-", output) and re.search(r"overlap\W+no\W+-", output)
+    assert re.search(r"batching\W+yes, \d+ steps\W+yes", output)
+    assert "replies equal the reference run" in output
+
+
+def test_a_difference_is_traced_to_its_path_and_token(verify, monkeypatch):
+    real = Runner._write_rows
+
+    def spoil_cached_blocks(self, plan):
+        real(self, plan)
+        if any(admission.computed for admission in plan.admissions):
+            self.backend.synchronize()
+            self.graph_runners[0].buffers.caches[0].values[:64].mul_(1.5)
+
+    monkeypatch.setattr(Runner, "_write_rows", spoil_cached_blocks)
+    status, output = verify("--json")
+    paths = by_name(output)
+    assert (status, json.loads(output)["same"], paths["prefix cache"]["same"]) == (1, False, False)
+    difference = paths["prefix cache"]["first_difference"]
+    assert difference["position"] == 0 and difference["logprob"] != difference["reference_logprob"]
+    status, output = verify()
+    assert status == 1 and re.search(r"prefix cache\W+yes, \d+ tokens\W+NO\W+round .*token 0: id \d+", output)
