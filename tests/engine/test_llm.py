@@ -1,0 +1,178 @@
+"""The Python interface, and the rules by which replies stop."""
+
+import gc
+import json
+import math
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from support.tiny import write_tiny_llama
+from surefoot import LLM, EngineError, RequestError, SamplingParams
+
+EOS = 1
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    with LLM(tiny, max_num_seqs=8) as loaded:
+        yield loaded
+
+
+def reply(llm, prompt="a cat", **options):
+    return llm.generate(prompt, SamplingParams(**{"temperature": 0} | options))[0].outputs[0]
+
+
+def test_every_spelling_of_a_prompt(llm):
+    greedy = SamplingParams(temperature=0)
+    (result,) = llm.generate("a cat", greedy)
+    ids = result.prompt_token_ids
+    assert result.prompt == "a cat"
+    spellings = ["a cat", ids, {"prompt": "a cat"}, {"prompt_token_ids": ids}]
+    assert [llm.generate(prompt, greedy)[0].outputs for prompt in spellings] == [result.outputs] * 4
+    assert [each.outputs for each in llm.generate(spellings, [greedy] * 4)] == [result.outputs] * 4
+    assert llm.generate([]) == []
+
+
+def test_chat_applies_the_template(llm):
+    conversation, greedy = [{"role": "user", "content": "hi"}], SamplingParams(temperature=0)
+    (result,) = llm.chat(conversation, greedy)
+    assert result.prompt == "<|bos|><|turn|>user\nhi<|eos|><|turn|>assistant\n"
+    assert result.prompt_token_ids.count(0) == 1
+    assert [each.outputs for each in llm.chat([conversation] * 2, greedy)] == [result.outputs] * 2
+
+
+def test_seeds_and_choices(llm):
+    def choices(**options):
+        return [output.token_ids for output in llm.generate("a", SamplingParams(ignore_eos=True, **options))[0].outputs]
+
+    three = choices(seed=1, n=3)
+    assert len({tuple(ids) for ids in three + choices(seed=2)}) == 4
+    assert choices(seed=1) == three[:1]
+    assert choices() != choices()
+
+
+def test_the_engines_seed_fixes_unseeded_requests(tiny):
+    def first_two():
+        with LLM(tiny, seed=3, enforce_eager=True) as seeded:
+            return [result.outputs[0].token_ids for result in seeded.generate(["a", "a"])]
+
+    assert first_two() == first_two() != first_two()[::-1]
+
+
+def test_logprobs_are_those_of_the_raw_logits(llm):
+    plain = reply(llm, logprobs=5, max_tokens=1)
+    (best, *_, fifth), entry = plain.logprobs[0], plain.logprobs[0]
+    assert [logprob.rank for logprob in entry.values()] == [1, 2, 3, 4, 5]
+    assert plain.token_ids == [best]
+    assert plain.cumulative_logprob == entry[best].logprob < 0
+    pushed = reply(llm, logprobs=1, max_tokens=1, logit_bias={str(fifth): 100}, temperature=0.3)
+    assert pushed.logprobs == [{fifth: entry[fifth], best: entry[best]}]
+
+
+def test_end_of_sequence_min_tokens_and_ignore_eos(llm):
+    eager_to_end = {"logit_bias": {EOS: 100}}
+    ended = reply(llm, **eager_to_end)
+    assert (ended.token_ids, ended.text, ended.finish_reason, ended.stop_reason) == ([EOS], "", "stop", None)
+    assert reply(llm, min_tokens=4, **eager_to_end).token_ids.index(EOS) == 4
+    ignored = reply(llm, ignore_eos=True, max_tokens=3, skip_special_tokens=False, **eager_to_end)
+    assert (ignored.text, ignored.finish_reason) == ("<|eos|>" * 3, "length")
+
+
+def test_stop_ids_and_strings(llm):
+    letters = {"allowed_token_ids": range(260, 320), "max_tokens": 12, "frequency_penalty": 2}
+    whole = reply(llm, **letters)
+    assert len(whole.text) == 24 and len(set(whole.token_ids[:6])) == 6
+    by_id = reply(llm, stop_token_ids=[whole.token_ids[3]], **letters)
+    assert (by_id.token_ids, by_id.text, by_id.stop_reason) == (whole.token_ids[:4], whole.text[:6], whole.token_ids[3])
+    stop = whole.text[5:9]
+    by_string = reply(llm, stop=stop, **letters)
+    assert (by_string.token_ids, by_string.text, by_string.stop_reason) == (whole.token_ids[:5], whole.text[:5], stop)
+    assert reply(llm, stop=stop, include_stop_str_in_output=True, **letters).text == whole.text[:9]
+    assert reply(llm, stop=stop, min_tokens=6, **letters) == whole
+    assert reply(llm, stop=whole.text[-2:] + "never", **letters) == whole
+
+
+def test_a_reply_ends_at_the_context_limit(llm):
+    ended = reply(llm, [5] * 509, max_tokens=100, ignore_eos=True)
+    assert (len(ended.token_ids), ended.finish_reason) == (3, "length")
+
+
+def test_defaults_come_from_the_checkpoint(tmp_path):
+    model = write_tiny_llama(tmp_path)
+    (model / "generation_config.json").write_text(json.dumps({"temperature": 0, "max_new_tokens": 5}))
+    with LLM(model, enforce_eager=True) as loaded:
+        assert loaded.generate("a cat")[0].outputs == [reply(loaded, max_tokens=5)]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ([[]], {}, "The prompt is empty"),
+        ([5, 320], {}, "An id in prompt must be an integer from 0 to 319, not 320"),
+        ([5, -1], {}, "not -1"),
+        ([5, 2.0], {}, "not 2.0"),
+        ([5] * 512, {}, "512 tokens, but the maximum context length is 512"),
+        ("x" * 10**7, {}, "10,000,000 characters"),
+        ("\ud800", {}, "surrogate"),
+        (None, {}, "A prompt must be"),
+        ("a", {"logit_bias": {320: 1}}, "An id in logit_bias"),
+        ("a", {"stop_token_ids": [320]}, "An id in stop_token_ids"),
+        ("a", {"allowed_token_ids": [EOS], "min_tokens": 2}, "min_tokens cannot be reached"),
+        ("a", {"logprobs": 21}, "at most 20"),
+        ("a", {"top_p": 7}, "top_p must be a number above 0 and at most 1, not 7"),
+        ("a", {"temperature": math.nan}, "temperature must be a number"),
+        ("a", {"temperature": 10**400}, "temperature must be a number"),
+        ("a", {"max_tokens": 0}, "max_tokens must be an integer of at least 1"),
+        ("a", {"min_tokens": 17}, "min_tokens must be an integer from 0 to 16"),
+        ("a", {"stop": [""]}, "not empty"),
+        ("a", {"n": 129}, "n must be an integer from 1 to 128"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_bad_requests_are_refused_and_leave_the_engine_as_it_was(llm, prompt, options, message):
+    before = reply(llm)
+    with pytest.raises(RequestError, match=message):
+        reply(llm, prompt, **options)
+    assert reply(llm) == before
+
+
+def test_params_changed_after_they_were_made_are_checked_again(llm):
+    changed = SamplingParams()
+    changed.top_p = -1
+    with pytest.raises(RequestError, match="top_p"):
+        llm.generate("a", changed)
+
+
+def test_threads_may_share_one_llm(llm):
+    prompts = [f"a {index}" for index in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda prompt: reply(llm, prompt), prompts)) == [reply(llm, each) for each in prompts]
+
+
+def test_a_closed_llm_says_so(tiny):
+    closed = LLM(tiny, enforce_eager=True)
+    closed.close()
+    with pytest.raises(EngineError, match="closed"):
+        closed.generate("a")
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs procfs")
+def test_a_dropped_llm_leaves_no_thread(llm, tiny):
+    gc.collect()
+    before = len(os.listdir("/proc/self/task"))  # noqa: PTH208
+    LLM(tiny, compilation_config={"cudagraph_mode": "PIECEWISE"}, max_num_seqs=2).generate("a")
+    assert len(os.listdir("/proc/self/task")) <= before  # noqa: PTH208
+
+
+def test_a_script_that_never_closes_its_llm_exits_and_imports_no_web_package(tiny):
+    script = (
+        f"import sys; from surefoot import LLM; llm = LLM({str(tiny)!r}, enforce_eager=True); llm.generate('a');"
+        "print({'fastapi', 'starlette', 'uvicorn', 'transformers'} & set(sys.modules))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "set()\n", "")

@@ -1,0 +1,99 @@
+"""Runs requests through real engines, and remembers what the reference run gives for them."""
+
+import random
+import time
+from contextlib import closing
+
+from surefoot import SamplingParams
+from surefoot.engine.core import Engine
+from surefoot.engine.options import EngineOptions
+from surefoot.engine.outputs import CompletionOutput, append_delta
+from surefoot.engine.streaming import stream_updates
+
+MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
+# The paths that a run with both prefill and decode steps takes in each mode.
+PATHS = {
+    "NONE": {"eager"},
+    "PIECEWISE": {"piecewise"},
+    "FULL": {"full"},
+    "FULL_DECODE_ONLY": {"full", "eager"},
+    "FULL_AND_PIECEWISE": {"full", "piecewise"},
+}
+REFERENCE = {"enforce_eager": True, "async_scheduling": False, "enable_prefix_caching": False, "max_num_seqs": 1}
+CYCLE = " red green blue amber violet plum" * 8
+SETTINGS = (
+    {"temperature": 0},
+    {"temperature": 0.9},
+    {"temperature": 0, "frequency_penalty": 0.8},
+    {"temperature": 1.0, "top_p": 0.8, "top_k": 30, "repetition_penalty": 1.3, "presence_penalty": 0.4},
+    {"temperature": 0.7, "min_p": 0.1, "logit_bias": {7: 4.0, 9: -100}, "min_tokens": 3},
+)
+
+_reference_replies = {}
+
+
+def engine_for(model, mode=None, **flags):
+    if mode is not None:
+        flags["compilation_config"] = {"cudagraph_mode": mode}
+    return closing(Engine(EngineOptions.from_keywords(model, flags)))
+
+
+def params(index=0, **overrides):
+    """One of the settings, seeded and with logprobs, so that every bit of the logits' sum is compared."""
+    defaults = {"max_tokens": 14 + index % 7, "seed": index, "logprobs": 2, "ignore_eos": True}
+    return SamplingParams(**defaults | SETTINGS[index % len(SETTINGS)] | overrides)
+
+
+def random_ids(length, seed=0, vocab_size=320):
+    generator = random.Random(seed * 1000 + length)
+    return [generator.randrange(4, vocab_size) for _ in range(length)]
+
+
+def crowd(count):
+    return [(random_ids(3 + 11 * index % 37, index), params(index)) for index in range(count)]
+
+
+def make_requests(engine, prompts):
+    encoded = [(engine.intake.encode(prompt) if isinstance(prompt, str) else prompt, p) for prompt, p in prompts]
+    return [request for prompt in encoded for request in engine.intake.requests(*prompt)]
+
+
+def play(engine, prompts):
+    """`prompts` are pairs of text or ids and SamplingParams. Returns a CompletionOutput for each choice."""
+    replies = {request: CompletionOutput(request.reply.index) for request in make_requests(engine, prompts)}
+    for update in stream_updates(engine, list(replies)):
+        append_delta(replies[update.request], update.delta)
+    assert engine.stats().used_blocks == 0
+    return list(replies.values())
+
+
+def reference(model, prompts, **flags):
+    """`flags` are those that the promise holds fixed, such as the dtype and the attention backend."""
+    keys = [repr((str(model), flags, prompt)) for prompt in prompts]
+    missing = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in _reference_replies}
+    if missing:
+        with engine_for(model, **REFERENCE, **flags) as engine:
+            _reference_replies.update({key: play(engine, [prompt]) for key, prompt in missing.items()})
+            assert paths_taken(engine) == {"eager"}
+            assert engine.stats().counters.overlapped_steps == engine.stats().counters.batched_steps == 0
+    return [reply for key in keys for reply in _reference_replies[key]]
+
+
+def runner_report(engine, runner="target"):
+    return engine.graph_report()["runners"][runner]
+
+
+def paths_taken(engine, runner="target"):
+    return {path for path, count in runner_report(engine, runner)["steps"].items() if count}
+
+
+def hold_device_for_two_steps(engine):
+    """A tiny model's step is often over before the next is queued. This makes sure of one overlap at depth 2."""
+    wanted = engine.stats().counters.steps + engine.graph_report()["async_depth"]
+    deadline = time.monotonic() + 10
+
+    def wait():
+        while engine.stats().counters.steps < wanted and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    engine.runner.backend.run_eagerly(wait)
