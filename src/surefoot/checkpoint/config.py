@@ -67,6 +67,18 @@ class Config:
 
         return [int(item) for item in _as_list(self._get(name, [], "a token id or a list of them", is_valid))]
 
+    def integers(self, name: str, *, minimum: int) -> list[int]:
+        def is_valid(value: Any) -> bool:
+            return isinstance(value, list) and bool(value) and all(_is_whole(n) and n >= minimum for n in value)
+
+        return [int(n) for n in self._get(name, ..., f"a list of whole numbers of at least {minimum}", is_valid)]
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return Config({**defaults, **self._fields}, self._file, self._prefix)
+
+    def without(self, *names: str) -> "Config":
+        return Config(self._fields | dict.fromkeys(names), self._file, self._prefix)
+
     def raw(self, name: str) -> object:
         """The field as JSON gave it, or None, for a field that has several forms."""
         return self._fields.get(name)

@@ -14,6 +14,7 @@ from surefoot.checkpoint.reading import one_line, open_binary
 from surefoot.errors import CheckpointError
 
 FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+ID_DTYPES = ("I32", "I64")
 
 
 @dataclass(frozen=True)

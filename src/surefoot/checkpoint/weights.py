@@ -1,13 +1,13 @@
 """A model's tensors by name, with a check that the model and the checkpoint agree on all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
 
 from torch import Tensor
 
-from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, SafetensorsFile
+from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, ID_DTYPES, SafetensorsFile
 from surefoot.errors import CheckpointError
 
 _MISMATCH = "Check that config.json belongs to these weights, or download the model again."
@@ -35,22 +35,12 @@ class Weights:
 
     def read(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
         """Return a fresh tensor in the stored dtype. `shape` is that of the whole tensor, `rows` a range of dim 0."""
-        if name not in self:
-            raise CheckpointError(f"{self._model} has no tensor {name}. {_MISMATCH}")
-        shard = self._shard_of[name]
-        header = shard.tensors[name]
-        if header.dtype not in FLOAT_DTYPES:
-            raise CheckpointError(
-                f"In {shard.path}, {name} is stored as {header.dtype}, which is not supported. "
-                "Use a checkpoint in bfloat16, float16 or float32."
-            )
-        if header.shape != tuple(shape):
-            raise CheckpointError(
-                f"In {shard.path}, {name} has shape {list(header.shape)} where the config needs {list(shape)}. "
-                f"{_MISMATCH}"
-            )
-        self._unused.discard(name)
-        return shard.read(name, rows)
+        remedy = "Use a checkpoint in bfloat16, float16 or float32."
+        return self._claim(name, shape, FLOAT_DTYPES, remedy).read(name, rows)
+
+    def read_ids(self, name: str, length: int) -> Tensor:
+        """Return a vector of whole numbers as int64."""
+        return self._claim(name, (length,), ID_DTYPES, "Store it as int64 or int32.").read(name, None).long()
 
     def skip(self, name: str) -> None:
         """Mark a tensor as knowingly unused, if it is there at all."""
@@ -64,6 +54,24 @@ class Weights:
             raise CheckpointError(
                 f"{self._model} has tensors that the model does not use: {first!r}{more}. {_MISMATCH}"
             )
+
+    def _claim(self, name: str, shape: tuple[int, ...], dtypes: Container[str], remedy: str) -> SafetensorsFile:
+        """Check a tensor's header, mark it as used and return the file that holds it."""
+        if name not in self:
+            raise CheckpointError(f"{self._model} has no tensor {name}. {_MISMATCH}")
+        shard = self._shard_of[name]
+        header = shard.tensors[name]
+        if header.dtype not in dtypes:
+            raise CheckpointError(
+                f"In {shard.path}, {name} is stored as {header.dtype}, which is not supported. {remedy}"
+            )
+        if header.shape != tuple(shape):
+            raise CheckpointError(
+                f"In {shard.path}, {name} has shape {list(header.shape)} where the config needs {list(shape)}. "
+                f"{_MISMATCH}"
+            )
+        self._unused.discard(name)
+        return shard
 
     def _add(self, shard: SafetensorsFile) -> None:
         for name in shard.tensors:

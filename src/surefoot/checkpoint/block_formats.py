@@ -1,0 +1,225 @@
+"""Reads a block drafter's config.json: the native formats of DFlash, DFlash2 and DSpark, and the speculators format.
+
+All of them name their tensors alike. To open a drafter, call `read_block_drafter` on its config and
+`refuse_drafter_side_files` on its checkpoint; neither downloads weights.
+"""
+
+from dataclasses import replace
+
+from surefoot.checkpoint.block_config import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
+from surefoot.checkpoint.block_masks import read_native_masks, read_speculators_masks
+from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.decoder_config import DecoderConfig
+from surefoot.errors import CheckpointError
+
+_KINDS = {
+    "DFlashDraftModel": "dflash",
+    "DFlash2DraftModel": "dflash2",
+    "Qwen3DSparkModel": "dspark",
+    "DSparkDraftModel": "dspark",
+}
+_SPECULATORS_DEFAULTS: dict[str, dict[str, int]] = {
+    "dflash": {},
+    "dflash2": {
+        "sliding_window_non_causal": True,
+        "conv_kernel_size": 2,
+        "conv_group_size": 16,
+        "selector_rank": 256,
+        "selector_top_k": 16,
+    },
+    "dspark": {"markov_rank": 256, "enable_confidence_head": True, "confidence_head_with_markov": True},
+}
+_QWEN3_DEFAULTS = {"vocab_size": 151936, "intermediate_size": 22016, "head_dim": 128, "max_position_embeddings": 32768}
+# For each field, the value at which it changes nothing, and what any other value asks for.
+_UNSUPPORTED = {
+    "attention_sink_bias": (False, "attention sinks"),
+    "add_swa_attention_sink_bias": (False, "attention sinks"),
+    "attention_value_scale": (1, "scaled attention values"),
+    "is_neox_style": (True, "interleaved RoPE"),
+    "use_aux_hidden_state": (True, "no projection of the target's hidden states"),
+    "kv_lora_rank": (0, "latent attention"),
+    "num_experts": (0, "experts"),
+    "num_local_experts": (0, "experts"),
+    "n_routed_experts": (0, "experts"),
+    "dspark_draft_topk": (0, "a Markov head over the top logits only"),
+}
+
+
+def is_block_drafter(config: Config) -> bool:
+    """True for the variants that `read_block_drafter` refuses too, so that they are refused for the right reason."""
+    described = str(config.raw("speculators_model_type") or config.raw("architectures")).lower()
+    return "dflash" in described or "dspark" in described
+
+
+def read_block_drafter(config: Config, target_layers: int) -> BlockDrafterConfig:
+    """`target_layers` places and bounds the taps when the config does not give the depth of its target."""
+    if "speculators_model_type" in config:
+        return _read_speculators(config, target_layers)
+    return _read_native(config, target_layers)
+
+
+def refuse_drafter_side_files(checkpoint: Checkpoint) -> None:
+    if checkpoint._files.has("mask_embedding.pt"):
+        raise CheckpointError(
+            f"{checkpoint.name} keeps its mask token's embedding in mask_embedding.pt, and pickles are never loaded. "
+            "Use another drafter."
+        )
+
+
+class _Fields:
+    """A drafter's own fields, each of which may be in dflash_config or, failing that, at the top level."""
+
+    def __init__(self, config: Config) -> None:
+        self._top = config
+        self._options = config.section("dflash_config")
+
+    def holding(self, name: str) -> Config:
+        return self._options if name in self._options else self._top
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.holding(name)
+
+    def integer(self, name: str, *, minimum: int = 1) -> int:
+        return self.holding(name).integer(name, minimum=minimum)
+
+    def number(self, name: str, default: float, *, allow_zero: bool = False) -> float:
+        return self.holding(name).number(name, default, allow_zero=allow_zero)
+
+    def flag(self, name: str) -> bool:
+        return self.holding(name).flag(name, False)
+
+    def error(self, name: str, problem: str) -> CheckpointError:
+        return self.holding(name).error(name, problem)
+
+
+def _read_native(config: Config, target_layers: int) -> BlockDrafterConfig:
+    kind = _KINDS.get(config.architecture)
+    if kind is None:
+        raise config.error("architectures", f"but a block drafter must be one of {', '.join(_KINDS)}. Use another.")
+    # DeepSeek-V4's drafter, which has latent attention and experts, goes by the same name as the dense one.
+    if config.architecture == "DSparkDraftModel" and config.text("model_type") != "qwen3":
+        raise config.error("model_type", "but only a DSparkDraftModel of type qwen3 is supported. Use another drafter.")
+    _refuse_unsupported(config, config.section("dflash_config"))
+    decoder = _read_decoder(config.with_defaults(_QWEN3_DEFAULTS))
+    if kind == "dspark":
+        defaults = {"sample_from_anchor": not config.flag("dspark_bonus_anchor", False), "markov_rank": 0}
+    else:
+        defaults = {"block_size": 16}
+    fields = _Fields(config.with_defaults(defaults))
+    depth = fields.integer("num_target_layers") if "num_target_layers" in fields else None
+    taps = _read_native_taps(fields, decoder.num_layers, depth or target_layers)
+    return _assemble(kind, fields, decoder, read_native_masks(config, decoder.num_layers), taps, depth)
+
+
+def _read_speculators(config: Config, target_layers: int) -> BlockDrafterConfig:
+    kind = config.text("speculators_model_type")
+    if kind not in _SPECULATORS_DEFAULTS:
+        raise config.error("speculators_model_type", "but it must be dflash, dflash2 or dspark. Use another drafter.")
+    layers = config.section("transformer_layer_config")
+    if not layers:
+        raise config.error("transformer_layer_config", "so the drafter has no layers. Download the file again.")
+    _refuse_unsupported(config, layers)
+    # The layers are Qwen3's whatever their type. It only says whose defaults the absent fields take.
+    is_qwen3 = layers.text("model_type", "qwen3") == "qwen3"
+    decoder = _read_decoder(layers.with_defaults(_QWEN3_DEFAULTS if is_qwen3 else {}))
+    config = config.with_defaults({"block_size": 8, **_SPECULATORS_DEFAULTS[kind]})
+    causal = not config.flag("sliding_window_non_causal", False)
+    masks = read_speculators_masks(layers, decoder.num_layers, sliding_is_causal=causal)
+    taps = _read_taps(config, "aux_hidden_state_layer_ids", target_layers, offset=1)
+    return _assemble(kind, _Fields(config), decoder, masks, taps, None)
+
+
+def _refuse_unsupported(*sections: Config) -> None:
+    for section in sections:
+        for name, (neutral, feature) in _UNSUPPORTED.items():
+            if name in section and section.raw(name) != neutral:
+                raise section.error(name, f"but a drafter with {feature} is not supported. Use another drafter.")
+
+
+def _read_decoder(layers: Config) -> DecoderConfig:
+    """The window belongs to the masks, and Qwen3's MLP has no bias whatever the config says."""
+    return DecoderConfig.read(layers.without("sliding_window", "mlp_bias"))
+
+
+def _read_native_taps(fields: _Fields, num_layers: int, depth: int) -> tuple[int, ...]:
+    for name, offset in (("eagle_aux_hidden_state_layer_ids", 1), ("target_layer_ids", 0)):
+        if name in fields:
+            return _read_taps(fields.holding(name), name, depth, offset)
+    if num_layers == 1:
+        return (depth // 2,)
+    if depth < 4:
+        raise fields.error("target_layer_ids", f"and a target of {depth} layers has no default taps. Add the field.")
+    return tuple(round(1 + index * (depth - 4) / (num_layers - 1)) for index in range(num_layers))
+
+
+def _read_taps(config: Config, name: str, depth: int, offset: int) -> tuple[int, ...]:
+    """`offset` is 1 for a field that counts the layers' inputs rather than their outputs."""
+    taps = tuple(layer - offset for layer in config.integers(name, minimum=offset - 1))
+    if max(taps) >= depth:
+        raise config.error(name, f"but the target has only {depth} layers. Use a drafter made for this target.")
+    return taps
+
+
+def _assemble(
+    kind: str,
+    fields: _Fields,
+    decoder: DecoderConfig,
+    masks: tuple[LayerMask, ...],
+    taps: tuple[int, ...],
+    depth: int | None,
+) -> BlockDrafterConfig:
+    sample_from_anchor = fields.flag("sample_from_anchor")
+    vocab_size, width = decoder.vocab_size, decoder.hidden_size
+    drafter = BlockDrafterConfig(
+        method="dspark" if kind == "dspark" else "dflash",
+        decoder=decoder,
+        masks=masks,
+        target_hidden_size=fields.integer("target_hidden_size") if "target_hidden_size" in fields else width,
+        num_target_layers=depth,
+        tap_ids=taps,
+        block_size=fields.integer("block_size", minimum=1 if sample_from_anchor else 2),
+        mask_token_id=fields.integer("mask_token_id", minimum=0),
+        sample_from_anchor=sample_from_anchor,
+        draft_vocab_size=fields.integer("draft_vocab_size") if "draft_vocab_size" in fields else vocab_size,
+        embedding_scale=fields.number("input_embedding_scale", 1.0),
+        logit_multiplier=fields.number("output_multiplier", fields.number("logit_scale", 1.0)),
+        logit_cap=fields.number("final_logit_softcapping", 0.0, allow_zero=True) or None,
+    )
+    for name, rows in (("mask_token_id", drafter.mask_token_id + 1), ("draft_vocab_size", drafter.draft_vocab_size)):
+        if rows > vocab_size:
+            raise fields.error(name, f"but the vocabulary has only {vocab_size:,} tokens. Fix the file.")
+    if kind == "dflash2":
+        drafter = _with_dflash2_parts(drafter, fields)
+    elif kind == "dspark":
+        drafter = _with_dspark_heads(drafter, fields)
+    # vLLM applies this field to the Markov bias too and hides it from the selector; the trainers ignore it.
+    if (drafter.selector or drafter.markov_rank) and fields.number("logit_scale", 1.0) != 1.0:
+        raise fields.error("logit_scale", "which is not supported with a selector or a Markov head. Remove it.")
+    return drafter
+
+
+def _with_dflash2_parts(drafter: BlockDrafterConfig, fields: _Fields) -> BlockDrafterConfig:
+    vocab_size, width = drafter.decoder.vocab_size, drafter.decoder.hidden_size
+    convolution = ConvolutionConfig(fields.integer("conv_kernel_size"), fields.integer("conv_group_size"))
+    selector = SelectorConfig(fields.integer("selector_rank"), fields.integer("selector_top_k"))
+    if width % convolution.group_size:
+        raise fields.error("conv_group_size", f"which does not divide hidden_size {width}. Fix the file.")
+    if selector.top_k > vocab_size:
+        raise fields.error("selector_top_k", f"but the vocabulary has only {vocab_size:,} tokens. Fix the file.")
+    if drafter.draft_vocab_size != vocab_size:
+        raise fields.error(
+            "draft_vocab_size", "but DFlash2's selector needs the whole vocabulary. Use another drafter."
+        )
+    return replace(drafter, convolution=convolution, selector=selector)
+
+
+def _with_dspark_heads(drafter: BlockDrafterConfig, fields: _Fields) -> BlockDrafterConfig:
+    rank = fields.integer("markov_rank", minimum=0)
+    if rank and fields.holding("markov_head_type").text("markov_head_type", "vanilla") != "vanilla":
+        raise fields.error("markov_head_type", "but only the vanilla Markov head is supported. Use another drafter.")
+    confidence = fields.flag("enable_confidence_head")
+    with_markov = confidence and fields.flag("confidence_head_with_markov")
+    if with_markov and not rank:
+        raise fields.error("confidence_head_with_markov", "but markov_rank is 0. Fix the file.")
+    return replace(drafter, markov_rank=rank, confidence_head=confidence, confidence_with_markov=with_markov)
