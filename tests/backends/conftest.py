@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from surefoot.backends.cpu.backend import CpuBackend, supported_isas
-from surefoot.backends.reference.model_ops import single_threaded
+from surefoot.backends.torch_threads import single_threaded
 
 
 @pytest.fixture(autouse=True)

@@ -175,18 +175,34 @@ def test_a_failure_in_one_of_many_tasks_surfaces(backends):
             backend.drain()
 
 
-def test_close_stops_in_the_middle_of_a_graph(cpu):
-    rows, out, weight = torch.ones(512, 2048), torch.zeros(512, 2048), cpu.pack(torch.ones(2048, 2048), torch.float32)
-    total = torch.zeros(1, 1)
-    slow = record(cpu, lambda: cpu.ops.linear(rows, weight, None, out, ints(512)))
-    cpu.replay(record(cpu, lambda: [*(cpu.replay(slow) for _ in range(5000)), add(cpu, torch.ones(1, 1), total)]))
+def start_long_graph(backend):
+    """Returns, once minutes of work have begun, a tensor that the last op would raise to 1."""
+    rows, out, total = torch.ones(512, 2048), torch.zeros(512, 2048), torch.zeros(1, 1)
+    weight = backend.pack(torch.ones(2048, 2048), torch.float32)
+    backend.begin_capture()
+    for _ in range(5000):
+        backend.ops.linear(rows, weight, None, out, ints(512))
+    add(backend, torch.ones(1, 1), total)
+    backend.replay(backend.end_capture())
     deadline = time.monotonic() + PATIENCE
-    while out[0, 0] == 0 and time.monotonic() < deadline:
+    while out[0, 0] == 0:
+        assert time.monotonic() < deadline
         time.sleep(0.001)
+    return total
+
+
+def test_close_stops_in_the_middle_of_a_graph(cpu):
+    total = start_long_graph(cpu)
     cpu.close()
-    assert (out[0, 0].item(), total.item()) == (2048, 0)
+    assert total.item() == 0
     with pytest.raises(RuntimeError, match="the stream is closed"):
-        cpu.replay(slow)
+        cpu.download([total])
+
+
+def test_drain_stops_in_the_middle_of_a_graph(cpu):
+    total = start_long_graph(cpu)
+    cpu.drain()
+    assert cpu.download([total]).wait()[0].item() == 0
 
 
 def test_a_process_exits_cleanly_with_callbacks_still_queued():
