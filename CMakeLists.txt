@@ -20,7 +20,7 @@ if(SUREFOOT_SANITIZE)
 endif()
 
 add_library(baseline OBJECT
-  csrc/kernels/isa.cpp csrc/kernels/ngram.cpp csrc/kernels/requests.cpp
+  csrc/kernels/blocks.cpp csrc/kernels/isa.cpp csrc/kernels/ngram.cpp csrc/kernels/requests.cpp
   csrc/runtime/kernel.cpp csrc/runtime/pool.cpp csrc/runtime/stream.cpp)
 set(core_objects $<TARGET_OBJECTS:baseline>)
 
@@ -50,14 +50,15 @@ if(SUREFOOT_EXTENSION)
   find_package(Python 3.11 COMPONENTS Interpreter Development.Module REQUIRED)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP
-    csrc/bindings/model_ops.cpp csrc/bindings/module.cpp csrc/bindings/operands.cpp csrc/bindings/request_ops.cpp)
+    csrc/bindings/block_ops.cpp csrc/bindings/model_ops.cpp csrc/bindings/module.cpp csrc/bindings/operands.cpp
+    csrc/bindings/request_ops.cpp csrc/bindings/tables.cpp)
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION surefoot/backends/cpu)
 endif()
 
 if(SUREFOOT_KERNEL_CHECK)
   add_executable(kernel_check
-    tests/native/cache_checks.cpp tests/native/harness.cpp tests/native/kernel_check.cpp
+    tests/native/block_checks.cpp tests/native/cache_checks.cpp tests/native/harness.cpp tests/native/kernel_check.cpp
     tests/native/rowwise_checks.cpp tests/native/sample_check.cpp tests/native/weight_checks.cpp)
   target_link_libraries(kernel_check PRIVATE core)
 endif()

@@ -27,18 +27,23 @@ test-python: .venv/.installed-dev
 
 # Builds kernel_check in build/$(1), with the CMake options $(2).
 define build_kernel_check
-	$(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DSUREFOOT_EXTENSION=OFF -DSUREFOOT_KERNEL_CHECK=ON $(2)
+	$(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DSUREFOOT_KERNEL_CHECK=ON $(2)
 	$(BIN)/cmake --build build/$(1)
 endef
 
-test-sanitize: .venv/.build-tools | compiler
-	$(call build_kernel_check,sanitize,-DSUREFOOT_SANITIZE=ON)
+# The kernels alone, and then whole graphs at the limits of the context and the cache.
+test-sanitize: .venv/.installed-dev
+	$(call build_kernel_check,sanitize,-DSUREFOOT_SANITIZE=ON -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
+		-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)")
 	build/sanitize/kernel_check
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 SUREFOOT_SANITIZED_BUILD=build/sanitize PYTHONPATH=tests \
+		$(BIN)/python -m pytest -p support.sanitized --capture=sys tests/speculation/test_block_drafters.py -k context_limit
 
 test-neon: .venv/.build-tools
 	@command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null || { \
 		echo "This needs a cross compiler and qemu. On Debian, install g++-aarch64-linux-gnu and qemu-user." >&2; exit 1; }
-	$(call build_kernel_check,neon,-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+	$(call build_kernel_check,neon,-DSUREFOOT_EXTENSION=OFF -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
 	qemu-aarch64 build/neon/kernel_check
 
@@ -52,6 +57,7 @@ BUILD_INPUTS := .venv/.build-tools CMakeLists.txt $(shell find csrc)
 
 .venv/.installed-dev: $(BUILD_INPUTS) | compiler
 	$(INSTALL_EDITABLE) '.[dev]'
+	$(INSTALL) --no-deps dflash  # Its dependencies serve only its benchmarks.
 	@touch .venv/.installed $@
 
 .venv/.build-tools: pyproject.toml constraints.txt | $(BIN)/pip

@@ -41,7 +41,8 @@ def main() -> None:
             backend.synchronize()
             times.append(time.perf_counter() - began)
         seconds = statistics.median(times)
-        print(f"| {rows} | {seconds * 1e3:.1f} | {2 * weights / seconds / 1e9:.1f} | {2 * weights * rows / seconds / 1e9:.0f} |")
+        gigabytes = 2 * weights / seconds / 1e9
+        print(f"| {rows} | {seconds * 1e3:.1f} | {gigabytes:.1f} | {gigabytes * rows:.0f} |")
 
 
 if __name__ == "__main__":

@@ -29,17 +29,11 @@ Graph linear(const KernelSet& kernels, handle input, handle weight, handle bias,
   return op.finish(kernels.linear(args));
 }
 
-Matrix<float> activations(Operands& op, const char* name, handle tensor) {
-  const Matrix<float> matrix = op.matrix<float>(name, tensor);
-  op.require(matrix.columns > 0, name, "must have columns");
-  return matrix;
-}
-
 Graph add_norm(const KernelSet& kernels, handle hidden, handle residual, handle weight, float epsilon, handle out,
                handle live) {
   Operands op("add_norm");
   AddNormArgs args;
-  args.residual = activations(op, "residual", residual);
+  args.residual = op.activations("residual", residual);
   const int rows = args.residual.rows, width = args.residual.columns;
   if (!hidden.is_none()) args.hidden = op.matrix<float>("hidden", hidden, rows, width);
   args.weight = op.vector("weight", weight, width);
@@ -49,10 +43,33 @@ Graph add_norm(const KernelSet& kernels, handle hidden, handle residual, handle 
   return op.finish(kernels.add_norm(args));
 }
 
+Graph head_norm(const KernelSet& kernels, handle heads, handle weight, float epsilon, handle live) {
+  Operands op("head_norm");
+  HeadNormArgs args;
+  args.heads = op.activations("heads", heads);
+  args.head_dim = op.column<float>("weight", weight).size;
+  op.require(args.head_dim > 0 && args.heads.columns % args.head_dim == 0, "heads", "must hold whole heads");
+  args.weight = op.vector("weight", weight, args.head_dim);
+  args.epsilon = epsilon;
+  args.live = op.live_rows(live, args.heads.rows);
+  return op.finish(kernels.head_norm(args));
+}
+
+Graph add(const KernelSet& kernels, handle first, handle second, float scale, handle out, handle live) {
+  Operands op("add");
+  AddArgs args;
+  args.out = op.activations("out", out);
+  if (!first.is_none()) args.first = op.matrix<float>("first", first, args.out.rows, args.out.columns);
+  args.second = op.matrix<float>("second", second, args.out.rows, args.out.columns);
+  args.scale = scale;
+  args.live = op.live_rows(live, args.out.rows);
+  return op.finish(kernels.add(args));
+}
+
 Graph gated_silu(const KernelSet& kernels, handle gate_up, handle out, handle live) {
   Operands op("gated_silu");
   GatedSiluArgs args;
-  args.out = activations(op, "out", out);
+  args.out = op.activations("out", out);
   args.gate_up = op.matrix<float>("gate_up", gate_up, args.out.rows, 2 * args.out.columns);
   args.live = op.live_rows(live, args.out.rows);
   return op.finish(kernels.gated_silu(args));
@@ -61,7 +78,7 @@ Graph gated_silu(const KernelSet& kernels, handle gate_up, handle out, handle li
 Graph gather(const KernelSet& kernels, handle source, handle indices, handle out, handle live) {
   Operands op("gather");
   GatherArgs args;
-  args.source = activations(op, "source", source);
+  args.source = op.activations("source", source);
   args.indices = op.column<int32_t>("indices", indices);
   args.out = op.matrix<float>("out", out, args.indices.size, args.source.columns);
   args.live = op.live_rows(live, args.out.rows);
@@ -74,7 +91,7 @@ Graph rope_cache(const KernelSet& kernels, handle qkv, handle rope_table, handle
   args.cache = op.cache(cache);
   const int dim = args.cache.head_dim;
   op.require(dim % 2 == 0, "cache", "must have an even head size");
-  args.qkv = activations(op, "qkv", qkv);
+  args.qkv = op.activations("qkv", qkv);
   op.require(args.qkv.columns % dim == 0 && args.qkv.columns / dim >= 2 * args.cache.heads, "qkv",
              "must hold whole heads of queries, keys and values");
   args.rope_table = op.matrix<float>("rope_table", rope_table, kAny, dim);
@@ -85,11 +102,11 @@ Graph rope_cache(const KernelSet& kernels, handle qkv, handle rope_table, handle
 }
 
 Graph attention(const KernelSet& kernels, handle queries, handle cache, handle step, handle block_table, float scale,
-                handle out) {
+                handle mask, handle out) {
   Operands op("attention");
   AttentionArgs args;
   args.cache = op.cache(cache);
-  args.queries = activations(op, "queries", queries);
+  args.queries = op.activations("queries", queries);
   op.require(args.queries.columns % (args.cache.heads * args.cache.head_dim) == 0, "queries",
              "must have a whole number of heads for each cached head");
   args.request_rows = op.column<int32_t>("request_rows", step.attr("request_rows"));
@@ -97,6 +114,8 @@ Graph attention(const KernelSet& kernels, handle queries, handle cache, handle s
   args.positions = op.column<int32_t>("positions", step.attr("positions"), args.queries.rows);
   args.block_table = op.matrix<int32_t>("block_table", block_table);
   args.scale = scale;
+  args.causal = nb::cast<bool>(mask.attr("causal"));
+  args.window = mask.attr("window").is_none() ? 0 : nb::cast<int>(mask.attr("window"));
   args.out = op.matrix<float>("out", out, args.queries.rows, args.queries.columns);
   return op.finish(kernels.attention(args));
 }
@@ -107,6 +126,8 @@ void bind_model_ops(nb::class_<KernelSet>& kernels) {
   kernels.def("embed", embed)
       .def("linear", linear, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("add_norm", add_norm, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("head_norm", head_norm)
+      .def("add", add, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("gated_silu", gated_silu)
       .def("gather", gather)
       .def("rope_cache", rope_cache)

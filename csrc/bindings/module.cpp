@@ -73,6 +73,7 @@ NB_MODULE(_native, module) {
   kernels.def_ro("name", &KernelSet::name);
   bind_model_ops(kernels);
   bind_request_ops(kernels);
+  bind_block_ops(kernels);
   module.def("supported_kernel_sets", supported_kernel_sets, nb::rv_policy::reference);
 
   nb::class_<Stream>(module, "Stream")

@@ -62,6 +62,12 @@ Dtype Operands::float_dtype(const char* name, const Array& array) const {
   return Dtype::kFloat32;
 }
 
+Matrix<float> Operands::activations(const char* name, nb::handle tensor) {
+  const Matrix<float> view = matrix<float>(name, tensor);
+  require(view.columns > 0, name, "must have columns");
+  return view;
+}
+
 const float* Operands::vector(const char* name, nb::handle tensor, int size) {
   const Array array = take(name, tensor, nb::dtype<float>(), {size});
   check_strides(name, array, {1});

@@ -36,6 +36,8 @@ class Operands {
             array.stride(0)};
   }
 
+  // A matrix of floats with at least one column.
+  Matrix<float> activations(const char* name, nb::handle tensor);
   const float* vector(const char* name, nb::handle tensor, int size);
   LiveRows live_rows(nb::handle tensor, int capacity);
   PackedWeight weight(nb::handle weight);
@@ -60,6 +62,7 @@ class Operands {
 };
 
 void bind_model_ops(nb::class_<KernelSet>& kernels);
+void bind_block_ops(nb::class_<KernelSet>& kernels);
 void bind_request_ops(nb::class_<KernelSet>& kernels);
 
 }  // namespace surefoot

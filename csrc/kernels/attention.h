@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, with one formula for prefill, decode and verify.
+// Attention over the paged cache, with one formula for prefill, decode and verify.
 //
 // Keys are taken in segments fixed by absolute position, with a running softmax between segments. A query never
 // multiplies a value that it may not see, not even by zero, so its result cannot depend on the queries beside it.
@@ -17,6 +17,7 @@ namespace surefoot::SUREFOOT_ISA {
 struct QuerySpan {
   int request_row;
   Range tokens;
+  int last_token;  // Of the request in this step.
 };
 
 // The work of one task. Its rows are the span's tokens times the query heads that share one cached head.
@@ -37,9 +38,10 @@ class SpanAttention {
         rows_(scratch.take<Row>(tiling_.rows)) {}
 
   void run() {
-    const int context = start_rows();
-    for (int first_key = 0; first_key < context; first_key += kSegmentKeys) {
-      find_pages(first_key, std::min(context, first_key + kSegmentKeys));
+    const Range context = start_rows();
+    for (int first_key = context.begin - context.begin % kSegmentKeys; first_key < context.end;
+         first_key += kSegmentKeys) {
+      find_pages(first_key, std::min(context.end, first_key + kSegmentKeys));
       score_keys();
       for (int row = 0; row < tiling_.rows; ++row) weigh_scores(row, first_key);
       add_values();
@@ -60,29 +62,36 @@ class SpanAttention {
   struct Row {
     Vec totals;  // The softmax's denominator, by lane.
     float peak;
-    int context;
-    int visible;  // In this segment.
+    Range context;
+    Range visible;  // The part of the context in this segment, counted from its start.
   };
 
   float* head_in(const Matrix<float>& matrix, int row) const {
     return matrix[span_.tokens.begin + row / group_] + (head_ * group_ + row % group_) * dim_;
   }
 
-  // Returns the longest context of any row.
-  int start_rows() {
+  Range context_of(int token) const {
     const int slots = args_.block_table.columns * args_.cache.block_size;
-    int longest = 0;
+    const int position = checked("the position", args_.positions[token], slots);
+    const int end = checked("the position", args_.positions[args_.causal ? token : span_.last_token], slots) + 1;
+    const int window = args_.window > 0 ? std::min(args_.window, slots) : slots;
+    return {std::max(0, position - window + 1), std::min(end, position + window)};
+  }
+
+  // Returns the keys that any row sees.
+  Range start_rows() {
+    Range all = context_of(span_.tokens.begin);
     for (int row = 0; row < tiling_.rows; ++row) {
-      const int context = checked("the position", args_.positions[span_.tokens.begin + row / group_], slots) + 1;
-      rows_[row] = {splat(0), kMinusInfinity, context, 0};
-      longest = std::max(longest, context);
+      const Range context = context_of(span_.tokens.begin + row / group_);
+      rows_[row] = {splat(0), kMinusInfinity, context, {}};
+      all = {std::min(all.begin, context.begin), std::max(all.end, context.end)};
       const float* query = head_in(args_.queries, row);
       for (int i = 0; i < dim_; i += kLanes) {
         store(queries_ + row * width_ + i, load(query + i, dim_ - i) * splat(args_.scale));
         store(sums_ + row * width_ + i, splat(0));
       }
     }
-    return longest;
+    return all;
   }
 
   void find_pages(int first_key, int end_key) {
@@ -129,11 +138,13 @@ class SpanAttention {
   // Turns a row's scores into weights against its running peak, and rescales what it has summed so far.
   void weigh_scores(int index, int first_key) {
     Row& row = rows_[index];
-    row.visible = std::clamp(row.context - first_key, 0, kSegmentKeys);
-    if (row.visible == 0) return;
+    row.visible = {std::clamp(row.context.begin - first_key, 0, kSegmentKeys),
+                   std::clamp(row.context.end - first_key, 0, kSegmentKeys)};
+    if (row.visible.size() <= 0) return;
     float* scores = scores_ + index * kScoreStride;
-    const int padded = round_up(row.visible, kLanes);
-    store(scores + row.visible, splat(kMinusInfinity));
+    const int padded = round_up(row.visible.end, kLanes);
+    std::fill_n(scores, row.visible.begin, kMinusInfinity);
+    store(scores + row.visible.end, splat(kMinusInfinity));
     const float peak = std::max(row.peak, max_of(scores, padded));
     const Vec decay = exp(splat(row.peak - peak));
     Vec totals = row.totals * decay;
@@ -151,15 +162,23 @@ class SpanAttention {
   void add_values() const {
     for (int tile = 0; tile < tiling_.count; ++tile) {
       const Range rows = {tiling_.first_row(tile), tiling_.first_row(tile + 1)};
-      int shared = kSegmentKeys;
-      for (int row = rows.begin; row < rows.end; ++row) shared = std::min(shared, rows_[row].visible);
-      add_values(rows, {0, shared});
-      for (int row = rows.begin; row < rows.end; ++row) add_values({row, row + 1}, {shared, rows_[row].visible});
+      // The keys that all these rows see go through one tile, and those before and after them row by row.
+      Range shared = {0, kSegmentKeys};
+      for (int row = rows.begin; row < rows.end; ++row) {
+        shared = {std::max(shared.begin, rows_[row].visible.begin), std::min(shared.end, rows_[row].visible.end)};
+      }
+      if (shared.size() <= 0) shared = {0, 0};
+      for (int row = rows.begin; row < rows.end; ++row)
+        add_values({row, row + 1}, {rows_[row].visible.begin, shared.begin});
+      add_values(rows, shared);
+      for (int row = rows.begin; row < rows.end; ++row) {
+        add_values({row, row + 1}, {std::max(shared.end, rows_[row].visible.begin), rows_[row].visible.end});
+      }
     }
   }
 
   void add_values(Range rows, Range keys) const {
-    if (keys.size() == 0) return;
+    if (keys.size() <= 0) return;
     for (int column = 0; column < width_;) {
       const int vecs_left = (width_ - column) / kLanes;
       with_tile_shape(rows.size(), vecs_left, [&]<int Rows, int Width> {
@@ -216,7 +235,7 @@ class Attention final : public Kernel {
       const int begin = checked("the query start", args_.query_starts[request], end + 1);
       // Later tokens see more keys, so they go first and the short tasks fill the gaps at the end.
       for (int last = end; last > begin; last -= span_tokens) {
-        spans_.push_back({args_.request_rows[request], {std::max(begin, last - span_tokens), last}});
+        spans_.push_back({args_.request_rows[request], {std::max(begin, last - span_tokens), last}, end - 1});
       }
     }
     return static_cast<int>(spans_.size()) * args_.cache.heads;

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "kernels/block_args.h"
 #include "kernels/model_args.h"
 #include "kernels/request_args.h"
 #include "runtime/kernel.h"
@@ -14,11 +15,17 @@ struct KernelSet {
   KernelPtr (*embed)(const EmbedArgs&);
   KernelPtr (*linear)(const LinearArgs&);
   KernelPtr (*add_norm)(const AddNormArgs&);
+  KernelPtr (*head_norm)(const HeadNormArgs&);
+  KernelPtr (*add)(const AddArgs&);
   KernelPtr (*gated_silu)(const GatedSiluArgs&);
   KernelPtr (*gather)(const GatherArgs&);
   KernelPtr (*rope_cache)(const RopeCacheArgs&);
   KernelPtr (*attention)(const AttentionArgs&);
   KernelPtr (*sample)(const SampleArgs&);
+  KernelPtr (*block_conv)(const BlockConvArgs&);
+  KernelPtr (*soft_cap)(const SoftCapArgs&);
+  KernelPtr (*spread)(const SpreadArgs&);
+  KernelPtr (*select)(const SelectArgs&);
 };
 
 // Those that this processor can run, the fastest first.

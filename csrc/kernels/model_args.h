@@ -1,6 +1,8 @@
 // The arguments of the kernels that a model calls. backends/interface.py says what each computes.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/views.h"
 #include "simd/narrow.h"
 
@@ -28,6 +30,15 @@ struct PackedWeight {
   int outputs;
   int inputs;
   int lines;
+
+  template <class Element>
+  float at(int output, int input) const {
+    const int lane = output % kPanelWidth;
+    const Element* panel =
+        static_cast<const Element*>(data) + ptrdiff_t{output / kPanelWidth} * lines * (kLineBytes / sizeof(Element));
+    const bool paired = std::is_same_v<Element, BFloat16>;
+    return widen(panel[paired ? (input / 2 * kPanelWidth + lane) * 2 + input % 2 : input * kPanelWidth + lane]);
+  }
 };
 
 // Keys are [blocks][heads][head_dim][block_size], so that a vector holds 16 tokens.
@@ -74,6 +85,22 @@ struct AddNormArgs {
   LiveRows live;
 };
 
+struct HeadNormArgs {
+  Matrix<float> heads;
+  const float* weight;
+  int head_dim;
+  float epsilon;
+  LiveRows live;
+};
+
+struct AddArgs {
+  Matrix<float> first;  // May be empty.
+  Matrix<float> second;
+  float scale;
+  Matrix<float> out;
+  LiveRows live;
+};
+
 struct GatedSiluArgs {
   Matrix<float> gate_up;
   Matrix<float> out;
@@ -104,6 +131,8 @@ struct AttentionArgs {
   Column<int32_t> positions;
   Matrix<int32_t> block_table;
   float scale;
+  bool causal;  // If not, a query sees up to the last token of its request in this step.
+  int window;   // If positive, a query sees only keys less than this far from it.
   Matrix<float> out;
 };
 

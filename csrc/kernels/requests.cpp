@@ -15,11 +15,7 @@ class Prepare final : public Kernel {
       step_.query_starts[entry + 1] = totals.tokens;
       step_.logit_starts[entry + 1] = totals.logits;
     }
-    for (int token = totals.tokens; token < step_.token_ids.size; ++token) {
-      step_.token_ids[token] = step_.positions[token] = 0;
-      step_.slots[token] = kNoSlot;
-    }
-    step_.live_tokens[0] = totals.tokens;
+    step_.pad_after(totals.tokens);
     for (int slab = 0; slab < step_.live_logits.size; ++slab) {
       step_.live_logits[slab] = std::clamp(totals.logits - slab * args_.slab_rows, 0, args_.slab_rows);
     }
@@ -41,10 +37,9 @@ class Prepare final : public Kernel {
     const int first_sampled = (args_.verify ? requests_.num_tokens[row] : known) - 1;
     for (int position = begin; position < end; ++position) {
       const int token = checked("the step's token", totals.tokens++, step_.token_ids.size);
-      const int block = checked("the request's block", position / args_.block_size, requests_.block_table.columns);
-      step_.token_ids[token] = requests_.tokens[row][checked("the position", position, requests_.tokens.columns)];
+      step_.token_ids[token] = requests_.token(row, position);
       step_.positions[token] = position;
-      step_.slots[token] = requests_.block_table[row][block] * args_.block_size + position % args_.block_size;
+      step_.slots[token] = requests_.slot(row, position, args_.block_size);
       if (position < first_sampled) continue;
       const int logit = checked("the step's logit row", totals.logits++, step_.logit_tokens.size);
       step_.logit_tokens[logit] = token;
@@ -76,9 +71,6 @@ class Advance : public Kernel {
   virtual void take_samples(int entry, int row, Range logits) const = 0;
 
   int32_t sample(int logit) const { return sampled_.at("the logit row", logit); }
-  int32_t& history(int row, int position) const {
-    return requests_.tokens[row][checked("the position", position, requests_.tokens.columns)];
-  }
 
   const RequestTable requests_;
   const StepLayout step_;
@@ -95,8 +87,8 @@ class Accept final : public Advance {
     int emitted = 0, accepted = 0;
     for (bool going = logits.size() > 0; going;) {
       const int token = sample(logits.begin + emitted++);
-      const bool matches = emitted < logits.size() && history(row, length) == token;
-      history(row, length++) = token;
+      const bool matches = emitted < logits.size() && requests_.token(row, length) == token;
+      requests_.token(row, length++) = token;
       accepted += matches;
       // The step already queued behind this one then finds nothing to do for the request.
       if (token == kNoToken || is_stop(row, token)) requests_.max_len[row] = length;
@@ -128,7 +120,7 @@ class AppendDraft final : public Advance {
  private:
   void take_samples(int, int row, Range logits) const override {
     if (logits.size() == 0 || sample(logits.begin) == kNoToken) return;
-    history(row, requests_.num_tokens[row] + requests_.num_drafts[row]++) = sample(logits.begin);
+    requests_.token(row, requests_.num_tokens[row] + requests_.num_drafts[row]++) = sample(logits.begin);
   }
 };
 

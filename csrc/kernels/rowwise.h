@@ -38,28 +38,38 @@ class Rowwise final : public Kernel {
 template <class Element>
 void embed_row(const EmbedArgs& args, int row) {
   const int token = checked("the token id", args.token_ids[row], args.table.outputs);
-  const int lane = token % kPanelWidth;
-  const auto* panel = static_cast<const Element*>(args.table.data) +
-                      ptrdiff_t{token / kPanelWidth} * args.table.lines * (kLineBytes / sizeof(Element));
-  for (int i = 0; i < args.table.inputs; ++i) {
-    const bool paired = std::is_same_v<Element, BFloat16>;
-    args.out[row][i] = widen(panel[paired ? (i / 2 * kPanelWidth + lane) * 2 + i % 2 : i * kPanelWidth + lane]);
+  for (int i = 0; i < args.table.inputs; ++i) args.out[row][i] = args.table.at<Element>(token, i);
+}
+
+inline void rms_norm(const float* values, const float* weight, int width, float epsilon, float* out) {
+  Vec squares = splat(0);
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec value = load(values + i, width - i);
+    squares = fma(value, value, squares);
+  }
+  const Vec scale = splat(1.0f / std::sqrt(sum_lanes(squares) / static_cast<float>(width) + epsilon));
+  for (int i = 0; i < width; i += kLanes) {
+    store(out + i, load(values + i, width - i) * scale * load(weight + i, width - i), width - i);
+  }
+}
+
+inline void add_row(const AddArgs& args, int row) {
+  const int width = args.out.columns;
+  for (int i = 0; i < width; i += kLanes) {
+    Vec sum = load(args.second[row] + i, width - i);
+    if (args.first.data) sum = sum + load(args.first[row] + i, width - i);
+    store(args.out[row] + i, sum * splat(args.scale), width - i);
   }
 }
 
 inline void add_norm_row(const AddNormArgs& args, int row) {
-  const int width = args.out.columns;
-  float* residual = args.residual[row];
-  Vec squares = splat(0);
-  for (int i = 0; i < width; i += kLanes) {
-    Vec sum = load(residual + i, width - i);
-    if (args.hidden.data) sum = sum + load(args.hidden[row] + i, width - i);
-    store(residual + i, sum, width - i);
-    squares = fma(sum, sum, squares);
-  }
-  const Vec scale = splat(1.0f / std::sqrt(sum_lanes(squares) / static_cast<float>(width) + args.epsilon));
-  for (int i = 0; i < width; i += kLanes) {
-    store(args.out[row] + i, load(residual + i, width - i) * scale * load(args.weight + i, width - i), width - i);
+  if (args.hidden.data) add_row({args.hidden, args.residual, 1, args.residual, args.live}, row);
+  rms_norm(args.residual[row], args.weight, args.out.columns, args.epsilon, args.out[row]);
+}
+
+inline void head_norm_row(const HeadNormArgs& args, int row) {
+  for (float* head = args.heads[row]; head < args.heads[row] + args.heads.columns; head += args.head_dim) {
+    rms_norm(head, args.weight, args.head_dim, args.epsilon, head);
   }
 }
 
@@ -114,6 +124,14 @@ inline KernelPtr make_embed(const EmbedArgs& args) {
 
 inline KernelPtr make_add_norm(const AddNormArgs& args) {
   return std::make_unique<Rowwise<AddNormArgs, add_norm_row>>(args, args.out.columns);
+}
+
+inline KernelPtr make_head_norm(const HeadNormArgs& args) {
+  return std::make_unique<Rowwise<HeadNormArgs, head_norm_row>>(args, args.heads.columns);
+}
+
+inline KernelPtr make_add(const AddArgs& args) {
+  return std::make_unique<Rowwise<AddArgs, add_row>>(args, args.out.columns);
 }
 
 inline KernelPtr make_gated_silu(const GatedSiluArgs& args) {

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "kernels/noise.h"
+#include "kernels/ranking.h"
 #include "kernels/request_args.h"
 #include "runtime/kernel.h"
 #include "simd/vec.h"
@@ -41,16 +42,6 @@ class RowSampler {
  private:
   static constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
-  struct Candidate {
-    float score;
-    int token;
-
-    // Ties go to the lowest id.
-    bool operator<(const Candidate& other) const {
-      return score > other.score || (score == other.score && token < other.token);
-    }
-  };
-
   int valid(int token) const { return checked("the token id", token, vocab_); }
 
   bool copy_logits() {
@@ -64,20 +55,6 @@ class RowSampler {
     return sum_lanes(poison) == 0;
   }
 
-  // The best `count` scores, as a heap with the worst of them in front.
-  std::span<Candidate> best_scores(int count) const {
-    const std::span<Candidate> heap(scratch_.take<Candidate>(count), count);
-    for (int token = 0; token < count; ++token) heap[token] = {scores_[token], token};
-    std::make_heap(heap.begin(), heap.end());
-    for (int token = count; token < vocab_ && count > 0; ++token) {
-      if (scores_[token] <= heap.front().score) continue;
-      std::pop_heap(heap.begin(), heap.end());
-      heap.back() = {scores_[token], token};
-      std::push_heap(heap.begin(), heap.end());
-    }
-    return heap;
-  }
-
   float logprob(int token) const { return logits_[token] - raw_peak_ - log_total_; }
 
   void report_likeliest() {
@@ -87,7 +64,7 @@ class RowSampler {
     log_total_ = std::log(sum_lanes(totals));
     const int count = checked("the number of logprobs", requests_.num_logprobs[request_],
                               std::min(args_.logprobs.columns, vocab_ + 1));
-    const std::span<Candidate> best = best_scores(count);
+    const std::span<Candidate> best = best_scores(scores_, vocab_, count, scratch_);
     std::sort_heap(best.begin(), best.end());
     for (int i = 0; i < count; ++i) {
       args_.logprob_ids[row_][i + 1] = best[i].token;
@@ -161,7 +138,7 @@ class RowSampler {
   void keep_top_k() {
     const int top_k = requests_.top_k[request_];
     if (top_k <= 0 || top_k >= vocab_) return;
-    const std::span<Candidate> best = best_scores(top_k);
+    const std::span<Candidate> best = best_scores(scores_, vocab_, top_k, scratch_);
     std::fill_n(scores_, vocab_, kMinusInfinity);
     for (const Candidate& candidate : best) scores_[candidate.token] = candidate.score;
   }

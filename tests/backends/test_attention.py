@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from support.kernels import REFERENCE, WILD_INDEX, assert_same_bits, attention_step, every_dtype, run_on_rows
-from surefoot.backends.buffers import PagedCacheSpec
+from surefoot.backends.buffers import CAUSAL, AttentionMask, PagedCacheSpec
 
 # The lengths end on both sides of a page of 16 keys, and of a segment of 256.
 every_shape = pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def random_requests(heads, group, head_dim, lengths, dtype):
     ]
 
 
-def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=True):
+def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=True, mask=CAUSAL):
     """Runs the requests through in chunks of random sizes, from blocks at random places.
 
     A slot is NaN until its token's step, and an entry of the block table is wild if the request does not reach it.
@@ -51,7 +51,7 @@ def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=Tru
             cache.keys[place], cache.values[place] = requests[row].keys[positions], requests[row].values[positions]
 
         def issue(queries, out, _):
-            backend.ops.attention(queries, cache, attention_step(spans), block_table, head_dim**-0.5, out)
+            backend.ops.attention(queries, cache, attention_step(spans), block_table, head_dim**-0.5, mask, out)
 
         queries = torch.cat([requests[row].queries[span.start : span.stop] for row, span in spans])
         return run_on_rows(backend, issue, queries, queries.shape[1]).split([len(span) for _, span in spans])
@@ -105,3 +105,30 @@ def test_a_token_sees_nothing_of_the_later_tokens_in_its_chunk(backend, dtype, s
 def test_the_reference_is_invariant_too():
     requests = random_requests(2, 3, 24, [17, 100], torch.bfloat16)
     assert_same_bits(attend(REFERENCE, requests, 48, chunk_sizes=range(1, 14)), attend(REFERENCE, requests))
+
+
+@pytest.mark.parametrize("window", [1, 5, 16, 40, 300])
+def test_a_sliding_window_matches_the_reference_and_is_invariant(backends, window):
+    requests, mask = random_requests(2, 3, 24, [17, 600], torch.bfloat16), AttentionMask(True, window)
+    whole = attend(backends[0], requests, together=False, mask=mask)
+    torch.testing.assert_close(whole, attend(REFERENCE, requests, mask=mask), rtol=0, atol=3e-6)
+    assert_same_bits(attend(backends[1], requests, 32, chunk_sizes=[1], mask=mask), whole)
+    assert_same_bits(attend(backends[2], requests, 48, chunk_sizes=range(1, 30), mask=mask), whole)
+
+
+@pytest.mark.parametrize("window", [None, 3, 40])
+@pytest.mark.parametrize("block_rows", [7, 32])
+def test_a_block_that_is_not_causal_sees_all_of_itself(backends, block_rows, window):
+    requests = random_requests(2, 3, 24, [17, 300], torch.bfloat16)
+    blocks = {"chunk_sizes": [block_rows], "mask": AttentionMask(False, window)}
+    alone = attend(backends[0], requests, together=False, **blocks)
+    torch.testing.assert_close(alone, attend(REFERENCE, requests, **blocks), rtol=0, atol=3e-6)
+    assert_same_bits(attend(backends[2], requests, 48, **blocks), alone)
+    assert not torch.equal(alone[0], attend(backends[0], requests, mask=AttentionMask(True, window))[0])
+
+
+def test_a_window_sees_nothing_of_the_tokens_before_it(backend):
+    (request,), mask = random_requests(2, 1, 24, [280], torch.float32), AttentionMask(True, 10)
+    clean = attend(backend, [request], mask=mask)
+    request.keys[:250] = request.values[:250] = torch.nan
+    assert_same_bits(attend(backend, [request], mask=mask)[259:], clean[259:])

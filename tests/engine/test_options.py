@@ -29,7 +29,7 @@ def ngram(**keys):
         ({"cudagraph_capture_sizes": [4, -1]}, "at least 1, not -1"),
         ({"cudagraph_capture_sizes": [8], "max_cudagraph_capture_size": 4}, "above max_cudagraph_capture_size"),
         ({"cudagraph_capture_sizes": [8], "compilation_config": {"cudagraph_capture_sizes": [4]}}, "Give it once"),
-        (ngram(method="eagle"), "one of ngram, draft_model.*not 'eagle'"),
+        (ngram(method="eagle"), "one of ngram, draft_model, dflash, dspark, not 'eagle'"),
         (ngram(num_speculative_tokens=0), "from 1 to 31, not 0"),
         (ngram(num_speculative_tokens=32), "from 1 to 31, not 32"),
         (ngram(prompt_lookup_min=5, prompt_lookup_max=4), "prompt_lookup_max must be an integer from 5"),

@@ -20,13 +20,12 @@ STAGES = 2  # Forward and sampling.
 @pytest.fixture
 def backend_calls(monkeypatch):
     calls = Counter()
+
+    def counting(real):
+        return lambda *arguments: (calls.update([real.__name__]), real(*arguments))[1]
+
     for name in ("end_capture", "replay", "run_eagerly"):
-
-        def counting(self, *arguments, name=name, real=getattr(CpuBackend, name)):
-            calls[name] += 1
-            return real(self, *arguments)
-
-        monkeypatch.setattr(CpuBackend, name, counting)
+        monkeypatch.setattr(CpuBackend, name, counting(getattr(CpuBackend, name)))
     return calls
 
 

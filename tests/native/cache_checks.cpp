@@ -112,7 +112,7 @@ Floats attend(const KernelSet& kernels, const Request& request, int block_size, 
     for (int position : positions) cache.write(position, request.keys[position], request.values[position]);
     Floats queries = request.queries.pick(positions), out(count, whole.columns, kNan);
     run(kernels.attention({queries.view(), cache.view(), column(request_rows), column(starts), column(positions),
-                           cache.block_table(), request.scale, out.view()}),
+                           cache.block_table(), request.scale, true, 0, out.view()}),
         threads);
     std::copy(out.cells.begin(), out.cells.end(), whole[done]);
     done += count;

@@ -84,5 +84,8 @@ void check_gather(const KernelSet& kernels);
 void check_rope_cache(const KernelSet& kernels);
 void check_attention(const KernelSet& kernels);
 void check_sample(const KernelSet& kernels);
+void check_head_norm(const KernelSet& kernels);
+void check_block_conv(const KernelSet& kernels);
+void check_soft_cap(const KernelSet& kernels);
 
 }  // namespace surefoot::check

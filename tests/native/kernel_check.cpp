@@ -7,9 +7,10 @@
 int main() {
   using namespace surefoot::check;
   const std::pair<const char*, void (*)(const surefoot::KernelSet&)> checks[] = {
-      {"embed", check_embed},           {"linear", check_linear}, {"add_norm", check_add_norm},
-      {"gated_silu", check_gated_silu}, {"gather", check_gather}, {"rope_cache", check_rope_cache},
-      {"attention", check_attention},   {"sample", check_sample},
+      {"embed", check_embed},           {"linear", check_linear},     {"add_norm", check_add_norm},
+      {"gated_silu", check_gated_silu}, {"gather", check_gather},     {"rope_cache", check_rope_cache},
+      {"attention", check_attention},   {"sample", check_sample},     {"head_norm", check_head_norm},
+      {"block_conv", check_block_conv}, {"soft_cap", check_soft_cap},
   };
   bool failed = false;
   for (const surefoot::KernelSet* kernels : surefoot::supported_kernel_sets()) {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from surefoot.backends.buffers import PagedCache, StepLayout
+from surefoot.backends.buffers import AttentionMask, PagedCache, StepLayout
 from surefoot.backends.interface import Ops
 from surefoot.backends.reference import ReferenceOps
 from surefoot.backends.support import CaptureSupport, Support
@@ -14,7 +14,7 @@ from surefoot.backends.support import CaptureSupport, Support
 @dataclass(frozen=True)
 class AttentionBackend:
     support: CaptureSupport
-    attend: Callable[[Tensor, PagedCache, StepLayout, Tensor, float, Tensor], None]
+    attend: Callable[[Tensor, PagedCache, StepLayout, Tensor, float, AttentionMask, Tensor], None]
 
 
 def attention_backend(name: str, ops: Ops) -> AttentionBackend:

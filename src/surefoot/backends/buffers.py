@@ -2,12 +2,22 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from torch import Tensor
 
 NO_REQUEST = -1
 NO_SLOT = -1
 NO_TOKEN = -1  # Sampled when the logits are not finite.
+EXCLUDED = -1e30  # The logit of a token that cannot be drafted.
+
+
+class AttentionMask(NamedTuple):
+    causal: bool  # If not, a query sees up to the last token of its request in this step.
+    window: int | None  # A query sees only the keys less than this far from it.
+
+
+CAUSAL = AttentionMask(causal=True, window=None)
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,7 @@ class RequestTable:
     bias_values: Tensor  # The same, float32
     num_stops: Tensor
     stop_ids: Tensor  # [rows, most stops]
+    survival: Tensor  # [rows, drafts], float32: a block drafter's estimate that each draft will be accepted
     masked: Tensor  # Whether `masks` applies
     masks: Tensor  # [rows, (1 + drafts) * words]: a bit for each allowed token, for each verified position
 
@@ -95,6 +106,28 @@ class Samples:
 
     def __getitem__(self, rows: slice) -> "Samples":
         return Samples(self.token_ids[rows], self.logprobs[rows], self.logprob_ids[rows])
+
+
+@dataclass(frozen=True)
+class DraftCursors:
+    """For each block whose drafts are being chosen."""
+
+    request_rows: Tensor
+    positions: Tensor  # Of the next draft
+    previous: Tensor  # The token before it
+
+    def __getitem__(self, blocks: slice) -> "DraftCursors":
+        return DraftCursors(self.request_rows[blocks], self.positions[blocks], self.previous[blocks])
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    """Where the drafts of a block drafter's pass come from. The live blocks come first."""
+
+    cursors: DraftCursors  # [requests]
+    draft_rows: Tensor  # [requests * drafts]: the token of the pass that predicts each draft
+    live_blocks: Tensor  # [slabs]
+    live_drafts: Tensor  # [slabs]
 
 
 class OutcomeColumn(IntEnum):

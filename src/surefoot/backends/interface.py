@@ -7,7 +7,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surefoot.backends.buffers import PagedCache, PagedCacheSpec, RequestTable, Samples, StepLayout, Weight
+from surefoot.backends.buffers import (
+    AttentionMask,
+    BlockLayout,
+    DraftCursors,
+    PagedCache,
+    PagedCacheSpec,
+    RequestTable,
+    Samples,
+    StepLayout,
+    Weight,
+)
 
 
 class Ops(Protocol):
@@ -26,6 +36,12 @@ class Ops(Protocol):
     ) -> None:
         """Adds `hidden` into `residual`, and writes the RMS norm of the sum."""
 
+    def head_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
+        """The RMS norm of each head, in place."""
+
+    def add(self, first: Tensor | None, second: Tensor, scale: float, out: Tensor, live: Tensor) -> None:
+        """Their sum times `scale`. `out` may be one of them."""
+
     def gated_silu(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None: ...
 
     def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None: ...
@@ -34,9 +50,16 @@ class Ops(Protocol):
         """Rotates queries and keys in place, and writes keys and values to their slots."""
 
     def attention(
-        self, queries: Tensor, cache: PagedCache, step: StepLayout, block_table: Tensor, scale: float, out: Tensor
+        self,
+        queries: Tensor,
+        cache: PagedCache,
+        step: StepLayout,
+        block_table: Tensor,
+        scale: float,
+        mask: AttentionMask,
+        out: Tensor,
     ) -> None:
-        """Causal. Every key comes from the cache, this step's too."""
+        """Every key comes from the cache, this step's too."""
 
     def prepare(self, requests: RequestTable, step: StepLayout, block_size: int, slab_rows: int, verify: bool) -> None:
         """Lays the step out, padding included.
@@ -62,6 +85,53 @@ class Ops(Protocol):
 
     def ngram(self, requests: RequestTable, request_rows: Tensor, shortest: int, longest: int, num_drafts: int) -> None:
         """Drafts what followed the longest earlier match of each request's last tokens; of equals, the latest."""
+
+    def block_conv(
+        self, inputs: Tensor, dynamic: Tensor, base: Tensor, block_rows: int, out: Tensor, live: Tensor
+    ) -> None:
+        """Causal within each block. A tap's weight is `base` [taps, width] plus `dynamic` [rows, taps * groups]."""
+
+    def soft_cap(self, logits: Tensor, multiplier: float, cap: float, live: Tensor) -> None:
+        """Multiplies in place, and then bounds by cap * tanh(x / cap) unless `cap` is 0."""
+
+    def spread(self, logits: Tensor, token_ids: Tensor, out: Tensor, live: Tensor) -> None:
+        """Puts the logits of a reduced vocabulary at their ids, and excludes the other tokens."""
+
+    def select(
+        self,
+        logits: Tensor,
+        projected: Tensor,
+        previous: Tensor,
+        predecessors: Weight,
+        successors: Weight,
+        top_k: int,
+        live: Tensor,
+    ) -> None:
+        """Excludes all but the best `top_k`, and adds to those the score of following the previous token."""
+
+    def prepare_blocks(
+        self,
+        requests: RequestTable,
+        step: StepLayout,
+        blocks: BlockLayout,
+        block_size: int,
+        mask_token: int,
+        slab_blocks: int,
+    ) -> None:
+        """Lays out the newest token and masks, for each request that has room for a draft and slots for a block."""
+
+    def extend_drafts(
+        self,
+        requests: RequestTable,
+        cursors: DraftCursors,
+        sampled: Tensor,
+        confidence_logits: Tensor | None,
+        live: Tensor,
+    ) -> None:
+        """Appends each block's sample as a draft, notes its survival, and moves the cursor on."""
+
+    def share_drafts(self, requests: RequestTable, request_rows: Tensor, budget: Tensor) -> None:
+        """Keeps the `budget` drafts with the best survival among all these requests."""
 
 
 class Graph(Protocol):

@@ -102,6 +102,7 @@ class RequestRows:
             block_table=integers(max_blocks),
             bias_ids=integers(MOST_BIASES),
             bias_values=backend.zeros((rows, MOST_BIASES), torch.float32),
+            survival=backend.zeros((rows, num_drafts), torch.float32),
             stop_ids=integers(MOST_STOPS),
             masks=integers(self._verified_positions * -(-vocab_size // 32)),
             **{name: columns[name] for name in _INTEGERS},

@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,8 +32,9 @@ class _InFlight:
 class Engine:
     """One thread drives it. Others may use `intake` and `tokenizer`, and read `stats` and `graph_report`."""
 
-    def __init__(self, options: EngineOptions) -> None:
-        parts = assemble(options)
+    def __init__(self, options: EngineOptions, tap_ids: Sequence[int] = ()) -> None:
+        """With `tap_ids`, each request's `taps` gets the streams that leave those layers."""
+        parts = assemble(options, tap_ids)
         capacity = parts.runner.capacity
         self.options = options
         self.runner = parts.runner
@@ -139,6 +141,8 @@ class Engine:
         for turn, outcome in zip(step.turns, outcomes, strict=True):
             if not self._scheduler.is_current(turn):
                 continue
+            if outcome.taps is not None:
+                turn.seat.request.taps.append(outcome.taps)
             if turn.samples:
                 updates.append(self._take_tokens(turn, outcome))
             else:

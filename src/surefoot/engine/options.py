@@ -174,14 +174,17 @@ def _speculation(options: EngineOptions) -> SpeculativeConfig | None:
     config = _json_object("speculative_config", options.speculative_config, keys)
     model = _name("speculative_config's model", config["model"]) if "model" in config else None
     # vLLM also takes the method's name in place of a model.
-    implied = "ngram" if model == "ngram" else "draft_model" if model else None
-    method = _check.choice("speculative_config's method", config.get("method", implied), DRAFT_METHODS)
+    method = config.get("method", "ngram" if model == "ngram" else None)
+    if method is not None or model is None:
+        method = _check.choice("speculative_config's method", method, DRAFT_METHODS)
     if method == "ngram":
         unused = ["model"] * (model not in (None, "ngram")) + ["revision"] * ("revision" in config)
     else:
         unused = [key for key in config if key.startswith("prompt_lookup")]
     if unused:
-        raise ConfigError(f"The method {method} has no use for speculative_config's {unused[0]}. Remove one of them.")
+        raise ConfigError(
+            f"The method {method or 'of a model'} has no use for speculative_config's {unused[0]}. Remove one of them."
+        )
     if method != "ngram" and model is None:
         raise ConfigError(f"The method {method} needs speculative_config's model: a hub name or a folder.")
 
@@ -191,15 +194,17 @@ def _speculation(options: EngineOptions) -> SpeculativeConfig | None:
     if longest is None:
         longest = max(SpeculativeConfig.prompt_lookup_max, shortest or 1)
     longest = _check.integer("prompt_lookup_max", longest, shortest or 1, MAX_NGRAM)
+    drafts, adaptive = config.get("num_speculative_tokens"), config.get("enable_adaptive_verification", False)
     return SpeculativeConfig(
         method=method,
         model=None if method == "ngram" else model,
         revision=_name("speculative_config's revision", config["revision"]) if "revision" in config else None,
-        num_speculative_tokens=_check.integer(
-            "num_speculative_tokens", config.get("num_speculative_tokens"), 1, MAX_DRAFTS
-        ),
+        num_speculative_tokens=None
+        if drafts is None
+        else _check.integer("num_speculative_tokens", drafts, 1, MAX_DRAFTS),
         prompt_lookup_min=shortest or min(SpeculativeConfig.prompt_lookup_min, longest),
         prompt_lookup_max=longest,
+        enable_adaptive_verification=_check.flag("enable_adaptive_verification", adaptive),
         enforce_eager=_check.flag("enforce_eager", config.get("enforce_eager", options.enforce_eager)),
         attention_backend=_check.choice(
             "attention_backend", config.get("attention_backend", options.attention_backend), ATTENTION_BACKENDS

@@ -2,6 +2,9 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
 
 from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.reply import Reply
@@ -21,6 +24,7 @@ class Request:
     first_scheduled_at: float | None = None
     cached_tokens: int = 0  # Of the prompt, when it was first scheduled.
     block_hashes: list[bytes] = field(default_factory=list)
+    taps: list[NDArray[Any]] = field(default_factory=list)  # If the engine records them: a row for each position.
     token_ids: list[int] = field(init=False)  # The prompt, then the settled tokens of the reply.
 
     def __post_init__(self) -> None:

@@ -137,7 +137,7 @@ class Scheduler:
             turn = Turn(seat, min(1 + num_drafts, step.budget), prefill=False, samples=True)
         else:
             return
-        if not self._reserve(seat, start + 1, start + turn.tokens + self._draft_lookahead, step):
+        if not self._reserve(seat, start + 1, start + turn.tokens, step):
             return
         seat.tokens_in_flight += turn.tokens
         seat.samples_in_flight += turn.samples
@@ -145,10 +145,10 @@ class Scheduler:
         step.turns.append(turn)
 
     def _reserve(self, seat: Seat, needed_slots: int, wanted_slots: int, step: _Planning) -> bool:
-        """Preempts for the slots that are needed, but not for those that only drafts want."""
+        """Preempts for the slots that are needed, but not for those that only drafts and the drafter want."""
         last_slot = seat.request.max_len - 1  # The last token is never computed.
         needed = self._capacity.blocks_for(min(needed_slots, last_slot)) - len(seat.blocks)
-        wanted = self._capacity.blocks_for(min(wanted_slots, last_slot)) - len(seat.blocks)
+        wanted = self._capacity.blocks_for(min(wanted_slots, last_slot) + self._draft_lookahead) - len(seat.blocks)
         while needed > self._pool.free:
             self.preempt_newest()
             step.preempted = True
@@ -173,6 +173,7 @@ class Scheduler:
         blocks = cached_blocks + self._pool.allocate(missing)
         cached = len(cached_blocks) * self._capacity.block_size
         seat = Seat(request, heapq.heappop(self._free_rows), blocks, length, cached, len(cached_blocks))
+        request.taps.clear()
         del self.waiting[request]
         self.running[request] = seat
         step.admissions.append(Admission(seat.row, cached, row_contents(request, self._capacity.vocab_size)))

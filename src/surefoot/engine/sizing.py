@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from surefoot.engine.loading import ModelSource
 from surefoot.engine.options import EngineOptions
 from surefoot.errors import ConfigError
+from surefoot.models.block_drafter import BlockDrafterModel
 from surefoot.models.decoder import Decoder
 
 _log = logging.getLogger(__name__)
@@ -37,12 +38,12 @@ def context_length(options: EngineOptions, target: ModelSource) -> int:
     return options.max_model_len or limit
 
 
-def spare_bytes(sources: Sequence[ModelSource], available: int) -> int:
+def spare_bytes(target: ModelSource, drafter_bytes: int, available: int) -> int:
     """What the weights will leave."""
-    needed = sum(source.weight_bytes for source in sources)
+    needed = target.weight_bytes + drafter_bytes
     if needed > available:
-        names = " and ".join(source.checkpoint.name for source in sources)
-        narrower = " or dtype bfloat16" if sources[0].dtype.itemsize > 2 else ""
+        names = f"{target.name} and its drafter" if drafter_bytes else target.name
+        narrower = " or dtype bfloat16" if target.dtype.itemsize > 2 else ""
         raise ConfigError(
             f"The weights of {names} need {_gib(needed)} of memory, and {_gib(available)} is available. "
             f"Free some memory, or use a smaller model{narrower}."
@@ -50,7 +51,9 @@ def spare_bytes(sources: Sequence[ModelSource], available: int) -> int:
     return available - needed
 
 
-def cache_size(options: EngineOptions, models: Sequence[Decoder], context: int, spare: int, weights: int) -> CacheSize:
+def cache_size(
+    options: EngineOptions, models: Sequence[Decoder | BlockDrafterModel], context: int, spare: int, weights: int
+) -> CacheSize:
     block_bytes = options.block_size * sum(
         2 * spec.heads * spec.head_dim * model.dtype.itemsize for model in models for spec in model.needs.caches
     )

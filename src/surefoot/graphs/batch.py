@@ -25,6 +25,7 @@ class Batch:
     slot_limits: NDArray[np.int32]
     prefill: NDArray[np.bool_]
     samples: NDArray[np.bool_]
+    draft_budget: int = 0  # For a drafter that shares a total of drafts out among the requests.
 
     @classmethod
     def of(cls, entries: Sequence[Entry]) -> "Batch":

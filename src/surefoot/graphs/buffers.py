@@ -1,7 +1,7 @@
 """The one owner of what a runner's graphs read and write. All of them share these buffers, so they are its pool."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 
 import numpy as np
 import torch
@@ -26,6 +26,9 @@ class SamplingNeeds:
     logprob_columns: int
 
 
+NO_SAMPLING = SamplingNeeds(0, 0, 0)
+
+
 @dataclass(frozen=True)
 class StepBuffers:
     """Allocated at full size before any capture, and never rebound."""
@@ -33,7 +36,8 @@ class StepBuffers:
     backend: Backend
     capacity: Capacity
     requests: RequestRows  # Shared by the target and its drafter.
-    plan: Tensor  # [requests, 3]: the first three fields of the layout, for one upload
+    plan: Tensor  # All that the host writes, for one upload: the draft budget, then three fields for each request.
+    draft_budget: Tensor
     layout: StepLayout
     scratch: dict[Scratch, Tensor]
     caches: tuple[PagedCache, ...]
@@ -42,6 +46,7 @@ class StepBuffers:
     slab_logits: Tensor
     samples: Samples
     outcomes: Tensor
+    extra: object = None  # A dataclass of the tensors that only this program has.
 
     @classmethod
     def allocate(
@@ -63,11 +68,11 @@ class StepBuffers:
         tokens, entries = shapes.max_tokens, shapes.max_requests
         logit_rows = min(tokens, entries * sampling.rows_per_request)
         slab_rows = min(logit_rows, SLAB_ROWS)
-        plan = integers(entries, 3)
+        plan = integers(1 + entries, 3)
         layout = StepLayout(
-            request_rows=plan[:, 0],
-            planned_lens=plan[:, 1],
-            slot_limits=plan[:, 2],
+            request_rows=plan[1:, 0],
+            planned_lens=plan[1:, 1],
+            slot_limits=plan[1:, 2],
             computed=integers(capacity.max_requests),
             live_tokens=integers(1),
             live_logits=integers(-(-logit_rows // SLAB_ROWS)),
@@ -81,6 +86,7 @@ class StepBuffers:
             capacity=capacity,
             requests=requests,
             plan=plan,
+            draft_budget=plan[0, :1],
             layout=layout,
             scratch={scratch: activations(scratch, tokens) for scratch in sorted(needs.scratch)},
             caches=tuple(
@@ -96,11 +102,11 @@ class StepBuffers:
 
     def fill(self, batch: Batch, key: GraphKey) -> None:
         """The one routine that writes a step's inputs, padding included, for eager steps, capture and replay."""
-        plan = np.zeros((key.requests, 3), np.int32)
-        plan[:, 0] = NO_REQUEST
-        live = plan[: len(batch)]
+        plan = np.zeros((1 + key.requests, 3), np.int32)
+        plan[0, 0], plan[1:, 0] = batch.draft_budget, NO_REQUEST
+        live = plan[1 : 1 + len(batch)]
         live[:, 0], live[:, 1], live[:, 2] = batch.rows, batch.planned_lens, batch.slot_limits
-        self.backend.upload(self.plan[: key.requests], plan)
+        self.backend.upload(self.plan[: len(plan)], plan)
 
     def set_computed(self, row: int, positions: int) -> None:
         self.backend.upload(self.layout.computed[row : row + 1], np.array([positions], np.int32))
@@ -122,7 +128,15 @@ class StepBuffers:
         return {scratch: buffer[: key.tokens] for scratch, buffer in self.scratch.items()}
 
     def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for group in (self, self.layout, self.samples, self.requests.table, *self.caches):
-            yield from ((name, value) for name, value in vars(group).items() if isinstance(value, Tensor))
+        for group in (self, self.requests.table, *self.caches):
+            yield from _tensors_in(group)
         for scratch, tensor in self.scratch.items():
             yield scratch.name, tensor
+
+
+def _tensors_in(group: object) -> Iterator[tuple[str, Tensor]]:
+    for name, value in vars(group).items():
+        if isinstance(value, Tensor):
+            yield name, value
+        elif is_dataclass(value):
+            yield from _tensors_in(value)

@@ -10,7 +10,7 @@ from functools import partial
 from surefoot.backends.torch_threads import single_threaded
 from surefoot.errors import CaptureError
 from surefoot.graphs.batch import Batch
-from surefoot.graphs.capture import Recording, capture, run_in_place
+from surefoot.graphs.capture import Recording, capture
 from surefoot.graphs.catalog import Catalog, keys_to_capture
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.modes import StepPath, resolve_mode
@@ -53,7 +53,7 @@ class GraphRunner:
         """Queues the step, and returns the key that it runs under."""
         exact = GraphKey.exact(batch)
         if (key := self._catalog.find(exact)) is None:
-            self._run_eagerly(batch, exact)
+            self._program.run_eagerly(batch, exact)
             self._steps[StepPath.EAGER] += 1
             return exact
         self._replay(batch, key)
@@ -96,13 +96,8 @@ class GraphRunner:
     @single_threaded()
     def _check(self, keys: Iterable[GraphKey]) -> None:
         for key in keys:
-            check_graph(self.name, self._program, key, self._run_eagerly, self._replay)
+            check_graph(self.name, self._program, key, self._replay)
             self._checked.add(key)
-
-    def _run_eagerly(self, batch: Batch, key: GraphKey) -> None:
-        self.buffers.fill(batch, key)
-        for stage in self._program.stages:
-            self._backend.run_eagerly(partial(stage, self.buffers, key, run_in_place))
 
     def _replay(self, batch: Batch, key: GraphKey) -> None:
         self._refuse_moved_buffers()

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from surefoot.backends.support import Breakable, CaptureSupport
+from surefoot.graphs.batch import Batch
 from surefoot.graphs.buffers import StepBuffers
+from surefoot.graphs.capture import run_in_place
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import StepShapes
 
@@ -19,3 +22,10 @@ class Program:
     shapes: StepShapes
     weakest: CaptureSupport
     verifies: bool = False  # Whether a decode's further tokens are drafts, rather than history to catch up on.
+    upstream: "Program | None" = None  # Runs on the same batch just before, and leaves buffers for this to read.
+    lookahead: int = 0  # The tokens that it runs for each request, beyond those of the batch.
+
+    def run_eagerly(self, batch: Batch, key: GraphKey) -> None:
+        self.buffers.fill(batch, key)
+        for stage in self.stages:
+            self.buffers.backend.run_eagerly(partial(stage, self.buffers, key, run_in_place))

@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from surefoot.backends.request_rows import RowContents, RowOptions
 from surefoot.graphs.batch import Batch, Entry
+from surefoot.graphs.buffers import StepBuffers
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.program import Program
 
@@ -41,29 +42,17 @@ class Rehearsal:
         for length in self._lengths():
             self._cast(length)
         self._watched_blocks = sorted({0, count - 1}.union(*(actor.blocks for actor in self._actors)))
-        self.batch = Batch.of([actor.entry for actor in self._actors])
+        self.batch = replace(Batch.of([actor.entry for actor in self._actors]), draft_budget=len(self._actors) + 1)
 
     def set_up(self) -> None:
         """The same state every time, with poison wherever a step has no business reading."""
-        buffers = self._buffers
         for actor in self._actors:
-            buffers.requests.write(actor.entry.row, actor.contents)
-            buffers.requests.write_blocks(actor.entry.row, 0, np.array(actor.blocks, np.int32))
-            buffers.set_computed(actor.entry.row, actor.computed)
-        buffers.backend.synchronize()
-        for cache, contents in zip(self._cache_tensors(), self._initial_cache(), strict=True):
-            cache[self._watched_blocks] = contents
-        for scratch in buffers.scratch_for(self._key).values():
-            scratch.fill_(math.nan)
-        logit_rows = buffers.logit_rows(self._key)
-        buffers.samples.logprobs[:logit_rows].zero_()
-        buffers.samples.logprob_ids[:logit_rows].zero_()
-        # What a longer step might have left behind.
-        layout = buffers.layout_for(self._key)
-        for stale in (layout.slots, layout.token_ids, layout.request_rows, buffers.samples.token_ids[:logit_rows]):
-            stale.zero_()
-        layout.planned_lens.fill_(1)
-        layout.slot_limits.fill_(self._capacity.block_size)
+            self._buffers.requests.write(actor.entry.row, actor.contents)
+            self._buffers.requests.write_blocks(actor.entry.row, 0, np.array(actor.blocks, np.int32))
+        self._reset(self._buffers)
+        if upstream := self._program.upstream:
+            self._reset(upstream.buffers)
+            upstream.run_eagerly(self.batch, GraphKey.exact(self.batch))
 
     def observe(self) -> dict[str, Tensor]:
         """Waits for the step, and copies all that it produced."""
@@ -73,7 +62,7 @@ class Rehearsal:
         tokens, logits = int(buffers.layout.query_starts[len(rows)]), int(buffers.layout.logit_starts[len(rows)])
         seen = {f"the buffer {scratch.name}": buffer[:tokens] for scratch, buffer in buffers.scratch.items()}
         seen |= {
-            f"cache tensor {index}": cache[self._watched_blocks] for index, cache in enumerate(self._cache_tensors())
+            f"cache tensor {index}": cache[self._watched_blocks] for index, cache in enumerate(_cache_tensors(buffers))
         }
         seen |= {
             "the sampled ids": buffers.samples.token_ids[:logits],
@@ -82,6 +71,7 @@ class Rehearsal:
             "the outcomes": buffers.outcomes[: len(rows)],
             "the computed lengths": buffers.layout.computed[rows],
             "the numbers of drafts": table.num_drafts[rows],
+            "the drafts' survival": table.survival[rows],
         }
         for row in rows:
             seen[f"the tokens of row {row}"] = table.tokens[row, : table.num_tokens[row] + table.num_drafts[row]]
@@ -95,11 +85,29 @@ class Rehearsal:
             for actor in self._actors
             for position in range(actor.computed, actor.entry.slot_limit)
         }
-        for cache, initial in zip(self._cache_tensors(), self._initial_cache(), strict=True):
+        for cache, initial in self._initial_caches(self._buffers):
             for index, offset in (cache[self._watched_blocks] != initial).flatten(2).any(2).nonzero().tolist():
                 if (slot := self._watched_blocks[index] * block_size + offset) not in own:
                     return int(slot)
         return None
+
+    def _reset(self, buffers: StepBuffers) -> None:
+        for actor in self._actors:
+            buffers.set_computed(actor.entry.row, actor.computed)
+        buffers.backend.synchronize()
+        for cache, contents in self._initial_caches(buffers):
+            cache[self._watched_blocks] = contents
+        for scratch in buffers.scratch.values():
+            scratch[: max(self._key.tokens, self._key.requests * self._program.lookahead)].fill_(math.nan)
+        logit_rows = buffers.logit_rows(self._key)
+        buffers.samples.logprobs[:logit_rows].zero_()
+        buffers.samples.logprob_ids[:logit_rows].zero_()
+        # What a longer step might have left behind.
+        layout = buffers.layout_for(self._key)
+        for stale in (layout.slots, layout.token_ids, layout.request_rows, buffers.samples.token_ids[:logit_rows]):
+            stale.zero_()
+        layout.planned_lens.fill_(1)
+        layout.slot_limits.fill_(self._capacity.block_size)
 
     def _lengths(self) -> list[int]:
         count = max(1, min(self._key.requests - 1, _MOST_REQUESTS))
@@ -115,7 +123,8 @@ class Rehearsal:
         length = min(planned_len, capacity.max_model_len - 1)
         # Near the end of a block, so that longer queries cross into the next.
         computed = max(0, min(capacity.block_size - 2 + index, capacity.max_model_len - 1 - length))
-        block_count = capacity.blocks_for(computed + length)
+        slots = min(computed + length + self._program.lookahead, capacity.num_blocks * capacity.block_size)
+        block_count = capacity.blocks_for(slots)
         if block_count > len(self._spare_blocks):
             return
         blocks, self._spare_blocks = self._spare_blocks[:block_count], self._spare_blocks[block_count:]
@@ -123,7 +132,7 @@ class Rehearsal:
         ids = [self._random.randrange(capacity.vocab_size) for _ in range(2)]
         tokens = [self._random.choice(ids) for _ in range(computed + length)]
         decodes = self._key.query_len is not None
-        settled = computed + 1 if decodes and self._program.verifies else len(tokens)
+        settled = computed + 1 if decodes and (self._program.upstream or self._program).verifies else len(tokens)
         options = RowOptions(
             prompt_len=1,
             max_len=capacity.max_model_len,
@@ -133,16 +142,17 @@ class Rehearsal:
             num_logprobs=max(0, min(2, self._buffers.samples.logprobs.shape[1] - 1)),
         )
         # The rows run backwards, so that none equals its place in the batch by habit.
-        entry = Entry(capacity.max_requests - 1 - index, planned_len, computed + length, not decodes, True)
+        entry = Entry(capacity.max_requests - 1 - index, planned_len, slots, not decodes, True)
         contents = RowContents.of(tokens[:settled], options, drafts=tokens[settled:])
         self._actors.append(_Actor(entry, computed, blocks[::-1], contents))
 
-    def _cache_tensors(self) -> list[Tensor]:
-        return [tensor for cache in self._buffers.caches for tensor in (cache.keys, cache.values)]
-
-    def _initial_cache(self) -> list[Tensor]:
-        """Noise in place of a prefill. Tensors of one shape get the same."""
-        noise = {}
-        for shape in {cache.shape[1:] for cache in self._cache_tensors()}:
+    def _initial_caches(self, buffers: StepBuffers) -> list[tuple[Tensor, Tensor]]:
+        """Each cache tensor, with noise for its watched blocks in place of a prefill."""
+        caches, noise = _cache_tensors(buffers), {}
+        for shape in {cache.shape[1:] for cache in caches}:
             noise[shape] = torch.randn(len(self._watched_blocks), *shape, generator=torch.Generator().manual_seed(0))
-        return [noise[cache.shape[1:]].to(cache) for cache in self._cache_tensors()]
+        return [(cache, noise[cache.shape[1:]].to(cache)) for cache in caches]
+
+
+def _cache_tensors(buffers: StepBuffers) -> list[Tensor]:
+    return [tensor for cache in buffers.caches for tensor in (cache.keys, cache.values)]

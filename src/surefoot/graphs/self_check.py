@@ -30,7 +30,7 @@ def one_of_each_kind(keys: Iterable[GraphKey]) -> list[GraphKey]:
     return list(chosen.values())
 
 
-def check_graph(name: str, program: Program, key: GraphKey, run_eagerly: Launch, replay: Launch) -> None:
+def check_graph(name: str, program: Program, key: GraphKey, replay: Launch) -> None:
     rehearsal = Rehearsal(program, key)
 
     def fault(description: str) -> CaptureError:
@@ -47,7 +47,7 @@ def check_graph(name: str, program: Program, key: GraphKey, run_eagerly: Launch,
             raise fault(f"cache slot {slot} was written, which belongs to no live token")
         return seen
 
-    expected = outcome(run_eagerly, GraphKey.exact(rehearsal.batch))
+    expected = outcome(program.run_eagerly, GraphKey.exact(rehearsal.batch))
     replayed = outcome(replay, key)
     differing = [what for what in expected if not _same_bits(expected[what], replayed[what])]
     if differing:

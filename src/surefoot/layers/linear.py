@@ -25,7 +25,7 @@ class Linear:
             self.bias = scope.constant(torch.cat(biases))
         self._out = scope.scratch("+".join(part.name for part in parts), self.weight.outputs)
 
-    def __call__(self, inputs: Tensor, step: Step) -> Tensor:
-        out = step.scratch[self._out]
+    def __call__(self, inputs: Tensor, step: Step, out: Tensor | None = None) -> Tensor:
+        out = step.scratch[self._out] if out is None else out
         step.ops.linear(inputs, self.weight, self.bias, out, step.live)
         return out

@@ -1,4 +1,4 @@
-"""RMSNorm, fused with the addition into the residual stream."""
+"""RMS norms: of the stream, fused with the addition into it, and of each head."""
 
 from torch import Tensor
 
@@ -17,3 +17,12 @@ class RMSNorm:
         out = step.scratch[self.out]
         step.ops.add_norm(hidden, residual, self.weight, self._epsilon, out, step.live)
         return out
+
+
+class HeadNorm:
+    def __init__(self, scope: Scope, head_dim: int, epsilon: float) -> None:
+        self.weight = scope.constant(scope.read("weight", (head_dim,)))
+        self._epsilon = epsilon
+
+    def __call__(self, heads: Tensor, step: Step) -> None:
+        step.ops.head_norm(heads, self.weight, self._epsilon, step.live)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.attention import AttentionBackend
-from surefoot.backends.buffers import PagedCacheSpec
+from surefoot.backends.buffers import PagedCacheSpec, Weight
 from surefoot.backends.interface import Backend
 from surefoot.backends.needs import Needs, Scratch
 from surefoot.checkpoint import Weights
@@ -27,6 +27,9 @@ class Scope:
 
     def read(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
         return self.weights.read(self.prefix + name, shape, rows)
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
+        return self.backend.pack(self.read(name, (outputs, inputs)), self.dtype)
 
     def constant(self, values: Tensor) -> Tensor:
         """Small tensors stay in float32."""

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from surefoot.backends.buffers import Weight
+from surefoot.backends.needs import Scratch
 from surefoot.checkpoint import DecoderConfig
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.scope import Scope
@@ -19,22 +19,29 @@ class DecoderLayer(Protocol):
 
 class Decoder:
     def __init__(self, scope: Scope, config: DecoderConfig, build_layer: Callable[[Scope], DecoderLayer]) -> None:
-        def vocabulary_matrix(name: str) -> Weight:
-            return scope.backend.pack(scope.read(name, (config.vocab_size, config.hidden_size)), scope.dtype)
-
+        shape = (config.vocab_size, config.hidden_size)
         self.config = config
         self.needs = scope.needs
         self.dtype = scope.dtype
-        self.embed_tokens = vocabulary_matrix("model.embed_tokens.weight")
+        self.embed_tokens = scope.matrix("model.embed_tokens.weight", *shape)
         self.layers: Sequence[DecoderLayer] = [
             build_layer(scope / f"model.layers.{index}") for index in range(config.num_layers)
         ]
         self.norm = RMSNorm(scope / "model.norm", config.hidden_size, config.norm_eps)
         if config.tie_embeddings:
             scope.weights.skip("lm_head.weight")
-        self.lm_head = self.embed_tokens if config.tie_embeddings else vocabulary_matrix("lm_head.weight")
+        self.lm_head = self.embed_tokens if config.tie_embeddings else scope.matrix("lm_head.weight", *shape)
         self.output = self.norm.out
         self._residual = scope.scratch("residual", config.hidden_size, summed=True)
+        self._tap_ids: Sequence[int] = ()
+        self._taps = Scratch("taps", 0)
+
+    def tap(self, layer_ids: Sequence[int]) -> Scratch:
+        """Has every step copy out, side by side, the streams that leave these layers. -1 is the embeddings."""
+        self._tap_ids = layer_ids
+        self._taps = Scratch("taps", len(layer_ids) * self.config.hidden_size)
+        self.needs.scratch.add(self._taps)
+        return self._taps
 
     def embed(self, step: Step) -> Tensor:
         embeddings = step.scratch[self._residual]
@@ -44,6 +51,15 @@ class Decoder:
     def forward(self, embeddings: Tensor, step: Step) -> Tensor:
         """Uses `embeddings` as the residual stream, and returns the final norm of it in the scratch `output`."""
         hidden = None
-        for layer in self.layers:
+        self._copy_taps(-1, hidden, embeddings, step)
+        for index, layer in enumerate(self.layers):
             hidden = layer(hidden, embeddings, step)
+            self._copy_taps(index, hidden, embeddings, step)
         return self.norm(hidden, embeddings, step)
+
+    def _copy_taps(self, layer_id: int, hidden: Tensor | None, residual: Tensor, step: Step) -> None:
+        for place, tapped in enumerate(self._tap_ids):
+            if tapped == layer_id:
+                step.ops.add(
+                    hidden, residual, 1, step.scratch[self._taps].chunk(len(self._tap_ids), 1)[place], step.live
+                )

@@ -18,6 +18,9 @@ class _Stages:
     model: Decoder
     is_target: bool
 
+    def program(self, buffers: StepBuffers, shapes: StepShapes) -> Program:
+        return Program(buffers, (self.forward, self.sample), shapes, min(self.model.needs.supports), self.is_target)
+
     def forward(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
         ops, table, layout = buffers.backend.ops, buffers.requests.table, buffers.layout_for(key)
         ops.prepare(table, layout, buffers.capacity.block_size, SLAB_ROWS, self.is_target)
@@ -41,24 +44,27 @@ class _Stages:
             ops.append_draft(table, layout, buffers.samples.token_ids)
 
 
-@dataclass(frozen=True)
-class ModelPrograms:
-    """Makes the programs of a target and a draft model, which share the request table and its block tables."""
+def target_program(model: Decoder, backend: Backend, capacity: Capacity, max_logprobs: int) -> Program:
+    verified = 1 + capacity.num_drafts
+    requests = RequestRows(
+        backend,
+        rows=capacity.max_requests,
+        max_len=capacity.max_model_len,
+        # A drafter's lookahead may reach past the context.
+        max_blocks=capacity.blocks_for(capacity.max_model_len + verified),
+        vocab_size=capacity.vocab_size,
+        num_drafts=capacity.num_drafts,
+    )
+    shapes = StepShapes(capacity.max_tokens, capacity.max_requests, (verified,), range(1, verified + 1))
+    sampling = SamplingNeeds(verified, model.config.hidden_size, 1 + max_logprobs)
+    buffers = StepBuffers.allocate(backend, capacity, shapes, requests, model.needs, sampling, model.dtype)
+    return _Stages(model, is_target=True).program(buffers, shapes)
 
-    backend: Backend
-    capacity: Capacity
-    requests: RequestRows
 
-    def target(self, model: Decoder, max_logprobs: int) -> Program:
-        verified = 1 + self.capacity.num_drafts
-        shapes = StepShapes(self.capacity.max_tokens, self.capacity.max_requests, (verified,), range(1, verified + 1))
-        sampling = SamplingNeeds(verified, model.config.hidden_size, 1 + max_logprobs)
-        return self._program(_Stages(model, is_target=True), shapes, sampling)
-
-    def drafter(self, model: Decoder, shapes: StepShapes) -> Program:
-        return self._program(_Stages(model, is_target=False), shapes, SamplingNeeds(1, model.config.hidden_size, 0))
-
-    def _program(self, stages: _Stages, shapes: StepShapes, sampling: SamplingNeeds) -> Program:
-        needs, dtype = stages.model.needs, stages.model.dtype
-        buffers = StepBuffers.allocate(self.backend, self.capacity, shapes, self.requests, needs, sampling, dtype)
-        return Program(buffers, (stages.forward, stages.sample), shapes, min(needs.supports), stages.is_target)
+def draft_model_program(model: Decoder, target: StepBuffers, shapes: StepShapes) -> Program:
+    """It shares the target's request table, and so its block tables."""
+    sampling = SamplingNeeds(1, model.config.hidden_size, 0)
+    buffers = StepBuffers.allocate(
+        target.backend, target.capacity, shapes, target.requests, model.needs, sampling, model.dtype
+    )
+    return _Stages(model, is_target=False).program(buffers, shapes)

@@ -21,12 +21,14 @@ class Outcome(NamedTuple):
     drafted: int
     accepted: int
     broken: bool  # After `tokens` came logits that are not finite.
+    taps: NDArray[Any] | None = None  # A row for each token computed.
 
 
 @dataclass(frozen=True)
 class PendingStep:
     download: Download
     num_logprobs: list[int]  # For each request; -1 for none.
+    taps: Download | None
 
     def finished(self) -> bool:
         return self.download.finished()
@@ -42,7 +44,10 @@ class PendingStep:
                 if (token := token_ids[row]) != NO_TOKEN
             ]
             results.append(Outcome(tokens, drafted, accepted, broken=len(tokens) < emitted))
-        return results
+        if self.taps is None:
+            return results
+        starts, taps = self.taps.wait()
+        return [result._replace(taps=taps[starts[i] : starts[i + 1]].copy()) for i, result in enumerate(results)]
 
 
 def _scored(token: int, row: int, count: int, *arrays: NDArray[Any]) -> list[tuple[int, float, int]]:

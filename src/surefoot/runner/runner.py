@@ -1,5 +1,6 @@
 """Queues one step on the device: admit, run the target, start the download, draft."""
 
+from surefoot.backends.needs import Scratch
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.runner.plan import StepPlan
 from surefoot.runner.results import PendingStep
@@ -7,13 +8,15 @@ from surefoot.speculation.drafter import Drafter
 
 
 class Runner:
-    def __init__(self, target: GraphRunner, drafter: Drafter | None) -> None:
+    def __init__(self, target: GraphRunner, drafter: Drafter | None, taps: Scratch | None = None) -> None:
+        """`taps` are sent to the host with each step's result."""
         self.backend = target.buffers.backend
         self.capacity = target.buffers.capacity
         self.graph_runners = [target, drafter.graphs] if drafter else [target]
         self.draft_lookahead = drafter.lookahead if drafter else 0
         self._target = target
         self._drafter = drafter
+        self._taps = taps
         self._num_logprobs: dict[int, int] = {}  # By row.
 
     def launch(self, plan: StepPlan) -> PendingStep:
@@ -25,8 +28,11 @@ class Runner:
         wanted = [buffers.outcomes[: len(plan.batch)], samples.token_ids]
         if max(num_logprobs) >= 0:
             wanted += [samples.logprobs, samples.logprob_ids]
+        taps = None
+        if self._taps:
+            taps = self.backend.download([buffers.layout.query_starts, buffers.scratch[self._taps][: key.tokens]])
         # Before the drafter, so that no token waits for drafts.
-        pending = PendingStep(self.backend.download(wanted), num_logprobs)
+        pending = PendingStep(self.backend.download(wanted), num_logprobs, taps)
         if self._drafter:
             self._drafter.propose(plan.batch, plan.num_drafts)
         return pending

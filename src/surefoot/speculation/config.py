@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass
 
-DRAFT_METHODS = ("ngram", "draft_model")
+DRAFT_METHODS = ("ngram", "draft_model", "dflash", "dspark")
 MAX_DRAFTS = 31
 MAX_NGRAM = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
-    method: str
+    method: str | None  # None leaves it to the model's config.
     model: str | None
     revision: str | None
-    num_speculative_tokens: int
+    num_speculative_tokens: int | None  # None is a block drafter's whole block.
     prompt_lookup_min: int = 3
     prompt_lookup_max: int = 8
     enforce_eager: bool
     attention_backend: str
+    enable_adaptive_verification: bool

@@ -5,7 +5,7 @@ import torch
 from surefoot.backends.needs import Needs
 from surefoot.backends.support import Breakable, CaptureSupport, Support
 from surefoot.graphs.batch import Batch
-from surefoot.graphs.buffers import SamplingNeeds, StepBuffers
+from surefoot.graphs.buffers import NO_SAMPLING, StepBuffers
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import StepShapes
@@ -17,16 +17,18 @@ from surefoot.speculation.config import SpeculativeConfig
 class NgramDrafter:
     lookahead = 0
 
-    def __init__(self, config: SpeculativeConfig, target: StepBuffers, settings: GraphSettings) -> None:
+    def __init__(
+        self, config: SpeculativeConfig, num_drafts: int, target: StepBuffers, settings: GraphSettings
+    ) -> None:
         def look_up(buffers: StepBuffers, key: GraphKey, _: Breakable) -> None:
             rows = buffers.layout.request_rows[: key.requests]
-            lengths = (config.prompt_lookup_min, config.prompt_lookup_max, config.num_speculative_tokens)
+            lengths = (config.prompt_lookup_min, config.prompt_lookup_max, num_drafts)
             buffers.backend.ops.ngram(buffers.requests.table, rows, *lengths)
 
         requests = target.capacity.max_requests
         shapes = StepShapes(requests, requests, decode_lens=(1,), live_lens=range(1, 2), mixed=False)
         buffers = StepBuffers.allocate(
-            target.backend, target.capacity, shapes, target.requests, Needs(), SamplingNeeds(0, 0, 0), torch.float32
+            target.backend, target.capacity, shapes, target.requests, Needs(), NO_SAMPLING, torch.float32
         )
         program = Program(buffers, (look_up,), shapes, CaptureSupport(Support.ALWAYS, "prompt lookup"))
         self.graphs = GraphRunner("drafter", program, settings)

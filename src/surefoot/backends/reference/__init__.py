@@ -1,9 +1,10 @@
 """Every op in plain torch, computed at once. Kernels are tested against these."""
 
+from surefoot.backends.reference.block_ops import BlockOps
 from surefoot.backends.reference.model_ops import ModelOps
 from surefoot.backends.reference.request_ops import RequestOps
 from surefoot.backends.reference.sampling import SamplingOps
 
 
-class ReferenceOps(ModelOps, RequestOps, SamplingOps):
+class ReferenceOps(ModelOps, RequestOps, SamplingOps, BlockOps):
     """A `Weight`'s data is the plain matrix."""

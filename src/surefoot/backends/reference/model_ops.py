@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import PagedCache, StepLayout, Weight
+from surefoot.backends.buffers import AttentionMask, PagedCache, StepLayout, Weight
 from surefoot.backends.torch_threads import single_threaded
 
 
@@ -22,6 +22,14 @@ class ModelOps:
         if hidden is not None:
             residual[rows] += hidden[rows]
         out[rows] = torch.nn.functional.rms_norm(residual[rows].float(), weight.shape, weight, epsilon)
+
+    def head_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
+        each = torch.unflatten(heads[: int(live)], 1, (-1, len(weight)))
+        each[:] = torch.nn.functional.rms_norm(each.float(), weight.shape, weight, epsilon)
+
+    def add(self, first: Tensor | None, second: Tensor, scale: float, out: Tensor, live: Tensor) -> None:
+        rows = slice(int(live))
+        out[rows] = (second[rows] if first is None else first[rows] + second[rows]) * scale
 
     def gated_silu(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
         gate, up = gate_up[: int(live)].float().chunk(2, dim=1)
@@ -44,7 +52,14 @@ class ModelOps:
         cache.values[place] = heads[written, -cached_heads:].to(cache.values.dtype)
 
     def attention(
-        self, queries: Tensor, cache: PagedCache, step: StepLayout, block_table: Tensor, scale: float, out: Tensor
+        self,
+        queries: Tensor,
+        cache: PagedCache,
+        step: StepLayout,
+        block_table: Tensor,
+        scale: float,
+        mask: AttentionMask,
+        out: Tensor,
     ) -> None:
         """Row-invariant, so it can serve: each token is computed alone, on shapes set by its position."""
         block_size = cache.keys.shape[1]
@@ -56,8 +71,10 @@ class ModelOps:
                 blocks = block_table[row, : max(positions[start:end]) // block_size + 1]
                 keys, values = (part[blocks].flatten(0, 1).float() for part in (cache.keys, cache.values))
                 for token in range(start, end):
-                    seen = positions[token] + 1
-                    out[token] = _attend(queries[token], keys[:seen], values[:seen], scale)
+                    position, reach = positions[token], mask.window or len(keys)
+                    last = min(position if mask.causal else positions[end - 1], position + reach - 1)
+                    seen = slice(max(0, position - reach + 1), last + 1)
+                    out[token] = _attend(queries[token], keys[seen], values[seen], scale)
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:

@@ -1,0 +1,149 @@
+"""The drafter that `speculative_config` names: checked against the target before any weights load, then built."""
+
+from surefoot.backends.interface import Backend
+from surefoot.checkpoint import Checkpoint, Tokenizer, is_block_drafter, read_block_drafter, refuse_drafter_side_files
+from surefoot.engine.loading import ModelSource, WeightSource
+from surefoot.errors import ConfigError
+from surefoot.graphs.graph_runner import GraphRunner
+from surefoot.graphs.program import Program
+from surefoot.graphs.settings import GraphSettings
+from surefoot.models.block_drafter import BlockDrafterModel
+from surefoot.models.decoder import Decoder
+from surefoot.runner.model_program import draft_model_program
+from surefoot.speculation.block import BlockDrafter
+from surefoot.speculation.budget import StepCosts
+from surefoot.speculation.config import MAX_DRAFTS, SpeculativeConfig
+from surefoot.speculation.draft_model import DraftModelDrafter, draft_model_shapes
+from surefoot.speculation.drafter import Drafter
+from surefoot.speculation.ngram import NgramDrafter
+
+_REMEDY = "Pick a drafter made for this target, or use the ngram method."
+
+
+class DrafterSource:
+    """Prompt lookup as it stands. The drafters with weights extend it."""
+
+    weight_bytes = 0
+
+    def __init__(self, config: SpeculativeConfig, default_drafts: int | None = None) -> None:
+        num_drafts = config.num_speculative_tokens or default_drafts
+        if num_drafts is None:
+            raise ConfigError(f"speculative_config needs num_speculative_tokens, an integer from 1 to {MAX_DRAFTS}.")
+        self.config = config
+        self.num_drafts = num_drafts
+
+    def load(self, backend: Backend, target: Decoder, positions: int) -> Decoder | BlockDrafterModel | None:
+        """Comes before the target's buffers are allocated, as it may tap the target."""
+        return None
+
+    def build(self, target: Program, settings: GraphSettings) -> Drafter:
+        return NgramDrafter(self.config, self.num_drafts, target.buffers, settings)
+
+
+class _DraftModelSource(DrafterSource):
+    def __init__(
+        self, config: SpeculativeConfig, source: ModelSource, target: ModelSource, tokenizer: Tokenizer
+    ) -> None:
+        super().__init__(config)
+        _require_equal(
+            "a vocabulary of {:,} tokens", source, source.config.vocab_size, target, target.config.vocab_size
+        )
+        own, targets = (
+            {token_id: token for token, token_id in each.vocabulary().items()}
+            for each in (Tokenizer.open(source.name, config.revision), tokenizer)
+        )
+        # Fine-tunes add a few special tokens in spare ids, which does no harm.
+        for token_id in sorted(own.keys() & targets.keys()):
+            if own[token_id] != targets[token_id]:
+                raise ConfigError(
+                    f"The drafter {source.name} has another vocabulary: its token {token_id} is {own[token_id]!r} "
+                    f"where the target {target.name} has {targets[token_id]!r}. {_REMEDY}"
+                )
+        self._source = source
+        self.weight_bytes = source.weight_bytes
+
+    def load(self, backend: Backend, target: Decoder, positions: int) -> Decoder:
+        self._model = self._source.load(backend, self.config.attention_backend, positions)
+        return self._model
+
+    def build(self, target: Program, settings: GraphSettings) -> Drafter:
+        program = draft_model_program(self._model, target.buffers, draft_model_shapes(target.buffers.capacity))
+        return DraftModelDrafter(GraphRunner("drafter", program, settings))
+
+
+class _BlockSource(DrafterSource):
+    def __init__(self, config: SpeculativeConfig, source: WeightSource, target: ModelSource) -> None:
+        layers = target.config.num_layers
+        refuse_drafter_side_files(source.checkpoint)
+        block = self._block = read_block_drafter(source.checkpoint.config, layers)
+        _require_method(config, source.name, block.method)
+        super().__init__(config, min(block.most_drafts, MAX_DRAFTS))
+        _require_equal("vocab_size {:,}", source, block.decoder.vocab_size, target, target.config.vocab_size)
+        _require_equal(
+            "a target hidden_size of {:,}", source, block.target_hidden_size, target, target.config.hidden_size
+        )
+        _require_equal("num_target_layers {:,}", source, block.num_target_layers or layers, target, layers)
+        if max(block.tap_ids) >= layers:
+            raise ConfigError(
+                f"The drafter {source.name} has layer {max(block.tap_ids)} in target_layer_ids, and the target "
+                f"{target.name} has only {layers} layers. {_REMEDY}"
+            )
+        if self.num_drafts > block.most_drafts:
+            raise ConfigError(
+                f"num_speculative_tokens is {self.num_drafts}, but {source.name} was trained to draft "
+                f"{block.most_drafts} (block_size {block.block_size}). Give that many or fewer."
+            )
+        self._source = source
+        self._target_bytes = target.weight_bytes
+        self.weight_bytes = source.weight_bytes
+
+    @property
+    def has_confidence(self) -> bool:
+        return self._block.confidence_head
+
+    def load(self, backend: Backend, target: Decoder, positions: int) -> BlockDrafterModel:
+        self._target = target
+        self._taps = target.tap(self._block.tap_ids)
+        with self._source.scope(backend, self.config.attention_backend, positions) as scope:
+            self._model = BlockDrafterModel(scope, self._block, target, self.num_drafts)
+        return self._model
+
+    def build(self, target: Program, settings: GraphSettings) -> Drafter:
+        costs = None
+        if self.config.enable_adaptive_verification:
+            head = self._target.lm_head
+            read = self.weight_bytes + head.data.nbytes * (self._model.lm_head is head)
+            costs = StepCosts.profile(target.buffers.backend, head, read / self._target_bytes, self._model.block_rows)
+        return BlockDrafter(self._model, target, self._taps, settings, costs)
+
+
+def open_drafter(config: SpeculativeConfig, dtype: str, target: ModelSource, tokenizer: Tokenizer) -> DrafterSource:
+    checkpoint = None if config.model is None else Checkpoint.open(config.model, config.revision)
+    source: DrafterSource
+    if checkpoint is None:
+        source = DrafterSource(config)
+    elif is_block_drafter(checkpoint.config):
+        source = _BlockSource(config, WeightSource(checkpoint, dtype), target)
+    else:
+        _require_method(config, checkpoint.name, "draft_model")
+        source = _DraftModelSource(config, ModelSource(checkpoint, dtype), target, tokenizer)
+    if config.enable_adaptive_verification and not (isinstance(source, _BlockSource) and source.has_confidence):
+        raise ConfigError(
+            "enable_adaptive_verification needs a dspark drafter with a confidence head. "
+            "Remove it, or use such a drafter."
+        )
+    return source
+
+
+def _require_method(config: SpeculativeConfig, name: str, method: str) -> None:
+    if config.method not in (None, method):
+        raise ConfigError(
+            f"The method is {config.method}, but the config of {name} is that of a {method}. Use that method."
+        )
+
+
+def _require_equal(what: str, drafter: WeightSource, drafters: int, target: WeightSource, targets: int) -> None:
+    if drafters != targets:
+        raise ConfigError(
+            f"The drafter {drafter.name} has {what.format(drafters)} and the target {target.name} has {targets:,}. {_REMEDY}"
+        )

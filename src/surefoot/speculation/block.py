@@ -1,0 +1,82 @@
+"""DFlash, DFlash2 and DSpark: a whole block of drafts in one pass, from the target's hidden states."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from surefoot.backends.needs import Scratch
+from surefoot.backends.support import Breakable
+from surefoot.graphs.batch import Batch
+from surefoot.graphs.buffers import NO_SAMPLING, StepBuffers
+from surefoot.graphs.graph_runner import GraphRunner
+from surefoot.graphs.key import GraphKey
+from surefoot.graphs.program import Program
+from surefoot.graphs.settings import GraphSettings
+from surefoot.layers.step import Step
+from surefoot.models.block_drafter import BlockDrafterModel
+from surefoot.speculation.block_choice import BlockChoice, ChoiceBuffers
+from surefoot.speculation.budget import DraftBudget, StepCosts
+
+
+class BlockDrafter:
+    """Its steps have the keys of the target's, whose tokens it writes into its own cache as context.
+
+    Rejected rows are written too. The block, and then the next step's context, overwrite them before any is read.
+    """
+
+    def __init__(
+        self, model: BlockDrafterModel, target: Program, taps: Scratch, settings: GraphSettings, costs: StepCosts | None
+    ) -> None:
+        """With `costs`, only the drafts that the confidence head finds worth it are verified."""
+        backend, capacity, requests = target.buffers.backend, target.buffers.capacity, target.buffers.requests
+        self.lookahead = model.block_rows
+        self._model = model
+        self._target = target.buffers
+        self._taps = taps
+        self._budget = DraftBudget(backend, requests.table.survival, costs) if costs else None
+        choice_buffers = ChoiceBuffers.allocate(backend, capacity, model)
+        self._choice = BlockChoice(model, choice_buffers, backend.ops, requests.table, capacity.num_drafts, bool(costs))
+
+        shapes = replace(target.shapes, live_lens=range(model.block_rows, model.block_rows + 1))
+        rows = replace(shapes, max_tokens=max(shapes.max_tokens, shapes.max_requests * model.block_rows))
+        buffers = StepBuffers.allocate(backend, capacity, rows, requests, model.needs, NO_SAMPLING, model.dtype)
+        program = Program(
+            replace(buffers, extra=choice_buffers),
+            (self._step,),
+            shapes,
+            min(model.needs.supports),
+            upstream=target,
+            lookahead=self.lookahead,
+        )
+        self.graphs = GraphRunner("drafter", program, settings)
+
+    def propose(self, batch: Batch, num_drafts: int) -> None:
+        # With no slots, a prompt that has chunks to come gets its context written and no block.
+        drafting = np.where(batch.samples & (num_drafts > 0), batch.slot_limits, 0)
+        budget = self._budget.total(int(batch.samples.sum())) if self._budget else 0
+        self.graphs.run(replace(batch, slot_limits=drafting, draft_budget=budget))
+        if self._budget:
+            self._budget.watch(batch.rows)
+
+    def _step(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
+        ops, table, choice = buffers.backend.ops, buffers.requests.table, self._choice
+        context = Step(
+            ops, self._target.layout_for(key), table.block_table, buffers.caches, buffers.scratch_for(key), breakable
+        )
+        self._model.write_context(self._target.scratch[self._taps][: key.tokens], context)
+
+        block_key = GraphKey(key.requests * self.lookahead, key.requests, self.lookahead)
+        step = replace(context, layout=buffers.layout_for(block_key), scratch=buffers.scratch_for(block_key))
+        whole = choice.buffers.layout
+        blocks = replace(
+            whole,
+            cursors=whole.cursors[: key.requests],
+            draft_rows=whole.draft_rows[: key.requests * choice.num_drafts],
+        )
+        mask_token = self._model.config.mask_token_id
+        ops.prepare_blocks(
+            table, step.layout, blocks, buffers.capacity.block_size, mask_token, choice.buffers.slab_blocks
+        )
+        choice.choose(self._model.forward(step), blocks)
+        if self._budget:
+            ops.share_drafts(table, step.layout.request_rows, buffers.draft_budget)

@@ -1,0 +1,116 @@
+"""Turns the hidden states of blocks into drafts: one pass of the head, then the tokens from left to right.
+
+Each token goes through the target's sampler with the target's noise, so its penalties count the drafts before it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.buffers import BlockLayout, DraftCursors, RequestTable, Samples
+from surefoot.backends.interface import Backend, Ops
+from surefoot.graphs.buffers import SLAB_ROWS
+from surefoot.graphs.limits import Capacity
+from surefoot.models.block_drafter import BlockDrafterModel
+
+
+@dataclass(frozen=True)
+class ChoiceBuffers:
+    """All but the layout hold one slab of blocks."""
+
+    layout: BlockLayout
+    hidden: Tensor  # A row for each draft, as the next two have.
+    logits: Tensor
+    projected: Tensor
+    features: Tensor  # A row for each block, as the rest have: a draft's hidden state, then its Markov embedding.
+    markov_bias: Tensor
+    spread_logits: Tensor
+    confidence: Tensor
+    samples: Samples
+
+    @classmethod
+    def allocate(cls, backend: Backend, capacity: Capacity, model: BlockDrafterModel) -> "ChoiceBuffers":
+        def integers(*shape: int) -> Tensor:
+            return backend.zeros(shape, torch.int32)
+
+        def floats(*shape: int) -> Tensor:
+            return backend.zeros(shape, torch.float32)
+
+        def activations(*shape: int) -> Tensor:
+            return backend.zeros(shape, backend.activation_dtype)
+
+        config, requests = model.config, capacity.max_requests
+        blocks = min(requests, max(1, SLAB_ROWS // capacity.num_drafts))
+        drafts, slabs = blocks * capacity.num_drafts, -(-requests // blocks)
+        cursors = DraftCursors(integers(requests), integers(requests), integers(requests))
+        return cls(
+            layout=BlockLayout(cursors, integers(requests * capacity.num_drafts), integers(slabs), integers(slabs)),
+            hidden=activations(drafts, config.decoder.hidden_size),
+            logits=floats(drafts, config.draft_vocab_size),
+            projected=activations(drafts, config.selector.rank if config.selector else 0),
+            features=activations(blocks, config.decoder.hidden_size + config.markov_rank),
+            markov_bias=floats(blocks, config.draft_vocab_size),
+            spread_logits=floats(blocks, capacity.vocab_size),
+            confidence=floats(blocks, 1),
+            samples=Samples(integers(blocks), floats(blocks, 0), integers(blocks, 0)),
+        )
+
+    @property
+    def slab_blocks(self) -> int:
+        return len(self.features)
+
+
+@dataclass(frozen=True)
+class BlockChoice:
+    model: BlockDrafterModel
+    buffers: ChoiceBuffers
+    ops: Ops
+    table: RequestTable
+    num_drafts: int
+    with_confidence: bool
+
+    def choose(self, block_hidden: Tensor, layout: BlockLayout) -> None:
+        blocks, slab_blocks = len(layout.cursors.request_rows), self.buffers.slab_blocks
+        for slab, first in enumerate(range(0, blocks, slab_blocks)):
+            end = min(blocks, first + slab_blocks)
+            draft_rows = layout.draft_rows[first * self.num_drafts : end * self.num_drafts]
+            self._run_head(block_hidden, draft_rows, layout.live_drafts[slab : slab + 1])
+            for draft in range(self.num_drafts):
+                rows = slice(draft, len(draft_rows), self.num_drafts)
+                self._choose_one(rows, layout.cursors[first:end], layout.live_blocks[slab : slab + 1])
+
+    def _run_head(self, block_hidden: Tensor, draft_rows: Tensor, live: Tensor) -> None:
+        model, config, rows = self.model, self.model.config, slice(len(draft_rows))
+        hidden, logits = self.buffers.hidden[rows], self.buffers.logits[rows]
+        self.ops.gather(block_hidden, draft_rows, hidden, live)
+        self.ops.linear(hidden, model.lm_head, None, logits, live)
+        if config.logit_multiplier != 1 or config.logit_cap:
+            self.ops.soft_cap(logits, config.logit_multiplier, config.logit_cap or 0, live)
+        if model.selector:
+            self.ops.linear(hidden, model.selector.hidden_projection, None, self.buffers.projected[rows], live)
+
+    def _choose_one(self, rows: slice, cursors: DraftCursors, live: Tensor) -> None:
+        """The same draft of every block in the slab."""
+        model, buffers, ops = self.model, self.buffers, self.ops
+        blocks, width = slice(len(cursors.request_rows)), model.config.decoder.hidden_size
+        logits, features = buffers.logits[rows], buffers.features[blocks]
+        if markov := model.markov_head:
+            ops.embed(cursors.previous, markov.embedding, features[:, width:], live)
+            ops.linear(features[:, width:], markov.projection, None, buffers.markov_bias[blocks], live)
+            ops.add(buffers.markov_bias[blocks], logits, 1, logits, live)
+        if model.draft_token_ids is not None:
+            ops.spread(logits, model.draft_token_ids, logits := buffers.spread_logits[blocks], live)
+        if selector := model.selector:
+            codebooks = (selector.predecessors, selector.successors)
+            ops.select(logits, buffers.projected[rows], cursors.previous, *codebooks, selector.top_k, live)
+        confidence = None
+        if self.with_confidence and (head := model.confidence_head):
+            ops.add(None, buffers.hidden[rows], 1, features[:, :width], live)
+            ops.linear(
+                features[:, : head.projection.inputs], head.projection, head.bias, buffers.confidence[blocks], live
+            )
+            confidence = buffers.confidence[blocks, 0]
+        samples = buffers.samples[blocks]
+        ops.sample(logits, self.table, cursors.request_rows, cursors.positions, samples, live)
+        ops.extend_drafts(self.table, cursors, samples.token_ids, confidence, live)
