@@ -12,6 +12,7 @@ from surefoot.cli.chat import chat
 from surefoot.cli.engine_flags import add_model_command
 from surefoot.cli.generate import generate
 from surefoot.cli.serve import serve
+from surefoot.cli.train_drafter import train_drafter
 from surefoot.cli.verify import verify
 from surefoot.errors import SurefootError
 
@@ -21,6 +22,7 @@ add_model_command(app, generate)
 add_model_command(app, chat)
 add_model_command(app, serve)
 add_model_command(app, verify)
+app.command("train-drafter")(train_drafter)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,94 @@
+"""`surefoot train-drafter`: a block drafter for any model."""
+
+import json
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from surefoot.errors import ConfigError
+from surefoot.speculation.config import MAX_DRAFTS
+from surefoot.training.recipe import Method, Recipe
+
+_MOST_MINUTES = 1_000_000
+
+
+def train_drafter(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face hub.")],
+    method: Annotated[Method, typer.Option(help="The kind of drafter. dspark learns most in a short run.")],
+    output: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or that of a run to resume.")],
+    prompts: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A prompt on each line, as text or JSON. Default: the model invents them."),
+    ] = None,
+    minutes: Annotated[float, typer.Option(help="The time to spend, earlier runs in this folder included.")] = 30,
+    num_speculative_tokens: Annotated[
+        int, typer.Option(min=1, max=MAX_DRAFTS, help="The drafts in a block.")
+    ] = Recipe.num_speculative_tokens,
+    layers: Annotated[int, typer.Option(min=1, max=16, help="The drafter's depth.")] = Recipe.layers,
+    draft_vocab_size: Annotated[
+        int | None,
+        typer.Option(min=1, help="dspark only: draft just this many of the commonest tokens, which is faster."),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seeds prompts, replies and weights.")] = Recipe.seed,
+    revision: Annotated[str | None, typer.Option(help="The branch, tag or commit of a hub model.")] = None,
+) -> None:
+    """Train a drafter for a model, on replies that the model writes.
+
+    The same command resumes an interrupted run, and with more --minutes it trains further.
+    """
+    if not 0 < minutes <= _MOST_MINUTES:
+        raise ConfigError(f"--minutes must be above 0 and at most {_MOST_MINUTES:,}, not {minutes:g}.")
+
+    import torch
+
+    from surefoot.backends.cpu.machine import thread_count
+    from surefoot.training.run import Run
+
+    torch.set_num_threads(thread_count())
+    recipe = Recipe(method=method, num_speculative_tokens=num_speculative_tokens, layers=layers, seed=seed)
+    run = Run(model, recipe, output, revision=revision, prompts_file=prompts, draft_vocab_size=draft_vocab_size)
+    with _on_first_signal(run.stop) as signals:
+        outcome = run.go(minutes)
+    if outcome is None:
+        print(f"Stopped, and saved in {output}. The same command resumes.", file=sys.stderr)
+        raise typer.Exit(128 + signals[0])
+    config = json.dumps({"method": recipe.engine_method, "model": str(output.resolve())})
+    serve = [
+        "surefoot",
+        "serve",
+        model,
+        *(["--revision", revision] if revision else []),
+        "--speculative-config",
+        config,
+    ]
+    print(
+        f"Trained for {outcome.steps:,} steps on {outcome.reply_tokens:,} tokens of replies. "
+        f"Held-out acceptance length: {outcome.acceptance_length:.2f}. To use the drafter:\n\n  {shlex.join(serve)}"
+    )
+
+
+@contextmanager
+def _on_first_signal(action: Callable[[], None]) -> Iterator[list[int]]:
+    """Gives the signals caught. A second one ends the process at once, which loses only the work not yet saved."""
+    caught: list[int] = []
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def catch(number: int, _frame: object) -> None:
+        caught.append(number)
+        action()
+        restore()
+
+    before = {number: signal.signal(number, catch) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield caught
+    finally:
+        restore()

@@ -1,0 +1,1 @@
+"""Trains block drafters on replies that the engine writes."""

@@ -1,0 +1,161 @@
+"""One run of train-drafter: write replies, then train on them, each for its share of the time."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from surefoot.checkpoint import Checkpoint, Tokenizer
+from surefoot.engine.core import Engine
+from surefoot.engine.loading import ModelSource
+from surefoot.engine.options import EngineOptions
+from surefoot.errors import ConfigError
+from surefoot.training.folder import claimed, refuse_foreign
+from surefoot.training.held_out import acceptance_length
+from surefoot.training.progress import progress
+from surefoot.training.prompts import MAX_PROMPT_TOKENS, prompts_digest, read_prompts
+from surefoot.training.publishing import publish
+from surefoot.training.recipe import Recipe
+from surefoot.training.replies import MAX_STORED_BYTES, ReplyStore
+from surefoot.training.target import Target
+from surefoot.training.trainer import Trainer
+from surefoot.training.writing import MAX_REPLY_TOKENS, REQUESTS_AT_ONCE, ReplyWriter
+
+_log = logging.getLogger(__name__)
+
+WRITING_SHARE = 0.38
+SECONDS_PER_SHARD = 30
+SECONDS_PER_SAVE = 120
+_SHARD_BYTES = 256 << 20
+_MEASUREMENTS = 4
+
+
+@dataclass(frozen=True)
+class Outcome:
+    steps: int
+    reply_tokens: int
+    acceptance_length: float
+
+
+class Run:
+    """Making one checks the input and loads the target. Nothing is written before `go`."""
+
+    def __init__(
+        self,
+        model: str,
+        recipe: Recipe,
+        output: Path,
+        *,
+        revision: str | None = None,
+        prompts_file: Path | None = None,
+        draft_vocab_size: int | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        if draft_vocab_size is not None and recipe.method != "dspark":
+            raise ConfigError(
+                f"--draft-vocab-size needs a drafter with a head of its own, and {recipe.method} uses the target's. "
+                "Leave it out, or use --method dspark."
+            )
+        refuse_foreign(output)
+        source = ModelSource(Checkpoint.open(model, revision), "auto")
+        context = min(source.config.max_positions, MAX_PROMPT_TOKENS + MAX_REPLY_TOKENS)
+        self._prompts = None
+        if prompts_file is not None:
+            self._prompts = read_prompts(prompts_file, Tokenizer.open(model, revision), source.config.max_positions)
+        self._options = EngineOptions(
+            model=model,
+            revision=revision,
+            max_model_len=context,
+            max_num_seqs=REQUESTS_AT_ONCE,
+            enable_prefix_caching=False,
+        )
+        self._target = Target(source, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        self._recipe = recipe
+        self._output = output
+        self._draft_vocab_size = draft_vocab_size
+        self._clock = clock
+        self._stopping = False
+
+    def stop(self) -> None:
+        """Has `go` save and return after the step under way. A signal handler may call this."""
+        self._stopping = True
+
+    def go(self, minutes: float) -> Outcome | None:
+        """`minutes` includes those of earlier runs in this folder. Returns None if it was stopped."""
+        identity = {
+            "model": self._target.name,
+            "model_digest": self._target.digest,
+            **asdict(self._recipe),
+            "prompts_digest": prompts_digest(self._prompts) if self._prompts else None,
+        }
+        with claimed(self._output, identity):
+            store = ReplyStore(self._output / "training" / "replies")
+            writing_seconds = 60 * minutes * WRITING_SHARE
+            if _needs_replies(store, writing_seconds):
+                self._write(store, writing_seconds)
+            if self._stopping:
+                return None
+            if store.full:
+                _log.info("The replies have reached their limit of %d GiB.", MAX_STORED_BYTES >> 30)
+            return self._train(store, 60 * minutes - min(store.seconds, writing_seconds))
+
+    def _write(self, store: ReplyStore, seconds: float) -> None:
+        config = self._target.config
+        tap_ids = (*self._target.tap_ids, config.num_layers - 1)
+        with closing(Engine(self._options, tap_ids=tap_ids)) as engine, progress("writing replies", seconds) as show:
+            writer = ReplyWriter(engine, self._prompts, self._recipe.seed, {reply.number for reply in store.replies})
+            began, saved_at = self._clock() - store.seconds, store.seconds
+            # Replies under way when the time is up are finished, as half of their cost is already paid.
+            while not self._stopping and ((wanted := _needs_replies(store, seconds)) or writer.busy):
+                if wanted:
+                    writer.top_up()
+                for reply, taps in writer.step():
+                    store.add(reply, taps.view(-1, len(tap_ids), config.hidden_size))
+                    store.seconds = self._clock() - began
+                    show(store.seconds, f"{len(store.replies):,} replies, {store.reply_tokens:,} tokens")
+                if store.seconds - saved_at >= SECONDS_PER_SHARD or store.unsaved_bytes >= _SHARD_BYTES:
+                    store.save()
+                    saved_at = store.seconds
+            if store.unsaved_bytes:
+                store.save()
+
+    def _train(self, store: ReplyStore, seconds: float) -> Outcome | None:
+        trainer = Trainer(self._recipe, self._target, store, self._output / "training" / "state.safetensors")
+        vocabulary = self._draft_vocabulary(store)
+
+        def save() -> None:
+            trainer.save()
+            publish(trainer.drafter, vocabulary, self._output)
+
+        with progress(f"training on {self._target.device}", seconds) as show:
+            began, held_out = self._clock() - trainer.seconds, ""
+            saved_at = measured_at = trainer.seconds
+            while trainer.seconds < seconds and not self._stopping:
+                if trainer.seconds - saved_at >= SECONDS_PER_SAVE:
+                    save()
+                    saved_at = trainer.seconds
+                if trainer.seconds - measured_at >= seconds / _MEASUREMENTS:
+                    held_out = f", held-out acceptance {acceptance_length(trainer.drafter, store, vocabulary):.2f}"
+                    measured_at = trainer.seconds
+                loss = trainer.step(trainer.seconds / seconds)
+                trainer.seconds = self._clock() - began
+                show(trainer.seconds, f"step {trainer.steps:,}, loss {loss:.2f}{held_out}")
+        save()
+        if self._stopping:
+            return None
+        return Outcome(trainer.steps, store.reply_tokens, acceptance_length(trainer.drafter, store, vocabulary))
+
+    def _draft_vocabulary(self, store: ReplyStore) -> Tensor:
+        """The commonest tokens. Ties go to low ids, which tokenizers give to the pieces that they met most."""
+        counts = store.token_counts(self._target.config.vocab_size)
+        commonest = counts.argsort(descending=True, stable=True)[: self._draft_vocab_size]
+        return commonest.sort().values.to(self._target.device)
+
+
+def _needs_replies(store: ReplyStore, seconds: float) -> bool:
+    return not (store.training and store.held_out) or (store.seconds < seconds and not store.full)

@@ -1,0 +1,45 @@
+"""The parts of the target that training needs. They stay frozen."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.engine.loading import ModelSource
+
+
+class Target:
+    def __init__(self, source: ModelSource, device: torch.device) -> None:
+        self.config = config = source.config
+        self.dtype = source.dtype
+        self.device = device
+        name = source.checkpoint.name
+        self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
+        shape = (config.vocab_size, config.hidden_size)
+        with source.checkpoint.weights() as weights:
+            norm = weights.read("model.norm.weight", shape[1:]).float()
+            embedding = weights.read("model.embed_tokens.weight", shape).float()
+            head = embedding if config.tie_embeddings else weights.read("lm_head.weight", shape).float()
+        digest = hashlib.sha256(norm.numpy().data)
+        digest.update(head.numpy().data)
+        self.digest = digest.hexdigest()
+        self._norm = norm.to(device)
+        self.embedding = embedding.to(device)
+        self.head = self.embedding if config.tie_embeddings else head.to(device)
+        self.embedding_rms = float(embedding.norm()) / embedding.numel() ** 0.5
+        # The embeddings let a drafter find the anchor's earlier uses, and late layers know most about what comes next.
+        # The last layer is left out, because engines disagree on whether its tap comes before the final norm.
+        depth = config.num_layers
+        self.tap_ids = tuple(sorted({min(layer, depth - 2) for layer in (-1, depth // 2, depth * 3 // 4, depth)}))
+
+    def final_norm(self, stream: Tensor) -> Tensor:
+        return functional.rms_norm(stream, self._norm.shape, self._norm, self.config.norm_eps)
+
+    def head_summary(self, rank: int) -> Tensor:
+        """[vocabulary, rank] of unit RMS: the head's leading principal components, in which like tokens lie close."""
+        centred = self.head - self.head.mean(0)
+        _, directions = torch.linalg.eigh(centred.T @ centred)
+        summary: Tensor = centred @ directions[:, -rank:]
+        return summary / summary.square().mean().sqrt()

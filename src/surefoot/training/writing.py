@@ -1,0 +1,95 @@
+"""Has the engine write replies, and keeps the hidden states that it computed on the way."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.engine.core import Engine
+from surefoot.engine.request import Request
+from surefoot.engine.sampling_params import SamplingParams
+from surefoot.training.invention import invention_params, pick_opening, whole_sentences
+from surefoot.training.prompts import encode_prompt
+from surefoot.training.replies import Reply
+
+MAX_REPLY_TOKENS = 320
+REQUESTS_AT_ONCE = 48
+_HELD_OUT = range(0, 8 * 24, 8)  # The numbers of the prompts that are never trained on.
+_TEMPERATURE = 0.7
+
+
+@dataclass
+class _Job:
+    number: int
+    invented_text: str | None = None  # Set while the model is still writing the prompt.
+
+
+class ReplyWriter:
+    """A reply depends only on its number and the seed, so a resumed run writes just those that are missing."""
+
+    def __init__(self, engine: Engine, prompts: Sequence[Sequence[int]] | None, seed: int, written: set[int]) -> None:
+        self._engine = engine
+        self._prompts = random.Random(seed).sample(prompts, len(prompts)) if prompts else None
+        self._seed = seed
+        self._numbers = (number for number in itertools.count() if number not in written and self._wanted(number))
+        self._jobs: dict[Request, _Job] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def top_up(self) -> None:
+        while len(self._jobs) < REQUESTS_AT_ONCE:
+            number = next(self._numbers)
+            if self._prompts:
+                self._ask(number, list(self._prompts[number % len(self._prompts)]))
+            else:
+                generator = random.Random(f"prompt {self._seed} {number}")
+                opening = pick_opening(generator)
+                params = invention_params(generator.getrandbits(63))
+                self._submit(_Job(number, opening), self._engine.tokenizer.encode(opening), params)
+
+    def step(self) -> Iterator[tuple[Reply, Tensor]]:
+        """One step of the engine. Yields the replies that it ended, each with its taps."""
+        for update in self._engine.step():
+            if update.error:
+                raise update.error
+            request, job = update.request, self._jobs[update.request]
+            if job.invented_text is not None:
+                job.invented_text += update.delta.text
+            if not update.final:
+                continue
+            del self._jobs[request]
+            if job.invented_text is not None:
+                prompt = encode_prompt(self._engine.tokenizer, whole_sentences(job.invented_text))
+                self._ask(job.number, prompt[-(self._engine.max_model_len // 2) :])  # Half is kept for the reply.
+            else:
+                held_out = job.number in _HELD_OUT and self._first_use(job.number)
+                reply = Reply(job.number, held_out, len(request.prompt_token_ids), torch.tensor(request.token_ids))
+                yield reply, torch.from_numpy(np.concatenate(request.taps))
+
+    def _first_use(self, number: int) -> bool:
+        return not self._prompts or number < len(self._prompts)
+
+    def _wanted(self, number: int) -> bool:
+        return self._first_use(number) or number % len(self._prompts or ()) not in _HELD_OUT
+
+    def _ask(self, number: int, prompt: Sequence[int]) -> None:
+        # Half are greedy, the held-out ones among them. A prompt that comes round again needs a reply that differs.
+        greedy = number % 2 == 0 and self._first_use(number)
+        params = SamplingParams(
+            temperature=0 if greedy else _TEMPERATURE,
+            seed=random.Random(f"reply {self._seed} {number}").getrandbits(63),
+            min_tokens=2,  # A shorter reply has nothing to draft.
+            max_tokens=MAX_REPLY_TOKENS,
+        )
+        self._submit(_Job(number), prompt, params)
+
+    def _submit(self, job: _Job, prompt: Sequence[int], params: SamplingParams) -> None:
+        (request,) = self._engine.intake.requests(prompt, params)
+        self._jobs[request] = job
+        self._engine.add(request)
