@@ -80,8 +80,9 @@ def engine_proposals(target, answer):
         """What the engine proposes at each anchor, by the anchor's position. Confidences are running products."""
         speculation = {"method": METHODS[kind], "model": str(folder), "num_speculative_tokens": count}
         speculation |= {"enable_adaptive_verification": True} if adaptive else {}
+        flags = {"async_scheduling": False, "max_num_seqs": 2, "max_num_batched_tokens": 64} | flags
         proposals = {}
-        with engine_for(target, async_scheduling=False, speculative_config=speculation, **flags) as engine:
+        with engine_for(target, speculative_config=speculation, **flags) as engine:
             buffers = engine.runner.graph_runners[1].buffers
             table = buffers.requests.table
             engine.add(*make_requests(engine, [PROMPT]))
@@ -201,7 +202,7 @@ def test_a_block_shorter_than_trained(compare, kind, count):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_after_a_chunked_prefill(compare, kind):
-    compare(kind, {}, max_num_batched_tokens=16, max_num_seqs=1)
+    compare(kind, {}, max_num_batched_tokens=16)
 
 
 @pytest.mark.parametrize(
