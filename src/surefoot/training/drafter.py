@@ -82,7 +82,7 @@ class Drafter(nn.Module):
             nn.init.eye_(attention.v_proj.weight)
             nn.init.eye_(attention.o_proj.weight).mul_(0.5 * target.embedding_rms)
             layer.mlp.down_proj.weight.mul_(8 * target.embedding_rms)
-        self.norm.weight.fill_(1 / float(target.head.var(0).sum().sqrt()))
+        self.norm.weight.fill_(0.4 / float(target.head.var(0).sum().sqrt()))
         if self.markov_head:
             self.markov_head.markov_w1.weight.zero_()
             self.markov_head.markov_w2.weight.copy_(0.25 * target.head_summary(self.rank))
