@@ -13,7 +13,7 @@ from surefoot.training.drafter import Drafter
 
 _MOMENTUM, _VARIANCE_DECAY, _COVARIANCE_DECAY = 0.9, 0.99, 0.95
 _MATRIX_RATE = 0.05  # Over the square root of the hidden size.
-_VECTOR_RATE = 0.005
+_VECTOR_RATE = 0.01
 _TABLE_RATE = 0.05
 _TABLE_DAMPING = 5e-4  # About one token's gradient, so that a row that barely took part barely moves.
 _WEIGHT_DECAY = 0.1
