@@ -1,0 +1,115 @@
+"""A target that a drafter can learn from its taps, and not from the anchor alone.
+
+It writes letters. The next letter follows from the last by one of six cycles, and a digit in the prompt picks the
+cycle. Layer 0 copies that digit to every position as a key, the next layers each renumber the key, and the last one
+looks up the letter. So a tap from the wrong layer gives a wrong key.
+"""
+
+import itertools
+import random
+import shutil
+import string
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from support.tiny import write_tiny_llama
+from surefoot.checkpoint import Tokenizer
+from surefoot.training.recipe import Recipe
+from surefoot.training.run import Run
+
+LETTERS, KEYS, LAYERS, HIDDEN, HEAD_DIM = 12, 6, 6, 64, 16
+# Where the stream holds each thing. All are one-hot, after the letter in the first channels.
+NEXT_LETTER, KEY, DIGIT, IS_DIGIT, ALWAYS = 12, 24, 30, 36, 37
+NORMED = (HIDDEN / 3) ** 0.5  # What a 1 becomes in a stream that holds three of them.
+
+
+def write_cycling_llama(folder):
+    write_tiny_llama(folder, num_hidden_layers=LAYERS, max_position_embeddings=96, rope_theta=1e8)
+    vocabulary = Tokenizer.open(str(folder)).vocabulary()
+    tensors = load_file(folder / "model.safetensors")
+    tensors = {name: torch.full_like(tensor, float("norm" in name)) for name, tensor in tensors.items()}
+
+    embedding = tensors["model.embed_tokens.weight"]
+    embedding[:, ALWAYS] = 1
+    letter_of = {token_id: token_id % LETTERS for token_id in range(len(embedding))}
+    for letter in range(LETTERS):
+        token_id = vocabulary[string.ascii_lowercase[letter]]
+        letter_of[token_id] = letter
+        tensors["lm_head.weight"][token_id, NEXT_LETTER + letter] = 4
+    embedding[list(letter_of), list(letter_of.values())] = 1
+
+    attention = {part: tensors[f"model.layers.0.self_attn.{part}_proj.weight"] for part in "qkvo"}
+    attention["q"][HEAD_DIM // 2 - 1, ALWAYS] = attention["k"][HEAD_DIM // 2 - 1, IS_DIGIT] = 2  # RoPE spares these.
+    for key in range(KEYS):
+        embedding[vocabulary[str(key)], [DIGIT + key, IS_DIGIT]] = 1
+        attention["v"][key, DIGIT + key] = 1 / 4
+        attention["o"][KEY + key, key] = 1
+
+    def add_rule(layer, neuron, conditions, changes):
+        gate, up, down = (tensors[f"model.layers.{layer}.mlp.{part}_proj.weight"] for part in ("gate", "up", "down"))
+        gate[neuron, conditions] = 20 / NORMED
+        gate[neuron, ALWAYS] = (10 - 20 * len(conditions)) / NORMED
+        up[neuron, ALWAYS] = 0.1 / NORMED
+        down[list(changes), neuron] = torch.tensor(list(changes.values()))
+
+    generator = random.Random(0)
+    for key in range(KEYS):
+        for layer in range(1, LAYERS - 1):
+            add_rule(layer, key, [KEY + key], {KEY + key: -1.0, KEY + (key + 1) % KEYS: 1.0})
+        cycle = generator.sample(range(LETTERS), LETTERS)
+        for letter, following in zip(cycle, cycle[1:] + cycle[:1], strict=True):
+            add_rule(LAYERS - 1, key * LETTERS + letter, [letter, KEY + key], {NEXT_LETTER + following: 1.0})
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def cycling(tmp_path_factory):
+    return write_cycling_llama(tmp_path_factory.mktemp("cycling"))
+
+
+@pytest.fixture(scope="session")
+def prompts_file(tmp_path_factory):
+    generator = random.Random(1)
+    lines = [
+        f"{number % KEYS} {''.join(generator.choices(string.ascii_lowercase, k=number % 7))}" for number in range(90)
+    ]
+    path = tmp_path_factory.mktemp("prompts") / "prompts.txt"
+    path.write_text("\n".join(lines))
+    return path
+
+
+@pytest.fixture(scope="session")
+def train(cycling, prompts_file):
+    """Runs on a clock where each reply and each step takes a second, so that results do not depend on the machine."""
+
+    def train(output, method="dspark", *, seconds, stop_at=None, model=cycling, seed=0, **options):
+        ticks = itertools.count()
+
+        def clock():
+            if (now := next(ticks)) == stop_at:
+                run.stop()
+            return now
+
+        options = {"prompts_file": prompts_file, "clock": clock} | options
+        run = Run(str(model), Recipe(method=method, seed=seed), output, **options)
+        return run.go(seconds / 60)
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def trained(train, tmp_path_factory):
+    """Gives a copy of the folder of a finished run, and the run's outcome."""
+    runs = {}
+
+    def trained(method):
+        if method not in runs:
+            folder = tmp_path_factory.mktemp(method)
+            runs[method] = folder, train(folder, method, seconds=160)
+        folder, outcome = runs[method]
+        return shutil.copytree(folder, tmp_path_factory.mktemp("copy"), dirs_exist_ok=True), outcome
+
+    return trained

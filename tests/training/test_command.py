@@ -1,0 +1,78 @@
+"""The command, in a process of its own and on the real clock."""
+
+import json
+import shlex
+import signal
+import subprocess
+
+import pytest
+
+from support.serving import run_surefoot, started, wait_until
+from surefoot.training.storage import open_tensors
+
+SAVE_OFTEN = "import surefoot.training.run as run; run.SECONDS_PER_SHARD = run.SECONDS_PER_SAVE = 0.01"
+
+
+def test_a_run_survives_each_signal_and_ends_by_saying_how_to_use_the_drafter(cycling, tmp_path):
+    output = tmp_path / "my drafter"
+    arguments = ["train-drafter", cycling, "--method", "dflash2", "--output", output, "--minutes"]
+
+    def interrupt(number, prelude, ready):
+        with started(*arguments, 10, prelude=prelude, stderr=subprocess.PIPE, text=True) as process:
+            wait_until(lambda: process.poll() is not None or ready())
+            process.send_signal(number)
+            log = process.communicate()[1]
+            assert "Traceback" not in log
+            assert ("The same command resumes" in log) == (number != signal.SIGKILL)
+            return process.returncode
+
+    def shards():
+        return len(list(output.glob("training/replies/*.safetensors")))
+
+    def saved_at():
+        weights = output / "model.safetensors"
+        return weights.stat().st_mtime_ns if weights.exists() else 0
+
+    assert interrupt(signal.SIGKILL, SAVE_OFTEN, shards) == -signal.SIGKILL
+    count = shards()
+    assert interrupt(signal.SIGINT, SAVE_OFTEN, lambda: shards() > count) == 130
+    assert not saved_at()
+
+    skip_writing = f"{SAVE_OFTEN}; run.WRITING_SHARE = 0"
+    assert interrupt(signal.SIGKILL, skip_writing, saved_at) == -signal.SIGKILL
+    before = saved_at()
+    assert interrupt(signal.SIGTERM, skip_writing, lambda: saved_at() > before) == 143
+
+    with open_tensors(output / "training/state.safetensors") as (_, facts):
+        done = run_surefoot(*arguments, (facts["seconds"] + 0.5) / 60, prelude=skip_writing)
+    assert done.returncode == 0, done.stderr
+    assert "training on cpu: " in done.stderr
+    assert "\x1b" not in done.stderr
+    assert "Held-out acceptance length: " in done.stdout
+    *words, config = shlex.split(done.stdout.splitlines()[-1])
+    assert words == ["surefoot", "serve", str(cycling), "--speculative-config"]
+    assert json.loads(config) == {"method": "dflash", "model": str(output)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--method", "eagle"], "'dflash', 'dflash2', 'dspark'"),
+        (["--method", "dspark", "--minutes", "0"], "--minutes must be above 0"),
+        (["--method", "dspark", "--minutes", "nan"], "--minutes must be above 0"),
+        (["--method", "dflash", "--draft-vocab-size", "64"], "use --method dspark"),
+        (["--method", "dspark", "--prompts", "absent.txt"], "Cannot read the prompts"),
+    ],
+)
+def test_bad_flags_give_one_line_and_write_nothing(cycling, tmp_path, flags, message):
+    done = run_surefoot("train-drafter", cycling, "--output", tmp_path / "out", *flags)
+    assert done.returncode != 0
+    (line,) = done.stderr.splitlines()
+    assert message in line
+    assert not (tmp_path / "out").exists()
+
+
+def test_help_does_not_import_torch():
+    done = run_surefoot("train-drafter", "--help", prelude="import sys; sys.modules['torch'] = None")
+    assert done.returncode == 0, done.stderr
+    assert "--minutes" in done.stdout

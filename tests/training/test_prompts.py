@@ -1,0 +1,91 @@
+import json
+
+import pytest
+
+from support.tiny import write_tiny_llama
+from surefoot.checkpoint import Tokenizer
+from surefoot.errors import ConfigError
+from surefoot.training import prompts
+from surefoot.training.invention import whole_sentences
+from surefoot.training.prompts import read_prompts
+
+TEXTS = ['"Café" means what?', "A line\u2028separator", "{x} is a set"]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return Tokenizer.open(str(tiny))
+
+
+@pytest.fixture
+def read(tokenizer, tmp_path):
+    def read(content, name="prompts.txt", tokenizer=tokenizer):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return [tokenizer.decode(prompt) for prompt in read_prompts(tmp_path / name, tokenizer, 512)]
+
+    return read
+
+
+def chats(*texts):
+    return [f"user\n{text}assistant\n" for text in texts]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_text_is_read_however_it_was_saved(read, encoding, line_end):
+    lines = ["", TEXTS[0], "  ", TEXTS[1], TEXTS[0], TEXTS[2], ""]
+    assert read(line_end.join(lines).encode(encoding)) == chats(*TEXTS)
+
+
+@pytest.mark.parametrize("name", ["prompts.jsonl", "prompts.txt"])
+def test_json_lines_take_three_forms(read, name):
+    conversation = [{"role": "user", "content": TEXTS[2]}, {"role": "assistant", "content": "dropped"}]
+    records = [{"prompt": TEXTS[0], "id": 7}, TEXTS[1], {"messages": conversation}]
+    assert read("\r\n\r\n".join(json.dumps(each, ensure_ascii=False) for each in records), name) == chats(*TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"prompt": "cut', "not valid JSON"),
+        (b'{"question": "why"}', "holds no prompt"),
+        (b'{"prompt": " "}', "holds no prompt"),
+        (b"12", "holds no prompt"),
+        (b'{"messages": [{"content": "hi"}]}', "must be an object with a role"),
+        (b'"\\ud800"', "lone surrogate"),
+        (b'"caf\xe9"', "not Unicode text"),
+        (b'"a\0b"', "NUL"),
+        (b'"' + b"z" * 300 + b'"', "the limit is 256"),
+    ],
+)
+def test_a_bad_line_is_reported_by_number(read, line, message):
+    with pytest.raises(ConfigError, match=f"prompts.jsonl, line 3: .*{message}"):
+        read(b'"fine"\r\n\r\n' + line + b'\r\n"also fine"', "prompts.jsonl")
+
+
+@pytest.mark.parametrize("content", ["", "\n\n", "same\nsame\n"])
+def test_too_few_prompts_are_refused(read, content):
+    with pytest.raises(ConfigError, match="at least 2 distinct prompts"):
+        read(content)
+
+
+def test_a_huge_or_missing_file_is_refused(read, tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_FILE_BYTES", 1 << 20)
+    with pytest.raises(ConfigError, match="over the limit of 1 MiB"):
+        read("a\n" * (1 << 20))
+    with pytest.raises(ConfigError, match=r"Cannot read the prompts in .*No such file"):
+        read_prompts(tmp_path / "absent.txt", tokenizer, 512)
+
+
+def test_a_model_without_a_chat_template_continues_text_and_refuses_messages(read, tmp_path):
+    model = write_tiny_llama(tmp_path / "base")
+    (model / "tokenizer_config.json").write_text("{}")
+    plain = Tokenizer.open(str(model))
+    assert read("one\ntwo", tokenizer=plain) == ["one", "two"]
+    with pytest.raises(ConfigError, match="line 1: The model has no chat template"):
+        read('{"messages": [{"role": "user", "content": "hi"}]}', tokenizer=plain)
+
+
+def test_an_invented_prompt_loses_its_unfinished_sentence():
+    assert whole_sentences("Explain os.path to me. Then sh") == "Explain os.path to me."
+    assert whole_sentences("Explain os.path to\n") == "Explain os.path to"
