@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 export PATH := $(PATH):$(CURDIR)/$(BIN)
 
-.PHONY: run test lint test-python test-sanitize test-neon compiler
+.PHONY: run test lint test-python test-sanitize test-neon test-gpu bench-gpu compiler
 .NOTPARALLEL:
 
 run: .venv/.installed
@@ -24,6 +24,13 @@ lint: .venv/.installed-dev
 
 test-python: .venv/.installed-dev
 	$(BIN)/python -m pytest
+
+# These two install nothing: they run from the source tree on $(PYTHON), which must have a GPU build of torch.
+test-gpu:
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest --gpu -rs $(PYTEST_FLAGS)
+
+bench-gpu:
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) benchmarks/gpu.py $(BENCH_FLAGS)
 
 # Builds kernel_check in build/$(1), with the CMake options $(2).
 define build_kernel_check

@@ -1,7 +1,14 @@
+import os
+
 import pytest
 import torch
 
+from support.gpu_run import pytest_addoption, pytest_collection_modifyitems, pytest_ignore_collect, pytest_report_header  # noqa: F401
 from support.tiny import write_tiny_llama
+
+# Triton reads this when it is first imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 # The oracles' threads would spin against ours.
 torch.set_num_threads(1)

@@ -48,6 +48,7 @@ def test_a_failed_step_fails_only_its_requests(tiny, where, depth, caplog):
     assert "ArithmeticError: planted" in caplog.text
 
 
+@pytest.mark.cpu_backend
 def test_a_fault_in_a_replayed_kernel_is_an_error(tiny):
     with engine_for(tiny, max_num_seqs=1) as engine:
         requests = make_requests(engine, crowd(2))

@@ -18,6 +18,9 @@ def ngram(**keys):
         ({"max_num_seqs": True}, "max_num_seqs must be an integer"),
         ({"enforce_eager": "no"}, "true or false"),
         ({"block_size": 24}, "a multiple of 16"),
+        ({"device": "tpu"}, "one of auto, cpu, cuda"),
+        ({"load_format": "pt"}, "one of auto, dummy"),
+        ({"gpu_memory_utilization": 1.5}, "above 0 and at most 1"),
         ({"dtype": "int8"}, "one of auto, bfloat16, float16, float32"),
         ({"attention_backend": "FLASH_ATTN"}, "one of native, torch"),
         ({"compilation_config": {"cudagraph_mode": "HALF"}}, "NONE, PIECEWISE, FULL, FULL_DECODE_ONLY, FULL_AND_P"),
@@ -67,6 +70,7 @@ def test_sizes_that_do_not_fit(tiny, flags, message):
         LLM(tiny, **flags)
 
 
+@pytest.mark.cpu_backend
 def test_a_model_too_big_for_memory(tiny, monkeypatch):
     monkeypatch.setattr(machine, "available_bytes", lambda: 1000)
     with pytest.raises(ConfigError, match=r"need .* of memory, and 0.00 GiB is available"):

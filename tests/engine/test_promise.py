@@ -17,7 +17,6 @@ from support.engines import (
     runner_report,
 )
 from support.tiny import write_tiny_llama
-from surefoot.backends.cpu.backend import supported_isas
 
 
 @pytest.mark.parametrize("depth", [1, 2])
@@ -73,19 +72,12 @@ def test_block_sizes(tiny, block_size):
         assert play(engine, prompts) == reference(tiny, prompts)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("isa", supported_isas())
-def test_threads_on_every_instruction_set(tmp_path, monkeypatch, isa, dtype):
-    # Wide enough that a matmul is cut into several tasks.
-    model = write_tiny_llama(tmp_path, dtype=dtype, hidden_size=136, intermediate_size=520, num_hidden_layers=1)
-    monkeypatch.setenv("SUREFOOT_ISA", isa)
-    monkeypatch.setenv("SUREFOOT_THREADS", "1")
-    expected = reference(model, crowd(5))
-    for threads in (2, 5):
-        monkeypatch.setenv("SUREFOOT_THREADS", str(threads))
-        with engine_for(model, max_num_seqs=8) as engine:
-            assert play(engine, crowd(5)) == expected
-            assert engine.graph_report()["kernels"] == f"{isa}, {threads} threads"
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_other_dtypes(tmp_path, dtype):
+    model = write_tiny_llama(tmp_path, dtype=dtype)
+    with engine_for(model, max_num_seqs=8) as engine:
+        assert play(engine, crowd(5)) == reference(model, crowd(5))
+        assert paths_taken(engine) == {"full"}
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.engines import crowd, engine_for, play, reference
-from surefoot.backends.cpu import backend as cpu
+from surefoot.engine import assembly
 from surefoot.errors import CaptureError, EngineError
 from surefoot.graphs.buffers import StepBuffers
 from surefoot.layers.attention import Attention
@@ -14,6 +14,8 @@ from surefoot.layers.mlp import GatedMLP
 from surefoot.models.decoder import Decoder
 
 GRAPH_MODES = ["FULL", "PIECEWISE"]
+# These faults are plain torch ops, which a GPU would record and so make sound. tests/gpu plants its own.
+not_recorded = pytest.mark.cpu_backend
 
 
 def start(model, mode, **flags):
@@ -65,6 +67,7 @@ def test_a_layer_that_reads_a_tensor_on_the_host(tiny, monkeypatch, mode, name, 
         ("contiguous", lambda hidden, step: hidden[:, ::2].contiguous()),
     ],
 )
+@not_recorded
 def test_an_op_that_is_not_recorded(tiny, monkeypatch, mode, name, op):
     plant_in_mlp(monkeypatch, op)
     with pytest.raises(CaptureError, match=rf"`{name}` at .*test_planted_faults.py:\d+ is not an op that this backend"):
@@ -77,6 +80,7 @@ def test_views_pass_the_guard(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", GRAPH_MODES)
+@not_recorded
 def test_a_kernel_that_bakes_in_token_ids(tiny, monkeypatch, mode):
     real = Decoder.embed
 
@@ -90,6 +94,7 @@ def test_a_kernel_that_bakes_in_token_ids(tiny, monkeypatch, mode):
 
 
 @pytest.mark.parametrize("mode", GRAPH_MODES)
+@not_recorded
 def test_a_kernel_that_bakes_in_query_starts(tiny, monkeypatch, mode):
     real = Attention.__call__
 
@@ -102,15 +107,17 @@ def test_a_kernel_that_bakes_in_query_starts(tiny, monkeypatch, mode):
         start(tiny, mode)
 
 
+@not_recorded
 def test_a_fault_in_the_drafter_is_found_too(tiny, monkeypatch):
-    real = cpu.CpuBackend.__init__
+    real = assembly.open_backend
 
-    def with_baked_rows(self):
-        real(self)
-        ngram = self.ops.ngram
-        self.ops.ngram = lambda table, rows, *lengths: ngram(table, frozen(rows), *lengths)
+    def with_baked_rows(device):
+        backend = real(device)
+        ngram = backend.ops.ngram
+        backend.ops.ngram = lambda table, rows, *lengths: ngram(table, frozen(rows), *lengths)
+        return backend
 
-    monkeypatch.setattr(cpu.CpuBackend, "__init__", with_baked_rows)
+    monkeypatch.setattr(assembly, "open_backend", with_baked_rows)
     with pytest.raises(CaptureError, match=r"drafter: the graph for .* failed its self-check"):
         start(tiny, "FULL", speculative_config={"method": "ngram", "num_speculative_tokens": 3})
 
@@ -139,6 +146,7 @@ def test_a_buffer_rebound_while_serving(tiny):
 
 
 @pytest.mark.parametrize("mode", GRAPH_MODES)
+@not_recorded
 def test_a_layer_that_passes_on_a_copy_of_its_output(tiny, monkeypatch, mode):
     real = GatedMLP.__call__
 
@@ -156,6 +164,7 @@ def test_a_break_that_returns_a_fresh_tensor(tiny, monkeypatch):
         start(tiny, "PIECEWISE")
 
 
+@not_recorded
 def test_a_break_that_writes_in_place_is_sound_and_is_reported(tiny, monkeypatch):
     def double(hidden):
         hidden.mul_(2)
@@ -184,6 +193,7 @@ def test_padding_that_writes_to_the_cache(tiny, monkeypatch, slot):
         start(tiny, "PIECEWISE", num_gpu_blocks_override=10)
 
 
+@pytest.mark.cpu_backend
 def test_a_captured_kernel_that_writes_padding_to_slot_zero(tiny, monkeypatch):
     real = Attention.__call__
     slot_zero, one_row = torch.zeros(1, dtype=torch.int32), torch.ones(1, dtype=torch.int32)
@@ -200,6 +210,7 @@ def test_a_captured_kernel_that_writes_padding_to_slot_zero(tiny, monkeypatch):
         start(tiny, "FULL")
 
 
+@not_recorded
 def test_checking_all_graphs_finds_a_fault_in_just_one(tiny, monkeypatch):
     real = Decoder.embed
 

@@ -9,7 +9,7 @@ import pytest
 from support.engines import MODES, crowd, engine_for, paths_taken, play, reference, runner_report
 from surefoot import LLM
 from surefoot.backends import attention
-from surefoot.backends.cpu.backend import CpuBackend
+from surefoot.backends.devices import open_backend, resolve_device
 from surefoot.backends.support import CaptureSupport, Support
 from surefoot.engine import loading
 
@@ -19,13 +19,14 @@ STAGES = 2  # Forward and sampling.
 
 @pytest.fixture
 def backend_calls(monkeypatch):
-    calls = Counter()
+    calls, backend = Counter(), open_backend("auto")
+    backend.close()
 
     def counting(real):
         return lambda *arguments: (calls.update([real.__name__]), real(*arguments))[1]
 
     for name in ("end_capture", "replay", "run_eagerly"):
-        monkeypatch.setattr(CpuBackend, name, counting(getattr(CpuBackend, name)))
+        monkeypatch.setattr(type(backend), name, counting(getattr(type(backend), name)))
     return calls
 
 
@@ -56,7 +57,7 @@ def test_the_report_counts_what_the_backend_did(tiny, mode, backend_calls, caplo
 def test_the_default_is_whole_graphs_with_overlap(tiny):
     with LLM(tiny) as llm:
         report = json.loads(json.dumps(llm.graph_report()))
-    assert (report["device"], report["async_depth"], report["overlapped_steps"]) == ("cpu", 2, 0)
+    assert (report["device"], report["async_depth"], report["overlapped_steps"]) == (resolve_device("auto"), 2, 0)
     assert list(report["runners"]) == ["target"]
     target = report["runners"]["target"]
     assert (target["mode"], target["reasons"], sum(target["steps"].values())) == ("FULL", [], 0)

@@ -51,13 +51,11 @@ def drafter(request, target, tmp_path_factory):
 
 
 def drafts_by_anchor(engine, prompts):
-    """Plays, copying the request table in the stream's order after each step. Keyed by the history before the drafts."""
+    """Plays, copying the request table in the stream's order after each step. Keyed by the tokens before them."""
     table, launch, copies = engine.runner.graph_runners[1].buffers.requests.table, engine.runner.launch, []
 
     def copy(rows):
-        for row in rows:
-            length, count = int(table.num_tokens[row]), int(table.num_drafts[row])
-            copies.append((table.tokens[row, :length].tolist(), table.tokens[row, length : length + count].tolist()))
+        copies.extend([part[row].clone() for part in (table.tokens, table.num_tokens, table.num_drafts)] for row in rows)
 
     def launch_and_copy(plan):
         pending = launch(plan)
@@ -69,9 +67,9 @@ def drafts_by_anchor(engine, prompts):
     engine.runner.backend.synchronize()
     engine.runner.launch = launch
     drafts = defaultdict(set)
-    for history, proposed in copies:
-        if proposed:
-            drafts[tuple(history)].add(tuple(proposed))
+    for tokens, length, count in copies:
+        if count:
+            drafts[tuple(tokens[:length].tolist())].add(tuple(tokens[length : length + count].tolist()))
     return replies, dict(drafts)
 
 

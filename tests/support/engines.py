@@ -4,6 +4,8 @@ import random
 import time
 from contextlib import closing
 
+import torch
+
 from surefoot import SamplingParams
 from surefoot.engine.core import Engine
 from surefoot.engine.options import EngineOptions
@@ -89,6 +91,9 @@ def paths_taken(engine, runner="target"):
 
 def hold_device_for_two_steps(engine):
     """A tiny model's step is often over before the next is queued. This makes sure of one overlap at depth 2."""
+    if engine.runner.backend.device.type == "cuda":
+        torch.cuda._sleep(10**9)
+        return
     wanted = engine.stats().counters.steps + engine.graph_report()["async_depth"]
     deadline = time.monotonic() + 10
 

@@ -18,13 +18,14 @@ from surefoot.backends.buffers import (
     StepLayout,
     Weight,
 )
+from surefoot.errors import CaptureError
 
 
 class Ops(Protocol):
     """Each op is queued on the stream or recorded, and writes into tensors that it is given.
 
     A row's result never depends on the other rows, their number or the threads. `live` is a tensor of one count,
-    read when the op runs: the rows past it are padding.
+    read when the op runs: the rows past it are padding. Activations are float32.
     """
 
     def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None: ...
@@ -135,8 +136,8 @@ class Ops(Protocol):
 
 
 class Graph(Protocol):
-    def __len__(self) -> int:
-        """The number of recorded ops."""
+    def __bool__(self) -> bool:
+        """Whether anything was recorded."""
 
 
 class Download(Protocol):
@@ -149,13 +150,15 @@ class Download(Protocol):
 class Backend(Protocol):
     device: torch.device
     description: str
-    activation_dtype: torch.dtype
+    commits_lazily: bool  # Whether memory that has not been written costs nothing.
+    step_tokens: int  # The default for the most tokens in a step.
     records_torch_ops: bool  # Whether a capture takes in plain torch ops too.
 
     @property
     def ops(self) -> Ops: ...
 
-    def available_bytes(self) -> int: ...
+    def available_bytes(self, utilization: float | None) -> int:
+        """For weights, buffers and cache together."""
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
 
@@ -172,6 +175,9 @@ class Backend(Protocol):
     def run_eagerly(self, work: Callable[[], None]) -> None:
         """Has `work` run in the stream's order, with the ops and the plain torch that it calls."""
 
+    def warm_up(self, work: Callable[[], None]) -> None:
+        """Runs an eager step ahead of its capture, if this device needs that."""
+
     def begin_capture(self) -> None:
         """Ops are recorded from here on, and compute nothing."""
 
@@ -185,6 +191,11 @@ class Backend(Protocol):
     def drain(self) -> None:
         """Returns soon, with nothing running. What was queued may not have run, and any failure is forgotten."""
 
-    def busy_seconds(self) -> float: ...
+    def busy_seconds(self) -> float | None:
+        """None if it is not measured."""
 
     def close(self) -> None: ...
+
+
+def refusal_in_capture(action: str) -> CaptureError:
+    return CaptureError(f"{action} was asked for during a capture, and a replay would not repeat it.")

@@ -12,7 +12,6 @@ class Scratch(NamedTuple):
 
     name: str
     width: int
-    summed: bool = False  # Float32 on every device, as a running sum must be.
 
 
 @dataclass

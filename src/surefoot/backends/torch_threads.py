@@ -1,13 +1,21 @@
-"""Keeps plain torch to one thread: its bits vary with their number, and small ops crawl on busy cores."""
+"""The number of threads that plain torch uses."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from surefoot.backends.cpu.machine import thread_count
+
+
+def use_every_core() -> None:
+    """torch's own default knows nothing of a container's quota."""
+    torch.set_num_threads(thread_count())
+
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
+    """torch's bits vary with its number of threads, and small ops crawl when those share busy cores."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -60,7 +60,7 @@ def read_block_drafter(config: Config, target_layers: int) -> BlockDrafterConfig
 
 
 def refuse_drafter_side_files(checkpoint: Checkpoint) -> None:
-    if checkpoint._files.has("mask_embedding.pt"):
+    if checkpoint.has_file("mask_embedding.pt"):
         raise CheckpointError(
             f"{checkpoint.name} keeps its mask token's embedding in mask_embedding.pt, and pickles are never loaded. "
             "Use another drafter."

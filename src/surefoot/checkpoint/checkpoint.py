@@ -37,6 +37,9 @@ class Checkpoint:
         """`model` is a folder or a hub name."""
         return cls(locate(model, revision))
 
+    def has_file(self, name: str) -> bool:
+        return self._files.has(name)
+
     def weight_bytes(self, dtype: torch.dtype) -> int:
         """The size of all tensors once they are held in `dtype`. Only headers are read."""
         return sum(header.numel for header in self._headers) * dtype.itemsize

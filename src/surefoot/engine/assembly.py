@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from surefoot.backends.cpu.backend import CpuBackend
+from surefoot.backends.devices import open_backend
 from surefoot.backends.interface import Backend
 from surefoot.backends.needs import Scratch
 from surefoot.checkpoint import Checkpoint, Tokenizer
 from surefoot.engine import sizing
 from surefoot.engine.drafter_source import DrafterSource, open_drafter
-from surefoot.engine.loading import ModelSource
+from surefoot.engine.loading import DummySource, ModelSource
 from surefoot.engine.options import EngineOptions
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
@@ -33,7 +33,7 @@ class Parts:
 
 
 def assemble(options: EngineOptions, tap_ids: Sequence[int]) -> Parts:
-    backend = CpuBackend()
+    backend = open_backend(options.device)
     try:
         return _assemble(options, tap_ids, backend)
     except BaseException:
@@ -45,27 +45,33 @@ def _assemble(options: EngineOptions, tap_ids: Sequence[int], backend: Backend) 
     speculation = options.speculation
     if tap_ids and (speculation or options.enable_prefix_caching):
         raise ConfigError("Taps are recorded only without a drafter and without prefix caching.")
-    target = ModelSource(Checkpoint.open(options.model, options.revision), options.dtype)
+    source = DummySource if options.load_format == "dummy" else ModelSource
+    target = source(Checkpoint.open(options.model, options.revision), options.dtype)
     tokenizer_revision = None if options.tokenizer else options.revision
     tokenizer = Tokenizer.open(options.tokenizer or options.model, tokenizer_revision, options.chat_template)
     drafter = open_drafter(speculation, options.dtype, target, tokenizer) if speculation else None
 
     context = sizing.context_length(options, target)
-    spare = sizing.spare_bytes(target, drafter.weight_bytes if drafter else 0, backend.available_bytes())
+    spare = sizing.spare_bytes(
+        target, drafter.weight_bytes if drafter else 0, backend.available_bytes(options.gpu_memory_utilization)
+    )
     model = target.load(backend, options.attention_backend, context)
     draft_model = drafter.load(backend, model, context) if drafter else None
     taps = model.tap(tap_ids) if tap_ids else None
-    cache = sizing.cache_size(
-        options, [model, draft_model] if draft_model else [model], context, spare, target.weight_bytes
-    )
+    models = [model, draft_model] if draft_model else [model]
+    step_tokens = options.max_num_batched_tokens or backend.step_tokens
+    requests, num_drafts = min(options.max_num_seqs, step_tokens), drafter.num_drafts if drafter else 0
+    if not backend.commits_lazily:
+        spare -= sizing.buffer_bytes(models, step_tokens, requests, num_drafts, context, target.config.vocab_size)
+    cache = sizing.cache_size(options, backend, models, context, max(0, spare), target.weight_bytes)
     capacity = Capacity(
-        max_requests=min(options.max_num_seqs, options.max_num_batched_tokens),
-        max_tokens=options.max_num_batched_tokens,
+        max_requests=requests,
+        max_tokens=step_tokens,
         max_model_len=cache.max_model_len,
         vocab_size=target.config.vocab_size,
         block_size=options.block_size,
         num_blocks=cache.blocks,
-        num_drafts=drafter.num_drafts if drafter else 0,
+        num_drafts=num_drafts,
     )
     _log.info(
         "loaded %s in %s on %s (%s); the cache holds %s tokens in up to %.2f GiB",

@@ -83,11 +83,6 @@ class _BlockSource(DrafterSource):
             "a target hidden_size of {:,}", source, block.target_hidden_size, target, target.config.hidden_size
         )
         _require_equal("num_target_layers {:,}", source, block.num_target_layers or layers, target, layers)
-        if max(block.tap_ids) >= layers:
-            raise ConfigError(
-                f"The drafter {source.name} has layer {max(block.tap_ids)} in target_layer_ids, and the target "
-                f"{target.name} has only {layers} layers. {_REMEDY}"
-            )
         if self.num_drafts > block.most_drafts:
             raise ConfigError(
                 f"num_speculative_tokens is {self.num_drafts}, but {source.name} was trained to draft "
@@ -138,12 +133,13 @@ def open_drafter(config: SpeculativeConfig, dtype: str, target: ModelSource, tok
 def _require_method(config: SpeculativeConfig, name: str, method: str) -> None:
     if config.method not in (None, method):
         raise ConfigError(
-            f"The method is {config.method}, but the config of {name} is that of a {method}. Use that method."
+            f"The method is {config.method}, but the config of {name} is that of a {method}. Use that one."
         )
 
 
 def _require_equal(what: str, drafter: WeightSource, drafters: int, target: WeightSource, targets: int) -> None:
     if drafters != targets:
         raise ConfigError(
-            f"The drafter {drafter.name} has {what.format(drafters)} and the target {target.name} has {targets:,}. {_REMEDY}"
+            f"The drafter {drafter.name} has {what.format(drafters)} and the target {target.name} has {targets:,}. "
+            + _REMEDY
         )

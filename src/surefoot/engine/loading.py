@@ -3,12 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import cast
 
 import torch
 
 from surefoot.backends.attention import attention_backend
+from surefoot.backends.buffers import Weight
 from surefoot.backends.interface import Backend
+from surefoot.backends.reference import ReferenceOps
 from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint.dummy import DummyWeights
+from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
 from surefoot.layers.scope import Scope
 from surefoot.models import family_of
 from surefoot.models.decoder import Decoder
@@ -45,3 +50,39 @@ class ModelSource(WeightSource):
     def load(self, backend: Backend, attention: str, positions: int) -> Decoder:
         with self.scope(backend, attention, positions) as scope:
             return self._family.build(scope, self.config)
+
+
+class _Weightless:
+    """As much of a backend as it takes to build a model of no memory."""
+
+    device = torch.device("meta")
+    ops = ReferenceOps()
+
+    def pack(self, matrix: torch.Tensor, dtype: torch.dtype) -> Weight:
+        return Weight(matrix, *matrix.shape)
+
+
+class DummySource(ModelSource):
+    """Needs only the config, and so takes the dtype from that."""
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        config = self.checkpoint.config
+        stated = config.text("dtype", config.text("torch_dtype", "bfloat16")) if self._dtype == "auto" else self._dtype
+        for dtype in FLOAT_DTYPES.values():
+            if str(dtype) == f"torch.{stated}":
+                return dtype
+        raise config.error(
+            "dtype" if "dtype" in config else "torch_dtype", "which is not supported. Give the option dtype."
+        )
+
+    @property
+    def weight_bytes(self) -> int:
+        with self.scope(cast(Backend, _Weightless()), "torch", positions=1) as scope:
+            self._family.build(scope, self.config)
+        return cast(DummyWeights, scope.weights).elements_read * self.dtype.itemsize
+
+    @contextmanager
+    def scope(self, backend: Backend, attention: str, positions: int) -> Iterator[Scope]:
+        weights = DummyWeights(backend.device)
+        yield Scope(backend, attention_backend(attention, backend.ops), weights, self.dtype, positions)

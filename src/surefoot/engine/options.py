@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from surefoot.backends.devices import DEVICES
 from surefoot.engine.checks import Checks
 from surefoot.errors import ConfigError
 from surefoot.graphs.modes import GraphMode
@@ -44,19 +45,22 @@ class EngineOptions:
     chat_template: str | None = _option(None, "A Jinja chat template, or the path of one.")
     generation_config: str = _option("auto", "Where sampling defaults come from: auto (the checkpoint) or vllm.")
     trust_remote_code: bool = _option(False, "Accepted and unused: a checkpoint's code is never run.")
+    load_format: str = _option("auto", "auto, or dummy for random weights of the model's shapes.")
+    device: str = _option("auto", f"{', '.join(DEVICES)}. auto is the GPU if there is one.")
     dtype: str = _option("auto", "Of weights and cache: auto (the checkpoint's), bfloat16, float16 or float32.")
     seed: int | None = _option(None, "Seeds the generator from which requests without a seed draw theirs.")
     max_model_len: int | None = _option(None, "The most tokens of prompt and reply. Default: the model's limit.")
     max_logprobs: int = _option(20, "The most alternatives that a request may ask for with each token.")
 
     max_num_seqs: int = _option(256, "The most requests that run at once.")
-    max_num_batched_tokens: int = _option(512, "The most tokens in one step. Longer prompts go in chunks.")
+    max_num_batched_tokens: int | None = _option(None, "The most tokens in one step. Default: set by the device.")
     async_scheduling: bool = _option(True, "Plan the next step while this one runs.")
     enable_prefix_caching: bool = _option(True, "Reuse the cache of prompts that begin alike.")
 
     block_size: int = _option(16, "Tokens in a cache block: a multiple of 16.")
     num_gpu_blocks_override: int | None = _option(None, "The size of the cache in blocks, on any device.")
     kv_cache_memory_bytes: int | None = _option(None, "The size of the cache in bytes.")
+    gpu_memory_utilization: float | None = _option(None, "The share of memory for weights, buffers and cache together.")
 
     enforce_eager: bool = _option(False, "Capture no graphs.")
     attention_backend: str = _option("native", "native, or torch for the plain reference attention.")
@@ -98,6 +102,10 @@ class EngineOptions:
             raise _check.refuse("block_size", self.block_size, "a multiple of 16")
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _check.choice("dtype", _DTYPE_ALIASES.get(dtype, dtype), DTYPES)
+        self.load_format = _check.choice("load_format", self.load_format, ("auto", "dummy"))
+        self.device = _check.choice("device", str(self.device), DEVICES)
+        if (share := self.gpu_memory_utilization) is not None:
+            self.gpu_memory_utilization = _check.number("gpu_memory_utilization", share, 0, 1, above_least=True)
         self.generation_config = _check.choice("generation_config", self.generation_config, ("auto", "vllm"))
         self.attention_backend = _check.choice("attention_backend", self.attention_backend, ATTENTION_BACKENDS)
         self.graphs = _graph_settings(self)

@@ -4,9 +4,12 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from surefoot.backends.interface import Backend
+from surefoot.backends.request_rows import MOST_BIASES, MOST_STOPS
 from surefoot.engine.loading import ModelSource
 from surefoot.engine.options import EngineOptions
 from surefoot.errors import ConfigError
+from surefoot.graphs.buffers import SLAB_ROWS
 from surefoot.models.block_drafter import BlockDrafterModel
 from surefoot.models.decoder import Decoder
 
@@ -14,6 +17,11 @@ _log = logging.getLogger(__name__)
 
 # Of the memory that the weights leave.
 _DEFAULT_CACHE_SHARE = 0.5
+# Of the weights' size.
+_IDLE_SHARE = 0.5
+_FEWEST_CONTEXTS = 64
+
+Models = Sequence[Decoder | BlockDrafterModel]
 
 
 @dataclass(frozen=True)
@@ -51,33 +59,53 @@ def spare_bytes(target: ModelSource, drafter_bytes: int, available: int) -> int:
     return available - needed
 
 
+def buffer_bytes(
+    models: Models, step_tokens: int, requests: int, num_drafts: int, context: int, vocab_size: int
+) -> int:
+    """An upper bound on the step buffers and the request table."""
+    rows = max(step_tokens + requests, requests * (1 + num_drafts))
+    scratch = rows * sum(scratch.width for model in models for scratch in model.needs.scratch)
+    # A block drafter has up to three slabs of logits.
+    logits = SLAB_ROWS * vocab_size * (3 * len(models) - 2)
+    table = requests * (2 * context + (1 + num_drafts) * vocab_size // 32 + 2 * MOST_BIASES + MOST_STOPS)
+    return 4 * (scratch + logits + table)
+
+
 def cache_size(
-    options: EngineOptions, models: Sequence[Decoder | BlockDrafterModel], context: int, spare: int, weights: int
+    options: EngineOptions, backend: Backend, models: Models, context: int, spare: int, weights: int
 ) -> CacheSize:
+    """`spare` is what the weights and the step buffers leave."""
     block_bytes = options.block_size * sum(
         2 * spec.heads * spec.head_dim * model.dtype.itemsize for model in models for spec in model.needs.caches
     )
+    context_blocks = -(-context // options.block_size)
     given = options.num_gpu_blocks_override
     if given is None and options.kv_cache_memory_bytes is not None:
         given = options.kv_cache_memory_bytes // block_bytes
-    if given is None:
-        most_ever_used = options.max_num_seqs * -(-context // options.block_size)
-        # Unless the operator has sized the cache, old prefixes may take as much memory as the weights, and no more.
-        idle_blocks = max(weights // block_bytes, -(-context // options.block_size))
-        blocks = min(int(spare * _DEFAULT_CACHE_SHARE) // block_bytes, most_ever_used + idle_blocks)
-    elif given * block_bytes > spare:
+    if given is not None and given * block_bytes > spare:
         raise ConfigError(
             f"A cache of {given:,} blocks needs {_gib(given * block_bytes)}, and the weights leave {_gib(spare)}. "
             "Lower kv_cache_memory_bytes or num_gpu_blocks_override."
         )
-    else:
+    if given is not None:
         blocks = idle_blocks = given
+    elif backend.commits_lazily and options.gpu_memory_utilization is None:
+        # Unless the operator has sized the cache, the rest of the machine gets the memory that old prefixes would take.
+        idle_blocks = max(int(weights * _IDLE_SHARE) // block_bytes, context_blocks)
+        blocks = min(
+            int(spare * _DEFAULT_CACHE_SHARE) // block_bytes, options.max_num_seqs * context_blocks + idle_blocks
+        )
+    else:
+        # As much again as the requests could ever hold is enough for their prefixes.
+        blocks = idle_blocks = min(
+            spare // block_bytes, 2 * max(options.max_num_seqs, _FEWEST_CONTEXTS) * context_blocks
+        )
     slots = blocks * options.block_size
     if slots < (options.max_model_len or 1):
         raise ConfigError(
             f"The cache holds {slots:,} tokens, too few for a request of {context:,}, which needs "
-            f"{-(-context // options.block_size) * block_bytes:,} bytes. "
-            "Lower max_model_len, or raise kv_cache_memory_bytes or num_gpu_blocks_override."
+            f"{context_blocks * block_bytes:,} bytes. "
+            "Lower max_model_len, or raise gpu_memory_utilization, kv_cache_memory_bytes or num_gpu_blocks_override."
         )
     if slots < context:
         _log.warning(

@@ -62,8 +62,8 @@ class StepBuffers:
         def integers(*shape: int) -> Tensor:
             return backend.zeros(shape, torch.int32)
 
-        def activations(scratch: Scratch, rows: int) -> Tensor:
-            return backend.zeros((rows, scratch.width), torch.float32 if scratch.summed else backend.activation_dtype)
+        def floats(*shape: int) -> Tensor:
+            return backend.zeros(shape, torch.float32)
 
         tokens, entries = shapes.max_tokens, shapes.max_requests
         logit_rows = min(tokens, entries * sampling.rows_per_request)
@@ -88,15 +88,15 @@ class StepBuffers:
             plan=plan,
             draft_budget=plan[0, :1],
             layout=layout,
-            scratch={scratch: activations(scratch, tokens) for scratch in sorted(needs.scratch)},
+            scratch={scratch: floats(tokens, scratch.width) for scratch in sorted(needs.scratch)},
             caches=tuple(
                 backend.paged_cache(spec, capacity.num_blocks, capacity.block_size, cache_dtype)
                 for spec in needs.caches
             ),
             logit_rows_per_request=sampling.rows_per_request,
-            slab_hidden=activations(Scratch("slab", sampling.hidden_size), slab_rows),
-            slab_logits=backend.zeros((slab_rows, capacity.vocab_size), torch.float32),
-            samples=Samples(integers(logit_rows), backend.zeros(logprobs, torch.float32), integers(*logprobs)),
+            slab_hidden=floats(slab_rows, sampling.hidden_size),
+            slab_logits=floats(slab_rows, capacity.vocab_size),
+            samples=Samples(integers(logit_rows), floats(*logprobs), integers(*logprobs)),
             outcomes=integers(entries, len(OutcomeColumn)),
         )
 

@@ -49,7 +49,7 @@ def capture(backend: Backend, stage: Callable[[Breakable], None], piecewise: boo
     parts: list[Graph | Break] = []
 
     def close_piece() -> None:
-        if len(piece := backend.end_capture()):
+        if piece := backend.end_capture():
             parts.append(piece)
 
     def break_here(layer: str, work: Callable[[], object]) -> None:

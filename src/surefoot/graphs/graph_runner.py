@@ -89,6 +89,7 @@ class GraphRunner:
         )
 
     def _capture(self, key: GraphKey, path: StepPath) -> _Graph:
+        self._backend.warm_up(partial(self._program.run_eagerly, Batch.of([]), key))
         self.buffers.fill(Batch.of([]), key)
         stages = (partial(stage, self.buffers, key) for stage in self._program.stages)
         return _Graph(path, tuple(capture(self._backend, stage, path is StepPath.PIECEWISE) for stage in stages))

@@ -29,7 +29,7 @@ def rope_table(rope: RopeConfig, head_dim: int, positions: int) -> Tensor:
 
 def _frequencies(rope: RopeConfig, head_dim: int) -> Tensor:
     """Radians per position, [head_dim / 2]. In float32 on purpose: position 100,000 magnifies any other rounding."""
-    periods: Tensor = rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32, device="cpu") / head_dim)
+    periods: Tensor = rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     plain = periods.reciprocal()
     match scaling := rope.scaling:
         case None:
@@ -62,5 +62,5 @@ def _yarn_share_kept(scaling: YarnScaling, theta: float, head_dim: int) -> Tenso
     if scaling.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_dim - 1)
-    pairs = torch.arange(head_dim // 2, dtype=torch.float32, device="cpu")
+    pairs = torch.arange(head_dim // 2, dtype=torch.float32)
     return 1 - ((pairs - first) / (last - first or 0.001)).clamp(0, 1)

@@ -10,13 +10,14 @@ from surefoot.backends.buffers import PagedCacheSpec, Weight
 from surefoot.backends.interface import Backend
 from surefoot.backends.needs import Needs, Scratch
 from surefoot.checkpoint import Weights
+from surefoot.checkpoint.dummy import DummyWeights
 
 
 @dataclass(frozen=True)
 class Scope:
     backend: Backend
     attention: AttentionBackend
-    weights: Weights
+    weights: Weights | DummyWeights
     dtype: torch.dtype
     positions: int  # How many the model will be asked for.
     needs: Needs = field(default_factory=Needs)
@@ -35,8 +36,8 @@ class Scope:
         """Small tensors stay in float32."""
         return values.to(self.backend.device, torch.float32)
 
-    def scratch(self, name: str, width: int, summed: bool = False) -> Scratch:
-        self.needs.scratch.add(scratch := Scratch(name, width, summed))
+    def scratch(self, name: str, width: int) -> Scratch:
+        self.needs.scratch.add(scratch := Scratch(name, width))
         return scratch
 
     def cache(self, spec: PagedCacheSpec) -> int:

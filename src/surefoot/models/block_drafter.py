@@ -85,7 +85,7 @@ class BlockDrafterModel:
         self.selector = _selector(scope / "candidate_selector", config)
         self.markov_head = _markov_head(scope / "markov_head", config)
         self.confidence_head = _confidence_head(scope / "confidence_head.proj", config)
-        self._residual = scope.scratch("residual", width, summed=True)
+        self._residual = scope.scratch("residual", width)
 
     def write_context(self, taps: Tensor, step: Step) -> None:
         """`step` is laid out as the target's was."""

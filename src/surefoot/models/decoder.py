@@ -32,7 +32,7 @@ class Decoder:
             scope.weights.skip("lm_head.weight")
         self.lm_head = self.embed_tokens if config.tie_embeddings else scope.matrix("lm_head.weight", *shape)
         self.output = self.norm.out
-        self._residual = scope.scratch("residual", config.hidden_size, summed=True)
+        self._residual = scope.scratch("residual", config.hidden_size)
         self._tap_ids: Sequence[int] = ()
         self._taps = Scratch("taps", 0)
 

@@ -37,19 +37,16 @@ class ChoiceBuffers:
         def floats(*shape: int) -> Tensor:
             return backend.zeros(shape, torch.float32)
 
-        def activations(*shape: int) -> Tensor:
-            return backend.zeros(shape, backend.activation_dtype)
-
         config, requests = model.config, capacity.max_requests
         blocks = min(requests, max(1, SLAB_ROWS // capacity.num_drafts))
         drafts, slabs = blocks * capacity.num_drafts, -(-requests // blocks)
         cursors = DraftCursors(integers(requests), integers(requests), integers(requests))
         return cls(
             layout=BlockLayout(cursors, integers(requests * capacity.num_drafts), integers(slabs), integers(slabs)),
-            hidden=activations(drafts, config.decoder.hidden_size),
+            hidden=floats(drafts, config.decoder.hidden_size),
             logits=floats(drafts, config.draft_vocab_size),
-            projected=activations(drafts, config.selector.rank if config.selector else 0),
-            features=activations(blocks, config.decoder.hidden_size + config.markov_rank),
+            projected=floats(drafts, config.selector.rank if config.selector else 0),
+            features=floats(blocks, config.decoder.hidden_size + config.markov_rank),
             markov_bias=floats(blocks, config.draft_vocab_size),
             spread_logits=floats(blocks, capacity.vocab_size),
             confidence=floats(blocks, 1),

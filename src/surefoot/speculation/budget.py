@@ -27,7 +27,7 @@ class StepCosts:
 
     @classmethod
     def profile(cls, backend: Backend, weight: Weight, drafter_share: float, block_rows: int) -> "StepCosts":
-        inputs = backend.zeros((_PROFILED_ROWS[-1], weight.inputs), backend.activation_dtype)
+        inputs = backend.zeros((_PROFILED_ROWS[-1], weight.inputs), torch.float32)
         out, live = backend.zeros((len(inputs), weight.outputs), torch.float32), backend.zeros((1,), torch.int32)
 
         def seconds(rows: int) -> float:

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 class Graph:
     def __len__(self) -> int: ...
+    def __bool__(self) -> bool: ...  # By its length.
 
 class KernelSet:
     """Has a method for each of `Ops`, which returns a graph of that one call."""

@@ -15,8 +15,8 @@ from torch import Tensor
 from surefoot.backends.buffers import PagedCache, PagedCacheSpec, Weight
 from surefoot.backends.cpu import _native, layouts, machine
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
-from surefoot.backends.interface import Graph, Ops
-from surefoot.errors import CaptureError, ConfigError
+from surefoot.backends.interface import Graph, Ops, refusal_in_capture
+from surefoot.errors import ConfigError
 
 ISA_VARIABLE = "SUREFOOT_ISA"
 # Python handles signals only between waits, so this bounds the delay of Ctrl-C.
@@ -54,7 +54,8 @@ class _Download:
 
 class CpuBackend:
     device = torch.device("cpu")
-    activation_dtype = torch.float32
+    commits_lazily = True
+    step_tokens = 512
     records_torch_ops = False
 
     def __init__(self, isa: str | None = None, threads: int | None = None) -> None:
@@ -73,8 +74,8 @@ class CpuBackend:
         # Also at exit: a callback must not ask for the GIL of an interpreter that is shutting down.
         self._close = weakref.finalize(self, self._stream.close)
 
-    def available_bytes(self) -> int:
-        return machine.available_bytes()
+    def available_bytes(self, utilization: float | None) -> int:
+        return int(machine.available_bytes() * (utilization or 1))
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return lazy_zeros(shape, dtype)
@@ -106,6 +107,9 @@ class CpuBackend:
 
         self._refuse_in_capture("Eager work")
         self._issue(_native.callback(remember_error))
+
+    def warm_up(self, work: Callable[[], None]) -> None:
+        """Nothing here is set up at its first use."""
 
     def begin_capture(self) -> None:
         self._refuse_in_capture("Another capture")
@@ -154,7 +158,7 @@ class CpuBackend:
 
     def _refuse_in_capture(self, action: str) -> None:
         if self._recording is not None:
-            raise CaptureError(f"{action} was asked for during a capture, and a replay would not repeat it.")
+            raise refusal_in_capture(action)
 
 
 def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:

@@ -50,7 +50,7 @@ def battery(engine: Engine) -> list[Round]:
         return token_ids[:room], params
 
     crowd = [prompt(text, index) for index, text in enumerate(_TEXTS)]
-    long_len = min(max(options.max_num_batched_tokens, options.block_size) + 9, _LONGEST_PROMPT)
+    long_len = min(max(engine.runner.capacity.max_tokens, options.block_size) + 9, _LONGEST_PROMPT)
     long_ids, greedy = prompt(" ".join(_TEXTS), length=long_len)
     return [
         Round("alone", [prompt("It was the first warm day of the year, so we")]),

@@ -1,0 +1,35 @@
+"""The ops and the memory of the Triton kernels. None of this needs a GPU, so Triton's interpreter can run it."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.buffers import PagedCache, PagedCacheSpec, Weight
+from surefoot.backends.cuda.block_ops import BlockOps
+from surefoot.backends.cuda.launch import WORKSPACE_FLOATS, Launch
+from surefoot.backends.cuda.model_ops import ModelOps
+from surefoot.backends.cuda.request_ops import RequestOps
+from surefoot.backends.interface import Ops
+
+
+class TritonOps(ModelOps, RequestOps, BlockOps):
+    pass
+
+
+class TritonDevice:
+    def __init__(
+        self, device: torch.device, issue: Callable[[Launch], None], workspace_floats: int = WORKSPACE_FLOATS
+    ) -> None:
+        self.device = device
+        self.ops: Ops = TritonOps(issue, torch.empty(workspace_floats, dtype=torch.float32, device=device))
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
+
+    def pack(self, matrix: Tensor, dtype: torch.dtype) -> Weight:
+        return Weight(matrix.to(self.device, dtype).contiguous(), *matrix.shape)
+
+    def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:
+        shape = (blocks, block_size, spec.heads, spec.head_dim)
+        return PagedCache(self.zeros(shape, dtype), self.zeros(shape, dtype))

@@ -1,0 +1,186 @@
+"""Attention over the paged cache, with one formula for prefill, decode and verify.
+
+Keys come in segments fixed by absolute position. Each segment's softmax starts afresh, and the segments are merged in
+order. With few tokens the segments have programs of their own so that the GPU is full, and `merge_segments` merges
+them. With many, one program does the same in a loop. A segment that a query cannot see leaves its bits as they were.
+"""
+
+import triton
+import triton.language as tl
+
+SEGMENT_KEYS = tl.constexpr(256)
+# Stands in for minus infinity, whose differences are NaN.
+_NO_PEAK = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _find_tile(query_starts, entries, TILE_TOKENS: tl.constexpr):
+    """This program's request, its first token, and the end of the request's tokens.
+
+    Request r's tiles are numbered from query_starts[r] // TILE_TOKENS + r, which leaves room for each partial tile.
+    """
+    tile, low, high = tl.program_id(0), tl.program_id(0) * 0, entries
+    while high - low > 1:
+        middle = (low + high) // 2
+        at_or_before = tl.load(query_starts + middle) // TILE_TOKENS + middle <= tile
+        low, high = tl.where(at_or_before, middle, low), tl.where(at_or_before, high, middle)
+    start = tl.load(query_starts + low)
+    return low, start + (tile - start // TILE_TOKENS - low) * TILE_TOKENS, tl.load(query_starts + low + 1)
+
+
+@triton.jit
+def _tile_rows(
+    positions,
+    first,
+    end,
+    CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+):
+    """For each row, which is a token and one of the query heads that share a cached head: the keys that it sees."""
+    rows = tl.arange(0, TILE_ROWS)
+    tokens, heads = first + rows // GROUP, tl.program_id(1) * GROUP + rows % GROUP
+    real = (rows < TILE_TOKENS * GROUP) & (tokens < end)
+    own = tl.load(positions + tl.minimum(tokens, tl.minimum(first + TILE_TOKENS, end) - 1))
+    stops = own + 1
+    if not CAUSAL:
+        stops = tl.maximum(stops, tl.load(positions + end - 1) + 1)
+    starts = tl.zeros_like(own)
+    if WINDOW is not None:
+        starts, stops = tl.maximum(0, own - WINDOW + 1), tl.minimum(stops, own + WINDOW)
+    return tokens.to(tl.int64), heads, real, starts, stops
+
+
+@triton.jit
+def _merge(peak, total, sums, segment_peak, segment_total, segment_sums):
+    new_peak = tl.maximum(peak, segment_peak)
+    decay, segment_decay = tl.exp(peak - new_peak), tl.exp(segment_peak - new_peak)
+    merged = sums * decay[:, None] + segment_sums * segment_decay[:, None]
+    return new_peak, total * decay + segment_total * segment_decay, merged
+
+
+@triton.jit
+def _nothing_yet(TILE_ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    peak = tl.full((TILE_ROWS,), _NO_PEAK, tl.float32)
+    return peak, tl.zeros((TILE_ROWS,), tl.float32), tl.zeros((TILE_ROWS, WIDTH), tl.float32)
+
+
+@triton.jit
+def _partial_rows(partials, tokens, heads, segment, segments, GROUP: tl.constexpr, WIDTH: tl.constexpr):
+    """[tokens, heads, segments, the sums and then the peak and the total]"""
+    return partials + ((tokens * tl.num_programs(1) * GROUP + heads) * segments + segment) * (WIDTH + 2)
+
+
+@triton.jit(do_not_specialize=["entries", "segments"])
+def attend(
+    queries,
+    queries_stride,
+    keys,
+    values,
+    request_rows,
+    request_rows_stride,
+    query_starts,
+    entries,
+    positions,
+    block_table,
+    block_table_stride,
+    scale,
+    out,
+    out_stride,
+    partials,
+    segments,
+    CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+):
+    """The grid is tiles of queries, cached heads, and programs that take turns at the segments."""
+    entry, first, end = _find_tile(query_starts, entries, TILE_TOKENS)
+    if first >= end:
+        return
+    tokens, heads, real, starts, stops = _tile_rows(
+        positions, first, end, CAUSAL, WINDOW, GROUP, TILE_TOKENS, TILE_ROWS
+    )
+    first_key, end_key = tl.min(starts, axis=0), tl.max(stops, axis=0)
+    lanes = tl.arange(0, WIDTH)[None, :]
+    cells, mask = heads[:, None] * HEAD_DIM + lanes, real[:, None] & (lanes < HEAD_DIM)
+    query = tl.load(queries + tokens[:, None] * queries_stride + cells, mask=mask, other=0.0).to(keys.dtype.element_ty)
+    blocks = block_table + tl.load(request_rows + entry * request_rows_stride).to(tl.int64) * block_table_stride
+
+    peak, total, sums = _nothing_yet(TILE_ROWS, WIDTH)
+    for segment in range(
+        first_key // SEGMENT_KEYS + tl.program_id(2), tl.cdiv(end_key, SEGMENT_KEYS), tl.num_programs(2)
+    ):
+        own_peak, own_total, own_sums = _nothing_yet(TILE_ROWS, WIDTH)
+        for offset in range(segment * SEGMENT_KEYS, tl.minimum((segment + 1) * SEGMENT_KEYS, end_key), TILE_KEYS):
+            places = offset + tl.arange(0, TILE_KEYS)
+            written = (places >= first_key) & (places < end_key)
+            slots = (
+                tl.load(blocks + places // BLOCK_SIZE, mask=written, other=0).to(tl.int64) * BLOCK_SIZE
+                + places % BLOCK_SIZE
+            )
+            cached = (slots[:, None] * tl.num_programs(1) + tl.program_id(1)) * HEAD_DIM + lanes
+            cached_mask = written[:, None] & (lanes < HEAD_DIM)
+            key_tile = tl.load(keys + cached, mask=cached_mask, other=0.0)
+            seen = (places[None, :] >= starts[:, None]) & (places[None, :] < stops[:, None])
+            scores = tl.where(seen, tl.dot(query, tl.trans(key_tile), input_precision="ieee") * scale, float("-inf"))
+            new_peak = tl.maximum(own_peak, tl.max(scores, axis=1))
+            weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(own_peak - new_peak)
+            value_tile = tl.load(values + cached, mask=cached_mask, other=0.0)
+            own_sums = tl.dot(
+                weights.to(value_tile.dtype), value_tile, own_sums * decay[:, None], input_precision="ieee"
+            )
+            own_peak, own_total = new_peak, own_total * decay + tl.sum(weights, axis=1)
+        if partials is None:
+            peak, total, sums = _merge(peak, total, sums, own_peak, own_total, own_sums)
+        else:
+            partial = _partial_rows(partials, tokens, heads, segment, segments, GROUP, WIDTH)
+            tl.store(partial[:, None] + lanes, own_sums, mask=real[:, None])
+            tl.store(partial + WIDTH, own_peak, mask=real)
+            tl.store(partial + WIDTH + 1, own_total, mask=real)
+    if partials is None:
+        tl.store(out + tokens[:, None] * out_stride + cells, sums / total[:, None], mask=mask)
+
+
+@triton.jit(do_not_specialize=["entries", "segments"])
+def merge_segments(
+    query_starts,
+    entries,
+    positions,
+    out,
+    out_stride,
+    partials,
+    segments,
+    CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+):
+    _, first, end = _find_tile(query_starts, entries, TILE_TOKENS)
+    if first >= end:
+        return
+    tokens, heads, real, starts, stops = _tile_rows(
+        positions, first, end, CAUSAL, WINDOW, GROUP, TILE_TOKENS, TILE_ROWS
+    )
+    lanes = tl.arange(0, WIDTH)[None, :]
+    peak, total, sums = _nothing_yet(TILE_ROWS, WIDTH)
+    for segment in range(tl.min(starts, axis=0) // SEGMENT_KEYS, tl.cdiv(tl.max(stops, axis=0), SEGMENT_KEYS)):
+        partial = _partial_rows(partials, tokens, heads, segment, segments, GROUP, WIDTH)
+        own_sums = tl.load(partial[:, None] + lanes, mask=real[:, None], other=0.0)
+        own_peak, own_total = (
+            tl.load(partial + WIDTH, mask=real, other=0.0),
+            tl.load(partial + WIDTH + 1, mask=real, other=1.0),
+        )
+        peak, total, sums = _merge(peak, total, sums, own_peak, own_total, own_sums)
+    cells = tokens[:, None] * out_stride + heads[:, None] * HEAD_DIM + lanes
+    tl.store(out + cells, sums / total[:, None], mask=real[:, None] & (lanes < HEAD_DIM))

@@ -1,0 +1,258 @@
+"""One program samples one row, by the steps and with the noise of csrc/kernels/sample.h.
+
+The row's scores live in a workspace. A barrier follows each pass that writes them.
+"""
+
+import triton
+import triton.language as tl
+
+from surefoot.backends import buffers
+from surefoot.backends.cuda.kernels.ranking import best_behind, best_of, keep_best, ranks_ahead
+from surefoot.backends.cuda.kernels.rowwise import overwrite
+
+NO_TOKEN = tl.constexpr(buffers.NO_TOKEN)
+_LIST_BLOCK = tl.constexpr(256)
+
+
+@triton.jit
+def _word(high: tl.constexpr, low: tl.constexpr):
+    return tl.full((), high, tl.uint64) << 32 | tl.full((), low, tl.uint64)
+
+
+@triton.jit
+def _draw(key, counter):
+    """SplitMix64."""
+    state = key + (counter.to(tl.uint64) + 1) * _word(0x9E3779B9, 0x7F4A7C15)
+    state = (state ^ state >> 30) * _word(0xBF58476D, 0x1CE4E5B9)
+    state = (state ^ state >> 27) * _word(0x94D049BB, 0x133111EB)
+    return state ^ state >> 31
+
+
+@triton.jit
+def _copy_allowed(raw, scores, mask, is_masked, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Returns whether every logit is finite."""
+    faults = tl.zeros((BLOCK,), tl.int32)
+    for offset in range(0, VOCAB, BLOCK):
+        ids = offset + tl.arange(0, BLOCK)
+        logits = tl.load(raw + ids, mask=ids < VOCAB, other=0.0)
+        faults |= tl.where(tl.abs(logits) < float("inf"), 0, 1)
+        words = tl.load(mask + ids // 32, mask=ids < tl.where(is_masked, VOCAB, 0), other=-1)
+        tl.store(scores + ids, tl.where((words >> ids % 32 & 1) == 1, logits, float("-inf")), mask=ids < VOCAB)
+    tl.debug_barrier()
+    return tl.max(faults, axis=0) == 0
+
+
+@triton.jit
+def _bias_and_ban(scores, bias_ids, bias_values, biases, stop_ids, banned):
+    for offset in range(0, biases, _LIST_BLOCK):
+        places = offset + tl.arange(0, _LIST_BLOCK)
+        biased = scores + tl.load(bias_ids + places, mask=places < biases, other=0)
+        bias = tl.load(bias_values + places, mask=places < biases, other=0.0)
+        overwrite(biased, tl.load(biased) + bias, places < biases)
+    tl.debug_barrier()
+    for start in range(0, banned, _LIST_BLOCK):
+        stops = start + tl.arange(0, _LIST_BLOCK)
+        tl.store(scores + tl.load(stop_ids + stops, mask=stops < banned, other=0), float("-inf"), mask=stops < banned)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _penalize(
+    scores,
+    counts,
+    history,
+    length,
+    prompt_len,
+    repetition,
+    frequency,
+    presence,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """A token's count is twice its uses in the reply, plus one if it occurs at all."""
+    for start in range(0, VOCAB, BLOCK):
+        tl.store(counts + start + tl.arange(0, BLOCK), 0, mask=start + tl.arange(0, BLOCK) < VOCAB)
+    tl.debug_barrier()
+    for first in range(0, length, BLOCK):
+        places = first + tl.arange(0, BLOCK)
+        counters = counts + tl.load(history + places, mask=places < length, other=0)
+        # Integers, so the order of the atomics cannot matter.
+        tl.atomic_or(counters, tl.full((BLOCK,), 1, tl.int32), mask=places < length)
+        tl.atomic_add(counters, tl.full((BLOCK,), 2, tl.int32), mask=(places < length) & (places >= prompt_len))
+    tl.debug_barrier()
+    for offset in range(0, VOCAB, BLOCK):
+        ids = offset + tl.arange(0, BLOCK)
+        count = tl.load(counts + ids, mask=ids < VOCAB, other=0, volatile=True)
+        score = tl.load(scores + ids, mask=ids < VOCAB, other=0.0)
+        score = tl.where(score > 0, tl.div_rn(score, repetition), score * repetition)
+        score = tl.where(count > 1, score - frequency * (count // 2).to(tl.float32) - presence, score)
+        overwrite(scores + ids, score, (ids < VOCAB) & (count > 0))
+    tl.debug_barrier()
+
+
+@triton.jit
+def _to_weights(scores, peak, temperature, min_p, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Returns their total."""
+    totals = tl.zeros((BLOCK,), tl.float64)
+    for offset in range(0, VOCAB, BLOCK):
+        ids = offset + tl.arange(0, BLOCK)
+        weights = tl.exp(tl.div_rn(tl.load(scores + ids, mask=ids < VOCAB, other=float("-inf")) - peak, temperature))
+        weights = tl.where(weights < min_p, 0.0, weights)
+        overwrite(scores + ids, weights, ids < VOCAB)
+        totals += weights.to(tl.float64)
+    tl.debug_barrier()
+    return tl.sum(totals, axis=0)
+
+
+@triton.jit
+def _race(weights, key, floor, floor_token, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Gumbel-max, among the tokens that rank ahead of the given weight and id."""
+    best, best_ids = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.int32)
+    for offset in range(0, VOCAB, BLOCK):
+        ids = offset + tl.arange(0, BLOCK)
+        weight = tl.load(weights + ids, mask=ids < VOCAB, other=0.0)
+        uniform = ((_draw(key, ids) >> 32).to(tl.float64) + 0.5) / 4294967296.0
+        speed = weight.to(tl.float64) / -tl.log(1.0 - uniform)
+        better = (speed > best) & ranks_ahead(weight, ids, floor, floor_token)
+        best, best_ids = tl.where(better, speed, best), tl.where(better, ids, best_ids)
+    return tl.min(tl.where(best == tl.max(best, axis=0), best_ids, VOCAB), axis=0)
+
+
+@triton.jit
+def _weight_ahead(weights, token, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    own, totals = tl.load(weights + token), tl.zeros((BLOCK,), tl.float64)
+    for offset in range(0, VOCAB, BLOCK):
+        ids = offset + tl.arange(0, BLOCK)
+        weight = tl.load(weights + ids, mask=ids < VOCAB, other=0.0)
+        totals += tl.where(ranks_ahead(weight, ids, own, token), weight, 0.0).to(tl.float64)
+    return tl.sum(totals, axis=0)
+
+
+@triton.jit
+def _race_within_top_p(weights, key, total, top_p, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """No sort: a winner outside the nucleus is dropped with all that rank behind it, and the rest race again."""
+    winner = _race(weights, key, tl.zeros((), tl.float32), tl.zeros((), tl.int32), VOCAB, BLOCK)
+    if top_p < 1:
+        ahead = _weight_ahead(weights, winner, VOCAB, BLOCK)
+        while (ahead > 0) & (ahead >= top_p.to(tl.float64) * total):
+            winner = _race(weights, key, tl.load(weights + winner), winner, VOCAB, BLOCK)
+            ahead = _weight_ahead(weights, winner, VOCAB, BLOCK)
+    return winner
+
+
+@triton.jit
+def _report(raw, token, alternatives, logprobs, logprob_ids, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    peak, likeliest = best_of(raw, VOCAB, BLOCK)
+    own, totals, ahead = tl.load(raw + token), tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for offset in range(0, VOCAB, BLOCK):
+        ids = offset + tl.arange(0, BLOCK)
+        logits = tl.load(raw + ids, mask=ids < VOCAB, other=float("-inf"))
+        totals += tl.exp(logits - peak)
+        ahead += ranks_ahead(logits, ids, own, token).to(tl.int32)
+    log_total = tl.log(tl.sum(totals, axis=0))
+    tl.store(logprobs, own - peak - log_total)
+    tl.store(logprob_ids, 1 + tl.sum(ahead, axis=0))
+    logit, alternative = peak, likeliest
+    for rank in range(1, alternatives + 1):
+        tl.store(logprobs + rank, logit - peak - log_total)
+        tl.store(logprob_ids + rank, alternative)
+        logit, alternative = best_behind(raw, logit, alternative, VOCAB, BLOCK)
+
+
+@triton.jit
+def sample(
+    logits,
+    logits_stride,
+    logit_requests,
+    logit_positions,
+    live,
+    workspace,
+    sampled,
+    logprobs,
+    logprobs_stride,
+    logprob_ids,
+    logprob_ids_stride,
+    tokens,
+    tokens_stride,
+    masks,
+    masks_stride,
+    bias_ids,
+    bias_ids_stride,
+    bias_values,
+    stop_ids,
+    stop_ids_stride,
+    num_tokens,
+    num_tokens_stride,
+    prompt_len,
+    min_len,
+    seed_low,
+    seed_high,
+    top_k,
+    num_logprobs,
+    num_biases,
+    num_stops,
+    masked,
+    temperature,
+    top_p,
+    min_p,
+    repetition_penalty,
+    frequency_penalty,
+    presence_penalty,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    index = tl.program_id(0).to(tl.int64)
+    if index >= tl.load(live):
+        return
+    row, position = tl.load(logit_requests + index).to(tl.int64), tl.load(logit_positions + index)
+    own = row * num_tokens_stride
+    raw, scores = logits + index * logits_stride, workspace + index * 2 * VOCAB
+
+    mask = masks + row * masks_stride + (position - tl.load(num_tokens + own)) * tl.cdiv(VOCAB, 32)
+    finite = _copy_allowed(raw, scores, mask, tl.load(masked + own) != 0, VOCAB, BLOCK)
+    banned = tl.where(position < tl.load(min_len + own), tl.load(num_stops + own), 0)
+    biases = row * bias_ids_stride
+    _bias_and_ban(
+        scores,
+        bias_ids + biases,
+        bias_values + biases,
+        tl.load(num_biases + own),
+        stop_ids + row * stop_ids_stride,
+        banned,
+    )
+    repetition = tl.load(repetition_penalty + own)
+    frequency, presence = tl.load(frequency_penalty + own), tl.load(presence_penalty + own)
+    if (repetition != 1) | (frequency != 0) | (presence != 0):
+        counts, history = (scores + VOCAB).to(tl.pointer_type(tl.int32)), tokens + row * tokens_stride
+        _penalize(
+            scores, counts, history, position, tl.load(prompt_len + own), repetition, frequency, presence, VOCAB, BLOCK
+        )
+
+    peak, token = best_of(scores, VOCAB, BLOCK)
+    if (finite == 0) | (tl.abs(peak) == float("inf")):
+        tl.store(sampled + index, NO_TOKEN)
+        return
+    if tl.load(temperature + own) > 0:
+        kept = tl.load(top_k + own)
+        if (kept > 0) & (kept < VOCAB):
+            keep_best(scores, kept, float("-inf"), VOCAB, BLOCK)
+        total = _to_weights(scores, peak, tl.load(temperature + own), tl.load(min_p + own), VOCAB, BLOCK)
+        high, low = (
+            tl.load(seed_high + own).to(tl.uint32, bitcast=True),
+            tl.load(seed_low + own).to(tl.uint32, bitcast=True),
+        )
+        key = _draw(_draw(high.to(tl.uint64) << 32 | low.to(tl.uint64), tl.zeros((), tl.int32)), position)
+        token = _race_within_top_p(scores, key, total, tl.load(top_p + own), VOCAB, BLOCK)
+    tl.store(sampled + index, token)
+    if logprobs is not None:
+        alternatives = tl.load(num_logprobs + own)
+        if alternatives >= 0:
+            _report(
+                raw,
+                token,
+                alternatives,
+                logprobs + index * logprobs_stride,
+                logprob_ids + index * logprob_ids_stride,
+                VOCAB,
+                BLOCK,
+            )

@@ -1,0 +1,143 @@
+"""Launches the kernels that a model calls. Every tile size is here, and none depends on the batch."""
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from surefoot.backends.buffers import AttentionMask, PagedCache, StepLayout, Weight
+from surefoot.backends.cuda.kernels import attention, linear, rowwise
+from surefoot.backends.cuda.launch import Launcher, require_shape
+
+_TILE_ROWS = _TILE_COLUMNS = 64
+# A matmul with few rows is split until it has about this many programs, or its splits would be shallower than this.
+_FULL_GRID = 384
+_SHALLOWEST_SPLIT = 512
+_ATTENTION_ROWS = 32
+_KEY_TILE_BYTES = 16384
+_FEW_TOKENS = 64
+_SEGMENT_PROGRAMS = 16
+
+
+class ModelOps(Launcher):
+    def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
+        self.gather(table.data, token_ids, out, live)
+
+    def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
+        require_shape("out", out, len(indices), source.shape[1])
+        self._launch_on_rows(
+            rowwise.gather, out, source=source, source_rows=len(source), indices=indices, out=out, live=live
+        )
+
+    def linear(self, inputs: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
+        require_shape("inputs", inputs, len(out), weight.inputs)
+        require_shape("out", out, len(inputs), weight.outputs)
+        # Float32 has no tensor cores to feed, and its tiles would not fit in shared memory at the same depth.
+        depth = 32 if weight.data.dtype == torch.float32 else 64
+        column_tiles = cdiv(weight.outputs, _TILE_COLUMNS)
+        wanted_splits = max(1, min(_FULL_GRID // column_tiles, weight.inputs // _SHALLOWEST_SPLIT))
+        split_depth = depth * cdiv(weight.inputs, wanted_splits * depth)
+        splits = cdiv(weight.inputs, split_depth)
+        apart = splits > 1 and len(inputs) <= _TILE_ROWS
+        shared = {
+            "bias": bias,
+            "out": out,
+            "live": live,
+            "OUTPUTS": weight.outputs,
+            "SPLITS": splits,
+            "TILE_ROWS": _TILE_ROWS,
+        }
+        self._launch(
+            linear.matmul,
+            (cdiv(len(inputs), _TILE_ROWS), column_tiles, splits if apart else 1),
+            inputs=inputs,
+            weight=weight.data,
+            partials=self._room_for(splits * _TILE_ROWS * weight.outputs, "A matmul") if apart else None,
+            INPUTS=weight.inputs,
+            SPLIT_DEPTH=split_depth,
+            TILE_COLUMNS=_TILE_COLUMNS,
+            TILE_DEPTH=depth,
+            stages=2 if torch.version.hip else 3,
+            **shared,
+        )
+        if apart:
+            self._launch_on_rows(linear.add_splits, out, partials=self._workspace, **shared)
+
+    def add_norm(
+        self, hidden: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, out: Tensor, live: Tensor
+    ) -> None:
+        for name, tensor in (("hidden", hidden), ("residual", residual)):
+            require_shape(name, tensor, len(out), len(weight))
+        tensors = {"hidden": hidden, "residual": residual, "weight": weight, "out": out, "live": live}
+        block = next_power_of_2(len(weight))
+        self._launch(rowwise.add_norm, (len(out),), **tensors, epsilon=epsilon, WIDTH=len(weight), BLOCK=block, warps=8)
+
+    def head_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
+        grid, block = (len(heads), heads.shape[1] // len(weight)), next_power_of_2(len(weight))
+        tensors = {"heads": heads, "weight": weight, "live": live}
+        self._launch(rowwise.head_norm, grid, **tensors, epsilon=epsilon, WIDTH=len(weight), BLOCK=block, warps=1)
+
+    def add(self, first: Tensor | None, second: Tensor, scale: float, out: Tensor, live: Tensor) -> None:
+        for name, tensor in (("first", first), ("second", second)):
+            require_shape(name, tensor, *out.shape)
+        self._launch_on_rows(rowwise.add, out, first=first, second=second, scale=float(scale), out=out, live=live)
+
+    def gated_silu(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
+        require_shape("gate_up", gate_up, len(out), 2 * out.shape[1])
+        self._launch_on_rows(rowwise.gated_silu, out, gate_up=gate_up, out=out, live=live)
+
+    def rope_cache(self, qkv: Tensor, rope_table: Tensor, cache: PagedCache, step: StepLayout) -> None:
+        _, _, cached_heads, head_dim = cache.keys.shape
+        query_heads = qkv.shape[1] // head_dim - 2 * cached_heads
+        self._launch(
+            rowwise.rope_cache,
+            (len(qkv), query_heads + cached_heads),
+            cache,
+            step,
+            qkv=qkv,
+            rope_table=rope_table,
+            QUERY_HEADS=query_heads,
+            CACHED_HEADS=cached_heads,
+            HEAD_DIM=head_dim,
+            BLOCK=next_power_of_2(head_dim // 2),
+            warps=1,
+        )
+
+    def attention(
+        self,
+        queries: Tensor,
+        cache: PagedCache,
+        step: StepLayout,
+        block_table: Tensor,
+        scale: float,
+        mask: AttentionMask,
+        out: Tensor,
+    ) -> None:
+        require_shape("out", out, *queries.shape)
+        _, block_size, cached_heads, head_dim = cache.keys.shape
+        heads, entries = queries.shape[1] // head_dim, len(step.request_rows)
+        group, width = heads // cached_heads, max(16, next_power_of_2(head_dim))
+        tile_rows = max(_ATTENTION_ROWS, next_power_of_2(group))
+        segments = cdiv(block_table.shape[1] * block_size, attention.SEGMENT_KEYS.value)
+        fits = len(queries) * heads * segments * (width + 2) <= len(self._workspace)
+        apart = segments > 1 and len(queries) <= _FEW_TOKENS and fits
+        grid = (len(queries) // (tile_rows // group) + entries, cached_heads)
+        shared = {
+            **{"entries": entries, "out": out, "partials": self._workspace if apart else None, "segments": segments},
+            **{"CAUSAL": mask.causal, "WINDOW": mask.window, "GROUP": group, "HEAD_DIM": head_dim, "WIDTH": width},
+            **{"TILE_TOKENS": tile_rows // group, "TILE_ROWS": tile_rows},
+        }
+        self._launch(
+            attention.attend,
+            (*grid, min(segments, _SEGMENT_PROGRAMS) if apart else 1),
+            cache,
+            step,
+            queries=queries,
+            block_table=block_table,
+            scale=scale,
+            BLOCK_SIZE=block_size,
+            TILE_KEYS=max(16, min(64, _KEY_TILE_BYTES // (width * cache.keys.element_size()))),
+            stages=2,
+            **shared,
+        )
+        if apart:
+            self._launch(attention.merge_segments, grid, step, **shared)

@@ -1,0 +1,34 @@
+"""Random weights of any shape, for `--load-format dummy`: a real model's speed without its files."""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+
+class DummyWeights:
+    """A tensor's values depend only on its name and the kind of device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.elements_read = 0
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
+        tensor = torch.empty(shape, device=self._device)
+        if not tensor.is_meta:
+            generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+            # Scaled so that activations stay near 1, and so finite in every dtype.
+            bound = (3 / shape[-1]) ** 0.5 if len(shape) > 1 else 1
+            tensor.uniform_(-bound, bound, generator=generator)
+        tensor = tensor if rows is None else tensor[rows]
+        self.elements_read += tensor.numel()
+        return tensor
+
+    def read_ids(self, name: str, length: int) -> Tensor:
+        return torch.zeros(length, dtype=torch.int64)
+
+    def skip(self, name: str) -> None:
+        pass

@@ -1,0 +1,68 @@
+"""The choice of device, dummy weights, and the sizing of a cache whose memory is committed at once."""
+
+import json
+
+import pytest
+import torch
+
+from support.engines import crowd, engine_for, play, reference
+from support.tiny import write_tiny_llama
+from surefoot import LLM, ConfigError
+from surefoot.backends import devices
+from surefoot.checkpoint import Checkpoint
+from surefoot.engine import assembly
+from surefoot.engine.loading import DummySource
+
+
+@pytest.mark.cpu_backend
+def test_cuda_without_a_gpu_is_refused_before_anything_loads():
+    with pytest.raises(ConfigError, match=r"The device is cuda, but torch .*, or use the device cpu"):
+        LLM("no/such-model", device="cuda")
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_gpu_without_triton_is_refused_rather_than_passed_over(monkeypatch, device):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(devices, "find_spec", lambda _: None)
+    with pytest.raises(ConfigError, match="need Triton, which is missing"):
+        LLM("no/such-model", device=device)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_dummy_weights_need_no_weights_file(tmp_path, tied):
+    model = write_tiny_llama(tmp_path, dtype=torch.float16, tie_word_embeddings=tied, mlp_bias=True)
+    size = Checkpoint.open(str(model)).weight_bytes(torch.float16)
+    (model / "model.safetensors").unlink()
+    assert DummySource(Checkpoint.open(str(model)), "auto").weight_bytes == size
+    with engine_for(model, load_format="dummy", max_num_seqs=4) as engine:
+        replies = play(engine, crowd(3))
+    assert replies == reference(model, crowd(3), load_format="dummy")
+    assert len(set(replies[1].token_ids)) > 5
+
+
+def test_a_dummy_model_too_big_for_memory(tmp_path):
+    config = write_tiny_llama(tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 2**32}))
+    with pytest.raises(ConfigError, match=r"need 6,144.00 GiB of memory"):
+        LLM(tmp_path, load_format="dummy")
+
+
+@pytest.mark.parametrize("drafts", [0, 7])
+def test_weights_buffers_and_cache_together_fit_what_the_device_allows(tiny, monkeypatch, drafts):
+    allowed, real = 30 << 20, assembly.open_backend
+
+    def committing_backend(device):
+        backend = real(device)
+        backend.commits_lazily = False
+        backend.available_bytes = lambda utilization: int(allowed * utilization)
+        return backend
+
+    monkeypatch.setattr(assembly, "open_backend", committing_backend)
+    drafter = {"model": tiny, "num_speculative_tokens": drafts} if drafts else None
+    flags = {"max_num_batched_tokens": 512, "max_num_seqs": 64, "enforce_eager": True, "speculative_config": drafter}
+    with engine_for(tiny, gpu_memory_utilization=0.5, **flags) as engine:
+        runners = engine.runner.graph_runners
+        storages = [tensor.untyped_storage() for each in runners for _, tensor in each.buffers.named_tensors()]
+        used = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    used += len(runners) * Checkpoint.open(str(tiny)).weight_bytes(torch.bfloat16)
+    assert 0.85 * allowed / 2 < used <= allowed / 2

@@ -1,0 +1,57 @@
+"""Whole steps on the Triton kernels in the interpreter: captured under the guard, self-checked and replayed."""
+
+import pytest
+import torch
+
+from support.engines import REFERENCE, engine_for, params, paths_taken, play, random_ids, reference, runner_report
+from support.tiny import write_tiny_llama
+from support.tiny_drafters import write_tiny_drafter
+from support.triton_backends import interpreted_backend
+from surefoot.engine import assembly
+
+pytestmark = [pytest.mark.triton, pytest.mark.cpu_backend]
+
+PROMPTS = [(random_ids(18), params(0, max_tokens=5, logprobs=1)), (random_ids(3), params(1, max_tokens=4, logprobs=0))]
+SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 12, "cudagraph_capture_sizes": [12], "max_model_len": 64}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return write_tiny_llama(tmp_path_factory.mktemp("interpreted"), intermediate_size=32, **sizes)
+
+
+@pytest.fixture(scope="module")
+def interpreted_reference(model):
+    on_cpu = reference(model, PROMPTS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(assembly, "open_backend", lambda _: interpreted_backend())
+        with engine_for(model, **REFERENCE) as engine:
+            replies = play(engine, PROMPTS)
+        # The two backends sum in different orders, but draw the same noise.
+        assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in on_cpu]
+        torch.testing.assert_close(
+            *([r.cumulative_logprob for r in each] for each in (replies, on_cpu)), rtol=0, atol=1e-4
+        )
+        yield replies
+
+
+def test_a_model_drafts_for_itself_in_whole_graphs(model, interpreted_reference):
+    with engine_for(model, speculative_config={"model": model, "num_speculative_tokens": 2}, **SMALL) as engine:
+        assert play(engine, PROMPTS) == interpreted_reference
+        assert engine.graph_report()["kernels"] == "Triton's interpreter"
+        assert paths_taken(engine) == paths_taken(engine, "drafter") == {"full"}
+        assert runner_report(engine)["checked_graphs"] == 2
+        stats = engine.stats()
+    assert stats.acceptance.accepted_tokens == stats.acceptance.draft_tokens > 0
+    assert stats.counters.chunked_prefills > 0 and stats.counters.batched_steps > 0
+
+
+@pytest.mark.parametrize("kind", ["dflash2", "dspark"])
+def test_a_block_drafter_in_pieces(model, interpreted_reference, tmp_path, kind):
+    drafter = {"model": write_tiny_drafter(tmp_path, model, kind, num_hidden_layers=1), "num_speculative_tokens": 2}
+    drafter |= {"enforce_eager": False}
+    with engine_for(model, "PIECEWISE", enforce_eager=True, speculative_config=drafter, **SMALL) as engine:
+        assert play(engine, PROMPTS[1:]) == interpreted_reference[1:]
+        assert paths_taken(engine, "drafter") == {"piecewise"}
+        assert engine.stats().acceptance.draft_tokens > 0

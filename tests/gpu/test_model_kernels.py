@@ -1,0 +1,177 @@
+"""The Triton kernels that a model calls, at sizes that the interpreter can bear."""
+
+import pytest
+import torch
+from backends.test_attention import attend, random_requests
+from backends.test_block_ops import in_place
+from backends.test_linear import linear
+from backends.test_rope_cache import rope_cache
+from backends.test_rowwise import add_norm, embed, gated_silu, gather
+
+from support.kernels import REFERENCE, assert_same_bits, run_on_rows
+from support.triton_backends import HAS_GPU
+from surefoot.backends.buffers import CAUSAL, NO_SLOT, AttentionMask, PagedCacheSpec
+
+pytestmark = pytest.mark.triton
+# The interpreter's bfloat16 dot is wrong.
+DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * HAS_GPU
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def check(backend, compute, rows, tolerance, sizes=(1, 3, 7)):
+    """Against the reference, and then each row against itself in other batches."""
+    whole = compute(backend, rows)
+    torch.testing.assert_close(whole, compute(REFERENCE, rows), rtol=0, atol=tolerance)
+    for size in sizes:
+        picks = torch.randint(len(rows), (size,))
+        assert_same_bits(compute(backend, rows[picks]), whole[picks])
+
+
+@every_dtype
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(("outputs", "inputs", "splits"), [(1, 1, False), (65, 257, False), (70, 1601, True)])
+def test_linear(backend, dtype, has_bias, outputs, inputs, splits):
+    matrix, bias = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs) if has_bias else None
+    # The kernel rounds its inputs to the weights' dtype, which these survive.
+    rows = torch.randn(9, inputs).to(dtype).float()
+
+    def compute(device, picked):
+        return linear(device, picked, device.pack(matrix, dtype), bias)
+
+    check(backend, compute, rows, 5e-5, sizes=(1, 7, 61, 62, 130))
+    # Up to 64 rows, padding included, the splits have programs of their own.
+    assert backend.kernels.count("add_splits") == 4 * splits
+
+
+@every_dtype
+def test_embed(backend, dtype):
+    matrix = torch.randn(50, 1100)
+    check(backend, lambda device, ids: embed(device, ids, device.pack(matrix, dtype)), torch.randperm(50).int()[:9], 0)
+
+
+def test_gather_and_a_wild_index(backend):
+    source = torch.randn(20, 33)
+    check(backend, lambda device, indices: gather(device, indices, source), torch.randperm(20).int(), 0)
+    assert gather(backend, torch.tensor([20, -1], dtype=torch.int32), source).isnan().all()
+
+
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("width", [1, 33, 1100])
+def test_add_norm(backend, width, adds):
+    weight = torch.randn(width)
+    check(backend, lambda device, rows: add_norm(device, rows, weight, adds), torch.randn(9, 2 * width), 3e-6)
+
+
+@pytest.mark.parametrize("width", [33, 1100])
+def test_gated_silu(backend, width):
+    check(backend, gated_silu, torch.randn(9, 2 * width), 3e-6)
+
+
+def test_head_norm(backend):
+    weight = torch.randn(24)
+    check(
+        backend,
+        in_place(lambda device, out, _, live: device.ops.head_norm(out, weight, 1e-5, live)),
+        torch.randn(9, 72),
+        3e-6,
+    )
+
+
+@pytest.mark.parametrize("both", [False, True])
+def test_add(backend, both):
+    def compute(device, rows):
+        def issue(inputs, out, live):
+            device.ops.add(inputs[:, :37] if both else None, inputs[:, 37:], 0.3, out, live)
+
+        return run_on_rows(device, issue, rows, 37)
+
+    check(backend, compute, torch.randn(9, 74), 0)
+
+
+@pytest.mark.parametrize("cap", [0, 5])
+def test_soft_cap(backend, cap):
+    compute = in_place(lambda device, out, _, live: device.ops.soft_cap(out, 0.5, cap, live))
+    check(backend, compute, torch.randn(9, 333) * torch.logspace(-2, 3, 9)[:, None], 5e-6 if cap else 0)
+
+
+def test_spread(backend):
+    ids = torch.randperm(100, dtype=torch.int32)[:37]
+
+    def compute(device, rows):
+        return run_on_rows(device, lambda inputs, out, live: device.ops.spread(inputs, ids, out, live), rows, 100)
+
+    check(backend, compute, torch.randn(9, 37), 0)
+
+
+@every_dtype
+@pytest.mark.parametrize("top_k", [1, 20, 70])
+def test_select(backend, dtype, top_k):
+    codebooks = torch.randn(2, 70, 11)
+
+    def select(device, logits, inputs, live):
+        packed = (device.pack(codebook, dtype) for codebook in codebooks)
+        device.ops.select(logits, inputs[:, 70:81], inputs[:, -1].nan_to_num(1e9).int(), *packed, top_k, live)
+
+    rows = torch.cat([torch.randn(3, 70).round(decimals=1), torch.randn(3, 11), torch.randint(70, (3, 1))], dim=1)
+    check(backend, lambda device, picked: in_place(select)(device, picked, 70), rows, 1e-5, sizes=(1,))
+
+
+def test_block_conv(backend):
+    base = torch.randn(3, 15)
+
+    def compute(device, blocks):
+        def issue(inputs, out, live):
+            device.ops.block_conv(inputs[:, :15], inputs[:, 15:], base, 4, out, live)
+
+        return run_on_rows(device, issue, blocks.flatten(0, 1), 15).view(len(blocks), 4, 15)
+
+    check(backend, compute, torch.randn(3, 4, 15 + 9), 4e-6)
+
+
+@every_dtype
+@pytest.mark.parametrize(("heads", "group", "head_dim"), [(1, 0, 8), (2, 3, 24)])
+def test_rope_cache_equals_the_reference(backend, dtype, heads, group, head_dim):
+    slots = torch.randperm(14 * 16)[:9]
+    slots[3::5] = NO_SLOT
+    qkv, table = torch.randn(9, (group + 2) * heads * head_dim), torch.randn(90, head_dim)
+    operands = (qkv, table, torch.randint(90, (9,)), slots, PagedCacheSpec(heads, head_dim), 16, dtype)
+    for found, expected in zip(rope_cache(backend, *operands), rope_cache(REFERENCE, *operands), strict=True):
+        assert_same_bits(found, expected)
+
+
+def attention_tolerance(dtype):
+    """Queries and softmax weights are rounded to the cache's dtype."""
+    return max(5e-6, 4 * torch.finfo(dtype).eps)
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("heads", "group", "head_dim", "lengths", "window"),
+    [(1, 1, 8, [1, 530], None), (2, 3, 24, [17, 70], None), (1, 1, 16, [400], 100)],
+)
+def test_attention(backend, dtype, heads, group, head_dim, lengths, window):
+    requests, mask = random_requests(heads, group, head_dim, lengths, dtype), AttentionMask(True, window)
+    whole = attend(backend, requests, together=False, mask=mask)
+    expected = attend(REFERENCE, requests, mask=mask)
+    torch.testing.assert_close(whole, expected, rtol=0, atol=attention_tolerance(dtype))
+    backend.kernels.clear()
+    assert_same_bits(attend(backend, requests, 48, chunk_sizes=[1, 2, 29, 55], mask=mask), whole)
+    assert ("merge_segments" in backend.kernels) == (max(lengths) > 256)
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_attention_in_a_block_that_is_not_causal(backend, window):
+    requests = random_requests(1, 8, 16, [10, 21], torch.float32)
+    blocks = {"chunk_sizes": [7], "mask": AttentionMask(False, window)}
+    alone = attend(backend, requests, together=False, **blocks)
+    torch.testing.assert_close(alone, attend(REFERENCE, requests, **blocks), rtol=0, atol=5e-6)
+    assert_same_bits(attend(backend, requests, 32, **blocks), alone)
+    assert not torch.equal(alone[0], attend(backend, requests, mask=CAUSAL)[0])
+
+
+def test_misshapen_operands_are_refused(backend):
+    weight, live = backend.pack(torch.zeros(4, 8), torch.float32), torch.ones(1, dtype=torch.int32)
+    with pytest.raises(ValueError, match=r"inputs must be float32 of shape \[2, 8\]"):
+        backend.ops.linear(torch.zeros(2, 7), weight, None, torch.zeros(2, 4), live)
+    with pytest.raises(ValueError, match="inputs must have contiguous rows"):
+        backend.ops.linear(torch.zeros(8, 2).T, weight, None, torch.zeros(2, 4), live)

@@ -1,0 +1,82 @@
+"""The Triton sampler, and the kernels that move requests, against the reference that the CPU's also equal."""
+
+import random
+
+import pytest
+import torch
+from backends import test_block_ops, test_request_ops, test_sampler
+from backends.test_sampler import ALTERNATIVES, FEATURES, any_features, assert_matches_the_reference, random_batch
+
+from support.kernels import assert_same_buffers, sample_rows, untouched
+from surefoot.backends.buffers import NO_TOKEN, OutcomeColumn
+from surefoot.backends.reference.sampling import gumbel_noise
+
+pytestmark = pytest.mark.triton
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_each_sampling_option(backend, feature):
+    assert_matches_the_reference(backend, random_batch(backend, 131, 5, lambda _: [feature]))
+
+
+@pytest.mark.parametrize(("vocab_size", "rows"), [(5, 8), (1001, 10), (9000, 3)])
+def test_mixed_sampling_options(backend, vocab_size, rows):
+    assert_matches_the_reference(backend, random_batch(backend, vocab_size, rows, any_features))
+
+
+def test_the_sampler_is_row_invariant(backend):
+    logits, table, requests, positions = random_batch(backend, 131, 4, any_features)
+    batch = sample_rows(backend, logits, table, requests, positions, 1 + ALTERNATIVES)
+    for row in range(4):
+        alone = sample_rows(backend, logits[[row]], table, requests[[row]], positions[[row]], 1 + ALTERNATIVES)
+        assert_same_buffers(batch[row : row + 1], alone)
+
+
+@pytest.mark.parametrize("seed", [0, 2**31, 2**64 - 1])
+def test_the_noise_is_that_of_the_cpu(backend, seed):
+    # With equal logits the noise alone decides.
+    drawn = test_sampler.sample_one(backend, torch.zeros(1000), range(1, 7), temperature=1.0, seed=seed).token_ids
+    assert drawn.tolist() == [int(gumbel_noise(seed, position, 1000).argmax()) for position in range(1, 7)]
+
+
+@pytest.mark.parametrize("logit", [torch.nan, torch.inf, -torch.inf])
+def test_a_logit_that_is_not_finite_gives_no_token(backend, logit):
+    assert test_sampler.sample_one(backend, torch.tensor([0, 1, logit])).token_ids.tolist() == [NO_TOKEN]
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_prepare_and_then_advance(backend, verify):
+    rng, ops, accepted = random.Random(0), test_request_ops, 0
+    for _ in range(20):
+        table, step = ops.random_state(backend, rng)
+        ops.run_both(
+            backend, lambda device, *state: device.prepare(*state, ops.BLOCK_SIZE, ops.SLAB_ROWS, verify), table, step
+        )
+        sampled = ops.random_samples(rng)
+
+        def advance(device, table, step, sampled=sampled):
+            outcomes = untouched(ops.ENTRIES, len(OutcomeColumn), dtype=torch.int32)
+            device.accept(table, step, sampled, outcomes) if verify else device.append_draft(table, step, sampled)
+            return outcomes
+
+        found, expected = ops.run_both(backend, advance, table, step)
+        assert found.tolist() == expected.tolist()
+        accepted += int((found[:, OutcomeColumn.ACCEPTED] == 1).sum())
+    assert accepted > 0 or not verify
+
+
+@pytest.mark.parametrize("lengths", [(1, 1, 1), (3, 5, 8)], ids=str)
+def test_ngram(backend, lengths):
+    rng, drafted = random.Random(3), 0
+    for _ in range(8):
+        table, step = test_request_ops.random_state(backend, rng)
+        test_request_ops.run_both(
+            backend, lambda ops, table, step: ops.ngram(table, step.request_rows, *lengths), table, step
+        )
+        drafted += int((table.num_drafts == lengths[2]).sum())
+    assert drafted > 0
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_blocks(backend, seed):
+    test_block_ops.test_blocks_are_laid_out_extended_and_cut_as_the_reference_does(backend, seed)

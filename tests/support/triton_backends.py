@@ -1,0 +1,71 @@
+"""Runs the Triton kernels on tensors of the host: in Triton's interpreter, or on the GPU if there is one."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+from surefoot.backends.cuda.device import TritonDevice
+
+HAS_GPU = torch.cuda.is_available()
+HOST = torch.device("cpu")
+
+
+def _dot_in_one_order(_builder, a, b, sums, *_precision):
+    """The interpreter's own dot is BLAS, whose bits depend on a row's place in the tile. A GPU's do not."""
+    products = np.einsum("mk,kn->mn", a.data.astype(np.float32), b.data.astype(np.float32))
+    return interpreter.TensorHandle(products + sums.data, sums.dtype.scalar)
+
+
+interpreter.InterpreterBuilder.create_dot = _dot_in_one_order
+
+
+def run_on_host_tensors(launch):
+    if not HAS_GPU:
+        with np.errstate(all="ignore"):
+            return launch.run()
+    tensors = {name: value for name, value in launch.arguments.items() if isinstance(value, torch.Tensor)}
+    # Whole storages travel, so that views keep their strides and go on aliasing each other.
+    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors.values()}
+    mirrors = {address: storage.cuda() for address, storage in storages.items()}
+    moved = {
+        name: torch.empty(0, dtype=tensor.dtype, device="cuda").set_(
+            mirrors[tensor.untyped_storage().data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+        for name, tensor in tensors.items()
+    }
+    replace(launch, arguments=launch.arguments | moved).run()
+    for address, storage in storages.items():
+        storage.copy_(mirrors[address])
+    return None
+
+
+class KernelRunner(TritonDevice):
+    """As much of a backend as the tests of single ops use. It remembers the kernels that it ran."""
+
+    def __init__(self):
+        self.kernels = []
+        super().__init__(HOST, self._run, workspace_floats=1 << 21)
+
+    def _run(self, launch):
+        self.kernels.append(launch.kernel.__name__)
+        run_on_host_tensors(launch)
+
+    def upload(self, destination, values):
+        destination.copy_(torch.from_numpy(values))
+
+    def synchronize(self):
+        pass
+
+
+def interpreted_backend():
+    """The Triton kernels on the CPU's stream, where a graph is a list of launches with their arguments frozen."""
+    from surefoot.backends.cpu import _native
+    from surefoot.backends.cpu.backend import CpuBackend
+
+    backend = CpuBackend(threads=1)
+    device = TritonDevice(HOST, lambda launch: backend._issue(_native.callback(lambda: run_on_host_tensors(launch))))
+    backend.ops, backend.pack, backend.paged_cache = device.ops, device.pack, device.paged_cache
+    backend.description = "Triton's interpreter"
+    return backend
