@@ -86,7 +86,7 @@ def test_append_draft_equals_the_reference(cpu):
     assert appended > STATES / 2
 
 
-@pytest.mark.parametrize("lengths", [(1, 1, 1), (1, 4, 3), (3, 5, 8)], ids=str)
+@pytest.mark.parametrize("lengths", [(1, 1, 1), (1, 4, 3), (3, 5, 8), (1, 3, 8)], ids=str)
 def test_ngram_equals_the_reference(cpu, lengths):
     rng, draft_counts = random.Random(3), set()
     for _ in range(STATES):
@@ -100,8 +100,8 @@ def test_ngram_equals_the_reference(cpu, lengths):
     ("history", "drafts"),
     [
         pytest.param([1, 2, 7, 8, 2, 9, 1, 2], [7, 8, 2], id="the longest match"),
-        pytest.param([1, 7, 1, 8, 9, 1], [8, 9, 1], id="the latest of equals"),
-        pytest.param([5, 6, 5], [6, 5, 6], id="a short cycle goes on"),
+        pytest.param([1, 7, 1, 8, 9, 1], [8, 9], id="the latest of equals, and two drafts for one token"),
+        pytest.param([5, 6, 5, 6], [5, 6, 5], id="a short cycle goes on"),
         pytest.param([1, 2, 3], [], id="no match"),
     ],
 )

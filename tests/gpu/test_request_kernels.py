@@ -65,7 +65,7 @@ def test_prepare_and_then_advance(backend, verify):
     assert accepted > 0 or not verify
 
 
-@pytest.mark.parametrize("lengths", [(1, 1, 1), (3, 5, 8)], ids=str)
+@pytest.mark.parametrize("lengths", [(1, 1, 1), (1, 3, 8)], ids=str)
 def test_ngram(backend, lengths):
     rng, drafted = random.Random(3), 0
     for _ in range(8):

@@ -85,7 +85,10 @@ class Ops(Protocol):
         """Appends each request's sample as a draft."""
 
     def ngram(self, requests: RequestTable, request_rows: Tensor, shortest: int, longest: int, num_drafts: int) -> None:
-        """Drafts what followed the longest earlier match of each request's last tokens; of equals, the latest."""
+        """Drafts what followed the longest earlier match of each request's last tokens; of equals, the latest.
+
+        A match of n tokens earns at most n + 1 drafts, unless n is `longest`.
+        """
 
     def block_conv(
         self, inputs: Tensor, dynamic: Tensor, base: Tensor, block_rows: int, out: Tensor, live: Tensor

@@ -210,7 +210,7 @@ def _speculation(options: EngineOptions) -> SpeculativeConfig | None:
         num_speculative_tokens=None
         if drafts is None
         else _check.integer("num_speculative_tokens", drafts, 1, MAX_DRAFTS),
-        prompt_lookup_min=shortest or min(SpeculativeConfig.prompt_lookup_min, longest),
+        prompt_lookup_min=shortest or SpeculativeConfig.prompt_lookup_min,
         prompt_lookup_max=longest,
         enable_adaptive_verification=_check.flag("enable_adaptive_verification", adaptive),
         enforce_eager=_check.flag("enforce_eager", config.get("enforce_eager", options.enforce_eager)),

@@ -13,7 +13,7 @@ class SpeculativeConfig:
     model: str | None
     revision: str | None
     num_speculative_tokens: int | None  # None is a block drafter's whole block.
-    prompt_lookup_min: int = 3
+    prompt_lookup_min: int = 1
     prompt_lookup_max: int = 8
     enforce_eager: bool
     attention_backend: str

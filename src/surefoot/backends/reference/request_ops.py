@@ -61,13 +61,14 @@ class RequestOps:
         for row in request_rows[request_rows != NO_REQUEST].tolist():
             history = requests.tokens[row, : requests.num_tokens[row]].tolist()
             ends = (
-                end
+                (end, size)
                 for size in range(longest, shortest - 1, -1)
                 for end in range(len(history) - 1, size - 1, -1)
                 if history[end - size : end] == history[-size:]
             )
-            source = next(ends, 0)
-            count = min(num_drafts, int(requests.max_len[row]) - len(history)) if source else 0
+            source, matched = next(ends, (0, 0))
+            earned = num_drafts if matched == longest else min(num_drafts, 1 + matched)
+            count = min(earned, int(requests.max_len[row]) - len(history)) if source else 0
             for index in range(count):
                 requests.tokens[row, len(history) + index] = requests.tokens[row, source + index]
             requests.num_drafts[row] = count

@@ -244,8 +244,10 @@ def ngram(
             matching &= tl.load(history + ends - back, mask=matching, other=0) == tl.load(history + length - back)
             matched += matching.to(tl.int64)
         best = tl.maximum(best, tl.where(matched >= SHORTEST, matched << 32 | ends, 0))
-    source = tl.max(best, axis=0).to(tl.int32)
-    count = tl.where(source == 0, 0, tl.maximum(tl.minimum(tl.load(max_len + own) - length, DRAFTS), 0))
+    match = tl.max(best, axis=0)
+    source, match_len = match.to(tl.int32), (match >> 32).to(tl.int32)
+    earned = tl.where(match_len == LONGEST, DRAFTS, tl.minimum(1 + match_len, DRAFTS))
+    count = tl.where(source == 0, 0, tl.maximum(tl.minimum(tl.load(max_len + own) - length, earned), 0))
     each = tl.arange(0, BLOCK)
     # Past the history's end the copy starts again, which continues a short cycle.
     drafts = tl.load(history + source + each % (length - source), mask=each < count, other=0)
