@@ -45,12 +45,10 @@ def train_drafter(
     if not 0 < minutes <= _MOST_MINUTES:
         raise ConfigError(f"--minutes must be above 0 and at most {_MOST_MINUTES:,}, not {minutes:g}.")
 
-    import torch
-
-    from surefoot.backends.cpu.machine import thread_count
+    from surefoot.backends.torch_threads import use_every_core
     from surefoot.training.run import Run
 
-    torch.set_num_threads(thread_count())
+    use_every_core()
     recipe = Recipe(method=method, num_speculative_tokens=num_speculative_tokens, layers=layers, seed=seed)
     run = Run(model, recipe, output, revision=revision, prompts_file=prompts, draft_vocab_size=draft_vocab_size)
     with _on_first_signal(run.stop) as signals:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from surefoot.backends.devices import resolve_device
 from surefoot.checkpoint import Checkpoint, Tokenizer
 from surefoot.engine.core import Engine
 from surefoot.engine.loading import ModelSource
@@ -74,7 +75,7 @@ class Run:
             max_num_seqs=REQUESTS_AT_ONCE,
             enable_prefix_caching=False,
         )
-        self._target = Target(source, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        self._target = Target(source, torch.device(resolve_device("auto")))
         self._recipe = recipe
         self._output = output
         self._draft_vocab_size = draft_vocab_size
