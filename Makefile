@@ -23,7 +23,7 @@ lint: .venv/.installed-dev
 	find csrc tests \( -name '*.h' -o -name '*.cpp' \) -exec $(BIN)/clang-format --dry-run --Werror {} +
 
 test-python: .venv/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --durations 15
 
 # These two install nothing: they run from the source tree on $(PYTHON), which must have a GPU build of torch.
 test-gpu:
