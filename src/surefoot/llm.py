@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from types import TracebackType
 from typing import Any, Self
@@ -16,7 +16,7 @@ from surefoot.engine.outputs import CompletionOutput, RequestOutput, append_delt
 from surefoot.engine.request import Request
 from surefoot.engine.sampling_params import SamplingParams
 from surefoot.engine.streaming import stream_updates
-from surefoot.errors import RequestError
+from surefoot.errors import EngineError, RequestError
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -30,6 +30,7 @@ class LLM:
         self._engine = Engine(EngineOptions.from_keywords(model, options))
         self._close = weakref.finalize(self, self._engine.close)
         self._turn = threading.Lock()
+        self._process = os.getpid()
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = False
@@ -90,10 +91,11 @@ class LLM:
     def _run(
         self, prompts: Sequence[tuple[str | None, Sequence[int]]], params: Params, progress: bool
     ) -> list[RequestOutput]:
+        if os.getpid() != self._process:
+            raise EngineError("This LLM was made before a fork, which its threads did not survive. Make a new one.")
         results = []
         homes: dict[Request, RequestOutput] = {}
-        for (text, token_ids), prompt_params in zip(prompts, self._each_params(params, len(prompts)), strict=True):
-            choices = self._engine.intake.requests(token_ids, prompt_params)
+        for (text, _), choices in zip(prompts, self._requests([ids for _, ids in prompts], params), strict=True):
             outputs = [CompletionOutput(choice.reply.index) for choice in choices]
             results.append(RequestOutput(text, choices[0].prompt_token_ids, outputs))
             homes |= dict.fromkeys(choices, results[-1])
@@ -106,17 +108,17 @@ class LLM:
                 bar.update(update.final)
         return results
 
-    def _each_params(self, params: Params, count: int) -> Sequence[SamplingParams]:
+    def _requests(self, prompts: Sequence[Sequence[int]], params: Params) -> Iterable[list[Request]]:
         if params is None:
             params = SamplingParams(**self._engine.sampling_defaults)
         if not isinstance(params, Sequence):
-            return [params] * count
-        if len(params) != count:
+            return self._engine.intake.requests_for_each(prompts, params)
+        if len(params) != len(prompts):
             raise RequestError(
-                f"There are {count} prompts and {len(params)} sampling_params. Give one for all, or one for each.",
+                f"There are {len(prompts)} prompts and {len(params)} sampling_params. Give one for all, or one each.",
                 "sampling_params",
             )
-        return params
+        return map(self._engine.intake.requests, prompts, params)
 
 
 def _each_prompt(prompts: object) -> Sequence[object]:

@@ -154,6 +154,18 @@ def test_threads_may_share_one_llm(llm):
         assert list(pool.map(lambda prompt: reply(llm, prompt), prompts)) == [reply(llm, each) for each in prompts]
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_gets_an_error_rather_than_a_hang(llm):
+    if (child := os.fork()) == 0:
+        try:
+            llm.generate("a")
+        except EngineError as error:
+            os._exit(7 if "fork" in str(error) else 1)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
 def test_a_closed_llm_says_so(tiny):
     closed = LLM(tiny, enforce_eager=True)
     closed.close()

@@ -55,7 +55,9 @@ def drafts_by_anchor(engine, prompts):
     table, launch, copies = engine.runner.graph_runners[1].buffers.requests.table, engine.runner.launch, []
 
     def copy(rows):
-        copies.extend([part[row].clone() for part in (table.tokens, table.num_tokens, table.num_drafts)] for row in rows)
+        copies.extend(
+            [part[row].clone() for part in (table.tokens, table.num_tokens, table.num_drafts)] for row in rows
+        )
 
     def launch_and_copy(plan):
         pending = launch(plan)

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from surefoot.checkpoint import Tokenizer
 from surefoot.engine.checks import Checks
@@ -39,25 +39,34 @@ class Intake:
 
     def requests(self, prompt_token_ids: Sequence[int], params: SamplingParams, param: str = "prompt") -> list[Request]:
         """One for each of the `n` choices. A reply ends at the context's limit whatever `max_tokens` says."""
+        return next(self.requests_for_each([prompt_token_ids], params, param))
+
+    def requests_for_each(
+        self, prompts: Iterable[Sequence[int]], params: SamplingParams, param: str = "prompt"
+    ) -> Iterator[list[Request]]:
+        """The options are checked once, as their lists of ids may be long."""
         params = checked_copy(params)
-        prompt = self._checked_prompt(prompt_token_ids, param)
-        room = self._max_model_len - len(prompt)
         eos_token_ids = frozenset() if params.ignore_eos else self._eos_token_ids
         stop_token_ids = eos_token_ids.union(params.stop_token_ids or ())
-        self._check_params(params, room, stop_token_ids)
-        max_tokens = min(params.max_tokens or room, room)
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        return [
-            Request(
-                prompt_token_ids=prompt,
-                params=params,
-                seed=_choice_seed(seed, index),
-                max_len=len(prompt) + max_tokens,
-                stop_token_ids=stop_token_ids,
-                reply=Reply(index, self._tokenizer, prompt, params, eos_token_ids, max_tokens),
-            )
-            for index in range(params.n)
-        ]
+        self._check_params(params, stop_token_ids)
+        for token_ids in prompts:
+            prompt = self._checked_prompt(token_ids, param)
+            room = self._max_model_len - len(prompt)
+            if params.min_tokens > room:
+                raise _check.refuse("min_tokens", params.min_tokens, f"at most {room:,}, the room left in the context")
+            max_tokens = min(params.max_tokens or room, room)
+            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+            yield [
+                Request(
+                    prompt_token_ids=prompt,
+                    params=params,
+                    seed=_choice_seed(seed, index),
+                    max_len=len(prompt) + max_tokens,
+                    stop_token_ids=stop_token_ids,
+                    reply=Reply(index, self._tokenizer, prompt, params, eos_token_ids, max_tokens),
+                )
+                for index in range(params.n)
+            ]
 
     def _checked_prompt(self, token_ids: Sequence[int], param: str) -> list[int]:
         if len(token_ids) == 0:
@@ -66,13 +75,11 @@ class Intake:
             raise self._too_long(f"{len(token_ids):,} tokens", param)
         return self._known_ids(param, token_ids)
 
-    def _check_params(self, params: SamplingParams, room: int, stop_token_ids: frozenset[int]) -> None:
+    def _check_params(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> None:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self._known_ids(name, getattr(params, name) or ())
         if params.logprobs is not None and params.logprobs > self._max_logprobs:
             raise _check.refuse("logprobs", params.logprobs, f"at most {self._max_logprobs} (see max_logprobs)")
-        if params.min_tokens > room:
-            raise _check.refuse("min_tokens", params.min_tokens, f"at most {room:,}, the room left in the context")
         if params.min_tokens and params.allowed_token_ids and stop_token_ids.issuperset(params.allowed_token_ids):
             raise RequestError(
                 "Every id in allowed_token_ids ends the reply, so min_tokens cannot be reached. Allow another token.",

@@ -77,7 +77,7 @@ def checked_copy(params: object) -> SamplingParams:
 def _token_ids(name: str, ids: object, most: int) -> list[int] | None:
     if ids is None:
         return None
-    return [_check.integer(name, token, 0, _LARGEST_ID) for token in _check.items(name, ids, most)]
+    return list(dict.fromkeys(_check.integer(name, token, 0, _LARGEST_ID) for token in _check.items(name, ids, most)))
 
 
 def _stop_strings(stop: object) -> list[str]:

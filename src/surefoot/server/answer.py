@@ -30,9 +30,9 @@ class Answer(ABC):
     ) -> None:
         self.fields = fields
         self.requests: list[Request] = []
-        for prompt in prompts:
-            self.requests += engine.intake.requests(prompt, params, self.prompt_field)
-            fields.check_room(len(prompt), engine.max_model_len)
+        for choices in engine.intake.requests_for_each(prompts, params, self.prompt_field):
+            self.requests += choices
+            fields.check_room(len(choices[0].prompt_token_ids), engine.max_model_len)
         self._indexes = {request: index for index, request in enumerate(self.requests)}
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
