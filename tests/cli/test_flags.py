@@ -5,9 +5,10 @@ import pytest
 import typer
 
 from support.serving import run_surefoot
-from surefoot import __version__
+from surefoot import LLM, __version__
 from surefoot.cli.engine_flags import add_model_command
 from surefoot.engine.options import EngineOptions
+from surefoot.errors import ConfigError
 
 FLAGS = [option.name.replace("_", "-") for option in fields(EngineOptions) if option.metadata]
 LIST_HEAVY_IMPORTS = """
@@ -41,6 +42,7 @@ def parsed(*arguments):
             {"max_model_len": 25600, "kv_cache_memory_bytes": 2**30},
         ),
         ("--cudagraph-capture-sizes 1 2 4 m", {"cudagraph_capture_sizes": [1, 2, 4]}),
+        ("m -tp 1 --pipeline_parallel_size=1 -dp=1 --no-enable-expert-parallel", {}),
         ('m -cc {"cudagraph_mode":"NONE"}', {"compilation_config": {"cudagraph_mode": "NONE"}}),
         ("m -cc.cudagraph_mode=PIECEWISE", {"compilation_config": {"cudagraph_mode": "PIECEWISE"}}),
         (
@@ -55,6 +57,26 @@ def parsed(*arguments):
 )
 def test_vllm_spellings(line, keywords):
     assert parsed(*line.split())[0] == EngineOptions(model="m", **keywords)
+
+
+@pytest.mark.parametrize(
+    ("line", "keyword", "value"),
+    [
+        ("-tp 2", "tensor_parallel_size", 2),
+        ("--tensor-parallel-size 0", "tensor_parallel_size", 0),
+        ("-pp=4", "pipeline_parallel_size", 4),
+        ("--data_parallel_size 2", "data_parallel_size", 2),
+        ("--enable-expert-parallel", "enable_expert_parallel", True),
+        ("-ep", "enable_expert_parallel", True),
+        ("--all2all-backend naive", "all2all_backend", "naive"),
+    ],
+)
+def test_parallelism_is_refused_by_name(line, keyword, value):
+    message = f"{keyword} .* is {value!r}, but .* parallelism is not offered"
+    with pytest.raises(ConfigError, match=message):
+        parsed("m", *line.split())
+    with pytest.raises(ConfigError, match=message):
+        LLM("m", **{keyword: value})
 
 
 def test_values_are_never_respelled():

@@ -12,6 +12,7 @@ import typer
 
 from surefoot.cli.respelling import RespellingCommand
 from surefoot.engine.options import EngineOptions, JsonOption
+from surefoot.engine.parallelism import PARALLEL_OPTIONS, ParallelOption
 
 _OPTIONS = [option for option in fields(EngineOptions) if option.metadata]
 _SHORT_FLAGS = {"compilation_config": ["-cc"]}
@@ -24,19 +25,20 @@ def add_model_command(app: typer.Typer, command: Callable[Concatenate[EngineOpti
 
     def run(model: str, **arguments: Any) -> None:
         keywords = {option.name: _keyword(option, arguments.pop(option.name)) for option in _OPTIONS}
+        keywords |= {name: arguments.pop(name) for name in PARALLEL_OPTIONS}
         command(EngineOptions.from_keywords(model, keywords), **arguments)
 
     _, *own = inspect.signature(command).parameters.values()
     model = inspect.Parameter("model", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=_MODEL)
     parameters = [model, *own, *map(_parameter, _OPTIONS)]
+    parameters += [_parallel_parameter(name, option) for name, option in PARALLEL_OPTIONS.items()]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     app.command(command.__name__, cls=RespellingCommand, help=inspect.getdoc(command))(run)
 
 
 def _parameter(option: Field[Any]) -> inspect.Parameter:
-    flag = option.name.replace("_", "-")
-    names = [f"--{flag}/--no-{flag}" if option.type is bool else f"--{flag}", *_SHORT_FLAGS.get(option.name, [])]
+    names = [_flag(option.name, option.type), *_SHORT_FLAGS.get(option.name, [])]
     kind: Any = option.type
     settings: dict[str, Any] = {"help": option.metadata["help"]}
     if option.type == JsonOption:
@@ -47,6 +49,17 @@ def _parameter(option: Field[Any]) -> inspect.Parameter:
         settings |= {"parser": _size, "metavar": "SIZE"}
     annotation = Annotated[kind, typer.Option(*names, **settings)]
     return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=annotation)
+
+
+def _parallel_parameter(name: str, option: ParallelOption) -> inspect.Parameter:
+    names = filter(None, [_flag(name, option.kind), option.short_flag])
+    annotation: Any = Annotated[option.kind | None, typer.Option(*names, hidden=True)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _flag(name: str, kind: object) -> str:
+    flag = name.replace("_", "-")
+    return f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"
 
 
 def _size(text: str | int) -> int:

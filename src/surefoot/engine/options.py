@@ -12,6 +12,7 @@ from typing import Any
 
 from surefoot.backends.devices import DEVICES
 from surefoot.engine.checks import Checks
+from surefoot.engine.parallelism import without_parallelism
 from surefoot.errors import ConfigError
 from surefoot.graphs.modes import GraphMode
 from surefoot.graphs.settings import GraphSettings
@@ -75,6 +76,7 @@ class EngineOptions:
     @classmethod
     def from_keywords(cls, model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> "EngineOptions":
         """An option given as None keeps its default."""
+        keywords = without_parallelism(keywords)
         _refuse_unknown("option", keywords, [option.name for option in fields(cls) if option.metadata])
         given = {name: value for name, value in keywords.items() if value is not None}
         return cls(model=_name("model", model), **given)
