@@ -1,5 +1,7 @@
 // The Python module: graphs, the stream, and the commands that are not kernels of a model.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
@@ -14,6 +16,7 @@ using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 class Copy final : public Kernel {
  public:
   Copy(Bytes source, Bytes destination) : source_(std::move(source)), destination_(std::move(destination)) {
+    op = "copy";
     if (source_.size() != destination_.size()) throw std::invalid_argument("copy: the sizes must be equal");
   }
 
@@ -28,7 +31,7 @@ class Copy final : public Kernel {
 // Python that runs in the stream's order: a break, or an eager step.
 class Callback final : public Kernel {
  public:
-  explicit Callback(nb::callable function) : function_(std::move(function)) {}
+  explicit Callback(nb::callable function) : function_(std::move(function)) { op = "callback"; }
 
   ~Callback() override {
     nb::gil_scoped_acquire gil;
@@ -57,7 +60,11 @@ NB_MODULE(_native, module) {
   // Tensors that Python never frees at exit would be reported as leaks.
   nb::set_leak_warnings(false);
 
-  nb::class_<Graph>(module, "Graph").def("__len__", [](const Graph& graph) { return graph.kernels.size(); });
+  nb::class_<Graph>(module, "Graph")
+      .def("__len__", [](const Graph& graph) { return graph.kernels.size(); })
+      .def("name_kernels", [](Graph& graph, const char* op) {
+        for (const auto& kernel : graph.kernels) kernel->op = op;
+      });
   module.def("join", [](const std::vector<const Graph*>& parts) {
     Graph whole;
     for (const Graph* part : parts)
@@ -75,6 +82,11 @@ NB_MODULE(_native, module) {
   bind_request_ops(kernels);
   bind_block_ops(kernels);
   module.def("supported_kernel_sets", supported_kernel_sets, nb::rv_policy::reference);
+
+  nb::class_<OpTime>(module, "OpTime")
+      .def_ro("calls", &OpTime::calls)
+      .def_ro("seconds", &OpTime::seconds)
+      .def_ro("task_seconds", &OpTime::task_seconds);
 
   nb::class_<Stream>(module, "Stream")
       .def(nb::init<int>())
@@ -97,5 +109,7 @@ NB_MODULE(_native, module) {
             stream.run_nested(graph);
           },
           WithoutGil())
-      .def("busy_seconds", &Stream::busy_seconds);
+      .def("busy_seconds", &Stream::busy_seconds)
+      .def("start_profile", [](Stream& stream) { stream.profiler().start(); })
+      .def("stop_profile", [](Stream& stream) { return stream.profiler().stop(); });
 }

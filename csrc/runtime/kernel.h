@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdlib>
 #include <memory>
+#include <string>
 #include <vector>
 
 namespace surefoot {
@@ -35,6 +36,8 @@ class Kernel {
   // Reads the live sizes from their buffers, and returns how many independent tasks the work has.
   virtual int plan(int /*threads*/) { return 1; }
   virtual void run(int task, Scratch& scratch) const = 0;
+
+  std::string op;  // Its name in a profile.
 };
 
 using KernelPtr = std::unique_ptr<Kernel>;

@@ -63,7 +63,11 @@ void Stream::close() {
 void Stream::run_nested(const Graph& graph) {
   for (const auto& kernel : graph.kernels) {
     if (closed_ || cancelled_) throw std::runtime_error("the work was cancelled");
-    pool_->run(*kernel);
+    if (profiler_.on()) {
+      profiler_.run(*pool_, *kernel);
+    } else {
+      pool_->run(*kernel);
+    }
   }
 }
 

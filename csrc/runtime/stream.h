@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "runtime/pool.h"
+#include "runtime/profiler.h"
 
 namespace surefoot {
 
@@ -43,6 +44,7 @@ class Stream {
   // For a kernel that is itself running on the stream and issues others.
   void run_nested(const Graph& graph);
   double busy_seconds() const { return busy_seconds_; }
+  Profiler& profiler() { return profiler_; }
 
  private:
   static constexpr Ticket kNever = UINT64_MAX;
@@ -52,6 +54,7 @@ class Stream {
   void release_finished();
 
   std::unique_ptr<Pool> pool_;
+  Profiler profiler_;
   std::mutex mutex_;
   // Finished graphs stay at the front until the host drops them, as freeing a tensor may need Python.
   std::deque<std::shared_ptr<const Graph>> graphs_;

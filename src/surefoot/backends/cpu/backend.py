@@ -3,7 +3,7 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -16,6 +16,7 @@ from surefoot.backends.buffers import PagedCache, PagedCacheSpec, Weight
 from surefoot.backends.cpu import _native, layouts, machine
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
 from surefoot.backends.interface import Graph, Ops, refusal_in_capture
+from surefoot.backends.profiling import OpTime, OpTimes
 from surefoot.errors import ConfigError
 
 ISA_VARIABLE = "SUREFOOT_ISA"
@@ -30,12 +31,17 @@ def supported_isas() -> list[str]:
 
 class _NativeOps:
     def __init__(self, kernels: _native.KernelSet, issue: Callable[[_native.Graph], None]) -> None:
-        def issuing(record: Callable[..., _native.Graph]) -> Callable[..., None]:
-            return lambda *operands: issue(record(*operands))
+        def issuing(name: str, record: Callable[..., _native.Graph]) -> Callable[..., None]:
+            def op(*operands: object) -> None:
+                graph = record(*operands)
+                graph.name_kernels(name)
+                issue(graph)
+
+            return op
 
         for name in vars(Ops):
             if not name.startswith("_"):
-                setattr(self, name, issuing(getattr(kernels, name)))
+                setattr(self, name, issuing(name, getattr(kernels, name)))
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,7 @@ class CpuBackend:
         self._recording: list[_native.Graph] | None = None
         self._last_ticket = 0
         self._callback_error: Exception | None = None
+        self._threads = threads
         self._stream = _native.Stream(threads)
         # Also at exit: a callback must not ask for the GIL of an interpreter that is shutting down.
         self._close = weakref.finalize(self, self._stream.close)
@@ -137,6 +144,23 @@ class CpuBackend:
 
     def busy_seconds(self) -> float:
         return self._stream.busy_seconds()
+
+    @contextlib.contextmanager
+    def time_ops(self) -> Iterator[OpTimes]:
+        times = OpTimes()
+        self.synchronize()
+        self._stream.start_profile()
+        try:
+            yield times
+            self.synchronize()
+        finally:
+            measured = self._stream.stop_profile()
+        for name, time in measured.items():
+            if name == "callback":
+                times.python_seconds = time.seconds
+            else:
+                working = time.task_seconds / self._threads
+                times.ops[name] = OpTime(time.calls, working, time.seconds - working)
 
     def close(self) -> None:
         self._close()
