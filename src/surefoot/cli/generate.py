@@ -1,17 +1,23 @@
-"""`surefoot generate`: one prompt, one reply."""
+"""`surefoot generate`: the reply to one prompt, or to each in a file."""
 
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from surefoot.cli.printing import print_reply
+from surefoot.bulk.encoding import encode
+from surefoot.bulk.job import Job
+from surefoot.bulk.prompt_file import read_prompt_file
+from surefoot.bulk.reply_file import open_reply_file
+from surefoot.cli.printing import print_reply, progress_bar
+from surefoot.cli.signals import interruptible
 from surefoot.engine.options import EngineOptions
 from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.sampling_params import SamplingParams
-from surefoot.errors import ConfigError
 
 if TYPE_CHECKING:
     from surefoot.engine.core import Engine
@@ -21,7 +27,15 @@ DEFAULT_MAX_TOKENS = 1024
 
 def generate(
     options: EngineOptions,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The user's message, or with --raw the whole text.")],
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="The user's message, or with --raw the whole text.")
+    ] = None,
+    source: Annotated[
+        Path | None, typer.Option("--input", metavar="FILE", help="A prompt on each line, as text or JSON.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Gets a JSON line for each prompt of --input, in order.")
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     max_tokens: Annotated[
         int | None, typer.Option(help=f"The longest reply. Default: the checkpoint's, or {DEFAULT_MAX_TOKENS}.")
@@ -32,37 +46,69 @@ def generate(
     min_p: Annotated[float | None, typer.Option(help="Drop tokens below this share of the likeliest one.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End the reply before this text. May be repeated.")] = None,
 ) -> None:
-    """Print the reply to one prompt.
+    """Print the reply to one prompt, or write the replies to a file of them.
 
-    Standard output gets only the reply. Here --seed is the seed of the request itself.
+    Standard output gets only the reply. Here --seed is the seed of the request itself. With --input, the same
+    command resumes an interrupted run.
     """
     flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     given |= {"seed": options.seed, "stop": stop}
     SamplingParams(**given)  # A bad value is refused before the wait for the model.
+    if prompt is not None and source is None and output is None:
+        _print_one(options, prompt, given, raw)
+    elif prompt is None and source is not None and output is not None:
+        _answer_file(Job(source, options, given, raw), output)
+    else:
+        raise typer.BadParameter("Give either PROMPT, or both --input and --output.")
 
+
+def _print_one(options: EngineOptions, prompt: str, given: Mapping[str, Any], raw: bool) -> None:
     from surefoot.engine.core import Engine
 
     with closing(Engine(options)) as engine:
-        params = SamplingParams(**{"max_tokens": DEFAULT_MAX_TOKENS, **engine.sampling_defaults, **given})
-        (request,) = engine.intake.requests(_encode(engine, prompt, raw), params)
+        (request,) = engine.intake.requests(encode(engine, prompt, raw), _params(engine, given))
         reply = CompletionOutput(0)
         began = time.perf_counter()
         print_reply(engine, request, reply)
-        print(_summary(engine, reply, time.perf_counter() - began), file=sys.stderr)
+        cut_off = " (the limit)" if reply.finish_reason == "length" else ""
+        print(_summary(engine, time.perf_counter() - began, cut_off), file=sys.stderr)
 
 
-def _encode(engine: "Engine", prompt: str, raw: bool) -> list[int]:
-    if raw:
-        return engine.intake.encode(prompt)
-    if not engine.tokenizer.has_chat_template:
-        raise ConfigError(f"{engine.options.model} has no chat template. Add --raw, or give one with --chat-template.")
-    return engine.tokenizer.encode_chat([{"role": "user", "content": prompt}])
+def _answer_file(job: Job, path: Path) -> None:
+    total = job.count_prompts()
+    with open_reply_file(path, job.settings) as output:
+        start = output.count_finished(read_prompt_file(job.source))
+        if start:
+            print(f"{path} already has {start:,} of the {total:,} replies.", file=sys.stderr)
+        if start == total:
+            return
+
+        from surefoot.engine.core import Engine
+
+        with closing(Engine(job.options)) as engine:
+            params = _params(engine, job.sampling)
+            for _ in progress_bar(job.check(engine, params, start), "Checking prompts", total, start):
+                pass
+            began = time.perf_counter()
+            try:
+                with interruptible():
+                    replies = progress_bar(job.answer(engine, params, start, output), "Replies", total, start)
+                    cut_off = sum(reply.finish_reason == "length" for reply in replies)
+            except KeyboardInterrupt:
+                print(f"Stopped. The same command resumes {path}.", file=sys.stderr)
+                raise typer.Exit(130) from None
+            summary = _summary(engine, time.perf_counter() - began)
+    print(f"Wrote {total - start:,} replies to {path}, {cut_off:,} cut off at the limit; {summary}", file=sys.stderr)
 
 
-def _summary(engine: "Engine", reply: CompletionOutput, seconds: float) -> str:
-    stats, tokens = engine.stats(), len(reply.token_ids)
-    cut_off = " (the limit)" if reply.finish_reason == "length" else ""
+def _params(engine: "Engine", given: Mapping[str, Any]) -> SamplingParams:
+    return SamplingParams(**{"max_tokens": DEFAULT_MAX_TOKENS, **engine.sampling_defaults, **given})
+
+
+def _summary(engine: "Engine", seconds: float, cut_off: str = "") -> str:
+    stats = engine.stats()
+    tokens = stats.counters.generation_tokens
     parts = [
         f"{stats.counters.prompt_tokens} prompt tokens, {tokens} generated{cut_off} in {seconds:.2f} s, "
         f"{tokens / seconds:.1f} tokens/s"

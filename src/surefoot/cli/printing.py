@@ -1,13 +1,20 @@
-"""Shows a reply as it is written."""
+"""Shows work as it goes: a reply, or a count."""
 
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
+
+from tqdm import tqdm
 
 from surefoot.engine.outputs import CompletionOutput, append_delta
 
 if TYPE_CHECKING:
     from surefoot.engine.core import Engine
     from surefoot.engine.request import Request
+
+_Item = TypeVar("_Item")
+_LOG_SECONDS = 30
 
 
 def print_reply(engine: "Engine", request: "Request", reply: CompletionOutput) -> None:
@@ -21,3 +28,11 @@ def print_reply(engine: "Engine", request: "Request", reply: CompletionOutput) -
                 print(update.delta.text, end="", flush=True)
     finally:
         print(flush=True)
+
+
+def progress_bar(items: Iterable[_Item], title: str, total: int, done: int = 0) -> Iterator[_Item]:
+    """On standard error. If that is a log and not a terminal, it is drawn only now and then."""
+    pause = 0.1 if sys.stderr.isatty() else _LOG_SECONDS
+    yield from tqdm(
+        items, title, total, leave=False, initial=done, unit="", mininterval=pause, maxinterval=pause, delay=pause
+    )
