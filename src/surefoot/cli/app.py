@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from surefoot import __version__
+from surefoot.cli.bench import bench
 from surefoot.cli.chat import chat
 from surefoot.cli.engine_flags import add_model_command
 from surefoot.cli.generate import generate
@@ -22,6 +23,7 @@ add_model_command(app, generate)
 add_model_command(app, chat)
 add_model_command(app, serve)
 add_model_command(app, verify)
+add_model_command(app, bench)
 app.command("train-drafter")(train_drafter)
 
 

@@ -10,7 +10,12 @@ from typer.core import TyperCommand, TyperOption
 
 _JSON_FLAGS = ("--compilation-config", "-cc", "--speculative-config")
 # Flags that take several values in a row, and what a further value looks like.
-_LIST_FLAGS = {"--cudagraph-capture-sizes": r"-?\d+$", "--served-model-name": r"[^-]"}
+_LIST_FLAGS = {
+    "--cudagraph-capture-sizes": r"-?\d+$",
+    "--served-model-name": r"[^-]",
+    "--max-concurrency": r"-?\d+$",
+    "--workload": r"[a-z]+$",
+}
 
 
 class RespellingCommand(TyperCommand):

@@ -1,0 +1,66 @@
+"""Makes the prompts of a run."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import count, cycle, islice
+from pathlib import Path
+
+from surefoot.bench import texts
+from surefoot.bulk.prompt_file import Prompt, read_prompt_file
+from surefoot.errors import ConfigError
+
+MAX_FILE_BYTES = 64 << 20
+DEFAULT_OUTPUT_LEN = 128
+_LEAST_REQUESTS = 8
+
+
+class WorkloadName(StrEnum):
+    chat = "chat"
+    code = "code"
+    edit = "edit"
+    prefill = "prefill"
+
+
+_BUILT_IN = {  # The tasks, the words of filler before each, and the longest reply.
+    WorkloadName.chat: (texts.CHAT, 0, DEFAULT_OUTPUT_LEN),
+    WorkloadName.code: (texts.CODE, 0, DEFAULT_OUTPUT_LEN),
+    WorkloadName.edit: (texts.EDIT, 0, 192),
+    WorkloadName.prefill: (texts.SUMMARIZE, 1000, 1),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    prompts: Iterator[Prompt]  # Endless. Each run takes the next ones.
+    output_len: int
+    least_requests: int
+
+    def take(self, requests: int | None, concurrency: int) -> Sequence[Prompt]:
+        return list(islice(self.prompts, requests or max(self.least_requests, 2 * concurrency)))
+
+
+def built_in(name: WorkloadName, input_len: int | None, seed: int | None) -> Workload:
+    """Each prompt opens with its own number, so that none is found in a prefix cache.
+
+    With no seed the filler is new each time, as a server may have cached that of an earlier command.
+    """
+    tasks, filler_len, output_len = _BUILT_IN[name]
+    filler_len = filler_len if input_len is None else input_len
+    words, chance = texts.FILLER_WORDS.split(), random.Random(seed if seed is None else f"{name} {seed}")
+
+    def prompt(number: int, task: str) -> Prompt:
+        notes = f"Notes: {' '.join(chance.choices(words, k=filler_len))}\n\n" if filler_len else ""
+        text = f"Task {number}. {notes}{task}"
+        return Prompt(text, text, f"The workload {name}")
+
+    return Workload(name, map(prompt, count(1), cycle(tasks)), output_len, _LEAST_REQUESTS)
+
+
+def from_file(path: Path) -> Workload:
+    prompts = list(read_prompt_file(path, MAX_FILE_BYTES))
+    if not prompts:
+        raise ConfigError(f"{path} holds no prompts. Give a file with one on each line.")
+    return Workload(path.name, cycle(prompts), DEFAULT_OUTPUT_LEN, len(prompts))
