@@ -1,15 +1,11 @@
 """Clients that leave, steps that fail, and signals."""
 
-import json
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.serving import serving, wait_until
-
-ENDLESS = {"prompt": "a", "max_tokens": 32000, "ignore_eos": True}
+from support.serving import ENDLESS, connect_and_send, serving, wait_until
 
 # The op fails for as long as the file exists.
 PLANTED_FAULT = """
@@ -26,14 +22,6 @@ def plant(self, start=CpuBackend.__init__):
 
 CpuBackend.__init__ = plant
 """
-
-
-def connect_and_send(server, body, missing_bytes=0):
-    content = json.dumps(body).encode()
-    connection = socket.create_connection(("127.0.0.1", server.http.base_url.port))
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content) + missing_bytes}\r\n\r\n"
-    connection.sendall(head.encode() + content)
-    return connection
 
 
 @pytest.mark.parametrize("n", [1, 3])
@@ -89,9 +77,9 @@ def test_failed_steps_give_errors_and_then_end_the_server(long_model, tmp_path):
         assert server.log.splitlines()[-1] == f"error: {health.json()['error']['message']}"
 
 
-@pytest.mark.parametrize(("signal_number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
-def test_a_signal_ends_open_requests_and_then_the_server(long_model, signal_number, status):
-    with serving(long_model) as server, ThreadPoolExecutor(2) as pool:
+@pytest.mark.parametrize(("signal_number", "timeout", "status"), [(signal.SIGTERM, 1, 0), (signal.SIGINT, 100, 130)])
+def test_a_signal_ends_open_requests_and_then_the_server(long_model, signal_number, timeout, status):
+    with serving(long_model, "--shutdown-timeout", timeout) as server, ThreadPoolExecutor(2) as pool:
         whole, streamed = pool.submit(server.post, **ENDLESS), pool.submit(server.stream, **ENDLESS)
         wait_until(lambda: server.metric("vllm:num_requests_running") == 2)
         server.process.send_signal(signal_number)

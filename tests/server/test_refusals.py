@@ -66,8 +66,6 @@ def test_a_bad_request_gets_its_cause(server, body, param, cause, stream):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("tools", [{"type": "function", "function": {"name": "f"}}]),
-        ("tool_choice", "required"),
         ("response_format", {"type": "json_object"}),
         ("structured_outputs", {"regex": "a+"}),
         ("echo", True),

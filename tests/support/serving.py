@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 PATIENCE_SECONDS = 120
+ENDLESS = {"prompt": "a", "max_tokens": 32000, "ignore_eos": True}
 
 
 def command(*arguments, prelude=None):
@@ -79,6 +81,16 @@ class Server:
     def metric(self, name, **labels):
         (value,) = (s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
         return value
+
+
+def connect_and_send(server, body, missing_bytes=0):
+    """For a client that misbehaves."""
+    content = json.dumps(body).encode()
+    headers = {"Host": "localhost", "Content-Length": len(content) + missing_bytes, **server.http.headers}
+    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    connection = socket.create_connection(("127.0.0.1", server.http.base_url.port), PATIENCE_SECONDS)
+    connection.sendall(f"POST {route_for(body)} HTTP/1.1\r\n{head}\r\n".encode() + content)
+    return connection
 
 
 def route_for(body):

@@ -24,6 +24,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+        self._knows_developers = "'developer'" in source or '"developer"' in source
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -33,6 +34,8 @@ class ChatTemplate:
             ) from error
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        if not self._knows_developers:  # OpenAI's newer name for the system role
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         try:
             return self._template.render({**variables, "messages": messages})
         except Exception as error:  # a template is a program, and odd messages can make it fail in any way

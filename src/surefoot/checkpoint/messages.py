@@ -1,12 +1,14 @@
 """Checks a conversation, and brings it to the form that chat templates expect."""
 
+import json
+from contextlib import suppress
 from typing import Any
 
 from surefoot.errors import RequestError
 
 
 def normalize_messages(messages: object) -> list[dict[str, Any]]:
-    """Return copies whose content is a string. Other fields, such as `name` and `tool_calls`, pass through."""
+    """Return copies whose content is a string. Fields that are null are dropped, and unknown ones pass through."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
     return [_normalize(message, f"messages[{index}]") for index, message in enumerate(messages)]
@@ -24,12 +26,35 @@ def _normalize(message: object, where: str) -> dict[str, Any]:
             content = ""
         case _:
             raise RequestError(f"{where}.content must be a string or a list of text parts.", "messages")
-    return {**message, "content": content}
+    # Clients send back the messages that they got, nulls and all, and templates test whether a field is defined.
+    fields = {name: value for name, value in message.items() if value is not None} | {"content": content}
+    if calls := fields.pop("tool_calls", None):
+        if not isinstance(calls, list):
+            raise RequestError(f"{where}.tool_calls must be a list.", "messages")
+        fields["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    if reasoning := fields.get("reasoning") or fields.get("reasoning_content"):  # templates use either name
+        fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
+    return fields
+
+
+def _tool_call(call: object, where: str) -> dict[str, Any]:
+    """The API carries arguments as JSON text, but templates expect an object, and would quote the text."""
+    match call:
+        case {"function": {"name": str()} as function} if isinstance(call, dict) and isinstance(function, dict):
+            arguments = function.get("arguments") or {}
+        case _:
+            raise RequestError(
+                f'{where} must have the form {{"function": {{"name": ..., "arguments": ...}}}}.', "messages"
+            )
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):  # a call that the model botched is shown to it as it was
+            arguments = json.loads(arguments)
+    return {**call, "function": {**function, "arguments": arguments}}
 
 
 def _part_text(part: object, where: str) -> str:
     match part:
-        case str(text) | {"type": "text", "text": str(text)}:
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
         case {"type": str(kind)} if kind != "text":
             raise RequestError(f"{where} has the type {kind[:40]!r}, but only text parts are supported.", "messages")

@@ -66,6 +66,18 @@ class Tokenizer:
         """As `token_bytes`, with U+FFFD for part of a character."""
         return self.token_bytes(token_id).decode(errors="replace")
 
+    def vocabulary_entry(self, token_id: int) -> str | None:
+        """As tokenizer.json spells it."""
+        entry: str | None = self._backend.id_to_token(token_id)
+        return entry
+
+    def token_id(self, entry: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(entry)
+        return token_id
+
+    def is_special(self, entry: str) -> bool:
+        return self.token_id(entry) in self._special_ids
+
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab(with_added_tokens=True))
 
@@ -112,11 +124,11 @@ class Tokenizer:
     def _find_eos_token_id(self) -> int | None:
         if (text := self._named_tokens.get("eos_token")) is None:
             return None
-        if (token_id := self._backend.token_to_id(text)) is None:
+        if (token_id := self.token_id(text)) is None:
             raise CheckpointError(
                 f"The eos_token of {self._name}, {text!r}, is not in its tokenizer.json. Fix tokenizer_config.json."
             )
-        return int(token_id)
+        return token_id
 
 
 def _load_backend(path: Path) -> tokenizers.Tokenizer:

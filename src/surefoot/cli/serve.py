@@ -1,5 +1,6 @@
 """`surefoot serve`: the HTTP server."""
 
+import os
 import signal
 from typing import Annotated
 
@@ -7,6 +8,8 @@ import typer
 
 from surefoot.cli.signals import exit_terminated
 from surefoot.engine.options import EngineOptions
+from surefoot.server.options import ServerOptions
+from surefoot.server.parsing import REASONING_FORMATS, TOOL_FORMATS
 from surefoot.server.port import claim_port
 
 
@@ -17,11 +20,40 @@ def serve(
     served_model_name: Annotated[
         list[str] | None, typer.Option(metavar="NAME ...", help="The model's names in the API. Default: MODEL.")
     ] = None,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="A key that clients must send. May be repeated. Default: $VLLM_API_KEY."),
+    ] = None,
+    max_num_queued_reqs: Annotated[
+        int, typer.Option(min=1, help="The most choices that wait or run at once. A request past it gets a 429.")
+    ] = 4096,
+    shutdown_timeout: Annotated[
+        int, typer.Option(min=0, metavar="SECONDS", help="How long SIGTERM waits for open requests.")
+    ] = 25,
+    enable_auto_tool_choice: Annotated[
+        bool, typer.Option(help="Let the model decide whether to call a tool. Needs --tool-call-parser.")
+    ] = False,
+    tool_call_parser: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"How the model writes a call: {', '.join(TOOL_FORMATS)}.")
+    ] = None,
+    reasoning_parser: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"Split reasoning from content: {', '.join(REASONING_FORMATS)}.")
+    ] = None,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     signal.signal(signal.SIGTERM, exit_terminated)
+    inherited_key = os.environ.get("VLLM_API_KEY")
+    server_options = ServerOptions(
+        model_names=served_model_name or [options.model],
+        api_keys=api_key or ([inherited_key] if inherited_key else []),
+        max_num_queued_reqs=max_num_queued_reqs,
+        shutdown_timeout=shutdown_timeout,
+        enable_auto_tool_choice=enable_auto_tool_choice,
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
+    )
     with claim_port(host, port) as listener:
         from surefoot.engine.core import Engine
         from surefoot.server.running import run_server
 
-        run_server(Engine(options), served_model_name or [options.model], listener)
+        run_server(Engine(options), server_options, listener)

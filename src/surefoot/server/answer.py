@@ -4,15 +4,15 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from surefoot.engine.core import Engine
 from surefoot.engine.outputs import CompletionOutput, Logprob, append_delta
 from surefoot.engine.request import Request, Update
 from surefoot.engine.sampling_params import SamplingParams
 from surefoot.server.fields import Fields
-
-Json = dict[str, Any]
+from surefoot.server.options import ServerOptions
+from surefoot.server.wire import Json
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
@@ -26,7 +26,12 @@ class Answer(ABC):
     prompt_field: ClassVar[str]
 
     def __init__(
-        self, engine: Engine, model_name: str, fields: Fields, prompts: Iterable[Sequence[int]], params: SamplingParams
+        self,
+        engine: Engine,
+        options: ServerOptions,
+        fields: Fields,
+        prompts: Iterable[Sequence[int]],
+        params: SamplingParams,
     ) -> None:
         self.fields = fields
         self.requests: list[Request] = []
@@ -37,15 +42,16 @@ class Answer(ABC):
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": model_name,
+            "model": options.model_names[0],
         }
-        self._completion_tokens = 0
+        self._tokenizer = engine.tokenizer
+        self._generated = dict.fromkeys(self.requests, 0)
 
     def whole(self, updates: Iterable[Update]) -> Json:
         outputs = {request: CompletionOutput(request.reply.index) for request in self.requests}
         for update in updates:
             append_delta(outputs[update.request], update.delta)
-            self._completion_tokens += len(update.delta.token_ids)
+            self._generated[update.request] += len(update.delta.token_ids)
         choices = [self._choice(request, output) for request, output in outputs.items()]
         return {**self._envelope, "object": self.whole_object, "choices": choices, "usage": self._usage()}
 
@@ -54,45 +60,55 @@ class Answer(ABC):
 
     def chunks(self, update: Update) -> list[Json]:
         delta = update.delta
-        self._completion_tokens += len(delta.token_ids)
-        if delta.text or delta.finish_reason or delta.logprobs or self.fields.return_token_ids:
-            return [self._chunk([self._choice(update.request, delta)])]
+        self._generated[update.request] += len(delta.token_ids)
+        choice = self._choice(update.request, delta)
+        if self._says_something(choice) or delta.finish_reason or delta.logprobs or self.fields.return_token_ids:
+            return [self._chunk(update.request, choice)]
         return []
 
     def closing_chunks(self) -> list[Json]:
-        return [self._chunk([]) | {"usage": self._usage()}] if self.fields.stream_options.include_usage else []
+        if not self.fields.stream_options.include_usage:
+            return []
+        return [{**self._envelope, "object": self.chunk_object, "choices": [], "usage": self._usage()}]
 
     @abstractmethod
     def _content(self, request: Request, output: CompletionOutput) -> Json:
         """The route's own part of a choice. In a stream, `output` is one step's share."""
 
+    @abstractmethod
+    def _says_something(self, choice: Json) -> bool:
+        """False while all of a step's text is held back."""
+
     def _choice(self, request: Request, output: CompletionOutput) -> Json:
         choice = {
             "index": self._indexes[request],
-            **self._content(request, output),
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
+            **self._content(request, output),
         }
         if self.fields.return_token_ids:
             choice["token_ids"] = output.token_ids
         return choice
 
-    def _chunk(self, choices: list[Json]) -> Json:
-        chunk = {**self._envelope, "object": self.chunk_object, "choices": choices}
+    def _chunk(self, request: Request, choice: Json) -> Json:
+        chunk = {**self._envelope, "object": self.chunk_object, "choices": [choice]}
         if self.fields.stream_options.include_usage:
-            chunk["usage"] = None
+            running = self.fields.stream_options.continuous_usage_stats
+            chunk["usage"] = _counts(len(request.prompt_token_ids), self._generated[request]) if running else None
         return chunk
 
     def _usage(self) -> Json:
         firsts = [request for request in self.requests if request.reply.index == 0]  # A prompt counts once.
         prompt_tokens = sum(len(request.prompt_token_ids) for request in firsts)
         return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": prompt_tokens + self._completion_tokens,
+            **_counts(prompt_tokens, sum(self._generated.values())),
             "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens for request in firsts)},
         }
 
     def _scored(self, token_id: int, score: Logprob) -> tuple[str, float]:
         token = f"token_id:{token_id}" if self.fields.return_tokens_as_token_ids else score.decoded_token
         return token, max(_LOWEST_LOGPROB, score.logprob)
+
+
+def _counts(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

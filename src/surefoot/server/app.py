@@ -1,76 +1,131 @@
 """The routes."""
 
-import asyncio
 import reprlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic_core import to_json
 
 from surefoot import __version__
 from surefoot.engine.background import BackgroundEngine
-from surefoot.server.answer import Answer
-from surefoot.server.body import parse_object, read_body
+from surefoot.server import reply_forms, tokenizing
+from surefoot.server.auth import RequireKey
+from surefoot.server.body import read_body
 from surefoot.server.chat import ChatAnswer
 from surefoot.server.completions import CompletionAnswer
 from surefoot.server.dispatch import Dispatcher
 from surefoot.server.engine_metrics import EngineMetrics
 from surefoot.server.errors import UnknownModelError, add_error_handlers, error_response
+from surefoot.server.fields import ChatFields, CompletionFields
+from surefoot.server.openapi import describe, takes
+from surefoot.server.options import ServerOptions
+from surefoot.server.page import add_page
+from surefoot.server.places import Places
+from surefoot.server.preparing import Preparer
 from surefoot.server.request_metrics import RequestMetrics
 from surefoot.server.responding import AnswerResponse
+from surefoot.server.wire import Json
+
+_Prepared = TypeVar("_Prepared")
 
 
-def create_app(background: BackgroundEngine, model_names: Sequence[str]) -> FastAPI:
-    """Call it on the event loop. A request may use any of the names; replies and metrics give the first."""
-    engine, started_at = background.engine, int(time.time())
+def create_app(background: BackgroundEngine, options: ServerOptions) -> FastAPI:
+    """Call it on the event loop."""
     registry = CollectorRegistry()
-    registry.register(EngineMetrics(engine, model_names[0]))
-    dispatcher = Dispatcher(background, RequestMetrics(registry, model_names[0]))
-    app = FastAPI(openapi_url=None)
+    registry.register(EngineMetrics(background.engine, options.model_names[0]))
+    app = FastAPI(openapi_url=None, redirect_slashes=False, generate_unique_id_function=lambda route: route.name)
     add_error_handlers(app)
+    if options.api_keys:
+        app.add_middleware(RequireKey, keys=options.api_keys)
+    _add_model_routes(app, background, options, RequestMetrics(registry, options.model_names[0]))
+    _add_status_routes(app, background, options, registry)
+    add_page(app)
+    description = to_json(describe(app))
 
-    def prepare(kind: type[ChatAnswer | CompletionAnswer], body: bytearray) -> Answer:
-        given = parse_object(body)
-        if isinstance(model := given.get("model"), str) and model not in model_names:
-            served = ", ".join(model_names)
-            raise UnknownModelError(f"The model {reprlib.repr(model)} does not exist. Served: {served}.", "model")
-        return kind(engine, model_names[0], given)
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return _json(description)
 
-    async def answer(kind: type[ChatAnswer | CompletionAnswer], request: Request) -> Response:
-        # Off the loop, or a long prompt would hold up every stream.
-        return AnswerResponse(dispatcher, await asyncio.to_thread(prepare, kind, await read_body(request)))
+    return app
 
-    @app.post("/v1/completions")
+
+def _add_model_routes(
+    app: FastAPI, background: BackgroundEngine, options: ServerOptions, metrics: RequestMetrics
+) -> None:
+    engine = background.engine
+    dispatcher = Dispatcher(background, metrics)
+    places = Places(options.max_num_queued_reqs, metrics.count_refusal)
+    preparer = Preparer()
+
+    async def prepare(request: Request, make: Callable[[Json], _Prepared]) -> _Prepared:
+        with places.holding(1):
+            return await preparer.prepare(await read_body(request), lambda given: make(_for_our_model(given, options)))
+
+    @app.post("/v1/completions", response_model=reply_forms.Completion, **takes(CompletionFields))
     async def completions(request: Request) -> Response:
-        return await answer(CompletionAnswer, request)
+        """Continues one or more prompts."""
+        return AnswerResponse(dispatcher, places, await prepare(request, partial(CompletionAnswer, engine, options)))
 
-    @app.post("/v1/chat/completions")
+    @app.post("/v1/chat/completions", response_model=reply_forms.ChatCompletion, **takes(ChatFields))
     async def chat_completions(request: Request) -> Response:
-        return await answer(ChatAnswer, request)
+        """Replies to a conversation."""
+        return AnswerResponse(dispatcher, places, await prepare(request, partial(ChatAnswer, engine, options)))
 
-    @app.get("/v1/models")
+    @app.post("/tokenize", response_model=reply_forms.Tokens, **takes(tokenizing.TokenizeText, tokenizing.TokenizeChat))
+    async def tokenize(request: Request) -> Response:
+        """The token ids of a prompt or a conversation."""
+        return _json(await prepare(request, lambda given: to_json(tokenizing.tokenize(engine, given))))
+
+    @app.post("/detokenize", response_model=reply_forms.Text, **takes(tokenizing.Detokenize))
+    async def detokenize(request: Request) -> Response:
+        """The text of token ids."""
+        return _json(await prepare(request, lambda given: to_json(tokenizing.detokenize(engine, given))))
+
+
+def _add_status_routes(
+    app: FastAPI, background: BackgroundEngine, options: ServerOptions, registry: CollectorRegistry
+) -> None:
+    engine, started_at = background.engine, int(time.time())
+
+    @app.get("/v1/models", response_model=reply_forms.ModelList)
     async def models() -> Response:
+        """The names that requests may use."""
         card = {"object": "model", "created": started_at, "owned_by": "surefoot", "root": engine.options.model}
-        cards = [{"id": name, **card, "max_model_len": engine.max_model_len} for name in model_names]
+        cards = [{"id": name, **card, "max_model_len": engine.max_model_len} for name in options.model_names]
         return JSONResponse({"object": "list", "data": cards})
 
-    @app.get("/health")
+    @app.get("/health", response_class=Response)
     async def health() -> Response:
+        """503 once the engine has stopped."""
         return error_response(503, str(background.error)) if background.error else Response()
 
-    @app.get("/version")
+    @app.get("/version", response_model=reply_forms.Version)
     async def version() -> Response:
         return JSONResponse({"version": __version__})
 
-    @app.get("/metrics")
+    @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
+        """In Prometheus's text format."""
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    @app.get("/graphs")
+    @app.get("/graphs", response_model=reply_forms.GraphReport)
     async def graphs() -> Response:
+        """What each runner captured and why, and by which path its steps ran."""
         return JSONResponse(engine.graph_report())
 
-    return app
+
+def _for_our_model(given: Json, options: ServerOptions) -> Json:
+    if isinstance(model := given.get("model"), str) and model not in options.model_names:
+        served = ", ".join(options.model_names)
+        raise UnknownModelError(f"The model {reprlib.repr(model)} does not exist. Served: {served}.", "model")
+    return given
+
+
+def _json(body: bytes) -> Response:
+    return Response(body, media_type="application/json")

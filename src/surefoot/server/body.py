@@ -1,5 +1,6 @@
 """Reads a request's body as JSON, within limits."""
 
+import asyncio
 import json
 import math
 import re
@@ -11,6 +12,8 @@ from surefoot.errors import RequestError
 
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
+MAX_VALUES = 1 << 21  # The parser holds the GIL, so this bounds how long a body can make every stream wait.
+PATIENCE_SECONDS = 60
 
 # A body that is too large is still read this far, or a client that is busy sending sees a broken pipe and no 413.
 _MOST_BYTES_READ = 8 * MAX_BODY_BYTES
@@ -20,18 +23,26 @@ _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep. Flatten it."
 
 async def read_body(request: Request) -> bytearray:
     body, size = bytearray(), 0
-    async for chunk in request.stream():
-        size += len(chunk)
-        if size <= MAX_BODY_BYTES:
-            body += chunk
-        elif size > _MOST_BYTES_READ:
-            break
+    try:
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            async for chunk in request.stream():
+                size += len(chunk)
+                if size <= MAX_BODY_BYTES:
+                    body += chunk
+                elif size > _MOST_BYTES_READ:
+                    break
+    except TimeoutError:
+        message = f"The body did not arrive within {PATIENCE_SECONDS} s. Check Content-Length, and send it again."
+        raise HTTPException(408, message, {"Connection": "close"}) from None
     if size > MAX_BODY_BYTES:
         raise HTTPException(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less at once.")
     return body
 
 
 def parse_object(body: bytearray) -> dict[str, Any]:
+    # A list or an object costs the parser about as much as eight numbers.
+    if body.count(b",") + 8 * (body.count(b"[") + body.count(b"{")) > MAX_VALUES:
+        raise HTTPException(413, f"The body has more than the limit of {MAX_VALUES:,} values. Send less at once.")
     try:
         fields = json.loads(body)
     except RecursionError:

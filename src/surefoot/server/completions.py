@@ -7,8 +7,10 @@ from surefoot.engine.core import Engine
 from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.request import Request
 from surefoot.errors import RequestError
-from surefoot.server.answer import Answer, Json
+from surefoot.server.answer import Answer
 from surefoot.server.fields import CompletionFields
+from surefoot.server.options import ServerOptions
+from surefoot.server.wire import Json
 
 MAX_CHOICES_IN_ALL = 1024
 
@@ -18,14 +20,14 @@ class CompletionAnswer(Answer):
     whole_object = chunk_object = "text_completion"
     prompt_field = "prompt"
 
-    def __init__(self, engine: Engine, model_name: str, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: Engine, options: ServerOptions, given: Mapping[str, Any]) -> None:
         fields = CompletionFields.parse(given)
-        params = fields.sampling_params(engine.sampling_defaults, fields.logprobs)
+        params = fields.sampling_params(engine.sampling_defaults, logprobs=fields.logprobs)
         prompts = (
             engine.intake.encode(prompt, fields.add_special_tokens) if isinstance(prompt, str) else prompt
             for prompt in _each_prompt(fields.prompt, params.n)
         )
-        super().__init__(engine, model_name, fields, prompts, params)
+        super().__init__(engine, options, fields, prompts, params)
         self._text_offsets = dict.fromkeys(self.requests, 0)
         self._prompts_to_return = set(self.requests if fields.return_token_ids else ())
 
@@ -35,6 +37,9 @@ class CompletionAnswer(Answer):
             self._prompts_to_return.remove(request)
             content["prompt_token_ids"] = request.prompt_token_ids
         return content
+
+    def _says_something(self, choice: Json) -> bool:
+        return bool(choice["text"])
 
     def _logprobs(self, request: Request, output: CompletionOutput) -> Json | None:
         if output.logprobs is None:

@@ -10,7 +10,13 @@ from starlette.requests import ClientDisconnect
 
 from surefoot.errors import EngineError, RequestError
 
-_TYPES = {404: "NotFoundError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
+_TYPES = {
+    401: "AuthenticationError",
+    404: "NotFoundError",
+    429: "RateLimitError",
+    500: "InternalServerError",
+    503: "ServiceUnavailableError",
+}
 
 
 class UnknownModelError(RequestError):

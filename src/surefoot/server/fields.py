@@ -2,14 +2,17 @@
 
 import dataclasses
 import json
-import reprlib
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError, model_validator
+from pydantic import ConfigDict, NonNegativeInt, PositiveInt
 
 from surefoot.engine.sampling_params import SamplingParams
 from surefoot.errors import RequestError
+from surefoot.server.conversation import Conversation
+from surefoot.server.schemas import described_as
+from surefoot.server.tools import ToolChoice
+from surefoot.server.wire import WireObject, unsupported
 
 # SamplingParams checks these itself.
 _SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams))
@@ -24,6 +27,7 @@ _IGNORED = frozenset(
         "request_id",
         "safety_identifier",
         "service_tier",
+        "session_id",
         "store",
         "user",
     }
@@ -32,11 +36,9 @@ _IGNORED = frozenset(
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "bad_words": ([],),
     "best_of": (1,),
-    "documents": ([],),
     "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "include_reasoning": (True,),
     "length_penalty": (1,),
     "logits_processors": ([],),
     "modalities": (["text"],),
@@ -45,27 +47,17 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "spaces_between_special_tokens": (True,),
     "structured_outputs": ({},),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "use_beam_search": (False,),
 }
 
 
-class _Object(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, given: object) -> object:
-        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
-
-
-class StreamOptions(_Object):
+class StreamOptions(WireObject):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
     include_obfuscation: bool = False  # Padding, which cannot change an answer. None is sent.
 
 
-class Fields(_Object):
+class Fields(WireObject):
     """What both routes take, beside the fields of SamplingParams."""
 
     model_config = ConfigDict(extra="allow")
@@ -80,20 +72,21 @@ class Fields(_Object):
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
-        try:
-            fields = cls.model_validate(given)
-        except ValidationError as error:
-            raise _explain(error) from None
+        fields = super().parse(given)
         for name, value in (fields.model_extra or {}).items():
-            if name not in _SAMPLING and name not in _IGNORED and value not in _NEUTRAL.get(name, ()):
-                raise _unsupported(name)
+            neutral = _NEUTRAL.get(name, ())
+            if name not in _SAMPLING and name not in _IGNORED and value not in neutral:
+                raise unsupported(
+                    name, f"Leave it out, or send {json.dumps(neutral[0])}" if neutral else "Leave it out"
+                )
         return fields
 
-    def sampling_params(self, defaults: Mapping[str, Any], logprobs: int | None) -> SamplingParams:
+    def sampling_params(self, defaults: Mapping[str, Any], **decided: Any) -> SamplingParams:
+        """The request's fields win over `defaults`, and what the route has `decided` wins over both."""
         given = {name: value for name, value in (self.model_extra or {}).items() if name in _SAMPLING}
         if max_tokens := self.max_completion_tokens or self.max_tokens:
             given["max_tokens"] = max_tokens
-        return SamplingParams(**{**defaults, **given}, logprobs=logprobs)
+        return SamplingParams(**{**defaults, **given, **decided})
 
     def check_room(self, prompt_tokens: int, max_model_len: int) -> None:
         """A default length gives way to the context, but one that was asked for must fit."""
@@ -108,32 +101,16 @@ class Fields(_Object):
 
 
 class CompletionFields(Fields):
-    prompt: Any
+    prompt: Annotated[Any, described_as(str | list[int] | list[str | list[int]])]
     logprobs: NonNegativeInt | None = None
     add_special_tokens: bool = True
 
 
-class ChatFields(Fields):
-    messages: Any
+class ChatFields(Conversation, Fields):
+    model_config = ConfigDict(extra="allow")
+
     logprobs: bool = False
     top_logprobs: NonNegativeInt = 0
-    add_special_tokens: bool = False  # The template writes them.
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
-
-
-def _unsupported(name: str) -> RequestError:
-    neutral = f", or send {json.dumps(_NEUTRAL[name][0])}" if name in _NEUTRAL else ""
-    return RequestError(f"The field {name[:100]} is not supported. Leave it out{neutral}.", name[:100])
-
-
-def _explain(error: ValidationError) -> RequestError:
-    first = error.errors()[0]
-    name = ".".join(map(str, first["loc"]))
-    if first["type"] == "extra_forbidden":
-        return _unsupported(name)
-    if first["type"] == "missing":
-        return RequestError(f"{name} is required.", name)
-    wanted = "must be an object" if first["type"] == "model_type" else first["msg"].replace("Input should", "must")
-    return RequestError(f"{name} {wanted}, not {reprlib.repr(first['input'])}.", name)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True

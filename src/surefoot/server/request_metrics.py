@@ -21,6 +21,9 @@ class RequestMetrics:
             "vllm:request_success", "Choices that have ended.", ["model_name", "finished_reason"], registry=registry
         )
         self._ends = {reason: ends.labels(model_name, reason) for reason in _FINISH_REASONS}
+        self._refusals = Counter(
+            "surefoot:refused_requests", "Requests that found the queue full.", ["model_name"], registry=registry
+        ).labels(model_name)
 
     def record(self, update: Update, previous_at: float | None, now: float) -> None:
         request = update.request
@@ -39,3 +42,6 @@ class RequestMetrics:
 
     def count_aborts(self, count: int) -> None:
         self._ends["abort"].inc(count)
+
+    def count_refusal(self) -> None:
+        self._refusals.inc()

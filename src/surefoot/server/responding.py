@@ -9,25 +9,30 @@ from starlette.types import Receive, Scope, Send
 
 from surefoot.engine.request import Update
 from surefoot.errors import EngineError
-from surefoot.server.answer import Answer, Json
+from surefoot.server.answer import Answer
 from surefoot.server.dispatch import Dispatcher
 from surefoot.server.errors import error_body
+from surefoot.server.places import Places
+from surefoot.server.wire import Json
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _DONE = b"data: [DONE]\n\n"
+_UPDATES_PER_TURN = 64  # A client that has fallen far behind must not hold the loop while it catches up.
 
 
 class AnswerResponse(Response):
     """The requests run only inside `__call__`, so none outlives its connection."""
 
-    def __init__(self, dispatcher: Dispatcher, answer: Answer) -> None:
+    def __init__(self, dispatcher: Dispatcher, places: Places, answer: Answer) -> None:
         super().__init__()
         self._dispatcher = dispatcher
+        self._places = places
         self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        streamed = self._answer.fields.stream
-        with self._dispatcher.running(self._answer.requests, streamed) as batches:
+        requests, streamed = self._answer.requests, self._answer.fields.stream
+        self._places.check_fits(len(requests))
+        with self._places.holding(len(requests)), self._dispatcher.running(requests, streamed) as batches:
             sender = self._stream(batches, send) if streamed else self._send_whole(batches, scope, receive, send)
             sending, watching = asyncio.create_task(sender), asyncio.create_task(_disconnect(receive))
             try:
@@ -56,11 +61,15 @@ class AnswerResponse(Response):
         # Held until the first token, as clients time that by the first chunk.
         chunks = self._answer.opening_chunks()
         async for batch in batches:
-            for update in batch:
+            for count, update in enumerate(batch, 1):
                 if update.error:
                     await write(_events([*chunks, error_body(500, str(update.error))]) + _DONE, more=False)
                     return
                 chunks += self._answer.chunks(update)
+                if count % _UPDATES_PER_TURN == 0:
+                    await write(_events(chunks))
+                    chunks = []
+                    await asyncio.sleep(0)
             if chunks:
                 await write(_events(chunks))
                 chunks = []

@@ -3,61 +3,97 @@
 import asyncio
 import gc
 import logging
+import resource
+import signal
 import socket
-from collections.abc import Sequence
-from contextlib import closing
+import sys
+import time
+from contextlib import closing, suppress
+from types import FrameType
 
 import uvicorn
 
 from surefoot.engine.background import BackgroundEngine
 from surefoot.engine.core import Engine
 from surefoot.server.app import create_app
+from surefoot.server.options import ServerOptions
 from surefoot.server.port import url_of
+from surefoot.server.stalls import drop_stalled_clients
 from surefoot.server.status import log_status
 
 _log = logging.getLogger(__name__)
 
 _SECONDS_TO_REPORT_DEATH = 2  # For `/health` to be asked before the process ends.
 _SECONDS_TO_FLUSH = 1  # For clients to take their last bytes.
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep an idle connection, so none reuses one that is closing.
 
 
-def run_server(engine: Engine, model_names: Sequence[str], listener: socket.socket) -> None:
+def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) -> None:
     """Closes the engine at the end. If the engine has died, this raises its error."""
     with closing(BackgroundEngine(engine)) as background:
-        asyncio.run(_serve(background, model_names, listener))
+        asyncio.run(_serve(background, options, listener))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, background: BackgroundEngine, model_names: Sequence[str]) -> None:
-        app = create_app(background, model_names)
-        # No access log: a URL may hold a user's text.
+    def __init__(self, background: BackgroundEngine, options: ServerOptions) -> None:
         config = uvicorn.Config(
-            app,
+            create_app(background, options),
             ws="none",
             lifespan="off",
             log_config=None,
-            access_log=False,
-            timeout_graceful_shutdown=_SECONDS_TO_FLUSH,
+            access_log=False,  # A URL may hold a user's text.
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
         self._background = background
+        self._shutdown_timeout = options.shutdown_timeout
+        self._drain_until = 0.0
+
+    def connections(self) -> list[asyncio.Transport]:
+        return [connection.transport for connection in self.server_state.connections]
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Only a first SIGTERM waits for open requests."""
+        drains = sig == signal.SIGTERM and not self.should_exit
+        self._drain_until = time.monotonic() + self._shutdown_timeout if drains else 0.0
+        super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        _log.info("Shutting down.")
-        await asyncio.to_thread(self._background.close)  # Gives every open request an error to end on.
-        await super().shutdown(sockets)
+        left = max(0.0, self._drain_until - time.monotonic())
+        _log.info("Shutting down. %d open request(s) have %.0f s to end.", len(self.server_state.tasks), left)
+        emptied = asyncio.create_task(super().shutdown(sockets))  # Stops listening, and waits for the connections.
+        while not emptied.done() and time.monotonic() < self._drain_until:
+            await asyncio.wait([emptied], timeout=0.1)
+        await asyncio.to_thread(self._background.close)  # Gives every request that is left an error to end on.
+        await asyncio.wait([emptied], timeout=_SECONDS_TO_FLUSH)
+        for connection in self.connections():
+            connection.abort()
+        await asyncio.wait([emptied], timeout=_SECONDS_TO_FLUSH)
 
 
-async def _serve(background: BackgroundEngine, model_names: Sequence[str], listener: socket.socket) -> None:
-    server = _Server(background, model_names)
-    gc.freeze()  # A full collection would otherwise walk all of torch's objects, with every stream waiting.
-    _log.info("Serving %s at %s", model_names[0], url_of(listener))
-    status = asyncio.create_task(log_status(background.engine))
+async def _serve(background: BackgroundEngine, options: ServerOptions, listener: socket.socket) -> None:
+    server = _Server(background, options)
+    _tune_process()
+    _log.info("Clients need %s API key.", "an" if options.api_keys else "no")
+    _log.info("Serving %s at %s", options.model_names[0], url_of(listener))
+    chores = [
+        asyncio.create_task(log_status(background.engine)),
+        asyncio.create_task(drop_stalled_clients(server.connections)),
+    ]
     watch = asyncio.create_task(_exit_on_death(server, background))
     await server.serve([listener])
-    status.cancel()
+    for chore in chores:
+        chore.cancel()
     if not watch.cancel() and background.error:
         raise background.error
+
+
+def _tune_process() -> None:
+    gc.freeze()  # A full collection would otherwise walk all of torch's objects, with every stream waiting.
+    sys.setswitchinterval(0.001)  # A step takes the GIL several times, and waits this long behind a busy thread.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS states a limit that it does not grant.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each client is an open file.
 
 
 async def _exit_on_death(server: uvicorn.Server, background: BackgroundEngine) -> None:

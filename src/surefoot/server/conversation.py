@@ -1,0 +1,52 @@
+"""The fields that make a chat prompt, which `/tokenize` shares."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from surefoot.checkpoint import Tokenizer
+from surefoot.server.schemas import described_as
+from surefoot.server.tools import MAX_TOOLS, Tool
+from surefoot.server.wire import Json, WireObject
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class Message(BaseModel):
+    """Other fields reach the chat template as they are."""
+
+    role: str = Field(examples=["system", "user", "assistant", "tool"])
+    content: str | list[TextPart] | None = None
+    reasoning: str | None = None
+    tool_calls: list[Json] | None = None
+    tool_call_id: str | None = None
+
+
+class Conversation(WireObject):
+    messages: Annotated[Any, described_as(list[Message])]  # The tokenizer checks them, as it does for `LLM.chat`.
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    documents: list[Json] = Field(default=[], fail_fast=True)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    add_special_tokens: bool = False  # The template writes them.
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = Field(default={})
+
+    def template_variables(self) -> Json:
+        variables = dict(self.chat_template_kwargs)
+        if self.tools:
+            variables["tools"] = [tool.model_dump(exclude_none=True) for tool in self.tools]
+        if self.documents:
+            variables["documents"] = self.documents
+        if self.reasoning_effort:
+            variables["reasoning_effort"] = self.reasoning_effort
+            variables.setdefault("enable_thinking", self.reasoning_effort != "none")
+        return variables
+
+    def render(self, tokenizer: Tokenizer) -> str:
+        return tokenizer.render_chat(
+            self.messages, self.add_generation_prompt, self.continue_final_message, self.template_variables()
+        )

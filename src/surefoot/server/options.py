@@ -1,0 +1,32 @@
+"""The server's own flags. No web package is imported, so they are checked before anything loads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from surefoot.errors import ConfigError
+from surefoot.server.parsing import REASONING_FORMATS, TOOL_FORMATS
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    model_names: Sequence[str]  # A request may use any; replies and metrics give the first.
+    api_keys: Sequence[str] = field(repr=False)
+    max_num_queued_reqs: int
+    shutdown_timeout: int
+    enable_auto_tool_choice: bool
+    tool_call_parser: str | None
+    reasoning_parser: str | None
+
+    def __post_init__(self) -> None:
+        if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in self.api_keys):
+            raise ConfigError(
+                "An API key is empty, or cannot be sent in a header. Use visible ASCII, with no space at either end."
+            )
+        for flag, name, known in (
+            ("--tool-call-parser", self.tool_call_parser, TOOL_FORMATS),
+            ("--reasoning-parser", self.reasoning_parser, REASONING_FORMATS),
+        ):
+            if name is not None and name not in known:
+                raise ConfigError(f"{flag} {name!r} is not supported. Choose one of {', '.join(known)}.")
+        if self.enable_auto_tool_choice and self.tool_call_parser is None:
+            raise ConfigError(f"--enable-auto-tool-choice needs --tool-call-parser, one of {', '.join(TOOL_FORMATS)}.")

@@ -1,0 +1,28 @@
+"""Parses, renders, tokenizes and compiles off the event loop. A costly request waits only for others like it."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from surefoot.server.body import parse_object
+
+_LARGE_BODY_BYTES = 256 << 10
+_SMALL_BODY_BYTES = 8 << 10  # Parsed in less time than a change of threads takes.
+_GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools")
+
+_Prepared = TypeVar("_Prepared")
+
+
+class Preparer:
+    def __init__(self) -> None:
+        self._plain = ThreadPoolExecutor(2, "surefoot-plain")
+        self._grammars = ThreadPoolExecutor(4, "surefoot-grammar")
+        self._large = ThreadPoolExecutor(1, "surefoot-large")  # One at a time, as each may need much memory.
+
+    async def prepare(self, body: bytearray, make: Callable[[dict[str, Any]], _Prepared]) -> _Prepared:
+        run = asyncio.get_running_loop().run_in_executor
+        if len(body) > _LARGE_BODY_BYTES:
+            return await run(self._large, lambda: make(parse_object(body)))
+        given = parse_object(body) if len(body) <= _SMALL_BODY_BYTES else await run(self._plain, parse_object, body)
+        return await run(self._grammars if any(map(given.get, _GRAMMAR_FIELDS)) else self._plain, make, given)

@@ -1,0 +1,131 @@
+"""The forms of the replies, for the OpenAPI description. Replies are built as plain dicts, which cost less a token."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from surefoot.server.wire import Json
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class Error(BaseModel):
+    error: ErrorDetail
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[Literal["cached_tokens"], int]
+
+
+class _Reply(BaseModel):
+    id: str
+    created: int
+    model: str
+    usage: Usage
+
+
+class _Choice(BaseModel):
+    index: int
+    finish_reason: FinishReason
+    stop_reason: str | int | None
+    token_ids: list[int] | None = None
+
+
+class CompletionLogprobs(BaseModel):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(_Choice):
+    text: str
+    logprobs: CompletionLogprobs | None
+    prompt_token_ids: list[int] | None = None
+
+
+class Completion(_Reply):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class ToolCall(BaseModel):
+    id: str
+    type: Literal["function"]
+    function: dict[Literal["name", "arguments"], str]
+
+
+class AssistantMessage(BaseModel):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+
+
+class Candidate(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ScoredToken(Candidate):
+    top_logprobs: list[Candidate]
+
+
+class ChatChoice(_Choice):
+    message: AssistantMessage
+    logprobs: dict[Literal["content"], list[ScoredToken]] | None
+
+
+class ChatCompletion(_Reply):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    prompt_token_ids: list[int] | None = None
+
+
+class ModelCard(BaseModel):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    root: str
+    max_model_len: int
+
+
+class ModelList(BaseModel):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class Tokens(BaseModel):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Text(BaseModel):
+    prompt: str
+
+
+class Version(BaseModel):
+    version: str
+
+
+class GraphReport(BaseModel):
+    device: str
+    kernels: str
+    async_depth: int
+    overlapped_steps: int
+    device_busy_seconds: float | None
+    runners: dict[str, Json]

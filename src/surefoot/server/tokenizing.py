@@ -1,0 +1,54 @@
+"""`/tokenize` and `/detokenize`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from surefoot.engine.core import Engine
+from surefoot.errors import RequestError
+from surefoot.server.conversation import Conversation
+from surefoot.server.wire import Json, WireObject
+
+# Clients count tokens to learn whether a text fits, so a text may be well past the context.
+_MOST_CHARACTERS = 1 << 20
+_CHARACTERS_PER_POSITION = 8
+
+
+class _Tokenize(WireObject):
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class TokenizeText(_Tokenize):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class TokenizeChat(Conversation, _Tokenize):
+    pass
+
+
+class Detokenize(WireObject):
+    model: str | None = None
+    tokens: list[Annotated[int, Field(ge=0)]] = Field(fail_fast=True)
+
+
+def tokenize(engine: Engine, given: Mapping[str, Any]) -> Json:
+    fields = TokenizeChat.parse(given) if given.get("messages") is not None else TokenizeText.parse(given)
+    if isinstance(fields, TokenizeChat):
+        text, param = fields.render(engine.tokenizer), "messages"
+    else:
+        text, param = fields.prompt, "prompt"
+    if len(text) > (most := max(_MOST_CHARACTERS, _CHARACTERS_PER_POSITION * engine.max_model_len)):
+        raise RequestError(f"The text has {len(text):,} characters, and the limit is {most:,}. Split it.", param)
+    tokens = engine.tokenizer.encode(text, fields.add_special_tokens)
+    entries = [engine.tokenizer.vocabulary_entry(token) for token in tokens] if fields.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": entries}
+
+
+def detokenize(engine: Engine, given: Mapping[str, Any]) -> Json:
+    tokens = Detokenize.parse(given).tokens
+    if max(tokens, default=0) >= (size := engine.runner.capacity.vocab_size):
+        raise RequestError(f"An id in tokens is past the vocabulary. Send ids from 0 to {size - 1:,}.", "tokens")
+    return {"prompt": engine.tokenizer.decode(tokens, skip_special_tokens=False)}

@@ -1,0 +1,107 @@
+"""The key, the bounded queue, clients that stall, and draining."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from support.serving import ENDLESS, connect_and_send, run_surefoot, serving, wait_until
+
+IMPATIENT = """
+import os
+import surefoot.server.body as body, surefoot.server.stalls as stalls
+body.PATIENCE_SECONDS, stalls.PATIENCE_SECONDS = 2, 0.5
+os.environ["VLLM_API_KEY"] = "overruled"
+"""
+
+
+@pytest.fixture(scope="module")
+def guarded(long_model):
+    flags = ["--api-key", "first-secret", "--api-key", "second secret", "--max-num-queued-reqs", 8]
+    with serving(long_model, *flags, prelude=IMPATIENT) as server:
+        server.http.headers["Authorization"] = "Bearer first-secret"
+        yield server
+
+
+@pytest.mark.parametrize(
+    "header", ["", "Bearer", "Bearer first", "Basic first-secret", "Bearer overruled", b"Bearer \xff"]
+)
+def test_without_the_key_only_three_routes_answer(guarded, header):
+    paths = [*guarded.http.get("/openapi.json").json()["paths"], "/", "/openapi.json", "/health/", "/unknown"]
+    replies = {path: guarded.http.get(path, headers={"Authorization": header}) for path in paths}
+    assert {path for path, reply in replies.items() if reply.status_code != 401} == {"/", "/health", "/metrics"}
+    assert replies["/v1/completions"].json()["error"]["type"] == "AuthenticationError"
+    assert guarded.http.post("/v1/completions", json=ENDLESS, headers={"Authorization": header}).status_code == 401
+
+
+def test_each_key_is_taken_and_none_is_logged(guarded):
+    for header in ("Bearer first-secret", "bearer second secret"):
+        assert guarded.http.get("/v1/models", headers={"Authorization": header}).status_code == 200
+    assert "secret" not in guarded.log
+
+
+def test_a_full_queue_answers_429_until_there_is_room(guarded):
+    with connect_and_send(guarded, ENDLESS | {"n": 6}):
+        wait_until(lambda: guarded.metric("vllm:num_requests_running") == 6)
+        assert len(guarded.ask(prompt="a", n=2)["choices"]) == 2
+        for stream in (False, True):
+            refusal = guarded.post(prompt="a", n=3, stream=stream)
+            assert (refusal.status_code, refusal.headers["Retry-After"]) == (429, "1")
+        assert guarded.metric("surefoot:refused_requests_total") == 2
+    wait_until(lambda: guarded.metric("vllm:num_requests_running") == 0)
+    assert len(guarded.ask(prompt="a", n=8)["choices"]) == 8
+    never = guarded.post(prompt="a", n=9)
+    assert never.status_code == 400
+    assert "--max-num-queued-reqs" in never.json()["error"]["message"]
+
+
+def test_a_client_that_never_reads_is_dropped(guarded):
+    aborts = guarded.metric("vllm:request_success_total", finished_reason="abort")
+    with connect_and_send(guarded, ENDLESS | {"stream": True, "n": 7, "logprobs": 20}):
+        assert guarded.ask(prompt="a", ignore_eos=True)["usage"]["completion_tokens"] == 16
+        wait_until(lambda: guarded.metric("vllm:request_success_total", finished_reason="abort") == aborts + 7)
+        wait_until(lambda: guarded.metric("vllm:kv_cache_usage_perc") == 0)
+    assert "read nothing" in guarded.log
+    assert "Traceback" not in guarded.log
+    assert len(guarded.ask(prompt="a", n=8)["choices"]) == 8
+
+
+def test_a_body_that_never_comes_gives_its_place_back(guarded):
+    with connect_and_send(guarded, ENDLESS, missing_bytes=5) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 408"
+        assert len(guarded.ask(prompt="a", n=8)["choices"]) == 8
+
+
+def test_sigterm_lets_open_requests_end(long_model, server):
+    short = {"prompt": "a", "seed": 1, "max_tokens": 50}
+    prelude = "import os; os.environ['VLLM_API_KEY'] = 'inherited'"
+    flags = ["--max-num-seqs", 1, "--shutdown-timeout", 100]
+    with serving(long_model, *flags, prelude=prelude) as draining, ThreadPoolExecutor(1) as pool:
+        assert draining.post(**short).status_code == 401
+        draining.http.headers["Authorization"] = "Bearer inherited"
+        with connect_and_send(draining, ENDLESS):
+            wait_until(lambda: draining.metric("vllm:num_requests_running") == 1)
+            waiting = pool.submit(draining.ask, **short)
+            wait_until(lambda: draining.metric("vllm:num_requests_waiting") == 1)
+            draining.process.send_signal(signal.SIGTERM)
+            wait_until(lambda: "2 open request(s) have 100 s" in draining.log)
+            with pytest.raises(httpx.TransportError):
+                wait_until(lambda: not draining.http.get("/health"))
+            assert not waiting.done()
+        assert waiting.result()["choices"] == server.ask(**short)["choices"]
+        assert draining.process.wait(10) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--api-key", ""], "API key is empty"),
+        (["--enable-auto-tool-choice"], "needs --tool-call-parser"),
+        (["--tool-call-parser", "mistral"], "hermes, qwen3_coder"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_loads(flags, cause):
+    done = run_surefoot("serve", "no-such-model", "--port", 0, *flags)
+    assert done.returncode == 1
+    assert cause in done.stderr
