@@ -27,7 +27,9 @@ set(core_objects $<TARGET_OBJECTS:baseline>)
 # Call this from the oldest instruction set to the newest. Of several copies of an inline library function the
 # linker keeps the first, which must be one that every caller's processor can run.
 macro(add_isa name)
-  add_library(${name} OBJECT csrc/kernels/kernel_set.cpp)
+  add_library(${name} OBJECT
+    csrc/kernels/attention.cpp csrc/kernels/kernel_set.cpp csrc/kernels/latent_attention.cpp csrc/kernels/linear.cpp
+    csrc/kernels/recurrent.cpp)
   target_compile_definitions(${name} PRIVATE SUREFOOT_ISA=${name} SUREFOOT_SIMD_HEADER="simd/${name}.h")
   target_compile_options(${name} PRIVATE ${ARGN})
   list(APPEND core_objects $<TARGET_OBJECTS:${name}>)
@@ -50,8 +52,9 @@ if(SUREFOOT_EXTENSION)
   find_package(Python 3.11 COMPONENTS Interpreter Development.Module REQUIRED)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP
-    csrc/bindings/block_ops.cpp csrc/bindings/model_ops.cpp csrc/bindings/module.cpp csrc/bindings/operands.cpp
-    csrc/bindings/request_ops.cpp csrc/bindings/tables.cpp)
+    csrc/bindings/block_ops.cpp csrc/bindings/expert_ops.cpp csrc/bindings/latent_ops.cpp csrc/bindings/model_ops.cpp
+    csrc/bindings/module.cpp csrc/bindings/operands.cpp csrc/bindings/request_ops.cpp csrc/bindings/state_ops.cpp
+    csrc/bindings/tables.cpp)
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION surefoot/backends/cpu)
 endif()

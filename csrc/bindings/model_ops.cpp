@@ -75,6 +75,18 @@ Graph gated_silu(const KernelSet& kernels, handle gate_up, handle out, handle li
   return op.finish(kernels.gated_silu(args));
 }
 
+Graph gate(const KernelSet& kernels, handle values, handle gates, bool silu, handle live) {
+  Operands op("gate");
+  GateArgs args;
+  args.values = op.activations("values", values);
+  args.gates = op.matrix<float>("gates", gates, args.values.rows);
+  op.require(args.gates.columns == 1 || args.gates.columns == args.values.columns, "gates",
+             "must have one column, or one for each value");
+  args.silu = silu;
+  args.live = op.live_rows(live, args.values.rows);
+  return op.finish(kernels.gate(args));
+}
+
 Graph gather(const KernelSet& kernels, handle source, handle indices, handle out, handle live) {
   Operands op("gather");
   GatherArgs args;
@@ -94,7 +106,9 @@ Graph rope_cache(const KernelSet& kernels, handle qkv, handle rope_table, handle
   args.qkv = op.activations("qkv", qkv);
   op.require(args.qkv.columns % dim == 0 && args.qkv.columns / dim >= 2 * args.cache.heads, "qkv",
              "must hold whole heads of queries, keys and values");
-  args.rope_table = op.matrix<float>("rope_table", rope_table, kAny, dim);
+  args.rope_table = op.matrix<float>("rope_table", rope_table);
+  op.require(args.rope_table.columns % 2 == 0 && args.rope_table.columns <= dim, "rope_table",
+             "must have an even width, at most that of a head");
   args.positions = op.column<int32_t>("positions", step.attr("positions"), args.qkv.rows);
   args.slots = op.column<int32_t>("slots", step.attr("slots"), args.qkv.rows);
   args.live = op.live_rows(step.attr("live_tokens"), args.qkv.rows);
@@ -129,6 +143,7 @@ void bind_model_ops(nb::class_<KernelSet>& kernels) {
       .def("head_norm", head_norm)
       .def("add", add, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("gated_silu", gated_silu)
+      .def("gate", gate)
       .def("gather", gather)
       .def("rope_cache", rope_cache)
       .def("attention", attention);

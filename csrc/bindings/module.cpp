@@ -79,6 +79,9 @@ NB_MODULE(_native, module) {
   nb::class_<KernelSet> kernels(module, "KernelSet");
   kernels.def_ro("name", &KernelSet::name);
   bind_model_ops(kernels);
+  bind_expert_ops(kernels);
+  bind_latent_ops(kernels);
+  bind_state_ops(kernels);
   bind_request_ops(kernels);
   bind_block_ops(kernels);
   module.def("supported_kernel_sets", supported_kernel_sets, nb::rv_policy::reference);

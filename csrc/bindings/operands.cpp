@@ -68,6 +68,14 @@ Matrix<float> Operands::activations(const char* name, nb::handle tensor) {
   return view;
 }
 
+Slices<float> Operands::slices(const char* name, nb::handle tensor, int rows, int count, int columns) {
+  const Array array = take(name, tensor, nb::dtype<float>(), {rows, count, columns});
+  require(array.shape(1) > 0 && array.shape(2) > 0, name, "must have columns");
+  require(array.shape(2) == 1 || array.stride(2) == 1, name, "must have contiguous rows");
+  const auto size = [&](int axis) { return static_cast<int>(array.shape(axis)); };
+  return {static_cast<float*>(array.data()), size(0), size(1), size(2), array.stride(0), array.stride(1)};
+}
+
 const float* Operands::vector(const char* name, nb::handle tensor, int size) {
   const Array array = take(name, tensor, nb::dtype<float>(), {size});
   check_strides(name, array, {1});
@@ -78,16 +86,38 @@ LiveRows Operands::live_rows(nb::handle tensor, int capacity) {
   return {column<int32_t>("live", tensor, 1).data, capacity};
 }
 
-PackedWeight Operands::weight(nb::handle weight) {
+PackedWeight Operands::weight(nb::handle weight) { return packed(weight, false); }
+
+PackedWeight Operands::stack(nb::handle weights) { return packed(weights, true); }
+
+PackedWeight Operands::packed(nb::handle weight, bool stacked) {
   const int outputs = nb::cast<int>(weight.attr("outputs")), inputs = nb::cast<int>(weight.attr("inputs"));
   require(outputs > 0 && inputs > 0, "weight", "must not be empty");
   const Array data = take("weight", weight.attr("data"));
   const Dtype dtype = float_dtype("weight", data);
   const int line = kLineBytes / static_cast<int>(data.itemsize());
   const int lines = ceil_div(inputs, line / kPanelWidth);
-  check_shape("weight", data, {round_up(ceil_div(outputs, kPanelWidth), kPanelMultiple), lines, line});
-  check_strides("weight", data, {int64_t{lines} * line, line, 1});
-  return {data.data(), dtype, outputs, inputs, lines};
+  PackedWeight view = {data.data(), dtype, outputs, inputs, lines};
+  const int64_t panels = view.panels(), panel_size = int64_t{lines} * line;
+  if (stacked) {
+    check_shape("weight", data, {kAny, panels, lines, line});
+    check_strides("weight", data, {panels * panel_size, panel_size, line, 1});
+    view.matrices = static_cast<int>(data.shape(0));
+  } else {
+    check_shape("weight", data, {panels, lines, line});
+    check_strides("weight", data, {panel_size, line, 1});
+  }
+  return view;
+}
+
+LatentCache Operands::latent_cache(nb::handle cache) {
+  const Array entries = take("keys", cache.attr("keys"));
+  check_shape("keys", entries, {kAny, kAny, 1, kAny});
+  const auto size = [&](int axis) { return static_cast<int>(entries.shape(axis)); };
+  require(entries.size() > 0 && size(1) % kPanelWidth == 0, "keys", "must have blocks of a multiple of 16 tokens");
+  const LatentCache view = {entries.data(), float_dtype("keys", entries), size(0), size(1), size(3)};
+  check_strides("keys", entries, {int64_t{view.block_size} * view.stride(), view.stride(), 0, 1});
+  return view;
 }
 
 PagedCache Operands::cache(nb::handle cache) {

@@ -38,9 +38,12 @@ class Operands {
 
   // A matrix of floats with at least one column.
   Matrix<float> activations(const char* name, nb::handle tensor);
+  Slices<float> slices(const char* name, nb::handle tensor, int rows = kAny, int count = kAny, int columns = kAny);
   const float* vector(const char* name, nb::handle tensor, int size);
   LiveRows live_rows(nb::handle tensor, int capacity);
   PackedWeight weight(nb::handle weight);
+  PackedWeight stack(nb::handle weights);
+  LatentCache latent_cache(nb::handle cache);
   PagedCache cache(nb::handle cache);
 
   void require(bool holds, const char* name, const char* requirement) const;
@@ -55,6 +58,7 @@ class Operands {
   Array take(const char* name, nb::handle tensor, nb::dlpack::dtype dtype, Sizes shape);
   void check_shape(const char* name, const Array& array, Sizes shape) const;
   void check_strides(const char* name, const Array& array, Sizes strides) const;
+  PackedWeight packed(nb::handle weight, bool stacked);
   Dtype float_dtype(const char* name, const Array& array) const;
 
   const char* op_;
@@ -62,6 +66,9 @@ class Operands {
 };
 
 void bind_model_ops(nb::class_<KernelSet>& kernels);
+void bind_expert_ops(nb::class_<KernelSet>& kernels);
+void bind_latent_ops(nb::class_<KernelSet>& kernels);
+void bind_state_ops(nb::class_<KernelSet>& kernels);
 void bind_block_ops(nb::class_<KernelSet>& kernels);
 void bind_request_ops(nb::class_<KernelSet>& kernels);
 

@@ -3,8 +3,11 @@
 #include <vector>
 
 #include "kernels/block_args.h"
+#include "kernels/expert_args.h"
+#include "kernels/latent_args.h"
 #include "kernels/model_args.h"
 #include "kernels/request_args.h"
+#include "kernels/state_args.h"
 #include "runtime/kernel.h"
 
 namespace surefoot {
@@ -21,6 +24,14 @@ struct KernelSet {
   KernelPtr (*gather)(const GatherArgs&);
   KernelPtr (*rope_cache)(const RopeCacheArgs&);
   KernelPtr (*attention)(const AttentionArgs&);
+  KernelPtr (*gate)(const GateArgs&);
+  KernelPtr (*grouped_linear)(const GroupedLinearArgs&);
+  KernelPtr (*route)(const RouteArgs&);
+  KernelPtr (*mix)(const MixArgs&);
+  KernelPtr (*rope_latent)(const RopeLatentArgs&);
+  KernelPtr (*latent_attention)(const LatentAttentionArgs&);
+  KernelPtr (*causal_conv)(const CausalConvArgs&);
+  KernelPtr (*delta_rule)(const DeltaRuleArgs&);
   KernelPtr (*sample)(const SampleArgs&);
   KernelPtr (*block_conv)(const BlockConvArgs&);
   KernelPtr (*soft_cap)(const SoftCapArgs&);

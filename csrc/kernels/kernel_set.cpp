@@ -1,8 +1,9 @@
 // Compiled once for each instruction set, into the namespace that SUREFOOT_ISA names.
-#include "kernels/attention.h"
 #include "kernels/block_rows.h"
+#include "kernels/experts.h"
 #include "kernels/isa.h"
-#include "kernels/linear.h"
+#include "kernels/makers.h"
+#include "kernels/rope.h"
 #include "kernels/rowwise.h"
 #include "kernels/sample.h"
 
@@ -23,6 +24,14 @@ constinit const KernelSet kKernelSet = {
     .gather = make_gather,
     .rope_cache = make_rope_cache,
     .attention = make_attention,
+    .gate = make_gate,
+    .grouped_linear = make_grouped_linear,
+    .route = make_route,
+    .mix = make_mix,
+    .rope_latent = make_rope_latent,
+    .latent_attention = make_latent_attention,
+    .causal_conv = make_causal_conv,
+    .delta_rule = make_delta_rule,
     .sample = make_sample,
     .block_conv = make_block_conv,
     .soft_cap = make_soft_cap,

@@ -30,6 +30,9 @@ struct PackedWeight {
   int outputs;
   int inputs;
   int lines;
+  int matrices = 1;  // A stack has several, one after the other.
+
+  int panels() const { return round_up(ceil_div(outputs, kPanelWidth), kPanelMultiple); }
 
   template <class Element>
   float at(int output, int input) const {
@@ -76,6 +79,14 @@ struct LinearArgs {
   LiveRows live;
 };
 
+struct GroupedLinearArgs {
+  Slices<float> input;
+  PackedWeight stack;
+  Matrix<int32_t> chosen;
+  Slices<float> out;
+  LiveRows live;
+};
+
 struct AddNormArgs {
   Matrix<float> hidden;  // May be empty.
   Matrix<float> residual;
@@ -104,6 +115,13 @@ struct AddArgs {
 struct GatedSiluArgs {
   Matrix<float> gate_up;
   Matrix<float> out;
+  LiveRows live;
+};
+
+struct GateArgs {
+  Matrix<float> values;
+  Matrix<float> gates;  // As wide as the values, or one column.
+  bool silu;
   LiveRows live;
 };
 

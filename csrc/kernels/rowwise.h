@@ -78,42 +78,21 @@ inline void gated_silu_row(const GatedSiluArgs& args, int row) {
   for (int i = 0; i < width; i += kLanes) {
     const Vec gate = load(args.gate_up[row] + i, width - i);
     const Vec up = load(args.gate_up[row] + width + i, width - i);
-    store(args.out[row] + i, gate / (splat(1) + exp(splat(0) - gate)) * up, width - i);
+    store(args.out[row] + i, silu(gate) * up, width - i);
+  }
+}
+
+inline void gate_row(const GateArgs& args, int row) {
+  const int width = args.values.columns;
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec gate = args.gates.columns == 1 ? splat(*args.gates[row]) : load(args.gates[row] + i, width - i);
+    const Vec factor = args.silu ? silu(gate) : sigmoid(gate);
+    store(args.values[row] + i, load(args.values[row] + i, width - i) * factor, width - i);
   }
 }
 
 inline void gather_row(const GatherArgs& args, int row) {
   std::copy_n(args.source.at("the gathered row", args.indices[row]), args.out.columns, args.out[row]);
-}
-
-inline void rotate_halves(float* head, const float* cosines, int half) {
-  for (int i = 0; i < half; i += kLanes) {
-    const int count = half - i;
-    const Vec cosine = load(cosines + i, count), sine = load(cosines + half + i, count);
-    const Vec first = load(head + i, count), second = load(head + half + i, count);
-    store(head + i, first * cosine - second * sine, count);
-    store(head + half + i, second * cosine + first * sine, count);
-  }
-}
-
-template <class Element>
-void rope_cache_row(const RopeCacheArgs& args, int row) {
-  const PagedCache cache = args.cache;
-  const int dim = cache.head_dim;
-  float* values = args.qkv[row] + args.qkv.columns - cache.heads * dim;
-  const float* keys = values - cache.heads * dim;
-  const float* cosines = args.rope_table.at("the position", args.positions[row]);
-  for (float* head = args.qkv[row]; head < values; head += dim) rotate_halves(head, cosines, dim / 2);
-
-  if (args.slots[row] < 0) return;
-  const int block = checked("the cache block", args.slots[row] / cache.block_size, cache.blocks);
-  const int token = args.slots[row] % cache.block_size;
-  for (int head = 0; head < cache.heads; ++head) {
-    Element* key = static_cast<Element*>(cache.keys) + cache.key_offset(block, head, token);
-    Element* value = static_cast<Element*>(cache.values) + cache.value_offset(block, head, token);
-    for (int i = 0; i < dim; ++i) key[i * cache.block_size] = narrow<Element>(keys[head * dim + i]);
-    for (int i = 0; i < dim; ++i) value[i] = narrow<Element>(values[head * dim + i]);
-  }
 }
 
 inline KernelPtr make_embed(const EmbedArgs& args) {
@@ -142,10 +121,8 @@ inline KernelPtr make_gather(const GatherArgs& args) {
   return std::make_unique<Rowwise<GatherArgs, gather_row>>(args, args.out.columns);
 }
 
-inline KernelPtr make_rope_cache(const RopeCacheArgs& args) {
-  return with_element_type(args.cache.dtype, [&]<class Element>(Element) -> KernelPtr {
-    return std::make_unique<Rowwise<RopeCacheArgs, rope_cache_row<Element>>>(args, args.qkv.columns);
-  });
+inline KernelPtr make_gate(const GateArgs& args) {
+  return std::make_unique<Rowwise<GateArgs, gate_row>>(args, args.values.columns);
 }
 
 }  // namespace surefoot::SUREFOOT_ISA

@@ -44,6 +44,19 @@ struct Matrix {
   T* at(const char* what, int row) const { return (*this)[checked(what, row, rows)]; }
 };
 
+// Each row is cut into `count` slices, and each slice is contiguous.
+template <class T>
+struct Slices {
+  T* data = nullptr;
+  int rows = 0;
+  int count = 0;
+  int columns = 0;
+  ptrdiff_t row_stride = 0;
+  ptrdiff_t slice_stride = 0;
+
+  T* at(int row, int slice) const { return data + row * row_stride + slice * slice_stride; }
+};
+
 // How many of a kernel's rows hold real work. It is read at every run, which makes padding free.
 struct LiveRows {
   const int32_t* count = nullptr;

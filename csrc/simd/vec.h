@@ -138,4 +138,8 @@ SUREFOOT_INLINE Vec exp(const Vec& vec) {
       vec);
 }
 
+SUREFOOT_INLINE Vec sigmoid(const Vec& vec) { return splat(1) / (splat(1) + exp(splat(0) - vec)); }
+
+SUREFOOT_INLINE Vec silu(const Vec& vec) { return vec / (splat(1) + exp(splat(0) - vec)); }
+
 }  // namespace surefoot::SUREFOOT_ISA

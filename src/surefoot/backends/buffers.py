@@ -22,7 +22,7 @@ CAUSAL = AttentionMask(causal=True, window=None)
 
 @dataclass(frozen=True)
 class Weight:
-    """A matrix of [outputs, inputs], in whatever form its backend reads fastest."""
+    """A matrix of [outputs, inputs], or a stack of them, in whatever form its backend reads fastest."""
 
     data: Tensor
     outputs: int
@@ -35,6 +35,11 @@ class PagedCacheSpec:
 
     heads: int
     head_dim: int
+    latent: bool = False  # Whether the start of a key is also its value, so that the values have no columns.
+
+    @property
+    def elements(self) -> int:
+        return self.heads * self.head_dim * (1 if self.latent else 2)
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,51 @@ class PagedCache:
 
     keys: Tensor
     values: Tensor
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """The floats that a recurrent layer keeps for each request, in equal parts."""
+
+    parts: int
+    fixed: int
+    per_token: int  # For each token that may yet be taken back.
+
+    def part_size(self, num_drafts: int) -> int:
+        return self.fixed + self.per_token * (num_drafts + 1 if num_drafts else 0)
+
+
+class StateMarks(NamedTuple):
+    """For each row of the request table. State takes in only tokens that cannot be taken back."""
+
+    held: Tensor  # The positions that it had taken in before this step
+    settled: Tensor  # Those that it will have taken in after it
+
+
+@dataclass(frozen=True)
+class State:
+    slots: Tensor  # [the table's rows and then snapshots, parts, size], float32
+    marks: StateMarks
+
+
+class DeltaGates(NamedTuple):
+    """All float32. A token's decay is exp(-rate * softplus(logit + bias))."""
+
+    beta_logits: Tensor  # [tokens, heads]
+    decay_logits: Tensor  # [tokens, heads], or [tokens, heads * key_dim] for a decay for each channel
+    decay_bias: Tensor  # One for each column of those
+    decay_rates: Tensor  # [heads]
+
+
+class Routing(NamedTuple):
+    """How a token chooses its experts."""
+
+    sigmoid: bool = False  # If not, the scores are a softmax.
+    renormalize: bool = False
+    scale: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+    group_best: int = 1  # A group ranks by its best score, or by the sum of its best two.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What a device must provide. Nothing above this package knows which device it has."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -10,11 +10,15 @@ from torch import Tensor
 from surefoot.backends.buffers import (
     AttentionMask,
     BlockLayout,
+    DeltaGates,
     DraftCursors,
     PagedCache,
     PagedCacheSpec,
     RequestTable,
+    Routing,
     Samples,
+    State,
+    StateMarks,
     StepLayout,
     Weight,
 )
@@ -45,10 +49,16 @@ class Ops(Protocol):
 
     def gated_silu(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None: ...
 
+    def gate(self, values: Tensor, gates: Tensor, silu: bool, live: Tensor) -> None:
+        """Multiplies in place by the sigmoid or the SiLU of `gates`, which may have just one column."""
+
     def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None: ...
 
     def rope_cache(self, qkv: Tensor, rope_table: Tensor, cache: PagedCache, step: StepLayout) -> None:
-        """Rotates queries and keys in place, and writes keys and values to their slots."""
+        """Rotates queries and keys in place, and writes keys and values to their slots.
+
+        A table narrower than a head rotates only the start of it.
+        """
 
     def attention(
         self,
@@ -61,6 +71,51 @@ class Ops(Protocol):
         out: Tensor,
     ) -> None:
         """Every key comes from the cache, this step's too."""
+
+    def route(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, chosen: Tensor, weights: Tensor, live: Tensor
+    ) -> None:
+        """Writes each row's experts, the best first, and their weights. `bias` sways only the choice."""
+
+    def grouped_linear(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
+        """out[row, i] = stack[chosen[row, i]] @ inputs[row, i]. A matrix that no row chose is not read."""
+
+    def mix(self, parts: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor, live: Tensor) -> None:
+        """`shared` plus each of [rows, parts, width] times its weight, in order."""
+
+    def rope_latent(
+        self, queries: Tensor, entries: Tensor, rope_table: Tensor, pairs: bool, cache: PagedCache, step: StepLayout
+    ) -> None:
+        """Rotates [tokens, heads, width] and the end of each entry in place, and writes the entries to their slots.
+
+        It rotates adjacent `pairs`, or else the two halves.
+        """
+
+    def latent_attention(
+        self,
+        folded: Tensor,
+        rotated: Tensor,
+        cache: PagedCache,
+        step: StepLayout,
+        block_table: Tensor,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        """Causal. A head's query is its `folded` and its `rotated` part, and `out` is shaped as `folded` is."""
+
+    def mark_state(self, requests: RequestTable, step: StepLayout, marks: StateMarks, lag: int) -> None:
+        """Lets the state take in this step's tokens, except drafts and the last `lag` tokens before them."""
+
+    def causal_conv(self, inputs: Tensor, taps: Tensor, state: State, step: StepLayout, out: Tensor) -> None:
+        """The SiLU of a convolution of each channel along the request. The last of `taps` is for the token itself."""
+
+    def delta_rule(
+        self, qkv: Tensor, gates: DeltaGates, key_dim: int, state: State, step: StepLayout, out: Tensor
+    ) -> None:
+        """The gated delta rule, token by token, with queries and keys normalised.
+
+        The updates of unsettled tokens are kept aside, and the next step replays those that were accepted.
+        """
 
     def prepare(self, requests: RequestTable, step: StepLayout, block_size: int, slab_rows: int, verify: bool) -> None:
         """Lays the step out, padding included.
@@ -167,10 +222,16 @@ class Backend(Protocol):
 
     def pack(self, matrix: Tensor, dtype: torch.dtype) -> Weight: ...
 
+    def pack_stack(self, matrices: Iterable[Tensor], count: int, dtype: torch.dtype) -> Weight:
+        """Takes them one at a time, so that they need never be in memory together."""
+
     def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache: ...
 
     def upload(self, destination: Tensor, values: NDArray[Any]) -> None:
         """Queues a copy of `values` as they are now into a contiguous tensor of their size."""
+
+    def copy(self, destination: Tensor, source: Tensor) -> None:
+        """Queues a copy between contiguous tensors on the device."""
 
     def download(self, sources: Sequence[Tensor]) -> Download:
         """Queues a copy of contiguous tensors to the host."""

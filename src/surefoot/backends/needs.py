@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from surefoot.backends.buffers import PagedCacheSpec
+from surefoot.backends.buffers import PagedCacheSpec, StateSpec
 from surefoot.backends.support import CaptureSupport
 
 
@@ -18,4 +18,5 @@ class Scratch(NamedTuple):
 class Needs:
     scratch: set[Scratch] = field(default_factory=set)
     caches: list[PagedCacheSpec] = field(default_factory=list)
+    states: list[StateSpec] = field(default_factory=list)
     supports: set[CaptureSupport] = field(default_factory=set)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -90,12 +90,19 @@ class CpuBackend:
     def pack(self, matrix: Tensor, dtype: torch.dtype) -> Weight:
         return layouts.pack(matrix, dtype, self._arena)
 
+    def pack_stack(self, matrices: Iterable[Tensor], count: int, dtype: torch.dtype) -> Weight:
+        return layouts.pack_stack(matrices, count, dtype, self._arena)
+
     def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:
         return layouts.paged_cache(spec, blocks, block_size, dtype)
 
     def upload(self, destination: Tensor, values: NDArray[Any]) -> None:
         self._refuse_in_capture("An upload")
         self._issue(_native.copy(_bytes(values.copy()), _bytes(destination.numpy())))
+
+    def copy(self, destination: Tensor, source: Tensor) -> None:
+        self._refuse_in_capture("A copy")
+        self._issue(_native.copy(_bytes(source.numpy()), _bytes(destination.numpy())))
 
     def download(self, sources: Sequence[Tensor]) -> _Download:
         self._refuse_in_capture("A download")

@@ -60,6 +60,10 @@ class CudaBackend(TritonDevice):
         self._refuse_in_capture("An upload")
         self._staging.upload(destination, values)
 
+    def copy(self, destination: Tensor, source: Tensor) -> None:
+        self._refuse_in_capture("A copy")
+        destination.copy_(source)
+
     def download(self, sources: Sequence[Tensor]) -> SideDownload:
         self._refuse_in_capture("A download")
         return SideDownload(sources, self._download_stream)

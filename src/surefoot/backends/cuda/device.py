@@ -1,6 +1,6 @@
 """The ops and the memory of the Triton kernels. None of this needs a GPU, so Triton's interpreter can run it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -30,6 +30,13 @@ class TritonDevice:
     def pack(self, matrix: Tensor, dtype: torch.dtype) -> Weight:
         return Weight(matrix.to(self.device, dtype).contiguous(), *matrix.shape)
 
+    def pack_stack(self, matrices: Iterable[Tensor], count: int, dtype: torch.dtype) -> Weight:
+        for index, matrix in enumerate(matrices):
+            if index == 0:
+                data = self.zeros((count, *matrix.shape), dtype)
+            data[index] = matrix
+        return Weight(data, *data.shape[1:])
+
     def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:
-        shape = (blocks, block_size, spec.heads, spec.head_dim)
-        return PagedCache(self.zeros(shape, dtype), self.zeros(shape, dtype))
+        keys = self.zeros((blocks, block_size, spec.heads, spec.head_dim), dtype)
+        return PagedCache(keys, keys[..., :0] if spec.latent else torch.zeros_like(keys))

@@ -1,10 +1,13 @@
 """Every op in plain torch, computed at once. Kernels are tested against these."""
 
 from surefoot.backends.reference.block_ops import BlockOps
+from surefoot.backends.reference.expert_ops import ExpertOps
+from surefoot.backends.reference.latent_ops import LatentOps
 from surefoot.backends.reference.model_ops import ModelOps
 from surefoot.backends.reference.request_ops import RequestOps
 from surefoot.backends.reference.sampling import SamplingOps
+from surefoot.backends.reference.state_ops import StateOps
 
 
-class ReferenceOps(ModelOps, RequestOps, SamplingOps, BlockOps):
+class ReferenceOps(ModelOps, ExpertOps, LatentOps, StateOps, RequestOps, SamplingOps, BlockOps):
     """A `Weight`'s data is the plain matrix."""

@@ -1,5 +1,7 @@
 """The ops that a model calls."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,10 @@ class ModelOps:
         gate, up = gate_up[: int(live)].float().chunk(2, dim=1)
         out[: int(live)] = torch.nn.functional.silu(gate) * up
 
+    def gate(self, values: Tensor, gates: Tensor, silu: bool, live: Tensor) -> None:
+        rows = slice(int(live))
+        values[rows] *= torch.nn.functional.silu(gates[rows]) if silu else gates[rows].sigmoid()
+
     def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
         out[: int(live)] = source[indices[: int(live)]]
 
@@ -42,9 +48,7 @@ class ModelOps:
         live = int(step.live_tokens)
         _, block_size, cached_heads, head_dim = cache.keys.shape
         heads = torch.unflatten(qkv[:live], 1, (-1, head_dim))
-        cosines, sines = rope_table[step.positions[:live], None].chunk(2, dim=2)
-        first, second = heads[:, :-cached_heads].chunk(2, dim=2)
-        heads[:, :-cached_heads] = torch.cat([first * cosines - second * sines, second * cosines + first * sines], 2)
+        rotate(heads[:, :-cached_heads, : rope_table.shape[1]], rope_table[step.positions[:live], None], pairs=False)
         written = step.slots[:live] >= 0
         slots = step.slots[:live][written]
         place = (slots // block_size, slots % block_size)
@@ -62,22 +66,33 @@ class ModelOps:
         out: Tensor,
     ) -> None:
         """Row-invariant, so it can serve: each token is computed alone, on shapes set by its position."""
-        block_size = cache.keys.shape[1]
-        starts, positions = step.query_starts.tolist(), step.positions.tolist()
+        block_size, positions = cache.keys.shape[1], step.positions.tolist()
         with single_threaded():
-            for row, start, end in zip(step.request_rows.tolist(), starts, starts[1:], strict=False):
-                if start == end:
-                    continue
-                blocks = block_table[row, : max(positions[start:end]) // block_size + 1]
+            for row, tokens in request_spans(step):
+                blocks = block_table[row, : max(positions[token] for token in tokens) // block_size + 1]
                 keys, values = (part[blocks].flatten(0, 1).float() for part in (cache.keys, cache.values))
-                for token in range(start, end):
+                for token in tokens:
                     position, reach = positions[token], mask.window or len(keys)
-                    last = min(position if mask.causal else positions[end - 1], position + reach - 1)
+                    last = min(position if mask.causal else positions[tokens[-1]], position + reach - 1)
                     seen = slice(max(0, position - reach + 1), last + 1)
-                    out[token] = _attend(queries[token], keys[seen], values[seen], scale)
+                    out[token] = attend(queries[token], keys[seen], values[seen], scale)
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def request_spans(step: StepLayout) -> Iterator[tuple[int, range]]:
+    """The row and the tokens of each request that has any."""
+    starts = step.query_starts.tolist()
+    for row, start, end in zip(step.request_rows.tolist(), starts, starts[1:], strict=False):
+        if start < end:
+            yield row, range(start, end)
+
+
+def rotate(heads: Tensor, angles: Tensor, pairs: bool) -> None:
+    cosines, sines = angles.chunk(2, dim=2)
+    first, second = (heads[..., 0::2], heads[..., 1::2]) if pairs else heads.chunk(2, dim=2)
+    first[:], second[:] = first * cosines - second * sines, second * cosines + first * sines
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     # Fresh copies, as torch's bits also vary with strides and alignment.
     keys, values = (part.transpose(0, 1).clone(memory_format=torch.contiguous_format) for part in (keys, values))
     groups = (query.float() * scale).view(len(keys), -1, keys.shape[2])

@@ -2,16 +2,15 @@
 //
 // Keys are taken in segments fixed by absolute position, with a running softmax between segments. A query never
 // multiplies a value that it may not see, not even by zero, so its result cannot depend on the queries beside it.
-#pragma once
-
 #include <limits>
 #include <vector>
 
+#include "kernels/makers.h"
 #include "kernels/model_args.h"
 #include "kernels/tile.h"
-#include "runtime/kernel.h"
 
 namespace surefoot::SUREFOOT_ISA {
+namespace {
 
 // Consecutive tokens of one request.
 struct QuerySpan {
@@ -252,7 +251,9 @@ class Attention final : public Kernel {
   std::vector<QuerySpan> spans_;
 };
 
-inline KernelPtr make_attention(const AttentionArgs& args) {
+}  // namespace
+
+KernelPtr make_attention(const AttentionArgs& args) {
   return with_element_type(args.cache.dtype, [&]<class Element>(Element) -> KernelPtr {
     return std::make_unique<Attention<Element>>(args);
   });

@@ -1,0 +1,62 @@
+// The ops of a mixture of experts.
+#include "bindings/operands.h"
+
+namespace surefoot {
+namespace {
+
+using nb::handle;
+
+Graph route(const KernelSet& kernels, handle logits, handle bias, handle routing, handle chosen, handle weights,
+            handle live) {
+  Operands op("route");
+  RouteArgs args;
+  args.logits = op.activations("logits", logits);
+  const int experts = args.logits.columns;
+  args.bias = bias.is_none() ? nullptr : op.vector("bias", bias, experts);
+  args.sigmoid = nb::cast<bool>(routing.attr("sigmoid"));
+  args.groups = nb::cast<int>(routing.attr("groups"));
+  args.kept_groups = nb::cast<int>(routing.attr("kept_groups"));
+  args.group_best = nb::cast<int>(routing.attr("group_best"));
+  args.renormalize = nb::cast<bool>(routing.attr("renormalize"));
+  args.scale = nb::cast<float>(routing.attr("scale"));
+  args.chosen = op.matrix<int32_t>("chosen", chosen, args.logits.rows);
+  args.weights = op.matrix<float>("weights", weights, args.logits.rows, args.chosen.columns);
+  op.require(args.groups > 0 && experts % args.groups == 0 && args.kept_groups <= args.groups &&
+                 args.chosen.columns <= experts / args.groups * args.kept_groups,
+             "routing", "must keep enough equal groups to choose from");
+  args.live = op.live_rows(live, args.logits.rows);
+  return op.finish(kernels.route(args));
+}
+
+Graph grouped_linear(const KernelSet& kernels, handle input, handle stack, handle chosen, handle out, handle live) {
+  Operands op("grouped_linear");
+  GroupedLinearArgs args;
+  args.stack = op.stack(stack);
+  args.chosen = op.matrix<int32_t>("chosen", chosen);
+  args.input = op.slices("input", input, args.chosen.rows, args.chosen.columns, args.stack.inputs);
+  args.out = op.slices("out", out, args.chosen.rows, args.chosen.columns, args.stack.outputs);
+  op.require(args.out.data != args.input.data, "out", "must not be the input");
+  args.live = op.live_rows(live, args.out.rows);
+  return op.finish(kernels.grouped_linear(args));
+}
+
+Graph mix(const KernelSet& kernels, handle parts, handle weights, handle shared, handle out, handle live) {
+  Operands op("mix");
+  MixArgs args;
+  args.out = op.activations("out", out);
+  args.parts = op.slices("parts", parts, args.out.rows, Operands::kAny, args.out.columns);
+  args.weights = op.matrix<float>("weights", weights, args.out.rows, args.parts.count);
+  if (!shared.is_none()) args.shared = op.matrix<float>("shared", shared, args.out.rows, args.out.columns);
+  args.live = op.live_rows(live, args.out.rows);
+  return op.finish(kernels.mix(args));
+}
+
+}  // namespace
+
+void bind_expert_ops(nb::class_<KernelSet>& kernels) {
+  kernels.def("route", route, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("grouped_linear", grouped_linear)
+      .def("mix", mix, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+}
+
+}  // namespace surefoot

@@ -1,0 +1,51 @@
+// The ops of latent attention.
+#include "bindings/operands.h"
+
+namespace surefoot {
+namespace {
+
+using nb::handle;
+constexpr int kAny = Operands::kAny;
+
+Graph rope_latent(const KernelSet& kernels, handle queries, handle entries, handle rope_table, bool pairs, handle cache,
+                  handle step) {
+  Operands op("rope_latent");
+  RopeLatentArgs args;
+  args.cache = op.latent_cache(cache);
+  args.entries = op.matrix<float>("entries", entries, kAny, args.cache.width);
+  args.queries = op.slices("queries", queries, args.entries.rows);
+  op.require(args.queries.columns % 2 == 0 && args.queries.columns < args.cache.width, "queries",
+             "must have an even width, less than the cache's");
+  args.rope_table = op.matrix<float>("rope_table", rope_table, kAny, args.queries.columns);
+  args.pairs = pairs;
+  args.positions = op.column<int32_t>("positions", step.attr("positions"), args.entries.rows);
+  args.slots = op.column<int32_t>("slots", step.attr("slots"), args.entries.rows);
+  args.live = op.live_rows(step.attr("live_tokens"), args.entries.rows);
+  return op.finish(kernels.rope_latent(args));
+}
+
+Graph latent_attention(const KernelSet& kernels, handle folded, handle rotated, handle cache, handle step,
+                       handle block_table, float scale, handle out) {
+  Operands op("latent_attention");
+  LatentAttentionArgs args;
+  args.cache = op.latent_cache(cache);
+  args.folded = op.slices("folded", folded);
+  const int rows = args.folded.rows, heads = args.folded.count, rank = args.folded.columns;
+  op.require(rank < args.cache.width, "folded", "must be narrower than the cache");
+  args.rotated = op.slices("rotated", rotated, rows, heads, args.cache.width - rank);
+  args.request_rows = op.column<int32_t>("request_rows", step.attr("request_rows"));
+  args.query_starts = op.column<int32_t>("query_starts", step.attr("query_starts"), args.request_rows.size + 1);
+  args.positions = op.column<int32_t>("positions", step.attr("positions"), rows);
+  args.block_table = op.matrix<int32_t>("block_table", block_table);
+  args.scale = scale;
+  args.out = op.slices("out", out, rows, heads, rank);
+  return op.finish(kernels.latent_attention(args));
+}
+
+}  // namespace
+
+void bind_latent_ops(nb::class_<KernelSet>& kernels) {
+  kernels.def("rope_latent", rope_latent).def("latent_attention", latent_attention);
+}
+
+}  // namespace surefoot

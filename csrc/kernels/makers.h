@@ -1,0 +1,25 @@
+// The kernels that have source files of their own, which are compiled for each instruction set.
+#pragma once
+
+#include "runtime/kernel.h"
+
+namespace surefoot {
+
+struct LinearArgs;
+struct GroupedLinearArgs;
+struct AttentionArgs;
+struct LatentAttentionArgs;
+struct CausalConvArgs;
+struct DeltaRuleArgs;
+
+namespace SUREFOOT_ISA {
+
+KernelPtr make_linear(const LinearArgs& args);
+KernelPtr make_grouped_linear(const GroupedLinearArgs& args);
+KernelPtr make_attention(const AttentionArgs& args);
+KernelPtr make_latent_attention(const LatentAttentionArgs& args);
+KernelPtr make_causal_conv(const CausalConvArgs& args);
+KernelPtr make_delta_rule(const DeltaRuleArgs& args);
+
+}  // namespace SUREFOOT_ISA
+}  // namespace surefoot
