@@ -86,7 +86,7 @@ def test_attention_of_a_middle_level_is_whole_only_where_it_may_be(tiny, monkeyp
     monkeypatch.setattr(
         loading,
         "attention_backend",
-        lambda _, ops: attention.AttentionBackend(CaptureSupport(level, "weak"), ops.attention),
+        lambda _, ops: attention.AttentionBackend(CaptureSupport(level, "weak"), ops),
     )
     speculation = {"method": "ngram", "num_speculative_tokens": drafts} if drafts else None
     with engine_for(tiny, max_num_seqs=4, speculative_config=speculation) as engine:

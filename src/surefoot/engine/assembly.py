@@ -63,15 +63,17 @@ def _assemble(options: EngineOptions, tap_ids: Sequence[int], backend: Backend) 
     requests, num_drafts = min(options.max_num_seqs, step_tokens), drafter.num_drafts if drafter else 0
     if not backend.commits_lazily:
         spare -= sizing.buffer_bytes(models, step_tokens, requests, num_drafts, context, target.config.vocab_size)
-    cache = sizing.cache_size(options, backend, models, context, max(0, spare), target.weight_bytes)
+    state = sizing.state_size(models, requests, num_drafts, options.enable_prefix_caching, spare)
+    cache = sizing.cache_size(options, backend, models, context, max(0, spare - state.total_bytes), target.weight_bytes)
     capacity = Capacity(
-        max_requests=requests,
+        max_requests=state.requests,
         max_tokens=step_tokens,
         max_model_len=cache.max_model_len,
         vocab_size=target.config.vocab_size,
         block_size=options.block_size,
         num_blocks=cache.blocks,
         num_drafts=num_drafts,
+        num_snapshots=state.snapshots,
     )
     _log.info(
         "loaded %s in %s on %s (%s); the cache holds %s tokens in up to %.2f GiB",

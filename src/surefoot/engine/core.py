@@ -197,5 +197,5 @@ class Engine:
         ]
         while self._scheduler.running:
             self._scheduler.preempt_newest()
-        self._pool.clear()
+        self._scheduler.forget_prefixes()
         return updates

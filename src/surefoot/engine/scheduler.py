@@ -13,10 +13,11 @@ import numpy as np
 from surefoot.engine.admission import row_contents
 from surefoot.engine.block_pool import BlockPool, extend_block_hashes
 from surefoot.engine.request import Request
+from surefoot.engine.snapshots import Snapshots
 from surefoot.engine.stats import Counters
 from surefoot.graphs.batch import Batch, Entry
 from surefoot.graphs.limits import Capacity
-from surefoot.runner.plan import Admission, BlockGrant, StepPlan
+from surefoot.runner.plan import Admission, BlockGrant, StateCopy, StepPlan
 
 
 @dataclass(eq=False)
@@ -31,6 +32,7 @@ class Seat:
     published_blocks: int
     tokens_in_flight: int = 0  # An upper bound.
     samples_in_flight: int = 0  # A lower bound.
+    snapshots_due: list[int] = field(default_factory=list)  # Positions at which a chunk must end, the last first.
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class _Planning:
     turns: list[Turn] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     grants: list[BlockGrant] = field(default_factory=list)
+    restores: list[StateCopy] = field(default_factory=list)
+    to_save: list[tuple[bytes, int]] = field(default_factory=list)  # A block's hash, and the row that reaches its end.
     preempted: bool = False
 
 
@@ -63,13 +67,19 @@ class Scheduler:
         self._counters = counters
         self._draft_lookahead = draft_lookahead
         self._prefix_caching = prefix_caching
+        self._snapshots = Snapshots(range(capacity.max_requests, capacity.max_requests + capacity.num_snapshots))
         self.clear()
 
     def clear(self) -> None:
-        self._pool.clear()
+        self.forget_prefixes()
         self._free_rows = list(range(self._capacity.max_requests))
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, Seat] = {}  # The oldest first.
+
+    def forget_prefixes(self) -> None:
+        """No request may be running."""
+        self._pool.clear()
+        self._snapshots.clear()
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
@@ -111,7 +121,9 @@ class Scheduler:
             Entry(turn.seat.row, turn.tokens, len(turn.seat.blocks) * block_size, turn.prefill, turn.samples)
             for turn in step.turns
         ]
-        return StepPlan(Batch.of(entries), step.admissions, step.grants, num_drafts), step.turns
+        # Only now, so that no request of this step starts from a snapshot that the step has yet to make.
+        saves = [StateCopy(self._snapshots.claim(block_hash), row) for block_hash, row in step.to_save]
+        return StepPlan(Batch.of(entries), step.admissions, step.grants, num_drafts, step.restores, saves), step.turns
 
     def settle(self, turn: Turn) -> None:
         """Call once the turn's tokens have been added to its request."""
@@ -130,7 +142,7 @@ class Scheduler:
         request = seat.request
         start = seat.computed + seat.tokens_in_flight
         if start < seat.prefill_len:
-            tokens = min(seat.prefill_len - start, step.budget)
+            tokens = min((seat.snapshots_due or [seat.prefill_len])[-1] - start, step.budget)
             turn = Turn(seat, tokens, prefill=True, samples=start + tokens == seat.prefill_len)
             self._counters.chunked_prefills += not turn.samples
         elif len(request.token_ids) + seat.samples_in_flight < request.max_len:
@@ -139,6 +151,9 @@ class Scheduler:
             return
         if not self._reserve(seat, start + 1, start + turn.tokens, step):
             return
+        if seat.snapshots_due[-1:] == [start + turn.tokens]:
+            blocks = seat.snapshots_due.pop() // self._capacity.block_size
+            step.to_save.append((request.block_hashes[blocks - 1], seat.row))
         seat.tokens_in_flight += turn.tokens
         seat.samples_in_flight += turn.samples
         step.budget -= turn.tokens
@@ -164,7 +179,9 @@ class Scheduler:
             return None
         request = next(iter(self.waiting))
         length = len(request.token_ids)
-        cached_blocks = self._cached_prefix(request)
+        cached_blocks = found = self._cached_prefix(request)
+        if self._capacity.num_snapshots:
+            cached_blocks = found[: self._snapshots.longest(request.block_hashes[: len(found)])]
         # Blocks for the whole prompt, or a long one would be preempted halfway, again and again.
         missing = self._capacity.blocks_for(length) - len(cached_blocks)
         if missing > self._pool.free_after_holding(cached_blocks):
@@ -173,6 +190,8 @@ class Scheduler:
         blocks = cached_blocks + self._pool.allocate(missing)
         cached = len(cached_blocks) * self._capacity.block_size
         seat = Seat(request, heapq.heappop(self._free_rows), blocks, length, cached, len(cached_blocks))
+        if self._capacity.num_snapshots:
+            self._plan_snapshots(seat, len(found), step)
         request.taps.clear()
         del self.waiting[request]
         self.running[request] = seat
@@ -184,6 +203,15 @@ class Scheduler:
             self._counters.prefix_cache_queries += length * self._prefix_caching
             self._counters.prefix_cache_hits += cached
         return seat
+
+    def _plan_snapshots(self, seat: Seat, shared_blocks: int, step: _Planning) -> None:
+        """One where the prompt parts from those before it, for its siblings, and one at its end, for its sequel."""
+        size = self._capacity.block_size
+        if seat.computed:
+            slot = self._snapshots.use(seat.request.block_hashes[seat.computed // size - 1])
+            step.restores.append(StateCopy(seat.row, slot))
+        ends = {shared_blocks * size, (seat.prefill_len - 1) // size * size}
+        seat.snapshots_due = sorted((end for end in ends if end > seat.computed), reverse=True)
 
     def _cached_prefix(self, request: Request) -> list[int]:
         if not self._prefix_caching:

@@ -20,6 +20,10 @@ _DEFAULT_CACHE_SHARE = 0.5
 # Of the weights' size.
 _IDLE_SHARE = 0.5
 _FEWEST_CONTEXTS = 64
+# Of the memory that the weights leave: the most for the state of running requests, and for its snapshots.
+_STATE_SHARE = 0.4
+_SNAPSHOT_SHARE = 0.1
+_MOST_SNAPSHOTS = 64
 
 Models = Sequence[Decoder | BlockDrafterModel]
 
@@ -29,6 +33,13 @@ class CacheSize:
     blocks: int
     idle_blocks: int  # How many to keep for prefix hits before reusing the oldest.
     max_model_len: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class StateSize:
+    requests: int
+    snapshots: int
     total_bytes: int
 
 
@@ -71,12 +82,29 @@ def buffer_bytes(
     return 4 * (scratch + logits + table)
 
 
+def state_size(models: Models, requests: int, num_drafts: int, prefix_caching: bool, spare: int) -> StateSize:
+    each = 4 * sum(spec.parts * spec.part_size(num_drafts) for model in models for spec in model.needs.states)
+    if each == 0:
+        return StateSize(requests, 0, 0)
+    fitting = int(spare * _STATE_SHARE) // each
+    if fitting < 1:
+        raise ConfigError(
+            f"A request's recurrent state needs {each:,} bytes, which is too much of the {_gib(max(0, spare))} that "
+            "the weights leave. Free some memory, or raise gpu_memory_utilization."
+        )
+    if fitting < requests:
+        _log.warning("Memory holds the recurrent state of %d requests, so max_num_seqs is limited to that.", fitting)
+    snapshots = max(1, min(int(spare * _SNAPSHOT_SHARE) // each, _MOST_SNAPSHOTS)) if prefix_caching else 0
+    requests = min(requests, fitting)
+    return StateSize(requests, snapshots, (requests + snapshots) * each)
+
+
 def cache_size(
     options: EngineOptions, backend: Backend, models: Models, context: int, spare: int, weights: int
 ) -> CacheSize:
     """`spare` is what the weights and the step buffers leave."""
     block_bytes = options.block_size * sum(
-        2 * spec.heads * spec.head_dim * model.dtype.itemsize for model in models for spec in model.needs.caches
+        spec.elements * model.dtype.itemsize for model in models for spec in model.needs.caches
     )
     context_blocks = -(-context // options.block_size)
     given = options.num_gpu_blocks_override

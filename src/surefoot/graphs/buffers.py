@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import NO_REQUEST, OutcomeColumn, PagedCache, Samples, StepLayout
+from surefoot.backends.buffers import NO_REQUEST, OutcomeColumn, PagedCache, Samples, State, StateMarks, StepLayout
 from surefoot.backends.interface import Backend
 from surefoot.backends.needs import Needs, Scratch
 from surefoot.backends.request_rows import RequestRows
@@ -41,6 +41,8 @@ class StepBuffers:
     layout: StepLayout
     scratch: dict[Scratch, Tensor]
     caches: tuple[PagedCache, ...]
+    states: tuple[State, ...]
+    state_marks: StateMarks
     logit_rows_per_request: int
     slab_hidden: Tensor
     slab_logits: Tensor
@@ -81,6 +83,8 @@ class StepBuffers:
             **{name: integers(logit_rows) for name in ("logit_tokens", "logit_requests", "logit_positions")},
         )
         logprobs = (logit_rows, sampling.logprob_columns)
+        marks = StateMarks(integers(capacity.max_requests), integers(capacity.max_requests))
+        state_slots = capacity.max_requests + capacity.num_snapshots
         return cls(
             backend=backend,
             capacity=capacity,
@@ -93,6 +97,11 @@ class StepBuffers:
                 backend.paged_cache(spec, capacity.num_blocks, capacity.block_size, cache_dtype)
                 for spec in needs.caches
             ),
+            states=tuple(
+                State(floats(state_slots, spec.parts, spec.part_size(capacity.num_drafts)), marks)
+                for spec in needs.states
+            ),
+            state_marks=marks,
             logit_rows_per_request=sampling.rows_per_request,
             slab_hidden=floats(slab_rows, sampling.hidden_size),
             slab_logits=floats(slab_rows, capacity.vocab_size),
@@ -109,7 +118,13 @@ class StepBuffers:
         self.backend.upload(self.plan[: len(plan)], plan)
 
     def set_computed(self, row: int, positions: int) -> None:
-        self.backend.upload(self.layout.computed[row : row + 1], np.array([positions], np.int32))
+        for column in (self.layout.computed, self.state_marks.settled)[: 2 if self.states else 1]:
+            self.backend.upload(column[row : row + 1], np.array([positions], np.int32))
+
+    def copy_state(self, destination: int, source: int) -> None:
+        """Between a request's row and a snapshot's slot."""
+        for state in self.states:
+            self.backend.copy(state.slots[destination], state.slots[source])
 
     def logit_rows(self, key: GraphKey) -> int:
         return min(key.tokens, key.requests * self.logit_rows_per_request)
@@ -128,8 +143,9 @@ class StepBuffers:
         return {scratch: buffer[: key.tokens] for scratch, buffer in self.scratch.items()}
 
     def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for group in (self, self.requests.table, *self.caches):
+        for group in (self, self.requests.table, *self.caches, *self.states):
             yield from _tensors_in(group)
+        yield from self.state_marks._asdict().items()
         for scratch, tensor in self.scratch.items():
             yield scratch.name, tensor
 

@@ -14,6 +14,7 @@ class Capacity:
     block_size: int
     num_blocks: int
     num_drafts: int
+    num_snapshots: int = 0  # Of recurrent state, for prefix hits.
 
     def blocks_for(self, slots: int) -> int:
         return -(-slots // self.block_size)

@@ -42,6 +42,7 @@ class Rehearsal:
         for length in self._lengths():
             self._cast(length)
         self._watched_blocks = sorted({0, count - 1}.union(*(actor.blocks for actor in self._actors)))
+        self._watched_rows = sorted({0}.union(actor.entry.row for actor in self._actors))
         self.batch = replace(Batch.of([actor.entry for actor in self._actors]), draft_budget=len(self._actors) + 1)
 
     def set_up(self) -> None:
@@ -64,6 +65,7 @@ class Rehearsal:
         seen |= {
             f"cache tensor {index}": cache[self._watched_blocks] for index, cache in enumerate(_cache_tensors(buffers))
         }
+        seen |= {f"state {index}": state.slots[self._watched_rows] for index, state in enumerate(buffers.states)}
         seen |= {
             "the sampled ids": buffers.samples.token_ids[:logits],
             "the logprobs": buffers.samples.logprobs[:logits],
@@ -97,6 +99,9 @@ class Rehearsal:
         buffers.backend.synchronize()
         for cache, contents in self._initial_caches(buffers):
             cache[self._watched_blocks] = contents
+        noise = {shape: _noise(*shape) for shape in {state.slots.shape[1:] for state in buffers.states}}
+        for state in buffers.states:
+            state.slots[self._watched_rows] = noise[state.slots.shape[1:]].to(state.slots)
         for scratch in buffers.scratch.values():
             scratch[: max(self._key.tokens, self._key.requests * self._program.lookahead)].fill_(math.nan)
         logit_rows = buffers.logit_rows(self._key)
@@ -141,18 +146,21 @@ class Rehearsal:
             frequency_penalty=0.5 * index,
             num_logprobs=max(0, min(2, self._buffers.samples.logprobs.shape[1] - 1)),
         )
-        # The rows run backwards, so that none equals its place in the batch by habit.
-        entry = Entry(capacity.max_requests - 1 - index, planned_len, slots, not decodes, True)
+        # The rows run backwards, so that none equals its place in the batch by habit. Low ones will be used anyway.
+        entry = Entry(min(capacity.max_requests - 1, _MOST_REQUESTS) - index, planned_len, slots, not decodes, True)
         contents = RowContents.of(tokens[:settled], options, drafts=tokens[settled:])
         self._actors.append(_Actor(entry, computed, blocks[::-1], contents))
 
     def _initial_caches(self, buffers: StepBuffers) -> list[tuple[Tensor, Tensor]]:
         """Each cache tensor, with noise for its watched blocks in place of a prefill."""
-        caches, noise = _cache_tensors(buffers), {}
-        for shape in {cache.shape[1:] for cache in caches}:
-            noise[shape] = torch.randn(len(self._watched_blocks), *shape, generator=torch.Generator().manual_seed(0))
+        caches = _cache_tensors(buffers)
+        noise = {shape: _noise(len(self._watched_blocks), *shape) for shape in {cache.shape[1:] for cache in caches}}
         return [(cache, noise[cache.shape[1:]].to(cache)) for cache in caches]
 
 
+def _noise(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
 def _cache_tensors(buffers: StepBuffers) -> list[Tensor]:
-    return [tensor for cache in buffers.caches for tensor in (cache.keys, cache.values)]
+    return [tensor for cache in buffers.caches for tensor in (cache.keys, cache.values) if tensor.numel()]

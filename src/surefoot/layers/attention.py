@@ -20,7 +20,7 @@ class _PagedAttention:
         self._rope_table = rope_table
         self._mask = mask
         self._scale = config.head_dim**-0.5
-        self._kernel = scope.attention.attend
+        self._kernel = scope.attention.ops.attention
         self._cache = scope.cache(PagedCacheSpec(config.num_kv_heads, config.head_dim))
         self._attended = scope.scratch("attended", queries)
         scope.needs.supports.add(scope.attention.support)

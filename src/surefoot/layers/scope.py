@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.attention import AttentionBackend
-from surefoot.backends.buffers import PagedCacheSpec, Weight
+from surefoot.backends.buffers import PagedCacheSpec, StateSpec, Weight
 from surefoot.backends.interface import Backend
 from surefoot.backends.needs import Needs, Scratch
 from surefoot.checkpoint import Weights
@@ -44,3 +44,8 @@ class Scope:
         """Returns the cache's index in `Step.caches`."""
         self.needs.caches.append(spec)
         return len(self.needs.caches) - 1
+
+    def state(self, spec: StateSpec) -> int:
+        """Returns the state's index in `Step.states`."""
+        self.needs.states.append(spec)
+        return len(self.needs.states) - 1

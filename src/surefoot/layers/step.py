@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from surefoot.backends.buffers import PagedCache, StepLayout
+from surefoot.backends.buffers import PagedCache, State, StepLayout
 from surefoot.backends.interface import Ops
 from surefoot.backends.needs import Scratch
 from surefoot.backends.support import Breakable
@@ -19,6 +19,7 @@ class Step:
     caches: Sequence[PagedCache]
     scratch: Mapping[Scratch, Tensor]  # Each is [tokens, width].
     breakable: Breakable
+    states: Sequence[State] = ()
 
     @property
     def live(self) -> Tensor:

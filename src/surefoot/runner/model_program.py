@@ -24,7 +24,10 @@ class _Stages:
     def forward(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
         ops, table, layout = buffers.backend.ops, buffers.requests.table, buffers.layout_for(key)
         ops.prepare(table, layout, buffers.capacity.block_size, SLAB_ROWS, self.is_target)
-        step = Step(ops, layout, table.block_table, buffers.caches, buffers.scratch_for(key), breakable)
+        if buffers.states:
+            # A drafter that could not draft from a request's newest token is given that token again.
+            ops.mark_state(table, layout, buffers.state_marks, int(not self.is_target))
+        step = Step(ops, layout, table.block_table, buffers.caches, buffers.scratch_for(key), breakable, buffers.states)
         self.model.forward(self.model.embed(step), step)
 
     def sample(self, buffers: StepBuffers, key: GraphKey, _: Breakable) -> None:

@@ -22,9 +22,16 @@ class BlockGrant(NamedTuple):
     blocks: NDArray[np.int32]
 
 
+class StateCopy(NamedTuple):
+    destination: int
+    source: int
+
+
 @dataclass(frozen=True)
 class StepPlan:
     batch: Batch
     admissions: list[Admission]
     grants: list[BlockGrant]
     num_drafts: int  # To propose for the next step.
+    restores: list[StateCopy]  # From snapshots, before the step.
+    saves: list[StateCopy]  # Into snapshots, after it and the drafter's.

@@ -2,7 +2,7 @@
 
 from surefoot.backends.needs import Scratch
 from surefoot.graphs.graph_runner import GraphRunner
-from surefoot.runner.plan import StepPlan
+from surefoot.runner.plan import StateCopy, StepPlan
 from surefoot.runner.results import PendingStep
 from surefoot.speculation.drafter import Drafter
 
@@ -35,6 +35,7 @@ class Runner:
         pending = PendingStep(self.backend.download(wanted), num_logprobs, taps)
         if self._drafter:
             self._drafter.propose(plan.batch, plan.num_drafts)
+        self._copy_states(plan.saves)
         return pending
 
     def drain(self) -> None:
@@ -49,3 +50,9 @@ class Runner:
                 graphs.buffers.set_computed(row, computed)
         for grant in plan.grants:
             requests.write_blocks(*grant)
+        self._copy_states(plan.restores)
+
+    def _copy_states(self, copies: list[StateCopy]) -> None:
+        for copy in copies:
+            for graphs in self.graph_runners:
+                graphs.buffers.copy_state(*copy)
