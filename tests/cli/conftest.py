@@ -1,7 +1,9 @@
 import pytest
+import typer
 
 from support.tiny import write_tiny_llama
 from surefoot import LLM
+from surefoot.cli.engine_flags import add_model_command
 
 
 @pytest.fixture(scope="session")
@@ -22,3 +24,15 @@ def endless_model(tmp_path_factory):
     (folder / "generation_config.json").write_text('{"temperature": 0, "max_new_tokens": 100000}')
     (folder / "tokenizer_config.json").write_text('{"chat_template": "{{ messages[-1].content }}"}')
     return folder
+
+
+@pytest.fixture(scope="session")
+def in_process():
+    """Runs a model command without the seconds that a new process needs to import torch. Errors are raised."""
+
+    def run(command, *arguments):
+        app = typer.Typer()
+        add_model_command(app, command)
+        return app(list(map(str, arguments)), standalone_mode=False)
+
+    return run

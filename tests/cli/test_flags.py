@@ -7,6 +7,7 @@ import typer
 from support.serving import run_surefoot
 from surefoot import LLM, __version__
 from surefoot.cli.engine_flags import add_model_command
+from surefoot.cli.serve import serve
 from surefoot.engine.options import EngineOptions
 from surefoot.errors import ConfigError
 
@@ -17,14 +18,14 @@ atexit.register(lambda: print("imported:", *sorted({"torch", "fastapi", "uvicorn
 """
 
 
-def parsed(*arguments):
+def parsed(*arguments, ignoring=None):
     calls = []
 
     def probe(options: EngineOptions, note: str = "") -> None:
         calls.append((options, note))
 
     app = typer.Typer()
-    add_model_command(app, probe)
+    add_model_command(app, probe, ignoring)
     app(list(arguments), standalone_mode=False)
     return calls[0]
 
@@ -42,6 +43,16 @@ def parsed(*arguments):
             {"max_model_len": 25600, "kv_cache_memory_bytes": 2**30},
         ),
         ("--cudagraph-capture-sizes 1 2 4 m", {"cudagraph_capture_sizes": [1, 2, 4]}),
+        ("--max-model-len auto --model m", {}),
+        ("--model=m --max-model-len -1", {}),
+        (
+            "m -cc.cudagraph_capture_sizes+ 1,2 -cc.cudagraph-capture-sizes+=8 -cc.mode 0 -cc.splitting_ops+ a,b",
+            {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 8], "mode": 0, "splitting_ops": ["a", "b"]}},
+        ),
+        (
+            'm -sc {"method":"ngram"} -sc.prompt_lookup_max=4',
+            {"speculative_config": {"method": "ngram", "prompt_lookup_max": 4}},
+        ),
         ("m -tp 1 --pipeline_parallel_size=1 -dp=1 --no-enable-expert-parallel", {}),
         ('m -cc {"cudagraph_mode":"NONE"}', {"compilation_config": {"cudagraph_mode": "NONE"}}),
         ("m -cc.cudagraph_mode=PIECEWISE", {"compilation_config": {"cudagraph_mode": "PIECEWISE"}}),
@@ -79,12 +90,17 @@ def test_parallelism_is_refused_by_name(line, keyword, value):
         LLM("m", **{keyword: value})
 
 
+def test_a_command_can_take_the_flags_of_serve():
+    line = "m --port 1 --served-model-name a b --max-num-seqs 3"
+    assert parsed(*line.split(), ignoring=serve)[0] == EngineOptions(model="m", max_num_seqs=3)
+
+
 def test_values_are_never_respelled():
     options, note = parsed("--note", "--max_num_seqs", "--revision=a_b", "--", "-cc.a_b")
     assert (options.model, options.revision, note) == ("-cc.a_b", "a_b", "--max_num_seqs")
 
 
-@pytest.mark.parametrize("name", ["generate", "chat", "serve"])
+@pytest.mark.parametrize("name", ["generate", "chat", "serve", "bench"])
 def test_help_lists_every_engine_flag_and_imports_nothing_heavy(name):
     done = run_surefoot(name, "--help", prelude=LIST_HEAVY_IMPORTS)
     assert done.returncode == 0

@@ -87,8 +87,13 @@ def _clean(line: str) -> str:
 
 
 def _parse(text: str) -> Any:
+    if text.startswith("["):
+        raise RequestError(f"It begins a JSON array, and JSON Lines have none around them. {_FORMS}")
     try:
         record = json.loads(text)
+    except json.JSONDecodeError as error:
+        found = repr(text[error.pos : error.pos + 20]) if text[error.pos :] else "the end of the line"
+        raise RequestError(f"It is not valid JSON, from {found} at column {error.colno}. {_FORMS}") from None
     except (ValueError, RecursionError):
         raise RequestError(f"It is not valid JSON. {_FORMS}") from None
     level = [record]

@@ -22,7 +22,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 add_model_command(app, generate)
 add_model_command(app, chat)
 add_model_command(app, serve)
-add_model_command(app, verify)
+add_model_command(app, verify, ignoring=serve)  # A line that serves can be verified by changing one word.
 add_model_command(app, bench)
 app.command("train-drafter")(train_drafter)
 

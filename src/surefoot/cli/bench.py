@@ -34,7 +34,10 @@ def bench(
         str | None, typer.Option("--url", metavar="URL", help="Measure this server, which calls its model MODEL.")
     ] = None,
     api_key: Annotated[str | None, typer.Option(metavar="KEY", help="The key of the server at --url.")] = None,
-    workload: Annotated[list[WorkloadName] | None, typer.Option(help="One or more. Default: chat.")] = None,
+    workload: Annotated[
+        list[WorkloadName] | None,
+        typer.Option(metavar="WORD ...", help=f"Any of {', '.join(WorkloadName)}. Default: chat."),
+    ] = None,
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Your own workload: a prompt on each line, as text or JSON.")
     ] = None,

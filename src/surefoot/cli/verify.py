@@ -17,10 +17,6 @@ if TYPE_CHECKING:
 def verify(
     options: EngineOptions,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
-    # So that a line that serves can be verified by changing one word.
-    host: Annotated[str | None, typer.Option(hidden=True)] = None,
-    port: Annotated[int | None, typer.Option(hidden=True)] = None,
-    served_model_name: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Check that these flags give the answers of the reference run, and show which fast paths ran.
 

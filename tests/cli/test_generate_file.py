@@ -1,0 +1,218 @@
+import fcntl
+import json
+import re
+import signal
+from subprocess import PIPE
+
+import pytest
+import typer
+
+from support.serving import started, wait_until
+from surefoot import SamplingParams
+from surefoot.bulk import job
+from surefoot.bulk.prompt_file import read_prompt_file
+from surefoot.bulk.reply_file import open_reply_file
+from surefoot.cli.generate import generate
+from surefoot.engine.core import Engine
+from surefoot.errors import ConfigError
+
+TEXTS = [f"Café number {number}" + " and more" * (number % 5) for number in range(12)]
+# The stop strings give the replies different lengths, so they end out of order.
+FLAGS = ["--seed=5", "--max-tokens=24", "--stop=a", "--stop=e"]
+LIGHT = ["--max-num-seqs=2", "--cudagraph-capture-sizes=2"]
+
+
+def records(data):
+    return [json.loads(line) for line in data.split(b"\n")[:-1]]
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+@pytest.fixture(scope="module")
+def finished(in_process, cli_model, tmp_path_factory):
+    """The bytes of an unbroken run."""
+    folder = tmp_path_factory.mktemp("finished")
+    (folder / "in.txt").write_text("\n".join(TEXTS), encoding="utf-8")
+    in_process(generate, cli_model, "--input", folder / "in.txt", "--output", folder / "out", *FLAGS, *LIGHT)
+    return (folder / "out").read_bytes()
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "replies.jsonl"
+
+
+@pytest.fixture
+def answer(in_process, cli_model, tmp_path, output):
+    def answer(*flags, lines=TEXTS, name="prompts.txt"):
+        (tmp_path / name).write_text("\n".join(lines), encoding="utf-8")
+        in_process(generate, cli_model, "--input", tmp_path / name, "--output", output, *FLAGS, *LIGHT, *flags)
+        return output.read_bytes()
+
+    return answer
+
+
+def test_replies_are_those_of_single_requests_in_order(finished, cli_llm):
+    params = [SamplingParams(seed=5 + index, max_tokens=24, stop=["a", "e"]) for index in range(len(TEXTS))]
+    expected = [
+        {
+            "index": index,
+            "input": TEXTS[index],
+            "text": result.outputs[0].text,
+            "finish_reason": result.outputs[0].finish_reason,
+            "prompt_tokens": len(result.prompt_token_ids),
+            "completion_tokens": len(result.outputs[0].token_ids),
+        }
+        for index, result in enumerate(cli_llm.chat([user(text) for text in TEXTS], params))
+    ]
+    assert [{name: record[name] for name in expected[0]} for record in records(finished)] == expected
+    assert len({record["completion_tokens"] for record in expected}) > 3
+
+
+def test_json_lines_take_three_forms_and_keep_their_other_fields(answer, finished):
+    given = [
+        TEXTS[0],
+        {"prompt": TEXTS[1], "id": "a\ud800"},
+        {"messages": [*user(TEXTS[2]), {"role": "assistant", "content": "The data set's own."}]},
+    ]
+    written = records(answer(lines=map(json.dumps, given), name="prompts.jsonl"))
+    assert [record["input"] for record in written] == given
+    assert [record["text"] for record in written] == [record["text"] for record in records(finished)[:3]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\r\n", "\r", "\r\r\n", " \n\n"])
+@pytest.mark.parametrize("spell", [str, lambda text: json.dumps({"prompt": text})])
+def test_a_file_is_read_however_it_was_saved(tmp_path, encoding, line_end, spell):
+    (tmp_path / "prompts").write_bytes(line_end.join([*map(spell, TEXTS), "\x1a"]).encode(encoding))
+    assert [prompt.content for prompt in read_prompt_file(tmp_path / "prompts")] == TEXTS
+
+
+def test_a_cut_at_any_byte_keeps_exactly_the_whole_lines(finished, tmp_path, output):
+    (tmp_path / "prompts.txt").write_text("\n".join(TEXTS), encoding="utf-8")
+    prompts, settings = list(read_prompt_file(tmp_path / "prompts.txt")), records(finished)[0]["settings"]
+    for length in range(finished.index(b"\n") + 30):
+        output.write_bytes(finished[:length])
+        with open_reply_file(output, settings) as file:
+            assert file.count_finished(iter(prompts)) == finished[:length].count(b"\n")
+        assert output.read_bytes() == finished[:length]
+
+
+@pytest.mark.parametrize("tail", [b"", b"\0" * 100])
+def test_resuming_after_a_torn_line_with_other_speed_flags(answer, finished, output, tail, capsys):
+    output.write_bytes(finished[: finished.index(b'"index": 7') + 3] + tail)
+    assert answer("--enforce-eager", "--max-num-seqs=5") == finished
+    assert "Wrote 5 replies" in capsys.readouterr().err
+
+
+def test_a_finished_file_is_left_alone_and_a_longer_input_extends_it(answer, finished, output, capsys):
+    output.write_bytes(finished)
+    assert answer() == finished
+    assert capsys.readouterr().err == f"{output} already has 12 of the 12 replies.\n"
+    longer = answer(lines=[*TEXTS, "One more"])
+    assert longer.startswith(finished) and records(longer)[12]["input"] == "One more"
+
+
+@pytest.mark.parametrize(
+    ("flags", "lines", "cause"),
+    [
+        (["--temperature=0.5"], TEXTS, "Line 1 .* other flags"),
+        (["--dtype=bfloat16"], TEXTS, "Line 1 .* other flags"),
+        (["--raw"], TEXTS, "Line 1 .* other flags"),
+        ([], [TEXTS[0], "", "Another", *TEXTS[2:]], "Line 2 .* does not answer .*prompts.txt, line 3"),
+        ([], TEXTS[:4], "Line 5 .* past the last prompt"),
+    ],
+)
+def test_the_output_of_another_run_is_refused(answer, finished, output, flags, lines, cause):
+    output.write_bytes(finished[:-9])
+    with pytest.raises(ConfigError, match=cause):
+        answer(*flags, lines=lines)
+    assert output.read_bytes() == finished[:-9]
+
+
+@pytest.mark.parametrize("content", [b"My notes", b"My notes\n", b'{"settings": 1}', b"\n", b"\0\0\0"])
+def test_another_file_is_never_touched(answer, output, content):
+    output.write_bytes(content)
+    with pytest.raises(ConfigError, match=r"Line 1 .* was not written by this command"):
+        answer()
+    assert output.read_bytes() == content
+
+
+def test_a_damaged_line_a_second_run_and_a_folder_are_refused(answer, finished, output, tmp_path):
+    output.write_bytes(finished.replace(b"}\n", b"\n", 1))
+    with pytest.raises(ConfigError, match=r"Line 1 .* is damaged"):
+        answer()
+    with output.open() as holder, pytest.raises(ConfigError, match="Another run is writing"):
+        fcntl.flock(holder, fcntl.LOCK_EX)
+        answer()
+    with pytest.raises(ConfigError, match="not a regular file"):
+        answer("--output", tmp_path)
+    with pytest.raises(ConfigError, match=r"Cannot write .*No such file"):
+        answer("--output", tmp_path / "absent" / "replies.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "cause"),
+    [
+        ('{"prompt": "Hi"},', [], "not valid JSON, from ',' at column 17"),
+        ('[{"prompt": "Hi"}]', [], "a JSON array"),
+        ('{"prompt": "Hi", "temperature": 0}', [], "temperature would have no effect"),
+        ('{"prompt": "Hi", "id": ' + "[" * 70 + "]" * 70 + "}", [], "nested"),
+        ('{"messages": []}', [], "at least one message"),
+        (json.dumps({"messages": user("Hi")}), ["--raw"], "Leave out --raw"),
+        (json.dumps("z" * 600), [], "maximum context length is 512"),
+    ],
+)
+def test_a_bad_last_line_stops_the_run_before_any_reply(answer, output, line, flags, cause):
+    with pytest.raises(ConfigError, match=f"prompts.jsonl, line 13: .*{cause}"):
+        answer(*flags, lines=[*map(json.dumps, TEXTS), line], name="prompts.jsonl")
+    assert not output.exists()
+
+
+def test_no_prompts_a_table_and_half_the_flags_are_refused(answer, in_process):
+    with pytest.raises(ConfigError, match="holds no prompts"):
+        answer(lines=["", " "])
+    with pytest.raises(ConfigError, match="is a table"):
+        answer(name="prompts.CSV")
+    for arguments in ([], ["--input", "a"], ["Hello", "--output", "b"]):
+        with pytest.raises(typer.BadParameter, match="either PROMPT"):
+            in_process(generate, "m", *arguments)
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """For each step, how many requests the engine held."""
+    held, step = [], Engine.step
+
+    def watched(engine):
+        held.append(engine.stats().running + engine.stats().waiting)
+        return step(engine)
+
+    monkeypatch.setattr(Engine, "step", watched)
+    return held
+
+
+def test_the_engine_is_kept_full_and_never_holds_more(answer, loads):
+    answer()
+    assert loads[0] == 4 and loads == sorted(loads, reverse=True)
+
+
+def test_no_prompt_starts_while_too_many_replies_wait(answer, finished, loads, monkeypatch):
+    monkeypatch.setattr(job, "MAX_WAITING_BYTES", 1)
+    assert answer() == finished
+    assert loads != sorted(loads, reverse=True)
+
+
+def test_ctrl_c_leaves_whole_lines_and_says_how_to_resume(endless_model, tmp_path, output):
+    (tmp_path / "prompts.txt").write_text("Hello\n" * 2000)
+    files = ["--input", tmp_path / "prompts.txt", "--output", output]
+    with started("generate", endless_model, *files, "--max-tokens=400", *LIGHT, stdout=PIPE, stderr=PIPE) as process:
+        wait_until(lambda: process.poll() is not None or (output.exists() and output.stat().st_size))
+        process.send_signal(signal.SIGINT)
+        assert process.wait(10) == 130
+        assert re.search(rb"Stopped. The same command resumes .*\n\Z", process.stderr.read())
+    written = output.read_bytes()
+    assert written.endswith(b"\n")
+    assert [record["index"] for record in records(written)] == list(range(written.count(b"\n")))
