@@ -5,9 +5,8 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
-from support.engines import engine_for, params, play, random_ids
+from support.oracle import largest_error
 from support.tiny import write_tiny_llama
 from surefoot import LLM, ConfigError
 
@@ -24,20 +23,6 @@ VARIANTS = {
     "yarn rope": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, **SCALED}},
     "sharded": {"shard_bytes": 60_000},
 }
-
-
-def largest_error(model, oracle_dtype=torch.float32, **flags):
-    prompt = random_ids(270)
-    with engine_for(model, max_num_seqs=2, max_num_batched_tokens=64, **flags) as engine:
-        (reply,) = play(engine, [(prompt, params(1, max_tokens=20, logprobs=5))])
-    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=oracle_dtype)
-    with torch.no_grad():
-        expected = oracle(torch.tensor([prompt + reply.token_ids])).logits[0, len(prompt) - 1 :].log_softmax(1)
-    return max(
-        abs(found.logprob - float(expected[position, token]))
-        for position, entry in enumerate(reply.logprobs)
-        for token, found in entry.items()
-    )
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -40,7 +40,7 @@ def write_tiny_llama(folder: Path, *, seed=0, dtype=torch.float32, shard_bytes=N
     config = {**CONFIG, "dtype": str(dtype).removeprefix("torch."), **config_overrides}
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", {key: config[key] for key in ("bos_token_id", "eos_token_id")})
-    _write_tokenizer(folder)
+    write_tokenizer(folder)
     tensors = {name: tensor.to(dtype) for name, tensor in _random_tensors(config, seed).items()}
     if shard_bytes is None:
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
@@ -103,7 +103,7 @@ def _write_shards(folder, tensors, shard_bytes):
     _write_json(folder / "model.safetensors.index.json", {"metadata": metadata, "weight_map": weight_map})
 
 
-def _write_tokenizer(folder):
+def write_tokenizer(folder):
     """4 special tokens, the 256 bytes and 60 pairs. Plain text is encoded with a leading BOS."""
     space = "\u0120"  # how byte-level vocabularies spell a space
     merges = [(first, second) for first in space + "aeio" for second in "bcdglmnprstw"]

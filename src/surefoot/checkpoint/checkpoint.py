@@ -29,7 +29,7 @@ class Checkpoint:
                 "Use a checkpoint in bfloat16, float16 or float32."
             )
         generation = Config.read(files.find("generation_config.json"))
-        self.eos_token_ids = read_eos_token_ids(self.config, generation)
+        self.eos_token_ids = read_eos_token_ids(self.config.text_model(), generation)
         self.sampling_defaults = read_sampling_defaults(generation)
 
     @classmethod

@@ -79,6 +79,21 @@ class Config:
     def without(self, *names: str) -> "Config":
         return Config(self._fields | dict.fromkeys(names), self._file, self._prefix)
 
+    def text_model(self) -> "Config":
+        """The fields of the language model, which a multimodal config nests."""
+        return self.section("text_config") or self
+
+    def require(self, name: str, *supported: object) -> None:
+        """For an option that changes the arithmetic. It may be absent."""
+        if name in self and self._fields[name] not in supported:
+            raise self.error(
+                name, f"but only {' or '.join(map(json.dumps, supported))} is supported. Use another model."
+            )
+
+    def refuse(self, name: str) -> None:
+        if self._fields.get(name):
+            raise self.error(name, "which is not supported. Use another model.")
+
     def raw(self, name: str) -> object:
         """The field as JSON gave it, or None, for a field that has several forms."""
         return self._fields.get(name)

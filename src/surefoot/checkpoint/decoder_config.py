@@ -1,8 +1,9 @@
-"""The shape of a Llama-style decoder."""
+"""The shape of a decoder. What Llama lacks is off by default, for a family to turn on."""
 
 from dataclasses import dataclass
 
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.layer_configs import DeltaConfig, ExpertsConfig, LatentConfig, layer_kinds
 from surefoot.checkpoint.rope_config import RopeConfig
 
 
@@ -21,9 +22,20 @@ class DecoderConfig:
     attention_bias: bool
     mlp_bias: bool
     rope: RopeConfig
+    output_bias: bool = True  # Whether attention_bias covers o_proj too.
+    norm_offset: float = 0.0  # Added to the weights of the norms.
+    norms_heads: bool = False  # Of queries and keys.
+    gates_attention: bool = False
+    experts: ExpertsConfig | None = None
+    latent: LatentConfig | None = None  # With it, `head_dim` is the rotated part of a head.
+    delta: DeltaConfig | None = None
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.rope.share)
 
     @classmethod
-    def read(cls, config: Config) -> "DecoderConfig":
+    def read(cls, config: Config, partial_rope: bool = False) -> "DecoderConfig":
         """Absent fields take the defaults of transformers' Llama, since its older versions left those out."""
         if config.text("hidden_act", "silu") not in ("silu", "swish"):
             raise config.error("hidden_act", "but only silu is supported. Use another model.")
@@ -33,18 +45,26 @@ class DecoderConfig:
         if num_heads % num_kv_heads:
             raise config.error("num_key_value_heads", f"which does not divide the {num_heads} heads. Fix the file.")
         trained_positions = config.integer("max_position_embeddings", 2048)
-        rope = RopeConfig.read(config, trained_positions)
+        rope = RopeConfig.read(config, trained_positions, partial_rope)
         max_positions = rope.usable_positions(trained_positions)
         if config.flag("use_sliding_window", True) and config.integer("sliding_window", max_positions) < max_positions:
             raise config.error("sliding_window", "but windowed attention is not supported. Use another model.")
+        num_layers = config.integer("num_hidden_layers", 32)
+        if "layer_types" in config:
+            layer_kinds(config, "layer_types", ["full_attention"], ["full_attention"] * num_layers)
+        head_dim = _read_head_dim(config, hidden_size, num_heads)
+        if int(head_dim * rope.share) not in range(2, head_dim + 1, 2):
+            raise config.error(
+                "partial_rotary_factor", f"which leaves no even part of {head_dim} to rotate. Fix the file."
+            )
         return cls(
             vocab_size=config.integer("vocab_size", 32000),
             hidden_size=hidden_size,
             intermediate_size=config.integer("intermediate_size", 11008),
-            num_layers=config.integer("num_hidden_layers", 32),
+            num_layers=num_layers,
             num_heads=num_heads,
             num_kv_heads=num_kv_heads,
-            head_dim=_read_head_dim(config, hidden_size, num_heads),
+            head_dim=head_dim,
             norm_eps=config.number("rms_norm_eps", 1e-6),
             max_positions=max_positions,
             tie_embeddings=config.flag("tie_word_embeddings", False),

@@ -32,3 +32,6 @@ class DummyWeights:
 
     def skip(self, name: str) -> None:
         pass
+
+    def skip_all(self, prefix: str) -> None:
+        pass

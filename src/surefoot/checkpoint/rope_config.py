@@ -27,15 +27,17 @@ class YarnScaling:
     beta_slow: float
     truncate: bool
     attention_factor: float
+    all_dim_gain: float = 1.0  # Latent attention multiplies its scores by the square of this.
 
 
 @dataclass(frozen=True)
 class RopeConfig:
     theta: float = 10000.0
     scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
+    share: float = 1.0  # Of a head that is rotated.
 
     @classmethod
-    def read(cls, config: Config, trained_positions: int) -> "RopeConfig":
+    def read(cls, config: Config, trained_positions: int, partial: bool = False) -> "RopeConfig":
         """`trained_positions` is max_position_embeddings, whose default depends on the family."""
         # A file with both has had `rope_scaling` added by hand, as model cards advise, so that one wins.
         parameters = config.section("rope_parameters")
@@ -44,13 +46,15 @@ class RopeConfig:
             if isinstance(section.raw(name), dict):
                 raise section.error(name, "but RoPE that differs by layer is not supported. Use another model.")
         for source in (section, config):
-            if source.number("partial_rotary_factor", 1.0) != 1.0:
-                raise source.error("partial_rotary_factor", "but partial RoPE is not supported. Use another model.")
+            if not partial and source.number("partial_rotary_factor", 1.0) != 1.0:
+                raise source.error("partial_rotary_factor", "but this family has no partial RoPE. Use another model.")
         source = next((source for source in (section, config) if "rope_theta" in source), parameters)
         theta = source.number("rope_theta", cls.theta)
         if theta <= 1:
             raise source.error("rope_theta", "but it must be above 1. Fix the file or download it again.")
-        return cls(theta, _read_scaling(config, section, trained_positions))
+        shares = (each for each in (section, parameters) if "partial_rotary_factor" in each)
+        share = next(shares, config).number("partial_rotary_factor", 1.0) if partial else 1.0
+        return cls(theta, _read_scaling(config, section, trained_positions), share)
 
     def usable_positions(self, trained_positions: int) -> int:
         match self.scaling:
@@ -91,6 +95,7 @@ def _read_scaling(
                 beta_slow=section.number("beta_slow", 1.0),
                 truncate=section.flag("truncate", True),
                 attention_factor=section.number("attention_factor", _yarn_attention_factor(section, factor)),
+                all_dim_gain=_yarn_gain(factor, section.number("mscale_all_dim", 0.0, allow_zero=True)),
             )
         case _:
             raise section.error(
@@ -98,8 +103,11 @@ def _read_scaling(
             )
 
 
+def _yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * math.log(max(factor, 1.0)) * strength
+
+
 def _yarn_attention_factor(section: Config, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1.0))
     above = section.number("mscale", 0.0, allow_zero=True)
     below = section.number("mscale_all_dim", 0.0, allow_zero=True)
-    return (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
+    return _yarn_gain(factor, above) / _yarn_gain(factor, below) if above and below else _yarn_gain(factor, 1)

@@ -17,6 +17,7 @@ class Weights:
     def __init__(self, model: str, paths: Sequence[Path]) -> None:
         self._model = model
         self._shard_of: dict[str, SafetensorsFile] = {}
+        self._stored_name: dict[str, str] = {}
         with ExitStack() as files:
             for path in paths:
                 self._add(files.enter_context(closing(SafetensorsFile(path))))
@@ -36,15 +37,22 @@ class Weights:
     def read(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
         """Return a fresh tensor in the stored dtype. `shape` is that of the whole tensor, `rows` a range of dim 0."""
         remedy = "Use a checkpoint in bfloat16, float16 or float32."
-        return self._claim(name, shape, FLOAT_DTYPES, remedy).read(name, rows)
+        return self._claim(name, shape, FLOAT_DTYPES, remedy).read(self._stored_name[name], rows)
 
     def read_ids(self, name: str, length: int) -> Tensor:
         """Return a vector of whole numbers as int64."""
-        return self._claim(name, (length,), ID_DTYPES, "Store it as int64 or int32.").read(name, None).long()
+        return (
+            self._claim(name, (length,), ID_DTYPES, "Store it as int64 or int32.")
+            .read(self._stored_name[name], None)
+            .long()
+        )
 
     def skip(self, name: str) -> None:
         """Mark a tensor as knowingly unused, if it is there at all."""
         self._unused.discard(name)
+
+    def skip_all(self, prefix: str) -> None:
+        self._unused = {name for name in self._unused if not name.startswith(prefix)}
 
     def finish(self) -> None:
         """Refuse tensors that were neither read nor skipped: the model would be running without them."""
@@ -60,7 +68,7 @@ class Weights:
         if name not in self:
             raise CheckpointError(f"{self._model} has no tensor {name}. {_MISMATCH}")
         shard = self._shard_of[name]
-        header = shard.tensors[name]
+        header = shard.tensors[self._stored_name[name]]
         if header.dtype not in dtypes:
             raise CheckpointError(
                 f"In {shard.path}, {name} is stored as {header.dtype}, which is not supported. {remedy}"
@@ -74,10 +82,12 @@ class Weights:
         return shard
 
     def _add(self, shard: SafetensorsFile) -> None:
-        for name in shard.tensors:
+        for stored in shard.tensors:
+            # A multimodal checkpoint nests its language model.
+            name = stored.replace("model.language_model.", "model.", 1)
             if name in self:
                 raise CheckpointError(
                     f"The tensor {name!r} is in both {self._shard_of[name].path} and {shard.path}. "
                     "Download the model again."
                 )
-            self._shard_of[name] = shard
+            self._shard_of[name], self._stored_name[name] = shard, stored

@@ -1,6 +1,6 @@
 """A model from its config to its weights on the device. All that can be refused without the weights comes first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import cast
@@ -61,13 +61,16 @@ class _Weightless:
     def pack(self, matrix: torch.Tensor, dtype: torch.dtype) -> Weight:
         return Weight(matrix, *matrix.shape)
 
+    def pack_stack(self, matrices: Iterable[torch.Tensor], count: int, dtype: torch.dtype) -> Weight:
+        return self.pack(list(matrices)[0], dtype)  # noqa: RUF015  (each must be read, to be counted)
+
 
 class DummySource(ModelSource):
     """Needs only the config, and so takes the dtype from that."""
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        config = self.checkpoint.config
+        config = self.checkpoint.config.text_model()
         stated = config.text("dtype", config.text("torch_dtype", "bfloat16")) if self._dtype == "auto" else self._dtype
         for dtype in FLOAT_DTYPES.values():
             if str(dtype) == f"torch.{stated}":

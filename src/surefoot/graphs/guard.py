@@ -19,7 +19,7 @@ _HOST_READS = {
 _METADATA = {
     *("shape", "dtype", "device", "ndim", "size", "dim", "numel", "stride", "element_size", "__len__", "__hash__"),
     *("is_contiguous", "is_floating_point", "view", "unflatten", "narrow", "select", "split", "chunk", "unbind"),
-    *("squeeze", "unsqueeze", "transpose", "permute", "expand", "T"),
+    *("squeeze", "unsqueeze", "transpose", "permute", "expand", "T", "split_with_sizes"),
 }
 # These are views if the strides allow, and copies otherwise.
 _MAYBE_VIEWS = {"reshape", "flatten", "contiguous"}

@@ -1,15 +1,11 @@
 """DFlash2's convolution along a block, before and after a sublayer, with weights that depend on the input."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from surefoot.checkpoint.block_config import ConvolutionConfig
 from surefoot.layers.linear import Linear, Part
 from surefoot.layers.scope import Scope
-from surefoot.layers.step import Step
-
-Sublayer = Callable[[Tensor, Step], Tensor]
+from surefoot.layers.step import Step, Sublayer
 
 
 class Convolved:

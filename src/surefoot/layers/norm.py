@@ -1,4 +1,4 @@
-"""RMS norms: of the stream, fused with the addition into it, and of each head."""
+"""RMS norms: of the stream, fused with the addition into it, and of each head. `offset` is added to the weight."""
 
 from torch import Tensor
 
@@ -7,8 +7,8 @@ from surefoot.layers.step import Step
 
 
 class RMSNorm:
-    def __init__(self, scope: Scope, width: int, epsilon: float) -> None:
-        self.weight = scope.constant(scope.read("weight", (width,)))
+    def __init__(self, scope: Scope, width: int, epsilon: float, offset: float = 0) -> None:
+        self.weight = scope.constant(scope.read("weight", (width,))) + offset
         self._epsilon = epsilon
         self.out = scope.scratch("normed", width)
 
@@ -20,8 +20,8 @@ class RMSNorm:
 
 
 class HeadNorm:
-    def __init__(self, scope: Scope, head_dim: int, epsilon: float) -> None:
-        self.weight = scope.constant(scope.read("weight", (head_dim,)))
+    def __init__(self, scope: Scope, head_dim: int, epsilon: float, offset: float = 0) -> None:
+        self.weight = scope.constant(scope.read("weight", (head_dim,))) + offset
         self._epsilon = epsilon
 
     def __call__(self, heads: Tensor, step: Step) -> None:

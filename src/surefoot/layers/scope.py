@@ -1,5 +1,6 @@
 """What a layer is built from: the tensors under its name, and a place to declare its needs."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -26,11 +27,17 @@ class Scope:
     def __truediv__(self, name: str) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.weights
+
     def read(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
         return self.weights.read(self.prefix + name, shape, rows)
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
         return self.backend.pack(self.read(name, (outputs, inputs)), self.dtype)
+
+    def stack(self, matrices: Iterable[Tensor], count: int) -> Weight:
+        return self.backend.pack_stack(matrices, count, self.dtype)
 
     def constant(self, values: Tensor) -> Tensor:
         """Small tensors stay in float32."""

@@ -1,6 +1,6 @@
 """All that a layer can reach while it runs. No Python value in it varies between the steps that share a graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -24,3 +24,6 @@ class Step:
     @property
     def live(self) -> Tensor:
         return self.layout.live_tokens
+
+
+Sublayer = Callable[[Tensor, Step], Tensor]

@@ -9,13 +9,13 @@ from surefoot.backends.buffers import AttentionMask, Weight
 from surefoot.checkpoint.block_config import BlockDrafterConfig, LayerMask
 from surefoot.errors import CheckpointError
 from surefoot.layers.attention import ContextAttention
-from surefoot.layers.convolution import Convolved, Sublayer
+from surefoot.layers.convolution import Convolved
 from surefoot.layers.linear import Linear, Part
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.rope import rope_table
 from surefoot.layers.scope import Scope
-from surefoot.layers.step import Step
+from surefoot.layers.step import Step, Sublayer
 from surefoot.models.decoder import Decoder
 
 

@@ -18,16 +18,16 @@ class DecoderLayer(Protocol):
 
 
 class Decoder:
-    def __init__(self, scope: Scope, config: DecoderConfig, build_layer: Callable[[Scope], DecoderLayer]) -> None:
+    def __init__(self, scope: Scope, config: DecoderConfig, build_layer: Callable[[Scope, int], DecoderLayer]) -> None:
         shape = (config.vocab_size, config.hidden_size)
         self.config = config
         self.needs = scope.needs
         self.dtype = scope.dtype
         self.embed_tokens = scope.matrix("model.embed_tokens.weight", *shape)
         self.layers: Sequence[DecoderLayer] = [
-            build_layer(scope / f"model.layers.{index}") for index in range(config.num_layers)
+            build_layer(scope / f"model.layers.{index}", index) for index in range(config.num_layers)
         ]
-        self.norm = RMSNorm(scope / "model.norm", config.hidden_size, config.norm_eps)
+        self.norm = RMSNorm(scope / "model.norm", config.hidden_size, config.norm_eps, config.norm_offset)
         if config.tie_embeddings:
             scope.weights.skip("lm_head.weight")
         self.lm_head = self.embed_tokens if config.tie_embeddings else scope.matrix("lm_head.weight", *shape)

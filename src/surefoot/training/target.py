@@ -19,7 +19,7 @@ class Target:
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
         shape = (config.vocab_size, config.hidden_size)
         with source.checkpoint.weights() as weights:
-            norm = weights.read("model.norm.weight", shape[1:]).float()
+            norm = weights.read("model.norm.weight", shape[1:]).float() + config.norm_offset
             embedding = weights.read("model.embed_tokens.weight", shape).float()
             head = embedding if config.tie_embeddings else weights.read("lm_head.weight", shape).float()
         digest = hashlib.sha256(norm.numpy().data)

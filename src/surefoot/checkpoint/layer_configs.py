@@ -1,0 +1,80 @@
+"""The shapes of the layers that only some families have."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from surefoot.backends.buffers import Routing
+from surefoot.checkpoint.config import Config
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    layers: frozenset[int]  # The others have a dense MLP.
+    count: int
+    per_token: int
+    width: int
+    routing: Routing
+    shared_width: int = 0
+    gated_shared: bool = False
+    biased_choice: bool = False
+
+    @classmethod
+    def read(cls, config: Config, layers: Iterable[int], routing: Routing) -> "ExpertsConfig":
+        spellings = ("n_routed_experts", "num_local_experts", "num_experts")
+        count = config.integer(next((name for name in spellings if name in config), spellings[-1]))
+        per_token = config.integer("num_experts_per_tok")
+        if count % routing.groups or count // routing.groups < routing.group_best:
+            raise config.error("n_group", f"which does not cut the {count} experts into equal groups. Fix the file.")
+        if routing.kept_groups > routing.groups:
+            raise config.error("topk_group", f"but there are only {routing.groups} groups. Fix the file.")
+        if per_token > (choices := count // routing.groups * routing.kept_groups):
+            raise config.error("num_experts_per_tok", f"but there are {choices} experts to choose from. Fix the file.")
+        return cls(frozenset(layers), count, per_token, config.integer("moe_intermediate_size"), routing)
+
+
+@dataclass(frozen=True)
+class LatentConfig:
+    query_rank: int | None
+    rank: int
+    plain_dim: int  # The part of a query or key that is not rotated.
+    value_dim: int
+    rotates_pairs: bool
+
+    @classmethod
+    def read(cls, config: Config, rotates_pairs: bool) -> "LatentConfig":
+        return cls(
+            query_rank=config.integer("q_lora_rank") if "q_lora_rank" in config else None,
+            rank=config.integer("kv_lora_rank"),
+            plain_dim=config.integer("qk_nope_head_dim"),
+            value_dim=config.integer("v_head_dim"),
+            rotates_pairs=rotates_pairs,
+        )
+
+
+@dataclass(frozen=True)
+class DeltaConfig:
+    layers: frozenset[int]  # The others have attention.
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @classmethod
+    def read(cls, config: Config, layers: Iterable[int]) -> "DeltaConfig":
+        key_heads, value_heads = config.integer("linear_num_key_heads"), config.integer("linear_num_value_heads")
+        if value_heads % key_heads:
+            raise config.error("linear_num_key_heads", f"which does not divide {value_heads} heads. Fix the file.")
+        dims = config.integer("linear_key_head_dim"), config.integer("linear_value_head_dim")
+        taps = config.integer("linear_conv_kernel_dim", 4, minimum=2)
+        return cls(frozenset(layers), key_heads, value_heads, *dims, taps)
+
+
+def layer_kinds(config: Config, name: str, allowed: Sequence[str], default: list[str]) -> list[str]:
+    """A list with a kind for each layer, as `default` is."""
+    kinds = config.raw(name) or default
+    if not isinstance(kinds, list) or len(kinds) != len(default):
+        raise config.error(name, f"but it must list a kind for each of the {len(default)} layers. Fix the file.")
+    if any(kind not in allowed for kind in kinds):
+        raise config.error(name, f"but only {' and '.join(allowed)} layers are supported. Use another model.")
+    return kinds

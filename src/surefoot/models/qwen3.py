@@ -1,0 +1,28 @@
+"""Qwen2, Qwen3 and Qwen3-MoE. They are built as Llama is."""
+
+from dataclasses import replace
+
+from surefoot.backends.buffers import Routing
+from surefoot.checkpoint import Config, DecoderConfig
+from surefoot.checkpoint.layer_configs import ExpertsConfig
+
+
+def _read_shared(config: Config) -> DecoderConfig:
+    config.refuse("dual_chunk_attention_config")
+    return DecoderConfig.read(config.with_defaults({"max_position_embeddings": 32768, "use_sliding_window": False}))
+
+
+def read_qwen2(config: Config) -> DecoderConfig:
+    return replace(_read_shared(config), attention_bias=True, output_bias=False)
+
+
+def read_dense(config: Config) -> DecoderConfig:
+    return replace(_read_shared(config.with_defaults({"head_dim": 128})), norms_heads=True)
+
+
+def read_moe(config: Config) -> DecoderConfig:
+    decoder, step = _read_shared(config), config.integer("decoder_sparse_step", 1)
+    dense = config.integers("mlp_only_layers", minimum=0) if config.raw("mlp_only_layers") else []
+    layers = set(range(step - 1, decoder.num_layers, step)).difference(dense)
+    experts = ExpertsConfig.read(config, layers, Routing(renormalize=config.flag("norm_topk_prob", False)))
+    return replace(decoder, norms_heads=True, experts=experts)

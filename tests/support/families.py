@@ -1,0 +1,74 @@
+"""A tiny checkpoint of every registered family, with noise in every tensor, as transformers saves it."""
+
+import functools
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+from support.tiny import CONFIG, write_tokenizer
+
+_BASE = {name: value for name, value in CONFIG.items() if name not in ("architectures", "model_type", "rope_theta")}
+_MOE = {"moe_intermediate_size": 24, "num_experts_per_tok": 2}
+_LATENT = _MOE | {"n_routed_experts": 8, "num_key_value_heads": 4, "kv_lora_rank": 32, "v_head_dim": 12}
+_LATENT |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
+_DELTA = {
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_DELTA |= {
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+_DELTA |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+_DELTA_MOE = _DELTA | _MOE | {"num_experts": 8, "shared_expert_intermediate_size": 40}
+_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+_VISION |= {"num_position_embeddings": 4, "patch_size": 2}
+
+# What each architecture adds to the tiny Llama's config.
+TINY = {
+    "LlamaForCausalLM": {},
+    "Qwen2ForCausalLM": {},
+    "Qwen3ForCausalLM": {"head_dim": 24},
+    "Qwen3MoeForCausalLM": _MOE | {"num_experts": 8, "mlp_only_layers": [0], "norm_topk_prob": True},
+    "DeepseekV2ForCausalLM": _LATENT | {"q_lora_rank": None, "first_k_dense_replace": 1},
+    "Glm4MoeLiteForCausalLM": _LATENT | {"q_lora_rank": 40},
+    "Qwen3_5ForCausalLM": _DELTA,
+    "Qwen3_5ForConditionalGeneration": _DELTA,
+    "Qwen3_5MoeForCausalLM": _DELTA_MOE,
+    "Qwen3_5MoeForConditionalGeneration": _DELTA_MOE,
+}
+
+_shared_folder = tempfile.TemporaryDirectory()
+
+
+def write_family(folder, architecture, *, dtype=torch.float32, stacked=False, **overrides):
+    """`stacked` keeps the experts in one tensor, as they are in transformers' memory."""
+    model_class, fields = getattr(transformers, architecture), json.loads(json.dumps(_BASE | TINY[architecture]))
+    fields |= overrides
+    if architecture.endswith("ForConditionalGeneration"):
+        fields = {"text_config": fields, "vision_config": _VISION, "tie_word_embeddings": fields["tie_word_embeddings"]}
+    model = model_class(model_class.config_class(**fields))
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if tensor.dim() > 1:
+            tensor.copy_(noise * 1.5 / tensor.shape[-1] ** 0.5)
+        elif name.endswith(("A_log", "dt_bias")):  # A slow decay, so that old tokens matter.
+            tensor.copy_(noise * 0.5 - 1.5)
+        else:
+            tensor.add_(0.1 * noise)
+    model.to(dtype).save_pretrained(folder, save_original_format=not stacked)
+    write_tokenizer(folder)
+    return folder
+
+
+@functools.cache
+def tiny_family(architecture):
+    """In bfloat16, shared by the tests that only read it."""
+    return write_family(Path(_shared_folder.name) / architecture, architecture, dtype=torch.bfloat16)

@@ -1,0 +1,23 @@
+"""Compares the engine's logprobs with those of transformers."""
+
+import json
+
+import torch
+import transformers
+
+from support.engines import engine_for, params, play, random_ids
+
+
+def largest_error(model, prompt_len=270, **flags):
+    prompt = random_ids(prompt_len)
+    with engine_for(model, max_num_seqs=2, max_num_batched_tokens=64, **flags) as engine:
+        (reply,) = play(engine, [(prompt, params(1, max_tokens=20, logprobs=5))])
+    (architecture,) = json.loads((model / "config.json").read_text())["architectures"]
+    oracle = getattr(transformers, architecture).from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        expected = oracle(torch.tensor([prompt + reply.token_ids])).logits[0, len(prompt) - 1 :].log_softmax(1)
+    return max(
+        abs(found.logprob - float(expected[position, token]))
+        for position, entry in enumerate(reply.logprobs)
+        for token, found in entry.items()
+    )
