@@ -1,5 +1,6 @@
 // out = input × weightᵀ + bias, against one matrix or against those of a stack that each row chooses.
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "kernels/makers.h"
@@ -93,19 +94,24 @@ class GroupedLinear final : public Matmul<Format> {
   explicit GroupedLinear(const GroupedLinearArgs& args) : Matmul<Format>(args.stack, nullptr), args_(args) {}
 
  private:
+  static constexpr int kNoMatrix = -1;
+
   // A counting sort by matrix, so that each is read once, and only if some row chose it.
   void list_rows() override {
     const int live = args_.live.read(), choices = args_.chosen.columns, matrices = args_.stack.matrices;
     starts_.assign(matrices + 1, 0);
     for (int row = 0; row < live; ++row) {
-      for (int i = 0; i < choices; ++i) ++starts_[1 + checked("the chosen matrix", args_.chosen[row][i], matrices)];
+      for (const int matrix : std::span(args_.chosen[row], choices)) {
+        if (matrix != kNoMatrix) ++starts_[1 + checked("the chosen matrix", matrix, matrices)];
+      }
     }
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
     for (int matrix = 0; matrix < matrices; ++matrix) this->add_blocks(matrix, {starts_[matrix], starts_[matrix + 1]});
     this->rows_.resize(live * choices);
     for (int row = 0; row < live; ++row) {
       for (int i = 0; i < choices; ++i) {
-        this->rows_[starts_[args_.chosen[row][i]]++] = {args_.input.at(row, i), args_.out.at(row, i)};
+        const int matrix = args_.chosen[row][i];
+        if (matrix != kNoMatrix) this->rows_[starts_[matrix]++] = {args_.input.at(row, i), args_.out.at(row, i)};
       }
     }
   }

@@ -8,6 +8,7 @@ from torch import Tensor
 
 NO_REQUEST = -1
 NO_SLOT = -1
+NO_MATRIX = -1  # Of a stack. The output is left as it was.
 NO_TOKEN = -1  # Sampled when the logits are not finite.
 EXCLUDED = -1e30  # The logit of a token that cannot be drafted.
 

@@ -15,7 +15,7 @@ from surefoot.layers.step import Step
 class Experts:
     def __init__(self, scope: Scope, config: ExpertsConfig, hidden_size: int, bias: bool) -> None:
         self._config = config
-        self.gate = Linear(scope, hidden_size, Part("gate", config.count))
+        self.gate = Linear(scope, hidden_size, Part("gate", config.count), exact=True)
         self.choice_bias = None
         if config.biased_choice:
             self.choice_bias = scope.constant(scope.read("gate.e_score_correction_bias", (config.count,)))
@@ -28,7 +28,7 @@ class Experts:
             name = "shared_expert" if config.gated_shared else "shared_experts"
             self.shared = GatedMLP(scope / name, hidden_size, config.shared_width, bias)
         if config.gated_shared:
-            self.shared_gate = Linear(scope, hidden_size, Part("shared_expert_gate", 1))
+            self.shared_gate = Linear(scope, hidden_size, Part("shared_expert_gate", 1), exact=True)
         self._scratch = [
             scope.scratch(f"experts' {name}", config.per_token * width)
             for name, width in (

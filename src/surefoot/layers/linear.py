@@ -21,9 +21,9 @@ class Part(NamedTuple):
 
 
 class Linear:
-    def __init__(self, scope: Scope, inputs: int, *parts: Part, bias: bool = False) -> None:
+    def __init__(self, scope: Scope, inputs: int, *parts: Part, bias: bool = False, exact: bool = False) -> None:
         matrices = [part.read(scope, "weight", inputs) for part in parts]
-        self.weight = scope.backend.pack(matrices[0] if len(parts) == 1 else torch.cat(matrices), scope.dtype)
+        self.weight = scope.pack(matrices[0] if len(parts) == 1 else torch.cat(matrices), exact)
         self.bias = scope.constant(torch.cat([part.read(scope, "bias") for part in parts])) if bias else None
         self._out = scope.scratch("+".join(part.name for part in parts), self.weight.outputs)
 

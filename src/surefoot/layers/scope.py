@@ -34,9 +34,13 @@ class Scope:
         return self.weights.read(self.prefix + name, shape, rows)
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
-        return self.backend.pack(self.read(name, (outputs, inputs)), self.dtype)
+        return self.pack(self.read(name, (outputs, inputs)))
 
-    def stack(self, matrices: Iterable[Tensor], count: int) -> Weight:
+    def pack(self, matrix: Tensor, exact: bool = False) -> Weight:
+        """An `exact` matrix is never quantized: it is small, and much depends on it."""
+        return self.backend.pack(matrix, self.dtype)
+
+    def stack(self, matrices: Iterable[Tensor], count: int, exact: bool = False) -> Weight:
         return self.backend.pack_stack(matrices, count, self.dtype)
 
     def constant(self, values: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import Routing, Weight
+from surefoot.backends.buffers import NO_MATRIX, Routing, Weight
 
 
 class ExpertOps:
@@ -22,7 +22,8 @@ class ExpertOps:
 
     def grouped_linear(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
         for row in range(int(live)):
-            out[row] = torch.einsum("ci,coi->co", inputs[row], stack.data[chosen[row]].float())
+            some = chosen[row] != NO_MATRIX
+            out[row, some] = torch.einsum("ci,coi->co", inputs[row, some], stack.data[chosen[row, some]].float())
 
     def mix(self, parts: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor, live: Tensor) -> None:
         rows = slice(int(live))
