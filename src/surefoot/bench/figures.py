@@ -14,6 +14,7 @@ class Trace:
 
     sent_at: float
     arrivals: list[float] = field(default_factory=list)  # With a drafter, one may bring several tokens.
+    ended_at: float = 0
     prompt_tokens: int = 0
     cached_tokens: int | None = None  # None if the server does not say.
     output_tokens: int = 0
@@ -71,12 +72,12 @@ def summarize(
     acceptance_length: float | None = None,
     profile: Profile | None = None,
 ) -> Figures:
-    seconds = max(trace.arrivals[-1] for trace in traces) - min(trace.sent_at for trace in traces)
+    seconds = max(trace.ended_at for trace in traces) - min(trace.sent_at for trace in traces)
     prompt_tokens = sum(trace.prompt_tokens for trace in traces)
     output_tokens = sum(trace.output_tokens for trace in traces)
     cached = [trace.cached_tokens for trace in traces if trace.cached_tokens is not None]
     gaps = [later - earlier for trace in traces for earlier, later in pairwise(trace.arrivals)]
-    paces = [(t.arrivals[-1] - t.arrivals[0]) / (t.output_tokens - 1) for t in traces if t.output_tokens > 1]
+    paces = [(t.ended_at - t.arrivals[0]) / (t.output_tokens - 1) for t in traces if t.output_tokens > 1]
     return Figures(
         workload=workload,
         concurrency=concurrency,

@@ -40,6 +40,7 @@ class LocalEngine:
                 trace.arrivals.append(time.perf_counter())
                 trace.output_tokens += len(update.delta.token_ids)
                 if update.final:
+                    trace.ended_at = trace.arrivals[-1]
                     trace.prompt_tokens, trace.cached_tokens = len(request.prompt_token_ids), request.cached_tokens
                     yield traces.pop(request)
 

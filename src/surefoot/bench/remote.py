@@ -86,6 +86,7 @@ class RemoteServer:
                     f"{self.description} streamed no token counts, so no figure would be true. "
                     "The server must honour stream and stream_options.include_usage."
                 )
+            trace.ended_at = now
             trace.arrivals = trace.arrivals or [now]  # The reply was only an end of sequence.
             trace.prompt_tokens, trace.output_tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
