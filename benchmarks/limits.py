@@ -9,6 +9,7 @@ import json
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +18,7 @@ from pathlib import Path
 from surefoot.backends.cpu.machine import thread_count
 
 BUFFER_BYTES = 1 << 30  # Well above a last-level cache.
+LEAST_CORE_SHARE = 0.85
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,13 @@ def measure(threads: int | None = None, buffer_bytes: int = BUFFER_BYTES) -> Lim
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "limits")
         subprocess.run([*compiler, *flags, Path(__file__).with_suffix(".cpp"), "-o", program], check=True)
-        return Limits(threads, **json.loads(subprocess.check_output([program, str(threads), str(buffer_bytes)])))
+        before = os.times()
+        figures = json.loads(subprocess.check_output([program, str(threads), str(buffer_bytes)]))
+        after = os.times()
+    used = after.children_user + after.children_system - before.children_user - before.children_system
+    if (share := used / (after.elapsed - before.elapsed) / threads) < LEAST_CORE_SHARE:
+        print(f"The measurement got only {share:.0%} of its cores, so the limits may be too low.", file=sys.stderr)
+    return Limits(threads, **figures)
 
 
 def main() -> None:

@@ -34,5 +34,5 @@ def progress_bar(items: Iterable[_Item], title: str, total: int, done: int = 0) 
     """On standard error. If that is a log and not a terminal, it is drawn only now and then."""
     pause = 0.1 if sys.stderr.isatty() else _LOG_SECONDS
     yield from tqdm(
-        items, title, total, leave=False, initial=done, unit="", mininterval=pause, maxinterval=pause, delay=pause
+        items, title, total, leave=False, initial=done, unit="prompt", mininterval=pause, maxinterval=pause, delay=pause
     )
