@@ -131,7 +131,8 @@ class Ops(Protocol):
         logit_positions: Tensor,
         samples: Samples,
         live: Tensor,
-    ) -> None: ...
+    ) -> None:
+        """At a position inside the prompt it takes the token that is there, and so scores it."""
 
     def accept(self, requests: RequestTable, step: StepLayout, sampled: Tensor, outcomes: Tensor) -> None:
         """Appends each request's samples, going on to the next only while they equal its drafts."""
@@ -208,6 +209,7 @@ class Download(Protocol):
 class Backend(Protocol):
     device: torch.device
     description: str
+    kernel_set: str  # What in the description can change a result's bits.
     commits_lazily: bool  # Whether memory that has not been written costs nothing.
     step_tokens: int  # The default for the most tokens in a step.
     records_torch_ops: bool  # Whether a capture takes in plain torch ops too.

@@ -31,6 +31,7 @@ class Checkpoint:
         generation = Config.read(files.find("generation_config.json"))
         self.eos_token_ids = read_eos_token_ids(self.config.text_model(), generation)
         self.sampling_defaults = read_sampling_defaults(generation)
+        self.tensor_checksums: dict[str, int] = {}  # Of what has been read from `weights`.
 
     @classmethod
     def open(cls, model: str, revision: str | None = None) -> "Checkpoint":
@@ -59,7 +60,7 @@ class Checkpoint:
 
     def weights(self) -> Weights:
         """Open the weights, downloading those that are not cached."""
-        return Weights(self.name, [self._files.fetch(shard) for shard in self._shards])
+        return Weights(self.name, [self._files.fetch(shard) for shard in self._shards], self.tensor_checksums)
 
     @cached_property
     def _shards(self) -> list[str]:

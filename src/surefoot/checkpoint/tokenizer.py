@@ -37,7 +37,7 @@ class Tokenizer:
         add_listed_tokens(self._backend, settings)
         add_named_tokens(self._backend, self._named_tokens)
         added = self._backend.get_added_tokens_decoder()
-        self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.eos_token_id = self._find_eos_token_id()
         self.has_chat_template = "default" in self._templates
         self.strips_leading_space = self._spelling.strips_leading_space
@@ -58,7 +58,7 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int, skip_special_tokens: bool = False) -> bytes:
         """What the token adds in the middle of a text. Spare ids past the vocabulary add nothing."""
-        if not 0 <= token_id < 2**32 or (skip_special_tokens and token_id in self._special_ids):
+        if not 0 <= token_id < 2**32 or (skip_special_tokens and token_id in self.special_ids):
             return b""
         return self._spelling.to_bytes(self._backend.id_to_token(token_id) or "")
 
@@ -76,7 +76,7 @@ class Tokenizer:
         return token_id
 
     def is_special(self, entry: str) -> bool:
-        return self.token_id(entry) in self._special_ids
+        return self.token_id(entry) in self.special_ids
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab(with_added_tokens=True))

@@ -1,10 +1,12 @@
 """A model's tensors by name, with a check that the model and the checkpoint agree on all of them."""
 
+import zlib
 from collections.abc import Container, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, ID_DTYPES, SafetensorsFile
@@ -14,8 +16,10 @@ _MISMATCH = "Check that config.json belongs to these weights, or download the mo
 
 
 class Weights:
-    def __init__(self, model: str, paths: Sequence[Path]) -> None:
+    def __init__(self, model: str, paths: Sequence[Path], checksums: dict[str, int]) -> None:
+        """`checksums` gets one for each tensor as it is read, which spares a second pass over the files."""
         self._model = model
+        self._checksums = checksums
         self._shard_of: dict[str, SafetensorsFile] = {}
         self._stored_name: dict[str, str] = {}
         with ExitStack() as files:
@@ -37,7 +41,10 @@ class Weights:
     def read(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
         """Return a fresh tensor in the stored dtype. `shape` is that of the whole tensor, `rows` a range of dim 0."""
         remedy = "Use a checkpoint in bfloat16, float16 or float32."
-        return self._claim(name, shape, FLOAT_DTYPES, remedy).read(self._stored_name[name], rows)
+        tensor = self._claim(name, shape, FLOAT_DTYPES, remedy).read(self._stored_name[name], rows)
+        data = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+        self._checksums[f"{name} {tensor.dtype} {rows}"] = zlib.crc32(data)
+        return tensor
 
     def read_ids(self, name: str, length: int) -> Tensor:
         """Return a vector of whole numbers as int64."""

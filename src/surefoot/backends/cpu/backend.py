@@ -70,6 +70,7 @@ class CpuBackend:
         if isa not in supported:
             raise ConfigError(f"{ISA_VARIABLE} is {isa!r}, but this processor can run only {', '.join(supported)}.")
         threads = threads or machine.thread_count()
+        self.kernel_set = isa
         self.description = f"{isa}, {threads} thread{'s' * (threads > 1)}"
         self.ops = cast(Ops, _NativeOps(_native.supported_kernel_sets()[supported.index(isa)], self._issue))
         self._arena = WeightArena()

@@ -40,7 +40,7 @@ class CudaBackend(TritonDevice):
     def __init__(self) -> None:
         # Device 0 is every thread's default, and CUDA_VISIBLE_DEVICES says which GPU that is.
         super().__init__(torch.device("cuda", 0), self._issue)
-        self.description = f"{torch.cuda.get_device_name(self.device)}, Triton {triton.__version__}"
+        self.kernel_set = self.description = f"{torch.cuda.get_device_name(self.device)}, Triton {triton.__version__}"
         self._staging = Staging()
         self._download_stream = torch.cuda.Stream()
         # Graphs that share a pool must be captured on one stream, and never run at the same time.
