@@ -13,6 +13,7 @@ RequestTable request_table(Operands& op, nb::handle requests) {
   fields.read(table.bias_ids, "bias_ids", rows);
   fields.read(table.bias_values, "bias_values", rows, table.bias_ids.columns);
   fields.read(table.stop_ids, "stop_ids", rows);
+  fields.read(table.bad_words, "bad_words", rows);
   fields.read(table.survival, "survival", rows);
   fields.read(table.masks, "masks", rows);
   fields.read(table.num_tokens, "num_tokens", rows);
@@ -26,6 +27,7 @@ RequestTable request_table(Operands& op, nb::handle requests) {
   fields.read(table.seed_high, "seed_high", rows);
   fields.read(table.num_biases, "num_biases", rows);
   fields.read(table.num_stops, "num_stops", rows);
+  fields.read(table.bad_words_len, "bad_words_len", rows);
   fields.read(table.masked, "masked", rows);
   fields.read(table.temperature, "temperature", rows);
   fields.read(table.top_p, "top_p", rows);

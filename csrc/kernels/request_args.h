@@ -9,10 +9,10 @@ constexpr int32_t kNoToken = -1;
 constexpr int32_t kNoSlot = -1;
 
 struct RequestTable {
-  Matrix<int32_t> tokens, block_table, bias_ids, stop_ids, masks;
+  Matrix<int32_t> tokens, block_table, bias_ids, stop_ids, bad_words, masks;
   Matrix<float> bias_values, survival;
   Column<int32_t> num_tokens, num_drafts, prompt_len, min_len, max_len;
-  Column<int32_t> top_k, num_logprobs, seed_low, seed_high, num_biases, num_stops, masked;
+  Column<int32_t> top_k, num_logprobs, seed_low, seed_high, num_biases, num_stops, bad_words_len, masked;
   Column<float> temperature, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty;
 
   int row(int index) const { return checked("the request row", index, tokens.rows); }

@@ -32,9 +32,7 @@ class RowSampler {
     if (!copy_logits()) return kNoToken;
     const bool reports = args_.logprobs.columns > 0 && requests_.num_logprobs[request_] >= 0;
     if (reports) report_likeliest();
-    apply_constraints();
-    apply_penalties();
-    const int token = choose();
+    const int token = position_ < requests_.prompt_len[request_] ? valid(requests_.token(request_, position_)) : draw();
     if (reports && token != kNoToken) report_sampled(token);
     return token;
   }
@@ -43,6 +41,13 @@ class RowSampler {
   static constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
   int valid(int token) const { return checked("the token id", token, vocab_); }
+
+  int draw() {
+    apply_constraints();
+    ban_bad_words();
+    apply_penalties();
+    return choose();
+  }
 
   bool copy_logits() {
     Vec poison = splat(0);  // Zero times anything but a finite number is NaN.
@@ -96,6 +101,22 @@ class RowSampler {
     if (position_ >= requests_.min_len[request_]) return;
     for (int i = 0; i < requests_.stop_count(request_); ++i) {
       scores_[valid(requests_.stop_ids[request_][i])] = kMinusInfinity;
+    }
+  }
+
+  // A word's last token is banned if the reply ends with the rest of it.
+  void ban_bad_words() {
+    const int32_t* words = requests_.bad_words[request_];
+    const int length =
+        checked("the length of the bad words", requests_.bad_words_len[request_], requests_.bad_words.columns + 1);
+    const int prompt_len = requests_.prompt_len[request_];
+    for (int place = 0; place < length; ++place) {
+      const int last = valid(words[place++]);
+      bool matches = true;
+      for (int before = position_ - 1; place < length && words[place] != kNoToken; ++place, --before) {
+        matches = matches && before >= prompt_len && requests_.token(request_, before) == words[place];
+      }
+      if (matches) scores_[last] = kMinusInfinity;
     }
   }
 

@@ -7,13 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from surefoot.errors import ConfigError, EngineError, RequestError, SurefootError
+from surefoot.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from surefoot.engine.grammar.params import StructuredOutputsParams
     from surefoot.engine.outputs import CompletionOutput, Logprob, RequestOutput
     from surefoot.engine.sampling_params import SamplingParams
     from surefoot.llm import LLM
 
-__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "CompletionOutput",
@@ -23,6 +24,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "SurefootError",
 ]
 
@@ -30,6 +32,7 @@ __all__ = [
 _HOMES = {
     "LLM": "surefoot.llm",
     "SamplingParams": "surefoot.engine.sampling_params",
+    "StructuredOutputsParams": "surefoot.engine.grammar.params",
     "CompletionOutput": "surefoot.engine.outputs",
     "Logprob": "surefoot.engine.outputs",
     "RequestOutput": "surefoot.engine.outputs",

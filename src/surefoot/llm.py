@@ -33,10 +33,16 @@ class LLM:
         self._process = os.getpid()
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = False
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt: a string, a list of ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`."""
-        return self._run([self._encode(prompt) for prompt in _each_prompt(prompts)], sampling_params, use_tqdm)
+        encoded = [self._encode(prompt) for prompt in _each_prompt(prompts)]
+        return self._run(encoded, sampling_params, use_tqdm, priority)
 
     def chat(
         self,
@@ -89,15 +95,21 @@ class LLM:
         )
 
     def _run(
-        self, prompts: Sequence[tuple[str | None, Sequence[int]]], params: Params, progress: bool
+        self,
+        prompts: Sequence[tuple[str | None, Sequence[int]]],
+        params: Params,
+        progress: bool,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         if os.getpid() != self._process:
             raise EngineError("This LLM was made before a fork, which its threads did not survive. Make a new one.")
         results = []
         homes: dict[Request, RequestOutput] = {}
-        for (text, _), choices in zip(prompts, self._requests([ids for _, ids in prompts], params), strict=True):
+        requests = self._requests([ids for _, ids in prompts], params, priority)
+        for (text, _), choices in zip(prompts, requests, strict=True):
             outputs = [CompletionOutput(choice.reply.index) for choice in choices]
-            results.append(RequestOutput(text, choices[0].prompt_token_ids, outputs))
+            first = choices[0]
+            results.append(RequestOutput(text, first.prompt_token_ids, outputs, prompt_logprobs=first.prompt_logprobs))
             homes |= dict.fromkeys(choices, results[-1])
         with self._turn, tqdm(total=len(homes), unit="reply", disable=not progress) as bar:
             for update in stream_updates(self._engine, list(homes)):
@@ -108,17 +120,28 @@ class LLM:
                 bar.update(update.final)
         return results
 
-    def _requests(self, prompts: Sequence[Sequence[int]], params: Params) -> Iterable[list[Request]]:
+    def _requests(
+        self, prompts: Sequence[Sequence[int]], params: Params, priority: Sequence[int] | None
+    ) -> Iterable[list[Request]]:
         if params is None:
             params = SamplingParams(**self._engine.sampling_defaults)
+        if priority is None:
+            if not isinstance(params, Sequence):
+                return self._engine.intake.requests_for_each(prompts, params)
+            priority = [0] * len(prompts)
+        if not isinstance(priority, Sequence) or len(priority) != len(prompts):
+            raise RequestError(f"priority must be a list of {len(prompts)} integers, one for each prompt.", "priority")
         if not isinstance(params, Sequence):
-            return self._engine.intake.requests_for_each(prompts, params)
+            params = [params] * len(prompts)
         if len(params) != len(prompts):
             raise RequestError(
                 f"There are {len(prompts)} prompts and {len(params)} sampling_params. Give one for all, or one each.",
                 "sampling_params",
             )
-        return map(self._engine.intake.requests, prompts, params)
+        return [
+            self._engine.intake.requests(prompt, own_params, priority=own_priority)
+            for prompt, own_params, own_priority in zip(prompts, params, priority, strict=True)
+        ]
 
 
 def _each_prompt(prompts: object) -> Sequence[object]:

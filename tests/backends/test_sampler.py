@@ -20,7 +20,7 @@ SETTINGS = {
     "min_len": [10, 13, 64],
     "num_logprobs": [0, 1, ALTERNATIVES],
 }
-FEATURES = [*SETTINGS, "biases", "mask"]
+FEATURES = [*SETTINGS, "biases", "mask", "bad_words"]
 
 
 def random_request(rng, logits, features):
@@ -35,6 +35,7 @@ def random_request(rng, logits, features):
         biases={token: rng.uniform(-5, 5) for token in likely[::2]} if "biases" in features else None,
         stop_ids=likely[:2],
         allowed=np.ones(len(logits), bool) if "mask" in features else None,
+        bad_words=[rng.choices(likely, k=rng.randint(1, 4)) for _ in range(9)] if "bad_words" in features else (),
     )
 
 
@@ -127,6 +128,17 @@ def test_a_logit_that_is_not_finite_gives_no_token(backend, logit, temperature):
     batch = (torch.randn(38, 37).fill_diagonal_(logit), table, torch.zeros(38), torch.ones(38))
     assert (sample_rows(backend, *batch).token_ids == NO_TOKEN).tolist() == [True] * 37 + [False]
     assert_matches_the_reference(backend, batch)
+
+
+def test_a_position_in_the_prompt_scores_the_token_that_is_there(backend):
+    logits = torch.tensor([0.1, 0.4, 0.3, 0.2]).log()
+    options = RowOptions(prompt_len=3, max_len=8, min_len=8, temperature=1.0, num_logprobs=1, repetition_penalty=2.0)
+    contents = RowContents.of([1, 3, 0], options, {0: 9.0}, [3], np.zeros(4, bool), bad_words=[[0]])
+    table = request_table(backend, [contents], 4)
+    samples = sample_rows(backend, logits.repeat(2, 1), table, torch.zeros(2), torch.tensor([1, 2]), 2)
+    assert samples.token_ids.tolist() == [3, 0]
+    assert samples.logprob_ids.tolist() == [[3, 1], [4, 1]]
+    torch.testing.assert_close(samples.logprobs, logits[torch.tensor([[3, 1], [0, 1]])], rtol=0, atol=3e-7)
 
 
 def test_no_allowed_token_gives_no_token(backend):

@@ -127,7 +127,7 @@ def test_defaults_come_from_the_checkpoint(tmp_path):
         ("a", {"top_p": 7}, "top_p must be a number above 0 and at most 1, not 7"),
         ("a", {"temperature": math.nan}, "temperature must be a number"),
         ("a", {"temperature": 10**400}, "temperature must be a number"),
-        ("a", {"max_tokens": 0}, "max_tokens must be an integer of at least 1"),
+        ("a", {"max_tokens": -1}, "max_tokens must be an integer of at least 0"),
         ("a", {"min_tokens": 17}, "min_tokens must be an integer from 0 to 16"),
         ("a", {"stop": [""]}, "not empty"),
         ("a", {"n": 129}, "n must be an integer from 1 to 128"),

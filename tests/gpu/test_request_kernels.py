@@ -44,6 +44,10 @@ def test_a_logit_that_is_not_finite_gives_no_token(backend, logit):
     assert test_sampler.sample_one(backend, torch.tensor([0, 1, logit])).token_ids.tolist() == [NO_TOKEN]
 
 
+def test_a_prompt_is_scored(backend):
+    test_sampler.test_a_position_in_the_prompt_scores_the_token_that_is_there(backend)
+
+
 @pytest.mark.parametrize("verify", [False, True])
 def test_prepare_and_then_advance(backend, verify):
     rng, ops, accepted = random.Random(0), test_request_ops, 0

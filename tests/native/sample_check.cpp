@@ -26,6 +26,8 @@ class Requests {
     table_.bias_values = bias_values_.view();
     table_.stop_ids = stop_ids_.view();
     table_.masks = masks_.view();
+    table_.bad_words = stop_ids_.view();
+    table_.bad_words_len = choose(integers_, {0});
     table_.num_tokens = choose(integers_, {kHistory});
     table_.prompt_len = choose(integers_, {1, 6, kHistory});
     table_.min_len = choose(integers_, {kHistory, kHistory + 1});

@@ -122,6 +122,8 @@ class RequestTable:
     bias_values: Tensor  # The same, float32
     num_stops: Tensor
     stop_ids: Tensor  # [rows, most stops]
+    bad_words_len: Tensor
+    bad_words: Tensor  # [rows, room]: token sequences that a reply must not complete, each backwards and then NO_TOKEN
     survival: Tensor  # [rows, drafts], float32: a block drafter's estimate that each draft will be accepted
     masked: Tensor  # Whether `masks` applies
     masks: Tensor  # [rows, (1 + drafts) * words]: a bit for each allowed token, for each verified position

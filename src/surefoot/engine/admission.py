@@ -1,8 +1,6 @@
 """Puts a request in the form in which the device holds it."""
 
-import numpy as np
-
-from surefoot.backends.request_rows import RowContents, RowOptions
+from surefoot.backends.request_rows import RowContents, RowOptions, allowed_tokens
 from surefoot.engine.request import Request
 
 
@@ -16,6 +14,8 @@ def row_contents(request: Request, vocab_size: int) -> RowContents:
         seed=request.seed,
         top_k=min(params.top_k, vocab_size),
         num_logprobs=-1 if params.logprobs is None else params.logprobs,
+        num_prompt_logprobs=-1 if params.prompt_logprobs is None else params.prompt_logprobs,
+        masks_vary=request.guide is not None,
         temperature=params.temperature,
         top_p=params.top_p,
         min_p=params.min_p,
@@ -23,8 +23,7 @@ def row_contents(request: Request, vocab_size: int) -> RowContents:
         frequency_penalty=params.frequency_penalty,
         presence_penalty=params.presence_penalty,
     )
-    allowed = None
-    if params.allowed_token_ids is not None:
-        allowed = np.zeros(vocab_size, bool)
-        allowed[list(params.allowed_token_ids)] = True
-    return RowContents.of(request.token_ids, options, params.logit_bias or {}, request.stop_token_ids, allowed)
+    allowed = None if params.allowed_token_ids is None else allowed_tokens(params.allowed_token_ids, vocab_size)
+    return RowContents.of(
+        request.token_ids, options, params.logit_bias, request.stop_token_ids, allowed, bad_words=request.bad_words
+    )

@@ -11,14 +11,17 @@ from surefoot.backends.needs import Scratch
 from surefoot.checkpoint import Checkpoint, Tokenizer
 from surefoot.engine import sizing
 from surefoot.engine.drafter_source import DrafterSource, open_drafter
+from surefoot.engine.fingerprint import fingerprint
 from surefoot.engine.loading import DummySource, ModelSource
 from surefoot.engine.options import EngineOptions
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.limits import Capacity
 from surefoot.graphs.program import Program
+from surefoot.models.decoder import Decoder
 from surefoot.runner.model_program import target_program
 from surefoot.runner.runner import Runner
+from surefoot.runner.scoring import PromptScorer
 
 _log = logging.getLogger(__name__)
 
@@ -30,6 +33,7 @@ class Parts:
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
     idle_blocks: int
+    fingerprint: str
 
 
 def assemble(options: EngineOptions, tap_ids: Sequence[int]) -> Parts:
@@ -86,16 +90,22 @@ def _assemble(options: EngineOptions, tap_ids: Sequence[int], backend: Backend) 
     )
     tokenizer_eos = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
     return Parts(
-        runner=_runner(options, target_program(model, backend, capacity, options.max_logprobs), drafter, taps),
+        runner=_runner(options, model, target_program(model, backend, capacity, options.max_logprobs), drafter, taps),
         tokenizer=tokenizer,
         eos_token_ids=target.checkpoint.eos_token_ids.union(tokenizer_eos),
         sampling_defaults=target.checkpoint.sampling_defaults if options.generation_config == "auto" else {},
         idle_blocks=cache.idle_blocks,
+        fingerprint=fingerprint(options, target, backend),
     )
 
 
-def _runner(options: EngineOptions, program: Program, drafter: DrafterSource | None, taps: Scratch | None) -> Runner:
+def _runner(
+    options: EngineOptions, model: Decoder, program: Program, drafter: DrafterSource | None, taps: Scratch | None
+) -> Runner:
     target = GraphRunner("target", program, options.graphs)
+    scorer = PromptScorer(model, program.buffers)
     if drafter is None:
-        return Runner(target, None, taps)
-    return Runner(target, drafter.build(program, replace(options.graphs, enforce_eager=drafter.config.enforce_eager)))
+        return Runner(target, scorer, None, taps)
+    return Runner(
+        target, scorer, drafter.build(program, replace(options.graphs, enforce_eager=drafter.config.enforce_eager))
+    )

@@ -6,11 +6,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def extend_block_hashes(hashes: list[bytes], token_ids: Sequence[int], block_size: int) -> None:
-    """Appends the hash of each further full block. A hash covers its block and all the tokens before it."""
+def extend_block_hashes(hashes: list[bytes], token_ids: Sequence[int], block_size: int, salt: str = "") -> None:
+    """Appends the hash of each further full block. A hash covers the salt and all tokens to its block's end."""
     for start in range(len(hashes) * block_size, len(token_ids) - block_size + 1, block_size):
         tokens = array("i", token_ids[start : start + block_size]).tobytes()
-        hashes.append(hashlib.sha256((hashes[-1] if hashes else b"") + tokens).digest())
+        # Longer than a hash, so that no salt can pass for a prefix.
+        parent = hashes[-1] if hashes else hashlib.sha512(salt.encode(errors="surrogatepass")).digest()
+        hashes.append(hashlib.sha256(parent + tokens).digest())
 
 
 class BlockPool:

@@ -1,6 +1,7 @@
 """The step loop: plan a step, queue it, and settle the one before."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any
 
 from surefoot.engine.assembly import assemble
 from surefoot.engine.block_pool import BlockPool
+from surefoot.engine.grammar.masking import StepMasks
 from surefoot.engine.intake import Intake
 from surefoot.engine.options import EngineOptions
 from surefoot.engine.outputs import CompletionOutput
@@ -15,12 +17,18 @@ from surefoot.engine.request import Request, Update
 from surefoot.engine.scheduler import Scheduler, Turn
 from surefoot.engine.stats import Counters, Stats
 from surefoot.errors import EngineError
+from surefoot.runner.plan import StepPlan
 from surefoot.runner.results import Outcome, PendingStep
 from surefoot.speculation.acceptance import Acceptance
 
 _log = logging.getLogger(__name__)
 
 FAILURES_BEFORE_GIVING_UP = 3
+_IDLE_SECONDS = 0.0005
+_NOT_FINITE = (
+    "The model's logits are not finite, so no token can be sampled. "
+    "Its weights may be damaged or may overflow this dtype; try dtype float32."
+)
 
 
 @dataclass
@@ -38,6 +46,7 @@ class Engine:
         capacity = parts.runner.capacity
         self.options = options
         self.runner = parts.runner
+        self.fingerprint = parts.fingerprint
         self.tokenizer = parts.tokenizer
         self.max_model_len = capacity.max_model_len
         self.sampling_defaults = parts.sampling_defaults
@@ -84,13 +93,14 @@ class Engine:
             ahead = self._in_flight[-1].pending if self._in_flight else None
             self._in_flight.append(step := _InFlight(turns))
             try:
-                step.pending = self.runner.launch(plan)
+                step.pending = self._launch(plan, turns, ahead)
             except Exception as error:
                 return self._recover(step, error)
-            self._counters.overlapped_steps += ahead is not None and not ahead.finished()
-            self._counters.steps += 1
-            self._counters.batched_steps += len(turns) > 1
-        return self._settle_oldest() if self._in_flight else []
+        if self._in_flight:
+            return self._settle_oldest()
+        if self.has_work:
+            time.sleep(_IDLE_SECONDS)  # Every request waits for its mask.
+        return []
 
     def preempt_newest(self) -> None:
         """Does now what a full cache would."""
@@ -128,6 +138,26 @@ class Engine:
         self.fatal_error = self.fatal_error or EngineError("The engine is closed.")
         self.runner.backend.close()
 
+    def _launch(self, plan: StepPlan, turns: list[Turn], ahead: PendingStep | None) -> PendingStep:
+        if (masks := StepMasks.of(self.runner, turns, self._counters)) is None:
+            pending = self.runner.launch(plan)
+            self._count_step(turns, ahead)
+            return pending
+
+        def before_sampling() -> None:
+            self._count_step(turns, ahead)  # Now, as the masks wait for the step ahead while this one's pass runs.
+            masks.write()
+
+        pending = self.runner.launch(plan, before_sampling)
+        for request in masks.abandoned:
+            self._scheduler.preempt(request)
+        return pending
+
+    def _count_step(self, turns: list[Turn], ahead: PendingStep | None) -> None:
+        self._counters.overlapped_steps += ahead is not None and not ahead.finished()
+        self._counters.steps += 1
+        self._counters.batched_steps += len(turns) > 1
+
     def _settle_oldest(self) -> list[Update]:
         step = self._in_flight[0]
         assert step.pending is not None
@@ -143,7 +173,12 @@ class Engine:
                 continue
             if outcome.taps is not None:
                 turn.seat.request.taps.append(outcome.taps)
-            if turn.samples:
+            if turn.scored:
+                turn.seat.request.add_scores(turn.scored.start, outcome.scores)
+                self._counters.scored_tokens += len(outcome.scores)
+            if len(outcome.scores) < len(turn.scored):
+                updates.append(self._fail(turn.seat.request, _NOT_FINITE))
+            elif turn.samples:
                 updates.append(self._take_tokens(turn, outcome))
             else:
                 self._scheduler.settle(turn)
@@ -153,11 +188,7 @@ class Engine:
         request = turn.seat.request
         delta = request.reply.extend(outcome.tokens)
         if outcome.broken and delta.finish_reason is None:
-            return self._fail(
-                request,
-                "The model's logits are not finite, so no token can be sampled. "
-                "Its weights may be damaged or may overflow this dtype; try dtype float32.",
-            )
+            return self._fail(request, _why_no_token(request))
         if len(request.token_ids) == len(request.prompt_token_ids):
             self._counters.prompt_tokens += len(request.prompt_token_ids)
         kept = len(delta.token_ids)
@@ -166,7 +197,7 @@ class Engine:
         if self._acceptance:
             # Drafts that lie past the reply's end were neither right nor wrong.
             drafted = min(outcome.drafted, kept) if delta.finish_reason else outcome.drafted
-            self._acceptance.record(drafted, min(outcome.accepted, kept))
+            self._acceptance.record(drafted, min(outcome.accepted, kept), constrained=request.guide is not None)
         self._scheduler.settle(turn)
         if delta.finish_reason:
             self._scheduler.remove(request)
@@ -199,3 +230,14 @@ class Engine:
             self._scheduler.preempt_newest()
         self._scheduler.forget_prefixes()
         return updates
+
+
+def _why_no_token(request: Request) -> str:
+    if request.guide and request.guide.failure:
+        return f"The grammar of structured_outputs failed in this reply: {request.guide.failure}. Simplify it."
+    if request.guide or request.bad_words:
+        return (
+            "No token can follow: structured_outputs, bad_words, allowed_token_ids and min_tokens together rule all "
+            "out, unless the model's logits are not finite. Relax one of them."
+        )
+    return _NOT_FINITE

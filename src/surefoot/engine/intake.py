@@ -5,11 +5,16 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 
 from surefoot.checkpoint import Tokenizer
+from surefoot.engine.bad_words import spell_bad_words
 from surefoot.engine.checks import Checks
+from surefoot.engine.grammar.guides import Guides
+from surefoot.engine.outputs import PromptLogprobs
 from surefoot.engine.reply import Reply
 from surefoot.engine.request import Request
 from surefoot.engine.sampling_params import SamplingParams, checked_copy
 from surefoot.errors import RequestError
+
+MAX_CACHE_SALT_LENGTH = 1024
 
 _check = Checks(RequestError)
 
@@ -30,6 +35,7 @@ class Intake:
         self._max_model_len = max_model_len
         self._max_logprobs = min(max_logprobs, vocab_size)
         self._seeds = random.Random(seed)
+        self._guides = Guides(tokenizer, vocab_size, self._eos_token_ids)
 
     def encode(self, text: str, add_special_tokens: bool = True, param: str = "prompt") -> list[int]:
         # Refused before tokenizing, which would take long on a huge text.
@@ -37,36 +43,82 @@ class Intake:
             raise self._too_long(f"{len(text):,} characters", param)
         return self._tokenizer.encode(text, add_special_tokens)
 
-    def requests(self, prompt_token_ids: Sequence[int], params: SamplingParams, param: str = "prompt") -> list[Request]:
+    def requests(
+        self,
+        prompt_token_ids: Sequence[int],
+        params: SamplingParams,
+        param: str = "prompt",
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        grammar_after_token: int | None = None,
+    ) -> list[Request]:
         """One for each of the `n` choices. A reply ends at the context's limit whatever `max_tokens` says."""
-        return next(self.requests_for_each([prompt_token_ids], params, param))
+        each = self.requests_for_each(
+            [prompt_token_ids],
+            params,
+            param,
+            priority=priority,
+            cache_salt=cache_salt,
+            grammar_after_token=grammar_after_token,
+        )
+        return next(each)
 
     def requests_for_each(
-        self, prompts: Iterable[Sequence[int]], params: SamplingParams, param: str = "prompt"
+        self,
+        prompts: Iterable[Sequence[int]],
+        params: SamplingParams,
+        param: str = "prompt",
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        grammar_after_token: int | None = None,
     ) -> Iterator[list[Request]]:
-        """The options are checked once, as their lists of ids may be long."""
+        """The options are checked once, as their lists of ids may be long. Compiling a grammar may take seconds.
+
+        With `grammar_after_token`, such as the end of reasoning, a reply is free until it has that token.
+        """
         params = checked_copy(params)
+        priority, cache_salt = _check.integer("priority", priority, -(2**63), 2**63 - 1), _checked_salt(cache_salt)
         eos_token_ids = frozenset() if params.ignore_eos else self._eos_token_ids
         stop_token_ids = eos_token_ids.union(params.stop_token_ids or ())
         self._check_params(params, stop_token_ids)
+        bad_words = spell_bad_words(params.bad_words or (), self._tokenizer, self._vocab_size)
+        new_guide = None
+        if params.structured_outputs:
+            new_guide = self._guides.compile(params.structured_outputs, params.allowed_token_ids, grammar_after_token)
         for token_ids in prompts:
-            prompt = self._checked_prompt(token_ids, param)
+            prompt = self._checked_prompt(self._truncated(token_ids, params), param)
             room = self._max_model_len - len(prompt)
             if params.min_tokens > room:
                 raise _check.refuse("min_tokens", params.min_tokens, f"at most {room:,}, the room left in the context")
-            max_tokens = min(params.max_tokens or room, room)
+            max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+            prompt_logprobs: PromptLogprobs | None = None if params.prompt_logprobs is None else [None]
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
             yield [
                 Request(
                     prompt_token_ids=prompt,
                     params=params,
                     seed=_choice_seed(seed, index),
-                    max_len=len(prompt) + max_tokens,
+                    # A prompt that is only scored still ends with a sample, which the reply drops.
+                    max_len=len(prompt) + max(1, max_tokens),
                     stop_token_ids=stop_token_ids,
                     reply=Reply(index, self._tokenizer, prompt, params, eos_token_ids, max_tokens),
+                    priority=priority,
+                    cache_salt=cache_salt,
+                    bad_words=bad_words,
+                    guide=new_guide(len(prompt)) if new_guide else None,
+                    prompt_logprobs=prompt_logprobs,
                 )
                 for index in range(params.n)
             ]
+
+    def _truncated(self, token_ids: Sequence[int], params: SamplingParams) -> Sequence[int]:
+        if (kept := params.truncate_prompt_tokens) is None:
+            return token_ids
+        if kept == -1 and (kept := self._max_model_len - (params.max_tokens or 1)) < 1:
+            raise _check.refuse("max_tokens", params.max_tokens, f"below {self._max_model_len:,}, the context's length")
+        return token_ids[-kept:]
 
     def _checked_prompt(self, token_ids: Sequence[int], param: str) -> list[int]:
         if len(token_ids) == 0:
@@ -78,8 +130,9 @@ class Intake:
     def _check_params(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> None:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self._known_ids(name, getattr(params, name) or ())
-        if params.logprobs is not None and params.logprobs > self._max_logprobs:
-            raise _check.refuse("logprobs", params.logprobs, f"at most {self._max_logprobs} (see max_logprobs)")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > self._max_logprobs:
+                raise _check.refuse(name, getattr(params, name), f"at most {self._max_logprobs} (see max_logprobs)")
         if params.min_tokens and params.allowed_token_ids and stop_token_ids.issuperset(params.allowed_token_ids):
             raise RequestError(
                 "Every id in allowed_token_ids ends the reply, so min_tokens cannot be reached. Allow another token.",
@@ -100,6 +153,14 @@ class Intake:
             "reply included. Shorten the prompt.",
             param,
         )
+
+
+def _checked_salt(cache_salt: object) -> str:
+    if cache_salt is None:
+        return ""
+    if len(salt := _check.text("cache_salt", cache_salt)) > MAX_CACHE_SALT_LENGTH:
+        raise _check.refuse("cache_salt", salt, f"at most {MAX_CACHE_SALT_LENGTH:,} characters long")
+    return salt
 
 
 def _choice_seed(seed: int, index: int) -> int:

@@ -15,6 +15,9 @@ class Logprob:
     decoded_token: str
 
 
+PromptLogprobs = list[dict[int, Logprob] | None]
+
+
 @dataclass
 class CompletionOutput:
     """One reply."""
@@ -43,6 +46,8 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     num_cached_tokens: int = 0
+    # As a reply's logprobs, with None for the first token. None unless asked for.
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 def append_delta(output: CompletionOutput, delta: CompletionOutput) -> None:

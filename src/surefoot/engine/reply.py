@@ -33,11 +33,14 @@ class Reply:
     def extend(self, tokens: Sequence[SampledToken]) -> CompletionOutput:
         """Takes the tokens one at a time, so a block of accepted drafts ends where single steps would have."""
         delta = CompletionOutput(self.index, logprobs=None if self._params.logprobs is None else [])
+        if self._max_tokens == 0:
+            delta.finish_reason = "length"
+            return delta
         for token in tokens:
             self._length += 1
             delta.token_ids.append(token.id)
             if delta.logprobs is not None:
-                delta.logprobs.append(self._logprobs(token))
+                delta.logprobs.append(self.logprobs_of(token))
             self._apply_rules(token.id, delta)
             if delta.finish_reason:
                 break
@@ -59,7 +62,7 @@ class Reply:
             delta.finish_reason = "stop" if is_stop else "length"
             delta.stop_reason = token if is_stop and not is_eos else None
 
-    def _logprobs(self, token: SampledToken) -> dict[int, Logprob]:
+    def logprobs_of(self, token: SampledToken) -> dict[int, Logprob]:
         return {
             candidate: Logprob(logprob, rank, self._tokenizer.token_text(candidate))
             for candidate, logprob, rank in token.scored

@@ -1,15 +1,18 @@
 """One choice of one prompt, from its arrival to its end."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
 
-from surefoot.engine.outputs import CompletionOutput
+from surefoot.engine.grammar.guide import Guide
+from surefoot.engine.outputs import CompletionOutput, PromptLogprobs
 from surefoot.engine.reply import Reply
 from surefoot.engine.sampling_params import SamplingParams
 from surefoot.errors import EngineError
+from surefoot.runner.results import SampledToken
 
 
 @dataclass(eq=False)
@@ -20,6 +23,13 @@ class Request:
     max_len: int  # Of prompt and reply together.
     stop_token_ids: frozenset[int]  # The ends of sequence too, unless they are ignored.
     reply: Reply
+    priority: int = 0  # Lower goes first.
+    cache_salt: str = ""  # Only requests with the same one share prefixes.
+    bad_words: Sequence[Sequence[int]] = ()
+    guide: Guide | None = None
+    # If asked for. The choices of a prompt fill one list together, which is complete before any has an update.
+    prompt_logprobs: PromptLogprobs | None = None
+    serial: int = 0  # Its place among the engine's arrivals.
     arrived_at: float = field(default_factory=time.monotonic)
     first_scheduled_at: float | None = None
     cached_tokens: int = 0  # Of the prompt, when it was first scheduled.
@@ -29,6 +39,18 @@ class Request:
 
     def __post_init__(self) -> None:
         self.token_ids = list(self.prompt_token_ids)
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits have yet to score the prompt token after them."""
+        if self.prompt_logprobs is None:
+            return range(0)
+        return range(len(self.prompt_logprobs) - 1, len(self.prompt_token_ids) - 1)
+
+    def add_scores(self, first: int, scores: Sequence[SampledToken]) -> None:
+        """Those that the logits from position `first` on gave. Another choice may have brought some already."""
+        if self.prompt_logprobs is not None:
+            self.prompt_logprobs += map(self.reply.logprobs_of, scores[self.unscored.start - first :])
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from surefoot.engine.checks import Checks
+from surefoot.engine.grammar.params import StructuredOutputsParams
 from surefoot.errors import RequestError
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 256
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_LENGTH = 256
 MAX_LOGIT_BIASES = 1024
 MAX_ALLOWED_TOKEN_IDS = 1 << 20
 _LARGEST_ID = 2**31 - 1
@@ -32,7 +35,11 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
     max_tokens: int | None = 16
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
@@ -52,19 +59,30 @@ class SamplingParams:
         self.repetition_penalty = _check.number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         if self.seed is not None:
             self.seed = _check.integer("seed", self.seed, -(2**63), 2**64 - 1)
-        if self.logprobs is not None:
-            self.logprobs = _check.integer("logprobs", self.logprobs, 0)
-        if self.max_tokens is not None:
-            self.max_tokens = _check.integer("max_tokens", self.max_tokens, 1)
+        for name, least in (("logprobs", 0), ("prompt_logprobs", 0), ("max_tokens", 0), ("truncate_prompt_tokens", -1)):
+            if getattr(self, name) is not None:
+                setattr(self, name, _check.integer(name, getattr(self, name), least))
+        if self.truncate_prompt_tokens == 0:
+            raise _check.refuse("truncate_prompt_tokens", 0, "at least 1, or -1 for as many as fit")
         self.min_tokens = _check.integer("min_tokens", self.min_tokens, 0, self.max_tokens)
         self.logit_bias = _logit_bias(self.logit_bias)
-        self.stop = _stop_strings(self.stop)
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        self.stop = _strings("stop", stop, MAX_STOP_STRINGS, MAX_STOP_STRING_LENGTH)
+        self.bad_words = _strings("bad_words", self.bad_words, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
         self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS)
         self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids, MAX_ALLOWED_TOKEN_IDS)
         if self.allowed_token_ids == []:
             raise _check.refuse("allowed_token_ids", [], "left out, or a list of at least one id")
         for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
             _check.flag(name, getattr(self, name))
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise _check.refuse("structured_outputs", self.structured_outputs, "a StructuredOutputsParams")
+        if self.structured_outputs and self.ignore_eos:
+            raise RequestError(
+                "ignore_eos cannot be combined with structured_outputs, as only the end of sequence can follow a "
+                "complete reply. Remove one of them.",
+                "ignore_eos",
+            )
 
 
 def checked_copy(params: object) -> SamplingParams:
@@ -80,13 +98,12 @@ def _token_ids(name: str, ids: object, most: int) -> list[int] | None:
     return list(dict.fromkeys(_check.integer(name, token, 0, _LARGEST_ID) for token in _check.items(name, ids, most)))
 
 
-def _stop_strings(stop: object) -> list[str]:
-    given = [] if stop is None else [stop] if isinstance(stop, str) else _check.items("stop", stop, MAX_STOP_STRINGS)
-    stops = [_check.text("stop", text) for text in given]
-    for text in stops:
-        if len(text) > MAX_STOP_STRING_LENGTH:
-            raise _check.refuse("stop", text, f"at most {MAX_STOP_STRING_LENGTH:,} characters long")
-    return stops
+def _strings(name: str, given: object, most: int, longest: int) -> list[str]:
+    texts = [] if given is None else [_check.text(name, text) for text in _check.items(name, given, most)]
+    for text in texts:
+        if len(text) > longest:
+            raise _check.refuse(name, text, f"at most {longest:,} characters long")
+    return texts
 
 
 def _logit_bias(biases: object) -> dict[int, float] | None:

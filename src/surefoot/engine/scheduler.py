@@ -4,8 +4,8 @@ It plans from upper bounds, as the step before may still be running. The device 
 """
 
 import heapq
+import itertools
 import time
-from collections import OrderedDict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,9 +15,10 @@ from surefoot.engine.block_pool import BlockPool, extend_block_hashes
 from surefoot.engine.request import Request
 from surefoot.engine.snapshots import Snapshots
 from surefoot.engine.stats import Counters
+from surefoot.engine.waiting import WaitingLine, rank
 from surefoot.graphs.batch import Batch, Entry
 from surefoot.graphs.limits import Capacity
-from surefoot.runner.plan import Admission, BlockGrant, StateCopy, StepPlan
+from surefoot.runner.plan import Admission, BlockGrant, ScoredSpan, StateCopy, StepPlan
 
 
 @dataclass(eq=False)
@@ -43,6 +44,7 @@ class Turn:
     tokens: int
     prefill: bool
     samples: bool
+    scored: range = range(0)  # The positions whose logits score the prompt.
 
 
 @dataclass
@@ -55,6 +57,7 @@ class _Planning:
     grants: list[BlockGrant] = field(default_factory=list)
     restores: list[StateCopy] = field(default_factory=list)
     to_save: list[tuple[bytes, int]] = field(default_factory=list)  # A block's hash, and the row that reaches its end.
+    scores: bool = False
     preempted: bool = False
 
 
@@ -68,13 +71,14 @@ class Scheduler:
         self._draft_lookahead = draft_lookahead
         self._prefix_caching = prefix_caching
         self._snapshots = Snapshots(range(capacity.max_requests, capacity.max_requests + capacity.num_snapshots))
+        self._serials = itertools.count(1)
         self.clear()
 
     def clear(self) -> None:
         self.forget_prefixes()
         self._free_rows = list(range(self._capacity.max_requests))
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
-        self.running: dict[Request, Seat] = {}  # The oldest first.
+        self.waiting = WaitingLine()
+        self.running: dict[Request, Seat] = {}  # In the order of their ranks.
 
     def forget_prefixes(self) -> None:
         """No request may be running."""
@@ -82,10 +86,11 @@ class Scheduler:
         self._snapshots.clear()
 
     def add(self, request: Request) -> None:
-        self.waiting[request] = None
+        request.serial = next(self._serials)
+        self.waiting.add(request)
 
     def remove(self, request: Request) -> None:
-        self.waiting.pop(request, None)
+        self.waiting.discard(request)
         if (seat := self.running.pop(request, None)) is None:
             return
         # A step in flight may still use both, but the stream runs it before anything of their next owner's.
@@ -95,10 +100,12 @@ class Scheduler:
             self._pool.check_nothing_held()
 
     def preempt_newest(self) -> None:
-        request = next(reversed(self.running))
+        """Of those with the highest number for a priority."""
+        self.preempt(next(reversed(self.running)))
+
+    def preempt(self, request: Request) -> None:
         self.remove(request)
-        self.waiting[request] = None
-        self.waiting.move_to_end(request, last=False)
+        self.waiting.add(request)
         self._counters.preemptions += 1
 
     def is_current(self, turn: Turn) -> bool:
@@ -116,6 +123,7 @@ class Scheduler:
             self._take_turn(seat_taken, num_drafts, step)
         if not step.turns:
             return None
+        spans = _put_scored_first(step.turns) if step.scores else []
         block_size = self._capacity.block_size
         entries = [
             Entry(turn.seat.row, turn.tokens, len(turn.seat.blocks) * block_size, turn.prefill, turn.samples)
@@ -123,7 +131,9 @@ class Scheduler:
         ]
         # Only now, so that no request of this step starts from a snapshot that the step has yet to make.
         saves = [StateCopy(self._snapshots.claim(block_hash), row) for block_hash, row in step.to_save]
-        return StepPlan(Batch.of(entries), step.admissions, step.grants, num_drafts, step.restores, saves), step.turns
+        return StepPlan(
+            Batch.of(entries), step.admissions, step.grants, num_drafts, step.restores, saves, spans
+        ), step.turns
 
     def settle(self, turn: Turn) -> None:
         """Call once the turn's tokens have been added to its request."""
@@ -133,7 +143,7 @@ class Scheduler:
         seat.computed = len(token_ids) - 1 if turn.samples else seat.computed + turn.tokens
         full_blocks = seat.computed // self._capacity.block_size
         if self._prefix_caching and full_blocks > seat.published_blocks:
-            extend_block_hashes(seat.request.block_hashes, token_ids, self._capacity.block_size)
+            self._extend_hashes(seat.request)
             for index in range(seat.published_blocks, full_blocks):
                 self._pool.publish(seat.blocks[index], seat.request.block_hashes[index])
             seat.published_blocks = full_blocks
@@ -143,9 +153,15 @@ class Scheduler:
         start = seat.computed + seat.tokens_in_flight
         if start < seat.prefill_len:
             tokens = min((seat.snapshots_due or [seat.prefill_len])[-1] - start, step.budget)
-            turn = Turn(seat, tokens, prefill=True, samples=start + tokens == seat.prefill_len)
+            scored = range(max(start, request.unscored.start), min(start + tokens, request.unscored.stop))
+            turn = Turn(seat, tokens, prefill=True, samples=start + tokens == seat.prefill_len, scored=scored)
+            step.scores |= bool(scored)
             self._counters.chunked_prefills += not turn.samples
         elif len(request.token_ids) + seat.samples_in_flight < request.max_len:
+            if request.guide and request.guide.is_slow:
+                if seat.samples_in_flight or not request.guide.has_mask(request.token_ids):
+                    return
+                num_drafts = 0
             turn = Turn(seat, min(1 + num_drafts, step.budget), prefill=False, samples=True)
         else:
             return
@@ -175,9 +191,8 @@ class Scheduler:
         return True
 
     def _admit_next(self, step: _Planning) -> Seat | None:
-        if not self.waiting or not self._free_rows:
+        if not self._free_rows or (request := next(filter(_could_sample, self.waiting), None)) is None:
             return None
-        request = next(iter(self.waiting))
         length = len(request.token_ids)
         cached_blocks = found = self._cached_prefix(request)
         if self._capacity.num_snapshots:
@@ -193,8 +208,11 @@ class Scheduler:
         if self._capacity.num_snapshots:
             self._plan_snapshots(seat, len(found), step)
         request.taps.clear()
-        del self.waiting[request]
+        self.waiting.discard(request)
+        overtakes = self.running and rank(request) < rank(next(reversed(self.running)))
         self.running[request] = seat
+        if overtakes:
+            self.running = {each: self.running[each] for each in sorted(self.running, key=rank)}
         step.admissions.append(Admission(seat.row, cached, row_contents(request, self._capacity.vocab_size)))
         step.grants.append(BlockGrant(seat.row, 0, np.array(blocks, np.int32)))
         if request.first_scheduled_at is None:
@@ -216,7 +234,28 @@ class Scheduler:
     def _cached_prefix(self, request: Request) -> list[int]:
         if not self._prefix_caching:
             return []
-        extend_block_hashes(request.block_hashes, request.token_ids, self._capacity.block_size)
+        self._extend_hashes(request)
         # The last token is always computed, for its logits, and never in a shared block.
-        usable = (len(request.token_ids) - 1) // self._capacity.block_size
+        # So are the tokens that have yet to score the prompt.
+        usable = (
+            request.unscored.start if request.unscored else len(request.token_ids) - 1
+        ) // self._capacity.block_size
         return self._pool.find_prefix(request.block_hashes[:usable])
+
+    def _extend_hashes(self, request: Request) -> None:
+        extend_block_hashes(request.block_hashes, request.token_ids, self._capacity.block_size, request.cache_salt)
+
+
+def _could_sample(request: Request) -> bool:
+    return not (request.guide and request.guide.is_slow) or request.guide.has_mask(request.token_ids)
+
+
+def _put_scored_first(turns: list[Turn]) -> list[ScoredSpan]:
+    """Only a prompt's chunk has a length that the host knows, so only at the step's start does it know their places."""
+    turns.sort(key=lambda turn: not turn.scored)
+    spans, place = [], 0
+    for turn in itertools.takewhile(lambda turn: turn.scored, turns):
+        start = turn.seat.computed + turn.seat.tokens_in_flight - turn.tokens
+        spans.append(ScoredSpan(turn.seat.row, place + turn.scored.start - start, turn.scored.start, len(turn.scored)))
+        place += turn.tokens
+    return spans

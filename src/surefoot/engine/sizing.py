@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from surefoot.backends.interface import Backend
-from surefoot.backends.request_rows import MOST_BIASES, MOST_STOPS
+from surefoot.backends.request_rows import BAD_WORDS_ROOM, MOST_BIASES, MOST_STOPS
 from surefoot.engine.loading import ModelSource
 from surefoot.engine.options import EngineOptions
 from surefoot.errors import ConfigError
@@ -78,7 +78,9 @@ def buffer_bytes(
     scratch = rows * sum(scratch.width for model in models for scratch in model.needs.scratch)
     # A block drafter has up to three slabs of logits.
     logits = SLAB_ROWS * vocab_size * (3 * len(models) - 2)
-    table = requests * (2 * context + (1 + num_drafts) * vocab_size // 32 + 2 * MOST_BIASES + MOST_STOPS)
+    table = requests * (
+        2 * context + (1 + num_drafts) * vocab_size // 32 + 2 * MOST_BIASES + MOST_STOPS + BAD_WORDS_ROOM
+    )
     return 4 * (scratch + logits + table)
 
 

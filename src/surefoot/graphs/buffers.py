@@ -69,7 +69,7 @@ class StepBuffers:
 
         tokens, entries = shapes.max_tokens, shapes.max_requests
         logit_rows = min(tokens, entries * sampling.rows_per_request)
-        slab_rows = min(logit_rows, SLAB_ROWS)
+        slab_rows = min(tokens, SLAB_ROWS) if logit_rows else 0  # A prompt may have every token scored.
         plan = integers(1 + entries, 3)
         layout = StepLayout(
             request_rows=plan[1:, 0],

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -49,14 +49,14 @@ class GraphRunner:
         self._capture_seconds = time.perf_counter() - began if self._graphs else 0.0
         _log.info("%s: %s", name, self.report().summary())
 
-    def run(self, batch: Batch) -> GraphKey:
+    def run(self, batch: Batch, between_stages: Callable[[], None] | None = None) -> GraphKey:
         """Queues the step, and returns the key that it runs under."""
         exact = GraphKey.exact(batch)
         if (key := self._catalog.find(exact)) is None:
-            self._program.run_eagerly(batch, exact)
+            self._program.run_eagerly(batch, exact, between_stages)
             self._steps[StepPath.EAGER] += 1
             return exact
-        self._replay(batch, key)
+        self._replay(batch, key, between_stages)
         self._steps[self._graphs[key].path] += 1
         return key
 
@@ -100,10 +100,12 @@ class GraphRunner:
             check_graph(self.name, self._program, key, self._replay)
             self._checked.add(key)
 
-    def _replay(self, batch: Batch, key: GraphKey) -> None:
+    def _replay(self, batch: Batch, key: GraphKey, between_stages: Callable[[], None] | None = None) -> None:
         self._refuse_moved_buffers()
         self.buffers.fill(batch, key)
-        for stage in self._graphs[key].stages:
+        for index, stage in enumerate(self._graphs[key].stages):
+            if index and between_stages:
+                between_stages()
             stage.replay(self._backend)
 
     def _current_addresses(self) -> list[tuple[str, int]]:

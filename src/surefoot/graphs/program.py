@@ -25,7 +25,9 @@ class Program:
     upstream: "Program | None" = None  # Runs on the same batch just before, and leaves buffers for this to read.
     lookahead: int = 0  # The tokens that it runs for each request, beyond those of the batch.
 
-    def run_eagerly(self, batch: Batch, key: GraphKey) -> None:
+    def run_eagerly(self, batch: Batch, key: GraphKey, between_stages: Callable[[], None] | None = None) -> None:
         self.buffers.fill(batch, key)
-        for stage in self.stages:
+        for index, stage in enumerate(self.stages):
+            if index and between_stages:
+                between_stages()
             self.buffers.backend.run_eagerly(partial(stage, self.buffers, key, run_in_place))

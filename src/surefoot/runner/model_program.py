@@ -32,6 +32,7 @@ class _Stages:
 
     def sample(self, buffers: StepBuffers, key: GraphKey, _: Breakable) -> None:
         ops, table, layout = buffers.backend.ops, buffers.requests.table, buffers.layout_for(key)
+        options = table if self.is_target else buffers.requests.drafting_table
         logit_rows = buffers.logit_rows(key)
         for slab, first in enumerate(range(0, logit_rows, SLAB_ROWS)):
             size = min(SLAB_ROWS, logit_rows - first)
@@ -40,7 +41,7 @@ class _Stages:
             ops.gather(buffers.scratch[self.model.output], layout.logit_tokens[rows], hidden, live)
             ops.linear(hidden, self.model.lm_head, None, logits, live)
             requests, positions = layout.logit_requests[rows], layout.logit_positions[rows]
-            ops.sample(logits, table, requests, positions, buffers.samples[rows], live)
+            ops.sample(logits, options, requests, positions, buffers.samples[rows], live)
         if self.is_target:
             ops.accept(table, layout, buffers.samples.token_ids, buffers.outcomes[: key.requests])
         else:

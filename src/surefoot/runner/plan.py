@@ -27,6 +27,15 @@ class StateCopy(NamedTuple):
     source: int
 
 
+class ScoredSpan(NamedTuple):
+    """Tokens of a prompt whose logits score the token after each."""
+
+    row: int
+    first_token: int  # In the step.
+    first_position: int
+    length: int
+
+
 @dataclass(frozen=True)
 class StepPlan:
     batch: Batch
@@ -35,3 +44,4 @@ class StepPlan:
     num_drafts: int  # To propose for the next step.
     restores: list[StateCopy]  # From snapshots, before the step.
     saves: list[StateCopy]  # Into snapshots, after it and the drafter's.
+    scored: list[ScoredSpan]  # One for each of the batch's first requests.

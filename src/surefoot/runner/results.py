@@ -1,6 +1,8 @@
 """Reads what a step sampled, once it has reached the host."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -22,6 +24,19 @@ class Outcome(NamedTuple):
     accepted: int
     broken: bool  # After `tokens` came logits that are not finite.
     taps: NDArray[Any] | None = None  # A row for each token computed.
+    scores: Sequence[SampledToken] = ()  # Of its prompt. They end early at logits that are not finite.
+
+
+class PendingScores(NamedTuple):
+    slabs: list[Download]
+    spans: list[tuple[int, int]]  # The length of each, and its number of alternatives.
+
+    def wait(self) -> Iterator[list[SampledToken]]:
+        slabs = (slab.wait() for slab in self.slabs)
+        rows = ((token, row, arrays) for ids, *arrays in slabs for row, token in enumerate(ids.tolist()))
+        for length, count in self.spans:
+            finite = takewhile(lambda found: found[0] != NO_TOKEN, list(islice(rows, length)))
+            yield [SampledToken(token, _scored(token, row, count, *arrays)) for token, row, arrays in finite]
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,7 @@ class PendingStep:
     download: Download
     num_logprobs: list[int]  # For each request; -1 for none.
     taps: Download | None
+    scores: PendingScores | None
 
     def finished(self) -> bool:
         return self.download.finished()
@@ -44,6 +60,8 @@ class PendingStep:
                 if (token := token_ids[row]) != NO_TOKEN
             ]
             results.append(Outcome(tokens, drafted, accepted, broken=len(tokens) < emitted))
+        for index, scores in enumerate(self.scores.wait() if self.scores else ()):
+            results[index] = results[index]._replace(scores=scores)
         if self.taps is None:
             return results
         starts, taps = self.taps.wait()

@@ -1,28 +1,41 @@
 """Queues one step on the device: admit, run the target, start the download, draft."""
 
+from collections.abc import Callable
+
 from surefoot.backends.needs import Scratch
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.runner.plan import StateCopy, StepPlan
-from surefoot.runner.results import PendingStep
+from surefoot.runner.results import PendingScores, PendingStep
+from surefoot.runner.scoring import PromptScorer
 from surefoot.speculation.drafter import Drafter
 
 
 class Runner:
-    def __init__(self, target: GraphRunner, drafter: Drafter | None, taps: Scratch | None = None) -> None:
+    def __init__(
+        self, target: GraphRunner, scorer: PromptScorer, drafter: Drafter | None, taps: Scratch | None = None
+    ) -> None:
         """`taps` are sent to the host with each step's result."""
         self.backend = target.buffers.backend
         self.capacity = target.buffers.capacity
+        self.requests = target.buffers.requests
         self.graph_runners = [target, drafter.graphs] if drafter else [target]
         self.draft_lookahead = drafter.lookahead if drafter else 0
         self._target = target
+        self._scorer = scorer
         self._drafter = drafter
         self._taps = taps
-        self._num_logprobs: dict[int, int] = {}  # By row.
+        self._num_logprobs: dict[int, int] = {}  # By row, as is the next.
+        self._num_prompt_logprobs: dict[int, int] = {}
 
-    def launch(self, plan: StepPlan) -> PendingStep:
+    def launch(self, plan: StepPlan, before_sampling: Callable[[], None] | None = None) -> PendingStep:
+        """`before_sampling` is called once the forward pass is queued."""
         self._write_rows(plan)
         buffers = self._target.buffers
-        key = self._target.run(plan.batch)
+        key = self._target.run(plan.batch, before_sampling)
+        scores = None
+        if plan.scored:
+            spans = [(span.length, self._num_prompt_logprobs[span.row]) for span in plan.scored]
+            scores = PendingScores(self._scorer.launch(plan.scored), spans)
         num_logprobs = [self._num_logprobs[row] for row in plan.batch.rows.tolist()]
         samples = buffers.samples[: buffers.logit_rows(key)]
         wanted = [buffers.outcomes[: len(plan.batch)], samples.token_ids]
@@ -32,7 +45,7 @@ class Runner:
         if self._taps:
             taps = self.backend.download([buffers.layout.query_starts, buffers.scratch[self._taps][: key.tokens]])
         # Before the drafter, so that no token waits for drafts.
-        pending = PendingStep(self.backend.download(wanted), num_logprobs, taps)
+        pending = PendingStep(self.backend.download(wanted), num_logprobs, taps, scores)
         if self._drafter:
             self._drafter.propose(plan.batch, plan.num_drafts)
         self._copy_states(plan.saves)
@@ -42,14 +55,14 @@ class Runner:
         self.backend.drain()
 
     def _write_rows(self, plan: StepPlan) -> None:
-        requests = self._target.buffers.requests
         for row, computed, contents in plan.admissions:
-            requests.write(row, contents)
+            self.requests.write(row, contents)
             self._num_logprobs[row] = contents.num_logprobs
+            self._num_prompt_logprobs[row] = contents.num_prompt_logprobs
             for graphs in self.graph_runners:
                 graphs.buffers.set_computed(row, computed)
         for grant in plan.grants:
-            requests.write_blocks(*grant)
+            self.requests.write_blocks(*grant)
         self._copy_states(plan.restores)
 
     def _copy_states(self, copies: list[StateCopy]) -> None:

@@ -41,15 +41,15 @@ class Acceptance:
         self._recent: deque[bool] = deque(maxlen=ALARM_WINDOW)
         self._alarm = False
 
-    def record(self, drafted: int, accepted: int) -> None:
+    def record(self, drafted: int, accepted: int, constrained: bool = False) -> None:
         if drafted == 0:
             return
         self._drafts += 1
         self._draft_tokens += drafted
         for position in range(accepted):
             self._accepted_per_position[position] += 1
-        # Prompt lookup misses on ordinary text, which is no fault.
-        if self._drafter_model is not None:
+        # Prompt lookup misses on ordinary text, and no drafter knows a request's grammar. Neither is a fault.
+        if self._drafter_model is not None and not constrained:
             self._watch(accepted > 0)
 
     def stats(self) -> AcceptanceStats:

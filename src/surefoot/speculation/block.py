@@ -35,7 +35,9 @@ class BlockDrafter:
         self._taps = taps
         self._budget = DraftBudget(backend, requests.table.survival, costs) if costs else None
         choice_buffers = ChoiceBuffers.allocate(backend, capacity, model)
-        self._choice = BlockChoice(model, choice_buffers, backend.ops, requests.table, capacity.num_drafts, bool(costs))
+        self._choice = BlockChoice(
+            model, choice_buffers, backend.ops, requests.drafting_table, capacity.num_drafts, bool(costs)
+        )
 
         shapes = replace(target.shapes, live_lens=range(model.block_rows, model.block_rows + 1))
         rows = replace(shapes, max_tokens=max(shapes.max_tokens, shapes.max_requests * model.block_rows))

@@ -1,6 +1,7 @@
 """The sampler, by sorting and plain Gumbel-max."""
 
 import math
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -22,11 +23,17 @@ class SamplingOps:
     ) -> None:
         for index in range(int(live)):
             row, position, raw = int(logit_requests[index]), int(logit_positions[index]), logits[index].float()
-            scores = _penalized(_constrained(raw.clone(), requests, row, position), requests, row, position)
+            given = bool(position < requests.prompt_len[row])
+            scores = (
+                raw
+                if given
+                else _penalized(_constrained(raw.clone(), requests, row, position), requests, row, position)
+            )
             if not (raw.isfinite().all() and scores.max().isfinite()):
                 samples.token_ids[index] = NO_TOKEN
                 continue
-            token = samples.token_ids[index] = _choose(scores, requests, row, position)
+            token = int(requests.tokens[row, position]) if given else _choose(scores, requests, row, position)
+            samples.token_ids[index] = token
             count = int(requests.num_logprobs[row])
             if count >= 0 and samples.logprobs.shape[1]:
                 order = raw.argsort(descending=True, stable=True)
@@ -58,6 +65,11 @@ def _constrained(scores: Tensor, requests: RequestTable, row: int, position: int
     scores[requests.bias_ids[row, biases]] += requests.bias_values[row, biases]
     if position < requests.min_len[row]:
         scores[requests.stop_ids[row, : requests.num_stops[row]]] = -math.inf
+    backwards = requests.tokens[row, requests.prompt_len[row] : position].tolist()[::-1]
+    for is_end, word in groupby(requests.bad_words[row, : requests.bad_words_len[row]].tolist(), NO_TOKEN.__eq__):
+        last, *before = word
+        if not is_end and backwards[: len(before)] == before:
+            scores[last] = -math.inf
     return scores
 
 

@@ -57,6 +57,23 @@ def _bias_and_ban(scores, bias_ids, bias_values, biases, stop_ids, banned):
 
 
 @triton.jit
+def _ban_bad_words(scores, words, length, history, position, prompt_len):
+    """Each lane that holds a word's last token walks back through the word and the reply together."""
+    for offset in range(0, length, _LIST_BLOCK):
+        places = offset + tl.arange(0, _LIST_BLOCK)
+        inside = places < length
+        matching = inside & (tl.load(words + places - 1, mask=inside & (places > 0), other=NO_TOKEN) == NO_TOKEN)
+        last, back = tl.load(words + places, mask=inside, other=0), tl.full((), 1, tl.int32)
+        while tl.max(matching.to(tl.int32), axis=0) > 0:
+            wanted = tl.load(words + places + back, mask=matching, other=0)
+            tl.store(scores + last, float("-inf"), mask=matching & (wanted == NO_TOKEN))
+            in_reply = position - back >= prompt_len
+            matching &= wanted == tl.load(history + position - back, mask=in_reply, other=NO_TOKEN - 1)
+            back += 1
+    tl.debug_barrier()
+
+
+@triton.jit
 def _penalize(
     scores,
     counts,
@@ -181,6 +198,8 @@ def sample(
     bias_values,
     stop_ids,
     stop_ids_stride,
+    bad_words,
+    bad_words_stride,
     num_tokens,
     num_tokens_stride,
     prompt_len,
@@ -191,6 +210,7 @@ def sample(
     num_logprobs,
     num_biases,
     num_stops,
+    bad_words_len,
     masked,
     temperature,
     top_p,
@@ -209,7 +229,8 @@ def sample(
     raw, scores = logits + index * logits_stride, workspace + index * 2 * VOCAB
 
     mask = masks + row * masks_stride + (position - tl.load(num_tokens + own)) * tl.cdiv(VOCAB, 32)
-    finite = _copy_allowed(raw, scores, mask, tl.load(masked + own) != 0, VOCAB, BLOCK)
+    history, reply_start = tokens + row * tokens_stride, tl.load(prompt_len + own)
+    finite = _copy_allowed(raw, scores, mask, (tl.load(masked + own) != 0) & (position >= reply_start), VOCAB, BLOCK)
     banned = tl.where(position < tl.load(min_len + own), tl.load(num_stops + own), 0)
     biases = row * bias_ids_stride
     _bias_and_ban(
@@ -220,19 +241,22 @@ def sample(
         stop_ids + row * stop_ids_stride,
         banned,
     )
+    _ban_bad_words(
+        scores, bad_words + row * bad_words_stride, tl.load(bad_words_len + own), history, position, reply_start
+    )
     repetition = tl.load(repetition_penalty + own)
     frequency, presence = tl.load(frequency_penalty + own), tl.load(presence_penalty + own)
     if (repetition != 1) | (frequency != 0) | (presence != 0):
-        counts, history = (scores + VOCAB).to(tl.pointer_type(tl.int32)), tokens + row * tokens_stride
-        _penalize(
-            scores, counts, history, position, tl.load(prompt_len + own), repetition, frequency, presence, VOCAB, BLOCK
-        )
+        counts = (scores + VOCAB).to(tl.pointer_type(tl.int32))
+        _penalize(scores, counts, history, position, reply_start, repetition, frequency, presence, VOCAB, BLOCK)
 
     peak, token = best_of(scores, VOCAB, BLOCK)
-    if (finite == 0) | (tl.abs(peak) == float("inf")):
+    if (finite == 0) | ((tl.abs(peak) == float("inf")) & (position >= reply_start)):
         tl.store(sampled + index, NO_TOKEN)
         return
-    if tl.load(temperature + own) > 0:
+    if position < reply_start:
+        token = tl.load(history + position)
+    elif tl.load(temperature + own) > 0:
         kept = tl.load(top_k + own)
         if (kept > 0) & (kept < VOCAB):
             keep_best(scores, kept, float("-inf"), VOCAB, BLOCK)

@@ -1,0 +1,32 @@
+"""Names all that the promise holds fixed. Engines with one fingerprint give the same bits for the same request."""
+
+import hashlib
+from dataclasses import asdict
+
+import torch
+
+from surefoot.backends.interface import Backend
+from surefoot.engine.loading import ModelSource
+from surefoot.engine.options import EngineOptions
+from surefoot.version import __version__
+
+# The options that change the arithmetic, other than through the loaded model. No fast path belongs here.
+_OPTIONS = ("attention_backend", "load_format")
+
+
+def fingerprint(options: EngineOptions, target: ModelSource, backend: Backend) -> str:
+    """Call once the target's weights have been read."""
+    config = asdict(target.config)
+    del config["max_positions"]  # It limits requests, and changes no answer.
+    facts = {
+        "version": __version__,
+        "kernels": backend.kernel_set,
+        "architecture": target.checkpoint.config.architecture,
+        "config": config,
+        "weights": sorted(target.checkpoint.tensor_checksums.items()),
+        "dtype": target.dtype,
+        **{name: getattr(options, name) for name in _OPTIONS},
+        # Only then does torch compute a part of each step, or make up the weights.
+        "torch": (options.attention_backend == "torch" or options.load_format == "dummy") and str(torch.__version__),
+    }
+    return f"fp_{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"

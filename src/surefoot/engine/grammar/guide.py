@@ -1,0 +1,74 @@
+"""Has a request's masks made on other threads, and knows whether they can be relied on to come in time."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from surefoot.engine.grammar.cursor import Cursor, Mask
+
+_FIRST_SETBACK = 4
+_SETBACK_FACTOR = 4
+
+
+class MaskThreads:
+    """Slow grammars have threads of their own, so that they keep no other from its masks."""
+
+    def __init__(self) -> None:
+        self.prompt = ThreadPoolExecutor(max(2, min(8, (os.cpu_count() or 1) // 2)), "surefoot-masks")
+        self.slow = ThreadPoolExecutor(2, "surefoot-slow-masks")
+
+
+class Guide:
+    """Only the engine's thread uses it.
+
+    A request is put into a step before its masks exist, as they depend on the step that is still running. After they
+    have been late, it is slow for some tokens: it takes no drafts, and sits steps out until its next mask is there.
+    """
+
+    def __init__(self, cursor: Cursor, threads: MaskThreads, prompt_len: int) -> None:
+        self._cursor = cursor
+        self._threads = threads
+        self._prompt_len = prompt_len
+        self._job: Future[list[Mask]] | None = None
+        self._ready_for: int | None = None  # The length for which `_job` was begun ahead of its step.
+        self._slow_tokens = 0
+        self._setback = 0
+
+    @property
+    def is_slow(self) -> bool:
+        return self._slow_tokens > 0
+
+    @property
+    def failure(self) -> str | None:
+        return self._cursor.failure
+
+    def has_mask(self, token_ids: list[int]) -> bool:
+        """For a slow request with no sample in flight. It has the mask made if that has not begun."""
+        if self._job is not None and not self._job.done():
+            return False
+        if self._ready_for == len(token_ids):
+            return True
+        self._job = self._submit(self._threads.slow, token_ids, (), ())
+        self._ready_for = len(token_ids)
+        return False
+
+    def masks(self, token_ids: list[int], unsettled: Sequence[int], drafts: Sequence[int]) -> Future[list[Mask]]:
+        if self._job is None or not self.is_slow:
+            self._job = self._submit(self._threads.prompt, token_ids, unsettled, drafts)
+        self._ready_for = None
+        return self._job
+
+    def note_arrival(self, late: bool) -> None:
+        if late:
+            self._slow_tokens = self._setback = max(_FIRST_SETBACK, self._setback * _SETBACK_FACTOR)
+        elif self.is_slow:
+            self._slow_tokens -= 1
+        else:
+            self._setback = max(0, self._setback - 1)
+
+    def _submit(
+        self, threads: ThreadPoolExecutor, token_ids: list[int], unsettled: Sequence[int], drafts: Sequence[int]
+    ) -> Future[list[Mask]]:
+        # After a preemption the cursor may have followed tokens that were dropped.
+        first = min(self._cursor.followed, len(token_ids) - self._prompt_len)
+        return threads.submit(self._cursor.masks, first, [*token_ids[self._prompt_len + first :], *unsettled], drafts)

@@ -1,0 +1,40 @@
+"""Makes the guides of requests. Any thread may use it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from surefoot.backends.request_rows import allowed_tokens, mask_bits
+from surefoot.checkpoint import Tokenizer
+from surefoot.engine.grammar.cursor import Cursor
+from surefoot.engine.grammar.guide import Guide, MaskThreads
+from surefoot.engine.grammar.params import StructuredOutputsParams, grammar_source
+
+if TYPE_CHECKING:
+    from surefoot.engine.grammar.compiler import GrammarCompiler
+
+
+class Guides:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_token_ids = eos_token_ids
+        self._threads = MaskThreads()
+        self._first_use = threading.Lock()
+
+    def compile(
+        self, params: StructuredOutputsParams, allowed_token_ids: Sequence[int] | None, after_token: int | None
+    ) -> Callable[[int], Guide]:
+        """The result makes a guide, given the length of its prompt."""
+        source = grammar_source(params)
+        with self._first_use:
+            compiler = self._compiler
+        grammar, allowed = compiler.compile(source), mask_bits(allowed_tokens(allowed_token_ids, self._vocab_size))
+        return lambda prompt_len: Guide(Cursor(grammar, allowed, after_token), self._threads, prompt_len)
+
+    @cached_property
+    def _compiler(self) -> "GrammarCompiler":
+        from surefoot.engine.grammar.compiler import GrammarCompiler
+
+        return GrammarCompiler(self._tokenizer, self._vocab_size, self._eos_token_ids)

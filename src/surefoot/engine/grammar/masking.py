@@ -1,0 +1,82 @@
+"""Writes the masks of a step's constrained requests, between its forward pass and its sampling."""
+
+import logging
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+
+import numpy as np
+
+from surefoot.backends.buffers import NO_TOKEN
+from surefoot.engine.grammar.cursor import Mask
+from surefoot.engine.grammar.guide import Guide
+from surefoot.engine.request import Request
+from surefoot.engine.scheduler import Turn
+from surefoot.engine.stats import Counters
+from surefoot.runner.runner import Runner
+from surefoot.runner.tails import PendingTails, Tail, TailSpan
+
+_log = logging.getLogger(__name__)
+
+# From the end of the forward pass: after the first a mask is late, and after the second the step goes on without it.
+GRACE_SECONDS = 0.003
+PATIENCE_SECONDS = 0.05
+_POLL_SECONDS = 0.001
+
+
+class StepMasks:
+    """Make it just before the step is queued."""
+
+    def __init__(self, runner: Runner, guided: Sequence[tuple[Turn, Guide]], counters: Counters) -> None:
+        # They sample with whatever mask was there, so their results must be dropped.
+        self.abandoned: list[Request] = []
+        self._runner = runner
+        self._guided = guided
+        self._counters = counters
+        self._spans = [
+            TailSpan(turn.seat.row, len(turn.seat.request.token_ids), turn.seat.tokens_in_flight)
+            for turn, _ in guided
+            if not turn.prefill and turn.seat.tokens_in_flight > 1
+        ]
+        self._tails = PendingTails(runner.backend, runner.requests, self._spans) if self._spans else None
+
+    @classmethod
+    def of(cls, runner: Runner, turns: Sequence[Turn], counters: Counters) -> "StepMasks | None":
+        guided = [(turn, guide) for turn in turns if (guide := turn.seat.request.guide) and turn.samples]
+        return cls(runner, guided, counters) if guided else None
+
+    def write(self) -> None:
+        """Call once the forward pass is queued. The masks are made while it runs."""
+        forward = self._runner.backend.download([])
+        jobs = self._begin()
+        while (outstanding := wait(jobs, _POLL_SECONDS).not_done) and not forward.finished():
+            pass
+        late = wait(outstanding, GRACE_SECONDS).not_done
+        missing = wait(late, PATIENCE_SECONDS - GRACE_SECONDS).not_done
+        self._counters.late_masks += len(late)
+        for job, (turn, guide) in jobs.items():
+            guide.note_arrival(late=job in late)
+            if job in missing:
+                job.cancel()
+                self.abandoned.append(turn.seat.request)
+            else:
+                self._runner.requests.write_masks(turn.seat.row, masks := self._result(job))
+                self._counters.grammar_masks += len(masks)
+
+    def _begin(self) -> dict[Future[list[Mask]], tuple[Turn, Guide]]:
+        try:
+            arrived = self._tails.wait() if self._tails else []
+        except Exception:
+            return {}  # The step ahead has failed, as its own result will show, and this one goes with it.
+        tails = {span.row: tail for span, tail in zip(self._spans, arrived, strict=True)}
+        jobs = {}
+        for turn, guide in self._guided:
+            tokens, drafts = tails.get(turn.seat.row, Tail([], []))
+            if NO_TOKEN not in tokens:
+                jobs[guide.masks(turn.seat.request.token_ids, tokens, drafts[: turn.tokens - 1])] = turn, guide
+        return jobs
+
+    def _result(self, job: Future[list[Mask]]) -> list[Mask]:
+        if (error := job.exception()) is None:
+            return job.result()
+        _log.error("A grammar failed.", exc_info=error)
+        return [np.zeros(-(-self._runner.capacity.vocab_size // 32), np.int32)]

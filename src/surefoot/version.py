@@ -1,0 +1,3 @@
+"""The release. It is part of every fingerprint."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,54 @@
+"""The fingerprint changes with what the promise holds fixed, and with nothing else."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from support.engines import engine_for
+from support.tiny import write_tiny_llama
+
+
+def fingerprint(model, **flags):
+    with engine_for(model, **{"enforce_eager": True, "max_num_seqs": 2} | flags) as engine:
+        return engine.fingerprint
+
+
+def test_fast_paths_and_the_place_of_the_files_do_not_change_it(tiny, tmp_path, monkeypatch):
+    expected = fingerprint(tiny)
+    monkeypatch.setenv("SUREFOOT_THREADS", "3")
+    copy = write_tiny_llama(tmp_path, dtype=torch.bfloat16, shard_bytes=50_000, max_position_embeddings=256, note="x")
+    flags = {
+        "enforce_eager": False,
+        "async_scheduling": False,
+        "max_num_seqs": 3,
+        "block_size": 32,
+        "dtype": "bfloat16",
+    }
+    assert fingerprint(copy, speculative_config={"model": tiny, "num_speculative_tokens": 2}, **flags) == expected
+
+
+def test_each_thing_that_can_change_an_answer_changes_it(tiny, tmp_path):
+    def variant(name, **config):
+        return write_tiny_llama(tmp_path / name, dtype=torch.bfloat16, **config)
+
+    tensors = load_file(file := variant("one bit") / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"].view(torch.int16)[70, 9] ^= 1
+    save_file(tensors, file)
+    found = [
+        *map(fingerprint, (tiny, file.parent, variant("theta", rope_theta=500.0), variant("eps", rms_norm_eps=1e-6))),
+        fingerprint(tiny, dtype="float32"),
+        fingerprint(tiny, attention_backend="torch"),
+        fingerprint(tiny, load_format="dummy"),
+    ]
+    assert len(set(found)) == len(found)
+
+
+@pytest.mark.cpu_backend
+def test_the_instruction_set_changes_it(tiny, monkeypatch):
+    from surefoot.backends.cpu.backend import supported_isas
+
+    found = set()
+    for isa in supported_isas():
+        monkeypatch.setenv("SUREFOOT_ISA", isa)
+        found.add(fingerprint(tiny))
+    assert len(found) == len(supported_isas())
