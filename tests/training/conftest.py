@@ -85,7 +85,7 @@ def prompts_file(tmp_path_factory):
 def train(cycling, prompts_file):
     """Runs on a clock where each reply and each step takes a second, so that results do not depend on the machine."""
 
-    def train(output, method="dspark", *, seconds, stop_at=None, model=cycling, seed=0, **options):
+    def train(output, method="dspark", *, seconds, stop_at=None, model=cycling, seed=0, drafts=3, **options):
         ticks = itertools.count()
 
         def clock():
@@ -94,7 +94,7 @@ def train(cycling, prompts_file):
             return now
 
         options = {"prompts_file": prompts_file, "clock": clock} | options
-        run = Run(str(model), Recipe(method=method, seed=seed), output, **options)
+        run = Run(str(model), Recipe(method=method, seed=seed, num_speculative_tokens=drafts), output, **options)
         return run.go(seconds / 60)
 
     return train
