@@ -76,9 +76,8 @@ def bench(
             asking = Asking(output_len or work.output_len, temperature, ignore_eos, raw, options.seed or 0)
             runs += [_measure(subject, work.name, work.take(num_prompts, n), asking, n, profile) for n in levels]
     if as_json:
-        print(
-            json.dumps({"model": options.model, "on": subject.description, "runs": list(map(asdict, runs))}, indent=2)
-        )
+        report = {"model": options.model, "on": subject.description, "runs": [asdict(run) for run in runs]}
+        print(json.dumps(report, indent=2))
     else:
         print_tables(f"{options.model} on {subject.description}", runs)
 

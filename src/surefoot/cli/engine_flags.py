@@ -19,8 +19,6 @@ _OPTIONS = [option for option in fields(EngineOptions) if option.metadata]
 _SHORT_FLAGS = {"compilation_config": ["-cc"], "speculative_config": ["-sc"], "quantization": ["-q"]}
 _SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 _MODEL = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face hub.")]
-
-
 _Command = Callable[Concatenate[EngineOptions, ...], None]
 
 
