@@ -26,7 +26,8 @@ CpuBackend.__init__ = plant
 
 @pytest.mark.parametrize("n", [1, 3])
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_stops_generation_and_returns_every_block(server, stream, n):
+def test_a_disconnect_stops_generation_and_returns_every_block(either_server, stream, n):
+    server = either_server
     aborts = server.metric("vllm:request_success_total", finished_reason="abort")
     tokens = server.metric("vllm:generation_tokens_total")
     with connect_and_send(server, ENDLESS | {"stream": stream, "n": n}):

@@ -1,5 +1,6 @@
 """The key, the bounded queue, clients that stall, and draining."""
 
+import select
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +19,7 @@ os.environ["VLLM_API_KEY"] = "overruled"
 
 @pytest.fixture(scope="module")
 def guarded(long_model):
-    flags = ["--api-key", "first-secret", "--api-key", "second secret", "--max-num-queued-reqs", 8]
+    flags = ["--api-key", "first-secret", "second secret", "--max-num-queued-reqs", 8]
     with serving(long_model, *flags, prelude=IMPATIENT) as server:
         server.http.headers["Authorization"] = "Bearer first-secret"
         yield server
@@ -73,23 +74,27 @@ def test_a_body_that_never_comes_gives_its_place_back(guarded):
         assert len(guarded.ask(prompt="a", n=8)["choices"]) == 8
 
 
-def test_sigterm_lets_open_requests_end(long_model, server):
+def test_sigterm_lets_open_requests_end_in_their_order(long_model, server):
     short = {"prompt": "a", "seed": 1, "max_tokens": 50}
     prelude = "import os; os.environ['VLLM_API_KEY'] = 'inherited'"
     flags = ["--max-num-seqs", 1, "--shutdown-timeout", 100]
     with serving(long_model, *flags, prelude=prelude) as draining, ThreadPoolExecutor(1) as pool:
         assert draining.post(**short).status_code == 401
         draining.http.headers["Authorization"] = "Bearer inherited"
-        with connect_and_send(draining, ENDLESS):
-            wait_until(lambda: draining.metric("vllm:num_requests_running") == 1)
-            waiting = pool.submit(draining.ask, **short)
+        running = connect_and_send(draining, ENDLESS | {"priority": -2})
+        wait_until(lambda: draining.metric("vllm:num_requests_running") == 1)
+        with running, connect_and_send(draining, ENDLESS) as patient:
             wait_until(lambda: draining.metric("vllm:num_requests_waiting") == 1)
+            urgent = pool.submit(draining.ask, priority=-1, **short)
+            wait_until(lambda: draining.metric("vllm:num_requests_waiting") == 2)
             draining.process.send_signal(signal.SIGTERM)
-            wait_until(lambda: "2 open request(s) have 100 s" in draining.log)
+            wait_until(lambda: "3 open request(s) have 100 s" in draining.log)
             with pytest.raises(httpx.TransportError):
                 wait_until(lambda: not draining.http.get("/health"))
-            assert not waiting.done()
-        assert waiting.result()["choices"] == server.ask(**short)["choices"]
+            assert not urgent.done()
+            running.close()
+            assert urgent.result()["choices"] == server.ask(**short)["choices"]
+            assert not select.select([patient], [], [], 0)[0]
         assert draining.process.wait(10) == 0
 
 

@@ -8,7 +8,8 @@ CYCLE = " red green blue amber violet plum" * 8
 
 @pytest.fixture(scope="module")
 def smol():
-    with serving(SMOLLM, "--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4}') as server:
+    drafter = ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4}']
+    with serving(SMOLLM, *drafter, "--enable-auto-tool-choice", "--tool-call-parser", "qwen3_coder") as server:
         yield server
 
 
@@ -32,3 +33,18 @@ def test_a_chat_reply_ends_by_itself(smol):
     (choice,) = smol.ask(model=SMOLLM, messages=question, temperature=0)["choices"]
     assert "Paris" in choice["message"]["content"]
     assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", None)
+
+
+@pytest.mark.parametrize(
+    ("strict", "steering"),
+    [
+        (False, {"structured_outputs": {"choice": ["<function=add><parameter=a>2</parameter></function>"]}}),
+        (True, {"messages": [{"role": "user", "content": "Repeat this word and nothing else: <tool_call>"}]}),
+    ],
+)
+def test_a_call_whose_markers_are_plain_text(smol, strict, steering):
+    schema = {"properties": {"a": {"const": 2}}, "required": ["a"], "additionalProperties": False}
+    tools = [{"function": {"name": "add", "parameters": schema, "strict": strict}}]
+    body = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools, "temperature": 0, "max_tokens": 40}
+    calls = smol.ask(**body | steering)["choices"][0]["message"]["tool_calls"]
+    assert calls[0]["function"] == {"name": "add", "arguments": '{"a": 2}'}

@@ -29,19 +29,23 @@ def error_of(response, status):
         ({"prompt": ["a", []]}, "prompt", "empty"),
         ({"prompt": 5}, "prompt", "must be a string"),
         ({"prompt": ["a", 5]}, "prompt", "must be a string"),
-        ({"prompt": [5, 320]}, "prompt", "from 0 to 319"),
-        ({"prompt": [5, True]}, "prompt", "from 0 to 319"),
+        ({"prompt": [5, 400]}, "prompt", "from 0 to 3"),
+        ({"prompt": [5, True]}, "prompt", "from 0 to 3"),
         ({"prompt": [5] * 32768}, "prompt", "maximum context length"),
         ({"prompt": "a\ud800"}, "prompt", "lone surrogate"),
         ({"prompt": ["a"] * 513, "n": 2}, "prompt", "limit of 1,024"),
         ({"prompt": [5, 6], "max_tokens": 32767}, "max_tokens", "at most 32,766"),
-        (PROMPT | {"max_tokens": 0}, "max_tokens", "greater than 0"),
+        (PROMPT | {"max_tokens": -1}, "max_tokens", "equal to 0"),
         (PROMPT | {"top_p": 7}, "top_p", "at most 1"),
         (PROMPT | {"temperature": "hot"}, "temperature", "a number"),
         (PROMPT | {"temperature": float("nan")}, "temperature", "NaN"),
         (PROMPT | {"logprobs": True}, "logprobs", "integer"),
         (PROMPT | {"logprobs": 21}, "logprobs", "at most 20"),
         (PROMPT | {"stop": ["\udfff"]}, "stop", "lone surrogate"),
+        (PROMPT | {"priority": 2**63}, "priority", "an integer"),
+        (PROMPT | {"cache_salt": ""}, "cache_salt", "not empty"),
+        (PROMPT | {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "at least 1"),
+        ({"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20}, "prompt_logprobs", "limit is 2,097,152"),
         (PROMPT | {"model": 5}, "model", "string"),
         (PROMPT | {"return_token_ids": "yes"}, "return_token_ids", "boolean"),
         (PROMPT | {"stream_options": 1}, "stream_options", "an object"),
@@ -57,8 +61,8 @@ def error_of(response, status):
         (CHAT | {"continue_final_message": True}, "continue_final_message", "add_generation_prompt"),
     ],
 )
-def test_a_bad_request_gets_its_cause(server, body, param, cause, stream):
-    error = error_of(server.http.post(route_for(body), content=json.dumps(body | {"stream": stream})), 400)
+def test_a_bad_request_gets_its_cause(either_server, body, param, cause, stream):
+    error = error_of(either_server.http.post(route_for(body), content=json.dumps(body | {"stream": stream})), 400)
     assert error["param"] == param
     assert cause in error["message"]
 
@@ -66,15 +70,11 @@ def test_a_bad_request_gets_its_cause(server, body, param, cause, stream):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("response_format", {"type": "json_object"}),
-        ("structured_outputs", {"regex": "a+"}),
-        ("echo", True),
-        ("prompt_logprobs", 0),
+        ("guided_json", {}),
+        ("truncation_side", "right"),
         ("suffix", "end"),
         ("best_of", 2),
-        ("bad_words", ["a"]),
         ("chat_template", "{{ 1 }}"),
-        ("cache_salt", "mine"),
         ("temprature", 0),
     ],
 )
@@ -106,6 +106,14 @@ def test_the_body_limit_holds_with_and_without_a_stated_length(server):
     assert server.http.post("/v1/completions", content=largest).status_code == 200
     for content in (largest + b" ", iter([largest, b" "])):
         assert "16 MiB" in error_of(server.http.post("/v1/completions", content=content), 413)["message"]
+
+
+def test_a_body_of_too_many_values(server):
+    assert "values" in error_of(server.http.post("/v1/completions", content=b"[]," * 300_000), 413)["message"]
+
+
+def test_prompt_logprobs_are_not_streamed(server):
+    assert error_of(server.post(**PROMPT, prompt_logprobs=1, stream=True), 400)["param"] == "prompt_logprobs"
 
 
 def test_a_client_that_sends_before_it_reads_gets_its_413(server):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from support.serving import joined
 from surefoot import SamplingParams, __version__
 
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -18,17 +19,6 @@ SAMPLINGS = [
     {"stop": ["e", " b"], "include_stop_str_in_output": True},
     {"n": 3, "ignore_eos": True},
 ]
-
-
-def joined(chunks, index=0):
-    """One choice of a streamed completion, in the form of a whole one."""
-    first, *rest = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
-    for part in rest:
-        assert first["finish_reason"] is None
-        first |= {name: first[name] + part[name] for name in ("text", "token_ids")}
-        first |= {name: part[name] for name in ("finish_reason", "stop_reason")}
-        first["logprobs"] = {name: column + part["logprobs"][name] for name, column in first["logprobs"].items()}
-    return first
 
 
 def test_concurrent_replies_equal_the_reference_run(server, reference_llm):
@@ -110,14 +100,14 @@ def test_usage_counts_a_prompt_once_and_its_cached_tokens(server):
 
 
 @pytest.mark.parametrize("asked", [{"prompt": "a"}, {"messages": HELLO}])
-def test_a_stream_finishes_each_choice_once_and_then_gives_usage(server, asked):
-    *chunks, last = server.stream(n=3, stream_options={"include_usage": True}, **asked, **FIXED)
+def test_a_stream_finishes_each_choice_once_and_then_gives_usage(either_server, asked):
+    *chunks, last = either_server.stream(n=3, stream_options={"include_usage": True}, **asked, **FIXED)
     finished = [choice["index"] for chunk in chunks for choice in chunk["choices"] if choice["finish_reason"]]
     assert sorted(finished) == [0, 1, 2]
     assert {chunk["usage"] for chunk in chunks} == {None}
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 36)
     assert len({chunk["id"] for chunk in [*chunks, last]}) == 1
-    assert all(chunk["choices"] and "usage" not in chunk for chunk in server.stream(n=3, **asked, **FIXED))
+    assert all(chunk["choices"] and "usage" not in chunk for chunk in either_server.stream(n=3, **asked, **FIXED))
 
 
 @pytest.mark.parametrize(
@@ -131,9 +121,9 @@ def test_a_stream_finishes_each_choice_once_and_then_gives_usage(server, asked):
         {"user": "someone", "metadata": {"a": "b"}, "store": True, "model": "alias"},
     ],
 )
-def test_other_spellings_give_the_plain_reply(server, spelling):
+def test_other_spellings_give_the_plain_reply(either_server, spelling):
     plain = {"messages": HELLO, **FIXED}
-    assert server.ask(**plain | spelling)["choices"] == server.ask(**plain)["choices"]
+    assert either_server.ask(**plain | spelling)["choices"] == either_server.ask(**plain)["choices"]
 
 
 def test_prompt_options(server):
@@ -152,6 +142,12 @@ def test_prompt_options(server):
         "<|turn|>user\nHi"
     )
     assert chat_prompt(chat_template_kwargs={"bos_token": "<|pad|>"}) == [3, *chat_prompt()[1:]]
+
+
+def test_every_reply_has_the_fingerprint(server, agent, reference_llm):
+    replies = [server.ask(prompt="a"), *server.stream(messages=HELLO, stream_options={"include_usage": True}, **FIXED)]
+    assert {reply["system_fingerprint"] for reply in replies} == {reference_llm._engine.fingerprint}
+    assert agent.ask(prompt="a")["system_fingerprint"] != reference_llm._engine.fingerprint
 
 
 def test_models_version_and_health(server):
@@ -175,7 +171,7 @@ def test_the_openai_client(server, reference_llm):
         assert whole.choices[0].message.content == text
         with client.chat.completions.stream(**chat) as stream:
             chunks = [event.chunk for event in stream if event.type == "chunk"]
-        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
 
         completion = client.completions.create(prompt="Once", logprobs=1, **options)
         type(completion).model_validate(completion.to_dict())

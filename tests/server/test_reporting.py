@@ -48,6 +48,8 @@ def test_what_one_request_adds_to_the_metrics(server):
         "vllm:time_to_first_token_seconds_count": 1,
         "vllm:inter_token_latency_seconds_count": 4,
         "vllm:e2e_request_latency_seconds_count": 1,
+        "vllm:request_prompt_tokens_sum": 40,
+        "vllm:request_generation_tokens_sum": 5,
     }
     server.ask(**body)
     before = {name: server.metric(name) for name in expected}

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 PATIENCE_SECONDS = 120
 ENDLESS = {"prompt": "a", "max_tokens": 32000, "ignore_eos": True}
+MARKERS = {"<think>": 320, "</think>": 321, "<tool_call>": 322}  # Of the `agent` model.
 
 
 def command(*arguments, prelude=None):
@@ -101,6 +102,17 @@ def events(lines):
     *chunks, done = (line.removeprefix("data: ") for line in lines if line)
     assert done == "[DONE]"
     return [json.loads(chunk) for chunk in chunks]
+
+
+def joined(chunks, index=0):
+    """One choice of a streamed completion, in the form of a whole one."""
+    first, *rest = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
+    for part in rest:
+        assert first["finish_reason"] is None
+        first |= {name: first[name] + part[name] for name in ("text", "token_ids")}
+        first |= {name: part[name] for name in ("finish_reason", "stop_reason")}
+        first["logprobs"] = {name: column + part["logprobs"][name] for name, column in first["logprobs"].items()}
+    return first
 
 
 @contextmanager

@@ -22,7 +22,7 @@ def serve(
     ] = None,
     api_key: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY", help="A key that clients must send. May be repeated. Default: $VLLM_API_KEY."),
+        typer.Option(metavar="KEY ...", help="Clients must send one of these. Default: $VLLM_API_KEY, or none."),
     ] = None,
     max_num_queued_reqs: Annotated[
         int, typer.Option(min=1, help="The most choices that wait or run at once. A request past it gets a 429.")

@@ -7,14 +7,18 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from surefoot.engine.core import Engine
-from surefoot.engine.outputs import CompletionOutput, Logprob, append_delta
+from surefoot.engine.grammar.params import PARAM
+from surefoot.engine.outputs import CompletionOutput, append_delta
 from surefoot.engine.request import Request, Update
 from surefoot.engine.sampling_params import SamplingParams
+from surefoot.errors import RequestError
 from surefoot.server.fields import Fields
+from surefoot.server.formats import Constraint, blaming
 from surefoot.server.options import ServerOptions
+from surefoot.server.scores import ScoreWriter, prompt_entries
 from surefoot.server.wire import Json
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+MAX_PROMPT_SCORES = 1 << 21  # Each is an object in memory, and one prefill can ask for millions.
 
 
 class Answer(ABC):
@@ -32,19 +36,32 @@ class Answer(ABC):
         fields: Fields,
         prompts: Iterable[Sequence[int]],
         params: SamplingParams,
+        constraint: Constraint | None,
     ) -> None:
         self.fields = fields
         self.requests: list[Request] = []
-        for choices in engine.intake.requests_for_each(prompts, params, self.prompt_field):
-            self.requests += choices
-            fields.check_room(len(choices[0].prompt_token_ids), engine.max_model_len)
+        each_prompt = engine.intake.requests_for_each(
+            prompts,
+            params,
+            self.prompt_field,
+            priority=fields.priority,
+            cache_salt=fields.cache_salt,
+            grammar_after_token=constraint.after_token if constraint else None,
+        )
+        with blaming(constraint.field if constraint else PARAM):
+            for choices in each_prompt:
+                self.requests += choices
+                fields.check_room(len(choices[0].prompt_token_ids), engine.max_model_len)
+        _check_prompt_scores(self.requests, params)
         self._indexes = {request: index for index, request in enumerate(self.requests)}
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": options.model_names[0],
+            "system_fingerprint": engine.fingerprint,
         }
         self._tokenizer = engine.tokenizer
+        self._scores = ScoreWriter(engine.tokenizer, fields.return_tokens_as_token_ids)
         self._generated = dict.fromkeys(self.requests, 0)
 
     def whole(self, updates: Iterable[Update]) -> Json:
@@ -57,6 +74,10 @@ class Answer(ABC):
 
     def opening_chunks(self) -> list[Json]:
         return []
+
+    def is_long_to_write(self, request: Request) -> bool:
+        """Whether its next chunk is better made off the event loop."""
+        return False
 
     def chunks(self, update: Update) -> list[Json]:
         delta = update.delta
@@ -105,9 +126,23 @@ class Answer(ABC):
             "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens for request in firsts)},
         }
 
-    def _scored(self, token_id: int, score: Logprob) -> tuple[str, float]:
-        token = f"token_id:{token_id}" if self.fields.return_tokens_as_token_ids else score.decoded_token
-        return token, max(_LOWEST_LOGPROB, score.logprob)
+    def _about_prompt(self, request: Request) -> Json:
+        about: Json = {"prompt_token_ids": request.prompt_token_ids} if self.fields.return_token_ids else {}
+        if (alternatives := self.fields.prompt_logprobs) is not None:
+            assert request.prompt_logprobs is not None
+            about["prompt_logprobs"] = prompt_entries(request.prompt_token_ids, request.prompt_logprobs, alternatives)
+        return about
+
+
+def _check_prompt_scores(requests: Sequence[Request], params: SamplingParams) -> None:
+    if params.prompt_logprobs is not None:
+        scores = (1 + params.prompt_logprobs) * sum(len(request.prompt_token_ids) for request in requests)
+        if scores > MAX_PROMPT_SCORES:
+            raise RequestError(
+                f"The reply would hold {scores:,} logprobs of prompt tokens, and the limit is {MAX_PROMPT_SCORES:,}. "
+                "Split the request, or ask for fewer alternatives.",
+                "prompt_logprobs",
+            )
 
 
 def _counts(prompt: int, completion: int) -> Json:

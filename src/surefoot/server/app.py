@@ -18,6 +18,7 @@ from surefoot.server import reply_forms, tokenizing
 from surefoot.server.auth import RequireKey
 from surefoot.server.body import read_body
 from surefoot.server.chat import ChatAnswer
+from surefoot.server.chat_plan import check_reasoning_parser
 from surefoot.server.completions import CompletionAnswer
 from surefoot.server.dispatch import Dispatcher
 from surefoot.server.engine_metrics import EngineMetrics
@@ -37,6 +38,7 @@ _Prepared = TypeVar("_Prepared")
 
 def create_app(background: BackgroundEngine, options: ServerOptions) -> FastAPI:
     """Call it on the event loop."""
+    check_reasoning_parser(background.engine.tokenizer, options)
     registry = CollectorRegistry()
     registry.register(EngineMetrics(background.engine, options.model_names[0]))
     app = FastAPI(openapi_url=None, redirect_slashes=False, generate_unique_id_function=lambda route: route.name)

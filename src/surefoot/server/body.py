@@ -12,7 +12,7 @@ from surefoot.errors import RequestError
 
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
-MAX_VALUES = 1 << 21  # The parser holds the GIL, so this bounds how long a body can make every stream wait.
+MAX_VALUES = 1 << 21  # Bounds the memory of a parsed body, and how long the parser can hold the GIL.
 PATIENCE_SECONDS = 60
 
 # A body that is too large is still read this far, or a client that is busy sending sees a broken pipe and no 413.
@@ -44,7 +44,8 @@ def parse_object(body: bytearray) -> dict[str, Any]:
     if body.count(b",") + 8 * (body.count(b"[") + body.count(b"{")) > MAX_VALUES:
         raise HTTPException(413, f"The body has more than the limit of {MAX_VALUES:,} values. Send less at once.")
     try:
-        fields = json.loads(body)
+        # The parser can give up the GIL only in a hook that is written in Python.
+        fields = json.loads(body, parse_int=lambda text: int(text), parse_float=lambda text: float(text))
     except RecursionError:
         raise RequestError(f"The body {_TOO_DEEP}") from None
     except ValueError as error:

@@ -1,14 +1,17 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
+from surefoot.checkpoint.messages import normalize_messages
 from surefoot.engine.core import Engine
-from surefoot.engine.outputs import CompletionOutput, Logprob
+from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.request import Request, Update
 from surefoot.errors import RequestError
 from surefoot.server.answer import Answer
-from surefoot.server.chat_plan import layout_of
+from surefoot.server.chat_plan import plan_chat
 from surefoot.server.fields import ChatFields
 from surefoot.server.options import ServerOptions
 from surefoot.server.parsing.calls import CallPiece
@@ -28,32 +31,38 @@ class ChatAnswer(Answer):
         fields = ChatFields.parse(given)
         self._tool_use = ToolUse.of(fields.tools, fields.tool_choice)
         text = fields.render(engine.tokenizer)
-        layout = layout_of(options, fields, self._tool_use, text)
-        decided: Json = {"logprobs": _alternatives(fields, engine.options.max_logprobs)}
-        if any(map(engine.tokenizer.is_special, layout.markers)):
+        plan = plan_chat(engine.tokenizer, options, fields, self._tool_use, text)
+        decided: Json = {
+            "logprobs": _alternatives(fields, engine.options.max_logprobs),
+            "prompt_logprobs": fields.prompt_logprobs,
+        }
+        if any(map(engine.tokenizer.is_special, plan.layout.markers)):
             decided["skip_special_tokens"] = False  # Or the parser would never see them.
-        params = fields.sampling_params({"max_tokens": None, **engine.sampling_defaults}, **decided)
+        params = fields.sampling_params({"max_tokens": None, **engine.sampling_defaults}, plan.constraint, **decided)
         prompt = engine.intake.encode(text, fields.add_special_tokens, self.prompt_field)
-        super().__init__(engine, options, fields, [prompt], params)
-        self._parsers = {request: MessageParser(layout) for request in self.requests}
-        self._returned_prompt = {"prompt_token_ids": prompt} if fields.return_token_ids else {}
+        super().__init__(engine, options, fields, [prompt], params, plan.constraint)
+        self._parsers = {request: MessageParser(plan.layout) for request in self.requests}
+        self._echoed = _echoed(fields)
+        self._reasoning_ends = set(map(engine.tokenizer.token_id, plan.layout.reasoning_ends))
+        self._reasons = options.reasoning_parser is not None
 
     def whole(self, updates: Iterable[Update]) -> Json:
-        return super().whole(updates) | self._returned_prompt
+        return super().whole(updates) | self._about_prompt(self.requests[0])
 
     def opening_chunks(self) -> list[Json]:
-        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        opening = {"delta": {"role": "assistant", "content": self._echoed}, "logprobs": None, "finish_reason": None}
         chunks = [self._chunk(request, {"index": index, **opening}) for index, request in enumerate(self.requests)]
-        chunks[0] |= self._returned_prompt
+        chunks[0] |= self._about_prompt(self.requests[0])
         return chunks
 
     def _content(self, request: Request, output: CompletionOutput) -> Json:
         parser = self._parsers[request]
         parts = parser.push(output.text, last=output.finish_reason is not None)
-        content: Json = {"logprobs": self._logprobs(output, request.params.logprobs or 0)}
+        content: Json = {"logprobs": self._logprobs(output)}
         if self.fields.stream:
             content["delta"] = self._written(parts)
         else:
+            parts = replace(parts, content=self._echoed + parts.content)
             nothing = None if parts.reasoning or parts.calls else ""
             content["message"] = {"role": "assistant", "content": nothing, **self._written(parts)}
         if parser.has_calls and output.finish_reason == "stop" and self._tool_use.mode != "named":
@@ -80,19 +89,29 @@ class ChatAnswer(Answer):
             return call | {"function": {"arguments": arguments}}
         return call | {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": arguments}}
 
-    def _logprobs(self, output: CompletionOutput, alternatives: int) -> Json | None:
+    def _logprobs(self, output: CompletionOutput) -> Json | None:
         if output.logprobs is None:
             return None
-        content = []
-        for token_id, scores in zip(output.token_ids, output.logprobs, strict=True):
-            likeliest = sorted(scores.items(), key=lambda item: (item[1].rank, item[0]))[:alternatives]
-            top = [self._entry(*candidate) for candidate in likeliest]
-            content.append(self._entry(token_id, scores[token_id]) | {"top_logprobs": top})
-        return {"content": content}
+        scored = zip(output.token_ids, output.logprobs, strict=True)
+        return {"content": self._scores.entries(scored, self.fields.top_logprobs)}
 
-    def _entry(self, token_id: int, score: Logprob) -> Json:
-        token, logprob = self._scored(token_id, score)
-        return {"token": token, "logprob": logprob, "bytes": list(self._tokenizer.token_bytes(token_id))}
+    def _usage(self) -> Json:
+        if not self._reasons:
+            return super()._usage()
+        count = sum(map(self._reasoning_tokens, self.requests)) if self._reasoning_ends else 0
+        return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": count}}
+
+    def _reasoning_tokens(self, request: Request) -> int:
+        reply = request.token_ids[len(request.prompt_token_ids) :]
+        return sum(1 for _ in takewhile(lambda token: token not in self._reasoning_ends, reply))
+
+
+def _echoed(fields: ChatFields) -> str:
+    """In a chat, `echo` repeats the message that the reply continues."""
+    if not fields.echo:
+        return ""
+    (last,) = normalize_messages(fields.messages[-1:])
+    return str(last["content"]) if last["role"] == "assistant" else ""
 
 
 def _alternatives(fields: ChatFields, most: int) -> int | None:

@@ -1,29 +1,82 @@
-"""Decides, for one chat request, how its replies are parsed."""
+"""Decides, for one chat request, which grammar holds its replies and how they are parsed."""
 
+import json
+from dataclasses import dataclass, replace
+
+from surefoot.checkpoint import Tokenizer
 from surefoot.checkpoint.messages import normalize_messages
-from surefoot.errors import RequestError
+from surefoot.engine.grammar.params import StructuredOutputsParams, grammar_source
+from surefoot.errors import ConfigError, RequestError
+from surefoot.server.call_grammar import CallGrammars
 from surefoot.server.fields import ChatFields
+from surefoot.server.formats import Constraint, blaming
 from surefoot.server.options import ServerOptions
 from surefoot.server.parsing import REASONING_FORMATS, TOOL_FORMATS
+from surefoot.server.parsing.calls import ToolFormat
+from surefoot.server.parsing.hermes import HERMES
 from surefoot.server.parsing.message import Layout
 from surefoot.server.parsing.reasoning import ReasoningFormat
 from surefoot.server.tools import ToolUse
 
 
-def layout_of(options: ServerOptions, fields: ChatFields, use: ToolUse, prompt: str) -> Layout:
-    reasoning = _reasoning_ahead(options, fields, prompt)
+@dataclass(frozen=True)
+class ChatPlan:
+    layout: Layout
+    constraint: Constraint | None
+
+
+def check_reasoning_parser(tokenizer: Tokenizer, options: ServerOptions) -> None:
+    if (name := options.reasoning_parser) and tokenizer.token_id(closer := REASONING_FORMATS[name].closer) is None:
+        raise ConfigError(
+            f"--reasoning-parser {name} needs the token {closer}, which this model lacks. Leave the flag out."
+        )
+
+
+def plan_chat(tokenizer: Tokenizer, options: ServerOptions, fields: ChatFields, use: ToolUse, prompt: str) -> ChatPlan:
+    plan = _plan_tools(tokenizer, options, fields, use)
+    if (reasoning := _reasoning_ahead(options, fields, prompt)) is None:
+        return plan
+    if plan.constraint is None:
+        return ChatPlan(replace(plan.layout, reasoning=reasoning), None)
+    # The grammar begins after the closer, so nothing else may end the reasoning.
+    return ChatPlan(
+        replace(plan.layout, reasoning=replace(reasoning, ends_at_a_call=False)),
+        replace(plan.constraint, after_token=tokenizer.token_id(reasoning.closer)),
+    )
+
+
+def _plan_tools(tokenizer: Tokenizer, options: ServerOptions, fields: ChatFields, use: ToolUse) -> ChatPlan:
+    asked = fields.constraint()
     if use.mode == "none":
-        return Layout(reasoning=reasoning)
+        return ChatPlan(Layout(), asked)
+    grammars = CallGrammars(tokenizer, use, several=fields.parallel_tool_calls and use.mode != "named")
     if use.mode != "auto":
-        raise RequestError('tool_choice must be "none" or "auto".', "tool_choice")
+        if asked and asked.field != "response_format":  # Which is for the answer that follows the tool's result.
+            raise RequestError(f"{asked.field} cannot be combined with a forced tool call. Remove one.", asked.field)
+        return ChatPlan(Layout(tools=HERMES), _constraint("tools", grammars.calls_only()))
+    own_format = _own_format(options)
+    if asked and (source := grammar_source(asked.params)).kind == "json":
+        either = _constraint(f"{asked.field} or tools", grammars.calls_or_json(json.loads(source.text)))
+        return ChatPlan(Layout(tools=HERMES, calls_come_first=True), either)
+    if not asked and any(function.strict for function in use.functions):
+        return ChatPlan(Layout(tools=HERMES), _constraint("tools", grammars.calls_within_text()))
+    schemas = {function.name: function.parameters or {} for function in use.functions}
+    return ChatPlan(Layout(tools=own_format, schemas=schemas), asked)
+
+
+def _constraint(field: str, grammar: str) -> Constraint:
+    with blaming(field):
+        return Constraint(field, StructuredOutputsParams(grammar=grammar))
+
+
+def _own_format(options: ServerOptions) -> ToolFormat:
     if not options.enable_auto_tool_choice or options.tool_call_parser is None:
         raise RequestError(
             'tool_choice "auto", the default with tools, needs a server that was started with '
             '--enable-auto-tool-choice and --tool-call-parser. Start it so, or send "required" or a tool\'s name.',
             "tool_choice",
         )
-    schemas = {function.name: function.parameters or {} for function in use.functions}
-    return Layout(reasoning=reasoning, tools=TOOL_FORMATS[options.tool_call_parser], schemas=schemas)
+    return TOOL_FORMATS[options.tool_call_parser]
 
 
 def _reasoning_ahead(options: ServerOptions, fields: ChatFields, prompt: str) -> ReasoningFormat | None:

@@ -19,42 +19,55 @@ class CompletionAnswer(Answer):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     prompt_field = "prompt"
+    fields: CompletionFields
 
     def __init__(self, engine: Engine, options: ServerOptions, given: Mapping[str, Any]) -> None:
         fields = CompletionFields.parse(given)
-        params = fields.sampling_params(engine.sampling_defaults, logprobs=fields.logprobs)
-        prompts = (
-            engine.intake.encode(prompt, fields.add_special_tokens) if isinstance(prompt, str) else prompt
-            for prompt in _each_prompt(fields.prompt, params.n)
+        constraint = fields.constraint()
+        wanted = [
+            count for count in (fields.prompt_logprobs, fields.logprobs if fields.echo else None) if count is not None
+        ]
+        params = fields.sampling_params(
+            engine.sampling_defaults, constraint, logprobs=fields.logprobs, prompt_logprobs=max(wanted, default=None)
         )
-        super().__init__(engine, options, fields, prompts, params)
+        self._prompts = _each_prompt(fields.prompt, params.n)
+        encoded = (
+            engine.intake.encode(prompt, fields.add_special_tokens) if isinstance(prompt, str) else prompt
+            for prompt in self._prompts
+        )
+        super().__init__(engine, options, fields, encoded, params, constraint)
         self._text_offsets = dict.fromkeys(self.requests, 0)
-        self._prompts_to_return = set(self.requests if fields.return_token_ids else ())
+        self._not_begun = set(self.requests)
+
+    def is_long_to_write(self, request: Request) -> bool:
+        return self.fields.echo and request in self._not_begun
 
     def _content(self, request: Request, output: CompletionOutput) -> Json:
-        content: Json = {"text": output.text, "logprobs": self._logprobs(request, output)}
-        if request in self._prompts_to_return:
-            self._prompts_to_return.remove(request)
-            content["prompt_token_ids"] = request.prompt_token_ids
-        return content
+        begins = request in self._not_begun
+        self._not_begun.discard(request)
+        echoes = begins and self.fields.echo
+        text = self._prompt_text(request) + output.text if echoes else output.text
+        content = {"text": text, "logprobs": self._logprobs(request, output, echoes)}
+        return content | self._about_prompt(request) if begins else content
 
     def _says_something(self, choice: Json) -> bool:
         return bool(choice["text"])
 
-    def _logprobs(self, request: Request, output: CompletionOutput) -> Json | None:
-        if output.logprobs is None:
+    def _prompt_text(self, request: Request) -> str:
+        given, kept = self._prompts[self._indexes[request] // request.params.n], request.params.truncate_prompt_tokens
+        if isinstance(given, str) and kept is None:
+            return given
+        # A text does not show the tokens that were added to it.
+        return self._tokenizer.decode(request.prompt_token_ids, skip_special_tokens=isinstance(given, str))
+
+    def _logprobs(self, request: Request, output: CompletionOutput, echoes: bool) -> Json | None:
+        if self.fields.logprobs is None:
             return None
-        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token_id, scores in zip(output.token_ids, output.logprobs, strict=True):
-            token, logprob = self._scored(token_id, scores[token_id])
-            top: dict[str, float] = {}
-            for candidate in scores.items():
-                top.setdefault(*self._scored(*candidate))  # Parts of characters are all spelled alike.
-            columns["tokens"].append(token)
-            columns["token_logprobs"].append(logprob)
-            columns["top_logprobs"].append(top)
-            columns["text_offset"].append(self._text_offsets[request])
-            self._text_offsets[request] += len(scores[token_id].decoded_token)
+        prompt = zip(request.prompt_token_ids, request.prompt_logprobs or (), strict=True) if echoes else ()
+        scored = [*prompt, *zip(output.token_ids, output.logprobs or (), strict=True)]
+        columns, self._text_offsets[request] = self._scores.columns(
+            scored, self.fields.logprobs, self._text_offsets[request]
+        )
         return columns
 
 

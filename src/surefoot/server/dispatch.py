@@ -5,10 +5,15 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 
 from surefoot.engine.background import BackgroundEngine
 from surefoot.engine.request import Request, Update
 from surefoot.server.request_metrics import RequestMetrics
+
+# Each write gives up the GIL and must win it back from the engine's thread. A turn of the loop that wrote to hundreds
+# of streams would keep `/health` and new requests waiting. A stream whose turn is late gets several steps in one write.
+_INBOXES_PER_TURN = 8
 
 
 @dataclass(eq=False)
@@ -35,6 +40,7 @@ class Dispatcher:
         self._metrics = metrics
         self._loop = asyncio.get_running_loop()
         self._open: dict[Request, _Open] = {}  # Whichever thread removes a request counts its end.
+        self._backlog: dict[_Inbox, list[Update]] = {}  # The loop's own, the longest waiting first.
 
     @contextmanager
     def running(self, requests: Sequence[Request], streamed: bool) -> Iterator[AsyncIterator[list[Update]]]:
@@ -67,18 +73,26 @@ class Dispatcher:
             batches = {inbox: inbox.held for inbox in due}
             for inbox in due:
                 inbox.held = []
-            self._loop.call_soon_threadsafe(_post, batches)
+            self._loop.call_soon_threadsafe(self._take, batches)
 
+    def _take(self, batches: dict[_Inbox, list[Update]]) -> None:
+        is_posting = bool(self._backlog)
+        for inbox, batch in batches.items():
+            self._backlog.setdefault(inbox, []).extend(batch)
+        if not is_posting:
+            self._post_some()
 
-def _post(batches: dict[_Inbox, list[Update]]) -> None:
-    for inbox, batch in batches.items():
-        inbox.posted.put_nowait(batch)
+    def _post_some(self) -> None:
+        for inbox in list(islice(self._backlog, _INBOXES_PER_TURN)):
+            inbox.posted.put_nowait(self._backlog.pop(inbox))
+        if self._backlog:
+            self._loop.call_soon(self._post_some)
 
 
 async def _batches(inbox: _Inbox, unfinished: int) -> AsyncIterator[list[Update]]:
     while unfinished:
         batch = await inbox.posted.get()
-        while not inbox.posted.empty():  # A client that has fallen behind catches up in one write.
+        while not inbox.posted.empty():
             batch += inbox.posted.get_nowait()
         unfinished -= sum(update.final for update in batch)
         yield batch

@@ -5,14 +5,16 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import ConfigDict, Field, NonNegativeInt
 
+from surefoot.engine.grammar.params import PARAM, StructuredOutputsParams
 from surefoot.engine.sampling_params import SamplingParams
 from surefoot.errors import RequestError
 from surefoot.server.conversation import Conversation
+from surefoot.server.formats import Constraint, ResponseFormat, blaming, constraint_of
 from surefoot.server.schemas import described_as
 from surefoot.server.tools import ToolChoice
-from surefoot.server.wire import WireObject, unsupported
+from surefoot.server.wire import Json, WireObject, unsupported
 
 # SamplingParams checks these itself.
 _SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams))
@@ -34,19 +36,15 @@ _IGNORED = frozenset(
 )
 # Not implemented, so taken only with a value that asks for nothing. Any other field is taken only as null.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "bad_words": ([],),
     "best_of": (1,),
-    "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "length_penalty": (1,),
     "logits_processors": ([],),
     "modalities": (["text"],),
-    "priority": (0,),
-    "response_format": ({"type": "text"},),
     "spaces_between_special_tokens": (True,),
-    "structured_outputs": ({},),
     "suffix": ("",),
+    "truncation_side": ("left",),
     "use_beam_search": (False,),
 }
 
@@ -65,8 +63,14 @@ class Fields(WireObject):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: PositiveInt | None = None
-    max_completion_tokens: PositiveInt | None = None
+    max_tokens: NonNegativeInt | None = None
+    max_completion_tokens: NonNegativeInt | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: Annotated[Json, described_as(StructuredOutputsParams)] = Field(default={})
+    echo: bool = False
+    prompt_logprobs: NonNegativeInt | None = None
+    priority: int = 0
+    cache_salt: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -79,20 +83,34 @@ class Fields(WireObject):
                 raise unsupported(
                     name, f"Leave it out, or send {json.dumps(neutral[0])}" if neutral else "Leave it out"
                 )
+        if fields.stream and fields.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed. Leave out one of the two.", "prompt_logprobs")
         return fields
 
-    def sampling_params(self, defaults: Mapping[str, Any], **decided: Any) -> SamplingParams:
+    @property
+    def asked_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def constraint(self) -> Constraint | None:
+        return constraint_of(self.response_format, self.structured_outputs)
+
+    def sampling_params(
+        self, defaults: Mapping[str, Any], constraint: Constraint | None, **decided: Any
+    ) -> SamplingParams:
         """The request's fields win over `defaults`, and what the route has `decided` wins over both."""
         given = {name: value for name, value in (self.model_extra or {}).items() if name in _SAMPLING}
-        if max_tokens := self.max_completion_tokens or self.max_tokens:
-            given["max_tokens"] = max_tokens
-        return SamplingParams(**{**defaults, **given, **decided})
+        if self.asked_tokens is not None:
+            given["max_tokens"] = self.asked_tokens
+        with blaming(constraint.field if constraint else PARAM):
+            return SamplingParams(
+                **{**defaults, **given, **decided}, structured_outputs=constraint.params if constraint else None
+            )
 
     def check_room(self, prompt_tokens: int, max_model_len: int) -> None:
         """A default length gives way to the context, but one that was asked for must fit."""
         name = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
         room = max_model_len - prompt_tokens
-        if (self.max_completion_tokens or self.max_tokens or 0) > room:
+        if (self.asked_tokens or 0) > room:
             raise RequestError(
                 f"The maximum context length is {max_model_len:,} tokens and the prompt has {prompt_tokens:,}, "
                 f"so {name} can be at most {room:,}. Lower it, or shorten the prompt.",

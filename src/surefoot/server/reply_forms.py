@@ -25,12 +25,25 @@ class Usage(BaseModel):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: dict[Literal["cached_tokens"], int]
+    completion_tokens_details: dict[Literal["reasoning_tokens"], int] | None = None
+
+
+class PromptScore(BaseModel):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+class _AboutPrompt(BaseModel):
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[dict[str, PromptScore] | None] | None = None
 
 
 class _Reply(BaseModel):
     id: str
     created: int
     model: str
+    system_fingerprint: str
     usage: Usage
 
 
@@ -48,10 +61,9 @@ class CompletionLogprobs(BaseModel):
     text_offset: list[int]
 
 
-class CompletionChoice(_Choice):
+class CompletionChoice(_Choice, _AboutPrompt):
     text: str
     logprobs: CompletionLogprobs | None
-    prompt_token_ids: list[int] | None = None
 
 
 class Completion(_Reply):
@@ -87,10 +99,9 @@ class ChatChoice(_Choice):
     logprobs: dict[Literal["content"], list[ScoredToken]] | None
 
 
-class ChatCompletion(_Reply):
+class ChatCompletion(_Reply, _AboutPrompt):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
-    prompt_token_ids: list[int] | None = None
 
 
 class ModelCard(BaseModel):

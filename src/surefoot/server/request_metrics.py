@@ -1,22 +1,27 @@
 """The metrics that follow single requests: their latencies and how they end."""
 
+from collections.abc import Sequence
+
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from surefoot.engine.request import Update
 
 _FINISH_REASONS = ("stop", "length", "abort", "error")
 _BUCKETS = [float(f"{digits}e{power}") for power in range(-3, 4) for digits in (1, 1.5, 2.5, 4, 5, 7.5)]
+_TOKEN_BUCKETS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 
 
 class RequestMetrics:
     def __init__(self, registry: CollectorRegistry, model_name: str) -> None:
-        def histogram(name: str, description: str) -> Histogram:
-            return Histogram(name, description, ["model_name"], registry=registry, buckets=_BUCKETS).labels(model_name)
+        def histogram(name: str, description: str, buckets: Sequence[float] = _BUCKETS) -> Histogram:
+            return Histogram(name, description, ["model_name"], registry=registry, buckets=buckets).labels(model_name)
 
         self._queue = histogram("vllm:request_queue_time_seconds", "From arrival to the first step.")
         self._first_token = histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
         self._between_tokens = histogram("vllm:inter_token_latency_seconds", "Between two steps that give tokens.")
         self._end_to_end = histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+        self._prompt_tokens = histogram("vllm:request_prompt_tokens", "Of a choice's prompt.", _TOKEN_BUCKETS)
+        self._reply_tokens = histogram("vllm:request_generation_tokens", "Of a choice's reply.", _TOKEN_BUCKETS)
         ends = Counter(
             "vllm:request_success", "Choices that have ended.", ["model_name", "finished_reason"], registry=registry
         )
@@ -38,6 +43,8 @@ class RequestMetrics:
             self._between_tokens.observe(now - previous_at)
         if update.delta.finish_reason:
             self._end_to_end.observe(now - request.arrived_at)
+            self._prompt_tokens.observe(len(request.prompt_token_ids))
+            self._reply_tokens.observe(len(request.token_ids) - len(request.prompt_token_ids))
             self._ends[update.delta.finish_reason].inc()
 
     def count_aborts(self, count: int) -> None:

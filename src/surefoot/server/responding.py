@@ -17,7 +17,7 @@ from surefoot.server.wire import Json
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _DONE = b"data: [DONE]\n\n"
-_UPDATES_PER_TURN = 64  # A client that has fallen far behind must not hold the loop while it catches up.
+_UPDATES_PER_TURN = 32  # A request with many choices must not hold the loop.
 
 
 class AnswerResponse(Response):
@@ -50,30 +50,52 @@ class AnswerResponse(Response):
         for update in updates:
             if update.error:
                 raise EngineError(str(update.error))
-        body = await asyncio.to_thread(lambda: to_json(self._answer.whole(updates)))
+        body = await asyncio.to_thread(lambda: _in_pieces(self._answer.whole(updates)))
         await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, batches: AsyncIterator[list[Update]], send: Send) -> None:
-        async def write(body: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+        """What a slow client has yet to read waits as bytes. As objects it would burden memory and the collector."""
+        unsent: asyncio.Queue[bytes] = asyncio.Queue()
+        async with asyncio.TaskGroup() as group:
+            group.create_task(_send_events(unsent, send))
+            async for events in self._encode(batches):
+                unsent.put_nowait(events)
+            unsent.put_nowait(_DONE)
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    async def _encode(self, batches: AsyncIterator[list[Update]]) -> AsyncIterator[bytes]:
         # Held until the first token, as clients time that by the first chunk.
         chunks = self._answer.opening_chunks()
         async for batch in batches:
             for count, update in enumerate(batch, 1):
                 if update.error:
-                    await write(_events([*chunks, error_body(500, str(update.error))]) + _DONE, more=False)
+                    yield _events([*chunks, error_body(500, str(update.error))])
                     return
-                chunks += self._answer.chunks(update)
-                if count % _UPDATES_PER_TURN == 0:
-                    await write(_events(chunks))
+                if self._answer.is_long_to_write(update.request):
+                    chunks += await asyncio.to_thread(self._answer.chunks, update)
+                else:
+                    chunks += self._answer.chunks(update)
+                if chunks and (count == len(batch) or count % _UPDATES_PER_TURN == 0):
+                    yield _events(chunks)
                     chunks = []
-                    await asyncio.sleep(0)
-            if chunks:
-                await write(_events(chunks))
-                chunks = []
-        await write(_events(self._answer.closing_chunks()) + _DONE, more=False)
+                    if count < len(batch):
+                        await asyncio.sleep(0)
+        yield _events(self._answer.closing_chunks())
+
+
+async def _send_events(unsent: asyncio.Queue[bytes], send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    more = True
+    while more:
+        pieces = [await unsent.get()]
+        pieces += [unsent.get_nowait() for _ in range(unsent.qsize())]
+        more = pieces[-1] is not _DONE
+        await send({"type": "http.response.body", "body": b"".join(pieces), "more_body": more})
+
+
+def _in_pieces(reply: Json) -> bytes:
+    """The encoder holds the GIL, so it gets one choice at a time."""
+    choices = b",".join([to_json(choice) for choice in reply.pop("choices")])
+    return b'%b,"choices":[%b]}' % (to_json(reply).removesuffix(b"}"), choices)
 
 
 def _events(chunks: Iterable[Json]) -> bytes:

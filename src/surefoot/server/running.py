@@ -44,6 +44,7 @@ class _Server(uvicorn.Server):
             access_log=False,  # A URL may hold a user's text.
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
+        config.load()  # Its imports would otherwise come after the log has said that the server is ready.
         super().__init__(config)
         self._background = background
         self._shutdown_timeout = options.shutdown_timeout
@@ -90,7 +91,8 @@ async def _serve(background: BackgroundEngine, options: ServerOptions, listener:
 
 def _tune_process() -> None:
     gc.freeze()  # A full collection would otherwise walk all of torch's objects, with every stream waiting.
-    sys.setswitchinterval(0.001)  # A step takes the GIL several times, and waits this long behind a busy thread.
+    gc.set_threshold(50_000)  # Requests leave few cycles, so frequent collections would only walk what is in use.
+    sys.setswitchinterval(0.00025)  # A step takes the GIL several times, and waits this long behind a busy thread.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS states a limit that it does not grant.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each client is an open file.

@@ -16,14 +16,18 @@ class Layout:
     reasoning: ReasoningFormat | None = None
     tools: ToolFormat | None = None
     schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    # A grammar begins only after the closer, so nothing else may end the reasoning.
-    constrained: bool = False
     calls_come_first: bool = False  # Any other reply is JSON, in whose strings an opener is plain text.
 
     @property
     def markers(self) -> list[str]:
         reasoning = [self.reasoning.opener, self.reasoning.closer] if self.reasoning else []
         return [*reasoning, *(self.tools.openers if self.tools else ())]
+
+    @property
+    def reasoning_ends(self) -> tuple[str, ...]:
+        if self.reasoning is None:
+            return ()
+        return (self.reasoning.closer, *(self.tools.openers if self.tools and self.reasoning.ends_at_a_call else ()))
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,7 @@ class MessageParser:
     def _read(self) -> Reading[None]:
         layout, reader = self._layout, self._reader
         if layout.reasoning:
-            call_openers = layout.tools.openers if layout.tools and not layout.constrained else ()
-            yield from layout.reasoning.read(reader, self._reasoning.append, call_openers)
+            yield from layout.reasoning.read(reader, self._reasoning.append, layout.reasoning_ends)
         if layout.tools and (not layout.calls_come_first or (yield from reader.sees(layout.tools.openers[0]))):
             yield from self._read_content_and_calls(layout.tools)
         else:

@@ -19,9 +19,9 @@ class ReasoningFormat:
     def is_left_open_by(self, message: str) -> bool:
         return message.rfind(self.opener) > message.rfind(self.closer)
 
-    def read(self, reader: Reader, sink: Sink, call_openers: tuple[str, ...]) -> Reading[None]:
+    def read(self, reader: Reader, sink: Sink, ends: tuple[str, ...]) -> Reading[None]:
         space = yield from reader.space()
         if not (yield from reader.skip(self.opener)):  # Some templates write it themselves.
             sink(space)
-        yield from reader.pour_until((self.closer, *(call_openers if self.ends_at_a_call else ())), sink)
+        yield from reader.pour_until(ends, sink)
         yield from reader.skip(self.closer)

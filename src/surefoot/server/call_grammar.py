@@ -1,0 +1,68 @@
+"""Grammars, in llguidance's Lark, that hold a model to valid tool calls.
+
+The calls have Hermes's form whatever the model's own is, since only JSON can be held to any schema.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from surefoot.checkpoint import Tokenizer
+from surefoot.server.parsing.calls import CLOSER, OPENER
+from surefoot.server.tools import Function, ToolUse
+from surefoot.server.wire import Json
+
+# As chat templates write earlier calls. With free spacing, a weak model could fill its reply with blanks.
+_SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+class CallGrammars:
+    def __init__(self, tokenizer: Tokenizer, use: ToolUse, several: bool) -> None:
+        self._tokenizer = tokenizer
+        self._functions = use.functions
+        self._several = several
+
+    def calls_only(self) -> str:
+        return self._with_rules("start: calls")
+
+    def calls_or_json(self, schema: Mapping[str, Any]) -> str:
+        return self._with_rules(f"start: calls | answer\nanswer: {_json_rule(schema)}")
+
+    def calls_within_text(self) -> str:
+        if self._tokenizer.is_special(OPENER):
+            opening = f"opening: TEXT {self._marker(OPENER)}"
+        else:
+            opening = f"opening[lazy]: ANY {self._marker(OPENER)}"
+        # Without the exclusion, a model could spell the opener in pieces and go on freely.
+        text = f"ANY: /(?s:.*)/\nTEXT: ANY & ~/(?s:.*{OPENER}.*)/"
+        return self._with_rules(f"start: (opening rest_of_call){'*' if self._several else '?'} TEXT\n{opening}\n{text}")
+
+    def _with_rules(self, start: str) -> str:
+        names = " | ".join(f"tool_{index}" for index in range(len(self._functions)))
+        rules = [
+            start,
+            'calls: call ("\\n" call)*' if self._several else "calls: call",
+            f"call: {self._marker(OPENER)} rest_of_call",
+            f'rest_of_call: ({names}) "}}\\n" {self._marker(CLOSER)}',
+        ]
+        for index, function in enumerate(self._functions):
+            head = _literal(f'\n{{"name": "{function.name}", "arguments": ')
+            rules.append(f"tool_{index}: {head} {_json_rule(_arguments_schema(function))}")
+        return "\n".join(rules)
+
+    def _marker(self, text: str) -> str:
+        """A grammar matches a special token only by its id."""
+        return f"<[{self._tokenizer.token_id(text)}]>" if self._tokenizer.is_special(text) else _literal(text)
+
+
+def _arguments_schema(function: Function) -> Json:
+    return function.parameters | {"type": "object"} if function.parameters else _NO_ARGUMENTS
+
+
+def _json_rule(schema: Mapping[str, Any]) -> str:
+    return f"%json {json.dumps({**schema, **_SPACING}, ensure_ascii=False, separators=(',', ':'))}"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
