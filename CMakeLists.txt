@@ -26,24 +26,29 @@ set(core_objects $<TARGET_OBJECTS:baseline>)
 
 # Call this from the oldest instruction set to the newest. Of several copies of an inline library function the
 # linker keeps the first, which must be one that every caller's processor can run.
-macro(add_isa name)
-  add_library(${name} OBJECT
-    csrc/kernels/attention.cpp csrc/kernels/kernel_set.cpp csrc/kernels/latent_attention.cpp csrc/kernels/linear.cpp
-    csrc/kernels/recurrent.cpp)
+macro(add_isa name sources)
+  add_library(${name} OBJECT ${sources})
   target_compile_definitions(${name} PRIVATE SUREFOOT_ISA=${name} SUREFOOT_SIMD_HEADER="simd/${name}.h")
   target_compile_options(${name} PRIVATE ${ARGN})
   list(APPEND core_objects $<TARGET_OBJECTS:${name}>)
 endmacro()
 
-add_isa(portable)
+set(float_kernels
+  csrc/kernels/attention.cpp csrc/kernels/kernel_set.cpp csrc/kernels/latent_attention.cpp csrc/kernels/linear.cpp
+  csrc/kernels/recurrent.cpp)
+set(integer_kernels csrc/kernels/quantized_linear.cpp)
+
+add_isa(portable "${float_kernels};${integer_kernels}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_isa(avx2 ${avx2_flags})
-  add_isa(avx512 ${avx512_flags})
-  add_isa(avx512_bf16 ${avx512_flags} -mavx512bf16)
+  add_isa(avx2 "${float_kernels};${integer_kernels}" ${avx2_flags})
+  add_isa(avx512 "${float_kernels}" ${avx512_flags})
+  add_isa(avx512_vnni "${integer_kernels}" ${avx512_flags} -mavx512vnni)
+  add_isa(avx512_bf16 "${float_kernels}" ${avx512_flags} -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_isa(neon)
+  add_isa(neon "${float_kernels};${integer_kernels}")
+  add_isa(neon_dot "${integer_kernels}" -march=armv8.2-a+dotprod)
 endif()
 add_library(core STATIC ${core_objects})
 target_link_libraries(core PUBLIC Threads::Threads)

@@ -24,10 +24,11 @@ def main() -> None:
     inputs = [torch.randn(max(row_counts), columns) for _, columns in shapes]
     outputs = [torch.zeros(max(row_counts), columns) for columns, _ in shapes]
     live = torch.zeros(1, dtype=torch.int32)
+    packed = [[backend.pack(matrix, torch.bfloat16) for matrix in matrices] for _ in range(layers)]
     backend.begin_capture()
-    for _ in range(layers):
-        for matrix, rows, out in zip(matrices, inputs, outputs, strict=True):
-            backend.ops.linear(rows, backend.pack(matrix, torch.bfloat16), None, out, live)
+    for layer in packed:
+        for weight, rows, out in zip(layer, inputs, outputs, strict=True):
+            backend.ops.linear(rows, weight, None, out, live)
     graph = backend.end_capture()
     weights = layers * sum(matrix.numel() for matrix in matrices)
 

@@ -51,6 +51,7 @@ Graph select_candidates(const KernelSet& kernels, handle logits, handle projecte
   args.successors = op.weight(successors);
   op.require(args.predecessors.dtype == args.successors.dtype && args.predecessors.inputs == args.successors.inputs,
              "the codebooks", "must have one dtype and one rank");
+  op.require(!args.predecessors.bits && !args.successors.bits, "the codebooks", "must not be quantized");
   args.logits = op.matrix<float>("logits", logits, kAny, args.successors.outputs);
   args.projected = op.matrix<float>("projected", projected, args.logits.rows, args.successors.inputs);
   args.previous = op.column<int32_t>("previous", previous, args.logits.rows);

@@ -7,6 +7,11 @@ namespace {
 using nb::handle;
 constexpr int kAny = Operands::kAny;
 
+Graph pack(const KernelSet& kernels, handle source, handle stack, int matrix) {
+  Operands op("pack");
+  return op.finish(kernels.pack(op.packing(source, stack, matrix)));
+}
+
 Graph embed(const KernelSet& kernels, handle token_ids, handle table, handle out, handle live) {
   Operands op("embed");
   EmbedArgs args;
@@ -137,7 +142,8 @@ Graph attention(const KernelSet& kernels, handle queries, handle cache, handle s
 }  // namespace
 
 void bind_model_ops(nb::class_<KernelSet>& kernels) {
-  kernels.def("embed", embed)
+  kernels.def("pack", pack)
+      .def("embed", embed)
       .def("linear", linear, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("add_norm", add_norm, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("head_norm", head_norm)

@@ -94,10 +94,15 @@ PackedWeight Operands::packed(nb::handle weight, bool stacked) {
   const int outputs = nb::cast<int>(weight.attr("outputs")), inputs = nb::cast<int>(weight.attr("inputs"));
   require(outputs > 0 && inputs > 0, "weight", "must not be empty");
   const Array data = take("weight", weight.attr("data"));
-  const Dtype dtype = float_dtype("weight", data);
-  const int line = kLineBytes / static_cast<int>(data.itemsize());
-  const int lines = ceil_div(inputs, line / kPanelWidth);
-  PackedWeight view = {data.data(), dtype, outputs, inputs, lines};
+  PackedWeight view = {data.data(), Dtype::kFloat32, outputs, inputs};
+  if (weight.attr("bits").is_none()) {
+    view.dtype = float_dtype("weight", data);
+  } else {
+    view.bits = nb::cast<int>(weight.attr("bits"));
+    require((view.bits == 8 || view.bits == 4) && data.dtype() == nb::dtype<uint8_t>(), "weight",
+            "must be quantized to 8 or 4 bits, in bytes");
+  }
+  const int line = kLineBytes / static_cast<int>(data.itemsize()), lines = view.lines();
   const int64_t panels = view.panels(), panel_size = int64_t{lines} * line;
   if (stacked) {
     check_shape("weight", data, {kAny, panels, lines, line});
@@ -108,6 +113,16 @@ PackedWeight Operands::packed(nb::handle weight, bool stacked) {
     check_strides("weight", data, {panel_size, line, 1});
   }
   return view;
+}
+
+PackArgs Operands::packing(nb::handle source, nb::handle weights, int matrix) {
+  const PackedWeight weight = stack(weights);
+  const Array array = take("matrix", source);
+  check_shape("matrix", array, {weight.outputs, weight.inputs});
+  check_strides("matrix", array, {weight.inputs, 1});
+  const Dtype dtype = float_dtype("matrix", array);
+  require(weight.bits || dtype == weight.dtype, "matrix", "must have the dtype of the weight");
+  return {array.data(), dtype, weight, checked("the matrix", matrix, weight.matrices)};
 }
 
 LatentCache Operands::latent_cache(nb::handle cache) {

@@ -43,6 +43,7 @@ class Operands {
   LiveRows live_rows(nb::handle tensor, int capacity);
   PackedWeight weight(nb::handle weight);
   PackedWeight stack(nb::handle weights);
+  PackArgs packing(nb::handle source, nb::handle weights, int matrix);
   LatentCache latent_cache(nb::handle cache);
   PagedCache cache(nb::handle cache);
 

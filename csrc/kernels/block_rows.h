@@ -55,13 +55,16 @@ class Select final : public Kernel {
     const int rank = args_.projected.columns;
     const int previous = checked("the token id", args_.previous[row], args_.predecessors.outputs);
     float* query = scratch.take<float>(rank);
-    for (int i = 0; i < rank; ++i) query[i] = args_.predecessors.at<Element>(previous, i) * args_.projected[row][i];
+    float* successor = scratch.take<float>(rank);
+    args_.predecessors.read_row<Element>(previous, query);
+    for (int i = 0; i < rank; ++i) query[i] *= args_.projected[row][i];
     float* logits = args_.logits[row];
     const std::span<Candidate> candidates = best_scores(logits, args_.logits.columns, args_.top_k, scratch);
     std::fill_n(logits, args_.logits.columns, kExcluded);
     for (const Candidate& candidate : candidates) {
       float pair_score = 0;
-      for (int i = 0; i < rank; ++i) pair_score += query[i] * args_.successors.at<Element>(candidate.token, i);
+      args_.successors.read_row<Element>(candidate.token, successor);
+      for (int i = 0; i < rank; ++i) pair_score += query[i] * successor[i];
       logits[candidate.token] = candidate.score + pair_score;
     }
   }

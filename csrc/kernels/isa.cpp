@@ -1,8 +1,13 @@
 #include "kernels/isa.h"
 
-#define SUREFOOT_DECLARE_ISA(name)   \
-  namespace name {                   \
-  extern const KernelSet kKernelSet; \
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#define SUREFOOT_DECLARE_ISA(name)             \
+  namespace name {                             \
+  extern const KernelSet kKernelSet;           \
+  extern const IntegerKernels kIntegerKernels; \
   }
 
 namespace surefoot {
@@ -11,7 +16,9 @@ SUREFOOT_DECLARE_ISA(portable)
 SUREFOOT_DECLARE_ISA(avx2)
 SUREFOOT_DECLARE_ISA(avx512)
 SUREFOOT_DECLARE_ISA(avx512_bf16)
+SUREFOOT_DECLARE_ISA(avx512_vnni)
 SUREFOOT_DECLARE_ISA(neon)
+SUREFOOT_DECLARE_ISA(neon_dot)
 
 std::vector<const KernelSet*> supported_kernel_sets() {
   std::vector<const KernelSet*> sets;
@@ -28,6 +35,22 @@ std::vector<const KernelSet*> supported_kernel_sets() {
 #endif
   sets.push_back(&portable::kKernelSet);
   return sets;
+}
+
+const IntegerKernels& integer_kernels(const KernelSet& kernels) {
+  if (&kernels == &portable::kKernelSet) return portable::kIntegerKernels;
+#if defined(__x86_64__)
+  const bool vnni = &kernels != &avx2::kKernelSet && __builtin_cpu_supports("avx512vnni");
+  return vnni ? avx512_vnni::kIntegerKernels : avx2::kIntegerKernels;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return neon_dot::kIntegerKernels;
+#elif defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? neon_dot::kIntegerKernels : neon::kIntegerKernels;
+#elif defined(__aarch64__)
+  return neon::kIntegerKernels;
+#else
+  return portable::kIntegerKernels;
+#endif
 }
 
 }  // namespace surefoot

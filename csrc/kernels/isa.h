@@ -15,6 +15,7 @@ namespace surefoot {
 // The vector kernels, as compiled for one instruction set.
 struct KernelSet {
   const char* name;
+  KernelPtr (*pack)(const PackArgs&);
   KernelPtr (*embed)(const EmbedArgs&);
   KernelPtr (*linear)(const LinearArgs&);
   KernelPtr (*add_norm)(const AddNormArgs&);
@@ -39,7 +40,15 @@ struct KernelSet {
   KernelPtr (*select)(const SelectArgs&);
 };
 
+// The matmuls of quantized weights, as compiled for one kind of integer dot product.
+struct IntegerKernels {
+  KernelPtr (*linear)(const LinearArgs&);
+  KernelPtr (*grouped_linear)(const GroupedLinearArgs&);
+};
+
 // Those that this processor can run, the fastest first.
 std::vector<const KernelSet*> supported_kernel_sets();
+// The fastest that go with `kernels` on this processor. Its choices all give the same bits.
+const IntegerKernels& integer_kernels(const KernelSet& kernels);
 
 }  // namespace surefoot

@@ -3,6 +3,7 @@
 #include "kernels/experts.h"
 #include "kernels/isa.h"
 #include "kernels/makers.h"
+#include "kernels/pack.h"
 #include "kernels/rope.h"
 #include "kernels/rowwise.h"
 #include "kernels/sample.h"
@@ -15,6 +16,7 @@ namespace surefoot::SUREFOOT_ISA {
 extern const KernelSet kKernelSet;
 constinit const KernelSet kKernelSet = {
     .name = SUREFOOT_NAME_OF(SUREFOOT_ISA),
+    .pack = make_pack,
     .embed = make_embed,
     .linear = make_linear,
     .add_norm = make_add_norm,

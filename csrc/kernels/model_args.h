@@ -22,27 +22,75 @@ constexpr int kPanelWidth = 16;
 constexpr int kPanelMultiple = 4;
 constexpr int kLineBytes = 64;
 
+// Each group of 32 quantized weights along the inputs has a scale, and two groups make a strip.
+constexpr int kGroupInputs = 32;
+constexpr int kStripInputs = 2 * kGroupInputs;
+
+constexpr int strip_lines(int bits) { return 1 + kStripInputs * kPanelWidth * bits / 8 / kLineBytes; }
+
+template <int Bits>
+struct Quantized {
+  static constexpr int kBits = Bits;
+};
+
 // Panels of 16 outputs, each a run of 64-byte lines along the inputs, padded with zeros to a multiple of 4 panels.
 // A line is [16] of float32 for one input; for two inputs it is [2][16] of float16 or [16][2] of bfloat16.
+//
+// A quantized panel is a run of strips. A strip's first line has its scales, as [16][2] of bfloat16, and the others
+// are [16][4] of bytes. With 8 bits, a line has four inputs, signed. With 4 bits it has eight, each 8 above its value:
+// the first four in the low halves of the bytes.
 struct PackedWeight {
-  const void* data;
-  Dtype dtype;
+  void* data;
+  Dtype dtype;  // Unless it is quantized.
   int outputs;
   int inputs;
-  int lines;
+  int bits = 0;      // 8 or 4 if it is quantized.
   int matrices = 1;  // A stack has several, one after the other.
 
   int panels() const { return round_up(ceil_div(outputs, kPanelWidth), kPanelMultiple); }
 
+  // Of each panel.
+  int lines() const {
+    if (bits) return ceil_div(inputs, kStripInputs) * strip_lines(bits);
+    return dtype == Dtype::kFloat32 ? inputs : ceil_div(inputs, 2);
+  }
+
+  char* panel(int index, int matrix = 0) const {
+    return static_cast<char*>(data) + (ptrdiff_t{matrix} * panels() + index) * lines() * kLineBytes;
+  }
+
+  // Writes the weights of one output as floats. `Element` is the type that `with_weight_type` gives.
   template <class Element>
-  float at(int output, int input) const {
-    const int lane = output % kPanelWidth;
-    const Element* panel =
-        static_cast<const Element*>(data) + ptrdiff_t{output / kPanelWidth} * lines * (kLineBytes / sizeof(Element));
-    const bool paired = std::is_same_v<Element, BFloat16>;
-    return widen(panel[paired ? (input / 2 * kPanelWidth + lane) * 2 + input % 2 : input * kPanelWidth + lane]);
+  void read_row(int output, float* row) const {
+    const char* start = panel(output / kPanelWidth);
+    for (int input = 0; input < inputs; ++input) row[input] = read(Element{}, start, output % kPanelWidth, input);
+  }
+
+ private:
+  template <class Float>
+  static float read(Float, const char* panel, int lane, int input) {
+    const bool paired = std::is_same_v<Float, BFloat16>;
+    const int index = paired ? (input / 2 * kPanelWidth + lane) * 2 + input % 2 : input * kPanelWidth + lane;
+    return widen(reinterpret_cast<const Float*>(panel)[index]);
+  }
+
+  template <int Bits>
+  static float read(Quantized<Bits>, const char* panel, int lane, int input) {
+    const char* strip = panel + input / kStripInputs * strip_lines(Bits) * kLineBytes;
+    const int place = input % kStripInputs;
+    const int byte = static_cast<int8_t>(strip[(1 + place * Bits / 32) * kLineBytes + lane * 4 + place % 4]);
+    const int level = Bits == 8 ? byte : (byte >> (place & 4) & 15) - 8;
+    return static_cast<float>(level) * read(BFloat16{}, strip, lane, place / kGroupInputs);
   }
 };
+
+// Calls `function` with a value of a float type, or of `Quantized`.
+template <class Function>
+auto with_weight_type(const PackedWeight& weight, Function function) {
+  if (weight.bits == 8) return function(Quantized<8>{});
+  if (weight.bits == 4) return function(Quantized<4>{});
+  return with_element_type(weight.dtype, function);
+}
 
 // Keys are [blocks][heads][head_dim][block_size], so that a vector holds 16 tokens.
 // Values are [blocks][heads][block_size][head_dim rounded up to 16]. The block size is a multiple of 16.
@@ -62,6 +110,14 @@ struct PagedCache {
   ptrdiff_t value_offset(int block, int head, int token) const {
     return ((ptrdiff_t{block} * heads + head) * block_size + token) * value_width();
   }
+};
+
+// Fills one matrix of `weight`, which holds zeros, from contiguous [outputs][inputs].
+struct PackArgs {
+  const void* source;
+  Dtype source_dtype;  // The weight's own, unless that is quantized.
+  PackedWeight weight;
+  int matrix;
 };
 
 struct EmbedArgs {

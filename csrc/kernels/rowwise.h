@@ -38,7 +38,7 @@ class Rowwise final : public Kernel {
 template <class Element>
 void embed_row(const EmbedArgs& args, int row) {
   const int token = checked("the token id", args.token_ids[row], args.table.outputs);
-  for (int i = 0; i < args.table.inputs; ++i) args.out[row][i] = args.table.at<Element>(token, i);
+  args.table.read_row<Element>(token, args.out[row]);
 }
 
 inline void rms_norm(const float* values, const float* weight, int width, float epsilon, float* out) {
@@ -96,7 +96,7 @@ inline void gather_row(const GatherArgs& args, int row) {
 }
 
 inline KernelPtr make_embed(const EmbedArgs& args) {
-  return with_element_type(args.table.dtype, [&]<class Element>(Element) -> KernelPtr {
+  return with_weight_type(args.table, [&]<class Element>(Element) -> KernelPtr {
     return std::make_unique<Rowwise<EmbedArgs, embed_row<Element>>>(args, args.out.columns);
   });
 }

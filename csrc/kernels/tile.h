@@ -70,13 +70,16 @@ SUREFOOT_INLINE void with_tile_shape(int rows, int width, Function function) {
 }
 
 // Rows cut into tiles of nearly equal height, with the width that suits them all.
-struct Tiling {
+template <int MostRows>
+struct TilingOf {
   int rows;
-  int count = (rows + kTileRows - 1) / kTileRows;
+  int count = (rows + MostRows - 1) / MostRows;
   int width = std::min(tile_width(rows / count), tile_width((rows + count - 1) / count));
 
   int first_row(int tile) const { return rows * tile / count; }
   int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
 };
+
+using Tiling = TilingOf<kTileRows>;
 
 }  // namespace surefoot::SUREFOOT_ISA

@@ -1,16 +1,37 @@
-// How the matmul reads each format of packed weight. See PackedWeight for the layouts.
+// How the matmul reads weights that are floats. See PackedWeight for the layouts.
 #pragma once
 
-#include "kernels/model_args.h"
-#include "kernels/tile.h"
+#include "kernels/tile_pass.h"
 
 namespace surefoot::SUREFOOT_ISA {
+
+// A step is one line, and `LineFormat::multiply_line` adds that line of each of a tile's panels.
+template <class LineFormat>
+struct LineByLine : LineFormat {
+  using Staged = float;
+  static constexpr int kStepLines = 1;
+  static constexpr int kChunkSteps = 128;
+  static constexpr int kTileRows = SUREFOOT_ISA::kTileRows;
+
+  template <int Rows, int Width>
+  [[gnu::noinline]] static void multiply(const Pass<float>& pass) {
+    Tile<Rows, Width> tile(pass.first ? nullptr : pass.sums, kSumStride);
+    const float* staged = pass.staged;
+    Lines lines = pass.lines;
+    for (int left = pass.steps; left > 0; --left) {
+      LineFormat::multiply_line(tile, staged, kStagedStride<LineByLine>, lines.line, lines.panel_bytes);
+      staged += LineFormat::kStagedPerStep;
+      lines.advance<Width>();
+    }
+    tile.save(pass.sums, kSumStride);
+  }
+};
 
 // Inputs stay float32, so 16-bit weights are the only rounding.
 template <int InputsPerLine>
 struct ExactInputs {
-  static constexpr int kInputsPerLine = InputsPerLine;
-  static constexpr int kStagedPerLine = InputsPerLine;
+  static constexpr int kStepInputs = InputsPerLine;
+  static constexpr int kStagedPerStep = InputsPerLine;
 
   // Copies `count` inputs, padded with zeros to a whole vector.
   static void stage(const float* inputs, int count, float* staged) {
@@ -18,14 +39,13 @@ struct ExactInputs {
   }
 };
 
-// `multiply_line` adds one line of each of a tile's panels, which lie `panel_bytes` apart.
 template <class Element>
-struct WeightFormat : ExactInputs<sizeof(float) / sizeof(Element)> {
+struct FloatLines : ExactInputs<sizeof(float) / sizeof(Element)> {
   template <class Tile>
   static SUREFOOT_INLINE void multiply_line(Tile& tile, const float* staged, ptrdiff_t stride, const char* line,
                                             ptrdiff_t panel_bytes) {
     SUREFOOT_UNROLL
-    for (int k = 0; k < WeightFormat::kInputsPerLine; ++k) {
+    for (int k = 0; k < FloatLines::kStepInputs; ++k) {
       tile.add(staged + k, stride,
                [&](int i) { return load(reinterpret_cast<const Element*>(line + i * panel_bytes) + k * kLanes); });
     }
@@ -36,9 +56,9 @@ struct WeightFormat : ExactInputs<sizeof(float) / sizeof(Element)> {
 
 // Inputs are rounded to bfloat16 too, and each float of the staged copy holds a pair of them.
 template <>
-struct WeightFormat<BFloat16> {
-  static constexpr int kInputsPerLine = 2;
-  static constexpr int kStagedPerLine = 1;
+struct FloatLines<BFloat16> {
+  static constexpr int kStepInputs = 2;
+  static constexpr int kStagedPerStep = 1;
 
   static void stage(const float* inputs, int count, float* staged) {
     for (int i = 0; i < count; i += 2 * kLanes) {
@@ -60,7 +80,7 @@ struct WeightFormat<BFloat16> {
 
 // A lane holds two weights: shifting gives the first as a float, and masking the second.
 template <>
-struct WeightFormat<BFloat16> : ExactInputs<2> {
+struct FloatLines<BFloat16> : ExactInputs<2> {
   template <class Tile>
   static SUREFOOT_INLINE void multiply_line(Tile& tile, const float* staged, ptrdiff_t stride, const char* line,
                                             ptrdiff_t panel_bytes) {
@@ -76,5 +96,8 @@ struct WeightFormat<BFloat16> : ExactInputs<2> {
 };
 
 #endif
+
+template <class Element>
+using WeightFormat = LineByLine<FloatLines<Element>>;
 
 }  // namespace surefoot::SUREFOOT_ISA

@@ -26,4 +26,42 @@ inline Register load_widened(const Float16* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
 
+// The rest serves quantized weights, as simd/integers.h describes.
+using Integers = int32_t __attribute__((vector_size(32)));
+using Pairs = int16_t __attribute__((vector_size(32)));
+
+template <class Function>
+inline int32_t fold_lanes(Integers a, Function function) {
+  __m128i folded = function(_mm256_castsi256_si128((__m256i)a), _mm256_extracti128_si256((__m256i)a, 1));
+  folded = function(folded, _mm_shuffle_epi32(folded, 0x4e));
+  return _mm_cvtsi128_si32(function(folded, _mm_shuffle_epi32(folded, 0xb1)));
+}
+
+inline int32_t largest_lane(Integers a) {
+  return fold_lanes(a, [](__m128i x, __m128i y) { return _mm_max_epi32(x, y); });
+}
+
+inline int32_t lane_sum(Integers a) {
+  return fold_lanes(a, [](__m128i x, __m128i y) { return _mm_add_epi32(x, y); });
+}
+
+inline void store_bytes(int8_t* to, Integers a) {
+  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)a), _mm256_extracti128_si256((__m256i)a, 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(halves, halves));
+}
+
+// The instruction takes its first factors as unsigned.
+inline Pairs nibble_pairs(Integers weights, Integers inputs) {
+  return (Pairs)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
+}
+
+inline Pairs byte_pairs(Integers weights, Integers inputs) {
+  return nibble_pairs((Integers)_mm256_abs_epi8((__m256i)weights),
+                      (Integers)_mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
+}
+
+inline Integers add_pairs(Pairs pairs, Integers sums) {
+  return sums + (Integers)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+}
+
 }  // namespace surefoot::SUREFOOT_ISA

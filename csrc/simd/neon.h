@@ -19,4 +19,27 @@ inline Register load_widened(const BFloat16* from) {
 
 inline Register load_widened(const Float16* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits))); }
 
+// The rest serves quantized weights, as simd/integers.h describes.
+using Integers = int32x4_t;
+using Pairs = int16x8_t;
+
+inline int32_t largest_lane(Integers a) { return vmaxvq_s32(a); }
+
+inline int32_t lane_sum(Integers a) { return vaddvq_s32(a); }
+
+inline void store_bytes(int8_t* to, Integers a) {
+  const int16x4_t halves = vmovn_s32(a);
+  const int8x8_t bytes = vmovn_s16(vcombine_s16(halves, halves));
+  __builtin_memcpy(to, &bytes, 4);
+}
+
+inline Pairs byte_pairs(Integers weights, Integers inputs) {
+  const int8x16_t a = vreinterpretq_s8_s32(weights), b = vreinterpretq_s8_s32(inputs);
+  return vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+}
+
+inline Pairs nibble_pairs(Integers weights, Integers inputs) { return byte_pairs(weights, inputs); }
+
+inline Integers add_pairs(Pairs pairs, Integers sums) { return vpadalq_s16(sums, pairs); }
+
 }  // namespace surefoot::SUREFOOT_ISA

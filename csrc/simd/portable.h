@@ -1,6 +1,8 @@
 // What an instruction set supplies to simd/vec.h. This one needs only the compiler's generic vectors.
 #pragma once
 
+#include <algorithm>
+
 #include "simd/narrow.h"
 
 namespace surefoot::SUREFOOT_ISA {
@@ -17,6 +19,32 @@ inline Register multiply_add(Register a, Register b, Register c) { return a * b 
 template <class Narrow>
 Register load_widened(const Narrow* from) {
   return Register{widen(from[0]), widen(from[1]), widen(from[2]), widen(from[3])};
+}
+
+// The rest serves quantized weights, as simd/integers.h describes.
+using Integers = int32_t __attribute__((vector_size(16)));
+using Pairs = int16_t __attribute__((vector_size(16)));
+
+inline int32_t largest_lane(Integers a) { return std::max({a[0], a[1], a[2], a[3]}); }
+
+inline int32_t lane_sum(Integers a) { return a[0] + a[1] + a[2] + a[3]; }
+
+inline void store_bytes(int8_t* to, Integers a) {
+  for (int i = 0; i < 4; ++i) to[i] = static_cast<int8_t>(a[i]);
+}
+
+inline Pairs byte_pairs(Integers weights, Integers inputs) {
+  const Pairs a = (Pairs)weights, b = (Pairs)inputs;
+  return (a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8);
+}
+
+inline Pairs nibble_pairs(Integers weights, Integers inputs) {
+  const Pairs a = (Pairs)weights, b = (Pairs)inputs;
+  return (a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8);
+}
+
+inline Integers add_pairs(Pairs pairs, Integers sums) {
+  return sums + ((Integers)pairs << 16 >> 16) + ((Integers)pairs >> 16);
 }
 
 }  // namespace surefoot::SUREFOOT_ISA

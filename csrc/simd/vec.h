@@ -10,6 +10,7 @@
 
 #define SUREFOOT_INLINE inline __attribute__((always_inline))
 #define SUREFOOT_UNROLL _Pragma("GCC unroll 16")
+#define SUREFOOT_KEEP_LOOP _Pragma("GCC unroll 1")
 
 namespace surefoot::SUREFOOT_ISA {
 
@@ -18,6 +19,9 @@ constexpr int kRegisterLanes = sizeof(Register) / sizeof(float);
 constexpr int kRegisters = kLanes / kRegisterLanes;
 typedef uint32_t RegisterBits __attribute__((vector_size(sizeof(Register))));
 typedef float UnalignedRegister __attribute__((vector_size(sizeof(Register)), aligned(2), may_alias));
+
+// Adding this to a small float rounds it to an integer, ties to even, which is left in the low bits.
+constexpr float kRounder = 0x1.8p23f;
 
 struct Vec {
   Register parts[kRegisters];
@@ -123,10 +127,10 @@ SUREFOOT_INLINE Vec exp(const Vec& vec) {
       [](Register input) __attribute__((always_inline)) {
         constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
         // Adding this rounds to an integer n, and leaves n + 127 in the low bits.
-        constexpr float kRounder = 0x1.8p23f + 127;
+        constexpr float kBiasedRounder = kRounder + 127;
         const Register x = input > broadcast(88.0f) ? broadcast(88.0f) : input;
-        const Register biased = multiply_add(x, broadcast(kLog2E), broadcast(kRounder));
-        const Register n = biased - broadcast(kRounder);
+        const Register biased = multiply_add(x, broadcast(kLog2E), broadcast(kBiasedRounder));
+        const Register n = biased - broadcast(kBiasedRounder);
         const Register rest = multiply_add(n, broadcast(-kLn2Low), multiply_add(n, broadcast(-kLn2High), x));
         constexpr float kTaylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
         Register series = broadcast(1.0f / 720);

@@ -1,19 +1,12 @@
 import pytest
 import torch
 
-from support.kernels import REFERENCE, assert_row_invariant, assert_same_bits, every_dtype, run_on_rows
+from support.kernels import REFERENCE, assert_row_invariant, assert_same_bits, every_dtype, linear
 
 # Inputs end on both sides of a vector and of a chunk, and outputs on both sides of a panel and of a group of panels.
 every_shape = pytest.mark.parametrize(
     ("outputs", "inputs"), [(1, 1), (15, 7), (17, 33), (64, 128), (65, 257), (300, 515), (100, 2051), (35, 8193)]
 )
-
-
-def linear(backend, rows, weight, bias=None):
-    def issue(inputs, out, live):
-        backend.ops.linear(inputs, weight, bias, out, live)
-
-    return run_on_rows(backend, issue, rows, weight.outputs)
 
 
 def as_multiplied(rows, isa, dtype):

@@ -11,7 +11,7 @@ from surefoot import LLM, ConfigError
 from surefoot.backends import devices
 from surefoot.checkpoint import Checkpoint
 from surefoot.engine import assembly
-from surefoot.engine.loading import DummySource
+from surefoot.engine.loading import DummySource, ModelSource
 
 
 @pytest.mark.cpu_backend
@@ -31,7 +31,7 @@ def test_a_gpu_without_triton_is_refused_rather_than_passed_over(monkeypatch, de
 @pytest.mark.parametrize("tied", [False, True])
 def test_dummy_weights_need_no_weights_file(tmp_path, tied):
     model = write_tiny_llama(tmp_path, dtype=torch.float16, tie_word_embeddings=tied, mlp_bias=True)
-    size = Checkpoint.open(str(model)).weight_bytes(torch.float16)
+    size = ModelSource(Checkpoint.open(str(model)), "float16").weight_bytes
     (model / "model.safetensors").unlink()
     assert DummySource(Checkpoint.open(str(model)), "auto").weight_bytes == size
     with engine_for(model, load_format="dummy", max_num_seqs=4) as engine:
@@ -64,5 +64,5 @@ def test_weights_buffers_and_cache_together_fit_what_the_device_allows(tiny, mon
         runners = engine.runner.graph_runners
         storages = [tensor.untyped_storage() for each in runners for _, tensor in each.buffers.named_tensors()]
         used = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-    used += len(runners) * Checkpoint.open(str(tiny)).weight_bytes(torch.bfloat16)
+    used += len(runners) * ModelSource(Checkpoint.open(str(tiny)), "bfloat16").weight_bytes
     assert 0.85 * allowed / 2 < used <= allowed / 2

@@ -1,5 +1,7 @@
 // The kernels that read packed weights.
 #include <cmath>
+#include <numeric>
+#include <span>
 
 #include "harness.h"
 
@@ -14,38 +16,68 @@ struct Shape {
 // Inputs end on both sides of a vector and of a chunk, and outputs on both sides of a panel and of a group of panels.
 constexpr Shape kShapes[] = {{1, 1}, {15, 7}, {17, 33}, {64, 128}, {150, 257}, {65, 2051}};
 
-class Packed {
- public:
-  Packed(const Floats& matrix, Dtype dtype)
-      : line_inputs_(dtype == Dtype::kFloat32 ? 1 : 2),
-        lines_(ceil_div(matrix.columns, line_inputs_)),
-        elements_(dtype, round_up(matrix.rows, kPanelWidth * kPanelMultiple) * lines_ * line_inputs_, 0),
-        view{elements_.data(), dtype, matrix.rows, matrix.columns, lines_} {
-    for (int output = 0; output < matrix.rows; ++output) {
-      for (int input = 0; input < matrix.columns; ++input) {
-        const int line = output / kPanelWidth * lines_ + input / line_inputs_;
-        const int lane = output % kPanelWidth, half = input % line_inputs_;
-        const int within = dtype == Dtype::kBFloat16 ? lane * 2 + half : half * kPanelWidth + lane;
-        elements_.set(line * kPanelWidth * line_inputs_ + within, matrix[output][input]);
-      }
-    }
-  }
+struct Format {
+  Dtype dtype;
+  int bits;
 
- private:
-  const int line_inputs_;
-  const int lines_;
-  Elements elements_;
-
- public:
-  const PackedWeight view;
+  std::string describe(Shape shape) const { return check::describe(dtype, {bits, shape.outputs, shape.inputs}); }
 };
 
-Table<double> multiply(const Floats& rows, Dtype rows_dtype, const Floats& matrix, const float* bias) {
+constexpr Format kFormats[] = {
+    {Dtype::kFloat32, 0}, {Dtype::kBFloat16, 0}, {Dtype::kFloat16, 0}, {Dtype::kBFloat16, 8}, {Dtype::kFloat32, 4}};
+
+class Packed {
+ public:
+  Packed(const KernelSet& kernels, const Floats& matrix, Format format)
+      : view{nullptr, format.dtype, matrix.rows, matrix.columns, format.bits},
+        bytes_(size_t{kLineBytes} * view.panels() * view.lines()) {
+    view.data = bytes_.data();
+    Elements source(format.dtype, matrix.cells.size(), 0);
+    for (size_t i = 0; i < matrix.cells.size(); ++i) source.set(i, matrix.cells[i]);
+    run(kernels.pack({source.data(), format.dtype, view, 0}), 2);
+  }
+
+  Floats embed(const KernelSet& kernels, std::vector<int32_t> token_ids, int threads) const {
+    Floats out(static_cast<int>(token_ids.size()), view.inputs, kNan);
+    run(kernels.embed({column(token_ids), view, out.view(), out.all_live()}), threads);
+    return out;
+  }
+
+  Floats values(const KernelSet& kernels) const {
+    std::vector<int32_t> outputs(view.outputs);
+    std::iota(outputs.begin(), outputs.end(), 0);
+    return embed(kernels, outputs, 1);
+  }
+
+  PackedWeight view;
+
+ private:
+  std::vector<std::byte> bytes_;
+};
+
+Floats as_multiplied(Floats rows, Format format, const KernelSet& kernels) {
+  if (!format.bits) {
+    if (kernels.name != std::string("avx512_bf16") || format.dtype != Dtype::kBFloat16) return rows;
+    for (float& input : rows.cells) input = rounded(input, format.dtype);
+    return rows;
+  }
+  for (int row = 0; row < rows.rows; ++row) {
+    for (int first = 0; first < rows.columns; first += kGroupInputs) {
+      const std::span<float> group(rows[row] + first, std::min(kGroupInputs, rows.columns - first));
+      float peak = 0;
+      for (const float input : group) peak = std::max(peak, std::abs(input));
+      for (float& input : group) input = std::nearbyint(input * (127 / peak)) * (peak / 127);
+    }
+  }
+  return rows;
+}
+
+Table<double> multiply(const Floats& rows, const Floats& matrix, const float* bias) {
   Table<double> products(rows.rows, matrix.rows);
   for (int row = 0; row < rows.rows; ++row) {
     if (bias) std::copy_n(bias, matrix.rows, products[row]);
     for (int i = 0; i < matrix.columns; ++i) {
-      const double input = rounded(rows[row][i], rows_dtype);
+      const double input = rows[row][i];
       for (int output = 0; output < matrix.rows; ++output) products[row][output] += input * matrix[output][i];
     }
   }
@@ -55,37 +87,44 @@ Table<double> multiply(const Floats& rows, Dtype rows_dtype, const Floats& matri
 }  // namespace
 
 void check_linear(const KernelSet& kernels) {
-  for (Dtype dtype : kDtypes) {
+  for (const Format format : kFormats) {
     for (const Shape shape : kShapes) {
-      const Floats matrix = random_floats(shape.outputs, shape.inputs, 1 / std::sqrt(shape.inputs), dtype);
+      const Floats matrix = random_floats(shape.outputs, shape.inputs, 1 / std::sqrt(shape.inputs), format.dtype);
       const Floats rows = random_floats(20, shape.inputs), biases = random_floats(1, shape.outputs);
       const float* bias = shape.outputs % 2 ? biases[0] : nullptr;
-      const Packed weight(matrix, dtype);
+      const Packed weight(kernels, matrix, format);
       const auto linear = [&](Floats input, int threads) {
         Floats out(input.rows, shape.outputs, kNan);
         run(kernels.linear({input.view(), weight.view, bias, out.view(), out.all_live()}), threads);
         return out;
       };
-      const bool rounds_inputs = kernels.name == std::string("avx512_bf16") && dtype == Dtype::kBFloat16;
       const Floats whole = linear(rows, 1);
-      const std::string what = describe(dtype, {shape.outputs, shape.inputs});
-      expect_close(whole, multiply(rows, rounds_inputs ? dtype : Dtype::kFloat32, matrix, bias),
-                   1e-7 * std::sqrt(shape.inputs), what);
-      expect_row_invariant(linear, rows, whole, what);
+      // Quantized inputs and the product of their scales are rounded once more.
+      const double tolerance = 1e-7 * (std::sqrt(shape.inputs) + (format.bits ? 2 : 0));
+      expect_close(whole, multiply(as_multiplied(rows, format, kernels), weight.values(kernels), bias), tolerance,
+                   format.describe(shape));
+      expect_row_invariant(linear, rows, whole, format.describe(shape));
     }
   }
 }
 
+// Also checks the packing, and that quantized weights are near the true ones and the same on every instruction set.
 void check_embed(const KernelSet& kernels) {
-  for (Dtype dtype : kDtypes) {
+  const KernelSet& portable = *supported_kernel_sets().back();
+  for (const Format format : kFormats) {
     for (const Shape shape : kShapes) {
-      const Floats matrix = random_floats(shape.outputs, shape.inputs, 1, dtype);
-      const Packed table(matrix, dtype);
+      const Floats matrix = random_floats(shape.outputs, shape.inputs, 1, format.dtype);
+      const Floats expected = format.bits ? Packed(portable, matrix, format).values(portable) : matrix;
+      if (format.bits) {
+        Table<double> exact(matrix.rows, matrix.columns);
+        exact.cells.assign(matrix.cells.begin(), matrix.cells.end());
+        // The levels are shorter at one end, so a weight there may be more than a step off.
+        expect_close(expected, exact, 3.0 / (1 << format.bits), format.describe(shape));
+      }
+      const Packed table(kernels, matrix, format);
       for (int threads : kThreadCounts) {
-        std::vector<int32_t> token_ids = random_permutation(shape.outputs);
-        Floats out(shape.outputs, shape.inputs, kNan);
-        run(kernels.embed({column(token_ids), table.view, out.view(), out.all_live()}), threads);
-        expect_same_bits(out, matrix.pick(token_ids), describe(dtype, {shape.outputs, shape.inputs}));
+        const std::vector<int32_t> token_ids = random_permutation(shape.outputs);
+        expect_same_bits(table.embed(kernels, token_ids, threads), expected.pick(token_ids), format.describe(shape));
       }
     }
   }

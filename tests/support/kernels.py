@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from surefoot.backends.buffers import NO_REQUEST, PagedCache, Samples, StepLayout, Weight
+from surefoot.backends.quantization import quantize
 from surefoot.backends.reference import ReferenceOps
 from surefoot.backends.request_rows import RequestRows
 
@@ -23,8 +24,8 @@ class _Reference:
 
     ops = ReferenceOps()
 
-    def pack(self, matrix, dtype):
-        return Weight(matrix.to(dtype), *matrix.shape)
+    def pack(self, matrix, dtype, bits=None):
+        return Weight(quantize(matrix, bits) if bits else matrix.to(dtype), *matrix.shape, bits)
 
     def paged_cache(self, spec, blocks, block_size, dtype):
         return PagedCache(*torch.zeros(2, blocks, block_size, spec.heads, spec.head_dim, dtype=dtype))
@@ -77,6 +78,13 @@ def run_on_rows(backend, issue, inputs, width):
     out[:live] = UNTOUCHED
     assert (frame == UNTOUCHED).all()
     return result
+
+
+def linear(backend, rows, weight, bias=None):
+    def issue(inputs, out, live):
+        backend.ops.linear(inputs, weight, bias, out, live)
+
+    return run_on_rows(backend, issue, rows, weight.outputs)
 
 
 def assert_row_invariant(backends, compute, inputs):

@@ -28,6 +28,7 @@ class Weight:
     data: Tensor
     outputs: int
     inputs: int
+    bits: int | None = None  # Of each weight, if it is quantized.
 
 
 @dataclass(frozen=True)

@@ -222,9 +222,10 @@ class Backend(Protocol):
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
 
-    def pack(self, matrix: Tensor, dtype: torch.dtype) -> Weight: ...
+    def pack(self, matrix: Tensor, dtype: torch.dtype, bits: int | None = None) -> Weight:
+        """Given `bits`, it is quantized to those, each output by itself, and `dtype` has no part."""
 
-    def pack_stack(self, matrices: Iterable[Tensor], count: int, dtype: torch.dtype) -> Weight:
+    def pack_stack(self, matrices: Iterable[Tensor], count: int, dtype: torch.dtype, bits: int | None = None) -> Weight:
         """Takes them one at a time, so that they need never be in memory together."""
 
     def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache: ...

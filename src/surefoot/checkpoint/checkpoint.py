@@ -26,7 +26,7 @@ class Checkpoint:
             method = self.config.section("quantization_config").text("quant_method", "an unnamed method")
             raise CheckpointError(
                 f"{self.name} is quantized with {method} (quantization_config in config.json), which is not supported. "
-                "Use a checkpoint in bfloat16, float16 or float32."
+                "Use a checkpoint in bfloat16, float16 or float32, which the option quantization can shrink at load."
             )
         generation = Config.read(files.find("generation_config.json"))
         self.eos_token_ids = read_eos_token_ids(self.config.text_model(), generation)
@@ -41,14 +41,14 @@ class Checkpoint:
     def has_file(self, name: str) -> bool:
         return self._files.has(name)
 
-    def weight_bytes(self, dtype: torch.dtype) -> int:
-        """The size of all tensors once they are held in `dtype`. Only headers are read."""
-        return sum(header.numel for header in self._headers) * dtype.itemsize
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Only headers are read."""
+        return {name: header.shape for name, header in self._headers.items()}
 
     def stored_dtype(self) -> torch.dtype:
         """The dtype of most of the weights' bytes. The one that config.json states is often stale."""
         sizes = Counter[str]()
-        for header in self._headers:
+        for header in self._headers.values():
             sizes[header.dtype] += header.numel * FLOAT_DTYPES.get(header.dtype, torch.int8).itemsize
         stored = max(sizes, key=sizes.__getitem__, default="empty files")
         if stored not in FLOAT_DTYPES:
@@ -67,5 +67,5 @@ class Checkpoint:
         return shard_names(self._files)
 
     @cached_property
-    def _headers(self) -> list[TensorHeader]:
-        return [header for shard in self._shards for header in self._files.tensor_headers(shard).values()]
+    def _headers(self) -> dict[str, TensorHeader]:
+        return {name: header for shard in self._shards for name, header in self._files.tensor_headers(shard).items()}

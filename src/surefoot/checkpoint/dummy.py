@@ -11,7 +11,7 @@ class DummyWeights:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.elements_read = 0
+        self.shapes_read: dict[str, tuple[int, ...]] = {}
 
     def __contains__(self, name: str) -> bool:
         return False
@@ -23,9 +23,8 @@ class DummyWeights:
             # Scaled so that activations stay near 1, and so finite in every dtype.
             bound = (3 / shape[-1]) ** 0.5 if len(shape) > 1 else 1
             tensor.uniform_(-bound, bound, generator=generator)
-        tensor = tensor if rows is None else tensor[rows]
-        self.elements_read += tensor.numel()
-        return tensor
+        self.shapes_read[name] = shape
+        return tensor if rows is None else tensor[rows]
 
     def read_ids(self, name: str, length: int) -> Tensor:
         return torch.zeros(length, dtype=torch.int64)

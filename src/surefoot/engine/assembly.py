@@ -50,7 +50,7 @@ def _assemble(options: EngineOptions, tap_ids: Sequence[int], backend: Backend) 
     if tap_ids and (speculation or options.enable_prefix_caching):
         raise ConfigError("Taps are recorded only without a drafter and without prefix caching.")
     source = DummySource if options.load_format == "dummy" else ModelSource
-    target = source(Checkpoint.open(options.model, options.revision), options.dtype)
+    target = source(Checkpoint.open(options.model, options.revision), options.dtype, options.quantization)
     tokenizer_revision = None if options.tokenizer else options.revision
     tokenizer = Tokenizer.open(options.tokenizer or options.model, tokenizer_revision, options.chat_template)
     drafter = open_drafter(speculation, options.dtype, target, tokenizer) if speculation else None
@@ -82,7 +82,7 @@ def _assemble(options: EngineOptions, tap_ids: Sequence[int], backend: Backend) 
     _log.info(
         "loaded %s in %s on %s (%s); the cache holds %s tokens in up to %.2f GiB",
         options.model,
-        str(target.dtype).removeprefix("torch."),
+        options.quantization if target.bits else str(target.dtype).removeprefix("torch."),
         backend.device.type,
         backend.description,
         f"{cache.blocks * options.block_size:,}",

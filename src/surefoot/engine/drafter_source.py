@@ -118,10 +118,10 @@ def open_drafter(config: SpeculativeConfig, dtype: str, target: ModelSource, tok
     if checkpoint is None:
         source = DrafterSource(config)
     elif is_block_drafter(checkpoint.config):
-        source = _BlockSource(config, WeightSource(checkpoint, dtype), target)
+        source = _BlockSource(config, WeightSource(checkpoint, dtype, config.quantization), target)
     else:
         _require_method(config, checkpoint.name, "draft_model")
-        source = _DraftModelSource(config, ModelSource(checkpoint, dtype), target, tokenizer)
+        source = _DraftModelSource(config, ModelSource(checkpoint, dtype, config.quantization), target, tokenizer)
     if config.enable_adaptive_verification and not (isinstance(source, _BlockSource) and source.has_confidence):
         raise ConfigError(
             "enable_adaptive_verification needs a dspark drafter with a confidence head. "

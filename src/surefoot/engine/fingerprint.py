@@ -11,7 +11,7 @@ from surefoot.engine.options import EngineOptions
 from surefoot.version import __version__
 
 # The options that change the arithmetic, other than through the loaded model. No fast path belongs here.
-_OPTIONS = ("attention_backend", "load_format")
+_OPTIONS = ("attention_backend", "load_format", "quantization")
 
 
 def fingerprint(options: EngineOptions, target: ModelSource, backend: Backend) -> str:

@@ -14,36 +14,42 @@ from surefoot.backends.reference import ReferenceOps
 from surefoot.checkpoint import Checkpoint
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
+from surefoot.engine.options import QUANTIZATION_BITS
+from surefoot.engine.weight_sizes import weight_bytes
 from surefoot.layers.scope import Scope
 from surefoot.models import family_of
 from surefoot.models.decoder import Decoder
 
 
 class WeightSource:
-    def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str = "none") -> None:
         self.checkpoint = checkpoint
         self.name = checkpoint.name
+        self.bits = QUANTIZATION_BITS[quantization]
         self._dtype = dtype
 
     @cached_property
     def dtype(self) -> torch.dtype:
         return self.checkpoint.stored_dtype() if self._dtype == "auto" else getattr(torch, self._dtype)
 
-    @property
+    @cached_property
     def weight_bytes(self) -> int:
-        return self.checkpoint.weight_bytes(self.dtype)
+        return weight_bytes(self._shapes(), self.dtype, self.bits)
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.checkpoint.tensor_shapes()
 
     @contextmanager
     def scope(self, backend: Backend, attention: str, positions: int) -> Iterator[Scope]:
         """By its end, every tensor must have been read."""
         with self.checkpoint.weights() as weights:
-            yield Scope(backend, attention_backend(attention, backend.ops), weights, self.dtype, positions)
+            yield Scope(backend, attention_backend(attention, backend.ops), weights, self.dtype, positions, self.bits)
             weights.finish()
 
 
 class ModelSource(WeightSource):
-    def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
-        super().__init__(checkpoint, dtype)
+    def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str = "none") -> None:
+        super().__init__(checkpoint, dtype, quantization)
         self._family = family_of(checkpoint)
         self.config = self._family.read_config(checkpoint.config)
 
@@ -58,11 +64,11 @@ class _Weightless:
     device = torch.device("meta")
     ops = ReferenceOps()
 
-    def pack(self, matrix: torch.Tensor, dtype: torch.dtype) -> Weight:
+    def pack(self, matrix: torch.Tensor, dtype: torch.dtype, bits: int | None) -> Weight:
         return Weight(matrix, *matrix.shape)
 
-    def pack_stack(self, matrices: Iterable[torch.Tensor], count: int, dtype: torch.dtype) -> Weight:
-        return self.pack(list(matrices)[0], dtype)  # noqa: RUF015  (each must be read, to be counted)
+    def pack_stack(self, matrices: Iterable[torch.Tensor], count: int, dtype: torch.dtype, bits: int | None) -> Weight:
+        return self.pack(list(matrices)[0], dtype, bits)  # noqa: RUF015  (each must be read, to be counted)
 
 
 class DummySource(ModelSource):
@@ -79,13 +85,12 @@ class DummySource(ModelSource):
             "dtype" if "dtype" in config else "torch_dtype", "which is not supported. Give the option dtype."
         )
 
-    @property
-    def weight_bytes(self) -> int:
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
         with self.scope(cast(Backend, _Weightless()), "torch", positions=1) as scope:
             self._family.build(scope, self.config)
-        return cast(DummyWeights, scope.weights).elements_read * self.dtype.itemsize
+        return cast(DummyWeights, scope.weights).shapes_read
 
     @contextmanager
     def scope(self, backend: Backend, attention: str, positions: int) -> Iterator[Scope]:
         weights = DummyWeights(backend.device)
-        yield Scope(backend, attention_backend(attention, backend.ops), weights, self.dtype, positions)
+        yield Scope(backend, attention_backend(attention, backend.ops), weights, self.dtype, positions, self.bits)

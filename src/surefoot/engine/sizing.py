@@ -62,7 +62,8 @@ def spare_bytes(target: ModelSource, drafter_bytes: int, available: int) -> int:
     needed = target.weight_bytes + drafter_bytes
     if needed > available:
         names = f"{target.name} and its drafter" if drafter_bytes else target.name
-        narrower = " or dtype bfloat16" if target.dtype.itemsize > 2 else ""
+        narrower = " or dtype bfloat16" if target.dtype.itemsize > 2 and not target.bits else ""
+        narrower += {None: " or quantization int8", 8: " or quantization int4"}.get(target.bits, "")
         raise ConfigError(
             f"The weights of {names} need {_gib(needed)} of memory, and {_gib(available)} is available. "
             f"Free some memory, or use a smaller model{narrower}."

@@ -10,6 +10,7 @@ from surefoot.backends.attention import AttentionBackend
 from surefoot.backends.buffers import PagedCacheSpec, StateSpec, Weight
 from surefoot.backends.interface import Backend
 from surefoot.backends.needs import Needs, Scratch
+from surefoot.backends.quantization import TABLE_BITS
 from surefoot.checkpoint import Weights
 from surefoot.checkpoint.dummy import DummyWeights
 
@@ -21,6 +22,7 @@ class Scope:
     weights: Weights | DummyWeights
     dtype: torch.dtype
     positions: int  # How many the model will be asked for.
+    bits: int | None = None  # Of quantized matrices.
     needs: Needs = field(default_factory=Needs)
     prefix: str = ""
 
@@ -33,15 +35,16 @@ class Scope:
     def read(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
         return self.weights.read(self.prefix + name, shape, rows)
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
-        return self.pack(self.read(name, (outputs, inputs)))
+    def matrix(self, name: str, outputs: int, inputs: int, exact: bool = False) -> Weight:
+        """An embedding table or a head."""
+        return replace(self, bits=self.bits and TABLE_BITS).pack(self.read(name, (outputs, inputs)), exact)
 
     def pack(self, matrix: Tensor, exact: bool = False) -> Weight:
         """An `exact` matrix is never quantized: it is small, and much depends on it."""
-        return self.backend.pack(matrix, self.dtype)
+        return self.backend.pack(matrix, self.dtype, None if exact else self.bits)
 
     def stack(self, matrices: Iterable[Tensor], count: int, exact: bool = False) -> Weight:
-        return self.backend.pack_stack(matrices, count, self.dtype)
+        return self.backend.pack_stack(matrices, count, self.dtype, None if exact else self.bits)
 
     def constant(self, values: Tensor) -> Tensor:
         """Small tensors stay in float32."""

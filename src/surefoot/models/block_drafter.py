@@ -129,9 +129,9 @@ def _selector(scope: Scope, config: BlockDrafterConfig) -> Selector | None:
     # Released files have no suffix on the codebooks, and transformers adds one when it saves them.
     suffix = ".weight" if f"{scope.prefix}predecessor_codebook.weight" in scope.weights else ""
     return Selector(
-        scope.matrix("hidden_projection.weight", rank, config.decoder.hidden_size),
-        scope.matrix(f"predecessor_codebook{suffix}", vocab_size, rank),
-        scope.matrix(f"successor_codebook{suffix}", vocab_size, rank),
+        scope.matrix("hidden_projection.weight", rank, config.decoder.hidden_size, exact=True),
+        scope.matrix(f"predecessor_codebook{suffix}", vocab_size, rank, exact=True),
+        scope.matrix(f"successor_codebook{suffix}", vocab_size, rank, exact=True),
         config.selector.top_k,
     )
 
@@ -149,4 +149,4 @@ def _confidence_head(scope: Scope, config: BlockDrafterConfig) -> ConfidenceHead
     if not config.confidence_head:
         return None
     inputs = config.decoder.hidden_size + config.markov_rank * config.confidence_with_markov
-    return ConfidenceHead(scope.matrix("weight", 1, inputs), scope.constant(scope.read("bias", (1,))))
+    return ConfidenceHead(scope.matrix("weight", 1, inputs, exact=True), scope.constant(scope.read("bias", (1,))))

@@ -15,6 +15,7 @@ class SpeculativeConfig:
     num_speculative_tokens: int | None  # None is a block drafter's whole block.
     prompt_lookup_min: int = 1
     prompt_lookup_max: int = 8
+    quantization: str
     enforce_eager: bool
     attention_backend: str
     enable_adaptive_verification: bool

@@ -2,6 +2,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
+
+from surefoot.backends.buffers import Weight
 
 class Graph:
     def __len__(self) -> int: ...
@@ -13,6 +16,7 @@ class KernelSet:
 
     @property
     def name(self) -> str: ...
+    def pack(self, matrix: Tensor, stack: Weight, index: int, /) -> Graph: ...
 
 class OpTime:
     calls: int

@@ -4,7 +4,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -17,6 +17,7 @@ from surefoot.backends.cpu import _native, layouts, machine
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
 from surefoot.backends.interface import Graph, Ops, refusal_in_capture
 from surefoot.backends.profiling import OpTime, OpTimes
+from surefoot.backends.torch_threads import single_threaded
 from surefoot.errors import ConfigError
 
 ISA_VARIABLE = "SUREFOOT_ISA"
@@ -72,7 +73,8 @@ class CpuBackend:
         threads = threads or machine.thread_count()
         self.kernel_set = isa
         self.description = f"{isa}, {threads} thread{'s' * (threads > 1)}"
-        self.ops = cast(Ops, _NativeOps(_native.supported_kernel_sets()[supported.index(isa)], self._issue))
+        self._kernels = _native.supported_kernel_sets()[supported.index(isa)]
+        self.ops = cast(Ops, _NativeOps(self._kernels, self._issue))
         self._arena = WeightArena()
         self._recording: list[_native.Graph] | None = None
         self._last_ticket = 0
@@ -88,11 +90,19 @@ class CpuBackend:
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return lazy_zeros(shape, dtype)
 
-    def pack(self, matrix: Tensor, dtype: torch.dtype) -> Weight:
-        return layouts.pack(matrix, dtype, self._arena)
+    def pack(self, matrix: Tensor, dtype: torch.dtype, bits: int | None = None) -> Weight:
+        stack = self.pack_stack([matrix], 1, dtype, bits)
+        return replace(stack, data=stack.data[0])
 
-    def pack_stack(self, matrices: Iterable[Tensor], count: int, dtype: torch.dtype) -> Weight:
-        return layouts.pack_stack(matrices, count, dtype, self._arena)
+    @single_threaded()
+    def pack_stack(self, matrices: Iterable[Tensor], count: int, dtype: torch.dtype, bits: int | None = None) -> Weight:
+        self._refuse_in_capture("Packing a weight")
+        for index, matrix in enumerate(matrices):
+            if index == 0:
+                stack = layouts.blank_stack(count, len(matrix), matrix.shape[1], dtype, bits, self._arena)
+            self._issue(self._kernels.pack((matrix if bits else matrix.to(dtype)).contiguous(), stack, index))
+            self.synchronize()
+        return stack
 
     def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:
         return layouts.paged_cache(spec, blocks, block_size, dtype)

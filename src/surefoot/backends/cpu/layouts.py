@@ -1,39 +1,24 @@
 """Weights and caches in the layouts that csrc/kernels/model_args.h describes."""
 
-from collections.abc import Iterable
-from dataclasses import replace
-
 import torch
-from torch import Tensor
 
 from surefoot.backends.buffers import PagedCache, PagedCacheSpec, Weight
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
-from surefoot.backends.torch_threads import single_threaded
+from surefoot.backends.quantization import row_bytes
 
 _PANEL_WIDTH = 16
 _PANEL_MULTIPLE = 4
+_LANE_BYTES = 4
 
 
-def pack(matrix: Tensor, dtype: torch.dtype, arena: WeightArena) -> Weight:
-    stack = pack_stack([matrix], 1, dtype, arena)
-    return replace(stack, data=stack.data[0])
-
-
-@single_threaded()
-def pack_stack(matrices: Iterable[Tensor], count: int, dtype: torch.dtype, arena: WeightArena) -> Weight:
-    line_inputs = 4 // dtype.itemsize
-    # A lane is one float16, or 32 bits: one float32 or a pair of bfloat16.
-    lane = torch.int16 if dtype == torch.float16 else torch.int32
-    for index, matrix in enumerate(matrices):
-        outputs, inputs = matrix.shape
-        padding = (0, -inputs % line_inputs, 0, -outputs % (_PANEL_WIDTH * _PANEL_MULTIPLE))
-        padded = (torch.nn.functional.pad(matrix, padding) if any(padding) else matrix).to(dtype).contiguous()
-        panels, lines = len(padded) // _PANEL_WIDTH, padded.shape[1] // line_inputs
-        if index == 0:
-            data = arena.zeros((count, panels, lines, _PANEL_WIDTH * line_inputs), dtype)
-        lanes = padded.view(lane).view(panels, _PANEL_WIDTH, -1)
-        data[index].view(lane).view(panels, -1, _PANEL_WIDTH).copy_(lanes.transpose(1, 2))
-    return Weight(data, outputs, inputs)
+def blank_stack(
+    count: int, outputs: int, inputs: int, dtype: torch.dtype, bits: int | None, arena: WeightArena
+) -> Weight:
+    panels = -(-outputs // (_PANEL_WIDTH * _PANEL_MULTIPLE)) * _PANEL_MULTIPLE
+    lines = -(-(row_bytes(inputs, bits) if bits else inputs * dtype.itemsize) // _LANE_BYTES)
+    element = torch.uint8 if bits else dtype
+    data = arena.zeros((count, panels, lines, _PANEL_WIDTH * _LANE_BYTES // element.itemsize), element)
+    return Weight(data, outputs, inputs, bits)
 
 
 def paged_cache(spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:

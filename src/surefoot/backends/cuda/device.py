@@ -11,6 +11,7 @@ from surefoot.backends.cuda.launch import WORKSPACE_FLOATS, Launch
 from surefoot.backends.cuda.model_ops import ModelOps
 from surefoot.backends.cuda.request_ops import RequestOps
 from surefoot.backends.interface import Ops
+from surefoot.errors import ConfigError
 
 
 class TritonOps(ModelOps, RequestOps, BlockOps):
@@ -27,10 +28,12 @@ class TritonDevice:
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
 
-    def pack(self, matrix: Tensor, dtype: torch.dtype) -> Weight:
+    def pack(self, matrix: Tensor, dtype: torch.dtype, bits: int | None = None) -> Weight:
+        _refuse_quantization(bits)
         return Weight(matrix.to(self.device, dtype).contiguous(), *matrix.shape)
 
-    def pack_stack(self, matrices: Iterable[Tensor], count: int, dtype: torch.dtype) -> Weight:
+    def pack_stack(self, matrices: Iterable[Tensor], count: int, dtype: torch.dtype, bits: int | None = None) -> Weight:
+        _refuse_quantization(bits)
         for index, matrix in enumerate(matrices):
             if index == 0:
                 data = self.zeros((count, *matrix.shape), dtype)
@@ -40,3 +43,8 @@ class TritonDevice:
     def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:
         keys = self.zeros((blocks, block_size, spec.heads, spec.head_dim), dtype)
         return PagedCache(keys, keys[..., :0] if spec.latent else torch.zeros_like(keys))
+
+
+def _refuse_quantization(bits: int | None) -> None:
+    if bits:
+        raise ConfigError("The GPU has no kernels for quantized weights. Remove quantization, or use device cpu.")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.buffers import NO_MATRIX, Routing, Weight
+from surefoot.backends.quantization import as_floats, as_multiplied
 
 
 class ExpertOps:
@@ -23,7 +24,8 @@ class ExpertOps:
     def grouped_linear(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
         for row in range(int(live)):
             some = chosen[row] != NO_MATRIX
-            out[row, some] = torch.einsum("ci,coi->co", inputs[row, some], stack.data[chosen[row, some]].float())
+            matrices = as_floats(stack, chosen[row, some])
+            out[row, some] = torch.einsum("ci,coi->co", as_multiplied(inputs[row, some], stack), matrices)
 
     def mix(self, parts: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor, live: Tensor) -> None:
         rows = slice(int(live))

@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.buffers import AttentionMask, PagedCache, StepLayout, Weight
+from surefoot.backends.quantization import as_floats, as_multiplied
 from surefoot.backends.torch_threads import single_threaded
 
 
 class ModelOps:
     def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
-        self.gather(table.data, token_ids, out, live)
+        out[: int(live)] = as_floats(table, token_ids[: int(live)])
 
     def linear(self, inputs: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
         rows = slice(int(live))
-        out[rows] = torch.nn.functional.linear(inputs[rows].float(), weight.data.float(), bias)
+        out[rows] = torch.nn.functional.linear(as_multiplied(inputs[rows], weight), as_floats(weight), bias)
 
     def add_norm(
         self, hidden: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, out: Tensor, live: Tensor
