@@ -78,12 +78,17 @@ def test_failed_steps_give_errors_and_then_end_the_server(long_model, tmp_path):
         assert server.log.splitlines()[-1] == f"error: {health.json()['error']['message']}"
 
 
-@pytest.mark.parametrize(("signal_number", "timeout", "status"), [(signal.SIGTERM, 1, 0), (signal.SIGINT, 100, 130)])
-def test_a_signal_ends_open_requests_and_then_the_server(long_model, signal_number, timeout, status):
+@pytest.mark.parametrize(
+    ("signals", "timeout", "status"),
+    [([signal.SIGTERM], 1, 0), ([signal.SIGTERM] * 2, 100, 0), ([signal.SIGINT], 100, 130)],
+)
+def test_a_signal_ends_open_requests_and_then_the_server(long_model, signals, timeout, status):
     with serving(long_model, "--shutdown-timeout", timeout) as server, ThreadPoolExecutor(2) as pool:
         whole, streamed = pool.submit(server.post, **ENDLESS), pool.submit(server.stream, **ENDLESS)
         wait_until(lambda: server.metric("vllm:num_requests_running") == 2)
-        server.process.send_signal(signal_number)
+        for signal_number in signals:
+            server.process.send_signal(signal_number)
+            wait_until(lambda: "Shutting down" in server.log)
         assert server.process.wait(5) == status
         assert "shut down" in whole.result().json()["error"]["message"]
         assert streamed.result()[-1] == whole.result().json()

@@ -12,7 +12,8 @@ from support.serving import ENDLESS, connect_and_send, run_surefoot, serving, wa
 IMPATIENT = """
 import os
 import surefoot.server.body as body, surefoot.server.stalls as stalls
-body.PATIENCE_SECONDS, stalls.PATIENCE_SECONDS = 2, 0.5
+body.PATIENCE_SECONDS, stalls.PATIENCE_SECONDS = 3, 0.5
+body.MAX_BYTES_OF_ALL_BODIES = 1 << 20
 os.environ["VLLM_API_KEY"] = "overruled"
 """
 
@@ -43,13 +44,14 @@ def test_each_key_is_taken_and_none_is_logged(guarded):
 
 
 def test_a_full_queue_answers_429_until_there_is_room(guarded):
+    refused = guarded.metric("surefoot:refused_requests_total")
     with connect_and_send(guarded, ENDLESS | {"n": 6}):
         wait_until(lambda: guarded.metric("vllm:num_requests_running") == 6)
         assert len(guarded.ask(prompt="a", n=2)["choices"]) == 2
         for stream in (False, True):
             refusal = guarded.post(prompt="a", n=3, stream=stream)
             assert (refusal.status_code, refusal.headers["Retry-After"]) == (429, "1")
-        assert guarded.metric("surefoot:refused_requests_total") == 2
+        assert guarded.metric("surefoot:refused_requests_total") == refused + 2
     wait_until(lambda: guarded.metric("vllm:num_requests_running") == 0)
     assert len(guarded.ask(prompt="a", n=8)["choices"]) == 8
     never = guarded.post(prompt="a", n=9)
@@ -68,10 +70,13 @@ def test_a_client_that_never_reads_is_dropped(guarded):
     assert len(guarded.ask(prompt="a", n=8)["choices"]) == 8
 
 
-def test_a_body_that_never_comes_gives_its_place_back(guarded):
-    with connect_and_send(guarded, ENDLESS, missing_bytes=5) as connection:
+def test_a_body_that_never_ends_gives_its_room_back(guarded):
+    large = {"prompt": "a", "user": "u" * 600_000}
+    with connect_and_send(guarded, large, missing_bytes=5) as connection:
+        guarded.stream(prompt="a", max_tokens=200, ignore_eos=True)  # By its end the server has read the above.
+        assert "bytes of bodies" in guarded.post(**large).json()["error"]["message"]
         assert connection.recv(12) == b"HTTP/1.1 408"
-        assert len(guarded.ask(prompt="a", n=8)["choices"]) == 8
+        assert len(guarded.ask(**large, n=8)["choices"]) == 8
 
 
 def test_sigterm_lets_open_requests_end_in_their_order(long_model, server):

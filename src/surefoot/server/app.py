@@ -16,7 +16,7 @@ from surefoot import __version__
 from surefoot.engine.background import BackgroundEngine
 from surefoot.server import reply_forms, tokenizing
 from surefoot.server.auth import RequireKey
-from surefoot.server.body import read_body
+from surefoot.server.body import MAX_BYTES_OF_ALL_BODIES, read_body
 from surefoot.server.chat import ChatAnswer
 from surefoot.server.chat_plan import check_reasoning_parser
 from surefoot.server.completions import CompletionAnswer
@@ -62,12 +62,14 @@ def _add_model_routes(
 ) -> None:
     engine = background.engine
     dispatcher = Dispatcher(background, metrics)
-    places = Places(options.max_num_queued_reqs, metrics.count_refusal)
+    places = Places(options.max_num_queued_reqs, "choices at once (see --max-num-queued-reqs)", metrics.count_refusal)
+    body_bytes = Places(MAX_BYTES_OF_ALL_BODIES, "bytes of bodies at once", metrics.count_refusal)
     preparer = Preparer()
 
     async def prepare(request: Request, make: Callable[[Json], _Prepared]) -> _Prepared:
-        with places.holding(1):
-            return await preparer.prepare(await read_body(request), lambda given: make(_for_our_model(given, options)))
+        with places.holding(1), body_bytes.holding(0) as reserve:
+            body = await read_body(request, reserve)
+            return await preparer.prepare(body, lambda given: make(_for_our_model(given, options)))
 
     @app.post("/v1/completions", response_model=reply_forms.Completion, **takes(CompletionFields))
     async def completions(request: Request) -> Response:

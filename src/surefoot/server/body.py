@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import HTTPException, Request
@@ -11,6 +12,7 @@ from fastapi import HTTPException, Request
 from surefoot.errors import RequestError
 
 MAX_BODY_BYTES = 16 << 20
+MAX_BYTES_OF_ALL_BODIES = 512 << 20  # That are being read or prepared.
 MAX_NESTING = 64
 MAX_VALUES = 1 << 21  # Bounds the memory of a parsed body, and how long the parser can hold the GIL.
 PATIENCE_SECONDS = 60
@@ -21,13 +23,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep. Flatten it."
 
 
-async def read_body(request: Request) -> bytearray:
+async def read_body(request: Request, reserve: Callable[[int], None]) -> bytearray:
     body, size = bytearray(), 0
     try:
         async with asyncio.timeout(PATIENCE_SECONDS):
             async for chunk in request.stream():
                 size += len(chunk)
                 if size <= MAX_BODY_BYTES:
+                    reserve(len(chunk))
                     body += chunk
                 elif size > _MOST_BYTES_READ:
                     break

@@ -1,38 +1,36 @@
-"""Bounds the queue."""
+"""Bounds what the open requests may hold together."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from fastapi import HTTPException
 
-from surefoot.errors import RequestError
-
 
 class Places:
-    """A request holds a place for each of its choices until its last byte is sent. Only the event loop uses this."""
+    """Only the event loop uses it."""
 
-    def __init__(self, limit: int, on_refusal: Callable[[], None]) -> None:
-        self._limit = limit
+    def __init__(self, limit: int, what: str, on_refusal: Callable[[], None]) -> None:
+        self.limit = limit
+        self.description = f"{limit:,} {what}"
         self._on_refusal = on_refusal
         self._taken = 0
 
-    def check_fits(self, choices: int) -> None:
-        """A 429 would tell the client to retry a request that can never be taken."""
-        if choices > self._limit:
-            raise RequestError(
-                f"The request has {choices:,} choices, and this server takes {self._limit:,} at once "
-                "(see --max-num-queued-reqs). Split the request.",
-                "n",
-            )
-
     @contextmanager
-    def holding(self, count: int) -> Iterator[None]:
-        if self._taken + count > self._limit:
-            self._on_refusal()
-            message = f"The queue is full: it takes {self._limit:,} choices (see --max-num-queued-reqs). Retry later."
-            raise HTTPException(429, message, {"Retry-After": "1"})
-        self._taken += count
+    def holding(self, count: int) -> Iterator[Callable[[int], None]]:
+        """Gives a function that takes more. All come back at the end of the block."""
+        held = 0
+
+        def take(more: int) -> None:
+            nonlocal held
+            if self._taken + more > self.limit:
+                self._on_refusal()
+                message = f"The server is full: it takes {self.description}. Retry later."
+                raise HTTPException(429, message, {"Retry-After": "1"})
+            held += more
+            self._taken += more
+
         try:
-            yield
+            take(count)
+            yield take
         finally:
-            self._taken -= count
+            self._taken -= held

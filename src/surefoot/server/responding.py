@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
 from surefoot.engine.request import Update
-from surefoot.errors import EngineError
+from surefoot.errors import EngineError, RequestError
 from surefoot.server.answer import Answer
 from surefoot.server.dispatch import Dispatcher
 from surefoot.server.errors import error_body
@@ -21,7 +21,7 @@ _UPDATES_PER_TURN = 32  # A request with many choices must not hold the loop.
 
 
 class AnswerResponse(Response):
-    """The requests run only inside `__call__`, so none outlives its connection."""
+    """The requests run only inside `__call__`, so none outlives its connection. Each holds a place until then."""
 
     def __init__(self, dispatcher: Dispatcher, places: Places, answer: Answer) -> None:
         super().__init__()
@@ -31,7 +31,9 @@ class AnswerResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         requests, streamed = self._answer.requests, self._answer.fields.stream
-        self._places.check_fits(len(requests))
+        if len(requests) > self._places.limit:  # A 429 would have the client retry what can never be taken.
+            message = f"The request has {len(requests):,} choices, and the server takes {self._places.description}."
+            raise RequestError(f"{message} Split the request.", "n")
         with self._places.holding(len(requests)), self._dispatcher.running(requests, streamed) as batches:
             sender = self._stream(batches, send) if streamed else self._send_whole(batches, scope, receive, send)
             sending, watching = asyncio.create_task(sender), asyncio.create_task(_disconnect(receive))
