@@ -1,22 +1,26 @@
-"""Compiles, for one GPU, every launch of a step at the shapes of real 8B models. It needs no GPU.
+"""Compiles, for one GPU, every launch of a step at the shapes of real models. It needs no GPU.
 
-usage: compile_ahead.py TARGET. Prints each kernel's name and its shared memory, as JSON.
+usage, from tests/: python -m gpu.compile_ahead TARGET. Prints each kernel's name and its shared memory, as JSON.
 """
 
 import json
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from support import real_shapes
 from surefoot.backends.attention import attention_backend
+from surefoot.backends.buffers import DeltaGates, Routing, State, StateMarks
 from surefoot.backends.cuda.device import TritonDevice
-from surefoot.checkpoint import Checkpoint, DecoderConfig
+from surefoot.checkpoint import Checkpoint
 from surefoot.checkpoint.block_config import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.graphs.capture import run_in_place
@@ -24,7 +28,7 @@ from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity
 from surefoot.graphs.settings import GraphSettings
 from surefoot.layers.scope import Scope
-from surefoot.models import llama
+from surefoot.models import family_of
 from surefoot.models.block_drafter import BlockDrafterModel
 from surefoot.runner.model_program import target_program
 from surefoot.speculation.block import BlockDrafter
@@ -35,16 +39,10 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int32: "*i32"}
-LLAMA_8B = {
-    "architectures": ["LlamaForCausalLM"],
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-}
+DRAFTS = 7
+FEW, MANY = GraphKey(8, 1, 8), GraphKey(2048, 4, None)
+# Their tiles are the same in every model, so only the Llama's are compiled.
+COMMON_KERNELS = {"matmul", "add_splits", "gather", "add_norm", "gated_silu", "measure_step", "fill_step"}
 
 
 class Recorder(TritonDevice):
@@ -58,12 +56,45 @@ class Recorder(TritonDevice):
         return Scope(self, attention_backend("native", self.ops), DummyWeights(self.device), torch.bfloat16, 8192)
 
 
-def launches_of_a_step():
+def build(device, fields):
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(LLAMA_8B))
-        config = DecoderConfig.read(Checkpoint.open(folder).config)
-    device, drafts = Recorder(), 7
-    model = llama.build(device.scope(), config)
+        (Path(folder) / "config.json").write_text(json.dumps(fields))
+        checkpoint = Checkpoint.open(folder)
+    family = family_of(checkpoint)
+    return family.build(device.scope(), family.read_config(checkpoint.config))
+
+
+def program_of(model, device):
+    return target_program(model, device, Capacity(256, 2048, 8192, model.config.vocab_size, 16, 4096, DRAFTS), 20)
+
+
+def launches_of_a_family(fields, key, *left_out):
+    device = Recorder()
+    target = program_of(build(device, fields), device)
+    target.stages[0](target.buffers, key, run_in_place)
+    return [launch for launch in device.launches if launch.kernel.__name__ not in (*COMMON_KERNELS, *left_out)]
+
+
+def launches_of_other_options():
+    """Routing by groups, a decay for each channel, no drafts, and stacks as thin as an adapter's."""
+    device = Recorder()
+    ops, integers = device.ops, partial(device.zeros, dtype=torch.int32)
+    floats, live, chosen = partial(device.zeros, dtype=torch.float32), integers((1,)), integers((8, 8))
+    ops.route(floats((8, 256)), floats((256,)), Routing(True, True, 2.5, 8, 4, 2), chosen, floats((8, 8)), live)
+    for outputs, inputs in ((8, 4096), (4096, 8)):
+        stack = device.pack_stack([floats((outputs, inputs))], 1, torch.bfloat16)
+        ops.grouped_linear(floats((8, 8, inputs)), stack, chosen, floats((8, 8, outputs)), live)
+    gates = DeltaGates(floats((8, 32)), floats((8, 4096)), floats((4096,)), floats((32,)))
+    state = State(floats((1, 32, 128 * 128)), StateMarks(live, live))
+    step = SimpleNamespace(request_rows=live, query_starts=integers((2,)), positions=integers((8,)))
+    ops.delta_rule(floats((8, 3 * 4096)), gates, 128, state, step, floats((8, 4096)))
+    return device.launches
+
+
+def launches_of_a_llama_and_drafters():
+    device = Recorder()
+    model = build(device, real_shapes.LLAMA_8B)
+    config = model.config
     taps = model.tap((-1, 0))
     # Every head and option of the three block drafters at once.
     block = BlockDrafterConfig(
@@ -83,15 +114,14 @@ def launches_of_a_step():
         markov_rank=256,
         confidence_head=True,
     )
-    target = target_program(model, device, Capacity(256, 2048, 8192, config.vocab_size, 16, 4096, drafts), 20)
-    drafter_model = BlockDrafterModel(device.scope(), block, model, drafts)
+    target = program_of(model, device)
+    drafter_model = BlockDrafterModel(device.scope(), block, model, DRAFTS)
     drafter = BlockDrafter(drafter_model, target, taps, GraphSettings(enforce_eager=True), None)
     drafter._choice = replace(drafter._choice, with_confidence=True)
-    few, many = GraphKey(8, 1, 8), GraphKey(2048, 4, None)
-    for key in (few, many):
+    for key in (FEW, MANY):
         for stage in target.stages:
             stage(target.buffers, key, run_in_place)
-    drafter._step(drafter.graphs.buffers, few, run_in_place)
+    drafter._step(drafter.graphs.buffers, FEW, run_in_place)
 
     ops, table, layout, logits = (
         device.ops,
@@ -100,10 +130,22 @@ def launches_of_a_step():
         target.buffers.slab_logits,
     )
     ops.append_draft(table, layout, target.buffers.samples.token_ids)
-    ops.ngram(table, layout.request_rows, 3, 8, drafts)
+    ops.ngram(table, layout.request_rows, 3, 8, DRAFTS)
     ops.share_drafts(table, layout.request_rows, layout.live_tokens)
     ops.spread(logits[:, :32000], device.zeros((32000,), torch.int32), logits, layout.live_tokens)
     return device.launches
+
+
+def all_launches():
+    """Attention is slow to compile, so each family takes either few tokens or many. Their tiles are the same."""
+    return [
+        *launches_of_a_llama_and_drafters(),
+        *launches_of_a_family(real_shapes.QWEN3_30B_A3B, MANY, "attend"),  # Its heads are the Llama's size.
+        *launches_of_a_family(real_shapes.DEEPSEEK_V2_LITE, FEW),
+        *launches_of_a_family(real_shapes.GLM_4_7_FLASH, MANY),
+        *launches_of_a_family(real_shapes.QWEN3_5_35B_A3B, FEW),
+        *launches_of_other_options(),
+    ]
 
 
 def source_of(launch):
@@ -126,7 +168,7 @@ def main(target):
     if TARGETS[target].backend == "hip":
         torch.version.hip = "ahead of time"
     shared, seen = {}, set()
-    for launch in launches_of_a_step():
+    for launch in all_launches():
         source = source_of(launch)
         if source.hash() not in seen:
             seen.add(source.hash())

@@ -24,8 +24,8 @@ def launched_kernels():
 def test_every_kernel_compiles(target):
     # The interpreter is chosen at import, so this needs a process of its own.
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = Path(__file__).with_name("compile_ahead.py")
-    done = subprocess.run([sys.executable, script, target], env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-m", "gpu.compile_ahead", target]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     shared = json.loads(done.stdout)
     assert set(shared) == launched_kernels() and len(shared) > 20

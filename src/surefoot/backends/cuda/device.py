@@ -6,15 +6,18 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.buffers import PagedCache, PagedCacheSpec, Weight
+from surefoot.backends.cuda.attention_ops import AttentionOps
 from surefoot.backends.cuda.block_ops import BlockOps
+from surefoot.backends.cuda.expert_ops import ExpertOps
 from surefoot.backends.cuda.launch import WORKSPACE_FLOATS, Launch
 from surefoot.backends.cuda.model_ops import ModelOps
 from surefoot.backends.cuda.request_ops import RequestOps
+from surefoot.backends.cuda.state_ops import StateOps
 from surefoot.backends.interface import Ops
 from surefoot.errors import ConfigError
 
 
-class TritonOps(ModelOps, RequestOps, BlockOps):
+class TritonOps(ModelOps, AttentionOps, ExpertOps, StateOps, RequestOps, BlockOps):
     pass
 
 

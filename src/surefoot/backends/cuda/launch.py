@@ -14,6 +14,7 @@ WORKSPACE_FLOATS = 1 << 26
 
 _ROW_BLOCK = 1024
 _STRIDE = "_stride"
+_SLICE = "_slice"
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,13 @@ class Launch:
 
     @classmethod
     def of(cls, kernel: Any, grid: tuple[int, ...], given: Mapping[str, Any]) -> "Launch":
-        """Takes from `given` what the kernel names, and derives each `NAME_stride`."""
+        """Takes from `given` what the kernel names, and derives each `NAME_stride` and `NAME_slice_stride`."""
         arguments = {}
         for name in kernel.arg_names:
             if name.endswith(_STRIDE):
-                tensor = given[name.removesuffix(_STRIDE)]
-                arguments[name] = 0 if tensor is None else tensor.stride(0)
+                axis = int(name.endswith(_SLICE + _STRIDE))
+                tensor = given[name.removesuffix(_STRIDE).removesuffix(_SLICE)]
+                arguments[name] = 0 if tensor is None else tensor.stride(axis)
             else:
                 arguments[name] = given[name]
                 _check_rows(kernel.__name__, name, given[name])

@@ -1,21 +1,17 @@
-"""Launches the kernels that a model calls. Every tile size is here, and none depends on the batch."""
+"""Launches the matmul and the kernels that go row by row. No tile's size depends on the batch."""
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from surefoot.backends.buffers import AttentionMask, PagedCache, StepLayout, Weight
-from surefoot.backends.cuda.kernels import attention, linear, rowwise
+from surefoot.backends.buffers import Weight
+from surefoot.backends.cuda.kernels import linear, rowwise
 from surefoot.backends.cuda.launch import Launcher, require_shape
 
 _TILE_ROWS = _TILE_COLUMNS = 64
 # A matmul with few rows is split until it has about this many programs, or its splits would be shallower than this.
 _FULL_GRID = 384
 _SHALLOWEST_SPLIT = 512
-_ATTENTION_ROWS = 32
-_KEY_TILE_BYTES = 16384
-_FEW_TOKENS = 64
-_SEGMENT_PROGRAMS = 16
 
 
 class ModelOps(Launcher):
@@ -85,59 +81,7 @@ class ModelOps(Launcher):
         require_shape("gate_up", gate_up, len(out), 2 * out.shape[1])
         self._launch_on_rows(rowwise.gated_silu, out, gate_up=gate_up, out=out, live=live)
 
-    def rope_cache(self, qkv: Tensor, rope_table: Tensor, cache: PagedCache, step: StepLayout) -> None:
-        _, _, cached_heads, head_dim = cache.keys.shape
-        query_heads = qkv.shape[1] // head_dim - 2 * cached_heads
-        self._launch(
-            rowwise.rope_cache,
-            (len(qkv), query_heads + cached_heads),
-            cache,
-            step,
-            qkv=qkv,
-            rope_table=rope_table,
-            QUERY_HEADS=query_heads,
-            CACHED_HEADS=cached_heads,
-            HEAD_DIM=head_dim,
-            BLOCK=next_power_of_2(head_dim // 2),
-            warps=1,
-        )
-
-    def attention(
-        self,
-        queries: Tensor,
-        cache: PagedCache,
-        step: StepLayout,
-        block_table: Tensor,
-        scale: float,
-        mask: AttentionMask,
-        out: Tensor,
-    ) -> None:
-        require_shape("out", out, *queries.shape)
-        _, block_size, cached_heads, head_dim = cache.keys.shape
-        heads, entries = queries.shape[1] // head_dim, len(step.request_rows)
-        group, width = heads // cached_heads, max(16, next_power_of_2(head_dim))
-        tile_rows = max(_ATTENTION_ROWS, next_power_of_2(group))
-        segments = cdiv(block_table.shape[1] * block_size, attention.SEGMENT_KEYS.value)
-        fits = len(queries) * heads * segments * (width + 2) <= len(self._workspace)
-        apart = segments > 1 and len(queries) <= _FEW_TOKENS and fits
-        grid = (len(queries) // (tile_rows // group) + entries, cached_heads)
-        shared = {
-            **{"entries": entries, "out": out, "partials": self._workspace if apart else None, "segments": segments},
-            **{"CAUSAL": mask.causal, "WINDOW": mask.window, "GROUP": group, "HEAD_DIM": head_dim, "WIDTH": width},
-            **{"TILE_TOKENS": tile_rows // group, "TILE_ROWS": tile_rows},
-        }
-        self._launch(
-            attention.attend,
-            (*grid, min(segments, _SEGMENT_PROGRAMS) if apart else 1),
-            cache,
-            step,
-            queries=queries,
-            block_table=block_table,
-            scale=scale,
-            BLOCK_SIZE=block_size,
-            TILE_KEYS=max(16, min(64, _KEY_TILE_BYTES // (width * cache.keys.element_size()))),
-            stages=2,
-            **shared,
-        )
-        if apart:
-            self._launch(attention.merge_segments, grid, step, **shared)
+    def gate(self, values: Tensor, gates: Tensor, silu: bool, live: Tensor) -> None:
+        one_gate = gates.shape[1] == 1
+        require_shape("gates", gates, len(values), 1 if one_gate else values.shape[1])
+        self._launch_on_rows(rowwise.gate, values, values=values, gates=gates, live=live, SILU=silu, ONE_GATE=one_gate)

@@ -3,10 +3,15 @@
 Keys come in segments fixed by absolute position. Each segment's softmax starts afresh, and the segments are merged in
 order. With few tokens the segments have programs of their own so that the GPU is full, and `merge_segments` merges
 them. With many, one program does the same in a loop. A segment that a query cannot see leaves its bits as they were.
+
+Latent attention is the case in which all heads share one cached entry: its first part is both key and value, and the
+rest is a key for the `rotated` part of the query.
 """
 
 import triton
 import triton.language as tl
+
+from surefoot.backends.cuda.kernels.rowwise import within
 
 SEGMENT_KEYS = tl.constexpr(256)
 # Stands in for minus infinity, whose differences are NaN.
@@ -33,6 +38,7 @@ def _tile_rows(
     positions,
     first,
     end,
+    segments,
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
@@ -50,7 +56,9 @@ def _tile_rows(
     starts = tl.zeros_like(own)
     if WINDOW is not None:
         starts, stops = tl.maximum(0, own - WINDOW + 1), tl.minimum(stops, own + WINDOW)
-    return tokens.to(tl.int64), heads, real, starts, stops
+    # A row at a wild position sees nothing, which makes it 0 / 0.
+    known = within(own, segments * SEGMENT_KEYS) & (stops <= segments * SEGMENT_KEYS)
+    return tokens.to(tl.int64), heads, real, tl.where(known, starts, 0), tl.where(known, stops, 0)
 
 
 @triton.jit
@@ -73,12 +81,16 @@ def _partial_rows(partials, tokens, heads, segment, segments, GROUP: tl.constexp
     return partials + ((tokens * tl.num_programs(1) * GROUP + heads) * segments + segment) * (WIDTH + 2)
 
 
-@triton.jit(do_not_specialize=["entries", "segments"])
+@triton.jit(do_not_specialize=["cache_blocks", "entries", "table_rows", "table_blocks", "segments"])
 def attend(
     queries,
     queries_stride,
+    rotated,
+    rotated_stride,
+    rotated_slice_stride,
     keys,
     values,
+    cache_blocks,
     request_rows,
     request_rows_stride,
     query_starts,
@@ -86,6 +98,8 @@ def attend(
     positions,
     block_table,
     block_table_stride,
+    table_rows,
+    table_blocks,
     scale,
     out,
     out_stride,
@@ -100,19 +114,27 @@ def attend(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
+    ROTARY: tl.constexpr,
+    ROTARY_WIDTH: tl.constexpr,
 ):
-    """The grid is tiles of queries, cached heads, and programs that take turns at the segments."""
+    """The grid is tiles of queries, groups of heads, and programs that take turns at the segments."""
     entry, first, end = _find_tile(query_starts, entries, TILE_TOKENS)
     if first >= end:
         return
     tokens, heads, real, starts, stops = _tile_rows(
-        positions, first, end, CAUSAL, WINDOW, GROUP, TILE_TOKENS, TILE_ROWS
+        positions, first, end, segments, CAUSAL, WINDOW, GROUP, TILE_TOKENS, TILE_ROWS
     )
     first_key, end_key = tl.min(starts, axis=0), tl.max(stops, axis=0)
     lanes = tl.arange(0, WIDTH)[None, :]
     cells, mask = heads[:, None] * HEAD_DIM + lanes, real[:, None] & (lanes < HEAD_DIM)
     query = tl.load(queries + tokens[:, None] * queries_stride + cells, mask=mask, other=0.0).to(keys.dtype.element_ty)
-    blocks = block_table + tl.load(request_rows + entry * request_rows_stride).to(tl.int64) * block_table_stride
+    if rotated is not None:
+        rotary_lanes = tl.arange(0, ROTARY_WIDTH)[None, :]
+        rotated_rows = rotated + tokens[:, None] * rotated_stride + heads[:, None] * rotated_slice_stride
+        rotated_query = tl.load(rotated_rows + rotary_lanes, mask=real[:, None] & (rotary_lanes < ROTARY), other=0.0)
+        rotated_query = rotated_query.to(keys.dtype.element_ty)
+    row = tl.load(request_rows + entry * request_rows_stride).to(tl.int64)
+    listed_end = tl.minimum(end_key, tl.where(within(row, table_rows), table_blocks * BLOCK_SIZE, 0))
 
     peak, total, sums = _nothing_yet(TILE_ROWS, WIDTH)
     for segment in range(
@@ -121,19 +143,26 @@ def attend(
         own_peak, own_total, own_sums = _nothing_yet(TILE_ROWS, WIDTH)
         for offset in range(segment * SEGMENT_KEYS, tl.minimum((segment + 1) * SEGMENT_KEYS, end_key), TILE_KEYS):
             places = offset + tl.arange(0, TILE_KEYS)
-            written = (places >= first_key) & (places < end_key)
-            slots = (
-                tl.load(blocks + places // BLOCK_SIZE, mask=written, other=0).to(tl.int64) * BLOCK_SIZE
-                + places % BLOCK_SIZE
-            )
-            cached = (slots[:, None] * tl.num_programs(1) + tl.program_id(1)) * HEAD_DIM + lanes
-            cached_mask = written[:, None] & (lanes < HEAD_DIM)
-            key_tile = tl.load(keys + cached, mask=cached_mask, other=0.0)
+            listed = (places >= first_key) & (places < listed_end)
+            blocks = tl.load(block_table + row * block_table_stride + places // BLOCK_SIZE, mask=listed, other=-1)
+            known, slots = within(blocks, cache_blocks), blocks.to(tl.int64) * BLOCK_SIZE + places % BLOCK_SIZE
+            if rotated is None:
+                cached = (slots[:, None] * tl.num_programs(1) + tl.program_id(1)) * HEAD_DIM
+            else:
+                cached = slots[:, None] * (HEAD_DIM + ROTARY)
+            cached_mask = known[:, None] & (lanes < HEAD_DIM)
+            key_tile = tl.load(keys + cached + lanes, mask=cached_mask, other=0.0)
+            scores = tl.dot(query, tl.trans(key_tile), input_precision="ieee")
+            if rotated is None:
+                value_tile = tl.load(values + cached + lanes, mask=cached_mask, other=0.0)
+            else:
+                value_tile, rotary_mask = key_tile, known[:, None] & (rotary_lanes < ROTARY)
+                rotated_keys = tl.load(keys + cached + HEAD_DIM + rotary_lanes, mask=rotary_mask, other=0.0)
+                scores = tl.dot(rotated_query, tl.trans(rotated_keys), scores, input_precision="ieee")
             seen = (places[None, :] >= starts[:, None]) & (places[None, :] < stops[:, None])
-            scores = tl.where(seen, tl.dot(query, tl.trans(key_tile), input_precision="ieee") * scale, float("-inf"))
+            scores = tl.where(seen, tl.where(known[None, :], scores * scale, float("nan")), float("-inf"))
             new_peak = tl.maximum(own_peak, tl.max(scores, axis=1))
             weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(own_peak - new_peak)
-            value_tile = tl.load(values + cached, mask=cached_mask, other=0.0)
             own_sums = tl.dot(
                 weights.to(value_tile.dtype), value_tile, own_sums * decay[:, None], input_precision="ieee"
             )
@@ -170,7 +199,7 @@ def merge_segments(
     if first >= end:
         return
     tokens, heads, real, starts, stops = _tile_rows(
-        positions, first, end, CAUSAL, WINDOW, GROUP, TILE_TOKENS, TILE_ROWS
+        positions, first, end, segments, CAUSAL, WINDOW, GROUP, TILE_TOKENS, TILE_ROWS
     )
     lanes = tl.arange(0, WIDTH)[None, :]
     peak, total, sums = _nothing_yet(TILE_ROWS, WIDTH)

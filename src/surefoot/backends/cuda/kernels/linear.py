@@ -16,6 +16,23 @@ def _store_with_bias(total, bias, out, out_stride, rows, columns, mask, OUTPUTS:
 
 
 @triton.jit
+def sum_splits(
+    input_rows, row_mask, weight_columns, column_mask, inputs, splits, split_depth, TILE_DEPTH: tl.constexpr
+):
+    """A tile of the product, over `splits` splits from the one that axis 2 of the grid names."""
+    total = tl.zeros((input_rows.shape[0], weight_columns.shape[1]), tl.float32)
+    for split in range(splits):
+        sums = tl.zeros_like(total)
+        for offset in range(0, split_depth, TILE_DEPTH):
+            depth = (tl.program_id(2) + split) * split_depth + offset + tl.arange(0, TILE_DEPTH)
+            weights = tl.load(weight_columns + depth[:, None], mask=(depth < inputs)[:, None] & column_mask, other=0.0)
+            factors = tl.load(input_rows + depth[None, :], mask=row_mask & (depth < inputs)[None, :], other=0.0)
+            sums = tl.dot(factors.to(weights.dtype), weights, sums, input_precision="ieee")
+        total += sums
+    return total
+
+
+@triton.jit
 def matmul(
     inputs,
     inputs_stride,
@@ -42,15 +59,7 @@ def matmul(
     input_rows = inputs + rows[:, None].to(tl.int64) * inputs_stride
     weight_columns = weight + columns[None, :].to(tl.int64) * INPUTS
     own_splits: tl.constexpr = SPLITS if partials is None else 1
-    total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
-    for split in range(own_splits):
-        sums = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
-        for offset in range(0, SPLIT_DEPTH, TILE_DEPTH):
-            depth = (tl.program_id(2) + split) * SPLIT_DEPTH + offset + tl.arange(0, TILE_DEPTH)
-            weights = tl.load(weight_columns + depth[:, None], mask=(depth < INPUTS)[:, None] & column_mask, other=0.0)
-            factors = tl.load(input_rows + depth[None, :], mask=row_mask & (depth < INPUTS)[None, :], other=0.0)
-            sums = tl.dot(factors.to(weights.dtype), weights, sums, input_precision="ieee")
-        total += sums
+    total = sum_splits(input_rows, row_mask, weight_columns, column_mask, INPUTS, own_splits, SPLIT_DEPTH, TILE_DEPTH)
     if partials is None:
         _store_with_bias(total, bias, out, out_stride, rows, columns, row_mask & column_mask, OUTPUTS)
     else:

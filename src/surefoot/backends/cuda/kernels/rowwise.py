@@ -12,6 +12,28 @@ def overwrite(pointers, values, mask):
 
 
 @triton.jit
+def within(index, size):
+    """A wild index gives NaN, which fails its request. A wild read would take the whole process with it."""
+    return (index >= 0) & (index < size)
+
+
+@triton.jit
+def _one_plus_exp(values):
+    """Finite, unless it is NaN."""
+    return 1.0 + tl.exp(tl.where(values > 88.0, 88.0, values))
+
+
+@triton.jit
+def sigmoid(values):
+    return 1.0 / _one_plus_exp(-values)
+
+
+@triton.jit
+def silu(values):
+    return values / _one_plus_exp(-values)
+
+
+@triton.jit
 def row_piece(live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """This program's row, its columns, and which of them are real. None are in a padding row."""
     row = tl.program_id(0).to(tl.int64)
@@ -34,8 +56,7 @@ def gather(
 ):
     row, columns, mask = row_piece(live, WIDTH, BLOCK)
     index = tl.load(indices + row * indices_stride).to(tl.int64)
-    # A wild index gives NaN, which fails its request. A wild read would take the whole process with it.
-    known = columns < tl.where((index >= 0) & (index < source_rows), WIDTH, 0)
+    known = columns < tl.where(within(index, source_rows), WIDTH, 0)
     values = tl.load(source + index * source_stride + columns, mask=mask & known, other=float("nan"))
     tl.store(out + row * out_stride + columns, values.to(tl.float32), mask=mask)
 
@@ -91,45 +112,24 @@ def add(
 @triton.jit
 def gated_silu(gate_up, gate_up_stride, out, out_stride, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row, columns, mask = row_piece(live, WIDTH, BLOCK)
-    gate = tl.load(gate_up + row * gate_up_stride + columns, mask=mask, other=0.0)
+    gates = tl.load(gate_up + row * gate_up_stride + columns, mask=mask, other=0.0)
     up = tl.load(gate_up + row * gate_up_stride + WIDTH + columns, mask=mask, other=0.0)
-    tl.store(out + row * out_stride + columns, gate / (1.0 + tl.exp(tl.minimum(-gate, 88.0))) * up, mask=mask)
+    tl.store(out + row * out_stride + columns, silu(gates) * up, mask=mask)
 
 
 @triton.jit
-def rope_cache(
-    qkv,
-    qkv_stride,
-    rope_table,
-    keys,
+def gate(
     values,
-    positions,
-    slots,
-    live_tokens,
-    QUERY_HEADS: tl.constexpr,
-    CACHED_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    values_stride,
+    gates,
+    gates_stride,
+    live,
+    SILU: tl.constexpr,
+    ONE_GATE: tl.constexpr,
+    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Axis 1 is a head of the queries or the keys. A key's program also writes the value."""
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    if row >= tl.load(live_tokens):
-        return
-    half: tl.constexpr = HEAD_DIM // 2
-    lanes = tl.arange(0, BLOCK)
-    mask = lanes < half
-    angles = rope_table + tl.load(positions + row).to(tl.int64) * HEAD_DIM + lanes
-    cosines, sines = tl.load(angles, mask=mask, other=0.0), tl.load(angles + half, mask=mask, other=0.0)
-    source = qkv + row * qkv_stride + head * HEAD_DIM + lanes
-    first, second = tl.load(source, mask=mask, other=0.0), tl.load(source + half, mask=mask, other=0.0)
-    new_first, new_second = first * cosines - second * sines, second * cosines + first * sines
-    overwrite(source, new_first, mask)
-    overwrite(source + half, new_second, mask)
-    slot = tl.load(slots + row).to(tl.int64)
-    if (head >= QUERY_HEADS) & (slot >= 0):
-        place = (slot * CACHED_HEADS + head - QUERY_HEADS) * HEAD_DIM + lanes
-        tl.store(keys + place, new_first.to(keys.dtype.element_ty), mask=mask)
-        tl.store(keys + place + half, new_second.to(keys.dtype.element_ty), mask=mask)
-        for offset in tl.static_range(0, HEAD_DIM, half):
-            value = tl.load(source + CACHED_HEADS * HEAD_DIM + offset, mask=mask, other=0.0)
-            tl.store(values + place + offset, value.to(values.dtype.element_ty), mask=mask)
+    row, columns, mask = row_piece(live, WIDTH, BLOCK)
+    logits = tl.load(gates + row * gates_stride + columns * (0 if ONE_GATE else 1), mask=mask, other=0.0)
+    cells = values + row * values_stride + columns
+    overwrite(cells, tl.load(cells, mask=mask, other=0.0) * (silu(logits) if SILU else sigmoid(logits)), mask)

@@ -1,0 +1,145 @@
+"""Launches the kernels that write and read the paged cache. No tile's size depends on the batch."""
+
+from typing import Any
+
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from surefoot.backends.buffers import CAUSAL, AttentionMask, PagedCache, StepLayout
+from surefoot.backends.cuda.kernels import attention, rope
+from surefoot.backends.cuda.launch import Launcher, require_shape
+
+_SMALLEST_TILE = 16  # Of a matrix product, on each side.
+_ATTENTION_ROWS = 32
+_KEY_TILE_BYTES = 16384
+_FEW_TOKENS = 64
+_SEGMENT_PROGRAMS = 16
+
+
+class AttentionOps(Launcher):
+    def rope_cache(self, qkv: Tensor, rope_table: Tensor, cache: PagedCache, step: StepLayout) -> None:
+        _, _, cached_heads, head_dim = cache.keys.shape
+        query_heads = qkv.shape[1] // head_dim - 2 * cached_heads
+        self._launch(
+            rope.rope_cache,
+            (len(qkv), query_heads + cached_heads),
+            cache,
+            step,
+            qkv=qkv,
+            QUERY_HEADS=query_heads,
+            CACHED_HEADS=cached_heads,
+            HEAD_DIM=head_dim,
+            **_rotation(rope_table, cache),
+        )
+
+    def rope_latent(
+        self, queries: Tensor, entries: Tensor, rope_table: Tensor, pairs: bool, cache: PagedCache, step: StepLayout
+    ) -> None:
+        require_shape("entries", entries, len(queries), cache.keys.shape[3])
+        require_shape("rope_table", rope_table, len(rope_table), queries.shape[2])
+        self._launch(
+            rope.rope_latent,
+            (len(queries), queries.shape[1] + 1),
+            cache,
+            step,
+            queries=queries,
+            entries=entries,
+            PAIRS=pairs,
+            WIDTH=entries.shape[1],
+            ROTARY_BLOCK=next_power_of_2(queries.shape[2]),
+            **_rotation(rope_table, cache),
+        )
+
+    def attention(
+        self,
+        queries: Tensor,
+        cache: PagedCache,
+        step: StepLayout,
+        block_table: Tensor,
+        scale: float,
+        mask: AttentionMask,
+        out: Tensor,
+    ) -> None:
+        require_shape("out", out, *queries.shape)
+        _, _, cached_heads, head_dim = cache.keys.shape
+        group = queries.shape[1] // head_dim // cached_heads
+        rows = max(_ATTENTION_ROWS, next_power_of_2(group))
+        tile = {"GROUP": group, "HEAD_DIM": head_dim, "TILE_TOKENS": rows // group, "TILE_ROWS": rows}
+        self._attend(queries, None, cache, step, block_table, scale, mask, out, tile)
+
+    def latent_attention(
+        self,
+        folded: Tensor,
+        rotated: Tensor,
+        cache: PagedCache,
+        step: StepLayout,
+        block_table: Tensor,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        tokens, heads, rank = folded.shape
+        require_shape("rotated", rotated, tokens, heads, cache.keys.shape[3] - rank)
+        require_shape("out", out, tokens, heads, rank)
+        # The sums of a latent's width fill the registers, so a tile is as low as it can be: some heads of one token.
+        group = max(size for size in range(1, _SMALLEST_TILE + 1) if heads % size == 0)
+        tile = {"GROUP": group, "HEAD_DIM": rank, "TILE_TOKENS": 1, "TILE_ROWS": _SMALLEST_TILE}
+        queries, out = folded.view(tokens, heads * rank), out.view(tokens, heads * rank)
+        self._attend(queries, rotated, cache, step, block_table, scale, CAUSAL, out, tile)
+
+    def _attend(
+        self,
+        queries: Tensor,
+        rotated: Tensor | None,
+        cache: PagedCache,
+        step: StepLayout,
+        block_table: Tensor,
+        scale: float,
+        mask: AttentionMask,
+        out: Tensor,
+        tile: dict[str, int],
+    ) -> None:
+        cache_blocks, block_size, _, key_width = cache.keys.shape
+        heads, entries = queries.shape[1] // tile["HEAD_DIM"], len(step.request_rows)
+        width, rotary = _tile_side(tile["HEAD_DIM"]), key_width - tile["HEAD_DIM"]
+        segments = cdiv(block_table.shape[1] * block_size, attention.SEGMENT_KEYS.value)
+        fits = len(queries) * heads * segments * (width + 2) <= len(self._workspace)
+        apart = segments > 1 and len(queries) <= _FEW_TOKENS and fits
+        grid = (len(queries) // tile["TILE_TOKENS"] + entries, heads // tile["GROUP"])
+        shared = {
+            **{"entries": entries, "out": out, "partials": self._workspace if apart else None, "segments": segments},
+            **{"CAUSAL": mask.causal, "WINDOW": mask.window, "WIDTH": width, **tile},
+        }
+        self._launch(
+            attention.attend,
+            (*grid, min(segments, _SEGMENT_PROGRAMS) if apart else 1),
+            cache,
+            step,
+            queries=queries,
+            rotated=rotated,
+            cache_blocks=cache_blocks,
+            block_table=block_table,
+            table_rows=len(block_table),
+            table_blocks=block_table.shape[1],
+            scale=scale,
+            BLOCK_SIZE=block_size,
+            TILE_KEYS=max(_SMALLEST_TILE, min(64, _KEY_TILE_BYTES // (width * cache.keys.element_size()))),
+            ROTARY=rotary,
+            ROTARY_WIDTH=_tile_side(rotary),
+            warps=8 if width > 128 else 4,
+            stages=2,
+            **shared,
+        )
+        if apart:
+            self._launch(attention.merge_segments, grid, step, **shared)
+
+
+def _tile_side(size: int) -> int:
+    return int(next_power_of_2(max(_SMALLEST_TILE, size)))
+
+
+def _rotation(rope_table: Tensor, cache: PagedCache) -> dict[str, Any]:
+    blocks, block_size, _, width = cache.keys.shape
+    if rope_table.shape[1] % 2 or rope_table.shape[1] > width:
+        raise ValueError("rope_table must have an even width, at most that of a head")
+    sizes = {"table_rows": len(rope_table), "cache_slots": blocks * block_size, "ROTARY": rope_table.shape[1]}
+    return {"rope_table": rope_table, **sizes, "BLOCK": next_power_of_2(width), "warps": 1}

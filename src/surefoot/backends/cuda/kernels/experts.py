@@ -1,0 +1,103 @@
+"""Chooses each row's experts, and sums what they give."""
+
+import triton
+import triton.language as tl
+
+from surefoot.backends.cuda.kernels.rowwise import overwrite, row_piece, sigmoid
+
+
+@triton.jit
+def _best(ranks, candidates):
+    """Ties go to the lowest index. NaN wins, so that it reaches the row's result and the index is still a real one."""
+    ranks = tl.where(candidates, tl.where(ranks == ranks, ranks, float("inf")), float("-inf"))
+    winners = candidates & (ranks == tl.max(ranks, axis=0))
+    return tl.min(tl.where(winners, tl.arange(0, ranks.shape[0]), ranks.shape[0]), axis=0)
+
+
+@triton.jit
+def _in_best_groups(
+    ranks, EXPERTS: tl.constexpr, GROUPS: tl.constexpr, KEPT_GROUPS: tl.constexpr, GROUP_BEST: tl.constexpr
+):
+    experts = tl.arange(0, ranks.shape[0])
+    groups, group_ranks = experts // (EXPERTS // GROUPS), tl.zeros_like(ranks)
+    for group in range(GROUPS):
+        members = groups == group
+        for _ in tl.static_range(GROUP_BEST):
+            best = experts == _best(ranks, members)
+            group_ranks += tl.where(groups == group, tl.sum(tl.where(best, ranks, 0.0), axis=0), 0.0)
+            members &= ~best
+    dropped = experts < EXPERTS
+    for _ in range(KEPT_GROUPS):
+        dropped &= groups != _best(group_ranks, dropped) // (EXPERTS // GROUPS)
+    return (experts < EXPERTS) & ~dropped
+
+
+@triton.jit
+def route(
+    logits,
+    logits_stride,
+    bias,
+    scale,
+    chosen,
+    chosen_stride,
+    weights,
+    weights_stride,
+    live,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
+    GROUP_BEST: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    CHOICES: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row, experts = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    if row >= tl.load(live):
+        return
+    candidates = experts < EXPERTS
+    scores = tl.load(logits + row * logits_stride + experts, mask=candidates, other=float("-inf"))
+    if SIGMOID:
+        scores = sigmoid(scores)
+    else:
+        scores = tl.exp(scores - tl.max(scores, axis=0))
+        scores /= tl.sum(scores, axis=0)
+    ranks = scores
+    if bias is not None:
+        ranks += tl.load(bias + experts, mask=candidates, other=0.0)
+    if KEPT_GROUPS < GROUPS:
+        candidates = _in_best_groups(ranks, EXPERTS, GROUPS, KEPT_GROUPS, GROUP_BEST)
+    places = tl.full((BLOCK,), CHOICES, tl.int32)
+    for place in range(CHOICES):
+        places = tl.where(experts == _best(ranks, candidates & (places == CHOICES)), place, places)
+    taken = places < CHOICES
+    if RENORMALIZE:
+        scores /= tl.sum(tl.where(taken, scores, 0.0), axis=0) + 1e-20
+    tl.store(chosen + row * chosen_stride + places, experts, mask=taken)
+    tl.store(weights + row * weights_stride + places, scores * scale, mask=taken)
+
+
+@triton.jit
+def mix(
+    parts,
+    parts_stride,
+    parts_slice_stride,
+    weights,
+    weights_stride,
+    shared,
+    shared_stride,
+    out,
+    out_stride,
+    live,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row, columns, mask = row_piece(live, WIDTH, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    if shared is not None:
+        total = tl.load(shared + row * shared_stride + columns, mask=mask, other=0.0)
+    for part in tl.static_range(PARTS):
+        values = tl.load(parts + row * parts_stride + part * parts_slice_stride + columns, mask=mask, other=0.0)
+        total += values * tl.load(weights + row * weights_stride + part)
+    overwrite(out + row * out_stride + columns, total, mask)
