@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from support.kernels import BATCH_SIZES
 from surefoot.backends.cpu.backend import CpuBackend, supported_isas
 from surefoot.backends.torch_threads import single_threaded
 
@@ -39,3 +40,19 @@ def cpu():
     backend = CpuBackend(threads=2)
     yield backend
     backend.close()
+
+
+# tests/gpu/test_shared_ops.py runs some of these tests on Triton, with its own `backends` and its own of the rest.
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def batch_sizes():
+    return BATCH_SIZES
+
+
+@pytest.fixture
+def attention_tolerance():
+    return 5e-6

@@ -18,14 +18,15 @@ def rope_cache(backend, qkv, table, positions, slots, spec, block_size, dtype):
 
 @every_dtype
 @pytest.mark.parametrize(
-    ("heads", "group", "head_dim", "block_size"), [(1, 1, 8, 16), (2, 3, 24, 48), (3, 8, 64, 32), (1, 64, 80, 16)]
+    ("heads", "group", "head_dim", "rotated", "block_size"),
+    [(1, 1, 8, 8, 16), (2, 3, 24, 6, 48), (3, 8, 64, 64, 32), (1, 64, 80, 80, 16), (2, 2, 256, 64, 16)],
 )
 @pytest.mark.parametrize("tokens", [1, 7, 200])
-def test_equals_the_reference(backends, dtype, heads, group, head_dim, block_size, tokens):
+def test_equals_the_reference(backends, dtype, heads, group, head_dim, rotated, block_size, tokens):
     """The reference rounds element by element, so equality with it is also row invariance."""
     slots = torch.randperm(14 * block_size)[:tokens]
     slots[3::5] = NO_SLOT
-    qkv, table = torch.randn(tokens, (group + 2) * heads * head_dim), torch.randn(90, head_dim)
+    qkv, table = torch.randn(tokens, (group + 2) * heads * head_dim), torch.randn(90, rotated)
     operands = (qkv, table, torch.randint(90, (tokens,)), slots, PagedCacheSpec(heads, head_dim), block_size, dtype)
     expected = rope_cache(REFERENCE, *operands)
     for backend in backends:

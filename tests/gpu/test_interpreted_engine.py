@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support.engines import REFERENCE, engine_for, params, paths_taken, play, random_ids, reference, runner_report
+from support.families import write_family
 from support.tiny import write_tiny_llama
 from support.tiny_drafters import write_tiny_drafter
 from support.triton_backends import interpreted_backend
@@ -55,3 +56,32 @@ def test_a_block_drafter_in_pieces(model, interpreted_reference, tmp_path, kind)
         assert play(engine, PROMPTS[1:]) == interpreted_reference[1:]
         assert paths_taken(engine, "drafter") == {"piecewise"}
         assert engine.stats().acceptance.draft_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [
+        (
+            "Qwen3_5MoeForCausalLM",
+            {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 1}
+            | {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 16},
+        ),
+        ("Glm4MoeLiteForCausalLM", {"num_hidden_layers": 1, "mlp_layer_types": ["sparse"], "num_key_value_heads": 2}),
+    ],
+    ids=["qwen3.5", "glm"],
+)
+def test_a_family_with_experts_drafts_for_itself(tmp_path, monkeypatch, architecture, sizes):
+    model = write_family(tmp_path, architecture, hidden_size=32, num_attention_heads=2, **sizes)
+    prompts = [(random_ids(2), params(1, max_tokens=4, logprobs=0))]
+    (on_cpu,) = reference(model, prompts)
+    monkeypatch.setattr(assembly, "open_backend", lambda _: interpreted_backend())
+    flags = {"max_num_seqs": 1, "max_num_batched_tokens": 3, "cudagraph_capture_sizes": [3], "max_model_len": 16}
+    with engine_for(model, **REFERENCE | flags) as engine:
+        (plain,) = play(engine, prompts)
+    assert plain.token_ids == on_cpu.token_ids
+    assert plain.cumulative_logprob == pytest.approx(on_cpu.cumulative_logprob, abs=1e-4)
+    with engine_for(model, "FULL", speculative_config={"model": model, "num_speculative_tokens": 1}, **flags) as engine:
+        assert play(engine, prompts) == [plain]
+        assert paths_taken(engine) == paths_taken(engine, "drafter") == {"full"}
+        acceptance = engine.stats().acceptance
+    assert acceptance.accepted_tokens == acceptance.draft_tokens > 0

@@ -9,12 +9,10 @@ from backends.test_rope_cache import rope_cache
 from backends.test_rowwise import add_norm, embed, gated_silu, gather
 
 from support.kernels import REFERENCE, assert_same_bits, run_on_rows
-from support.triton_backends import HAS_GPU
+from support.triton_backends import DTYPES, attention_tolerance
 from surefoot.backends.buffers import CAUSAL, NO_SLOT, AttentionMask, PagedCacheSpec
 
 pytestmark = pytest.mark.triton
-# The interpreter's bfloat16 dot is wrong.
-DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * HAS_GPU
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
@@ -129,19 +127,14 @@ def test_block_conv(backend):
 
 
 @every_dtype
-@pytest.mark.parametrize(("heads", "group", "head_dim"), [(1, 0, 8), (2, 3, 24)])
-def test_rope_cache_equals_the_reference(backend, dtype, heads, group, head_dim):
+@pytest.mark.parametrize(("heads", "group", "head_dim", "rotated"), [(1, 0, 8, 8), (2, 3, 24, 6), (1, 1, 256, 64)])
+def test_rope_cache_equals_the_reference(backend, dtype, heads, group, head_dim, rotated):
     slots = torch.randperm(14 * 16)[:9]
     slots[3::5] = NO_SLOT
-    qkv, table = torch.randn(9, (group + 2) * heads * head_dim), torch.randn(90, head_dim)
+    qkv, table = torch.randn(9, (group + 2) * heads * head_dim), torch.randn(90, rotated)
     operands = (qkv, table, torch.randint(90, (9,)), slots, PagedCacheSpec(heads, head_dim), 16, dtype)
     for found, expected in zip(rope_cache(backend, *operands), rope_cache(REFERENCE, *operands), strict=True):
         assert_same_bits(found, expected)
-
-
-def attention_tolerance(dtype):
-    """Queries and softmax weights are rounded to the cache's dtype."""
-    return max(5e-6, 4 * torch.finfo(dtype).eps)
 
 
 @every_dtype

@@ -13,6 +13,7 @@ from surefoot.backends.request_rows import RequestRows
 
 UNTOUCHED = -77  # Fills outputs beforehand.
 WILD_INDEX = 1 << 30  # Fills indices that no op may read.
+BATCH_SIZES = (*range(1, 14), 37, 97, 200)
 
 every_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=["float32", "bfloat16", "float16"]
@@ -26,6 +27,10 @@ class _Reference:
 
     def pack(self, matrix, dtype, bits=None):
         return Weight(quantize(matrix, bits) if bits else matrix.to(dtype), *matrix.shape, bits)
+
+    def pack_stack(self, matrices, _count, dtype):
+        stack = torch.stack(list(matrices)).to(dtype)
+        return Weight(stack, *stack.shape[1:])
 
     def paged_cache(self, spec, blocks, block_size, dtype):
         return PagedCache(*torch.zeros(2, blocks, block_size, spec.heads, spec.head_dim, dtype=dtype))
@@ -87,13 +92,25 @@ def linear(backend, rows, weight, bias=None):
     return run_on_rows(backend, issue, rows, weight.outputs)
 
 
-def assert_row_invariant(backends, compute, inputs):
+def assert_row_invariant(backends, compute, inputs, sizes=BATCH_SIZES):
     """`compute(backend, rows)` gives each row the bits that it has alone, in batches of every tile height."""
     alone = torch.cat([compute(backends[0], row[None]) for row in inputs])
     for backend in backends:
-        for size in (*range(1, 14), 37, 97, 200):
+        for size in sizes:
             picks = torch.randint(len(inputs), (size,))
             assert_same_bits(compute(backend, inputs[picks]), alone[picks])
+
+
+def check_rows(backends, compute, inputs, tolerance, sizes=BATCH_SIZES):
+    """Against the reference, and then each row against itself in other batches."""
+    torch.testing.assert_close(compute(backends[-1], inputs), compute(REFERENCE, inputs), rtol=0, atol=tolerance)
+    assert_row_invariant(backends, compute, inputs, sizes)
+
+
+def assert_only_spoilt(found, clean, rows):
+    others = [row for row in range(len(clean)) if row not in rows]
+    assert found[rows].isnan().flatten(1).any(1).all()
+    assert_same_bits(found[others], clean[others])
 
 
 def step_layout(requests=1, tokens=1, table_rows=1, slabs=1, **given):

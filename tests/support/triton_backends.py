@@ -10,6 +10,13 @@ from surefoot.backends.cuda.device import TritonDevice
 
 HAS_GPU = torch.cuda.is_available()
 HOST = torch.device("cpu")
+# The interpreter's bfloat16 dot is wrong.
+DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * HAS_GPU
+
+
+def attention_tolerance(dtype):
+    """Queries and softmax weights are rounded to the cache's dtype."""
+    return max(5e-6, 4 * torch.finfo(dtype).eps)
 
 
 def _dot_in_one_order(_builder, a, b, sums, *_precision):
@@ -18,11 +25,24 @@ def _dot_in_one_order(_builder, a, b, sums, *_precision):
     return interpreter.TensorHandle(products + sums.data, sums.dtype.scalar)
 
 
+def _call_patching_once(function, *arguments, **keywords):
+    """The interpreter patches the whole language again at each call within a kernel, which takes most of its time."""
+    if function.fn.__module__ not in _patched_modules:
+        _patched_modules.add(function.fn.__module__)
+        interpreter._patch_lang(function.fn)
+    return function.rewrite()(*arguments, **keywords)
+
+
+_patched_modules = set()  # In this launch.
 interpreter.InterpreterBuilder.create_dot = _dot_in_one_order
+interpreter.InterpretedFunction.__call__ = _call_patching_once
+# It would work out whether each sum of integers overflows, and then ignore the answer.
+interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
 
 
 def run_on_host_tensors(launch):
     if not HAS_GPU:
+        _patched_modules.clear()
         with np.errstate(all="ignore"):
             return launch.run()
     tensors = {name: value for name, value in launch.arguments.items() if isinstance(value, torch.Tensor)}
@@ -66,6 +86,7 @@ def interpreted_backend():
 
     backend = CpuBackend(threads=1)
     device = TritonDevice(HOST, lambda launch: backend._issue(_native.callback(lambda: run_on_host_tensors(launch))))
-    backend.ops, backend.pack, backend.paged_cache = device.ops, device.pack, device.paged_cache
+    backend.ops, backend.paged_cache = device.ops, device.paged_cache
+    backend.pack, backend.pack_stack = device.pack, device.pack_stack
     backend.description = "Triton's interpreter"
     return backend
