@@ -2,76 +2,40 @@
 
 import re
 from dataclasses import is_dataclass, replace
+from operator import attrgetter
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from support.kernels import WILD_INDEX, blank_samples, ints, request_table, step_layout
-from surefoot.backends.buffers import PagedCacheSpec
+from support.kernels import WILD_INDEX
+from support.operands import valid_operands
 from surefoot.backends.interface import Ops
-from surefoot.backends.request_rows import RowContents, RowOptions
 
 OPS = [name for name in vars(Ops) if not name.startswith("_")]
+# The groups of tensors whose every field the op reads.
+WHOLE_GROUPS = {
+    "prepare": ["requests", "step"],
+    "prepare_blocks": ["blocks", "blocks.cursors"],
+    "extend_drafts": ["cursors"],
+    "mark_state": ["marks"],
+    "delta_rule": ["gates", "state.marks"],
+}
 
 
-def valid_operands(backend, op):
-    """Two tokens of one request, with a vocabulary of 20, a width of 8, and two cache blocks."""
-
-    def rows(width):
-        return torch.randn(2, width)
-
-    options = RowOptions(prompt_len=1, max_len=32, min_len=32, num_logprobs=1, repetition_penalty=2.0)
-    requests = request_table(backend, [RowContents.of([3, 4], options, {5: 1.0}, [6])], 20, max_len=32, max_blocks=2)
-    step = step_layout(tokens=2, planned_lens=ints(2), slot_limits=ints(32), live_tokens=ints(2))
-    step.query_starts[1], step.logit_starts[1] = 2, 1
-    weight = backend.pack(torch.randn(20, 8), torch.bfloat16)
-    cache = backend.paged_cache(PagedCacheSpec(2, 8), 2, 16, torch.bfloat16)
-    live, state = ints(2), {"requests": requests, "step": step}
-    outcomes = torch.zeros(1, 4, dtype=torch.int32)
-    return {
-        "embed": {"token_ids": ints(0, 19), "weight": weight, "out": rows(8), "live": live},
-        "linear": {"input": rows(8), "weight": weight, "bias": torch.randn(20), "out": rows(20), "live": live},
-        "add_norm": {
-            "hidden": rows(8),
-            "residual": rows(8),
-            "weight": torch.randn(8),
-            "epsilon": 1e-5,
-            "out": rows(8),
-            "live": live,
-        },
-        "gated_silu": {"gate_up": rows(16), "out": rows(8), "live": live},
-        "gather": {"source": rows(8), "indices": ints(1, 0), "out": rows(8), "live": live},
-        "rope_cache": {"qkv": rows(48), "rope_table": rows(8), "cache": cache, "step": step},
-        "attention": {
-            "queries": rows(16),
-            "cache": cache,
-            "step": step,
-            "block_table": requests.block_table,
-            "scale": 1.0,
-            "out": rows(16),
-        },
-        "sample": {
-            "logits": rows(20),
-            "requests": requests,
-            "logit_requests": ints(0, 0),
-            "logit_positions": ints(2, 2),
-            "samples": blank_samples(2, 3),
-            "live": live,
-        },
-        "prepare": state | {"block_size": 16, "slab_rows": 2, "verify": False},
-        "accept": state | {"sampled": ints(1, 1), "outcomes": outcomes},
-        "append_draft": state | {"sampled": ints(1, 1)},
-        "ngram": {"requests": requests, "request_rows": ints(0), "shortest": 1, "longest": 2, "num_drafts": 1},
-    }[op]
+def spoilt(operand, fields, spoil):
+    if not fields:
+        return spoil(operand)
+    changed = {fields[0]: spoilt(getattr(operand, fields[0]), fields[1:], spoil)}
+    return replace(operand, **changed) if is_dataclass(operand) else operand._replace(**changed)
 
 
 def issue(backend, op, path=None, spoil=None):
-    """`path` names the operand to spoil, or after a dot one of its fields."""
+    """`path` names the operand to spoil, or after dots one of its fields."""
     operands = valid_operands(backend, op)
     if path:
-        name, _, field = path.partition(".")
-        operand = operands[name]
-        operands[name] = replace(operand, **{field: spoil(getattr(operand, field))}) if field else spoil(operand)
+        name, *fields = path.split(".")
+        operands[name] = spoilt(operands[name], fields, spoil)
     getattr(backend.ops, op)(*operands.values())
 
 
@@ -88,6 +52,12 @@ def shorter(tensor):
 
 
 @pytest.mark.parametrize("op", OPS)
+def test_the_valid_operands_are_taken(cpu, op):
+    issue(cpu, op)
+    cpu.synchronize()
+
+
+@pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize(
     ("spoil", "complaint"),
     [(torch.Tensor.double, "must be (float|int)32"), (lambda tensor: tensor[None], "must have shape")],
@@ -96,8 +66,11 @@ def shorter(tensor):
 def test_every_tensor_is_checked(cpu, op, spoil, complaint):
     operands = valid_operands(cpu, op)
     paths = [name for name, operand in operands.items() if isinstance(operand, torch.Tensor)]
-    if op == "prepare":
-        paths = [f"{name}.{field}" for name, group in operands.items() if is_dataclass(group) for field in vars(group)]
+    for path in WHOLE_GROUPS.get(op, []):
+        group = attrgetter(path)(SimpleNamespace(**operands))
+        fields = vars(group) if is_dataclass(group) else group._asdict()
+        paths += [f"{path}.{name}" for name, field in fields.items() if isinstance(field, torch.Tensor)]
+    assert paths
     for path in paths:
         with pytest.raises(ValueError, match=f"^{op}: {path.split('.')[-1]} {complaint}"):
             issue(cpu, op, path, spoil)
@@ -126,7 +99,8 @@ def test_every_tensor_is_checked(cpu, op, spoil, complaint):
         ("gather", "out", shorter, "out must have shape [2, 8]"),
         ("rope_cache", "qkv", narrower, "qkv must hold whole heads"),
         ("rope_cache", "qkv", lambda qkv: qkv[:, :24], "qkv must hold whole heads"),
-        ("rope_cache", "rope_table", narrower, "rope_table must have shape [any, 8]"),
+        ("rope_cache", "rope_table", narrower, "rope_table must have an even width"),
+        ("rope_cache", "rope_table", lambda table: table.repeat(1, 2), "rope_table must have an even width, at most"),
         ("rope_cache", "step.slots", shorter, "slots must have shape [2]"),
         ("rope_cache", "cache.keys", torch.Tensor.contiguous, "keys must have strides"),
         ("rope_cache", "cache.keys", lambda keys: keys[:, :8], "keys must have blocks of a multiple of 16 tokens"),
@@ -145,6 +119,54 @@ def test_every_tensor_is_checked(cpu, op, spoil, complaint):
         ("prepare", "block_size", lambda _: 0, "block_size and slab_rows must be positive"),
         ("accept", "outcomes", narrower, "outcomes must have shape [1, 4]"),
         ("ngram", "shortest", lambda _: 3, "the lengths must be positive and in order"),
+        ("head_norm", "heads", narrower, "heads must hold whole heads"),
+        ("add", "first", shorter, "first must have shape [2, 8]"),
+        ("gate", "gates", narrower, "gates must have one column, or one for each value"),
+        ("gate", "gates", shorter, "gates must have shape [2, any]"),
+        ("route", "bias", shorter, "bias must have shape [4]"),
+        ("route", "weights", narrower, "weights must have shape [2, 3]"),
+        ("route", "routing.groups", lambda _: 0, "routing must keep enough equal groups"),
+        ("route", "routing.groups", lambda _: 2, "routing must keep enough equal groups"),
+        ("route", "routing.groups", lambda _: 3, "routing must keep enough equal groups"),
+        ("route", "routing.kept_groups", lambda _: 2, "routing must keep enough equal groups"),
+        ("grouped_linear", "input", narrower, "input must have shape [2, 3, 8]"),
+        ("grouped_linear", "input", strided, "input must have contiguous rows"),
+        ("grouped_linear", "out", narrower, "out must have shape [2, 3, 20]"),
+        ("grouped_linear", "weight.data", lambda data: data[0], "weight must have shape [any, 4, 4, 32]"),
+        ("grouped_linear", "weight.data", lambda data: data[::2], "weight must have strides"),
+        ("mix", "parts", narrower, "parts must have shape [2, any, 8]"),
+        ("mix", "weights", narrower, "weights must have shape [2, 3]"),
+        ("mix", "shared", shorter, "shared must have shape [2, 8]"),
+        ("rope_latent", "entries", narrower, "entries must have shape [any, 12]"),
+        ("rope_latent", "queries", narrower, "queries must have an even width"),
+        ("rope_latent", "queries", lambda queries: queries.repeat(1, 1, 3), "queries must have an even width, less"),
+        ("rope_latent", "rope_table", narrower, "rope_table must have shape [any, 4]"),
+        ("rope_latent", "cache.keys", torch.Tensor.contiguous, "keys must have strides"),
+        ("latent_attention", "cache.keys", lambda keys: keys[:, :8], "keys must have blocks of a multiple of 16"),
+        ("latent_attention", "folded", lambda folded: folded.repeat(1, 1, 2), "folded must be narrower than the cache"),
+        ("latent_attention", "rotated", narrower, "rotated must have shape [2, 3, 4]"),
+        ("latent_attention", "out", shorter, "out must have shape [2, 3, 8]"),
+        ("mark_state", "marks.settled", shorter, "settled must have shape [1]"),
+        ("mark_state", "requests.num_tokens", shorter, "num_tokens must have shape [1]"),
+        ("causal_conv", "taps", narrower, "taps must have shape [any, 8]"),
+        ("causal_conv", "state.slots", narrower, "state must hold the inputs of every tap"),
+        ("causal_conv", "step.positions", shorter, "positions must have shape [2]"),
+        ("delta_rule", "qkv", narrower, "qkv must hold whole heads"),
+        ("delta_rule", "key_dim", lambda _: 0, "qkv must hold whole heads"),
+        ("delta_rule", "key_dim", lambda _: 1, "qkv must hold whole heads"),
+        ("delta_rule", "out", narrower, "out must hold whole heads"),
+        ("delta_rule", "gates.decay_logits", narrower, "decay_logits must have a column for each head or"),
+        ("delta_rule", "gates.decay_bias", shorter, "decay_bias must have shape [2]"),
+        ("delta_rule", "state.slots", narrower, "state must hold a matrix for each head of each request"),
+        ("delta_rule", "state.slots", shorter, "state must hold a matrix for each head of each request"),
+        ("block_conv", "dynamic", narrower, "dynamic must have a column for each tap"),
+        ("block_conv", "block_rows", lambda _: 0, "block_rows must be positive"),
+        ("spread", "logits", narrower, "logits must have shape [2, 2]"),
+        ("select", "top_k", lambda _: 21, "top_k must be from 1 to the vocabulary's size"),
+        ("select", "successors.data", torch.Tensor.half, "the codebooks must have one dtype and one rank"),
+        ("prepare_blocks", "blocks.draft_rows", lambda rows: rows.repeat(3), "step must have a token for each draft"),
+        ("extend_drafts", "cursors.previous", shorter, "previous must have shape [1]"),
+        ("share_drafts", "budget", shorter, "budget must have shape [1]"),
     ],
 )
 def test_a_misfit_is_refused_by_name(cpu, op, path, spoil, message):
@@ -152,19 +174,18 @@ def test_a_misfit_is_refused_by_name(cpu, op, path, spoil, message):
         issue(cpu, op, path, spoil)
 
 
-def test_linear_refuses_to_write_over_its_input(cpu):
-    rows = torch.randn(2, 8)
-    with pytest.raises(ValueError, match="linear: out must not be the input"):
-        cpu.ops.linear(rows, cpu.pack(torch.eye(8), torch.float32), None, rows, ints(2))
+@pytest.mark.parametrize("op", ["linear", "grouped_linear", "causal_conv", "block_conv"])
+def test_an_op_refuses_to_write_over_its_input(cpu, op):
+    operands = valid_operands(cpu, op)
+    operands[next(iter(operands))] = operands["out"][..., :8]
+    with pytest.raises(ValueError, match=f"^{op}: out must not be the input"):
+        getattr(cpu.ops, op)(*operands.values())
 
 
 @pytest.mark.parametrize(
     ("op", "path", "values", "what"),
     [
-        *(
-            (op, "live", [-1, 3], "live row count")
-            for op in ("embed", "linear", "add_norm", "gated_silu", "gather", "sample")
-        ),
+        *((op, "live", [-1, 3], "live row count") for op in OPS if "live" in getattr(Ops, op).__annotations__),
         ("embed", "token_ids", [-1, 20], "token id"),
         ("gather", "indices", [-1, 2], "gathered row"),
         ("rope_cache", "step.live_tokens", [-1, 3], "live row count"),
@@ -189,6 +210,29 @@ def test_linear_refuses_to_write_over_its_input(cpu):
         ("append_draft", "requests.num_drafts", [-3, 30], "position"),
         ("ngram", "request_rows", [1], "request row"),
         ("ngram", "requests.num_tokens", [-1, 33], "request's length"),
+        ("grouped_linear", "chosen", [-2, 4], "chosen matrix"),
+        ("rope_latent", "step.live_tokens", [-1, 3], "live row count"),
+        ("rope_latent", "step.positions", [-1, 2], "position"),
+        ("rope_latent", "step.slots", [32], "cache block"),
+        ("latent_attention", "block_table", [-1, 2], "cache block"),
+        ("latent_attention", "step.positions", [-1, 32], "position"),
+        ("latent_attention", "step.request_rows", [-1, 1], "request row"),
+        ("latent_attention", "step.query_starts", [-1, 3], "query end"),
+        *(
+            case
+            for op in ("mark_state", "causal_conv", "delta_rule")
+            for case in ((op, "step.request_rows", [-1, 1], "request row"), (op, "step.positions", [-1], "position"))
+        ),
+        ("mark_state", "step.query_starts", [-1, 3], "query end"),
+        ("delta_rule", "state.marks.held", [-1, 1], "count of updates to replay"),
+        ("delta_rule", "state.marks.settled", [1, 3], "count of unsettled updates"),
+        ("spread", "token_ids", [-1, 20], "token id"),
+        ("select", "previous", [-1, 20], "token id"),
+        ("prepare_blocks", "step.request_rows", [1], "request row"),
+        ("extend_drafts", "cursors.request_rows", [-1, 1], "request row"),
+        ("extend_drafts", "requests.num_drafts", [-1, 3], "draft"),
+        ("share_drafts", "request_rows", [1], "request row"),
+        ("share_drafts", "requests.num_drafts", [-1, 4], "number of drafts"),
     ],
 )
 def test_an_index_out_of_range_is_an_error_that_the_stream_survives(backend, op, path, values, what):
