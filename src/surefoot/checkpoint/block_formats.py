@@ -139,7 +139,7 @@ def _refuse_unsupported(*sections: Config) -> None:
 
 def _read_decoder(layers: Config) -> DecoderConfig:
     """The window belongs to the masks, and Qwen3's MLP has no bias whatever the config says."""
-    return DecoderConfig.read(layers.without("sliding_window", "mlp_bias"))
+    return DecoderConfig.read(layers.without("sliding_window", "layer_types", "mlp_bias"))
 
 
 def _read_native_taps(fields: _Fields, num_layers: int, depth: int) -> tuple[int, ...]:
