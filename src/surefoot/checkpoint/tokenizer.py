@@ -34,6 +34,7 @@ class Tokenizer:
         path = files.fetch("tokenizer.json")
         self._backend = _load_backend(path)
         self._spelling = Spelling(self._backend, path)
+        self._spelled: dict[int, bytes] = {}  # Every step asks, for every request.
         add_listed_tokens(self._backend, settings)
         add_named_tokens(self._backend, self._named_tokens)
         added = self._backend.get_added_tokens_decoder()
@@ -60,7 +61,11 @@ class Tokenizer:
         """What the token adds in the middle of a text. Spare ids past the vocabulary add nothing."""
         if not 0 <= token_id < 2**32 or (skip_special_tokens and token_id in self.special_ids):
             return b""
-        return self._spelling.to_bytes(self._backend.id_to_token(token_id) or "")
+        if (spelled := self._spelled.get(token_id)) is None:
+            if (token := self._backend.id_to_token(token_id)) is None:
+                return b""
+            spelled = self._spelled[token_id] = self._spelling.to_bytes(token)
+        return spelled
 
     def token_text(self, token_id: int) -> str:
         """As `token_bytes`, with U+FFFD for part of a character."""

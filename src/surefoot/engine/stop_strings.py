@@ -19,6 +19,8 @@ class StopStrings:
         A match must end within `text`; one that ended while not `armed` stays passed over. The match that starts first
         wins, and then the shortest. A stop that is included needs nothing held back, since no text is ever taken away.
         """
+        if not self._stops:
+            return text, None
         window = self._tail + text
         released = len(self._tail) if self._include_stop else 0
         if armed and (match := self._first_match(window)):
@@ -39,7 +41,7 @@ class StopStrings:
         return min(((start, stop) for start, stop in starts if start >= 0), key=lambda match: match[0], default=None)
 
     def _tail_start(self, window: str) -> int:
-        longest = len(self._stops[-1]) if self._stops else 0
+        longest = len(self._stops[-1])
         for start in range(max(len(window) - longest + 1, 0), len(window)):
             end = window[start:]
             if any(len(stop) > len(end) and stop.startswith(end) for stop in self._stops):
