@@ -29,7 +29,7 @@ def test_it_prints_only_the_reply_and_imports_no_web_package(cli_model, cli_llm)
 def test_raw_with_a_stop_string_and_a_drafter(cli_model, cli_llm):
     text = cli_llm.generate("Hello", SamplingParams(temperature=0, max_tokens=60))[0].outputs[0].text
     stop = re.findall("[a-z]{2}", text)[-1]
-    drafter = [f"--speculative-config.model={cli_model}", "--speculative-config.num_speculative_tokens=1"]
+    drafter = [f"-sc.model={cli_model}", "-sc.num_speculative_tokens=1", "-sc.enable_adaptive_verification=false"]
     done = run_surefoot("generate", cli_model, "Hello", "--raw", "--temperature=0", "--stop", stop, *drafter)
     assert (done.returncode, done.stdout) == (0, text.partition(stop)[0] + "\n")
     assert re.search(r"; drafter steps: .*; mean acceptance length 2\.00\n\Z", done.stderr)

@@ -62,7 +62,7 @@ def test_weights_buffers_and_cache_together_fit_what_the_device_allows(tiny, mon
     flags = {"max_num_batched_tokens": 512, "max_num_seqs": 64, "enforce_eager": True, "speculative_config": drafter}
     with engine_for(tiny, gpu_memory_utilization=0.5, **flags) as engine:
         runners = engine.runner.graph_runners
-        storages = [tensor.untyped_storage() for each in runners for _, tensor in each.buffers.named_tensors()]
+        storages = [tensor.untyped_storage() for each in runners for _, tensor in each.addresses.tensors]
         used = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     used += len(runners) * ModelSource(Checkpoint.open(str(tiny)), "bfloat16").weight_bytes
     assert 0.85 * allowed / 2 < used <= allowed / 2

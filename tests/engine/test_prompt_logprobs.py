@@ -5,7 +5,7 @@ import math
 import pytest
 from safetensors.torch import load_file, save_file
 
-from support.engines import REFERENCE, crowd, engine_for, make_requests, params, random_ids, reference
+from support.engines import FIXED_DRAFTS, REFERENCE, crowd, engine_for, make_requests, params, random_ids, reference
 from support.tiny import write_tiny_llama
 from surefoot import LLM, EngineError, SamplingParams
 from surefoot.engine.outputs import CompletionOutput, append_delta
@@ -51,7 +51,7 @@ def run(engine, prompts, preempt_at=()):
         {
             "max_num_seqs": 8,
             "max_num_batched_tokens": 50,
-            "speculative_config": {"model": "ngram", "num_speculative_tokens": 3},
+            "speculative_config": {"model": "ngram", "num_speculative_tokens": 3, **FIXED_DRAFTS},
         },
     ],
     ids=["reference", "whole", "chunked", "drafts"],

@@ -42,8 +42,12 @@ def test_random_traffic(tiny, drafters, seed):
         "async_scheduling": generator.random() < 0.8,
         "speculative_config": drafter and drafter | {"num_speculative_tokens": generator.choice([1, 2, 5, 17])},
     }
+    if drafter:
+        flags["speculative_config"]["enable_adaptive_verification"] = seed // len(drafters) % 2 == 1
     prompts = [random_prompt(generator, index) for index in range(24)]
     with engine_for(tiny, generator.choice(MODES), **flags) as engine:
+        if drafter:
+            engine.drafting.dictate([random.Random(seed + step // 3).choice([0, 0, 1, 2, 17]) for step in range(100)])
         replies = {request: CompletionOutput(request.reply.index) for request in make_requests(engine, prompts)}
         arriving, live, aborted = list(replies), [], set()
         while arriving or engine.has_work:

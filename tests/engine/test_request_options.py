@@ -2,7 +2,16 @@
 
 import pytest
 
-from support.engines import crowd, engine_for, hold_device_for_two_steps, params, play, random_ids, reference
+from support.engines import (
+    FIXED_DRAFTS,
+    crowd,
+    engine_for,
+    hold_device_for_two_steps,
+    params,
+    play,
+    random_ids,
+    reference,
+)
 from surefoot import LLM, EngineError, RequestError, SamplingParams
 from surefoot.checkpoint import Tokenizer
 from surefoot.engine.outputs import CompletionOutput, append_delta
@@ -67,7 +76,7 @@ def test_no_bad_word_is_completed_under_overlap_and_drafts(tiny, drafter):
         [([x, y], params(seed=seed, bad_words=words, **options)) for seed in range(4)]
         for words in (None, ["xyz", " zz", "yxyxy"])
     )
-    speculation = {"model": tiny if drafter == "itself" else drafter, "num_speculative_tokens": 3}
+    speculation = {"model": tiny if drafter == "itself" else drafter, "num_speculative_tokens": 3, **FIXED_DRAFTS}
     with engine_for(tiny, max_num_seqs=8, speculative_config=speculation) as engine:
         hold_device_for_two_steps(engine)
         replies = play(engine, free + banning)

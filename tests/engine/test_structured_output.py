@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from support.engines import (
+    FIXED_DRAFTS,
     PATHS,
     crowd,
     engine_for,
@@ -103,7 +104,7 @@ def test_a_json_schema_on_half_of_the_batch(tiny, tmp_path, patient, drafter, mo
     model = tiny if drafter == "itself" else drafter
     if drafter in ("dflash", "dspark"):
         write_tiny_drafter(model := tmp_path, tiny, drafter, dtype=torch.bfloat16)
-    speculation = drafter and {"model": model, "num_speculative_tokens": 3}
+    speculation = drafter and {"model": model, "num_speculative_tokens": 3, **FIXED_DRAFTS}
     prompts = half_constrained()
     with engine_for(tiny, mode, speculative_config=speculation, **SMALL) as engine:
         hold_device_for_two_steps(engine)
@@ -124,7 +125,7 @@ def test_a_json_schema_on_half_of_the_batch(tiny, tmp_path, patient, drafter, mo
 
 def test_preemption_takes_the_grammar_back_too(tiny, patient):
     prompts = half_constrained()
-    speculation = {"model": "ngram", "num_speculative_tokens": 3}
+    speculation = {"model": "ngram", "num_speculative_tokens": 3, **FIXED_DRAFTS}
     with engine_for(tiny, num_gpu_blocks_override=10, speculative_config=speculation, **SMALL) as engine:
         assert play(engine, prompts) == reference(tiny, prompts)
         assert engine.stats().counters.preemptions > 2
@@ -183,7 +184,9 @@ def test_a_structural_tag_binds_only_after_its_trigger(llm, tags, letters, calls
 def test_a_grammar_can_begin_after_a_token(tiny, patient):
     sampling = constrained(options={"logit_bias": {X: 7, 1: -5}}, regex="[0-9]{4}")
     (free,) = reference(tiny, [([5], params(1, logit_bias=sampling.logit_bias, max_tokens=300))])
-    with engine_for(tiny, max_num_seqs=2, speculative_config={"model": tiny, "num_speculative_tokens": 4}) as engine:
+    with engine_for(
+        tiny, max_num_seqs=2, speculative_config={"model": tiny, "num_speculative_tokens": 4, **FIXED_DRAFTS}
+    ) as engine:
         for trigger in list(dict.fromkeys(free.token_ids))[:6]:
             (reply,), errors = run_beside_errors(
                 engine, engine.intake.requests([5], sampling, grammar_after_token=trigger)
@@ -201,7 +204,9 @@ def test_a_grammar_can_begin_after_a_token(tiny, patient):
 def test_a_grammar_that_fails_midway_fails_only_its_request(tiny):
     endless = constrained(grammar='start: /[a-c]{6}/ /[0-9]/ rest\nrest: "a" rest')
     prompts = [*crowd(2), ([5], endless), half_constrained()[1]]
-    with engine_for(tiny, speculative_config={"model": "ngram", "num_speculative_tokens": 3}, **SMALL) as engine:
+    with engine_for(
+        tiny, speculative_config={"model": "ngram", "num_speculative_tokens": 3, **FIXED_DRAFTS}, **SMALL
+    ) as engine:
         replies, errors = run_beside_errors(engine, make_requests(engine, prompts))
         assert list(errors) == [2]
         assert re.match("The grammar of structured_outputs failed in this reply: .*Too many items", errors[2])
@@ -212,7 +217,9 @@ def test_a_grammar_that_fails_midway_fails_only_its_request(tiny):
 
 def test_a_request_whose_mask_is_late_sits_steps_out(tiny):
     prompts = [half_constrained()[1], *crowd(3)]
-    with engine_for(tiny, speculative_config={"model": "ngram", "num_speculative_tokens": 3}, **SMALL) as engine:
+    with engine_for(
+        tiny, speculative_config={"model": "ngram", "num_speculative_tokens": 3, **FIXED_DRAFTS}, **SMALL
+    ) as engine:
         slow, *others = requests = make_requests(engine, prompts)
         cursor, others_done = slow.guide._cursor, threading.Event()
         real = cursor.masks

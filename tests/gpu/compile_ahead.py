@@ -6,7 +6,6 @@ usage, from tests/: python -m gpu.compile_ahead TARGET. Prints each kernel's nam
 import json
 import sys
 import tempfile
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -116,8 +115,7 @@ def launches_of_a_llama_and_drafters():
     )
     target = program_of(model, device)
     drafter_model = BlockDrafterModel(device.scope(), block, model, DRAFTS)
-    drafter = BlockDrafter(drafter_model, target, taps, GraphSettings(enforce_eager=True), None)
-    drafter._choice = replace(drafter._choice, with_confidence=True)
+    drafter = BlockDrafter(drafter_model, target, taps, GraphSettings(enforce_eager=True), shares_out=True)
     for key in (FEW, MANY):
         for stage in target.stages:
             stage(target.buffers, key, run_in_place)

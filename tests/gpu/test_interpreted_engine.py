@@ -3,7 +3,17 @@
 import pytest
 import torch
 
-from support.engines import REFERENCE, engine_for, params, paths_taken, play, random_ids, reference, runner_report
+from support.engines import (
+    FIXED_DRAFTS,
+    REFERENCE,
+    engine_for,
+    params,
+    paths_taken,
+    play,
+    random_ids,
+    reference,
+    runner_report,
+)
 from support.families import write_family
 from support.tiny import write_tiny_llama
 from support.tiny_drafters import write_tiny_drafter
@@ -38,7 +48,9 @@ def interpreted_reference(model):
 
 
 def test_a_model_drafts_for_itself_in_whole_graphs(model, interpreted_reference):
-    with engine_for(model, speculative_config={"model": model, "num_speculative_tokens": 2}, **SMALL) as engine:
+    with engine_for(
+        model, speculative_config={"model": model, "num_speculative_tokens": 2, **FIXED_DRAFTS}, **SMALL
+    ) as engine:
         assert play(engine, PROMPTS) == interpreted_reference
         assert engine.graph_report()["kernels"] == "Triton's interpreter"
         assert paths_taken(engine) == paths_taken(engine, "drafter") == {"full"}
@@ -50,7 +62,11 @@ def test_a_model_drafts_for_itself_in_whole_graphs(model, interpreted_reference)
 
 @pytest.mark.parametrize("kind", ["dflash2", "dspark"])
 def test_a_block_drafter_in_pieces(model, interpreted_reference, tmp_path, kind):
-    drafter = {"model": write_tiny_drafter(tmp_path, model, kind, num_hidden_layers=1), "num_speculative_tokens": 2}
+    drafter = {
+        "model": write_tiny_drafter(tmp_path, model, kind, num_hidden_layers=1),
+        "num_speculative_tokens": 2,
+        **FIXED_DRAFTS,
+    }
     drafter |= {"enforce_eager": False}
     with engine_for(model, "PIECEWISE", enforce_eager=True, speculative_config=drafter, **SMALL) as engine:
         assert play(engine, PROMPTS[1:]) == interpreted_reference[1:]
@@ -80,7 +96,7 @@ def test_a_family_with_experts_drafts_for_itself(tmp_path, monkeypatch, architec
         (plain,) = play(engine, prompts)
     assert plain.token_ids == on_cpu.token_ids
     assert plain.cumulative_logprob == pytest.approx(on_cpu.cumulative_logprob, abs=1e-4)
-    with engine_for(model, "FULL", speculative_config={"model": model, "num_speculative_tokens": 1}, **flags) as engine:
+    with engine_for(model, "FULL", speculative_config={"model": model, "num_speculative_tokens": 1, **FIXED_DRAFTS}, **flags) as engine:
         assert play(engine, prompts) == [plain]
         assert paths_taken(engine) == paths_taken(engine, "drafter") == {"full"}
         acceptance = engine.stats().acceptance

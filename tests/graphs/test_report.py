@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from support.engines import MODES, crowd, engine_for, paths_taken, play, reference, runner_report
+from support.engines import FIXED_DRAFTS, MODES, crowd, engine_for, paths_taken, play, reference, runner_report
 from surefoot import LLM
 from surefoot.backends import attention
 from surefoot.backends.devices import open_backend, resolve_device
@@ -88,7 +88,7 @@ def test_attention_of_a_middle_level_is_whole_only_where_it_may_be(tiny, monkeyp
         "attention_backend",
         lambda _, ops: attention.AttentionBackend(CaptureSupport(level, "weak"), ops),
     )
-    speculation = {"method": "ngram", "num_speculative_tokens": drafts} if drafts else None
+    speculation = {"method": "ngram", "num_speculative_tokens": drafts, **FIXED_DRAFTS} if drafts else None
     with engine_for(tiny, max_num_seqs=4, speculative_config=speculation) as engine:
         assert play(engine, crowd(3)) == expected
         assert paths_taken(engine) == paths

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.engines import CYCLE, engine_for, params, paths_taken, play, reference
+from support.engines import CYCLE, FIXED_DRAFTS, engine_for, params, paths_taken, play, reference
 from support.tiny import SMOLLM
 
 FOUR = [
@@ -11,7 +11,7 @@ FOUR = [
     ("Bees make honey by", params(2)),
     (f"Here is a list of colours:{CYCLE}", params(3)),
 ]
-NGRAM = {"method": "ngram", "num_speculative_tokens": 4}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 4, **FIXED_DRAFTS}
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 64}
 
 
@@ -30,7 +30,7 @@ def test_four_concurrent_requests(mode, depth, path):
 
 def test_drafting_for_itself_in_pieces():
     with engine_for(
-        SMOLLM, "PIECEWISE", speculative_config={"model": SMOLLM, "num_speculative_tokens": 3}, **SMALL
+        SMOLLM, "PIECEWISE", speculative_config={"model": SMOLLM, "num_speculative_tokens": 3, **FIXED_DRAFTS}, **SMALL
     ) as engine:
         assert play(engine, FOUR) == reference(SMOLLM, FOUR)
         assert paths_taken(engine) == paths_taken(engine, "drafter") == {"piecewise"}

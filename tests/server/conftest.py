@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from support.engines import REFERENCE
+from support.engines import FIXED_DRAFTS, REFERENCE
 from support.serving import MARKERS, serving
 from support.tiny import CHAT_TEMPLATE, write_tiny_llama
 from surefoot import LLM
@@ -47,7 +47,7 @@ def agent_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def agent(agent_model):
     """With overlap and both parsers. It drafts for itself, so a step gives several tokens."""
-    drafter = json.dumps({"model": str(agent_model), "num_speculative_tokens": 3})
+    drafter = json.dumps({"model": str(agent_model), "num_speculative_tokens": 3, **FIXED_DRAFTS})
     parsers = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
     with serving(
         agent_model, "--served-model-name", "tiny", "alias", "--speculative-config", drafter, *parsers

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from support.engines import FIXED_DRAFTS
 from support.serving import serving, wait_until
 from support.tiny import write_tiny_llama
 from surefoot.graphs.report import RunnerReport
@@ -65,7 +66,7 @@ def test_what_one_request_adds_to_the_metrics(server):
     ids=["captured", "piecewise", "eager"],
 )
 def test_a_model_that_drafts_for_itself(server, long_model, keys, path):
-    config = json.dumps({"model": str(long_model), "num_speculative_tokens": 3, **keys})
+    config = json.dumps({"model": str(long_model), "num_speculative_tokens": 3, **keys, **FIXED_DRAFTS})
     with serving(long_model, "--speculative-config", config, prelude=QUICK_STATUS) as drafting:
         assert drafting.ask(**LONG_REPLY)["choices"] == server.ask(**LONG_REPLY)["choices"]
         wait_until(lambda: re.search(r"status: .* 0 running, 0 waiting, cache 0.0% used", drafting.log))
@@ -78,6 +79,9 @@ def test_a_model_that_drafts_for_itself(server, long_model, keys, path):
             assert drafting.metric("vllm:spec_decode_num_drafts_total") == 50
             assert drafting.metric("vllm:spec_decode_num_draft_tokens_total") == 150
             assert drafting.metric("vllm:spec_decode_num_accepted_tokens_total") == 150
+            assert drafting.metric("surefoot:drafts_chosen") == 3
+            assert drafting.metric("surefoot:drafting_steps_total", drafts="3") > 50
+            assert drafting.metric("surefoot:drafting_steps_total", drafts="0") == 0
             for position in "012":
                 assert drafting.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total", position=position) == 50
             assert set(re.findall(r"mean acceptance length (\S+)", drafting.log)) == {"4.00"}
@@ -87,7 +91,7 @@ def test_a_drafter_of_another_seed_raises_the_alarm(long_model, tmp_path):
     stranger = write_tiny_llama(tmp_path, seed=1, max_position_embeddings=32768)
     name = 'odd "name"\\'
     flags = ["--speculative-config.model", stranger, "--speculative-config.num_speculative_tokens", 2]
-    with serving(long_model, *flags, "--served-model-name", name) as server:
+    with serving(long_model, *flags, "-sc.enable_adaptive_verification=false", "--served-model-name", name) as server:
         assert server.metric("surefoot:drafter_acceptance_alarm") == 0
         server.ask(**LONG_REPLY, temperature=0)
         assert server.metric("surefoot:drafter_acceptance_alarm", model_name=name) == 1

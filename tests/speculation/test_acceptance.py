@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from support.engines import (
+    FIXED_DRAFTS,
     MODES,
     PATHS,
     REFERENCE,
@@ -23,7 +24,15 @@ from surefoot.speculation.acceptance import ALARM_WINDOW, Acceptance
 
 
 def drafting(model, k=3, **keys):
-    return {"speculative_config": {"method": "draft_model", "model": model, "num_speculative_tokens": k, **keys}}
+    return {
+        "speculative_config": {
+            "method": "draft_model",
+            "model": model,
+            "num_speculative_tokens": k,
+            **keys,
+            **FIXED_DRAFTS,
+        }
+    }
 
 
 def expected_acceptance(reply, k, propose):
@@ -88,7 +97,13 @@ def test_looked_up_drafts_are_accepted_exactly_as_far_as_they_are_right(tiny, mo
         end = next((end for end in range(len(history) - 1, 1, -1) if history[end - 2 : end] == history[-2:]), None)
         return [] if end is None else (history[end:] * k)[:k]
 
-    lookup = {"method": "ngram", "num_speculative_tokens": k, "prompt_lookup_min": 2, "prompt_lookup_max": 2}
+    lookup = {
+        "method": "ngram",
+        "num_speculative_tokens": k,
+        "prompt_lookup_min": 2,
+        "prompt_lookup_max": 2,
+        **FIXED_DRAFTS,
+    }
     with engine_for(tiny, mode, max_num_seqs=2, speculative_config=lookup) as engine:
         play(engine, prompts)
         stats = engine.stats().acceptance

@@ -1,14 +1,13 @@
 """Block drafters change no answer, and propose the same drafts at an anchor however the engine got there."""
 
 import json
-from collections import defaultdict
-from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
+from support.drafts import drafts_by_anchor
 from support.engines import (
+    FIXED_DRAFTS,
     MODES,
     PATHS,
     REFERENCE,
@@ -24,7 +23,6 @@ from support.engines import (
 from support.tiny import write_tiny_llama
 from support.tiny_drafters import KINDS, METHODS, write_tiny_drafter
 from surefoot import LLM, ConfigError
-from surefoot.speculation.budget import StepCosts
 
 K = 5
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32}
@@ -47,32 +45,7 @@ def drafter(request, target, tmp_path_factory):
     options = {"selector_top_k": 300} if request.param == "dflash2" else {}
     folder = tmp_path_factory.mktemp(request.param)
     write_tiny_drafter(folder, target, request.param, dtype=torch.bfloat16, layers="mixed", window=20, **options)
-    return {"method": METHODS[request.param], "model": folder, "num_speculative_tokens": K}
-
-
-def drafts_by_anchor(engine, prompts):
-    """Plays, copying the request table in the stream's order after each step. Keyed by the tokens before them."""
-    table, launch, copies = engine.runner.graph_runners[1].buffers.requests.table, engine.runner.launch, []
-
-    def copy(rows):
-        copies.extend(
-            [part[row].clone() for part in (table.tokens, table.num_tokens, table.num_drafts)] for row in rows
-        )
-
-    def launch_and_copy(plan):
-        pending = launch(plan)
-        engine.runner.backend.run_eagerly(lambda: copy(plan.batch.rows.tolist()))
-        return pending
-
-    engine.runner.launch = launch_and_copy
-    replies = play(engine, prompts)
-    engine.runner.backend.synchronize()
-    engine.runner.launch = launch
-    drafts = defaultdict(set)
-    for tokens, length, count in copies:
-        if count:
-            drafts[tuple(tokens[:length].tolist())].add(tuple(tokens[length : length + count].tolist()))
-    return replies, dict(drafts)
+    return {"method": METHODS[request.param], "model": folder, "num_speculative_tokens": K, **FIXED_DRAFTS}
 
 
 @pytest.fixture(scope="module")
@@ -139,27 +112,31 @@ def test_the_method_and_the_length_default_to_the_configs(target, drafter):
 
 
 @pytest.mark.parametrize("mode", ["FULL", "PIECEWISE", "NONE"])
-def test_adaptive_verification_cuts_drafts_that_cost_too_much(target, tmp_path, monkeypatch, mode):
-    folder = write_tiny_drafter(tmp_path, target, "dspark")
-    config = {"model": folder, "num_speculative_tokens": K, "enable_adaptive_verification": True}
-    real, verified, lengths = StepCosts.profile, [], set()
-    # A step's time as a power of its rows: free, dear, and more than any draft can repay.
-    for exponent in (0, 0.4, 1.1):
+def test_the_confidence_head_shares_out_the_drafts_that_were_chosen(target, tmp_path, mode):
+    config = {"model": write_tiny_drafter(tmp_path, target, "dspark"), "num_speculative_tokens": K}
+    with engine_for(target, mode, speculative_config=config, **SMALL) as engine:
+        engine.drafting.dictate([2])
+        replies, drafts = drafts_by_anchor(engine, PROMPTS)
+        assert replies == reference(target, PROMPTS)
+        assert paths_taken(engine, "drafter") == PATHS[mode]
+        stats = engine.stats()
+    assert stats.acceptance.draft_tokens <= 2 * sum(len(reply.token_ids) for reply in replies)
+    # Far from a reply's end, so it is the head that gave some requests more than the mean and others less.
+    assert {1, 2, 3} <= {len(proposed) for anchor, each in drafts.items() if len(anchor) < 60 for proposed in each}
 
-        def profile(*arguments, exponent=exponent):
-            costs = real(*arguments)
-            assert costs.seconds.min() > 0
-            return replace(costs, seconds=np.array([1, 2, 4, 6, 8, 16, 32]) ** exponent, drafter_share=0)
 
-        monkeypatch.setattr(StepCosts, "profile", profile)
-        with engine_for(target, mode, speculative_config=config, **SMALL) as engine:
-            replies, drafts = drafts_by_anchor(engine, PROMPTS)
-            assert replies == reference(target, PROMPTS)
-            assert paths_taken(engine, "drafter") == PATHS[mode]
-            verified.append(engine.stats().acceptance.draft_tokens)
-        lengths |= {len(proposed) for anchor, each in drafts.items() if len(anchor) < 60 for proposed in each}
-    assert verified[0] > verified[1] > 2 * verified[2]
-    assert len(lengths) > 2  # Far from a reply's end, so it is the budget that cut them.
+def test_a_block_is_cut_to_the_number_that_was_chosen(target, drafter, plain_drafts):
+    config = drafter | {"enable_adaptive_verification": True}
+    with engine_for(target, "FULL_AND_PIECEWISE", speculative_config=config, **SMALL) as engine:
+        engine.drafting.dictate([0, 0, 1, 3, K])
+        replies, drafts = drafts_by_anchor(engine, PROMPTS)
+        assert replies == reference(target, PROMPTS)
+        assert 0 < engine.stats().acceptance.draft_tokens < plain_drafts[1].draft_tokens / 2
+    # Its context is written in steps without drafts too.
+    shared = drafts.keys() & plain_drafts[0].keys()
+    assert len(shared) > 20
+    for anchor in shared:
+        assert all(whole[: len(cut)] == cut for cut in drafts[anchor] for whole in plain_drafts[0][anchor])
 
 
 @pytest.mark.parametrize(
@@ -183,7 +160,6 @@ def test_a_drafter_made_for_another_target(target, tmp_path, kind, other, messag
         ({"num_speculative_tokens": 8}, r"is 8, but .* was trained to draft 7 \(block_size 8\)"),
         ({"method": "dspark"}, "The method is dspark, but the config of .* is that of a dflash"),
         ({"method": "draft_model"}, "is that of a dflash"),
-        ({"enable_adaptive_verification": True}, "needs a dspark drafter with a confidence head"),
     ],
 )
 def test_settings_that_do_not_fit_the_drafter(target, tmp_path, keys, message):

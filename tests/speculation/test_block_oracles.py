@@ -79,10 +79,12 @@ def engine_proposals(target, answer):
     def run(folder, kind, count, adaptive=False, **flags):
         """What the engine proposes at each anchor, by the anchor's position. Confidences are running products."""
         speculation = {"method": METHODS[kind], "model": str(folder), "num_speculative_tokens": count}
-        speculation |= {"enable_adaptive_verification": True} if adaptive else {}
+        speculation |= {"enable_adaptive_verification": adaptive}
         flags = {"async_scheduling": False, "max_num_seqs": 2, "max_num_batched_tokens": 64} | flags
         proposals = {}
         with engine_for(target, speculative_config=speculation, **flags) as engine:
+            if adaptive:
+                engine.drafting.dictate([count, 2])
             buffers = engine.runner.graph_runners[1].buffers
             table = buffers.requests.table
             engine.add(*make_requests(engine, [PROMPT]))

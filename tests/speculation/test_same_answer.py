@@ -3,6 +3,7 @@
 import pytest
 
 from support.engines import (
+    FIXED_DRAFTS,
     MODES,
     PATHS,
     crowd,
@@ -23,7 +24,7 @@ SMALL = {"max_num_seqs": 8, "max_num_batched_tokens": 64}
 @pytest.fixture(params=["ngram", "draft_model"])
 def drafter(request, cousin):
     keys = {"prompt_lookup_min": 1} if request.param == "ngram" else {"model": cousin}
-    return lambda k: {"method": request.param, "num_speculative_tokens": k, **keys}
+    return lambda k: {"method": request.param, "num_speculative_tokens": k, **keys, **FIXED_DRAFTS}
 
 
 @pytest.mark.parametrize("k", [1, 3, 7])
@@ -75,7 +76,9 @@ def test_a_crowd_too_large_for_all_its_drafts_verifies_fewer(tiny, drafter):
 def test_a_reply_ends_at_each_place_of_an_accepted_block(tiny, ending):
     letters = {"allowed_token_ids": [1, *range(260, 320)], "frequency_penalty": 2.0, "presence_penalty": 2.0}
     (whole,) = reference(tiny, [([5], params(0, max_tokens=12, logit_bias={1: -100}, **letters))])
-    with engine_for(tiny, max_num_seqs=2, speculative_config={"model": tiny, "num_speculative_tokens": 4}) as engine:
+    with engine_for(
+        tiny, max_num_seqs=2, speculative_config={"model": tiny, "num_speculative_tokens": 4, **FIXED_DRAFTS}
+    ) as engine:
         for length in range(3, 12):
             rule = {
                 "max_tokens": {"max_tokens": length},

@@ -22,6 +22,8 @@ PATHS = {
     "FULL_AND_PIECEWISE": {"full", "piecewise"},
 }
 REFERENCE = {"enforce_eager": True, "async_scheduling": False, "enable_prefix_caching": False, "max_num_seqs": 1}
+# For a speculative_config, where a test counts on drafts: their number would otherwise depend on timing.
+FIXED_DRAFTS = {"enable_adaptive_verification": False}
 CYCLE = " red green blue amber violet plum" * 8
 SETTINGS = (
     {"temperature": 0},

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.engines import engine_for, play, reference
+from support.engines import FIXED_DRAFTS, engine_for, play, reference
 from surefoot import SamplingParams
 from surefoot.checkpoint import Tokenizer
 from surefoot.training.loss import sampling_chances
@@ -27,7 +27,7 @@ def unseen(cycling):
 @pytest.fixture(scope="module")
 def acceptance(cycling, unseen):
     def acceptance(method, folder):
-        config = {"method": Recipe(method=method).engine_method, "model": str(folder)}
+        config = {"method": Recipe(method=method).engine_method, "model": str(folder), **FIXED_DRAFTS}
         with engine_for(cycling, speculative_config=config, max_num_seqs=16) as engine:
             assert play(engine, unseen) == reference(cycling, unseen)
             return engine.stats().acceptance.mean_acceptance_length

@@ -11,6 +11,7 @@ from surefoot.backends.needs import Scratch
 from surefoot.checkpoint import Checkpoint, Tokenizer
 from surefoot.engine import sizing
 from surefoot.engine.drafter_source import DrafterSource, open_drafter
+from surefoot.engine.drafting import Drafting
 from surefoot.engine.fingerprint import fingerprint
 from surefoot.engine.loading import DummySource, ModelSource
 from surefoot.engine.options import EngineOptions
@@ -22,6 +23,8 @@ from surefoot.models.decoder import Decoder
 from surefoot.runner.model_program import target_program
 from surefoot.runner.runner import Runner
 from surefoot.runner.scoring import PromptScorer
+from surefoot.speculation.costs import RowCurve, StepCosts
+from surefoot.speculation.policy import DraftPolicy
 
 _log = logging.getLogger(__name__)
 
@@ -29,6 +32,7 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Parts:
     runner: Runner
+    drafting: Drafting | None
     tokenizer: Tokenizer
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
@@ -78,6 +82,7 @@ def _assemble(options: EngineOptions, tap_ids: Sequence[int], backend: Backend) 
         num_blocks=cache.blocks,
         num_drafts=num_drafts,
         num_snapshots=state.snapshots,
+        drafts_vary=speculation is not None and speculation.enable_adaptive_verification,
     )
     _log.info(
         "loaded %s in %s on %s (%s); the cache holds %s tokens in up to %.2f GiB",
@@ -89,8 +94,10 @@ def _assemble(options: EngineOptions, tap_ids: Sequence[int], backend: Backend) 
         cache.total_bytes / 2**30,
     )
     tokenizer_eos = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
+    runner = _runner(options, model, target_program(model, backend, capacity, options.max_logprobs), drafter, taps)
     return Parts(
-        runner=_runner(options, model, target_program(model, backend, capacity, options.max_logprobs), drafter, taps),
+        runner=runner,
+        drafting=_drafting(runner, model, drafter) if drafter else None,
         tokenizer=tokenizer,
         eos_token_ids=target.checkpoint.eos_token_ids.union(tokenizer_eos),
         sampling_defaults=target.checkpoint.sampling_defaults if options.generation_config == "auto" else {},
@@ -109,3 +116,18 @@ def _runner(
     return Runner(
         target, scorer, drafter.build(program, replace(options.graphs, enforce_eager=drafter.config.enforce_eager))
     )
+
+
+def _drafting(runner: Runner, model: Decoder, drafter: DrafterSource) -> Drafting:
+    policy = None
+    if runner.capacity.drafts_vary:
+        lengths = runner.graph_runners[0].decode_lens or range(1, drafter.num_drafts + 2)
+        costs = StepCosts(RowCurve.profile(runner.backend, model.lm_head), drafter.effort)
+        policy = DraftPolicy(costs, [length - 1 for length in lengths])
+        if drafter.effort.share and not policy.could_pay(1, drafter.num_drafts):
+            _log.warning(
+                "drafter: a pass of it reads %.0f%% of what the target does, so its drafts cannot pay and none will be "
+                "made. Use a smaller one, or set enable_adaptive_verification to false.",
+                100 * drafter.effort.share,
+            )
+    return Drafting(runner.capacity, policy, drafter.traits)

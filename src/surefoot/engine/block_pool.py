@@ -33,6 +33,7 @@ class BlockPool:
         self._holders: dict[int, int] = {}
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self.drafted: set[int] = set()  # The full blocks that a drafter which may lag has filled too.
 
     @property
     def used(self) -> int:
@@ -60,6 +61,7 @@ class BlockPool:
 
     def allocate(self, count: int) -> list[int]:
         blocks = [self._take() for _ in range(count)]
+        self.drafted.difference_update(blocks)
         self.hold(blocks)
         return blocks
 

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from surefoot.engine.assembly import assemble
@@ -14,7 +14,8 @@ from surefoot.engine.intake import Intake
 from surefoot.engine.options import EngineOptions
 from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.request import Request, Update
-from surefoot.engine.scheduler import Scheduler, Turn
+from surefoot.engine.scheduler import Scheduler
+from surefoot.engine.seats import Turn
 from surefoot.engine.stats import Counters, Stats
 from surefoot.errors import EngineError
 from surefoot.runner.plan import StepPlan
@@ -33,6 +34,7 @@ _NOT_FINITE = (
 
 @dataclass
 class _InFlight:
+    plan: StepPlan
     turns: list[Turn]
     pending: PendingStep | None = None  # None while it is being queued.
 
@@ -46,6 +48,7 @@ class Engine:
         capacity = parts.runner.capacity
         self.options = options
         self.runner = parts.runner
+        self.drafting = parts.drafting
         self.fingerprint = parts.fingerprint
         self.tokenizer = parts.tokenizer
         self.max_model_len = capacity.max_model_len
@@ -62,7 +65,12 @@ class Engine:
         self._counters = Counters()
         self._pool = BlockPool(capacity.num_blocks, parts.idle_blocks)
         self._scheduler = Scheduler(
-            capacity, self._pool, self._counters, self.runner.draft_lookahead, options.enable_prefix_caching
+            capacity,
+            self._pool,
+            self._counters,
+            self.drafting,
+            self.runner.draft_lookahead,
+            options.enable_prefix_caching,
         )
         speculation = options.speculation
         self._acceptance = Acceptance(capacity.num_drafts, speculation.model) if speculation else None
@@ -91,7 +99,7 @@ class Engine:
         while len(self._in_flight) < self._depth and (scheduled := self._scheduler.schedule()):
             plan, turns = scheduled
             ahead = self._in_flight[-1].pending if self._in_flight else None
-            self._in_flight.append(step := _InFlight(turns))
+            self._in_flight.append(step := _InFlight(plan, turns))
             try:
                 step.pending = self._launch(plan, turns, ahead)
             except Exception as error:
@@ -121,6 +129,7 @@ class Engine:
             total_blocks=self._pool.size,
             counters=replace(self._counters),
             acceptance=self._acceptance.stats() if self._acceptance else None,
+            drafting=self.drafting.stats() if self.drafting else None,
         )
 
     def graph_report(self) -> dict[str, Any]:
@@ -130,6 +139,7 @@ class Engine:
             "async_depth": self._depth,
             "overlapped_steps": self._counters.overlapped_steps,
             "device_busy_seconds": self.runner.backend.busy_seconds(),
+            "drafting": asdict(self.drafting.stats()) if self.drafting else None,
             "runners": {graphs.name: graphs.report().as_dict() for graphs in self.runner.graph_runners},
         }
 
@@ -167,6 +177,8 @@ class Engine:
             return self._recover(step, error)
         self._in_flight.popleft()
         self._failures_in_a_row = 0
+        if self.drafting and step.plan.drafts:
+            self.drafting.settle(step.plan.drafts, step.turns, outcomes)
         updates = []
         for turn, outcome in zip(step.turns, outcomes, strict=True):
             if not self._scheduler.is_current(turn):

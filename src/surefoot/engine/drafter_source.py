@@ -2,6 +2,7 @@
 
 from surefoot.backends.interface import Backend
 from surefoot.checkpoint import Checkpoint, Tokenizer, is_block_drafter, read_block_drafter, refuse_drafter_side_files
+from surefoot.engine.drafting import DrafterTraits
 from surefoot.engine.loading import ModelSource, WeightSource
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
@@ -11,8 +12,8 @@ from surefoot.models.block_drafter import BlockDrafterModel
 from surefoot.models.decoder import Decoder
 from surefoot.runner.model_program import draft_model_program
 from surefoot.speculation.block import BlockDrafter
-from surefoot.speculation.budget import StepCosts
 from surefoot.speculation.config import MAX_DRAFTS, SpeculativeConfig
+from surefoot.speculation.costs import Effort
 from surefoot.speculation.draft_model import DraftModelDrafter, draft_model_shapes
 from surefoot.speculation.drafter import Drafter
 from surefoot.speculation.ngram import NgramDrafter
@@ -24,6 +25,9 @@ class DrafterSource:
     """Prompt lookup as it stands. The drafters with weights extend it."""
 
     weight_bytes = 0
+    # Both are known once it has been loaded.
+    traits = DrafterTraits(may_pass=True)
+    effort = Effort()
 
     def __init__(self, config: SpeculativeConfig, default_drafts: int | None = None) -> None:
         num_drafts = config.num_speculative_tokens or default_drafts
@@ -61,9 +65,11 @@ class _DraftModelSource(DrafterSource):
                 )
         self._source = source
         self.weight_bytes = source.weight_bytes
+        self.effort = Effort(self.weight_bytes / target.weight_bytes)
 
     def load(self, backend: Backend, target: Decoder, positions: int) -> Decoder:
         self._model = self._source.load(backend, self.config.attention_backend, positions)
+        self.traits = DrafterTraits(may_lag=True, has_state=bool(self._model.needs.states))
         return self._model
 
     def build(self, target: Program, settings: GraphSettings) -> Drafter:
@@ -92,42 +98,27 @@ class _BlockSource(DrafterSource):
         self._target_bytes = target.weight_bytes
         self.weight_bytes = source.weight_bytes
 
-    @property
-    def has_confidence(self) -> bool:
-        return self._block.confidence_head
-
     def load(self, backend: Backend, target: Decoder, positions: int) -> BlockDrafterModel:
-        self._target = target
         self._taps = target.tap(self._block.tap_ids)
         with self._source.scope(backend, self.config.attention_backend, positions) as scope:
             self._model = BlockDrafterModel(scope, self._block, target, self.num_drafts)
+        self.traits = DrafterTraits(shares_out=self.config.enable_adaptive_verification and self._block.confidence_head)
+        read = self.weight_bytes + target.lm_head.data.nbytes * (self._model.lm_head is target.lm_head)
+        self.effort = Effort(read / self._target_bytes, self._model.block_rows)
         return self._model
 
     def build(self, target: Program, settings: GraphSettings) -> Drafter:
-        costs = None
-        if self.config.enable_adaptive_verification:
-            head = self._target.lm_head
-            read = self.weight_bytes + head.data.nbytes * (self._model.lm_head is head)
-            costs = StepCosts.profile(target.buffers.backend, head, read / self._target_bytes, self._model.block_rows)
-        return BlockDrafter(self._model, target, self._taps, settings, costs)
+        return BlockDrafter(self._model, target, self._taps, settings, self.traits.shares_out)
 
 
 def open_drafter(config: SpeculativeConfig, dtype: str, target: ModelSource, tokenizer: Tokenizer) -> DrafterSource:
     checkpoint = None if config.model is None else Checkpoint.open(config.model, config.revision)
-    source: DrafterSource
     if checkpoint is None:
-        source = DrafterSource(config)
-    elif is_block_drafter(checkpoint.config):
-        source = _BlockSource(config, WeightSource(checkpoint, dtype, config.quantization), target)
-    else:
-        _require_method(config, checkpoint.name, "draft_model")
-        source = _DraftModelSource(config, ModelSource(checkpoint, dtype, config.quantization), target, tokenizer)
-    if config.enable_adaptive_verification and not (isinstance(source, _BlockSource) and source.has_confidence):
-        raise ConfigError(
-            "enable_adaptive_verification needs a dspark drafter with a confidence head. "
-            "Remove it, or use such a drafter."
-        )
-    return source
+        return DrafterSource(config)
+    if is_block_drafter(checkpoint.config):
+        return _BlockSource(config, WeightSource(checkpoint, dtype, config.quantization), target)
+    _require_method(config, checkpoint.name, "draft_model")
+    return _DraftModelSource(config, ModelSource(checkpoint, dtype, config.quantization), target, tokenizer)
 
 
 def _require_method(config: SpeculativeConfig, name: str, method: str) -> None:

@@ -209,7 +209,7 @@ def _speculation(options: EngineOptions) -> SpeculativeConfig | None:
     if longest is None:
         longest = max(SpeculativeConfig.prompt_lookup_max, shortest or 1)
     longest = _check.integer("prompt_lookup_max", longest, shortest or 1, MAX_NGRAM)
-    drafts, adaptive = config.get("num_speculative_tokens"), config.get("enable_adaptive_verification", False)
+    drafts, adaptive = config.get("num_speculative_tokens"), config.get("enable_adaptive_verification", True)
     return SpeculativeConfig(
         method=method,
         model=None if method == "ngram" else model,

@@ -12,39 +12,15 @@ import numpy as np
 
 from surefoot.engine.admission import row_contents
 from surefoot.engine.block_pool import BlockPool, extend_block_hashes
+from surefoot.engine.drafting import Drafting
 from surefoot.engine.request import Request
+from surefoot.engine.seats import Seat, Turn
 from surefoot.engine.snapshots import Snapshots
 from surefoot.engine.stats import Counters
 from surefoot.engine.waiting import WaitingLine, rank
 from surefoot.graphs.batch import Batch, Entry
 from surefoot.graphs.limits import Capacity
 from surefoot.runner.plan import Admission, BlockGrant, ScoredSpan, StateCopy, StepPlan
-
-
-@dataclass(eq=False)
-class Seat:
-    """A request's stay on the device. Preemption ends it, and a later admission makes a new one."""
-
-    request: Request
-    row: int
-    blocks: list[int]
-    prefill_len: int
-    computed: int  # Settled positions.
-    published_blocks: int
-    tokens_in_flight: int = 0  # An upper bound.
-    samples_in_flight: int = 0  # A lower bound.
-    snapshots_due: list[int] = field(default_factory=list)  # Positions at which a chunk must end, the last first.
-
-
-@dataclass(frozen=True)
-class Turn:
-    """One seat's share of one step."""
-
-    seat: Seat
-    tokens: int
-    prefill: bool
-    samples: bool
-    scored: range = range(0)  # The positions whose logits score the prompt.
 
 
 @dataclass
@@ -63,11 +39,18 @@ class _Planning:
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, pool: BlockPool, counters: Counters, draft_lookahead: int, prefix_caching: bool
+        self,
+        capacity: Capacity,
+        pool: BlockPool,
+        counters: Counters,
+        drafting: Drafting | None,
+        draft_lookahead: int,
+        prefix_caching: bool,
     ) -> None:
         self._capacity = capacity
         self._pool = pool
         self._counters = counters
+        self._drafting = drafting
         self._draft_lookahead = draft_lookahead
         self._prefix_caching = prefix_caching
         self._snapshots = Snapshots(range(capacity.max_requests, capacity.max_requests + capacity.num_snapshots))
@@ -115,7 +98,8 @@ class Scheduler:
     def schedule(self) -> tuple[StepPlan, list[Turn]] | None:
         step = _Planning(self._capacity.max_tokens)
         # In a crowd everyone verifies fewer drafts, rather than some sitting the step out.
-        num_drafts = max(0, min(self._capacity.num_drafts, step.budget // max(1, len(self.running)) - 1))
+        room = max(0, min(self._capacity.num_drafts, step.budget // max(1, len(self.running)) - 1))
+        num_drafts = self._drafting.to_verify(room) if self._drafting else 0
         for seat in list(self.running.values()):
             if step.budget > 0 and seat.request in self.running:
                 self._take_turn(seat, num_drafts, step)
@@ -131,9 +115,9 @@ class Scheduler:
         ]
         # Only now, so that no request of this step starts from a snapshot that the step has yet to make.
         saves = [StateCopy(self._snapshots.claim(block_hash), row) for block_hash, row in step.to_save]
-        return StepPlan(
-            Batch.of(entries), step.admissions, step.grants, num_drafts, step.restores, saves, spans
-        ), step.turns
+        drafts = self._drafting.order(step.turns, room) if self._drafting else None
+        plan = StepPlan(Batch.of(entries), step.admissions, step.grants, drafts, step.restores, saves, spans)
+        return plan, step.turns
 
     def settle(self, turn: Turn) -> None:
         """Call once the turn's tokens have been added to its request."""
@@ -147,6 +131,9 @@ class Scheduler:
             for index in range(seat.published_blocks, full_blocks):
                 self._pool.publish(seat.blocks[index], seat.request.block_hashes[index])
             seat.published_blocks = full_blocks
+        if (drafted_blocks := (seat.computed - seat.drafter_lag) // self._capacity.block_size) > seat.drafted_blocks:
+            self._pool.drafted.update(seat.blocks[seat.drafted_blocks : drafted_blocks])
+            seat.drafted_blocks = drafted_blocks
 
     def _take_turn(self, seat: Seat, num_drafts: int, step: _Planning) -> None:
         request = seat.request
@@ -177,6 +164,8 @@ class Scheduler:
 
     def _reserve(self, seat: Seat, needed_slots: int, wanted_slots: int, step: _Planning) -> bool:
         """Preempts for the slots that are needed, but not for those that only drafts and the drafter want."""
+        if wanted_slots + self._draft_lookahead <= len(seat.blocks) * self._capacity.block_size:
+            return True
         last_slot = seat.request.max_len - 1  # The last token is never computed.
         needed = self._capacity.blocks_for(min(needed_slots, last_slot)) - len(seat.blocks)
         wanted = self._capacity.blocks_for(min(wanted_slots, last_slot) + self._draft_lookahead) - len(seat.blocks)
@@ -207,13 +196,18 @@ class Scheduler:
         seat = Seat(request, heapq.heappop(self._free_rows), blocks, length, cached, len(cached_blocks))
         if self._capacity.num_snapshots:
             self._plan_snapshots(seat, len(found), step)
+        if self._drafting and self._drafting.may_lag:
+            usable = [] if self._drafting.starts_cold else cached_blocks
+            seat.drafted_blocks = len(list(itertools.takewhile(self._pool.drafted.__contains__, usable)))
+            seat.drafter_lag = cached - seat.drafted_blocks * self._capacity.block_size
         request.taps.clear()
         self.waiting.discard(request)
         overtakes = self.running and rank(request) < rank(next(reversed(self.running)))
         self.running[request] = seat
         if overtakes:
             self.running = {each: self.running[each] for each in sorted(self.running, key=rank)}
-        step.admissions.append(Admission(seat.row, cached, row_contents(request, self._capacity.vocab_size)))
+        contents = row_contents(request, self._capacity.vocab_size)
+        step.admissions.append(Admission(seat.row, cached, cached - seat.drafter_lag, contents))
         step.grants.append(BlockGrant(seat.row, 0, np.array(blocks, np.int32)))
         if request.first_scheduled_at is None:
             request.first_scheduled_at = time.monotonic()
@@ -237,10 +231,8 @@ class Scheduler:
         self._extend_hashes(request)
         # The last token is always computed, for its logits, and never in a shared block.
         # So are the tokens that have yet to score the prompt.
-        usable = (
-            request.unscored.start if request.unscored else len(request.token_ids) - 1
-        ) // self._capacity.block_size
-        return self._pool.find_prefix(request.block_hashes[:usable])
+        usable = request.unscored.start if request.unscored else len(request.token_ids) - 1
+        return self._pool.find_prefix(request.block_hashes[: usable // self._capacity.block_size])
 
     def _extend_hashes(self, request: Request) -> None:
         extend_block_hashes(request.block_hashes, request.token_ids, self._capacity.block_size, request.cache_salt)

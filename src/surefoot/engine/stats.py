@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from surefoot.engine.drafting import DraftingStats
 from surefoot.speculation.acceptance import AcceptanceStats
 
 
@@ -29,4 +30,5 @@ class Stats:
     used_blocks: int
     total_blocks: int
     counters: Counters
-    acceptance: AcceptanceStats | None  # None without a drafter.
+    acceptance: AcceptanceStats | None  # None without a drafter, as is the next.
+    drafting: DraftingStats | None

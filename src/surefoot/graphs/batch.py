@@ -35,8 +35,12 @@ class Batch:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def decoding(self, length: int) -> "Batch":
-        """The requests that sample, each as a decode of `length` tokens."""
-        rows = self.rows[self.samples]
+    def only(self, picked: NDArray[np.bool_]) -> "Batch":
+        rows, planned_lens, slot_limits = self.rows[picked], self.planned_lens[picked], self.slot_limits[picked]
+        return Batch(rows, planned_lens, slot_limits, self.prefill[picked], self.samples[picked])
+
+    def decoding(self, picked: NDArray[np.bool_]) -> "Batch":
+        """These requests, each as a decode of one token."""
+        rows = self.rows[picked]
         everyone = np.ones(len(rows), bool)
-        return Batch(rows, np.full_like(rows, length), self.slot_limits[self.samples], ~everyone, everyone)
+        return Batch(rows, np.ones_like(rows), self.slot_limits[picked], ~everyone, everyone)

@@ -1,7 +1,6 @@
 """The one owner of what a runner's graphs read and write. All of them share these buffers, so they are its pool."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -141,18 +140,3 @@ class StepBuffers:
 
     def scratch_for(self, key: GraphKey) -> dict[Scratch, Tensor]:
         return {scratch: buffer[: key.tokens] for scratch, buffer in self.scratch.items()}
-
-    def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for group in (self, self.requests.table, *self.caches, *self.states):
-            yield from _tensors_in(group)
-        yield from self.state_marks._asdict().items()
-        for scratch, tensor in self.scratch.items():
-            yield scratch.name, tensor
-
-
-def _tensors_in(group: object) -> Iterator[tuple[str, Tensor]]:
-    for name, value in vars(group).items():
-        if isinstance(value, Tensor):
-            yield name, value
-        elif is_dataclass(value):
-            yield from _tensors_in(value)

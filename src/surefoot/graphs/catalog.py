@@ -13,10 +13,17 @@ def keys_to_capture(mode: GraphMode, settings: GraphSettings, shapes: StepShapes
     sizes = sorted({min(size, largest) for size in settings.sizes or _doublings(largest)})
     keys: dict[GraphKey, StepPath] = {}
     if mode.decode_path is not StepPath.EAGER:
-        keys |= dict.fromkeys(_decode_keys(sizes, shapes), mode.decode_path)
+        keys |= dict.fromkeys(
+            _decode_keys(sizes, shapes, own_decode_lens(mode, shapes) or shapes.decode_lens), mode.decode_path
+        )
     if mode.mixed_path is not StepPath.EAGER and shapes.mixed:
         keys |= dict.fromkeys(_mixed_keys(sizes, shapes), mode.mixed_path)
     return keys
+
+
+def own_decode_lens(mode: GraphMode, shapes: StepShapes) -> tuple[int, ...] | None:
+    """The only lengths of decode that take the mode's path for decodes, or None if all do."""
+    return None if mode.decode_path is mode.mixed_path else (*shapes.spare_decode_lens, *shapes.decode_lens)
 
 
 def _doublings(limit: int) -> list[int]:
@@ -24,8 +31,8 @@ def _doublings(limit: int) -> list[int]:
     return [1 << power for power in range((limit - 1).bit_length())] + [limit]
 
 
-def _decode_keys(sizes: list[int], shapes: StepShapes) -> Iterator[GraphKey]:
-    for length in shapes.decode_lens:
+def _decode_keys(sizes: list[int], shapes: StepShapes, lengths: Iterable[int]) -> Iterator[GraphKey]:
+    for length in lengths:
         for size in sizes:
             if requests := min(-(-size // length), shapes.max_requests, shapes.max_tokens // length):
                 yield GraphKey(requests * length, requests, length)

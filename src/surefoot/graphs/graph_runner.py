@@ -9,9 +9,10 @@ from functools import partial
 
 from surefoot.backends.torch_threads import single_threaded
 from surefoot.errors import CaptureError
+from surefoot.graphs.addresses import AddressWatch
 from surefoot.graphs.batch import Batch
 from surefoot.graphs.capture import Recording, capture
-from surefoot.graphs.catalog import Catalog, keys_to_capture
+from surefoot.graphs.catalog import Catalog, keys_to_capture, own_decode_lens
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.modes import StepPath, resolve_mode
 from surefoot.graphs.program import Program
@@ -39,7 +40,8 @@ class GraphRunner:
         self._resolution = resolve_mode(
             settings.mode, settings.enforce_eager, program.weakest, program.shapes.live_lens
         )
-        self._addresses = self._current_addresses()
+        self.decode_lens = own_decode_lens(self._resolution.mode, program.shapes)
+        self.addresses = AddressWatch(self.buffers)
         wanted = keys_to_capture(self._resolution.mode, settings, program.shapes)
         self._graphs = {key: self._capture(key, path) for key, path in wanted.items()}
         self._catalog = Catalog(self._graphs)
@@ -108,12 +110,8 @@ class GraphRunner:
                 between_stages()
             stage.replay(self._backend)
 
-    def _current_addresses(self) -> list[tuple[str, int]]:
-        return [(name, tensor.data_ptr()) for name, tensor in self.buffers.named_tensors()]
-
     def _refuse_moved_buffers(self) -> None:
-        if (addresses := self._current_addresses()) != self._addresses:
-            name, _ = min(set(addresses) ^ set(self._addresses))
+        if name := self.addresses.moved():
             raise CaptureError(
                 f"{self.name}: the step buffer {name} has been rebound, and the graphs still read its old memory. "
                 "Write into a buffer; never replace it."

@@ -15,6 +15,7 @@ class Capacity:
     num_blocks: int
     num_drafts: int
     num_snapshots: int = 0  # Of recurrent state, for prefix hits.
+    drafts_vary: bool = False  # Whether the host chooses their number for each step.
 
     def blocks_for(self, slots: int) -> int:
         return -(-slots // self.block_size)
@@ -29,3 +30,5 @@ class StepShapes:
     decode_lens: tuple[int, ...]  # The tokens planned for each request of a decode step.
     live_lens: range  # What the device may cut them to.
     mixed: bool = True  # Whether there are steps other than those.
+    # Further lengths of decodes. They get graphs of their own only in a mode where a mixed step's would be slower.
+    spare_decode_lens: tuple[int, ...] = ()

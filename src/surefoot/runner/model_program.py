@@ -59,7 +59,10 @@ def target_program(model: Decoder, backend: Backend, capacity: Capacity, max_log
         vocab_size=capacity.vocab_size,
         num_drafts=capacity.num_drafts,
     )
-    shapes = StepShapes(capacity.max_tokens, capacity.max_requests, (verified,), range(1, verified + 1))
+    shorter = tuple(1 << power for power in range(capacity.num_drafts.bit_length())) if capacity.drafts_vary else ()
+    shapes = StepShapes(
+        capacity.max_tokens, capacity.max_requests, (verified,), range(1, verified + 1), spare_decode_lens=shorter
+    )
     sampling = SamplingNeeds(verified, model.config.hidden_size, 1 + max_logprobs)
     buffers = StepBuffers.allocate(backend, capacity, shapes, requests, model.needs, sampling, model.dtype)
     return _Stages(model, is_target=True).program(buffers, shapes)

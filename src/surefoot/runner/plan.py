@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 
 from surefoot.backends.request_rows import RowContents
 from surefoot.graphs.batch import Batch
+from surefoot.speculation.drafter import DraftOrder
 
 
 class Admission(NamedTuple):
     row: int
     computed: int  # Positions found in the prefix cache.
+    drafter_computed: int
     contents: RowContents
 
 
@@ -41,7 +43,7 @@ class StepPlan:
     batch: Batch
     admissions: list[Admission]
     grants: list[BlockGrant]
-    num_drafts: int  # To propose for the next step.
+    drafts: DraftOrder | None
     restores: list[StateCopy]  # From snapshots, before the step.
     saves: list[StateCopy]  # Into snapshots, after it and the drafter's.
     scored: list[ScoredSpan]  # One for each of the batch's first requests.

@@ -46,8 +46,8 @@ class Runner:
             taps = self.backend.download([buffers.layout.query_starts, buffers.scratch[self._taps][: key.tokens]])
         # Before the drafter, so that no token waits for drafts.
         pending = PendingStep(self.backend.download(wanted), num_logprobs, taps, scores)
-        if self._drafter:
-            self._drafter.propose(plan.batch, plan.num_drafts)
+        if self._drafter and plan.drafts:
+            self._drafter.propose(plan.batch, plan.drafts)
         self._copy_states(plan.saves)
         return pending
 
@@ -55,12 +55,13 @@ class Runner:
         self.backend.drain()
 
     def _write_rows(self, plan: StepPlan) -> None:
-        for row, computed, contents in plan.admissions:
+        for row, computed, drafter_computed, contents in plan.admissions:
             self.requests.write(row, contents)
             self._num_logprobs[row] = contents.num_logprobs
             self._num_prompt_logprobs[row] = contents.num_prompt_logprobs
-            for graphs in self.graph_runners:
-                graphs.buffers.set_computed(row, computed)
+            self._target.buffers.set_computed(row, computed)
+            if self._drafter:
+                self._drafter.graphs.buffers.set_computed(row, drafter_computed)
         for grant in plan.grants:
             self.requests.write_blocks(*grant)
         self._copy_states(plan.restores)

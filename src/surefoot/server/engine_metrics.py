@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from surefoot.engine.core import Engine
+from surefoot.engine.drafting import DraftingStats
 from surefoot.engine.stats import Stats
 from surefoot.speculation.acceptance import AcceptanceStats
 
@@ -24,6 +25,8 @@ class EngineMetrics(Collector):
         yield from self._load(stats)
         if stats.acceptance:
             yield from self._speculation(stats.acceptance)
+        if stats.drafting:
+            yield from self._drafting(stats.drafting)
         yield from self._graphs(self._engine.graph_report())
 
     def _load(self, stats: Stats) -> Iterator[Metric]:
@@ -49,6 +52,15 @@ class EngineMetrics(Collector):
             ["position"],
         )
         yield self._metric("surefoot:drafter_acceptance_alarm", "1 while acceptance is near zero.", stats.alarm)
+
+    def _drafting(self, stats: DraftingStats) -> Iterator[Metric]:
+        yield self._metric("surefoot:drafts_chosen", "Drafts a request, after the latest step.", stats.latest_drafts)
+        yield self._metric(
+            "surefoot:drafting_steps_total",
+            "Steps that sampled, by the drafts a request that were chosen after them.",
+            {(str(drafts),): count for drafts, count in enumerate(stats.steps_by_drafts)},
+            ["drafts"],
+        )
 
     def _graphs(self, report: Mapping[str, Any]) -> Iterator[Metric]:
         runners = report["runners"].items()

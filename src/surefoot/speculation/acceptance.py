@@ -13,6 +13,8 @@ ALARM_WINDOW = 100
 # How many of the window's first drafts were accepted. The gap between the two keeps the alarm from flapping.
 _ALARM_RAISED_AT = 4
 _ALARM_CLEARED_AT = 15
+# A useless drafter is seldom tried, so the window would take long to fill. This many without a hit are enough.
+_FEWEST_MISSES = 32
 
 
 @dataclass(frozen=True)
@@ -57,18 +59,18 @@ class Acceptance:
 
     def _watch(self, first_accepted: bool) -> None:
         self._recent.append(first_accepted)
-        if len(self._recent) < ALARM_WINDOW:
-            return
         hits = self._recent.count(True)
+        if len(self._recent) < (ALARM_WINDOW if hits else _FEWEST_MISSES):
+            return
         if not self._alarm and hits <= _ALARM_RAISED_AT:
             self._alarm = True
             _log.warning(
                 "drafter: acceptance is near zero: %s had a draft accepted in %d of the last %d verifications. "
-                "Answers are unchanged, but slower than without it. Likely causes: it was made for another target, "
+                "Answers are unchanged, but it gains nothing. Likely causes: it was made for another target, "
                 "its weights are untrained or damaged, or the prompts are unlike the text it knows.",
                 self._drafter_model,
                 hits,
-                ALARM_WINDOW,
+                len(self._recent),
             )
         elif self._alarm and hits >= _ALARM_CLEARED_AT:
             self._alarm = False

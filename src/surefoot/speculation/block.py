@@ -15,7 +15,7 @@ from surefoot.graphs.settings import GraphSettings
 from surefoot.layers.step import Step
 from surefoot.models.block_drafter import BlockDrafterModel
 from surefoot.speculation.block_choice import BlockChoice, ChoiceBuffers
-from surefoot.speculation.budget import DraftBudget, StepCosts
+from surefoot.speculation.drafter import DraftOrder
 
 
 class BlockDrafter:
@@ -25,18 +25,17 @@ class BlockDrafter:
     """
 
     def __init__(
-        self, model: BlockDrafterModel, target: Program, taps: Scratch, settings: GraphSettings, costs: StepCosts | None
+        self, model: BlockDrafterModel, target: Program, taps: Scratch, settings: GraphSettings, shares_out: bool
     ) -> None:
-        """With `costs`, only the drafts that the confidence head finds worth it are verified."""
+        """With `shares_out`, the drafts that were ordered go to the requests that the confidence head favours."""
         backend, capacity, requests = target.buffers.backend, target.buffers.capacity, target.buffers.requests
         self.lookahead = model.block_rows
         self._model = model
         self._target = target.buffers
         self._taps = taps
-        self._budget = DraftBudget(backend, requests.table.survival, costs) if costs else None
         choice_buffers = ChoiceBuffers.allocate(backend, capacity, model)
         self._choice = BlockChoice(
-            model, choice_buffers, backend.ops, requests.drafting_table, capacity.num_drafts, bool(costs)
+            model, choice_buffers, backend.ops, requests.drafting_table, capacity.num_drafts, shares_out
         )
 
         shapes = replace(target.shapes, live_lens=range(model.block_rows, model.block_rows + 1))
@@ -52,13 +51,10 @@ class BlockDrafter:
         )
         self.graphs = GraphRunner("drafter", program, settings)
 
-    def propose(self, batch: Batch, num_drafts: int) -> None:
-        # With no slots, a prompt that has chunks to come gets its context written and no block.
-        drafting = np.where(batch.samples & (num_drafts > 0), batch.slot_limits, 0)
-        budget = self._budget.total(int(batch.samples.sum())) if self._budget else 0
-        self.graphs.run(replace(batch, slot_limits=drafting, draft_budget=budget))
-        if self._budget:
-            self._budget.watch(batch.rows)
+    def propose(self, batch: Batch, order: DraftOrder) -> None:
+        # With no slots, a request gets its context written and no block. The taps will not be there to do it later.
+        limits = np.where(order.drafting, batch.slot_limits, 0)
+        self.graphs.run(replace(batch, slot_limits=limits, draft_budget=order.num_drafts * int(order.drafting.sum())))
 
     def _step(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
         ops, table, choice = buffers.backend.ops, buffers.requests.table, self._choice
@@ -80,5 +76,5 @@ class BlockDrafter:
             table, step.layout, blocks, buffers.capacity.block_size, mask_token, choice.buffers.slab_blocks
         )
         choice.choose(self._model.forward(step), blocks)
-        if self._budget:
+        if choice.with_confidence:
             ops.share_drafts(table, step.layout.request_rows, buffers.draft_budget)

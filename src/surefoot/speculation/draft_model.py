@@ -7,16 +7,17 @@ import numpy as np
 from surefoot.graphs.batch import Batch
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.limits import Capacity, StepShapes
+from surefoot.speculation.drafter import LEFT_OUT, DraftOrder
 
 # After a verification it lacks the target's new token and, if every draft was accepted, its own last draft.
-_CATCH_UP_LEN = 2
+CATCH_UP_LEN = 2
 
 
 def draft_model_shapes(capacity: Capacity) -> StepShapes:
     # Its first pass covers the target's tokens, and the one that the target sampled for each request.
     tokens = capacity.max_tokens + capacity.max_requests
-    decode_lens = (1, _CATCH_UP_LEN) if capacity.num_drafts > 1 else (_CATCH_UP_LEN,)
-    return StepShapes(tokens, capacity.max_requests, decode_lens, live_lens=range(1, _CATCH_UP_LEN + 1))
+    decode_lens = (1, CATCH_UP_LEN) if capacity.num_drafts > 1 else (CATCH_UP_LEN,)
+    return StepShapes(tokens, capacity.max_requests, decode_lens, live_lens=range(1, CATCH_UP_LEN + 1))
 
 
 class DraftModelDrafter:
@@ -24,9 +25,15 @@ class DraftModelDrafter:
         self.graphs = graphs
         self.lookahead = graphs.buffers.capacity.num_drafts
 
-    def propose(self, batch: Batch, num_drafts: int) -> None:
-        catch_up = np.where(batch.prefill, batch.planned_lens + batch.samples, _CATCH_UP_LEN)
-        self.graphs.run(replace(batch, planned_lens=catch_up))
-        if len(drafting := batch.decoding(1)):
-            for _ in range(num_drafts - 1):
+    def propose(self, batch: Batch, order: DraftOrder) -> None:
+        if (lengths := order.catch_up) is None:
+            lengths = np.where(batch.prefill, batch.planned_lens + batch.samples, CATCH_UP_LEN)
+            self.graphs.run(replace(batch, planned_lens=lengths))
+        elif (included := lengths != LEFT_OUT).any():
+            # With no slots a request computes nothing, and the step keeps the key of an ordinary one.
+            limits = np.where(lengths > 0, batch.slot_limits, 0)
+            planned = np.maximum(lengths, CATCH_UP_LEN)
+            self.graphs.run(Batch(batch.rows, planned, limits, lengths > CATCH_UP_LEN, batch.samples).only(included))
+        if len(drafting := batch.decoding(order.drafting)):
+            for _ in range(order.num_drafts - 1):
                 self.graphs.run(drafting)

@@ -12,6 +12,7 @@ from surefoot.graphs.limits import StepShapes
 from surefoot.graphs.program import Program
 from surefoot.graphs.settings import GraphSettings
 from surefoot.speculation.config import SpeculativeConfig
+from surefoot.speculation.drafter import DraftOrder
 
 
 class NgramDrafter:
@@ -33,7 +34,7 @@ class NgramDrafter:
         program = Program(buffers, (look_up,), shapes, CaptureSupport(Support.ALWAYS, "prompt lookup"))
         self.graphs = GraphRunner("drafter", program, settings)
 
-    def propose(self, batch: Batch, num_drafts: int) -> None:
+    def propose(self, batch: Batch, order: DraftOrder) -> None:
         # A lookup costs the same for any number of drafts, and the target cuts them to what it verifies.
-        if num_drafts and batch.samples.any():
-            self.graphs.run(batch.decoding(1))
+        if order.drafting.any():
+            self.graphs.run(batch.decoding(order.drafting))

@@ -10,7 +10,7 @@ from surefoot.backends.buffers import NO_TOKEN
 from surefoot.engine.grammar.cursor import Mask
 from surefoot.engine.grammar.guide import Guide
 from surefoot.engine.request import Request
-from surefoot.engine.scheduler import Turn
+from surefoot.engine.seats import Turn
 from surefoot.engine.stats import Counters
 from surefoot.runner.runner import Runner
 from surefoot.runner.tails import PendingTails, Tail, TailSpan

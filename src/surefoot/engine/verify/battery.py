@@ -29,6 +29,7 @@ class Round:
     name: str
     prompts: list[tuple[list[int], SamplingParams]]
     preempt_at: tuple[int, ...] = ()  # Steps after which the newest request is preempted.
+    varies_drafts: bool = False  # If their number is adaptive. Other rounds take the most.
 
 
 def battery(engine: Engine) -> list[Round]:
@@ -58,5 +59,5 @@ def battery(engine: Engine) -> list[Round]:
         Round("repetition", [prompt(" north east south west" * 6), prompt(" one two three" * 6, 1)]),
         Round("long prompt", [crowd[2], (long_ids, greedy)]),
         Round("shared prefix", [(long_ids[: 2 * options.block_size + 1], replace(greedy, temperature=0.8))]),
-        Round("preemption", crowd[:2], preempt_at=(2, 5)),
+        Round("preemption", crowd[:2], preempt_at=(2, 5), varies_drafts=True),
     ]

@@ -124,6 +124,10 @@ def _uses(engine: Engine) -> Counter[tuple[str, str]]:
 
 def _play(engine: Engine, round_: Round) -> _Result:
     before = _uses(engine)
+    if engine.drafting:
+        # Left to itself, it might choose no drafts at all.
+        most = engine.runner.capacity.num_drafts
+        engine.drafting.dictate((most, 0, 0, 1, most) if round_.varies_drafts else (most,))
     requests = [request for prompt in round_.prompts for request in engine.intake.requests(*prompt)]
     replies = {request: CompletionOutput(request.reply.index) for request in requests}
     for request in requests:

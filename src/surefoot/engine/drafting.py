@@ -1,0 +1,131 @@
+"""Orders each step's drafts, and tells the policy what came of them."""
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.engine.seats import Turn
+from surefoot.graphs.limits import Capacity
+from surefoot.runner.results import Outcome
+from surefoot.speculation.draft_model import CATCH_UP_LEN, draft_model_shapes
+from surefoot.speculation.drafter import LEFT_OUT, DraftOrder
+from surefoot.speculation.odds import Verification
+from surefoot.speculation.policy import Backlog, Choice, DraftPolicy
+
+# A draft model that lacks no more than this catches up at the cost of an ordinary pass.
+_SMALL_LAG = 4
+
+
+@dataclass(frozen=True)
+class DrafterTraits:
+    may_lag: bool = False  # Whether it can compute later what it has left out.
+    has_state: bool = False  # A snapshot of that is of no use if it was taken while the drafter lagged.
+    may_pass: bool = False  # Whether it may make fewer drafts than it was asked for.
+    shares_out: bool = False  # Whether it gives some requests more drafts than the mean, and others fewer.
+
+
+@dataclass(frozen=True)
+class DraftingStats:
+    adaptive: bool
+    most_drafts: int
+    latest_drafts: int
+    steps_by_drafts: list[int]  # The steps that sampled, by the drafts a request that were ordered after them.
+
+
+class Drafting:
+    def __init__(self, capacity: Capacity, policy: DraftPolicy | None, traits: DrafterTraits) -> None:
+        """With no policy the number of drafts is fixed, and the drafter keeps up with the target."""
+        self.may_lag = policy is not None and traits.may_lag
+        self.starts_cold = self.may_lag and traits.has_state
+        self._capacity = capacity
+        self._policy = policy
+        self._traits = traits
+        self._catch_up_room = draft_model_shapes(capacity).max_tokens
+        self._dictated: Iterator[int] | None = None
+        self._latest = 0
+        self._steps_by_drafts = [0] * (1 + capacity.num_drafts)
+        self._settled = DraftOrder(0, np.zeros(0, bool))  # It made the drafts of the step that settles next.
+        self._routine_since: float | None = None  # When that step's work began, unless it had more than usual.
+
+    def dictate(self, drafts: Sequence[int]) -> None:
+        """Has the steps go round these numbers of drafts in place of the policy's, so that each path is sure to run."""
+        self._dictated = itertools.cycle(drafts)
+
+    def to_verify(self, room: int) -> int:
+        """The most drafts that a request may have in the next step, if there is room for so many."""
+        fixed = self._policy is None or (self._traits.shares_out and self._latest > 0)
+        return room if fixed else min(room, self._latest)
+
+    def order(self, turns: Sequence[Turn], room: int) -> DraftOrder:
+        drafting = np.array([turn.samples for turn in turns])
+        drafts, catch_up = room, None
+        if self._policy:
+            lags = [turn.seat.drafter_lag + turn.prefill * turn.tokens if self.may_lag else 0 for turn in turns]
+            behind = sorted(
+                (i for i in np.flatnonzero(drafting).tolist() if lags[i] > _SMALL_LAG), key=lags.__getitem__
+            )
+            backlogs = [Backlog(lags[index], _reply_left(turns[index])) for index in behind]
+            ready, tokens = int(drafting.sum()) - len(behind), sum(turn.tokens for turn in turns)
+            if self._dictated:
+                drafts, caught_up = Choice(min(room, next(self._dictated)), len(behind))
+            else:
+                drafts, caught_up = self._policy.choose(tokens, ready, backlogs, room)
+            drafting[behind[caught_up:]] = False
+            if self.may_lag:
+                catch_up = self._catch_up(turns, drafting := drafting & (drafts > 0))
+                if caught_up:
+                    self._policy.charge_catching_up(int(catch_up[behind[:caught_up]].sum()))
+        if any(turn.samples for turn in turns):
+            self._latest = drafts
+            self._steps_by_drafts[drafts] += 1
+        return DraftOrder(drafts, drafting & (drafts > 0), catch_up)
+
+    def settle(self, order: DraftOrder, turns: Sequence[Turn], outcomes: Sequence[Outcome]) -> None:
+        """Call as soon as a step's result has come. The time between two results is a drafter's work and a step's."""
+        if self._policy is None:
+            return
+        now, began, made = time.perf_counter(), self._routine_since, self._settled
+        verifications = [
+            Verification(
+                turn.tokens - 1 if self._traits.may_pass else outcome.drafted, outcome.drafted, outcome.accepted
+            )
+            for turn, outcome in zip(turns, outcomes, strict=True)
+            if outcome.tokens and not turn.prefill
+        ]
+        only_decodes = len(verifications) == len(turns)
+        if verifications:
+            drafting = min(int(made.drafting.sum()), len(verifications))
+            seconds = now - began if began is not None and only_decodes else None
+            self._policy.record(verifications, drafting, made.num_drafts if drafting else 0, seconds)
+        small_catch_up = order.catch_up is None or order.catch_up.max() <= CATCH_UP_LEN + _SMALL_LAG
+        self._settled, self._routine_since = order, now if only_decodes and small_catch_up else None
+
+    def stats(self) -> DraftingStats:
+        adaptive = self._policy is not None
+        return DraftingStats(adaptive, self._capacity.num_drafts, self._latest, list(self._steps_by_drafts))
+
+    def _catch_up(self, turns: Sequence[Turn], drafting: NDArray[np.bool_]) -> NDArray[np.int32]:
+        """Also notes how far each seat is left behind, and clears `drafting` where that is at all."""
+        lengths = []
+        spare = self._catch_up_room - CATCH_UP_LEN * len(turns)
+        for index, (turn, wanted) in enumerate(zip(turns, drafting.tolist(), strict=True)):
+            seat = turn.seat
+            added = turn.tokens + turn.samples if turn.prefill else min(turn.tokens, CATCH_UP_LEN)
+            # An upper bound, which must not outgrow the request.
+            lacking = min(seat.drafter_lag + added, seat.computed + seat.tokens_in_flight + 1)
+            length = min(max(lacking, CATCH_UP_LEN), CATCH_UP_LEN + spare) if wanted else 0
+            spare -= max(0, length - CATCH_UP_LEN)
+            lengths.append(length or (0 if seat.drafter_lag == 0 and not turn.prefill else LEFT_OUT))
+            seat.drafter_lag = max(0, lacking - length)
+            if wanted and seat.drafter_lag:
+                drafting[index] = False
+        return np.array(lengths, np.int32)
+
+
+def _reply_left(turn: Turn) -> int:
+    request = turn.seat.request
+    return request.max_len - len(request.token_ids) - turn.seat.samples_in_flight

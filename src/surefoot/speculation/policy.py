@@ -1,0 +1,130 @@
+"""Chooses the number of drafts for each step: the one that promises the most tokens a second, which may be none.
+
+Two things cost time before they can save any: trying a drafter again that did not pay, and running a draft model
+over the tokens that it has missed. Both are paid from an account, which gets what drafts have saved and a small share
+of every step. That share bounds what a useless drafter can cost.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot.speculation.costs import Floats, StepCosts
+from surefoot.speculation.odds import Odds, Verification
+
+_LEAST_SPEEDUP = 1.03
+_ALLOWANCE = 0.02  # Of every step.
+_OVERDRAFT = 4.0  # In steps, so that the first request need not wait for the account to fill.
+_TRIAL_STEPS = 4
+_BASELINE_STEPS = 2
+# Choosing takes the host's time too, which on a CPU is the model's. A choice of no drafts stands for these steps.
+_RESTING_STEPS = 4
+
+
+class Backlog(NamedTuple):
+    """Of a request that a draft model must catch up with, before it can draft for it."""
+
+    tokens: int
+    reply_left: int  # At most.
+
+
+class Choice(NamedTuple):
+    drafts: int = 0
+    caught_up: int = 0  # How many of the backlogs, from the first on.
+
+
+class DraftPolicy:
+    def __init__(self, costs: StepCosts, choices: Sequence[int]) -> None:
+        """`choices` are the numbers of drafts for which the target has its fastest graphs, ascending from 0."""
+        self._costs = costs
+        self._choices = np.array(choices)
+        self._odds = Odds(choices[-1])
+        self._balance = 0.0
+        self._allowance = 0.0  # Since the last drafts.
+        self._trial_steps = 0
+        self._baseline_steps = 0
+        self._resting_steps = 0
+        self._resting_requests = 0
+
+    def choose(self, step_tokens: int, ready: int, backlogs: Sequence[Backlog], most: int) -> Choice:
+        """For the requests that sample in a step: `ready` of them have no backlog. The shortest backlogs come first."""
+        income = _ALLOWANCE * float(self._costs.curve(step_tokens))
+        self._balance += income
+        self._allowance += income
+        if (requests := ready + len(backlogs)) == 0 or most == 0:
+            return Choice()
+        if self._resting_steps and requests == self._resting_requests:
+            self._resting_steps -= 1
+            return Choice()
+        drafts, speedup = self._best(requests, requests, most)
+        choice = self._invest(ready, backlogs, most, drafts, speedup) if drafts else self._try(ready, backlogs, most)
+        if choice.drafts:
+            self._allowance = 0
+        self._resting_steps, self._resting_requests = (0 if drafts or choice.drafts else _RESTING_STEPS), requests
+        return choice
+
+    def could_pay(self, requests: int, most: int) -> bool:
+        """If every draft were accepted."""
+        return bool(self._speedups(requests, requests, np.ones(most), np.ones(most)).max() >= _LEAST_SPEEDUP)
+
+    def charge_catching_up(self, tokens: int) -> None:
+        self._balance -= float(self._costs.of_catching_up(tokens))
+
+    def record(self, verifications: Sequence[Verification], drafting: int, drafts: int, seconds: float | None) -> None:
+        """The decodes of a step, for `drafting` of which `drafts` were ordered. `seconds` if it did nothing else."""
+        requests = len(verifications)
+        verified = sum(each.drafted for each in verifications)
+        self._odds.record(verifications)
+        if seconds is not None:
+            self._costs.record(requests, verified, drafting, drafts, seconds)
+        if drafts:
+            costs = self._costs.relative(requests, drafting, drafts)
+            spent = costs[-1] if self._costs.effort.share else np.interp(verified / drafting, range(drafts + 1), costs)
+            gained = 1 + sum(each.accepted for each in verifications) / requests
+            self._balance += float(self._costs.curve(requests) * (gained - spent))
+
+    def _best(self, requests: int, drafting: int, most: int) -> tuple[int, float]:
+        """The number of drafts, and the speed that it promises over that of none."""
+        speedups = self._speedups(requests, drafting, self._odds.made()[:most], self._odds.accepted()[:most])
+        choices = self._choices[self._choices <= most]
+        best = int(choices[speedups[choices].argmax()])
+        return (best, float(speedups[best])) if speedups[best] >= _LEAST_SPEEDUP else (0, 1.0)
+
+    def _speedups(self, requests: int, drafting: int, made: Floats, accepted: Floats) -> Floats:
+        costs = 1 + (made * np.diff(self._costs.relative(requests, drafting, len(made)))).cumsum()
+        return np.concatenate([[1], (1 + accepted.cumsum() * drafting / requests) / costs])
+
+    def _invest(self, ready: int, backlogs: Sequence[Backlog], most: int, drafts: int, speedup: float) -> Choice:
+        requests = ready + len(backlogs)
+        if self._costs.wants_baseline(requests):
+            self._baseline_steps = _BASELINE_STEPS
+        if self._baseline_steps:
+            self._baseline_steps -= 1
+            return Choice()
+        if not backlogs:
+            return Choice(drafts)
+        tokens, reply_left = np.transpose(backlogs).cumsum(1)
+        prices = self._costs.of_catching_up(tokens)
+        savings = reply_left * (1 - 1 / speedup) * self._costs.curve(requests) / requests
+        profits = np.where(prices <= self._balance + _OVERDRAFT, savings - prices, 0)
+        caught_up = int(np.concatenate([[0], profits]).argmax())
+        if caught_up < len(backlogs):
+            drafts = self._best(requests, ready + caught_up, most)[0]
+        return Choice(drafts, caught_up if drafts else 0)
+
+    def _try(self, ready: int, backlogs: Sequence[Backlog], most: int) -> Choice:
+        """A few steps of one draft, whenever the allowance has paid for them. The text may have changed."""
+        requests, drafting = ready + len(backlogs), ready or 1
+        if self._trial_steps == 0:
+            price = float(self._costs.of_catching_up(0 if ready else backlogs[0].tokens))
+            extra = (self._costs.relative(requests, drafting, 1)[1] - 1) * self._odds.made()[0]
+            price += _TRIAL_STEPS * extra * float(self._costs.curve(requests))
+            if price > min(self._allowance, self._balance) or not self.could_pay(requests, most):
+                return Choice()
+            self._trial_steps = _TRIAL_STEPS
+        elif not ready and self._costs.of_catching_up(backlogs[0].tokens) > self._balance:
+            self._trial_steps = 0  # Its request has ended.
+            return Choice()
+        self._trial_steps -= 1
+        return Choice(1, 0 if ready else 1)
