@@ -46,6 +46,7 @@ def error_of(response, status):
         (PROMPT | {"cache_salt": ""}, "cache_salt", "not empty"),
         (PROMPT | {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "at least 1"),
         ({"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20}, "prompt_logprobs", "limit is 2,097,152"),
+        (PROMPT | dict.fromkeys(map(str, range(300))), None, "The body must have at most 256 fields"),
         (PROMPT | {"model": 5}, "model", "string"),
         (PROMPT | {"return_token_ids": "yes"}, "return_token_ids", "boolean"),
         (PROMPT | {"stream_options": 1}, "stream_options", "an object"),

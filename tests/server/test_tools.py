@@ -7,7 +7,7 @@ from support.serving import MARKERS, run_surefoot
 
 HELLO = [{"role": "user", "content": "Hello"}]
 UNITS = {"type": "object", "properties": {"unit": {"$ref": "#/$defs/unit"}}, "required": ["unit"]}
-UNITS |= {"$defs": {"unit": {"enum": ["°C", "</tool_call>"]}}, "additionalProperties": False}
+UNITS |= {"$defs": {"unit": {"enum": ["°C", "</tool_call>"]}}}
 TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": UNITS}},
     {"type": "function", "function": {"name": "clock"}},
@@ -44,6 +44,14 @@ def test_a_required_call_needs_no_flag(server, seed):
     _, content, calls, finish = reply(server, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, seed=seed)
     assert (content, len(calls), finish) == ("", 1, "tool_calls")
     assert calls[0] in VALID_CALLS
+
+
+@pytest.mark.parametrize(("more", "arguments"), [({}, '{"a": 1}'), ({"additionalProperties": True}, '{"a": 1, "')])
+def test_an_argument_that_is_not_listed_must_be_allowed(server, more, arguments):
+    schema = {"properties": {"a": {"const": 1}}, "required": ["a"], **more}
+    tool, comma = {"function": {"name": "f", "parameters": schema}}, "15"
+    ((_, written),) = reply(server, tools=[tool], tool_choice=tool, logit_bias={comma: 100}, max_tokens=60)[2]
+    assert written.startswith(arguments)
 
 
 def test_required_calls_may_be_several(agent):
@@ -140,7 +148,7 @@ def test_a_format_holds_the_content_and_not_the_reasoning(agent):
         ({"tools": TOOLS * 2}, "tools", "same name"),
         ({"tools": TOOLS * 257}, "tools", "at most 512"),
         ({"tools": [{"type": "web_search"}]}, "tools.0.type", "'function'"),
-        ({"tools": [{"function": {"name": 'a"b'}}]}, "tools.0.function.name", "pattern"),
+        ({"tools": [{"function": {"name": 'a"b'}}]}, "tools.0.function.name", "must have no space, quote"),
         (
             {"tools": TOOLS, "tool_choice": "required", "structured_outputs": {"regex": "a"}},
             "structured_outputs",

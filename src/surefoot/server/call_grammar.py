@@ -14,7 +14,8 @@ from surefoot.server.wire import Json
 
 # As chat templates write earlier calls. With free spacing, a weak model could fill its reply with blanks.
 _SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+# With any other keyword, a schema may allow arguments that its `properties` do not list.
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
 
 
 class CallGrammars:
@@ -57,7 +58,13 @@ class CallGrammars:
 
 
 def _arguments_schema(function: Function) -> Json:
-    return function.parameters | {"type": "object"} if function.parameters else _NO_ARGUMENTS
+    """JSON Schema allows unlisted properties by default, but no function takes arguments that a model made up."""
+    schema = (function.parameters or {"properties": {}}) | {"type": "object"}
+    listed, required = schema.get("properties"), schema.get("required", [])
+    is_plain = schema.keys() <= _PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
+    if is_plain and all(isinstance(name, str) and name in schema["properties"] for name in required):
+        return schema | {"additionalProperties": False}
+    return schema
 
 
 def _json_rule(schema: Mapping[str, Any]) -> str:

@@ -25,8 +25,8 @@ class NamedSchema(WireObject):
 class ResponseFormat(WireObject):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
-    structures: list[Json] | None = None
-    triggers: list[str] | None = None
+    structures: list[Json] = Field(default=[], fail_fast=True)
+    triggers: list[str] = Field(default=[], fail_fast=True)
 
 
 @dataclass(frozen=True)

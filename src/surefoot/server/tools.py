@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field
 
 from surefoot.errors import RequestError
 from surefoot.server.schemas import described_as
@@ -20,8 +20,14 @@ class _Lenient(WireObject):
     model_config = ConfigDict(extra="ignore")
 
 
+def _fit_for_markup(name: str) -> str:
+    if not name.isprintable() or any(character in name for character in ' "\\<>'):
+        raise ValueError("It should have no space, quote, backslash or angle bracket")
+    return name
+
+
 class Function(_Lenient):
-    name: str = Field(pattern=r'^[^\s"\\<>\x00-\x1f]+$', max_length=256)  # It is written into markup unescaped.
+    name: Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_fit_for_markup)]
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None

@@ -10,6 +10,8 @@ from surefoot.errors import RequestError
 
 Json = dict[str, Any]
 
+_MOST_FIELDS = 256  # Pydantic describes every unknown one, and holds the GIL as it does.
+
 
 class WireObject(BaseModel):
     """A null means the default."""
@@ -19,7 +21,11 @@ class WireObject(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, given: object) -> object:
-        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        if len(given) > _MOST_FIELDS:
+            raise ValueError(f"It should have at most {_MOST_FIELDS} fields")
+        return {name: value for name, value in given.items() if value is not None}
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -41,4 +47,5 @@ def _explain(error: ValidationError) -> RequestError:
     if first["type"] == "missing":
         return RequestError(f"{name} is required.", name)
     wanted = "must be an object" if first["type"] == "model_type" else f"must{first['msg'].partition(' should')[2]}"
-    return RequestError(f"{name} {wanted.partition(' after validation')[0]}, not {reprlib.repr(first['input'])}.", name)
+    wanted = wanted.partition(" after validation")[0]
+    return RequestError(f"{name or 'The body'} {wanted}, not {reprlib.repr(first['input'])}.", name or None)
