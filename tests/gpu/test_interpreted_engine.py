@@ -96,7 +96,9 @@ def test_a_family_with_experts_drafts_for_itself(tmp_path, monkeypatch, architec
         (plain,) = play(engine, prompts)
     assert plain.token_ids == on_cpu.token_ids
     assert plain.cumulative_logprob == pytest.approx(on_cpu.cumulative_logprob, abs=1e-4)
-    with engine_for(model, "FULL", speculative_config={"model": model, "num_speculative_tokens": 1, **FIXED_DRAFTS}, **flags) as engine:
+    with engine_for(
+        model, "FULL", speculative_config={"model": model, "num_speculative_tokens": 1, **FIXED_DRAFTS}, **flags
+    ) as engine:
         assert play(engine, prompts) == [plain]
         assert paths_taken(engine) == paths_taken(engine, "drafter") == {"full"}
         acceptance = engine.stats().acceptance

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, replace
+from itertools import count
 
 import pytest
 
@@ -22,13 +23,14 @@ class Machine:
     prompt: int = 40
     reply: int = 128
     hidden_cost: float = 0.0  # Of each draft, and unknown to the curve.
+    slowdown: float = 1.0  # From another process, which runs for 50 steps in every 100.
 
     def speedup(self, policy, rounds=3):
         """`policy` may be a fixed number of drafts."""
         return self._seconds(0, rounds) / self._seconds(policy, rounds)
 
     def _seconds(self, policy, rounds):
-        rng, adaptive, total = random.Random(0), isinstance(policy, DraftPolicy), 0
+        rng, adaptive, total, steps = random.Random(0), isinstance(policy, DraftPolicy), 0, count()
         lags = self.effort.share > 0 and self.effort.block_rows is None
         for _ in range(rounds):
             total += CURVE(self.requests * self.prompt)
@@ -54,7 +56,12 @@ class Machine:
                 total += (seconds := seconds + self.hidden_cost * drafts)
                 length += 1 + sum(each.accepted for each in verifications) / self.requests
                 if adaptive:
-                    policy.record(verifications, drafting, drafts, 0.01 * seconds * rng.uniform(0.9, 1.1))
+                    policy.record(
+                        verifications,
+                        drafting,
+                        drafts,
+                        seconds * rng.uniform(0.9, 1.1) * self.slowdown ** (next(steps) // 50 % 2),
+                    )
         return total
 
     def _verify(self, rng, drafts):
@@ -89,6 +96,12 @@ def test_a_cost_that_only_real_steps_show_is_learnt():
     assert machine.speedup(1) < 0.75
     machine.speedup(policy, rounds=1)
     assert machine.speedup(policy, rounds=10) > 0.95
+
+
+@pytest.mark.parametrize(("acceptance", "least"), [(0.0, 0.95), (0.6, 1.4)])
+def test_another_process_does_not_mislead_it(acceptance, least):
+    machine = Machine(DRAFT_MODEL, acceptance, slowdown=2)
+    assert machine.speedup(policy_for(machine), rounds=8) > least
 
 
 def test_a_drafter_is_taken_up_again_when_the_text_changes():

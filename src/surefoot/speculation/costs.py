@@ -2,9 +2,8 @@
 
 import math
 import time
-from collections import defaultdict, deque
-from dataclasses import dataclass, field
-from statistics import median_low
+from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from surefoot.backends.buffers import Weight
 from surefoot.backends.interface import Backend
+from surefoot.speculation.corrections import Corrections
 
 Floats = NDArray[np.float64]
 Counts = int | NDArray[np.int64]
@@ -20,11 +20,8 @@ _PROFILED_ROWS = (1, 2, 4, 6, 8, 16, 32, 64, 128, 256)
 _PROFILE_REPEATS = 3
 # From this cost on a matmul is bound by arithmetic, and its time grows in step with its rows.
 _COMPUTE_BOUND = 3
-_KEPT_TIMINGS = 7
-_FEWEST_TIMINGS = 2
-# In timed steps. The context grows, and a cost that chance made look high must get another try.
-_TIMING_LIFE = 256
-_STEPS_BEFORE_BASELINE = 24
+# Of what the guess says that drafts add. Times that are lower still are put down to chance.
+_LEAST_SHARE_OF_GUESS = 0.5
 
 
 @dataclass(frozen=True)
@@ -70,70 +67,36 @@ class Effort:
     block_rows: int | None = None  # For each request, if one pass makes all drafts. Otherwise each takes a pass.
 
 
-@dataclass
-class _Timings:
-    """Of the steps of one size of batch: their times over their guessed costs, by their level of drafts."""
-
-    clock: int = 0
-    baseline_asked_at: int = _STEPS_BEFORE_BASELINE - _TIMING_LIFE
-    by_level: defaultdict[int, deque[tuple[int, float]]] = field(
-        default_factory=lambda: defaultdict(lambda: deque(maxlen=_KEPT_TIMINGS))
-    )
-
-    def known(self) -> dict[int, float]:
-        paces = {}
-        for level, timings in self.by_level.items():
-            # Those of no draft and of one are renewed on purpose, and stand until they are.
-            usable = self.young(level) or [pace for _, pace in timings if level <= 1]
-            if len(usable) >= _FEWEST_TIMINGS:
-                paces[level] = median_low(usable)
-        return paces
-
-    def young(self, level: int) -> list[float]:
-        paces = [pace for taken_at, pace in self.by_level[level] if self.clock - taken_at < _TIMING_LIFE]
-        return paces if len(paces) >= _FEWEST_TIMINGS else []
-
-
 class StepCosts:
     """Guessed from the curve, and corrected by the times of real steps, which hold all that the guess leaves out."""
 
     def __init__(self, curve: RowCurve, effort: Effort) -> None:
         self.curve = curve
         self.effort = effort
-        self._timings: defaultdict[int, _Timings] = defaultdict(_Timings)
+        self._corrections: defaultdict[int, Corrections] = defaultdict(Corrections)
 
     def relative(self, requests: int, drafting: int, most: int) -> Floats:
         """The cost with 0 to `most` drafts for each of the `drafting` requests, over that with none."""
         drafts = np.arange(most + 1)
-        costs = self._guess(requests, drafting * drafts, drafting, drafts)
-        if known := self._timings_of(requests).known():
-            # A level that has not been timed is taken to be like the nearest that has.
-            paces = [known[min(known, key=lambda timed: abs(timed - level))] for level in range(1 + most.bit_length())]
-            costs *= [paces[count.bit_length()] for count in range(most + 1)]
-        relative: Floats = np.maximum.accumulate(costs) / costs[0]
-        return relative
+        guess = self._guess(requests, drafting * drafts, drafting, drafts)
+        guess /= guess[0]
+        by_level = self._corrections_of(requests).factors(1 + most.bit_length())
+        corrected = guess * [by_level[count.bit_length()] for count in range(most + 1)]
+        return np.maximum.accumulate(np.maximum(corrected, 1 + _LEAST_SHARE_OF_GUESS * (guess - 1)))
 
     def record(self, requests: int, verified: int, drafting: int, drafts: int, seconds: float) -> None:
         """A step of decodes with `verified` drafts in all, after `drafts` were ordered for `drafting` of them."""
-        timings = self._timings_of(requests)
-        timings.clock += 1
         level = (drafts if self.effort.share else -(-verified // requests)).bit_length()
-        pace = seconds / float(self._guess(requests, verified, drafting, drafts))
-        timings.by_level[level].append((timings.clock, pace))
+        self._corrections_of(requests).record(level, seconds / float(self._guess(requests, verified, drafting, drafts)))
 
     def wants_baseline(self, requests: int) -> bool:
-        """True once in a long while, if no step without drafts has been timed to compare the others with."""
-        timings = self._timings_of(requests)
-        if timings.clock - timings.baseline_asked_at < _TIMING_LIFE or timings.young(0):
-            return False
-        timings.baseline_asked_at = timings.clock
-        return True
+        return self._corrections_of(requests).wants_baseline()
 
     def of_catching_up(self, tokens: Counts) -> Floats:
         return self.effort.share * self.curve(tokens) * np.sign(tokens)
 
-    def _timings_of(self, requests: int) -> _Timings:
-        return self._timings[(requests - 1).bit_length()]
+    def _corrections_of(self, requests: int) -> Corrections:
+        return self._corrections[(requests - 1).bit_length()]
 
     def _guess(self, requests: int, verified: Counts, drafting: int, drafts: Counts) -> Floats:
         passes = drafts if self.effort.block_rows is None else np.sign(drafts)
