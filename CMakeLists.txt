@@ -66,7 +66,8 @@ endif()
 
 if(SUREFOOT_KERNEL_CHECK)
   add_executable(kernel_check
-    tests/native/block_checks.cpp tests/native/cache_checks.cpp tests/native/harness.cpp tests/native/kernel_check.cpp
-    tests/native/rowwise_checks.cpp tests/native/sample_check.cpp tests/native/weight_checks.cpp)
+    tests/native/block_checks.cpp tests/native/cache_checks.cpp tests/native/expert_checks.cpp tests/native/harness.cpp
+    tests/native/kernel_check.cpp tests/native/latent_checks.cpp tests/native/rowwise_checks.cpp
+    tests/native/sample_check.cpp tests/native/state_checks.cpp tests/native/weight_checks.cpp)
   target_link_libraries(kernel_check PRIVATE core)
 endif()

@@ -32,6 +32,23 @@ std::string describe(Dtype dtype, std::initializer_list<int> sizes) {
   return text;
 }
 
+std::vector<int32_t> consecutive(int first, int count) {
+  std::vector<int32_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), first);
+  return numbers;
+}
+
+double sigmoid(double value) { return 1 / (1 + std::exp(-value)); }
+
+void rotate(float* head, const float* angles, int half, bool pairs) {
+  for (int i = 0; i < half; ++i) {
+    float &left = head[pairs ? 2 * i : i], &right = head[pairs ? 2 * i + 1 : half + i];
+    const float first = left, second = right, cosine = angles[i], sine = angles[half + i];
+    left = first * cosine - second * sine;
+    right = second * cosine + first * sine;
+  }
+}
+
 int random_below(int limit) {
   static std::mt19937 generator;
   return static_cast<int>(generator() % limit);
@@ -44,8 +61,7 @@ std::vector<int32_t> random_indices(int count, int limit) {
 }
 
 std::vector<int32_t> random_permutation(int count) {
-  std::vector<int32_t> order(count);
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<int32_t> order = consecutive(0, count);
   for (int i = 1; i < count; ++i) std::swap(order[i], order[random_below(i + 1)]);
   return order;
 }

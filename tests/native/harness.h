@@ -23,6 +23,7 @@ struct Table {
   Table(int rows, int columns, T value = {}) : rows(rows), columns(columns), cells(rows * columns, value) {}
 
   Matrix<T> view() { return {cells.data(), rows, columns, columns}; }
+  Slices<T> slices(int count) { return {cells.data(), rows, count, columns / count, columns, columns / count}; }
   LiveRows all_live() const { return {&rows, rows}; }
   T* operator[](int row) { return cells.data() + row * columns; }
   const T* operator[](int row) const { return cells.data() + row * columns; }
@@ -57,6 +58,10 @@ class Elements {
 
 float rounded(float value, Dtype dtype);
 std::string describe(Dtype dtype, std::initializer_list<int> sizes);
+std::vector<int32_t> consecutive(int first, int count);
+double sigmoid(double value);
+// Rotates adjacent pairs, or else the two halves.
+void rotate(float* head, const float* angles, int half, bool pairs);
 
 // Seeded, and the same with every standard library.
 int random_below(int limit);
@@ -87,5 +92,13 @@ void check_sample(const KernelSet& kernels);
 void check_head_norm(const KernelSet& kernels);
 void check_block_conv(const KernelSet& kernels);
 void check_soft_cap(const KernelSet& kernels);
+void check_gate(const KernelSet& kernels);
+void check_route(const KernelSet& kernels);
+void check_grouped_linear(const KernelSet& kernels);
+void check_mix(const KernelSet& kernels);
+void check_rope_latent(const KernelSet& kernels);
+void check_latent_attention(const KernelSet& kernels);
+void check_causal_conv(const KernelSet& kernels);
+void check_delta_rule(const KernelSet& kernels);
 
 }  // namespace surefoot::check

@@ -29,12 +29,19 @@ constexpr Format kFormats[] = {
 class Packed {
  public:
   Packed(const KernelSet& kernels, const Floats& matrix, Format format)
-      : view{nullptr, format.dtype, matrix.rows, matrix.columns, format.bits},
-        bytes_(size_t{kLineBytes} * view.panels() * view.lines()) {
+      : Packed(kernels, std::span(&matrix, 1), format) {}
+
+  Packed(const KernelSet& kernels, std::span<const Floats> stack, Format format)
+      : view{nullptr, format.dtype, stack[0].rows, stack[0].columns, format.bits},
+        bytes_(stack.size() * kLineBytes * view.panels() * view.lines()) {
     view.data = bytes_.data();
-    Elements source(format.dtype, matrix.cells.size(), 0);
-    for (size_t i = 0; i < matrix.cells.size(); ++i) source.set(i, matrix.cells[i]);
-    run(kernels.pack({source.data(), format.dtype, view, 0}), 2);
+    view.matrices = static_cast<int>(stack.size());
+    for (int matrix = 0; matrix < view.matrices; ++matrix) {
+      const std::vector<float>& cells = stack[matrix].cells;
+      Elements source(format.dtype, cells.size(), 0);
+      for (size_t i = 0; i < cells.size(); ++i) source.set(i, cells[i]);
+      run(kernels.pack({source.data(), format.dtype, view, matrix}), 2);
+    }
   }
 
   Floats embed(const KernelSet& kernels, std::vector<int32_t> token_ids, int threads) const {
@@ -104,6 +111,38 @@ void check_linear(const KernelSet& kernels) {
       expect_close(whole, multiply(as_multiplied(rows, format, kernels), weight.values(kernels), bias), tolerance,
                    format.describe(shape));
       expect_row_invariant(linear, rows, whole, format.describe(shape));
+    }
+  }
+}
+
+// A pair has the bits of `linear` with its matrix, and one that chose none is left as it was.
+void check_grouped_linear(const KernelSet& kernels) {
+  constexpr int kRows = 11, kChoices = 2, kMatrices = 3;
+  for (const Format format : kFormats) {
+    for (const Shape shape : {Shape{8, 257}, Shape{65, 8}}) {
+      Floats pairs = random_floats(kRows * kChoices, shape.inputs), expected(pairs.rows, shape.outputs, kNan);
+      Table<int32_t> chosen(kRows, kChoices);
+      for (int32_t& matrix : chosen.cells) matrix = random_below(kMatrices + 1) - 1;
+      std::vector<Floats> matrices;
+      for (int matrix = 0; matrix < kMatrices; ++matrix) {
+        matrices.push_back(random_floats(shape.outputs, shape.inputs, 1, format.dtype));
+        const Packed weight(kernels, matrices.back(), format);
+        Floats products(pairs.rows, shape.outputs);
+        run(kernels.linear({pairs.view(), weight.view, nullptr, products.view(), products.all_live()}), 1);
+        for (int pair = 0; pair < pairs.rows; ++pair) {
+          if (chosen.cells[pair] == matrix) std::copy_n(products[pair], shape.outputs, expected[pair]);
+        }
+      }
+      const Packed stack(kernels, matrices, format);
+      Floats rows(kRows, kChoices * shape.inputs);
+      rows.cells = pairs.cells;
+      for (int threads : kThreadCounts) {
+        Floats out(kRows, kChoices * shape.outputs, kNan);
+        run(kernels.grouped_linear(
+                {rows.slices(kChoices), stack.view, chosen.view(), out.slices(kChoices), out.all_live()}),
+            threads);
+        expect_same_bits(out, expected, format.describe(shape));
+      }
     }
   }
 }
