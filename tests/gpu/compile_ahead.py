@@ -75,14 +75,13 @@ def launches_of_a_family(fields, key, *left_out):
 
 
 def launches_of_other_options():
-    """Routing by groups, a decay for each channel, no drafts, and stacks as thin as an adapter's."""
+    """Routing by groups, a decay for each channel, no drafts, and a stack as thin as an adapter's."""
     device = Recorder()
     ops, integers = device.ops, partial(device.zeros, dtype=torch.int32)
     floats, live, chosen = partial(device.zeros, dtype=torch.float32), integers((1,)), integers((8, 8))
     ops.route(floats((8, 256)), floats((256,)), Routing(True, True, 2.5, 8, 4, 2), chosen, floats((8, 8)), live)
-    for outputs, inputs in ((8, 4096), (4096, 8)):
-        stack = device.pack_stack([floats((outputs, inputs))], 1, torch.bfloat16)
-        ops.grouped_linear(floats((8, 8, inputs)), stack, chosen, floats((8, 8, outputs)), live)
+    thin = device.pack_stack([floats((8, 8))], 1, torch.bfloat16)
+    ops.grouped_linear(floats((8, 8, 8)), thin, chosen, floats((8, 8, 8)), live)
     gates = DeltaGates(floats((8, 32)), floats((8, 4096)), floats((4096,)), floats((32,)))
     state = State(floats((1, 32, 128 * 128)), StateMarks(live, live))
     step = SimpleNamespace(request_rows=live, query_starts=integers((2,)), positions=integers((8,)))

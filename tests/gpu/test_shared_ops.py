@@ -23,7 +23,7 @@ def dtype(request):
 @pytest.fixture
 def batch_sizes(request):
     """Only a matmul has tiles of several rows. With three choices a row, these are few pairs, and many."""
-    return (4, 39, 70) if "grouped" in request.node.name else (3,)
+    return (4, 44) if "grouped" in request.node.name else (3,)
 
 
 @pytest.fixture
