@@ -1,0 +1,59 @@
+"""What each quantization costs in perplexity on a text.
+
+usage: python benchmarks/perplexity.py MODEL TEXT_FILE [--tokens 20000] [--window 512] [--quantizations none int8 int4]
+"""
+
+import argparse
+import math
+import statistics
+from pathlib import Path
+
+from surefoot import LLM, SamplingParams
+from surefoot.checkpoint import Tokenizer
+from surefoot.engine.options import QUANTIZATION_BITS
+
+
+def losses(model: str, quantization: str, windows: list[list[int]]) -> list[float]:
+    """Each window is scored afresh, from its second token on."""
+    with LLM(model, quantization=quantization, max_model_len=len(windows[0]) + 1, enable_prefix_caching=False) as llm:
+        results = llm.generate(windows, SamplingParams(max_tokens=0, prompt_logprobs=0))
+    return [
+        -entry[token].logprob
+        for result in results
+        for token, entry in zip(result.prompt_token_ids, result.prompt_logprobs or (), strict=True)
+        if entry
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="The first quantization is the one that the others are compared with.")
+    parser.add_argument("model")
+    parser.add_argument("text_file", type=Path)
+    parser.add_argument("--tokens", type=int, default=20_000)
+    parser.add_argument("--window", type=int, default=512)
+    parser.add_argument("--quantizations", nargs="+", choices=QUANTIZATION_BITS, default=list(QUANTIZATION_BITS))
+    arguments = parser.parse_args()
+    tokens, window = arguments.tokens, arguments.window
+    if min(tokens, window) < 3:
+        parser.error("--tokens and --window must be 3 or more.")
+    try:
+        token_ids = Tokenizer.open(arguments.model).encode(arguments.text_file.read_text(encoding="utf-8"))[:tokens]
+    except (OSError, UnicodeError) as error:
+        parser.error(f"{arguments.text_file} cannot be read as UTF-8 text ({error}).")
+    if len(token_ids) < tokens:
+        parser.error(f"{arguments.text_file} has only {len(token_ids):,} tokens. Give more text, or lower --tokens.")
+    windows = [token_ids[start : start + window] for start in range(0, tokens, window)]
+
+    print("| Quantization | Perplexity | Rise | Its standard error |\n|---|---|---|---|")
+    first = None
+    for quantization in arguments.quantizations:
+        own = losses(arguments.model, quantization, windows)
+        first = first or own
+        rises = [loss - baseline for loss, baseline in zip(own, first, strict=True)]
+        perplexity, rise = math.exp(statistics.fmean(own)), math.expm1(statistics.fmean(rises))
+        error = statistics.stdev(rises) / len(rises) ** 0.5
+        print(f"| {quantization} | {perplexity:.3f} | {rise:+.2%} | {error:.2%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
