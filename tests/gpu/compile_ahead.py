@@ -17,8 +17,9 @@ from triton.compiler import ASTSource
 
 from support import real_shapes
 from surefoot.backends.attention import attention_backend
-from surefoot.backends.buffers import DeltaGates, Routing, State, StateMarks
+from surefoot.backends.buffers import DeltaGates, Routing, State, StateMarks, Weight
 from surefoot.backends.cuda.device import TritonDevice
+from surefoot.backends.quantization import row_bytes
 from surefoot.checkpoint import Checkpoint
 from surefoot.checkpoint.block_config import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
 from surefoot.checkpoint.dummy import DummyWeights
@@ -37,7 +38,7 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int32: "*i32"}
+TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int32: "*i32", torch.uint8: "*u8"}
 DRAFTS = 7
 FEW, MANY = GraphKey(8, 1, 8), GraphKey(2048, 4, None)
 # Their tiles are the same in every model, so only the Llama's are compiled.
@@ -86,6 +87,19 @@ def launches_of_other_options():
     state = State(floats((1, 32, 128 * 128)), StateMarks(live, live))
     step = SimpleNamespace(request_rows=live, query_starts=integers((2,)), positions=integers((8,)))
     ops.delta_rule(floats((8, 3 * 4096)), gates, 128, state, step, floats((8, 4096)))
+    return device.launches
+
+
+def launches_of_quantized_weights():
+    """The two kinds of matmul share their inner loop, so each takes one width of weight."""
+    device = Recorder()
+    ops, floats = device.ops, partial(device.zeros, dtype=torch.float32)
+    live, chosen = device.zeros((1,), torch.int32), device.zeros((8, 8), torch.int32)
+    table = Weight(device.zeros((4096, row_bytes(4096, 8)), torch.uint8), 4096, 4096, 8)
+    stack = Weight(device.zeros((128, 768, row_bytes(2048, 4)), torch.uint8), 768, 2048, 4)
+    ops.embed(chosen[0], table, floats((8, 4096)), live)
+    ops.linear(floats((128, 4096)), table, None, floats((128, 4096)), live)
+    ops.grouped_linear(floats((8, 8, 2048)), stack, chosen, floats((8, 8, 768)), live)
     return device.launches
 
 
@@ -142,6 +156,7 @@ def all_launches():
         *launches_of_a_family(real_shapes.GLM_4_7_FLASH, MANY),
         *launches_of_a_family(real_shapes.QWEN3_5_35B_A3B, FEW),
         *launches_of_other_options(),
+        *launches_of_quantized_weights(),
     ]
 
 

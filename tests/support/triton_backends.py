@@ -21,7 +21,7 @@ def attention_tolerance(dtype):
 
 def _dot_in_one_order(_builder, a, b, sums, *_precision):
     """The interpreter's own dot is BLAS, whose bits depend on a row's place in the tile. A GPU's do not."""
-    products = np.einsum("mk,kn->mn", a.data.astype(np.float32), b.data.astype(np.float32))
+    products = np.einsum("mk,kn->mn", a.data.astype(sums.data.dtype), b.data.astype(sums.data.dtype))
     return interpreter.TensorHandle(products + sums.data, sums.dtype.scalar)
 
 

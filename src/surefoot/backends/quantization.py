@@ -18,7 +18,7 @@ TABLE_BITS = 8  # Of embeddings and heads in any quantized model: their errors g
 
 # csrc/kernels/quantize.h explains these, and has the same arithmetic step for step.
 _PEAK_LEVELS = {8: (-128, -127, -126, -125), 4: (-7, -7.4, -7.7, -8, -8.3, -8.6)}
-_LEAST_PEAK = 2.0**-100
+LEAST_PEAK = 2.0**-100
 _SLAB_WEIGHTS = 1 << 24
 
 
@@ -55,7 +55,7 @@ def as_multiplied(inputs: Tensor, weight: Weight) -> Tensor:
     if weight.bits is None:
         return inputs.float()
     groups = _grouped(inputs)
-    peaks = groups.abs().amax(-1, keepdim=True).clamp(min=_LEAST_PEAK)
+    peaks = groups.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK)
     levels = (groups * (torch.full_like(peaks, 127) / peaks)).round()
     return (levels * (peaks * (1 / 127))).flatten(-2)[..., : weight.inputs]
 
@@ -67,8 +67,8 @@ def _grouped(rows: Tensor) -> Tensor:
 def _quantize_slab(matrix: Tensor, bits: int) -> Tensor:
     weights = _grouped(matrix).permute(2, 0, 1).contiguous()
     peaks = weights.gather(0, weights.abs().argmax(0, keepdim=True))[0]
-    peaks = torch.where(peaks.abs() > _LEAST_PEAK, peaks, _LEAST_PEAK)
-    best, least_costs = torch.full_like(peaks, _LEAST_PEAK), torch.full_like(peaks, torch.inf)
+    peaks = torch.where(peaks.abs() > LEAST_PEAK, peaks, LEAST_PEAK)
+    best, least_costs = torch.full_like(peaks, LEAST_PEAK), torch.full_like(peaks, torch.inf)
     for peak_level in _PEAK_LEVELS[bits]:
         scales, costs = (_divide if bits == 8 else _fit)(weights, peaks, peak_level)
         best, least_costs = torch.where(costs < least_costs, scales, best), torch.fmin(costs, least_costs)

@@ -1,6 +1,7 @@
 """The ops and the memory of the Triton kernels. None of this needs a GPU, so Triton's interpreter can run it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from surefoot.backends.cuda.model_ops import ModelOps
 from surefoot.backends.cuda.request_ops import RequestOps
 from surefoot.backends.cuda.state_ops import StateOps
 from surefoot.backends.interface import Ops
-from surefoot.errors import ConfigError
+from surefoot.backends.quantization import quantize
 
 
 class TritonOps(ModelOps, AttentionOps, ExpertOps, StateOps, RequestOps, BlockOps):
@@ -32,22 +33,17 @@ class TritonDevice:
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
 
     def pack(self, matrix: Tensor, dtype: torch.dtype, bits: int | None = None) -> Weight:
-        _refuse_quantization(bits)
-        return Weight(matrix.to(self.device, dtype).contiguous(), *matrix.shape)
+        data = quantize(matrix.to(self.device), bits) if bits else matrix.to(self.device, dtype).contiguous()
+        return Weight(data, len(matrix), matrix.shape[1], bits)
 
     def pack_stack(self, matrices: Iterable[Tensor], count: int, dtype: torch.dtype, bits: int | None = None) -> Weight:
-        _refuse_quantization(bits)
         for index, matrix in enumerate(matrices):
+            weight = self.pack(matrix, dtype, bits)
             if index == 0:
-                data = self.zeros((count, *matrix.shape), dtype)
-            data[index] = matrix
-        return Weight(data, *data.shape[1:])
+                data = self.zeros((count, *weight.data.shape), weight.data.dtype)
+            data[index] = weight.data
+        return replace(weight, data=data)
 
     def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:
         keys = self.zeros((blocks, block_size, spec.heads, spec.head_dim), dtype)
         return PagedCache(keys, keys[..., :0] if spec.latent else torch.zeros_like(keys))
-
-
-def _refuse_quantization(bits: int | None) -> None:
-    if bits:
-        raise ConfigError("The GPU has no kernels for quantized weights. Remove quantization, or use device cpu.")

@@ -6,7 +6,7 @@ from triton import cdiv, next_power_of_2
 
 from surefoot.backends.buffers import Routing, Weight
 from surefoot.backends.cuda.kernels import experts, grouped
-from surefoot.backends.cuda.launch import Launcher, require_shape
+from surefoot.backends.cuda.launch import Launcher, require_shape, tile_depth
 
 _TILE_ROWS = _TILE_COLUMNS = 64
 _SHALLOWEST_SPLIT = 512
@@ -33,7 +33,7 @@ class ExpertOps(Launcher):
         require_shape("inputs", inputs, *chosen.shape, stack.inputs)
         require_shape("out", out, *chosen.shape, stack.outputs)
         pairs, matrices = chosen.numel(), len(stack.data)
-        depth = 32 if stack.data.dtype == torch.float32 else 64
+        depth = tile_depth(stack)
         # The splits depend on the inputs alone, so any range of a stack's outputs has the same bits.
         split_depth = depth * cdiv(stack.inputs, max(1, stack.inputs // _SHALLOWEST_SPLIT) * depth)
         splits = cdiv(stack.inputs, split_depth)
@@ -60,6 +60,7 @@ class ExpertOps(Launcher):
             TILE_ROWS=_TILE_ROWS,
             TILE_COLUMNS=_TILE_COLUMNS,
             TILE_DEPTH=depth,
+            BITS=stack.bits,
             BLOCK=_FEW_PAIRS if few else max(_PAIRS_BLOCK, next_power_of_2(matrices + 1)),
             stages=2 if torch.version.hip else 3,
             **shared,

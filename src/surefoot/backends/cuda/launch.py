@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from surefoot.backends.buffers import Weight
+from surefoot.backends.quantization import GROUP
 from surefoot.errors import ConfigError
 
 WORKSPACE_FLOATS = 1 << 26
@@ -66,6 +68,14 @@ class Launcher:
         if floats > len(self._workspace):
             raise ConfigError(f"{what} is too large for the GPU's workspace. Lower max_num_seqs.")
         return self._workspace
+
+
+def tile_depth(weight: Weight) -> int:
+    """How many inputs a matmul takes at a time."""
+    if weight.bits:
+        return GROUP
+    # Float32 has no tensor cores to feed, and its tiles would not fit in shared memory at the same depth.
+    return 32 if weight.data.dtype == torch.float32 else 64
 
 
 def require_shape(name: str, tensor: Tensor | None, *shape: int) -> None:

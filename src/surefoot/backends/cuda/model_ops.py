@@ -5,8 +5,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from surefoot.backends.buffers import Weight
-from surefoot.backends.cuda.kernels import linear, rowwise
-from surefoot.backends.cuda.launch import Launcher, require_shape
+from surefoot.backends.cuda.kernels import linear, quantized, rowwise
+from surefoot.backends.cuda.launch import Launcher, require_shape, tile_depth
 
 _TILE_ROWS = _TILE_COLUMNS = 64
 # A matmul with few rows is split until it has about this many programs, or its splits would be shallower than this.
@@ -16,7 +16,12 @@ _SHALLOWEST_SPLIT = 512
 
 class ModelOps(Launcher):
     def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
-        self.gather(table.data, token_ids, out, live)
+        if table.bits is None:
+            self.gather(table.data, token_ids, out, live)
+            return
+        require_shape("out", out, len(token_ids), table.inputs)
+        tensors = {"table": table.data, "token_ids": token_ids, "out": out, "live": live}
+        self._launch_on_rows(quantized.embed_quantized, out, **tensors, table_rows=table.outputs, BITS=table.bits)
 
     def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
         require_shape("out", out, len(indices), source.shape[1])
@@ -27,8 +32,7 @@ class ModelOps(Launcher):
     def linear(self, inputs: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
         require_shape("inputs", inputs, len(out), weight.inputs)
         require_shape("out", out, len(inputs), weight.outputs)
-        # Float32 has no tensor cores to feed, and its tiles would not fit in shared memory at the same depth.
-        depth = 32 if weight.data.dtype == torch.float32 else 64
+        depth = tile_depth(weight)
         column_tiles = cdiv(weight.outputs, _TILE_COLUMNS)
         wanted_splits = max(1, min(_FULL_GRID // column_tiles, weight.inputs // _SHALLOWEST_SPLIT))
         split_depth = depth * cdiv(weight.inputs, wanted_splits * depth)
@@ -52,6 +56,7 @@ class ModelOps(Launcher):
             SPLIT_DEPTH=split_depth,
             TILE_COLUMNS=_TILE_COLUMNS,
             TILE_DEPTH=depth,
+            BITS=weight.bits,
             stages=2 if torch.version.hip else 3,
             **shared,
         )

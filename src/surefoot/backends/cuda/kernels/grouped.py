@@ -78,6 +78,7 @@ def grouped_matmul(
     inputs_stride,
     inputs_slice_stride,
     stack,
+    stack_slice_stride,
     chosen,
     chosen_stride,
     chosen_slice_stride,
@@ -97,6 +98,7 @@ def grouped_matmul(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
+    BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """The sizes are not constants, so that the stacks of a model share a few compiled kernels."""
@@ -110,9 +112,11 @@ def grouped_matmul(
     columns = (tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
     row_mask, column_mask = (tl.arange(0, TILE_ROWS) < count)[:, None], columns < outputs
     input_rows = _slices(inputs, inputs_stride, inputs_slice_stride, pairs, choices)[:, None]
-    weight_columns = stack + (tl.minimum(group, matrices - 1).to(tl.int64) * outputs + columns) * depth
+    weight_columns = stack + (tl.minimum(group, matrices - 1).to(tl.int64) * outputs + columns) * stack_slice_stride
     own_splits = splits if partials is None else 1
-    total = sum_splits(input_rows, row_mask, weight_columns, column_mask, depth, own_splits, split_depth, TILE_DEPTH)
+    total = sum_splits(
+        input_rows, row_mask, weight_columns, column_mask, depth, own_splits, split_depth, TILE_DEPTH, BITS
+    )
     if partials is None:
         out_rows = _slices(out, out_stride, out_slice_stride, pairs, choices)
     else:

@@ -7,6 +7,8 @@ that the GPU is full, and `add_splits` adds them. With many, one program does th
 import triton
 import triton.language as tl
 
+from surefoot.backends.cuda.kernels.quantized import group_product
+
 
 @triton.jit
 def _store_with_bias(total, bias, out, out_stride, rows, columns, mask, OUTPUTS: tl.constexpr):
@@ -17,17 +19,31 @@ def _store_with_bias(total, bias, out, out_stride, rows, columns, mask, OUTPUTS:
 
 @triton.jit
 def sum_splits(
-    input_rows, row_mask, weight_columns, column_mask, inputs, splits, split_depth, TILE_DEPTH: tl.constexpr
+    input_rows,
+    row_mask,
+    weight_columns,
+    column_mask,
+    inputs,
+    splits,
+    split_depth,
+    TILE_DEPTH: tl.constexpr,
+    BITS: tl.constexpr,
 ):
     """A tile of the product, over `splits` splits from the one that axis 2 of the grid names."""
     total = tl.zeros((input_rows.shape[0], weight_columns.shape[1]), tl.float32)
     for split in range(splits):
         sums = tl.zeros_like(total)
         for offset in range(0, split_depth, TILE_DEPTH):
-            depth = (tl.program_id(2) + split) * split_depth + offset + tl.arange(0, TILE_DEPTH)
-            weights = tl.load(weight_columns + depth[:, None], mask=(depth < inputs)[:, None] & column_mask, other=0.0)
-            factors = tl.load(input_rows + depth[None, :], mask=row_mask & (depth < inputs)[None, :], other=0.0)
-            sums = tl.dot(factors.to(weights.dtype), weights, sums, input_precision="ieee")
+            first = (tl.program_id(2) + split) * split_depth + offset
+            if BITS is None:
+                depth = first + tl.arange(0, TILE_DEPTH)
+                weights = tl.load(
+                    weight_columns + depth[:, None], mask=(depth < inputs)[:, None] & column_mask, other=0.0
+                )
+                factors = tl.load(input_rows + depth[None, :], mask=row_mask & (depth < inputs)[None, :], other=0.0)
+                sums = tl.dot(factors.to(weights.dtype), weights, sums, input_precision="ieee")
+            else:
+                sums += group_product(input_rows, row_mask, weight_columns, column_mask, first, inputs, BITS)
         total += sums
     return total
 
@@ -37,6 +53,7 @@ def matmul(
     inputs,
     inputs_stride,
     weight,
+    weight_stride,
     bias,
     out,
     out_stride,
@@ -49,6 +66,7 @@ def matmul(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
+    BITS: tl.constexpr,
 ):
     live_rows = tl.load(live)
     if tl.program_id(0) * TILE_ROWS >= live_rows:
@@ -57,9 +75,11 @@ def matmul(
     columns = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     row_mask, column_mask = (rows < live_rows)[:, None], (columns < OUTPUTS)[None, :]
     input_rows = inputs + rows[:, None].to(tl.int64) * inputs_stride
-    weight_columns = weight + columns[None, :].to(tl.int64) * INPUTS
+    weight_columns = weight + columns[None, :].to(tl.int64) * weight_stride
     own_splits: tl.constexpr = SPLITS if partials is None else 1
-    total = sum_splits(input_rows, row_mask, weight_columns, column_mask, INPUTS, own_splits, SPLIT_DEPTH, TILE_DEPTH)
+    total = sum_splits(
+        input_rows, row_mask, weight_columns, column_mask, INPUTS, own_splits, SPLIT_DEPTH, TILE_DEPTH, BITS
+    )
     if partials is None:
         _store_with_bias(total, bias, out, out_stride, rows, columns, row_mask & column_mask, OUTPUTS)
     else:
