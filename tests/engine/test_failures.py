@@ -5,23 +5,10 @@ import math
 import pytest
 from safetensors.torch import load_file, save_file
 
-from support.engines import crowd, engine_for, make_requests, params, play, reference
+from support.engines import crowd, engine_for, make_requests, params, play, reference, run_to_the_end
 from support.tiny import write_tiny_llama
 from surefoot import EngineError
-from surefoot.engine.outputs import CompletionOutput, append_delta
 from surefoot.engine.streaming import stream_updates
-
-
-def run_to_the_end(engine, requests):
-    replies, errors = {request: CompletionOutput(0) for request in requests}, {}
-    for request in requests:
-        engine.add(request)
-    while engine.has_work:
-        for update in engine.step():
-            append_delta(replies[update.request], update.delta)
-            if update.error:
-                errors[requests.index(update.request)] = str(update.error)
-    return list(replies.values()), errors
 
 
 def fail_on_calls(owner, name, calls):

@@ -18,6 +18,7 @@ from support.engines import (
     paths_taken,
     play,
     reference,
+    run_to_the_end,
 )
 from support.tiny_drafters import write_tiny_drafter
 from surefoot import LLM, RequestError, SamplingParams, StructuredOutputsParams
@@ -61,18 +62,6 @@ def assert_fits_the_schema(reply):
     assert re.fullmatch("[xy]{20,30}", person["name"])
     assert 0 <= person["age"] <= 120
     assert set(person["tags"]) <= {"red", "grün"}
-
-
-def run_beside_errors(engine, requests):
-    replies, errors = {request: CompletionOutput(request.reply.index) for request in requests}, {}
-    for request in requests:
-        engine.add(request)
-    while engine.has_work:
-        for update in engine.step():
-            append_delta(replies[update.request], update.delta)
-            if update.error:
-                errors[requests.index(update.request)] = str(update.error)
-    return list(replies.values()), errors
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +177,7 @@ def test_a_grammar_can_begin_after_a_token(tiny, patient):
         tiny, max_num_seqs=2, speculative_config={"model": tiny, "num_speculative_tokens": 4, **FIXED_DRAFTS}
     ) as engine:
         for trigger in list(dict.fromkeys(free.token_ids))[:6]:
-            (reply,), errors = run_beside_errors(
+            (reply,), errors = run_to_the_end(
                 engine, engine.intake.requests([5], sampling, grammar_after_token=trigger)
             )
             end = free.token_ids.index(trigger) + 1
@@ -207,7 +196,7 @@ def test_a_grammar_that_fails_midway_fails_only_its_request(tiny):
     with engine_for(
         tiny, speculative_config={"model": "ngram", "num_speculative_tokens": 3, **FIXED_DRAFTS}, **SMALL
     ) as engine:
-        replies, errors = run_beside_errors(engine, make_requests(engine, prompts))
+        replies, errors = run_to_the_end(engine, make_requests(engine, prompts))
         assert list(errors) == [2]
         assert re.match("The grammar of structured_outputs failed in this reply: .*Too many items", errors[2])
         assert re.match("[a-c]{6}[0-9]", replies.pop(2).text)

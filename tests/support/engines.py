@@ -71,6 +71,19 @@ def play(engine, prompts):
     return list(replies.values())
 
 
+def run_to_the_end(engine, requests):
+    """Unlike `play`, it goes on after an error. Returns the replies, and the errors by their request's index."""
+    replies, errors = {request: CompletionOutput(request.reply.index) for request in requests}, {}
+    for request in requests:
+        engine.add(request)
+    while engine.has_work:
+        for update in engine.step():
+            append_delta(replies[update.request], update.delta)
+            if update.error:
+                errors[requests.index(update.request)] = str(update.error)
+    return list(replies.values()), errors
+
+
 def reference(model, prompts, **flags):
     """`flags` are those that the promise holds fixed, such as the dtype and the attention backend."""
     keys = [repr((str(model), flags, prompt)) for prompt in prompts]

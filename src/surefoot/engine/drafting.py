@@ -14,7 +14,7 @@ from surefoot.runner.results import Outcome
 from surefoot.speculation.draft_model import CATCH_UP_LEN, draft_model_shapes
 from surefoot.speculation.drafter import LEFT_OUT, DraftOrder
 from surefoot.speculation.odds import Verification
-from surefoot.speculation.policy import Backlog, Choice, DraftPolicy
+from surefoot.speculation.policy import Backlog, DraftPolicy
 
 # A draft model that lacks no more than this catches up at the cost of an ordinary pass.
 _SMALL_LAG = 4
@@ -61,28 +61,14 @@ class Drafting:
         return room if fixed else min(room, self._latest)
 
     def order(self, turns: Sequence[Turn], room: int) -> DraftOrder:
-        drafting = np.array([turn.samples for turn in turns])
-        drafts, catch_up = room, None
-        if self._policy:
-            lags = [turn.seat.drafter_lag + turn.prefill * turn.tokens if self.may_lag else 0 for turn in turns]
-            behind = sorted(
-                (i for i in np.flatnonzero(drafting).tolist() if lags[i] > _SMALL_LAG), key=lags.__getitem__
-            )
-            backlogs = [Backlog(lags[index], _reply_left(turns[index])) for index in behind]
-            ready, tokens = int(drafting.sum()) - len(behind), sum(turn.tokens for turn in turns)
-            if self._dictated:
-                drafts, caught_up = Choice(min(room, next(self._dictated)), len(behind))
-            else:
-                drafts, caught_up = self._policy.choose(tokens, ready, backlogs, room)
-            drafting[behind[caught_up:]] = False
-            if self.may_lag:
-                catch_up = self._catch_up(turns, drafting := drafting & (drafts > 0))
-                if caught_up:
-                    self._policy.charge_catching_up(int(catch_up[behind[:caught_up]].sum()))
-        if any(turn.samples for turn in turns):
-            self._latest = drafts
-            self._steps_by_drafts[drafts] += 1
-        return DraftOrder(drafts, drafting & (drafts > 0), catch_up)
+        samples = np.array([turn.samples for turn in turns])
+        order = (
+            self._choose(self._policy, turns, samples, room) if self._policy else DraftOrder(room, samples & (room > 0))
+        )
+        if samples.any():
+            self._latest = order.num_drafts
+            self._steps_by_drafts[order.num_drafts] += 1
+        return order
 
     def settle(self, order: DraftOrder, turns: Sequence[Turn], outcomes: Sequence[Outcome]) -> None:
         """Call as soon as a step's result has come. The time between two results is a drafter's work and a step's."""
@@ -108,8 +94,25 @@ class Drafting:
         adaptive = self._policy is not None
         return DraftingStats(adaptive, self._capacity.num_drafts, self._latest, list(self._steps_by_drafts))
 
+    def _choose(self, policy: DraftPolicy, turns: Sequence[Turn], samples: NDArray[np.bool_], room: int) -> DraftOrder:
+        backlogs = _backlogs(turns) if self.may_lag else {}
+        behind = sorted(backlogs, key=backlogs.__getitem__)
+        if self._dictated:
+            drafts, caught_up = min(room, next(self._dictated)), len(behind)
+        else:
+            ready, tokens = int(samples.sum()) - len(behind), sum(turn.tokens for turn in turns)
+            drafts, caught_up = policy.choose(tokens, ready, [backlogs[index] for index in behind], room)
+        drafting = samples & (drafts > 0)
+        if not self.may_lag:
+            return DraftOrder(drafts, drafting)
+        drafting[behind[caught_up:]] = False
+        catch_up = self._catch_up(turns, drafting)
+        if caught_up:
+            policy.charge_catching_up(int(catch_up[behind[:caught_up]].sum()))
+        return DraftOrder(drafts, drafting, catch_up)
+
     def _catch_up(self, turns: Sequence[Turn], drafting: NDArray[np.bool_]) -> NDArray[np.int32]:
-        """Also notes how far each seat is left behind, and clears `drafting` where that is at all."""
+        """Also notes how far each seat is left behind, and clears `drafting` for those that still are."""
         lengths = []
         spare = self._catch_up_room - CATCH_UP_LEN * len(turns)
         for index, (turn, wanted) in enumerate(zip(turns, drafting.tolist(), strict=True)):
@@ -126,6 +129,11 @@ class Drafting:
         return np.array(lengths, np.int32)
 
 
-def _reply_left(turn: Turn) -> int:
-    request = turn.seat.request
-    return request.max_len - len(request.token_ids) - turn.seat.samples_in_flight
+def _backlogs(turns: Sequence[Turn]) -> dict[int, Backlog]:
+    """By the turn's index."""
+    backlogs = {}
+    for index, turn in enumerate(turns):
+        seat, request = turn.seat, turn.seat.request
+        if turn.samples and (lag := seat.drafter_lag + turn.prefill * turn.tokens) > _SMALL_LAG:
+            backlogs[index] = Backlog(lag, request.max_len - len(request.token_ids) - seat.samples_in_flight)
+    return backlogs

@@ -17,7 +17,7 @@ Floats = NDArray[np.float64]
 Counts = int | NDArray[np.int64]
 
 _PROFILED_ROWS = (1, 2, 4, 6, 8, 16, 32, 64, 128, 256)
-_PROFILE_REPEATS = 3
+_PROFILE_REPEATS = 2  # In a row, and then all over again.
 # From this cost on a matmul is bound by arithmetic, and its time grows in step with its rows.
 _COMPUTE_BOUND = 3
 # Of what the guess says that drafts add. Times that are lower still are put down to chance.
@@ -35,15 +35,18 @@ class RowCurve:
     def profile(cls, backend: Backend, weight: Weight) -> "RowCurve":
         seconds: list[float] = []
         for rows in _PROFILED_ROWS:
-            seconds.append(max([_matmul_seconds(backend, weight, rows), *seconds]))
+            seconds.append(_matmul_seconds(backend, weight, rows))
             if rows >= 16 and seconds[-1] >= _COMPUTE_BOUND * seconds[0]:
                 break
-        return cls(_PROFILED_ROWS[: len(seconds)], tuple(each / seconds[0] for each in seconds))
+        profiled = _PROFILED_ROWS[: len(seconds)]
+        best = np.minimum(seconds, [_matmul_seconds(backend, weight, rows) for rows in profiled])
+        # Chance only ever adds time, and fewer rows cannot take longer than more.
+        best = np.minimum.accumulate(best[::-1])[::-1]
+        return cls(profiled, tuple((best / best[0]).tolist()))
 
     def __call__(self, rows: Counts) -> Floats:
-        costs: Floats = np.interp(np.asarray(rows), self.rows, self.costs) * np.maximum(
-            1, np.divide(rows, self.rows[-1])
-        )
+        past_the_last = np.maximum(1, np.divide(rows, self.rows[-1]))
+        costs: Floats = np.interp(np.asarray(rows), self.rows, self.costs) * past_the_last
         return costs
 
 
