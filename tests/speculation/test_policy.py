@@ -23,6 +23,7 @@ class Machine:
     prompt: int = 40
     reply: int = 128
     hidden_cost: float = 0.0  # Of each draft, and unknown to the curve.
+    scatter: float = 0.05  # Of the logarithm of a step's time.
     slowdown: float = 1.0  # From another process, which runs for 50 steps in every 100.
 
     def speedup(self, policy, rounds=3):
@@ -60,7 +61,7 @@ class Machine:
                         verifications,
                         drafting,
                         drafts,
-                        seconds * rng.uniform(0.9, 1.1) * self.slowdown ** (next(steps) // 50 % 2),
+                        seconds * rng.lognormvariate(0, self.scatter) * self.slowdown ** (next(steps) // 50 % 2),
                     )
         return total
 
@@ -100,7 +101,7 @@ def test_a_cost_that_only_real_steps_show_is_learnt():
 
 @pytest.mark.parametrize(("acceptance", "least"), [(0.0, 0.95), (0.6, 1.4)])
 def test_another_process_does_not_mislead_it(acceptance, least):
-    machine = Machine(DRAFT_MODEL, acceptance, slowdown=2)
+    machine = Machine(DRAFT_MODEL, acceptance, scatter=0.4, slowdown=2)
     assert machine.speedup(policy_for(machine), rounds=8) > least
 
 

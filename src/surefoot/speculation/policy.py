@@ -15,7 +15,9 @@ from surefoot.speculation.odds import Odds, Verification
 
 _LEAST_SPEEDUP = 1.03
 _ALLOWANCE = 0.02  # Of every step.
-_OVERDRAFT = 4.0  # In steps, so that the first request need not wait for the account to fill.
+# In steps, so that the first request need not wait for the account to fill. It is risked only for a large gain.
+_OVERDRAFT = 4.0
+_OVERDRAFT_SPEEDUP = 1.3
 _TRIAL_STEPS = 4
 _BASELINE_STEPS = 2
 # Choosing takes the host's time too, which on a CPU is the model's. A choice of no drafts stands for these steps.
@@ -107,7 +109,8 @@ class DraftPolicy:
         tokens, reply_left = np.transpose(backlogs).cumsum(1)
         prices = self._costs.of_catching_up(tokens)
         savings = reply_left * (1 - 1 / speedup) * self._costs.curve(requests) / requests
-        profits = np.where(prices <= self._balance + _OVERDRAFT, savings - prices, 0)
+        funds = self._balance + _OVERDRAFT * (speedup >= _OVERDRAFT_SPEEDUP)
+        profits = np.where(prices <= funds, savings - prices, 0)
         caught_up = int(np.concatenate([[0], profits]).argmax())
         if caught_up < len(backlogs):
             drafts = self._best(requests, ready + caught_up, most)[0]
