@@ -35,7 +35,7 @@ endmacro()
 
 set(float_kernels
   csrc/kernels/attention.cpp csrc/kernels/kernel_set.cpp csrc/kernels/latent_attention.cpp csrc/kernels/linear.cpp
-  csrc/kernels/recurrent.cpp)
+  csrc/kernels/adapt.cpp csrc/kernels/recurrent.cpp)
 set(integer_kernels csrc/kernels/quantized_linear.cpp)
 
 add_isa(portable "${float_kernels};${integer_kernels}")
@@ -59,7 +59,7 @@ if(SUREFOOT_EXTENSION)
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP
     csrc/bindings/block_ops.cpp csrc/bindings/expert_ops.cpp csrc/bindings/latent_ops.cpp csrc/bindings/model_ops.cpp
     csrc/bindings/module.cpp csrc/bindings/operands.cpp csrc/bindings/request_ops.cpp csrc/bindings/state_ops.cpp
-    csrc/bindings/tables.cpp)
+    csrc/bindings/adapter_ops.cpp csrc/bindings/tables.cpp)
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION surefoot/backends/cpu)
 endif()

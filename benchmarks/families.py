@@ -71,7 +71,8 @@ def seconds_a_token(llm: LLM) -> float:
 def main() -> None:
     limit = measure().read_gb_per_s
     print(
-        f"The limit is {limit:.1f} GB/s.\n\n| Shapes | Layers | MB a token | Tokens/s | Of the limit |\n|---|---|---|---|---|"
+        f"The limit is {limit:.1f} GB/s.\n\n"
+        "| Shapes | Layers | MB a token | Tokens/s | Of the limit |\n|---|---|---|---|---|"
     )
     for name in sys.argv[1:] or MODELS:
         with tempfile.TemporaryDirectory() as folder:

@@ -155,6 +155,20 @@ PagedCache Operands::cache(nb::handle cache) {
   return view;
 }
 
+Stretches Operands::stretches(nb::handle step, int tokens) {
+  const auto request_rows = column<int32_t>("request_rows", step.attr("request_rows"));
+  return {request_rows, column<int32_t>("query_starts", step.attr("query_starts"), request_rows.size + 1),
+          column<int32_t>("positions", step.attr("positions"), tokens)};
+}
+
+Factor Operands::factor(const char* name, nb::handle tensor, int matrices, int lines, int width) {
+  const Array array = take(name, tensor);
+  check_shape(name, array, {matrices, lines, width});
+  const auto size = [&](int axis) { return static_cast<int>(array.shape(axis)); };
+  check_strides(name, array, {int64_t{size(1)} * size(2), size(2), 1});
+  return {array.data(), float_dtype(name, array), size(0), size(1), size(2)};
+}
+
 Graph Operands::finish(KernelPtr kernel) {
   struct Owner {
     KernelPtr kernel;

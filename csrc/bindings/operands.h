@@ -45,6 +45,8 @@ class Operands {
   PackedWeight stack(nb::handle weights);
   PackArgs packing(nb::handle source, nb::handle weights, int matrix);
   LatentCache latent_cache(nb::handle cache);
+  Stretches stretches(nb::handle step, int tokens);
+  Factor factor(const char* name, nb::handle tensor, int matrices, int lines, int width);
   PagedCache cache(nb::handle cache);
 
   void require(bool holds, const char* name, const char* requirement) const;
@@ -70,6 +72,7 @@ void bind_model_ops(nb::class_<KernelSet>& kernels);
 void bind_expert_ops(nb::class_<KernelSet>& kernels);
 void bind_latent_ops(nb::class_<KernelSet>& kernels);
 void bind_state_ops(nb::class_<KernelSet>& kernels);
+void bind_adapter_ops(nb::class_<KernelSet>& kernels);
 void bind_block_ops(nb::class_<KernelSet>& kernels);
 void bind_request_ops(nb::class_<KernelSet>& kernels);
 

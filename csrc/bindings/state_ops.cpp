@@ -24,12 +24,6 @@ class MarkState final : public Kernel {
   const MarkStateArgs args_;
 };
 
-Stretches stretches(Operands& op, handle step, int tokens) {
-  const auto request_rows = op.column<int32_t>("request_rows", step.attr("request_rows"));
-  return {request_rows, op.column<int32_t>("query_starts", step.attr("query_starts"), request_rows.size + 1),
-          op.column<int32_t>("positions", step.attr("positions"), tokens)};
-}
-
 StateMarks state_marks(Operands& op, handle marks) {
   const auto held = op.column<int32_t>("held", marks.attr("held"));
   return {held, op.column<int32_t>("settled", marks.attr("settled"), held.size)};
@@ -38,7 +32,7 @@ StateMarks state_marks(Operands& op, handle marks) {
 Graph mark_state(const KernelSet&, handle requests, handle step, handle marks, int lag) {
   Operands op("mark_state");
   MarkStateArgs args;
-  args.step = stretches(op, step, kAny);
+  args.step = op.stretches(step, kAny);
   args.marks = state_marks(op, marks);
   args.num_tokens = op.column<int32_t>("num_tokens", requests.attr("num_tokens"), args.marks.held.size);
   args.lag = lag;
@@ -52,7 +46,7 @@ Graph causal_conv(const KernelSet& kernels, handle inputs, handle taps, handle s
   args.taps = op.matrix<float>("taps", taps, kAny, args.inputs.columns);
   args.state = op.slices("state", state.attr("slots"), kAny, 1);
   op.require(args.taps.rows > 1 && args.ring() >= args.taps.rows - 1, "state", "must hold the inputs of every tap");
-  args.step = stretches(op, step, args.inputs.rows);
+  args.step = op.stretches(step, args.inputs.rows);
   args.out = op.matrix<float>("out", out, args.inputs.rows, args.inputs.columns);
   op.require(args.out.data != args.inputs.data, "out", "must not be the input");
   return op.finish(kernels.causal_conv(args));
@@ -80,7 +74,7 @@ Graph delta_rule(const KernelSet& kernels, handle qkv, handle gates, int key_dim
   args.marks = state_marks(op, state.attr("marks"));
   op.require(args.state.columns >= key_dim * args.value_dim() && args.state.rows >= args.marks.held.size, "state",
              "must hold a matrix for each head of each request");
-  args.step = stretches(op, step, rows);
+  args.step = op.stretches(step, rows);
   return op.finish(kernels.delta_rule(args));
 }
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "kernels/adapter_args.h"
 #include "kernels/block_args.h"
 #include "kernels/expert_args.h"
 #include "kernels/latent_args.h"
@@ -33,6 +34,7 @@ struct KernelSet {
   KernelPtr (*latent_attention)(const LatentAttentionArgs&);
   KernelPtr (*causal_conv)(const CausalConvArgs&);
   KernelPtr (*delta_rule)(const DeltaRuleArgs&);
+  KernelPtr (*adapt)(const AdaptArgs&);
   KernelPtr (*sample)(const SampleArgs&);
   KernelPtr (*block_conv)(const BlockConvArgs&);
   KernelPtr (*soft_cap)(const SoftCapArgs&);

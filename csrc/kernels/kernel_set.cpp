@@ -34,6 +34,7 @@ constinit const KernelSet kKernelSet = {
     .latent_attention = make_latent_attention,
     .causal_conv = make_causal_conv,
     .delta_rule = make_delta_rule,
+    .adapt = make_adapt,
     .sample = make_sample,
     .block_conv = make_block_conv,
     .soft_cap = make_soft_cap,

@@ -11,6 +11,7 @@ struct AttentionArgs;
 struct LatentAttentionArgs;
 struct CausalConvArgs;
 struct DeltaRuleArgs;
+struct AdaptArgs;
 
 namespace SUREFOOT_ISA {
 
@@ -18,6 +19,7 @@ KernelPtr make_linear(const LinearArgs& args);
 KernelPtr make_grouped_linear(const GroupedLinearArgs& args);
 KernelPtr make_attention(const AttentionArgs& args);
 KernelPtr make_latent_attention(const LatentAttentionArgs& args);
+KernelPtr make_adapt(const AdaptArgs& args);
 KernelPtr make_causal_conv(const CausalConvArgs& args);
 KernelPtr make_delta_rule(const DeltaRuleArgs& args);
 

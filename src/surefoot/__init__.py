@@ -10,6 +10,7 @@ from surefoot.errors import ConfigError, EngineError, RequestError, SurefootErro
 from surefoot.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from surefoot.engine.adapters import LoRARequest
     from surefoot.engine.grammar.params import StructuredOutputsParams
     from surefoot.engine.outputs import CompletionOutput, Logprob, RequestOutput
     from surefoot.engine.sampling_params import SamplingParams
@@ -20,6 +21,7 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "EngineError",
+    "LoRARequest",
     "Logprob",
     "RequestError",
     "RequestOutput",
@@ -31,6 +33,7 @@ __all__ = [
 # Imported on first use, so that `surefoot --help` does not wait for torch.
 _HOMES = {
     "LLM": "surefoot.llm",
+    "LoRARequest": "surefoot.engine.adapters",
     "SamplingParams": "surefoot.engine.sampling_params",
     "StructuredOutputsParams": "surefoot.engine.grammar.params",
     "CompletionOutput": "surefoot.engine.outputs",

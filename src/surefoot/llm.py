@@ -10,6 +10,8 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
+from surefoot.checkpoint.adapter import Adapter
+from surefoot.engine.adapters import LoRARequest
 from surefoot.engine.core import Engine
 from surefoot.engine.options import EngineOptions
 from surefoot.engine.outputs import CompletionOutput, RequestOutput, append_delta
@@ -21,6 +23,7 @@ from surefoot.errors import EngineError, RequestError
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -39,10 +42,11 @@ class LLM:
         *,
         use_tqdm: bool = False,
         priority: Sequence[int] | None = None,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Continues each prompt: a string, a list of ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`."""
         encoded = [self._encode(prompt) for prompt in _each_prompt(prompts)]
-        return self._run(encoded, sampling_params, use_tqdm, priority)
+        return self._run(encoded, sampling_params, use_tqdm, lora_request, priority)
 
     def chat(
         self,
@@ -50,6 +54,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = False,
+        lora_request: Adapters = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -63,7 +68,7 @@ class LLM:
                 conversation, add_generation_prompt, continue_final_message, chat_template_kwargs
             )
             prompts.append((text, self._engine.intake.encode(text, add_special_tokens=False, param="messages")))
-        return self._run(prompts, sampling_params, use_tqdm)
+        return self._run(prompts, sampling_params, use_tqdm, lora_request)
 
     def graph_report(self) -> dict[str, Any]:
         """What was captured and why, and by which path the steps so far ran."""
@@ -99,13 +104,16 @@ class LLM:
         prompts: Sequence[tuple[str | None, Sequence[int]]],
         params: Params,
         progress: bool,
+        lora_request: Adapters,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         if os.getpid() != self._process:
             raise EngineError("This LLM was made before a fork, which its threads did not survive. Make a new one.")
         results = []
         homes: dict[Request, RequestOutput] = {}
-        requests = self._requests([ids for _, ids in prompts], params, priority)
+        requests = self._requests(
+            [ids for _, ids in prompts], params, priority, self._adapters(lora_request, len(prompts))
+        )
         for (text, _), choices in zip(prompts, requests, strict=True):
             outputs = [CompletionOutput(choice.reply.index) for choice in choices]
             first = choices[0]
@@ -120,14 +128,31 @@ class LLM:
                 bar.update(update.final)
         return results
 
+    def _adapters(self, given: Adapters, count: int) -> list[Adapter | None]:
+        """Read afresh for each call, so that files which have changed are never served stale."""
+        each: Sequence[Any] = given if isinstance(given, list | tuple) else [given] * count
+        if len(each) != count or not all(request is None or isinstance(request, LoRARequest) for request in each):
+            raise RequestError(
+                f"lora_request must be a LoRARequest, or a list of {count} with None for the base.", "lora_request"
+            )
+        paths = [request.lora_path if request else None for request in each]
+        read = {
+            path: self._engine.adapters.read(path, "lora_request") for path in dict.fromkeys(paths) if path is not None
+        }
+        return [None if path is None else read[path] for path in paths]
+
     def _requests(
-        self, prompts: Sequence[Sequence[int]], params: Params, priority: Sequence[int] | None
+        self,
+        prompts: Sequence[Sequence[int]],
+        params: Params,
+        priority: Sequence[int] | None,
+        adapters: Sequence[Adapter | None],
     ) -> Iterable[list[Request]]:
         if params is None:
             params = SamplingParams(**self._engine.sampling_defaults)
         if priority is None:
-            if not isinstance(params, Sequence):
-                return self._engine.intake.requests_for_each(prompts, params)
+            if not isinstance(params, Sequence) and len(set(adapters)) == 1:
+                return self._engine.intake.requests_for_each(prompts, params, adapter=adapters[0])
             priority = [0] * len(prompts)
         if not isinstance(priority, Sequence) or len(priority) != len(prompts):
             raise RequestError(f"priority must be a list of {len(prompts)} integers, one for each prompt.", "priority")
@@ -139,8 +164,8 @@ class LLM:
                 "sampling_params",
             )
         return [
-            self._engine.intake.requests(prompt, own_params, priority=own_priority)
-            for prompt, own_params, own_priority in zip(prompts, params, priority, strict=True)
+            self._engine.intake.requests(prompt, own_params, priority=own_priority, adapter=adapter)
+            for prompt, own_params, own_priority, adapter in zip(prompts, params, priority, adapters, strict=True)
         ]
 
 

@@ -73,8 +73,6 @@ def test_vllm_spellings(line, keywords):
 @pytest.mark.parametrize(
     ("line", "keyword", "value"),
     [
-        ("-tp 2", "tensor_parallel_size", 2),
-        ("--tensor-parallel-size 0", "tensor_parallel_size", 0),
         ("-pp=4", "pipeline_parallel_size", 4),
         ("--data_parallel_size 2", "data_parallel_size", 2),
         ("--enable-expert-parallel", "enable_expert_parallel", True),

@@ -51,8 +51,8 @@ def test_a_dummy_model_too_big_for_memory(tmp_path):
 def test_weights_buffers_and_cache_together_fit_what_the_device_allows(tiny, monkeypatch, drafts):
     allowed, real = 30 << 20, assembly.open_backend
 
-    def committing_backend(device):
-        backend = real(device)
+    def committing_backend(*arguments):
+        backend = real(*arguments)
         backend.commits_lazily = False
         backend.available_bytes = lambda utilization: int(allowed * utilization)
         return backend

@@ -24,8 +24,9 @@ from support.tiny_drafters import KINDS, write_tiny_drafter
 from surefoot import LLM, ConfigError
 from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.backends.quantization import row_bytes
+from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint import Checkpoint
-from surefoot.engine.loading import DummySource, ModelSource
+from surefoot.engine.loading import DummySource, ModelSource, Placement
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_sizes": [4, 28]}
 MIXTURES = ["Qwen3MoeForCausalLM", "Glm4MoeLiteForCausalLM", "Qwen3_5MoeForCausalLM"]
@@ -108,8 +109,8 @@ def test_what_is_quantized_and_what_it_is_counted_for(tmp_path, packed, architec
     model = shutil.copytree(tiny_family(architecture), tmp_path / "model")
     source = ModelSource(Checkpoint.open(str(model)), "auto", "int4")
     with closing(CpuBackend()) as backend:
-        decoder = source.load(backend, "native", 16)
-    assert decoder.embed_tokens.bits == decoder.lm_head.bits == 8
+        decoder = source.load(Placement(backend, Ranks(), 16), "native")
+    assert decoder.embed_tokens.vocabulary.weight.bits == decoder.lm_head.vocabulary.weight.bits == 8
     assert {stack.outputs for stack in packed if stack.bits is None} - {1} == {8}  # A shared expert's gate, and routers
     assert {stack.bits for stack in packed if len(stack.data) > 1} == {4}
 

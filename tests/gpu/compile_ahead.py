@@ -17,7 +17,7 @@ from triton.compiler import ASTSource
 
 from support import real_shapes
 from surefoot.backends.attention import attention_backend
-from surefoot.backends.buffers import DeltaGates, Routing, State, StateMarks, Weight
+from surefoot.backends.buffers import AdaptedRows, AdapterStack, DeltaGates, Routing, State, StateMarks, Weight
 from surefoot.backends.cuda.device import TritonDevice
 from surefoot.backends.quantization import row_bytes
 from surefoot.checkpoint import Checkpoint
@@ -76,17 +76,19 @@ def launches_of_a_family(fields, key, *left_out):
 
 
 def launches_of_other_options():
-    """Routing by groups, a decay for each channel, no drafts, and a stack as thin as an adapter's."""
+    """Routing by groups, a decay for each channel, no drafts, and adapters."""
     device = Recorder()
     ops, integers = device.ops, partial(device.zeros, dtype=torch.int32)
     floats, live, chosen = partial(device.zeros, dtype=torch.float32), integers((1,)), integers((8, 8))
     ops.route(floats((8, 256)), floats((256,)), Routing(True, True, 2.5, 8, 4, 2), chosen, floats((8, 8)), live)
-    thin = device.pack_stack([floats((8, 8))], 1, torch.bfloat16)
-    ops.grouped_linear(floats((8, 8, 8)), thin, chosen, floats((8, 8, 8)), live)
+    factor, rows = device.zeros((32, 16, 4096), torch.bfloat16), AdaptedRows(integers((8,)), live)
+    for inputs, choices in ((floats((8, 8, 4096)), chosen), (floats((8, 8, 4096)), None), (None, chosen)):
+        ops.adapt(inputs, AdapterStack(factor, factor, integers((4, 8))), rows, choices, floats((8, 8, 4096)), live)
     gates = DeltaGates(floats((8, 32)), floats((8, 4096)), floats((4096,)), floats((32,)))
     state = State(floats((1, 32, 128 * 128)), StateMarks(live, live))
     step = SimpleNamespace(request_rows=live, query_starts=integers((2,)), positions=integers((8,)))
     ops.delta_rule(floats((8, 3 * 4096)), gates, 128, state, step, floats((8, 4096)))
+    ops.token_requests(step, rows.requests)
     return device.launches
 
 

@@ -1,6 +1,7 @@
 """Runs the tests that are written for every backend on the Triton kernels."""
 
 import pytest
+from backends.test_adapter_ops import *  # noqa: F403
 from backends.test_expert_ops import *  # noqa: F403
 from backends.test_latent_ops import *  # noqa: F403
 from backends.test_state_ops import *  # noqa: F403

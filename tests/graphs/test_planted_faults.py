@@ -111,8 +111,8 @@ def test_a_kernel_that_bakes_in_query_starts(tiny, monkeypatch, mode):
 def test_a_fault_in_the_drafter_is_found_too(tiny, monkeypatch):
     real = assembly.open_backend
 
-    def with_baked_rows(device):
-        backend = real(device)
+    def with_baked_rows(*arguments):
+        backend = real(*arguments)
         ngram = backend.ops.ngram
         backend.ops.ngram = lambda table, rows, *lengths: ngram(table, frozen(rows), *lengths)
         return backend

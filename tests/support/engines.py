@@ -58,12 +58,16 @@ def crowd(count):
 
 
 def make_requests(engine, prompts):
-    encoded = [(engine.intake.encode(prompt) if isinstance(prompt, str) else prompt, p) for prompt, p in prompts]
-    return [request for prompt in encoded for request in engine.intake.requests(*prompt)]
+    requests = []
+    for prompt, own_params, *adapter_folder in prompts:
+        token_ids = engine.intake.encode(prompt) if isinstance(prompt, str) else prompt
+        adapter = engine.adapters.read(*adapter_folder, "adapter") if any(adapter_folder) else None
+        requests += engine.intake.requests(token_ids, own_params, adapter=adapter)
+    return requests
 
 
 def play(engine, prompts):
-    """`prompts` are pairs of text or ids and SamplingParams. Returns a CompletionOutput for each choice."""
+    """`prompts` hold text or ids, SamplingParams, and maybe an adapter's folder. Returns a reply for each choice."""
     replies = {request: CompletionOutput(request.reply.index) for request in make_requests(engine, prompts)}
     for update in stream_updates(engine, list(replies)):
         append_delta(replies[update.request], update.delta)

@@ -5,6 +5,8 @@ import torch
 from support.kernels import blank_samples, ints, request_table, step_layout
 from surefoot.backends.buffers import (
     CAUSAL,
+    AdaptedRows,
+    AdapterStack,
     BlockLayout,
     DeltaGates,
     DraftCursors,
@@ -22,7 +24,7 @@ def valid_operands(backend, op):
     requests = request_table(backend, [RowContents.of([3, 4], options, {5: 1.0}, [6])], 20, max_len=32, max_blocks=2)
     step = step_layout(tokens=2, planned_lens=ints(2), slot_limits=ints(32), live_tokens=ints(2))
     step.query_starts[1], step.logit_starts[1] = 2, 1
-    groups = (_model_ops, _attention_ops, _expert_ops, _state_ops, _request_ops, _block_ops)
+    groups = (_model_ops, _attention_ops, _expert_ops, _state_ops, _adapter_ops, _request_ops, _block_ops)
     return next(ops[op] for group in groups if op in (ops := group(backend, requests, step)))
 
 
@@ -80,6 +82,16 @@ def _state_ops(_backend, requests, step):
         "mark_state": {"requests": requests, "step": step, "marks": marks, "lag": 0},
         "causal_conv": {"inputs": _rows(8), "taps": torch.randn(3, 8), **recent},
         "delta_rule": {"qkv": _rows(16), "gates": gates, "key_dim": 4, **matrices},
+    }
+
+
+def _adapter_ops(_backend, _requests, step):
+    """One slot, with a rank of 2 in each of four matrices."""
+    stack = AdapterStack(torch.randn(4, 3, 16), torch.randn(4, 3, 32), torch.full((1, 4), 2, dtype=torch.int32))
+    rows = {"rows": AdaptedRows(ints(0, 0), ints(0)), "chosen": torch.zeros(2, 3, dtype=torch.int32)}
+    return {
+        "token_requests": {"step": step, "out": ints(0, 0)},
+        "adapt": {"input": _rows(3, 8), "stack": stack, **rows, "out": _rows(3, 20), "live": ints(2)},
     }
 
 

@@ -1,6 +1,6 @@
 """The groups of tensors that ops take. All are int32 unless a comment says otherwise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from torch import Tensor
 
 NO_REQUEST = -1
 NO_SLOT = -1
+NO_ADAPTER = -1
 NO_MATRIX = -1  # Of a stack. The output is left as it was.
 NO_TOKEN = -1  # Sampled when the logits are not finite.
 EXCLUDED = -1e30  # The logit of a token that cannot be drafted.
@@ -29,6 +30,24 @@ class Weight:
     outputs: int
     inputs: int
     bits: int | None = None  # Of each weight, if it is quantized.
+    unsharded_outputs: int | None = None  # If ranks share the matrix. A kernel that splits its sums goes by this.
+
+    def cut_from(self, outputs: int) -> "Weight":
+        return replace(self, unsharded_outputs=outputs)
+
+
+@dataclass(frozen=True)
+class AdapterStack:
+    """A matmul's LoRA factors, for each slot and then each of its matrices. Widths are rounded up to 16."""
+
+    down: Tensor  # [slots * matrices, most ranks, inputs], in the model's dtype
+    up: Tensor  # [slots * matrices, most ranks, outputs]
+    ranks: Tensor  # [slots, matrices]; 0 where an adapter leaves the matrix alone
+
+
+class AdaptedRows(NamedTuple):
+    requests: Tensor  # [rows of the activations]: their rows in the request table
+    slots: Tensor  # [rows of the table]: their adapters' slots, or NO_ADAPTER
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The choices of `--device`. Only the one that is chosen is imported."""
 
+import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -25,7 +26,20 @@ def resolve_device(name: str) -> str:
     return name
 
 
-def open_backend(name: str) -> "Backend":
+def environment_of_rank(name: str, local_rank: int, local_ranks: int) -> dict[str, str]:
+    """For a new process. Its GPU comes first, as each uses device 0, and the others stay in reach of NCCL."""
+    import torch
+
+    if resolve_device(name) == "cpu":
+        return {}
+    variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+    if (count := torch.cuda.device_count()) < local_ranks:
+        raise ConfigError(f"{local_ranks} ranks on this node need as many GPUs, and it has {count}. Use fewer ranks.")
+    visible = os.environ[variable].split(",") if variable in os.environ else list(map(str, range(count)))
+    return {variable: ",".join(visible[local_rank:] + visible[:local_rank])}
+
+
+def open_backend(name: str, local_ranks: int = 1) -> "Backend":
     if resolve_device(name) == "cuda":
         if find_spec("triton") is None:
             raise ConfigError("The GPU's kernels need Triton, which is missing. Install triton, or use the device cpu.")
@@ -36,4 +50,4 @@ def open_backend(name: str) -> "Backend":
         raise ConfigError("The CPU's kernels have not been built. Install the package with pip, or run make.")
     from surefoot.backends.cpu.backend import CpuBackend
 
-    return CpuBackend()
+    return CpuBackend(sharers=local_ranks)

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.backends.buffers import (
+    AdaptedRows,
+    AdapterStack,
     AttentionMask,
     BlockLayout,
     DeltaGates,
@@ -115,6 +117,23 @@ class Ops(Protocol):
         """The gated delta rule, token by token, with queries and keys normalised.
 
         The updates of unsettled tokens are kept aside, and the next step replays those that were accepted.
+        """
+
+    def token_requests(self, step: StepLayout, out: Tensor) -> None:
+        """Writes each live token's row in the request table."""
+
+    def adapt(
+        self,
+        inputs: Tensor | None,
+        stack: AdapterStack,
+        rows: AdaptedRows,
+        chosen: Tensor | None,
+        out: Tensor,
+        live: Tensor,
+    ) -> None:
+        """Adds the update of each row's adapter to what `grouped_linear` gave. Other rows are not touched.
+
+        Without `chosen` there is one matrix. Without `inputs`, `chosen` has token ids, for which an input is one-hot.
         """
 
     def prepare(self, requests: RequestTable, step: StepLayout, block_size: int, slab_rows: int, verify: bool) -> None:

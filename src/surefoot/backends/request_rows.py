@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from surefoot.backends.buffers import NO_TOKEN, RequestTable
+from surefoot.backends.buffers import NO_ADAPTER, NO_TOKEN, RequestTable
 from surefoot.backends.interface import Backend
 
 MOST_BIASES = 1024
@@ -19,7 +19,7 @@ BAD_WORDS_ROOM = 4096
 _INTEGERS = (
     *("num_tokens", "num_drafts", "prompt_len", "min_len", "max_len", "top_k", "num_logprobs"),
     *("seed_low", "seed_high", "num_biases", "num_stops", "masked", "bad_words_len"),
-    *("num_prompt_logprobs", "drafts_masked"),
+    *("num_prompt_logprobs", "drafts_masked", "adapter"),
 )
 _FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 
@@ -30,6 +30,7 @@ class RowOptions:
     max_len: int
     min_len: int = 0
     seed: int = 0  # 64 bits, unsigned.
+    adapter: int = NO_ADAPTER  # Its slot.
     top_k: int = 0
     num_logprobs: int = -1
     num_prompt_logprobs: int = -1
@@ -123,6 +124,7 @@ class RequestRows:
         columns = dict(zip(_INTEGERS + _FLOATS, self.scalars.unbind(1), strict=True))
         columns |= {name: columns[name].view(torch.float32) for name in _FLOATS}
         num_prompt_logprobs, drafts_masked = columns.pop("num_prompt_logprobs"), columns.pop("drafts_masked")
+        self.adapter_slots = columns.pop("adapter")
         self.table = RequestTable(
             tokens=integers(max_len),
             block_table=integers(max_blocks),

@@ -30,7 +30,8 @@ _SPEED_OPTIONS = {
     *("max_num_seqs", "max_num_batched_tokens", "async_scheduling", "enable_prefix_caching", "block_size"),
     *("num_gpu_blocks_override", "kv_cache_memory_bytes", "gpu_memory_utilization", "speculative_config"),
     *("enforce_eager", "cudagraph_capture_sizes", "max_cudagraph_capture_size", "compilation_config"),
-    *("trust_remote_code", "max_logprobs"),
+    *("trust_remote_code", "max_logprobs", "enable_lora", "max_loras", "max_lora_rank"),
+    *("tensor_parallel_size", "nnodes", "node_rank", "master_addr", "master_port"),
 }
 _REQUEST_FIELDS = {field.name for field in fields(SamplingParams)} | {
     *("max_completion_tokens", "response_format", "tools", "system", "chat_template_kwargs")

@@ -31,7 +31,7 @@ class Checkpoint:
         generation = Config.read(files.find("generation_config.json"))
         self.eos_token_ids = read_eos_token_ids(self.config.text_model(), generation)
         self.sampling_defaults = read_sampling_defaults(generation)
-        self.tensor_checksums: dict[str, int] = {}  # Of what has been read from `weights`.
+        self.tensor_checksums: set[tuple[str, int, int, int]] = set()  # Of what has been read from `weights`.
 
     @classmethod
     def open(cls, model: str, revision: str | None = None) -> "Checkpoint":

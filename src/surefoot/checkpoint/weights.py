@@ -1,22 +1,26 @@
 """A model's tensors by name, with a check that the model and the checkpoint agree on all of them."""
 
-import zlib
 from collections.abc import Container, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
 
-import torch
 from torch import Tensor
 
+from surefoot.checkpoint.checksums import piece_checksum
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, ID_DTYPES, SafetensorsFile
 from surefoot.errors import CheckpointError
 
 _MISMATCH = "Check that config.json belongs to these weights, or download the model again."
 
 
+def text_model_name(stored: str) -> str:
+    """A multimodal checkpoint nests its language model."""
+    return stored.replace("model.language_model.", "model.", 1)
+
+
 class Weights:
-    def __init__(self, model: str, paths: Sequence[Path], checksums: dict[str, int]) -> None:
+    def __init__(self, model: str, paths: Sequence[Path], checksums: set[tuple[str, int, int, int]]) -> None:
         """`checksums` gets one for each tensor as it is read, which spares a second pass over the files."""
         self._model = model
         self._checksums = checksums
@@ -42,8 +46,7 @@ class Weights:
         """Return a fresh tensor in the stored dtype. `shape` is that of the whole tensor, `rows` a range of dim 0."""
         remedy = "Use a checkpoint in bfloat16, float16 or float32."
         tensor = self._claim(name, shape, FLOAT_DTYPES, remedy).read(self._stored_name[name], rows)
-        data = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
-        self._checksums[f"{name} {tensor.dtype} {rows}"] = zlib.crc32(data)
+        self._checksums.add(piece_checksum(name, tensor, rows))
         return tensor
 
     def read_ids(self, name: str, length: int) -> Tensor:
@@ -90,8 +93,7 @@ class Weights:
 
     def _add(self, shard: SafetensorsFile) -> None:
         for stored in shard.tensors:
-            # A multimodal checkpoint nests its language model.
-            name = stored.replace("model.language_model.", "model.", 1)
+            name = text_model_name(stored)
             if name in self:
                 raise CheckpointError(
                     f"The tensor {name!r} is in both {self._shard_of[name].path} and {shard.path}. "

@@ -16,7 +16,12 @@ from surefoot.engine.options import EngineOptions, JsonOption
 from surefoot.engine.parallelism import PARALLEL_OPTIONS, ParallelOption
 
 _OPTIONS = [option for option in fields(EngineOptions) if option.metadata]
-_SHORT_FLAGS = {"compilation_config": ["-cc"], "speculative_config": ["-sc"], "quantization": ["-q"]}
+_SHORT_FLAGS = {
+    "compilation_config": ["-cc"],
+    "speculative_config": ["-sc"],
+    "quantization": ["-q"],
+    "tensor_parallel_size": ["-tp"],
+}
 _SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 _MODEL = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face hub.")]
 _Command = Callable[Concatenate[EngineOptions, ...], None]

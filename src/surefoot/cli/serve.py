@@ -8,7 +8,8 @@ import typer
 
 from surefoot.cli.signals import exit_terminated
 from surefoot.engine.options import EngineOptions
-from surefoot.server.options import ServerOptions
+from surefoot.errors import ConfigError
+from surefoot.server.options import ServerOptions, read_lora_module
 from surefoot.server.parsing import REASONING_FORMATS, TOOL_FORMATS
 from surefoot.server.port import claim_port
 
@@ -39,9 +40,19 @@ def serve(
     reasoning_parser: Annotated[
         str | None, typer.Option(metavar="NAME", help=f"Split reasoning from content: {', '.join(REASONING_FORMATS)}.")
     ] = None,
+    lora_modules: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=PATH ...", help="Adapters to serve. Needs --enable-lora.")
+    ] = None,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     signal.signal(signal.SIGTERM, exit_terminated)
+    if options.node_rank:
+        from surefoot.engine.ranks.processes import serve_node
+
+        return serve_node(options)
+    if lora_modules and not options.enable_lora:
+        raise ConfigError("--lora-modules needs --enable-lora. Add it.")
+    updates = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true")
     inherited_key = os.environ.get("VLLM_API_KEY")
     server_options = ServerOptions(
         model_names=served_model_name or [options.model],
@@ -51,9 +62,12 @@ def serve(
         enable_auto_tool_choice=enable_auto_tool_choice,
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
+        lora_modules=[read_lora_module(text) for text in lora_modules or ()],
+        allow_adapter_updates=options.enable_lora and updates,
     )
     with claim_port(host, port) as listener:
         from surefoot.engine.core import Engine
         from surefoot.server.running import run_server
 
         run_server(Engine(options), server_options, listener)
+    return None

@@ -4,7 +4,7 @@ from surefoot.backends.request_rows import RowContents, RowOptions, allowed_toke
 from surefoot.engine.request import Request
 
 
-def row_contents(request: Request, vocab_size: int) -> RowContents:
+def row_contents(request: Request, vocab_size: int, adapter_slot: int) -> RowContents:
     params = request.params
     prompt_len = len(request.prompt_token_ids)
     options = RowOptions(
@@ -12,6 +12,7 @@ def row_contents(request: Request, vocab_size: int) -> RowContents:
         min_len=prompt_len + params.min_tokens,
         max_len=request.max_len,
         seed=request.seed,
+        adapter=adapter_slot,
         top_k=min(params.top_k, vocab_size),
         num_logprobs=-1 if params.logprobs is None else params.logprobs,
         num_prompt_logprobs=-1 if params.prompt_logprobs is None else params.prompt_logprobs,

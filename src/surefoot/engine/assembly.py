@@ -2,24 +2,31 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 from surefoot.backends.devices import open_backend
 from surefoot.backends.interface import Backend
 from surefoot.backends.needs import Scratch
+from surefoot.backends.rank_group import RankGroup
+from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint import Checkpoint, Tokenizer
 from surefoot.engine import sizing
+from surefoot.engine.adapters import AdapterReader
 from surefoot.engine.drafter_source import DrafterSource, open_drafter
 from surefoot.engine.drafting import Drafting
 from surefoot.engine.fingerprint import fingerprint
-from surefoot.engine.loading import DummySource, ModelSource
+from surefoot.engine.loading import DummySource, ModelSource, Placement
 from surefoot.engine.options import EngineOptions
+from surefoot.engine.ranks import agreement
+from surefoot.engine.ranks.leader import Leader
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.limits import Capacity
-from surefoot.graphs.program import Program
+from surefoot.layers.adapters import AdapterBank
 from surefoot.models.decoder import Decoder
+from surefoot.runner.mirror import LeadingRunner
 from surefoot.runner.model_program import target_program
 from surefoot.runner.runner import Runner
 from surefoot.runner.scoring import PromptScorer
@@ -32,7 +39,9 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Parts:
     runner: Runner
+    ranks: Ranks
     drafting: Drafting | None
+    adapters: AdapterReader
     tokenizer: Tokenizer
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
@@ -40,89 +49,125 @@ class Parts:
     fingerprint: str
 
 
+class Sources:
+    """All that can be refused without the weights."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        source = DummySource if options.load_format == "dummy" else ModelSource
+        self.options = options
+        self.target = source(Checkpoint.open(options.model, options.revision), options.dtype, options.quantization)
+        revision = None if options.tokenizer else options.revision
+        self.tokenizer = Tokenizer.open(options.tokenizer or options.model, revision, options.chat_template)
+        speculation = options.speculation
+        self.drafter = open_drafter(speculation, options.dtype, self.target, self.tokenizer) if speculation else None
+        Ranks.require_heads(self.target.config.num_heads, options.tensor_parallel_size)
+        self.context = sizing.context_length(options, self.target)
+
+
 def assemble(options: EngineOptions, tap_ids: Sequence[int]) -> Parts:
-    backend = open_backend(options.device)
-    try:
-        return _assemble(options, tap_ids, backend)
-    except BaseException:
-        backend.close()
-        raise
-
-
-def _assemble(options: EngineOptions, tap_ids: Sequence[int], backend: Backend) -> Parts:
-    speculation = options.speculation
-    if tap_ids and (speculation or options.enable_prefix_caching):
+    """On rank 0."""
+    if tap_ids and (options.speculation or options.enable_prefix_caching):
         raise ConfigError("Taps are recorded only without a drafter and without prefix caching.")
-    source = DummySource if options.load_format == "dummy" else ModelSource
-    target = source(Checkpoint.open(options.model, options.revision), options.dtype, options.quantization)
-    tokenizer_revision = None if options.tokenizer else options.revision
-    tokenizer = Tokenizer.open(options.tokenizer or options.model, tokenizer_revision, options.chat_template)
-    drafter = open_drafter(speculation, options.dtype, target, tokenizer) if speculation else None
+    with ExitStack() as on_failure:
+        backend = open_backend(options.device, options.local_ranks)
+        on_failure.callback(backend.close)
+        sources = Sources(options)
+        ranks = Leader(options, backend.device) if options.tensor_parallel_size > 1 else Ranks()
+        on_failure.callback(ranks.close)
+        parts = assemble_on(backend, ranks, sources, tap_ids)
+        on_failure.pop_all()
+    return parts
 
-    context = sizing.context_length(options, target)
-    spare = sizing.spare_bytes(
-        target, drafter.weight_bytes if drafter else 0, backend.available_bytes(options.gpu_memory_utilization)
-    )
-    model = target.load(backend, options.attention_backend, context)
-    draft_model = drafter.load(backend, model, context) if drafter else None
+
+def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Sequence[int] = ()) -> Parts:
+    """On every rank, at the same time."""
+    options, target, drafter, tokenizer = sources.options, sources.target, sources.drafter, sources.tokenizer
+    agreement.require_same_settings(ranks, options, backend, target)
+    available = backend.available_bytes(options.gpu_memory_utilization)
+    spare = sizing.spare_bytes(target, drafter.weight_bytes if drafter else 0, available, ranks.size)
+    bank = AdapterBank(backend, options.max_loras, options.max_lora_rank, target.dtype) if options.enable_lora else None
+    placement = Placement(backend, ranks, sources.context)
+    model = target.load(placement, options.attention_backend, bank)
+    draft_model = drafter.load(placement, model) if drafter else None
     taps = model.tap(tap_ids) if tap_ids else None
     models = [model, draft_model] if draft_model else [model]
-    step_tokens = options.max_num_batched_tokens or backend.step_tokens
-    requests, num_drafts = min(options.max_num_seqs, step_tokens), drafter.num_drafts if drafter else 0
-    if not backend.commits_lazily:
-        spare -= sizing.buffer_bytes(models, step_tokens, requests, num_drafts, context, target.config.vocab_size)
-    state = sizing.state_size(models, requests, num_drafts, options.enable_prefix_caching, spare)
-    cache = sizing.cache_size(options, backend, models, context, max(0, spare - state.total_bytes), target.weight_bytes)
-    capacity = Capacity(
-        max_requests=state.requests,
-        max_tokens=step_tokens,
-        max_model_len=cache.max_model_len,
-        vocab_size=target.config.vocab_size,
-        block_size=options.block_size,
-        num_blocks=cache.blocks,
-        num_drafts=num_drafts,
-        num_snapshots=state.snapshots,
-        drafts_vary=speculation is not None and speculation.enable_adaptive_verification,
-    )
+    capacity, cache = _capacity(sources, backend, models, spare - (bank.total_bytes if bank else 0), ranks.size)
+    capacity = agreement.smallest_capacity(ranks, capacity)
     _log.info(
-        "loaded %s in %s on %s (%s); the cache holds %s tokens in up to %.2f GiB",
+        "loaded %s in %s on %s (%s)%s; the cache holds %s tokens in up to %.2f GiB",
         options.model,
         options.quantization if target.bits else str(target.dtype).removeprefix("torch."),
         backend.device.type,
         backend.description,
-        f"{cache.blocks * options.block_size:,}",
+        f", as one of {ranks.size} ranks" * (ranks.size > 1),
+        f"{capacity.num_blocks * options.block_size:,}",
         cache.total_bytes / 2**30,
     )
+    identity = fingerprint(options, target, backend, agreement.every_checksum(ranks, target))
+    runner = _runner(sources, backend, ranks, model, capacity, taps)
     tokenizer_eos = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
-    runner = _runner(options, model, target_program(model, backend, capacity, options.max_logprobs), drafter, taps)
     return Parts(
         runner=runner,
+        ranks=ranks,
         drafting=_drafting(runner, model, drafter) if drafter else None,
+        adapters=AdapterReader(target.checkpoint, bank),
         tokenizer=tokenizer,
         eos_token_ids=target.checkpoint.eos_token_ids.union(tokenizer_eos),
         sampling_defaults=target.checkpoint.sampling_defaults if options.generation_config == "auto" else {},
-        idle_blocks=cache.idle_blocks,
-        fingerprint=fingerprint(options, target, backend),
+        idle_blocks=min(cache.idle_blocks, capacity.num_blocks),
+        fingerprint=identity,
     )
+
+
+def _capacity(
+    sources: Sources, backend: Backend, models: sizing.Models, spare: int, ranks: int
+) -> tuple[Capacity, sizing.CacheSize]:
+    options, context, vocab_size = sources.options, sources.context, sources.target.config.vocab_size
+    step_tokens = options.max_num_batched_tokens or backend.step_tokens
+    requests, num_drafts = min(options.max_num_seqs, step_tokens), sources.drafter.num_drafts if sources.drafter else 0
+    if not backend.commits_lazily:
+        spare -= sizing.buffer_bytes(models, step_tokens, requests, num_drafts, context, vocab_size)
+    state = sizing.state_size(models, requests, num_drafts, options.enable_prefix_caching, spare)
+    weights = sources.target.weight_bytes // ranks
+    cache = sizing.cache_size(options, backend, models, context, max(0, spare - state.total_bytes), weights)
+    capacity = Capacity(
+        max_requests=state.requests,
+        max_tokens=step_tokens,
+        max_model_len=cache.max_model_len,
+        vocab_size=vocab_size,
+        block_size=options.block_size,
+        num_blocks=cache.blocks,
+        num_drafts=num_drafts,
+        num_snapshots=state.snapshots,
+        drafts_vary=options.speculation is not None and options.speculation.enable_adaptive_verification,
+        max_adapters=options.max_loras * options.enable_lora,
+    )
+    return capacity, cache
 
 
 def _runner(
-    options: EngineOptions, model: Decoder, program: Program, drafter: DrafterSource | None, taps: Scratch | None
+    sources: Sources, backend: Backend, ranks: Ranks, model: Decoder, capacity: Capacity, taps: Scratch | None
 ) -> Runner:
-    target = GraphRunner("target", program, options.graphs)
-    scorer = PromptScorer(model, program.buffers)
-    if drafter is None:
-        return Runner(target, scorer, None, taps)
-    return Runner(
-        target, scorer, drafter.build(program, replace(options.graphs, enforce_eager=drafter.config.enforce_eager))
-    )
+    settings, source = sources.options.graphs, sources.drafter
+    if model.adapters:
+        model.adapters.load_noise()
+    program = target_program(model, backend, capacity, sources.options.max_logprobs)
+    target = GraphRunner("target", program, settings)
+    drafter = source.build(program, replace(settings, enforce_eager=source.config.enforce_eager)) if source else None
+    kind = LeadingRunner if isinstance(ranks, Leader) else Runner
+    runner = kind(target, PromptScorer(model, program.buffers), drafter, model.adapters, taps)
+    if isinstance(ranks, RankGroup):
+        ranks.report = runner.report
+        if isinstance(runner, LeadingRunner):
+            runner.lead(ranks)
+    return runner
 
 
 def _drafting(runner: Runner, model: Decoder, drafter: DrafterSource) -> Drafting:
     policy = None
     if runner.capacity.drafts_vary:
         lengths = runner.graph_runners[0].decode_lens or range(1, drafter.num_drafts + 2)
-        costs = StepCosts(RowCurve.profile(runner.backend, model.lm_head), drafter.effort)
+        costs = StepCosts(RowCurve.profile(runner.backend, model.lm_head.vocabulary.weight), drafter.effort)
         policy = DraftPolicy(costs, [length - 1 for length in lengths])
         if drafter.effort.share and not policy.could_pay(1, drafter.num_drafts):
             _log.warning(

@@ -66,7 +66,8 @@ class BackgroundEngine:
     def _wait_for_work(self) -> bool:
         """False once it has stopped."""
         with self._changed:
-            self._changed.wait_for(lambda: self.error or self._arrivals or self._aborts or self.engine.has_work)
+            # A rank may be lost while the engine is idle. The next step then raises that.
+            self._changed.wait_for(lambda: self.error or self._arrivals or self._aborts or self.engine.has_work, 1)
             if self.error:
                 return False
             arrivals, self._arrivals = self._arrivals, {}

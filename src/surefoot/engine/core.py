@@ -49,6 +49,8 @@ class Engine:
         self.options = options
         self.runner = parts.runner
         self.drafting = parts.drafting
+        self.adapters = parts.adapters
+        self._ranks = parts.ranks
         self.fingerprint = parts.fingerprint
         self.tokenizer = parts.tokenizer
         self.max_model_len = capacity.max_model_len
@@ -76,7 +78,11 @@ class Engine:
         self._acceptance = Acceptance(capacity.num_drafts, speculation.model) if speculation else None
         self._in_flight: deque[_InFlight] = deque()
         self._failures_in_a_row = 0
-        self.fatal_error: EngineError | None = None
+        self._fatal_error: EngineError | None = None
+
+    @property
+    def fatal_error(self) -> EngineError | None:
+        return self._fatal_error or self._ranks.lost
 
     @property
     def has_work(self) -> bool:
@@ -135,17 +141,17 @@ class Engine:
     def graph_report(self) -> dict[str, Any]:
         return {
             "device": self.runner.backend.device.type,
-            "kernels": self.runner.backend.description,
             "async_depth": self._depth,
             "overlapped_steps": self._counters.overlapped_steps,
-            "device_busy_seconds": self.runner.backend.busy_seconds(),
             "drafting": asdict(self.drafting.stats()) if self.drafting else None,
-            "runners": {graphs.name: graphs.report().as_dict() for graphs in self.runner.graph_runners},
+            **self.runner.report(),
+            "ranks": self._ranks.reports(),
         }
 
     def close(self) -> None:
         """Any thread may call this. It waits for the running kernel only."""
-        self.fatal_error = self.fatal_error or EngineError("The engine is closed.")
+        self._fatal_error = self.fatal_error or EngineError("The engine is closed.")
+        self._ranks.close()
         self.runner.backend.close()
 
     def _launch(self, plan: StepPlan, turns: list[Turn], ahead: PendingStep | None) -> PendingStep:
@@ -227,10 +233,12 @@ class Engine:
         self._counters.failed_steps += 1
         self._failures_in_a_row += 1
         self.runner.drain()
+        if self.fatal_error:  # Ranks cannot find their way back into step.
+            raise self.fatal_error from None
         self._in_flight.clear()
         cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
         if self._failures_in_a_row == FAILURES_BEFORE_GIVING_UP:
-            self.fatal_error = EngineError(
+            self._fatal_error = EngineError(
                 f"The engine has stopped after {FAILURES_BEFORE_GIVING_UP} failed steps in a row. The last: {cause[0]}"
             )
         updates = [

@@ -1,9 +1,8 @@
 """The drafter that `speculative_config` names: checked against the target before any weights load, then built."""
 
-from surefoot.backends.interface import Backend
 from surefoot.checkpoint import Checkpoint, Tokenizer, is_block_drafter, read_block_drafter, refuse_drafter_side_files
 from surefoot.engine.drafting import DrafterTraits
-from surefoot.engine.loading import ModelSource, WeightSource
+from surefoot.engine.loading import ModelSource, Placement, WeightSource
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.program import Program
@@ -36,7 +35,7 @@ class DrafterSource:
         self.config = config
         self.num_drafts = num_drafts
 
-    def load(self, backend: Backend, target: Decoder, positions: int) -> Decoder | BlockDrafterModel | None:
+    def load(self, placement: Placement, target: Decoder) -> Decoder | BlockDrafterModel | None:
         """Comes before the target's buffers are allocated, as it may tap the target."""
         return None
 
@@ -67,8 +66,8 @@ class _DraftModelSource(DrafterSource):
         self.weight_bytes = source.weight_bytes
         self.effort = Effort(self.weight_bytes / target.weight_bytes)
 
-    def load(self, backend: Backend, target: Decoder, positions: int) -> Decoder:
-        self._model = self._source.load(backend, self.config.attention_backend, positions)
+    def load(self, placement: Placement, target: Decoder) -> Decoder:
+        self._model = self._source.load(placement, self.config.attention_backend)
         self.traits = DrafterTraits(may_lag=True, has_state=bool(self._model.needs.states))
         return self._model
 
@@ -98,12 +97,15 @@ class _BlockSource(DrafterSource):
         self._target_bytes = target.weight_bytes
         self.weight_bytes = source.weight_bytes
 
-    def load(self, backend: Backend, target: Decoder, positions: int) -> BlockDrafterModel:
+    def load(self, placement: Placement, target: Decoder) -> BlockDrafterModel:
         self._taps = target.tap(self._block.tap_ids)
-        with self._source.scope(backend, self.config.attention_backend, positions) as scope:
+        with self._source.scope(placement, self.config.attention_backend) as scope:
             self._model = BlockDrafterModel(scope, self._block, target, self.num_drafts)
         self.traits = DrafterTraits(shares_out=self.config.enable_adaptive_verification and self._block.confidence_head)
-        read = self.weight_bytes + target.lm_head.data.nbytes * (self._model.lm_head is target.lm_head)
+        head = target.lm_head.vocabulary
+        read = self.weight_bytes + head.weight.data.nbytes * placement.ranks.size * (
+            self._model.lm_head.vocabulary is head
+        )
         self.effort = Effort(read / self._target_bytes, self._model.block_rows)
         return self._model
 

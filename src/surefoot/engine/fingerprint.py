@@ -14,8 +14,7 @@ from surefoot.version import __version__
 _OPTIONS = ("attention_backend", "load_format", "quantization")
 
 
-def fingerprint(options: EngineOptions, target: ModelSource, backend: Backend) -> str:
-    """Call once the target's weights have been read."""
+def fingerprint(options: EngineOptions, target: ModelSource, backend: Backend, checksums: list[tuple[str, int]]) -> str:
     config = asdict(target.config)
     del config["max_positions"]  # It limits requests, and changes no answer.
     facts = {
@@ -23,7 +22,7 @@ def fingerprint(options: EngineOptions, target: ModelSource, backend: Backend) -
         "kernels": backend.kernel_set,
         "architecture": target.checkpoint.config.architecture,
         "config": config,
-        "weights": sorted(target.checkpoint.tensor_checksums.items()),
+        "weights": checksums,
         "dtype": target.dtype,
         **{name: getattr(options, name) for name in _OPTIONS},
         # Only then does torch compute a part of each step, or make up the weights.

@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 
 from surefoot.checkpoint import Tokenizer
+from surefoot.checkpoint.adapter import Adapter
 from surefoot.engine.bad_words import spell_bad_words
 from surefoot.engine.checks import Checks
 from surefoot.engine.grammar.guides import Guides
@@ -52,6 +53,7 @@ class Intake:
         priority: int = 0,
         cache_salt: str | None = None,
         grammar_after_token: int | None = None,
+        adapter: Adapter | None = None,
     ) -> list[Request]:
         """One for each of the `n` choices. A reply ends at the context's limit whatever `max_tokens` says."""
         each = self.requests_for_each(
@@ -61,6 +63,7 @@ class Intake:
             priority=priority,
             cache_salt=cache_salt,
             grammar_after_token=grammar_after_token,
+            adapter=adapter,
         )
         return next(each)
 
@@ -73,6 +76,7 @@ class Intake:
         priority: int = 0,
         cache_salt: str | None = None,
         grammar_after_token: int | None = None,
+        adapter: Adapter | None = None,
     ) -> Iterator[list[Request]]:
         """The options are checked once, as their lists of ids may be long. Compiling a grammar may take seconds.
 
@@ -106,6 +110,7 @@ class Intake:
                     reply=Reply(index, self._tokenizer, prompt, params, eos_token_ids, max_tokens),
                     priority=priority,
                     cache_salt=cache_salt,
+                    adapter=adapter,
                     bad_words=bad_words,
                     guide=new_guide(len(prompt)) if new_guide else None,
                     prompt_logprobs=prompt_logprobs,

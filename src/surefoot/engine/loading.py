@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import cast
 
@@ -10,15 +11,26 @@ import torch
 from surefoot.backends.attention import attention_backend
 from surefoot.backends.buffers import Weight
 from surefoot.backends.interface import Backend
+from surefoot.backends.ranks import Ranks
 from surefoot.backends.reference import ReferenceOps
-from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint import Checkpoint, Weights
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
 from surefoot.engine.options import QUANTIZATION_BITS
 from surefoot.engine.weight_sizes import weight_bytes
+from surefoot.layers.adapters import AdapterBank
 from surefoot.layers.scope import Scope
 from surefoot.models import family_of
 from surefoot.models.decoder import Decoder
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a target and its drafter are both built for."""
+
+    backend: Backend
+    ranks: Ranks
+    positions: int
 
 
 class WeightSource:
@@ -40,11 +52,15 @@ class WeightSource:
         return self.checkpoint.tensor_shapes()
 
     @contextmanager
-    def scope(self, backend: Backend, attention: str, positions: int) -> Iterator[Scope]:
+    def scope(self, placement: Placement, attention: str) -> Iterator[Scope]:
         """By its end, every tensor must have been read."""
         with self.checkpoint.weights() as weights:
-            yield Scope(backend, attention_backend(attention, backend.ops), weights, self.dtype, positions, self.bits)
+            yield self._scope_on(weights, placement, attention)
             weights.finish()
+
+    def _scope_on(self, weights: Weights | DummyWeights, placement: Placement, attention: str) -> Scope:
+        backend, kernel = placement.backend, attention_backend(attention, placement.backend.ops)
+        return Scope(backend, kernel, weights, self.dtype, placement.positions, self.bits, ranks=placement.ranks)
 
 
 class ModelSource(WeightSource):
@@ -53,9 +69,9 @@ class ModelSource(WeightSource):
         self._family = family_of(checkpoint)
         self.config = self._family.read_config(checkpoint.config)
 
-    def load(self, backend: Backend, attention: str, positions: int) -> Decoder:
-        with self.scope(backend, attention, positions) as scope:
-            return self._family.build(scope, self.config)
+    def load(self, placement: Placement, attention: str, adapters: AdapterBank | None = None) -> Decoder:
+        with self.scope(placement, attention) as scope:
+            return self._family.build(replace(scope, adapters=adapters), self.config)
 
 
 class _Weightless:
@@ -86,11 +102,10 @@ class DummySource(ModelSource):
         )
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        with self.scope(cast(Backend, _Weightless()), "torch", positions=1) as scope:
+        with self.scope(Placement(cast(Backend, _Weightless()), Ranks(), positions=1), "torch") as scope:
             self._family.build(scope, self.config)
         return cast(DummyWeights, scope.weights).shapes_read
 
     @contextmanager
-    def scope(self, backend: Backend, attention: str, positions: int) -> Iterator[Scope]:
-        weights = DummyWeights(backend.device)
-        yield Scope(backend, attention_backend(attention, backend.ops), weights, self.dtype, positions, self.bits)
+    def scope(self, placement: Placement, attention: str) -> Iterator[Scope]:
+        yield self._scope_on(DummyWeights(placement.backend.device), placement, attention)

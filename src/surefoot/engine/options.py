@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from numbers import Integral
 from typing import Any
 
 from surefoot.backends.devices import DEVICES
@@ -72,6 +73,16 @@ class EngineOptions:
     compilation_config: JsonOption = _option(None, "JSON with the keys cudagraph_mode and cudagraph_capture_sizes.")
     speculative_config: JsonOption = _option(None, "JSON with the keys method, model and num_speculative_tokens.")
 
+    enable_lora: bool = _option(False, "Let requests use LoRA adapters.")
+    max_loras: int = _option(4, "The most adapters in one step.")
+    max_lora_rank: int = _option(16, "The highest rank that an adapter may have.")
+
+    tensor_parallel_size: int = _option(1, "The number of ranks that share the model's weights.")
+    nnodes: int = _option(1, "The number of machines among which the ranks are divided.")
+    node_rank: int = _option(0, "Which of those this is. Node 0 takes the requests.")
+    master_addr: str = _option("127.0.0.1", "The address at which the other nodes reach node 0.")
+    master_port: int = _option(29501, "Its port for them.")
+
     graphs: GraphSettings = field(init=False)
     speculation: SpeculativeConfig | None = field(init=False)
 
@@ -83,11 +94,20 @@ class EngineOptions:
         given = {name: value for name, value in keywords.items() if value is not None}
         return cls(model=_name("model", model), **given)
 
+    @property
+    def local_ranks(self) -> int:
+        return self.tensor_parallel_size // self.nnodes
+
+    def as_keywords(self) -> dict[str, Any]:
+        """As JSON would give them back."""
+        given = {option.name: getattr(self, option.name) for option in fields(self) if option.metadata}
+        return dict(json.loads(json.dumps(given, default=_plain)))
+
     def __post_init__(self) -> None:
-        for name in ("model", "revision", "tokenizer", "chat_template"):
+        for name in ("model", "revision", "tokenizer", "chat_template", "master_addr"):
             if getattr(self, name) is not None:
                 setattr(self, name, _name(name, getattr(self, name)))
-        for name in ("trust_remote_code", "async_scheduling", "enable_prefix_caching", "enforce_eager"):
+        for name in ("trust_remote_code", "async_scheduling", "enable_prefix_caching", "enforce_eager", "enable_lora"):
             _check.flag(name, getattr(self, name))
         for name, least, most in (
             ("seed", 0, None),
@@ -99,9 +119,19 @@ class EngineOptions:
             ("num_gpu_blocks_override", 1, None),
             ("kv_cache_memory_bytes", 1, None),
             ("max_cudagraph_capture_size", 1, None),
+            ("max_loras", 1, 256),
+            ("max_lora_rank", 1, 512),
+            ("tensor_parallel_size", 1, 256),
+            ("nnodes", 1, 256),
+            ("master_port", 1, 65535),
         ):
             if getattr(self, name) is not None:
                 setattr(self, name, _check.integer(name, getattr(self, name), least, most))
+        self.node_rank = _check.integer("node_rank", self.node_rank, 0, self.nnodes - 1)
+        if self.tensor_parallel_size % self.nnodes:
+            raise _check.refuse(
+                "tensor_parallel_size", self.tensor_parallel_size, f"a multiple of nnodes ({self.nnodes})"
+            )
         if self.block_size % 16:
             raise _check.refuse("block_size", self.block_size, "a multiple of 16")
         dtype = str(self.dtype).removeprefix("torch.")
@@ -115,6 +145,12 @@ class EngineOptions:
         self.attention_backend = _check.choice("attention_backend", self.attention_backend, ATTENTION_BACKENDS)
         self.graphs = _graph_settings(self)
         self.speculation = _speculation(self)
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return int(value) if isinstance(value, Integral) else dict(value) if isinstance(value, Mapping) else list(value)
 
 
 def _name(option: str, value: object) -> str:

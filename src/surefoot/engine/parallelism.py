@@ -1,4 +1,4 @@
-"""vLLM's options for using several devices. None is offered, so only the values that mean one device are taken."""
+"""vLLM's options for the kinds of parallelism that are not offered. Only the values that ask for nothing are taken."""
 
 import reprlib
 from collections.abc import Mapping
@@ -17,7 +17,6 @@ class ParallelOption:
 
 
 PARALLEL_OPTIONS = {
-    "tensor_parallel_size": ParallelOption("tensor parallelism", int, 1, "-tp"),
     "pipeline_parallel_size": ParallelOption("pipeline parallelism", int, 1, "-pp"),
     "data_parallel_size": ParallelOption("data parallelism", int, 1, "-dp"),
     "enable_expert_parallel": ParallelOption("expert parallelism", bool, False, "-ep"),
@@ -32,7 +31,7 @@ def without_parallelism(keywords: Mapping[str, Any]) -> dict[str, Any]:
         if value is not None and (type(value) is not option.kind or value != option.one_device):
             remedy = "Set it to 1, or leave it out" if option.kind is int else "Leave it out"
             raise ConfigError(
-                f"{name} (--{name.replace('_', '-')}) is {reprlib.repr(value)}, but {option.feature} is not offered: "
-                f"a model runs on one device. {remedy}."
+                f"{name} (--{name.replace('_', '-')}) is {reprlib.repr(value)}, but {option.feature} is not offered; "
+                f"only tensor_parallel_size is. {remedy}."
             )
     return {name: value for name, value in keywords.items() if name not in PARALLEL_OPTIONS}

@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from surefoot.checkpoint.adapter import Adapter
 from surefoot.engine.grammar.guide import Guide
 from surefoot.engine.outputs import CompletionOutput, PromptLogprobs
 from surefoot.engine.reply import Reply
@@ -25,6 +26,7 @@ class Request:
     reply: Reply
     priority: int = 0  # Lower goes first.
     cache_salt: str = ""  # Only requests with the same one share prefixes.
+    adapter: Adapter | None = None
     bad_words: Sequence[Sequence[int]] = ()
     guide: Guide | None = None
     # If asked for. The choices of a prompt fill one list together, which is complete before any has an update.

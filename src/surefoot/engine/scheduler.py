@@ -6,10 +6,11 @@ It plans from upper bounds, as the step before may still be running. The device 
 import heapq
 import itertools
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from surefoot.engine.adapter_slots import AdapterSlots
 from surefoot.engine.admission import row_contents
 from surefoot.engine.block_pool import BlockPool, extend_block_hashes
 from surefoot.engine.drafting import Drafting
@@ -20,7 +21,7 @@ from surefoot.engine.stats import Counters
 from surefoot.engine.waiting import WaitingLine, rank
 from surefoot.graphs.batch import Batch, Entry
 from surefoot.graphs.limits import Capacity
-from surefoot.runner.plan import Admission, BlockGrant, ScoredSpan, StateCopy, StepPlan
+from surefoot.runner.plan import AdapterLoad, Admission, BlockGrant, ScoredSpan, StateCopy, StepPlan
 
 
 @dataclass
@@ -33,6 +34,7 @@ class _Planning:
     grants: list[BlockGrant] = field(default_factory=list)
     restores: list[StateCopy] = field(default_factory=list)
     to_save: list[tuple[bytes, int]] = field(default_factory=list)  # A block's hash, and the row that reaches its end.
+    adapter_loads: list[AdapterLoad] = field(default_factory=list)
     scores: bool = False
     preempted: bool = False
 
@@ -54,6 +56,7 @@ class Scheduler:
         self._draft_lookahead = draft_lookahead
         self._prefix_caching = prefix_caching
         self._snapshots = Snapshots(range(capacity.max_requests, capacity.max_requests + capacity.num_snapshots))
+        self._adapter_slots = AdapterSlots(capacity.max_adapters)
         self._serials = itertools.count(1)
         self.clear()
 
@@ -67,6 +70,7 @@ class Scheduler:
         """No request may be running."""
         self._pool.clear()
         self._snapshots.clear()
+        self._adapter_slots.clear()
 
     def add(self, request: Request) -> None:
         request.serial = next(self._serials)
@@ -78,6 +82,7 @@ class Scheduler:
             return
         # A step in flight may still use both, but the stream runs it before anything of their next owner's.
         self._pool.release(seat.blocks)
+        self._adapter_slots.release(request.adapter)
         heapq.heappush(self._free_rows, seat.row)
         if not self.running:
             self._pool.check_nothing_held()
@@ -116,7 +121,10 @@ class Scheduler:
         # Only now, so that no request of this step starts from a snapshot that the step has yet to make.
         saves = [StateCopy(self._snapshots.claim(block_hash), row) for block_hash, row in step.to_save]
         drafts = self._drafting.order(step.turns, room) if self._drafting else None
-        plan = StepPlan(Batch.of(entries), step.admissions, step.grants, drafts, step.restores, saves, spans)
+        batch = Batch.of(entries)
+        if self._capacity.max_adapters and any(turn.seat.request.adapter for turn in step.turns):
+            batch = replace(batch, adapted=True)
+        plan = StepPlan(batch, step.admissions, step.grants, drafts, step.restores, saves, spans, step.adapter_loads)
         return plan, step.turns
 
     def settle(self, turn: Turn) -> None:
@@ -182,6 +190,9 @@ class Scheduler:
     def _admit_next(self, step: _Planning) -> Seat | None:
         if not self._free_rows or (request := next(filter(_could_sample, self.waiting), None)) is None:
             return None
+        # Nobody overtakes it, or a stream of requests for the loaded adapters would keep it waiting for ever.
+        if not self._adapter_slots.has_room_for(request.adapter):
+            return None
         length = len(request.token_ids)
         cached_blocks = found = self._cached_prefix(request)
         if self._capacity.num_snapshots:
@@ -206,7 +217,9 @@ class Scheduler:
         self.running[request] = seat
         if overtakes:
             self.running = {each: self.running[each] for each in sorted(self.running, key=rank)}
-        contents = row_contents(request, self._capacity.vocab_size)
+        contents = row_contents(
+            request, self._capacity.vocab_size, self._adapter_slots.hold(request.adapter, step.adapter_loads)
+        )
         step.admissions.append(Admission(seat.row, cached, cached - seat.drafter_lag, contents))
         step.grants.append(BlockGrant(seat.row, 0, np.array(blocks, np.int32)))
         if request.first_scheduled_at is None:
@@ -235,7 +248,8 @@ class Scheduler:
         return self._pool.find_prefix(request.block_hashes[: usable // self._capacity.block_size])
 
     def _extend_hashes(self, request: Request) -> None:
-        extend_block_hashes(request.block_hashes, request.token_ids, self._capacity.block_size, request.cache_salt)
+        salt = f"{request.adapter.digest if request.adapter else ''}:{request.cache_salt}"
+        extend_block_hashes(request.block_hashes, request.token_ids, self._capacity.block_size, salt)
 
 
 def _could_sample(request: Request) -> bool:

@@ -57,15 +57,16 @@ def context_length(options: EngineOptions, target: ModelSource) -> int:
     return options.max_model_len or limit
 
 
-def spare_bytes(target: ModelSource, drafter_bytes: int, available: int) -> int:
-    """What the weights will leave."""
-    needed = target.weight_bytes + drafter_bytes
+def spare_bytes(target: ModelSource, drafter_bytes: int, available: int, ranks: int) -> int:
+    """What a rank's share of the weights will leave."""
+    needed = (target.weight_bytes + drafter_bytes) // ranks
     if needed > available:
         names = f"{target.name} and its drafter" if drafter_bytes else target.name
         narrower = " or dtype bfloat16" if target.dtype.itemsize > 2 and not target.bits else ""
         narrower += {None: " or quantization int8", 8: " or quantization int4"}.get(target.bits, "")
         raise ConfigError(
-            f"The weights of {names} need {_gib(needed)} of memory, and {_gib(available)} is available. "
+            f"The weights of {names} need {_gib(needed)} of memory{' on each rank' * (ranks > 1)}, and "
+            f"{_gib(available)} is available. "
             f"Free some memory, or use a smaller model{narrower}."
         )
     return available - needed

@@ -26,6 +26,7 @@ class Batch:
     prefill: NDArray[np.bool_]
     samples: NDArray[np.bool_]
     draft_budget: int = 0  # For a drafter that shares a total of drafts out among the requests.
+    adapted: bool = False  # Whether any request has an adapter.
 
     @classmethod
     def of(cls, entries: Sequence[Entry]) -> "Batch":

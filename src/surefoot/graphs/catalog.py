@@ -1,6 +1,7 @@
 """Which keys get graphs, and which of them serves a step."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import StepShapes
@@ -18,7 +19,8 @@ def keys_to_capture(mode: GraphMode, settings: GraphSettings, shapes: StepShapes
         )
     if mode.mixed_path is not StepPath.EAGER and shapes.mixed:
         keys |= dict.fromkeys(_mixed_keys(sizes, shapes), mode.mixed_path)
-    return keys
+    # Steps without an adapter keep graphs that have no op for one.
+    return keys | {replace(key, adapters=shapes.max_adapters): path for key, path in keys.items()}
 
 
 def own_decode_lens(mode: GraphMode, shapes: StepShapes) -> tuple[int, ...] | None:
@@ -48,14 +50,14 @@ class Catalog:
     """Built from the graphs that exist, so it cannot send a step to one that does not."""
 
     def __init__(self, keys: Iterable[GraphKey]) -> None:
-        self._by_query_len: dict[int | None, list[GraphKey]] = {}
+        self._by_kind: dict[tuple[int | None, int], list[GraphKey]] = {}
         for key in sorted(keys, key=lambda key: (key.tokens, key.requests)):
-            self._by_query_len.setdefault(key.query_len, []).append(key)
+            self._by_kind.setdefault((key.query_len, key.adapters), []).append(key)
 
     def find(self, step: GraphKey) -> GraphKey | None:
         """The smallest that holds the step. A decode with no graph of its own length may take a mixed one."""
         for query_len in (step.query_len, None):
-            for key in self._by_query_len.get(query_len, ()):
+            for key in self._by_kind.get((query_len, step.adapters), ()):
                 if key.tokens >= step.tokens and key.requests >= step.requests:
                     return key
         return None

@@ -16,6 +16,7 @@ class Capacity:
     num_drafts: int
     num_snapshots: int = 0  # Of recurrent state, for prefix hits.
     drafts_vary: bool = False  # Whether the host chooses their number for each step.
+    max_adapters: int = 0
 
     def blocks_for(self, slots: int) -> int:
         return -(-slots // self.block_size)
@@ -32,3 +33,4 @@ class StepShapes:
     mixed: bool = True  # Whether there are steps other than those.
     # Further lengths of decodes. They get graphs of their own only in a mode where a mixed step's would be slower.
     spare_decode_lens: tuple[int, ...] = ()
+    max_adapters: int = 0

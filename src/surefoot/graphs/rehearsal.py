@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.backends.buffers import NO_ADAPTER
 from surefoot.backends.request_rows import RowContents, RowOptions
 from surefoot.graphs.batch import Batch, Entry
 from surefoot.graphs.buffers import StepBuffers
@@ -43,7 +44,9 @@ class Rehearsal:
             self._cast(length)
         self._watched_blocks = sorted({0, count - 1}.union(*(actor.blocks for actor in self._actors)))
         self._watched_rows = sorted({0}.union(actor.entry.row for actor in self._actors))
-        self.batch = replace(Batch.of([actor.entry for actor in self._actors]), draft_budget=len(self._actors) + 1)
+        self.batch = replace(
+            Batch.of([actor.entry for actor in self._actors]), draft_budget=len(self._actors) + 1, adapted=True
+        )
 
     def set_up(self) -> None:
         """The same state every time, with poison wherever a step has no business reading."""
@@ -142,6 +145,7 @@ class Rehearsal:
             prompt_len=1,
             max_len=capacity.max_model_len,
             seed=self._random.getrandbits(64),
+            adapter=0 if self._key.adapters and index != 1 else NO_ADAPTER,
             temperature=0.9 * index,
             frequency_penalty=0.5 * index,
             num_logprobs=max(0, min(2, self._buffers.samples.logprobs.shape[1] - 1)),

@@ -19,14 +19,14 @@ Launch = Callable[[Batch, GraphKey], None]
 
 
 def one_of_each_kind(keys: Iterable[GraphKey]) -> list[GraphKey]:
-    """For mixed steps and each length of decode: the smallest roomy key, or else the roomiest."""
+    """For mixed steps and each length of decode, with adapters or none: the smallest roomy key, or the roomiest."""
 
     def preference(key: GraphKey) -> tuple[int, ...]:
         return -min(key.requests, _ROOMY_REQUESTS), -min(key.tokens, _ROOMY_TOKENS), key.tokens, key.requests
 
-    chosen: dict[int | None, GraphKey] = {}
+    chosen: dict[tuple[int | None, int], GraphKey] = {}
     for key in sorted(keys, key=preference):
-        chosen.setdefault(key.query_len, key)
+        chosen.setdefault((key.query_len, key.adapters), key)
     return list(chosen.values())
 
 
@@ -47,7 +47,7 @@ def check_graph(name: str, program: Program, key: GraphKey, replay: Launch) -> N
             raise fault(f"cache slot {slot} was written, which belongs to no live token")
         return seen
 
-    expected = outcome(program.run_eagerly, GraphKey.exact(rehearsal.batch))
+    expected = outcome(program.run_eagerly, GraphKey.exact(rehearsal.batch, key.adapters))
     replayed = outcome(replay, key)
     differing = [what for what in expected if not _same_bits(expected[what], replayed[what])]
     if differing:

@@ -5,50 +5,55 @@ from torch import Tensor
 
 from surefoot.backends.buffers import CAUSAL, AttentionMask, PagedCacheSpec
 from surefoot.checkpoint import DecoderConfig
-from surefoot.layers.linear import Linear, Part
+from surefoot.layers.gathering import Gather
+from surefoot.layers.linear import GatheredLinear, Linear, Part
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 
 
 class _PagedAttention:
-    """All but the projections into heads, which a subclass supplies."""
+    """All but the projections into heads, which a subclass supplies. A rank has only its own heads."""
 
     def __init__(self, scope: Scope, config: DecoderConfig, rope_table: Tensor, mask: AttentionMask) -> None:
-        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        self._parts = (Part("q_proj", queries), Part("k_proj", keys), Part("v_proj", keys))
-        self.o_proj = Linear(
-            scope, queries, Part("o_proj", config.hidden_size), bias=config.attention_bias and config.output_bias
+        share, dim = scope.ranks.share_heads(config.num_heads, config.num_kv_heads), config.head_dim
+        self._gather = Gather(scope, share.heads.times(dim))
+        self._queries = Part("q_proj", config.num_heads * dim, self._gather.share.own)
+        self._keys, self._values = (
+            Part(name, config.num_kv_heads * dim, share.shared_columns(dim)) for name in ("k_proj", "v_proj")
         )
+        output_bias = config.attention_bias and config.output_bias
+        self.o_proj = GatheredLinear(scope, self._queries.outputs, "o_proj", config.hidden_size, output_bias)
         self._rope_table = rope_table
         self._mask = mask
-        self._scale = config.head_dim**-0.5
+        self._scale = dim**-0.5
         self._kernel = scope.attention.ops.attention
-        self._cache = scope.cache(PagedCacheSpec(config.num_kv_heads, config.head_dim))
-        self._attended = scope.scratch("attended", queries)
+        self._cache = scope.cache(PagedCacheSpec(self._keys.width // dim, dim))
+        self._attended = scope.scratch("attended", self._queries.outputs)
         scope.needs.supports.add(scope.attention.support)
 
-    def _attend(self, qkv: Tensor, step: Step) -> Tensor:
-        cache, out = step.caches[self._cache], step.scratch[self._attended]
+    def _attend(self, qkv: Tensor, step: Step, gates: Tensor | None = None) -> Tensor:
+        cache, attended = step.caches[self._cache], step.scratch[self._attended]
         step.ops.rope_cache(qkv, self._rope_table, cache, step.layout)
-        queries = qkv[:, : self._attended.width]
+        queries, out = qkv[:, : self._queries.width], self._gather.own(attended)
         step.breakable(
             "attention",
             lambda: self._kernel(queries, cache, step.layout, step.block_table, self._scale, self._mask, out),
         )
-        return out
+        if gates is not None:
+            step.ops.gate(out, gates, False, step.live)
+        return self.o_proj(self._gather(attended, step), step)
 
 
 class Attention(_PagedAttention):
     def __init__(self, scope: Scope, config: DecoderConfig, rope_table: Tensor) -> None:
         super().__init__(scope, config, rope_table, CAUSAL)
-        queries, keys, values = self._parts
-        self._gates = queries.outputs * config.gates_attention
+        queries, self._gates = self._queries, self._queries.width * config.gates_attention
         if self._gates:
             # The checkpoint has each head's gate behind its query. Here all the gates come first.
             order = torch.arange(2 * self._gates).view(-1, 2, config.head_dim).transpose(0, 1).flip(0).flatten()
-            queries = Part(queries.name, len(order), order=order)
-        self.qkv_proj = Linear(scope, config.hidden_size, queries, keys, values, bias=config.attention_bias)
+            queries = Part(queries.name, 2 * queries.outputs, self._gather.share.times(2).own, order)
+        self.qkv_proj = Linear(scope, config.hidden_size, queries, self._keys, self._values, bias=config.attention_bias)
         self.head_norms = [
             HeadNorm(scope / name, config.head_dim, config.norm_eps, config.norm_offset)
             for name in (("q_norm", "k_norm") if config.norms_heads else ())
@@ -56,15 +61,10 @@ class Attention(_PagedAttention):
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         projected = self.qkv_proj(hidden, step)
-        qkv = projected[:, self._gates :]
-        for norm, heads in zip(
-            self.head_norms, qkv.split_with_sizes([part.outputs for part in self._parts], 1), strict=False
-        ):
+        qkv, width = projected[:, self._gates :], self._queries.width
+        for norm, heads in zip(self.head_norms, (qkv[:, :width], qkv[:, width : -self._values.width]), strict=False):
             norm(heads, step)
-        attended = self._attend(qkv, step)
-        if self._gates:
-            step.ops.gate(attended, projected[:, : self._gates], False, step.live)
-        return self.o_proj(attended, step)
+        return self._attend(qkv, step, projected[:, : self._gates] if self._gates else None)
 
 
 class ContextAttention(_PagedAttention):
@@ -72,11 +72,11 @@ class ContextAttention(_PagedAttention):
 
     def __init__(self, scope: Scope, config: DecoderConfig, rope_table: Tensor, mask: AttentionMask) -> None:
         super().__init__(scope, config, rope_table, mask)
-        self.q_proj = Linear(scope, config.hidden_size, self._parts[0], bias=config.attention_bias)
-        self.kv_proj = Linear(scope, config.hidden_size, *self._parts[1:], bias=config.attention_bias)
+        self.q_proj = Linear(scope, config.hidden_size, self._queries, bias=config.attention_bias)
+        self.kv_proj = Linear(scope, config.hidden_size, self._keys, self._values, bias=config.attention_bias)
         self.q_norm = HeadNorm(scope / "q_norm", config.head_dim, config.norm_eps)
         self.k_norm = HeadNorm(scope / "k_norm", config.head_dim, config.norm_eps)
-        self._qkv = scope.scratch("qkv", sum(part.outputs for part in self._parts))
+        self._qkv = scope.scratch("qkv", self._queries.width + 2 * self._keys.width)
 
     def write_context(self, features: Tensor, step: Step) -> None:
         step.ops.rope_cache(
@@ -85,11 +85,11 @@ class ContextAttention(_PagedAttention):
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         qkv = step.scratch[self._qkv]
-        self.q_norm(self.q_proj(hidden, step, out=qkv[:, : self._attended.width]), step)
+        self.q_norm(self.q_proj(hidden, step, out=qkv[:, : self._queries.width]), step)
         self._keys_and_values(hidden, step)
-        return self.o_proj(self._attend(qkv, step), step)
+        return self._attend(qkv, step)
 
     def _keys_and_values(self, inputs: Tensor, step: Step) -> Tensor:
-        both = self.kv_proj(inputs, step, out=step.scratch[self._qkv][:, self._attended.width :])
+        both = self.kv_proj(inputs, step, out=step.scratch[self._qkv][:, self._queries.width :])
         self.k_norm(both.chunk(2, dim=1)[0], step)
         return both

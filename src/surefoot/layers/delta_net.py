@@ -1,10 +1,12 @@
 """Gated DeltaNet: a short convolution, then a matrix for each head that every token corrects."""
 
+import torch
 from torch import Tensor
 
 from surefoot.backends.buffers import DeltaGates, StateSpec
 from surefoot.checkpoint.layer_configs import DeltaConfig
-from surefoot.layers.linear import Linear, Part
+from surefoot.layers.gathering import Gather
+from surefoot.layers.linear import GatheredLinear, Linear, Part
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
@@ -12,31 +14,39 @@ from surefoot.layers.step import Step
 
 class GatedDeltaNet:
     def __init__(self, scope: Scope, config: DeltaConfig, hidden_size: int, epsilon: float) -> None:
-        heads, values = config.value_heads, config.value_heads * config.value_dim
-        channels = 2 * config.key_heads * config.key_dim + values
-        self._widths = {"qkv": channels, "z": values, "b": heads, "a": heads}
-        parts = (Part(f"in_proj_{name}", width) for name, width in self._widths.items())
-        self.in_proj = Linear(scope, hidden_size, *parts)
-        self.conv1d = scope.constant(scope.read("conv1d.weight", (channels, 1, config.taps))[:, 0].T.contiguous())
+        share = scope.ranks.share_heads(config.value_heads, config.key_heads)
+        heads, values, keys = share.heads, share.heads.times(config.value_dim), config.key_heads * config.key_dim
+        own_values = slice(2 * keys + values.own.start, 2 * keys + values.own.stop)
+        ranges = (share.shared_columns(config.key_dim), share.shared_columns(config.key_dim, keys), own_values)
+        qkv = [Part("in_proj_qkv", 2 * keys + values.total, kept) for kept in ranges]
+        gates = [
+            Part(f"in_proj_{name}", each.total, each.own) for name, each in (("z", values), ("b", heads), ("a", heads))
+        ]
+        self.in_proj = Linear(scope, hidden_size, *qkv, *gates)
+        taps = torch.cat([part._replace(name="conv1d").read(scope, "weight", 1, config.taps) for part in qkv])
+        self.conv1d = scope.constant(taps[:, 0].T.contiguous())
         # In float64, as the last bit of torch's float32 exp depends on where an element falls among vectors.
-        self.decay_rates = scope.constant(scope.read("A_log", (heads,)).double().exp())
-        self.dt_bias = scope.constant(scope.read("dt_bias", (heads,)))
+        self.decay_rates = scope.constant(scope.read("A_log", (heads.total,), heads.own).double().exp())
+        self.dt_bias = scope.constant(scope.read("dt_bias", (heads.total,), heads.own))
         self.norm = HeadNorm(scope / "norm", config.value_dim, epsilon)
-        self.out_proj = Linear(scope, values, Part("out_proj", hidden_size))
+        self.out_proj = GatheredLinear(scope, values.total, "out_proj", hidden_size)
 
+        channels = len(taps)
+        self._widths = [channels, *(part.width for part in gates)]
+        self._gather = Gather(scope, values)
         self._key_dim = config.key_dim
         self._recent_inputs = scope.state(StateSpec(1, (config.taps - 1) * channels, per_token=channels))
         update = config.key_dim + config.value_dim + 2
-        self._matrices = scope.state(StateSpec(heads, config.key_dim * config.value_dim, per_token=update))
+        self._matrices = scope.state(StateSpec(heads.size, config.key_dim * config.value_dim, per_token=update))
         self._convolved = scope.scratch("convolved", channels)
-        self._recalled = scope.scratch("recalled", values)
+        self._recalled = scope.scratch("recalled", values.total)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
-        qkv, output_gates, betas, decays = self.in_proj(hidden, step).split_with_sizes(list(self._widths.values()), 1)
-        convolved, recalled = step.scratch[self._convolved], step.scratch[self._recalled]
+        qkv, output_gates, betas, decays = self.in_proj(hidden, step).split_with_sizes(self._widths, 1)
+        convolved, recalled = step.scratch[self._convolved], self._gather.own(step.scratch[self._recalled])
         step.ops.causal_conv(qkv, self.conv1d, step.states[self._recent_inputs], step.layout, convolved)
         gates = DeltaGates(betas, decays, self.dt_bias, self.decay_rates)
         step.ops.delta_rule(convolved, gates, self._key_dim, step.states[self._matrices], step.layout, recalled)
         self.norm(recalled, step)
         step.ops.gate(recalled, output_gates, True, step.live)
-        return self.out_proj(recalled, step)
+        return self.out_proj(self._gather(step.scratch[self._recalled], step), step)

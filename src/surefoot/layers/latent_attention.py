@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.buffers import PagedCacheSpec
+from surefoot.backends.ranks import Share
 from surefoot.checkpoint import DecoderConfig, YarnScaling
 from surefoot.checkpoint.layer_configs import LatentConfig
-from surefoot.layers.linear import Linear, Part
+from surefoot.layers.gathering import Gather
+from surefoot.layers.linear import GatheredLinear, Linear, Part, StackedLinear
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
@@ -17,21 +19,22 @@ _INNER_EPSILON = 1e-6
 
 class LatentAttention:
     def __init__(self, scope: Scope, config: DecoderConfig, latent: LatentConfig, rope_table: Tensor) -> None:
-        heads, width, bias = config.num_heads, config.hidden_size, config.attention_bias
+        share = scope.ranks.share_heads(config.num_heads, config.num_heads).heads
+        heads, width, bias = share.size, config.hidden_size, config.attention_bias
         query_dim, entry_width = latent.plain_dim + config.head_dim, latent.rank + config.head_dim
         self.q_a_proj = self.q_a_layernorm = None
         if latent.query_rank:
             self.q_a_proj = Linear(scope, width, Part("q_a_proj", latent.query_rank), bias=bias)
             self.q_a_layernorm = HeadNorm(scope / "q_a_layernorm", latent.query_rank, _INNER_EPSILON)
         name = "q_b_proj" if latent.query_rank else "q_proj"
-        self.q_proj = Linear(scope, latent.query_rank or width, Part(name, heads * query_dim))
+        self.q_proj = Linear(
+            scope, latent.query_rank or width, Part(name, share.total * query_dim, share.times(query_dim).own)
+        )
         self.kv_a_proj = Linear(scope, width, Part("kv_a_proj_with_mqa", entry_width), bias=bias)
         self.kv_a_layernorm = HeadNorm(scope / "kv_a_layernorm", latent.rank, _INNER_EPSILON)
-        shape = (heads * (latent.plain_dim + latent.value_dim), latent.rank)
-        expansions = scope.read("kv_b_proj.weight", shape).view(heads, -1, latent.rank)
-        self.fold = scope.stack(expansions[:, : latent.plain_dim].mT, heads)
-        self.unfold = scope.stack(expansions[:, latent.plain_dim :], heads)
-        self.o_proj = Linear(scope, heads * latent.value_dim, Part("o_proj", width), bias=bias)
+        self.fold, self.unfold = _split_expansion(scope, latent, share)
+        self._gather = Gather(scope, share.times(latent.value_dim))
+        self.o_proj = GatheredLinear(scope, self._gather.share.total, "o_proj", width, bias)
 
         scaling = config.rope.scaling
         self._scale = query_dim**-0.5 * (scaling.all_dim_gain**2 if isinstance(scaling, YarnScaling) else 1)
@@ -42,7 +45,7 @@ class LatentAttention:
         self._heads = torch.arange(heads, dtype=torch.int32, device=scope.backend.device)
         self._folded = scope.scratch("folded queries", heads * latent.rank)
         self._latents = scope.scratch("attended latents", heads * latent.rank)
-        self._attended = scope.scratch("attended", heads * latent.value_dim)
+        self._attended = scope.scratch("attended", self._gather.share.total)
         scope.needs.supports.add(scope.attention.support)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
@@ -55,16 +58,34 @@ class LatentAttention:
         rotated = queries[..., latent.plain_dim :]
         self.kv_a_layernorm(entries[:, : latent.rank], step)
         step.ops.rope_latent(rotated, entries, self._rope_table, latent.rotates_pairs, cache, step.layout)
-        step.ops.grouped_linear(queries[..., : latent.plain_dim], self.fold, heads, folded, step.live)
+        self.fold(queries[..., : latent.plain_dim], heads, folded, step)
         step.breakable(
             "attention",
             lambda: self._kernel(folded, rotated, cache, step.layout, step.block_table, self._scale, latents),
         )
         attended = step.scratch[self._attended]
-        step.ops.grouped_linear(latents, self.unfold, heads, by_head(attended), step.live)
-        return self.o_proj(attended, step)
+        self.unfold(latents, heads, by_head(self._gather.own(attended)), step)
+        return self.o_proj(self._gather(attended, step), step)
 
     def _queries(self, hidden: Tensor, step: Step) -> Tensor:
         if self.q_a_proj and self.q_a_layernorm:
             self.q_a_layernorm(hidden := self.q_a_proj(hidden, step), step)
         return self.q_proj(hidden, step)
+
+
+def _split_expansion(scope: Scope, latent: LatentConfig, heads: Share) -> tuple[StackedLinear, StackedLinear]:
+    """kv_b_proj has each head's keys and values. The first, transposed, take a query to the latent; the rest, back."""
+    plain, each = latent.plain_dim, latent.plain_dim + latent.value_dim
+    shape, own, modules = (heads.total * each, latent.rank), heads.times(each).own, ["kv_b_proj"] * heads.size
+    matrices = scope.read("kv_b_proj.weight", shape, own).view(heads.size, each, latent.rank)
+
+    def cut_keys(head: int, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        return up[own][head * each :][:plain].T, down.T
+
+    def cut_values(head: int, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        return down, up[own][head * each :][plain:each]
+
+    fold, unfold = scope.stack(matrices[:, :plain].mT, heads.size), scope.stack(matrices[:, plain:], heads.size)
+    return StackedLinear(scope, fold, modules, shape, cut_keys), StackedLinear(
+        scope, unfold, modules, shape, cut_values
+    )

@@ -1,10 +1,14 @@
 """A matmul against one or more of the checkpoint's matrices, joined along their outputs."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from surefoot.backends.buffers import Weight
+from surefoot.layers.adapters import Cut, Shape
+from surefoot.layers.gathering import Gather
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 
@@ -15,19 +19,68 @@ class Part(NamedTuple):
     kept: slice | None = None  # The range of its outputs to load; all by default.
     order: Tensor | None = None  # Of those outputs, if it is not the checkpoint's.
 
+    @property
+    def width(self) -> int:
+        return len(range(self.outputs)[self.kept or slice(None)])
+
     def read(self, scope: Scope, kind: str, *inputs: int) -> Tensor:
-        rows = scope.read(f"{self.name}.{kind}", (self.outputs, *inputs), self.kept)
+        return self._ordered(scope.read(f"{self.name}.{kind}", (self.outputs, *inputs), self.kept))
+
+    def cut(self, _matrix: int, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        return down, self._ordered(up[self.kept or slice(None)])
+
+    def _ordered(self, rows: Tensor) -> Tensor:
         return rows if self.order is None else rows[self.order]
 
 
 class Linear:
     def __init__(self, scope: Scope, inputs: int, *parts: Part, bias: bool = False, exact: bool = False) -> None:
         matrices = [part.read(scope, "weight", inputs) for part in parts]
-        self.weight = scope.pack(matrices[0] if len(parts) == 1 else torch.cat(matrices), exact)
+        unsharded = sum({part.name: part.outputs for part in parts}.values())
+        self.weight = scope.pack(matrices[0] if len(parts) == 1 else torch.cat(matrices), exact).cut_from(unsharded)
         self.bias = scope.constant(torch.cat([part.read(scope, "bias") for part in parts])) if bias else None
-        self._out = scope.scratch("+".join(part.name for part in parts), self.weight.outputs)
+        self.widths = [part.width for part in parts]
+        self._sites = [
+            scope.adapter_site([part.name], (part.outputs, inputs), (part.width, inputs), part.cut) for part in parts
+        ]
+        self._out = scope.scratch("+".join(part.name for part in parts), self._out_width())
 
     def __call__(self, inputs: Tensor, step: Step, out: Tensor | None = None) -> Tensor:
         out = step.scratch[self._out] if out is None else out
         step.ops.linear(inputs, self.weight, self.bias, out, step.live)
+        if step.adapted:
+            for site, columns in zip(self._sites, out.split_with_sizes(self.widths, 1), strict=True):
+                site(inputs[:, None], None, columns[:, None], step)
         return out
+
+    def _out_width(self) -> int:
+        return self.weight.outputs
+
+
+class GatheredLinear(Linear):
+    """Each rank computes a range of the outputs, and ends with them all."""
+
+    def __init__(self, scope: Scope, inputs: int, name: str, outputs: int, bias: bool = False) -> None:
+        self._gather = Gather(scope, scope.ranks.share(outputs))
+        super().__init__(scope, inputs, Part(name, outputs, self._gather.share.own), bias=bias)
+
+    def __call__(self, inputs: Tensor, step: Step, out: Tensor | None = None) -> Tensor:
+        whole = step.scratch[self._out] if out is None else out
+        super().__call__(inputs, step, self._gather.own(whole))
+        return self._gather(whole, step)
+
+    def _out_width(self) -> int:
+        return self._gather.share.total
+
+
+class StackedLinear:
+    """Each part of a row goes through the matrix that it chose."""
+
+    def __init__(self, scope: Scope, stack: Weight, modules: Sequence[str], shape: Shape, cut: Cut) -> None:
+        """`modules` names each matrix for an adapter, to which it has this `shape`."""
+        self.stack = stack
+        self._site = scope.adapter_site(modules, shape, (stack.outputs, stack.inputs), cut)
+
+    def __call__(self, inputs: Tensor, chosen: Tensor, out: Tensor, step: Step) -> None:
+        step.ops.grouped_linear(inputs, self.stack, chosen, out, step.live)
+        self._site(inputs, chosen, out, step)

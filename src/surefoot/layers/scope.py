@@ -1,6 +1,6 @@
 """What a layer is built from: the tensors under its name, and a place to declare its needs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,8 +11,10 @@ from surefoot.backends.buffers import PagedCacheSpec, StateSpec, Weight
 from surefoot.backends.interface import Backend
 from surefoot.backends.needs import Needs, Scratch
 from surefoot.backends.quantization import TABLE_BITS
+from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint import Weights
 from surefoot.checkpoint.dummy import DummyWeights
+from surefoot.layers.adapters import AdapterBank, AdapterSite, Cut, Shape, uncut
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Scope:
     bits: int | None = None  # Of quantized matrices.
     needs: Needs = field(default_factory=Needs)
     prefix: str = ""
+    ranks: Ranks = field(default_factory=Ranks)
+    adapters: AdapterBank | None = None
 
     def __truediv__(self, name: str) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -36,8 +40,11 @@ class Scope:
         return self.weights.read(self.prefix + name, shape, rows)
 
     def matrix(self, name: str, outputs: int, inputs: int, exact: bool = False) -> Weight:
+        return self.pack_table(self.read(name, (outputs, inputs)), exact)
+
+    def pack_table(self, matrix: Tensor, exact: bool = False) -> Weight:
         """An embedding table or a head."""
-        return replace(self, bits=self.bits and TABLE_BITS).pack(self.read(name, (outputs, inputs)), exact)
+        return replace(self, bits=self.bits and TABLE_BITS).pack(matrix, exact)
 
     def pack(self, matrix: Tensor, exact: bool = False) -> Weight:
         """An `exact` matrix is never quantized: it is small, and much depends on it."""
@@ -45,6 +52,11 @@ class Scope:
 
     def stack(self, matrices: Iterable[Tensor], count: int, exact: bool = False) -> Weight:
         return self.backend.pack_stack(matrices, count, self.dtype, None if exact else self.bits)
+
+    def adapter_site(self, modules: Sequence[str], shape: Shape, own_shape: Shape, cut: Cut = uncut) -> AdapterSite:
+        if self.adapters is None:
+            return AdapterSite()
+        return self.adapters.add_site([self.prefix + module for module in modules], shape, own_shape, cut)
 
     def constant(self, values: Tensor) -> Tensor:
         """Small tensors stay in float32."""

@@ -5,10 +5,20 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from surefoot.backends.buffers import PagedCache, State, StepLayout
+from surefoot.backends.buffers import AdaptedRows, PagedCache, State, StepLayout
 from surefoot.backends.interface import Ops
 from surefoot.backends.needs import Scratch
 from surefoot.backends.support import Breakable
+
+
+@dataclass(frozen=True)
+class Rows:
+    """As much of a step as a matmul needs, for rows that are not its tokens."""
+
+    ops: Ops
+    live: Tensor
+    breakable: Breakable
+    adapted: AdaptedRows | None = None
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class Step:
     scratch: Mapping[Scratch, Tensor]  # Each is [tokens, width].
     breakable: Breakable
     states: Sequence[State] = ()
+    adapted: AdaptedRows | None = None  # None under a key without adapters.
 
     @property
     def live(self) -> Tensor:

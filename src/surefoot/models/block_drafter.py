@@ -10,12 +10,13 @@ from surefoot.checkpoint.block_config import BlockDrafterConfig, LayerMask
 from surefoot.errors import CheckpointError
 from surefoot.layers.attention import ContextAttention
 from surefoot.layers.convolution import Convolved
-from surefoot.layers.linear import Linear, Part
+from surefoot.layers.linear import GatheredLinear
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.rope import rope_table
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer
+from surefoot.layers.vocabulary import Embedding, Head, Vocabulary
 from surefoot.models.decoder import Decoder
 
 
@@ -70,7 +71,7 @@ class BlockDrafterModel:
         self.needs = scope.needs
         self.dtype = scope.dtype
         self.block_rows = num_drafts + (not config.sample_from_anchor)
-        self.fc = Linear(scope, len(config.tap_ids) * config.target_hidden_size, Part("fc", width))
+        self.fc = GatheredLinear(scope, len(config.tap_ids) * config.target_hidden_size, "fc", width)
         self.hidden_norm = RMSNorm(scope / "hidden_norm", width, decoder.norm_eps)
         # A block may reach past the last position of the context.
         rope = scope.constant(rope_table(decoder.rope, decoder.head_dim, scope.positions + self.block_rows))
@@ -79,8 +80,10 @@ class BlockDrafterModel:
             for index, mask in enumerate(config.masks)
         ]
         self.norm = RMSNorm(scope / "norm", width, decoder.norm_eps)
-        self.embed_tokens = _own_or(target.embed_tokens, scope, "embed_tokens.weight", decoder.vocab_size, width)
-        self.lm_head = _own_or(target.lm_head, scope, "lm_head.weight", config.draft_vocab_size, width)
+        self.embed_tokens = Embedding(
+            scope, _own_or(target.embed_tokens.vocabulary, scope, "embed_tokens", decoder.vocab_size, width)
+        )
+        self.lm_head = Head(scope, _own_or(target.lm_head.vocabulary, scope, "lm_head", config.draft_vocab_size, width))
         self.draft_token_ids = _draft_token_ids(scope, config)
         self.selector = _selector(scope / "candidate_selector", config)
         self.markov_head = _markov_head(scope / "markov_head", config)
@@ -95,7 +98,7 @@ class BlockDrafterModel:
 
     def forward(self, step: Step) -> Tensor:
         residual, hidden = step.scratch[self._residual], None
-        step.ops.embed(step.layout.token_ids, self.embed_tokens, residual, step.live)
+        self.embed_tokens(residual, step)
         if self.config.embedding_scale != 1:
             step.ops.add(None, residual, self.config.embedding_scale, residual, step.live)
         for layer in self.layers:
@@ -103,9 +106,9 @@ class BlockDrafterModel:
         return self.norm(hidden, residual, step)
 
 
-def _own_or(targets: Weight, scope: Scope, name: str, outputs: int, inputs: int) -> Weight:
-    fits = (targets.outputs, targets.inputs) == (outputs, inputs)
-    return targets if fits and name not in scope.weights else scope.matrix(name, outputs, inputs)
+def _own_or(targets: Vocabulary, scope: Scope, name: str, size: int, width: int) -> Vocabulary:
+    fits = targets.shape == (size, width)
+    return targets if fits and not scope.has(f"{name}.weight") else Vocabulary(scope, name, size, width)
 
 
 def _draft_token_ids(scope: Scope, config: BlockDrafterConfig) -> Tensor | None:

@@ -10,6 +10,7 @@ from surefoot.checkpoint import DecoderConfig
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
+from surefoot.layers.vocabulary import Embedding, Head, Vocabulary
 
 
 class DecoderLayer(Protocol):
@@ -23,14 +24,16 @@ class Decoder:
         self.config = config
         self.needs = scope.needs
         self.dtype = scope.dtype
-        self.embed_tokens = scope.matrix("model.embed_tokens.weight", *shape)
+        self.adapters = scope.adapters
+        table = Vocabulary(scope, "model.embed_tokens", *shape)
+        self.embed_tokens = Embedding(scope, table)
         self.layers: Sequence[DecoderLayer] = [
             build_layer(scope / f"model.layers.{index}", index) for index in range(config.num_layers)
         ]
         self.norm = RMSNorm(scope / "model.norm", config.hidden_size, config.norm_eps, config.norm_offset)
         if config.tie_embeddings:
             scope.weights.skip("lm_head.weight")
-        self.lm_head = self.embed_tokens if config.tie_embeddings else scope.matrix("lm_head.weight", *shape)
+        self.lm_head = Head(scope, table if config.tie_embeddings else Vocabulary(scope, "lm_head", *shape))
         self.output = self.norm.out
         self._residual = scope.scratch("residual", config.hidden_size)
         self._tap_ids: Sequence[int] = ()
@@ -45,7 +48,7 @@ class Decoder:
 
     def embed(self, step: Step) -> Tensor:
         embeddings = step.scratch[self._residual]
-        step.ops.embed(step.layout.token_ids, self.embed_tokens, embeddings, step.live)
+        self.embed_tokens(embeddings, step)
         return embeddings
 
     def forward(self, embeddings: Tensor, step: Step) -> Tensor:

@@ -1,16 +1,22 @@
 """A decoder's step in two stages: the forward pass, then sampling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
+
+from surefoot.backends.buffers import AdaptedRows
 from surefoot.backends.interface import Backend
+from surefoot.backends.needs import Scratch
 from surefoot.backends.request_rows import RequestRows
 from surefoot.backends.support import Breakable
 from surefoot.graphs.buffers import SLAB_ROWS, SamplingNeeds, StepBuffers
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity, StepShapes
 from surefoot.graphs.program import Program
-from surefoot.layers.step import Step
+from surefoot.layers.step import Rows, Step
 from surefoot.models.decoder import Decoder
+
+_TOKEN_REQUESTS = Scratch("token requests", 1)
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,12 @@ class _Stages:
             # A drafter that could not draft from a request's newest token is given that token again.
             ops.mark_state(table, layout, buffers.state_marks, int(not self.is_target))
         step = Step(ops, layout, table.block_table, buffers.caches, buffers.scratch_for(key), breakable, buffers.states)
+        if key.adapters:
+            ops.token_requests(layout, requests := step.scratch[_TOKEN_REQUESTS].view(torch.int32)[:, 0])
+            step = replace(step, adapted=AdaptedRows(requests, buffers.requests.adapter_slots))
         self.model.forward(self.model.embed(step), step)
 
-    def sample(self, buffers: StepBuffers, key: GraphKey, _: Breakable) -> None:
+    def sample(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
         ops, table, layout = buffers.backend.ops, buffers.requests.table, buffers.layout_for(key)
         options = table if self.is_target else buffers.requests.drafting_table
         logit_rows = buffers.logit_rows(key)
@@ -39,8 +48,9 @@ class _Stages:
             rows, live = slice(first, first + size), layout.live_logits[slab : slab + 1]
             hidden, logits = buffers.slab_hidden[:size], buffers.slab_logits[:size]
             ops.gather(buffers.scratch[self.model.output], layout.logit_tokens[rows], hidden, live)
-            ops.linear(hidden, self.model.lm_head, None, logits, live)
             requests, positions = layout.logit_requests[rows], layout.logit_positions[rows]
+            adapted = AdaptedRows(requests, buffers.requests.adapter_slots) if key.adapters else None
+            self.model.lm_head(hidden, logits, Rows(ops, live, breakable, adapted))
             ops.sample(logits, options, requests, positions, buffers.samples[rows], live)
         if self.is_target:
             ops.accept(table, layout, buffers.samples.token_ids, buffers.outcomes[: key.requests])
@@ -61,8 +71,15 @@ def target_program(model: Decoder, backend: Backend, capacity: Capacity, max_log
     )
     shorter = tuple(1 << power for power in range(capacity.num_drafts.bit_length())) if capacity.drafts_vary else ()
     shapes = StepShapes(
-        capacity.max_tokens, capacity.max_requests, (verified,), range(1, verified + 1), spare_decode_lens=shorter
+        capacity.max_tokens,
+        capacity.max_requests,
+        (verified,),
+        range(1, verified + 1),
+        spare_decode_lens=shorter,
+        max_adapters=capacity.max_adapters,
     )
+    if capacity.max_adapters:
+        model.needs.scratch.add(_TOKEN_REQUESTS)
     sampling = SamplingNeeds(verified, model.config.hidden_size, 1 + max_logprobs)
     buffers = StepBuffers.allocate(backend, capacity, shapes, requests, model.needs, sampling, model.dtype)
     return _Stages(model, is_target=True).program(buffers, shapes)

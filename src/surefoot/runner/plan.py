@@ -1,5 +1,6 @@
 """What the scheduler asks of one step. It is all flat arrays, with no reference to a request's objects."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from surefoot.backends.request_rows import RowContents
 from surefoot.graphs.batch import Batch
+from surefoot.layers.adapters import Factors
 from surefoot.speculation.drafter import DraftOrder
 
 
@@ -38,6 +40,11 @@ class ScoredSpan(NamedTuple):
     length: int
 
 
+class AdapterLoad(NamedTuple):
+    slot: int
+    factors: Mapping[str, Factors]
+
+
 @dataclass(frozen=True)
 class StepPlan:
     batch: Batch
@@ -47,3 +54,4 @@ class StepPlan:
     restores: list[StateCopy]  # From snapshots, before the step.
     saves: list[StateCopy]  # Into snapshots, after it and the drafter's.
     scored: list[ScoredSpan]  # One for each of the batch's first requests.
+    adapter_loads: list[AdapterLoad]

@@ -1,9 +1,14 @@
 """Queues one step on the device: admit, run the target, start the download, draft."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from surefoot.backends.needs import Scratch
 from surefoot.graphs.graph_runner import GraphRunner
+from surefoot.layers.adapters import AdapterBank
 from surefoot.runner.plan import StateCopy, StepPlan
 from surefoot.runner.results import PendingScores, PendingStep
 from surefoot.runner.scoring import PromptScorer
@@ -12,7 +17,12 @@ from surefoot.speculation.drafter import Drafter
 
 class Runner:
     def __init__(
-        self, target: GraphRunner, scorer: PromptScorer, drafter: Drafter | None, taps: Scratch | None = None
+        self,
+        target: GraphRunner,
+        scorer: PromptScorer,
+        drafter: Drafter | None,
+        adapters: AdapterBank | None,
+        taps: Scratch | None,
     ) -> None:
         """`taps` are sent to the host with each step's result."""
         self.backend = target.buffers.backend
@@ -23,6 +33,7 @@ class Runner:
         self._target = target
         self._scorer = scorer
         self._drafter = drafter
+        self._adapters = adapters
         self._taps = taps
         self._num_logprobs: dict[int, int] = {}  # By row, as is the next.
         self._num_prompt_logprobs: dict[int, int] = {}
@@ -51,6 +62,21 @@ class Runner:
         self._copy_states(plan.saves)
         return pending
 
+    def write_masks(self, row: int, masks: Sequence[NDArray[np.int32]]) -> None:
+        """For `before_sampling` to call."""
+        self.requests.write_masks(row, masks)
+
+    def check_all(self) -> None:
+        for graphs in self.graph_runners:
+            graphs.check_all()
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "kernels": self.backend.description,
+            "device_busy_seconds": self.backend.busy_seconds(),
+            "runners": {graphs.name: graphs.report().as_dict() for graphs in self.graph_runners},
+        }
+
     def drain(self) -> None:
         self.backend.drain()
 
@@ -65,6 +91,9 @@ class Runner:
         for grant in plan.grants:
             self.requests.write_blocks(*grant)
         self._copy_states(plan.restores)
+        for load in plan.adapter_loads:
+            assert self._adapters is not None
+            self._adapters.load(*load)
 
     def _copy_states(self, copies: list[StateCopy]) -> None:
         for copy in copies:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from surefoot.backends.buffers import Samples
+from surefoot.backends.buffers import AdaptedRows, Samples
 from surefoot.backends.interface import Download
 from surefoot.graphs.buffers import StepBuffers
+from surefoot.graphs.capture import Break
+from surefoot.layers.step import Rows
 from surefoot.models.decoder import Decoder
 from surefoot.runner.plan import ScoredSpan
 
@@ -45,7 +47,9 @@ class PromptScorer:
         backend.upload(self._inputs, inputs)
         (tokens, requests, positions), live = self._inputs[:3], self._inputs[3, :1]
         backend.ops.gather(buffers.scratch[self._model.output], tokens, buffers.slab_hidden, live)
-        backend.ops.linear(buffers.slab_hidden, self._model.lm_head, None, buffers.slab_logits, live)
+        adapted = AdaptedRows(requests, buffers.requests.adapter_slots) if buffers.capacity.max_adapters else None
+        slab = Rows(backend.ops, live, lambda layer, work: backend.run_eagerly(Break(layer, work).run), adapted)
+        self._model.lm_head(buffers.slab_hidden, buffers.slab_logits, slab)
         backend.ops.sample(
             buffers.slab_logits, buffers.requests.scoring_table, requests, positions, self._samples, live
         )

@@ -12,9 +12,9 @@ from surefoot.engine.outputs import CompletionOutput, append_delta
 from surefoot.engine.request import Request, Update
 from surefoot.engine.sampling_params import SamplingParams
 from surefoot.errors import RequestError
+from surefoot.server.adapters import Served
 from surefoot.server.fields import Fields
 from surefoot.server.formats import Constraint, blaming
-from surefoot.server.options import ServerOptions
 from surefoot.server.scores import ScoreWriter, prompt_entries
 from surefoot.server.wire import Json
 
@@ -32,7 +32,7 @@ class Answer(ABC):
     def __init__(
         self,
         engine: Engine,
-        options: ServerOptions,
+        served: Served,
         fields: Fields,
         prompts: Iterable[Sequence[int]],
         params: SamplingParams,
@@ -47,6 +47,7 @@ class Answer(ABC):
             priority=fields.priority,
             cache_salt=fields.cache_salt,
             grammar_after_token=constraint.after_token if constraint else None,
+            adapter=served.adapter,
         )
         with blaming(constraint.field if constraint else PARAM):
             for choices in each_prompt:
@@ -57,7 +58,7 @@ class Answer(ABC):
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": options.model_names[0],
+            "model": served.name,
             "system_fingerprint": engine.fingerprint,
         }
         self._tokenizer = engine.tokenizer

@@ -1,6 +1,5 @@
 """The routes."""
 
-import reprlib
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +14,7 @@ from pydantic_core import to_json
 from surefoot import __version__
 from surefoot.engine.background import BackgroundEngine
 from surefoot.server import reply_forms, tokenizing
+from surefoot.server.adapters import Served, ServedModels, add_adapter_routes
 from surefoot.server.auth import RequireKey
 from surefoot.server.body import MAX_BYTES_OF_ALL_BODIES, read_body
 from surefoot.server.chat import ChatAnswer
@@ -22,7 +22,7 @@ from surefoot.server.chat_plan import check_reasoning_parser
 from surefoot.server.completions import CompletionAnswer
 from surefoot.server.dispatch import Dispatcher
 from surefoot.server.engine_metrics import EngineMetrics
-from surefoot.server.errors import UnknownModelError, add_error_handlers, error_response
+from surefoot.server.errors import add_error_handlers, error_response
 from surefoot.server.fields import ChatFields, CompletionFields
 from surefoot.server.openapi import describe, takes
 from surefoot.server.options import ServerOptions
@@ -45,8 +45,11 @@ def create_app(background: BackgroundEngine, options: ServerOptions) -> FastAPI:
     add_error_handlers(app)
     if options.api_keys:
         app.add_middleware(RequireKey, keys=options.api_keys)
-    _add_model_routes(app, background, options, RequestMetrics(registry, options.model_names[0]))
-    _add_status_routes(app, background, options, registry)
+    models = ServedModels(background.engine, options)
+    if options.allow_adapter_updates:
+        add_adapter_routes(app, models)
+    _add_model_routes(app, background, options, models, RequestMetrics(registry, options.model_names[0]))
+    _add_status_routes(app, background, models, registry)
     add_page(app)
     description = to_json(describe(app))
 
@@ -58,7 +61,7 @@ def create_app(background: BackgroundEngine, options: ServerOptions) -> FastAPI:
 
 
 def _add_model_routes(
-    app: FastAPI, background: BackgroundEngine, options: ServerOptions, metrics: RequestMetrics
+    app: FastAPI, background: BackgroundEngine, options: ServerOptions, models: ServedModels, metrics: RequestMetrics
 ) -> None:
     engine = background.engine
     dispatcher = Dispatcher(background, metrics)
@@ -66,15 +69,15 @@ def _add_model_routes(
     body_bytes = Places(MAX_BYTES_OF_ALL_BODIES, "bytes of bodies at once", metrics.count_refusal)
     preparer = Preparer()
 
-    async def prepare(request: Request, make: Callable[[Json], _Prepared]) -> _Prepared:
+    async def prepare(request: Request, make: Callable[[Served, Json], _Prepared]) -> _Prepared:
         with places.holding(1), body_bytes.holding(0) as reserve:
             body = await read_body(request, reserve)
-            return await preparer.prepare(body, lambda given: make(_for_our_model(given, options)))
+            return await preparer.prepare(body, lambda given: make(models.find(given.get("model")), given))
 
     @app.post("/v1/completions", response_model=reply_forms.Completion, **takes(CompletionFields))
     async def completions(request: Request) -> Response:
         """Continues one or more prompts."""
-        return AnswerResponse(dispatcher, places, await prepare(request, partial(CompletionAnswer, engine, options)))
+        return AnswerResponse(dispatcher, places, await prepare(request, partial(CompletionAnswer, engine)))
 
     @app.post("/v1/chat/completions", response_model=reply_forms.ChatCompletion, **takes(ChatFields))
     async def chat_completions(request: Request) -> Response:
@@ -84,24 +87,27 @@ def _add_model_routes(
     @app.post("/tokenize", response_model=reply_forms.Tokens, **takes(tokenizing.TokenizeText, tokenizing.TokenizeChat))
     async def tokenize(request: Request) -> Response:
         """The token ids of a prompt or a conversation."""
-        return _json(await prepare(request, lambda given: to_json(tokenizing.tokenize(engine, given))))
+        return _json(await prepare(request, lambda _, given: to_json(tokenizing.tokenize(engine, given))))
 
     @app.post("/detokenize", response_model=reply_forms.Text, **takes(tokenizing.Detokenize))
     async def detokenize(request: Request) -> Response:
         """The text of token ids."""
-        return _json(await prepare(request, lambda given: to_json(tokenizing.detokenize(engine, given))))
+        return _json(await prepare(request, lambda _, given: to_json(tokenizing.detokenize(engine, given))))
 
 
 def _add_status_routes(
-    app: FastAPI, background: BackgroundEngine, options: ServerOptions, registry: CollectorRegistry
+    app: FastAPI, background: BackgroundEngine, served: ServedModels, registry: CollectorRegistry
 ) -> None:
     engine, started_at = background.engine, int(time.time())
 
     @app.get("/v1/models", response_model=reply_forms.ModelList)
     async def models() -> Response:
         """The names that requests may use."""
-        card = {"object": "model", "created": started_at, "owned_by": "surefoot", "root": engine.options.model}
-        cards = [{"id": name, **card, "max_model_len": engine.max_model_len} for name in options.model_names]
+        card = {"object": "model", "created": started_at, "owned_by": "surefoot", "max_model_len": engine.max_model_len}
+        cards = [
+            {"id": name, **card, "root": model.path, "parent": served.find(None).name if model.adapter else None}
+            for name, model in served
+        ]
         return JSONResponse({"object": "list", "data": cards})
 
     @app.get("/health", response_class=Response)
@@ -122,13 +128,6 @@ def _add_status_routes(
     async def graphs() -> Response:
         """What each runner captured and why, and by which path its steps ran."""
         return JSONResponse(engine.graph_report())
-
-
-def _for_our_model(given: Json, options: ServerOptions) -> Json:
-    if isinstance(model := given.get("model"), str) and model not in options.model_names:
-        served = ", ".join(options.model_names)
-        raise UnknownModelError(f"The model {reprlib.repr(model)} does not exist. Served: {served}.", "model")
-    return given
 
 
 def _json(body: bytes) -> Response:

@@ -10,6 +10,7 @@ from surefoot.engine.core import Engine
 from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.request import Request, Update
 from surefoot.errors import RequestError
+from surefoot.server.adapters import Served
 from surefoot.server.answer import Answer
 from surefoot.server.chat_plan import plan_chat
 from surefoot.server.fields import ChatFields
@@ -27,7 +28,7 @@ class ChatAnswer(Answer):
     prompt_field = "messages"
     fields: ChatFields
 
-    def __init__(self, engine: Engine, options: ServerOptions, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: Engine, options: ServerOptions, served: Served, given: Mapping[str, Any]) -> None:
         fields = ChatFields.parse(given)
         self._tool_use = ToolUse.of(fields.tools, fields.tool_choice)
         text = fields.render(engine.tokenizer)
@@ -40,7 +41,7 @@ class ChatAnswer(Answer):
             decided["skip_special_tokens"] = False  # Or the parser would never see them.
         params = fields.sampling_params({"max_tokens": None, **engine.sampling_defaults}, plan.constraint, **decided)
         prompt = engine.intake.encode(text, fields.add_special_tokens, self.prompt_field)
-        super().__init__(engine, options, fields, [prompt], params, plan.constraint)
+        super().__init__(engine, served, fields, [prompt], params, plan.constraint)
         self._parsers = {request: MessageParser(plan.layout) for request in self.requests}
         self._echoed = _echoed(fields)
         self._reasoning_ends = set(map(engine.tokenizer.token_id, plan.layout.reasoning_ends))

@@ -7,9 +7,9 @@ from surefoot.engine.core import Engine
 from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.request import Request
 from surefoot.errors import RequestError
+from surefoot.server.adapters import Served
 from surefoot.server.answer import Answer
 from surefoot.server.fields import CompletionFields
-from surefoot.server.options import ServerOptions
 from surefoot.server.wire import Json
 
 MAX_CHOICES_IN_ALL = 1024
@@ -21,7 +21,7 @@ class CompletionAnswer(Answer):
     prompt_field = "prompt"
     fields: CompletionFields
 
-    def __init__(self, engine: Engine, options: ServerOptions, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: Engine, served: Served, given: Mapping[str, Any]) -> None:
         fields = CompletionFields.parse(given)
         constraint = fields.constraint()
         wanted = [
@@ -35,7 +35,7 @@ class CompletionAnswer(Answer):
             engine.intake.encode(prompt, fields.add_special_tokens) if isinstance(prompt, str) else prompt
             for prompt in self._prompts
         )
-        super().__init__(engine, options, fields, encoded, params, constraint)
+        super().__init__(engine, served, fields, encoded, params, constraint)
         self._text_offsets = dict.fromkeys(self.requests, 0)
         self._not_begun = set(self.requests)
 

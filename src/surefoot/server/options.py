@@ -1,5 +1,6 @@
 """The server's own flags. No web package is imported, so they are checked before anything loads."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +17,8 @@ class ServerOptions:
     enable_auto_tool_choice: bool
     tool_call_parser: str | None
     reasoning_parser: str | None
+    lora_modules: Sequence[tuple[str, str]]  # Names and paths.
+    allow_adapter_updates: bool
 
     def __post_init__(self) -> None:
         if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in self.api_keys):
@@ -30,3 +33,17 @@ class ServerOptions:
                 raise ConfigError(f"{flag} {name!r} is not supported. Choose one of {', '.join(known)}.")
         if self.enable_auto_tool_choice and self.tool_call_parser is None:
             raise ConfigError(f"--enable-auto-tool-choice needs --tool-call-parser, one of {', '.join(TOOL_FORMATS)}.")
+
+
+def read_lora_module(text: str) -> tuple[str, str]:
+    """Either of vLLM's spellings."""
+    try:
+        fields = (
+            json.loads(text) if text.startswith("{") else dict(zip(("name", "path"), text.split("=", 1), strict=True))
+        )
+    except (ValueError, RecursionError):
+        fields = {}
+    match fields:
+        case {"name": str(name), "path": str(path)} if name and path:
+            return name, path
+    raise ConfigError(f"--lora-modules takes NAME=PATH, or JSON with a name and a path, not {text[:200]!r}.")

@@ -110,6 +110,7 @@ class ModelCard(BaseModel):
     created: int
     owned_by: str
     root: str
+    parent: str | None
     max_model_len: int
 
 
@@ -140,3 +141,4 @@ class GraphReport(BaseModel):
     overlapped_steps: int
     device_busy_seconds: float | None
     runners: dict[str, Json]
+    ranks: list[Json]

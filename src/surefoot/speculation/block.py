@@ -38,7 +38,7 @@ class BlockDrafter:
             model, choice_buffers, backend.ops, requests.drafting_table, capacity.num_drafts, shares_out
         )
 
-        shapes = replace(target.shapes, live_lens=range(model.block_rows, model.block_rows + 1))
+        shapes = replace(target.shapes, live_lens=range(model.block_rows, model.block_rows + 1), max_adapters=0)
         rows = replace(shapes, max_tokens=max(shapes.max_tokens, shapes.max_requests * model.block_rows))
         buffers = StepBuffers.allocate(backend, capacity, rows, requests, model.needs, NO_SAMPLING, model.dtype)
         program = Program(
@@ -75,6 +75,6 @@ class BlockDrafter:
         ops.prepare_blocks(
             table, step.layout, blocks, buffers.capacity.block_size, mask_token, choice.buffers.slab_blocks
         )
-        choice.choose(self._model.forward(step), blocks)
+        choice.choose(self._model.forward(step), blocks, breakable)
         if choice.with_confidence:
             ops.share_drafts(table, step.layout.request_rows, buffers.draft_budget)

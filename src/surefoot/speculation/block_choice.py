@@ -10,8 +10,10 @@ from torch import Tensor
 
 from surefoot.backends.buffers import BlockLayout, DraftCursors, RequestTable, Samples
 from surefoot.backends.interface import Backend, Ops
+from surefoot.backends.support import Breakable
 from surefoot.graphs.buffers import SLAB_ROWS
 from surefoot.graphs.limits import Capacity
+from surefoot.layers.step import Rows
 from surefoot.models.block_drafter import BlockDrafterModel
 
 
@@ -67,21 +69,21 @@ class BlockChoice:
     num_drafts: int
     with_confidence: bool
 
-    def choose(self, block_hidden: Tensor, layout: BlockLayout) -> None:
+    def choose(self, block_hidden: Tensor, layout: BlockLayout, breakable: Breakable) -> None:
         blocks, slab_blocks = len(layout.cursors.request_rows), self.buffers.slab_blocks
         for slab, first in enumerate(range(0, blocks, slab_blocks)):
             end = min(blocks, first + slab_blocks)
             draft_rows = layout.draft_rows[first * self.num_drafts : end * self.num_drafts]
-            self._run_head(block_hidden, draft_rows, layout.live_drafts[slab : slab + 1])
+            self._run_head(block_hidden, draft_rows, layout.live_drafts[slab : slab + 1], breakable)
             for draft in range(self.num_drafts):
                 rows = slice(draft, len(draft_rows), self.num_drafts)
                 self._choose_one(rows, layout.cursors[first:end], layout.live_blocks[slab : slab + 1])
 
-    def _run_head(self, block_hidden: Tensor, draft_rows: Tensor, live: Tensor) -> None:
+    def _run_head(self, block_hidden: Tensor, draft_rows: Tensor, live: Tensor, breakable: Breakable) -> None:
         model, config, rows = self.model, self.model.config, slice(len(draft_rows))
         hidden, logits = self.buffers.hidden[rows], self.buffers.logits[rows]
         self.ops.gather(block_hidden, draft_rows, hidden, live)
-        self.ops.linear(hidden, model.lm_head, None, logits, live)
+        model.lm_head(hidden, logits, Rows(self.ops, live, breakable))
         if config.logit_multiplier != 1 or config.logit_cap:
             self.ops.soft_cap(logits, config.logit_multiplier, config.logit_cap or 0, live)
         if model.selector:

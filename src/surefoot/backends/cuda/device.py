@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.buffers import PagedCache, PagedCacheSpec, Weight
+from surefoot.backends.cuda.adapter_ops import AdapterOps
 from surefoot.backends.cuda.attention_ops import AttentionOps
 from surefoot.backends.cuda.block_ops import BlockOps
 from surefoot.backends.cuda.expert_ops import ExpertOps
@@ -18,7 +19,7 @@ from surefoot.backends.interface import Ops
 from surefoot.backends.quantization import quantize
 
 
-class TritonOps(ModelOps, AttentionOps, ExpertOps, StateOps, RequestOps, BlockOps):
+class TritonOps(ModelOps, AttentionOps, ExpertOps, StateOps, RequestOps, BlockOps, AdapterOps):
     pass
 
 

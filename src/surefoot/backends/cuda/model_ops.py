@@ -34,7 +34,8 @@ class ModelOps(Launcher):
         require_shape("out", out, len(inputs), weight.outputs)
         depth = tile_depth(weight)
         column_tiles = cdiv(weight.outputs, _TILE_COLUMNS)
-        wanted_splits = max(1, min(_FULL_GRID // column_tiles, weight.inputs // _SHALLOWEST_SPLIT))
+        unsharded_tiles = cdiv(weight.unsharded_outputs or weight.outputs, _TILE_COLUMNS)
+        wanted_splits = max(1, min(_FULL_GRID // unsharded_tiles, weight.inputs // _SHALLOWEST_SPLIT))
         split_depth = depth * cdiv(weight.inputs, wanted_splits * depth)
         splits = cdiv(weight.inputs, split_depth)
         apart = splits > 1 and len(inputs) <= _TILE_ROWS

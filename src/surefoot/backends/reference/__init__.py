@@ -1,5 +1,6 @@
 """Every op in plain torch, computed at once. Kernels are tested against these."""
 
+from surefoot.backends.reference.adapter_ops import AdapterOps
 from surefoot.backends.reference.block_ops import BlockOps
 from surefoot.backends.reference.expert_ops import ExpertOps
 from surefoot.backends.reference.latent_ops import LatentOps
@@ -9,5 +10,5 @@ from surefoot.backends.reference.sampling import SamplingOps
 from surefoot.backends.reference.state_ops import StateOps
 
 
-class ReferenceOps(ModelOps, ExpertOps, LatentOps, StateOps, RequestOps, SamplingOps, BlockOps):
+class ReferenceOps(ModelOps, ExpertOps, LatentOps, StateOps, AdapterOps, RequestOps, SamplingOps, BlockOps):
     """A `Weight`'s data is the plain matrix."""

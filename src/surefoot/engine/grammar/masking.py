@@ -59,7 +59,7 @@ class StepMasks:
                 job.cancel()
                 self.abandoned.append(turn.seat.request)
             else:
-                self._runner.requests.write_masks(turn.seat.row, masks := self._result(job))
+                self._runner.write_masks(turn.seat.row, masks := self._result(job))
                 self._counters.grammar_masks += len(masks)
 
     def _begin(self) -> dict[Future[list[Mask]], tuple[Turn, Guide]]:

@@ -68,14 +68,13 @@ def reference_options(options: EngineOptions) -> EngineOptions:
 def verify(options: EngineOptions) -> Verdict:
     """Raises if any graph fails its self-check."""
     with closing(Engine(options)) as engine:
-        for graphs in engine.runner.graph_runners:
-            graphs.check_all()
+        engine.runner.check_all()
         rounds = battery(engine)
         results = [_play(engine, round_) for round_ in rounds]
         report, acceptance, paths = engine.graph_report(), engine.stats().acceptance, list(_uses(engine))
         context = engine.max_model_len
     # The two engines need not fit in memory together.
-    del engine, graphs
+    del engine
     gc.collect()
 
     _log.info("starting the reference run")

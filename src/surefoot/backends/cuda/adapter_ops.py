@@ -1,0 +1,52 @@
+"""Launches the kernels of LoRA adapters."""
+
+from torch import Tensor
+from triton import cdiv
+
+from surefoot.backends.buffers import AdaptedRows, AdapterStack, StepLayout
+from surefoot.backends.cuda.kernels import adapters
+from surefoot.backends.cuda.launch import Launcher
+
+_BLOCK = 512
+
+
+class AdapterOps(Launcher):
+    def token_requests(self, step: StepLayout, out: Tensor) -> None:
+        self._launch(adapters.token_requests, (len(step.request_rows),), step, out=out, BLOCK=_BLOCK)
+
+    def adapt(
+        self,
+        inputs: Tensor | None,
+        stack: AdapterStack,
+        rows: AdaptedRows,
+        chosen: Tensor | None,
+        out: Tensor,
+        live: Tensor,
+    ) -> None:
+        (_, parts, outputs), (_, max_rank, padded_inputs) = out.shape, stack.down.shape
+        shared = {
+            **rows._asdict(),
+            "shrunk": self._room_for(len(out) * parts * max_rank, "An adapter's rank"),
+            **{"chosen": chosen, "live": live, "BLOCK": _BLOCK},
+            **{"PARTS": parts, "MATRICES": stack.ranks.shape[1], "MAX_RANK": max_rank},
+        }
+        self._launch(
+            adapters.shrink,
+            (len(out) * parts, max_rank),
+            stack,
+            inputs=inputs,
+            input_part_step=0 if inputs is None else inputs.stride(1),
+            INPUTS=0 if inputs is None else inputs.shape[2],
+            PADDED_INPUTS=padded_inputs,
+            **shared,
+        )
+        self._launch(
+            adapters.expand,
+            (len(out) * parts, cdiv(outputs, _BLOCK)),
+            stack,
+            out=out,
+            out_part_step=out.stride(1),
+            OUTPUTS=outputs,
+            PADDED_OUTPUTS=stack.up.shape[2],
+            **shared,
+        )

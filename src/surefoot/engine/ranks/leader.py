@@ -1,0 +1,40 @@
+"""Rank 0: it starts the ranks beside it, and waits for those of other nodes."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from surefoot.backends.links import Meeting, Place, listen
+from surefoot.backends.rank_group import RankGroup
+from surefoot.engine.options import EngineOptions
+from surefoot.engine.ranks.processes import Followers
+from surefoot.errors import ConfigError
+
+_log = logging.getLogger(__name__)
+
+
+class Leader(RankGroup):
+    def __init__(self, options: EngineOptions, device: torch.device) -> None:
+        if options.node_rank:
+            raise ConfigError(
+                "Only node 0 takes requests. On the other nodes, run `surefoot serve` with their node_rank."
+            )
+        size, alone = options.tensor_parallel_size, options.nnodes == 1
+        address, port = ("127.0.0.1", 0) if alone else (options.master_addr, options.master_port)
+        with listen(address, port) as listener:
+            place = Place(address, listener.getsockname()[1], 0, size, options.local_ranks)
+            self._followers = Followers(options, replace(place, rank=1))
+            if not alone:
+                _log.info("waiting at %s:%d for the other nodes", address, port)
+            try:
+                super().__init__(
+                    Meeting(place, listener, self._followers.check), device, lambda _: self._followers.end()
+                )
+            except BaseException:
+                self._followers.end()
+                raise
+
+    def close(self) -> None:
+        super().close()
+        self._followers.end()

@@ -1,0 +1,93 @@
+"""The places where a LoRA adapter may add to a matmul. Each has fixed slots, so loading one recaptures nothing."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.backends.buffers import AdapterStack
+from surefoot.backends.interface import Backend
+from surefoot.backends.torch_threads import single_threaded
+from surefoot.layers.step import Rows, Step
+
+_LANES = 16
+
+Shape = tuple[int, int]  # Outputs and inputs.
+# The update of a matrix is up @ down: [outputs, rank] and [rank, inputs].
+Factors = tuple[Tensor, Tensor]
+# From a module's factors to those of what this rank computes. It is also told which of a stack's matrices that is.
+Cut = Callable[[int, Tensor, Tensor], Factors]
+
+
+def uncut(_matrix: int, down: Tensor, up: Tensor) -> Factors:
+    return down, up
+
+
+class AdapterSite:
+    """This one belongs to a model without adapters."""
+
+    def __call__(self, inputs: Tensor | None, chosen: Tensor | None, out: Tensor, rows: Rows | Step) -> None:
+        """Adds to `out`, which was just computed from `inputs`. See `Ops.adapt`."""
+
+
+class _Site(AdapterSite):
+    def __init__(self, modules: Sequence[str], cut: Cut, stack: AdapterStack) -> None:
+        self.modules = modules
+        self.cut = cut
+        self.stack = stack
+
+    def __call__(self, inputs: Tensor | None, chosen: Tensor | None, out: Tensor, rows: Rows | Step) -> None:
+        if rows.adapted:
+            rows.ops.adapt(inputs, self.stack, rows.adapted, chosen, out, rows.live)
+
+
+class AdapterBank:
+    def __init__(self, backend: Backend, slots: int, max_rank: int, dtype: torch.dtype) -> None:
+        self.slots = slots
+        self.shapes: dict[str, Shape] = {}  # Of every module that can be adapted.
+        self._backend = backend
+        self.max_rank = max_rank
+        self._dtype = dtype
+        self._sites: list[_Site] = []
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(site.stack.down.nbytes + site.stack.up.nbytes for site in self._sites)
+
+    def add_site(self, modules: Sequence[str], shape: Shape, own_shape: Shape, cut: Cut) -> AdapterSite:
+        """`modules` has a name for each matrix of a stack."""
+        self.shapes |= dict.fromkeys(modules, shape)
+        count, zeros = self.slots * len(modules), self._backend.zeros
+        up, down = (zeros((count, self.max_rank, size + -size % _LANES), self._dtype) for size in own_shape)
+        self._sites.append(_Site(modules, cut, AdapterStack(down, up, zeros((self.slots, len(modules)), torch.int32))))
+        return self._sites[-1]
+
+    @single_threaded()
+    def load(self, slot: int, factors: Mapping[str, Factors]) -> None:
+        """Queues the copies, so steps that are in flight still see the slot's last adapter."""
+        for site in self._sites:
+            ranks = np.zeros(len(site.modules), np.int32)
+            for matrix, module in enumerate(site.modules):
+                if module in factors:
+                    down, up = site.cut(matrix, *factors[module])
+                    ranks[matrix], place = len(down), slot * len(ranks) + matrix
+                    self._upload(site.stack.down[place, : len(down)], down)
+                    self._upload(site.stack.up[place, : len(down)], up.T)
+            self._backend.upload(site.stack.ranks[slot], ranks)
+
+    @single_threaded()
+    def load_noise(self) -> None:
+        """Into slot 0, for the self-check, which would prove nothing on empty slots. No step may be in flight."""
+        generator = torch.Generator().manual_seed(0)
+        for site in self._sites:
+            for factor in (site.stack.down, site.stack.up):
+                line = torch.randn(factor.shape[2], generator=generator) / factor.shape[2] ** 0.5
+                factor[: len(site.modules), 0] = line.to(factor)
+            site.stack.ranks[0] = 1
+
+    def _upload(self, destination: Tensor, values: Tensor) -> None:
+        padded = torch.zeros(destination.shape, dtype=self._dtype)
+        padded[:, : values.shape[1]] = values
+        # numpy has no bfloat16.
+        self._backend.upload(destination.view(torch.int32), padded.view(torch.int32).numpy())

@@ -1,0 +1,82 @@
+"""Keeps the other ranks in step with rank 0. They get its plans and its masks, and work out the same tokens."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.backends.rank_group import RankGroup
+from surefoot.errors import EngineError
+from surefoot.runner import wire
+from surefoot.runner.plan import StepPlan
+from surefoot.runner.results import PendingStep
+from surefoot.runner.runner import Runner
+
+_MOST_IN_FLIGHT = 2
+
+
+class LeadingRunner(Runner):
+    """Rank 0's."""
+
+    def lead(self, group: RankGroup) -> None:
+        self._group = group
+        self._masks: list[tuple[int, Sequence[NDArray[np.int32]]]] = []
+        self._in_step = True
+
+    def launch(self, plan: StepPlan, before_sampling: Callable[[], None] | None = None) -> PendingStep:
+        def pass_masks_on() -> None:
+            assert before_sampling is not None
+            before_sampling()
+            masks, self._masks = self._masks, []
+            self._group.send(wire.encode(masks))
+
+        self._in_step = False
+        self._group.send(wire.encode(["step", plan, before_sampling is not None]))
+        pending = super().launch(plan, before_sampling and pass_masks_on)
+        self._in_step = True
+        return pending
+
+    def write_masks(self, row: int, masks: Sequence[NDArray[np.int32]]) -> None:
+        self._masks.append((row, masks))
+        super().write_masks(row, masks)
+
+    def check_all(self) -> None:
+        self._group.send(wire.encode(["check"]))
+        super().check_all()
+
+    def drain(self) -> None:
+        """The other ranks would wait for ever in a step that was cut short, so what is queued must run."""
+        if not self._in_step:
+            self._group.give_up("a step was interrupted while it was being sent to the ranks.")
+        try:
+            self.backend.synchronize()
+        except Exception as error:
+            self._group.give_up(f"a step failed on rank 0 ({error}).")
+
+
+def follow(runner: Runner, group: RankGroup) -> None:
+    """Until rank 0 closes."""
+
+    def take_masks() -> None:
+        for row, masks in _next_order(group) or ():
+            runner.write_masks(row, masks)
+
+    in_flight: deque[PendingStep] = deque()
+    while order := _next_order(group):
+        match order:
+            case ["step", StepPlan() as plan, bool(masked)]:
+                in_flight.append(runner.launch(plan, take_masks if masked else None))
+            case ["check"]:
+                runner.check_all()
+            case _:
+                raise EngineError("Rank 0 sent an order that this rank does not know. Run one version on every node.")
+        # Rank 0 has the result, so this is only to learn of a failure.
+        while len(in_flight) > _MOST_IN_FLIGHT or (in_flight and in_flight[0].finished()):
+            in_flight.popleft().download.wait()
+
+
+def _next_order(group: RankGroup) -> Any:
+    message = group.receive()
+    return None if message is None else wire.decode(message)

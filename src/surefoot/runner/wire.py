@@ -1,0 +1,57 @@
+"""A step's plan as bytes, for the other ranks: JSON, and then its arrays. Only the types named here can be made."""
+
+import json
+from dataclasses import is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from surefoot.backends.request_rows import RowContents
+from surefoot.graphs.batch import Batch
+from surefoot.runner.plan import AdapterLoad, Admission, BlockGrant, ScoredSpan, StateCopy, StepPlan
+from surefoot.speculation.drafter import DraftOrder
+
+_RECORDS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (StepPlan, Batch, Admission, RowContents, BlockGrant, StateCopy, ScoredSpan, AdapterLoad, DraftOrder)
+}
+_DTYPES = {name: np.dtype(name) for name in ("int32", "int64", "float32", "bool")}
+
+
+def encode(value: object) -> bytes:
+    arrays = bytearray()
+
+    def flatten(item: Any) -> Any:
+        if isinstance(item, np.ndarray | torch.Tensor):
+            array, offset = np.asarray(item), len(arrays)
+            arrays.extend(array.tobytes())
+            return ["tensor" if isinstance(item, torch.Tensor) else "array", array.dtype.name, array.shape, offset]
+        if isinstance(item, np.generic):
+            return item.item()
+        if type(item).__name__ in _RECORDS:
+            return [type(item).__name__, *map(flatten, vars(item).values() if is_dataclass(item) else item)]
+        if isinstance(item, list | tuple):
+            return ["list", *map(flatten, item)]
+        return {name: flatten(each) for name, each in item.items()} if isinstance(item, dict) else item
+
+    return json.dumps(flatten(value)).encode() + b"\n" + arrays
+
+
+def decode(message: bytes) -> Any:
+    text, _, arrays = message.partition(b"\n")
+
+    def build(item: Any) -> Any:
+        match item:
+            case ["array" | "tensor" as kind, dtype, shape, offset]:
+                array = np.frombuffer(arrays, _DTYPES[dtype], int(np.prod(shape)), offset).reshape(shape).copy()
+                return torch.from_numpy(array) if kind == "tensor" else array
+            case ["list", *items]:
+                return list(map(build, items))
+            case [record, *fields]:
+                return _RECORDS[record](*map(build, fields))
+            case dict():
+                return {name: build(each) for name, each in item.items()}
+        return item
+
+    return build(json.loads(text))

@@ -1,0 +1,81 @@
+"""Several ranks, each a process of its own, give the bits of one."""
+
+from dataclasses import replace
+
+import pytest
+
+from support.adapters import write_adapter
+from support.engines import crowd, engine_for, params, paths_taken, play, random_ids, reference, runner_report
+from support.families import tiny_family
+from support.serving import wait_until
+from support.tiny import SMOLLM
+from support.tiny_drafters import write_tiny_drafter
+from surefoot import LLM, StructuredOutputsParams
+from surefoot.models import FAMILIES
+
+pytestmark = pytest.mark.cpu_backend
+
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_sizes": [28]}
+FIXED = {"num_speculative_tokens": 3, "enable_adaptive_verification": False}
+
+
+def assert_every_rank_ran_the_same_steps(engine, size):
+    def steps():
+        return [rank.get("runners", {}).get("target", {}).get("steps") for rank in engine.graph_report()["ranks"]]
+
+    wait_until(lambda: steps() == [runner_report(engine)["steps"]] * size)
+    assert all(rank["collective_seconds"] > 0 for rank in engine.graph_report()["ranks"])
+
+
+# A multimodal checkpoint differs from its text model only in the names of its tensors.
+@pytest.mark.parametrize("architecture", [name for name in FAMILIES if name.endswith("ForCausalLM")])
+def test_two_ranks_with_an_adapter_and_a_drafter(architecture, tmp_path):
+    model = tiny_family(architecture)
+    adapter = write_adapter(tmp_path, model, modules=("_proj", "_mqa", "_qkv", "_z", "_b", "lm_head", "embed_tokens"))
+    prompts = [(*prompt, adapter if index == 1 else None) for index, prompt in enumerate(crowd(3))]
+    flags = {"enable_lora": True, "speculative_config": {"model": model, **FIXED}, **SMALL}
+    with engine_for(model, tensor_parallel_size=2, **flags) as engine:
+        assert play(engine, prompts) == reference(model, prompts, enable_lora=True)
+        assert paths_taken(engine) == paths_taken(engine, "drafter") == {"piecewise"}
+        assert runner_report(engine)["reasons"] == [
+            "gloo's all-gather cannot be captured at all, so FULL became PIECEWISE"
+        ]
+        assert_every_rank_ran_the_same_steps(engine, 2)
+        assert engine.stats().acceptance.accepted_tokens > 15
+        with engine_for(model, enforce_eager=True) as alone:
+            assert engine.fingerprint == alone.fingerprint
+
+
+def test_three_ranks_share_two_key_heads_with_quantized_weights_and_no_graphs():
+    model = tiny_family("Qwen3_5MoeForConditionalGeneration")
+    with engine_for(model, "NONE", tensor_parallel_size=3, quantization="int4", async_scheduling=False) as engine:
+        assert play(engine, crowd(2)) == reference(model, crowd(2), quantization="int4")
+        assert paths_taken(engine) == {"eager"}
+        assert_every_rank_ran_the_same_steps(engine, 3)
+
+
+def test_grammars_prompt_scores_prefix_hits_and_a_block_drafter(tiny, tmp_path):
+    pattern = StructuredOutputsParams(regex="[a-f]{9}[0-9]{9}")
+    settings = [
+        replace(params(1), structured_outputs=pattern, ignore_eos=False),
+        replace(params(2), prompt_logprobs=1),
+        params(3),
+    ]
+    drafter = {"model": write_tiny_drafter(tmp_path, tiny, "dspark"), **FIXED}
+    runs = []
+    for size in (1, 2):
+        with LLM(tiny, tensor_parallel_size=size, speculative_config=drafter, **SMALL) as llm:
+            llm._engine.runner.check_all()
+            results = [llm.generate([random_ids(20, seed) for seed in range(3)], settings) for _ in range(2)]
+            runs.append((results, llm._engine.stats().acceptance))
+    assert runs[0] == runs[1]
+    assert results[1][2].num_cached_tokens == 16 and runs[1][1].draft_tokens > 0
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_the_real_model(size):
+    prompts = [("Bees make honey by", params(1, max_tokens=6)), ("import os\n", params(0, max_tokens=4))]
+    with engine_for(SMOLLM, tensor_parallel_size=size, **SMALL) as engine:
+        assert play(engine, prompts) == reference(SMOLLM, prompts)
+        assert runner_report(engine)["breaks"]["all-gather"] == 4 * 30 + 2
+        assert_every_rank_ran_the_same_steps(engine, size)

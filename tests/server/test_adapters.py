@@ -1,0 +1,70 @@
+"""Adapters by a request's `model`, and the routes that load and unload them."""
+
+import json
+
+import pytest
+
+from support.adapters import write_adapter
+from support.engines import params, reference
+from support.serving import events, serving
+
+UPDATES = "import os; os.environ['VLLM_ALLOW_RUNTIME_LORA_UPDATING'] = 'True'"
+BODY = {"prompt": "A prompt", "temperature": 0, "max_tokens": 400, "ignore_eos": True, "return_token_ids": True}
+
+
+@pytest.fixture(scope="module")
+def folders(tiny, tmp_path_factory):
+    return [write_adapter(tmp_path_factory.mktemp("adapter"), tiny, seed) for seed in range(2)]
+
+
+@pytest.fixture(scope="module")
+def server(tiny, folders):
+    modules = (f"one={folders[0]}", json.dumps({"name": "two", "path": str(folders[1])}))
+    flags = ("--enable-lora", "--lora-modules", *modules, "--served-model-name", "base", "--max-num-seqs", 4)
+    with serving(tiny, *flags, prelude=UPDATES) as server:
+        yield server
+
+
+def expected(tiny, folder):
+    return reference(tiny, [("A prompt", params(max_tokens=400), folder)], enable_lora=True)[0].token_ids
+
+
+def names(server):
+    return {card["id"]: card["parent"] for card in server.http.get("/v1/models").json()["data"]}
+
+
+def test_the_model_field_chooses(tiny, folders, server):
+    assert names(server) == {"base": None, "one": "base", "two": "base"}
+    for name, folder in zip(names(server), (None, *folders), strict=True):
+        answer = server.ask(model=name, **BODY)
+        assert (answer["model"], answer["choices"][0]["token_ids"]) == (name, expected(tiny, folder))
+
+
+def test_an_adapter_that_is_unloaded_mid_reply_finishes_it_and_nothing_is_recaptured(tiny, folders, server):
+    def captured():
+        report = server.http.get("/graphs").json()["runners"]["target"]
+        return report["graphs"], report["capture_seconds"], report["steps"]["eager"]
+
+    before, late = captured(), {"lora_name": "late"}
+    assert server.http.post("/v1/load_lora_adapter", json=late | {"lora_path": str(folders[1])}).status_code == 200
+    with server.http.stream("POST", "/v1/completions", json=BODY | {"model": "late", "stream": True}) as response:
+        assert server.http.post("/v1/unload_lora_adapter", json=late).status_code == 200
+        chunks = events(response.iter_lines())
+    assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == expected(tiny, folders[1])
+    assert server.post(model="late", **BODY).status_code == 404
+    assert captured() == before
+
+
+def test_a_refusal_leaves_the_server_as_it_was(tiny, folders, server, tmp_path):
+    before, dora = names(server), str(write_adapter(tmp_path, tiny, use_dora=True))
+    for route, body, status, message in (
+        ("load", {"lora_name": "one", "lora_path": dora, "load_inplace": True}, 400, "use_dora"),
+        ("load", {"lora_name": "one", "lora_path": str(folders[1])}, 400, "is taken"),
+        ("load", {"lora_name": "base", "lora_path": str(folders[1]), "load_inplace": True}, 400, "is taken"),
+        ("load", {"lora_name": "new"}, 400, "lora_path"),
+        ("unload", {"lora_name": "base"}, 404, "No adapter is called"),
+    ):
+        response = server.http.post(f"/v1/{route}_lora_adapter", json=body)
+        assert response.status_code == status and message in response.json()["error"]["message"]
+    assert names(server) == before
+    assert server.ask(model="one", **BODY)["choices"][0]["token_ids"] == expected(tiny, folders[0])
