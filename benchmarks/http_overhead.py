@@ -14,7 +14,7 @@ from surefoot import LLM, SamplingParams
 
 REQUESTS = 32
 SAMPLING = {"temperature": 0, "max_tokens": 64, "ignore_eos": True}
-ROUNDS = 5
+ROUNDS = 9
 PROMPTS = [f"Story number {number} begins like this:" for number in range(REQUESTS)]
 
 
