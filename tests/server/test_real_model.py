@@ -8,7 +8,7 @@ CYCLE = " red green blue amber violet plum" * 8
 
 @pytest.fixture(scope="module")
 def smol():
-    drafter = ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4}']
+    drafter = ["-sc.method=ngram", "-sc.num_speculative_tokens=4", "-sc.enable_adaptive_verification=false"]
     with serving(SMOLLM, *drafter, "--enable-auto-tool-choice", "--tool-call-parser", "qwen3_coder") as server:
         yield server
 

@@ -14,7 +14,7 @@ ALARM_WINDOW = 100
 _ALARM_RAISED_AT = 4
 _ALARM_CLEARED_AT = 15
 # A useless drafter is seldom tried, so the window would take long to fill. This many without a hit are enough.
-_FEWEST_MISSES = 32
+_FEWEST_MISSES = 24
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ _ALLOWANCE = 0.02  # Of every step.
 _OVERDRAFT = 4.0
 _OVERDRAFT_SPEEDUP = 1.3
 _TRIAL_STEPS = 4
+_TRIAL_MARGIN = 1.5  # Starting and stopping a drafter costs more than its steps show.
 _BASELINE_STEPS = 2
 # Choosing takes the host's time too, which on a CPU is the model's. A choice of no drafts stands for these steps.
 _RESTING_STEPS = 4
@@ -123,7 +124,7 @@ class DraftPolicy:
             price = float(self._costs.of_catching_up(0 if ready else backlogs[0].tokens))
             extra = (self._costs.relative(requests, drafting, 1)[1] - 1) * self._odds.made()[0]
             price += _TRIAL_STEPS * extra * float(self._costs.curve(requests))
-            if price > min(self._allowance, self._balance) or not self.could_pay(requests, most):
+            if _TRIAL_MARGIN * price > min(self._allowance, self._balance) or not self.could_pay(requests, most):
                 return Choice()
             self._trial_steps = _TRIAL_STEPS
         elif not ready and self._costs.of_catching_up(backlogs[0].tokens) > self._balance:
