@@ -1,49 +1,68 @@
-"""The matmuls of a decoder alone, by number of rows: what the rest of a step is measured against.
+"""The matmuls of a decoder alone, by format and number of rows: what the rest of a step is measured against.
 
-usage: python benchmarks/matmul.py [135M|1.7B] [ROWS ...]
+usage: python benchmarks/matmul.py [--model 135M|1.7B] [--formats bfloat16 int8 int4] [--rows 1 2 ...]
 """
 
+import argparse
 import statistics
-import sys
 import time
+from collections.abc import Iterator
+from contextlib import closing
 
 import torch
 
 from surefoot.backends.cpu.backend import CpuBackend
+from surefoot.engine.options import QUANTIZATION_BITS
 
 # Hidden size, the widths of q + k + v and of the MLP, and enough layers not to fit in a cache.
-MODELS = {"135M": (576, 960, 1536, 30), "1.7B": (2048, 6144, 8192, 4)}
+MODELS = {"135M": (576, 960, 1536, 45), "1.7B": (2048, 6144, 8192, 3)}
+FORMATS = ("float32", "float16", "bfloat16", "int8", "int4")
+_SECONDS_EACH = 0.25
 
 
-def main() -> None:
-    hidden, qkv, width, layers = MODELS[sys.argv[1] if sys.argv[1:] else "135M"]
-    row_counts = [int(rows) for rows in sys.argv[2:]] or [1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 128, 512]
+def measure(backend: CpuBackend, model: str, weight_format: str, row_counts: list[int]) -> Iterator[str]:
+    hidden, qkv, width, layers = MODELS[model]
+    bits = QUANTIZATION_BITS.get(weight_format)
+    dtype = torch.bfloat16 if bits else getattr(torch, weight_format)
     shapes = [(qkv, hidden), (hidden, hidden), (2 * width, hidden), (hidden, width)]
-    backend = CpuBackend()
-    matrices = [torch.randn(shape) for shape in shapes]
-    inputs = [torch.randn(max(row_counts), columns) for _, columns in shapes]
-    outputs = [torch.zeros(max(row_counts), columns) for columns, _ in shapes]
+    matrices = [torch.rand(shape).sub_(0.5).to(dtype) for shape in shapes]
+    weights = [backend.pack(matrix, dtype, bits) for matrix in matrices * layers]
+    inputs = {columns: torch.randn(max(row_counts), columns) for _, columns in shapes}
+    outputs = {columns: torch.zeros(max(row_counts), columns) for columns, _ in shapes}
     live = torch.zeros(1, dtype=torch.int32)
-    packed = [[backend.pack(matrix, torch.bfloat16) for matrix in matrices] for _ in range(layers)]
     backend.begin_capture()
-    for layer in packed:
-        for weight, rows, out in zip(layer, inputs, outputs, strict=True):
-            backend.ops.linear(rows, weight, None, out, live)
+    for weight in weights:
+        backend.ops.linear(inputs[weight.inputs], weight, None, outputs[weight.outputs], live)
     graph = backend.end_capture()
-    weights = layers * sum(matrix.numel() for matrix in matrices)
+    gigabytes = sum(weight.data.nbytes for weight in weights) / 1e9
+    row_gigaflops = sum(2 * weight.outputs * weight.inputs for weight in weights) / 1e9
 
-    print(f"{backend.description}\n| rows | ms | GB/s | GFLOPS |\n|---|---|---|---|")
     for rows in row_counts:
         live[0] = rows
-        times = []
-        while len(times) < 3 or sum(times) < 0.5:
+        times: list[float] = []
+        while len(times) < 3 or sum(times) < _SECONDS_EACH:
             began = time.perf_counter()
             backend.replay(graph)
             backend.synchronize()
             times.append(time.perf_counter() - began)
         seconds = statistics.median(times)
-        gigabytes = 2 * weights / seconds / 1e9
-        print(f"| {rows} | {seconds * 1e3:.1f} | {gigabytes:.1f} | {gigabytes * rows:.0f} |")
+        rates = f"{gigabytes / seconds:.1f} | {rows * row_gigaflops / seconds:.0f}"
+        yield f"| {weight_format} | {rows} | {seconds * 1e3:.1f} | {rates} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--model", choices=MODELS, default="135M")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS[2:])
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 4, 6, 8, 16, 32, 512])
+    arguments = parser.parse_args()
+    if min(arguments.rows) < 1:
+        parser.error("Each of --rows must be 1 or more.")
+    with closing(CpuBackend()) as backend:
+        print(f"{backend.description}\n| Format | Rows | ms | GB/s | GFLOPS |\n|---|---|---|---|---|")
+        for weight_format in arguments.formats:
+            for line in measure(backend, arguments.model, weight_format, arguments.rows):
+                print(line, flush=True)
 
 
 if __name__ == "__main__":
