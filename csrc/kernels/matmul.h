@@ -3,13 +3,15 @@
 
 #include <numeric>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kernels/panel_product.h"
+#include "kernels/work_ranges.h"
 
 namespace surefoot::SUREFOOT_ISA {
 
-// A task is a block of rows that share a matrix, times a range of its panels. A subclass lists the rows.
+// A unit of work is a block of rows that share a matrix, times a few of its panels. A subclass lists the rows.
 template <class Format>
 class Matmul : public Kernel {
  public:
@@ -17,24 +19,28 @@ class Matmul : public Kernel {
 
   int plan(int threads) final {
     blocks_.clear();
-    row_tiles_ = 0;
+    row_tiles_ = most_rows_ = 0;
     list_rows();
-    const int blocks = static_cast<int>(blocks_.size());
-    if (blocks == 0) return 0;
-    panel_step_ = blocks == 1 ? TilingOf<Format::kTileRows>{blocks_[0].rows.size()}.width : kWidestTile;
-    panel_groups_ = ceil_div(weight_.outputs, panel_step_ * kPanelWidth);
-    const int64_t lines = int64_t{panel_groups_} * panel_step_ * weight_.lines() * row_tiles_;
-    const int wanted = static_cast<int>(std::clamp<int64_t>(lines / kFewestTaskLines, 1, threads * kTasksPerThread));
-    column_blocks_ = std::min(panel_groups_, round_up(ceil_div(wanted, blocks), wanted < threads ? 1 : threads));
-    return blocks * column_blocks_;
+    if (blocks_.empty()) return 0;
+    unit_panels_ = blocks_.size() == 1 ? TilingOf<Format::kTileRows>{most_rows_}.width : kWidestTile;
+    block_units_ = ceil_div(weight_.outputs, unit_panels_ * kPanelWidth);
+    const int units = static_cast<int>(blocks_.size()) * block_units_;
+    const int64_t lines = int64_t{block_units_} * unit_panels_ * weight_.lines() * row_tiles_;
+    const int tasks = static_cast<int>(std::clamp<int64_t>(lines / kFewestTaskLines, 1, std::min(threads, units)));
+    ranges_.reset(units, tasks);
+    return tasks;
   }
 
   void run(int task, Scratch& scratch) const final {
-    const int blocks = static_cast<int>(blocks_.size());
-    const Block& block = blocks_[task % blocks];
-    const Range groups = share(panel_groups_, column_blocks_, task / blocks);
-    product_.run(block.matrix, &rows_[block.rows.begin], block.rows.size(),
-                 {groups.begin * panel_step_, groups.end * panel_step_}, bias_, scratch);
+    const auto room = product_.take_room(most_rows_, scratch);
+    const Block* staged = nullptr;
+    ranges_.for_each(task, [&](int unit) {
+      const Block& block = blocks_[unit / block_units_];
+      const std::span rows(&rows_[block.rows.begin], block.rows.size());
+      const int panel = unit % block_units_ * unit_panels_;
+      if (std::exchange(staged, &block) != &block) product_.stage(rows, room);
+      product_.multiply(block.matrix, rows, {panel, panel + unit_panels_}, bias_, room);
+    });
   }
 
  protected:
@@ -42,13 +48,14 @@ class Matmul : public Kernel {
   virtual void list_rows() = 0;
 
   void add_blocks(int matrix, Range rows) {
-    const int tiles = ceil_div(rows.size(), Format::kTileRows), blocks = ceil_div(rows.size(), product_.block_rows());
+    const int tiles = ceil_div(rows.size(), Format::kTileRows), blocks = ceil_div(rows.size(), kBlockRows);
     row_tiles_ += tiles;
     for (int block = 0; block < blocks; ++block) {
       const Range own = share(tiles, blocks, block);
       blocks_.push_back(
           {matrix,
            {rows.begin + own.begin * Format::kTileRows, std::min(rows.end, rows.begin + own.end * Format::kTileRows)}});
+      most_rows_ = std::max(most_rows_, blocks_.back().rows.size());
     }
   }
 
@@ -56,7 +63,8 @@ class Matmul : public Kernel {
 
  private:
   static constexpr int kFewestTaskLines = 1024;
-  static constexpr int kTasksPerThread = 4;
+  // Enough that reading the weights again for each block costs little. Every height of tile divides it.
+  static constexpr int kBlockRows = 96;
 
   struct Block {
     int matrix;
@@ -68,9 +76,10 @@ class Matmul : public Kernel {
   const PanelProduct<Format> product_;
   std::vector<Block> blocks_;
   int row_tiles_ = 0;
-  int panel_step_ = 0;
-  int panel_groups_ = 0;
-  int column_blocks_ = 0;
+  int most_rows_ = 0;
+  int unit_panels_ = 0;
+  int block_units_ = 0;
+  mutable WorkRanges ranges_;
 };
 
 template <class Format>

@@ -6,6 +6,8 @@
 // extra rows nearly free.
 #pragma once
 
+#include <span>
+
 #include "kernels/tile_pass.h"
 #include "runtime/kernel.h"
 
@@ -30,43 +32,39 @@ class PanelProduct {
         chunks_(ceil_div(steps_, Format::kChunkSteps)),
         chunk_steps_(ceil_div(steps_, chunks_)) {}
 
-  // The most rows of one call for which its inputs stay in the cache, in whole tiles.
-  int block_rows() const {
-    const int cached_rows = kStagedBytes / (chunks_ * kStride * static_cast<int>(sizeof(Staged)));
-    return std::clamp(cached_rows, kFewestBlockRows, kMostBlockRows) / Format::kTileRows * Format::kTileRows;
+  // One task's working memory.
+  struct Room {
+    Staged* staged;  // [chunk][row][kStride]
+    float* sums;
+  };
+
+  Room take_room(int rows, Scratch& scratch) const {
+    return {scratch.take<Staged>(size_t{kStride} * chunks_ * rows), scratch.take<float>(rows * kSumStride)};
   }
 
-  // `panels` begins at a multiple of the width of the rows' tiling. `bias` may be null.
-  void run(int matrix, const RowEnds* rows, int count, Range panels, const float* bias, Scratch& scratch) const {
-    const Tiling tiling{count};
-    const Staged* staged = stage(rows, count, scratch);
-    float* sums = scratch.take<float>(count * kSumStride);
+  void stage(std::span<const RowEnds> rows, const Room& room) const {
+    const int chunk_inputs = chunk_steps_ * Format::kStepInputs;
+    for (size_t row = 0; row < rows.size(); ++row) {
+      for (int chunk = 0; chunk < chunks_; ++chunk) {
+        const int first = chunk * chunk_inputs;
+        Format::stage(rows[row].input + first, std::min(chunk_inputs, weight_.inputs - first),
+                      room.staged + (chunk * rows.size() + row) * kStride);
+      }
+    }
+  }
+
+  // The rows have been staged. `panels` begins at a multiple of the width of their tiling. `bias` may be null.
+  void multiply(int matrix, std::span<const RowEnds> rows, Range panels, const float* bias, const Room& room) const {
+    const Tiling tiling{static_cast<int>(rows.size())};
     const char* weights = weight_.panel(0, matrix);
     for (int panel = panels.begin; panel < panels.end; panel += tiling.width) {
-      multiply_panels(weights + panel * panel_bytes_, tiling, staged, sums);
-      write_out(rows, tiling, panel, bias, sums);
+      multiply_panels(weights + panel * panel_bytes_, tiling, room.staged, room.sums);
+      write_out(rows.data(), tiling, panel, bias, room.sums);
     }
   }
 
  private:
   static constexpr int kStride = kStagedStride<Format>;
-  static constexpr int kStagedBytes = 256 << 10;  // Half of a small second-level cache.
-  static constexpr int kFewestBlockRows = 36;
-  static constexpr int kMostBlockRows = 96;
-
-  // Copies the rows to [chunk][row][kStride].
-  const Staged* stage(const RowEnds* rows, int count, Scratch& scratch) const {
-    Staged* staged = scratch.take<Staged>(size_t{kStride} * chunks_ * count);
-    const int chunk_inputs = chunk_steps_ * Format::kStepInputs;
-    for (int row = 0; row < count; ++row) {
-      for (int chunk = 0; chunk < chunks_; ++chunk) {
-        const int first = chunk * chunk_inputs;
-        Format::stage(rows[row].input + first, std::min(chunk_inputs, weight_.inputs - first),
-                      staged + (chunk * count + row) * kStride);
-      }
-    }
-    return staged;
-  }
 
   void multiply_panels(const char* start, const Tiling& tiling, const Staged* staged, float* sums) const {
     const int chunk_bytes = chunk_steps_ * Format::kStepLines * kLineBytes;

@@ -24,8 +24,8 @@ class QuantizedFormat {
   static constexpr int kStepLines = strip_lines(Bits);
   static constexpr int kStagedPerStep = kStripInputs / kGroupInputs;
   static constexpr int kChunkSteps = Bits == 8 ? 9 : 16;
-  // Products that are made in pairs pass through registers of their own.
-  static constexpr int kTileRows = kRegisters == 1 ? SUREFOOT_ISA::kTileRows : 4;
+  // Products made in pairs need spare registers, and with VNNI a taller tile is no faster.
+  static constexpr int kTileRows = 4;
 
   static void stage(const float* inputs, int count, Staged* staged) {
     for (int first = 0; first < round_up(count, kStripInputs); first += kGroupInputs) {
@@ -44,7 +44,6 @@ class QuantizedFormat {
     for (int left = pass.steps; left > 0; --left) {
       const Lines scales = lines;
       lines.advance<Width>();
-      SUREFOOT_KEEP_LOOP
       for (int shift = 16; shift >= 0; shift -= 16) {
         GroupSums<Rows, Width> group(staged++);
         SUREFOOT_KEEP_LOOP
@@ -53,6 +52,8 @@ class QuantizedFormat {
           lines.advance<Width>();
         }
         group.scale_into(sums, scales, shift);
+        // Or the compiler unrolls this loop, and keeps a second copy of the sums on the stack.
+        asm volatile("" : "+r"(shift) : : "memory");
       }
     }
   }

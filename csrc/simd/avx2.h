@@ -50,18 +50,21 @@ inline void store_bytes(int8_t* to, Integers a) {
   _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(halves, halves));
 }
 
-// The instruction takes its first factors as unsigned.
-inline Pairs nibble_pairs(Integers weights, Integers inputs) {
-  return (Pairs)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
+// The multiplication takes its first factors as unsigned.
+inline Pairs byte_pairs(Integers weights, Integers inputs) {
+  return (Pairs)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
+                                     _mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
 }
 
-inline Pairs byte_pairs(Integers weights, Integers inputs) {
-  return nibble_pairs((Integers)_mm256_abs_epi8((__m256i)weights),
-                      (Integers)_mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
+// Given intrinsics for these additions, GCC reorders them and spills the sums.
+inline Integers add_nibble_pairs(Integers weights, Integers inputs, Integers sums) {
+  asm volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs)));
+  return sums;
 }
 
 inline Integers add_pairs(Pairs pairs, Integers sums) {
-  return sums + (Integers)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1))));
+  return sums;
 }
 
 }  // namespace surefoot::SUREFOOT_ISA

@@ -1,7 +1,7 @@
 // Integer dot products. A lane of `Integers` holds a sum, or a quad: four weights or four inputs of a byte each.
 //
 // An instruction set supplies `dot_quads`, which adds the four products of a lane to its sum. Failing that, it supplies
-// `byte_pairs` and `nibble_pairs`, which add them two by two into 16 bits, and `add_pairs`. Nothing is rounded.
+// `byte_pairs` and `add_nibble_pairs`, which add them two by two into 16 bits, and `add_pairs`. Nothing is rounded.
 #pragma once
 
 #include "simd/vec.h"
@@ -46,7 +46,7 @@ struct IntegerDot<4> {
 
   static SUREFOOT_INLINE Integers start(int32_t) { return Integers{}; }
   static SUREFOOT_INLINE Integers add(Integers weights, Integers inputs, Integers sums) {
-    return (Integers)((Pairs)sums + nibble_pairs(weights, inputs));
+    return add_nibble_pairs(weights, inputs, sums);
   }
   static SUREFOOT_INLINE Integers finish(Integers sums, int32_t correction) {
     return add_pairs((Pairs)sums, Integers{} + correction);

@@ -38,7 +38,9 @@ inline Pairs byte_pairs(Integers weights, Integers inputs) {
   return vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
 }
 
-inline Pairs nibble_pairs(Integers weights, Integers inputs) { return byte_pairs(weights, inputs); }
+inline Integers add_nibble_pairs(Integers weights, Integers inputs, Integers sums) {
+  return (Integers)((Pairs)sums + byte_pairs(weights, inputs));
+}
 
 inline Integers add_pairs(Pairs pairs, Integers sums) { return vpadalq_s16(sums, pairs); }
 

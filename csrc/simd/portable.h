@@ -38,9 +38,9 @@ inline Pairs byte_pairs(Integers weights, Integers inputs) {
   return (a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8);
 }
 
-inline Pairs nibble_pairs(Integers weights, Integers inputs) {
+inline Integers add_nibble_pairs(Integers weights, Integers inputs, Integers sums) {
   const Pairs a = (Pairs)weights, b = (Pairs)inputs;
-  return (a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8);
+  return (Integers)((Pairs)sums + (a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
 }
 
 inline Integers add_pairs(Pairs pairs, Integers sums) {
