@@ -1,6 +1,6 @@
 """What each quantization costs in perplexity on a text.
 
-usage: python benchmarks/perplexity.py MODEL TEXT_FILE [--tokens 20000] [--window 512] [--quantizations none int8 int4]
+usage: python benchmarks/perplexity.py MODEL TEXT_FILE [--tokens N] [--window N] [--dtype DTYPE] [--quantizations ...]
 """
 
 import argparse
@@ -10,12 +10,12 @@ from pathlib import Path
 
 from surefoot import LLM, SamplingParams
 from surefoot.checkpoint import Tokenizer
-from surefoot.engine.options import QUANTIZATION_BITS
+from surefoot.engine.options import DTYPES, QUANTIZATION_BITS
 
 
-def losses(model: str, quantization: str, windows: list[list[int]]) -> list[float]:
+def losses(model: str, dtype: str, quantization: str, windows: list[list[int]]) -> list[float]:
     """Each window is scored afresh, from its second token on."""
-    with LLM(model, quantization=quantization, max_model_len=len(windows[0]) + 1, enable_prefix_caching=False) as llm:
+    with LLM(model, dtype=dtype, quantization=quantization, max_model_len=len(windows[0]) + 1) as llm:
         results = llm.generate(windows, SamplingParams(max_tokens=0, prompt_logprobs=0))
     return [
         -entry[token].logprob
@@ -31,6 +31,7 @@ def main() -> None:
     parser.add_argument("text_file", type=Path)
     parser.add_argument("--tokens", type=int, default=20_000)
     parser.add_argument("--window", type=int, default=512)
+    parser.add_argument("--dtype", choices=DTYPES, default="auto")
     parser.add_argument("--quantizations", nargs="+", choices=QUANTIZATION_BITS, default=list(QUANTIZATION_BITS))
     arguments = parser.parse_args()
     tokens, window = arguments.tokens, arguments.window
@@ -47,7 +48,7 @@ def main() -> None:
     print("| Quantization | Perplexity | Rise | Its standard error |\n|---|---|---|---|")
     first = None
     for quantization in arguments.quantizations:
-        own = losses(arguments.model, quantization, windows)
+        own = losses(arguments.model, arguments.dtype, quantization, windows)
         first = first or own
         rises = [loss - baseline for loss, baseline in zip(own, first, strict=True)]
         perplexity, rise = math.exp(statistics.fmean(own)), math.expm1(statistics.fmean(rises))
