@@ -3,6 +3,7 @@
 
 #include "kernels/quantize.h"
 #include "runtime/kernel.h"
+#include "simd/transpose.h"
 
 namespace surefoot::SUREFOOT_ISA {
 
@@ -20,52 +21,75 @@ class Pack final : public Kernel {
 
   void run(int task, Scratch&) const override {
     const Range panels = share(panels_, tasks_, task);
-    const int inputs = args_.weight.inputs;
     for (int panel = panels.begin; panel < panels.end; ++panel) {
-      const Source* first = static_cast<const Source*>(args_.source) + ptrdiff_t{panel} * kPanelWidth * inputs;
-      const Rows rows = {first, std::min(kPanelWidth, args_.weight.outputs - panel * kPanelWidth), inputs, inputs};
-      char* lines = args_.weight.panel(panel, args_.matrix);
-      if (args_.weight.bits == 8) {
-        quantize<8>(rows, lines);
-      } else if (args_.weight.bits == 4) {
-        quantize<4>(rows, lines);
-      } else {
-        transpose(rows, reinterpret_cast<Source*>(lines));
+      char* line = args_.weight.panel(panel, args_.matrix);
+      for (int first = 0; first < args_.weight.inputs; first += kStripInputs) {
+        const int count = std::min(kStripInputs, args_.weight.inputs - first);
+        Strip strip;
+        read_strip(panel, first, count, strip);
+        line += kLineBytes * (args_.weight.bits ? write_quantized(strip, line) : write_floats(strip, count, line));
       }
     }
   }
 
  private:
-  using Rows = Matrix<const Source>;
+  using Strip = Source[kPanelWidth][kStripInputs];
+  static constexpr int kLineInputs = sizeof(float) / sizeof(Source);
   static constexpr int kFewestTaskWeights = 1 << 16;
   static constexpr int kTasksPerThread = 4;
 
-  static void transpose(const Rows& rows, Source* lines) {
-    constexpr int kTogether = std::is_same_v<Source, BFloat16> ? 2 : 1;
-    const int whole = rows.columns / kTogether * kTogether;
-    for (int first = 0; first < whole; first += kStripInputs) {
-      const int end = std::min(whole, first + kStripInputs);
-      for (int lane = 0; lane < rows.rows; ++lane) {
-        for (int input = first; input < end; input += kTogether) {
-          std::memcpy(lines + input * kPanelWidth + lane * kTogether, rows[lane] + input, kTogether * sizeof(Source));
-        }
+  // Pads with zeros.
+  void read_strip(int panel, int first, int count, Strip& strip) const {
+    const int rows = std::min(kPanelWidth, args_.weight.outputs - panel * kPanelWidth);
+    if (rows < kPanelWidth || count < kStripInputs) std::memset(strip, 0, sizeof strip);
+    for (int row = 0; row < rows; ++row) {
+      const Source* start =
+          static_cast<const Source*>(args_.source) + ptrdiff_t{panel * kPanelWidth + row} * args_.weight.inputs + first;
+      // The processor follows too few streams to find these by itself.
+      const uintptr_t below = reinterpret_cast<uintptr_t>(start) + sizeof(Source) * kPanelWidth * args_.weight.inputs;
+      for (size_t byte = 0; byte < sizeof strip[row]; byte += kLineBytes) {
+        __builtin_prefetch(reinterpret_cast<const void*>(below + byte));
+      }
+      if (count == kStripInputs) {  // A copy of a constant size is inlined.
+        std::memcpy(strip[row], start, sizeof strip[row]);
+      } else {
+        std::memcpy(strip[row], start, count * sizeof(Source));
       }
     }
-    if (whole == rows.columns) return;
-    for (int lane = 0; lane < rows.rows; ++lane) lines[whole * kPanelWidth + lane * kTogether] = rows[lane][whole];
   }
 
-  template <int Bits>
-  static void quantize(const Rows& rows, char* strip) {
-    for (int first = 0; first < rows.columns; first += kStripInputs, strip += strip_lines(Bits) * kLineBytes) {
-      alignas(kLineBytes) float weights[kStripInputs][kPanelWidth] = {};
-      const int count = std::min(kStripInputs, rows.columns - first);
-      for (int lane = 0; lane < rows.rows; ++lane) {
-        const Source* row = rows[lane] + first;
-        for (int i = 0; i < count; ++i) weights[i][lane] = widen(row[i]);
-      }
-      quantize_strip<Bits>(weights[0], strip);
+  // Both return how many lines they wrote.
+  static int write_floats(const Strip& strip, int count, char* line) {
+    alignas(kLineBytes) Source lanes[kStripInputs / kLineInputs][kPanelWidth][kLineInputs];
+    for (int first = 0; first < kStripInputs; first += kLanes * kLineInputs) {
+      transpose(
+          [&](int row, int lane) -> Register {
+            return *reinterpret_cast<const UnalignedRegister*>(strip[row] + first + lane * kLineInputs);
+          },
+          lanes[first / kLineInputs]);
     }
+    const int lines = ceil_div(count, kLineInputs);
+    for (int i = 0; i < lines; ++i, line += kLineBytes) {
+      if constexpr (std::is_same_v<Source, Float16>) {
+        for (int lane = 0; lane < kPanelWidth; ++lane) {
+          reinterpret_cast<Source*>(line)[lane].bits = lanes[i][lane][0].bits;
+          reinterpret_cast<Source*>(line)[kPanelWidth + lane].bits = lanes[i][lane][1].bits;
+        }
+      } else {
+        std::memcpy(line, lanes[i], kLineBytes);
+      }
+    }
+    return lines;
+  }
+
+  int write_quantized(const Strip& strip, char* line) const {
+    alignas(kLineBytes) float weights[kStripInputs][kPanelWidth];
+    for (int first = 0; first < kStripInputs; first += kLanes) {
+      transpose([&](int row, int lane) { return load(strip[row] + first).parts[lane / kRegisterLanes]; },
+                weights[first]);
+    }
+    (args_.weight.bits == 8 ? quantize_strip<8> : quantize_strip<4>)(weights[0], line);
+    return strip_lines(args_.weight.bits);
   }
 
   const PackArgs args_;
