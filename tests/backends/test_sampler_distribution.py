@@ -22,7 +22,7 @@ def draw(backend, logits, varied, **options):
     else:
         table, requests, positions = RequestRows(backend, DRAWS, 1, 1, len(logits), 0).table, counter, zeros
         for name, value in (vars(RowOptions(prompt_len=1, max_len=1, **options)) | {varied: counter}).items():
-            if name != "seed":
+            if hasattr(table, name):
                 getattr(table, name)[:] = value
     return sample_rows(backend, logits.float().repeat(DRAWS, 1), table, requests, positions).token_ids
 

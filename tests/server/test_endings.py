@@ -12,8 +12,8 @@ PLANTED_FAULT = """
 import os
 from surefoot.backends.cpu.backend import CpuBackend
 
-def plant(self, start=CpuBackend.__init__):
-    start(self)
+def plant(self, start=CpuBackend.__init__, **options):
+    start(self, **options)
     def linear(*operands, real=self.ops.linear):
         if os.path.exists({switch!r}):
             raise RuntimeError("a planted fault")
