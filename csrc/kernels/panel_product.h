@@ -58,15 +58,17 @@ class PanelProduct {
     const Tiling tiling{static_cast<int>(rows.size())};
     const char* weights = weight_.panel(0, matrix);
     for (int panel = panels.begin; panel < panels.end; panel += tiling.width) {
-      multiply_panels(weights + panel * panel_bytes_, tiling, room.staged, room.sums);
-      write_out(rows.data(), tiling, panel, bias, room.sums);
+      const Range columns = {panel * kPanelWidth, std::min(weight_.outputs, (panel + tiling.width) * kPanelWidth)};
+      multiply_panels(weights + panel * panel_bytes_, rows, tiling, columns, room);
+      write_out(rows, columns, bias, room.sums);
     }
   }
 
  private:
   static constexpr int kStride = kStagedStride<Format>;
 
-  void multiply_panels(const char* start, const Tiling& tiling, const Staged* staged, float* sums) const {
+  void multiply_panels(const char* start, std::span<const RowEnds> rows, const Tiling& tiling, Range columns,
+                       const Room& room) const {
     const int chunk_bytes = chunk_steps_ * Format::kStepLines * kLineBytes;
     const int prefetch_step = ceil_div(kLineBytes, tiling.count);
     for (int chunk = 0; chunk < chunks_; ++chunk) {
@@ -74,14 +76,15 @@ class PanelProduct {
       const ptrdiff_t next = chunk + 1 < chunks_ ? (chunk + 1) * chunk_bytes : tiling.width * panel_bytes_;
       for (int tile = 0; tile < tiling.count; ++tile) {
         const int row = tiling.first_row(tile);
+        if (chunk + 1 == chunks_) prefetch_outputs(rows.subspan(row, tiling.height(tile)), columns);
         const uintptr_t prefetch =
             reinterpret_cast<uintptr_t>(start) + next + tile * steps * Format::kStepLines * prefetch_step;
         const Pass<Staged> pass = {
-            .staged = staged + (chunk * tiling.rows + row) * kStride,
+            .staged = room.staged + (chunk * tiling.rows + row) * kStride,
             .lines = {start + chunk * chunk_bytes, panel_bytes_, prefetch, prefetch_step},
             .steps = steps,
             .first = chunk == 0,
-            .sums = sums + row * kSumStride,
+            .sums = room.sums + row * kSumStride,
         };
         with_tile_shape<Format::kTileRows>(tiling.height(tile), tiling.width,
                                            [&]<int Rows, int Width> { Format::template multiply<Rows, Width>(pass); });
@@ -89,15 +92,21 @@ class PanelProduct {
     }
   }
 
-  void write_out(const RowEnds* rows, const Tiling& tiling, int panel, const float* bias, const float* sums) const {
-    const int first = panel * kPanelWidth;
-    const int end = std::min(weight_.outputs, first + tiling.width * kPanelWidth);
-    for (int row = 0; row < tiling.rows; ++row) {
-      for (int column = first; column < end; column += kLanes) {
-        Vec result = load(sums + row * kSumStride + column - first);
-        if (bias) result = result + load(bias + column, end - column);
-        store(rows[row].out + column, result, end - column);
+  // Inlined, or the compiler drops the call as one with no effect.
+  static SUREFOOT_INLINE void prefetch_outputs(std::span<const RowEnds> rows, Range columns) {
+    for (const RowEnds& row : rows) {
+      for (int column = columns.begin; column < columns.end; column += kLanes) __builtin_prefetch(row.out + column, 1);
+    }
+  }
+
+  static void write_out(std::span<const RowEnds> rows, Range columns, const float* bias, const float* sums) {
+    for (const RowEnds& row : rows) {
+      for (int column = columns.begin; column < columns.end; column += kLanes) {
+        Vec result = load(sums + column - columns.begin);
+        if (bias) result = result + load(bias + column, columns.end - column);
+        store(row.out + column, result, columns.end - column);
       }
+      sums += kSumStride;
     }
   }
 
