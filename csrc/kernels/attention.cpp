@@ -1,25 +1,44 @@
 // Attention over the paged cache, with one formula for prefill, decode and verify.
 //
-// Keys are taken in segments fixed by absolute position, with a running softmax between segments. A query never
-// multiplies a value that it may not see, not even by zero, so its result cannot depend on the queries beside it.
+// Keys come in parts fixed by absolute position. Each part's softmax starts afresh and runs over its segments, and the
+// parts are merged in order, so threads can share a long context. A query never multiplies a value that it may not see,
+// not even by zero, so its result cannot depend on the queries beside it.
+#include <atomic>
 #include <limits>
 #include <vector>
 
 #include "kernels/makers.h"
 #include "kernels/model_args.h"
+#include "kernels/softmaxes.h"
 #include "kernels/tile.h"
 
 namespace surefoot::SUREFOOT_ISA {
 namespace {
+
+constexpr int kPartKeys = 512;
 
 // Consecutive tokens of one request.
 struct QuerySpan {
   int request_row;
   Range tokens;
   int last_token;  // Of the request in this step.
+
+  Range context_of(const AttentionArgs& args, int token) const {
+    const int slots = args.block_table.columns * args.cache.block_size;
+    const int position = checked("the position", args.positions[token], slots);
+    const int end = checked("the position", args.positions[args.causal ? token : last_token], slots) + 1;
+    const int window = args.window > 0 ? std::min(args.window, slots) : slots;
+    return {std::max(0, position - window + 1), std::min(end, position + window)};
+  }
+
+  // The parts that hold a key that one of the tokens sees.
+  Range parts(const AttentionArgs& args) const {
+    const int begin = context_of(args, tokens.begin).begin / kPartKeys;
+    return {begin, std::max(begin + 1, ceil_div(context_of(args, tokens.end - 1).end, kPartKeys))};
+  }
 };
 
-// The work of one task. Its rows are the span's tokens times the query heads that share one cached head.
+// Its rows are the span's tokens times the query heads that share one cached head.
 template <class Element>
 class SpanAttention {
  public:
@@ -36,19 +55,29 @@ class SpanAttention {
         sums_(scratch.take<float>(tiling_.rows * width_)),
         rows_(scratch.take<Row>(tiling_.rows)) {}
 
-  void run() {
+  // Writes each row's softmax over one part of the keys.
+  void run(int part, const Softmaxes& result) {
     const Range context = start_rows();
-    for (int first_key = context.begin - context.begin % kSegmentKeys; first_key < context.end;
-         first_key += kSegmentKeys) {
-      find_pages(first_key, std::min(context.end, first_key + kSegmentKeys));
+    const int begin = std::max(part * kPartKeys, context.begin - context.begin % kSegmentKeys);
+    const int end = std::min((part + 1) * kPartKeys, context.end);
+    for (int first_key = begin; first_key < end; first_key += kSegmentKeys) {
+      find_pages(first_key, std::min(end, first_key + kSegmentKeys));
       score_keys();
       for (int row = 0; row < tiling_.rows; ++row) weigh_scores(row, first_key);
       add_values();
     }
     for (int row = 0; row < tiling_.rows; ++row) {
-      const Vec total = splat(sum_lanes(rows_[row].totals));
+      std::copy_n(sums_ + row * width_, width_, result.sums(row));
+      result.peak(row) = rows_[row].peak;
+      result.total(row) = sum_lanes(rows_[row].totals);
+    }
+  }
+
+  void write_out(const Softmaxes& result) const {
+    for (int row = 0; row < tiling_.rows; ++row) {
+      const Vec total = splat(result.total(row));
       float* out = head_in(args_.out, row);
-      for (int i = 0; i < dim_; i += kLanes) store(out + i, load(sums_ + row * width_ + i) / total, dim_ - i);
+      for (int i = 0; i < dim_; i += kLanes) store(out + i, load(result.sums(row) + i) / total, dim_ - i);
     }
   }
 
@@ -69,19 +98,11 @@ class SpanAttention {
     return matrix[span_.tokens.begin + row / group_] + (head_ * group_ + row % group_) * dim_;
   }
 
-  Range context_of(int token) const {
-    const int slots = args_.block_table.columns * args_.cache.block_size;
-    const int position = checked("the position", args_.positions[token], slots);
-    const int end = checked("the position", args_.positions[args_.causal ? token : span_.last_token], slots) + 1;
-    const int window = args_.window > 0 ? std::min(args_.window, slots) : slots;
-    return {std::max(0, position - window + 1), std::min(end, position + window)};
-  }
-
   // Returns the keys that any row sees.
   Range start_rows() {
-    Range all = context_of(span_.tokens.begin);
+    Range all = span_.context_of(args_, span_.tokens.begin);
     for (int row = 0; row < tiling_.rows; ++row) {
-      const Range context = context_of(span_.tokens.begin + row / group_);
+      const Range context = span_.context_of(args_, span_.tokens.begin + row / group_);
       rows_[row] = {splat(0), kMinusInfinity, context, {}};
       all = {std::min(all.begin, context.begin), std::max(all.end, context.end)};
       const float* query = head_in(args_.queries, row);
@@ -220,14 +241,76 @@ class SpanAttention {
   const Element* values_[kSegmentPages + 2 * kWidestTile];
 };
 
+// A task is a span and a cached head, with all its parts. If that would leave threads idle it is one part, and
+// whichever finishes last merges them. The bits are the same.
 template <class Element>
 class Attention final : public Kernel {
  public:
-  explicit Attention(const AttentionArgs& args) : args_(args) {}
+  explicit Attention(const AttentionArgs& args)
+      : args_(args), group_(args.queries.columns / args.cache.head_dim / args.cache.heads) {}
 
-  int plan(int) override {
-    const int group = args_.queries.columns / args_.cache.head_dim / args_.cache.heads;
-    const int span_tokens = ceil_div(kSpanRows, group);
+  int plan(int threads) override {
+    list_spans();
+    const int heads = args_.cache.heads, wholes = static_cast<int>(spans_.size()) * heads;
+    shared_ = nullptr;
+    if (threads == 1 || wholes >= threads * kFewestTasksPerThread) return wholes;
+    // Kernels run one at a time on the thread that plans them, so they can all use one.
+    thread_local SharedParts shared;
+    shared.tasks.clear();
+    size_t floats = 0;
+    for (int whole = 0; whole < wholes; ++whole) {
+      const QuerySpan& span = spans_[whole / heads];
+      const Range parts = span.parts(args_);
+      for (int part = parts.begin; part < parts.end; ++part) shared.tasks.push_back({whole, part, floats});
+      floats += parts.size() * softmaxes(span, nullptr).size();
+    }
+    if (static_cast<int>(shared.tasks.size()) == wholes) return wholes;
+    shared.results.resize(std::max(floats, shared.results.size()));
+    shared.finished.assign(wholes, 0);
+    shared_ = &shared;
+    return static_cast<int>(shared.tasks.size());
+  }
+
+  void run(int task, Scratch& scratch) const override {
+    const int whole = shared_ ? shared_->tasks[task].whole : task;
+    const QuerySpan& span = spans_[whole / args_.cache.heads];
+    const Range parts = span.parts(args_);
+    const size_t size = softmaxes(span, nullptr).size();
+    SpanAttention<Element> attention(args_, span, whole % args_.cache.heads, scratch);
+    float* results = shared_ ? &shared_->results[shared_->tasks[task].offset] : scratch.take<float>(2 * size);
+    const Softmaxes merged = softmaxes(span, results);
+    if (shared_) {
+      const int part = shared_->tasks[task].part;
+      attention.run(part, softmaxes(span, results + (part - parts.begin) * size));
+      if (++std::atomic_ref(shared_->finished[whole]) < parts.size()) return;
+      for (int i = 1; i < parts.size(); ++i) merged.take_in(softmaxes(span, results + i * size));
+    } else {
+      attention.run(parts.begin, merged);
+      for (int part = parts.begin + 1; part < parts.end; ++part) {
+        attention.run(part, softmaxes(span, results + size));
+        merged.take_in(softmaxes(span, results + size));
+      }
+    }
+    attention.write_out(merged);
+  }
+
+ private:
+  static constexpr int kSpanRows = 48;
+  static constexpr int kFewestTasksPerThread = 8;
+
+  struct SharedParts {
+    struct Task {
+      int whole;
+      int part;
+      size_t offset;  // Of the whole's results.
+    };
+    std::vector<Task> tasks;
+    std::vector<float> results;
+    std::vector<int> finished;
+  };
+
+  void list_spans() {
+    const int span_tokens = ceil_div(kSpanRows, group_);
     spans_.clear();
     for (int request = 0; request < args_.request_rows.size; ++request) {
       const int end = checked("the query end", args_.query_starts[request + 1], args_.queries.rows + 1);
@@ -237,18 +320,16 @@ class Attention final : public Kernel {
         spans_.push_back({args_.request_rows[request], {std::max(begin, last - span_tokens), last}, end - 1});
       }
     }
-    return static_cast<int>(spans_.size()) * args_.cache.heads;
   }
 
-  void run(int task, Scratch& scratch) const override {
-    SpanAttention<Element>(args_, spans_[task / args_.cache.heads], task % args_.cache.heads, scratch).run();
+  Softmaxes softmaxes(const QuerySpan& span, float* data) const {
+    return {data, span.tokens.size() * group_, args_.cache.value_width()};
   }
-
- private:
-  static constexpr int kSpanRows = 48;
 
   const AttentionArgs args_;
+  const int group_;
   std::vector<QuerySpan> spans_;
+  SharedParts* shared_ = nullptr;
 };
 
 }  // namespace

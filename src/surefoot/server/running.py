@@ -12,6 +12,7 @@ from contextlib import closing, suppress
 from types import FrameType
 
 import uvicorn
+import uvloop
 
 from surefoot.engine.background import BackgroundEngine
 from surefoot.engine.core import Engine
@@ -31,13 +32,14 @@ _KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep an idle connect
 def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) -> None:
     """Closes the engine at the end. If the engine has died, this raises its error."""
     with closing(BackgroundEngine(engine)) as background:
-        asyncio.run(_serve(background, options, listener))
+        uvloop.run(_serve(background, options, listener))
 
 
 class _Server(uvicorn.Server):
     def __init__(self, background: BackgroundEngine, options: ServerOptions) -> None:
         config = uvicorn.Config(
             create_app(background, options),
+            http="httptools",
             ws="none",
             lifespan="off",
             log_config=None,
