@@ -1,6 +1,7 @@
 """Carries updates from the engine's thread to the event loop, which it wakes at most once a step."""
 
 import asyncio
+import threading
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,9 @@ from surefoot.server.request_metrics import RequestMetrics
 # Each write gives up the GIL and must win it back from the engine's thread. A turn of the loop that wrote to hundreds
 # of streams would keep `/health` and new requests waiting. A stream whose turn is late gets several steps in one write.
 _INBOXES_PER_TURN = 8
+# If steps come faster than the loop writes them out, the engine's thread stands aside for at most this long. While the
+# two compete for the GIL, each of the loop's system calls costs it a whole switch interval.
+_MOST_SECONDS_ASIDE = 0.05
 
 
 @dataclass(eq=False)
@@ -41,6 +45,8 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         self._open: dict[Request, _Open] = {}  # Whichever thread removes a request counts its end.
         self._backlog: dict[_Inbox, list[Update]] = {}  # The loop's own, the longest waiting first.
+        self._caught_up = threading.Event()
+        self._caught_up.set()
 
     @contextmanager
     def running(self, requests: Sequence[Request], streamed: bool) -> Iterator[AsyncIterator[list[Update]]]:
@@ -73,6 +79,8 @@ class Dispatcher:
             batches = {inbox: inbox.held for inbox in due}
             for inbox in due:
                 inbox.held = []
+            self._caught_up.wait(_MOST_SECONDS_ASIDE)
+            self._caught_up.clear()
             self._loop.call_soon_threadsafe(self._take, batches)
 
     def _take(self, batches: dict[_Inbox, list[Update]]) -> None:
@@ -87,6 +95,8 @@ class Dispatcher:
             inbox.posted.put_nowait(self._backlog.pop(inbox))
         if self._backlog:
             self._loop.call_soon(self._post_some)
+        else:
+            self._caught_up.set()
 
 
 async def _batches(inbox: _Inbox, unfinished: int) -> AsyncIterator[list[Update]]:

@@ -12,7 +12,6 @@ from contextlib import closing, suppress
 from types import FrameType
 
 import uvicorn
-import uvloop
 
 from surefoot.engine.background import BackgroundEngine
 from surefoot.engine.core import Engine
@@ -32,7 +31,7 @@ _KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep an idle connect
 def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) -> None:
     """Closes the engine at the end. If the engine has died, this raises its error."""
     with closing(BackgroundEngine(engine)) as background:
-        uvloop.run(_serve(background, options, listener))
+        asyncio.run(_serve(background, options, listener))
 
 
 class _Server(uvicorn.Server):
