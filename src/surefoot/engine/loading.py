@@ -10,6 +10,7 @@ import torch
 
 from surefoot.backends.attention import attention_backend
 from surefoot.backends.buffers import Weight
+from surefoot.backends.heap import reusing_memory
 from surefoot.backends.interface import Backend
 from surefoot.backends.ranks import Ranks
 from surefoot.backends.reference import ReferenceOps
@@ -54,7 +55,7 @@ class WeightSource:
     @contextmanager
     def scope(self, placement: Placement, attention: str) -> Iterator[Scope]:
         """By its end, every tensor must have been read."""
-        with self.checkpoint.weights() as weights:
+        with self.checkpoint.weights() as weights, reusing_memory():
             yield self._scope_on(weights, placement, attention)
             weights.finish()
 
@@ -108,4 +109,5 @@ class DummySource(ModelSource):
 
     @contextmanager
     def scope(self, placement: Placement, attention: str) -> Iterator[Scope]:
-        yield self._scope_on(DummyWeights(placement.backend.device), placement, attention)
+        with reusing_memory():
+            yield self._scope_on(DummyWeights(placement.backend.device), placement, attention)
