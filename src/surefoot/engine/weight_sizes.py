@@ -10,7 +10,9 @@ from surefoot.backends.quantization import TABLE_BITS, row_bytes
 
 # These follow what the layers ask of `Scope`.
 _TABLE = re.compile(r"(embed_tokens|lm_head|markov_w\d)\.weight$")
-_NEVER_QUANTIZED = re.compile(r"(\.gate|_gate|conv1d)\.weight$|base_kernel$|^candidate_selector\.|^confidence_head\.")
+_NEVER_QUANTIZED = re.compile(
+    r"(\.gate|_gate|conv1d|in_proj_[ab])\.weight$|base_kernel$|^candidate_selector\.|^confidence_head\."
+)
 
 
 def weight_bytes(shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, bits: int | None) -> int:

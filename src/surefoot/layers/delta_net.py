@@ -19,10 +19,9 @@ class GatedDeltaNet:
         own_values = slice(2 * keys + values.own.start, 2 * keys + values.own.stop)
         ranges = (share.shared_columns(config.key_dim), share.shared_columns(config.key_dim, keys), own_values)
         qkv = [Part("in_proj_qkv", 2 * keys + values.total, kept) for kept in ranges]
-        gates = [
-            Part(f"in_proj_{name}", each.total, each.own) for name, each in (("z", values), ("b", heads), ("a", heads))
-        ]
-        self.in_proj = Linear(scope, hidden_size, *qkv, *gates)
+        gates = [Part(name, heads.total, heads.own) for name in ("in_proj_b", "in_proj_a")]
+        self.in_proj = Linear(scope, hidden_size, *qkv, Part("in_proj_z", values.total, values.own))
+        self.in_proj_gates = Linear(scope, hidden_size, *gates, exact=True)
         taps = torch.cat([part._replace(name="conv1d").read(scope, "weight", 1, config.taps) for part in qkv])
         self.conv1d = scope.constant(taps[:, 0].T.contiguous())
         # In float64, as the last bit of torch's float32 exp depends on where an element falls among vectors.
@@ -32,7 +31,6 @@ class GatedDeltaNet:
         self.out_proj = GatheredLinear(scope, values.total, "out_proj", hidden_size)
 
         channels = len(taps)
-        self._widths = [channels, *(part.width for part in gates)]
         self._gather = Gather(scope, values)
         self._key_dim = config.key_dim
         self._recent_inputs = scope.state(StateSpec(1, (config.taps - 1) * channels, per_token=channels))
@@ -42,7 +40,10 @@ class GatedDeltaNet:
         self._recalled = scope.scratch("recalled", values.total)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
-        qkv, output_gates, betas, decays = self.in_proj(hidden, step).split_with_sizes(self._widths, 1)
+        qkv, output_gates = self.in_proj(hidden, step).split_with_sizes(
+            [self.conv1d.shape[1], self._gather.share.size], 1
+        )
+        betas, decays = self.in_proj_gates(hidden, step).chunk(2, dim=1)
         convolved, recalled = step.scratch[self._convolved], self._gather.own(step.scratch[self._recalled])
         step.ops.causal_conv(qkv, self.conv1d, step.states[self._recent_inputs], step.layout, convolved)
         gates = DeltaGates(betas, decays, self.dt_bias, self.decay_rates)
