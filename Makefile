@@ -6,6 +6,8 @@ PROMPT ?= What is the capital of France?
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 export PATH := $(PATH):$(CURDIR)/$(BIN)
+# The tests start Python about a hundred times, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint test-python test-sanitize test-neon test-gpu bench-gpu compiler
 .NOTPARALLEL:

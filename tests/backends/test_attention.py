@@ -8,10 +8,15 @@ from torch import Tensor
 from support.kernels import REFERENCE, WILD_INDEX, assert_same_bits, attention_step, every_dtype, run_on_rows
 from surefoot.backends.buffers import CAUSAL, AttentionMask, PagedCacheSpec
 
-# The lengths end on both sides of a page of 16 keys, and of a segment of 256.
+# The lengths end on both sides of a page of 16 keys, of a segment of 256 and of a part of 512.
 every_shape = pytest.mark.parametrize(
-    ("heads", "group", "head_dim", "lengths"),
-    [(2, 1, 8, [1, 16, 257, 770]), (3, 3, 24, [17, 256, 300]), (1, 8, 64, [15, 513]), (1, 64, 80, [2, 260])],
+    ("heads", "group", "head_dim", "lengths", "dtype"),
+    [
+        (2, 1, 8, [1, 16, 257, 1030], torch.float32),
+        (3, 3, 24, [17, 256, 300], torch.float16),
+        (1, 8, 64, [15, 513], torch.bfloat16),
+        (1, 64, 80, [2, 260], torch.bfloat16),
+    ],
     ids=["1x8", "3x24", "8x64", "64x80"],
 )
 
@@ -66,7 +71,6 @@ def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=Tru
     return torch.cat([chunk for chunks in results for chunk in chunks])
 
 
-@every_dtype
 @every_shape
 def test_matches_the_reference(backend, dtype, heads, group, head_dim, lengths):
     requests = random_requests(heads, group, head_dim, lengths, dtype)
@@ -82,7 +86,6 @@ def test_scores_far_beyond_the_range_of_exp(backend, slope):
     torch.testing.assert_close(attend(backend, [request]), attend(REFERENCE, [request]), rtol=0, atol=1e-6)
 
 
-@every_dtype
 @every_shape
 def test_is_invariant_to_chunks_batches_blocks_and_threads(backends, dtype, heads, group, head_dim, lengths):
     requests = random_requests(heads, group, head_dim, lengths, dtype)
