@@ -27,6 +27,10 @@ class Adapt final : public Kernel {
 
   void run(int task, Scratch& scratch) const override {
     const Row* rows = &rows_[tasks_[task].begin];
+    if (task == 0 || rows[-1].place != rows->place) {
+      fetch(args_.down, *rows, args_.input.columns);
+      fetch(args_.up, *rows, args_.out.columns);
+    }
     float* shrunk = scratch.take<float>(kTaskRows * (args_.down.lines + kLinesAtOnce));
     with_tile_shape<kTaskRows>(tasks_[task].size(), 1, [&]<int Rows, int> {
       shrink<Rows>(rows, shrunk);
@@ -62,6 +66,13 @@ class Adapt final : public Kernel {
     }
   }
 
+  // Memory is read fastest in order, and the loops below jump from line to line.
+  static SUREFOOT_INLINE void fetch(const Factor& factor, const Row& row, int columns) {
+    const Element* first = factor.line<Element>(row.place, 0);
+    const int size = row.rank * round_up(columns, kLanes);
+    for (int i = 0; i < size; i += kLineBytes / sizeof(Element)) __builtin_prefetch(first + i, 0, 2);
+  }
+
   // Into [rank][kTaskRows].
   template <int Rows>
   void shrink(const Row* rows, float* shrunk) const {
@@ -74,7 +85,6 @@ class Adapt final : public Kernel {
       for (int column = 0; column < inputs; column += kLanes) {
         SUREFOOT_UNROLL
         for (int i = 0; i < kLinesAtOnce; ++i) {
-          __builtin_prefetch(lines[i] + kLinesAtOnce * args_.down.width + column);
           const Vec factors = load(lines[i] + column);
           SUREFOOT_UNROLL
           for (int row = 0; row < Rows; ++row) {
@@ -93,13 +103,11 @@ class Adapt final : public Kernel {
 
   template <int Rows>
   void expand(const Row* rows, const float* shrunk) const {
-    constexpr int kAhead = 128;
     const int outputs = args_.out.columns;
     for (int column = 0; column < outputs; column += kLanes) {
       Tile<Rows, 1> tile(nullptr, 0);
       const Element* factors = args_.up.line<Element>(rows->place, 0) + column;
       for (int line = 0; line < rows->rank; ++line, factors += args_.up.width) {
-        __builtin_prefetch(factors + kAhead);
         tile.add(shrunk + line * kTaskRows, 1, [&](int) { return load(factors); });
       }
       for (int row = 0; row < Rows; ++row) {
