@@ -38,7 +38,7 @@ def test_two_ranks_with_an_adapter_and_a_drafter(architecture, tmp_path):
         assert play(engine, prompts) == reference(model, prompts, enable_lora=True)
         assert paths_taken(engine) == paths_taken(engine, "drafter") == {"piecewise"}
         assert runner_report(engine)["reasons"] == [
-            "gloo's all-gather cannot be captured at all, so FULL became PIECEWISE"
+            "the ranks' all-gather cannot be captured at all, so FULL became PIECEWISE"
         ]
         assert_every_rank_ran_the_same_steps(engine, 2)
         assert engine.stats().acceptance.accepted_tokens > 15

@@ -3,7 +3,7 @@
 import json
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -26,6 +26,7 @@ class Place:
     rank: int
     size: int
     local_size: int
+    mailboxes: Sequence[int] = ()  # Inherited descriptors, if all ranks are on this machine's CPU.
 
 
 def listen(address: str, port: int) -> socket.socket:

@@ -1,6 +1,7 @@
 """Several ranks: their all-gather, rank 0's orders to the rest, and a pulse that notices when one is lost."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.links import Channel, Meeting
+from surefoot.backends.mailboxes import BOX_FLOATS, Mailboxes
 from surefoot.backends.ranks import Ranks, Share
 from surefoot.backends.support import CaptureSupport, Support
 from surefoot.errors import EngineError
@@ -32,8 +34,9 @@ class RankGroup(Ranks):
         self._collective_seconds = 0.0  # Measured only on a CPU. It includes the wait for the slowest rank.
         self._meeting = meeting
         self._on_host = device.type == "cpu"
-        level, library = (Support.NEVER, "gloo") if self._on_host else (Support.ALWAYS, "NCCL")
-        self.support = CaptureSupport(level, f"{library}'s all-gather")
+        self._device = device
+        self._mailboxes = Mailboxes(meeting.place.mailboxes, self.rank) if meeting.place.mailboxes else None
+        self.support = CaptureSupport(Support.NEVER if self._on_host else Support.ALWAYS, "the ranks' all-gather")
         self._closing = threading.Event()
         self._sending = threading.Lock()
         with self._noticing_loss():
@@ -44,19 +47,17 @@ class RankGroup(Ranks):
         self._pulse.start()
 
     def all_gather(self, own: Tensor, whole: Tensor, share: Share, live: Tensor) -> None:
-        began = time.perf_counter()
+        began, ranges = time.perf_counter(), list(pairwise(share.bounds))
+        widest = max(end - begin for begin, end in ranges)
         # A GPU sends the padding too, as only the device knows how many rows are live.
-        if rows := int(live) if self._on_host else len(whole):
-            widest = max(end - begin for begin, end in pairwise(share.bounds))
-            parts = whole.new_empty(self.size + 1, rows, *whole.shape[1:-1], widest)
-            # numpy copies on one thread, where torch would wake its own to spin against the kernels'.
-            arrays: list[Any] = [each.numpy() if self._on_host else each for each in (parts, own, whole)]
-            slots, source, target = arrays
-            slots[-1][..., : share.size] = source[:rows]
-            with self._noticing_loss():
-                self._data._allgather_base(parts[:-1].view(-1), parts[-1].view(-1)).wait()
-            for rank, (begin, end) in enumerate(pairwise(share.bounds)):
-                target[:rows, ..., begin:end] = slots[rank][..., : end - begin]
+        # numpy copies on one thread, where torch would wake its own to spin against the kernels'.
+        arrays: list[Any] = [each.numpy()[: int(live)] if self._on_host else each for each in (own, whole)]
+        source, target = arrays
+        rows_at_once = BOX_FLOATS // (math.prod(source.shape[1:-1]) * widest) if self._mailboxes else len(whole)
+        for first in range(0, len(source), rows_at_once):
+            rows = slice(first, first + rows_at_once)
+            for part, (begin, end) in zip(self._exchange_rows(source[rows], widest), ranges, strict=True):
+                target[rows, ..., begin:end] = part[..., : end - begin]
         self._collective_seconds += (time.perf_counter() - began) * self._on_host
 
     def exchange(self, value: Any) -> list[Any]:
@@ -95,6 +96,21 @@ class RankGroup(Ranks):
             with contextlib.suppress(EngineError):
                 self.send(_STOP)
         self._pulse.join(_PULSE_LIMIT_SECONDS)
+
+    def _exchange_rows(self, own: Any, widest: int) -> Any:
+        if self._mailboxes:
+            return self._mailboxes.exchange(own, widest, self._check_wait)
+        parts = torch.empty(self.size + 1, *own.shape[:-1], widest, device=self._device)
+        slots: Any = parts.numpy() if self._on_host else parts
+        slots[-1][..., : own.shape[-1]] = own
+        with self._noticing_loss():
+            self._data._allgather_base(parts[:-1].view(-1), parts[-1].view(-1)).wait()
+        return [slots[rank] for rank in range(self.size)]
+
+    def _check_wait(self, seconds: float) -> None:
+        self._raise_if_lost()
+        if seconds > _STEP_SECONDS or self._closing.is_set():
+            raise self._note_loss()
 
     def _own_report(self) -> dict[str, Any]:
         seconds = self._collective_seconds if self._on_host else None

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from surefoot.backends.links import Meeting, Place, listen
+from surefoot.backends.mailboxes import make_descriptors
 from surefoot.backends.rank_group import RankGroup
 from surefoot.engine.options import EngineOptions
 from surefoot.engine.ranks.processes import Followers
@@ -23,7 +24,8 @@ class Leader(RankGroup):
         size, alone = options.tensor_parallel_size, options.nnodes == 1
         address, port = ("127.0.0.1", 0) if alone else (options.master_addr, options.master_port)
         with listen(address, port) as listener:
-            place = Place(address, listener.getsockname()[1], 0, size, options.local_ranks)
+            mailboxes = make_descriptors(size) if alone and device.type == "cpu" else ()
+            place = Place(address, listener.getsockname()[1], 0, size, options.local_ranks, mailboxes)
             self._followers = Followers(options, replace(place, rank=1))
             if not alone:
                 _log.info("waiting at %s:%d for the other nodes", address, port)

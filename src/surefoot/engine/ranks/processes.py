@@ -25,6 +25,7 @@ class Followers:
                 [sys.executable, "-P", "-m", "surefoot.engine.ranks.follower"],
                 stdin=subprocess.PIPE,
                 bufsize=0,
+                pass_fds=first.mailboxes,
                 env=os.environ | environment_of_rank(options.device, rank % first.local_size, first.local_size),
                 start_new_session=True,
             )
