@@ -104,7 +104,7 @@ def test_is_row_invariant(backends):
         ({"temperature": 1.0, "top_p": 0.5}, {7, 16}),
         ({"temperature": 1.0, "min_p": 1.0}, {7, 16, 23, 40}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_ties_go_to_the_lowest_id(backend, options, winners):
     logits = torch.full((41,), -1000.0)
