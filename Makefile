@@ -9,13 +9,16 @@ export PATH := $(PATH):$(CURDIR)/$(BIN)
 # The tests start Python about a hundred times, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint test-python test-sanitize test-neon test-gpu bench-gpu compiler
-.NOTPARALLEL:
+.PHONY: run test lint test-python build-sanitize test-sanitize test-neon test-gpu bench-gpu compiler
 
 run: .venv/.installed
 	@$(BIN)/surefoot generate "$(MODEL)" "$(PROMPT)"
 
-test: lint test-python test-sanitize
+# Installing and linting leave a core free for the sanitizers' build.
+test:
+	$(MAKE) --jobs 2 lint build-sanitize
+	$(MAKE) test-python
+	$(MAKE) test-sanitize
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
@@ -40,10 +43,12 @@ define build_kernel_check
 	$(BIN)/cmake --build build/$(1)
 endef
 
-# The kernels alone, and then whole graphs at the limits of the context and the cache.
-test-sanitize: .venv/.installed-dev
+build-sanitize: .venv/.build-tools | compiler
 	$(call build_kernel_check,sanitize,-DSUREFOOT_SANITIZE=ON -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
 		-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)")
+
+# The kernels alone, and then whole graphs at the limits of the context and the cache.
+test-sanitize: .venv/.installed-dev build-sanitize
 	build/sanitize/kernel_check
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 SUREFOOT_SANITIZED_BUILD=build/sanitize PYTHONPATH=tests \

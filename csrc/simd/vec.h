@@ -9,7 +9,11 @@
 #include SUREFOOT_SIMD_HEADER
 
 #define SUREFOOT_INLINE inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__
+#define SUREFOOT_UNROLL  // Every copy of an access would get a check of its own, which takes minutes to compile.
+#else
 #define SUREFOOT_UNROLL _Pragma("GCC unroll 16")
+#endif
 #define SUREFOOT_KEEP_LOOP _Pragma("GCC unroll 1")
 
 namespace surefoot::SUREFOOT_ISA {

@@ -14,14 +14,15 @@ PROBABILITIES = torch.tensor([0.3, 0.2, 0.15, 0.1, 0.07, 0.05, *[0.01] * 12, *[0
 
 
 def draw(backend, logits, varied, **options):
+    """There is no prompt, as a position within one would be scored and not sampled."""
     counter = torch.arange(DRAWS, dtype=torch.int32)
     zeros = torch.zeros_like(counter)
     if varied == "position":
-        contents = RowContents.of([0], RowOptions(prompt_len=1, max_len=DRAWS, seed=1, **options))
+        contents = RowContents.of([0], RowOptions(prompt_len=0, max_len=DRAWS, seed=1, **options))
         table, requests, positions = request_table(backend, [contents], len(logits), max_len=DRAWS), zeros, counter
     else:
         table, requests, positions = RequestRows(backend, DRAWS, 1, 1, len(logits), 0).table, counter, zeros
-        for name, value in (vars(RowOptions(prompt_len=1, max_len=1, **options)) | {varied: counter}).items():
+        for name, value in (vars(RowOptions(prompt_len=0, max_len=1, **options)) | {varied: counter}).items():
             if hasattr(table, name):
                 getattr(table, name)[:] = value
     return sample_rows(backend, logits.float().repeat(DRAWS, 1), table, requests, positions).token_ids

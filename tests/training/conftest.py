@@ -5,7 +5,9 @@ cycle. Layer 0 copies that digit to every position as a key, the next layers eac
 looks up the letter. So a tap from the wrong layer gives a wrong key.
 """
 
+import fcntl
 import itertools
+import os
 import random
 import shutil
 import string
@@ -65,9 +67,18 @@ def write_cycling_llama(folder):
     return folder
 
 
+def _shared_folder(tmp_path_factory):
+    """Of all the workers of this test run."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture(scope="session")
 def cycling(tmp_path_factory):
-    return write_cycling_llama(tmp_path_factory.mktemp("cycling"))
+    folder = _shared_folder(tmp_path_factory) / "cycling"
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return folder if folder.exists() else write_cycling_llama(folder)
 
 
 @pytest.fixture(scope="session")
@@ -103,12 +114,14 @@ def train(cycling, prompts_file):
 @pytest.fixture(scope="session")
 def trained(train, tmp_path_factory):
     """Gives a copy of the folder of a finished run, and the run's outcome."""
-    runs = {}
+    runs, shared = {}, _shared_folder(tmp_path_factory)
 
     def trained(method):
         if method not in runs:
-            folder = tmp_path_factory.mktemp(method)
-            runs[method] = folder, train(folder, method, seconds=160)
+            # The worker that comes second finds the run finished.
+            with (shared / f"{method}.lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                runs[method] = shared / method, train(shared / method, method, seconds=160)
         folder, outcome = runs[method]
         return shutil.copytree(folder, tmp_path_factory.mktemp("copy"), dirs_exist_ok=True), outcome
 
