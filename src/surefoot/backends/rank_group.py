@@ -28,7 +28,7 @@ _STOP = b""
 class RankGroup(Ranks):
     def __init__(self, meeting: Meeting, device: torch.device, on_lost: Callable[[EngineError], None]) -> None:
         """`on_lost` is called from another thread, unless the group is closing."""
-        self.rank, self.size, self.local_size = meeting.place.rank, meeting.place.size, meeting.place.local_size
+        self.rank, self.size = meeting.place.rank, meeting.place.size
         self.report: Callable[[], Any] = dict  # What this rank tells the others with each pulse.
         self._reports: list[Any] = []
         self._collective_seconds = 0.0  # Measured only on a CPU. It includes the wait for the slowest rank.

@@ -46,7 +46,6 @@ class Ranks:
 
     rank = 0
     size = 1
-    local_size = 1  # Those on this machine.
     support: CaptureSupport | None = None  # Of the all-gather.
     lost: EngineError | None = None  # Set, perhaps by another thread, once the ranks cannot go on.
 
