@@ -56,18 +56,14 @@ target_link_libraries(core PUBLIC Threads::Threads)
 if(SUREFOOT_EXTENSION)
   find_package(Python 3.11 COMPONENTS Interpreter Development.Module REQUIRED)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP
-    csrc/bindings/block_ops.cpp csrc/bindings/expert_ops.cpp csrc/bindings/latent_ops.cpp csrc/bindings/model_ops.cpp
-    csrc/bindings/module.cpp csrc/bindings/operands.cpp csrc/bindings/request_ops.cpp csrc/bindings/state_ops.cpp
-    csrc/bindings/adapter_ops.cpp csrc/bindings/tables.cpp)
+  file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP ${bindings})
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION surefoot/backends/cpu)
 endif()
 
 if(SUREFOOT_KERNEL_CHECK)
-  add_executable(kernel_check
-    tests/native/block_checks.cpp tests/native/cache_checks.cpp tests/native/expert_checks.cpp tests/native/harness.cpp
-    tests/native/kernel_check.cpp tests/native/latent_checks.cpp tests/native/rowwise_checks.cpp
-    tests/native/sample_check.cpp tests/native/state_checks.cpp tests/native/weight_checks.cpp)
+  file(GLOB checks CONFIGURE_DEPENDS tests/native/*.cpp)
+  add_executable(kernel_check ${checks})
   target_link_libraries(kernel_check PRIVATE core)
 endif()

@@ -28,18 +28,6 @@ Graph route(const KernelSet& kernels, handle logits, handle bias, handle routing
   return op.finish(kernels.route(args));
 }
 
-Graph grouped_linear(const KernelSet& kernels, handle input, handle stack, handle chosen, handle out, handle live) {
-  Operands op("grouped_linear");
-  GroupedLinearArgs args;
-  args.stack = op.stack(stack);
-  args.chosen = op.matrix<int32_t>("chosen", chosen);
-  args.input = op.slices("input", input, args.chosen.rows, args.chosen.columns, args.stack.inputs);
-  args.out = op.slices("out", out, args.chosen.rows, args.chosen.columns, args.stack.outputs);
-  op.require(args.out.data != args.input.data, "out", "must not be the input");
-  args.live = op.live_rows(live, args.out.rows);
-  return op.finish(kernels.grouped_linear(args));
-}
-
 Graph mix(const KernelSet& kernels, handle parts, handle weights, handle shared, handle out, handle live) {
   Operands op("mix");
   MixArgs args;
@@ -55,7 +43,6 @@ Graph mix(const KernelSet& kernels, handle parts, handle weights, handle shared,
 
 void bind_expert_ops(nb::class_<KernelSet>& kernels) {
   kernels.def("route", route, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
-      .def("grouped_linear", grouped_linear)
       .def("mix", mix, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
 }
 

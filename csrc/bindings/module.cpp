@@ -78,7 +78,9 @@ NB_MODULE(_native, module) {
 
   nb::class_<KernelSet> kernels(module, "KernelSet");
   kernels.def_ro("name", &KernelSet::name);
-  bind_model_ops(kernels);
+  bind_matmul_ops(kernels);
+  bind_rowwise_ops(kernels);
+  bind_attention_ops(kernels);
   bind_expert_ops(kernels);
   bind_latent_ops(kernels);
   bind_state_ops(kernels);

@@ -68,7 +68,10 @@ class Operands {
   std::vector<Array> arrays_;
 };
 
-void bind_model_ops(nb::class_<KernelSet>& kernels);
+// Each op checks its operands and returns a graph of one kernel call. It computes nothing.
+void bind_matmul_ops(nb::class_<KernelSet>& kernels);
+void bind_rowwise_ops(nb::class_<KernelSet>& kernels);
+void bind_attention_ops(nb::class_<KernelSet>& kernels);
 void bind_expert_ops(nb::class_<KernelSet>& kernels);
 void bind_latent_ops(nb::class_<KernelSet>& kernels);
 void bind_state_ops(nb::class_<KernelSet>& kernels);

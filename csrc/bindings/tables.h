@@ -1,4 +1,4 @@
-// The groups of tensors in backends/buffers.py, as views.
+// The groups of tensors in backends/ops/requests.py, as views.
 #pragma once
 
 #include "bindings/operands.h"

@@ -1,7 +1,8 @@
-// The arguments of the kernel that applies LoRA adapters. backends/interface.py says what it computes.
+// The arguments of the kernel that applies LoRA adapters. backends/ops/adapters.py says what it computes.
 #pragma once
 
-#include "kernels/model_args.h"
+#include "kernels/dtype.h"
+#include "kernels/views.h"
 
 namespace surefoot {
 

@@ -7,8 +7,8 @@
 #include <limits>
 #include <vector>
 
+#include "kernels/attention_args.h"
 #include "kernels/makers.h"
-#include "kernels/model_args.h"
 #include "kernels/softmaxes.h"
 #include "kernels/tile.h"
 

@@ -1,8 +1,8 @@
 // The arguments of the kernels that only block drafters call.
 #pragma once
 
-#include "kernels/model_args.h"
 #include "kernels/request_args.h"
+#include "kernels/weight_args.h"
 
 namespace surefoot {
 

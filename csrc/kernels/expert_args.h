@@ -1,4 +1,4 @@
-// The arguments of the kernels around a mixture of experts. backends/interface.py says what each computes.
+// The arguments of the kernels around a mixture of experts. backends/ops/experts.py says what each computes.
 #pragma once
 
 #include "kernels/views.h"

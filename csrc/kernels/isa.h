@@ -3,12 +3,14 @@
 #include <vector>
 
 #include "kernels/adapter_args.h"
+#include "kernels/attention_args.h"
 #include "kernels/block_args.h"
 #include "kernels/expert_args.h"
 #include "kernels/latent_args.h"
-#include "kernels/model_args.h"
 #include "kernels/request_args.h"
+#include "kernels/rowwise_args.h"
 #include "kernels/state_args.h"
+#include "kernels/weight_args.h"
 #include "runtime/kernel.h"
 
 namespace surefoot {

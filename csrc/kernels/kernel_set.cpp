@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, into the namespace that SUREFOOT_ISA names.
 #include "kernels/block_rows.h"
+#include "kernels/embed.h"
 #include "kernels/experts.h"
 #include "kernels/isa.h"
 #include "kernels/makers.h"

@@ -1,7 +1,8 @@
-// The arguments of the kernels of latent attention. backends/interface.py says what each computes.
+// The arguments of the kernels of latent attention. backends/ops/latent.py says what each computes.
 #pragma once
 
-#include "kernels/model_args.h"
+#include "kernels/dtype.h"
+#include "kernels/views.h"
 
 namespace surefoot {
 

@@ -5,7 +5,7 @@
 #include <limits>
 #include <span>
 
-#include "kernels/model_args.h"
+#include "kernels/weight_args.h"
 #include "simd/vec.h"
 
 namespace surefoot::SUREFOOT_ISA {

@@ -1,4 +1,4 @@
-// The state of requests and of one step. The fields are described in backends/buffers.py.
+// The state of requests and of one step. The fields are described in backends/ops/requests.py.
 #pragma once
 
 #include "kernels/views.h"

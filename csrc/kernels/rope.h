@@ -1,6 +1,7 @@
 // Rotates queries and keys by their positions, and writes the cache.
 #pragma once
 
+#include "kernels/attention_args.h"
 #include "kernels/latent_args.h"
 #include "kernels/rowwise.h"
 

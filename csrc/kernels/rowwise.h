@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "kernels/model_args.h"
+#include "kernels/rowwise_args.h"
 #include "runtime/kernel.h"
 #include "simd/vec.h"
 
@@ -34,12 +34,6 @@ class Rowwise final : public Kernel {
   int rows_ = 0;
   int tasks_ = 0;
 };
-
-template <class Element>
-void embed_row(const EmbedArgs& args, int row) {
-  const int token = checked("the token id", args.token_ids[row], args.table.outputs);
-  args.table.read_row<Element>(token, args.out[row]);
-}
 
 inline void rms_norm(const float* values, const float* weight, int width, float epsilon, float* out) {
   Vec squares = splat(0);
@@ -93,12 +87,6 @@ inline void gate_row(const GateArgs& args, int row) {
 
 inline void gather_row(const GatherArgs& args, int row) {
   std::copy_n(args.source.at("the gathered row", args.indices[row]), args.out.columns, args.out[row]);
-}
-
-inline KernelPtr make_embed(const EmbedArgs& args) {
-  return with_weight_type(args.table, [&]<class Element>(Element) -> KernelPtr {
-    return std::make_unique<Rowwise<EmbedArgs, embed_row<Element>>>(args, args.out.columns);
-  });
 }
 
 inline KernelPtr make_add_norm(const AddNormArgs& args) {

@@ -1,4 +1,4 @@
-// The arguments of the recurrent kernels. backends/interface.py says what each computes.
+// The arguments of the recurrent kernels. backends/ops/state.py says what each computes.
 #pragma once
 
 #include "kernels/views.h"

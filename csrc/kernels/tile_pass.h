@@ -5,8 +5,8 @@
 // `multiply<Rows, Width>` makes a pass, with a tile of at most `kTileRows`.
 #pragma once
 
-#include "kernels/model_args.h"
 #include "kernels/tile.h"
+#include "kernels/weight_args.h"
 
 namespace surefoot::SUREFOOT_ISA {
 

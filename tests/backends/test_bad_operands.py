@@ -10,9 +10,8 @@ import torch
 
 from support.kernels import WILD_INDEX
 from support.operands import valid_operands
-from surefoot.backends.interface import Ops
+from surefoot.backends.ops import OP_NAMES, Ops
 
-OPS = [name for name in vars(Ops) if not name.startswith("_")]
 # The groups of tensors whose every field the op reads.
 WHOLE_GROUPS = {
     "prepare": ["requests", "step"],
@@ -51,13 +50,13 @@ def shorter(tensor):
     return tensor[:-1]
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OP_NAMES)
 def test_the_valid_operands_are_taken(cpu, op):
     issue(cpu, op)
     cpu.synchronize()
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OP_NAMES)
 @pytest.mark.parametrize(
     ("spoil", "complaint"),
     [(torch.Tensor.double, "must be (float|int)32"), (lambda tensor: tensor[None], "must have shape")],
@@ -185,7 +184,7 @@ def test_an_op_refuses_to_write_over_its_input(cpu, op):
 @pytest.mark.parametrize(
     ("op", "path", "values", "what"),
     [
-        *((op, "live", [-1, 3], "live row count") for op in OPS if "live" in getattr(Ops, op).__annotations__),
+        *((op, "live", [-1, 3], "live row count") for op in OP_NAMES if "live" in getattr(Ops, op).__annotations__),
         ("embed", "token_ids", [-1, 20], "token id"),
         ("gather", "indices", [-1, 2], "gathered row"),
         ("rope_cache", "step.live_tokens", [-1, 3], "live row count"),

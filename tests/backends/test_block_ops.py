@@ -18,7 +18,8 @@ from support.kernels import (
     run_on_rows,
     step_layout,
 )
-from surefoot.backends.buffers import NO_REQUEST, NO_TOKEN, BlockLayout, DraftCursors
+from surefoot.backends.ops.blocks import BlockLayout, DraftCursors
+from surefoot.backends.ops.requests import NO_REQUEST, NO_TOKEN
 from surefoot.backends.request_rows import RowContents, RowOptions
 
 

@@ -13,7 +13,8 @@ from support.kernels import (
     padded,
     run_on_rows,
 )
-from surefoot.backends.buffers import NO_MATRIX, Routing
+from surefoot.backends.ops.experts import Routing
+from surefoot.backends.ops.matmul import NO_MATRIX
 
 BY_BEST = Routing(scale=16.0, groups=4, kept_groups=2)
 BY_BEST_TWO = Routing(sigmoid=True, renormalize=True, scale=1.8, groups=3, kept_groups=2, group_best=2)

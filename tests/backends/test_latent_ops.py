@@ -15,7 +15,8 @@ from support.kernels import (
     run_on_rows,
     step_layout,
 )
-from surefoot.backends.buffers import NO_SLOT, PagedCacheSpec
+from surefoot.backends.ops.attention import PagedCacheSpec
+from surefoot.backends.ops.requests import NO_SLOT
 
 
 def rope_latent(backend, rows, table, positions, slots, heads, pairs, dtype):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from support.kernels import ints, step_layout
-from surefoot.backends.buffers import PagedCacheSpec
+from surefoot.backends.ops.attention import PagedCacheSpec
 from surefoot.errors import ConfigError
 
 

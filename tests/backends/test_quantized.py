@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from support.kernels import REFERENCE, assert_row_invariant, assert_same_bits, every_dtype, linear, run_on_rows
-from surefoot.backends.buffers import NO_MATRIX, Weight
+from surefoot.backends.ops.matmul import NO_MATRIX, Weight
 from surefoot.backends.quantization import GROUP, as_floats, row_bytes
 
 pytestmark = pytest.mark.parametrize("bits", [8, 4])

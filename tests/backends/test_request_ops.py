@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from support.kernels import REFERENCE, assert_same_buffers, cloned, ints, request_table, step_layout, untouched
-from surefoot.backends.buffers import NO_REQUEST, NO_TOKEN, OutcomeColumn
+from surefoot.backends.ops.requests import NO_REQUEST, NO_TOKEN, OutcomeColumn
 from surefoot.backends.request_rows import RowContents, RowOptions
 
 # So few tokens that samples often equal drafts and stops, and histories repeat themselves.

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from support.kernels import REFERENCE, UNTOUCHED, assert_same_bits, every_dtype, ints, padded, step_layout
-from surefoot.backends.buffers import NO_SLOT, PagedCacheSpec
+from surefoot.backends.ops.attention import PagedCacheSpec
+from surefoot.backends.ops.requests import NO_SLOT
 
 
 def rope_cache(backend, qkv, table, positions, slots, spec, block_size, dtype):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from support.kernels import REFERENCE, assert_same_buffers, request_table, sample_rows
-from surefoot.backends.buffers import NO_TOKEN
+from surefoot.backends.ops.requests import NO_TOKEN
 from surefoot.backends.request_rows import RowContents, RowOptions
 
 ALTERNATIVES = 5

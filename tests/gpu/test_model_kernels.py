@@ -10,7 +10,8 @@ from backends.test_rowwise import add_norm, embed, gated_silu, gather
 
 from support.kernels import REFERENCE, assert_same_bits, run_on_rows
 from support.triton_backends import DTYPES, attention_tolerance
-from surefoot.backends.buffers import CAUSAL, NO_SLOT, AttentionMask, PagedCacheSpec
+from surefoot.backends.ops.attention import CAUSAL, AttentionMask, PagedCacheSpec
+from surefoot.backends.ops.requests import NO_SLOT
 
 pytestmark = pytest.mark.triton
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)

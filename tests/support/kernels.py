@@ -6,7 +6,9 @@ from itertools import accumulate
 import pytest
 import torch
 
-from surefoot.backends.buffers import NO_REQUEST, PagedCache, Samples, StepLayout, Weight
+from surefoot.backends.ops.attention import PagedCache
+from surefoot.backends.ops.matmul import Weight
+from surefoot.backends.ops.requests import NO_REQUEST, Samples, StepLayout
 from surefoot.backends.quantization import quantize
 from surefoot.backends.reference import ReferenceOps
 from surefoot.backends.request_rows import RequestRows
@@ -158,3 +160,8 @@ def sample_rows(backend, logits, table, requests, positions, columns=0):
     backend.synchronize()
     assert_same_buffers(samples[live:], blank_samples(len(logits) - live, columns))
     return samples[:live]
+
+
+def random_rows(*shape):
+    """For two tokens."""
+    return torch.randn(2, *shape)

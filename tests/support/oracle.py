@@ -3,14 +3,14 @@
 import json
 
 import torch
-import transformers
 
 from support.engines import engine_for, params, play, random_ids
+from support.families import TINY
 
 
 def load_oracle(model):
     (architecture,) = json.loads((model / "config.json").read_text())["architectures"]
-    return getattr(transformers, architecture).from_pretrained(model, dtype=torch.float32)
+    return TINY[architecture].oracle(model)
 
 
 def largest_error(model, prompt_len=270, adapter=None, oracle=None, **flags):

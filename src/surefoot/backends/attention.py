@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from surefoot.backends.interface import Ops
+from surefoot.backends.ops import Ops
 from surefoot.backends.reference import ReferenceOps
 from surefoot.backends.support import CaptureSupport, Support
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from surefoot.backends.buffers import PagedCacheSpec, StateSpec
+from surefoot.backends.ops.attention import PagedCacheSpec
+from surefoot.backends.ops.state import StateSpec
 from surefoot.backends.support import CaptureSupport
 
 

@@ -10,7 +10,7 @@ import functools
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import Weight
+from surefoot.backends.ops.matmul import Weight
 
 GROUP = 32  # The inputs that share a scale.
 STRIP = 2 * GROUP  # Rows are padded with zeros to a multiple of this.

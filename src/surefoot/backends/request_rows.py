@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from surefoot.backends.buffers import NO_ADAPTER, NO_TOKEN, RequestTable
 from surefoot.backends.interface import Backend
+from surefoot.backends.ops.adapters import NO_ADAPTER
+from surefoot.backends.ops.requests import NO_TOKEN, RequestTable
 
 MOST_BIASES = 1024
 MOST_STOPS = 1024

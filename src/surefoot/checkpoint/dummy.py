@@ -1,6 +1,7 @@
 """Random weights of any shape, for `--load-format dummy`: a real model's speed without its files."""
 
 import zlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -26,8 +27,12 @@ class DummyWeights:
         self.shapes_read[name] = shape
         return tensor if rows is None else tensor[rows]
 
-    def read_ids(self, name: str, length: int) -> Tensor:
-        return torch.zeros(length, dtype=torch.int64)
+    def read_ids(self, name: str, *shape: int) -> Tensor:
+        """A vector is zeros. Each row of a table counts up from zero."""
+        return torch.arange(shape[-1]).expand(shape) * (len(shape) > 1)
+
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        pass
 
     def skip(self, name: str) -> None:
         pass

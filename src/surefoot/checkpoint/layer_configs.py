@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from surefoot.backends.buffers import Routing
+from surefoot.backends.ops.experts import Routing
 from surefoot.checkpoint.config import Config
 
 

@@ -1,6 +1,6 @@
 """A model's tensors by name, with a check that the model and the checkpoint agree on all of them."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
@@ -28,7 +28,9 @@ class Weights:
         self._stored_name: dict[str, str] = {}
         with ExitStack() as files:
             for path in paths:
-                self._add(files.enter_context(closing(SafetensorsFile(path))))
+                shard = files.enter_context(closing(SafetensorsFile(path)))
+                for stored in shard.tensors:
+                    self._add(text_model_name(stored), shard, stored)
             self._files = files.pop_all()
         # Old versions of transformers saved RoPE's frequencies, which follow from the config.
         self._unused = {name for name in self._shard_of if not name.endswith("rotary_emb.inv_freq")}
@@ -49,13 +51,21 @@ class Weights:
         self._checksums.add(piece_checksum(name, tensor, rows))
         return tensor
 
-    def read_ids(self, name: str, length: int) -> Tensor:
-        """Return a vector of whole numbers as int64."""
+    def read_ids(self, name: str, *shape: int) -> Tensor:
+        """Return whole numbers as int64."""
         return (
-            self._claim(name, (length,), ID_DTYPES, "Store it as int64 or int32.")
+            self._claim(name, shape, ID_DTYPES, "Store it as int64 or int32.")
             .read(self._stored_name[name], None)
             .long()
         )
+
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        """For a family whose files have more than one layout."""
+        shards, stored_names = self._shard_of, self._stored_name
+        self._shard_of, self._stored_name = {}, {}
+        for name, shard in shards.items():
+            self._add(new_name(name), shard, stored_names[name])
+        self._unused = set(map(new_name, self._unused))
 
     def skip(self, name: str) -> None:
         """Mark a tensor as knowingly unused, if it is there at all."""
@@ -91,12 +101,10 @@ class Weights:
         self._unused.discard(name)
         return shard
 
-    def _add(self, shard: SafetensorsFile) -> None:
-        for stored in shard.tensors:
-            name = text_model_name(stored)
-            if name in self:
-                raise CheckpointError(
-                    f"The tensor {name!r} is in both {self._shard_of[name].path} and {shard.path}. "
-                    "Download the model again."
-                )
-            self._shard_of[name], self._stored_name[name] = shard, stored
+    def _add(self, name: str, shard: SafetensorsFile, stored: str) -> None:
+        if name in self:
+            raise CheckpointError(
+                f"The tensor {name!r} is in both {self._shard_of[name].path} and {shard.path}. "
+                "Download the model again."
+            )
+        self._shard_of[name], self._stored_name[name] = shard, stored

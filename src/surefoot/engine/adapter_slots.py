@@ -2,7 +2,7 @@
 
 from collections import Counter, OrderedDict
 
-from surefoot.backends.buffers import NO_ADAPTER
+from surefoot.backends.ops.adapters import NO_ADAPTER
 from surefoot.checkpoint.adapter import Adapter
 from surefoot.runner.plan import AdapterLoad
 

@@ -9,12 +9,12 @@ from typing import cast
 import torch
 
 from surefoot.backends.attention import attention_backend
-from surefoot.backends.buffers import Weight
 from surefoot.backends.heap import reusing_memory
 from surefoot.backends.interface import Backend
+from surefoot.backends.ops.matmul import Weight
 from surefoot.backends.ranks import Ranks
 from surefoot.backends.reference import ReferenceOps
-from surefoot.checkpoint import Checkpoint, Weights
+from surefoot.checkpoint import Checkpoint, DecoderConfig, Weights
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
 from surefoot.engine.options import QUANTIZATION_BITS
@@ -68,7 +68,7 @@ class ModelSource(WeightSource):
     def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str = "none") -> None:
         super().__init__(checkpoint, dtype, quantization)
         self._family = family_of(checkpoint)
-        self.config = self._family.read_config(checkpoint.config)
+        self.config: DecoderConfig = self._family.read_config(checkpoint.config)
 
     def load(self, placement: Placement, attention: str, adapters: AdapterBank | None = None) -> Decoder:
         with self.scope(placement, attention) as scope:

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import NO_REQUEST, OutcomeColumn, PagedCache, Samples, State, StateMarks, StepLayout
 from surefoot.backends.interface import Backend
 from surefoot.backends.needs import Needs, Scratch
+from surefoot.backends.ops.attention import PagedCache
+from surefoot.backends.ops.requests import NO_REQUEST, OutcomeColumn, Samples, StepLayout
+from surefoot.backends.ops.state import State, StateMarks
 from surefoot.backends.request_rows import RequestRows
 from surefoot.graphs.batch import Batch
 from surefoot.graphs.key import GraphKey

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import NO_ADAPTER
+from surefoot.backends.ops.adapters import NO_ADAPTER
 from surefoot.backends.request_rows import RowContents, RowOptions
 from surefoot.graphs.batch import Batch, Entry
 from surefoot.graphs.buffers import StepBuffers

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import AdapterStack
 from surefoot.backends.interface import Backend
+from surefoot.backends.ops.adapters import AdapterStack
 from surefoot.backends.torch_threads import single_threaded
 from surefoot.layers.step import Rows, Step
 

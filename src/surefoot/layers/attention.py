@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import CAUSAL, AttentionMask, PagedCacheSpec
+from surefoot.backends.ops.attention import CAUSAL, AttentionMask, PagedCacheSpec
 from surefoot.checkpoint import DecoderConfig
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part

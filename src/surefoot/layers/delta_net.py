@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import DeltaGates, StateSpec
+from surefoot.backends.ops.state import DeltaGates, StateSpec
 from surefoot.checkpoint.layer_configs import DeltaConfig
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part

@@ -74,7 +74,7 @@ def _stacked(scope: Scope, name: str, count: int, share: Share, inputs: int) -> 
     def read(expert: int) -> Tensor:
         own = slice(expert, expert + 1)
         if not scope.has("gate_up_proj"):
-            return part.read(scope / str(expert), "weight", inputs)
+            return part.matrix(scope / str(expert), inputs)
         if name == "down_proj":
             return scope.read(name, (count, share.total, inputs), own)[0, share.own]
         return scope.read("gate_up_proj", (count, 2 * share.total, inputs), own)[0].chunk(2)[name == "up_proj"][

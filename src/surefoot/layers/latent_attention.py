@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import PagedCacheSpec
+from surefoot.backends.ops.attention import PagedCacheSpec
 from surefoot.backends.ranks import Share
 from surefoot.checkpoint import DecoderConfig, YarnScaling
 from surefoot.checkpoint.layer_configs import LatentConfig

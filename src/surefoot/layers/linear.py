@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import Weight
+from surefoot.backends.ops.matmul import Weight
 from surefoot.layers.adapters import Cut, Shape
 from surefoot.layers.gathering import Gather
 from surefoot.layers.scope import Scope
@@ -26,6 +26,10 @@ class Part(NamedTuple):
     def read(self, scope: Scope, kind: str, *inputs: int) -> Tensor:
         return self._ordered(scope.read(f"{self.name}.{kind}", (self.outputs, *inputs), self.kept))
 
+    def matrix(self, scope: Scope, inputs: int) -> Tensor:
+        """Fit only for `Scope.pack` and `Scope.stack`."""
+        return self.read(scope, "weight", inputs)
+
     def cut(self, _matrix: int, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         return down, self._ordered(up[self.kept or slice(None)])
 
@@ -35,7 +39,7 @@ class Part(NamedTuple):
 
 class Linear:
     def __init__(self, scope: Scope, inputs: int, *parts: Part, bias: bool = False, exact: bool = False) -> None:
-        matrices = [part.read(scope, "weight", inputs) for part in parts]
+        matrices = [part.matrix(scope, inputs) for part in parts]
         unsharded = sum({part.name: part.outputs for part in parts}.values())
         self.weight = scope.pack(matrices[0] if len(parts) == 1 else torch.cat(matrices), exact).cut_from(unsharded)
         self.bias = scope.constant(torch.cat([part.read(scope, "bias") for part in parts])) if bias else None

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.attention import AttentionBackend
-from surefoot.backends.buffers import PagedCacheSpec, StateSpec, Weight
 from surefoot.backends.interface import Backend
 from surefoot.backends.needs import Needs, Scratch
+from surefoot.backends.ops.attention import PagedCacheSpec
+from surefoot.backends.ops.matmul import Weight
+from surefoot.backends.ops.state import StateSpec
 from surefoot.backends.quantization import TABLE_BITS
 from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint import Weights

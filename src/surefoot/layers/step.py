@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from surefoot.backends.buffers import AdaptedRows, PagedCache, State, StepLayout
-from surefoot.backends.interface import Ops
 from surefoot.backends.needs import Scratch
+from surefoot.backends.ops import Ops
+from surefoot.backends.ops.adapters import AdaptedRows
+from surefoot.backends.ops.attention import PagedCache
+from surefoot.backends.ops.requests import StepLayout
+from surefoot.backends.ops.state import State
 from surefoot.backends.support import Breakable
 
 

@@ -1,36 +1,25 @@
 """The model families, by the architecture that config.json names."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
-from surefoot.checkpoint import Checkpoint, Config, DecoderConfig
+from surefoot.checkpoint import Checkpoint
 from surefoot.errors import CheckpointError
-from surefoot.layers.scope import Scope
-from surefoot.models import deepseek_v2, llama, qwen3, qwen3_5
-from surefoot.models.decoder import Decoder
+from surefoot.models import deepseek_v2, deepseek_v4, inkling, kimi, llama, qwen3, qwen3_5, voxtral
+from surefoot.models.family import Family
 
-
-@dataclass(frozen=True)
-class Family:
-    read_config: Callable[[Config], DecoderConfig]
-    build: Callable[[Scope, DecoderConfig], Decoder]
-
-
-FAMILIES = {
-    "LlamaForCausalLM": Family(DecoderConfig.read, llama.build),
-    "Qwen2ForCausalLM": Family(qwen3.read_qwen2, llama.build),
-    "Qwen3ForCausalLM": Family(qwen3.read_dense, llama.build),
-    "Qwen3MoeForCausalLM": Family(qwen3.read_moe, llama.build),
-    "DeepseekV2ForCausalLM": Family(deepseek_v2.read_deepseek, deepseek_v2.build),
-    "Glm4MoeLiteForCausalLM": Family(deepseek_v2.read_glm, deepseek_v2.build_glm),
-    "Qwen3_5ForCausalLM": Family(qwen3_5.read_dense, qwen3_5.build),
-    "Qwen3_5ForConditionalGeneration": Family(qwen3_5.read_dense, qwen3_5.build),
-    "Qwen3_5MoeForCausalLM": Family(qwen3_5.read_moe, qwen3_5.build),
-    "Qwen3_5MoeForConditionalGeneration": Family(qwen3_5.read_moe, qwen3_5.build),
+FAMILIES: dict[str, Family[Any]] = {
+    **llama.FAMILIES,
+    **qwen3.FAMILIES,
+    **deepseek_v2.FAMILIES,
+    **qwen3_5.FAMILIES,
+    **voxtral.FAMILIES,
+    **kimi.FAMILIES,
+    **inkling.FAMILIES,
+    **deepseek_v4.FAMILIES,
 }
 
 
-def family_of(checkpoint: Checkpoint) -> Family:
+def family_of(checkpoint: Checkpoint) -> Family[Any]:
     architecture = checkpoint.config.architecture
     if architecture not in FAMILIES:
         raise CheckpointError(

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import AttentionMask, Weight
+from surefoot.backends.ops.attention import AttentionMask
+from surefoot.backends.ops.matmul import Weight
 from surefoot.checkpoint.block_config import BlockDrafterConfig, LayerMask
 from surefoot.errors import CheckpointError
 from surefoot.layers.attention import ContextAttention

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from surefoot.backends.buffers import Routing
+from surefoot.backends.ops.experts import Routing
 from surefoot.checkpoint import Config, DecoderConfig
 from surefoot.checkpoint.layer_configs import ExpertsConfig, LatentConfig, layer_kinds
 from surefoot.layers.latent_attention import LatentAttention
 from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder
+from surefoot.models.family import Family
 from surefoot.models.pre_norm import pre_norm_decoder
 
 
@@ -64,3 +65,9 @@ def build(scope: Scope, config: DecoderConfig) -> Decoder:
 def build_glm(scope: Scope, config: DecoderConfig) -> Decoder:
     scope.weights.skip_all(f"model.layers.{config.num_layers}.")  # For multi-token prediction.
     return build(scope, config)
+
+
+FAMILIES = {
+    "DeepseekV2ForCausalLM": Family(read_deepseek, build),
+    "Glm4MoeLiteForCausalLM": Family(read_glm, build_glm),
+}

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
-from surefoot.backends.buffers import Routing
+from surefoot.backends.ops.experts import Routing
 from surefoot.checkpoint import Config, DecoderConfig
 from surefoot.checkpoint.layer_configs import ExpertsConfig
+from surefoot.models import llama
+from surefoot.models.family import Family
 
 
 def _read_shared(config: Config) -> DecoderConfig:
@@ -26,3 +28,10 @@ def read_moe(config: Config) -> DecoderConfig:
     layers = set(range(step - 1, decoder.num_layers, step)).difference(dense)
     experts = ExpertsConfig.read(config, layers, Routing(renormalize=config.flag("norm_topk_prob", False)))
     return replace(decoder, norms_heads=True, experts=experts)
+
+
+FAMILIES = {
+    "Qwen2ForCausalLM": Family(read_qwen2, llama.build),
+    "Qwen3ForCausalLM": Family(read_dense, llama.build),
+    "Qwen3MoeForCausalLM": Family(read_moe, llama.build),
+}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from surefoot.backends.buffers import Routing
+from surefoot.backends.ops.experts import Routing
 from surefoot.checkpoint import Config, DecoderConfig
 from surefoot.checkpoint.layer_configs import DeltaConfig, ExpertsConfig, layer_kinds
 from surefoot.layers.attention import Attention
@@ -12,6 +12,7 @@ from surefoot.layers.delta_net import GatedDeltaNet
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Sublayer
 from surefoot.models.decoder import Decoder
+from surefoot.models.family import Family
 from surefoot.models.pre_norm import pre_norm_decoder
 
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768}
@@ -57,3 +58,11 @@ def build(scope: Scope, config: DecoderConfig) -> Decoder:
     scope.weights.skip_all("model.visual.")
     scope.weights.skip_all("mtp.")
     return pre_norm_decoder(scope, config, mixer)
+
+
+FAMILIES = {
+    "Qwen3_5ForCausalLM": Family(read_dense, build),
+    "Qwen3_5ForConditionalGeneration": Family(read_dense, build),
+    "Qwen3_5MoeForCausalLM": Family(read_moe, build),
+    "Qwen3_5MoeForConditionalGeneration": Family(read_moe, build),
+}

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from surefoot.backends.buffers import AdaptedRows
 from surefoot.backends.interface import Backend
 from surefoot.backends.needs import Scratch
+from surefoot.backends.ops.adapters import AdaptedRows
 from surefoot.backends.request_rows import RequestRows
 from surefoot.backends.support import Breakable
 from surefoot.graphs.buffers import SLAB_ROWS, SamplingNeeds, StepBuffers

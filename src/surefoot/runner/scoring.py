@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from surefoot.backends.buffers import AdaptedRows, Samples
 from surefoot.backends.interface import Download
+from surefoot.backends.ops.adapters import AdaptedRows
+from surefoot.backends.ops.requests import Samples
 from surefoot.graphs.buffers import StepBuffers
 from surefoot.graphs.capture import Break
 from surefoot.layers.step import Rows

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import BlockLayout, DraftCursors, RequestTable, Samples
-from surefoot.backends.interface import Backend, Ops
+from surefoot.backends.interface import Backend
+from surefoot.backends.ops import Ops
+from surefoot.backends.ops.blocks import BlockLayout, DraftCursors
+from surefoot.backends.ops.requests import RequestTable, Samples
 from surefoot.backends.support import Breakable
 from surefoot.graphs.buffers import SLAB_ROWS
 from surefoot.graphs.limits import Capacity

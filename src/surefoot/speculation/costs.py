@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from surefoot.backends.buffers import Weight
 from surefoot.backends.interface import Backend
+from surefoot.backends.ops.matmul import Weight
 from surefoot.speculation.corrections import Corrections
 
 Floats = NDArray[np.float64]

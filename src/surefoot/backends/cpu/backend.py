@@ -12,10 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surefoot.backends.buffers import PagedCache, PagedCacheSpec, Weight
 from surefoot.backends.cpu import _native, layouts, machine
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
-from surefoot.backends.interface import Graph, Ops, refusal_in_capture
+from surefoot.backends.interface import Graph, refusal_in_capture
+from surefoot.backends.ops import OP_NAMES, Ops
+from surefoot.backends.ops.attention import PagedCache, PagedCacheSpec
+from surefoot.backends.ops.matmul import Weight
 from surefoot.backends.profiling import OpTime, OpTimes
 from surefoot.backends.torch_threads import single_threaded
 from surefoot.errors import ConfigError
@@ -40,9 +42,8 @@ class _NativeOps:
 
             return op
 
-        for name in vars(Ops):
-            if not name.startswith("_"):
-                setattr(self, name, issuing(name, getattr(kernels, name)))
+        for name in OP_NAMES:
+            setattr(self, name, issuing(name, getattr(kernels, name)))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
-"""Weights and caches in the layouts that csrc/kernels/model_args.h describes."""
+"""Weights and caches in the layouts that csrc/kernels/weight_args.h and attention_args.h describes."""
 
 import torch
 
-from surefoot.backends.buffers import PagedCache, PagedCacheSpec, Weight
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
+from surefoot.backends.ops.attention import PagedCache, PagedCacheSpec
+from surefoot.backends.ops.matmul import Weight
 from surefoot.backends.quantization import row_bytes
 
 _PANEL_WIDTH = 16

@@ -3,9 +3,10 @@
 from torch import Tensor
 from triton import cdiv
 
-from surefoot.backends.buffers import AdaptedRows, AdapterStack, StepLayout
 from surefoot.backends.cuda.kernels import adapters
 from surefoot.backends.cuda.launch import Launcher
+from surefoot.backends.ops.adapters import AdaptedRows, AdapterStack
+from surefoot.backends.ops.requests import StepLayout
 
 _BLOCK = 512
 

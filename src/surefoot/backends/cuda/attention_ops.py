@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from surefoot.backends.buffers import CAUSAL, AttentionMask, PagedCache, StepLayout
 from surefoot.backends.cuda.kernels import attention, rope
 from surefoot.backends.cuda.launch import Launcher, require_shape
+from surefoot.backends.ops.attention import CAUSAL, AttentionMask, PagedCache
+from surefoot.backends.ops.requests import StepLayout
 
 _SMALLEST_TILE = 16  # Of a matrix product, on each side.
 _ATTENTION_ROWS = 32

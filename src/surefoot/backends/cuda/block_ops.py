@@ -3,10 +3,12 @@
 from torch import Tensor
 from triton import next_power_of_2
 
-from surefoot.backends.buffers import BlockLayout, DraftCursors, RequestTable, StepLayout, Weight
 from surefoot.backends.cuda.kernels import blocks as kernels
 from surefoot.backends.cuda.launch import Launcher, require_shape
 from surefoot.backends.cuda.request_ops import LIST_BLOCK, MOST_SAMPLES, vocabulary_block
+from surefoot.backends.ops.blocks import BlockLayout, DraftCursors
+from surefoot.backends.ops.matmul import Weight
+from surefoot.backends.ops.requests import RequestTable, StepLayout
 
 
 class BlockOps(Launcher):

@@ -6,20 +6,22 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import PagedCache, PagedCacheSpec, Weight
 from surefoot.backends.cuda.adapter_ops import AdapterOps
 from surefoot.backends.cuda.attention_ops import AttentionOps
 from surefoot.backends.cuda.block_ops import BlockOps
 from surefoot.backends.cuda.expert_ops import ExpertOps
 from surefoot.backends.cuda.launch import WORKSPACE_FLOATS, Launch
-from surefoot.backends.cuda.model_ops import ModelOps
+from surefoot.backends.cuda.matmul_ops import MatmulOps
 from surefoot.backends.cuda.request_ops import RequestOps
+from surefoot.backends.cuda.rowwise_ops import RowwiseOps
 from surefoot.backends.cuda.state_ops import StateOps
-from surefoot.backends.interface import Ops
+from surefoot.backends.ops import Ops
+from surefoot.backends.ops.attention import PagedCache, PagedCacheSpec
+from surefoot.backends.ops.matmul import Weight
 from surefoot.backends.quantization import quantize
 
 
-class TritonOps(ModelOps, AttentionOps, ExpertOps, StateOps, RequestOps, BlockOps, AdapterOps):
+class TritonOps(MatmulOps, RowwiseOps, AttentionOps, ExpertOps, StateOps, RequestOps, BlockOps, AdapterOps):
     pass
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from surefoot.backends.buffers import Weight
+from surefoot.backends.ops.matmul import Weight
 from surefoot.backends.quantization import GROUP
 from surefoot.errors import ConfigError
 

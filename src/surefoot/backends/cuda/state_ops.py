@@ -3,9 +3,10 @@
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from surefoot.backends.buffers import DeltaGates, RequestTable, State, StateMarks, StepLayout
 from surefoot.backends.cuda.kernels import recurrent
 from surefoot.backends.cuda.launch import Launcher, require_shape
+from surefoot.backends.ops.requests import RequestTable, StepLayout
+from surefoot.backends.ops.state import DeltaGates, State, StateMarks
 
 # Narrow strips, so that one request has enough programs to fill the GPU.
 _CONV_STRIP = 64

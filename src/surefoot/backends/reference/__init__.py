@@ -1,14 +1,18 @@
 """Every op in plain torch, computed at once. Kernels are tested against these."""
 
 from surefoot.backends.reference.adapter_ops import AdapterOps
+from surefoot.backends.reference.attention_ops import AttentionOps
 from surefoot.backends.reference.block_ops import BlockOps
 from surefoot.backends.reference.expert_ops import ExpertOps
 from surefoot.backends.reference.latent_ops import LatentOps
-from surefoot.backends.reference.model_ops import ModelOps
+from surefoot.backends.reference.matmul_ops import MatmulOps
 from surefoot.backends.reference.request_ops import RequestOps
+from surefoot.backends.reference.rowwise_ops import RowwiseOps
 from surefoot.backends.reference.sampling import SamplingOps
 from surefoot.backends.reference.state_ops import StateOps
 
 
-class ReferenceOps(ModelOps, ExpertOps, LatentOps, StateOps, AdapterOps, RequestOps, SamplingOps, BlockOps):
+class ReferenceOps(
+    MatmulOps, RowwiseOps, AttentionOps, ExpertOps, LatentOps, StateOps, AdapterOps, RequestOps, SamplingOps, BlockOps
+):
     """A `Weight`'s data is the plain matrix."""

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from surefoot.backends.buffers import NO_ADAPTER, AdaptedRows, AdapterStack, StepLayout
-from surefoot.backends.reference.model_ops import request_spans
+from surefoot.backends.ops.adapters import NO_ADAPTER, AdaptedRows, AdapterStack
+from surefoot.backends.ops.requests import StepLayout
+from surefoot.backends.reference.attention_ops import request_spans
 
 
 class AdapterOps:

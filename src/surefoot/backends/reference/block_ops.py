@@ -3,17 +3,9 @@
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import (
-    EXCLUDED,
-    NO_REQUEST,
-    NO_SLOT,
-    NO_TOKEN,
-    BlockLayout,
-    DraftCursors,
-    RequestTable,
-    StepLayout,
-    Weight,
-)
+from surefoot.backends.ops.blocks import EXCLUDED, BlockLayout, DraftCursors
+from surefoot.backends.ops.matmul import Weight
+from surefoot.backends.ops.requests import NO_REQUEST, NO_SLOT, NO_TOKEN, RequestTable, StepLayout
 
 
 class BlockOps:

@@ -1,12 +1,10 @@
-"""The ops of a mixture of experts."""
+"""The ops around a mixture of experts."""
 
 import math
 
-import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import NO_MATRIX, Routing, Weight
-from surefoot.backends.quantization import as_floats, as_multiplied
+from surefoot.backends.ops.experts import Routing
 
 
 class ExpertOps:
@@ -20,12 +18,6 @@ class ExpertOps:
             ranks[group_ranks.argsort(descending=True, stable=True)[routing.kept_groups :]] = -math.inf
             best = chosen[row] = ranks.flatten().argsort(descending=True, stable=True)[: chosen.shape[1]]
             weights[row] = scores[best] / (scores[best].sum() + 1e-20 if routing.renormalize else 1) * routing.scale
-
-    def grouped_linear(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
-        for row in range(int(live)):
-            some = chosen[row] != NO_MATRIX
-            matrices = as_floats(stack, chosen[row, some])
-            out[row, some] = torch.einsum("ci,coi->co", as_multiplied(inputs[row, some], stack), matrices)
 
     def mix(self, parts: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor, live: Tensor) -> None:
         rows = slice(int(live))

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import PagedCache, StepLayout
-from surefoot.backends.reference.model_ops import attend, request_spans, rotate
+from surefoot.backends.ops.attention import PagedCache
+from surefoot.backends.ops.requests import StepLayout
+from surefoot.backends.reference.attention_ops import attend, request_spans, rotate
 from surefoot.backends.torch_threads import single_threaded
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import NO_REQUEST, NO_SLOT, NO_TOKEN, RequestTable, StepLayout
+from surefoot.backends.ops.requests import NO_REQUEST, NO_SLOT, NO_TOKEN, RequestTable, StepLayout
 
 
 class RequestOps:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surefoot.backends.buffers import NO_TOKEN, RequestTable, Samples
+from surefoot.backends.ops.requests import NO_TOKEN, RequestTable, Samples
 
 
 class SamplingOps:

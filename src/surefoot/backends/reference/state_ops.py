@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from surefoot.backends.buffers import DeltaGates, RequestTable, State, StateMarks, StepLayout
-from surefoot.backends.reference.model_ops import request_spans
+from surefoot.backends.ops.requests import RequestTable, StepLayout
+from surefoot.backends.ops.state import DeltaGates, State, StateMarks
+from surefoot.backends.reference.attention_ops import request_spans
 
 
 class StateOps:

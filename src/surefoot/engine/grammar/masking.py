@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 
 import numpy as np
 
-from surefoot.backends.buffers import NO_TOKEN
+from surefoot.backends.ops.requests import NO_TOKEN
 from surefoot.engine.grammar.cursor import Mask
 from surefoot.engine.grammar.guide import Guide
 from surefoot.engine.request import Request

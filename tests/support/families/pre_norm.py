@@ -1,16 +1,9 @@
-"""A tiny checkpoint of every registered family, with noise in every tensor, as transformers saves it."""
+"""The families whose released files are laid out as transformers saves them."""
 
-import functools
-import json
-import tempfile
-from pathlib import Path
+from functools import partial
 
-import torch
-import transformers
+from support.families.building import BASE, Tiny, noisy_model, save
 
-from support.tiny import CONFIG, write_tokenizer
-
-_BASE = {name: value for name, value in CONFIG.items() if name not in ("architectures", "model_type", "rope_theta")}
 _MOE = {"moe_intermediate_size": 24, "num_experts_per_tok": 2}
 _LATENT = _MOE | {"n_routed_experts": 8, "num_key_value_heads": 4, "kv_lora_rank": 32, "v_head_dim": 12}
 _LATENT |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
@@ -31,7 +24,7 @@ _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 
 _VISION |= {"num_position_embeddings": 4, "patch_size": 2}
 
 # What each architecture adds to the tiny Llama's config.
-TINY = {
+FIELDS = {
     "LlamaForCausalLM": {},
     "Qwen2ForCausalLM": {},
     "Qwen3ForCausalLM": {"head_dim": 24},
@@ -44,31 +37,12 @@ TINY = {
     "Qwen3_5MoeForConditionalGeneration": _DELTA_MOE,
 }
 
-_shared_folder = tempfile.TemporaryDirectory()
 
-
-def write_family(folder, architecture, *, dtype=torch.float32, stacked=False, **overrides):
-    """`stacked` keeps the experts in one tensor, as they are in transformers' memory."""
-    model_class, fields = getattr(transformers, architecture), json.loads(json.dumps(_BASE | TINY[architecture]))
-    fields |= overrides
+def _write(architecture, folder, dtype, stacked=False, **overrides):
+    fields = BASE | FIELDS[architecture] | overrides
     if architecture.endswith("ForConditionalGeneration"):
         fields = {"text_config": fields, "vision_config": _VISION, "tie_word_embeddings": fields["tie_word_embeddings"]}
-    model = model_class(model_class.config_class(**fields))
-    generator = torch.Generator().manual_seed(0)
-    for name, tensor in model.state_dict().items():
-        noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.dim() > 1:
-            tensor.copy_(noise * 1.5 / tensor.shape[-1] ** 0.5)
-        elif name.endswith(("A_log", "dt_bias")):  # A slow decay, so that old tokens matter.
-            tensor.copy_(noise * 0.5 - 1.5)
-        else:
-            tensor.add_(0.1 * noise)
-    model.to(dtype).save_pretrained(folder, save_original_format=not stacked)
-    write_tokenizer(folder)
-    return folder
+    save(noisy_model(architecture, fields), folder, dtype, stacked)
 
 
-@functools.cache
-def tiny_family(architecture):
-    """In bfloat16, shared by the tests that only read it."""
-    return write_family(Path(_shared_folder.name) / architecture, architecture, dtype=torch.bfloat16)
+TINY = {architecture: Tiny(partial(_write, architecture)) for architecture in FIELDS}

@@ -1,50 +1,16 @@
-"""The ops that a model calls."""
+"""Attention over the paged cache."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from surefoot.backends.buffers import AttentionMask, PagedCache, StepLayout, Weight
-from surefoot.backends.quantization import as_floats, as_multiplied
+from surefoot.backends.ops.attention import AttentionMask, PagedCache
+from surefoot.backends.ops.requests import StepLayout
 from surefoot.backends.torch_threads import single_threaded
 
 
-class ModelOps:
-    def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
-        out[: int(live)] = as_floats(table, token_ids[: int(live)])
-
-    def linear(self, inputs: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
-        rows = slice(int(live))
-        out[rows] = torch.nn.functional.linear(as_multiplied(inputs[rows], weight), as_floats(weight), bias)
-
-    def add_norm(
-        self, hidden: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, out: Tensor, live: Tensor
-    ) -> None:
-        rows = slice(int(live))
-        if hidden is not None:
-            residual[rows] += hidden[rows]
-        out[rows] = torch.nn.functional.rms_norm(residual[rows].float(), weight.shape, weight, epsilon)
-
-    def head_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
-        each = torch.unflatten(heads[: int(live)], 1, (-1, len(weight)))
-        each[:] = torch.nn.functional.rms_norm(each.float(), weight.shape, weight, epsilon)
-
-    def add(self, first: Tensor | None, second: Tensor, scale: float, out: Tensor, live: Tensor) -> None:
-        rows = slice(int(live))
-        out[rows] = (second[rows] if first is None else first[rows] + second[rows]) * scale
-
-    def gated_silu(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
-        gate, up = gate_up[: int(live)].float().chunk(2, dim=1)
-        out[: int(live)] = torch.nn.functional.silu(gate) * up
-
-    def gate(self, values: Tensor, gates: Tensor, silu: bool, live: Tensor) -> None:
-        rows = slice(int(live))
-        values[rows] *= torch.nn.functional.silu(gates[rows]) if silu else gates[rows].sigmoid()
-
-    def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
-        out[: int(live)] = source[indices[: int(live)]]
-
+class AttentionOps:
     def rope_cache(self, qkv: Tensor, rope_table: Tensor, cache: PagedCache, step: StepLayout) -> None:
         live = int(step.live_tokens)
         _, block_size, cached_heads, head_dim = cache.keys.shape

@@ -1,26 +1,14 @@
-// The arguments of the kernels that a model calls. backends/interface.py says what each computes.
+// Packed weights, and the arguments of the kernels that read them. backends/ops/matmul.py says what each computes.
 #pragma once
 
 #include <type_traits>
 
+#include "kernels/dtype.h"
 #include "kernels/views.h"
-#include "simd/narrow.h"
 
 namespace surefoot {
 
-enum class Dtype { kFloat32, kBFloat16, kFloat16 };
-
-// Calls `function` with a value of the element type that `dtype` names.
-template <class Function>
-auto with_element_type(Dtype dtype, Function function) {
-  if (dtype == Dtype::kBFloat16) return function(BFloat16{});
-  if (dtype == Dtype::kFloat16) return function(Float16{});
-  return function(float{});
-}
-
-constexpr int kPanelWidth = 16;
 constexpr int kPanelMultiple = 4;
-constexpr int kLineBytes = 64;
 
 // Each group of 32 quantized weights along the inputs has a scale, and two groups make a strip.
 constexpr int kGroupInputs = 32;
@@ -92,26 +80,6 @@ auto with_weight_type(const PackedWeight& weight, Function function) {
   return with_element_type(weight.dtype, function);
 }
 
-// Keys are [blocks][heads][head_dim][block_size], so that a vector holds 16 tokens.
-// Values are [blocks][heads][block_size][head_dim rounded up to 16]. The block size is a multiple of 16.
-struct PagedCache {
-  void* keys;
-  void* values;
-  Dtype dtype;
-  int blocks;
-  int block_size;
-  int heads;
-  int head_dim;
-
-  int value_width() const { return round_up(head_dim, kPanelWidth); }
-  ptrdiff_t key_offset(int block, int head, int token) const {
-    return (ptrdiff_t{block} * heads + head) * head_dim * block_size + token;
-  }
-  ptrdiff_t value_offset(int block, int head, int token) const {
-    return ((ptrdiff_t{block} * heads + head) * block_size + token) * value_width();
-  }
-};
-
 // Fills one matrix of `weight`, which holds zeros, from contiguous [outputs][inputs].
 struct PackArgs {
   const void* source;
@@ -141,73 +109,6 @@ struct GroupedLinearArgs {
   Matrix<int32_t> chosen;
   Slices<float> out;
   LiveRows live;
-};
-
-struct AddNormArgs {
-  Matrix<float> hidden;  // May be empty.
-  Matrix<float> residual;
-  const float* weight;
-  float epsilon;
-  Matrix<float> out;
-  LiveRows live;
-};
-
-struct HeadNormArgs {
-  Matrix<float> heads;
-  const float* weight;
-  int head_dim;
-  float epsilon;
-  LiveRows live;
-};
-
-struct AddArgs {
-  Matrix<float> first;  // May be empty.
-  Matrix<float> second;
-  float scale;
-  Matrix<float> out;
-  LiveRows live;
-};
-
-struct GatedSiluArgs {
-  Matrix<float> gate_up;
-  Matrix<float> out;
-  LiveRows live;
-};
-
-struct GateArgs {
-  Matrix<float> values;
-  Matrix<float> gates;  // As wide as the values, or one column.
-  bool silu;
-  LiveRows live;
-};
-
-struct GatherArgs {
-  Matrix<float> source;
-  Column<int32_t> indices;
-  Matrix<float> out;
-  LiveRows live;
-};
-
-struct RopeCacheArgs {
-  Matrix<float> qkv;
-  Matrix<float> rope_table;
-  Column<int32_t> positions;
-  Column<int32_t> slots;
-  PagedCache cache;
-  LiveRows live;
-};
-
-struct AttentionArgs {
-  Matrix<float> queries;
-  PagedCache cache;
-  Column<int32_t> request_rows;
-  Column<int32_t> query_starts;
-  Column<int32_t> positions;
-  Matrix<int32_t> block_table;
-  float scale;
-  bool causal;  // If not, a query sees up to the last token of its request in this step.
-  int window;   // If positive, a query sees only keys less than this far from it.
-  Matrix<float> out;
 };
 
 }  // namespace surefoot

@@ -1,0 +1,88 @@
+// The ops that go row by row.
+#include "bindings/operands.h"
+
+namespace surefoot {
+namespace {
+
+using nb::handle;
+
+Graph add_norm(const KernelSet& kernels, handle hidden, handle residual, handle weight, float epsilon, handle out,
+               handle live) {
+  Operands op("add_norm");
+  AddNormArgs args;
+  args.residual = op.activations("residual", residual);
+  const int rows = args.residual.rows, width = args.residual.columns;
+  if (!hidden.is_none()) args.hidden = op.matrix<float>("hidden", hidden, rows, width);
+  args.weight = op.vector("weight", weight, width);
+  args.epsilon = epsilon;
+  args.out = op.matrix<float>("out", out, rows, width);
+  args.live = op.live_rows(live, args.out.rows);
+  return op.finish(kernels.add_norm(args));
+}
+
+Graph head_norm(const KernelSet& kernels, handle heads, handle weight, float epsilon, handle live) {
+  Operands op("head_norm");
+  HeadNormArgs args;
+  args.heads = op.activations("heads", heads);
+  args.head_dim = op.column<float>("weight", weight).size;
+  op.require(args.head_dim > 0 && args.heads.columns % args.head_dim == 0, "heads", "must hold whole heads");
+  args.weight = op.vector("weight", weight, args.head_dim);
+  args.epsilon = epsilon;
+  args.live = op.live_rows(live, args.heads.rows);
+  return op.finish(kernels.head_norm(args));
+}
+
+Graph add(const KernelSet& kernels, handle first, handle second, float scale, handle out, handle live) {
+  Operands op("add");
+  AddArgs args;
+  args.out = op.activations("out", out);
+  if (!first.is_none()) args.first = op.matrix<float>("first", first, args.out.rows, args.out.columns);
+  args.second = op.matrix<float>("second", second, args.out.rows, args.out.columns);
+  args.scale = scale;
+  args.live = op.live_rows(live, args.out.rows);
+  return op.finish(kernels.add(args));
+}
+
+Graph gated_silu(const KernelSet& kernels, handle gate_up, handle out, handle live) {
+  Operands op("gated_silu");
+  GatedSiluArgs args;
+  args.out = op.activations("out", out);
+  args.gate_up = op.matrix<float>("gate_up", gate_up, args.out.rows, 2 * args.out.columns);
+  args.live = op.live_rows(live, args.out.rows);
+  return op.finish(kernels.gated_silu(args));
+}
+
+Graph gate(const KernelSet& kernels, handle values, handle gates, bool silu, handle live) {
+  Operands op("gate");
+  GateArgs args;
+  args.values = op.activations("values", values);
+  args.gates = op.matrix<float>("gates", gates, args.values.rows);
+  op.require(args.gates.columns == 1 || args.gates.columns == args.values.columns, "gates",
+             "must have one column, or one for each value");
+  args.silu = silu;
+  args.live = op.live_rows(live, args.values.rows);
+  return op.finish(kernels.gate(args));
+}
+
+Graph gather(const KernelSet& kernels, handle source, handle indices, handle out, handle live) {
+  Operands op("gather");
+  GatherArgs args;
+  args.source = op.activations("source", source);
+  args.indices = op.column<int32_t>("indices", indices);
+  args.out = op.matrix<float>("out", out, args.indices.size, args.source.columns);
+  args.live = op.live_rows(live, args.out.rows);
+  return op.finish(kernels.gather(args));
+}
+
+}  // namespace
+
+void bind_rowwise_ops(nb::class_<KernelSet>& kernels) {
+  kernels.def("add_norm", add_norm, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("head_norm", head_norm)
+      .def("add", add, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("gated_silu", gated_silu)
+      .def("gate", gate)
+      .def("gather", gather);
+}
+
+}  // namespace surefoot

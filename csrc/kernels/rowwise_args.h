@@ -1,0 +1,53 @@
+// The arguments of the kernels that go row by row. backends/ops/rowwise.py says what each computes.
+#pragma once
+
+#include "kernels/views.h"
+
+namespace surefoot {
+
+struct AddNormArgs {
+  Matrix<float> hidden;  // May be empty.
+  Matrix<float> residual;
+  const float* weight;
+  float epsilon;
+  Matrix<float> out;
+  LiveRows live;
+};
+
+struct HeadNormArgs {
+  Matrix<float> heads;
+  const float* weight;
+  int head_dim;
+  float epsilon;
+  LiveRows live;
+};
+
+struct AddArgs {
+  Matrix<float> first;  // May be empty.
+  Matrix<float> second;
+  float scale;
+  Matrix<float> out;
+  LiveRows live;
+};
+
+struct GatedSiluArgs {
+  Matrix<float> gate_up;
+  Matrix<float> out;
+  LiveRows live;
+};
+
+struct GateArgs {
+  Matrix<float> values;
+  Matrix<float> gates;  // As wide as the values, or one column.
+  bool silu;
+  LiveRows live;
+};
+
+struct GatherArgs {
+  Matrix<float> source;
+  Column<int32_t> indices;
+  Matrix<float> out;
+  LiveRows live;
+};
+
+}  // namespace surefoot

@@ -1,0 +1,26 @@
+"""The ops around a mixture of experts."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class Routing(NamedTuple):
+    """How a token chooses its experts."""
+
+    sigmoid: bool = False  # If not, the scores are a softmax.
+    renormalize: bool = False
+    scale: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+    group_best: int = 1  # A group ranks by its best score, or by the sum of its best two.
+
+
+class ExpertOps(Protocol):
+    def route(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, chosen: Tensor, weights: Tensor, live: Tensor
+    ) -> None:
+        """Writes each row's experts, the best first, and their weights. `bias` sways only the choice."""
+
+    def mix(self, parts: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor, live: Tensor) -> None:
+        """`shared` plus each of [rows, parts, width] times its weight, in order."""

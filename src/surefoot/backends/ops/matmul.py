@@ -1,0 +1,31 @@
+"""Matmuls, and the form that their weights take."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from torch import Tensor
+
+NO_MATRIX = -1  # Of a stack. The output is left as it was.
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix of [outputs, inputs], or a stack of them, in whatever form its backend reads fastest."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+    bits: int | None = None  # Of each weight, if it is quantized.
+    unsharded_outputs: int | None = None  # If ranks share the matrix. A kernel that splits its sums goes by this.
+
+    def cut_from(self, outputs: int) -> "Weight":
+        return replace(self, unsharded_outputs=outputs)
+
+
+class MatmulOps(Protocol):
+    def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None: ...
+
+    def linear(self, inputs: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, live: Tensor) -> None: ...
+
+    def grouped_linear(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
+        """out[row, i] = stack[chosen[row, i]] @ inputs[row, i]. A matrix that no row chose is not read."""

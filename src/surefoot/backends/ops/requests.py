@@ -1,0 +1,116 @@
+"""The requests on the device, the layout of a step, and the ops that advance them."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Protocol
+
+from torch import Tensor
+
+NO_REQUEST = -1
+NO_SLOT = -1
+NO_TOKEN = -1  # Sampled when the logits are not finite.
+
+
+@dataclass(frozen=True)
+class RequestTable:
+    """A row for each running request. The device advances it, and the next step is laid out from it."""
+
+    tokens: Tensor  # [rows, max_model_len]: the prompt, the reply so far, then the drafts
+    block_table: Tensor  # [rows, blocks]
+    num_tokens: Tensor  # [rows], like all that follow unless noted. Drafts are not counted
+    num_drafts: Tensor
+    prompt_len: Tensor
+    min_len: Tensor  # No stop id is sampled at a position before this
+    max_len: Tensor  # Cut to the length reached when a stop id is sampled
+    seed_low: Tensor
+    seed_high: Tensor
+    top_k: Tensor
+    num_logprobs: Tensor  # Alternatives; -1 for no logprobs at all
+    temperature: Tensor  # float32, as are the next five
+    top_p: Tensor
+    min_p: Tensor
+    repetition_penalty: Tensor
+    frequency_penalty: Tensor
+    presence_penalty: Tensor
+    num_biases: Tensor
+    bias_ids: Tensor  # [rows, most biases]
+    bias_values: Tensor  # The same, float32
+    num_stops: Tensor
+    stop_ids: Tensor  # [rows, most stops]
+    bad_words_len: Tensor
+    bad_words: Tensor  # [rows, room]: token sequences that a reply must not complete, each backwards and then NO_TOKEN
+    survival: Tensor  # [rows, drafts], float32: a block drafter's estimate that each draft will be accepted
+    masked: Tensor  # Whether `masks` applies
+    masks: Tensor  # [rows, (1 + drafts) * words]: a bit for each allowed token, for each verified position
+
+
+@dataclass(frozen=True)
+class StepLayout:
+    """Where each request's tokens lie in one step. The host writes the first three; `prepare` derives the rest."""
+
+    request_rows: Tensor  # [requests]; NO_REQUEST for padding
+    planned_lens: Tensor  # [requests]: at most this many tokens
+    slot_limits: Tensor  # [requests]: positions from here on have no cache block
+    computed: Tensor  # [table rows]: positions in this model's cache. It lasts from step to step
+    query_starts: Tensor  # [requests + 1]
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]; NO_SLOT for padding
+    live_tokens: Tensor  # [1]
+    logit_starts: Tensor  # [requests + 1]
+    logit_tokens: Tensor  # [logit rows]: the tokens that are sampled from
+    logit_requests: Tensor  # [logit rows]: their rows in the table
+    logit_positions: Tensor  # [logit rows]: the positions that they predict
+    live_logits: Tensor  # [slabs]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Column 0 has the sampled token's logprob and rank, and the rest the likeliest tokens' logprobs and ids."""
+
+    token_ids: Tensor  # [logit rows]
+    logprobs: Tensor  # [logit rows, 1 + alternatives], float32; no columns if none are ever reported
+    logprob_ids: Tensor  # The same shape
+
+    def __getitem__(self, rows: slice) -> "Samples":
+        return Samples(self.token_ids[rows], self.logprobs[rows], self.logprob_ids[rows])
+
+
+class OutcomeColumn(IntEnum):
+    """What `accept` writes for each request."""
+
+    FIRST_LOGIT = 0
+    EMITTED = 1
+    DRAFTED = 2
+    ACCEPTED = 3
+
+
+class RequestOps(Protocol):
+    def prepare(self, requests: RequestTable, step: StepLayout, block_size: int, slab_rows: int, verify: bool) -> None:
+        """Lays the step out, padding included.
+
+        Logits are wanted from each request's last token, and with `verify` also from the tokens before its drafts.
+        """
+
+    def sample(
+        self,
+        logits: Tensor,
+        requests: RequestTable,
+        logit_requests: Tensor,
+        logit_positions: Tensor,
+        samples: Samples,
+        live: Tensor,
+    ) -> None:
+        """At a position inside the prompt it takes the token that is there, and so scores it."""
+
+    def accept(self, requests: RequestTable, step: StepLayout, sampled: Tensor, outcomes: Tensor) -> None:
+        """Appends each request's samples, going on to the next only while they equal its drafts."""
+
+    def append_draft(self, requests: RequestTable, step: StepLayout, sampled: Tensor) -> None:
+        """Appends each request's sample as a draft."""
+
+    def ngram(self, requests: RequestTable, request_rows: Tensor, shortest: int, longest: int, num_drafts: int) -> None:
+        """Drafts what followed the longest earlier match of each request's last tokens; of equals, the latest.
+
+        A match of n tokens earns at most n + 1 drafts, unless n is `longest`.
+        """

@@ -1,0 +1,25 @@
+"""The ops that make each row from that row alone."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+
+class RowwiseOps(Protocol):
+    def add_norm(
+        self, hidden: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, out: Tensor, live: Tensor
+    ) -> None:
+        """Adds `hidden` into `residual`, and writes the RMS norm of the sum."""
+
+    def head_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
+        """The RMS norm of each head, in place."""
+
+    def add(self, first: Tensor | None, second: Tensor, scale: float, out: Tensor, live: Tensor) -> None:
+        """Their sum times `scale`. `out` may be one of them."""
+
+    def gated_silu(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None: ...
+
+    def gate(self, values: Tensor, gates: Tensor, silu: bool, live: Tensor) -> None:
+        """Multiplies in place by the sigmoid or the SiLU of `gates`, which may have just one column."""
+
+    def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None: ...

@@ -1,0 +1,55 @@
+"""A Llama with every drafter."""
+
+import torch
+from gpu.recorder import DRAFTS, FEW, MANY, Recorder, build, program_of
+
+from support import real_shapes
+from surefoot.checkpoint.block_config import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
+from surefoot.graphs.capture import run_in_place
+from surefoot.graphs.settings import GraphSettings
+from surefoot.models.block_drafter import BlockDrafterModel
+from surefoot.speculation.block import BlockDrafter
+
+
+def launches():
+    device = Recorder()
+    model = build(device, real_shapes.LLAMA_8B)
+    config = model.config
+    taps = model.tap((-1, 0))
+    # Every head and option of the three block drafters at once.
+    block = BlockDrafterConfig(
+        method="dspark",
+        decoder=config,
+        masks=(LayerMask(causal=False, window=2048),),
+        target_hidden_size=4096,
+        num_target_layers=1,
+        tap_ids=(-1, 0),
+        block_size=8,
+        mask_token_id=0,
+        sample_from_anchor=False,
+        draft_vocab_size=config.vocab_size,
+        logit_cap=30.0,
+        convolution=ConvolutionConfig(2, 16),
+        selector=SelectorConfig(256, 16),
+        markov_rank=256,
+        confidence_head=True,
+    )
+    target = program_of(model, device)
+    drafter_model = BlockDrafterModel(device.scope(), block, model, DRAFTS)
+    drafter = BlockDrafter(drafter_model, target, taps, GraphSettings(enforce_eager=True), shares_out=True)
+    for key in (FEW, MANY):
+        for stage in target.stages:
+            stage(target.buffers, key, run_in_place)
+    drafter._step(drafter.graphs.buffers, FEW, run_in_place)
+
+    ops, table, layout, logits = (
+        device.ops,
+        target.buffers.requests.table,
+        target.buffers.layout,
+        target.buffers.slab_logits,
+    )
+    ops.append_draft(table, layout, target.buffers.samples.token_ids)
+    ops.ngram(table, layout.request_rows, 3, 8, DRAFTS)
+    ops.share_drafts(table, layout.request_rows, layout.live_tokens)
+    ops.spread(logits[:, :32000], device.zeros((32000,), torch.int32), logits, layout.live_tokens)
+    return device.launches

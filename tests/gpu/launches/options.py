@@ -1,0 +1,27 @@
+"""Routing by groups, a decay for each channel, no drafts, and adapters."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+from gpu.recorder import Recorder
+
+from surefoot.backends.ops.adapters import AdaptedRows, AdapterStack
+from surefoot.backends.ops.experts import Routing
+from surefoot.backends.ops.state import DeltaGates, State, StateMarks
+
+
+def launches():
+    device = Recorder()
+    ops, integers = device.ops, partial(device.zeros, dtype=torch.int32)
+    floats, live, chosen = partial(device.zeros, dtype=torch.float32), integers((1,)), integers((8, 8))
+    ops.route(floats((8, 256)), floats((256,)), Routing(True, True, 2.5, 8, 4, 2), chosen, floats((8, 8)), live)
+    factor, rows = device.zeros((32, 16, 4096), torch.bfloat16), AdaptedRows(integers((8,)), live)
+    for inputs, choices in ((floats((8, 8, 4096)), chosen), (floats((8, 8, 4096)), None), (None, chosen)):
+        ops.adapt(inputs, AdapterStack(factor, factor, integers((4, 8))), rows, choices, floats((8, 8, 4096)), live)
+    gates = DeltaGates(floats((8, 32)), floats((8, 4096)), floats((4096,)), floats((32,)))
+    state = State(floats((1, 32, 128 * 128)), StateMarks(live, live))
+    step = SimpleNamespace(request_rows=live, query_starts=integers((2,)), positions=integers((8,)))
+    ops.delta_rule(floats((8, 3 * 4096)), gates, 128, state, step, floats((8, 4096)))
+    ops.token_requests(step, rows.requests)
+    return device.launches

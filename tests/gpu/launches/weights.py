@@ -1,0 +1,21 @@
+"""Quantized weights. The two kinds of matmul share their inner loop, so each takes one width of weight."""
+
+from functools import partial
+
+import torch
+from gpu.recorder import Recorder
+
+from surefoot.backends.ops.matmul import Weight
+from surefoot.backends.quantization import row_bytes
+
+
+def launches():
+    device = Recorder()
+    ops, floats = device.ops, partial(device.zeros, dtype=torch.float32)
+    live, chosen = device.zeros((1,), torch.int32), device.zeros((8, 8), torch.int32)
+    table = Weight(device.zeros((4096, row_bytes(4096, 8)), torch.uint8), 4096, 4096, 8)
+    stack = Weight(device.zeros((128, 768, row_bytes(2048, 4)), torch.uint8), 768, 2048, 4)
+    ops.embed(chosen[0], table, floats((8, 4096)), live)
+    ops.linear(floats((128, 4096)), table, None, floats((128, 4096)), live)
+    ops.grouped_linear(floats((8, 8, 2048)), stack, chosen, floats((8, 8, 768)), live)
+    return device.launches

@@ -1,0 +1,53 @@
+"""Records the launches of models that have shapes and no memory."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+
+from surefoot.backends.attention import attention_backend
+from surefoot.backends.cuda.device import TritonDevice
+from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint.dummy import DummyWeights
+from surefoot.graphs.capture import run_in_place
+from surefoot.graphs.key import GraphKey
+from surefoot.graphs.limits import Capacity
+from surefoot.layers.scope import Scope
+from surefoot.models import family_of
+from surefoot.runner.model_program import target_program
+
+DRAFTS = 7
+FEW, MANY = GraphKey(8, 1, 8), GraphKey(2048, 4, None)
+# Their tiles are the same in every model, so only the Llama's are compiled.
+COMMON_KERNELS = {"matmul", "add_splits", "gather", "add_norm", "gated_silu", "measure_step", "fill_step"}
+
+
+class Recorder(TritonDevice):
+    """Its tensors have shapes and no memory."""
+
+    def __init__(self):
+        self.launches = []
+        super().__init__(torch.device("meta"), self.launches.append)
+
+    def scope(self):
+        return Scope(self, attention_backend("native", self.ops), DummyWeights(self.device), torch.bfloat16, 8192)
+
+
+def build(device, fields):
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(fields))
+        checkpoint = Checkpoint.open(folder)
+    family = family_of(checkpoint)
+    return family.build(device.scope(), family.read_config(checkpoint.config))
+
+
+def program_of(model, device):
+    return target_program(model, device, Capacity(256, 2048, 8192, model.config.vocab_size, 16, 4096, DRAFTS), 20)
+
+
+def launches_of_a_family(fields, key, *left_out):
+    device = Recorder()
+    target = program_of(build(device, fields), device)
+    target.stages[0](target.buffers, key, run_in_place)
+    return [launch for launch in device.launches if launch.kernel.__name__ not in (*COMMON_KERNELS, *left_out)]

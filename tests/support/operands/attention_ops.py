@@ -1,0 +1,30 @@
+import torch
+
+from support.kernels import random_rows
+from surefoot.backends.ops.attention import CAUSAL, PagedCacheSpec
+
+
+def operands(backend, requests, step):
+    paged, latent = (
+        {"cache": backend.paged_cache(spec, 2, 16, torch.bfloat16), "step": step}
+        for spec in (PagedCacheSpec(2, 8), PagedCacheSpec(1, 12, latent=True))
+    )
+    keys = {"block_table": requests.block_table, "scale": 1.0}
+    return {
+        "rope_cache": {"qkv": random_rows(48), "rope_table": random_rows(8), **paged},
+        "attention": {"queries": random_rows(16), **paged, **keys, "mask": CAUSAL, "out": random_rows(16)},
+        "rope_latent": {
+            "queries": random_rows(3, 4),
+            "entries": random_rows(12),
+            "rope_table": random_rows(4),
+            "pairs": True,
+            **latent,
+        },
+        "latent_attention": {
+            "folded": random_rows(3, 8),
+            "rotated": random_rows(3, 4),
+            **latent,
+            **keys,
+            "out": random_rows(3, 8),
+        },
+    }
