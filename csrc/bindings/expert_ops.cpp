@@ -11,9 +11,12 @@ Graph route(const KernelSet& kernels, handle logits, handle bias, handle routing
   Operands op("route");
   RouteArgs args;
   args.logits = op.activations("logits", logits);
-  const int experts = args.logits.columns;
+  args.always = nb::cast<int>(routing.attr("always"));
+  args.preset = nb::cast<bool>(routing.attr("preset"));
+  const int experts = args.logits.columns - args.always;
+  op.require(args.always >= 0 && experts > 0, "routing", "must leave experts to choose from");
   args.bias = bias.is_none() ? nullptr : op.vector("bias", bias, experts);
-  args.sigmoid = nb::cast<bool>(routing.attr("sigmoid"));
+  args.score = static_cast<Score>(nb::cast<int>(routing.attr("score")));
   args.groups = nb::cast<int>(routing.attr("groups"));
   args.kept_groups = nb::cast<int>(routing.attr("kept_groups"));
   args.group_best = nb::cast<int>(routing.attr("group_best"));
@@ -22,7 +25,8 @@ Graph route(const KernelSet& kernels, handle logits, handle bias, handle routing
   args.chosen = op.matrix<int32_t>("chosen", chosen, args.logits.rows);
   args.weights = op.matrix<float>("weights", weights, args.logits.rows, args.chosen.columns);
   op.require(args.groups > 0 && experts % args.groups == 0 && args.kept_groups <= args.groups &&
-                 args.chosen.columns <= experts / args.groups * args.kept_groups,
+                 args.chosen.columns >= args.always &&
+                 args.chosen.columns - args.always <= experts / args.groups * args.kept_groups,
              "routing", "must keep enough equal groups to choose from");
   args.live = op.live_rows(live, args.logits.rows);
   return op.finish(kernels.route(args));

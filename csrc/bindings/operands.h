@@ -75,6 +75,8 @@ void bind_attention_ops(nb::class_<KernelSet>& kernels);
 void bind_expert_ops(nb::class_<KernelSet>& kernels);
 void bind_latent_ops(nb::class_<KernelSet>& kernels);
 void bind_state_ops(nb::class_<KernelSet>& kernels);
+void bind_stream_ops(nb::class_<KernelSet>& kernels);
+void bind_summary_ops(nb::class_<KernelSet>& kernels);
 void bind_adapter_ops(nb::class_<KernelSet>& kernels);
 void bind_block_ops(nb::class_<KernelSet>& kernels);
 void bind_request_ops(nb::class_<KernelSet>& kernels);

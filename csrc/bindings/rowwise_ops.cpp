@@ -43,11 +43,15 @@ Graph add(const KernelSet& kernels, handle first, handle second, float scale, ha
   return op.finish(kernels.add(args));
 }
 
-Graph gated_silu(const KernelSet& kernels, handle gate_up, handle out, handle live) {
+Graph gated_silu(const KernelSet& kernels, handle gate_up, handle bounds, handle out, handle live) {
   Operands op("gated_silu");
   GatedSiluArgs args;
   args.out = op.activations("out", out);
   args.gate_up = op.matrix<float>("gate_up", gate_up, args.out.rows, 2 * args.out.columns);
+  if (!bounds.is_none()) {
+    args.bounds = {nb::cast<bool>(bounds.attr("soft")) ? Bounds::kSoft : Bounds::kClamp,
+                   nb::cast<float>(bounds.attr("gate")), nb::cast<float>(bounds.attr("up"))};
+  }
   args.live = op.live_rows(live, args.out.rows);
   return op.finish(kernels.gated_silu(args));
 }
@@ -80,7 +84,7 @@ void bind_rowwise_ops(nb::class_<KernelSet>& kernels) {
   kernels.def("add_norm", add_norm, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("head_norm", head_norm)
       .def("add", add, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
-      .def("gated_silu", gated_silu)
+      .def("gated_silu", gated_silu, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("gate", gate)
       .def("gather", gather);
 }

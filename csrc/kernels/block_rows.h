@@ -29,10 +29,7 @@ inline void soft_cap_row(const SoftCapArgs& args, int row) {
   const int width = args.logits.columns;
   for (int i = 0; i < width; i += kLanes) {
     Vec logits = load(args.logits[row] + i, width - i) * splat(args.multiplier);
-    if (args.cap > 0) {
-      const Vec tanh = splat(1) - splat(2) / (exp(logits * splat(2 / args.cap)) + splat(1));
-      logits = tanh * splat(args.cap);
-    }
+    if (args.cap > 0) logits = soft_bound(logits, args.cap);
     store(args.logits[row] + i, logits, width - i);
   }
 }

@@ -5,10 +5,12 @@
 
 namespace surefoot {
 
+enum class Score { kSoftmax, kSigmoid, kSqrtSoftplus };
+
 struct RouteArgs {
   Matrix<float> logits;
   const float* bias;  // May be null.
-  bool sigmoid;
+  Score score;
   int groups;
   int kept_groups;
   int group_best;
@@ -17,6 +19,8 @@ struct RouteArgs {
   Matrix<int32_t> chosen;
   Matrix<float> weights;
   LiveRows live;
+  int always = 0;
+  bool preset = false;
 };
 
 struct MixArgs {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits>
+#include <span>
 #include <utility>
 
 #include "kernels/expert_args.h"
@@ -11,7 +12,7 @@ namespace surefoot::SUREFOOT_ISA {
 
 class Route final : public Kernel {
  public:
-  explicit Route(const RouteArgs& args) : args_(args), experts_(args.logits.columns) {}
+  explicit Route(const RouteArgs& args) : args_(args), experts_(args.logits.columns - args.always) {}
 
   int plan(int) override {
     rows_ = args_.live.read();
@@ -19,7 +20,7 @@ class Route final : public Kernel {
   }
 
   void run(int task, Scratch& scratch) const override {
-    const int padded = round_up(experts_, kLanes);
+    const int padded = round_up(args_.logits.columns, kLanes);
     float* scores = scratch.take<float>(padded);
     float* ranks = scratch.take<float>(padded);
     float* group_ranks = scratch.take<float>(args_.groups);
@@ -41,8 +42,12 @@ class Route final : public Kernel {
   }
 
   void score(const float* logits, float* scores, int padded) const {
-    std::fill(std::copy_n(logits, experts_, scores), scores + padded, kOut);
-    if (args_.sigmoid) {
+    std::fill(std::copy_n(logits, args_.logits.columns, scores), scores + padded, kOut);
+    if (args_.score == Score::kSqrtSoftplus) {
+      for (float& x : std::span(scores, args_.logits.columns)) x = std::sqrt(x > 20 ? x : std::log1p(std::exp(x)));
+      return;
+    }
+    if (args_.score == Score::kSigmoid) {
       for (int i = 0; i < padded; i += kLanes) store(scores + i, sigmoid(load(scores + i)));
       return;
     }
@@ -73,10 +78,12 @@ class Route final : public Kernel {
 
   void choose(int row, const float* scores, float* ranks) const {
     float* weights = args_.weights[row];
+    const int free_choices = args_.chosen.columns - args_.always;
     float total = 0;
     for (int i = 0; i < args_.chosen.columns; ++i) {
-      const int expert = args_.chosen[row][i] = best_of(ranks, experts_);
-      ranks[expert] = kOut;
+      int32_t& expert = args_.chosen[row][i];
+      if (!args_.preset) expert = i < free_choices ? best_of(ranks, experts_) : experts_ + i - free_choices;
+      ranks[checked("the preset expert", expert, args_.logits.columns)] = kOut;
       total += weights[i] = scores[expert];
     }
     const float divisor = args_.renormalize ? total + 1e-20f : 1;
@@ -84,7 +91,7 @@ class Route final : public Kernel {
   }
 
   const RouteArgs args_;
-  const int experts_;
+  const int experts_;  // To choose from.
   int rows_ = 0;
 };
 

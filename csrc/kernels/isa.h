@@ -10,6 +10,7 @@
 #include "kernels/request_args.h"
 #include "kernels/rowwise_args.h"
 #include "kernels/state_args.h"
+#include "kernels/stream_args.h"
 #include "kernels/weight_args.h"
 #include "runtime/kernel.h"
 
@@ -36,6 +37,9 @@ struct KernelSet {
   KernelPtr (*latent_attention)(const LatentAttentionArgs&);
   KernelPtr (*causal_conv)(const CausalConvArgs&);
   KernelPtr (*delta_rule)(const DeltaRuleArgs&);
+  KernelPtr (*weigh_streams)(const WeighStreamsArgs&);
+  KernelPtr (*hyper_gates)(const HyperGatesArgs&);
+  KernelPtr (*hyper_write)(const HyperWriteArgs&);
   KernelPtr (*adapt)(const AdaptArgs&);
   KernelPtr (*sample)(const SampleArgs&);
   KernelPtr (*block_conv)(const BlockConvArgs&);

@@ -8,6 +8,7 @@
 #include "kernels/rope.h"
 #include "kernels/rowwise.h"
 #include "kernels/sample.h"
+#include "kernels/streams.h"
 
 #define SUREFOOT_QUOTE(name) #name
 #define SUREFOOT_NAME_OF(macro) SUREFOOT_QUOTE(macro)
@@ -35,6 +36,9 @@ constinit const KernelSet kKernelSet = {
     .latent_attention = make_latent_attention,
     .causal_conv = make_causal_conv,
     .delta_rule = make_delta_rule,
+    .weigh_streams = make_on_streams<WeighStreamsArgs, weigh_streams_row>,
+    .hyper_gates = make_on_streams<HyperGatesArgs, hyper_gates_row>,
+    .hyper_write = make_on_streams<HyperWriteArgs, hyper_write_row>,
     .adapt = make_adapt,
     .sample = make_sample,
     .block_conv = make_block_conv,

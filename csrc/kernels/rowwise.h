@@ -35,13 +35,18 @@ class Rowwise final : public Kernel {
   int tasks_ = 0;
 };
 
+inline float dot(const float* first, const float* second, int width) {
+  Vec sums = splat(0);
+  for (int i = 0; i < width; i += kLanes) sums = fma(load(first + i, width - i), load(second + i, width - i), sums);
+  return sum_lanes(sums);
+}
+
+inline float inverse_rms(float squares, int count, float epsilon) {
+  return 1.0f / std::sqrt(squares / static_cast<float>(count) + epsilon);
+}
+
 inline void rms_norm(const float* values, const float* weight, int width, float epsilon, float* out) {
-  Vec squares = splat(0);
-  for (int i = 0; i < width; i += kLanes) {
-    const Vec value = load(values + i, width - i);
-    squares = fma(value, value, squares);
-  }
-  const Vec scale = splat(1.0f / std::sqrt(sum_lanes(squares) / static_cast<float>(width) + epsilon));
+  const Vec scale = splat(inverse_rms(dot(values, values, width), width, epsilon));
   for (int i = 0; i < width; i += kLanes) {
     store(out + i, load(values + i, width - i) * scale * load(weight + i, width - i), width - i);
   }
@@ -67,12 +72,18 @@ inline void head_norm_row(const HeadNormArgs& args, int row) {
   }
 }
 
+SUREFOOT_INLINE Vec swiglu(const Vec& gate, const Vec& up, const Bounds& bounds) {
+  if (bounds.kind == Bounds::kNone) return silu(gate) * up;
+  if (bounds.kind == Bounds::kSoft) return soft_bound(gate, bounds.gate) * sigmoid(gate) * soft_bound(up, bounds.up);
+  return silu(min(splat(bounds.gate), gate)) * max(splat(-bounds.up), min(splat(bounds.up), up));
+}
+
 inline void gated_silu_row(const GatedSiluArgs& args, int row) {
   const int width = args.out.columns;
   for (int i = 0; i < width; i += kLanes) {
     const Vec gate = load(args.gate_up[row] + i, width - i);
     const Vec up = load(args.gate_up[row] + width + i, width - i);
-    store(args.out[row] + i, silu(gate) * up, width - i);
+    store(args.out[row] + i, swiglu(gate, up, args.bounds), width - i);
   }
 }
 

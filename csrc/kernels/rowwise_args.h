@@ -30,8 +30,15 @@ struct AddArgs {
   LiveRows live;
 };
 
+struct Bounds {
+  enum Kind { kNone, kClamp, kSoft } kind = kNone;
+  float gate = 0;
+  float up = 0;
+};
+
 struct GatedSiluArgs {
   Matrix<float> gate_up;
+  Bounds bounds;
   Matrix<float> out;
   LiveRows live;
 };

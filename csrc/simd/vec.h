@@ -94,6 +94,11 @@ SUREFOOT_INLINE Vec operator/(const Vec& a, const Vec& b) {
   return map([](Register x, Register y) { return x / y; }, a, b);
 }
 
+// Both give `b` if either is NaN.
+SUREFOOT_INLINE Vec min(const Vec& a, const Vec& b) {
+  return map([](Register x, Register y) { return x < y ? x : y; }, a, b);
+}
+
 SUREFOOT_INLINE Vec max(const Vec& a, const Vec& b) {
   return map([](Register x, Register y) { return x > y ? x : y; }, a, b);
 }
@@ -149,5 +154,10 @@ SUREFOOT_INLINE Vec exp(const Vec& vec) {
 SUREFOOT_INLINE Vec sigmoid(const Vec& vec) { return splat(1) / (splat(1) + exp(splat(0) - vec)); }
 
 SUREFOOT_INLINE Vec silu(const Vec& vec) { return vec / (splat(1) + exp(splat(0) - vec)); }
+
+// bound * tanh(x / bound)
+SUREFOOT_INLINE Vec soft_bound(const Vec& vec, float bound) {
+  return (splat(1) - splat(2) / (exp(vec * splat(2 / bound)) + splat(1))) * splat(bound);
+}
 
 }  // namespace surefoot::SUREFOOT_ISA

@@ -13,11 +13,12 @@ from support.kernels import (
     padded,
     run_on_rows,
 )
-from surefoot.backends.ops.experts import Routing
+from surefoot.backends.ops.experts import Routing, Score
 from surefoot.backends.ops.matmul import NO_MATRIX
+from surefoot.backends.ops.rowwise import Bounds
 
 BY_BEST = Routing(scale=16.0, groups=4, kept_groups=2)
-BY_BEST_TWO = Routing(sigmoid=True, renormalize=True, scale=1.8, groups=3, kept_groups=2, group_best=2)
+BY_BEST_TWO = Routing(Score.SIGMOID, renormalize=True, scale=1.8, groups=3, kept_groups=2, group_best=2)
 
 
 def route(backend, logits, routing, choices, bias=None):
@@ -57,14 +58,16 @@ def test_gate(backends, batch_sizes, width, gates, silu):
     [
         (1, 1, Routing(), False),
         (37, 5, Routing(renormalize=True), False),
-        (256, 3, Routing(sigmoid=True), True),
+        (256, 3, Routing(Score.SIGMOID), True),
+        (40, 3, Routing(Score.SQRT_SOFTPLUS, True, 1.5), True),
+        (18, 5, Routing(Score.SIGMOID, True, always=2), True),
         (20, 3, BY_BEST, False),
         (21, 4, BY_BEST_TWO, True),
     ],
 )
 def test_route(backends, batch_sizes, experts, choices, routing, biased):
     # A negative bias, under which an expert of a dropped group would win if it were only set to zero.
-    bias = torch.randn(experts) - 3 if biased else None
+    bias = torch.randn(experts - routing.always) - 3 if biased else None
 
     def compute(device, logits):
         return route(device, logits, routing, choices, bias)
@@ -76,7 +79,7 @@ def test_route(backends, batch_sizes, experts, choices, routing, biased):
     ("routing", "raised", "expected"),
     [
         (Routing(), [], [0, 1, 2]),
-        (Routing(sigmoid=True), [35, 17], [17, 35, 0]),
+        (Routing(Score.SIGMOID), [35, 17], [17, 35, 0]),
         (BY_BEST, [35, 20, 10], [10, 20, 9]),
         (BY_BEST_TWO, [35, 30, 13, 5], [5, 30, 35]),
     ],
@@ -85,6 +88,28 @@ def test_ties_go_to_the_lowest_expert_and_group(backends, routing, raised, expec
     logits = torch.zeros(1, 36)
     logits[0, raised] = 1
     assert route(backends[0], logits, routing, 3)[0, :3].tolist() == expected
+
+
+def test_a_preset_choice_is_only_weighed_and_may_name_an_expert_twice(backends):
+    logits, chosen, weights = 8 * torch.randn(3, 21), torch.tensor([[20, 0], [7, 7], [3, 5]]).int(), torch.zeros(3, 2)
+    routing = Routing(Score.SQRT_SOFTPLUS, renormalize=True, preset=True)
+    backends[0].ops.route(logits, None, routing, chosen, weights, torch.tensor([3]).int())
+    backends[0].synchronize()
+    scores = torch.nn.functional.softplus(logits).sqrt().gather(1, chosen.long())
+    assert chosen.tolist() == [[20, 0], [7, 7], [3, 5]]
+    torch.testing.assert_close(weights, scores / scores.sum(1, keepdim=True), rtol=2e-6, atol=0)
+
+
+@pytest.mark.parametrize("bounds", [Bounds(2.0, 1.5), Bounds(4.0, 25.0, soft=True)], ids=["clamped", "soft"])
+def test_bounded_swiglu(backends, batch_sizes, bounds):
+    def compute(device, rows):
+        return run_on_rows(device, lambda inputs, out, live: device.ops.gated_silu(inputs, bounds, out, live), rows, 33)
+
+    rows = 3 * torch.randn(4, 66)
+    rows[:2, :2], rows[0, 33], rows[1, 33] = torch.tensor([[1e4], [-1e4]]), -1e4, 1e4
+    check_rows(backends, compute, rows, 3e-5, batch_sizes)
+    clean, rows[0, 5], rows[2, 40] = compute(backends[0], rows), torch.nan, torch.nan
+    assert_only_spoilt(compute(backends[0], rows), clean, [0, 2])
 
 
 @pytest.mark.parametrize("routing", [Routing(), BY_BEST_TWO], ids=["softmax", "groups"])

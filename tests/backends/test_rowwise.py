@@ -17,7 +17,10 @@ def gather(backend, indices, source):
 
 
 def gated_silu(backend, gate_up):
-    return run_on_rows(backend, backend.ops.gated_silu, gate_up, gate_up.shape[1] // 2)
+    def issue(inputs, out, live):
+        backend.ops.gated_silu(inputs, None, out, live)
+
+    return run_on_rows(backend, issue, gate_up, gate_up.shape[1] // 2)
 
 
 def add_norm(backend, rows, weight, adds):

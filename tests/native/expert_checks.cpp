@@ -80,8 +80,9 @@ void check_route(const KernelSet& kernels) {
     const auto route = [&](Floats logits, int threads) {
       Table<int32_t> chosen(logits.rows, router.choices);
       Floats weights(logits.rows, router.choices, kNan), both(logits.rows, 2 * router.choices);
-      run(kernels.route({logits.view(), bias, router.sigmoid, router.groups, router.kept_groups, 1 + router.sigmoid,
-                         router.sigmoid, kRouteScale, chosen.view(), weights.view(), logits.all_live()}),
+      run(kernels.route({logits.view(), bias, router.sigmoid ? Score::kSigmoid : Score::kSoftmax, router.groups,
+                         router.kept_groups, 1 + router.sigmoid, router.sigmoid, kRouteScale, chosen.view(),
+                         weights.view(), logits.all_live()}),
           threads);
       for (int row = 0; row < both.rows; ++row) {
         std::copy_n(weights[row], router.choices, std::copy_n(chosen[row], router.choices, both[row]));

@@ -52,7 +52,7 @@ void check_gated_silu(const KernelSet& kernels) {
       const Floats rows = random_floats(kRows, 2 * width, scale);
       const auto gated_silu = [&](Floats gate_up, int threads) {
         Floats out(gate_up.rows, width, kNan);
-        run(kernels.gated_silu({gate_up.view(), out.view(), out.all_live()}), threads);
+        run(kernels.gated_silu({gate_up.view(), {}, out.view(), out.all_live()}), threads);
         return out;
       };
       Table<double> expected(kRows, width);

@@ -22,6 +22,7 @@ class DecoderConfig:
     attention_bias: bool
     mlp_bias: bool
     rope: RopeConfig
+    padding_tokens: int = 0  # Rows of the stored embeddings and head past the vocabulary.
     output_bias: bool = True  # Whether attention_bias covers o_proj too.
     norm_offset: float = 0.0  # Added to the weights of the norms.
     norms_heads: bool = False  # Of queries and keys.

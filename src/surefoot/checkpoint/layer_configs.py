@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from surefoot.backends.ops.experts import Routing
+from surefoot.backends.ops.rowwise import Bounds
 from surefoot.checkpoint.config import Config
 
 
@@ -17,6 +18,11 @@ class ExpertsConfig:
     shared_width: int = 0
     gated_shared: bool = False
     biased_choice: bool = False
+    bounds: Bounds | None = None
+
+    @property
+    def choices(self) -> int:
+        return self.per_token + self.routing.always
 
     @classmethod
     def read(cls, config: Config, layers: Iterable[int], routing: Routing) -> "ExpertsConfig":

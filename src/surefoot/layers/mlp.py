@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from surefoot.backends.ops.rowwise import Bounds
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part
 from surefoot.layers.scope import Scope
@@ -9,14 +10,15 @@ from surefoot.layers.step import Step
 
 
 class GatedMLP:
-    def __init__(self, scope: Scope, hidden_size: int, width: int, bias: bool) -> None:
+    def __init__(self, scope: Scope, hidden_size: int, width: int, bias: bool, bounds: Bounds | None = None) -> None:
         self._gather = Gather(scope, scope.ranks.share(width))
         parts = (Part(name, width, self._gather.share.own) for name in ("gate_proj", "up_proj"))
         self.gate_up_proj = Linear(scope, hidden_size, *parts, bias=bias)
         self.down_proj = GatheredLinear(scope, width, "down_proj", hidden_size, bias)
+        self._bounds = bounds
         self._activated = scope.scratch("activated", width)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         activated = step.scratch[self._activated]
-        step.ops.gated_silu(self.gate_up_proj(hidden, step), self._gather.own(activated), step.live)
+        step.ops.gated_silu(self.gate_up_proj(hidden, step), self._bounds, self._gather.own(activated), step.live)
         return self.down_proj(self._gather(activated, step), step)

@@ -11,10 +11,10 @@ from surefoot.layers.step import Rows, Step
 
 
 class Vocabulary:
-    def __init__(self, scope: Scope, name: str, size: int, width: int) -> None:
-        self.shape = (size, width)
+    def __init__(self, scope: Scope, name: str, size: int, width: int, padding: int = 0) -> None:
+        self.shape = (size + padding, width)  # As stored.
         self.gather = Gather(scope, scope.ranks.share(size))
-        self.part = Part(name, size, self.gather.share.own)
+        self.part = Part(name, size + padding, self.gather.share.own)
         self.weight = scope.pack_table(self.part.read(scope, "weight", width)).cut_from(size)
 
 

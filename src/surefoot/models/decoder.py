@@ -8,6 +8,7 @@ from torch import Tensor
 from surefoot.backends.needs import Scratch
 from surefoot.checkpoint import DecoderConfig
 from surefoot.layers.norm import RMSNorm
+from surefoot.layers.residual import Residual
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.layers.vocabulary import Embedding, Head, Vocabulary
@@ -15,12 +16,18 @@ from surefoot.layers.vocabulary import Embedding, Head, Vocabulary
 
 class DecoderLayer(Protocol):
     def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor:
-        """Both are [tokens, hidden_size], and their sum is the stream. The result has yet to be added to it."""
+        """`Residual` says what these are. The result is the next layer's `hidden`."""
 
 
 class Decoder:
-    def __init__(self, scope: Scope, config: DecoderConfig, build_layer: Callable[[Scope, int], DecoderLayer]) -> None:
-        shape = (config.vocab_size, config.hidden_size)
+    def __init__(
+        self,
+        scope: Scope,
+        config: DecoderConfig,
+        build_layer: Callable[[Scope, int], DecoderLayer],
+        residual: Residual | None = None,
+    ) -> None:
+        shape = (config.vocab_size, config.hidden_size, config.padding_tokens)
         self.config = config
         self.needs = scope.needs
         self.dtype = scope.dtype
@@ -35,7 +42,8 @@ class Decoder:
             scope.weights.skip("lm_head.weight")
         self.lm_head = Head(scope, table if config.tie_embeddings else Vocabulary(scope, "lm_head", *shape))
         self.output = self.norm.out
-        self._residual = scope.scratch("residual", config.hidden_size)
+        self._residual = residual or Residual()
+        self._embeddings = scope.scratch("residual", config.hidden_size)
         self._tap_ids: Sequence[int] = ()
         self._taps = Scratch("taps", 0)
 
@@ -47,22 +55,20 @@ class Decoder:
         return self._taps
 
     def embed(self, step: Step) -> Tensor:
-        embeddings = step.scratch[self._residual]
+        embeddings = step.scratch[self._embeddings]
         self.embed_tokens(embeddings, step)
         return embeddings
 
     def forward(self, embeddings: Tensor, step: Step) -> Tensor:
-        """Uses `embeddings` as the residual stream, and returns the final norm of it in the scratch `output`."""
-        hidden = None
-        self._copy_taps(-1, hidden, embeddings, step)
+        """Overwrites `embeddings`, and returns the final norm's result in the scratch `output`."""
+        hidden, residual = None, self._residual.enter(embeddings, step)
+        self._copy_taps(-1, hidden, residual, step)
         for index, layer in enumerate(self.layers):
-            hidden = layer(hidden, embeddings, step)
-            self._copy_taps(index, hidden, embeddings, step)
-        return self.norm(hidden, embeddings, step)
+            hidden = layer(hidden, residual, step)
+            self._copy_taps(index, hidden, residual, step)
+        return self.norm(*self._residual.leave(hidden, residual, step), step)
 
     def _copy_taps(self, layer_id: int, hidden: Tensor | None, residual: Tensor, step: Step) -> None:
         for place, tapped in enumerate(self._tap_ids):
             if tapped == layer_id:
-                step.ops.add(
-                    hidden, residual, 1, step.scratch[self._taps].chunk(len(self._tap_ids), 1)[place], step.live
-                )
+                self._residual.tap(hidden, residual, step.scratch[self._taps].chunk(len(self._tap_ids), 1)[place], step)

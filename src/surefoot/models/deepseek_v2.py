@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from surefoot.backends.ops.experts import Routing
+from surefoot.backends.ops.experts import Routing, Score
 from surefoot.checkpoint import Config, DecoderConfig
 from surefoot.checkpoint.layer_configs import ExpertsConfig, LatentConfig, layer_kinds
 from surefoot.layers.latent_attention import LatentAttention
@@ -29,7 +29,7 @@ def read_glm(config: Config) -> DecoderConfig:
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
     routing = Routing(
-        sigmoid=True,
+        Score.SIGMOID,
         renormalize=config.flag("norm_topk_prob", True),
         scale=config.number("routed_scaling_factor", 1.8),
         groups=config.integer("n_group", 1),
@@ -50,7 +50,7 @@ def _read_shared(config: Config, layers: Iterable[int], routing: Routing, rotate
     config.require("num_key_value_heads", decoder.num_heads)
     experts = ExpertsConfig.read(config, layers, routing)
     shared_width = experts.width * config.integer("n_shared_experts", minimum=0)
-    experts = replace(experts, shared_width=shared_width, biased_choice=routing.sigmoid)
+    experts = replace(experts, shared_width=shared_width, biased_choice=routing.score == Score.SIGMOID)
     return replace(decoder, experts=experts, latent=LatentConfig.read(config, rotates_pairs))
 
 

@@ -7,7 +7,7 @@ import torch
 from gpu.recorder import Recorder
 
 from surefoot.backends.ops.adapters import AdaptedRows, AdapterStack
-from surefoot.backends.ops.experts import Routing
+from surefoot.backends.ops.experts import Routing, Score
 from surefoot.backends.ops.state import DeltaGates, State, StateMarks
 
 
@@ -15,7 +15,9 @@ def launches():
     device = Recorder()
     ops, integers = device.ops, partial(device.zeros, dtype=torch.int32)
     floats, live, chosen = partial(device.zeros, dtype=torch.float32), integers((1,)), integers((8, 8))
-    ops.route(floats((8, 256)), floats((256,)), Routing(True, True, 2.5, 8, 4, 2), chosen, floats((8, 8)), live)
+    ops.route(
+        floats((8, 256)), floats((256,)), Routing(Score.SIGMOID, True, 2.5, 8, 4, 2), chosen, floats((8, 8)), live
+    )
     factor, rows = device.zeros((32, 16, 4096), torch.bfloat16), AdaptedRows(integers((8,)), live)
     for inputs, choices in ((floats((8, 8, 4096)), chosen), (floats((8, 8, 4096)), None), (None, chosen)):
         ops.adapt(inputs, AdapterStack(factor, factor, integers((4, 8))), rows, choices, floats((8, 8, 4096)), live)

@@ -12,7 +12,7 @@ def operands(backend, _requests, _step):
         "add_norm": {"hidden": random_rows(8), "residual": random_rows(8), **norm, **out},
         "head_norm": {"heads": random_rows(16), **norm, **live},
         "add": {"first": random_rows(8), "second": random_rows(8), "scale": 1.0, **out},
-        "gated_silu": {"gate_up": random_rows(16), **out},
+        "gated_silu": {"gate_up": random_rows(16), "bounds": None, **out},
         "gate": {"values": random_rows(8), "gates": random_rows(8), "silu": True, **live},
         "gather": {"source": random_rows(8), "indices": ints(1, 0), **out},
     }

@@ -12,14 +12,14 @@ class ExpertOps(Launcher):
     def route(
         self, logits: Tensor, bias: Tensor | None, routing: Routing, chosen: Tensor, weights: Tensor, live: Tensor
     ) -> None:
-        (rows, count), choices = logits.shape, chosen.shape[1]
+        rows, count, choices = len(logits), logits.shape[1] - routing.always, chosen.shape[1] - routing.always
         require_shape("bias", bias, count)
-        require_shape("weights", weights, rows, choices)
+        require_shape("weights", weights, *chosen.shape)
         if count % routing.groups or choices > count // routing.groups * min(routing.kept_groups, routing.groups):
             raise ValueError("routing must keep enough equal groups to choose from")
         tensors = {"logits": logits, "bias": bias, "chosen": chosen, "weights": weights, "live": live}
-        options = {name.upper(): value for name, value in routing._asdict().items()}
-        sizes = {"EXPERTS": count, "CHOICES": choices, "BLOCK": next_power_of_2(count)}
+        options = {name.upper(): value for name, value in routing._asdict().items()} | {"SCORE": int(routing.score)}
+        sizes = {"EXPERTS": count, "CHOICES": choices, "BLOCK": next_power_of_2(logits.shape[1])}
         self._launch(experts.route, (rows,), **tensors, **options, **sizes, scale=float(routing.scale), warps=1)
 
     def mix(self, parts: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor, live: Tensor) -> None:

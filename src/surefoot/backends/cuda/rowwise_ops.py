@@ -5,6 +5,7 @@ from triton import next_power_of_2
 
 from surefoot.backends.cuda.kernels import rowwise
 from surefoot.backends.cuda.launch import Launcher, require_shape
+from surefoot.backends.ops.rowwise import Bounds
 
 
 class RowwiseOps(Launcher):
@@ -27,9 +28,10 @@ class RowwiseOps(Launcher):
             require_shape(name, tensor, *out.shape)
         self._launch_on_rows(rowwise.add, out, first=first, second=second, scale=float(scale), out=out, live=live)
 
-    def gated_silu(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
+    def gated_silu(self, gate_up: Tensor, bounds: Bounds | None, out: Tensor, live: Tensor) -> None:
         require_shape("gate_up", gate_up, len(out), 2 * out.shape[1])
-        self._launch_on_rows(rowwise.gated_silu, out, gate_up=gate_up, out=out, live=live)
+        limits = dict(zip(("GATE_BOUND", "UP_BOUND", "SOFT"), bounds or (None, None, False), strict=True))
+        self._launch_on_rows(rowwise.gated_silu, out, gate_up=gate_up, out=out, live=live, **limits)
 
     def gate(self, values: Tensor, gates: Tensor, silu: bool, live: Tensor) -> None:
         one_gate = gates.shape[1] == 1

@@ -11,10 +11,21 @@ from surefoot.backends.ops.matmul import MatmulOps
 from surefoot.backends.ops.requests import RequestOps
 from surefoot.backends.ops.rowwise import RowwiseOps
 from surefoot.backends.ops.state import StateOps
+from surefoot.backends.ops.streams import StreamOps
 
 
 class Ops(
-    MatmulOps, RowwiseOps, AttentionOps, LatentOps, ExpertOps, StateOps, AdapterOps, RequestOps, BlockOps, Protocol
+    MatmulOps,
+    RowwiseOps,
+    AttentionOps,
+    LatentOps,
+    ExpertOps,
+    StateOps,
+    StreamOps,
+    AdapterOps,
+    RequestOps,
+    BlockOps,
+    Protocol,
 ):
     """Each op is queued on the stream or recorded, and writes into tensors that it is given.
 

@@ -1,19 +1,28 @@
 """The ops around a mixture of experts."""
 
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 
+class Score(IntEnum):
+    SOFTMAX = 0
+    SIGMOID = 1
+    SQRT_SOFTPLUS = 2
+
+
 class Routing(NamedTuple):
     """How a token chooses its experts."""
 
-    sigmoid: bool = False  # If not, the scores are a softmax.
+    score: Score = Score.SOFTMAX
     renormalize: bool = False
     scale: float = 1.0
     groups: int = 1
     kept_groups: int = 1
     group_best: int = 1  # A group ranks by its best score, or by the sum of its best two.
+    always: int = 0  # This many experts, the last ones, are every token's last choices. They have no bias.
+    preset: bool = False  # Whether the choice is made already, so that only the weights are wanted.
 
 
 class ExpertOps(Protocol):

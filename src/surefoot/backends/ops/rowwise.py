@@ -1,8 +1,16 @@
 """The ops that make each row from that row alone."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
+
+
+class Bounds(NamedTuple):
+    """On the two inputs of SwiGLU. The gate is clamped from above, and the other input from both sides."""
+
+    gate: float
+    up: float
+    soft: bool = False  # If so each is bound * tanh(x / bound) instead, and the sigmoid sees the gate as it came.
 
 
 class RowwiseOps(Protocol):
@@ -17,7 +25,7 @@ class RowwiseOps(Protocol):
     def add(self, first: Tensor | None, second: Tensor, scale: float, out: Tensor, live: Tensor) -> None:
         """Their sum times `scale`. `out` may be one of them."""
 
-    def gated_silu(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None: ...
+    def gated_silu(self, gate_up: Tensor, bounds: Bounds | None, out: Tensor, live: Tensor) -> None: ...
 
     def gate(self, values: Tensor, gates: Tensor, silu: bool, live: Tensor) -> None:
         """Multiplies in place by the sigmoid or the SiLU of `gates`, which may have just one column."""

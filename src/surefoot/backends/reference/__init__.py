@@ -10,9 +10,20 @@ from surefoot.backends.reference.request_ops import RequestOps
 from surefoot.backends.reference.rowwise_ops import RowwiseOps
 from surefoot.backends.reference.sampling import SamplingOps
 from surefoot.backends.reference.state_ops import StateOps
+from surefoot.backends.reference.stream_ops import StreamOps
 
 
 class ReferenceOps(
-    MatmulOps, RowwiseOps, AttentionOps, ExpertOps, LatentOps, StateOps, AdapterOps, RequestOps, SamplingOps, BlockOps
+    MatmulOps,
+    RowwiseOps,
+    AttentionOps,
+    ExpertOps,
+    LatentOps,
+    StateOps,
+    StreamOps,
+    AdapterOps,
+    RequestOps,
+    SamplingOps,
+    BlockOps,
 ):
     """A `Weight`'s data is the plain matrix."""

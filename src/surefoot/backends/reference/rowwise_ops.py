@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from surefoot.backends.ops.rowwise import Bounds
+
 
 class RowwiseOps:
     def add_norm(
@@ -21,8 +23,15 @@ class RowwiseOps:
         rows = slice(int(live))
         out[rows] = (second[rows] if first is None else first[rows] + second[rows]) * scale
 
-    def gated_silu(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
+    def gated_silu(self, gate_up: Tensor, bounds: Bounds | None, out: Tensor, live: Tensor) -> None:
         gate, up = gate_up[: int(live)].float().chunk(2, dim=1)
+        if bounds and bounds.soft:
+            out[: int(live)] = (
+                (gate / bounds.gate).tanh() * gate.sigmoid() * (up / bounds.up).tanh() * (bounds.gate * bounds.up)
+            )
+            return
+        if bounds:
+            gate, up = gate.clamp(max=bounds.gate), up.clamp(-bounds.up, bounds.up)
         out[: int(live)] = torch.nn.functional.silu(gate) * up
 
     def gate(self, values: Tensor, gates: Tensor, silu: bool, live: Tensor) -> None:

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from surefoot.backends import buffers
 from surefoot.backends.cuda.kernels.ranking import keep_best, ranks_ahead
 from surefoot.backends.cuda.kernels.requests import NO_TOKEN, pad_after, place_tokens, store_slab_counts
-from surefoot.backends.cuda.kernels.rowwise import overwrite, row_piece
+from surefoot.backends.cuda.kernels.rowwise import overwrite, row_piece, soft_bound
+from surefoot.backends.ops import blocks as block_ops
 
-EXCLUDED = tl.constexpr(buffers.EXCLUDED)
+EXCLUDED = tl.constexpr(block_ops.EXCLUDED)
 _CANDIDATES = tl.constexpr(16)
 
 
@@ -46,7 +46,7 @@ def soft_cap(logits, logits_stride, multiplier, live, CAP: tl.constexpr, WIDTH: 
     row, columns, mask = row_piece(live, WIDTH, BLOCK)
     values = tl.load(logits + row * logits_stride + columns, mask=mask, other=0.0) * multiplier
     if CAP > 0:
-        values = (1.0 - 2.0 / (tl.exp(tl.minimum(values * (2.0 / CAP), 80.0)) + 1.0)) * CAP
+        values = soft_bound(values, CAP)
     overwrite(logits + row * logits_stride + columns, values, mask)
 
 

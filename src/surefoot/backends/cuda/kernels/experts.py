@@ -3,7 +3,11 @@
 import triton
 import triton.language as tl
 
-from surefoot.backends.cuda.kernels.rowwise import overwrite, row_piece, sigmoid
+from surefoot.backends.cuda.kernels.rowwise import overwrite, row_piece, sigmoid, softplus
+from surefoot.backends.ops.experts import Score
+
+_SIGMOID = tl.constexpr(int(Score.SIGMOID))
+_SQRT_SOFTPLUS = tl.constexpr(int(Score.SQRT_SOFTPLUS))
 
 
 @triton.jit
@@ -33,6 +37,19 @@ def _in_best_groups(
 
 
 @triton.jit
+def _weigh_preset(scores, chosen, weights, scale, RENORMALIZE: tl.constexpr, CHOICES: tl.constexpr):
+    """A table may name an expert twice."""
+    lanes = tl.arange(0, scores.shape[0])
+    picked = tl.zeros_like(scores)
+    for place in range(CHOICES):
+        score = tl.sum(tl.where(lanes == tl.load(chosen + place), scores, 0.0), axis=0)
+        picked = tl.where(lanes == place, score, picked)
+    if RENORMALIZE:
+        picked /= tl.sum(picked, axis=0) + 1e-20
+    tl.store(weights + lanes, picked * scale, mask=lanes < CHOICES)
+
+
+@triton.jit
 def route(
     logits,
     logits_stride,
@@ -43,7 +60,9 @@ def route(
     weights,
     weights_stride,
     live,
-    SIGMOID: tl.constexpr,
+    SCORE: tl.constexpr,
+    ALWAYS: tl.constexpr,
+    PRESET: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     KEPT_GROUPS: tl.constexpr,
@@ -56,21 +75,26 @@ def route(
     if row >= tl.load(live):
         return
     candidates = experts < EXPERTS
-    scores = tl.load(logits + row * logits_stride + experts, mask=candidates, other=float("-inf"))
-    if SIGMOID:
+    scores = tl.load(logits + row * logits_stride + experts, mask=experts < EXPERTS + ALWAYS, other=float("-inf"))
+    if SCORE == _SIGMOID:
         scores = sigmoid(scores)
+    elif SCORE == _SQRT_SOFTPLUS:
+        scores = tl.sqrt_rn(softplus(scores))
     else:
         scores = tl.exp(scores - tl.max(scores, axis=0))
         scores /= tl.sum(scores, axis=0)
+    if PRESET:
+        _weigh_preset(scores, chosen + row * chosen_stride, weights + row * weights_stride, scale, RENORMALIZE, CHOICES)
+        return
     ranks = scores
     if bias is not None:
         ranks += tl.load(bias + experts, mask=candidates, other=0.0)
     if KEPT_GROUPS < GROUPS:
         candidates = _in_best_groups(ranks, EXPERTS, GROUPS, KEPT_GROUPS, GROUP_BEST)
-    places = tl.full((BLOCK,), CHOICES, tl.int32)
+    places = tl.where(experts < EXPERTS, CHOICES + ALWAYS, CHOICES + experts - EXPERTS)
     for place in range(CHOICES):
-        places = tl.where(experts == _best(ranks, candidates & (places == CHOICES)), place, places)
-    taken = places < CHOICES
+        places = tl.where(experts == _best(ranks, candidates & (places >= CHOICES)), place, places)
+    taken = places < CHOICES + ALWAYS
     if RENORMALIZE:
         scores /= tl.sum(tl.where(taken, scores, 0.0), axis=0) + 1e-20
     tl.store(chosen + row * chosen_stride + places, experts, mask=taken)

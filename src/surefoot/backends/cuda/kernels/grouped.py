@@ -8,11 +8,11 @@ Wild indices form one more group, after the last matrix, whose outputs are NaN.
 import triton
 import triton.language as tl
 
-from surefoot.backends import buffers
 from surefoot.backends.cuda.kernels.linear import sum_splits
 from surefoot.backends.cuda.kernels.rowwise import within
+from surefoot.backends.ops import matmul as matmul_ops
 
-_NO_MATRIX = tl.constexpr(buffers.NO_MATRIX)
+_NO_MATRIX = tl.constexpr(matmul_ops.NO_MATRIX)
 
 
 @triton.jit

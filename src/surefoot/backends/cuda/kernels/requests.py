@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from surefoot.backends import buffers
 from surefoot.backends.cuda.kernels.rowwise import overwrite
+from surefoot.backends.ops import requests as request_ops
 
-NO_SLOT = tl.constexpr(buffers.NO_SLOT)
-NO_TOKEN = tl.constexpr(buffers.NO_TOKEN)
+NO_SLOT = tl.constexpr(request_ops.NO_SLOT)
+NO_TOKEN = tl.constexpr(request_ops.NO_TOKEN)
 
 
 @triton.jit

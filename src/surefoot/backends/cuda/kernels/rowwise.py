@@ -34,6 +34,19 @@ def silu(values):
 
 
 @triton.jit
+def soft_bound(values, BOUND: tl.constexpr):
+    return (1.0 - 2.0 / _one_plus_exp(values * (2.0 / BOUND))) * BOUND
+
+
+@triton.jit
+def softplus(values):
+    """log(1 + e) loses a small e, so that takes its series."""
+    small = tl.exp(-tl.abs(values))
+    series = small * (1.0 - small * (0.5 - small * (1.0 / 3.0 - small * 0.25)))
+    return tl.where(values < 0.0, 0.0, values) + tl.where(small < 0.03, series, tl.log(1.0 + small))
+
+
+@triton.jit
 def row_piece(live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """This program's row, its columns, and which of them are real. None are in a padding row."""
     row = tl.program_id(0).to(tl.int64)
@@ -110,11 +123,29 @@ def add(
 
 
 @triton.jit
-def gated_silu(gate_up, gate_up_stride, out, out_stride, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def gated_silu(
+    gate_up,
+    gate_up_stride,
+    out,
+    out_stride,
+    live,
+    GATE_BOUND: tl.constexpr,
+    UP_BOUND: tl.constexpr,
+    SOFT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     row, columns, mask = row_piece(live, WIDTH, BLOCK)
     gates = tl.load(gate_up + row * gate_up_stride + columns, mask=mask, other=0.0)
     up = tl.load(gate_up + row * gate_up_stride + WIDTH + columns, mask=mask, other=0.0)
-    tl.store(out + row * out_stride + columns, silu(gates) * up, mask=mask)
+    if SOFT:
+        result = soft_bound(gates, GATE_BOUND) * sigmoid(gates) * soft_bound(up, UP_BOUND)
+    else:
+        if GATE_BOUND is not None:
+            gates = tl.where(gates > GATE_BOUND, GATE_BOUND, gates)
+            up = tl.where(up > UP_BOUND, UP_BOUND, tl.where(up < -UP_BOUND, -UP_BOUND, up))
+        result = silu(gates) * up
+    tl.store(out + row * out_stride + columns, result, mask=mask)
 
 
 @triton.jit

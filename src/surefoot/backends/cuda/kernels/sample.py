@@ -6,11 +6,11 @@ The row's scores live in a workspace. A barrier follows each pass that writes th
 import triton
 import triton.language as tl
 
-from surefoot.backends import buffers
 from surefoot.backends.cuda.kernels.ranking import best_behind, best_of, keep_best, ranks_ahead
 from surefoot.backends.cuda.kernels.rowwise import overwrite
+from surefoot.backends.ops import requests as request_ops
 
-NO_TOKEN = tl.constexpr(buffers.NO_TOKEN)
+NO_TOKEN = tl.constexpr(request_ops.NO_TOKEN)
 _LIST_BLOCK = tl.constexpr(256)
 
 
