@@ -39,11 +39,13 @@ Graph mark_state(const KernelSet&, handle requests, handle step, handle marks, i
   return op.finish(std::make_unique<MarkState>(args));
 }
 
-Graph causal_conv(const KernelSet& kernels, handle inputs, handle taps, handle state, handle step, handle out) {
+Graph causal_conv(const KernelSet& kernels, handle inputs, handle taps, bool silu, handle state, handle step,
+                  handle out) {
   Operands op("causal_conv");
   CausalConvArgs args;
   args.inputs = op.activations("inputs", inputs);
   args.taps = op.matrix<float>("taps", taps, kAny, args.inputs.columns);
+  args.silu = silu;
   args.state = op.slices("state", state.attr("slots"), kAny, 1);
   op.require(args.taps.rows > 1 && args.ring() >= args.taps.rows - 1, "state", "must hold the inputs of every tap");
   args.step = op.stretches(step, args.inputs.rows);

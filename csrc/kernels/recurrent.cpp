@@ -35,7 +35,7 @@ class CausalConv final : public Kernel {
         for (int tap = first_tap; tap < taps; ++tap) {
           sum = fma(load(args_.taps[tap] + first + i, count - i), load(window[tap] + i, count - i), sum);
         }
-        store(out + i, silu(sum), count - i);
+        store(out + i, args_.silu ? silu(sum) : sum, count - i);
       }
     }
     for (int position = std::max(stretch.position, end - ring); position < end; ++position) {

@@ -46,6 +46,7 @@ struct MarkStateArgs {
 struct CausalConvArgs {
   Matrix<float> inputs;
   Matrix<float> taps;
+  bool silu;
   Slices<float> state;
   Stretches step;
   Matrix<float> out;

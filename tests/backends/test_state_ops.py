@@ -13,13 +13,13 @@ from surefoot.backends.ops.state import DeltaGates, State, StateMarks, StateSpec
 
 
 class Convolution:
-    def __init__(self, taps, channels):
+    def __init__(self, taps, channels, silu):
         self.inputs = self.outputs = channels
         self.spec = StateSpec(1, (taps - 1) * channels, per_token=channels)
-        self._taps = torch.randn(taps, channels) / 2
+        self._taps, self._silu = torch.randn(taps, channels) / 2, silu
 
     def issue(self, ops, rows, state, step, out):
-        ops.causal_conv(rows, self._taps, state, step, out)
+        ops.causal_conv(rows, self._taps, self._silu, state, step, out)
 
 
 class DeltaRule:
@@ -100,12 +100,12 @@ def play(backend, layer, scripts, drafts=0, lag=0, spoil=None):
 
 
 SMALL_LAYERS = {
-    "conv": lambda: Convolution(4, 70),
+    "conv": lambda: Convolution(4, 70, silu=True),
     "decay per head": lambda: DeltaRule(1, 2, 5, 7, per_channel=False),
     "decay per channel": lambda: DeltaRule(1, 1, 19, 17, per_channel=True),
 }
 LARGER_LAYERS = {
-    "conv of 2 taps": lambda: Convolution(2, 1030),
+    "plain conv of 2 taps": lambda: Convolution(2, 1030, silu=False),
     "shared keys": lambda: DeltaRule(2, 4, 8, 3, per_channel=False),
     "real, per head": lambda: DeltaRule(1, 1, 128, 128, per_channel=False),
     "real, per channel": lambda: DeltaRule(1, 1, 128, 128, per_channel=True),

@@ -107,6 +107,7 @@ void check_causal_conv(const KernelSet& kernels) {
   for (const auto& [taps, channels] : {std::pair{2, 1}, {4, 33}, {3, 1030}}) {
     Floats inputs = random_floats(kTokens, channels), weights = random_floats(taps, channels);
     Floats state(1, (taps + kDrafts) * channels, kNan);
+    const bool silu = taps != 3;
     Table<double> expected(kTokens, channels);
     for (int token = 0; token < kTokens; ++token) {
       for (int i = 0; i < channels; ++i) {
@@ -114,12 +115,12 @@ void check_causal_conv(const KernelSet& kernels) {
         for (int back = 0; back < taps && back <= token; ++back) {
           sum += weights[taps - 1 - back][i] * inputs[token - back][i];
         }
-        expected[token][i] = sum * sigmoid(sum);
+        expected[token][i] = silu ? sum * sigmoid(sum) : sum;
       }
     }
     const auto convolve = [&](Turn& turn, int threads) {
       Floats rows = turn.rows_of(inputs), out(rows.rows, rows.columns, kNan);
-      run(kernels.causal_conv({rows.view(), weights.view(), state.slices(1), turn.step(), out.view()}), threads);
+      run(kernels.causal_conv({rows.view(), weights.view(), silu, state.slices(1), turn.step(), out.view()}), threads);
       return out;
     };
     check_every_way(convolve, expected, describe(Dtype::kFloat32, {taps, channels}));

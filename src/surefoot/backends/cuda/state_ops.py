@@ -19,7 +19,9 @@ class StateOps(Launcher):
         given = {**marks._asdict(), "table_rows": len(marks.held), "lag": lag}
         self._launch(recurrent.mark_state, (len(step.request_rows),), requests, step, **given, warps=1)
 
-    def causal_conv(self, inputs: Tensor, taps: Tensor, state: State, step: StepLayout, out: Tensor) -> None:
+    def causal_conv(
+        self, inputs: Tensor, taps: Tensor, silu: bool, state: State, step: StepLayout, out: Tensor
+    ) -> None:
         channels = inputs.shape[1]
         require_shape("taps", taps, len(taps), channels)
         require_shape("out", out, *inputs.shape)
@@ -36,6 +38,7 @@ class StateOps(Launcher):
             table_rows=len(state.slots),
             out=out,
             TAPS=len(taps),
+            SILU=silu,
             RING=ring,
             CHANNELS=channels,
             TILE_TOKENS=_CONV_TOKENS,

@@ -46,8 +46,10 @@ class StateOps(Protocol):
     def mark_state(self, requests: RequestTable, step: StepLayout, marks: StateMarks, lag: int) -> None:
         """Lets the state take in this step's tokens, except drafts and the last `lag` tokens before them."""
 
-    def causal_conv(self, inputs: Tensor, taps: Tensor, state: State, step: StepLayout, out: Tensor) -> None:
-        """The SiLU of a convolution of each channel along the request. The last of `taps` is for the token itself."""
+    def causal_conv(
+        self, inputs: Tensor, taps: Tensor, silu: bool, state: State, step: StepLayout, out: Tensor
+    ) -> None:
+        """A convolution of each channel along the request, or its SiLU. The last of `taps` is for the token itself."""
 
     def delta_rule(
         self, qkv: Tensor, gates: DeltaGates, key_dim: int, state: State, step: StepLayout, out: Tensor

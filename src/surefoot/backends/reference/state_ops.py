@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import softplus
 
 from surefoot.backends.ops.requests import RequestTable, StepLayout
 from surefoot.backends.ops.state import DeltaGates, State, StateMarks
@@ -17,14 +17,17 @@ class StateOps:
                 held, min(int(step.positions[tokens[-1]]) + 1, int(requests.num_tokens[row]) - lag)
             )
 
-    def causal_conv(self, inputs: Tensor, taps: Tensor, state: State, step: StepLayout, out: Tensor) -> None:
+    def causal_conv(
+        self, inputs: Tensor, taps: Tensor, silu: bool, state: State, step: StepLayout, out: Tensor
+    ) -> None:
         for row, tokens in request_spans(step):
             ring = state.slots[row].view(-1, inputs.shape[1])
             for token in tokens:
                 position = int(step.positions[token])
                 earlier = range(1, min(len(taps), position + 1))
-                total = sum(taps[-1 - back] * ring[(position - back) % len(ring)] for back in earlier)
-                out[token] = silu(total + taps[-1] * inputs[token])
+                total = taps[-1] * inputs[token]
+                total += sum(taps[-1 - back] * ring[(position - back) % len(ring)] for back in earlier)
+                out[token] = total * total.sigmoid() if silu else total
                 ring[position % len(ring)] = inputs[token]
 
     def delta_rule(

@@ -60,6 +60,7 @@ def causal_conv(
     out,
     out_stride,
     TAPS: tl.constexpr,
+    SILU: tl.constexpr,
     RING: tl.constexpr,
     CHANNELS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
@@ -80,7 +81,9 @@ def causal_conv(
             kept = tl.load(ring + seen % RING * CHANNELS, mask=mask & within(seen, first), other=0.0)
             weights = tl.load(taps + tap * taps_stride + channels, mask=real, other=0.0)
             total += weights * tl.where(seen >= first, values, kept)
-        tl.store(out + (token + own - first) * out_stride + channels, silu(total), mask=mask)
+        if SILU:
+            total = silu(total)
+        tl.store(out + (token + own - first) * out_stride + channels, total, mask=mask)
     if known:
         for start in range(tl.maximum(first, end - RING), end, TILE_TOKENS):
             latest = (start + tl.arange(0, TILE_TOKENS))[:, None]

@@ -1,0 +1,22 @@
+"""A causal convolution of each channel over a request's last few tokens."""
+
+from torch import Tensor
+
+from surefoot.backends.ops.state import StateSpec
+from surefoot.layers.scope import Scope
+from surefoot.layers.step import Step
+
+
+class ShortConvolution:
+    def __init__(self, scope: Scope, taps: Tensor, silu: bool) -> None:
+        """`taps` is [taps, channels], and its last row is for the token itself."""
+        self.taps, self.channels = scope.constant(taps.contiguous()), taps.shape[1]
+        self._silu = silu
+        self._recent_inputs = scope.state(StateSpec(1, (len(taps) - 1) * self.channels, per_token=self.channels))
+        self._convolved = scope.scratch("convolved", self.channels)
+
+    def __call__(self, inputs: Tensor, step: Step, out: Tensor | None = None) -> Tensor:
+        """By default the result is in scratch that every convolution of this width shares. It cannot be `inputs`."""
+        out = step.scratch[self._convolved] if out is None else out
+        step.ops.causal_conv(inputs, self.taps, self._silu, step.states[self._recent_inputs], step.layout, out)
+        return out
