@@ -236,7 +236,7 @@ def _speculation(options: EngineOptions) -> SpeculativeConfig | None:
         raise ConfigError(
             f"The method {method or 'of a model'} has no use for speculative_config's {unused[0]}. Remove one of them."
         )
-    if method != "ngram" and model is None:
+    if method not in ("ngram", "dspark") and model is None:
         raise ConfigError(f"The method {method} needs speculative_config's model: a hub name or a folder.")
 
     shortest, longest = config.get("prompt_lookup_min"), config.get("prompt_lookup_max")
