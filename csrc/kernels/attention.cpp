@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/attention_args.h"
+#include "kernels/attention_bias.h"
 #include "kernels/makers.h"
 #include "kernels/softmaxes.h"
 #include "kernels/tile.h"
@@ -53,6 +54,7 @@ class SpanAttention {
         queries_(scratch.take<float>(tiling_.rows * width_)),
         scores_(scratch.take<float>(tiling_.rows * kScoreStride)),
         sums_(scratch.take<float>(tiling_.rows * width_)),
+        states_(scratch.take<float>(tiling_.rows * args.bias.rank())),
         rows_(scratch.take<Row>(tiling_.rows)) {}
 
   // Writes each row's softmax over one part of the keys.
@@ -61,8 +63,9 @@ class SpanAttention {
     const int begin = std::max(part * kPartKeys, context.begin - context.begin % kSegmentKeys);
     const int end = std::min((part + 1) * kPartKeys, context.end);
     for (int first_key = begin; first_key < end; first_key += kSegmentKeys) {
-      find_pages(first_key, std::min(end, first_key + kSegmentKeys));
+      find_pages(first_key, {std::max(context.begin, first_key), std::min(end, first_key + kSegmentKeys)});
       score_keys();
+      if (args_.bias.rank() > 0) add_biases(first_key);
       for (int row = 0; row < tiling_.rows; ++row) weigh_scores(row, first_key);
       add_values();
     }
@@ -84,7 +87,7 @@ class SpanAttention {
  private:
   static constexpr int kSegmentPages = 16;  // A page is the 16 tokens of one vector of keys.
   static constexpr int kSegmentKeys = kSegmentPages * kLanes;
-  static constexpr int kScoreStride = kSegmentKeys + kLanes;
+  static constexpr int kScoreStride = kSegmentKeys + (kWidestTile - 1) * kLanes;  // A tile may start at the last page.
   static constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
   struct Row {
@@ -102,23 +105,28 @@ class SpanAttention {
   Range start_rows() {
     Range all = span_.context_of(args_, span_.tokens.begin);
     for (int row = 0; row < tiling_.rows; ++row) {
-      const Range context = span_.context_of(args_, span_.tokens.begin + row / group_);
+      const int token = span_.tokens.begin + row / group_, rank = args_.bias.rank();
+      const Range context = span_.context_of(args_, token);
+      const float gain = score_gain(args_.bias, args_.positions[token]);
       rows_[row] = {splat(0), kMinusInfinity, context, {}};
       all = {std::min(all.begin, context.begin), std::max(all.end, context.end)};
       const float* query = head_in(args_.queries, row);
       for (int i = 0; i < dim_; i += kLanes) {
-        store(queries_ + row * width_ + i, load(query + i, dim_ - i) * splat(args_.scale));
+        store(queries_ + row * width_ + i, load(query + i, dim_ - i) * splat(args_.scale * gain));
         store(sums_ + row * width_ + i, splat(0));
+      }
+      for (int i = 0; i < rank; ++i) {
+        states_[row * rank + i] = args_.bias.states[token][(head_ * group_ + row % group_) * rank + i] * gain;
       }
     }
     return all;
   }
 
-  void find_pages(int first_key, int end_key) {
+  void find_pages(int first_key, Range seen) {
     const PagedCache& cache = args_.cache;
     const int32_t* blocks = args_.block_table.at("the request row", span_.request_row);
-    pages_ = ceil_div(end_key - first_key, kLanes);
-    for (int page = 0; page < pages_; ++page) {
+    pages_ = {(seen.begin - first_key) / kLanes, ceil_div(seen.end - first_key, kLanes)};
+    for (int page = pages_.begin; page < pages_.end; ++page) {
       const int key = first_key + page * kLanes;
       const int block = checked("the cache block", blocks[key / cache.block_size], cache.blocks);
       const int token = key % cache.block_size;
@@ -126,12 +134,12 @@ class SpanAttention {
       values_[page] = static_cast<const Element*>(cache.values) + cache.value_offset(block, head_, token);
     }
     // A wide tile and its prefetch run past the last page, and meet that page again.
-    std::fill_n(keys_ + pages_, 2 * kWidestTile, keys_[pages_ - 1]);
-    std::fill_n(values_ + pages_, 2 * kWidestTile, values_[pages_ - 1]);
+    std::fill_n(keys_ + pages_.end, 2 * kWidestTile, keys_[pages_.end - 1]);
+    std::fill_n(values_ + pages_.end, 2 * kWidestTile, values_[pages_.end - 1]);
   }
 
   void score_keys() const {
-    for (int page = 0; page < pages_; page += tiling_.width) {
+    for (int page = pages_.begin; page < pages_.end; page += tiling_.width) {
       for (int tile = 0; tile < tiling_.count; ++tile) {
         with_tile_shape(tiling_.height(tile), tiling_.width,
                         [&]<int Rows, int Width> { score_tile<Rows, Width>(tiling_.first_row(tile), page); });
@@ -153,6 +161,14 @@ class SpanAttention {
       tile.add(queries + d, width_, [&](int i) { return load(keys_[page + i] + d * key_stride); });
     }
     tile.save(scores_ + row * kScoreStride + page * kLanes, kScoreStride);
+  }
+
+  void add_biases(int first_key) const {
+    for (int row = 0; row < tiling_.rows; row += group_) {
+      const Matrix<float> scores = {scores_ + row * kScoreStride, group_, kSegmentKeys, kScoreStride};
+      const int position = args_.positions[span_.tokens.begin + row / group_];
+      BiasedHeads{args_.bias, states_ + row * args_.bias.rank(), scores, position}.add(first_key);
+    }
   }
 
   // Turns a row's scores into weights against its running peak, and rescales what it has summed so far.
@@ -235,8 +251,9 @@ class SpanAttention {
   float* const queries_;
   float* const scores_;
   float* const sums_;
+  float* const states_;
   Row* const rows_;
-  int pages_ = 0;
+  Range pages_ = {};  // Those of the segment that hold a key that a row sees.
   const Element* keys_[kSegmentPages + 2 * kWidestTile];
   const Element* values_[kSegmentPages + 2 * kWidestTile];
 };

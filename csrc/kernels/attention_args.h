@@ -35,6 +35,16 @@ struct RopeCacheArgs {
   LiveRows live;
 };
 
+struct RelativeBias {
+  Matrix<float> states;
+  Matrix<float> profiles;  // With no rows, there is no bias.
+  float log_floor = 1;
+  float log_alpha = 0;
+
+  int rank() const { return profiles.rows; }
+  int extent() const { return profiles.columns; }
+};
+
 struct AttentionArgs {
   Matrix<float> queries;
   PagedCache cache;
@@ -46,6 +56,7 @@ struct AttentionArgs {
   bool causal;  // If not, a query sees up to the last token of its request in this step.
   int window;   // If positive, a query sees only keys less than this far from it.
   Matrix<float> out;
+  RelativeBias bias = {};
 };
 
 }  // namespace surefoot

@@ -34,10 +34,11 @@ def random_requests(heads, group, head_dim, lengths, dtype):
     ]
 
 
-def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=True, mask=CAUSAL):
+def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=True, mask=CAUSAL, bias=None):
     """Runs the requests through in chunks of random sizes, from blocks at random places.
 
     A slot is NaN until its token's step, and an entry of the block table is wild if the request does not reach it.
+    The states of a `bias` are taken from the start of each row of queries.
     """
     rng = random.Random(torch.randint(1 << 30, ()).item())
     _, heads, head_dim = requests[0].keys.shape
@@ -56,7 +57,8 @@ def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=Tru
             cache.keys[place], cache.values[place] = requests[row].keys[positions], requests[row].values[positions]
 
         def issue(queries, out, _):
-            backend.ops.attention(queries, cache, attention_step(spans), block_table, head_dim**-0.5, mask, out)
+            own = bias and bias._replace(states=queries[:, : queries.shape[1] // head_dim * len(bias.profiles)])
+            backend.ops.attention(queries, cache, attention_step(spans), block_table, head_dim**-0.5, mask, out, own)
 
         queries = torch.cat([requests[row].queries[span.start : span.stop] for row, span in spans])
         return run_on_rows(backend, issue, queries, queries.shape[1]).split([len(span) for _, span in spans])

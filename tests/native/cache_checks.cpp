@@ -70,6 +70,26 @@ struct Request {
   Floats keys = random_floats(shape.tokens, shape.cached_width(), 1, dtype);
   Floats values = random_floats(shape.tokens, shape.cached_width(), 1, dtype);
   float scale = 1 / std::sqrt(static_cast<float>(shape.head_dim));
+  int window = 0;
+  Floats states{shape.tokens, 0};
+  Floats profiles{0, 0};
+  float log_floor = 20;
+  float log_alpha = 0;
+
+  void add_bias(int rank, int extent) {
+    states = random_floats(shape.tokens, shape.heads * shape.group * rank);
+    profiles = random_floats(rank, extent);
+    log_alpha = 0.1f;
+  }
+
+  double bias(int token, int head, int seen) const {
+    const int column = profiles.columns - 1 - (token - seen);
+    double sum = 0;
+    for (int i = 0; i < profiles.rows && column >= 0; ++i) {
+      sum += double{states[token][head * profiles.rows + i]} * profiles[i][column];
+    }
+    return sum;
+  }
 };
 
 Table<double> attend_plainly(const Request& request) {
@@ -81,9 +101,11 @@ Table<double> attend_plainly(const Request& request) {
       const float* query = request.queries[token] + head * shape.head_dim;
       double* sums = out[token] + head * shape.head_dim;
       double total = 0;
-      for (int seen = 0; seen <= token; ++seen) {
+      const double gain = 1 + request.log_alpha * std::log(std::max(1.0, (token + 1.0) / request.log_floor));
+      for (int seen = request.window ? std::max(0, token - request.window + 1) : 0; seen <= token; ++seen) {
         const float *key = request.keys[seen] + cached, *value = request.values[seen] + cached;
-        const double weight = std::exp(request.scale * std::inner_product(query, query + shape.head_dim, key, 0.0));
+        const double score = request.scale * std::inner_product(query, query + shape.head_dim, key, 0.0);
+        const double weight = std::exp(gain * (score + request.bias(token, head, seen)));
         for (int i = 0; i < shape.head_dim; ++i) sums[i] += weight * value[i];
         total += weight;
       }
@@ -103,8 +125,10 @@ Floats attend(const KernelSet& kernels, const Request& request, int block_size, 
     std::iota(positions.begin(), positions.end(), done);
     for (int position : positions) cache.write(position, request.keys[position], request.values[position]);
     Floats queries = request.queries.pick(positions), out(count, whole.columns, kNan);
+    Floats states = request.states.pick(positions), profiles = request.profiles;
+    const RelativeBias bias = {states.view(), profiles.view(), request.log_floor, request.log_alpha};
     run(kernels.attention({queries.view(), cache.view(), column(request_rows), column(starts), column(positions),
-                           cache.block_table(), request.scale, true, 0, out.view()}),
+                           cache.block_table(), request.scale, true, request.window, out.view(), bias}),
         threads);
     std::copy(out.cells.begin(), out.cells.end(), whole[done]);
     done += count;
@@ -156,6 +180,15 @@ void check_attention(const KernelSet& kernels) {
       expect_same_bits(attend(kernels, request, 48, 13, 2), whole, shape.describe(dtype) + ", in short chunks");
       expect_same_bits(attend(kernels, request, 16, 200, 5), whole, shape.describe(dtype) + ", in long chunks");
     }
+  }
+  for (int window : {0, 37}) {
+    Request request{{1, 3, 24, 290}, kDtypes[1]};
+    request.window = window;
+    request.add_bias(5, window ? window : 70);
+    const std::string name = "with a bias and a window of " + std::to_string(window);
+    const Floats whole = attend(kernels, request, 16, 1 << 20, 1);
+    expect_close(whole, attend_plainly(request), 3e-6, name);
+    expect_same_bits(attend(kernels, request, 48, 13, 2), whole, name + ", in short chunks");
   }
 }
 

@@ -7,7 +7,7 @@ from triton import cdiv, next_power_of_2
 
 from surefoot.backends.cuda.kernels import attention, rope
 from surefoot.backends.cuda.launch import Launcher, require_shape
-from surefoot.backends.ops.attention import CAUSAL, AttentionMask, PagedCache
+from surefoot.backends.ops.attention import CAUSAL, AttentionMask, PagedCache, RelativeBias
 from surefoot.backends.ops.requests import StepLayout
 
 _SMALLEST_TILE = 16  # Of a matrix product, on each side.
@@ -18,7 +18,7 @@ _SEGMENT_PROGRAMS = 16
 
 
 class AttentionOps(Launcher):
-    def rope_cache(self, qkv: Tensor, rope_table: Tensor, cache: PagedCache, step: StepLayout) -> None:
+    def rope_cache(self, qkv: Tensor, rope_table: Tensor | None, cache: PagedCache, step: StepLayout) -> None:
         _, _, cached_heads, head_dim = cache.keys.shape
         query_heads = qkv.shape[1] // head_dim - 2 * cached_heads
         self._launch(
@@ -60,13 +60,16 @@ class AttentionOps(Launcher):
         scale: float,
         mask: AttentionMask,
         out: Tensor,
+        bias: RelativeBias | None = None,
     ) -> None:
         require_shape("out", out, *queries.shape)
         _, _, cached_heads, head_dim = cache.keys.shape
         group = queries.shape[1] // head_dim // cached_heads
         rows = max(_ATTENTION_ROWS, next_power_of_2(group))
         tile = {"GROUP": group, "HEAD_DIM": head_dim, "TILE_TOKENS": rows // group, "TILE_ROWS": rows}
-        self._attend(queries, None, cache, step, block_table, scale, mask, out, tile)
+        if bias:
+            require_shape("states", bias.states, len(queries), group * cached_heads * len(bias.profiles))
+        self._attend(queries, None, cache, step, block_table, scale, mask, out, tile, bias)
 
     def latent_attention(
         self,
@@ -98,6 +101,7 @@ class AttentionOps(Launcher):
         mask: AttentionMask,
         out: Tensor,
         tile: dict[str, int],
+        bias: RelativeBias | None = None,
     ) -> None:
         cache_blocks, block_size, _, key_width = cache.keys.shape
         heads, entries = queries.shape[1] // tile["HEAD_DIM"], len(step.request_rows)
@@ -105,6 +109,7 @@ class AttentionOps(Launcher):
         segments = cdiv(block_table.shape[1] * block_size, attention.SEGMENT_KEYS.value)
         fits = len(queries) * heads * segments * (width + 2) <= len(self._workspace)
         apart = segments > 1 and len(queries) <= _FEW_TOKENS and fits
+        tile_keys = max(_SMALLEST_TILE, min(64, _KEY_TILE_BYTES // (width * cache.keys.element_size())))
         grid = (len(queries) // tile["TILE_TOKENS"] + entries, heads // tile["GROUP"])
         shared = {
             **{"entries": entries, "out": out, "partials": self._workspace if apart else None, "segments": segments},
@@ -123,11 +128,12 @@ class AttentionOps(Launcher):
             table_blocks=block_table.shape[1],
             scale=scale,
             BLOCK_SIZE=block_size,
-            TILE_KEYS=max(_SMALLEST_TILE, min(64, _KEY_TILE_BYTES // (width * cache.keys.element_size()))),
+            TILE_KEYS=tile_keys,
             ROTARY=rotary,
             ROTARY_WIDTH=_tile_side(rotary),
             warps=8 if width > 128 else 4,
             stages=2,
+            **_relative(bias, tile_keys + tile["TILE_TOKENS"] - 1),
             **shared,
         )
         if apart:
@@ -138,9 +144,19 @@ def _tile_side(size: int) -> int:
     return int(next_power_of_2(max(_SMALLEST_TILE, size)))
 
 
-def _rotation(rope_table: Tensor, cache: PagedCache) -> dict[str, Any]:
+def _relative(bias: RelativeBias | None, distances: int) -> dict[str, Any]:
+    """`distances` is how many there can be between a tile of queries and one of keys."""
+    if bias is None:
+        return dict.fromkeys((*RelativeBias._fields, "RANK", "RANK_WIDTH", "EXTENT", "BAND"))
+    rank, extent = bias.profiles.shape
+    sizes = {"RANK": rank, "RANK_WIDTH": _tile_side(rank), "EXTENT": extent, "BAND": _tile_side(distances)}
+    return bias._asdict() | sizes
+
+
+def _rotation(rope_table: Tensor | None, cache: PagedCache) -> dict[str, Any]:
     blocks, block_size, _, width = cache.keys.shape
-    if rope_table.shape[1] % 2 or rope_table.shape[1] > width:
+    rows, rotary = (0, 0) if rope_table is None else rope_table.shape
+    if rotary % 2 or rotary > width:
         raise ValueError("rope_table must have an even width, at most that of a head")
-    sizes = {"table_rows": len(rope_table), "cache_slots": blocks * block_size, "ROTARY": rope_table.shape[1]}
+    sizes = {"table_rows": rows, "cache_slots": blocks * block_size, "ROTARY": rotary}
     return {"rope_table": rope_table, **sizes, "BLOCK": next_power_of_2(width), "warps": 1}

@@ -16,6 +16,18 @@ class AttentionMask(NamedTuple):
 CAUSAL = AttentionMask(causal=True, window=None)
 
 
+class RelativeBias(NamedTuple):
+    """Adds to each score its head's state dotted with the profiles at the key's distance. Both are float32.
+
+    Past `log_floor`, the sum is then multiplied by 1 + log_alpha * ln((the query's position + 1) / log_floor).
+    """
+
+    states: Tensor  # [tokens, query heads * rank]
+    profiles: Tensor  # [rank, extent]. The last column is for the query's own key. Keys that have none get no bias.
+    log_floor: float = 1.0
+    log_alpha: float = 0.0
+
+
 @dataclass(frozen=True)
 class PagedCacheSpec:
     """What an attention layer keeps for each token."""
@@ -23,6 +35,11 @@ class PagedCacheSpec:
     heads: int
     head_dim: int
     latent: bool = False  # Whether the start of a key is also its value, so that the values have no columns.
+    tokens_per_entry: int = 1  # An entry that stands for several tokens lies in the block of the last of them.
+
+    def entries(self, block_size: int) -> int:
+        """In each block."""
+        return -(-block_size // self.tokens_per_entry)
 
     @property
     def elements(self) -> int:
@@ -38,10 +55,10 @@ class PagedCache:
 
 
 class AttentionOps(Protocol):
-    def rope_cache(self, qkv: Tensor, rope_table: Tensor, cache: PagedCache, step: StepLayout) -> None:
+    def rope_cache(self, qkv: Tensor, rope_table: Tensor | None, cache: PagedCache, step: StepLayout) -> None:
         """Rotates queries and keys in place, and writes keys and values to their slots.
 
-        A table narrower than a head rotates only the start of it.
+        A table narrower than a head rotates only the start of it. Without one, nothing is rotated.
         """
 
     def attention(
@@ -53,5 +70,6 @@ class AttentionOps(Protocol):
         scale: float,
         mask: AttentionMask,
         out: Tensor,
+        bias: RelativeBias | None = None,
     ) -> None:
         """Every key comes from the cache, this step's too."""

@@ -1,21 +1,24 @@
 """Attention over the paged cache."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from surefoot.backends.ops.attention import AttentionMask, PagedCache
+from surefoot.backends.ops.attention import AttentionMask, PagedCache, RelativeBias
 from surefoot.backends.ops.requests import StepLayout
 from surefoot.backends.torch_threads import single_threaded
 
 
 class AttentionOps:
-    def rope_cache(self, qkv: Tensor, rope_table: Tensor, cache: PagedCache, step: StepLayout) -> None:
+    def rope_cache(self, qkv: Tensor, rope_table: Tensor | None, cache: PagedCache, step: StepLayout) -> None:
         live = int(step.live_tokens)
         _, block_size, cached_heads, head_dim = cache.keys.shape
         heads = torch.unflatten(qkv[:live], 1, (-1, head_dim))
-        rotate(heads[:, :-cached_heads, : rope_table.shape[1]], rope_table[step.positions[:live], None], pairs=False)
+        if rope_table is not None:
+            angles = rope_table[step.positions[:live], None]
+            rotate(heads[:, :-cached_heads, : rope_table.shape[1]], angles, pairs=False)
         written = step.slots[:live] >= 0
         slots = step.slots[:live][written]
         place = (slots // block_size, slots % block_size)
@@ -31,6 +34,7 @@ class AttentionOps:
         scale: float,
         mask: AttentionMask,
         out: Tensor,
+        bias: RelativeBias | None = None,
     ) -> None:
         """Row-invariant, so it can serve: each token is computed alone, on shapes set by its position."""
         block_size, positions = cache.keys.shape[1], step.positions.tolist()
@@ -42,7 +46,8 @@ class AttentionOps:
                     position, reach = positions[token], mask.window or len(keys)
                     last = min(position if mask.causal else positions[tokens[-1]], position + reach - 1)
                     seen = slice(max(0, position - reach + 1), last + 1)
-                    out[token] = attend(queries[token], keys[seen], values[seen], scale)
+                    gain, biases = _bias_terms(bias, token, position, seen) if bias else (1.0, None)
+                    out[token] = attend(queries[token], keys[seen], values[seen], scale * gain, biases)
 
 
 def request_spans(step: StepLayout) -> Iterator[tuple[int, range]]:
@@ -59,8 +64,20 @@ def rotate(heads: Tensor, angles: Tensor, pairs: bool) -> None:
     first[:], second[:] = first * cosines - second * sines, second * cosines + first * sines
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def _bias_terms(bias: RelativeBias, token: int, position: int, seen: slice) -> tuple[float, Tensor]:
+    """The gain on the token's scores, and its biases of [heads, keys], which have that gain already."""
+    rank, extent = bias.profiles.shape
+    gain = 1 + bias.log_alpha * math.log(max(1, (position + 1) / bias.log_floor))
+    columns = torch.arange(seen.start, seen.stop, device=bias.profiles.device) + (extent - 1 - position)
+    profiles = bias.profiles[:, columns.clamp(0, extent - 1)] * ((columns >= 0) & (columns < extent))
+    return gain, (bias.states[token] * gain).view(-1, rank) @ profiles
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, biases: Tensor | None = None) -> Tensor:
     # Fresh copies, as torch's bits also vary with strides and alignment.
     keys, values = (part.transpose(0, 1).clone(memory_format=torch.contiguous_format) for part in (keys, values))
     groups = (query.float() * scale).view(len(keys), -1, keys.shape[2])
-    return ((groups @ keys.transpose(1, 2)).softmax(dim=2) @ values).flatten()
+    scores = groups @ keys.transpose(1, 2)
+    if biases is not None:
+        scores += biases.view(scores.shape)
+    return (scores.softmax(dim=2) @ values).flatten()

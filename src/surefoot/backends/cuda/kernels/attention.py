@@ -62,6 +62,20 @@ def _tile_rows(
 
 
 @triton.jit
+def _biases(states, profiles, profiles_stride, column, lags, RANK, EXTENT, BAND: tl.constexpr, TILE_KEYS: tl.constexpr):
+    """One product covers every distance in the tile, and each row then picks its own.
+
+    `column` of the profiles is that of the newest query and the first key. A row's lag is how much older its query is.
+    """
+    ranks, columns = tl.arange(0, states.shape[1])[:, None], column + tl.arange(0, BAND)[None, :]
+    band = tl.load(
+        profiles + ranks * profiles_stride + columns, mask=(ranks < RANK) & within(columns, EXTENT), other=0.0
+    )
+    by_distance = tl.dot(states, band.to(states.dtype), input_precision="ieee")
+    return tl.gather(by_distance, lags[:, None] + tl.arange(0, TILE_KEYS)[None, :], 1)
+
+
+@triton.jit
 def _merge(peak, total, sums, segment_peak, segment_total, segment_sums):
     new_peak = tl.maximum(peak, segment_peak)
     decay, segment_decay = tl.exp(peak - new_peak), tl.exp(segment_peak - new_peak)
@@ -101,6 +115,12 @@ def attend(
     table_rows,
     table_blocks,
     scale,
+    states,
+    states_stride,
+    profiles,
+    profiles_stride,
+    log_floor,
+    log_alpha,
     out,
     out_stride,
     partials,
@@ -116,6 +136,10 @@ def attend(
     TILE_KEYS: tl.constexpr,
     ROTARY: tl.constexpr,
     ROTARY_WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    RANK_WIDTH: tl.constexpr,
+    EXTENT: tl.constexpr,
+    BAND: tl.constexpr,
 ):
     """The grid is tiles of queries, groups of heads, and programs that take turns at the segments."""
     entry, first, end = _find_tile(query_starts, entries, TILE_TOKENS)
@@ -133,6 +157,13 @@ def attend(
         rotated_rows = rotated + tokens[:, None] * rotated_stride + heads[:, None] * rotated_slice_stride
         rotated_query = tl.load(rotated_rows + rotary_lanes, mask=real[:, None] & (rotary_lanes < ROTARY), other=0.0)
         rotated_query = rotated_query.to(keys.dtype.element_ty)
+    if states is not None:
+        ranks = tl.arange(0, RANK_WIDTH)[None, :]
+        state_rows = states + tokens[:, None] * states_stride + heads[:, None] * RANK
+        state = tl.load(state_rows + ranks, mask=real[:, None] & (ranks < RANK), other=0.0).to(keys.dtype.element_ty)
+        newest = tl.load(positions + first) + TILE_TOKENS - 1  # A request's positions are consecutive.
+        lags = tl.maximum(0, TILE_TOKENS - 1 - tl.arange(0, TILE_ROWS) // GROUP)
+        gains = 1 + log_alpha * tl.log(tl.maximum(1.0, (newest - lags + 1).to(tl.float32) / log_floor))
     row = tl.load(request_rows + entry * request_rows_stride).to(tl.int64)
     listed_end = tl.minimum(end_key, tl.where(within(row, table_rows), table_blocks * BLOCK_SIZE, 0))
 
@@ -141,7 +172,10 @@ def attend(
         first_key // SEGMENT_KEYS + tl.program_id(2), tl.cdiv(end_key, SEGMENT_KEYS), tl.num_programs(2)
     ):
         own_peak, own_total, own_sums = _nothing_yet(TILE_ROWS, WIDTH)
-        for offset in range(segment * SEGMENT_KEYS, tl.minimum((segment + 1) * SEGMENT_KEYS, end_key), TILE_KEYS):
+        begin = segment * SEGMENT_KEYS
+        if WINDOW is not None:
+            begin = tl.maximum(begin, first_key // TILE_KEYS * TILE_KEYS)
+        for offset in range(begin, tl.minimum((segment + 1) * SEGMENT_KEYS, end_key), TILE_KEYS):
             places = offset + tl.arange(0, TILE_KEYS)
             listed = (places >= first_key) & (places < listed_end)
             blocks = tl.load(block_table + row * block_table_stride + places // BLOCK_SIZE, mask=listed, other=-1)
@@ -159,8 +193,14 @@ def attend(
                 value_tile, rotary_mask = key_tile, known[:, None] & (rotary_lanes < ROTARY)
                 rotated_keys = tl.load(keys + cached + HEAD_DIM + rotary_lanes, mask=rotary_mask, other=0.0)
                 scores = tl.dot(rotated_query, tl.trans(rotated_keys), scores, input_precision="ieee")
+            scores *= scale
+            if states is not None:
+                column = EXTENT - 1 - newest + offset
+                if column + BAND > 0:
+                    scores += _biases(state, profiles, profiles_stride, column, lags, RANK, EXTENT, BAND, TILE_KEYS)
+                scores *= gains[:, None]
             seen = (places[None, :] >= starts[:, None]) & (places[None, :] < stops[:, None])
-            scores = tl.where(seen, tl.where(known[None, :], scores * scale, float("nan")), float("-inf"))
+            scores = tl.where(seen, tl.where(known[None, :], scores, float("nan")), float("-inf"))
             new_peak = tl.maximum(own_peak, tl.max(scores, axis=1))
             weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(own_peak - new_peak)
             own_sums = tl.dot(

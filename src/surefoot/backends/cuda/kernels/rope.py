@@ -60,9 +60,12 @@ def rope_cache(
     if row >= tl.load(live_tokens):
         return
     source = qkv + row * qkv_stride + head * HEAD_DIM
-    lanes, rotated = _rotate(
-        source, rope_table, table_rows, tl.load(positions + row), False, 0, ROTARY, HEAD_DIM, BLOCK
-    )
+    if rope_table is None:
+        lanes = tl.arange(0, BLOCK)
+        rotated = tl.load(source + lanes, mask=lanes < HEAD_DIM, other=0.0)
+    else:
+        position = tl.load(positions + row)
+        lanes, rotated = _rotate(source, rope_table, table_rows, position, False, 0, ROTARY, HEAD_DIM, BLOCK)
     slot = tl.load(slots + row).to(tl.int64)
     if (head >= QUERY_HEADS) & within(slot, cache_slots):
         place, mask = (slot * CACHED_HEADS + head - QUERY_HEADS) * HEAD_DIM + lanes, lanes < HEAD_DIM
