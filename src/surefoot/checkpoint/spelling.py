@@ -22,7 +22,7 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
 
 
-_BYTE_OF_CHARACTER = _byte_level_alphabet()
+BYTE_OF_CHARACTER = _byte_level_alphabet()
 
 
 class Spelling:
@@ -39,8 +39,8 @@ class Spelling:
             token = token.replace(old, new)
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
-        if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in token):
-            return bytes(_BYTE_OF_CHARACTER[character] for character in token)
+        if self._byte_level and all(character in BYTE_OF_CHARACTER for character in token):
+            return bytes(BYTE_OF_CHARACTER[character] for character in token)
         return token.encode()
 
     def _add_step(self, step: dict[str, Any], path: Path) -> None:

@@ -9,6 +9,7 @@ import tokenizers
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
+from surefoot.checkpoint.kimi_tokenizer import load_kimi_tokenizer
 from surefoot.checkpoint.locate import locate
 from surefoot.checkpoint.messages import normalize_messages
 from surefoot.checkpoint.reading import one_line, read_text
@@ -29,10 +30,10 @@ class Tokenizer:
         self._named_tokens = read_named_tokens(settings, Config.read(files.find("special_tokens_map.json")))
         self._templates = load_chat_templates(files, settings, chat_template)
         # This file is fetched last, so that a cache that holds it also holds the optional ones.
-        if not files.has("tokenizer.json"):
+        if (file := next(filter(files.has, _LOADERS), None)) is None:
             raise files.missing("tokenizer.json", "Save one with transformers, or give another --tokenizer.")
-        path = files.fetch("tokenizer.json")
-        self._backend = _load_backend(path)
+        self._file, path = file, files.fetch(file)
+        self._backend = _LOADERS[file](path, settings)
         self._spelling = Spelling(self._backend, path)
         self._spelled: dict[int, bytes] = {}  # Every step asks, for every request.
         add_listed_tokens(self._backend, settings)
@@ -131,12 +132,12 @@ class Tokenizer:
             return None
         if (token_id := self.token_id(text)) is None:
             raise CheckpointError(
-                f"The eos_token of {self._name}, {text!r}, is not in its tokenizer.json. Fix tokenizer_config.json."
+                f"The eos_token of {self._name}, {text!r}, is not in its {self._file}. Fix tokenizer_config.json."
             )
         return token_id
 
 
-def _load_backend(path: Path) -> tokenizers.Tokenizer:
+def _load_json(path: Path, _settings: Config) -> tokenizers.Tokenizer:
     text = read_text(path)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
@@ -150,6 +151,10 @@ def _load_backend(path: Path) -> tokenizers.Tokenizer:
     if isinstance(backend.model, tokenizers.models.BPE):
         backend.model.dropout = None
     return backend
+
+
+# The first of these files that a model has is used.
+_LOADERS = {"tokenizer.json": _load_json, "tiktoken.model": load_kimi_tokenizer}
 
 
 def _check_unicode(text: str, param: str) -> None:
