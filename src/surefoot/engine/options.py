@@ -239,6 +239,11 @@ def _speculation(options: EngineOptions) -> SpeculativeConfig | None:
     if method not in ("ngram", "dspark") and model is None:
         raise ConfigError(f"The method {method} needs speculative_config's model: a hub name or a folder.")
 
+    if method == "dspark" and model is None:  # It is in the target's checkpoint.
+        model = options.model
+        if options.revision is not None:
+            config.setdefault("revision", options.revision)
+
     shortest, longest = config.get("prompt_lookup_min"), config.get("prompt_lookup_max")
     if shortest is not None:
         shortest = _check.integer("prompt_lookup_min", shortest, 1, MAX_NGRAM)
