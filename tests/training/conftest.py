@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 from support.tiny import write_tiny_llama
 from surefoot.checkpoint import Tokenizer
+from surefoot.training import trainer
 from surefoot.training.recipe import Recipe
 from surefoot.training.run import Run
 
@@ -94,9 +95,14 @@ def prompts_file(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def train(cycling, prompts_file):
-    """Runs on a clock where each reply and each step takes a second, so that results do not depend on the machine."""
+    """Runs on a clock where each reply and each step takes a second, so that results do not depend on the machine.
 
-    def train(output, method="dspark", *, seconds, stop_at=None, model=cycling, seed=0, drafts=3, **options):
+    A step takes at least `anchors`, in whole replies. The default is three replies, which is enough to learn from.
+    """
+
+    def train(
+        output, method="dspark", *, seconds, stop_at=None, model=cycling, seed=0, drafts=3, anchors=80, **options
+    ):
         ticks = itertools.count()
 
         def clock():
@@ -106,7 +112,9 @@ def train(cycling, prompts_file):
 
         options = {"prompts_file": prompts_file, "clock": clock} | options
         run = Run(str(model), Recipe(method=method, seed=seed, num_speculative_tokens=drafts), output, **options)
-        return run.go(seconds / 60)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(trainer, "_ANCHORS_PER_STEP", anchors)
+            return run.go(seconds / 60)
 
     return train
 

@@ -31,7 +31,7 @@ def test_a_run_stopped_while_training_ends_with_the_same_weights(train, tmp_path
 
 @pytest.mark.parametrize("invented", [False, True])
 def test_a_run_stopped_while_writing_keeps_its_replies_and_writes_the_rest(train, tmp_path, invented):
-    options = {"seconds": 10} | ({"prompts_file": None} if invented else {})
+    options = {"seconds": 10, "anchors": 1} | ({"prompts_file": None} if invented else {})
     train(tmp_path / "whole", **options)
     assert train(tmp_path / "parts", stop_at=1, **options) is None
     kept = contents(tmp_path / "parts")
@@ -46,7 +46,7 @@ def test_a_run_stopped_while_writing_keeps_its_replies_and_writes_the_rest(train
 def test_more_minutes_add_replies_and_steps(train, tmp_path):
     first = train(tmp_path, seconds=10)
     assert train(tmp_path, seconds=10) == first
-    longer = train(tmp_path, seconds=140)
+    longer = train(tmp_path, seconds=140, anchors=1)
     assert longer.steps > first.steps
     assert longer.reply_tokens > first.reply_tokens
 
@@ -66,7 +66,7 @@ def test_writing_ends_at_the_limit_of_the_disk_and_training_gets_its_time(train,
     monkeypatch.setattr(replies, "MAX_STORED_BYTES", 1)
     train(tmp_path, seconds=1)
     count = len(stored_replies(tmp_path))
-    assert train(tmp_path, seconds=140).steps == 140 - count
+    assert train(tmp_path, seconds=140, anchors=1).steps == 140 - count
     assert len(stored_replies(tmp_path)) == count
 
 
