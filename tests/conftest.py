@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 
 from support.gpu_run import pytest_addoption, pytest_collection_modifyitems, pytest_ignore_collect, pytest_report_header  # noqa: F401
 from support.tiny import write_tiny_llama
+from surefoot.backends.collector import collect_rarely
 
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
@@ -12,6 +14,12 @@ if not torch.cuda.is_available():
 
 # The oracles' threads would spin against ours.
 torch.set_num_threads(1)
+
+collect_rarely()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The modules and the tests are there to stay.
 
 
 @pytest.fixture(scope="session")

@@ -4,11 +4,13 @@ import signal
 import sys
 from typing import NoReturn
 
+from surefoot.backends.collector import collect_rarely
 from surefoot.cli.signals import exit_interrupted
 
 
 def main() -> NoReturn:
     signal.signal(signal.SIGINT, exit_interrupted)
+    collect_rarely()
     from surefoot.cli.app import run
 
     sys.exit(run(sys.argv[1:]))

@@ -7,16 +7,19 @@ import threading
 import traceback
 from typing import NoReturn
 
-from surefoot.backends.devices import open_backend
-from surefoot.backends.links import Meeting, Place
-from surefoot.backends.rank_group import RankGroup
-from surefoot.engine.assembly import Sources, assemble_on
+from surefoot.backends.collector import collect_rarely
 from surefoot.engine.options import EngineOptions
 from surefoot.errors import SurefootError
-from surefoot.runner.mirror import follow
 
 
 def main() -> NoReturn:
+    collect_rarely()
+    from surefoot.backends.devices import open_backend
+    from surefoot.backends.links import Meeting, Place
+    from surefoot.backends.rank_group import RankGroup
+    from surefoot.engine.assembly import Sources, assemble_on
+    from surefoot.runner.mirror import follow
+
     brief = json.loads(sys.stdin.buffer.readline())
     place, group = Place(**brief["place"]), None
     threading.Thread(target=_end_with_parent, daemon=True).start()
