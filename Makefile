@@ -9,16 +9,19 @@ export PATH := $(PATH):$(CURDIR)/$(BIN)
 # The tests start Python about a hundred times, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint test-python build-sanitize test-sanitize test-neon test-gpu bench-gpu compiler
+.PHONY: run test check lint test-python build-sanitize test-sanitize test-sanitize-kernels test-sanitize-graphs
+.PHONY: test-neon test-gpu bench-gpu compiler
 
 run: .venv/.installed
 	@$(BIN)/surefoot generate "$(MODEL)" "$(PROMPT)"
 
-# Installing and linting leave a core free for the sanitizers' build.
 test:
-	$(MAKE) --jobs 2 lint build-sanitize
+	$(MAKE) check
 	$(MAKE) test-python
-	$(MAKE) test-sanitize
+
+# Installing and linting leave a core free for the sanitizers.
+check:
+	$(MAKE) --jobs 3 lint test-sanitize
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
@@ -27,8 +30,9 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 	find csrc tests \( -name '*.h' -o -name '*.cpp' \) -exec $(BIN)/clang-format --dry-run --Werror {} +
 
+# xdist would put the files with the fewest tests last, and those are the slowest.
 test-python: .venv/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --durations 15
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
 
 # These two install nothing: they run from the source tree on $(PYTHON), which must have a GPU build of torch.
 test-gpu:
@@ -37,19 +41,23 @@ test-gpu:
 bench-gpu:
 	PYTHONPATH=$(CURDIR)/src $(PYTHON) benchmarks/gpu.py $(BENCH_FLAGS)
 
-# Builds kernel_check in build/$(1), with the CMake options $(2).
+# Builds kernel_check in build/$(1), with the CMake options $(2). It gives way to an install, for which more is waiting.
 define build_kernel_check
 	$(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DSUREFOOT_KERNEL_CHECK=ON $(2)
-	$(BIN)/cmake --build build/$(1)
+	nice $(BIN)/cmake --build build/$(1)
 endef
 
 build-sanitize: .venv/.build-tools | compiler
 	$(call build_kernel_check,sanitize,-DSUREFOOT_SANITIZE=ON -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
 		-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)")
 
-# The kernels alone, and then whole graphs at the limits of the context and the cache.
-test-sanitize: .venv/.installed-dev build-sanitize
+test-sanitize: test-sanitize-kernels test-sanitize-graphs
+
+test-sanitize-kernels: build-sanitize
 	build/sanitize/kernel_check
+
+# Whole graphs, at the limits of the context and the cache.
+test-sanitize-graphs: .venv/.installed-dev build-sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 SUREFOOT_SANITIZED_BUILD=build/sanitize PYTHONPATH=tests \
 		$(BIN)/python -m pytest -p support.sanitized --capture=sys tests/speculation/test_block_drafters.py -k context_limit
@@ -69,8 +77,9 @@ BUILD_INPUTS := .venv/.build-tools CMakeLists.txt $(shell find csrc)
 	$(INSTALL_EDITABLE) .
 	@touch $@
 
+# The tests import a small part of these packages, which Python compiles as it goes.
 .venv/.installed-dev: $(BUILD_INPUTS) | compiler
-	$(INSTALL_EDITABLE) '.[dev]'
+	$(INSTALL_EDITABLE) '.[dev]' --no-compile
 	$(INSTALL) --no-deps dflash  # Its dependencies serve only its benchmarks.
 	@touch .venv/.installed $@
 
