@@ -17,6 +17,13 @@ pytestmark = pytest.mark.cpu_backend
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_sizes": [28]}
 FIXED = {"num_speculative_tokens": 3, "enable_adaptive_verification": False}
+# Each has the layers of another family, under other names.
+RENAMED = (
+    "InklingForConditionalGeneration",
+    "Qwen3_5ForConditionalGeneration",
+    "Qwen3_5MoeForConditionalGeneration",
+    "VoxtralForConditionalGeneration",
+)
 
 
 def assert_every_rank_ran_the_same_steps(engine, size):
@@ -27,8 +34,7 @@ def assert_every_rank_ran_the_same_steps(engine, size):
     assert all(rank["collective_seconds"] > 0 for rank in engine.graph_report()["ranks"])
 
 
-# A multimodal checkpoint differs from its text model only in the names of its tensors.
-@pytest.mark.parametrize("architecture", [name for name in FAMILIES if name.endswith("ForCausalLM")])
+@pytest.mark.parametrize("architecture", [name for name in FAMILIES if name not in RENAMED])
 def test_two_ranks_with_an_adapter_and_a_drafter(architecture, tmp_path):
     model = tiny_family(architecture)
     adapter = write_adapter(tmp_path, model, modules=("_proj", "_mqa", "_qkv", "_z", "_b", "lm_head", "embed_tokens"))
