@@ -7,12 +7,15 @@ Prints each kernel's name and its shared memory, as JSON.
 import importlib
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+
+from surefoot.backends.collector import collect_rarely
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -43,19 +46,33 @@ def source_of(launch):
     return ASTSource(launch.kernel, signature, constants, aligned)
 
 
+def without_sizes(launch):
+    """Matmuls whose tiles are cut off at the same edges, and whose loops are alike, differ only in some constants."""
+    if launch.kernel.__name__ != "matmul":
+        return launch
+    given = launch.arguments
+    sizes = {
+        "INPUTS": given["INPUTS"] % given["TILE_DEPTH"],
+        "OUTPUTS": given["OUTPUTS"] % given["TILE_COLUMNS"],
+        "SPLITS": min(given["SPLITS"], 2),
+        "SPLIT_DEPTH": min(given["SPLIT_DEPTH"], 2 * given["TILE_DEPTH"]),
+    }
+    return replace(launch, arguments=given | sizes)
+
+
 def main(target, *modules):
     if TARGETS[target].backend == "hip":
         torch.version.hip = "ahead of time"
     shared, seen = {}, set()
     for launch in all_launches(modules):
-        source = source_of(launch)
-        if source.hash() not in seen:
-            seen.add(source.hash())
-            compiled = triton.compile(source, TARGETS[target], dict(launch.options))
+        if (variant := source_of(without_sizes(launch)).hash()) not in seen:
+            seen.add(variant)
+            compiled = triton.compile(source_of(launch), TARGETS[target], dict(launch.options))
             name = launch.kernel.__name__
             shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
     print(json.dumps(shared))
 
 
 if __name__ == "__main__":
+    collect_rarely()
     main(*sys.argv[1:])

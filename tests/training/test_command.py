@@ -13,7 +13,8 @@ from surefoot.training.storage import open_tensors
 SAVE_OFTEN = "import surefoot.training.run as run; run.SECONDS_PER_SHARD = run.SECONDS_PER_SAVE = 0.01"
 
 
-def test_a_run_survives_each_signal_and_ends_by_saying_how_to_use_the_drafter(cycling, tmp_path):
+def test_a_run_survives_each_signal_and_ends_by_saying_how_to_use_the_drafter(cycling, tmp_path, monkeypatch):
+    monkeypatch.setenv("SUREFOOT_THREADS", "1")  # torch's threads would spin against the other tests.
     output = tmp_path / "my drafter"
     arguments = ["train-drafter", cycling, "--method", "dflash2", "--output", output, "--minutes"]
 
