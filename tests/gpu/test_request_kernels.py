@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from backends import test_block_ops, test_request_ops, test_sampler
+from backends import test_block_layout, test_request_ops, test_sampler
 from backends.test_sampler import ALTERNATIVES, FEATURES, any_features, assert_matches_the_reference, random_batch
 
 from support.kernels import assert_same_buffers, sample_rows, untouched
@@ -83,4 +83,4 @@ def test_ngram(backend, lengths):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_blocks(backend, seed):
-    test_block_ops.test_blocks_are_laid_out_extended_and_cut_as_the_reference_does(backend, seed)
+    test_block_layout.test_blocks_are_laid_out_extended_and_cut_as_the_reference_does(backend, seed)
