@@ -1,16 +1,13 @@
-"""Eight requests over four adapters of rank 16 on every projection, against the same requests on the base.
-
-usage: python benchmarks/adapters.py [MODEL]
-"""
+"""Eight requests over four adapters of rank 16 on every projection, against the same requests on the base."""
 
 import json
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import torch
+from command_line import model_argument
 from safetensors.torch import save_file
 
 from surefoot import LLM, LoRARequest, SamplingParams
@@ -44,7 +41,7 @@ def speed(llm: LLM, adapters: list[LoRARequest] | None) -> float:
 
 
 def main() -> None:
-    model = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = model_argument(__doc__)
     with tempfile.TemporaryDirectory() as folder, LLM(model, enable_lora=True, max_loras=ADAPTERS) as llm:
         each = [LoRARequest(str(n), n, write_adapter(Path(folder, str(n)), model)) for n in range(ADAPTERS)]
         rounds = [(speed(llm, None), speed(llm, each * (REQUESTS // ADAPTERS))) for _ in range(ROUNDS)]

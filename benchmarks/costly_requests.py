@@ -1,16 +1,13 @@
-"""The longest pause of a running stream, while another client sends something costly.
-
-usage: python benchmarks/costly_requests.py [MODEL]
-"""
+"""The longest pause of a running stream, while another client sends something costly."""
 
 import asyncio
 import json
-import sys
 import time
 from contextlib import closing
 from http.client import HTTPConnection
 from itertools import pairwise
 
+from command_line import model_argument
 from loopback import open_stream, serving
 
 BYSTANDER = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True}
@@ -48,7 +45,7 @@ async def measure(port: int, body: dict[str, object]) -> str:
 
 
 def main() -> None:
-    with serving(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct") as server:
+    with serving(model_argument(__doc__)) as server:
         print("| The other client sends | Status | Answered after | Longest pause |\n|---|---|---|---|")
         for name, body in COSTLY.items():
             print(f"| {name} | {asyncio.run(measure(server.port, body))} |")

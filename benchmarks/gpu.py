@@ -62,18 +62,18 @@ class Bench:
     def limits(self) -> tuple[float, float]:
         """Bytes read, and bfloat16 operations, in a second."""
         side = 8192 // self.shrink
-        memory, square = (
-            torch.ones(16 * side * side, device=self.device),
-            torch.randn(side, side, device=self.device).bfloat16(),
-        )
+        memory = torch.ones(16 * side * side, device=self.device)
+        square = torch.randn(side, side, device=self.device).bfloat16()
         reading = self.seconds(lambda: [memory.sum() for _ in range(10)])
         multiplying = self.seconds(lambda: [square @ square for _ in range(10)])
         return 10 * memory.nbytes / reading, 20 * side**3 / multiplying
 
     def speeds(self, generate: Callable[[int, int], object], warm_ups: int = 1) -> tuple[float, float]:
         """Tokens a second of decode and of prefill. `generate` takes the lengths of a prompt and its reply."""
-        longer, shorter = (self.seconds(lambda n=n: generate(SHORT_PROMPT, n * self.reply), warm_ups) for n in (2, 1))
-        return self.reply / (longer - shorter), self.long_prompt / self.seconds(lambda: generate(self.long_prompt, 1))
+        longer = self.seconds(lambda: generate(SHORT_PROMPT, 2 * self.reply), warm_ups)
+        shorter = self.seconds(lambda: generate(SHORT_PROMPT, self.reply), warm_ups)
+        prefill = self.seconds(lambda: generate(self.long_prompt, 1))
+        return self.reply / (longer - shorter), self.long_prompt / prefill
 
     def ours(self, mode: str) -> tuple[tuple[float, float], list]:
         flags = {"max_num_seqs": 4, "num_gpu_blocks_override": 1024, "enable_prefix_caching": False}
@@ -85,19 +85,17 @@ class Bench:
                 return llm.generate([7] * prompt, SamplingParams(temperature=0, max_tokens=reply, ignore_eos=True))
 
             # Long enough to span segments of keys. It runs alone without graphs, and in a crowd with them.
-            prompts = [[index % 251 for index in range(length)] for length in (600, 30, 300)][
-                : 1 if mode == "NONE" else 3
-            ]
+            lengths = (600,) if mode == "NONE" else (600, 30, 300)
+            prompts = [[index % 251 for index in range(length)] for length in lengths]
             answer = llm.generate(prompts, SamplingParams(seed=1, logprobs=2, ignore_eos=True))[0].outputs
             return self.speeds(generate), answer
 
     def baseline(self) -> tuple[float, float]:
         from transformers import AutoConfig, AutoModelForCausalLM
 
+        config = AutoConfig.from_pretrained(self.folder)
         with torch.device(self.device):
-            model = AutoModelForCausalLM.from_config(
-                AutoConfig.from_pretrained(self.folder), dtype=torch.bfloat16
-            ).eval()
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
         # With a static cache, `generate` has torch.compile make CUDA graphs of the decode step.
         def generate(prompt: int, reply: int) -> object:

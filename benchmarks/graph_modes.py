@@ -1,11 +1,9 @@
-"""One request in each graph mode and at each depth: tokens a second, idle time of the device, and capture time.
-
-usage: python benchmarks/graph_modes.py [MODEL]
-"""
+"""One request in each graph mode and at each depth: tokens a second, idle time of the device, and capture time."""
 
 import statistics
-import sys
 import time
+
+from command_line import model_argument
 
 from surefoot import LLM, SamplingParams
 
@@ -22,7 +20,7 @@ def measure(llm: LLM) -> tuple[float, float]:
 
 
 def main() -> None:
-    model = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = model_argument(__doc__)
     engines = {
         (mode, depth): LLM(model, compilation_config={"cudagraph_mode": mode}, async_scheduling=depth == 2)
         for mode in MODES

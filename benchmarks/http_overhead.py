@@ -1,13 +1,11 @@
-"""The throughput of 32 streams over HTTP, as a share of that of the `LLM` class. The client shares the cores.
-
-usage: python benchmarks/http_overhead.py [MODEL]
-"""
+"""The throughput of 32 streams over HTTP, as a share of that of the `LLM` class. The client shares the cores."""
 
 import asyncio
 import statistics
 import sys
 import time
 
+from command_line import model_argument
 from loopback import open_stream, read_tokens, serving
 
 from surefoot import LLM, SamplingParams
@@ -27,7 +25,7 @@ async def over_http(port: int) -> list[list[int]]:
 
 
 def main() -> None:
-    model = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = model_argument(__doc__)
     tokens = REQUESTS * SAMPLING["max_tokens"]
     rounds = []
     with serving(model) as server, LLM(model) as llm:

@@ -1,15 +1,14 @@
-"""One request on one rank and on two, with a thread for each: speed, memory, and time in collectives.
-
-usage: python benchmarks/ranks.py [MODEL]
-"""
+"""One request on one rank and on two, with a thread for each: speed, memory, and time in collectives."""
 
 import os
 import re
 import statistics
-import subprocess
-import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+
+from command_line import model_argument
 
 from surefoot import LLM, SamplingParams
 
@@ -41,13 +40,12 @@ def measure(model: str, size: int) -> str:
 
 
 def main() -> None:
-    model = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    if sys.argv[2:]:
-        print(measure(model, int(sys.argv[2])))
-        return
+    model = model_argument(__doc__, "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    os.environ["SUREFOOT_THREADS"] = "1"
     print("| Ranks | Tokens/s | MiB of each | All-gathers a step | Time in them |\n|---|---|---|---|---|", flush=True)
-    for size in ("1", "2"):  # A process each, so that one's memory is not counted for the next.
-        subprocess.run([sys.executable, __file__, model, size], env=os.environ | {"SUREFOOT_THREADS": "1"}, check=True)
+    for size in (1, 2):  # A process each, so that one's memory is not counted for the next.
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            print(process.submit(measure, model, size).result(), flush=True)
 
 
 if __name__ == "__main__":
