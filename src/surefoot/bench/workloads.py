@@ -39,7 +39,11 @@ class Workload:
     least_requests: int
 
     def take(self, requests: int | None, concurrency: int) -> Sequence[Prompt]:
-        return list(islice(self.prompts, requests or max(self.least_requests, 2 * concurrency)))
+        return list(islice(self.prompts, run_length(requests, concurrency, self.least_requests)))
+
+
+def run_length(requests: int | None, concurrency: int, least: int = _LEAST_REQUESTS) -> int:
+    return requests or max(least, 2 * concurrency)
 
 
 def built_in(name: WorkloadName, input_len: int | None, seed: int | None) -> Workload:

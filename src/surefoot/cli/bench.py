@@ -12,7 +12,7 @@ import typer
 from surefoot.backends.profiling import check_profiled
 from surefoot.bench.figures import Figures, Trace, summarize
 from surefoot.bench.subject import Asking, Subject
-from surefoot.bench.workloads import Workload, WorkloadName, built_in, from_file
+from surefoot.bench.workloads import Workload, WorkloadName, built_in, from_file, run_length
 from surefoot.bulk.prompt_file import Prompt
 from surefoot.cli.bench_tables import print_tables
 from surefoot.cli.printing import progress_bar
@@ -66,7 +66,7 @@ def bench(
     levels = max_concurrency or [1]
     if num_prompts and num_prompts < max(levels):
         raise ConfigError(f"{num_prompts} requests cannot be {max(levels)} at once. Raise --num-prompts.")
-    if (input_len or 0) * (num_prompts or max(8, 2 * max(levels))) > _MOST_FILLER_WORDS:
+    if (input_len or 0) * run_length(num_prompts, max(levels)) > _MOST_FILLER_WORDS:
         raise ConfigError(f"A run's prompts may have {_MOST_FILLER_WORDS:,} words in all. Lower --input-len.")
     workloads = _workloads(workload, prompts, input_len, options.seed)
     runs = []
@@ -102,15 +102,17 @@ def _subject(options: EngineOptions, url: str | None, api_key: str | None, profi
 
         return LocalEngine(options)
 
-    given = [each.name for each in fields(options) if each.metadata and getattr(options, each.name) != each.default]
-    for name in ["profile"] * profile + given:
-        if name != "seed":
-            raise ConfigError(
-                f"--{name.replace('_', '-')} cannot reach a running server. Leave out either it or --url."
-            )
+    if unusable := ["--profile"] if profile else _given_engine_flags(options):
+        raise ConfigError(f"{unusable[0]} cannot reach a running server. Leave out either it or --url.")
     from surefoot.bench.remote import RemoteServer
 
     return RemoteServer(url, options.model, api_key)
+
+
+def _given_engine_flags(options: EngineOptions) -> list[str]:
+    """--seed is not among them, as it seeds the requests."""
+    flags = [each for each in fields(options) if each.metadata and each.name != "seed"]
+    return [f"--{each.name.replace('_', '-')}" for each in flags if getattr(options, each.name) != each.default]
 
 
 def _measure(

@@ -2,15 +2,13 @@
 
 import json
 import shlex
-import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from surefoot.cli.signals import on_first_signal
 from surefoot.errors import ConfigError
 from surefoot.speculation.config import MAX_DRAFTS
 from surefoot.training.recipe import Method, Recipe
@@ -51,42 +49,19 @@ def train_drafter(
     use_every_core()
     recipe = Recipe(method=method, num_speculative_tokens=num_speculative_tokens, layers=layers, seed=seed)
     run = Run(model, recipe, output, revision=revision, prompts_file=prompts, draft_vocab_size=draft_vocab_size)
-    with _on_first_signal(run.stop) as signals:
+    with on_first_signal(run.stop) as signals:
         outcome = run.go(minutes)
     if outcome is None:
         print(f"Stopped, and saved in {output}. The same command resumes.", file=sys.stderr)
         raise typer.Exit(128 + signals[0])
-    config = json.dumps({"method": recipe.engine_method, "model": str(output.resolve())})
-    serve = [
-        "surefoot",
-        "serve",
-        model,
-        *(["--revision", revision] if revision else []),
-        "--speculative-config",
-        config,
-    ]
     print(
         f"Trained for {outcome.steps:,} steps on {outcome.reply_tokens:,} tokens of replies. "
-        f"Held-out acceptance length: {outcome.acceptance_length:.2f}. To use the drafter:\n\n  {shlex.join(serve)}"
+        f"Held-out acceptance length: {outcome.acceptance_length:.2f}. To use the drafter:\n\n"
+        f"  {_serving_line(model, revision, recipe, output)}"
     )
 
 
-@contextmanager
-def _on_first_signal(action: Callable[[], None]) -> Iterator[list[int]]:
-    """Gives the signals caught. A second one ends the process at once, which loses only the work not yet saved."""
-    caught: list[int] = []
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-    def catch(number: int, _frame: object) -> None:
-        caught.append(number)
-        action()
-        restore()
-
-    before = {number: signal.signal(number, catch) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield caught
-    finally:
-        restore()
+def _serving_line(model: str, revision: str | None, recipe: Recipe, output: Path) -> str:
+    config = json.dumps({"method": recipe.engine_method, "model": str(output.resolve())})
+    pinned = ["--revision", revision] if revision else []
+    return shlex.join(["surefoot", "serve", model, *pinned, "--speculative-config", config])

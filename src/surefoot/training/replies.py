@@ -1,5 +1,6 @@
 """The replies on disk, with the target's hidden states. Only their tokens are held in memory."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,15 +28,15 @@ class Reply:
 class ReplyStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._shards = sorted(folder.glob("*.safetensors"))
         self._shard_of: dict[int, Path] = {}
         self._unsaved: dict[str, Tensor] = {}
         self.training: list[Reply] = []
         self.held_out: list[Reply] = []
         self.reply_tokens = 0
         self.seconds = 0.0  # Spent on writing them.
-        self._bytes = sum(shard.stat().st_size for shard in self._shards)
-        for shard in self._shards:
+        shards = sorted(folder.glob("*.safetensors"))
+        self._bytes = sum(shard.stat().st_size for shard in shards)
+        for shard in shards:
             with open_tensors(shard) as (file, facts):
                 self.seconds = max(self.seconds, facts["seconds"])
                 for entry in facts["replies"]:
@@ -67,10 +68,9 @@ class ReplyStore:
             {"number": reply.number, "held_out": reply.held_out, "prompt_length": reply.prompt_length}
             for reply in replies
         ]
-        while (shard := self._folder / f"{len(self._shards):06}.safetensors").exists():
-            self._shards.append(shard)  # An earlier one was deleted by hand.
+        names = (self._folder / f"{number:06}.safetensors" for number in itertools.count())
+        shard = next(name for name in names if not name.exists())
         write_tensors(shard, self._unsaved, {"seconds": self.seconds, "replies": entries})
-        self._shards.append(shard)
         self._shard_of |= {reply.number: shard for reply in replies}
         self._unsaved = {}
 

@@ -76,7 +76,8 @@ class ReplyWriter:
         return not self._prompts or number < len(self._prompts)
 
     def _wanted(self, number: int) -> bool:
-        return self._first_use(number) or number % len(self._prompts or ()) not in _HELD_OUT
+        """A held-out prompt is left out when the prompts come round again."""
+        return not self._prompts or self._first_use(number) or number % len(self._prompts) not in _HELD_OUT
 
     def _ask(self, number: int, prompt: Sequence[int]) -> None:
         # Half are greedy, the held-out ones among them. A prompt that comes round again needs a reply that differs.
