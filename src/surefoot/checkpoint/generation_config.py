@@ -4,11 +4,15 @@ from surefoot.checkpoint.config import Config
 
 
 def read_eos_token_ids(config: Config, generation: Config) -> frozenset[int]:
-    """Chat models often list the end of a turn in only one of the two files, so both count."""
+    """Chat models often list the end of a turn in only one of the two files, so both count.
+
+    A multimodal config's own ids override its text model's, where transformers saves a default that may be any token.
+    """
     token_ids: set[int] = set()
-    for source in (config, generation):
+    text = config.text_model()
+    for source in (config if "eos_token_id" in config else text, generation):
         for token_id in source.token_ids("eos_token_id"):
-            if "vocab_size" in config and token_id >= (vocab_size := config.integer("vocab_size")):
+            if "vocab_size" in text and token_id >= (vocab_size := text.integer("vocab_size")):
                 raise source.error("eos_token_id", f"but the vocabulary has only {vocab_size:,} tokens. Fix the file.")
             token_ids.add(token_id)
     return frozenset(token_ids)

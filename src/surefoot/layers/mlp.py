@@ -10,9 +10,18 @@ from surefoot.layers.step import Step
 
 
 class GatedMLP:
-    def __init__(self, scope: Scope, hidden_size: int, width: int, bias: bool, bounds: Bounds | None = None) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        hidden_size: int,
+        width: int,
+        bias: bool,
+        bounds: Bounds | None = None,
+        part: type[Part] = Part,
+    ) -> None:
+        """`part` reads the gate and up projections."""
         self._gather = Gather(scope, scope.ranks.share(width))
-        parts = (Part(name, width, self._gather.share.own) for name in ("gate_proj", "up_proj"))
+        parts = (part(name, width, self._gather.share.own) for name in ("gate_proj", "up_proj"))
         self.gate_up_proj = Linear(scope, hidden_size, *parts, bias=bias)
         self.down_proj = GatheredLinear(scope, width, "down_proj", hidden_size, bias)
         self._bounds = bounds

@@ -1,5 +1,99 @@
-from typing import Any
+"""Inkling: attention with a relative bias, and a short convolution after each sublayer. Only its text."""
 
+from functools import partial
+
+from torch import Tensor
+
+from surefoot.checkpoint.inkling_config import InklingConfig, read_inkling
+from surefoot.checkpoint.inkling_names import module_name
+from surefoot.checkpoint.layer_configs import ExpertsConfig
+from surefoot.layers.experts import RoutedExperts, read_expert
+from surefoot.layers.linear import Part
+from surefoot.layers.mlp import GatedMLP
+from surefoot.layers.norm import RMSNorm
+from surefoot.layers.relative_attention import RelativeAttention, residual_taps
+from surefoot.layers.residual import Residual
+from surefoot.layers.router import Router
+from surefoot.layers.scope import Scope
+from surefoot.layers.short_convolution import ShortConvolution
+from surefoot.layers.step import Step, Sublayer
+from surefoot.models.decoder import Decoder
 from surefoot.models.family import Family
 
-FAMILIES: dict[str, Family[Any]] = {}
+
+class _AlternatingPart(Part):
+    """The gate or the up rows of a dense MLP's w13."""
+
+    def matrix(self, scope: Scope, inputs: int) -> Tensor:
+        own = range(self.outputs)[self.kept or slice(None)]
+        both = scope.read("w13_dn.weight", (2 * self.outputs, inputs), slice(2 * own.start, 2 * own.stop))
+        return both[self.name == "up_proj" :: 2]
+
+
+def _read_expert(shared: int, block: Scope, count: int, expert: int, part: Part, inputs: int) -> Tensor:
+    """The `shared` experts follow the `count` routed ones."""
+    scope, stacked, index = (
+        (block / "experts", count, expert) if expert < count else (block / "shared_experts", shared, expert - count)
+    )
+    own = slice(index, index + 1)
+    if scope.has("w13_weight") and part.name != "down_proj":
+        both = scope.read("w13_weight", (stacked, 2 * part.outputs, inputs), own)[0]
+        return both[part.name == "up_proj" :: 2][part.kept]
+    if expert < count and not scope.has("w13_weight"):
+        return read_expert(block, count, expert, part, inputs)
+    return scope.read(part.name, (stacked, part.outputs, inputs), own)[0, part.kept]
+
+
+class _Experts:
+    def __init__(self, scope: Scope, config: ExpertsConfig, hidden_size: int) -> None:
+        self.router = Router(scope, config, hidden_size)
+        self.routed = RoutedExperts(scope, config, hidden_size, partial(_read_expert, config.routing.always))
+
+    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
+        return self.routed(hidden, self.router(hidden, step), None, step)
+
+
+class InklingLayer:
+    def __init__(self, scope: Scope, config: InklingConfig, index: int) -> None:
+        width, mlp = config.hidden_size, scope / "mlp"
+        self.input_layernorm = RMSNorm(scope / "input_layernorm", width, config.norm_eps)
+        self.self_attn = RelativeAttention(scope / "self_attn", config, config.attention[index])
+        self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", width, config.norm_eps)
+        self.mlp: Sublayer
+        if config.experts and index in config.experts.layers:
+            self.mlp, global_scale = _Experts(mlp, config.experts, width), mlp.read("gate.global_scale", (1,))
+        else:
+            part = _AlternatingPart if mlp.has("w13_dn.weight") else Part
+            self.mlp = GatedMLP(mlp, width, config.intermediate_size, bias=False, part=part)
+            global_scale = mlp.read("global_scale", (1,))
+        attn_taps, mlp_taps = (residual_taps(scope, Part(f"{n}_sconv", width), config.taps) for n in ("attn", "mlp"))
+        self.attn_sconv = ShortConvolution(scope, attn_taps, silu=False)
+        # The convolution is linear, so it can take over the scaling of its input.
+        self.mlp_sconv = ShortConvolution(scope, mlp_taps * global_scale.float(), silu=False)
+
+    def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor:
+        hidden = self.attn_sconv(self.self_attn(self.input_layernorm(hidden, residual, step), step), step)
+        return self.mlp_sconv(self.mlp(self.post_attention_layernorm(hidden, residual, step), step), step)
+
+
+class _NormedEmbeddings(Residual):
+    def __init__(self, scope: Scope, config: InklingConfig) -> None:
+        width = config.hidden_size
+        self.embed_norm = RMSNorm(scope / "model.embed_tokens.embed_norm", width, config.norm_eps)
+        self.embed_norm.out = scope.scratch("normed embeddings", width)  # Every other norm would overwrite its own.
+
+    def enter(self, embeddings: Tensor, step: Step) -> Tensor:
+        return self.embed_norm(None, embeddings, step)
+
+
+def build(scope: Scope, config: InklingConfig) -> Decoder:
+    scope.weights.rename(module_name)
+    for unused in ("vision_tower", "audio_tower", "mtp"):
+        scope.weights.skip_all(f"model.{unused}.")
+    residual = _NormedEmbeddings(scope, config)
+    decoder = Decoder(scope, config, lambda layer, index: InklingLayer(layer, config, index), residual)
+    decoder.norm.weight /= config.logit_divisor
+    return decoder
+
+
+FAMILIES = dict.fromkeys(("InklingForCausalLM", "InklingForConditionalGeneration"), Family(read_inkling, build))

@@ -34,13 +34,20 @@ class AttentionOps(Launcher):
         )
 
     def rope_latent(
-        self, queries: Tensor, entries: Tensor, rope_table: Tensor, pairs: bool, cache: PagedCache, step: StepLayout
+        self,
+        queries: Tensor,
+        entries: Tensor,
+        rope_table: Tensor | None,
+        pairs: bool,
+        cache: PagedCache,
+        step: StepLayout,
     ) -> None:
         require_shape("entries", entries, len(queries), cache.keys.shape[3])
-        require_shape("rope_table", rope_table, len(rope_table), queries.shape[2])
+        if rope_table is not None:
+            require_shape("rope_table", rope_table, len(rope_table), queries.shape[2])
         self._launch(
             rope.rope_latent,
-            (len(queries), queries.shape[1] + 1),
+            (len(queries), 1 if rope_table is None else queries.shape[1] + 1),
             cache,
             step,
             queries=queries,

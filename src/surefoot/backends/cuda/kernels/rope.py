@@ -18,23 +18,24 @@ def _rotate(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Rotates ROTARY of the vector's elements from START on, in place, and returns them all."""
-    half: tl.constexpr = ROTARY // 2
+    """If there is a table, rotates ROTARY of the vector's elements from START on, in place. Returns them all."""
     lanes = tl.arange(0, BLOCK)
-    places = lanes - START
-    turns = within(places, ROTARY)
-    if PAIRS:
-        leads, angles, distance = places % 2 == 0, places // 2, 1
-    else:
-        leads, angles, distance = places < half, places % half, half
-    known = within(places, tl.where(within(position, table_rows), ROTARY, 0))
-    cosines = tl.load(rope_table + position.to(tl.int64) * ROTARY + angles, mask=known, other=float("nan"))
-    sines = tl.load(rope_table + position.to(tl.int64) * ROTARY + half + angles, mask=known, other=float("nan"))
     own = tl.load(vector + lanes, mask=lanes < WIDTH, other=0.0)
-    crossed = tl.load(vector + tl.where(leads, lanes + distance, lanes - distance), mask=turns, other=0.0) * sines
-    rotated = tl.where(turns, tl.where(leads, own * cosines - crossed, own * cosines + crossed), own)
-    overwrite(vector + lanes, rotated, turns)
-    return lanes, rotated
+    if rope_table is not None:
+        half: tl.constexpr = ROTARY // 2
+        places = lanes - START
+        turns = within(places, ROTARY)
+        if PAIRS:
+            leads, angles, distance = places % 2 == 0, places // 2, 1
+        else:
+            leads, angles, distance = places < half, places % half, half
+        known = within(places, tl.where(within(position, table_rows), ROTARY, 0))
+        cosines = tl.load(rope_table + position.to(tl.int64) * ROTARY + angles, mask=known, other=float("nan"))
+        sines = tl.load(rope_table + position.to(tl.int64) * ROTARY + half + angles, mask=known, other=float("nan"))
+        crossed = tl.load(vector + tl.where(leads, lanes + distance, lanes - distance), mask=turns, other=0.0) * sines
+        own = tl.where(turns, tl.where(leads, own * cosines - crossed, own * cosines + crossed), own)
+        overwrite(vector + lanes, own, turns)
+    return lanes, own
 
 
 @triton.jit(do_not_specialize=["table_rows", "cache_slots"])
@@ -60,12 +61,9 @@ def rope_cache(
     if row >= tl.load(live_tokens):
         return
     source = qkv + row * qkv_stride + head * HEAD_DIM
-    if rope_table is None:
-        lanes = tl.arange(0, BLOCK)
-        rotated = tl.load(source + lanes, mask=lanes < HEAD_DIM, other=0.0)
-    else:
-        position = tl.load(positions + row)
-        lanes, rotated = _rotate(source, rope_table, table_rows, position, False, 0, ROTARY, HEAD_DIM, BLOCK)
+    lanes, rotated = _rotate(
+        source, rope_table, table_rows, tl.load(positions + row), False, 0, ROTARY, HEAD_DIM, BLOCK
+    )
     slot = tl.load(slots + row).to(tl.int64)
     if (head >= QUERY_HEADS) & within(slot, cache_slots):
         place, mask = (slot * CACHED_HEADS + head - QUERY_HEADS) * HEAD_DIM + lanes, lanes < HEAD_DIM

@@ -1,0 +1,104 @@
+"""The shape of Inkling's text model, from its released config or from the one that transformers saves."""
+
+from dataclasses import dataclass, replace
+
+from surefoot.backends.ops.experts import Routing, Score
+from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.decoder_config import DecoderConfig
+from surefoot.checkpoint.layer_configs import ExpertsConfig, layer_kinds
+
+# Those of transformers.
+_DEFAULTS = {
+    **{"vocab_size": 201024, "hidden_size": 6144, "intermediate_size": 24576, "num_hidden_layers": 66},
+    **{"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 131072},
+    **{"swa_num_attention_heads": 64, "swa_num_key_value_heads": 16, "swa_head_dim": 128},
+    **{"moe_intermediate_size": 3072, "num_experts_per_tok": 6},
+}
+# transformers ignores these, and computes as if each had this value.
+_FIXED = {
+    **dict.fromkeys(("use_sconv", "use_embed_norm", "use_gate_bias", "use_global_scale"), True),
+    **dict.fromkeys(("norm_after_topk", "shared_expert_sink", "inference_moe_w13_interleaved"), True),
+    **{"q_bias": False, "o_bias": False, "gate_activation": "sigmoid", "shared_experts_size": 1},
+}
+
+
+@dataclass(frozen=True)
+class RelativeAttentionConfig:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rank: int  # Of the bias.
+    extent: int  # Keys this far back, or further, have none.
+    window: int | None = None
+    log_floor: float = 1.0
+    log_alpha: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class InklingConfig(DecoderConfig):
+    attention: tuple[RelativeAttentionConfig, ...]  # Of each layer.
+    taps: int
+    logit_divisor: float
+
+
+def read_inkling(config: Config) -> InklingConfig:
+    text = config.text_model().with_defaults(_DEFAULTS)
+    for name, value in _FIXED.items():
+        text.require(name, value)
+    text.refuse("final_logit_softcapping")
+    decoder = DecoderConfig.read(text.without("layer_types", "sliding_window"))
+    vocab_size = min(decoder.vocab_size, text.integer("unpadded_vocab_size", decoder.vocab_size))
+    decoder = replace(
+        decoder,
+        vocab_size=vocab_size,
+        padding_tokens=decoder.vocab_size - vocab_size,
+        intermediate_size=text.integer("dense_intermediate_size", decoder.intermediate_size),
+        max_positions=text.integer("model_max_length", decoder.max_positions),
+        tie_embeddings=False,  # transformers never ties them.
+        experts=_read_experts(text, decoder.num_layers),
+    )
+    return InklingConfig(
+        **vars(decoder),
+        attention=_read_attention(text, decoder.num_layers),
+        taps=text.integer("sconv_kernel_size", text.integer("conv_kernel_size", 4, minimum=2), minimum=2),
+        logit_divisor=text.number("embedding_multiplier", text.number("logits_mup_width_multiplier", 24.0)),
+    )
+
+
+def _read_attention(text: Config, num_layers: int) -> tuple[RelativeAttentionConfig, ...]:
+    full = _read_heads(text, "", text.integer("rel_extent", 1024))
+    if "log_scaling_n_floor" in text:
+        alpha = text.number("log_scaling_alpha", 0.1, allow_zero=True)
+        full = replace(full, log_floor=text.number("log_scaling_n_floor"), log_alpha=alpha)
+    window = text.integer("sliding_window", text.integer("sliding_window_size", 512))
+    by_kind = {"hybrid": full, "hybrid_sliding": replace(_read_heads(text, "swa_", window), window=window)}
+    sliding = [index for index in range(num_layers) if (index + 1) % 6]
+    if "local_layer_ids" in text:
+        sliding = [] if text.raw("local_layer_ids") == [] else text.integers("local_layer_ids", minimum=0)
+    usual = ["hybrid_sliding" if index in sliding else "hybrid" for index in range(num_layers)]
+    return tuple(by_kind[kind] for kind in layer_kinds(text, "layer_types", list(by_kind), usual))
+
+
+def _read_heads(text: Config, prefix: str, extent: int) -> RelativeAttentionConfig:
+    names = ("num_attention_heads", "num_key_value_heads", "head_dim")
+    heads, kv_heads, head_dim = (text.integer(prefix + name) for name in names)
+    if heads % kv_heads:
+        raise text.error(f"{prefix}num_key_value_heads", f"which does not divide the {heads} heads. Fix the file.")
+    if head_dim % 2:
+        raise text.error(f"{prefix}head_dim", "but only heads of an even width are supported. Use another model.")
+    text.require(f"{prefix}v_head_dim", head_dim)
+    return RelativeAttentionConfig(heads, kv_heads, head_dim, text.integer("d_rel", 16), extent)
+
+
+def _read_experts(text: Config, num_layers: int) -> ExpertsConfig:
+    dense = text.integer("dense_mlp_idx", 0, minimum=0)
+    usual = ["dense" if index < dense else "sparse" for index in range(num_layers)]
+    kinds = layer_kinds(text, "mlp_layer_types", ("dense", "sparse"), usual)
+    scale, shared = text.number("route_scale", 8.0), text.integer("n_shared_experts", 2)
+    experts = ExpertsConfig.read(
+        text.with_defaults({"num_local_experts": 256}),
+        (index for index, kind in enumerate(kinds) if kind == "sparse"),
+        Routing(Score.SIGMOID, renormalize=True, scale=scale, always=shared),
+    )
+    width = text.integer("intermediate_size") if "dense_intermediate_size" in text else experts.width
+    return replace(experts, width=width, biased_choice=True)
