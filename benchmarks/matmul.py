@@ -1,6 +1,6 @@
 """The matmuls of a decoder alone, by format and number of rows: what the rest of a step is measured against.
 
-usage: python benchmarks/matmul.py [--model 135M|1.7B] [--formats bfloat16 int8 int4] [--rows 1 2 ...]
+usage: python benchmarks/matmul.py [--model 135M|1.7B] [--formats bfloat16 fp8 ...] [--rows 1 2 ...]
 """
 
 import argparse
@@ -12,20 +12,27 @@ from contextlib import closing
 import torch
 
 from surefoot.backends.cpu.backend import CpuBackend
+from surefoot.backends.scaled import MXFP4, ScaledFormat
+from surefoot.checkpoint.dummy import random_scaled
 from surefoot.engine.options import QUANTIZATION_BITS
 
 # Hidden size, the widths of q + k + v and of the MLP, and enough layers not to fit in a cache.
 MODELS = {"135M": (576, 960, 1536, 45), "1.7B": (2048, 6144, 8192, 3)}
-FORMATS = ("float32", "float16", "bfloat16", "int8", "int4")
+SCALED = {"fp8": ScaledFormat(8, 128), "mxfp4": MXFP4}
+FORMATS = ("float32", "float16", "bfloat16", "int8", "int4", *SCALED)
 _SECONDS_EACH = 0.25
 
 
 def measure(backend: CpuBackend, model: str, weight_format: str, row_counts: list[int]) -> Iterator[str]:
     hidden, qkv, width, layers = MODELS[model]
     bits = QUANTIZATION_BITS.get(weight_format)
-    dtype = torch.bfloat16 if bits else getattr(torch, weight_format)
+    dtype = torch.bfloat16 if bits or weight_format in SCALED else getattr(torch, weight_format)
     shapes = [(qkv, hidden), (hidden, hidden), (2 * width, hidden), (hidden, width)]
-    matrices = [torch.rand(shape).sub_(0.5).to(dtype) for shape in shapes]
+    scaled = SCALED.get(weight_format)
+    matrices = [
+        random_scaled(*shape, scaled, torch.default_generator) if scaled else torch.rand(shape).sub_(0.5).to(dtype)
+        for shape in shapes
+    ]
     weights = [backend.pack(matrix, dtype, bits) for matrix in matrices * layers]
     inputs = {columns: torch.randn(max(row_counts), columns) for _, columns in shapes}
     outputs = {columns: torch.zeros(max(row_counts), columns) for columns, _ in shapes}

@@ -17,6 +17,7 @@ Graph embed(const KernelSet& kernels, handle token_ids, handle table, handle out
   EmbedArgs args;
   args.token_ids = op.column<int32_t>("token_ids", token_ids);
   args.table = op.weight(table);
+  op.require(!args.table.scaled_group, "table", "must not be FP8 or MXFP4");
   args.out = op.matrix<float>("out", out, args.token_ids.size, args.table.inputs);
   args.live = op.live_rows(live, args.out.rows);
   return op.finish(kernels.embed(args));

@@ -95,7 +95,13 @@ PackedWeight Operands::packed(nb::handle weight, bool stacked) {
   require(outputs > 0 && inputs > 0, "weight", "must not be empty");
   const Array data = take("weight", weight.attr("data"));
   PackedWeight view = {data.data(), Dtype::kFloat32, outputs, inputs};
-  if (weight.attr("bits").is_none()) {
+  if (const nb::object scaled = weight.attr("scaled"); !scaled.is_none()) {
+    view.bits = nb::cast<int>(scaled.attr("bits"));
+    const int group = view.scaled_group = nb::cast<int>(scaled.attr("group"));
+    const bool known = view.bits == 8 ? group == 32 || group == 64 || group == 128 : view.bits == 4 && group == 32;
+    require(known && data.dtype() == nb::dtype<uint8_t>(), "weight", "must be FP8 or MXFP4, in bytes");
+    if (weight.attr("input_dtype").is(nb::module_::import_("torch").attr("bfloat16"))) view.dtype = Dtype::kBFloat16;
+  } else if (weight.attr("bits").is_none()) {
     view.dtype = float_dtype("weight", data);
   } else {
     view.bits = nb::cast<int>(weight.attr("bits"));
@@ -117,6 +123,7 @@ PackedWeight Operands::packed(nb::handle weight, bool stacked) {
 
 PackArgs Operands::packing(nb::handle source, nb::handle weights, int matrix) {
   const PackedWeight weight = stack(weights);
+  require(!weight.scaled_group, "weight", "must be packed as words if it is FP8 or MXFP4");
   const Array array = take("matrix", source);
   check_shape("matrix", array, {weight.outputs, weight.inputs});
   check_strides("matrix", array, {weight.inputs, 1});

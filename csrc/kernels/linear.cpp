@@ -1,7 +1,8 @@
-// The matmuls of weights that are floats. Quantized ones are passed on.
+// The matmuls of weights that are floats, scaled or not. Those quantized to integers are passed on.
 #include "kernels/isa.h"
 #include "kernels/makers.h"
 #include "kernels/matmul.h"
+#include "kernels/scaled_product.h"
 #include "kernels/weight_formats.h"
 
 namespace surefoot::SUREFOOT_ISA {
@@ -10,23 +11,29 @@ extern const KernelSet kKernelSet;
 
 namespace {
 
-template <template <class> class Product, class Args>
-KernelPtr make_for_dtype(Dtype dtype, const Args& args) {
-  return with_element_type(dtype, [&]<class Element>(Element) -> KernelPtr {
-    return std::make_unique<Product<WeightFormat<Element>>>(args);
+template <template <class> class Op, class Args>
+KernelPtr make_for(const PackedWeight& weight, const Args& args) {
+  if (weight.scaled_group) {
+#ifdef SUREFOOT_BF16_DOT
+    if (weight.dtype == Dtype::kBFloat16) return std::make_unique<Op<ScaledProduct<PairTerms>>>(args);
+#endif
+    return std::make_unique<Op<ScaledProduct<FloatTerms>>>(args);
+  }
+  return with_element_type(weight.dtype, [&]<class Element>(Element) -> KernelPtr {
+    return std::make_unique<Op<PanelProduct<WeightFormat<Element>>>>(args);
   });
 }
 
 }  // namespace
 
 KernelPtr make_linear(const LinearArgs& args) {
-  if (args.weight.bits) return integer_kernels(kKernelSet).linear(args);
-  return make_for_dtype<Linear>(args.weight.dtype, args);
+  if (args.weight.has_integers()) return integer_kernels(kKernelSet).linear(args);
+  return make_for<Linear>(args.weight, args);
 }
 
 KernelPtr make_grouped_linear(const GroupedLinearArgs& args) {
-  if (args.stack.bits) return integer_kernels(kKernelSet).grouped_linear(args);
-  return make_for_dtype<GroupedLinear>(args.stack.dtype, args);
+  if (args.stack.has_integers()) return integer_kernels(kKernelSet).grouped_linear(args);
+  return make_for<GroupedLinear>(args.stack, args);
 }
 
 }  // namespace surefoot::SUREFOOT_ISA

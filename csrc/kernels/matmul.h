@@ -12,7 +12,8 @@
 namespace surefoot::SUREFOOT_ISA {
 
 // A unit of work is a block of rows that share a matrix, times a few of its panels. A subclass lists the rows.
-template <class Format>
+// `Product` is a PanelProduct or a ScaledProduct.
+template <class Product>
 class Matmul : public Kernel {
  public:
   Matmul(const PackedWeight& weight, const float* bias) : weight_(weight), bias_(bias), product_(weight) {}
@@ -22,7 +23,7 @@ class Matmul : public Kernel {
     row_tiles_ = most_rows_ = 0;
     list_rows();
     if (blocks_.empty()) return 0;
-    unit_panels_ = blocks_.size() == 1 ? TilingOf<Format::kTileRows>{most_rows_}.width : kWidestTile;
+    unit_panels_ = blocks_.size() == 1 ? Product::tile_panels(most_rows_) : kWidestTile;
     block_units_ = ceil_div(weight_.outputs, unit_panels_ * kPanelWidth);
     const int units = static_cast<int>(blocks_.size()) * block_units_;
     const int64_t lines = int64_t{block_units_} * unit_panels_ * weight_.lines() * row_tiles_;
@@ -48,13 +49,13 @@ class Matmul : public Kernel {
   virtual void list_rows() = 0;
 
   void add_blocks(int matrix, Range rows) {
-    const int tiles = ceil_div(rows.size(), Format::kTileRows), blocks = ceil_div(rows.size(), kBlockRows);
+    const int tiles = ceil_div(rows.size(), Product::kTileRows), blocks = ceil_div(rows.size(), kBlockRows);
     row_tiles_ += tiles;
     for (int block = 0; block < blocks; ++block) {
       const Range own = share(tiles, blocks, block);
-      blocks_.push_back(
-          {matrix,
-           {rows.begin + own.begin * Format::kTileRows, std::min(rows.end, rows.begin + own.end * Format::kTileRows)}});
+      blocks_.push_back({matrix,
+                         {rows.begin + own.begin * Product::kTileRows,
+                          std::min(rows.end, rows.begin + own.end * Product::kTileRows)}});
       most_rows_ = std::max(most_rows_, blocks_.back().rows.size());
     }
   }
@@ -73,7 +74,7 @@ class Matmul : public Kernel {
 
   const PackedWeight weight_;
   const float* const bias_;
-  const PanelProduct<Format> product_;
+  const Product product_;
   std::vector<Block> blocks_;
   int row_tiles_ = 0;
   int most_rows_ = 0;
@@ -82,10 +83,10 @@ class Matmul : public Kernel {
   mutable WorkRanges ranges_;
 };
 
-template <class Format>
-class Linear final : public Matmul<Format> {
+template <class Product>
+class Linear final : public Matmul<Product> {
  public:
-  explicit Linear(const LinearArgs& args) : Matmul<Format>(args.weight, args.bias), args_(args) {}
+  explicit Linear(const LinearArgs& args) : Matmul<Product>(args.weight, args.bias), args_(args) {}
 
  private:
   void list_rows() override {
@@ -98,21 +99,19 @@ class Linear final : public Matmul<Format> {
   const LinearArgs args_;
 };
 
-template <class Format>
-class GroupedLinear final : public Matmul<Format> {
+template <class Product>
+class GroupedLinear final : public Matmul<Product> {
  public:
-  explicit GroupedLinear(const GroupedLinearArgs& args) : Matmul<Format>(args.stack, nullptr), args_(args) {}
+  explicit GroupedLinear(const GroupedLinearArgs& args) : Matmul<Product>(args.stack, nullptr), args_(args) {}
 
  private:
-  static constexpr int kNoMatrix = -1;
-
   // A counting sort by matrix, so that each is read once, and only if some row chose it.
   void list_rows() override {
     const int live = args_.live.read(), choices = args_.chosen.columns, matrices = args_.stack.matrices;
     starts_.assign(matrices + 1, 0);
     for (int row = 0; row < live; ++row) {
       for (const int matrix : std::span(args_.chosen[row], choices)) {
-        if (matrix != kNoMatrix) ++starts_[1 + checked("the chosen matrix", matrix, matrices)];
+        ++starts_[1 + checked("the chosen matrix", matrix, matrices)];
       }
     }
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
@@ -120,8 +119,7 @@ class GroupedLinear final : public Matmul<Format> {
     this->rows_.resize(live * choices);
     for (int row = 0; row < live; ++row) {
       for (int i = 0; i < choices; ++i) {
-        const int matrix = args_.chosen[row][i];
-        if (matrix != kNoMatrix) this->rows_[starts_[matrix]++] = {args_.input.at(row, i), args_.out.at(row, i)};
+        this->rows_[starts_[args_.chosen[row][i]]++] = {args_.input.at(row, i), args_.out.at(row, i)};
       }
     }
   }

@@ -19,11 +19,30 @@ struct RowEnds {
   float* out;
 };
 
+// Inlined, or the compiler drops the call as one with no effect.
+SUREFOOT_INLINE void prefetch_outputs(std::span<const RowEnds> rows, Range columns) {
+  for (const RowEnds& row : rows) {
+    for (int column = columns.begin; column < columns.end; column += kLanes) __builtin_prefetch(row.out + column, 1);
+  }
+}
+
+inline void write_out(std::span<const RowEnds> rows, Range columns, const float* bias, const float* sums) {
+  for (const RowEnds& row : rows) {
+    for (int column = columns.begin; column < columns.end; column += kLanes) {
+      Vec result = load(sums + column - columns.begin);
+      if (bias) result = result + load(bias + column, columns.end - column);
+      store(row.out + column, result, columns.end - column);
+    }
+    sums += kSumStride;
+  }
+}
+
 template <class Format>
 class PanelProduct {
  public:
   using Staged = Format::Staged;
   using Tiling = TilingOf<Format::kTileRows>;
+  static constexpr int kTileRows = Format::kTileRows;
 
   explicit PanelProduct(const PackedWeight& weight)
       : weight_(weight),
@@ -31,6 +50,8 @@ class PanelProduct {
         steps_(weight.lines() / Format::kStepLines),
         chunks_(ceil_div(steps_, Format::kChunkSteps)),
         chunk_steps_(ceil_div(steps_, chunks_)) {}
+
+  static int tile_panels(int rows) { return Tiling{rows}.width; }
 
   // One task's working memory.
   struct Room {
@@ -89,24 +110,6 @@ class PanelProduct {
         with_tile_shape<Format::kTileRows>(tiling.height(tile), tiling.width,
                                            [&]<int Rows, int Width> { Format::template multiply<Rows, Width>(pass); });
       }
-    }
-  }
-
-  // Inlined, or the compiler drops the call as one with no effect.
-  static SUREFOOT_INLINE void prefetch_outputs(std::span<const RowEnds> rows, Range columns) {
-    for (const RowEnds& row : rows) {
-      for (int column = columns.begin; column < columns.end; column += kLanes) __builtin_prefetch(row.out + column, 1);
-    }
-  }
-
-  static void write_out(std::span<const RowEnds> rows, Range columns, const float* bias, const float* sums) {
-    for (const RowEnds& row : rows) {
-      for (int column = columns.begin; column < columns.end; column += kLanes) {
-        Vec result = load(sums + column - columns.begin);
-        if (bias) result = result + load(bias + column, columns.end - column);
-        store(row.out + column, result, columns.end - column);
-      }
-      sums += kSumStride;
     }
   }
 

@@ -6,10 +6,10 @@
 namespace surefoot::SUREFOOT_ISA {
 namespace {
 
-template <template <class> class Product, class Args>
+template <template <class> class Op, class Args>
 KernelPtr make_for_bits(int bits, const Args& args) {
-  if (bits == 8) return std::make_unique<Product<QuantizedFormat<8>>>(args);
-  return std::make_unique<Product<QuantizedFormat<4>>>(args);
+  if (bits == 8) return std::make_unique<Op<PanelProduct<QuantizedFormat<8>>>>(args);
+  return std::make_unique<Op<PanelProduct<QuantizedFormat<4>>>>(args);
 }
 
 }  // namespace

@@ -14,6 +14,9 @@ constexpr int kPanelMultiple = 4;
 constexpr int kGroupInputs = 32;
 constexpr int kStripInputs = 2 * kGroupInputs;
 
+// A strip of FP8 or MXFP4 weights is one to four groups.
+constexpr int kScaledStripInputs = 128;
+
 constexpr int strip_lines(int bits) { return 1 + kStripInputs * kPanelWidth * bits / 8 / kLineBytes; }
 
 template <int Bits>
@@ -27,18 +30,29 @@ struct Quantized {
 // A quantized panel is a run of strips. A strip's first line has its scales, as [16][2] of bfloat16, and the others
 // are [16][4] of bytes. With 8 bits, a line has four inputs, signed. With 4 bits it has eight, each 8 above its value:
 // the first four in the low halves of the bytes.
+//
+// A panel of FP8 or MXFP4 is a run of strips too. An output's part of a strip is its scales (float32 with FP8, e8m0
+// with MXFP4) and then its codes, in the checkpoint's order. Those bytes are cut into 16-bit words and laid out as
+// float16 is, so that is how such a weight is packed.
 struct PackedWeight {
   void* data;
-  Dtype dtype;  // Unless it is quantized.
+  Dtype dtype;  // With FP8 or MXFP4, what the inputs may be rounded to. Integers have none.
   int outputs;
   int inputs;
-  int bits = 0;      // 8 or 4 if it is quantized.
-  int matrices = 1;  // A stack has several, one after the other.
+  int bits = 0;          // 8 or 4 if it is quantized.
+  int scaled_group = 0;  // If it is FP8 or MXFP4, the inputs that share a scale.
+  int matrices = 1;      // A stack has several, one after the other.
+
+  bool has_integers() const { return bits && !scaled_group; }
+
+  // Of each strip of FP8 or MXFP4.
+  int scale_lines() const { return bits == 8 ? kScaledStripInputs / scaled_group : 1; }
 
   int panels() const { return round_up(ceil_div(outputs, kPanelWidth), kPanelMultiple); }
 
   // Of each panel.
   int lines() const {
+    if (scaled_group) return ceil_div(inputs, kScaledStripInputs) * (scale_lines() + kScaledStripInputs * bits / 32);
     if (bits) return ceil_div(inputs, kStripInputs) * strip_lines(bits);
     return dtype == Dtype::kFloat32 ? inputs : ceil_div(inputs, 2);
   }

@@ -29,4 +29,19 @@ inline Register load_widened(const Float16* from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
 
+// A register holds a table of 16 floats.
+#define SUREFOOT_TABLES
+
+using Indices = uint32_t __attribute__((vector_size(64)));
+
+// Gives each of 16 words a lane.
+inline Indices load_words(const char* from) {
+  return (Indices)_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
+
+// By the low four bits of each lane.
+inline Register look_up_floats(Indices indices, Register table) {
+  return _mm512_permutexvar_ps((__m512i)indices, table);
+}
+
 }  // namespace surefoot::SUREFOOT_ISA

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from support.kernels import REFERENCE, assert_row_invariant, assert_same_bits, every_dtype, linear, run_on_rows
-from surefoot.backends.ops.matmul import NO_MATRIX, Weight
+from surefoot.backends.ops.matmul import Weight
 from surefoot.backends.quantization import GROUP, as_floats, row_bytes
 
 pytestmark = pytest.mark.parametrize("bits", [8, 4])
@@ -92,10 +92,9 @@ def test_what_is_not_finite_shows_in_its_own_results_alone(backend, bits, poison
 
 
 def test_a_stack_gives_the_bits_of_its_matrices(backends, bits):
-    matrices, rows, chosen = torch.randn(5, 70, 99), torch.randn(23, 2, 99), torch.randint(-1, 5, (23, 2)).int()
+    matrices, rows, chosen = torch.randn(5, 70, 99), torch.randn(23, 2, 99), torch.randint(5, (23, 2)).int()
     alone = [linear(backends[0], rows.flatten(0, 1), quantized(backends[0], matrix, bits)) for matrix in matrices]
     expected = torch.stack(alone)[chosen.flatten(), torch.arange(46)].view(23, 2, 70)
-    expected[chosen == NO_MATRIX] = 0
     live = torch.tensor([23], dtype=torch.int32)
     for backend in backends:
         out = torch.zeros_like(expected)

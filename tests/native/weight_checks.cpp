@@ -91,9 +91,80 @@ Table<double> multiply(const Floats& rows, const Floats& matrix, const float* bi
   return products;
 }
 
+// Random FP8 or MXFP4, laid out and expanded one weight at a time.
+class Scaled {
+ public:
+  Scaled(Shape shape, Format format, int group, int matrices)
+      : view{nullptr, format.dtype, shape.outputs, shape.inputs, format.bits, group, matrices},
+        values(matrices, Floats(shape.outputs, shape.inputs)),
+        bytes_(size_t{kLineBytes} * matrices * view.panels() * view.lines()) {
+    view.data = bytes_.data();
+    for (int matrix = 0; matrix < matrices; ++matrix) {
+      for (int output = 0; output < shape.outputs; ++output) fill_row(matrix, output);
+    }
+  }
+
+  PackedWeight view;
+  std::vector<Floats> values;
+
+ private:
+  void fill_row(int matrix, int output) {
+    const bool fp8 = view.bits == 8;
+    const int scale_bytes = view.scale_lines() * 4, strip_bytes = scale_bytes + kScaledStripInputs * view.bits / 8;
+    char* const panel = view.panel(output / kPanelWidth, matrix);
+    float scale = 0;
+    for (int input = 0; input < view.inputs; ++input) {
+      const auto write = [&](int place, uint32_t bits) {
+        place += input / kScaledStripInputs * strip_bytes;
+        panel[(place / 2 * kPanelWidth + output % kPanelWidth) * 2 + place % 2] |= static_cast<char>(bits);
+      };
+      const int place = input % kScaledStripInputs, group = place / view.scaled_group;
+      if (place % view.scaled_group == 0) {
+        const int exponent = -random_below(3) - (fp8 ? 14 : 7);
+        scale = std::ldexp(fp8 ? 1 + random_below(999) / 999.0f : 1, exponent);
+        for (int i = 0; fp8 && i < 4; ++i) write(4 * group + i, std::bit_cast<uint32_t>(scale) >> 8 * i);
+        if (!fp8) write(group, 127 + exponent);
+      }
+      const int magnitude = random_below(fp8 ? 127 : 8), negative = random_below(2), steps = fp8 ? 8 : 2;
+      const int exponent = magnitude / steps, mantissa = magnitude % steps + (exponent ? steps : 0);
+      values[matrix][output][input] =
+          std::ldexp(negative ? -scale : scale, std::max(exponent, 1) - (fp8 ? 10 : 2)) * mantissa;
+      write(scale_bytes + place * view.bits / 8, (negative << (view.bits - 1) | magnitude) << place * view.bits % 8);
+    }
+  }
+
+  std::vector<std::byte> bytes_;
+};
+
+// Through a stack, whose second matrix every row chooses, and through that matrix alone.
+void check_scaled(const KernelSet& kernels, Format format, int group, Shape shape) {
+  const Scaled stack(shape, format, group, 2);
+  PackedWeight second = stack.view;
+  second.data = stack.view.panel(0, 1);
+  const auto linear = [&](Floats input, int threads) {
+    Floats out(input.rows, shape.outputs, kNan);
+    run(kernels.linear({input.view(), second, nullptr, out.view(), out.all_live()}), threads);
+    return out;
+  };
+  Floats rows = random_floats(20, shape.inputs), grouped(rows.rows, shape.outputs, kNan);
+  const Floats whole = linear(rows, 1);
+  expect_close(whole, multiply(as_multiplied(rows, {format.dtype, 0}, kernels), stack.values[1], nullptr), 5e-7,
+               format.describe(shape));
+  expect_row_invariant(linear, rows, whole, format.describe(shape));
+  Table<int32_t> chosen(rows.rows, 1, 1);
+  run(kernels.grouped_linear({rows.slices(1), stack.view, chosen.view(), grouped.slices(1), grouped.all_live()}), 2);
+  expect_same_bits(grouped, whole, format.describe(shape));
+}
+
 }  // namespace
 
 void check_linear(const KernelSet& kernels) {
+  for (const Dtype dtype : {Dtype::kFloat32, Dtype::kBFloat16}) {
+    check_scaled(kernels, {dtype, 8}, 128, {65, 257});
+    check_scaled(kernels, {dtype, 8}, 32, {15, 33});
+    check_scaled(kernels, {dtype, 4}, 32, {17, 385});
+    check_scaled(kernels, {dtype, 4}, 32, {1, 1});
+  }
   for (const Format format : kFormats) {
     for (const Shape shape : kShapes) {
       const Floats matrix = random_floats(shape.outputs, shape.inputs, 1 / std::sqrt(shape.inputs), format.dtype);
@@ -115,14 +186,14 @@ void check_linear(const KernelSet& kernels) {
   }
 }
 
-// A pair has the bits of `linear` with its matrix, and one that chose none is left as it was.
+// A pair has the bits of `linear` with its matrix.
 void check_grouped_linear(const KernelSet& kernels) {
   constexpr int kRows = 11, kChoices = 2, kMatrices = 3;
   for (const Format format : kFormats) {
     for (const Shape shape : {Shape{8, 257}, Shape{65, 8}}) {
       Floats pairs = random_floats(kRows * kChoices, shape.inputs), expected(pairs.rows, shape.outputs, kNan);
       Table<int32_t> chosen(kRows, kChoices);
-      for (int32_t& matrix : chosen.cells) matrix = random_below(kMatrices + 1) - 1;
+      for (int32_t& matrix : chosen.cells) matrix = random_below(kMatrices);
       std::vector<Floats> matrices;
       for (int matrix = 0; matrix < kMatrices; ++matrix) {
         matrices.push_back(random_floats(shape.outputs, shape.inputs, 1, format.dtype));

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from surefoot.backends.ops.attention import PagedCache
-from surefoot.backends.ops.matmul import Weight
 from surefoot.backends.ops.requests import NO_REQUEST, Samples, StepLayout
-from surefoot.backends.quantization import quantize
+from surefoot.backends.quantization import as_rows
 from surefoot.backends.reference import ReferenceOps
 from surefoot.backends.request_rows import RequestRows
 
@@ -28,11 +27,11 @@ class _Reference:
     ops = ReferenceOps()
 
     def pack(self, matrix, dtype, bits=None):
-        return Weight(quantize(matrix, bits) if bits else matrix.to(dtype), *matrix.shape, bits)
+        return as_rows(matrix, dtype, bits, torch.device("cpu"))
 
     def pack_stack(self, matrices, _count, dtype):
-        stack = torch.stack(list(matrices)).to(dtype)
-        return Weight(stack, *stack.shape[1:])
+        weights = [self.pack(matrix, dtype) for matrix in matrices]
+        return replace(weights[0], data=torch.stack([weight.data for weight in weights]))
 
     def paged_cache(self, spec, blocks, block_size, dtype):
         return PagedCache(*torch.zeros(2, blocks, block_size, spec.heads, spec.head_dim, dtype=dtype))

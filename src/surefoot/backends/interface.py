@@ -10,6 +10,7 @@ from torch import Tensor
 from surefoot.backends.ops import Ops
 from surefoot.backends.ops.attention import PagedCache, PagedCacheSpec
 from surefoot.backends.ops.matmul import Weight
+from surefoot.backends.scaled import Matrix
 from surefoot.errors import CaptureError
 
 
@@ -41,11 +42,14 @@ class Backend(Protocol):
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
 
-    def pack(self, matrix: Tensor, dtype: torch.dtype, bits: int | None = None) -> Weight:
-        """Given `bits`, it is quantized to those, each output by itself, and `dtype` has no part."""
+    def pack(self, matrix: Matrix, dtype: torch.dtype, bits: int | None = None) -> Weight:
+        """Given `bits`, it is quantized to those, each output by itself, and `dtype` has no part.
 
-    def pack_stack(self, matrices: Iterable[Tensor], count: int, dtype: torch.dtype, bits: int | None = None) -> Weight:
-        """Takes them one at a time, so that they need never be in memory together."""
+        A scaled matrix keeps its format, and takes no `bits`.
+        """
+
+    def pack_stack(self, matrices: Iterable[Matrix], count: int, dtype: torch.dtype, bits: int | None = None) -> Weight:
+        """Takes them one at a time, so that they need never be in memory together. They have one format."""
 
     def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache: ...
 

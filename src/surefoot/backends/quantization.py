@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.ops.matmul import Weight
+from surefoot.backends.scaled import Matrix, ScaledMatrix
 
 GROUP = 32  # The inputs that share a scale.
 STRIP = 2 * GROUP  # Rows are padded with zeros to a multiple of this.
@@ -33,6 +34,14 @@ def quantize(matrix: Tensor, bits: int) -> Tensor:
     )
 
 
+def as_rows(matrix: Matrix, dtype: torch.dtype, bits: int | None, device: torch.device) -> Weight:
+    """`Backend.pack` for the GPU and the reference ops."""
+    if isinstance(matrix, ScaledMatrix):
+        return Weight(matrix.as_rows().to(device), *matrix.shape, scaled=matrix.format, input_dtype=dtype)
+    data = quantize(matrix.to(device), bits) if bits else matrix.to(device, dtype).contiguous()
+    return Weight(data, len(matrix), matrix.shape[1], bits)
+
+
 def levels_and_scales(data: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """Views of the two parts of each row."""
     groups = data.shape[-1] * 2 // row_bytes(STRIP, bits)
@@ -42,6 +51,11 @@ def levels_and_scales(data: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 
 def as_floats(weight: Weight, picks: Tensor | slice = slice(None)) -> Tensor:
     """The values of `weight.data[picks]`, whether it is quantized or not."""
+    if weight.scaled:
+        rows = weight.data[picks]
+        return (
+            ScaledMatrix.from_rows(rows.flatten(0, -2), weight.inputs, weight.scaled).float().view(*rows.shape[:-1], -1)
+        )
     if weight.bits is None:
         return weight.data[picks].float()
     levels, scales = levels_and_scales(weight.data[picks], weight.bits)

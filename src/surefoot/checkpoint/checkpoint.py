@@ -1,7 +1,9 @@
 """A model's config and weights. The config comes first, so that a model can be refused before its weights download."""
 
 from collections import Counter
+from contextlib import ExitStack, closing
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -9,9 +11,10 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
 from surefoot.checkpoint.generation_config import read_eos_token_ids, read_sampling_defaults
 from surefoot.checkpoint.locate import locate
-from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, TensorHeader
+from surefoot.checkpoint.safetensors_file import CODE_DTYPES, FLOAT_DTYPES, HollowFile, SafetensorsFile, TensorHeader
+from surefoot.checkpoint.scaling import read_scaling
 from surefoot.checkpoint.shards import shard_names
-from surefoot.checkpoint.weights import Weights
+from surefoot.checkpoint.weights import Weights, scale_names
 from surefoot.errors import CheckpointError
 
 
@@ -22,14 +25,9 @@ class Checkpoint:
         if not files.has("config.json"):
             raise files.missing("config.json", "Give a model in transformers' format, not an adapter or a GGUF file.")
         self.config = Config.read(files.fetch("config.json"))
-        if "quantization_config" in self.config:
-            method = self.config.section("quantization_config").text("quant_method", "an unnamed method")
-            raise CheckpointError(
-                f"{self.name} is quantized with {method} (quantization_config in config.json), which is not supported. "
-                "Use a checkpoint in bfloat16, float16 or float32, which the option quantization can shrink at load."
-            )
+        self.scaling = read_scaling(self.name, self.config)
         generation = Config.read(files.find("generation_config.json"))
-        self.eos_token_ids = read_eos_token_ids(self.config.text_model(), generation)
+        self.eos_token_ids = read_eos_token_ids(self.config, generation)
         self.sampling_defaults = read_sampling_defaults(generation)
         self.tensor_checksums: set[tuple[str, int, int, int]] = set()  # Of what has been read from `weights`.
 
@@ -46,10 +44,16 @@ class Checkpoint:
         return {name: header.shape for name, header in self._headers.items()}
 
     def stored_dtype(self) -> torch.dtype:
-        """The dtype of most of the weights' bytes. The one that config.json states is often stale."""
+        """The dtype of most of the weights' bytes. The one that config.json states is often stale.
+
+        FP8 and MXFP4 matrices and their scales do not count.
+        """
+        coded = [name for name, header in self._headers.items() if self.scaling and header.dtype in CODE_DTYPES]
+        scales = {each for name in coded for each in scale_names(name)}
         sizes = Counter[str]()
-        for header in self._headers.values():
-            sizes[header.dtype] += header.numel * FLOAT_DTYPES.get(header.dtype, torch.int8).itemsize
+        for name, header in self._headers.items():
+            if name not in scales and (header.dtype in FLOAT_DTYPES or not self.scaling):
+                sizes[header.dtype] += header.numel * FLOAT_DTYPES.get(header.dtype, torch.int8).itemsize
         stored = max(sizes, key=sizes.__getitem__, default="empty files")
         if stored not in FLOAT_DTYPES:
             raise CheckpointError(
@@ -60,12 +64,25 @@ class Checkpoint:
 
     def weights(self) -> Weights:
         """Open the weights, downloading those that are not cached."""
-        return Weights(self.name, [self._files.fetch(shard) for shard in self._shards], self.tensor_checksums)
+        paths = [self._files.fetch(shard) for shard in self._shards]
+        with ExitStack() as files:
+            shards = [files.enter_context(closing(SafetensorsFile(path))) for path in paths]
+            weights = Weights(self.name, shards, self.scaling, self.tensor_checksums)
+            files.pop_all()
+        return weights
+
+    def hollow_weights(self) -> Weights:
+        """Checked as the real ones are, from the headers alone."""
+        return Weights(self.name, self._hollow_shards, self.scaling, set())
 
     @cached_property
     def _shards(self) -> list[str]:
         return shard_names(self._files)
 
     @cached_property
+    def _hollow_shards(self) -> list[HollowFile]:
+        return [HollowFile(Path(self.name, shard), self._files.tensor_headers(shard)) for shard in self._shards]
+
+    @cached_property
     def _headers(self) -> dict[str, TensorHeader]:
-        return {name: header for shard in self._shards for name, header in self._files.tensor_headers(shard).items()}
+        return {name: header for shard in self._hollow_shards for name, header in shard.tensors.items()}

@@ -1,35 +1,70 @@
 """Random weights of any shape, for `--load-format dummy`: a real model's speed without its files."""
 
+import math
 import zlib
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from surefoot.backends.hollow import hollow
+from surefoot.backends.scaled import MXFP4, Matrix, ScaledFormat, ScaledMatrix
+from surefoot.checkpoint.scaling import Scaling
+
+# Clearing the top bit of each FP8 exponent leaves no NaN. The codes of either format then have about this RMS.
+_FP8_MASK = 0xBF
+_CODE_RMS = {8: 0.6, 4: 2.9}
+_E8M0_BIAS = 127
+
+
+def counting_ids(shape: tuple[int, ...]) -> Tensor:
+    """A vector is zeros. Each row of a table counts up from zero."""
+    return torch.arange(shape[-1]).expand(shape) * (len(shape) > 1)
+
+
+def random_scaled(outputs: int, inputs: int, format: ScaledFormat, generator: torch.Generator) -> ScaledMatrix:
+    """Its codes are random bytes, drawn eight at a time."""
+    size = outputs * format.code_bytes(inputs)
+    words = torch.empty(-(-size // 8), dtype=torch.int64).random_(-(2**63), None, generator=generator)
+    codes = words.view(torch.uint8)[:size].view(outputs, -1)
+    scale = inputs**-0.5 / _CODE_RMS[format.bits]
+    stored = scale if format.bits == 8 else _E8M0_BIAS + round(math.log2(scale))
+    scales = torch.full((outputs, format.groups(inputs)), stored, dtype=format.scale_dtype)
+    return ScaledMatrix(codes.bitwise_and_(_FP8_MASK) if format.bits == 8 else codes, scales, inputs, format)
+
 
 class DummyWeights:
-    """A tensor's values depend only on its name and the kind of device."""
+    """A tensor's values depend only on its name and the kind of device. Without a device they are hollow."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device | None, scaling: Scaling | None = None) -> None:
         self._device = device
-        self.shapes_read: dict[str, tuple[int, ...]] = {}
+        self._scaling = scaling
 
     def __contains__(self, name: str) -> bool:
         return False
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return None
+
     def read(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
-        tensor = torch.empty(shape, device=self._device)
-        if not tensor.is_meta:
-            generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        tensor = torch.empty(shape, device=self._device) if self._device else hollow(shape)
+        if self._device and not tensor.is_meta:
             # Scaled so that activations stay near 1, and so finite in every dtype.
             bound = (3 / shape[-1]) ** 0.5 if len(shape) > 1 else 1
-            tensor.uniform_(-bound, bound, generator=generator)
-        self.shapes_read[name] = shape
+            tensor.uniform_(-bound, bound, generator=_generator(name, self._device))
         return tensor if rows is None else tensor[rows]
 
+    def read_matrix(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Matrix:
+        scaling = self._scaling
+        format = scaling and (MXFP4 if scaling.mxfp4_experts and ".experts." in name else scaling.fp8)
+        if not format or len(shape) > 2:
+            return self.read(name, shape, rows).flatten(0, -2)
+        if not self._device:
+            return ScaledMatrix.hollow(shape[0], shape[1], format)[rows or slice(None)]
+        return random_scaled(shape[0], shape[1], format, _generator(name, torch.device("cpu")))[rows or slice(None)]
+
     def read_ids(self, name: str, *shape: int) -> Tensor:
-        """A vector is zeros. Each row of a table counts up from zero."""
-        return torch.arange(shape[-1]).expand(shape) * (len(shape) > 1)
+        return counting_ids(shape)
 
     def rename(self, new_name: Callable[[str], str]) -> None:
         pass
@@ -39,3 +74,10 @@ class DummyWeights:
 
     def skip_all(self, prefix: str) -> None:
         pass
+
+    def finish(self) -> None:
+        pass
+
+
+def _generator(name: str, device: torch.device) -> torch.Generator:
+    return torch.Generator(device).manual_seed(zlib.crc32(name.encode()))

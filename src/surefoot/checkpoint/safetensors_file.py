@@ -10,11 +10,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from surefoot.backends.hollow import hollow
 from surefoot.checkpoint.reading import one_line, open_binary
 from surefoot.errors import CheckpointError
 
 FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 ID_DTYPES = ("I32", "I64")
+FP8_DTYPE = "F8_E4M3"
+CODE_DTYPES = (FP8_DTYPE, "I8", "U8")  # Bytes hold MXFP4.
+SCALE_DTYPES = (*FLOAT_DTYPES, "F8_E8M0", "U8")  # And there, exponents.
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,18 @@ class TensorHeader:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class HollowFile:
+    """Stands in for a file of which only the header is at hand."""
+
+    path: Path
+    tensors: dict[str, TensorHeader]
+
+    def read(self, name: str, rows: slice | None) -> Tensor:
+        header = self.tensors[name]
+        return hollow(header.shape, FLOAT_DTYPES.get(header.dtype, torch.uint8))[rows or ...]
 
 
 class SafetensorsFile:

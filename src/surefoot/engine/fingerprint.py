@@ -11,7 +11,7 @@ from surefoot.engine.options import EngineOptions
 from surefoot.version import __version__
 
 # The options that change the arithmetic, other than through the loaded model. No fast path belongs here.
-_OPTIONS = ("attention_backend", "load_format", "quantization")
+_OPTIONS = ("attention_backend", "load_format")
 
 
 def fingerprint(options: EngineOptions, target: ModelSource, backend: Backend, checksums: list[tuple[str, int]]) -> str:
@@ -25,6 +25,7 @@ def fingerprint(options: EngineOptions, target: ModelSource, backend: Backend, c
         "weights": checksums,
         "dtype": target.dtype,
         **{name: getattr(options, name) for name in _OPTIONS},
+        "quantization": options.quantization if target.bits else "none",  # fp8 only says what the checkpoint is.
         # Only then does torch compute a part of each step, or make up the weights.
         "torch": (options.attention_backend == "torch" or options.load_format == "dummy") and str(torch.__version__),
     }

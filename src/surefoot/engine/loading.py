@@ -1,28 +1,30 @@
 """A model from its config to its weights on the device. All that can be refused without the weights comes first."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import cast
+from typing import TypeVar, cast
 
 import torch
 
 from surefoot.backends.attention import attention_backend
 from surefoot.backends.heap import reusing_memory
 from surefoot.backends.interface import Backend
-from surefoot.backends.ops.matmul import Weight
+from surefoot.backends.quantization import row_bytes
 from surefoot.backends.ranks import Ranks
-from surefoot.backends.reference import ReferenceOps
 from surefoot.checkpoint import Checkpoint, DecoderConfig, Weights
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
 from surefoot.engine.options import QUANTIZATION_BITS
-from surefoot.engine.weight_sizes import weight_bytes
+from surefoot.engine.weight_sizes import Tally, TallyScope
+from surefoot.errors import ConfigError
 from surefoot.layers.adapters import AdapterBank
 from surefoot.layers.scope import Scope
 from surefoot.models import family_of
 from surefoot.models.decoder import Decoder
+
+_Model = TypeVar("_Model")
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,14 @@ class Placement:
 
 class WeightSource:
     def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str = "none") -> None:
+        if quantization == "fp8" and not (checkpoint.scaling and checkpoint.scaling.fp8):
+            raise ConfigError(
+                f"quantization is fp8, but {checkpoint.name} is not stored in FP8, and nothing is rounded to it at "
+                "load. Use the model's FP8 release, or quantization int8."
+            )
         self.checkpoint = checkpoint
         self.name = checkpoint.name
-        self.bits = QUANTIZATION_BITS[quantization]
+        self.bits = QUANTIZATION_BITS.get(quantization)
         self._dtype = dtype
 
     @cached_property
@@ -47,10 +54,20 @@ class WeightSource:
 
     @cached_property
     def weight_bytes(self) -> int:
-        return weight_bytes(self._shapes(), self.dtype, self.bits)
+        """Roughly, from the shapes alone. `tally` is exact."""
+        return sum(
+            torch.Size(shape[:-1]).numel()
+            * (row_bytes(shape[-1], self.bits) if self.bits and len(shape) > 1 else shape[-1] * self.dtype.itemsize)
+            for shape in self.checkpoint.tensor_shapes().values()
+        )
 
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return self.checkpoint.tensor_shapes()
+    def tally(self, build: Callable[[Scope], _Model]) -> tuple[_Model, Tally]:
+        """Builds a hollow model from the headers, which refuses any tensor that loading would."""
+        tally, weights = Tally(), self._hollow_weights()
+        kernel = attention_backend("torch", tally.ops)
+        model = build(TallyScope(cast(Backend, tally), kernel, weights, self.dtype, positions=1, bits=self.bits))
+        weights.finish()
+        return model, tally
 
     @contextmanager
     def scope(self, placement: Placement, attention: str) -> Iterator[Scope]:
@@ -58,6 +75,9 @@ class WeightSource:
         with self.checkpoint.weights() as weights, reusing_memory():
             yield self._scope_on(weights, placement, attention)
             weights.finish()
+
+    def _hollow_weights(self) -> Weights | DummyWeights:
+        return self.checkpoint.hollow_weights()
 
     def _scope_on(self, weights: Weights | DummyWeights, placement: Placement, attention: str) -> Scope:
         backend, kernel = placement.backend, attention_backend(attention, placement.backend.ops)
@@ -70,22 +90,28 @@ class ModelSource(WeightSource):
         self._family = family_of(checkpoint)
         self.config: DecoderConfig = self._family.read_config(checkpoint.config)
 
+    @property
+    def hollow(self) -> Decoder:
+        """For a block drafter's tally."""
+        return self._tallied[0]
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return self._tallied[1].bytes
+
+    @property
+    def formats(self) -> str:
+        """In words, what its matrices are held in."""
+        plain = f"int{self.bits}" if self.bits else str(self.dtype).removeprefix("torch.")
+        return " and ".join([*sorted(self._tallied[1].formats), plain])
+
     def load(self, placement: Placement, attention: str, adapters: AdapterBank | None = None) -> Decoder:
         with self.scope(placement, attention) as scope:
             return self._family.build(replace(scope, adapters=adapters), self.config)
 
-
-class _Weightless:
-    """As much of a backend as it takes to build a model of no memory."""
-
-    device = torch.device("meta")
-    ops = ReferenceOps()
-
-    def pack(self, matrix: torch.Tensor, dtype: torch.dtype, bits: int | None) -> Weight:
-        return Weight(matrix, *matrix.shape)
-
-    def pack_stack(self, matrices: Iterable[torch.Tensor], count: int, dtype: torch.dtype, bits: int | None) -> Weight:
-        return self.pack(list(matrices)[0], dtype, bits)  # noqa: RUF015  (each must be read, to be counted)
+    @cached_property
+    def _tallied(self) -> tuple[Decoder, Tally]:
+        return self.tally(lambda scope: self._family.build(scope, self.config))
 
 
 class DummySource(ModelSource):
@@ -102,12 +128,10 @@ class DummySource(ModelSource):
             "dtype" if "dtype" in config else "torch_dtype", "which is not supported. Give the option dtype."
         )
 
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        with self.scope(Placement(cast(Backend, _Weightless()), Ranks(), positions=1), "torch") as scope:
-            self._family.build(scope, self.config)
-        return cast(DummyWeights, scope.weights).shapes_read
-
     @contextmanager
     def scope(self, placement: Placement, attention: str) -> Iterator[Scope]:
         with reusing_memory():
-            yield self._scope_on(DummyWeights(placement.backend.device), placement, attention)
+            yield self._scope_on(DummyWeights(placement.backend.device, self.checkpoint.scaling), placement, attention)
+
+    def _hollow_weights(self) -> DummyWeights:
+        return DummyWeights(None, self.checkpoint.scaling)

@@ -1,25 +1,47 @@
-"""The bytes that a model's weights will take, from names and shapes alone: it is refused before they download."""
+"""The bytes that a model's weights will take, counted by building it hollow: it is refused before they download."""
 
-import math
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import cast
 
 import torch
+from torch import Tensor
 
-from surefoot.backends.quantization import TABLE_BITS, row_bytes
-
-# These follow what the layers ask of `Scope`.
-_TABLE = re.compile(r"(embed_tokens|lm_head|markov_w\d)\.weight$")
-_NEVER_QUANTIZED = re.compile(
-    r"(\.gate|_gate|conv1d|in_proj_[ab])\.weight$|base_kernel$|^candidate_selector\.|^confidence_head\."
-)
-
-
-def weight_bytes(shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, bits: int | None) -> int:
-    return sum(_tensor_bytes(name, shape, dtype, bits) for name, shape in shapes.items())
+from surefoot.backends.hollow import hollow
+from surefoot.backends.ops.matmul import Weight
+from surefoot.backends.quantization import row_bytes
+from surefoot.backends.reference import ReferenceOps
+from surefoot.backends.scaled import Matrix, format_of
+from surefoot.layers.scope import Scope
 
 
-def _tensor_bytes(name: str, shape: tuple[int, ...], dtype: torch.dtype, bits: int | None) -> int:
-    if bits is None or len(shape) < 2 or _NEVER_QUANTIZED.search(name):
-        return math.prod(shape) * dtype.itemsize
-    return math.prod(shape[:-1]) * row_bytes(shape[-1], TABLE_BITS if _TABLE.search(name) else bits)
+class Tally:
+    """As much of a backend as it takes to build a model. It keeps nothing but the size."""
+
+    device = torch.device("cpu")
+    ops = ReferenceOps()
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self.formats: set[str] = set()  # Of the scaled matrices.
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return hollow(shape, dtype)
+
+    def pack(self, matrix: Matrix, dtype: torch.dtype, bits: int | None) -> Weight:
+        outputs, inputs = matrix.shape
+        if format := format_of(matrix):
+            self.formats.add(format.name)
+        width = format.row_bytes(inputs) if format else row_bytes(inputs, bits) if bits else inputs * dtype.itemsize
+        self.bytes += outputs * width
+        return Weight(hollow((outputs, width), torch.uint8), outputs, inputs)
+
+    def pack_stack(self, matrices: Iterable[Matrix], count: int, dtype: torch.dtype, bits: int | None) -> Weight:
+        return [self.pack(matrix, dtype, bits) for matrix in matrices][-1]
+
+
+@dataclass(frozen=True)
+class TallyScope(Scope):
+    def constant(self, values: Tensor) -> Tensor:
+        cast(Tally, self.backend).bytes += values.numel() * torch.float32.itemsize
+        return hollow(values.shape)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.ranks import Share
+from surefoot.backends.scaled import Matrix
 from surefoot.checkpoint.layer_configs import ExpertsConfig
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import Linear, Part, StackedLinear
@@ -15,18 +16,19 @@ from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 
 # From the scope of a block, the count of its experts, one of them, a projection and its inputs, to that matrix.
-ExpertReader = Callable[[Scope, int, int, Part, int], Tensor]
+ExpertReader = Callable[[Scope, int, int, Part, int], Matrix]
 
 
-def read_expert(block: Scope, count: int, expert: int, part: Part, inputs: int) -> Tensor:
+def read_expert(block: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
     """From a tensor of its own, or from one for them all, whose gate rows precede its up rows."""
     scope, own = block / "experts", slice(expert, expert + 1)
     if not scope.has("gate_up_proj"):
         return part.matrix(scope / str(expert), inputs)
+    kept = part.kept or slice(None)
     if part.name == "down_proj":
-        return scope.read(part.name, (count, part.outputs, inputs), own)[0, part.kept]
-    both = scope.read("gate_up_proj", (count, 2 * part.outputs, inputs), own)[0]
-    return both.chunk(2)[part.name == "up_proj"][part.kept]
+        return scope.read_matrix(part.name, (count, part.outputs, inputs), own)[kept]
+    both = scope.read_matrix("gate_up_proj", (count, 2 * part.outputs, inputs), own)
+    return (both[part.outputs :] if part.name == "up_proj" else both[: part.outputs])[kept]
 
 
 class RoutedExperts:

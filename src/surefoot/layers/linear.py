@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from surefoot.backends.hollow import rows_of
 from surefoot.backends.ops.matmul import Weight
+from surefoot.backends.scaled import Matrix, join
 from surefoot.layers.adapters import Cut, Shape
 from surefoot.layers.gathering import Gather
 from surefoot.layers.scope import Scope
@@ -26,22 +28,25 @@ class Part(NamedTuple):
     def read(self, scope: Scope, kind: str, *inputs: int) -> Tensor:
         return self._ordered(scope.read(f"{self.name}.{kind}", (self.outputs, *inputs), self.kept))
 
-    def matrix(self, scope: Scope, inputs: int) -> Tensor:
-        """Fit only for `Scope.pack` and `Scope.stack`."""
-        return self.read(scope, "weight", inputs)
+    def matrix(self, scope: Scope, inputs: int) -> Matrix:
+        """Fit only for picking rows, `Scope.pack` and `Scope.stack`."""
+        matrix = scope.read_matrix(f"{self.name}.weight", (self.outputs, inputs), self.kept)
+        if isinstance(matrix, Tensor):
+            return self._ordered(matrix)
+        return matrix if self.order is None else matrix[self.order]
 
     def cut(self, _matrix: int, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         return down, self._ordered(up[self.kept or slice(None)])
 
     def _ordered(self, rows: Tensor) -> Tensor:
-        return rows if self.order is None else rows[self.order]
+        return rows if self.order is None else rows_of(rows, self.order)
 
 
 class Linear:
     def __init__(self, scope: Scope, inputs: int, *parts: Part, bias: bool = False, exact: bool = False) -> None:
-        matrices = [part.matrix(scope, inputs) for part in parts]
+        matrices = [part.read(scope, "weight", inputs) if exact else part.matrix(scope, inputs) for part in parts]
         unsharded = sum({part.name: part.outputs for part in parts}.values())
-        self.weight = scope.pack(matrices[0] if len(parts) == 1 else torch.cat(matrices), exact).cut_from(unsharded)
+        self.weight = scope.pack(join(matrices), exact).cut_from(unsharded)
         self.bias = scope.constant(torch.cat([part.read(scope, "bias") for part in parts])) if bias else None
         self.widths = [part.width for part in parts]
         self._sites = [

@@ -1,7 +1,8 @@
 """What a layer is built from: the tensors under its name, and a place to declare its needs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -14,8 +15,10 @@ from surefoot.backends.ops.matmul import Weight
 from surefoot.backends.ops.state import StateSpec
 from surefoot.backends.quantization import TABLE_BITS
 from surefoot.backends.ranks import Ranks
+from surefoot.backends.scaled import Matrix, ScaledMatrix, expanded, format_of
 from surefoot.checkpoint import Weights
 from surefoot.checkpoint.dummy import DummyWeights
+from surefoot.errors import CheckpointError
 from surefoot.layers.adapters import AdapterBank, AdapterSite, Cut, Shape, uncut
 
 
@@ -39,7 +42,12 @@ class Scope:
         return self.prefix + name in self.weights
 
     def read(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
+        """As floats, however it is stored."""
         return self.weights.read(self.prefix + name, shape, rows)
+
+    def read_matrix(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Matrix:
+        """FP8 and MXFP4 stay as they are, for `pack` and `stack`. The matrices of a stack come one below the other."""
+        return self.weights.read_matrix(self.prefix + name, shape, rows)
 
     def matrix(self, name: str, outputs: int, inputs: int, exact: bool = False) -> Weight:
         return self.pack_table(self.read(name, (outputs, inputs)), exact)
@@ -48,12 +56,15 @@ class Scope:
         """An embedding table or a head."""
         return replace(self, bits=self.bits and TABLE_BITS).pack(matrix, exact)
 
-    def pack(self, matrix: Tensor, exact: bool = False) -> Weight:
+    def pack(self, matrix: Matrix, exact: bool = False) -> Weight:
         """An `exact` matrix is never quantized: it is small, and much depends on it."""
-        return self.backend.pack(matrix, self.dtype, None if exact else self.bits)
+        matrix = self._as_held(matrix, exact)
+        return self.backend.pack(matrix, self.dtype, self._bits_for(matrix, exact))
 
-    def stack(self, matrices: Iterable[Tensor], count: int, exact: bool = False) -> Weight:
-        return self.backend.pack_stack(matrices, count, self.dtype, None if exact else self.bits)
+    def stack(self, matrices: Iterable[Matrix], count: int, exact: bool = False) -> Weight:
+        held = (self._as_held(matrix, exact) for matrix in matrices)
+        first = next(held)
+        return self.backend.pack_stack(self._alike(first, held), count, self.dtype, self._bits_for(first, exact))
 
     def adapter_site(self, modules: Sequence[str], shape: Shape, own_shape: Shape, cut: Cut = uncut) -> AdapterSite:
         if self.adapters is None:
@@ -77,3 +88,20 @@ class Scope:
         """Returns the state's index in `Step.states`."""
         self.needs.states.append(spec)
         return len(self.needs.states) - 1
+
+    def _as_held(self, matrix: Matrix, exact: bool) -> Matrix:
+        """A scaled matrix is quantized again only to fewer bits."""
+        format = format_of(matrix)
+        return expanded(matrix) if exact or (format and self.bits and self.bits < format.bits) else matrix
+
+    def _bits_for(self, matrix: Matrix, exact: bool) -> int | None:
+        return None if exact or isinstance(matrix, ScaledMatrix) else self.bits
+
+    def _alike(self, first: Matrix, others: Iterable[Matrix]) -> Iterator[Matrix]:
+        for matrix in chain([first], others):
+            if format_of(matrix) != format_of(first):
+                raise CheckpointError(
+                    f"The experts or heads of {self.prefix.rstrip('.')} are stored in different formats, and one "
+                    "matmul reads them all. Use a checkpoint that quantizes all of them or none."
+                )
+            yield matrix

@@ -1,4 +1,4 @@
-"""Quantized weights. The two kinds of matmul share their inner loop, so each takes one width of weight."""
+"""Quantized and scaled weights. The two matmuls share their inner loop, so each takes one width of weight."""
 
 from functools import partial
 
@@ -7,6 +7,7 @@ from gpu.recorder import Recorder
 
 from surefoot.backends.ops.matmul import Weight
 from surefoot.backends.quantization import row_bytes
+from surefoot.backends.scaled import MXFP4, ScaledFormat
 
 
 def launches():
@@ -18,4 +19,11 @@ def launches():
     ops.embed(chosen[0], table, floats((8, 4096)), live)
     ops.linear(floats((128, 4096)), table, None, floats((128, 4096)), live)
     ops.grouped_linear(floats((8, 8, 2048)), stack, chosen, floats((8, 8, 768)), live)
+
+    def scaled(format, *shape):
+        data = device.zeros((*shape[:-1], format.row_bytes(shape[-1])), torch.uint8)
+        return Weight(data, *shape[-2:], scaled=format, input_dtype=torch.bfloat16)
+
+    ops.linear(floats((128, 4096)), scaled(ScaledFormat(8, 128), 4096, 4096), None, floats((128, 4096)), live)
+    ops.grouped_linear(floats((8, 8, 2048)), scaled(MXFP4, 128, 768, 2048), chosen, floats((8, 8, 768)), live)
     return device.launches

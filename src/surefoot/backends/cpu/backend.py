@@ -19,6 +19,7 @@ from surefoot.backends.ops import OP_NAMES, Ops
 from surefoot.backends.ops.attention import PagedCache, PagedCacheSpec
 from surefoot.backends.ops.matmul import Weight
 from surefoot.backends.profiling import OpTime, OpTimes
+from surefoot.backends.scaled import Matrix, ScaledMatrix
 from surefoot.backends.torch_threads import single_threaded
 from surefoot.errors import ConfigError
 
@@ -93,18 +94,24 @@ class CpuBackend:
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return lazy_zeros(shape, dtype)
 
-    def pack(self, matrix: Tensor, dtype: torch.dtype, bits: int | None = None) -> Weight:
+    def pack(self, matrix: Matrix, dtype: torch.dtype, bits: int | None = None) -> Weight:
         stack = self.pack_stack([matrix], 1, dtype, bits)
         return replace(stack, data=stack.data[0])
 
     @single_threaded()
-    def pack_stack(self, matrices: Iterable[Tensor], count: int, dtype: torch.dtype, bits: int | None = None) -> Weight:
+    def pack_stack(self, matrices: Iterable[Matrix], count: int, dtype: torch.dtype, bits: int | None = None) -> Weight:
         self._refuse_in_capture("Packing a weight")
         for index, matrix in enumerate(matrices):
+            if isinstance(matrix, ScaledMatrix):
+                source = matrix.as_strips().view(torch.float16)  # Only moved, as words.
+            else:
+                source = (matrix if bits else matrix.to(dtype)).contiguous()
             if index == 0:
-                stack = layouts.blank_stack(count, len(matrix), matrix.shape[1], dtype, bits, self._arena)
-            self._issue(self._kernels.pack((matrix if bits else matrix.to(dtype)).contiguous(), stack, index))
+                stack = layouts.blank_stack(count, len(source), source.shape[1], source.dtype, bits, self._arena)
+            self._issue(self._kernels.pack(source, stack, index))
             self.synchronize()
+        if isinstance(matrix, ScaledMatrix):
+            return Weight(stack.data.view(torch.uint8), *matrix.shape, scaled=matrix.format, input_dtype=dtype)
         return stack
 
     def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:

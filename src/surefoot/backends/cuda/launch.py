@@ -75,7 +75,8 @@ def tile_depth(weight: Weight) -> int:
     if weight.bits:
         return GROUP
     # Float32 has no tensor cores to feed, and its tiles would not fit in shared memory at the same depth.
-    return 32 if weight.data.dtype == torch.float32 else 64
+    depth = 32 if (weight.input_dtype or weight.data.dtype) == torch.float32 else 64
+    return min(depth, weight.scaled.group) if weight.scaled else depth
 
 
 def require_shape(name: str, tensor: Tensor | None, *shape: int) -> None:

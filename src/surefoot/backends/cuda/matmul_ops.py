@@ -1,6 +1,9 @@
 """Launches the matmuls. No tile's size depends on the batch."""
 
+from typing import Any
+
 import torch
+import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
@@ -15,11 +18,20 @@ _SHALLOWEST_SPLIT = 512
 _FEW_PAIRS = 128
 _PAIRS_BLOCK = 1024
 _SUM_BLOCK = 256
+_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+def _format_of(weight: Weight) -> dict[str, Any]:
+    if weight.scaled and weight.input_dtype:
+        return {"BITS": weight.scaled.bits, "GROUP": weight.scaled.group, "DTYPE": _DTYPES[weight.input_dtype]}
+    return {"BITS": weight.bits, "GROUP": None, "DTYPE": None}
 
 
 class MatmulOps(Launcher):
     def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
         require_shape("out", out, len(token_ids), table.inputs)
+        if table.scaled:
+            raise ValueError("embed: table must not be FP8 or MXFP4")
         if table.bits is None:
             rows = {"source": table.data, "source_rows": table.outputs, "indices": token_ids}
             self._launch_on_rows(rowwise.gather, out, **rows, out=out, live=live)
@@ -55,7 +67,7 @@ class MatmulOps(Launcher):
             SPLIT_DEPTH=split_depth,
             TILE_COLUMNS=_TILE_COLUMNS,
             TILE_DEPTH=depth,
-            BITS=weight.bits,
+            **_format_of(weight),
             stages=2 if torch.version.hip else 3,
             **shared,
         )
@@ -93,7 +105,7 @@ class MatmulOps(Launcher):
             TILE_ROWS=_TILE_ROWS,
             TILE_COLUMNS=_TILE_COLUMNS,
             TILE_DEPTH=depth,
-            BITS=stack.bits,
+            **_format_of(stack),
             BLOCK=_FEW_PAIRS if few else max(_PAIRS_BLOCK, next_power_of_2(matrices + 1)),
             stages=2 if torch.version.hip else 3,
             **shared,

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-NO_MATRIX = -1  # Of a stack. The output is left as it was.
+from surefoot.backends.scaled import ScaledFormat
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,10 @@ class Weight:
     data: Tensor
     outputs: int
     inputs: int
-    bits: int | None = None  # Of each weight, if it is quantized.
+    bits: int | None = None  # Of each weight, if it is quantized to integers.
     unsharded_outputs: int | None = None  # If ranks share the matrix. A kernel that splits its sums goes by this.
+    scaled: ScaledFormat | None = None  # If it is FP8 or MXFP4, which only the matmuls read.
+    input_dtype: torch.dtype | None = None  # Then kernels round their inputs as they would for weights of this dtype.
 
     def cut_from(self, outputs: int) -> "Weight":
         return replace(self, unsharded_outputs=outputs)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surefoot.backends.ops.matmul import NO_MATRIX, Weight
+from surefoot.backends.ops.matmul import Weight
 from surefoot.backends.quantization import as_floats, as_multiplied
 
 
@@ -17,6 +17,4 @@ class MatmulOps:
 
     def grouped_linear(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
         for row in range(int(live)):
-            some = chosen[row] != NO_MATRIX
-            matrices = as_floats(stack, chosen[row, some])
-            out[row, some] = torch.einsum("ci,coi->co", as_multiplied(inputs[row, some], stack), matrices)
+            out[row] = torch.einsum("ci,coi->co", as_multiplied(inputs[row], stack), as_floats(stack, chosen[row]))

@@ -10,9 +10,8 @@ import triton.language as tl
 
 from surefoot.backends.cuda.kernels.linear import sum_splits
 from surefoot.backends.cuda.kernels.rowwise import within
-from surefoot.backends.ops import matmul as matmul_ops
 
-_NO_MATRIX = tl.constexpr(matmul_ops.NO_MATRIX)
+_PADDING = tl.constexpr(-1)  # The group of the pairs past the live rows.
 
 
 @triton.jit
@@ -23,8 +22,9 @@ def _slices(tensor, stride, slice_stride, pairs, choices):
 @triton.jit
 def _groups_of(pairs, chosen, chosen_stride, chosen_slice_stride, choices, matrices, live):
     indices = _slices(chosen, chosen_stride, chosen_slice_stride, pairs, choices)
-    matrix = tl.load(indices, mask=pairs < tl.load(live) * choices, other=_NO_MATRIX)
-    return tl.where(within(matrix, matrices) | (matrix == _NO_MATRIX), matrix, matrices)
+    is_live = pairs < tl.load(live) * choices
+    matrix = tl.load(indices, mask=is_live, other=0)
+    return tl.where(is_live, tl.where(within(matrix, matrices), matrix, matrices), _PADDING)
 
 
 @triton.jit(do_not_specialize=["chosen_stride", "chosen_slice_stride", "choices", "matrices"])
@@ -68,7 +68,7 @@ def _found_tile(groups, TILE_ROWS: tl.constexpr):
     members = ((groups == group) & (pairs >= tl.program_id(0))).to(tl.int32)
     # A row's pair is the first that has more members than that row's number up to and including it.
     too_early = tl.cumsum(members, axis=0)[None, :] <= tl.arange(0, TILE_ROWS)[:, None]
-    count = tl.where((group != _NO_MATRIX) & (earlier % TILE_ROWS == 0), tl.sum(members, axis=0), 0)
+    count = tl.where((group != _PADDING) & (earlier % TILE_ROWS == 0), tl.sum(members, axis=0), 0)
     return group, tl.sum(too_early.to(tl.int32), axis=1), count
 
 
@@ -99,6 +99,8 @@ def grouped_matmul(
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
     BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """The sizes are not constants, so that the stacks of a model share a few compiled kernels."""
@@ -115,7 +117,17 @@ def grouped_matmul(
     weight_columns = stack + (tl.minimum(group, matrices - 1).to(tl.int64) * outputs + columns) * stack_slice_stride
     own_splits = splits if partials is None else 1
     total = sum_splits(
-        input_rows, row_mask, weight_columns, column_mask, depth, own_splits, split_depth, TILE_DEPTH, BITS
+        input_rows,
+        row_mask,
+        weight_columns,
+        column_mask,
+        depth,
+        own_splits,
+        split_depth,
+        TILE_DEPTH,
+        BITS,
+        GROUP,
+        DTYPE,
     )
     if partials is None:
         out_rows = _slices(out, out_stride, out_slice_stride, pairs, choices)
@@ -125,14 +137,10 @@ def grouped_matmul(
     tl.store(out_rows[:, None] + columns, total, mask=row_mask & column_mask)
 
 
-@triton.jit(do_not_specialize=["chosen_stride", "chosen_slice_stride", "choices", "matrices", "splits"])
+@triton.jit(do_not_specialize=["choices", "splits"])
 def add_grouped_splits(
     partials,
-    chosen,
-    chosen_stride,
-    chosen_slice_stride,
     choices,
-    matrices,
     out,
     out_stride,
     out_slice_stride,
@@ -142,7 +150,7 @@ def add_grouped_splits(
     BLOCK: tl.constexpr,
 ):
     pair, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    if _groups_of(pair, chosen, chosen_stride, chosen_slice_stride, choices, matrices, live) == _NO_MATRIX:
+    if pair >= tl.load(live) * choices:
         return
     total = tl.zeros((BLOCK,), tl.float32)
     for split in range(splits):

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from surefoot.backends.cuda.kernels.quantized import group_product
+from surefoot.backends.cuda.kernels.scaled import scaled_product
 
 
 @triton.jit
@@ -28,6 +29,8 @@ def sum_splits(
     split_depth,
     TILE_DEPTH: tl.constexpr,
     BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DTYPE: tl.constexpr,
 ):
     """A tile of the product, over `splits` splits from the one that axis 2 of the grid names."""
     total = tl.zeros((input_rows.shape[0], weight_columns.shape[1]), tl.float32)
@@ -42,6 +45,10 @@ def sum_splits(
                 )
                 factors = tl.load(input_rows + depth[None, :], mask=row_mask & (depth < inputs)[None, :], other=0.0)
                 sums = tl.dot(factors.to(weights.dtype), weights, sums, input_precision="ieee")
+            elif GROUP is not None:
+                sums += scaled_product(
+                    input_rows, row_mask, weight_columns, column_mask, first, inputs, TILE_DEPTH, BITS, GROUP, DTYPE
+                )
             else:
                 sums += group_product(input_rows, row_mask, weight_columns, column_mask, first, inputs, BITS)
         total += sums
@@ -67,6 +74,8 @@ def matmul(
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
     BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DTYPE: tl.constexpr,
 ):
     live_rows = tl.load(live)
     if tl.program_id(0) * TILE_ROWS >= live_rows:
@@ -78,7 +87,17 @@ def matmul(
     weight_columns = weight + columns[None, :].to(tl.int64) * weight_stride
     own_splits: tl.constexpr = SPLITS if partials is None else 1
     total = sum_splits(
-        input_rows, row_mask, weight_columns, column_mask, INPUTS, own_splits, SPLIT_DEPTH, TILE_DEPTH, BITS
+        input_rows,
+        row_mask,
+        weight_columns,
+        column_mask,
+        INPUTS,
+        own_splits,
+        SPLIT_DEPTH,
+        TILE_DEPTH,
+        BITS,
+        GROUP,
+        DTYPE,
     )
     if partials is None:
         _store_with_bias(total, bias, out, out_stride, rows, columns, row_mask & column_mask, OUTPUTS)

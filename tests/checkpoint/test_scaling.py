@@ -1,0 +1,104 @@
+"""Reading FP8 and MXFP4 tensors, and refusing other quantizations."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from support.scaled_weights import (
+    DEEPSEEK_BASE_FP8,
+    DEEPSEEK_FP8,
+    DEEPSEEK_MXFP4,
+    MXFP4_CONFIG,
+    QWEN_FP8,
+    compressed_mxfp4,
+    fp8_config,
+    fp8_style,
+    mxfp4_style,
+)
+from surefoot.backends.scaled import join
+from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint.checksums import whole_checksums
+
+NAME, SHAPE = "w1.weight", (40, 70)
+STYLES = [QWEN_FP8, fp8_style(scale_dtype=torch.bfloat16), DEEPSEEK_FP8, DEEPSEEK_BASE_FP8, DEEPSEEK_MXFP4]
+STYLES += [compressed_mxfp4, mxfp4_style("weight_scale_inv", torch.float32)]
+
+
+@pytest.fixture
+def holding(folder, edit):
+    def holding(tensors, config=None):
+        save_file(tensors, folder / "model.safetensors")
+        edit("config.json", quantization_config=config or fp8_config())
+        return Checkpoint.open(str(folder))
+
+    return holding
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_any_rows_in_any_order_after_a_renaming(holding, style):
+    tensors, values = style(f"old.{NAME}", torch.randn(SHAPE))
+    whole, cut, order = holding(tensors), holding(tensors), torch.randperm(40)
+    with whole.weights() as weights:
+        weights.rename(lambda name: name.removeprefix("old."))
+        assert torch.equal(weights.read(NAME, SHAPE), values)
+        weights.finish()
+    with cut.weights() as weights:
+        weights.rename(lambda name: name.removeprefix("old."))
+        parts = [weights.read_matrix(NAME, SHAPE, rows) for rows in (slice(0, 7), slice(7, 21), slice(21, 40))]
+    assert torch.equal(join(parts)[order].float(), values[order])
+    assert whole_checksums(cut.tensor_checksums) == whole_checksums(whole.tensor_checksums)
+
+
+def test_the_dtype_is_that_of_the_other_tensors_and_skipping_takes_the_scales_along(holding):
+    checkpoint = holding(QWEN_FP8(NAME, torch.randn(SHAPE))[0] | {"bias": torch.ones(1).half()})
+    assert checkpoint.stored_dtype() == torch.float16
+    weights = checkpoint.hollow_weights()
+    weights.skip(NAME)
+    weights.skip("bias")
+    weights.finish()
+
+
+@pytest.mark.parametrize(
+    ("style", "name", "tensor", "complaint"),
+    [
+        (QWEN_FP8, "w1.weight_scale_inv", None, "has w1.weight in FP8 but not its scales"),
+        (compressed_mxfp4, "w1.weight_scale", None, "has w1.weight in MXFP4 but not its scales"),
+        (QWEN_FP8, "w1.weight_scale_inv", torch.ones(1, 1), r"shape \[1, 1\] where the config needs \[3, 3\]"),
+        (DEEPSEEK_MXFP4, "w1.scale", torch.ones(40, 5), r"shape \[40, 5\] where the config needs \[40, 3\]"),
+        (DEEPSEEK_MXFP4, "w1.scale", torch.ones(40, 3).to(torch.float8_e4m3fn), "stored as F8_E4M3.*must be floats"),
+        (DEEPSEEK_MXFP4, "w1.scale", torch.full((40, 3), 0.3), "not powers of two"),
+        (QWEN_FP8, NAME, torch.ones(SHAPE).to(torch.float8_e5m2), "stored as F8_E5M2"),
+        (QWEN_FP8, NAME, torch.ones(SHAPE), "does not use: 'w1.weight_scale_inv'"),
+    ],
+)
+def test_bad_tensors_are_refused(holding, refused, style, name, tensor, complaint):
+    tensors = style(NAME, torch.randn(SHAPE))[0] | {name: tensor}
+    checkpoint = holding({name: each for name, each in tensors.items() if each is not None})
+    with checkpoint.weights() as weights, refused(complaint):
+        weights.read_matrix(NAME, SHAPE)
+        weights.finish()
+
+
+@pytest.mark.parametrize(
+    ("config", "complaint"),
+    [
+        ({"quant_method": "gptq"}, "quantized with gptq"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quantized with modelopt"),
+        ({"quant_method": "fp8"}, "fp8 without a weight_block_size"),
+        (fp8_config(moe_quant_algo="NVFP4"), "NVFP4 in its experts"),
+        (fp8_config(fmt="e5m2"), 'fmt is "e5m2"'),
+        (fp8_config(activation_scheme="static"), 'activation_scheme is "static"'),
+        (fp8_config(expert_dtype="int4"), 'expert_dtype is "int4"'),
+        (fp8_config((128, 48)), "32, 64 or 128 columns"),
+        (fp8_config((128,)), "32, 64 or 128 columns"),
+        (MXFP4_CONFIG | {"format": "nvfp4-pack-quantized"}, "in the format 'nvfp4-pack-quantized'"),
+        (MXFP4_CONFIG | {"config_groups": {"a": {}, "b": {"format": "float-quantized"}}}, "'float-quantized'"),
+        (MXFP4_CONFIG | {"config_groups": {"a": {"weights": {"group_size": 16}}}}, "group_size is 16"),
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_other_quantizations_are_refused_by_name(folder, edit, refused, config, complaint, nested):
+    fields = {"quantization_config": config}
+    edit("config.json", **{"text_config": fields} if nested else fields)
+    with refused(complaint):
+        Checkpoint.open(str(folder))
