@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -42,8 +42,13 @@ class Adapter:
 
 
 @single_threaded()
-def read_adapter(name: str, base: Checkpoint, shapes: Mapping[str, tuple[int, int]], max_rank: int) -> Adapter:
-    """`name` is a folder or a hub name. `shapes` has the outputs and inputs of each module that can be adapted."""
+def read_adapter(
+    name: str, base: Checkpoint, shapes: Mapping[str, tuple[int, int]], max_rank: int, rename: Callable[[str], str]
+) -> Adapter:
+    """`name` is a folder or a hub name. `shapes` has the outputs and inputs of each module that can be adapted.
+
+    `rename` takes the names in a checkpoint's files to those.
+    """
     files = locate(name, None)
     if not files.has(_CONFIG):
         raise files.missing(_CONFIG, "Give the folder that PEFT's save_pretrained wrote.")
@@ -52,7 +57,7 @@ def read_adapter(name: str, base: Checkpoint, shapes: Mapping[str, tuple[int, in
     if not files.has(_WEIGHTS):
         raise files.missing(_WEIGHTS, "Pickled files are never loaded; save it with safe_serialization=True.")
     with closing(SafetensorsFile(files.fetch(_WEIGHTS))) as file:
-        reader = _Reader(name, file, base, shapes, max_rank)
+        reader = _Reader(name, file, base, shapes, max_rank, rename)
         factors = {module: reader.factors(module, config) for module in sorted(reader.sort_tensors())}
     if not factors:
         raise CheckpointError(f"The adapter {name} has no LoRA tensors. Save it again.")
@@ -73,21 +78,28 @@ def _refuse_variants(config: Config) -> None:
 
 class _Reader:
     def __init__(
-        self, name: str, file: SafetensorsFile, base: Checkpoint, shapes: Mapping[str, tuple[int, int]], max_rank: int
+        self,
+        name: str,
+        file: SafetensorsFile,
+        base: Checkpoint,
+        shapes: Mapping[str, tuple[int, int]],
+        max_rank: int,
+        rename: Callable[[str], str],
     ) -> None:
         self._name = name
         self._file = file
         self._base = base
         self._shapes = shapes
         self._max_rank = max_rank
+        self._rename = rename
         self._stored: dict[str, dict[str, str]] = {}
 
     def sort_tensors(self) -> list[str]:
         """Returns the adapted modules."""
         for stored in self._file.tensors:
             match = _TENSOR_NAME.fullmatch(stored)
-            module = text_model_name(match["module"]) if match else ""
-            if match and module.startswith("model.visual."):
+            module = self._rename(text_model_name(match["module"])) if match else ""
+            if match and module.startswith(("model.visual.", "model.vision_tower.")):
                 continue  # No text passes through it.
             if match is None or module not in self._shapes:
                 raise self._for_another_model(f"has the tensor {stored[:200]!r}, which adapts nothing in")
@@ -129,6 +141,7 @@ class _Reader:
         if self._file.tensors[stored].shape == size:
             saved = self._file.read(stored, None)
             with self._base.weights() as weights:
+                weights.rename(self._rename)
                 name = f"{module if f'{module}.weight' in weights else _EMBEDDINGS}.weight"
                 if module in (_EMBEDDINGS, "lm_head") and torch.equal(weights.read(name, size).to(saved), saved):
                     return

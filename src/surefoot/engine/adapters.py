@@ -29,6 +29,8 @@ class AdapterReader:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
             raise RequestError("An adapter's path must be a folder or a hub name.", param)
         try:
-            return read_adapter(os.fspath(path), self._base, self._bank.shapes, self._bank.max_rank)
+            return read_adapter(
+                os.fspath(path), self._base, self._bank.shapes, self._bank.max_rank, self._bank.module_name
+            )
         except CheckpointError as error:
             raise RequestError(str(error), param) from None
