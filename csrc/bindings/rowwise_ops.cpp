@@ -6,9 +6,8 @@ namespace {
 
 using nb::handle;
 
-Graph add_norm(const KernelSet& kernels, handle hidden, handle residual, handle weight, float epsilon, handle out,
-               handle live) {
-  Operands op("add_norm");
+AddNormArgs norm_args(Operands& op, handle hidden, handle residual, handle weight, float epsilon, handle out,
+                      handle live) {
   AddNormArgs args;
   args.residual = op.activations("residual", residual);
   const int rows = args.residual.rows, width = args.residual.columns;
@@ -17,6 +16,20 @@ Graph add_norm(const KernelSet& kernels, handle hidden, handle residual, handle 
   args.epsilon = epsilon;
   args.out = op.matrix<float>("out", out, rows, width);
   args.live = op.live_rows(live, args.out.rows);
+  return args;
+}
+
+Graph add_norm(const KernelSet& kernels, handle hidden, handle residual, handle weight, float epsilon, handle out,
+               handle live) {
+  Operands op("add_norm");
+  return op.finish(kernels.add_norm(norm_args(op, hidden, residual, weight, epsilon, out, live)));
+}
+
+Graph add_layer_norm(const KernelSet& kernels, handle hidden, handle residual, handle weight, handle bias,
+                     float epsilon, handle out, handle live) {
+  Operands op("add_layer_norm");
+  AddNormArgs args = norm_args(op, hidden, residual, weight, epsilon, out, live);
+  args.bias = op.vector("bias", bias, args.out.columns);
   return op.finish(kernels.add_norm(args));
 }
 
@@ -63,9 +76,15 @@ Graph gate(const KernelSet& kernels, handle values, handle gates, bool silu, han
   args.gates = op.matrix<float>("gates", gates, args.values.rows);
   op.require(args.gates.columns == 1 || args.gates.columns == args.values.columns, "gates",
              "must have one column, or one for each value");
-  args.silu = silu;
+  args.kind = silu ? GateArgs::kSilu : GateArgs::kSigmoid;
   args.live = op.live_rows(live, args.values.rows);
   return op.finish(kernels.gate(args));
+}
+
+Graph gelu(const KernelSet& kernels, handle values, handle live) {
+  Operands op("gelu");
+  const Matrix<float> rows = op.activations("values", values);
+  return op.finish(kernels.gate({rows, rows, GateArgs::kNormal, op.live_rows(live, rows.rows)}));
 }
 
 Graph gather(const KernelSet& kernels, handle source, handle indices, handle out, handle live) {
@@ -82,10 +101,12 @@ Graph gather(const KernelSet& kernels, handle source, handle indices, handle out
 
 void bind_rowwise_ops(nb::class_<KernelSet>& kernels) {
   kernels.def("add_norm", add_norm, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("add_layer_norm", add_layer_norm)
       .def("head_norm", head_norm)
       .def("add", add, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("gated_silu", gated_silu, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("gate", gate)
+      .def("gelu", gelu)
       .def("gather", gather);
 }
 

@@ -52,6 +52,17 @@ inline void rms_norm(const float* values, const float* weight, int width, float 
   }
 }
 
+inline void layer_norm(const float* values, const float* weight, const float* bias, int width, float epsilon,
+                       float* out) {
+  Vec sums = splat(0);
+  for (int i = 0; i < width; i += kLanes) sums = sums + load(values + i, width - i);
+  const Vec mean = splat(sum_lanes(sums) / static_cast<float>(width));
+  for (int i = 0; i < width; i += kLanes) store(out + i, load(values + i, width - i) - mean, width - i);
+  rms_norm(out, weight, width, epsilon, out);
+  for (int i = 0; i < width; i += kLanes)
+    store(out + i, load(out + i, width - i) + load(bias + i, width - i), width - i);
+}
+
 inline void add_row(const AddArgs& args, int row) {
   const int width = args.out.columns;
   for (int i = 0; i < width; i += kLanes) {
@@ -63,6 +74,9 @@ inline void add_row(const AddArgs& args, int row) {
 
 inline void add_norm_row(const AddNormArgs& args, int row) {
   if (args.hidden.data) add_row({args.hidden, args.residual, 1, args.residual, args.live}, row);
+  if (args.bias) {
+    return layer_norm(args.residual[row], args.weight, args.bias, args.out.columns, args.epsilon, args.out[row]);
+  }
   rms_norm(args.residual[row], args.weight, args.out.columns, args.epsilon, args.out[row]);
 }
 
@@ -87,11 +101,26 @@ inline void gated_silu_row(const GatedSiluArgs& args, int row) {
   }
 }
 
+// Abramowitz and Stegun's formula 26.2.17, which is within 1e-7.
+SUREFOOT_INLINE Vec normal_distribution(const Vec& vec) {
+  constexpr float kSeries[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+  const Vec t = splat(1) / fma(max(vec, splat(0) - vec), splat(0.2316419f), splat(1));
+  Vec series = splat(1.330274429f);
+  for (float coefficient : kSeries) series = fma(series, t, splat(coefficient));
+  const Vec tail = series * t * exp(vec * vec * splat(-0.5f)) * splat(0.39894228f);
+  return map([](Register x, Register beyond) { return x < broadcast(0) ? beyond : broadcast(1) - beyond; }, vec, tail);
+}
+
+SUREFOOT_INLINE Vec gate_factor(const Vec& gate, GateArgs::Kind kind) {
+  if (kind == GateArgs::kNormal) return normal_distribution(gate);
+  return kind == GateArgs::kSilu ? silu(gate) : sigmoid(gate);
+}
+
 inline void gate_row(const GateArgs& args, int row) {
   const int width = args.values.columns;
   for (int i = 0; i < width; i += kLanes) {
     const Vec gate = args.gates.columns == 1 ? splat(*args.gates[row]) : load(args.gates[row] + i, width - i);
-    const Vec factor = args.silu ? silu(gate) : sigmoid(gate);
+    const Vec factor = gate_factor(gate, args.kind);
     store(args.values[row] + i, load(args.values[row] + i, width - i) * factor, width - i);
   }
 }

@@ -12,6 +12,7 @@ struct AddNormArgs {
   float epsilon;
   Matrix<float> out;
   LiveRows live;
+  const float* bias = nullptr;  // With one it is a layer norm, which first takes the mean away.
 };
 
 struct HeadNormArgs {
@@ -45,8 +46,8 @@ struct GatedSiluArgs {
 
 struct GateArgs {
   Matrix<float> values;
-  Matrix<float> gates;  // As wide as the values, or one column.
-  bool silu;
+  Matrix<float> gates;                          // As wide as the values, or one column.
+  enum Kind { kSigmoid, kSilu, kNormal } kind;  // The last is the standard normal distribution function.
   LiveRows live;
 };
 

@@ -13,8 +13,10 @@ from tqdm import tqdm
 from surefoot.checkpoint.adapter import Adapter
 from surefoot.engine.adapters import LoRARequest
 from surefoot.engine.core import Engine
+from surefoot.engine.known_adapters import KnownAdapters
 from surefoot.engine.options import EngineOptions
 from surefoot.engine.outputs import CompletionOutput, RequestOutput, append_delta
+from surefoot.engine.prompt import Prompt as EncodedPrompt
 from surefoot.engine.request import Request
 from surefoot.engine.sampling_params import SamplingParams
 from surefoot.engine.streaming import stream_updates
@@ -24,6 +26,7 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+_Encoded = Sequence[int] | EncodedPrompt
 
 
 class LLM:
@@ -32,6 +35,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._engine = Engine(EngineOptions.from_keywords(model, options))
         self._close = weakref.finalize(self, self._engine.close)
+        self._known_adapters = KnownAdapters(self._engine.adapters)
         self._turn = threading.Lock()
         self._process = os.getpid()
 
@@ -64,10 +68,10 @@ class LLM:
         conversations: Sequence[Any] = messages if several else [messages]
         prompts = []
         for conversation in conversations:
-            text = self._engine.tokenizer.render_chat(
+            chat = self._engine.tokenizer.read_chat(
                 conversation, add_generation_prompt, continue_final_message, chat_template_kwargs
             )
-            prompts.append((text, self._engine.intake.encode(text, add_special_tokens=False, param="messages")))
+            prompts.append((chat.text, self._engine.intake.encode_chat(chat)))
         return self._run(prompts, sampling_params, use_tqdm, lora_request)
 
     def graph_report(self) -> dict[str, Any]:
@@ -101,7 +105,7 @@ class LLM:
 
     def _run(
         self,
-        prompts: Sequence[tuple[str | None, Sequence[int]]],
+        prompts: Sequence[tuple[str | None, _Encoded]],
         params: Params,
         progress: bool,
         lora_request: Adapters,
@@ -129,7 +133,6 @@ class LLM:
         return results
 
     def _adapters(self, given: Adapters, count: int) -> list[Adapter | None]:
-        """Read afresh for each call, so that files which have changed are never served stale."""
         each: Sequence[Any] = given if isinstance(given, list | tuple) else [given] * count
         if len(each) != count or not all(request is None or isinstance(request, LoRARequest) for request in each):
             raise RequestError(
@@ -137,13 +140,13 @@ class LLM:
             )
         paths = [request.lora_path if request else None for request in each]
         read = {
-            path: self._engine.adapters.read(path, "lora_request") for path in dict.fromkeys(paths) if path is not None
+            path: self._known_adapters.read(path, "lora_request") for path in dict.fromkeys(paths) if path is not None
         }
         return [None if path is None else read[path] for path in paths]
 
     def _requests(
         self,
-        prompts: Sequence[Sequence[int]],
+        prompts: Sequence[_Encoded],
         params: Params,
         priority: Sequence[int] | None,
         adapters: Sequence[Adapter | None],

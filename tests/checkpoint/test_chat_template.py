@@ -33,7 +33,7 @@ def test_rendering_agrees_with_transformers(folder, edit, name):
     ours, theirs = Tokenizer.open(str(folder)), AutoTokenizer.from_pretrained(folder)
     for prompt in (True, False):
         expected = theirs.apply_chat_template(CONVERSATION, add_generation_prompt=prompt, tokenize=False, mood="calm")
-        assert ours.render_chat(CONVERSATION, prompt, template_kwargs={"mood": "calm"}) == expected
+        assert ours.read_chat(CONVERSATION, prompt, template_kwargs={"mood": "calm"}).text == expected
 
 
 @pytest.mark.parametrize("template", [CHAT_TEMPLATE, TRIMMING], ids=["plain", "trimming"])
@@ -50,7 +50,7 @@ def test_continuing_agrees_with_transformers(folder, template, content):
 
 def test_where_templates_are_found(folder, edit):
     def render(option=None):
-        return Tokenizer.open(str(folder), chat_template=option).render_chat(HELLO)
+        return Tokenizer.open(str(folder), chat_template=option).read_chat(HELLO).text
 
     edit("tokenizer_config.json", chat_template=...)
     edit("chat_template.json", chat_template="processor")
@@ -71,8 +71,8 @@ def test_named_templates(folder, edit, saved_again):
     if saved_again:
         AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
     tokenizer = Tokenizer.open(str(folder))
-    assert tokenizer.render_chat(HELLO) == "default"
-    assert tokenizer.render_chat(HELLO, template_kwargs={"tools": [{"type": "function"}]}) == "tool_use"
+    assert tokenizer.read_chat(HELLO).text == "default"
+    assert tokenizer.read_chat(HELLO, template_kwargs={"tools": [{"type": "function"}]}).text == "tool_use"
 
 
 def test_model_without_a_template(folder, edit):
@@ -100,7 +100,7 @@ def test_content_parts_are_joined_and_the_messages_left_alone(folder):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "{{ 1 + 1 }}"}]
     messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": None}]
     before = copy.deepcopy(messages)
-    assert tokenizer.render_chat(messages) == "[one\n{{ 1 + 1 }}][]"
+    assert tokenizer.read_chat(messages).text == "[one\n{{ 1 + 1 }}][]"
     assert messages == before
 
 
@@ -139,4 +139,4 @@ def test_bad_messages(folder, messages, message):
 )
 def test_failures_while_rendering_are_request_errors(folder, template, options, message):
     with pytest.raises(RequestError, match=message):
-        Tokenizer.open(str(folder), chat_template=template).render_chat(HELLO, **options)
+        Tokenizer.open(str(folder), chat_template=template).read_chat(HELLO, **options)

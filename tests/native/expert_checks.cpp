@@ -66,7 +66,8 @@ void check_gate(const KernelSet& kernels) {
           expected[row][i] = values[row][i] * sigmoid(gate) * (silu ? gate : 1);
         }
       }
-      run(kernels.gate({values.view(), gates.view(), silu, values.all_live()}), 2);
+      run(kernels.gate({values.view(), gates.view(), silu ? GateArgs::kSilu : GateArgs::kSigmoid, values.all_live()}),
+          2);
       expect_close(values, expected, 1e-6, describe(Dtype::kFloat32, {width, columns, silu}));
     }
   }

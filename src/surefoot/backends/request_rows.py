@@ -20,7 +20,7 @@ BAD_WORDS_ROOM = 4096
 _INTEGERS = (
     *("num_tokens", "num_drafts", "prompt_len", "min_len", "max_len", "top_k", "num_logprobs"),
     *("seed_low", "seed_high", "num_biases", "num_stops", "masked", "bad_words_len"),
-    *("num_prompt_logprobs", "drafts_masked", "adapter"),
+    *("num_prompt_logprobs", "drafts_masked", "adapter", "audio_end"),
 )
 _FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 
@@ -32,6 +32,7 @@ class RowOptions:
     min_len: int = 0
     seed: int = 0  # 64 bits, unsigned.
     adapter: int = NO_ADAPTER  # Its slot.
+    audio_end: int = 0  # The position after its last audio.
     top_k: int = 0
     num_logprobs: int = -1
     num_prompt_logprobs: int = -1
@@ -126,6 +127,7 @@ class RequestRows:
         columns |= {name: columns[name].view(torch.float32) for name in _FLOATS}
         num_prompt_logprobs, drafts_masked = columns.pop("num_prompt_logprobs"), columns.pop("drafts_masked")
         self.adapter_slots = columns.pop("adapter")
+        self.audio_ends = columns.pop("audio_end")
         self.table = RequestTable(
             tokens=integers(max_len),
             block_table=integers(max_blocks),

@@ -7,6 +7,7 @@ from surefoot.errors import RequestError
 
 if TYPE_CHECKING:
     from surefoot.engine.core import Engine
+    from surefoot.engine.prompt import Prompt
 
 
 def as_messages(content: Content) -> list[Any]:
@@ -19,9 +20,9 @@ def as_raw_text(content: Content) -> str:
     return content
 
 
-def encode(engine: "Engine", content: Content, raw: bool) -> list[int]:
+def encode(engine: "Engine", content: Content, raw: bool) -> "list[int] | Prompt":
     if raw:
         return engine.intake.encode(as_raw_text(content))
     if not engine.tokenizer.has_chat_template:
         raise RequestError(f"{engine.options.model} has no chat template. Add --raw, or give one with --chat-template.")
-    return engine.intake.encode(engine.tokenizer.render_chat(as_messages(content)), add_special_tokens=False)
+    return engine.intake.encode_chat(engine.tokenizer.read_chat(as_messages(content)), param="prompt")

@@ -4,28 +4,41 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from surefoot.checkpoint.audio_parts import is_audio, read_clip
+from surefoot.checkpoint.chat import Clip
 from surefoot.errors import RequestError
 
 
-def normalize_messages(messages: object) -> list[dict[str, Any]]:
-    """Return copies whose content is a string. Fields that are null are dropped, and unknown ones pass through."""
+def normalize_messages(messages: object, keep_parts: bool = False) -> list[dict[str, Any]]:
+    """Return copies whose content is a string. Fields that are null are dropped, and unknown ones pass through.
+
+    With `keep_parts` the content is a list of strings and clips instead.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
-    return [_normalize(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [_normalize(message, f"messages[{index}]", keep_parts) for index, message in enumerate(messages)]
 
 
-def _normalize(message: object, where: str) -> dict[str, Any]:
+def _normalize(message: object, where: str, keep_parts: bool) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str) or not message["role"]:
         raise RequestError(f'{where} must be an object with a role, such as "user".', "messages")
     match message.get("content"):
-        case str(content):
-            pass
+        case str(text):
+            parts = [text]
         case list(parts):
-            content = "\n".join(_part_text(part, f"{where}.content[{index}]") for index, part in enumerate(parts))
+            pass
         case None if message["role"] == "assistant":  # a turn that only called tools
-            content = ""
+            parts = []
         case _:
             raise RequestError(f"{where}.content must be a string or a list of text parts.", "messages")
+    content: str | list[str | Clip]
+    if keep_parts:
+        content = [
+            (read_clip if is_audio(part) else _part_text)(part, f"{where}.content[{index}]")
+            for index, part in enumerate(parts)
+        ]
+    else:
+        content = "\n".join(_part_text(part, f"{where}.content[{index}]") for index, part in enumerate(parts))
     # Clients send back the messages that they got, nulls and all, and templates test whether a field is defined.
     fields = {name: value for name, value in message.items() if value is not None} | {"content": content}
     if calls := fields.pop("tool_calls", None):
@@ -57,6 +70,8 @@ def _part_text(part: object, where: str) -> str:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
         case {"type": str(kind)} if kind != "text":
-            raise RequestError(f"{where} has the type {kind[:40]!r}, but only text parts are supported.", "messages")
+            raise RequestError(
+                f"{where} has the type {kind[:40]!r}, but only text and audio parts are supported.", "messages"
+            )
         case _:
             raise RequestError(f'{where} must have the form {{"type": "text", "text": "..."}}.', "messages")

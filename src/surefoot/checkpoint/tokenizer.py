@@ -7,6 +7,9 @@ from typing import Any
 
 import tokenizers
 
+from surefoot.checkpoint import mistral_chat
+from surefoot.checkpoint.audio_parts import has_audio, no_audio_encoder
+from surefoot.checkpoint.chat import Chat, Clip, Piece
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
 from surefoot.checkpoint.kimi_tokenizer import load_kimi_tokenizer
@@ -15,6 +18,7 @@ from surefoot.checkpoint.messages import normalize_messages
 from surefoot.checkpoint.reading import one_line, read_text
 from surefoot.checkpoint.special_tokens import add_listed_tokens, add_named_tokens, read_named_tokens
 from surefoot.checkpoint.spelling import Spelling
+from surefoot.checkpoint.tekken import TEKKEN, TEKKEN_ROLES, load_tekken
 from surefoot.checkpoint.template_sources import load_chat_templates
 from surefoot.errors import CheckpointError, RequestError
 
@@ -34,6 +38,10 @@ class Tokenizer:
             raise files.missing("tokenizer.json", "Save one with transformers, or give another --tokenizer.")
         self._file, path = file, files.fetch(file)
         self._backend = _LOADERS[file](path, settings)
+        if file == TEKKEN:
+            self._named_tokens = TEKKEN_ROLES | self._named_tokens
+            # As in mistral_common, text is never taken for a marker, unless a template has to write them.
+            self._backend.encode_special_tokens = not self._templates
         self._spelling = Spelling(self._backend, path)
         self._spelled: dict[int, bytes] = {}  # Every step asks, for every request.
         add_listed_tokens(self._backend, settings)
@@ -41,7 +49,10 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.eos_token_id = self._find_eos_token_id()
-        self.has_chat_template = "default" in self._templates
+        self._template_was_given = chat_template is not None
+        self._marks_audio = self.is_special(mistral_chat.BEGIN_AUDIO.name)
+        self._in_mistral_format = not self._templates and (file == TEKKEN or self._marks_audio)
+        self.has_chat_template = "default" in self._templates or self._in_mistral_format
         self.strips_leading_space = self._spelling.strips_leading_space
 
     @classmethod
@@ -53,6 +64,21 @@ class Tokenizer:
         _check_unicode(text, "prompt")
         # The batch call is the one that releases the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_pieces(self, pieces: Iterable[Piece]) -> list[int]:
+        token_ids: list[int] = []
+        for piece in pieces:
+            if isinstance(piece, str):
+                token_ids += self._without_markers.encode_batch_fast([piece])[0].ids if piece else ()
+            elif isinstance(piece, Clip):
+                raise RequestError(f"{piece.where} is audio, and only text is taken here. Remove it.", "messages")
+            elif (marker := self.token_id(piece.name)) is None:
+                raise RequestError(
+                    f"The tokenizer of {self._name} lacks {piece.name}. Give the model's own --tokenizer."
+                )
+            else:
+                token_ids.append(marker)
+        return token_ids
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         data = b"".join(self.token_bytes(token_id, skip_special_tokens) for token_id in ids)
@@ -91,14 +117,19 @@ class Tokenizer:
     def max_token_chars(self) -> int:
         return max(map(len, self.vocabulary()))
 
-    def render_chat(
+    def read_chat(
         self,
         messages: object,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
-    ) -> str:
-        if not self.has_chat_template:
+    ) -> Chat:
+        """Audio always takes Mistral's format, as a template has no way to place it."""
+        if (with_audio := has_audio(messages)) and not self._marks_audio:
+            raise no_audio_encoder("messages")
+        if with_audio and self._template_was_given:
+            raise RequestError("Audio cannot be placed by --chat-template. Serve the model without it.", "messages")
+        if not (self.has_chat_template or with_audio):
             raise RequestError(
                 f"{self._name} has no default chat template. Give one with --chat-template, or send a plain prompt.",
                 "messages",
@@ -109,13 +140,14 @@ class Tokenizer:
                 "continue_final_message",
             )
         variables = {"tools": None, "documents": None, **self._named_tokens, **_check_variables(template_kwargs)}
-        variables["add_generation_prompt"] = add_generation_prompt
-        uses_tools = variables["tools"] is not None and "tool_use" in self._templates
-        template = self._templates["tool_use" if uses_tools else "default"]
-        render = template.render_unfinished if continue_final_message else template.render
-        text = render(normalize_messages(messages), variables)
-        _check_unicode(text, "messages")
-        return text
+        if self._in_mistral_format or with_audio:
+            parted = normalize_messages(messages, keep_parts=True)
+            chat = mistral_chat.conversation(parted, variables["tools"], continue_final_message)
+        else:
+            variables["add_generation_prompt"] = add_generation_prompt
+            chat = Chat(self._render(normalize_messages(messages), variables, continue_final_message))
+        _check_unicode(chat.text, "messages")
+        return chat
 
     def encode_chat(
         self,
@@ -124,8 +156,20 @@ class Tokenizer:
         continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        text = self.render_chat(messages, add_generation_prompt, continue_final_message, template_kwargs)
-        return self.encode(text, add_special_tokens=False)  # the template has written them
+        chat = self.read_chat(messages, add_generation_prompt, continue_final_message, template_kwargs)
+        return self.encode_pieces(chat.pieces) if chat.pieces else self.encode(chat.text, add_special_tokens=False)
+
+    def _render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any], unfinished: bool) -> str:
+        uses_tools = variables["tools"] is not None and "tool_use" in self._templates
+        template = self._templates["tool_use" if uses_tools else "default"]
+        return (template.render_unfinished if unfinished else template.render)(messages, variables)
+
+    @cached_property
+    def _without_markers(self) -> tokenizers.Tokenizer:
+        """It shares the vocabulary, and knows none of the added tokens."""
+        plain = tokenizers.Tokenizer(self._backend.model)
+        plain.normalizer, plain.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        return plain
 
     def _find_eos_token_id(self) -> int | None:
         if (text := self._named_tokens.get("eos_token")) is None:
@@ -154,7 +198,7 @@ def _load_json(path: Path, _settings: Config) -> tokenizers.Tokenizer:
 
 
 # The first of these files that a model has is used.
-_LOADERS = {"tokenizer.json": _load_json, "tiktoken.model": load_kimi_tokenizer}
+_LOADERS = {"tokenizer.json": _load_json, "tiktoken.model": load_kimi_tokenizer, TEKKEN: load_tekken}
 
 
 def _check_unicode(text: str, param: str) -> None:

@@ -13,6 +13,7 @@ def row_contents(request: Request, vocab_size: int, adapter_slot: int) -> RowCon
         max_len=request.max_len,
         seed=request.seed,
         adapter=adapter_slot,
+        audio_end=request.audio[-1].positions.stop if request.audio else 0,
         top_k=min(params.top_k, vocab_size),
         num_logprobs=-1 if params.logprobs is None else params.logprobs,
         num_prompt_logprobs=-1 if params.prompt_logprobs is None else params.prompt_logprobs,

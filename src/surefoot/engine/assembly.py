@@ -6,12 +6,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
+from surefoot.audio.extra import missing_extra
 from surefoot.backends.devices import open_backend
 from surefoot.backends.interface import Backend
 from surefoot.backends.needs import Scratch
 from surefoot.backends.rank_group import RankGroup
 from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint import Checkpoint, Tokenizer
+from surefoot.checkpoint.audio_config import AudioConfig
 from surefoot.engine import sizing
 from surefoot.engine.adapters import AdapterReader
 from surefoot.engine.drafter_source import DrafterSource, open_drafter
@@ -25,7 +27,9 @@ from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.limits import Capacity
 from surefoot.layers.adapters import AdapterBank
+from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.decoder import Decoder
+from surefoot.runner.audio import AudioRunner
 from surefoot.runner.mirror import LeadingRunner
 from surefoot.runner.model_program import target_program
 from surefoot.runner.runner import Runner
@@ -43,6 +47,7 @@ class Parts:
     drafting: Drafting | None
     adapters: AdapterReader
     tokenizer: Tokenizer
+    audio: AudioConfig | None
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
     idle_blocks: int
@@ -91,7 +96,9 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
     draft_model = drafter.load(placement, model) if drafter else None
     taps = model.tap(tap_ids) if tap_ids else None
     models = [model, draft_model] if draft_model else [model]
-    capacity, cache = _capacity(sources, backend, models, spare - (bank.total_bytes if bank else 0), ranks.size)
+    encoders = _audio_runners(models, backend)
+    spare -= (bank.total_bytes if bank else 0) + sum(encoder.buffer_bytes for encoder in encoders.values())
+    capacity, cache = _capacity(sources, backend, models, spare, ranks.size)
     capacity = agreement.smallest_capacity(ranks, capacity)
     _log.info(
         "loaded %s in %s on %s (%s)%s; the cache holds %s tokens in up to %.2f GiB",
@@ -103,8 +110,10 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
         f"{capacity.num_blocks * options.block_size:,}",
         cache.total_bytes / 2**30,
     )
+    if encoders and (remedy := missing_extra()):
+        _log.warning("Only text will be taken. %s", remedy)
     identity = fingerprint(options, target, backend, agreement.every_checksum(ranks, target))
-    runner = _runner(sources, backend, ranks, model, capacity, taps)
+    runner = _runner(sources, backend, ranks, model, capacity, taps, encoders)
     tokenizer_eos = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
     return Parts(
         runner=runner,
@@ -112,11 +121,24 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
         drafting=_drafting(runner, model, drafter) if drafter else None,
         adapters=AdapterReader(target.checkpoint, bank),
         tokenizer=tokenizer,
+        audio=encoders["target"].config if encoders else None,
         eos_token_ids=target.checkpoint.eos_token_ids.union(tokenizer_eos),
         sampling_defaults=target.checkpoint.sampling_defaults if options.generation_config == "auto" else {},
         idle_blocks=min(cache.idle_blocks, capacity.num_blocks),
         fingerprint=identity,
     )
+
+
+def _audio_runners(models: sizing.Models, backend: Backend) -> dict[str, AudioRunner]:
+    """A draft model with an encoder hears the audio too. One without drafts from the text around it."""
+    named = zip(("target", "drafter"), models, strict=False)
+    hearing = {name: model for name, model in named if isinstance(model, AudioDecoder)}
+    if len({model.encoder.config.interface for model in hearing.values()}) > 1:
+        raise ConfigError(
+            "The drafter and the target cut audio into tokens in different ways. "
+            "Pick a drafter made for this target, or use the ngram method."
+        )
+    return {name: AudioRunner(model, backend) for name, model in hearing.items() if "target" in hearing}
 
 
 def _capacity(
@@ -146,7 +168,13 @@ def _capacity(
 
 
 def _runner(
-    sources: Sources, backend: Backend, ranks: Ranks, model: Decoder, capacity: Capacity, taps: Scratch | None
+    sources: Sources,
+    backend: Backend,
+    ranks: Ranks,
+    model: Decoder,
+    capacity: Capacity,
+    taps: Scratch | None,
+    encoders: dict[str, AudioRunner],
 ) -> Runner:
     settings, source = sources.options.graphs, sources.drafter
     if model.adapters:
@@ -155,7 +183,12 @@ def _runner(
     target = GraphRunner("target", program, settings)
     drafter = source.build(program, replace(settings, enforce_eager=source.config.enforce_eager)) if source else None
     kind = LeadingRunner if isinstance(ranks, Leader) else Runner
-    runner = kind(target, PromptScorer(model, program.buffers), drafter, model.adapters, taps)
+    runner = kind(target, PromptScorer(model, program.buffers), drafter, model.adapters, taps, encoders)
+    for graphs in runner.graph_runners:
+        if encoder := encoders.get(graphs.name):
+            encoder.attach(graphs.buffers.caches)
+            size = encoder.buffer_bytes / 2**20
+            _log.info("%s: its audio encoder runs outside graphs, in %.0f MiB of buffers", graphs.name, size)
     if isinstance(ranks, RankGroup):
         ranks.report = runner.report
         if isinstance(runner, LeadingRunner):

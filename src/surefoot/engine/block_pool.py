@@ -5,11 +5,18 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from surefoot.engine.prompt import AudioWindow
 
-def extend_block_hashes(hashes: list[bytes], token_ids: Sequence[int], block_size: int, salt: str = "") -> None:
-    """Appends the hash of each further full block. A hash covers the salt and all tokens to its block's end."""
+
+def extend_block_hashes(
+    hashes: list[bytes], token_ids: Sequence[int], block_size: int, salt: str = "", audio: Sequence[AudioWindow] = ()
+) -> None:
+    """Appends the hash of each further full block. A hash covers the salt, and all tokens and audio to its end."""
     for start in range(len(hashes) * block_size, len(token_ids) - block_size + 1, block_size):
         tokens = array("i", token_ids[start : start + block_size]).tobytes()
+        for window in audio:
+            if start <= window.positions.start < start + block_size:
+                tokens += array("i", [window.positions.start]).tobytes() + window.digest
         # Longer than a hash, so that no salt can pass for a prefix.
         parent = hashes[-1] if hashes else hashlib.sha512(salt.encode(errors="surrogatepass")).digest()
         hashes.append(hashlib.sha256(parent + tokens).digest())

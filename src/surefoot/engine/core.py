@@ -62,6 +62,7 @@ class Engine:
             capacity.max_model_len,
             options.max_logprobs,
             options.seed,
+            parts.audio,
         )
         self._depth = 2 if options.async_scheduling else 1
         self._counters = Counters()

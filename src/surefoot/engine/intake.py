@@ -6,10 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from surefoot.checkpoint import Tokenizer
 from surefoot.checkpoint.adapter import Adapter
+from surefoot.checkpoint.audio_config import AudioConfig
+from surefoot.checkpoint.audio_parts import no_audio_encoder
+from surefoot.checkpoint.chat import Chat
 from surefoot.engine.bad_words import spell_bad_words
 from surefoot.engine.checks import Checks
 from surefoot.engine.grammar.guides import Guides
+from surefoot.engine.hearing import Hearing
 from surefoot.engine.outputs import PromptLogprobs
+from surefoot.engine.prompt import Prompt
 from surefoot.engine.reply import Reply
 from surefoot.engine.request import Request
 from surefoot.engine.sampling_params import SamplingParams, checked_copy
@@ -29,7 +34,10 @@ class Intake:
         max_model_len: int,
         max_logprobs: int,
         seed: int | None,
+        audio: AudioConfig | None,
     ) -> None:
+        self.takes_audio = audio is not None
+        self._hearing = Hearing(audio, tokenizer, max_model_len) if audio else None
         self._tokenizer = tokenizer
         self._eos_token_ids = frozenset(token for token in eos_token_ids if 0 <= token < vocab_size)
         self._vocab_size = vocab_size
@@ -39,14 +47,23 @@ class Intake:
         self._guides = Guides(tokenizer, vocab_size, self._eos_token_ids)
 
     def encode(self, text: str, add_special_tokens: bool = True, param: str = "prompt") -> list[int]:
-        # Refused before tokenizing, which would take long on a huge text.
-        if len(text) > self._max_model_len * self._tokenizer.max_token_chars:
-            raise self._too_long(f"{len(text):,} characters", param)
+        self._check_characters(text, param)
         return self._tokenizer.encode(text, add_special_tokens)
+
+    def encode_chat(self, chat: Chat, add_special_tokens: bool = False, param: str = "messages") -> Prompt:
+        """Decoding its audio may take seconds."""
+        if not chat.pieces:
+            return Prompt(self.encode(chat.text, add_special_tokens, param))
+        self._check_characters(chat.text, param)
+        if not chat.has_audio:
+            return Prompt(self._tokenizer.encode_pieces(chat.pieces))
+        if self._hearing is None:
+            raise no_audio_encoder(param)
+        return self._hearing.prompt(chat.pieces, param)
 
     def requests(
         self,
-        prompt_token_ids: Sequence[int],
+        prompt: Sequence[int] | Prompt,
         params: SamplingParams,
         param: str = "prompt",
         *,
@@ -57,7 +74,7 @@ class Intake:
     ) -> list[Request]:
         """One for each of the `n` choices. A reply ends at the context's limit whatever `max_tokens` says."""
         each = self.requests_for_each(
-            [prompt_token_ids],
+            [prompt],
             params,
             param,
             priority=priority,
@@ -69,7 +86,7 @@ class Intake:
 
     def requests_for_each(
         self,
-        prompts: Iterable[Sequence[int]],
+        prompts: Iterable[Sequence[int] | Prompt],
         params: SamplingParams,
         param: str = "prompt",
         *,
@@ -91,7 +108,10 @@ class Intake:
         new_guide = None
         if params.structured_outputs:
             new_guide = self._guides.compile(params.structured_outputs, params.allowed_token_ids, grammar_after_token)
-        for token_ids in prompts:
+        for given in prompts:
+            token_ids, audio = (given.token_ids, given.audio) if isinstance(given, Prompt) else (given, ())
+            if audio and params.truncate_prompt_tokens is not None:
+                raise RequestError("A prompt with audio cannot be truncated. Shorten it.", "truncate_prompt_tokens")
             prompt = self._checked_prompt(self._truncated(token_ids, params), param)
             room = self._max_model_len - len(prompt)
             if params.min_tokens > room:
@@ -111,12 +131,18 @@ class Intake:
                     priority=priority,
                     cache_salt=cache_salt,
                     adapter=adapter,
+                    audio=audio,
                     bad_words=bad_words,
                     guide=new_guide(len(prompt)) if new_guide else None,
                     prompt_logprobs=prompt_logprobs,
                 )
                 for index in range(params.n)
             ]
+
+    def _check_characters(self, text: str, param: str) -> None:
+        """Before tokenizing, which would take long on a huge text."""
+        if len(text) > self._max_model_len * self._tokenizer.max_token_chars:
+            raise self._too_long(f"{len(text):,} characters", param)
 
     def _truncated(self, token_ids: Sequence[int], params: SamplingParams) -> Sequence[int]:
         if (kept := params.truncate_prompt_tokens) is None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from surefoot.checkpoint.adapter import Adapter
 from surefoot.engine.grammar.guide import Guide
 from surefoot.engine.outputs import CompletionOutput, PromptLogprobs
+from surefoot.engine.prompt import AudioWindow
 from surefoot.engine.reply import Reply
 from surefoot.engine.sampling_params import SamplingParams
 from surefoot.errors import EngineError
@@ -27,6 +28,7 @@ class Request:
     priority: int = 0  # Lower goes first.
     cache_salt: str = ""  # Only requests with the same one share prefixes.
     adapter: Adapter | None = None
+    audio: Sequence[AudioWindow] = ()
     bad_words: Sequence[Sequence[int]] = ()
     guide: Guide | None = None
     # If asked for. The choices of a prompt fill one list together, which is complete before any has an update.

@@ -10,10 +10,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from surefoot.backends.ops.requests import NO_SLOT
 from surefoot.engine.adapter_slots import AdapterSlots
 from surefoot.engine.admission import row_contents
 from surefoot.engine.block_pool import BlockPool, extend_block_hashes
 from surefoot.engine.drafting import Drafting
+from surefoot.engine.prompt import AudioWindow
 from surefoot.engine.request import Request
 from surefoot.engine.seats import Seat, Turn
 from surefoot.engine.snapshots import Snapshots
@@ -21,7 +23,7 @@ from surefoot.engine.stats import Counters
 from surefoot.engine.waiting import WaitingLine, rank
 from surefoot.graphs.batch import Batch, Entry
 from surefoot.graphs.limits import Capacity
-from surefoot.runner.plan import AdapterLoad, Admission, BlockGrant, ScoredSpan, StateCopy, StepPlan
+from surefoot.runner.plan import AdapterLoad, Admission, BlockGrant, Encoding, ScoredSpan, StateCopy, StepPlan
 
 
 @dataclass
@@ -35,6 +37,7 @@ class _Planning:
     restores: list[StateCopy] = field(default_factory=list)
     to_save: list[tuple[bytes, int]] = field(default_factory=list)  # A block's hash, and the row that reaches its end.
     adapter_loads: list[AdapterLoad] = field(default_factory=list)
+    encodings: list[Encoding] = field(default_factory=list)
     scores: bool = False
     preempted: bool = False
 
@@ -124,7 +127,9 @@ class Scheduler:
         batch = Batch.of(entries)
         if self._capacity.max_adapters and any(turn.seat.request.adapter for turn in step.turns):
             batch = replace(batch, adapted=True)
-        plan = StepPlan(batch, step.admissions, step.grants, drafts, step.restores, saves, spans, step.adapter_loads)
+        plan = StepPlan(
+            batch, step.admissions, step.grants, drafts, step.restores, saves, spans, step.adapter_loads, step.encodings
+        )
         return plan, step.turns
 
     def settle(self, turn: Turn) -> None:
@@ -165,10 +170,19 @@ class Scheduler:
         if seat.snapshots_due[-1:] == [start + turn.tokens]:
             blocks = seat.snapshots_due.pop() // self._capacity.block_size
             step.to_save.append((request.block_hashes[blocks - 1], seat.row))
+        while seat.unheard and seat.unheard[-1].positions.start < start + turn.tokens:
+            step.encodings.append(self._encoding(seat, seat.unheard.pop()))
         seat.tokens_in_flight += turn.tokens
         seat.samples_in_flight += turn.samples
         step.budget -= turn.tokens
         step.turns.append(turn)
+
+    def _encoding(self, seat: Seat, window: AudioWindow) -> Encoding:
+        """A request has blocks for its whole prompt, so all of a window is stored when a chunk first reaches it."""
+        positions, size = np.array(window.positions, np.int32), self._capacity.block_size
+        slots = np.array(seat.blocks, np.int32)[positions // size] * size + positions % size
+        slots[positions < seat.computed] = NO_SLOT
+        return Encoding(window.features, slots)
 
     def _reserve(self, seat: Seat, needed_slots: int, wanted_slots: int, step: _Planning) -> bool:
         """Preempts for the slots that are needed, but not for those that only drafts and the drafter want."""
@@ -205,6 +219,7 @@ class Scheduler:
         blocks = cached_blocks + self._pool.allocate(missing)
         cached = len(cached_blocks) * self._capacity.block_size
         seat = Seat(request, heapq.heappop(self._free_rows), blocks, length, cached, len(cached_blocks))
+        seat.unheard = [window for window in reversed(request.audio) if window.positions.stop > cached]
         if self._capacity.num_snapshots:
             self._plan_snapshots(seat, len(found), step)
         if self._drafting and self._drafting.may_lag:
@@ -249,7 +264,7 @@ class Scheduler:
 
     def _extend_hashes(self, request: Request) -> None:
         salt = f"{request.adapter.digest if request.adapter else ''}:{request.cache_salt}"
-        extend_block_hashes(request.block_hashes, request.token_ids, self._capacity.block_size, salt)
+        extend_block_hashes(request.block_hashes, request.token_ids, self._capacity.block_size, salt, request.audio)
 
 
 def _could_sample(request: Request) -> bool:

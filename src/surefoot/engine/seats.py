@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from surefoot.engine.prompt import AudioWindow
 from surefoot.engine.request import Request
 
 
@@ -16,6 +17,7 @@ class Seat:
     prefill_len: int
     computed: int  # Settled positions.
     published_blocks: int
+    unheard: list[AudioWindow] = field(default_factory=list)  # Audio that has yet to be encoded, the last first.
     tokens_in_flight: int = 0  # An upper bound.
     samples_in_flight: int = 0  # A lower bound.
     snapshots_due: list[int] = field(default_factory=list)  # Positions at which a chunk must end, the last first.

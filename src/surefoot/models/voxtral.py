@@ -1,5 +1,51 @@
-from typing import Any
+"""Voxtral: Whisper's encoder ahead of a Llama."""
 
+import re
+from dataclasses import dataclass
+
+from surefoot.checkpoint import Config, DecoderConfig
+from surefoot.checkpoint.audio_config import AudioConfig
+from surefoot.layers.attention import Attention
+from surefoot.layers.audio_encoder import AudioEncoder, Projector
+from surefoot.layers.rope import rope_table
+from surefoot.layers.scope import Scope
+from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.family import Family
+from surefoot.models.pre_norm import PreNormLayer
 
-FAMILIES: dict[str, Family[Any]] = {}
+_DEFAULTS = {
+    **{"vocab_size": 131072, "hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 30},
+    **{"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 131072},
+    **{"rms_norm_eps": 1e-5, "rope_theta": 1e8},
+}
+# The released files nest the decoder, and transformers' memory nests the rest.
+_NESTING = re.compile(r"^language_model\.|^model\.(?=audio_tower\.|multi_modal_projector\.)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VoxtralConfig(DecoderConfig):
+    audio: AudioConfig
+
+
+def read_config(config: Config) -> VoxtralConfig:
+    text = config.section("text_config").with_defaults(_DEFAULTS)
+    text.require("model_type", "llama")
+    config.require("projector_hidden_act", "gelu")
+    audio = AudioConfig.read(config.section("audio_config"), config.integer("audio_token_id", minimum=0))
+    return VoxtralConfig(**vars(DecoderConfig.read(text)), audio=audio)
+
+
+def build(scope: Scope, config: VoxtralConfig) -> AudioDecoder:
+    def build_layer(layer: Scope, index: int) -> PreNormLayer:
+        return PreNormLayer(layer, config, index, Attention(layer / "self_attn", config, rope))
+
+    scope.weights.rename(lambda name: _NESTING.sub("", name))
+    rope = scope.constant(rope_table(config.rope, config.rotary_dim, scope.positions))
+    encoder = AudioEncoder(scope / "audio_tower", config.audio)
+    projector = Projector(scope / "multi_modal_projector", config.audio, config.hidden_size)
+    return AudioDecoder(scope, config, build_layer, encoder, projector)
+
+
+FAMILIES = {
+    "VoxtralForConditionalGeneration": Family(read_config, build),
+}

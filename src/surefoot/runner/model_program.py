@@ -14,6 +14,7 @@ from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity, StepShapes
 from surefoot.graphs.program import Program
 from surefoot.layers.step import Rows, Step
+from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.decoder import Decoder
 
 _TOKEN_REQUESTS = Scratch("token requests", 1)
@@ -37,7 +38,10 @@ class _Stages:
         if key.adapters:
             ops.token_requests(layout, requests := step.scratch[_TOKEN_REQUESTS].view(torch.int32)[:, 0])
             step = replace(step, adapted=AdaptedRows(requests, buffers.requests.adapter_slots))
-        self.model.forward(self.model.embed(step), step)
+        embeddings = self.model.embed(step)
+        if isinstance(self.model, AudioDecoder):
+            self.model.embed_audio(embeddings, buffers.requests.audio_ends, step)
+        self.model.forward(embeddings, step)
 
     def sample(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
         ops, table, layout = buffers.backend.ops, buffers.requests.table, buffers.layout_for(key)

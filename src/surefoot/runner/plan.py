@@ -45,6 +45,13 @@ class AdapterLoad(NamedTuple):
     factors: Mapping[str, Factors]
 
 
+class Encoding(NamedTuple):
+    """A window of audio, and the cache slot of each of its tokens: NO_SLOT for those that a prefix hit has."""
+
+    features: NDArray[np.float32]
+    slots: NDArray[np.int32]
+
+
 @dataclass(frozen=True)
 class StepPlan:
     batch: Batch
@@ -55,3 +62,4 @@ class StepPlan:
     saves: list[StateCopy]  # Into snapshots, after it and the drafter's.
     scored: list[ScoredSpan]  # One for each of the batch's first requests.
     adapter_loads: list[AdapterLoad]
+    encodings: list[Encoding]

@@ -1,6 +1,6 @@
 """Queues one step on the device: admit, run the target, start the download, draft."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from surefoot.backends.needs import Scratch
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.layers.adapters import AdapterBank
+from surefoot.runner.audio import AudioRunner
 from surefoot.runner.plan import StateCopy, StepPlan
 from surefoot.runner.results import PendingScores, PendingStep
 from surefoot.runner.scoring import PromptScorer
@@ -23,8 +24,9 @@ class Runner:
         drafter: Drafter | None,
         adapters: AdapterBank | None,
         taps: Scratch | None,
+        encoders: Mapping[str, AudioRunner],
     ) -> None:
-        """`taps` are sent to the host with each step's result."""
+        """`taps` are sent to the host with each step's result. `encoders` go by the names of their graph runners."""
         self.backend = target.buffers.backend
         self.capacity = target.buffers.capacity
         self.requests = target.buffers.requests
@@ -35,12 +37,16 @@ class Runner:
         self._drafter = drafter
         self._adapters = adapters
         self._taps = taps
+        self._encoders = encoders
         self._num_logprobs: dict[int, int] = {}  # By row, as is the next.
         self._num_prompt_logprobs: dict[int, int] = {}
 
     def launch(self, plan: StepPlan, before_sampling: Callable[[], None] | None = None) -> PendingStep:
         """`before_sampling` is called once the forward pass is queued."""
         self._write_rows(plan)
+        for encoding in plan.encodings:
+            for encoder in self._encoders.values():
+                encoder.launch(encoding)
         buffers = self._target.buffers
         key = self._target.run(plan.batch, before_sampling)
         scores = None
@@ -71,11 +77,14 @@ class Runner:
             graphs.check_all()
 
     def report(self) -> dict[str, Any]:
-        return {
+        report = {
             "kernels": self.backend.description,
             "device_busy_seconds": self.backend.busy_seconds(),
             "runners": {graphs.name: graphs.report().as_dict() for graphs in self.graph_runners},
         }
+        if self._encoders:
+            report["audio_encoders"] = {name: encoder.report() for name, encoder in self._encoders.items()}
+        return report
 
     def drain(self) -> None:
         self.backend.drain()

@@ -9,12 +9,15 @@ import torch
 
 from surefoot.backends.request_rows import RowContents
 from surefoot.graphs.batch import Batch
-from surefoot.runner.plan import AdapterLoad, Admission, BlockGrant, ScoredSpan, StateCopy, StepPlan
+from surefoot.runner.plan import AdapterLoad, Admission, BlockGrant, Encoding, ScoredSpan, StateCopy, StepPlan
 from surefoot.speculation.drafter import DraftOrder
 
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (StepPlan, Batch, Admission, RowContents, BlockGrant, StateCopy, ScoredSpan, AdapterLoad, DraftOrder)
+    for kind in (
+        *(StepPlan, Batch, Admission, RowContents, BlockGrant),
+        *(StateCopy, ScoredSpan, AdapterLoad, Encoding, DraftOrder),
+    )
 }
 _DTYPES = {name: np.dtype(name) for name in ("int32", "int64", "float32", "bool")}
 

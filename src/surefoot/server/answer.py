@@ -1,4 +1,4 @@
-"""What the answers of both routes share: the envelope, the usage, and the order of a stream's chunks."""
+"""What the answers of all routes share: the envelope, the usage, and the order of a stream's chunks."""
 
 import time
 import uuid
@@ -6,9 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
+from pydantic_core import to_json
+
 from surefoot.engine.core import Engine
 from surefoot.engine.grammar.params import PARAM
 from surefoot.engine.outputs import CompletionOutput, append_delta
+from surefoot.engine.prompt import Prompt
 from surefoot.engine.request import Request, Update
 from surefoot.engine.sampling_params import SamplingParams
 from surefoot.errors import RequestError
@@ -28,13 +31,14 @@ class Answer(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     prompt_field: ClassVar[str]
+    media_type = "application/json"
 
     def __init__(
         self,
         engine: Engine,
         served: Served,
         fields: Fields,
-        prompts: Iterable[Sequence[int]],
+        prompts: Iterable[Sequence[int] | Prompt],
         params: SamplingParams,
         constraint: Constraint | None,
     ) -> None:
@@ -54,6 +58,7 @@ class Answer(ABC):
                 self.requests += choices
                 fields.check_room(len(choices[0].prompt_token_ids), engine.max_model_len)
         _check_prompt_scores(self.requests, params)
+        self.audio_bytes = sum(window.features.nbytes for window in self.requests[0].audio)  # Its choices share them.
         self._indexes = {request: index for index, request in enumerate(self.requests)}
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -72,6 +77,12 @@ class Answer(ABC):
             self._generated[update.request] += len(update.delta.token_ids)
         choices = [self._choice(request, output) for request, output in outputs.items()]
         return {**self._envelope, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+
+    def body(self, updates: Iterable[Update]) -> bytes:
+        """The encoder holds the GIL, so it gets one choice at a time."""
+        reply = self.whole(updates)
+        choices = b",".join([to_json(choice) for choice in reply.pop("choices")])
+        return b'%b,"choices":[%b]}' % (to_json(reply).removesuffix(b"}"), choices)
 
     def opening_chunks(self) -> list[Json]:
         return []

@@ -12,11 +12,13 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_late
 from pydantic_core import to_json
 
 from surefoot import __version__
+from surefoot.audio.extra import require_extra
+from surefoot.checkpoint.audio_parts import no_audio_encoder
 from surefoot.engine.background import BackgroundEngine
 from surefoot.server import reply_forms, tokenizing
 from surefoot.server.adapters import Served, ServedModels, add_adapter_routes
 from surefoot.server.auth import RequireKey
-from surefoot.server.body import MAX_BYTES_OF_ALL_BODIES, read_body
+from surefoot.server.body import MAX_AUDIO_BODY_BYTES, MAX_BODY_BYTES, MAX_BYTES_OF_ALL_BODIES, read_body
 from surefoot.server.chat import ChatAnswer
 from surefoot.server.chat_plan import check_reasoning_parser
 from surefoot.server.completions import CompletionAnswer
@@ -24,14 +26,18 @@ from surefoot.server.dispatch import Dispatcher
 from surefoot.server.engine_metrics import EngineMetrics
 from surefoot.server.errors import add_error_handlers, error_response
 from surefoot.server.fields import ChatFields, CompletionFields
-from surefoot.server.openapi import describe, takes
+from surefoot.server.form import parse_form
+from surefoot.server.openapi import describe, takes, takes_form
 from surefoot.server.options import ServerOptions
 from surefoot.server.page import add_page
 from surefoot.server.places import Places
 from surefoot.server.preparing import Preparer
 from surefoot.server.request_metrics import RequestMetrics
 from surefoot.server.responding import AnswerResponse
+from surefoot.server.transcriptions import TranscriptionAnswer, TranscriptionForm
 from surefoot.server.wire import Json
+
+MAX_BYTES_OF_ALL_AUDIO = 1 << 30  # The features of the requests that wait or run.
 
 _Prepared = TypeVar("_Prepared")
 
@@ -67,27 +73,47 @@ def _add_model_routes(
     dispatcher = Dispatcher(background, metrics)
     places = Places(options.max_num_queued_reqs, "choices at once (see --max-num-queued-reqs)", metrics.count_refusal)
     body_bytes = Places(MAX_BYTES_OF_ALL_BODIES, "bytes of bodies at once", metrics.count_refusal)
+    audio_bytes = Places(MAX_BYTES_OF_ALL_AUDIO, "bytes of audio features at once", metrics.count_refusal)
+    chat_limit = MAX_AUDIO_BODY_BYTES if engine.intake.takes_audio else MAX_BODY_BYTES
+    respond = partial(AnswerResponse, dispatcher, places, audio_bytes)
     preparer = Preparer()
 
-    async def prepare(request: Request, make: Callable[[Served, Json], _Prepared]) -> _Prepared:
+    async def prepare(
+        request: Request, make: Callable[[Served, Json], _Prepared], limit: int = MAX_BODY_BYTES
+    ) -> _Prepared:
         with places.holding(1), body_bytes.holding(0) as reserve:
-            body = await read_body(request, reserve)
+            body = await read_body(request, reserve, limit)
             return await preparer.prepare(body, lambda given: make(models.find(given.get("model")), given))
 
     @app.post("/v1/completions", response_model=reply_forms.Completion, **takes(CompletionFields))
     async def completions(request: Request) -> Response:
         """Continues one or more prompts."""
-        return AnswerResponse(dispatcher, places, await prepare(request, partial(CompletionAnswer, engine)))
+        return respond(await prepare(request, partial(CompletionAnswer, engine)))
 
     @app.post("/v1/chat/completions", response_model=reply_forms.ChatCompletion, **takes(ChatFields))
     async def chat_completions(request: Request) -> Response:
         """Replies to a conversation."""
-        return AnswerResponse(dispatcher, places, await prepare(request, partial(ChatAnswer, engine, options)))
+        return respond(await prepare(request, partial(ChatAnswer, engine, options), chat_limit))
+
+    @app.post("/v1/audio/transcriptions", response_model=reply_forms.Transcription, **takes_form(TranscriptionForm))
+    async def transcriptions(request: Request) -> Response:
+        """Writes down the speech in an audio file."""
+
+        def make() -> TranscriptionAnswer:
+            if not engine.intake.takes_audio:
+                raise no_audio_encoder("file")
+            require_extra()
+            given = parse_form(request.headers.get("content-type", ""), body)
+            return TranscriptionAnswer(engine, models.find(given.get("model")), given)
+
+        with places.holding(1), body_bytes.holding(0) as reserve:
+            body = await read_body(request, reserve, MAX_AUDIO_BODY_BYTES)
+            return respond(await preparer.prepare_audio(make))
 
     @app.post("/tokenize", response_model=reply_forms.Tokens, **takes(tokenizing.TokenizeText, tokenizing.TokenizeChat))
     async def tokenize(request: Request) -> Response:
         """The token ids of a prompt or a conversation."""
-        return _json(await prepare(request, lambda _, given: to_json(tokenizing.tokenize(engine, given))))
+        return _json(await prepare(request, lambda _, given: to_json(tokenizing.tokenize(engine, given)), chat_limit))
 
     @app.post("/detokenize", response_model=reply_forms.Text, **takes(tokenizing.Detokenize))
     async def detokenize(request: Request) -> Response:

@@ -12,6 +12,7 @@ from fastapi import HTTPException, Request
 from surefoot.errors import RequestError
 
 MAX_BODY_BYTES = 16 << 20
+MAX_AUDIO_BODY_BYTES = 32 << 20  # For a conversation or a transcription, if the model takes audio.
 MAX_BYTES_OF_ALL_BODIES = 512 << 20  # That are being read or prepared.
 MAX_NESTING = 64
 MAX_VALUES = 1 << 21  # Bounds the memory of a parsed body, and how long the parser can hold the GIL.
@@ -23,13 +24,13 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep. Flatten it."
 
 
-async def read_body(request: Request, reserve: Callable[[int], None]) -> bytearray:
+async def read_body(request: Request, reserve: Callable[[int], None], limit: int = MAX_BODY_BYTES) -> bytearray:
     body, size = bytearray(), 0
     try:
         async with asyncio.timeout(PATIENCE_SECONDS):
             async for chunk in request.stream():
                 size += len(chunk)
-                if size <= MAX_BODY_BYTES:
+                if size <= limit:
                     reserve(len(chunk))
                     body += chunk
                 elif size > _MOST_BYTES_READ:
@@ -37,8 +38,8 @@ async def read_body(request: Request, reserve: Callable[[int], None]) -> bytearr
     except TimeoutError:
         message = f"The body did not arrive within {PATIENCE_SECONDS} s. Check Content-Length, and send it again."
         raise HTTPException(408, message, {"Connection": "close"}) from None
-    if size > MAX_BODY_BYTES:
-        raise HTTPException(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less at once.")
+    if size > limit:
+        raise HTTPException(413, f"The body is larger than the limit of {limit >> 20} MiB. Send less at once.")
     return body
 
 

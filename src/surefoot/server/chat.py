@@ -31,8 +31,8 @@ class ChatAnswer(Answer):
     def __init__(self, engine: Engine, options: ServerOptions, served: Served, given: Mapping[str, Any]) -> None:
         fields = ChatFields.parse(given)
         self._tool_use = ToolUse.of(fields.tools, fields.tool_choice)
-        text = fields.render(engine.tokenizer)
-        plan = plan_chat(engine.tokenizer, options, fields, self._tool_use, text)
+        chat = fields.read(engine.tokenizer)
+        plan = plan_chat(engine.tokenizer, options, fields, self._tool_use, chat.text)
         decided: Json = {
             "logprobs": _alternatives(fields, engine.options.max_logprobs),
             "prompt_logprobs": fields.prompt_logprobs,
@@ -40,7 +40,7 @@ class ChatAnswer(Answer):
         if any(map(engine.tokenizer.is_special, plan.layout.markers)):
             decided["skip_special_tokens"] = False  # Or the parser would never see them.
         params = fields.sampling_params({"max_tokens": None, **engine.sampling_defaults}, plan.constraint, **decided)
-        prompt = engine.intake.encode(text, fields.add_special_tokens, self.prompt_field)
+        prompt = engine.intake.encode_chat(chat, fields.add_special_tokens)
         super().__init__(engine, served, fields, [prompt], params, plan.constraint)
         self._parsers = {request: MessageParser(plan.layout) for request in self.requests}
         self._echoed = _echoed(fields)
@@ -109,10 +109,9 @@ class ChatAnswer(Answer):
 
 def _echoed(fields: ChatFields) -> str:
     """In a chat, `echo` repeats the message that the reply continues."""
-    if not fields.echo:
+    if not fields.echo or fields.messages[-1]["role"] != "assistant":
         return ""
-    (last,) = normalize_messages(fields.messages[-1:])
-    return str(last["content"]) if last["role"] == "assistant" else ""
+    return str(normalize_messages(fields.messages[-1:])[0]["content"])
 
 
 def _alternatives(fields: ChatFields, most: int) -> int | None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from surefoot.checkpoint import Tokenizer
+from surefoot.checkpoint.chat import Chat
 from surefoot.server.schemas import described_as
 from surefoot.server.tools import MAX_TOOLS, Tool
 from surefoot.server.wire import Json, WireObject
@@ -15,11 +16,21 @@ class TextPart(BaseModel):
     text: str
 
 
+class InputAudioPart(BaseModel):
+    type: Literal["input_audio"]
+    input_audio: dict[Literal["data", "format"], str] = Field(description="`data` is a file in base64.")
+
+
+class AudioUrlPart(BaseModel):
+    type: Literal["audio_url"]
+    audio_url: dict[Literal["url"], str] = Field(description="Only a data: URL is taken.")
+
+
 class Message(BaseModel):
     """Other fields reach the chat template as they are."""
 
     role: str = Field(examples=["system", "user", "assistant", "tool"])
-    content: str | list[TextPart] | None = None
+    content: str | list[TextPart | InputAudioPart | AudioUrlPart] | None = None
     reasoning: str | None = None
     tool_calls: list[Json] | None = None
     tool_call_id: str | None = None
@@ -46,7 +57,7 @@ class Conversation(WireObject):
             variables.setdefault("enable_thinking", self.reasoning_effort != "none")
         return variables
 
-    def render(self, tokenizer: Tokenizer) -> str:
-        return tokenizer.render_chat(
+    def read(self, tokenizer: Tokenizer) -> Chat:
+        return tokenizer.read_chat(
             self.messages, self.add_generation_prompt, self.continue_final_message, self.template_variables()
         )

@@ -84,6 +84,9 @@ class EngineMetrics(Collector):
             {(name, path): count for name, runner in runners for path, count in runner["steps"].items()},
             ["runner", "path"],
         )
+        if encoders := report.get("audio_encoders"):
+            windows: _Values = {(name,): encoder["windows"] for name, encoder in encoders.items()}
+            yield self._metric("surefoot:audio_windows_total", "Windows encoded, outside graphs.", windows, ["runner"])
         yield self._metric("surefoot:async_depth", "The most steps in flight.", report["async_depth"])
         yield self._metric(
             "surefoot:overlapped_steps_total", "Steps queued before the one ahead ended.", report["overlapped_steps"]

@@ -30,6 +30,13 @@ def takes(*forms: type[BaseModel]) -> dict[str, Any]:
     return {"openapi_extra": extra}
 
 
+def takes_form(form: type[BaseModel]) -> dict[str, Any]:
+    """As `takes`, for a multipart body whose reply may also be events or plain text."""
+    body = {"required": True, "content": {"multipart/form-data": {"schema": inline_schema(form)}}}
+    replies = {"text/event-stream": _EVENTS, "text/plain": {"schema": {"type": "string"}}}
+    return {"openapi_extra": {"requestBody": body, "responses": {"200": {"content": replies}}}}
+
+
 def describe(app: FastAPI) -> Json:
     description = get_openapi(title="Surefoot", version=__version__, routes=app.routes)
     description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

@@ -104,6 +104,17 @@ class ChatCompletion(_Reply, _AboutPrompt):
     choices: list[ChatChoice]
 
 
+class Duration(BaseModel):
+    type: Literal["duration"]
+    seconds: int
+
+
+class Transcription(BaseModel):
+    text: str
+    finish_reason: FinishReason
+    usage: Duration
+
+
 class ModelCard(BaseModel):
     id: str
     object: Literal["model"]
@@ -141,4 +152,5 @@ class GraphReport(BaseModel):
     overlapped_steps: int
     device_busy_seconds: float | None
     runners: dict[str, Json]
+    audio_encoders: dict[str, Json] | None = None
     ranks: list[Json]

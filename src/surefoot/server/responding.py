@@ -23,10 +23,11 @@ _UPDATES_PER_TURN = 32  # A request with many choices must not hold the loop.
 class AnswerResponse(Response):
     """The requests run only inside `__call__`, so none outlives its connection. Each holds a place until then."""
 
-    def __init__(self, dispatcher: Dispatcher, places: Places, answer: Answer) -> None:
+    def __init__(self, dispatcher: Dispatcher, places: Places, audio_bytes: Places, answer: Answer) -> None:
         super().__init__()
         self._dispatcher = dispatcher
         self._places = places
+        self._audio_bytes = audio_bytes
         self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -34,7 +35,11 @@ class AnswerResponse(Response):
         if len(requests) > self._places.limit:  # A 429 would have the client retry what can never be taken.
             message = f"The request has {len(requests):,} choices, and the server takes {self._places.description}."
             raise RequestError(f"{message} Split the request.", "n")
-        with self._places.holding(len(requests)), self._dispatcher.running(requests, streamed) as batches:
+        with (
+            self._places.holding(len(requests)),
+            self._audio_bytes.holding(self._answer.audio_bytes),
+            self._dispatcher.running(requests, streamed) as batches,
+        ):
             sender = self._stream(batches, send) if streamed else self._send_whole(batches, scope, receive, send)
             sending, watching = asyncio.create_task(sender), asyncio.create_task(_disconnect(receive))
             try:
@@ -52,8 +57,8 @@ class AnswerResponse(Response):
         for update in updates:
             if update.error:
                 raise EngineError(str(update.error))
-        body = await asyncio.to_thread(lambda: _in_pieces(self._answer.whole(updates)))
-        await Response(body, media_type="application/json")(scope, receive, send)
+        body = await asyncio.to_thread(self._answer.body, updates)
+        await Response(body, media_type=self._answer.media_type)(scope, receive, send)
 
     async def _stream(self, batches: AsyncIterator[list[Update]], send: Send) -> None:
         """What a slow client has yet to read waits as bytes. As objects it would burden memory and the collector."""
@@ -92,12 +97,6 @@ async def _send_events(unsent: asyncio.Queue[bytes], send: Send) -> None:
         pieces += [unsent.get_nowait() for _ in range(unsent.qsize())]
         more = pieces[-1] is not _DONE
         await send({"type": "http.response.body", "body": b"".join(pieces), "more_body": more})
-
-
-def _in_pieces(reply: Json) -> bytes:
-    """The encoder holds the GIL, so it gets one choice at a time."""
-    choices = b",".join([to_json(choice) for choice in reply.pop("choices")])
-    return b'%b,"choices":[%b]}' % (to_json(reply).removesuffix(b"}"), choices)
 
 
 def _events(chunks: Iterable[Json]) -> bytes:

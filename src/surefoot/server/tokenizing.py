@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from surefoot.checkpoint.chat import Chat
 from surefoot.engine.core import Engine
 from surefoot.errors import RequestError
 from surefoot.server.conversation import Conversation
@@ -37,12 +38,17 @@ class Detokenize(WireObject):
 def tokenize(engine: Engine, given: Mapping[str, Any]) -> Json:
     fields = TokenizeChat.parse(given) if given.get("messages") is not None else TokenizeText.parse(given)
     if isinstance(fields, TokenizeChat):
-        text, param = fields.render(engine.tokenizer), "messages"
+        chat, param = fields.read(engine.tokenizer), "messages"
     else:
-        text, param = fields.prompt, "prompt"
-    if len(text) > (most := max(_MOST_CHARACTERS, _CHARACTERS_PER_POSITION * engine.max_model_len)):
+        chat, param = Chat(fields.prompt), "prompt"
+    if len(text := chat.text) > (most := max(_MOST_CHARACTERS, _CHARACTERS_PER_POSITION * engine.max_model_len)):
         raise RequestError(f"The text has {len(text):,} characters, and the limit is {most:,}. Split it.", param)
-    tokens = engine.tokenizer.encode(text, fields.add_special_tokens)
+    if chat.has_audio:
+        tokens = engine.intake.encode_chat(chat).token_ids
+    elif chat.pieces:
+        tokens = engine.tokenizer.encode_pieces(chat.pieces)
+    else:
+        tokens = engine.tokenizer.encode(text, fields.add_special_tokens)
     entries = [engine.tokenizer.vocabulary_entry(token) for token in tokens] if fields.return_token_strs else None
     return {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": entries}
 

@@ -1,15 +1,19 @@
 import torch
 
 from support.kernels import blank_samples, ints, random_rows
+from surefoot.backends.ops.attention import PagedCacheSpec
 
 
-def operands(_backend, requests, step):
+def operands(backend, requests, step):
     both, logit_rows = (
         {"requests": requests, "step": step},
         {"logit_requests": ints(0, 0), "logit_positions": ints(2, 2)},
     )
     samples = {"samples": blank_samples(2, 3), "live": ints(2)}
+    cache = backend.paged_cache(PagedCacheSpec(1, 8, latent=True), 2, 16, torch.bfloat16)
     return {
+        "store_audio": {"embeddings": random_rows(8), "slots": ints(0, 31), "cache": cache},
+        "embed_audio": {"cache": cache, "step": step, "audio_ends": ints(2), "audio_token": 0, "out": random_rows(8)},
         "sample": {"logits": random_rows(20), "requests": requests, **logit_rows, **samples},
         "prepare": {**both, "block_size": 16, "slab_rows": 2, "verify": False},
         "accept": {**both, "sampled": ints(1, 1), "outcomes": torch.zeros(1, 4, dtype=torch.int32)},

@@ -12,11 +12,13 @@ class RowwiseOps(Launcher):
     def add_norm(
         self, hidden: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, out: Tensor, live: Tensor
     ) -> None:
-        for name, tensor in (("hidden", hidden), ("residual", residual)):
-            require_shape(name, tensor, len(out), len(weight))
-        tensors = {"hidden": hidden, "residual": residual, "weight": weight, "out": out, "live": live}
-        block = next_power_of_2(len(weight))
-        self._launch(rowwise.add_norm, (len(out),), **tensors, epsilon=epsilon, WIDTH=len(weight), BLOCK=block, warps=8)
+        self._add_norm(hidden, residual, weight, None, epsilon, out, live)
+
+    def add_layer_norm(
+        self, hidden: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor, live: Tensor
+    ) -> None:
+        require_shape("bias", bias, len(weight))
+        self._add_norm(hidden, residual, weight, bias, epsilon, out, live)
 
     def head_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
         grid, block = (len(heads), heads.shape[1] // len(weight)), next_power_of_2(len(weight))
@@ -38,8 +40,27 @@ class RowwiseOps(Launcher):
         require_shape("gates", gates, len(values), 1 if one_gate else values.shape[1])
         self._launch_on_rows(rowwise.gate, values, values=values, gates=gates, live=live, SILU=silu, ONE_GATE=one_gate)
 
+    def gelu(self, values: Tensor, live: Tensor) -> None:
+        self._launch_on_rows(rowwise.gelu, values, values=values, live=live)
+
     def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
         require_shape("out", out, len(indices), source.shape[1])
         self._launch_on_rows(
             rowwise.gather, out, source=source, source_rows=len(source), indices=indices, out=out, live=live
         )
+
+    def _add_norm(
+        self,
+        hidden: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        epsilon: float,
+        out: Tensor,
+        live: Tensor,
+    ) -> None:
+        for name, tensor in (("hidden", hidden), ("residual", residual)):
+            require_shape(name, tensor, len(out), len(weight))
+        tensors = {"hidden": hidden, "residual": residual, "weight": weight, "bias": bias, "out": out, "live": live}
+        block = next_power_of_2(len(weight))
+        self._launch(rowwise.add_norm, (len(out),), **tensors, epsilon=epsilon, WIDTH=len(weight), BLOCK=block, warps=8)

@@ -19,6 +19,11 @@ class RowwiseOps(Protocol):
     ) -> None:
         """Adds `hidden` into `residual`, and writes the RMS norm of the sum."""
 
+    def add_layer_norm(
+        self, hidden: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor, live: Tensor
+    ) -> None:
+        """As `add_norm`, with the mean taken away first and `bias` added last."""
+
     def head_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
         """The RMS norm of each head, in place."""
 
@@ -29,5 +34,8 @@ class RowwiseOps(Protocol):
 
     def gate(self, values: Tensor, gates: Tensor, silu: bool, live: Tensor) -> None:
         """Multiplies in place by the sigmoid or the SiLU of `gates`, which may have just one column."""
+
+    def gelu(self, values: Tensor, live: Tensor) -> None:
+        """In place, and not the approximation by tanh."""
 
     def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None: ...

@@ -15,6 +15,13 @@ class RowwiseOps:
             residual[rows] += hidden[rows]
         out[rows] = torch.nn.functional.rms_norm(residual[rows].float(), weight.shape, weight, epsilon)
 
+    def add_layer_norm(
+        self, hidden: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor, live: Tensor
+    ) -> None:
+        rows = slice(int(live))
+        residual[rows] += hidden[rows]
+        out[rows] = torch.nn.functional.layer_norm(residual[rows], weight.shape, weight, bias, epsilon)
+
     def head_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
         each = torch.unflatten(heads[: int(live)], 1, (-1, len(weight)))
         each[:] = torch.nn.functional.rms_norm(each.float(), weight.shape, weight, epsilon)
@@ -37,6 +44,9 @@ class RowwiseOps:
     def gate(self, values: Tensor, gates: Tensor, silu: bool, live: Tensor) -> None:
         rows = slice(int(live))
         values[rows] *= torch.nn.functional.silu(gates[rows]) if silu else gates[rows].sigmoid()
+
+    def gelu(self, values: Tensor, live: Tensor) -> None:
+        values[: int(live)] = torch.nn.functional.gelu(values[: int(live)])
 
     def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
         out[: int(live)] = source[indices[: int(live)]]

@@ -88,6 +88,7 @@ def add_norm(
     residual,
     residual_stride,
     weight,
+    bias,
     epsilon,
     out,
     out_stride,
@@ -100,7 +101,12 @@ def add_norm(
     if hidden is not None:
         values += tl.load(hidden + row * hidden_stride + columns, mask=mask, other=0.0)
         overwrite(residual + row * residual_stride + columns, values, mask)
-    tl.store(out + row * out_stride + columns, _rms_norm(values, weight, epsilon, WIDTH, BLOCK), mask=mask)
+    if bias is not None:
+        values = tl.where(mask, values - tl.sum(values, axis=0) / WIDTH, 0.0)
+    normed = _rms_norm(values, weight, epsilon, WIDTH, BLOCK)
+    if bias is not None:
+        normed += tl.load(bias + columns, mask=mask, other=0.0)
+    tl.store(out + row * out_stride + columns, normed, mask=mask)
 
 
 @triton.jit
@@ -164,3 +170,11 @@ def gate(
     logits = tl.load(gates + row * gates_stride + columns * (0 if ONE_GATE else 1), mask=mask, other=0.0)
     cells = values + row * values_stride + columns
     overwrite(cells, tl.load(cells, mask=mask, other=0.0) * (silu(logits) if SILU else sigmoid(logits)), mask)
+
+
+@triton.jit
+def gelu(values, values_stride, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row, columns, mask = row_piece(live, WIDTH, BLOCK)
+    cells = values + row * values_stride + columns
+    inputs = tl.load(cells, mask=mask, other=0.0)
+    overwrite(cells, inputs * (0.5 + 0.5 * tl.erf(inputs * 0.7071067811865476)), mask)

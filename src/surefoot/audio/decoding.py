@@ -1,0 +1,128 @@
+"""Decodes an audio file to one channel at one rate, a piece at a time, and gives up as soon as it passes a limit."""
+
+import io
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.audio.cut_off import is_cut_off
+from surefoot.audio.extra import require_extra
+
+if TYPE_CHECKING:
+    from av import AudioFrame
+    from av.container import InputContainer
+
+RATES = range(1_000, 768_001)
+MOST_CHANNELS = 32
+# These two bound the time that a small file can take.
+MOST_SAMPLES = 1 << 28  # Of all channels, at the file's own rate.
+MOST_PACKETS = 1 << 18
+
+# FFmpeg also knows playlists, which name other files and URLs, and it would decode a cover picture.
+_ONLY_AUDIO = {
+    "protocol_whitelist": "none",
+    "format_whitelist": "wav,flac,mp3,ogg",
+    "codec_whitelist": "flac,mp3float,vorbis,opus,libopus,gsm_ms,adpcm_ms,adpcm_ima_wav,"
+    "pcm_u8,pcm_s16le,pcm_s24le,pcm_s32le,pcm_f32le,pcm_f64le,pcm_alaw,pcm_mulaw",
+}
+_MOST_STRAY_TAGS = 64  # MP3 files that were joined have tags among their frames.
+_PIECE = 1 << 15
+_SEND = "Send WAV, FLAC, MP3 or Ogg."
+_CUT_OFF = "is cut off: it is shorter than its header says. Send the whole file."
+
+
+class BadAudioError(Exception):
+    """The message finishes a sentence about the file."""
+
+
+class TooLongError(Exception):
+    pass
+
+
+def decode(data: bytes, rate: int, most: int) -> NDArray[np.float32]:
+    """The mean of the channels, in at most `most` samples."""
+    require_extra()
+    import av
+
+    if not data:
+        raise BadAudioError("is empty. Send the file's bytes.")
+    try:
+        container = av.open(io.BytesIO(data), "r", options=_ONLY_AUDIO, metadata_errors="ignore")
+    except (av.FFmpegError, ValueError, OSError, OverflowError):
+        raise BadAudioError(f"is not in a supported format, or its header is damaged. {_SEND}") from None
+    with container:
+        if is_cut_off(data, container.format.name):
+            raise BadAudioError(_CUT_OFF)
+        try:
+            samples = _resampled(container, rate, most)
+        except (av.FFmpegError, ValueError, OSError):
+            raise BadAudioError(f"is damaged or cut off, or has a codec that is not supported. {_SEND}") from None
+    if len(samples) == 0:
+        raise BadAudioError("has no samples. Check the recording.")
+    if not np.isfinite(samples).all():
+        raise BadAudioError("has samples that are NaN or infinite. Check the program that wrote it.")
+    return samples
+
+
+def _resampled(container: "InputContainer", rate: int, most: int) -> NDArray[np.float32]:
+    import soxr
+
+    if not container.streams.audio or (stream := container.streams.audio[0]).codec_context is None:
+        raise BadAudioError(f"has no audio track of a supported kind. {_SEND}")
+    own_rate, channels = stream.sample_rate, stream.channels
+    if own_rate not in RATES or not 0 < channels <= MOST_CHANNELS:
+        raise BadAudioError(
+            f"has {channels:,} channels at {own_rate:,} Hz. "
+            f"Send 1 to {MOST_CHANNELS} channels at {RATES[0]:,} to {RATES[-1]:,} Hz."
+        )
+    # An MP3 file's duration may be a guess from the size of its first frames.
+    stated = 0 if container.format.name == "mp3" else (stream.duration or 0) * (stream.time_base or 0)
+    if stated * rate > most + rate:
+        raise TooLongError
+    resampler, pieces, count = soxr.ResampleStream(own_rate, rate, 1), [], 0
+    for piece in _pieces(container, channels):
+        count += len(piece)
+        if round(count * rate / own_rate) > most:
+            raise TooLongError
+        if count * channels > MOST_SAMPLES:
+            raise BadAudioError(f"has more than {MOST_SAMPLES:,} samples. Lower its rate, or mix its channels.")
+        with np.errstate(all="ignore"):
+            pieces.append(resampler.resample_chunk(sum(piece.T) / np.float32(channels)))
+    if container.format.name == "flac" and count < stated * own_rate:
+        raise BadAudioError(_CUT_OFF)
+    return np.concatenate([*pieces, resampler.resample_chunk(np.zeros(0, np.float32), last=True)])[:most]
+
+
+def _pieces(container: "InputContainer", channels: int) -> Iterator[NDArray[np.float32]]:
+    """Each is [samples, channels]."""
+    import av
+
+    to_floats = av.AudioResampler("flt", frame_size=_PIECE)
+    for frame in _frames(container):
+        for piece in to_floats.resample(frame):
+            yield piece.to_ndarray().astype(np.float32, copy=False).reshape(-1, channels)
+
+
+def _frames(container: "InputContainer") -> Iterator["AudioFrame | None"]:
+    """None comes last."""
+    import av
+
+    stream = container.streams.audio[0]
+    form, spare_errors = (stream.sample_rate, stream.channels), _MOST_STRAY_TAGS * (container.format.name == "mp3")
+    for count, packet in enumerate(container.demux(stream)):
+        if count > MOST_PACKETS:
+            raise BadAudioError(f"has more than {MOST_PACKETS:,} packets. Encode it again with longer ones.")
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            if (spare_errors := spare_errors - 1) < 0:
+                raise
+            continue
+        for frame in frames:
+            if (frame.sample_rate, frame.layout.nb_channels) != form:
+                raise BadAudioError("changes its rate or its channels midway. Encode it again as one recording.")
+            frame.pts = None
+            yield frame
+    yield None

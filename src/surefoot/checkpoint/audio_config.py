@@ -1,0 +1,55 @@
+"""The shape of an audio encoder like Whisper's, and how its frames become a decoder's tokens."""
+
+from dataclasses import dataclass
+
+from surefoot.checkpoint.config import Config
+
+
+@dataclass(frozen=True)
+class AudioConfig:
+    token_id: int  # Stands in the prompt for each embedding.
+    mel_bins: int
+    frames: int  # In a window, which is all that the encoder sees at once.
+    frames_per_token: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+
+    @property
+    def columns(self) -> int:
+        """Of the spectrogram, in a window."""
+        return 2 * self.frames
+
+    @property
+    def tokens(self) -> int:
+        return self.frames // self.frames_per_token
+
+    @property
+    def interface(self) -> tuple[int, ...]:
+        """Models that agree on this can be given the same prompt."""
+        return self.token_id, self.mel_bins, self.frames, self.frames_per_token
+
+    @classmethod
+    def read(cls, config: Config, token_id: int) -> "AudioConfig":
+        """Absent fields take the defaults of transformers' Voxtral."""
+        config.require("activation_function", "gelu")
+        config.require("scale_embedding", False)
+        width, heads = config.integer("hidden_size", 1280), config.integer("num_attention_heads", 20)
+        inner, frames = config.integer("intermediate_size", 5120), config.integer("max_source_positions", 1500)
+        if width % (2 * heads):
+            raise config.error("hidden_size", f"which does not make {heads} heads of an even width. Fix the file.")
+        if inner % width or frames % (inner // width):
+            raise config.error(
+                "intermediate_size", f"which does not join {frames} frames of {width} into whole tokens. Fix the file."
+            )
+        return cls(
+            token_id=token_id,
+            mel_bins=config.integer("num_mel_bins", 128),
+            frames=frames,
+            frames_per_token=inner // width,
+            hidden_size=width,
+            intermediate_size=inner,
+            num_layers=config.integer("num_hidden_layers", 32),
+            num_heads=heads,
+        )

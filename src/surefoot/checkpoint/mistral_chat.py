@@ -1,0 +1,116 @@
+"""The prompts of Mistral's tokenizer version 7, which Voxtral has in place of a chat template."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from surefoot.checkpoint.chat import Chat, Clip, Marker, Piece
+from surefoot.errors import RequestError
+
+BEGIN_AUDIO = Marker("[BEGIN_AUDIO]")
+_BEGIN, _END = Marker("<s>"), Marker("</s>")
+_ROLES = {"developer": "system", **{role: role for role in ("system", "user", "assistant", "tool")}}
+
+_Message = Mapping[str, Any]
+
+
+def transcription(clip: Clip, language: str | None, context: str) -> Chat:
+    """The format has no place for `context`, so that goes where a user would write it."""
+    hint = [f"lang:{language}"] if language else []
+    return Chat.of([_BEGIN, *_within("INST", _joined([clip, context])), *hint, Marker("[TRANSCRIBE]")])
+
+
+def conversation(messages: Sequence[_Message], tools: object, unfinished: bool) -> Chat:
+    """`messages` have been normalized, keeping their parts."""
+    _check_roles(messages, unfinished)
+    runs = [(role, list(run)) for role, run in groupby(messages, lambda message: _ROLES[message["role"]])]
+    last_user = max((index for index, (role, _) in enumerate(runs) if role == "user"), default=None)
+    pieces: list[Piece] = [_BEGIN]
+    for index, (role, run) in enumerate(runs):
+        if role == "user":
+            if tools and index == last_user:
+                pieces += _within("AVAILABLE_TOOLS", [_as_json(_described(tools))])
+            pieces += _within("INST", _content(run))
+        elif role == "assistant":
+            pieces += _assistant_turn(run)
+        else:
+            for message in run:
+                pieces += _within("SYSTEM_PROMPT", _content([message])) if role == "system" else _result(message)
+    return Chat.of(pieces[:-1] if unfinished else pieces)
+
+
+def _check_roles(messages: Sequence[_Message], unfinished: bool) -> None:
+    for index, message in enumerate(messages):
+        if message["role"] not in _ROLES:
+            raise RequestError(f"The role of messages[{index}] must be one of {', '.join(_ROLES)}.", "messages")
+    roles = [_ROLES[message["role"]] for message in messages]
+    with_audio = {role for role, message in zip(roles, messages, strict=True) if Clip in map(type, message["content"])}
+    if with_audio - {"user"}:
+        raise RequestError("Only a user's message may hold audio. Move it to one.", "messages")
+    if with_audio and "system" in roles:
+        raise RequestError(
+            "This model's format allows no system message beside audio. Put its text in the user's message.", "messages"
+        )
+    if unfinished and roles[-1] != "assistant":
+        raise RequestError(
+            "This model can continue only an assistant's message. Leave out continue_final_message.",
+            "continue_final_message",
+        )
+
+
+def _within(name: str, pieces: Iterable[Piece]) -> list[Piece]:
+    return [Marker(f"[{name}]"), *pieces, Marker(f"[/{name}]")]
+
+
+def _content(messages: Sequence[_Message]) -> list[Piece]:
+    return list(_joined(part for message in messages for part in message["content"]))
+
+
+def _joined(parts: Iterable[str | Clip]) -> Iterator[Piece]:
+    texts: list[str] = []
+    for part in parts:
+        if isinstance(part, Clip):
+            yield from ("\n\n".join(texts), BEGIN_AUDIO, part)
+            texts = []
+        elif part:
+            texts.append(part)
+    yield "\n\n".join(texts)
+
+
+def _assistant_turn(messages: Sequence[_Message]) -> list[Piece]:
+    (text,) = _content(messages)
+    calls = [_call(call) for message in messages for call in message.get("tool_calls", ())]
+    called: list[Piece] = [Marker("[TOOL_CALLS]"), _as_json(calls)] if calls else []
+    return [str(text).rstrip(" "), *called, _END]
+
+
+def _call(call: Mapping[str, Any]) -> dict[str, Any]:
+    written = {name: call["function"][name] for name in ("name", "arguments")}
+    return written | {"id": call["id"]} if call.get("id") else written
+
+
+def _result(message: _Message) -> list[Piece]:
+    if not isinstance(call_id := message.get("tool_call_id"), str):
+        raise RequestError("A tool's message needs the tool_call_id of the call that it answers.", "messages")
+    return _within("TOOL_RESULTS", [call_id, Marker("[TOOL_CONTENT]"), *_content([message])])
+
+
+def _described(tools: Any) -> list[dict[str, Any]]:
+    with suppress(TypeError, KeyError, AttributeError):
+        functions = [tool["function"] for tool in tools]
+        described = (
+            {
+                "name": each["name"],
+                "description": each.get("description") or "",
+                "parameters": each.get("parameters") or {},
+            }
+            for each in functions
+        )
+        return [{"type": "function", "function": function} for function in described]
+    raise RequestError('Each tool must have the form {"function": {"name": ...}}.', "tools")
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,39 @@
+"""Remembers the adapters that were read last, for as long as their files stay the same. Any thread may use it."""
+
+import os
+import time
+from functools import lru_cache
+from pathlib import Path
+
+from surefoot.checkpoint.adapter import Adapter
+from surefoot.engine.adapters import AdapterReader
+
+MOST_REMEMBERED = 16
+
+# Some file systems keep times this coarsely, so a file may change again within it and look the same.
+_SETTLING_NANOSECONDS = 2 * 10**9
+
+
+class KnownAdapters:
+    def __init__(self, reader: AdapterReader) -> None:
+        self._reader = reader
+        self._remembered = lru_cache(MOST_REMEMBERED)(lambda path, param, _stamps: reader.read(path, param))
+
+    def read(self, path: object, param: str) -> Adapter:
+        if not isinstance(path, str | os.PathLike) or (stamps := _stamps(path)) is None:
+            return self._reader.read(path, param)
+        return self._remembered(os.fspath(path), param, stamps)
+
+
+def _stamps(path: str | os.PathLike[str]) -> frozenset[tuple[int, ...]] | None:
+    """None if they cannot vouch for the files. A hub name has none, as its cached snapshot does not change."""
+    try:
+        folder = Path(path).expanduser()
+        if not folder.exists():
+            return frozenset()
+        found = [file.stat() for file in folder.glob("adapter_*")]
+    except (OSError, ValueError, TypeError, RuntimeError):
+        return None
+    if not found or any(time.time_ns() - each.st_ctime_ns < _SETTLING_NANOSECONDS for each in found):
+        return None
+    return frozenset((each.st_dev, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found)

@@ -1,0 +1,21 @@
+"""A prompt as the model takes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class AudioWindow:
+    positions: range  # Of its tokens in the prompt.
+    features: NDArray[np.float32] = field(repr=False)
+    digest: bytes  # Of those.
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: Sequence[int]
+    audio: Sequence[AudioWindow] = ()  # In the order of their positions.
+    audio_seconds: float = 0.0  # Without the silence that fills each clip's last window.

@@ -1,0 +1,36 @@
+"""A decoder that also takes audio."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from surefoot.backends.ops.attention import PagedCacheSpec
+from surefoot.checkpoint import DecoderConfig
+from surefoot.layers.audio_encoder import AudioEncoder, Projector
+from surefoot.layers.scope import Scope
+from surefoot.layers.step import Step
+from surefoot.models.decoder import Decoder, DecoderLayer
+
+
+class AudioDecoder(Decoder):
+    """The embeddings of audio are kept in a cache of their own, at their tokens' slots.
+
+    They therefore last as long as those tokens' keys: across chunks and prefix hits, and for a drafter that lags.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        config: DecoderConfig,
+        build_layer: Callable[[Scope, int], DecoderLayer],
+        encoder: AudioEncoder,
+        projector: Projector,
+    ) -> None:
+        super().__init__(scope, config, build_layer)
+        self.encoder = encoder
+        self.projector = projector
+        self.audio_cache = scope.cache(PagedCacheSpec(1, config.hidden_size, latent=True))
+
+    def embed_audio(self, embeddings: Tensor, audio_ends: Tensor, step: Step) -> None:
+        token_id = self.encoder.config.token_id
+        step.ops.embed_audio(step.caches[self.audio_cache], step.layout, audio_ends, token_id, embeddings)

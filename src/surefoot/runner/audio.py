@@ -1,0 +1,78 @@
+"""Encodes windows of audio into their cache slots, ahead of the step that first reads them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.interface import Backend
+from surefoot.backends.needs import Needs
+from surefoot.backends.ops.attention import PagedCache
+from surefoot.backends.ops.requests import NO_SLOT, StepLayout
+from surefoot.graphs.capture import Break
+from surefoot.layers.step import Rows, Step
+from surefoot.models.audio_decoder import AudioDecoder
+from surefoot.runner.plan import Encoding
+
+_BLOCK_SIZE = 64
+
+
+class AudioRunner:
+    """A window is a few hundred large ops, which the host queues long before they can run, so it has no graphs.
+
+    Every window goes alone through the same buffers. Its bits and the memory are the same whatever else runs.
+    """
+
+    def __init__(self, model: AudioDecoder, backend: Backend) -> None:
+        self.config = config = model.encoder.config
+        self.buffer_bytes = 0
+        self._model = model
+        self._backend = backend
+        self._windows = 0
+        self._features = self._zeros(config.columns + 2, config.mel_bins)
+        self._convolved = self._zeros(config.columns + 2, config.hidden_size)
+        self._columns = Rows(backend.ops, self._integers([config.columns]), self._queue)
+        self._frames = self._step_of(config.frames, model.encoder.needs)
+        self._tokens = self._step_of(config.tokens, model.projector.needs)
+        self._slots = self._integers([NO_SLOT] * config.tokens)
+
+    def attach(self, caches: Sequence[PagedCache]) -> None:
+        """The model's caches are sized from the memory that these buffers leave, so they come later."""
+        self._cache = caches[self._model.audio_cache]
+        self._backend.warm_up(self._run)
+
+    def launch(self, encoding: Encoding) -> None:
+        self._backend.upload(self._features[1:-1], encoding.features)
+        self._backend.upload(self._slots, encoding.slots)
+        self._run()
+        self._windows += 1
+
+    def report(self) -> dict[str, Any]:
+        return {"graphs": 0, "windows": self._windows, "buffer_bytes": self.buffer_bytes}
+
+    def _run(self) -> None:
+        frames = self._model.encoder(self._features, self._convolved, self._columns, self._frames)
+        self._backend.ops.store_audio(self._model.projector(frames, self._tokens), self._slots, self._cache)
+
+    def _queue(self, layer: str, work: Callable[[], object]) -> None:
+        self._backend.run_eagerly(Break(layer, work).run)
+
+    def _step_of(self, rows: int, needs: Needs) -> Step:
+        """Of one request that has all the rows, and the cache blocks in their order."""
+        order, blocks = self._integers(list(range(rows))), -(-rows // _BLOCK_SIZE)
+        layout = dict.fromkeys((field.name for field in fields(StepLayout)), self._integers([0]))
+        layout |= {"query_starts": self._integers([0, rows]), "live_tokens": self._integers([rows])}
+        layout |= {"positions": order, "slots": order}
+        caches = [self._backend.paged_cache(spec, blocks, _BLOCK_SIZE, self._model.dtype) for spec in needs.caches]
+        self.buffer_bytes += sum(cache.keys.nbytes + cache.values.nbytes for cache in caches)
+        scratch = {scratch: self._zeros(rows, scratch.width) for scratch in needs.scratch}
+        return Step(self._backend.ops, StepLayout(**layout), order[None, :blocks], caches, scratch, self._queue)
+
+    def _zeros(self, rows: int, width: int) -> Tensor:
+        self.buffer_bytes += 4 * rows * width
+        return self._backend.zeros((rows, width), torch.float32)
+
+    def _integers(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._backend.device)

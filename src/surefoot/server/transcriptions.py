@@ -1,0 +1,109 @@
+"""`/v1/audio/transcriptions`."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt
+from pydantic_core import to_json
+
+from surefoot.checkpoint.chat import Clip
+from surefoot.checkpoint.mistral_chat import transcription
+from surefoot.engine.core import Engine
+from surefoot.engine.outputs import CompletionOutput
+from surefoot.engine.request import Request, Update
+from surefoot.errors import RequestError
+from surefoot.server.adapters import Served
+from surefoot.server.answer import Answer
+from surefoot.server.fields import Fields
+from surefoot.server.wire import Json, WireObject
+
+_LANGUAGE = re.compile(r"([a-z]{2})([-_][a-z0-9]{2,8})*", re.IGNORECASE | re.ASCII)
+
+
+class _Decoding(WireObject):
+    """The fields that mean what they do in a completion."""
+
+    model_config = ConfigDict(strict=False)  # A form has only text.
+
+    stream: bool = False
+    max_completion_tokens: NonNegativeInt | None = None
+    temperature: FiniteFloat = 0
+    top_p: FiniteFloat | None = None
+    top_k: int | None = None
+    min_p: FiniteFloat | None = None
+    seed: int | None = None
+    frequency_penalty: FiniteFloat | None = None
+    presence_penalty: FiniteFloat | None = None
+    repetition_penalty: FiniteFloat | None = None
+
+
+class TranscriptionForm(_Decoding):
+    file: Annotated[bytes, Field(json_schema_extra={"format": "binary"})]
+    model: str | None = None
+    language: str | None = None
+    prompt: str = ""
+    response_format: Literal["json", "text"] = "json"
+    stream_include_usage: bool = False
+    stream_continuous_usage_stats: bool = False
+
+
+class TranscriptionAnswer(Answer):
+    """OpenAI's events and vLLM's chunks have no field in common, so each event of a stream is both."""
+
+    id_prefix = "transcribe"
+    whole_object = "transcription"
+    chunk_object = "transcription.chunk"
+    prompt_field = "file"
+
+    def __init__(self, engine: Engine, served: Served, given: Mapping[str, Any]) -> None:
+        form = TranscriptionForm.parse(given)
+        usage = {
+            "include_usage": form.stream_include_usage,
+            "continuous_usage_stats": form.stream_continuous_usage_stats,
+        }
+        fields = Fields.parse(form.model_dump(include=set(_Decoding.model_fields)) | {"stream_options": usage})
+        params = fields.sampling_params({**engine.sampling_defaults, "max_tokens": None}, None)
+        chat = transcription(Clip(form.file, "file"), _language_code(form.language), form.prompt)
+        prompt = engine.intake.encode_chat(chat, param=self.prompt_field)
+        super().__init__(engine, served, fields, [prompt], params, None)
+        self._duration = {"type": "duration", "seconds": math.ceil(prompt.audio_seconds)}
+        self._plain = form.response_format == "text"
+        self._streamed: list[str] = []
+        if self._plain:
+            self.media_type = "text/plain"
+
+    def body(self, updates: Iterable[Update]) -> bytes:
+        (choice,) = self.whole(updates)["choices"]
+        text: str = choice["delta"]["content"]
+        reply = {"text": text, "finish_reason": choice["finish_reason"], "usage": self._duration}
+        return text.encode() if self._plain else to_json(reply)
+
+    def chunks(self, update: Update) -> list[Json]:
+        self._streamed.append(text := update.delta.text)
+        written = replace(update, delta=replace(update.delta, finish_reason=None, stop_reason=None))
+        events = [chunk | {"type": "transcript.text.delta", "delta": text} for chunk in super().chunks(written)]
+        if update.final:
+            ending = self._chunk(update.request, self._choice(update.request, replace(update.delta, text="")))
+            events.append(ending | {"type": "transcript.text.done", "text": "".join(self._streamed)})
+        return events
+
+    def _content(self, request: Request, output: CompletionOutput) -> Json:
+        return {"delta": {"content": output.text}}
+
+    def _says_something(self, choice: Json) -> bool:
+        return bool(choice["delta"]["content"])
+
+
+def _language_code(given: str | None) -> str | None:
+    """A region, as in en-US, is dropped."""
+    if given is None:
+        return None
+    if not (match := _LANGUAGE.fullmatch(given.strip())):
+        raise RequestError(
+            f"language must be a code of two letters, such as en, not {given[:40]!r}. Or leave it out.",
+            "language",
+        )
+    return match[1].lower()
