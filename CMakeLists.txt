@@ -35,7 +35,7 @@ endmacro()
 
 set(float_kernels
   csrc/kernels/attention.cpp csrc/kernels/kernel_set.cpp csrc/kernels/latent_attention.cpp csrc/kernels/linear.cpp
-  csrc/kernels/adapt.cpp csrc/kernels/recurrent.cpp)
+  csrc/kernels/adapt.cpp csrc/kernels/recurrent.cpp csrc/kernels/sparse_attention.cpp)
 set(integer_kernels csrc/kernels/quantized_linear.cpp)
 
 add_isa(portable "${float_kernels};${integer_kernels}")

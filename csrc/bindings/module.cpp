@@ -85,6 +85,7 @@ NB_MODULE(_native, module) {
   bind_latent_ops(kernels);
   bind_state_ops(kernels);
   bind_stream_ops(kernels);
+  bind_summary_ops(kernels);
   bind_adapter_ops(kernels);
   bind_request_ops(kernels);
   bind_block_ops(kernels);

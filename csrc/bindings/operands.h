@@ -45,6 +45,7 @@ class Operands {
   PackedWeight stack(nb::handle weights);
   PackArgs packing(nb::handle source, nb::handle weights, int matrix);
   LatentCache latent_cache(nb::handle cache);
+  Summaries summaries(nb::handle summaries);
   Stretches stretches(nb::handle step, int tokens);
   Factor factor(const char* name, nb::handle tensor, int matrices, int lines, int width);
   PagedCache cache(nb::handle cache);

@@ -11,6 +11,7 @@
 #include "kernels/rowwise_args.h"
 #include "kernels/state_args.h"
 #include "kernels/stream_args.h"
+#include "kernels/summary_args.h"
 #include "kernels/weight_args.h"
 #include "runtime/kernel.h"
 
@@ -40,6 +41,11 @@ struct KernelSet {
   KernelPtr (*weigh_streams)(const WeighStreamsArgs&);
   KernelPtr (*hyper_gates)(const HyperGatesArgs&);
   KernelPtr (*hyper_write)(const HyperWriteArgs&);
+  KernelPtr (*rotate_pairs)(const RotatePairsArgs&);
+  KernelPtr (*remember)(const RememberArgs&);
+  KernelPtr (*summarize)(const SummarizeArgs&);
+  KernelPtr (*pick_summaries)(const PickSummariesArgs&);
+  KernelPtr (*sparse_attention)(const SparseAttentionArgs&);
   KernelPtr (*adapt)(const AdaptArgs&);
   KernelPtr (*sample)(const SampleArgs&);
   KernelPtr (*block_conv)(const BlockConvArgs&);

@@ -9,6 +9,7 @@
 #include "kernels/rowwise.h"
 #include "kernels/sample.h"
 #include "kernels/streams.h"
+#include "kernels/summarize.h"
 
 #define SUREFOOT_QUOTE(name) #name
 #define SUREFOOT_NAME_OF(macro) SUREFOOT_QUOTE(macro)
@@ -39,6 +40,11 @@ constinit const KernelSet kKernelSet = {
     .weigh_streams = make_on_streams<WeighStreamsArgs, weigh_streams_row>,
     .hyper_gates = make_on_streams<HyperGatesArgs, hyper_gates_row>,
     .hyper_write = make_on_streams<HyperWriteArgs, hyper_write_row>,
+    .rotate_pairs = make_rotate_pairs,
+    .remember = make_remember,
+    .summarize = make_summarize,
+    .pick_summaries = make_pick_summaries,
+    .sparse_attention = make_sparse_attention,
     .adapt = make_adapt,
     .sample = make_sample,
     .block_conv = make_block_conv,

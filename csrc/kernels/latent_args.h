@@ -25,7 +25,7 @@ struct LatentCache {
 struct RopeLatentArgs {
   Slices<float> queries;
   Matrix<float> entries;
-  Matrix<float> rope_table;
+  Matrix<float> rope_table;  // May be empty.
   bool pairs;
   Column<int32_t> positions;
   Column<int32_t> slots;

@@ -12,6 +12,8 @@ struct LatentAttentionArgs;
 struct CausalConvArgs;
 struct DeltaRuleArgs;
 struct AdaptArgs;
+struct PickSummariesArgs;
+struct SparseAttentionArgs;
 
 namespace SUREFOOT_ISA {
 
@@ -19,6 +21,8 @@ KernelPtr make_linear(const LinearArgs& args);
 KernelPtr make_grouped_linear(const GroupedLinearArgs& args);
 KernelPtr make_attention(const AttentionArgs& args);
 KernelPtr make_latent_attention(const LatentAttentionArgs& args);
+KernelPtr make_pick_summaries(const PickSummariesArgs& args);
+KernelPtr make_sparse_attention(const SparseAttentionArgs& args);
 KernelPtr make_adapt(const AdaptArgs& args);
 KernelPtr make_causal_conv(const CausalConvArgs& args);
 KernelPtr make_delta_rule(const DeltaRuleArgs& args);

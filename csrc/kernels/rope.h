@@ -38,22 +38,26 @@ void rope_cache_row(const RopeCacheArgs& args, int row) {
   }
 }
 
-inline void rotate_pairs(float* head, const float* cosines, int half) {
+inline void turn_pairs(float* head, const float* cosines, int half, float direction) {
   for (int i = 0; i < half; ++i) {
-    const float first = head[2 * i], second = head[2 * i + 1];
-    head[2 * i] = first * cosines[i] - second * cosines[half + i];
-    head[2 * i + 1] = second * cosines[i] + first * cosines[half + i];
+    const float first = head[2 * i], second = head[2 * i + 1], sine = cosines[half + i] * direction;
+    head[2 * i] = first * cosines[i] - second * sine;
+    head[2 * i + 1] = second * cosines[i] + first * sine;
   }
 }
+
+inline void rotate_pairs(float* head, const float* cosines, int half) { turn_pairs(head, cosines, half, 1); }
 
 template <class Element>
 void rope_latent_row(const RopeLatentArgs& args, int row) {
   const LatentCache& cache = args.cache;
-  const auto rotate = args.pairs ? rotate_pairs : rotate_halves;
-  const float* cosines = args.rope_table.at("the position", args.positions[row]);
-  const int half = args.queries.columns / 2;
-  for (int head = 0; head < args.queries.count; ++head) rotate(args.queries.at(row, head), cosines, half);
-  rotate(args.entries[row] + cache.width - 2 * half, cosines, half);
+  if (args.rope_table.data) {
+    const auto rotate = args.pairs ? rotate_pairs : rotate_halves;
+    const float* cosines = args.rope_table.at("the position", args.positions[row]);
+    const int half = args.queries.columns / 2;
+    for (int head = 0; head < args.queries.count; ++head) rotate(args.queries.at(row, head), cosines, half);
+    rotate(args.entries[row] + cache.width - 2 * half, cosines, half);
+  }
 
   if (args.slots[row] < 0) return;
   Element* entry = cache.entry<Element>(args.slots[row] / cache.block_size, args.slots[row] % cache.block_size);

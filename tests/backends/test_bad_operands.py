@@ -19,6 +19,9 @@ WHOLE_GROUPS = {
     "extend_drafts": ["cursors"],
     "mark_state": ["marks"],
     "delta_rule": ["gates", "state.marks"],
+    "hyper_gates": ["gates"],
+    "summarize": ["pooling"],
+    "sparse_attention": ["window", "summaries"],
 }
 
 
@@ -219,7 +222,15 @@ def test_an_op_refuses_to_write_over_its_input(cpu, op):
         ("latent_attention", "step.query_starts", [-1, 3], "query end"),
         *(
             case
-            for op in ("mark_state", "causal_conv", "delta_rule")
+            for op in (
+                "mark_state",
+                "causal_conv",
+                "delta_rule",
+                "remember",
+                "summarize",
+                "pick_summaries",
+                "sparse_attention",
+            )
             for case in ((op, "step.request_rows", [-1, 1], "request row"), (op, "step.positions", [-1], "position"))
         ),
         ("mark_state", "step.query_starts", [-1, 3], "query end"),

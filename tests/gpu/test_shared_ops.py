@@ -6,6 +6,7 @@ from backends.test_expert_ops import *  # noqa: F403
 from backends.test_latent_ops import *  # noqa: F403
 from backends.test_state_ops import *  # noqa: F403
 from backends.test_stream_ops import *  # noqa: F403
+from backends.test_summary_ops import *  # noqa: F403
 
 from support import triton_backends
 

@@ -100,5 +100,9 @@ void check_rope_latent(const KernelSet& kernels);
 void check_latent_attention(const KernelSet& kernels);
 void check_causal_conv(const KernelSet& kernels);
 void check_delta_rule(const KernelSet& kernels);
+void check_weigh_streams(const KernelSet& kernels);
+void check_hyper_connection(const KernelSet& kernels);
+void check_summarize(const KernelSet& kernels);
+void check_sparse_attention(const KernelSet& kernels);
 
 }  // namespace surefoot::check

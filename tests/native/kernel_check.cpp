@@ -26,6 +26,10 @@ int main() {
       {"latent_attention", check_latent_attention},
       {"causal_conv", check_causal_conv},
       {"delta_rule", check_delta_rule},
+      {"weigh_streams", check_weigh_streams},
+      {"hyper_connection", check_hyper_connection},
+      {"summarize", check_summarize},
+      {"sparse_attention", check_sparse_attention},
   };
   bool failed = false;
   for (const surefoot::KernelSet* kernels : surefoot::supported_kernel_sets()) {

@@ -10,7 +10,7 @@ from surefoot.backends.support import CaptureSupport, Support
 @dataclass(frozen=True)
 class AttentionBackend:
     support: CaptureSupport
-    ops: Ops  # For `attention` and `latent_attention`.
+    ops: Ops  # For `attention`, `latent_attention` and `sparse_attention`.
 
 
 def attention_backend(name: str, ops: Ops) -> AttentionBackend:

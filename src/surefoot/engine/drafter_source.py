@@ -1,14 +1,17 @@
 """The drafter that `speculative_config` names: checked against the target before any weights load, then built."""
 
 from surefoot.checkpoint import Checkpoint, Tokenizer, is_block_drafter, read_block_drafter, refuse_drafter_side_files
+from surefoot.checkpoint.block_config import BlockDrafterConfig
 from surefoot.engine.drafting import DrafterTraits
 from surefoot.engine.loading import ModelSource, Placement, WeightSource
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.program import Program
 from surefoot.graphs.settings import GraphSettings
-from surefoot.models.block_drafter import BlockDrafterModel
+from surefoot.models import family_of
+from surefoot.models.block_drafter import BackboneBuilder, BlockDrafterModel
 from surefoot.models.decoder import Decoder
+from surefoot.models.dense_backbone import dense_backbone
 from surefoot.runner.model_program import draft_model_program
 from surefoot.speculation.block import BlockDrafter
 from surefoot.speculation.config import MAX_DRAFTS, SpeculativeConfig
@@ -77,10 +80,16 @@ class _DraftModelSource(DrafterSource):
 
 
 class _BlockSource(DrafterSource):
-    def __init__(self, config: SpeculativeConfig, source: WeightSource, target: ModelSource) -> None:
+    def __init__(
+        self,
+        config: SpeculativeConfig,
+        source: WeightSource,
+        block: BlockDrafterConfig,
+        backbone: BackboneBuilder,
+        target: ModelSource,
+    ) -> None:
         layers = target.config.num_layers
-        refuse_drafter_side_files(source.checkpoint)
-        block = self._block = read_block_drafter(source.checkpoint.config, layers)
+        self._block, self._backbone = block, backbone
         _require_method(config, source.name, block.method)
         super().__init__(config, min(block.most_drafts, MAX_DRAFTS))
         _require_equal("vocab_size {:,}", source, block.decoder.vocab_size, target, target.config.vocab_size)
@@ -100,7 +109,7 @@ class _BlockSource(DrafterSource):
     def load(self, placement: Placement, target: Decoder) -> BlockDrafterModel:
         self._taps = target.tap(self._block.tap_ids)
         with self._source.scope(placement, self.config.attention_backend) as scope:
-            self._model = BlockDrafterModel(scope, self._block, target, self.num_drafts)
+            self._model = BlockDrafterModel(scope, self._block, self._backbone, target, self.num_drafts)
         self.traits = DrafterTraits(shares_out=self.config.enable_adaptive_verification and self._block.confidence_head)
         head = target.lm_head.vocabulary
         read = self.weight_bytes + head.weight.data.nbytes * placement.ranks.size * (
@@ -114,11 +123,22 @@ class _BlockSource(DrafterSource):
 
 
 def open_drafter(config: SpeculativeConfig, dtype: str, target: ModelSource, tokenizer: Tokenizer) -> DrafterSource:
-    checkpoint = None if config.model is None else Checkpoint.open(config.model, config.revision)
-    if checkpoint is None:
+    if config.model is None:
         return DrafterSource(config)
+    checkpoint = Checkpoint.open(config.model, config.revision)
+    source = WeightSource(checkpoint, dtype, config.quantization)
     if is_block_drafter(checkpoint.config):
-        return _BlockSource(config, WeightSource(checkpoint, dtype, config.quantization), target)
+        refuse_drafter_side_files(checkpoint)
+        block = read_block_drafter(checkpoint.config, target.config.num_layers)
+        return _BlockSource(config, source, block, dense_backbone, target)
+    if config.method == "dspark":
+        own = family_of(checkpoint).drafter
+        if own and (inner := own.read_config(checkpoint.config)):
+            return _BlockSource(config, source, inner, own.build, target)
+        raise ConfigError(
+            f"The method is dspark, but {checkpoint.name} is no DSpark drafter and holds none. "
+            "Give one as speculative_config's model, or use another method."
+        )
     _require_method(config, checkpoint.name, "draft_model")
     return _DraftModelSource(config, ModelSource(checkpoint, dtype, config.quantization), target, tokenizer)
 

@@ -107,8 +107,10 @@ def cache_size(
     options: EngineOptions, backend: Backend, models: Models, context: int, spare: int, weights: int
 ) -> CacheSize:
     """`spare` is what the weights and the step buffers leave."""
-    block_bytes = options.block_size * sum(
-        spec.elements * model.dtype.itemsize for model in models for spec in model.needs.caches
+    block_bytes = sum(
+        spec.entries(options.block_size) * spec.elements * model.dtype.itemsize
+        for model in models
+        for spec in model.needs.caches
     )
     context_blocks = -(-context // options.block_size)
     given = options.num_gpu_blocks_override

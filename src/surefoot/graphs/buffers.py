@@ -8,9 +8,10 @@ from torch import Tensor
 
 from surefoot.backends.interface import Backend
 from surefoot.backends.needs import Needs, Scratch
-from surefoot.backends.ops.attention import PagedCache
+from surefoot.backends.ops.attention import PagedCache, PagedCacheSpec
 from surefoot.backends.ops.requests import NO_REQUEST, OutcomeColumn, Samples, StepLayout
 from surefoot.backends.ops.state import State, StateMarks
+from surefoot.backends.ops.summaries import SummaryCache
 from surefoot.backends.request_rows import RequestRows
 from surefoot.graphs.batch import Batch
 from surefoot.graphs.key import GraphKey
@@ -41,6 +42,7 @@ class StepBuffers:
     draft_budget: Tensor
     layout: StepLayout
     scratch: dict[Scratch, Tensor]
+    cache_specs: tuple[PagedCacheSpec, ...]
     caches: tuple[PagedCache, ...]
     states: tuple[State, ...]
     state_marks: StateMarks
@@ -94,10 +96,8 @@ class StepBuffers:
             draft_budget=plan[0, :1],
             layout=layout,
             scratch={scratch: floats(tokens, scratch.width) for scratch in sorted(needs.scratch)},
-            caches=tuple(
-                backend.paged_cache(spec, capacity.num_blocks, capacity.block_size, cache_dtype)
-                for spec in needs.caches
-            ),
+            cache_specs=tuple(needs.caches),
+            caches=tuple(_cache(backend, spec, capacity, cache_dtype) for spec in needs.caches),
             states=tuple(
                 State(floats(state_slots, spec.parts, spec.part_size(capacity.num_drafts)), marks)
                 for spec in needs.states
@@ -142,3 +142,10 @@ class StepBuffers:
 
     def scratch_for(self, key: GraphKey) -> dict[Scratch, Tensor]:
         return {scratch: buffer[: key.tokens] for scratch, buffer in self.scratch.items()}
+
+
+def _cache(backend: Backend, spec: PagedCacheSpec, capacity: Capacity, dtype: torch.dtype) -> PagedCache:
+    cache = backend.paged_cache(spec, capacity.num_blocks, spec.entries(capacity.block_size), dtype)
+    if spec.tokens_per_entry == 1:
+        return cache
+    return SummaryCache(cache.keys, cache.values, spec.tokens_per_entry, capacity.block_size)

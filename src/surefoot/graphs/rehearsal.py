@@ -90,10 +90,12 @@ class Rehearsal:
             for actor in self._actors
             for position in range(actor.computed, actor.entry.slot_limit)
         }
-        for cache, initial in self._initial_caches(self._buffers):
-            for index, offset in (cache[self._watched_blocks] != initial).flatten(2).any(2).nonzero().tolist():
-                if (slot := self._watched_blocks[index] * block_size + offset) not in own:
-                    return int(slot)
+        spans = [spec.tokens_per_entry for spec in self._buffers.cache_specs for _ in range(1 if spec.latent else 2)]
+        for (cache, initial), span in zip(self._initial_caches(self._buffers), spans, strict=True):
+            for index, entry in (cache[self._watched_blocks] != initial).flatten(2).any(2).nonzero().tolist():
+                first = self._watched_blocks[index] * block_size
+                if own.isdisjoint(range(first + entry * span, first + min(block_size, (entry + 1) * span))):
+                    return int(first + entry * span)
         return None
 
     def _reset(self, buffers: StepBuffers) -> None:

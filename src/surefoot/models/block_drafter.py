@@ -1,48 +1,42 @@
-"""The backbone that DFlash, DFlash2 and DSpark share, and the weights of their heads."""
+"""What every block drafter has around its layers: the target's features before them, and the heads after."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from surefoot.backends.ops.attention import AttentionMask
 from surefoot.backends.ops.matmul import Weight
-from surefoot.checkpoint.block_config import BlockDrafterConfig, LayerMask
+from surefoot.checkpoint.block_config import BlockDrafterConfig
 from surefoot.errors import CheckpointError
-from surefoot.layers.attention import ContextAttention
-from surefoot.layers.convolution import Convolved
 from surefoot.layers.linear import GatheredLinear
-from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.norm import RMSNorm
-from surefoot.layers.rope import rope_table
+from surefoot.layers.residual import Residual
 from surefoot.layers.scope import Scope
-from surefoot.layers.step import Step, Sublayer
+from surefoot.layers.step import Step
 from surefoot.layers.vocabulary import Embedding, Head, Vocabulary
-from surefoot.models.decoder import Decoder
+from surefoot.models.decoder import Decoder, DecoderLayer
 
 
-class BlockLayer:
-    def __init__(
-        self, scope: Scope, config: BlockDrafterConfig, rope: Tensor, mask: LayerMask, block_rows: int
-    ) -> None:
-        decoder, width = config.decoder, config.decoder.hidden_size
+class ContextWriter(Protocol):
+    def write_context(self, features: Tensor, step: Step) -> None: ...
 
-        def convolved(name: str, sublayer: Sublayer) -> Sublayer:
-            return (
-                Convolved(scope / name, config.convolution, width, block_rows, sublayer)
-                if config.convolution
-                else sublayer
-            )
 
-        self.input_layernorm = RMSNorm(scope / "input_layernorm", width, decoder.norm_eps)
-        self.self_attn = ContextAttention(scope / "self_attn", decoder, rope, AttentionMask(mask.causal, mask.window))
-        self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", width, decoder.norm_eps)
-        self._attention = convolved("attention_conv", self.self_attn)
-        self._mlp = convolved("mlp_conv", GatedMLP(scope / "mlp", width, decoder.intermediate_size, decoder.mlp_bias))
+@dataclass(frozen=True)
+class Backbone:
+    attentions: Sequence[ContextWriter]
+    layers: Sequence[DecoderLayer]
+    residual: Residual
+    raw_confidence: bool = False  # Whether the confidence head comes before the final norm, and has no bias.
 
-    def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor:
-        hidden = self._attention(self.input_layernorm(hidden, residual, step), step)
-        return self._mlp(self.post_attention_layernorm(hidden, residual, step), step)
+
+BackboneBuilder = Callable[[Scope, BlockDrafterConfig, int], Backbone]  # The last is the rows of a block.
+
+
+class BlockStates(NamedTuple):
+    for_head: Tensor
+    for_confidence: Tensor
 
 
 @dataclass(frozen=True)
@@ -62,24 +56,26 @@ class MarkovHead:
 @dataclass(frozen=True)
 class ConfidenceHead:
     projection: Weight
-    bias: Tensor
+    bias: Tensor | None
 
 
 class BlockDrafterModel:
-    def __init__(self, scope: Scope, config: BlockDrafterConfig, target: Decoder, num_drafts: int) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        config: BlockDrafterConfig,
+        build_backbone: BackboneBuilder,
+        target: Decoder,
+        num_drafts: int,
+    ) -> None:
         decoder, width = config.decoder, config.decoder.hidden_size
         self.config = config
         self.needs = scope.needs
         self.dtype = scope.dtype
         self.block_rows = num_drafts + (not config.sample_from_anchor)
+        self.backbone = build_backbone(scope, config, self.block_rows)
         self.fc = GatheredLinear(scope, len(config.tap_ids) * config.target_hidden_size, "fc", width)
         self.hidden_norm = RMSNorm(scope / "hidden_norm", width, decoder.norm_eps)
-        # A block may reach past the last position of the context.
-        rope = scope.constant(rope_table(decoder.rope, decoder.head_dim, scope.positions + self.block_rows))
-        self.layers = [
-            BlockLayer(scope / f"layers.{index}", config, rope, mask, self.block_rows)
-            for index, mask in enumerate(config.masks)
-        ]
         self.norm = RMSNorm(scope / "norm", width, decoder.norm_eps)
         self.embed_tokens = Embedding(
             scope, _own_or(target.embed_tokens.vocabulary, scope, "embed_tokens", decoder.vocab_size, width)
@@ -88,23 +84,28 @@ class BlockDrafterModel:
         self.draft_token_ids = _draft_token_ids(scope, config)
         self.selector = _selector(scope / "candidate_selector", config)
         self.markov_head = _markov_head(scope / "markov_head", config)
-        self.confidence_head = _confidence_head(scope / "confidence_head.proj", config)
-        self._residual = scope.scratch("residual", width)
+        self.confidence_head = _confidence_head(
+            scope / "confidence_head.proj", config, not self.backbone.raw_confidence
+        )
+        self._embeddings = scope.scratch("residual", width)
 
     def write_context(self, taps: Tensor, step: Step) -> None:
         """`step` is laid out as the target's was."""
         features = self.hidden_norm(None, self.fc(taps, step), step)
-        for layer in self.layers:
-            layer.self_attn.write_context(features, step)
+        for attention in self.backbone.attentions:
+            attention.write_context(features, step)
 
-    def forward(self, step: Step) -> Tensor:
-        residual, hidden = step.scratch[self._residual], None
-        self.embed_tokens(residual, step)
+    def forward(self, step: Step) -> BlockStates:
+        backbone, embeddings = self.backbone, step.scratch[self._embeddings]
+        self.embed_tokens(embeddings, step)
         if self.config.embedding_scale != 1:
-            step.ops.add(None, residual, self.config.embedding_scale, residual, step.live)
-        for layer in self.layers:
+            step.ops.add(None, embeddings, self.config.embedding_scale, embeddings, step.live)
+        hidden, residual = None, backbone.residual.enter(embeddings, step)
+        for layer in backbone.layers:
             hidden = layer(hidden, residual, step)
-        return self.norm(hidden, residual, step)
+        hidden, stream = backbone.residual.leave(hidden, residual, step)
+        normed = self.norm(hidden, stream, step)
+        return BlockStates(normed, stream if backbone.raw_confidence else normed)
 
 
 def _own_or(targets: Vocabulary, scope: Scope, name: str, size: int, width: int) -> Vocabulary:
@@ -149,8 +150,9 @@ def _markov_head(scope: Scope, config: BlockDrafterConfig) -> MarkovHead | None:
     )
 
 
-def _confidence_head(scope: Scope, config: BlockDrafterConfig) -> ConfidenceHead | None:
+def _confidence_head(scope: Scope, config: BlockDrafterConfig, biased: bool) -> ConfidenceHead | None:
     if not config.confidence_head:
         return None
     inputs = config.decoder.hidden_size + config.markov_rank * config.confidence_with_markov
-    return ConfidenceHead(scope.matrix("weight", 1, inputs, exact=True), scope.constant(scope.read("bias", (1,))))
+    bias = scope.constant(scope.read("bias", (1,))) if biased else None
+    return ConfidenceHead(scope.matrix("weight", 1, inputs, exact=True), bias)

@@ -15,7 +15,7 @@ from surefoot.layers.vocabulary import Embedding, Head, Vocabulary
 
 
 class DecoderLayer(Protocol):
-    def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor:
+    def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor | None:
         """`Residual` says what these are. The result is the next layer's `hidden`."""
 
 

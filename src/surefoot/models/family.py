@@ -5,13 +5,24 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from surefoot.checkpoint import Config, DecoderConfig
+from surefoot.checkpoint.block_config import BlockDrafterConfig
 from surefoot.layers.scope import Scope
+from surefoot.models.block_drafter import BackboneBuilder
 from surefoot.models.decoder import Decoder
 
 _Shape = TypeVar("_Shape", bound=DecoderConfig)
 
 
 @dataclass(frozen=True)
+class OwnDrafter:
+    """A block drafter inside the target's checkpoint."""
+
+    read_config: Callable[[Config], BlockDrafterConfig | None]  # None if this checkpoint lacks it.
+    build: BackboneBuilder
+
+
+@dataclass(frozen=True)
 class Family(Generic[_Shape]):
     read_config: Callable[[Config], _Shape]
     build: Callable[[Scope, _Shape], Decoder]
+    drafter: OwnDrafter | None = None

@@ -59,7 +59,13 @@ class BlockDrafter:
     def _step(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
         ops, table, choice = buffers.backend.ops, buffers.requests.table, self._choice
         context = Step(
-            ops, self._target.layout_for(key), table.block_table, buffers.caches, buffers.scratch_for(key), breakable
+            ops,
+            self._target.layout_for(key),
+            table.block_table,
+            buffers.caches,
+            buffers.scratch_for(key),
+            breakable,
+            buffers.states,
         )
         self._model.write_context(self._target.scratch[self._taps][: key.tokens], context)
 

@@ -16,7 +16,7 @@ from surefoot.backends.support import Breakable
 from surefoot.graphs.buffers import SLAB_ROWS
 from surefoot.graphs.limits import Capacity
 from surefoot.layers.step import Rows
-from surefoot.models.block_drafter import BlockDrafterModel
+from surefoot.models.block_drafter import BlockDrafterModel, BlockStates
 
 
 @dataclass(frozen=True)
@@ -71,15 +71,19 @@ class BlockChoice:
     num_drafts: int
     with_confidence: bool
 
-    def choose(self, block_hidden: Tensor, layout: BlockLayout, breakable: Breakable) -> None:
+    def choose(self, states: BlockStates, layout: BlockLayout, breakable: Breakable) -> None:
         blocks, slab_blocks = len(layout.cursors.request_rows), self.buffers.slab_blocks
         for slab, first in enumerate(range(0, blocks, slab_blocks)):
             end = min(blocks, first + slab_blocks)
             draft_rows = layout.draft_rows[first * self.num_drafts : end * self.num_drafts]
-            self._run_head(block_hidden, draft_rows, layout.live_drafts[slab : slab + 1], breakable)
+            self._run_head(states.for_head, draft_rows, layout.live_drafts[slab : slab + 1], breakable)
+            live = layout.live_blocks[slab : slab + 1]
             for draft in range(self.num_drafts):
                 rows = slice(draft, len(draft_rows), self.num_drafts)
-                self._choose_one(rows, layout.cursors[first:end], layout.live_blocks[slab : slab + 1])
+                if self.with_confidence:
+                    features = self.buffers.features[: end - first, : states.for_confidence.shape[1]]
+                    self.ops.gather(states.for_confidence, draft_rows[rows], features, live)
+                self._choose_one(rows, layout.cursors[first:end], live)
 
     def _run_head(self, block_hidden: Tensor, draft_rows: Tensor, live: Tensor, breakable: Breakable) -> None:
         model, config, rows = self.model, self.model.config, slice(len(draft_rows))
@@ -107,7 +111,6 @@ class BlockChoice:
             ops.select(logits, buffers.projected[rows], cursors.previous, *codebooks, selector.top_k, live)
         confidence = None
         if self.with_confidence and (head := model.confidence_head):
-            ops.add(None, buffers.hidden[rows], 1, features[:, :width], live)
             ops.linear(
                 features[:, : head.projection.inputs], head.projection, head.bias, buffers.confidence[blocks], live
             )

@@ -8,6 +8,7 @@ from surefoot.checkpoint.block_config import BlockDrafterConfig, ConvolutionConf
 from surefoot.graphs.capture import run_in_place
 from surefoot.graphs.settings import GraphSettings
 from surefoot.models.block_drafter import BlockDrafterModel
+from surefoot.models.dense_backbone import dense_backbone
 from surefoot.speculation.block import BlockDrafter
 
 
@@ -35,7 +36,7 @@ def launches():
         confidence_head=True,
     )
     target = program_of(model, device)
-    drafter_model = BlockDrafterModel(device.scope(), block, model, DRAFTS)
+    drafter_model = BlockDrafterModel(device.scope(), block, dense_backbone, model, DRAFTS)
     drafter = BlockDrafter(drafter_model, target, taps, GraphSettings(enforce_eager=True), shares_out=True)
     for key in (FEW, MANY):
         for stage in target.stages:

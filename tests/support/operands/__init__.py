@@ -10,6 +10,7 @@ from support.operands import (
     request_ops,
     state_ops,
     stream_ops,
+    summary_ops,
 )
 from surefoot.backends.request_rows import RowContents, RowOptions
 
@@ -20,5 +21,15 @@ def valid_operands(backend, op):
     requests = request_table(backend, [RowContents.of([3, 4], options, {5: 1.0}, [6])], 20, max_len=32, max_blocks=2)
     step = step_layout(tokens=2, planned_lens=ints(2), slot_limits=ints(32), live_tokens=ints(2))
     step.query_starts[1], step.logit_starts[1] = 2, 1
-    groups = (model_ops, attention_ops, expert_ops, state_ops, stream_ops, adapter_ops, request_ops, block_ops)
+    groups = (
+        model_ops,
+        attention_ops,
+        expert_ops,
+        state_ops,
+        stream_ops,
+        summary_ops,
+        adapter_ops,
+        request_ops,
+        block_ops,
+    )
     return next(ops[op] for group in groups if op in (ops := group.operands(backend, requests, step)))

@@ -16,13 +16,16 @@ from surefoot.backends.cuda.request_ops import RequestOps
 from surefoot.backends.cuda.rowwise_ops import RowwiseOps
 from surefoot.backends.cuda.state_ops import StateOps
 from surefoot.backends.cuda.stream_ops import StreamOps
+from surefoot.backends.cuda.summary_ops import SummaryOps
 from surefoot.backends.ops import Ops
 from surefoot.backends.ops.attention import PagedCache, PagedCacheSpec
 from surefoot.backends.ops.matmul import Weight
 from surefoot.backends.quantization import quantize
 
 
-class TritonOps(MatmulOps, RowwiseOps, AttentionOps, ExpertOps, StateOps, StreamOps, RequestOps, BlockOps, AdapterOps):
+class TritonOps(
+    MatmulOps, RowwiseOps, AttentionOps, ExpertOps, StateOps, StreamOps, SummaryOps, RequestOps, BlockOps, AdapterOps
+):
     pass
 
 

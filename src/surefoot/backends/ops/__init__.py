@@ -12,6 +12,7 @@ from surefoot.backends.ops.requests import RequestOps
 from surefoot.backends.ops.rowwise import RowwiseOps
 from surefoot.backends.ops.state import StateOps
 from surefoot.backends.ops.streams import StreamOps
+from surefoot.backends.ops.summaries import SummaryOps
 
 
 class Ops(
@@ -22,6 +23,7 @@ class Ops(
     ExpertOps,
     StateOps,
     StreamOps,
+    SummaryOps,
     AdapterOps,
     RequestOps,
     BlockOps,

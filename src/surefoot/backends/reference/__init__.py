@@ -11,6 +11,7 @@ from surefoot.backends.reference.rowwise_ops import RowwiseOps
 from surefoot.backends.reference.sampling import SamplingOps
 from surefoot.backends.reference.state_ops import StateOps
 from surefoot.backends.reference.stream_ops import StreamOps
+from surefoot.backends.reference.summary_ops import SummaryOps
 
 
 class ReferenceOps(
@@ -21,6 +22,7 @@ class ReferenceOps(
     LatentOps,
     StateOps,
     StreamOps,
+    SummaryOps,
     AdapterOps,
     RequestOps,
     SamplingOps,

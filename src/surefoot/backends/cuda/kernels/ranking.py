@@ -41,26 +41,38 @@ def _ordered(scores):
 
 
 @triton.jit
-def keep_best(row, count, fill, SIZE: tl.constexpr, BLOCK: tl.constexpr):
-    """Overwrites all but the best `count` scores. It finds the last of those a hexadecimal digit at a time."""
+def find_cut(row, count, size, BLOCK: tl.constexpr):
+    """The last of the best `count` scores, a hexadecimal digit at a time, and how many equal to it are among them."""
     narrow: tl.constexpr = BLOCK // 4
     cut, above_cut = tl.full((), 0, tl.uint32), tl.full((), 0, tl.int32)
     for place in range(8):
         floors = cut | (tl.arange(0, _DIGITS).to(tl.uint32) << (28 - 4 * tl.full((), place, tl.uint32)))
         reached = tl.zeros((_DIGITS, narrow), tl.int32)
-        for offset in range(0, SIZE, narrow):
+        for offset in range(0, size, narrow):
             ids = offset + tl.arange(0, narrow)
-            keys = _ordered(tl.load(row + ids, mask=ids < SIZE, other=float("-inf")))
+            keys = _ordered(tl.load(row + ids, mask=ids < size, other=float("-inf")))
             reached += (keys[None, :] >= floors[:, None]).to(tl.int32)
         counts = tl.sum(reached, axis=1)
         cut = tl.max(tl.where(counts >= count, floors, cut), axis=0)
         above_cut = tl.max(tl.where(counts < count, counts, above_cut), axis=0)
-    ties_left = count - above_cut
+    return cut, count - above_cut
+
+
+@triton.jit
+def make_cut(scores, cut, ties_left):
+    """Which of a row's next scores are kept, and the ties that are left after them."""
+    ties = (_ordered(scores) == cut).to(tl.int32)
+    kept = (_ordered(scores) > cut) | ((ties == 1) & (tl.cumsum(ties, axis=0) <= ties_left))
+    return kept, ties_left - tl.sum(ties, axis=0)
+
+
+@triton.jit
+def keep_best(row, count, fill, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """Overwrites all but the best `count` scores."""
+    cut, ties_left = find_cut(row, count, SIZE, BLOCK)
     for start in range(0, SIZE, BLOCK):
         tokens = start + tl.arange(0, BLOCK)
         scores = tl.load(row + tokens, mask=tokens < SIZE, other=float("-inf"))
-        ties = (_ordered(scores) == cut).to(tl.int32)
-        kept = (_ordered(scores) > cut) | ((ties == 1) & (tl.cumsum(ties, axis=0) <= ties_left))
+        kept, ties_left = make_cut(scores, cut, ties_left)
         overwrite(row + tokens, tl.where(kept, scores, fill), tokens < SIZE)
-        ties_left -= tl.sum(ties, axis=0)
     tl.debug_barrier()

@@ -1,0 +1,149 @@
+"""Launches the kernels of attention over a window and summaries. No tile's size depends on the batch."""
+
+from typing import Any
+
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from surefoot.backends.cuda.kernels import summaries as kernels
+from surefoot.backends.cuda.launch import Launcher, require_shape
+from surefoot.backends.ops.requests import StepLayout
+from surefoot.backends.ops.state import State
+from surefoot.backends.ops.summaries import Pooling, Summaries, Window
+
+_SMALLEST_TILE = 16  # Of a matrix product, on each side.
+_SCORED_KEYS = 64
+_FULL_GRID = 256
+_BLOCK = 1024
+
+
+class SummaryOps(Launcher):
+    def rotate_pairs(self, heads: Tensor, rope_table: Tensor, backwards: bool, step: StepLayout) -> None:
+        tokens, count, width = heads.shape
+        require_shape("rope_table", rope_table, len(rope_table), width)
+        given = {"heads": heads, "rope_table": rope_table, "rope_rows": len(rope_table)}
+        given["direction"] = -1.0 if backwards else 1.0
+        self._launch(
+            kernels.rotate_pairs, (tokens, count), step, **given, WIDTH=width, BLOCK=next_power_of_2(width), warps=1
+        )
+
+    def remember(self, rows: Tensor, recent: State, step: StepLayout) -> None:
+        grid = (len(rows), cdiv(rows.shape[1], _BLOCK))
+        self._launch(kernels.remember, grid, step, **_history(rows, recent, step, 0), WIDTH=rows.shape[1], BLOCK=_BLOCK)
+
+    def summarize(
+        self, inputs: Tensor, recent: State, pooling: Pooling, summaries: Summaries, step: StepLayout
+    ) -> None:
+        width, gates = summaries.cache.keys.shape[3], pooling.bias.shape[1]
+        require_shape("bias", pooling.bias, summaries.cache.ratio, gates if gates == width else 2 * width)
+        require_shape("inputs", inputs, len(inputs), 2 * gates)
+        require_shape("norm", pooling.norm, width)
+        self._launch(
+            kernels.summarize,
+            (len(inputs),),
+            step,
+            **_cached(summaries) | _history(inputs, recent, step, gates // width * summaries.cache.ratio - 1),
+            **pooling._asdict(),
+            rope_rows=len(pooling.rope_table),
+            GATES=gates,
+            ROTARY=pooling.rope_table.shape[1],
+            WIDTH=width,
+            BLOCK=next_power_of_2(width),
+        )
+
+    def pick_summaries(
+        self, queries: Tensor, weights: Tensor, summaries: Summaries, step: StepLayout, picks: Tensor
+    ) -> None:
+        """As many tokens at a time as the workspace has room to score."""
+        tokens, heads, width = len(queries), queries.shape[1], summaries.cache.keys.shape[3]
+        require_shape("queries", queries, len(picks), heads, width)
+        require_shape("weights", weights, tokens, heads)
+        most = _SMALLEST_TILE * cdiv(
+            summaries.block_table.shape[1] * summaries.cache.block_size, summaries.cache.ratio * _SMALLEST_TILE
+        )
+        room = self._room_for(most, "A context's list of summaries")
+        scores = room[: len(room) // most * most].view(-1, most)
+        shared = _cached(summaries) | {"requests": len(step.request_rows), "table_rows": len(summaries.block_table)}
+        shared |= {"scores": scores, "PICKS": picks.shape[1]}
+        for first in range(0, tokens, len(scores)):
+            count = min(len(scores), tokens - first)
+            self._launch(
+                kernels.score_summaries,
+                (count, min(cdiv(most, _SCORED_KEYS), cdiv(_FULL_GRID, count))),
+                step,
+                queries=queries,
+                weights=weights,
+                first_token=first,
+                HEADS=heads,
+                WIDTH=width,
+                TILE_HEADS=_tile_side(heads),
+                TILE_KEYS=_SCORED_KEYS,
+                BLOCK=_tile_side(width),
+                **shared,
+            )
+            self._launch(kernels.pick_best, (count,), step, picks=picks, first_token=first, BLOCK=_BLOCK, **shared)
+
+    def sparse_attention(
+        self,
+        queries: Tensor,
+        window: Window,
+        summaries: Summaries | None,
+        picks: Tensor | None,
+        sinks: Tensor,
+        scale: float,
+        step: StepLayout,
+        out: Tensor,
+    ) -> None:
+        tokens, heads, width = queries.shape
+        require_shape("entries", window.entries, tokens, width)
+        require_shape("sinks", sinks, heads)
+        require_shape("out", out, *queries.shape)
+        self._launch(
+            kernels.sparse_attention,
+            (tokens, cdiv(heads, _SMALLEST_TILE)),
+            step,
+            **_cached(summaries) | _history(window.entries, window.recent, step, window.size - window.causal),
+            queries=queries,
+            picks=picks,
+            sinks=sinks,
+            scale=scale,
+            out=out,
+            PICKS=None if picks is None else picks.shape[1],
+            WINDOW=window.size,
+            CAUSAL=window.causal,
+            PRECISION=getattr(tl, str(window.precision).removeprefix("torch.")),
+            HEADS=heads,
+            WIDTH=width,
+            TILE_HEADS=_SMALLEST_TILE,
+            TILE_KEYS=_SMALLEST_TILE,
+            BLOCK=_tile_side(width),
+            warps=8 if width > 128 else 4,
+        )
+
+
+def _tile_side(size: int) -> int:
+    return int(next_power_of_2(max(_SMALLEST_TILE, size)))
+
+
+def _history(rows: Tensor, recent: State, step: StepLayout, reach: int) -> dict[str, Any]:
+    """`reach` is how many positions before the step a kernel may read."""
+    ring_rows = recent.slots.shape[2] // rows.shape[1]
+    if ring_rows < max(1, reach):
+        raise ValueError("recent must hold every row that is read")
+    sizes = {"ring_rows": ring_rows, "requests": len(step.request_rows), "table_rows": len(recent.marks.held)}
+    return {"rows": rows, "recent": recent.slots, **sizes}
+
+
+def _cached(summaries: Summaries | None) -> dict[str, Any]:
+    if summaries is None:
+        return dict.fromkeys(("keys", "block_table", "RATIO", "BLOCK_SIZE")) | {"cache_blocks": 0, "table_blocks": 0}
+    keys, table = summaries.cache.keys, summaries.block_table
+    sizes = {"cache_blocks": len(keys), "table_blocks": table.shape[1]}
+    return {
+        "keys": keys,
+        "block_table": table,
+        **sizes,
+        "RATIO": summaries.cache.ratio,
+        "BLOCK_SIZE": summaries.cache.block_size,
+    }

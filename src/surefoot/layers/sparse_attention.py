@@ -1,0 +1,118 @@
+"""DeepSeek-V4's attention: one vector is key and value for every head, and older tokens are seen only in summaries."""
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.ops.state import StateSpec
+from surefoot.backends.ops.summaries import Window
+from surefoot.backends.ranks import Share
+from surefoot.checkpoint.sparse_config import Compression, SparseDecoderConfig
+from surefoot.errors import ConfigError
+from surefoot.layers.compressor import Compressor, Indexer
+from surefoot.layers.gathering import Gather
+from surefoot.layers.linear import GatheredLinear, Linear, Part, StackedLinear
+from surefoot.layers.norm import HeadNorm
+from surefoot.layers.scope import Scope
+from surefoot.layers.step import Step
+
+
+class SparseAttention:
+    """A rank has whole groups of heads."""
+
+    causal = True
+
+    def __init__(
+        self, scope: Scope, config: SparseDecoderConfig, compression: Compression | None, rope_table: Tensor
+    ) -> None:
+        groups, width, dim = _share_groups(scope, config.output_groups), config.hidden_size, config.head_dim
+        heads = groups.times(config.num_heads // groups.total)
+        self.q_a_proj = Linear(scope, width, Part("q_a_proj", config.query_rank))
+        self.q_a_norm = HeadNorm(scope / "q_a_norm", config.query_rank, config.norm_eps)
+        self.q_b_proj = Linear(scope, config.query_rank, Part("q_b_proj", heads.total * dim, heads.times(dim).own))
+        self.kv_proj = Linear(scope, width, Part("kv_proj", dim))
+        self.kv_norm = HeadNorm(scope / "kv_norm", dim, config.norm_eps)
+        self.sinks = scope.constant(scope.read("sinks", (heads.total,), heads.own))
+        self._gather = Gather(scope, groups.times(config.output_rank))
+        self.o_a_proj = _by_group(scope, groups, config.output_rank, heads.total * dim // groups.total)
+        self.o_b_proj = GatheredLinear(scope, self._gather.share.total, "o_b_proj", width)
+        self.compressor = self.indexer = None
+        if compression:
+            self.compressor = Compressor(scope / "compressor", config, compression, dim, rope_table)
+        if compression and compression.indexer:
+            self.indexer = Indexer(
+                scope / "compressor.indexer", config, compression.ratio, compression.indexer, rope_table
+            )
+
+        self._config = config
+        self._dtype = scope.dtype
+        self._rope_table = rope_table
+        self._ones = scope.constant(torch.ones(dim))
+        self._groups = torch.arange(groups.size, dtype=torch.int32, device=scope.backend.device)
+        self._kernel = scope.attention.ops.sparse_attention
+        self._recent = scope.state(StateSpec(1, config.window * dim, per_token=dim))
+        self._attended = scope.scratch("attended", heads.size * dim)
+        self._by_group = scope.scratch("attended, by group", self._gather.share.total)
+        scope.needs.supports.add(scope.attention.support)
+
+    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
+        config, entries = self._config, self._entries(hidden, step)
+        self.q_a_norm(latents := self.q_a_proj(hidden, step), step)
+        picks = self.indexer(hidden, latents, step) if self.indexer else None
+        summaries = self.compressor(hidden, step) if self.compressor else None
+        step.ops.head_norm(queries := self.q_b_proj(latents, step), self._ones, config.norm_eps, step.live)
+        queries, attended = (self._by_head(rows) for rows in (queries, step.scratch[self._attended]))
+        self._rotate(queries, step)
+        window = Window(entries, step.states[self._recent], config.window, self.causal, self._dtype)
+        scale = config.head_dim**-0.5
+        step.breakable(
+            "attention",
+            lambda: self._kernel(queries, window, summaries, picks, self.sinks, scale, step.layout, attended),
+        )
+        if self.causal:
+            step.ops.remember(entries, window.recent, step.layout)
+        self._rotate(attended, step, backwards=True)
+        return self._project(step.scratch[self._attended], step)
+
+    def _entries(self, hidden: Tensor, step: Step) -> Tensor:
+        self.kv_norm(entries := self.kv_proj(hidden, step), step)
+        self._rotate(self._by_head(entries), step)
+        return entries
+
+    def _by_head(self, rows: Tensor) -> Tensor:
+        return torch.unflatten(rows, 1, (-1, self._config.head_dim))
+
+    def _rotate(self, heads: Tensor, step: Step, backwards: bool = False) -> None:
+        step.ops.rotate_pairs(heads[..., -self._rope_table.shape[1] :], self._rope_table, backwards, step.layout)
+
+    def _project(self, attended: Tensor, step: Step) -> Tensor:
+        whole, each = step.scratch[self._by_group], (len(self._groups), -1)
+        inputs, outputs = (torch.unflatten(rows, 1, each) for rows in (attended, self._gather.own(whole)))
+        self.o_a_proj(inputs, self._groups.expand(len(attended), -1), outputs, step)
+        return self.o_b_proj(self._gather(whole, step), step)
+
+
+class SparseContextAttention(SparseAttention):
+    """A block drafter's. Its window holds the target's features, and a block leaves nothing in it."""
+
+    causal = False
+
+    def write_context(self, features: Tensor, step: Step) -> None:
+        step.ops.remember(self._entries(features, step), step.states[self._recent], step.layout)
+
+
+def _share_groups(scope: Scope, groups: int) -> Share:
+    if groups < scope.ranks.size:
+        raise ConfigError(f"tensor_parallel_size is {scope.ranks.size}, but o_groups is {groups}. Give that or less.")
+    return scope.ranks.share_heads(groups, groups).heads
+
+
+def _by_group(scope: Scope, groups: Share, outputs: int, inputs: int) -> StackedLinear:
+    """o_a_proj has a matrix for each group, one below the other."""
+    starts = range(groups.own.start * outputs, groups.own.stop * outputs, outputs)
+    parts = [Part("o_a_proj", groups.total * outputs, slice(start, start + outputs)) for start in starts]
+    stack = scope.stack((part.matrix(scope, inputs) for part in parts), len(parts))
+
+    def cut(group: int, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        return parts[group].cut(group, down, up)
+
+    return StackedLinear(scope, stack, ["o_a_proj"] * len(parts), (groups.total * outputs, inputs), cut)

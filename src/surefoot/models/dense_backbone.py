@@ -1,0 +1,48 @@
+"""The Qwen3 layers that DFlash, DFlash2 and the dense DSpark share."""
+
+from torch import Tensor
+
+from surefoot.backends.ops.attention import AttentionMask
+from surefoot.checkpoint.block_config import BlockDrafterConfig, LayerMask
+from surefoot.layers.attention import ContextAttention
+from surefoot.layers.convolution import Convolved
+from surefoot.layers.mlp import GatedMLP
+from surefoot.layers.norm import RMSNorm
+from surefoot.layers.residual import Residual
+from surefoot.layers.rope import rope_table
+from surefoot.layers.scope import Scope
+from surefoot.layers.step import Step, Sublayer
+from surefoot.models.block_drafter import Backbone
+
+
+class BlockLayer:
+    def __init__(
+        self, scope: Scope, config: BlockDrafterConfig, rope: Tensor, mask: LayerMask, block_rows: int
+    ) -> None:
+        decoder, width = config.decoder, config.decoder.hidden_size
+
+        def convolved(name: str, sublayer: Sublayer) -> Sublayer:
+            return (
+                Convolved(scope / name, config.convolution, width, block_rows, sublayer)
+                if config.convolution
+                else sublayer
+            )
+
+        self.input_layernorm = RMSNorm(scope / "input_layernorm", width, decoder.norm_eps)
+        self.self_attn = ContextAttention(scope / "self_attn", decoder, rope, AttentionMask(mask.causal, mask.window))
+        self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", width, decoder.norm_eps)
+        self._attention = convolved("attention_conv", self.self_attn)
+        self._mlp = convolved("mlp_conv", GatedMLP(scope / "mlp", width, decoder.intermediate_size, decoder.mlp_bias))
+
+    def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor:
+        hidden = self._attention(self.input_layernorm(hidden, residual, step), step)
+        return self._mlp(self.post_attention_layernorm(hidden, residual, step), step)
+
+
+def dense_backbone(scope: Scope, config: BlockDrafterConfig, block_rows: int) -> Backbone:
+    # A block may reach past the last position of the context.
+    rope = scope.constant(rope_table(config.decoder.rope, config.decoder.head_dim, scope.positions + block_rows))
+    layers = [
+        BlockLayer(scope / f"layers.{index}", config, rope, mask, block_rows) for index, mask in enumerate(config.masks)
+    ]
+    return Backbone([layer.self_attn for layer in layers], layers, Residual())

@@ -1,0 +1,84 @@
+"""DeepSeek-V4 against transformers in each layout, and what its windows and summaries add to the promise."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from support.engines import CYCLE, FIXED_DRAFTS, engine_for, params, play, random_ids, reference
+from support.families import tiny_family, write_family
+from support.families.deepseek_v4 import ARCHITECTURE
+from support.oracle import largest_error
+from surefoot import LLM, ConfigError
+
+VARIANTS = {
+    "released groups and window": {"compress_rate_hca": 128, "sliding_window": 128, "rope_scaling": None},
+    "saved": {"layout": "saved", "hc_mult": 3, "num_hash_layers": 2},
+    "stacked, tied": {"layout": "stacked", "tie_word_embeddings": True, "compress_rate_csa": 6},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variants_match_transformers(tmp_path, variant):
+    assert largest_error(write_family(tmp_path, ARCHITECTURE, **VARIANTS[variant])) < 1e-4
+
+
+def test_torch_attention_matches_transformers():
+    assert largest_error(tiny_family(ARCHITECTURE), prompt_len=40, dtype="float32", attention_backend="torch") < 1e-4
+
+
+@pytest.mark.parametrize("block_size", [16, 48])
+def test_prompts_that_part_within_a_group_share_their_blocks(block_size):
+    """The group of tokens 96 to 119 begins in a shared block."""
+    model, shared = tiny_family(ARCHITECTURE), random_ids(115)
+    prompts = [(shared + random_ids(12, index), params(index)) for index in range(4)]
+    with engine_for(model, block_size=block_size, max_num_seqs=4, cudagraph_capture_sizes=[4]) as engine:
+        assert play(engine, prompts[:1]) + play(engine, prompts[1:]) == reference(model, prompts)
+        assert engine.stats().counters.prefix_cache_hits >= 3 * 96
+
+
+def test_rejected_drafts_and_preemption_leave_nothing_behind():
+    model, prompts = (
+        tiny_family(ARCHITECTURE),
+        [(CYCLE[: 60 + 9 * index], params(index, max_tokens=50)) for index in range(3)],
+    )
+    drafter = {"method": "ngram", "num_speculative_tokens": 7, **FIXED_DRAFTS}
+    with engine_for(model, speculative_config=drafter, num_gpu_blocks_override=12, max_num_seqs=3) as engine:
+        assert play(engine, prompts) == reference(model, prompts)
+        stats = engine.stats()
+    assert stats.acceptance.draft_tokens > stats.acceptance.accepted_tokens + 20 and stats.counters.preemptions > 0
+
+
+def test_the_paged_cache_holds_only_summaries():
+    with engine_for(tiny_family(ARCHITECTURE), enforce_eager=True, kv_cache_memory_bytes=1 << 14) as engine:
+        # A block has four summaries of 32 and of 16, and room for one of the heavy layer's.
+        assert engine.runner.capacity.num_blocks == (1 << 14) // (2 * (4 * (32 + 16) + 32))
+
+
+def test_a_table_that_names_no_expert_is_refused(tmp_path):
+    file = write_family(tmp_path, ARCHITECTURE) / "model.safetensors"
+    save_file(load_file(file) | {"layers.0.ffn.gate.tid2eid": torch.full((320, 2), 8)}, file)
+    with pytest.raises(ConfigError, match="tid2eid names experts outside the 8"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("compress_ratios", [0, 4]),
+        ("compress_ratios", [0, 2, 1]),
+        ("compress_ratios", [0, 0, 0]),
+        ("scoring_func", "sigmoid"),
+        ("num_key_value_heads", 2),
+        ("o_groups", 3),
+        ("hc_mult", 9),
+        ("qk_rope_head_dim", 7),
+        ("index_head_dim", 4),
+    ],
+)
+def test_an_option_that_is_not_implemented_is_refused_by_name(tmp_path, field, value):
+    config = json.loads((tiny_family(ARCHITECTURE) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {field: value}))
+    with pytest.raises(ConfigError, match=f"{field} is "):
+        LLM(tmp_path)
