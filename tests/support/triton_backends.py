@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
-from triton.runtime import interpreter
 
+from support.interpreter import interpret, patch_interpreter
 from surefoot.backends.cuda.device import TritonDevice
 
 HAS_GPU = torch.cuda.is_available()
@@ -13,38 +12,18 @@ HOST = torch.device("cpu")
 # The interpreter's bfloat16 dot is wrong.
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * HAS_GPU
 
+if not HAS_GPU:
+    patch_interpreter()
+
 
 def attention_tolerance(dtype):
     """Queries and softmax weights are rounded to the cache's dtype."""
     return max(5e-6, 4 * torch.finfo(dtype).eps)
 
 
-def _dot_in_one_order(_builder, a, b, sums, *_precision):
-    """The interpreter's own dot is BLAS, whose bits depend on a row's place in the tile. A GPU's do not."""
-    products = np.einsum("mk,kn->mn", a.data.astype(sums.data.dtype), b.data.astype(sums.data.dtype))
-    return interpreter.TensorHandle(products + sums.data, sums.dtype.scalar)
-
-
-def _call_patching_once(function, *arguments, **keywords):
-    """The interpreter patches the whole language again at each call within a kernel, which takes most of its time."""
-    if function.fn.__module__ not in _patched_modules:
-        _patched_modules.add(function.fn.__module__)
-        interpreter._patch_lang(function.fn)
-    return function.rewrite()(*arguments, **keywords)
-
-
-_patched_modules = set()  # In this launch.
-interpreter.InterpreterBuilder.create_dot = _dot_in_one_order
-interpreter.InterpretedFunction.__call__ = _call_patching_once
-# It would work out whether each sum of integers overflows, and then ignore the answer.
-interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
-
-
 def run_on_host_tensors(launch):
     if not HAS_GPU:
-        _patched_modules.clear()
-        with np.errstate(all="ignore"):
-            return launch.run()
+        return interpret(launch)
     tensors = {name: value for name, value in launch.arguments.items() if isinstance(value, torch.Tensor)}
     # Whole storages travel, so that views keep their strides and go on aliasing each other.
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors.values()}
