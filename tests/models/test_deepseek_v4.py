@@ -9,8 +9,17 @@ from safetensors.torch import load_file, save_file
 from support.engines import CYCLE, FIXED_DRAFTS, engine_for, params, play, random_ids, reference
 from support.families import tiny_family, write_family
 from support.families.deepseek_v4 import ARCHITECTURE
-from support.oracle import largest_error
-from surefoot import LLM, ConfigError
+from support.oracle import largest_error, load_oracle
+from support.scaled_weights import (
+    DEEPSEEK_BASE_FP8,
+    DEEPSEEK_FP8,
+    DEEPSEEK_MXFP4,
+    ROUTED_EXPERTS,
+    fp8_config,
+    write_scaled,
+)
+from surefoot import LLM, ConfigError, RequestError
+from surefoot.checkpoint import Tokenizer
 
 VARIANTS = {
     "released groups and window": {"compress_rate_hca": 128, "sliding_window": 128, "rope_scaling": None},
@@ -22,6 +31,35 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_variants_match_transformers(tmp_path, variant):
     assert largest_error(write_family(tmp_path, ARCHITECTURE, **VARIANTS[variant])) < 1e-4
+
+
+@pytest.mark.parametrize("experts", ["fp4", "fp8"])
+def test_the_released_fp8_and_mxfp4_match_transformers_on_their_expansion(tmp_path, experts):
+    linears = DEEPSEEK_FP8 if experts == "fp4" else DEEPSEEK_BASE_FP8
+    styles = {ROUTED_EXPERTS: DEEPSEEK_MXFP4 if experts == "fp4" else linears}
+    styles[r"(attn\.w(q_a|q_b|kv|o_a|o_b)|indexer\.wq_b|shared_experts\.w\d)\.weight$"] = linears
+    source = write_family(tmp_path / "source", ARCHITECTURE)
+    scaled, expanded = write_scaled(source, tmp_path, styles, fp8_config(scale_fmt="ue8m0"), expert_dtype=experts)
+    assert largest_error(scaled, prompt_len=60, oracle=load_oracle(expanded), dtype="float32") < 1e-4
+
+
+def test_a_release_has_no_chat_template_and_gets_ours(tmp_path):
+    write_family(tmp_path, ARCHITECTURE)
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    turns = [("system", "S"), ("user", "a"), ("user", "b"), ("assistant", "c"), ("user", "d")]
+    messages = [{"role": role, "content": content, "reasoning": "r"} for role, content in turns]
+    tokenizer = Tokenizer.open(str(tmp_path))
+
+    def render(messages, **options):
+        return (
+            tokenizer.decode(tokenizer.encode_chat(messages, **options)).replace("\uff5c", "|").replace("\u2581", "_")
+        )
+
+    earlier = "<|begin_of_sentence|>S<|User|>a\n\nb<|Assistant|></think>c<|end_of_sentence|><|User|>d<|Assistant|>"
+    assert render(messages) == earlier + "</think>"
+    assert render(messages, template_kwargs={"thinking": True}) == earlier + "<think>"
+    with pytest.raises(RequestError, match="has no tools"):
+        render(messages, template_kwargs={"tools": [{"type": "function"}]})
 
 
 def test_torch_attention_matches_transformers():

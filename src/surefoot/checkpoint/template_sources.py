@@ -21,7 +21,15 @@ def load_chat_templates(files: ModelFiles, settings: Config, override: str | Non
         return {name: ChatTemplate(read_text(path), str(path)) for name, path in paths.items()}
     if "chat_template" in settings:
         return _from_field(settings, f"tokenizer_config.json of {files.name}")
-    return _from_field(Config.read(files.find("chat_template.json")), f"chat_template.json of {files.name}")
+    older = _from_field(Config.read(files.find("chat_template.json")), f"chat_template.json of {files.name}")
+    return older or _built_in(files)
+
+
+def _built_in(files: ModelFiles) -> dict[str, ChatTemplate]:
+    """For the models that are released without a template."""
+    model_type = Config.read(files.find("config.json")).raw("model_type")
+    paths = (path for path in Path(__file__).with_name("templates").glob("*.jinja") if path.stem == model_type)
+    return {"default": ChatTemplate(read_text(path), str(path)) for path in paths}
 
 
 def _from_option(option: str) -> ChatTemplate:

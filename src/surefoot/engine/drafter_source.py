@@ -8,6 +8,7 @@ from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.program import Program
 from surefoot.graphs.settings import GraphSettings
+from surefoot.layers.scope import Scope
 from surefoot.models import family_of
 from surefoot.models.block_drafter import BackboneBuilder, BlockDrafterModel
 from surefoot.models.decoder import Decoder
@@ -104,12 +105,12 @@ class _BlockSource(DrafterSource):
             )
         self._source = source
         self._target_bytes = target.weight_bytes
-        self.weight_bytes = source.weight_bytes
+        self.weight_bytes = source.tally(lambda scope: self._build(scope, target.hollow))[1].bytes
 
     def load(self, placement: Placement, target: Decoder) -> BlockDrafterModel:
         self._taps = target.tap(self._block.tap_ids)
         with self._source.scope(placement, self.config.attention_backend) as scope:
-            self._model = BlockDrafterModel(scope, self._block, self._backbone, target, self.num_drafts)
+            self._model = self._build(scope, target)
         self.traits = DrafterTraits(shares_out=self.config.enable_adaptive_verification and self._block.confidence_head)
         head = target.lm_head.vocabulary
         read = self.weight_bytes + head.weight.data.nbytes * placement.ranks.size * (
@@ -120,6 +121,9 @@ class _BlockSource(DrafterSource):
 
     def build(self, target: Program, settings: GraphSettings) -> Drafter:
         return BlockDrafter(self._model, target, self._taps, settings, self.traits.shares_out)
+
+    def _build(self, scope: Scope, target: Decoder) -> BlockDrafterModel:
+        return BlockDrafterModel(scope, self._block, self._backbone, target, self.num_drafts)
 
 
 def open_drafter(config: SpeculativeConfig, dtype: str, target: ModelSource, tokenizer: Tokenizer) -> DrafterSource:
