@@ -2,6 +2,7 @@
 //
 // A code becomes a float16 by a shift and a mask, which is exact for subnormal codes too, and the processor widens
 // that. The exponent keeps its bias, so every value comes out `kUnit` times too small, and its scale makes up for it.
+// An instruction set that can look values up in a register gets the same numbers faster that way.
 #pragma once
 
 #include "kernels/weight_args.h"
@@ -20,6 +21,18 @@ class Codes {
     const int shift = input % kWordInputs * Bits;
 #ifdef SUREFOOT_TABLES
     if constexpr (Bits == 4) return {look_up_floats(load_words(run) >> shift, kValues)};
+#elif defined(SUREFOOT_BYTE_TABLES)
+    if constexpr (Bits == 4) {
+      // The two bytes of each value as bfloat16.
+      constexpr ByteTable kLow = {0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0, 0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0};
+      constexpr ByteTable kHigh = {0, 0x38, 0x38, 0x38, 0x39, 0x39, 0x39, 0x39,
+                                   0, 0xb8, 0xb8, 0xb8, 0xb9, 0xb9, 0xb9, 0xb9};
+      const auto half = [&](int index) __attribute__((always_inline)) {
+        const RegisterBits both = (RegisterBits)look_up_nibbles(run, index, shift % 8 != 0, kLow, kHigh);
+        return (Register)(shift < 8 ? both << 16 : both & 0xffff0000);
+      };
+      return {half(0), half(1)};
+    }
 #endif
     typedef uint16_t Words __attribute__((vector_size(kRunBytes)));
     typedef int16_t SignedWords __attribute__((vector_size(kRunBytes)));
@@ -39,8 +52,7 @@ class Codes {
       const RegisterBits values = (RegisterBits)kValues >> 16;
       return {look_up_pairs((codes | codes << 12) >> pair % 2 * 8, values)};
     } else {
-      return map([](Register a, Register b) { return (Register)((RegisterBits)a >> 16 | (RegisterBits)b); },
-                 floats(line, 2 * pair), floats(line, 2 * pair + 1));
+      return {load_e4m3_pairs(line + pair * kRunBytes)};
     }
   }
 #endif

@@ -1,7 +1,7 @@
 // A block of rows times a range of panels of FP8 or MXFP4 weights: what PanelProduct is to the other formats.
 //
 // An output's products with the codes of one group are summed from zero, and that sum times the group's scale is added
-// to its total. One or two rows expand the codes in registers. More rows share a copy of each strip, expanded into the
+// to its total. A few rows expand the codes in registers. More rows share a copy of each strip, expanded into the
 // first-level cache. The arithmetic is the same either way.
 #pragma once
 
@@ -43,7 +43,7 @@ class ScaledProduct {
         scale_bytes_(weight.scale_lines() * kLineBytes),
         panel_bytes_(ptrdiff_t{strips_} * strip_bytes_) {}
 
-  static int tile_panels(int rows) { return rows <= kDirectRows ? kDirectWidth : kSharedWidth; }
+  static constexpr int tile_panels(int rows) { return std::max(tile_width(rows), kSharedWidth); }
 
   struct Room {
     float* staged;    // [strip][row][kStripTerms]
@@ -87,9 +87,9 @@ class ScaledProduct {
   static constexpr int kStripTerms = kScaledStripInputs / Terms::kStepInputs;
   static constexpr int kMostGroups = kScaledStripInputs / kGroupInputs;
   static constexpr int kExpandedLines = kMostGroups + kStripTerms;
-  static constexpr int kDirectRows = 2;
+  static constexpr int kDirectRows = 4;
+  static constexpr int kShortestShared = (kTileRows + 1) / 2;  // As the rows are cut into tiles of nearly one height.
   static constexpr int kSharedWidth = tile_width(kTileRows);
-  static constexpr int kDirectWidth = std::max(tile_width(kDirectRows), kSharedWidth);
   static constexpr int kBytesAhead = 8192;  // Of all the panels of a tile together.
 
   // The two places from which a tile reads weights.
@@ -123,10 +123,8 @@ class ScaledProduct {
       const Strips stored = {start + strip * strip_bytes_, panel_bytes_, scale_bytes_,
                              reinterpret_cast<uintptr_t>(start) + ahead, strip_bytes_};
       const float* staged = room.staged + ptrdiff_t{strip} * rows * kStripTerms;
-      if (rows == 1) {
-        add_strips<1, kDirectWidth, Stored<Codes>>(stored, staged, room.sums);
-      } else if (rows == kDirectRows) {
-        add_strips<kDirectRows, kDirectWidth, Stored<Codes>>(stored, staged, room.sums);
+      if (rows <= kDirectRows) {
+        add_tile<1, kDirectRows, Stored<Codes>>(rows, stored, staged, room.sums);
       } else {
         share_strips<Stored<Codes>>(stored, staged, rows, room);
       }
@@ -145,7 +143,8 @@ class ScaledProduct {
     for (int tile = 0; tile < tiling.count; ++tile) {
       const int row = tiling.first_row(tile);
       strips.prefetch += strips.prefetch_bytes;
-      add_expanded(tiling.height(tile), strips, staged + row * kStripTerms, room.sums + row * kSumStride);
+      add_tile<kShortestShared, kTileRows, Expanded>(tiling.height(tile), strips, staged + row * kStripTerms,
+                                                     room.sums + row * kSumStride);
     }
   }
 
@@ -171,13 +170,12 @@ class ScaledProduct {
     }
   }
 
-  // More rows than `kDirectRows` never make a tile as short as that.
-  template <int Rows = kTileRows>
-  void add_expanded(int rows, const Strips& strips, const float* staged, float* sums) const {
-    if constexpr (Rows > kDirectRows + 1) {
-      if (rows < Rows) return add_expanded<Rows - 1>(rows, strips, staged, sums);
+  template <int FewestRows, int Rows, class Source>
+  void add_tile(int rows, const Strips& strips, const float* staged, float* sums) const {
+    if constexpr (Rows > FewestRows) {
+      if (rows < Rows) return add_tile<FewestRows, Rows - 1, Source>(rows, strips, staged, sums);
     }
-    add_strips<Rows, kSharedWidth, Expanded>(strips, staged, sums);
+    add_strips<Rows, tile_panels(Rows), Source>(strips, staged, sums);
   }
 
   template <int Rows, int Width, class Source>

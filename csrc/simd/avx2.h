@@ -26,6 +26,20 @@ inline Register load_widened(const Float16* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
 
+// Bytes can be looked up in a table of 16.
+#define SUREFOOT_BYTE_TABLES
+
+using ByteTable = uint8_t __attribute__((vector_size(16)));
+
+// Gives a lane to each word in one half of 16, and looks up a word for the low or the high nibble of both its bytes.
+inline Register look_up_nibbles(const char* from, int half, bool high, ByteTable low_bytes, ByteTable high_bytes) {
+  const __m256i words = _mm256_permute4x64_epi64(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)), 0xd8);
+  const __m256i indices = (high ? _mm256_srli_epi16(words, 4) : words) & _mm256_set1_epi8(15);
+  const __m256i lows = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)low_bytes), indices);
+  const __m256i highs = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)high_bytes), indices);
+  return (Register)(half ? _mm256_unpackhi_epi8(lows, highs) : _mm256_unpacklo_epi8(lows, highs));
+}
+
 // The rest serves quantized weights, as simd/integers.h describes.
 using Integers = int32_t __attribute__((vector_size(32)));
 using Pairs = int16_t __attribute__((vector_size(32)));

@@ -22,4 +22,15 @@ inline Register look_up_pairs(Indices indices, Indices table) {
   return (Register)_mm512_permutexvar_epi16((__m512i)indices, twice);
 }
 
+// 32 of e4m3 as bfloat16, 2^-8 times their values. The subnormal ones come from a table.
+inline Register load_e4m3_pairs(const char* from) {
+  typedef uint16_t Words __attribute__((vector_size(64)));
+  constexpr Words kSubnormal = {0, 0x3700, 0x3780, 0x37c0, 0x3800, 0x3820, 0x3840, 0x3860};
+  const __m512i codes = _mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+  const __mmask32 subnormal = _mm512_testn_epi16_mask(codes, _mm512_set1_epi16(0x78));
+  const Words normal = ((Words)codes << 4 & 0x07f0) | 0x3800;
+  const Words magnitudes = (Words)_mm512_mask_permutexvar_epi16((__m512i)normal, subnormal, codes, (__m512i)kSubnormal);
+  return (Register)(magnitudes | ((Words)codes & 0x8000));
+}
+
 }  // namespace surefoot::SUREFOOT_ISA
