@@ -130,8 +130,8 @@ class QuantizedFormat {
     static constexpr int kColumns = Width * kRegisters;
 
     static SUREFOOT_INLINE RegisterBits bits_at(const Lines& lines, int column) {
-      const auto* registers = reinterpret_cast<const UnalignedRegister*>(lines.of_panel(column / kRegisters));
-      return (RegisterBits)registers[column % kRegisters];
+      return (RegisterBits) reinterpret_cast<const UnalignedRegister*>(
+          lines.of_panel(column / kRegisters))[column % kRegisters];
     }
 
     template <class Unpack>
