@@ -45,7 +45,7 @@ def open_backend(name: str, local_ranks: int = 1) -> "Backend":
             raise ConfigError("The GPU's kernels need Triton, which is missing. Install triton, or use the device cpu.")
         from surefoot.backends.cuda.backend import CudaBackend
 
-        return CudaBackend()  # type: ignore[return-value]
+        return CudaBackend()
     if find_spec("surefoot.backends.cpu._native") is None:
         raise ConfigError("The CPU's kernels have not been built. Install the package with pip, or run make.")
     from surefoot.backends.cpu.backend import CpuBackend

@@ -20,7 +20,8 @@ from surefoot.backends.cuda.summary_ops import SummaryOps
 from surefoot.backends.ops import Ops
 from surefoot.backends.ops.attention import PagedCache, PagedCacheSpec
 from surefoot.backends.ops.matmul import Weight
-from surefoot.backends.quantization import quantize
+from surefoot.backends.quantization import as_rows
+from surefoot.backends.scaled import Matrix
 
 
 class TritonOps(
@@ -39,11 +40,10 @@ class TritonDevice:
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
 
-    def pack(self, matrix: Tensor, dtype: torch.dtype, bits: int | None = None) -> Weight:
-        data = quantize(matrix.to(self.device), bits) if bits else matrix.to(self.device, dtype).contiguous()
-        return Weight(data, len(matrix), matrix.shape[1], bits)
+    def pack(self, matrix: Matrix, dtype: torch.dtype, bits: int | None = None) -> Weight:
+        return as_rows(matrix, dtype, bits, self.device)
 
-    def pack_stack(self, matrices: Iterable[Tensor], count: int, dtype: torch.dtype, bits: int | None = None) -> Weight:
+    def pack_stack(self, matrices: Iterable[Matrix], count: int, dtype: torch.dtype, bits: int | None = None) -> Weight:
         for index, matrix in enumerate(matrices):
             weight = self.pack(matrix, dtype, bits)
             if index == 0:

@@ -39,13 +39,14 @@ def scaled_product(
     factors = tl.load(
         input_rows + first + places[None, :], mask=row_mask & (first + places < inputs)[None, :], other=0.0
     )
-    mask = column_mask & (first < inputs)
-    values = _values(rows, first, places[:, None], mask, BITS)
+    # Past the end the factors are zero, so the last codes may be read again.
+    first = tl.minimum(first, (inputs - 1) // DEPTH * DEPTH)
+    values = _values(rows, first, places[:, None], column_mask, BITS)
     dots = tl.dot(factors.to(DTYPE), values.to(DTYPE), input_precision="ieee")
     own_scales = rows + (inputs + _STRIP - 1) // _STRIP * (_STRIP * BITS // 8)
     if BITS == 8:
-        scales = tl.load(own_scales.to(tl.pointer_type(tl.float32)) + first // GROUP, mask=mask, other=0.0)
+        scales = tl.load(own_scales.to(tl.pointer_type(tl.float32)) + first // GROUP, mask=column_mask, other=0.0)
     else:
-        exponents = tl.load(own_scales + first // GROUP, mask=mask, other=0).to(tl.uint32)
+        exponents = tl.load(own_scales + first // GROUP, mask=column_mask, other=0).to(tl.uint32)
         scales = (exponents << 23).to(tl.float32, bitcast=True)
     return dots * scales
