@@ -11,7 +11,6 @@ import torch
 from surefoot.backends.attention import attention_backend
 from surefoot.backends.heap import reusing_memory
 from surefoot.backends.interface import Backend
-from surefoot.backends.quantization import row_bytes
 from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint import Checkpoint, DecoderConfig, Weights
 from surefoot.checkpoint.dummy import DummyWeights
@@ -51,15 +50,6 @@ class WeightSource:
     @cached_property
     def dtype(self) -> torch.dtype:
         return self.checkpoint.stored_dtype() if self._dtype == "auto" else getattr(torch, self._dtype)
-
-    @cached_property
-    def weight_bytes(self) -> int:
-        """Roughly, from the shapes alone. `tally` is exact."""
-        return sum(
-            torch.Size(shape[:-1]).numel()
-            * (row_bytes(shape[-1], self.bits) if self.bits and len(shape) > 1 else shape[-1] * self.dtype.itemsize)
-            for shape in self.checkpoint.tensor_shapes().values()
-        )
 
     def tally(self, build: Callable[[Scope], _Model]) -> tuple[_Model, Tally]:
         """Builds a hollow model from the headers, which refuses any tensor that loading would."""
