@@ -10,13 +10,13 @@ constexpr int kAny = Operands::kAny;
 Graph rope_latent(const KernelSet& kernels, handle queries, handle entries, handle rope_table, bool pairs, handle cache,
                   handle step) {
   Operands op("rope_latent");
-  RopeLatentArgs args;
+  RopeLatentArgs args = {};
   args.cache = op.latent_cache(cache);
   args.entries = op.matrix<float>("entries", entries, kAny, args.cache.width);
   args.queries = op.slices("queries", queries, args.entries.rows);
   op.require(args.queries.columns % 2 == 0 && args.queries.columns < args.cache.width, "queries",
              "must have an even width, less than the cache's");
-  args.rope_table = op.matrix<float>("rope_table", rope_table, kAny, args.queries.columns);
+  if (!rope_table.is_none()) args.rope_table = op.matrix<float>("rope_table", rope_table, kAny, args.queries.columns);
   args.pairs = pairs;
   args.positions = op.column<int32_t>("positions", step.attr("positions"), args.entries.rows);
   args.slots = op.column<int32_t>("slots", step.attr("slots"), args.entries.rows);
@@ -45,7 +45,8 @@ Graph latent_attention(const KernelSet& kernels, handle folded, handle rotated, 
 }  // namespace
 
 void bind_latent_ops(nb::class_<KernelSet>& kernels) {
-  kernels.def("rope_latent", rope_latent).def("latent_attention", latent_attention);
+  kernels.def("rope_latent", rope_latent, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+      .def("latent_attention", latent_attention);
 }
 
 }  // namespace surefoot

@@ -72,6 +72,7 @@ Graph delta_rule(const KernelSet& kernels, handle qkv, handle gates, int key_dim
              "must have a column for each head or for each channel of its key");
   args.decay_rates = op.vector("decay_rates", gates.attr("decay_rates"), heads);
   args.decay_bias = op.vector("decay_bias", gates.attr("decay_bias"), args.decay_logits.columns);
+  if (!gates.attr("decay_bound").is_none()) args.decay_bound = nb::cast<float>(gates.attr("decay_bound"));
   args.state = op.slices("state", state.attr("slots"), kAny, heads);
   args.marks = state_marks(op, state.attr("marks"));
   op.require(args.state.columns >= key_dim * args.value_dim() && args.state.rows >= args.marks.held.size, "state",

@@ -50,6 +50,15 @@ class CausalConv final : public Kernel {
   const int strips_;
 };
 
+// log(1 + small) is 2 atanh(small / (2 + small)), whose series keeps the digits that 1 + small would round away.
+SUREFOOT_INLINE Vec softplus(const Vec& vec) {
+  const Vec small = exp(min(vec, splat(0) - vec)), ratio = small / (splat(2) + small), square = ratio * ratio;
+  Vec series = splat(2.0f / 15);
+  SUREFOOT_UNROLL
+  for (int odd = 13; odd > 0; odd -= 2) series = fma(series, square, splat(2.0f / static_cast<float>(odd)));
+  return fma(series, ratio, max(splat(0), vec));
+}
+
 // One head of one request.
 class HeadRecurrence {
  public:
@@ -100,17 +109,23 @@ class HeadRecurrence {
     for (int i = 0; i < key_dim_; i += kLanes) store(to + i, load(from + i, key_dim_ - i) * factor, key_dim_ - i);
   }
 
+  SUREFOOT_INLINE Vec log_decay(const Vec& logits) const {
+    const float rate = args_.decay_rates[head_];
+    return args_.decay_bound ? splat(*args_.decay_bound) * sigmoid(splat(rate) * logits)
+                             : splat(-rate) * softplus(logits);
+  }
+
   void read_token(int token, float* update) const {
     const int keys = args_.key_heads() * key_dim_, decays = args_.decays();
     const float* query = args_.qkv[token] + head_ / (args_.heads() / args_.key_heads()) * key_dim_;
     normalize(query, 1 / std::sqrt(static_cast<float>(key_dim_)), query_);
     normalize(query + keys, 1, update);
     float* rest = std::copy_n(args_.qkv[token] + 2 * keys + head_ * value_dim_, value_dim_, update + key_dim_);
-    for (int i = head_ * decays; i < (head_ + 1) * decays; ++i) {
-      const float logit = args_.decay_logits[token][i] + args_.decay_bias[i];
-      *rest++ = std::exp(-args_.decay_rates[head_] * (logit > 20 ? logit : std::log1p(std::exp(logit))));
+    const float *logits = args_.decay_logits[token] + head_ * decays, *biases = args_.decay_bias + head_ * decays;
+    for (int i = 0; i < decays; i += kLanes) {
+      store(rest + i, exp(log_decay(load(logits + i, decays - i) + load(biases + i, decays - i))), decays - i);
     }
-    *rest = 1 / (1 + std::exp(-args_.beta_logits[token][head_]));
+    rest[decays] = 1 / (1 + std::exp(-args_.beta_logits[token][head_]));
   }
 
   // The stored matrix takes only settled tokens. The rest go into a copy, which is thrown away.

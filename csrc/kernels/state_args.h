@@ -1,6 +1,8 @@
 // The arguments of the recurrent kernels. backends/ops/state.py says what each computes.
 #pragma once
 
+#include <optional>
+
 #include "kernels/views.h"
 
 namespace surefoot {
@@ -62,6 +64,7 @@ struct DeltaRuleArgs {
   Matrix<float> decay_logits;
   const float* decay_rates;
   const float* decay_bias;
+  std::optional<float> decay_bound;
   int key_dim;
   Slices<float> state;
   StateMarks marks;

@@ -19,7 +19,7 @@ from surefoot.backends.ops.attention import PagedCacheSpec
 from surefoot.backends.ops.requests import NO_SLOT
 
 
-def rope_latent(backend, rows, table, positions, slots, heads, pairs, dtype):
+def rope_latent(backend, rows, table, positions, slots, heads, pairs, dtype, rotates=True):
     """A row is the heads, each with 3 columns that are not rotated, and then the entry. Returns them and the cache."""
     query_width = heads * (3 + table.shape[1])
     cache = backend.paged_cache(PagedCacheSpec(1, rows.shape[1] - query_width, latent=True), 2, 16, dtype)
@@ -27,7 +27,7 @@ def rope_latent(backend, rows, table, positions, slots, heads, pairs, dtype):
     step = step_layout(positions=padded(positions, 1), slots=padded(slots, 1), live_tokens=ints(len(rows)))
     rows = torch.cat([rows, torch.full_like(rows[:1], UNTOUCHED)])
     queries = rows[:, :query_width].unflatten(1, (heads, -1))[..., 3:]
-    backend.ops.rope_latent(queries, rows[:, query_width:], table, pairs, cache, step)
+    backend.ops.rope_latent(queries, rows[:, query_width:], table if rotates else None, pairs, cache, step)
     backend.synchronize()
     return rows, cache.keys
 
@@ -42,6 +42,18 @@ def test_rope_latent_equals_the_reference(backends, dtype, heads, rank, rotary, 
     for backend in backends:
         for found_part, expected_part in zip(rope_latent(backend, *operands), expected, strict=True):
             assert_same_bits(found_part, expected_part)
+
+
+def test_rope_latent_without_a_table_only_writes_the_cache(backends, dtype):
+    rows = torch.randn(2, 2 * (3 + 4) + 21)
+    for backend in (*backends, REFERENCE):
+        after, keys = rope_latent(
+            backend, rows, torch.empty(0, 4), ints(5, 6), ints(NO_SLOT, 17), 2, False, dtype, False
+        )
+        expected = torch.full_like(keys, UNTOUCHED)
+        expected.view(32, 21)[17] = rows[1, -21:]
+        assert_same_bits(after[:2], rows)
+        assert_same_bits(keys, expected)
 
 
 class LatentRequests:

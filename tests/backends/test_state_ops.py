@@ -23,16 +23,18 @@ class Convolution:
 
 
 class DeltaRule:
-    def __init__(self, key_heads, heads, key_dim, value_dim, per_channel):
+    def __init__(self, key_heads, heads, key_dim, value_dim, per_channel, bound=None):
         decays = key_dim if per_channel else 1
         self._widths = [2 * key_heads * key_dim + heads * value_dim, heads, heads * decays]
         self.inputs, self.outputs = sum(self._widths), heads * value_dim
         self.spec = StateSpec(heads, key_dim * value_dim, per_token=key_dim + value_dim + decays + 1)
         self._key_dim, self._bias, self._rates = key_dim, torch.randn(heads * decays), torch.rand(heads) / 2
+        self._bound = bound
 
     def issue(self, ops, rows, state, step, out):
         qkv, betas, decays = rows.split(self._widths, dim=1)
-        ops.delta_rule(qkv, DeltaGates(betas, decays, self._bias, self._rates), self._key_dim, state, step, out)
+        gates = DeltaGates(betas, decays, self._bias, self._rates, self._bound)
+        ops.delta_rule(qkv, gates, self._key_dim, state, step, out)
 
 
 class Turn(NamedTuple):
@@ -107,6 +109,7 @@ SMALL_LAYERS = {
 LARGER_LAYERS = {
     "plain conv of 2 taps": lambda: Convolution(2, 1030, silu=False),
     "shared keys": lambda: DeltaRule(2, 4, 8, 3, per_channel=False),
+    "bounded decays": lambda: DeltaRule(2, 2, 19, 3, per_channel=True, bound=-5.0),
     "real, per head": lambda: DeltaRule(1, 1, 128, 128, per_channel=False),
     "real, per channel": lambda: DeltaRule(1, 1, 128, 128, per_channel=True),
 }

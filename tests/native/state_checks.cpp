@@ -56,10 +56,12 @@ struct DeltaShape {
   int key_dim;
   int value_dim;
   int decays;
+  std::optional<float> bound = {};
 };
 
 // Values end on both sides of a vector and of a strip.
-constexpr DeltaShape kDeltaShapes[] = {{1, 1, 1, 1, 1}, {2, 4, 19, 83, 1}, {1, 2, 5, 17, 5}, {1, 1, 128, 128, 128}};
+constexpr DeltaShape kDeltaShapes[] = {
+    {1, 1, 1, 1, 1}, {2, 4, 19, 83, 1}, {1, 2, 5, 17, 5}, {1, 2, 19, 3, 19, -5}, {1, 1, 128, 128, 128}};
 
 struct DeltaRequest {
   DeltaShape shape;
@@ -78,7 +80,7 @@ std::vector<double> unit_vector(const float* values, int size) {
 }
 
 void recur_plainly(const DeltaRequest& request, int head, Table<double>& out) {
-  const auto [key_heads, heads, key_dim, value_dim, decays] = request.shape;
+  const auto [key_heads, heads, key_dim, value_dim, decays, bound] = request.shape;
   Table<double> matrix(key_dim, value_dim);
   for (int token = 0; token < kTokens; ++token) {
     const float* row = request.qkv[token] + head / (heads / key_heads) * key_dim;
@@ -86,7 +88,8 @@ void recur_plainly(const DeltaRequest& request, int head, Table<double>& out) {
     for (int i = 0; i < key_dim; ++i) {
       const int channel = head * decays + i % decays;
       const double logit = double{request.decay_logits[token][channel]} + request.bias[0][channel];
-      const double decay = std::exp(-request.rates[0][head] * std::log1p(std::exp(logit)));
+      const double rate = request.rates[0][head];
+      const double decay = std::exp(bound ? *bound * sigmoid(rate * logit) : -rate * std::log1p(std::exp(logit)));
       for (int column = 0; column < value_dim; ++column) matrix[i][column] *= decay;
     }
     for (int column = 0; column < value_dim; ++column) {
@@ -138,8 +141,8 @@ void check_delta_rule(const KernelSet& kernels) {
       Floats qkv = turn.rows_of(request.qkv), betas = turn.rows_of(request.betas);
       Floats logits = turn.rows_of(request.decay_logits), out(qkv.rows, request.values, kNan);
       const StateMarks marks{column(turn.held), column(turn.settled)};
-      run(kernels.delta_rule({qkv.view(), betas.view(), logits.view(), request.rates[0], request.bias[0], shape.key_dim,
-                              state.slices(shape.heads), marks, turn.step(), out.view()}),
+      run(kernels.delta_rule({qkv.view(), betas.view(), logits.view(), request.rates[0], request.bias[0], shape.bound,
+                              shape.key_dim, state.slices(shape.heads), marks, turn.step(), out.view()}),
           threads);
       return out;
     };

@@ -26,15 +26,15 @@ class ExpertsConfig:
 
     @classmethod
     def read(cls, config: Config, layers: Iterable[int], routing: Routing) -> "ExpertsConfig":
-        spellings = ("n_routed_experts", "num_local_experts", "num_experts")
-        count = config.integer(next((name for name in spellings if name in config), spellings[-1]))
-        per_token = config.integer("num_experts_per_tok")
+        count = config.integer(spelling(config, "n_routed_experts", "num_local_experts", "num_experts"))
+        per_token = config.integer(per_token_field := spelling(config, "num_experts_per_token", "num_experts_per_tok"))
         if count % routing.groups or count // routing.groups < routing.group_best:
-            raise config.error("n_group", f"which does not cut the {count} experts into equal groups. Fix the file.")
+            groups_field = spelling(config, "num_expert_group", "n_group")
+            raise config.error(groups_field, f"which does not cut the {count} experts into equal groups. Fix the file.")
         if routing.kept_groups > routing.groups:
             raise config.error("topk_group", f"but there are only {routing.groups} groups. Fix the file.")
         if per_token > (choices := count // routing.groups * routing.kept_groups):
-            raise config.error("num_experts_per_tok", f"but there are {choices} experts to choose from. Fix the file.")
+            raise config.error(per_token_field, f"but there are {choices} experts to choose from. Fix the file.")
         return cls(frozenset(layers), count, per_token, config.integer("moe_intermediate_size"), routing)
 
 
@@ -65,6 +65,7 @@ class DeltaConfig:
     key_dim: int
     value_dim: int
     taps: int
+    decay_bound: float | None = None  # See `DeltaGates`.
 
     @classmethod
     def read(cls, config: Config, layers: Iterable[int]) -> "DeltaConfig":
@@ -74,6 +75,11 @@ class DeltaConfig:
         dims = config.integer("linear_key_head_dim"), config.integer("linear_value_head_dim")
         taps = config.integer("linear_conv_kernel_dim", 4, minimum=2)
         return cls(frozenset(layers), key_heads, value_heads, *dims, taps)
+
+
+def spelling(config: Config, *names: str) -> str:
+    """The first of a field's names that the file uses, or else the last."""
+    return next((name for name in names if name in config), names[-1])
 
 
 def layer_kinds(config: Config, name: str, allowed: Sequence[str], default: list[str]) -> list[str]:

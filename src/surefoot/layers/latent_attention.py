@@ -18,7 +18,8 @@ _INNER_EPSILON = 1e-6
 
 
 class LatentAttention:
-    def __init__(self, scope: Scope, config: DecoderConfig, latent: LatentConfig, rope_table: Tensor) -> None:
+    def __init__(self, scope: Scope, config: DecoderConfig, latent: LatentConfig, rope_table: Tensor | None) -> None:
+        """Without a table, the part of a key that the heads share is not rotated."""
         share = scope.ranks.share_heads(config.num_heads, config.num_heads).heads
         heads, width, bias = share.size, config.hidden_size, config.attention_bias
         query_dim, entry_width = latent.plain_dim + config.head_dim, latent.rank + config.head_dim
@@ -34,6 +35,8 @@ class LatentAttention:
         self.kv_a_layernorm = HeadNorm(scope / "kv_a_layernorm", latent.rank, _INNER_EPSILON)
         self.fold, self.unfold = _split_expansion(scope, latent, share)
         self._gather = Gather(scope, share.times(latent.value_dim))
+        gates = Part("g_proj", self._gather.share.total, self._gather.share.own)
+        self.g_proj = Linear(scope, width, gates) if config.gates_attention else None
         self.o_proj = GatheredLinear(scope, self._gather.share.total, "o_proj", width, bias)
 
         scaling = config.rope.scaling
@@ -65,6 +68,8 @@ class LatentAttention:
         )
         attended = step.scratch[self._attended]
         self.unfold(latents, heads, by_head(self._gather.own(attended)), step)
+        if self.g_proj:
+            step.ops.gate(self._gather.own(attended), self.g_proj(hidden, step), False, step.live)
         return self.o_proj(self._gather(attended, step), step)
 
     def _queries(self, hidden: Tensor, step: Step) -> Tensor:

@@ -15,12 +15,14 @@ from surefoot.models.decoder import Decoder
 
 
 class PreNormLayer:
-    def __init__(self, scope: Scope, config: DecoderConfig, index: int, mixer: Sublayer) -> None:
+    def __init__(
+        self, scope: Scope, config: DecoderConfig, index: int, mixer: Sublayer, mlp: Sublayer | None = None
+    ) -> None:
         width, norm = config.hidden_size, (config.hidden_size, config.norm_eps, config.norm_offset)
         self.input_layernorm = RMSNorm(scope / "input_layernorm", *norm)
         self.mixer = mixer
         self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", *norm)
-        self.mlp: Sublayer = (
+        self.mlp: Sublayer = mlp or (
             Experts(scope / "mlp", config.experts, width, config.mlp_bias)
             if config.experts and index in config.experts.layers
             else GatedMLP(scope / "mlp", width, config.intermediate_size, config.mlp_bias)

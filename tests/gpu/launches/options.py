@@ -1,4 +1,4 @@
-"""Routing by groups, a decay for each channel, no drafts, and adapters."""
+"""Routing by groups, a bounded decay for each channel, no drafts, no RoPE, and adapters."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -7,6 +7,7 @@ import torch
 from gpu.recorder import Recorder
 
 from surefoot.backends.ops.adapters import AdaptedRows, AdapterStack
+from surefoot.backends.ops.attention import PagedCacheSpec
 from surefoot.backends.ops.experts import Routing, Score
 from surefoot.backends.ops.state import DeltaGates, State, StateMarks
 
@@ -21,9 +22,12 @@ def launches():
     factor, rows = device.zeros((32, 16, 4096), torch.bfloat16), AdaptedRows(integers((8,)), live)
     for inputs, choices in ((floats((8, 8, 4096)), chosen), (floats((8, 8, 4096)), None), (None, chosen)):
         ops.adapt(inputs, AdapterStack(factor, factor, integers((4, 8))), rows, choices, floats((8, 8, 4096)), live)
-    gates = DeltaGates(floats((8, 32)), floats((8, 4096)), floats((4096,)), floats((32,)))
+    gates = DeltaGates(floats((8, 32)), floats((8, 4096)), floats((4096,)), floats((32,)), -5.0)
     state = State(floats((1, 32, 128 * 128)), StateMarks(live, live))
     step = SimpleNamespace(request_rows=live, query_starts=integers((2,)), positions=integers((8,)))
     ops.delta_rule(floats((8, 3 * 4096)), gates, 128, state, step, floats((8, 4096)))
+    cache = device.paged_cache(PagedCacheSpec(1, 576, latent=True), 4, 16, torch.bfloat16)
+    places = SimpleNamespace(positions=step.positions, slots=step.positions, live_tokens=live)
+    ops.rope_latent(floats((8, 96, 64)), floats((8, 576)), None, False, cache, places)
     ops.token_requests(step, rows.requests)
     return device.launches

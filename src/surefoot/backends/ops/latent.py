@@ -10,11 +10,17 @@ from surefoot.backends.ops.requests import StepLayout
 
 class LatentOps(Protocol):
     def rope_latent(
-        self, queries: Tensor, entries: Tensor, rope_table: Tensor, pairs: bool, cache: PagedCache, step: StepLayout
+        self,
+        queries: Tensor,
+        entries: Tensor,
+        rope_table: Tensor | None,
+        pairs: bool,
+        cache: PagedCache,
+        step: StepLayout,
     ) -> None:
         """Rotates [tokens, heads, width] and the end of each entry in place, and writes the entries to their slots.
 
-        It rotates adjacent `pairs`, or else the two halves.
+        It rotates adjacent `pairs`, or else the two halves. Without a table it only writes.
         """
 
     def latent_attention(

@@ -34,12 +34,13 @@ class State:
 
 
 class DeltaGates(NamedTuple):
-    """All float32. A token's decay is exp(-rate * softplus(logit + bias))."""
+    """All float32. The log of a token's decay is -rate * softplus(logit + bias), unless it has a bound."""
 
     beta_logits: Tensor  # [tokens, heads]
     decay_logits: Tensor  # [tokens, heads], or [tokens, heads * key_dim] for a decay for each channel
     decay_bias: Tensor  # One for each column of those
     decay_rates: Tensor  # [heads]
+    decay_bound: float | None = None  # Below zero. The log is then bound * sigmoid(rate * (logit + bias)).
 
 
 class StateOps(Protocol):

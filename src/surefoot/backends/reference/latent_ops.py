@@ -11,11 +11,18 @@ from surefoot.backends.torch_threads import single_threaded
 
 class LatentOps:
     def rope_latent(
-        self, queries: Tensor, entries: Tensor, rope_table: Tensor, pairs: bool, cache: PagedCache, step: StepLayout
+        self,
+        queries: Tensor,
+        entries: Tensor,
+        rope_table: Tensor | None,
+        pairs: bool,
+        cache: PagedCache,
+        step: StepLayout,
     ) -> None:
         live, block_size = int(step.live_tokens), cache.keys.shape[1]
-        for heads in (queries[:live], entries[:live, None, -queries.shape[2] :]):
-            rotate(heads, rope_table[step.positions[:live], None], pairs)
+        if rope_table is not None:
+            for heads in (queries[:live], entries[:live, None, -queries.shape[2] :]):
+                rotate(heads, rope_table[step.positions[:live], None], pairs)
         written = step.slots[:live] >= 0
         slots = step.slots[:live][written]
         cache.keys[slots // block_size, slots % block_size, 0] = entries[:live][written].to(cache.keys.dtype)

@@ -62,6 +62,7 @@ def _read_token(qkv: Tensor, gates: DeltaGates, token: int, key_dim: int, value_
     both = qkv[token, : -heads * value_dim].view(2, -1, key_dim)
     both = both * (both.square().sum(2, keepdim=True) + 1e-6).rsqrt()
     query, key = both.repeat_interleave(heads // both.shape[1], dim=1)
-    steps = softplus(gates.decay_logits[token] + gates.decay_bias).view(heads, -1)
-    value, decay = qkv[token, -heads * value_dim :].view(heads, -1), (-gates.decay_rates[:, None] * steps).exp()
+    logits, rates = (gates.decay_logits[token] + gates.decay_bias).view(heads, -1), gates.decay_rates[:, None]
+    logs = -rates * softplus(logits) if gates.decay_bound is None else gates.decay_bound * (rates * logits).sigmoid()
+    value, decay = qkv[token, -heads * value_dim :].view(heads, -1), logs.exp()
     return query * key_dim**-0.5, torch.cat([key, value, decay, gates.beta_logits[token, :, None].sigmoid()], 1)

@@ -128,6 +128,7 @@ def delta_rule(
     decay_logits_stride,
     decay_bias,
     decay_rates,
+    decay_bound,
     state,
     state_stride,
     state_slice_stride,
@@ -183,7 +184,10 @@ def delta_rule(
         key = _unit_vector(heads + (KEY_HEADS + key_head) * KEY_DIM + lanes, lane_mask)
         value = tl.load(heads + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, mask=column_mask, other=0.0)
         logits = tl.load(decay_logits + own * decay_logits_stride + head * DECAYS + decay_lanes, decay_mask, other=0.0)
-        decays = tl.exp(-rate * _softplus(logits + bias))
+        if decay_bound is None:
+            decays = tl.exp(-rate * _softplus(logits + bias))
+        else:
+            decays = tl.exp(decay_bound * sigmoid(rate * (logits + bias)))
         beta = sigmoid(tl.load(beta_logits + own * beta_logits_stride + head))
         if RING > 0:
             if position < first:

@@ -1,0 +1,114 @@
+"""The config of Kimi-Linear and of Kimi-K3's text model, as released and as transformers saves it."""
+
+import math
+from dataclasses import dataclass, replace
+
+from surefoot.backends.ops.experts import Routing, Score
+from surefoot.backends.ops.rowwise import Bounds
+from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.decoder_config import DecoderConfig
+from surefoot.checkpoint.layer_configs import DeltaConfig, ExpertsConfig, LatentConfig, layer_kinds, spelling
+
+_KINDS = {"linear_attention": "kda_layers", "full_attention": "full_attn_layers"}
+# Those that are read here, and those that the models' own code ignores.
+_OWN_FIELDS = ("hidden_act", "head_dim", "layer_types", "max_position_embeddings")
+_IDLE_FIELDS = ("rope_parameters", "rope_scaling", "rope_theta", "mlp_bias")
+
+
+@dataclass(frozen=True)
+class KimiConfig(DecoderConfig):
+    """Kimi-Linear has none of these."""
+
+    bounds: Bounds | None = None  # Of every MLP.
+    full_rank_gate: bool = False  # Of the recurrent layers' output.
+    experts_hidden_size: int | None = None  # Of the routed experts' inputs and outputs.
+    norms_experts: bool = False  # Whether their sum is normalised at that width.
+    residual_block: int | None = None  # The layers in each block of attention residuals.
+
+
+def read_kimi(config: Config) -> KimiConfig:
+    text = config.text_model().with_defaults({"rms_norm_eps": 1e-5})
+    text.require("mla_use_nope", True)
+    text.require("hidden_act", "silu", "swish", "situ")
+    text.refuse("dsa_config")
+    usual = {
+        "head_dim": text.integer("qk_rope_head_dim"),
+        "max_position_embeddings": text.integer(spelling(text, "max_position_embeddings", "model_max_length"), 1 << 20),
+    }
+    decoder = KimiConfig.read(text.without(*_OWN_FIELDS, *_IDLE_FIELDS).with_defaults(usual))
+    assert isinstance(decoder, KimiConfig)
+    text.require("num_key_value_heads", decoder.num_heads)
+    bounds = None
+    if text.text("hidden_act", "silu") == "situ":
+        bounds = Bounds(text.number("activation_situ_beta", 1.0), text.number("activation_situ_linear_beta"), soft=True)
+
+    def optional(name: str) -> int | None:
+        return text.integer(name) if name in text else None
+
+    return replace(
+        decoder,
+        tie_embeddings=config.flag("tie_word_embeddings", decoder.tie_embeddings),
+        gates_attention=text.flag("mla_use_output_gate", False),
+        latent=LatentConfig.read(text, rotates_pairs=False),
+        delta=_read_delta(text, decoder.num_layers),
+        experts=replace(_read_experts(text, decoder.num_layers), bounds=bounds),
+        bounds=bounds,
+        full_rank_gate=text.section("linear_attn_config").flag("use_full_rank_gate", False),
+        experts_hidden_size=optional("routed_expert_hidden_size"),
+        norms_experts=text.flag("latent_moe_use_norm", False),
+        residual_block=optional("attn_res_block_size"),
+    )
+
+
+def _read_delta(config: Config, num_layers: int) -> DeltaConfig:
+    section = config.section("linear_attn_config")
+    kinds = layer_kinds(config, "layer_types", list(_KINDS), _listed_kinds(section, num_layers))
+    if "full_attention" not in kinds:
+        source, name = (config, "layer_types") if "layer_types" in config else (section, "full_attn_layers")
+        raise source.error(name, "but at least one layer must have full attention. Use another model.")
+    heads = section.integer("num_heads", config.integer("linear_num_heads", 32))
+    head_dim = section.integer("head_dim", config.integer("linear_head_dim", 128))
+    taps = section.integer("short_conv_kernel_size", config.integer("linear_conv_kernel_dim", 4, minimum=2), minimum=2)
+    bound = section.raw("gate_lower_bound")
+    if bound is not None and not (isinstance(bound, int | float) and -math.inf < bound < 0):
+        raise section.error("gate_lower_bound", "but it must be a number below 0. Fix the file.")
+    layers = frozenset(index for index, kind in enumerate(kinds) if kind == "linear_attention")
+    return DeltaConfig(layers, heads, heads, head_dim, head_dim, taps, None if bound is None else float(bound))
+
+
+def _listed_kinds(section: Config, num_layers: int) -> list[str]:
+    """The released lists count from 1. Without them, this is transformers' pattern."""
+    if not any(name in section for name in _KINDS.values()):
+        return ["full_attention" if index and index % 4 == 0 else "linear_attention" for index in range(num_layers)]
+    lists = {kind: section.integers(name, minimum=1) for kind, name in _KINDS.items() if section.raw(name)}
+    kinds = []
+    for number in range(1, num_layers + 1):
+        found = [kind for kind, numbers in lists.items() if number in numbers]
+        if len(found) != 1:
+            raise section.error(
+                "kda_layers", f"but layer {number} must be either there or in full_attn_layers. Fix the file."
+            )
+        kinds += found
+    return kinds
+
+
+def _read_experts(config: Config, num_layers: int) -> ExpertsConfig:
+    config.require("moe_router_activation_func", "sigmoid")
+    config.require("topk_method", "noaux_tc")
+    config.require("moe_layer_freq", 1)
+    routing = Routing(
+        Score.SIGMOID,
+        renormalize=config.flag(spelling(config, "moe_renormalize", "norm_topk_prob"), True),
+        scale=config.number("routed_scaling_factor", 2.446),
+        groups=config.integer(spelling(config, "num_expert_group", "n_group"), 1),
+        kept_groups=config.integer("topk_group", 1),
+        group_best=2,
+    )
+    if routing.kept_groups < routing.groups:
+        config.require("use_grouped_topk", True)  # Its implementations disagree on what false means.
+    dense = config.integer("first_k_dense_replace", 1, minimum=0)
+    usual = ["dense" if index < dense else "sparse" for index in range(num_layers)]
+    kinds = layer_kinds(config, "mlp_layer_types", ("dense", "sparse"), usual)
+    experts = ExpertsConfig.read(config, (index for index, kind in enumerate(kinds) if kind == "sparse"), routing)
+    shared = config.integer(spelling(config, "num_shared_experts", "n_shared_experts"), 1, minimum=0)
+    return replace(experts, shared_width=shared * experts.width, biased_choice=True)
