@@ -17,6 +17,11 @@ include_directories(csrc)
 if(SUREFOOT_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=address,undefined)
+  # The same checks, as calls. Written out in the unrolled tiles, they take half as long again to compile.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
+  # A target's files are compiled as one, so their headers are read once. Their private names must then differ.
+  set(CMAKE_UNITY_BUILD ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 endif()
 
 add_library(baseline OBJECT
@@ -33,8 +38,10 @@ macro(add_isa name sources)
   list(APPEND core_objects $<TARGET_OBJECTS:${name}>)
 endmacro()
 
+# Only the kernels that read weights gain from a bfloat16 dot product. Its set takes the others from avx512.
+set(weight_kernels csrc/kernels/kernel_set.cpp csrc/kernels/linear.cpp)
 set(float_kernels
-  csrc/kernels/attention.cpp csrc/kernels/kernel_set.cpp csrc/kernels/latent_attention.cpp csrc/kernels/linear.cpp
+  ${weight_kernels} csrc/kernels/attention.cpp csrc/kernels/latent_attention.cpp
   csrc/kernels/adapt.cpp csrc/kernels/recurrent.cpp csrc/kernels/sparse_attention.cpp)
 set(integer_kernels csrc/kernels/quantized_linear.cpp)
 
@@ -45,7 +52,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 "${float_kernels};${integer_kernels}" ${avx2_flags})
   add_isa(avx512 "${float_kernels}" ${avx512_flags})
   add_isa(avx512_vnni "${integer_kernels}" ${avx512_flags} -mavx512vnni)
-  add_isa(avx512_bf16 "${float_kernels}" ${avx512_flags} -mavx512bf16)
+  add_isa(avx512_bf16 "${weight_kernels}" ${avx512_flags} -mavx512bf16 -DSUREFOOT_BASE_ISA=avx512)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon "${float_kernels};${integer_kernels}")
   add_isa(neon_dot "${integer_kernels}" -march=armv8.2-a+dotprod)
@@ -53,12 +60,22 @@ endif()
 add_library(core STATIC ${core_objects})
 target_link_libraries(core PUBLIC Threads::Threads)
 
+# For a target of many small files, most of whose time goes on one header. A compiler cache would not take the result.
+function(share_header target header)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
+  if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+    target_precompile_headers(${target} PRIVATE ${header})
+  endif()
+endfunction()
+
 if(SUREFOOT_EXTENSION)
   find_package(Python 3.11 COMPONENTS Interpreter Development.Module REQUIRED)
   find_package(nanobind CONFIG REQUIRED)
   file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP ${bindings})
   target_link_libraries(_native PRIVATE core)
+  share_header(_native csrc/bindings/operands.h)
+  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   install(TARGETS _native LIBRARY DESTINATION surefoot/backends/cpu)
 endif()
 
@@ -66,4 +83,5 @@ if(SUREFOOT_KERNEL_CHECK)
   file(GLOB checks CONFIGURE_DEPENDS tests/native/*.cpp)
   add_executable(kernel_check ${checks})
   target_link_libraries(kernel_check PRIVATE core)
+  share_header(kernel_check tests/native/harness.h)
 endif()

@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--mode", default="FULL", help="The graph mode.")
     arguments = parser.parse_args()
     print(
-        "| Shapes | Layers | MB a token | Tokens/s | The limit, GB/s | Share of it | In matmuls | Breaks, and their time |"
+        "| Shapes | Layers | MB a token | Tokens/s | The limit, GB/s | Share of it | In matmuls | Breaks: their time |"
     )
     print("|---" * 8 + "|")
     for name in arguments.names or sorted(path.stem for path in SHAPES.glob("*.json")):

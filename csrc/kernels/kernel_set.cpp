@@ -16,6 +16,8 @@
 
 namespace surefoot::SUREFOOT_ISA {
 
+using namespace SUREFOOT_BASE_ISA;
+
 extern const KernelSet kKernelSet;
 constinit const KernelSet kKernelSet = {
     .name = SUREFOOT_NAME_OF(SUREFOOT_ISA),

@@ -19,6 +19,16 @@ namespace SUREFOOT_ISA {
 
 KernelPtr make_linear(const LinearArgs& args);
 KernelPtr make_grouped_linear(const GroupedLinearArgs& args);
+
+}  // namespace SUREFOOT_ISA
+
+// The rest read no weights. An instruction set that has nothing new for them names the one whose copies it uses.
+#ifndef SUREFOOT_BASE_ISA
+#define SUREFOOT_BASE_ISA SUREFOOT_ISA
+#endif
+
+namespace SUREFOOT_BASE_ISA {
+
 KernelPtr make_attention(const AttentionArgs& args);
 KernelPtr make_latent_attention(const LatentAttentionArgs& args);
 KernelPtr make_pick_summaries(const PickSummariesArgs& args);
@@ -27,5 +37,5 @@ KernelPtr make_adapt(const AdaptArgs& args);
 KernelPtr make_causal_conv(const CausalConvArgs& args);
 KernelPtr make_delta_rule(const DeltaRuleArgs& args);
 
-}  // namespace SUREFOOT_ISA
+}  // namespace SUREFOOT_BASE_ISA
 }  // namespace surefoot

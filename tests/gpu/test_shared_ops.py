@@ -2,6 +2,7 @@
 
 import pytest
 from backends.test_adapter_ops import *  # noqa: F403
+from backends.test_block_ops import *  # noqa: F403
 from backends.test_expert_ops import *  # noqa: F403
 from backends.test_latent_ops import *  # noqa: F403
 from backends.test_state_ops import *  # noqa: F403

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's DSpark, put together from transformers' layers of that model. It can be trained, and saved as released."""
+"""DeepSeek-V4's DSpark, made of transformers' layers of that model. It can be trained, and saved as released."""
 
 import json
 

@@ -10,6 +10,7 @@ from surefoot.checkpoint.reading import read_text
 from surefoot.errors import CheckpointError
 
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+_BUILT_IN = {"deepseek_v4": Path(__file__).with_name("templates") / "deepseek_v4.jinja"}
 
 
 def load_chat_templates(files: ModelFiles, settings: Config, override: str | None) -> dict[str, ChatTemplate]:
@@ -28,8 +29,8 @@ def load_chat_templates(files: ModelFiles, settings: Config, override: str | Non
 def _built_in(files: ModelFiles) -> dict[str, ChatTemplate]:
     """For the models that are released without a template."""
     model_type = Config.read(files.find("config.json")).raw("model_type")
-    paths = (path for path in Path(__file__).with_name("templates").glob("*.jinja") if path.stem == model_type)
-    return {"default": ChatTemplate(read_text(path), str(path)) for path in paths}
+    path = _BUILT_IN.get(str(model_type))
+    return {"default": ChatTemplate(read_text(path), str(path))} if path else {}
 
 
 def _from_option(option: str) -> ChatTemplate:
