@@ -28,7 +28,9 @@ from support.oracle import load_oracle
 from support.serving import wait_until
 from support.tiny_drafters import write_tiny_drafter
 from surefoot import LLM, ConfigError
+from surefoot.engine.options import EngineOptions
 from surefoot.engine.prompt import Prompt
+from surefoot.engine.verify.verdict import verify
 
 # A chunk ends inside most windows.
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 17, "cudagraph_capture_sizes": [4, 21]}
@@ -184,11 +186,16 @@ def test_prompt_logprobs_and_threads(model, monkeypatch):
 
 @pytest.mark.cpu_backend
 def test_two_ranks_with_quantized_weights_and_an_adapter(model, crowd, tmp_path):
-    in_memory = write_family(tmp_path / "model", VOXTRAL, released_names=False)  # PEFT saves those names.
-    adapter = write_adapter(tmp_path, in_memory, modules=("o_proj", "down_proj", "embed_tokens"))
+    adapter = write_adapter(tmp_path, model, modules=("o_proj", "down_proj", "embed_tokens"))
     prompts = [(*prompt, adapter if index % 2 else None) for index, prompt in enumerate(crowd)]
     flags = {"quantization": "int8", "enable_lora": True}
     with engine_for(model, tensor_parallel_size=2, **flags, **SMALL) as engine:
         assert play(engine, prompts) == reference(model, prompts, **flags)
         assert paths_taken(engine) == {"piecewise"}
         wait_until(lambda: engine.graph_report()["ranks"][1]["audio_encoders"]["target"]["windows"] == WINDOWS)
+
+
+def test_verify_has_a_round_with_audio(model):
+    verdict = verify(EngineOptions.from_keywords(model, SMALL))
+    (path,) = (path for path in verdict.paths if path.name == "audio")
+    assert verdict.same and path.same and path.count >= 2

@@ -38,7 +38,8 @@ def test_the_description_is_valid_and_true_of_plain_requests(agent, description)
     operations = [result.ok() for result in description.get_all_operations()]
     assert {operation.path for operation in operations} > {*VALID, "/v1/models", "/health", "/metrics", "/graphs"}
     for operation in operations:
-        assert check(agent, operation.Case(), json=VALID.get(operation.path)) == 200
+        status = 400 if operation.path == "/v1/audio/transcriptions" else 200  # This model has no encoder.
+        assert check(agent, operation.Case(), json=VALID.get(operation.path)) == status
 
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)

@@ -103,7 +103,7 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
     _log.info(
         "loaded %s in %s on %s (%s)%s; the cache holds %s tokens in up to %.2f GiB",
         options.model,
-        options.quantization if target.bits else str(target.dtype).removeprefix("torch."),
+        target.formats,
         backend.device.type,
         backend.description,
         f", as one of {ranks.size} ranks" * (ranks.size > 1),

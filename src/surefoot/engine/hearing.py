@@ -44,15 +44,16 @@ class Hearing:
             except BadAudioError as error:
                 raise RequestError(f"The audio in {each.where} {error}", param) from None
             seconds += len(samples) / SAMPLE_RATE
-            windows += (own := self._windows(samples, len(token_ids)))
-            token_ids += [self._config.token_id] * (len(own) * self._config.tokens)
+            windows += self.append(samples, token_ids)
         return Prompt(token_ids, windows, seconds)
 
-    def _windows(self, samples: NDArray[np.float32], position: int) -> list[AudioWindow]:
+    def append(self, samples: NDArray[np.float32], token_ids: list[int]) -> list[AudioWindow]:
+        """Adds a clip's tokens to `token_ids`, and returns its windows."""
         config = self._config
         count = math.ceil(len(samples) / (config.columns * HOP))
         features = log_mel(samples, count * config.columns, config.mel_bins).reshape(count, config.columns, -1)
-        starts = range(position, position + count * config.tokens, config.tokens)
+        starts = range(len(token_ids), len(token_ids) + count * config.tokens, config.tokens)
+        token_ids += [config.token_id] * (count * config.tokens)
         return [
             AudioWindow(range(start, start + config.tokens), window, hashlib.sha256(window.data).digest())
             for start, window in zip(starts, features, strict=True)

@@ -36,8 +36,7 @@ class Intake:
         seed: int | None,
         audio: AudioConfig | None,
     ) -> None:
-        self.takes_audio = audio is not None
-        self._hearing = Hearing(audio, tokenizer, max_model_len) if audio else None
+        self.hearing = Hearing(audio, tokenizer, max_model_len) if audio else None
         self._tokenizer = tokenizer
         self._eos_token_ids = frozenset(token for token in eos_token_ids if 0 <= token < vocab_size)
         self._vocab_size = vocab_size
@@ -57,9 +56,9 @@ class Intake:
         self._check_characters(chat.text, param)
         if not chat.has_audio:
             return Prompt(self._tokenizer.encode_pieces(chat.pieces))
-        if self._hearing is None:
+        if self.hearing is None:
             raise no_audio_encoder(param)
-        return self._hearing.prompt(chat.pieces, param)
+        return self.hearing.prompt(chat.pieces, param)
 
     def requests(
         self,

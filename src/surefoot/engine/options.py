@@ -25,6 +25,7 @@ _check = Checks(lambda message, _name: ConfigError(message))
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 QUANTIZATION_BITS = {"none": None, "int8": 8, "int4": 4}
+QUANTIZATIONS = [*QUANTIZATION_BITS, "fp8"]  # fp8 only states what the checkpoint is.
 ATTENTION_BACKENDS = ("native", "torch")
 _COMPILER_KEYS = ("mode", "splitting_ops")
 _COMPILER_VARIABLE = "VLLM_USE_BREAKABLE_CUDAGRAPH"
@@ -51,7 +52,9 @@ class EngineOptions:
     load_format: str = _option("auto", "auto, or dummy for random weights of the model's shapes.")
     device: str = _option("auto", f"{', '.join(DEVICES)}. auto is the GPU if there is one.")
     dtype: str = _option("auto", "Of weights and cache: auto (the checkpoint's), bfloat16, float16 or float32.")
-    quantization: str = _option("none", "Shrink the weights as they load: none, int8 or int4.")
+    quantization: str = _option(
+        "none", "Shrink the weights as they load: none, int8 or int4. fp8 requires a checkpoint stored so."
+    )
     seed: int | None = _option(None, "Seeds the generator from which requests without a seed draw theirs.")
     max_model_len: int | None = _option(None, "The most tokens of prompt and reply. Default: the model's limit.")
     max_logprobs: int = _option(20, "The most alternatives that a request may ask for with each token.")
@@ -136,7 +139,7 @@ class EngineOptions:
             raise _check.refuse("block_size", self.block_size, "a multiple of 16")
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _check.choice("dtype", _DTYPE_ALIASES.get(dtype, dtype), DTYPES)
-        self.quantization = _check.choice("quantization", self.quantization, list(QUANTIZATION_BITS))
+        self.quantization = _check.choice("quantization", self.quantization, QUANTIZATIONS)
         self.load_format = _check.choice("load_format", self.load_format, ("auto", "dummy"))
         self.device = _check.choice("device", str(self.device), DEVICES)
         if (share := self.gpu_memory_utilization) is not None:
@@ -263,8 +266,8 @@ def _speculation(options: EngineOptions) -> SpeculativeConfig | None:
         enable_adaptive_verification=_check.flag("enable_adaptive_verification", adaptive),
         quantization=_check.choice(
             "speculative_config's quantization",
-            config.get("quantization", options.quantization),
-            list(QUANTIZATION_BITS),
+            config.get("quantization", options.quantization if options.quantization in QUANTIZATION_BITS else "none"),
+            QUANTIZATIONS,
         ),
         enforce_eager=_check.flag("enforce_eager", config.get("enforce_eager", options.enforce_eager)),
         attention_backend=_check.choice(

@@ -19,3 +19,6 @@ class Prompt:
     token_ids: Sequence[int]
     audio: Sequence[AudioWindow] = ()  # In the order of their positions.
     audio_seconds: float = 0.0  # Without the silence that fills each clip's last window.
+
+    def __len__(self) -> int:
+        return len(self.token_ids)

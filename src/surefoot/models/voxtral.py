@@ -39,11 +39,17 @@ def build(scope: Scope, config: VoxtralConfig) -> AudioDecoder:
     def build_layer(layer: Scope, index: int) -> PreNormLayer:
         return PreNormLayer(layer, config, index, Attention(layer / "self_attn", config, rope))
 
-    scope.weights.rename(lambda name: _NESTING.sub("", name))
+    scope.weights.rename(_unnested)
+    if scope.adapters:
+        scope.adapters.module_name = _unnested
     rope = scope.constant(rope_table(config.rope, config.rotary_dim, scope.positions))
     encoder = AudioEncoder(scope / "audio_tower", config.audio)
     projector = Projector(scope / "multi_modal_projector", config.audio, config.hidden_size)
     return AudioDecoder(scope, config, build_layer, encoder, projector)
+
+
+def _unnested(name: str) -> str:
+    return _NESTING.sub("", name)
 
 
 FAMILIES = {

@@ -74,7 +74,7 @@ def _add_model_routes(
     places = Places(options.max_num_queued_reqs, "choices at once (see --max-num-queued-reqs)", metrics.count_refusal)
     body_bytes = Places(MAX_BYTES_OF_ALL_BODIES, "bytes of bodies at once", metrics.count_refusal)
     audio_bytes = Places(MAX_BYTES_OF_ALL_AUDIO, "bytes of audio features at once", metrics.count_refusal)
-    chat_limit = MAX_AUDIO_BODY_BYTES if engine.intake.takes_audio else MAX_BODY_BYTES
+    chat_limit = MAX_AUDIO_BODY_BYTES if engine.intake.hearing else MAX_BODY_BYTES
     respond = partial(AnswerResponse, dispatcher, places, audio_bytes)
     preparer = Preparer()
 
@@ -100,7 +100,7 @@ def _add_model_routes(
         """Writes down the speech in an audio file."""
 
         def make() -> TranscriptionAnswer:
-            if not engine.intake.takes_audio:
+            if not engine.intake.hearing:
                 raise no_audio_encoder("file")
             require_extra()
             given = parse_form(request.headers.get("content-type", ""), body)

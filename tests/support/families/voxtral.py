@@ -33,16 +33,17 @@ def write_tekken(folder, content, window_seconds):
     (folder / "tekken.json").write_text(json.dumps(content))
 
 
-def _tiny_vocabulary():
+def write_tiny_tekken(folder):
     tokens = [bytes([byte]) for byte in range(256)] + [bytes([a, b]) for a in b" aeio" for b in b"lnrstw"]
     config = {"pattern": r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+", "num_vocab_tokens": len(tokens)}
-    return {
+    content = {
         "config": config | {"default_vocab_size": 320, "default_num_special_tokens": 40},
         "vocab": [
             {"rank": rank, "token_bytes": base64.b64encode(token).decode(), "token_str": None}
             for rank, token in enumerate(tokens)
         ],
     }
+    write_tekken(folder, content, WINDOW_SECONDS)
 
 
 def _write(folder, dtype, released_names=True, **audio):
@@ -52,7 +53,7 @@ def _write(folder, dtype, released_names=True, **audio):
         for convolution in (model.model.audio_tower.conv1, model.model.audio_tower.conv2):
             convolution.weight /= convolution.in_channels**0.5
     model.to(dtype).save_pretrained(folder, save_original_format=released_names)
-    write_tekken(folder, _tiny_vocabulary(), WINDOW_SECONDS)
+    write_tiny_tekken(folder)
 
 
 TINY = {VOXTRAL: Tiny(_write)}

@@ -1,9 +1,14 @@
 """The requests of `surefoot verify`, in rounds that each lean on another fast path."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from surefoot.engine.core import Engine
+from surefoot.engine.hearing import Hearing
+from surefoot.engine.prompt import Prompt
 from surefoot.engine.sampling_params import SamplingParams
 
 _REPLY_TOKENS = 24
@@ -27,7 +32,7 @@ _SETTINGS: tuple[dict[str, Any], ...] = (
 @dataclass(frozen=True)
 class Round:
     name: str
-    prompts: list[tuple[list[int], SamplingParams]]
+    prompts: Sequence[tuple[list[int] | Prompt, SamplingParams]]
     preempt_at: tuple[int, ...] = ()  # Steps after which the newest request is preempted.
     varies_drafts: bool = False  # If their number is adaptive. Other rounds take the most.
 
@@ -53,7 +58,7 @@ def battery(engine: Engine) -> list[Round]:
     crowd = [prompt(text, index) for index, text in enumerate(_TEXTS)]
     long_len = min(max(engine.runner.capacity.max_tokens, options.block_size) + 9, _LONGEST_PROMPT)
     long_ids, greedy = prompt(" ".join(_TEXTS), length=long_len)
-    return [
+    rounds = [
         Round("alone", [prompt("It was the first warm day of the year, so we")]),
         Round("crowd", crowd),
         Round("repetition", [prompt(" north east south west" * 6), prompt(" one two three" * 6, 1)]),
@@ -61,3 +66,15 @@ def battery(engine: Engine) -> list[Round]:
         Round("shared prefix", [(long_ids[: 2 * options.block_size + 1], replace(greedy, temperature=0.8))]),
         Round("preemption", crowd[:2], preempt_at=(2, 5), varies_drafts=True),
     ]
+    if hearing := engine.intake.hearing:
+        spoken = [(_with_noise(hearing, ids, params.seed), params) for ids, params in crowd[:2]]
+        if all(len(each) <= room for each, _ in spoken):
+            rounds.append(Round("audio", spoken, preempt_at=(5,), varies_drafts=True))
+    return rounds
+
+
+def _with_noise(hearing: Hearing, text_ids: list[int], seed: int | None) -> Prompt:
+    """A short clip of it, after the first token."""
+    token_ids, samples = text_ids[:1], np.random.default_rng(seed).random(4000, np.float32) - np.float32(0.5)
+    windows = hearing.append(samples, token_ids)
+    return Prompt(token_ids + text_ids[1:], windows)

@@ -115,6 +115,8 @@ def _uses(engine: Engine) -> Counter[tuple[str, str]]:
     uses["chunked prefill", "chunks"] = stats.counters.chunked_prefills
     uses["prefix cache", "tokens"] = stats.counters.prefix_cache_hits
     uses["preemption", "requests"] = stats.counters.preemptions
+    if encoders := engine.graph_report().get("audio_encoders"):
+        uses["audio", "windows"] = encoders["target"]["windows"]
     if stats.acceptance:
         uses["drafts verified", "tokens"] = stats.acceptance.draft_tokens
         uses["drafts accepted", "tokens"] = stats.acceptance.accepted_tokens

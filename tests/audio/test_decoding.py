@@ -1,0 +1,132 @@
+"""Files as encoders write them are decoded, and bad ones are refused early."""
+
+import io
+import struct
+
+import av
+import numpy as np
+import pytest
+import soxr
+
+from support.audio import as_file, sound
+from surefoot.audio import decoding
+from surefoot.audio.decoding import BadAudioError, TooLongError, decode
+
+RATE = 16000
+WAV = as_file(sound(1), subtype="PCM_16")
+
+
+class Pipe(io.BytesIO):
+    """An encoder cannot go back to put the length in the header."""
+
+    def seekable(self):
+        return False
+
+
+def through_ffmpeg(samples, kind, codec, file, rate=RATE, **options):
+    with av.open(file, "w", kind) as container:
+        stream = container.add_stream(codec, rate, options, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return file.getvalue()
+
+
+def patched(data, offset, form, value):
+    return data[:offset] + struct.pack(form, value) + data[offset + struct.calcsize(form) :]
+
+
+def flac_claiming(samples):
+    data = as_file(sound(1), kind="FLAC")
+    return patched(data, 22, ">I", samples)
+
+
+@pytest.mark.parametrize(
+    ("kind", "subtype", "rate", "channels", "noise"),
+    [
+        ("WAV", "PCM_16", 44100, 2, 1e-4),
+        ("WAV", "PCM_U8", 8000, 1, 0.02),
+        ("WAV", "ULAW", 8000, 1, 0.02),
+        ("WAV", "DOUBLE", 11025, 3, 1e-6),
+        ("WAVEX", "PCM_24", 96000, 12, 1e-6),
+        ("RF64", "PCM_32", 22050, 1, 1e-6),
+        ("FLAC", "PCM_24", 192000, 8, 1e-6),
+        ("MP3", None, 44100, 2, 0.02),
+        ("OGG", "VORBIS", 32000, 2, 0.02),
+        ("OGG", "OPUS", 48000, 1, 0.03),
+    ],
+)
+def test_a_file_gives_the_mean_of_its_channels_at_one_rate(kind, subtype, rate, channels, noise):
+    samples = np.stack([sound(0.5, seed, rate) for seed in range(channels)], 1)
+    found, expected = (
+        decode(as_file(samples, rate, kind, subtype), RATE, RATE),
+        soxr.resample(samples.mean(1), rate, RATE),
+    )
+    assert len(found) == len(expected) and (found - expected).std() < noise
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("wav", "pcm_s16le"), ("flac", "flac"), ("mp3", "libmp3lame")])
+def test_a_file_without_its_length_is_read_to_the_end_or_the_limit(kind, codec):
+    data = through_ffmpeg(sound(3), kind, codec, Pipe())
+    assert 3 <= len(decode(data, RATE, 4 * RATE)) / RATE < 3.2
+    with pytest.raises(TooLongError):
+        decode(data, RATE, 2 * RATE)
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("mp3", "libmp3lame"), ("ogg", "libopus")])
+def test_files_that_were_joined_are_read_whole(kind, codec):
+    data = b"".join(through_ffmpeg(sound(1, seed), kind, codec, io.BytesIO()) for seed in range(2))
+    assert 1.95 < len(decode(data, RATE, 3 * RATE)) / RATE < 2.2
+
+
+def test_the_limit_is_exact():
+    assert np.array_equal(decode(as_file(sound(1)), RATE, RATE), sound(1))
+    with pytest.raises(TooLongError):
+        decode(WAV, RATE, RATE - 1)
+
+
+@pytest.mark.parametrize("kind", ["WAV", "RF64", "FLAC", "MP3", "OGG"])
+@pytest.mark.parametrize("kept", [0.001, 0.6, 0.99])
+def test_a_file_that_is_cut_off_is_refused(kind, kept):
+    data = as_file(sound(2), kind=kind)
+    with pytest.raises(BadAudioError, match=r"cut off|header is damaged"):
+        decode(data[: int(len(data) * kept)], RATE, 9 * RATE)
+
+
+BAD_FILES = {
+    "is empty": b"",
+    "has no samples": as_file(sound(0)),
+    "not in a supported format": b"Plain text.\n" * 100,
+    "NaN or infinite": as_file(np.append(sound(1), np.nan), 22050),
+    "at 1 Hz": patched(WAV, 24, "<I", 1),
+    "at 2,000,000,000 Hz": patched(WAV, 24, "<I", 2 * 10**9),
+    "has 40 channels": as_file(np.zeros((10, 40))),
+    "channels|damaged": patched(WAV, 22, "<H", 65535),
+    "shorter than its header says": flac_claiming(2 * RATE),
+    "changes its rate": as_file(sound(1), 16000, "MP3") + as_file(sound(1), 22050, "MP3"),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_FILES)
+def test_a_bad_file_is_refused_with_its_cause(cause):
+    with pytest.raises(BadAudioError, match=cause):
+        decode(BAD_FILES[cause], RATE, 9 * RATE)
+
+
+def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
+    (tmp_path / "private.wav").write_bytes(WAV)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(BadAudioError, match="not in a supported format"):
+        decode(b"ffconcat version 1.0\nfile private.wav\n", RATE, 9 * RATE)
+
+
+def test_a_claim_of_hours_is_refused_from_the_header():
+    with pytest.raises(TooLongError):  # Decoding would find it cut off instead.
+        decode(flac_claiming(9 * 3600 * RATE), RATE, 3600 * RATE)
+
+
+@pytest.mark.parametrize("limit", ["MOST_SAMPLES", "MOST_PACKETS"])
+def test_the_work_is_bounded_whatever_the_duration(monkeypatch, limit):
+    monkeypatch.setattr(decoding, limit, 5)
+    with pytest.raises(BadAudioError, match="has more than 5 "):
+        decode(as_file(sound(1), kind="MP3"), RATE, 9 * RATE)
