@@ -9,8 +9,8 @@
 namespace surefoot::SUREFOOT_ISA {
 
 inline float score_gain(const RelativeBias& bias, int position) {
-  const float ratio = static_cast<float>(position + 1) / bias.log_floor;
-  return bias.log_alpha != 0 && ratio > 1 ? 1 + bias.log_alpha * std::log(ratio) : 1;
+  if (bias.log_alpha == 0) return 1;
+  return 1 + bias.log_alpha * std::log(std::max(1.0f, static_cast<float>(position + 1) / bias.log_floor));
 }
 
 // Some heads of one token, whose scores for the keys from `first_key` on are in `scores`.

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from support.adapters import write_adapter
 from support.engines import FIXED_DRAFTS, crowd, engine_for, params, play, random_ids, reference
 from support.families import tiny_family, write_family
 from support.families.inkling import FIELDS, MULTIMODAL, TEXT
@@ -39,8 +40,11 @@ def test_the_released_layout(tmp_path):
         return tensors | {"model.mtp.layers.0.input_proj.weight": torch.ones(3)}
 
     copy_with(tmp_path, MULTIMODAL, add_prediction_layer, text_config=RELEASED, eos_token_id=7)
+    (tmp_path / "generation_config.json").unlink()
     with engine_for(tmp_path, enforce_eager=True) as engine:
         assert play(engine, crowd(2)) == reference(tiny_family(MULTIMODAL), crowd(2))
+        (reply,) = play(engine, [([5], params(ignore_eos=False, logit_bias={7: 100}))])
+    assert reply.token_ids == [7]
     with pytest.raises(ConfigError, match="only 99 positions"):
         LLM(tmp_path, max_model_len=100)
 
@@ -60,10 +64,21 @@ def test_the_comparison_shows_a_small_fault(tmp_path, fault):
 
 def test_an_adapter_matches_peft(tmp_path):
     peft, model = pytest.importorskip("peft"), tiny_family(MULTIMODAL)
-    modules = r".*(self_attn\.[qkvro]_proj|mlp\.(gate|up|down)_proj|lm_head)"
+    modules = r".*(self_attn\.[qkvro]_proj|mlp\.(gate|up|down)_proj|lm_head|vision_tower.*projection)"
     oracle = peft.get_peft_model(load_oracle(model), peft.LoraConfig(init_lora_weights=False, target_modules=modules))
-    oracle.save_pretrained(tmp_path, save_embedding_layers=False)
+    oracle.save_pretrained(tmp_path, save_embedding_layers=True)
     assert largest_error(model, adapter=tmp_path, oracle=oracle, enable_lora=True, **SHORT) < 1e-4
+
+
+@pytest.mark.cpu_backend
+def test_ranks_cut_the_released_tensors_and_an_adapter_by_their_names(tmp_path):
+    model = tiny_family(MULTIMODAL)
+    adapter = write_adapter(tmp_path, model, modules=("_du", "_dv", "_ud", "_md", "unembed"))
+    prompts = [(*crowd(1)[0], folder) for folder in (None, adapter)]
+    flags = {"enable_lora": True, "quantization": "int4"}
+    with engine_for(model, "NONE", tensor_parallel_size=2, **flags) as engine:
+        plain, adapted = play(engine, prompts)
+    assert [plain, adapted] == reference(model, prompts, **flags) and plain != adapted
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8"])

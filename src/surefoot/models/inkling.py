@@ -88,6 +88,8 @@ class _NormedEmbeddings(Residual):
 
 def build(scope: Scope, config: InklingConfig) -> Decoder:
     scope.weights.rename(module_name)
+    if scope.adapters:
+        scope.adapters.module_name = module_name
     for unused in ("vision_tower", "audio_tower", "mtp"):
         scope.weights.skip_all(f"model.{unused}.")
     residual = _NormedEmbeddings(scope, config)
