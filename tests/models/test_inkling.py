@@ -116,6 +116,12 @@ def test_an_option_that_is_not_implemented_is_refused_by_name(tmp_path, field, v
         LLM(tmp_path)
 
 
+def test_a_quantized_checkpoint_is_refused(tmp_path):
+    copy_with(tmp_path, TEXT, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    with pytest.raises(ConfigError, match="Inkling must be stored unquantized"):
+        LLM(tmp_path)
+
+
 def test_images_and_audio_are_refused():
     parts = {"image_url": {"url": "data:image/png;base64,"}, "input_audio": {"data": "", "format": "wav"}}
     with LLM(tiny_family(MULTIMODAL), enforce_eager=True) as llm:

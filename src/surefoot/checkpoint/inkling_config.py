@@ -42,6 +42,11 @@ class InklingConfig(DecoderConfig):
 
 
 def read_inkling(config: Config) -> InklingConfig:
+    # Such files leave the shared experts as they were, and here those lie in one stack with the others.
+    if "quantization_config" in config:
+        raise config.error(
+            "quantization_config", "but Inkling must be stored unquantized. Use the option quantization."
+        )
     text = config.text_model().with_defaults(_DEFAULTS)
     for name, value in _FIXED.items():
         text.require(name, value)
