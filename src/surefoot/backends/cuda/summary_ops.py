@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from surefoot.backends.cuda.kernels import summaries as kernels
+from surefoot.backends.cuda.kernels import indexer, sparse_attention, summarize
 from surefoot.backends.cuda.launch import Launcher, require_shape
 from surefoot.backends.ops.requests import StepLayout
 from surefoot.backends.ops.state import State
@@ -25,12 +25,14 @@ class SummaryOps(Launcher):
         given = {"heads": heads, "rope_table": rope_table, "rope_rows": len(rope_table)}
         given["direction"] = -1.0 if backwards else 1.0
         self._launch(
-            kernels.rotate_pairs, (tokens, count), step, **given, WIDTH=width, BLOCK=next_power_of_2(width), warps=1
+            summarize.rotate_pairs, (tokens, count), step, **given, WIDTH=width, BLOCK=next_power_of_2(width), warps=1
         )
 
     def remember(self, rows: Tensor, recent: State, step: StepLayout) -> None:
         grid = (len(rows), cdiv(rows.shape[1], _BLOCK))
-        self._launch(kernels.remember, grid, step, **_history(rows, recent, step, 0), WIDTH=rows.shape[1], BLOCK=_BLOCK)
+        self._launch(
+            summarize.remember, grid, step, **_history(rows, recent, step, 0), WIDTH=rows.shape[1], BLOCK=_BLOCK
+        )
 
     def summarize(
         self, inputs: Tensor, recent: State, pooling: Pooling, summaries: Summaries, step: StepLayout
@@ -40,7 +42,7 @@ class SummaryOps(Launcher):
         require_shape("inputs", inputs, len(inputs), 2 * gates)
         require_shape("norm", pooling.norm, width)
         self._launch(
-            kernels.summarize,
+            summarize.summarize,
             (len(inputs),),
             step,
             **_cached(summaries) | _history(inputs, recent, step, gates // width * summaries.cache.ratio - 1),
@@ -69,7 +71,7 @@ class SummaryOps(Launcher):
         for first in range(0, tokens, len(scores)):
             count = min(len(scores), tokens - first)
             self._launch(
-                kernels.score_summaries,
+                indexer.score_summaries,
                 (count, min(cdiv(most, _SCORED_KEYS), cdiv(_FULL_GRID, count))),
                 step,
                 queries=queries,
@@ -82,7 +84,7 @@ class SummaryOps(Launcher):
                 BLOCK=_tile_side(width),
                 **shared,
             )
-            self._launch(kernels.pick_best, (count,), step, picks=picks, first_token=first, BLOCK=_BLOCK, **shared)
+            self._launch(indexer.pick_best, (count,), step, picks=picks, first_token=first, BLOCK=_BLOCK, **shared)
 
     def sparse_attention(
         self,
@@ -100,7 +102,7 @@ class SummaryOps(Launcher):
         require_shape("sinks", sinks, heads)
         require_shape("out", out, *queries.shape)
         self._launch(
-            kernels.sparse_attention,
+            sparse_attention.sparse_attention,
             (tokens, cdiv(heads, _SMALLEST_TILE)),
             step,
             **_cached(summaries) | _history(window.entries, window.recent, step, window.size - window.causal),
