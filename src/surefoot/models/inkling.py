@@ -4,6 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
+from surefoot.backends.scaled import Matrix
 from surefoot.checkpoint.inkling_config import InklingConfig, read_inkling
 from surefoot.checkpoint.inkling_names import module_name
 from surefoot.checkpoint.layer_configs import ExpertsConfig
@@ -30,7 +31,7 @@ class _AlternatingPart(Part):
         return both[self.name == "up_proj" :: 2]
 
 
-def _read_expert(shared: int, block: Scope, count: int, expert: int, part: Part, inputs: int) -> Tensor:
+def _read_expert(shared: int, block: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
     """The `shared` experts follow the `count` routed ones."""
     scope, stacked, index = (
         (block / "experts", count, expert) if expert < count else (block / "shared_experts", shared, expert - count)
