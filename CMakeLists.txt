@@ -17,11 +17,8 @@ include_directories(csrc)
 if(SUREFOOT_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=address,undefined)
-  # The same checks, as calls. Written out in the unrolled tiles, they take half as long again to compile.
-  add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
-  # A target's files are compiled as one, so their headers are read once. Their private names must then differ.
-  set(CMAKE_UNITY_BUILD ON)
-  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+  # The same checks without their messages, which take a quarter of the time to compile.
+  add_compile_options(-fsanitize-undefined-trap-on-error)
 endif()
 
 add_library(baseline OBJECT
@@ -62,7 +59,6 @@ target_link_libraries(core PUBLIC Threads::Threads)
 
 # For a target of many small files, most of whose time goes on one header. A compiler cache would not take the result.
 function(share_header target header)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
   if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
     target_precompile_headers(${target} PRIVATE ${header})
   endif()

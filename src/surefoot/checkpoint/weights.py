@@ -59,6 +59,7 @@ class Weights:
         self._shards = shards
         self._scaling = scaling
         self._checksums = checksums
+        self.renamings: list[Callable[[str], str]] = []  # So far.
         self._places: dict[str, _Place] = {}
         for shard in shards:
             for stored in shard.tensors:
@@ -106,6 +107,7 @@ class Weights:
 
     def rename(self, new_name: Callable[[str], str]) -> None:
         """For a family whose files have more than one layout. A matrix and its scales must stay siblings."""
+        self.renamings.append(new_name)
         places, self._places = self._places, {}
         for name, place in places.items():
             self._add(new_name(name), place)

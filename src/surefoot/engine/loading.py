@@ -99,6 +99,19 @@ class ModelSource(WeightSource):
         with self.scope(placement, attention) as scope:
             return self._family.build(replace(scope, adapters=adapters), self.config)
 
+    def weights(self) -> Weights:
+        """For reading a few tensors without the model, by the names that it gives them."""
+
+        def renamings(scope: Scope) -> list[Callable[[str], str]]:
+            self._family.build(scope, self.config)
+            return cast(Weights, scope.weights).renamings
+
+        found, _ = self.tally(renamings)
+        weights = self.checkpoint.weights()
+        for new_name in found:
+            weights.rename(new_name)
+        return weights
+
     @cached_property
     def _tallied(self) -> tuple[Decoder, Tally]:
         return self.tally(lambda scope: self._family.build(scope, self.config))

@@ -109,7 +109,7 @@ class BlockDrafterModel:
 
 
 def _own_or(targets: Vocabulary, scope: Scope, name: str, size: int, width: int) -> Vocabulary:
-    fits = targets.shape == (size, width)
+    fits = (targets.gather.share.total, targets.shape[1]) == (size, width)  # Its file may have padding rows.
     return targets if fits and not scope.has(f"{name}.weight") else Vocabulary(scope, name, size, width)
 
 

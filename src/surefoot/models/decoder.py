@@ -48,7 +48,10 @@ class Decoder:
         self._taps = Scratch("taps", 0)
 
     def tap(self, layer_ids: Sequence[int]) -> Scratch:
-        """Has every step copy out, side by side, the streams that leave these layers. -1 is the embeddings."""
+        """Has every step copy out, side by side, the streams that leave these layers.
+
+        -1 is the embeddings, and the number of layers is what the final norm takes.
+        """
         self._tap_ids = layer_ids
         self._taps = Scratch("taps", len(layer_ids) * self.config.hidden_size)
         self.needs.scratch.add(self._taps)
@@ -62,13 +65,15 @@ class Decoder:
     def forward(self, embeddings: Tensor, step: Step) -> Tensor:
         """Overwrites `embeddings`, and returns the final norm's result in the scratch `output`."""
         hidden, residual = None, self._residual.enter(embeddings, step)
-        self._copy_taps(-1, hidden, residual, step)
+        self._copy_taps(-1, self._residual, hidden, residual, step)
         for index, layer in enumerate(self.layers):
             hidden = layer(hidden, residual, step)
-            self._copy_taps(index, hidden, residual, step)
-        return self.norm(*self._residual.leave(hidden, residual, step), step)
+            self._copy_taps(index, self._residual, hidden, residual, step)
+        hidden, residual = self._residual.leave(hidden, residual, step)
+        self._copy_taps(len(self.layers), Residual(), hidden, residual, step)
+        return self.norm(hidden, residual, step)
 
-    def _copy_taps(self, layer_id: int, hidden: Tensor | None, residual: Tensor, step: Step) -> None:
+    def _copy_taps(self, layer_id: int, kind: Residual, hidden: Tensor | None, residual: Tensor, step: Step) -> None:
         for place, tapped in enumerate(self._tap_ids):
             if tapped == layer_id:
-                self._residual.tap(hidden, residual, step.scratch[self._taps].chunk(len(self._tap_ids), 1)[place], step)
+                kind.tap(hidden, residual, step.scratch[self._taps].chunk(len(self._tap_ids), 1)[place], step)

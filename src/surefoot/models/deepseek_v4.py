@@ -44,6 +44,8 @@ class HyperLayer:
 
 def build(scope: Scope, config: SparseDecoderConfig) -> Decoder:
     scope.weights.rename(target_name)
+    if scope.adapters:
+        scope.adapters.module_name = target_name
     scope.weights.skip_all("mtp.")
     ropes = [config.compressed_rope if compression else config.rope for compression in config.compressions]
     tables = {rope: _table(scope, config, rope, scope.positions) for rope in set(ropes)}
