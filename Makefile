@@ -51,16 +51,20 @@ build-sanitize: .venv/.build-tools | compiler
 	$(call build_kernel_check,sanitize,-DSUREFOOT_SANITIZE=ON -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
 		-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)")
 
+# Undefined behaviour is a trap, and these have the address sanitizer print where it was.
+REPORT_TRAPS := handle_sigill=1:handle_sigtrap=1
+
 test-sanitize: test-sanitize-kernels test-sanitize-graphs
 
 test-sanitize-kernels: build-sanitize
-	build/sanitize/kernel_check
+	ASAN_OPTIONS=$(REPORT_TRAPS) build/sanitize/kernel_check
 
 # Whole graphs, at the limits of the context and the cache.
 test-sanitize-graphs: .venv/.installed-dev build-sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 SUREFOOT_SANITIZED_BUILD=build/sanitize PYTHONPATH=tests \
-		$(BIN)/python -m pytest -p support.sanitized --capture=sys tests/speculation/test_block_drafters.py -k context_limit
+		ASAN_OPTIONS=detect_leaks=0:$(REPORT_TRAPS) SUREFOOT_SANITIZED_BUILD=build/sanitize PYTHONPATH=tests \
+		$(BIN)/python -m pytest -p support.sanitized -p no:faulthandler --capture=sys \
+		tests/speculation/test_block_drafters.py -k context_limit
 
 test-neon: .venv/.build-tools
 	@command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null || { \
