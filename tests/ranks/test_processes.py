@@ -39,7 +39,7 @@ def listening_addresses(pid):
 
 
 def test_when_a_rank_dies_mid_reply_the_client_is_told_and_all_exit(tiny):
-    with serving(tiny, *TWO) as server:
+    with serving(tiny, *TWO, fresh=True) as server:
         (rank,) = children(server.process)
         assert listening_addresses(rank) == listening_addresses(server.process.pid) == {LOOPBACK}
         body = {"prompt": "a", "max_tokens": 500, "ignore_eos": True, "stream": True}
@@ -51,7 +51,7 @@ def test_when_a_rank_dies_mid_reply_the_client_is_told_and_all_exit(tiny):
 
 
 def test_when_rank_0_is_killed_the_others_exit(tiny):
-    with serving(tiny, *TWO) as server:
+    with serving(tiny, *TWO, fresh=True) as server:
         (rank,) = children(server.process)
         server.process.kill()
         wait_until(lambda: not is_running(rank))
@@ -62,7 +62,7 @@ def test_two_nodes_serve_and_an_idle_server_notices_the_loss_of_one(tiny):
         nodes = (*TWO, "--nnodes", 2, "--master-port", spare.getsockname()[1])
     with (
         started("serve", tiny, *nodes, "--node-rank", 1, stderr=subprocess.DEVNULL) as other,
-        serving(tiny, *nodes) as server,
+        serving(tiny, *nodes, fresh=True) as server,
     ):
         assert children(server.process) == []
         answer = server.ask(prompt="A prompt", temperature=0, max_tokens=14, ignore_eos=True, return_token_ids=True)

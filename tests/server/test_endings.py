@@ -49,7 +49,7 @@ def test_a_disconnect_inside_the_body_disturbs_nothing(server):
 def test_failed_steps_give_errors_and_then_end_the_server(long_model, tmp_path):
     switch = tmp_path / "failing"
     prelude = PLANTED_FAULT.format(switch=str(switch))
-    with serving(long_model, "--enforce-eager", "--max-num-seqs", 1, prelude=prelude) as server:
+    with serving(long_model, "--enforce-eager", "--max-num-seqs", 1, prelude=prelude, fresh=True) as server:
         healthy = server.ask(prompt="a", temperature=0)["choices"]
 
         switch.touch()
@@ -83,7 +83,7 @@ def test_failed_steps_give_errors_and_then_end_the_server(long_model, tmp_path):
     [([signal.SIGTERM], 1, 0), ([signal.SIGTERM] * 2, 100, 0), ([signal.SIGINT], 100, 130)],
 )
 def test_a_signal_ends_open_requests_and_then_the_server(long_model, signals, timeout, status):
-    with serving(long_model, "--shutdown-timeout", timeout) as server, ThreadPoolExecutor(2) as pool:
+    with serving(long_model, "--shutdown-timeout", timeout, fresh=True) as server, ThreadPoolExecutor(2) as pool:
         whole, streamed = pool.submit(server.post, **ENDLESS), pool.submit(server.stream, **ENDLESS)
         wait_until(lambda: server.metric("vllm:num_requests_running") == 2)
         for signal_number in signals:

@@ -83,7 +83,7 @@ def test_sigterm_lets_open_requests_end_in_their_order(long_model, server):
     short = {"prompt": "a", "seed": 1, "max_tokens": 50}
     prelude = "import os; os.environ['VLLM_API_KEY'] = 'inherited'"
     flags = ["--max-num-seqs", 1, "--shutdown-timeout", 100]
-    with serving(long_model, *flags, prelude=prelude) as draining, ThreadPoolExecutor(1) as pool:
+    with serving(long_model, *flags, prelude=prelude, fresh=True) as draining, ThreadPoolExecutor(1) as pool:
         assert draining.post(**short).status_code == 401
         draining.http.headers["Authorization"] = "Bearer inherited"
         running = connect_and_send(draining, ENDLESS | {"priority": -2})

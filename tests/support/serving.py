@@ -7,12 +7,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
+
+from support.forking import forked
 
 PATIENCE_SECONDS = 120
 ENDLESS = {"prompt": "a", "max_tokens": 32000, "ignore_eos": True}
@@ -116,12 +119,13 @@ def joined(chunks, index=0):
 
 
 @contextmanager
-def serving(model, *flags, prelude=None):
-    with (
-        tempfile.NamedTemporaryFile() as log,
-        started("serve", model, "--port", 0, *flags, prelude=prelude, stdout=log, stderr=log) as process,
-    ):
+def serving(model, *flags, prelude=None, fresh=False):
+    """A `fresh` server has an interpreter of its own, for a test of how it ends."""
+    with ExitStack() as stack:
+        log = stack.enter_context(tempfile.NamedTemporaryFile())
         log_file = Path(log.name)
+        start = partial(started, stdout=log, stderr=log) if fresh else partial(forked, log_file=log_file)
+        process = stack.enter_context(start("serve", model, "--port", 0, *flags, prelude=prelude))
 
         def announced():
             assert process.poll() is None, log_file.read_text()
