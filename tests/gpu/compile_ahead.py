@@ -1,7 +1,7 @@
-"""Compiles, for one GPU, every launch of a step at the shapes of real models. It needs no GPU.
+"""Compiles, for some GPUs, every launch of a step at the shapes of real models. It needs no GPU.
 
-usage, from tests/: python -m gpu.compile_ahead TARGET [MODULE ...], of those in launches/.
-Prints each kernel's name and its shared memory, as JSON.
+usage, from tests/: python -m gpu.compile_ahead TARGET[,TARGET ...] [MODULE ...], of those in launches/.
+Prints a line of JSON for each target, with each kernel's name and its shared memory.
 """
 
 import importlib
@@ -60,9 +60,8 @@ def without_sizes(launch):
     return replace(launch, arguments=given | sizes)
 
 
-def main(target, *modules):
-    if TARGETS[target].backend == "hip":
-        torch.version.hip = "ahead of time"
+def shared_memory(target, modules):
+    torch.version.hip = "ahead of time" if TARGETS[target].backend == "hip" else None
     shared, seen = {}, set()
     for launch in all_launches(modules):
         if (variant := source_of(without_sizes(launch)).hash()) not in seen:
@@ -70,7 +69,12 @@ def main(target, *modules):
             compiled = triton.compile(source_of(launch), TARGETS[target], dict(launch.options))
             name = launch.kernel.__name__
             shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
-    print(json.dumps(shared))
+    return shared
+
+
+def main(targets, *modules):
+    for target in targets.split(","):
+        print(json.dumps(shared_memory(target, modules)))
 
 
 if __name__ == "__main__":

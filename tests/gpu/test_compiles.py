@@ -19,14 +19,19 @@ def launched_kernels():
     return set(re.findall(r"self\._launch(?:_on_rows)?\(\s*(?:\w+\.)?(\w+),", launchers))
 
 
-@pytest.mark.triton
-@pytest.mark.parametrize("target", SHARED_KIB)
-def test_every_kernel_compiles(target):
+@pytest.fixture(scope="module")
+def shared_memory():
     # The interpreter is chosen at import, so this needs a process of its own.
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "gpu.compile_ahead", target]
+    command = [sys.executable, "-m", "gpu.compile_ahead", ",".join(SHARED_KIB)]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    shared = json.loads(done.stdout)
+    assert done.returncode == 0, f"After {len(done.stdout.splitlines())} of {command[-1]}:\n{done.stderr[-3000:]}"
+    return dict(zip(SHARED_KIB, map(json.loads, done.stdout.splitlines()), strict=True))
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("target", SHARED_KIB)
+def test_every_kernel_compiles(shared_memory, target):
+    shared = shared_memory[target]
     assert set(shared) == launched_kernels() and len(shared) > 20
     assert max(shared.values()) <= SHARED_KIB[target] * 1024

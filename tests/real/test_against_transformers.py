@@ -32,7 +32,7 @@ QUESTIONS = [
     "a",
     "   Leading spaces,\ttabs\n\nand blank lines: what do you make of them?",
 ]
-LONG_QUESTION = f"{inspect.getsource(textwrap)[:7500]}\n\nWhat does this code do?"
+LONG_QUESTION = f"{inspect.getsource(textwrap)[:6000]}\n\nWhat does this code do?"
 GREEDY = SamplingParams(temperature=0, max_tokens=24, logprobs=5)
 
 
