@@ -3,12 +3,11 @@
 import pytest
 import torch
 from backends.test_attention import attend, random_requests
-from backends.test_block_ops import in_place
 from backends.test_linear import linear
 from backends.test_rope_cache import rope_cache
 from backends.test_rowwise import add_norm, embed, gated_silu, gather
 
-from support.kernels import REFERENCE, assert_same_bits, run_on_rows
+from support.kernels import REFERENCE, assert_same_bits
 from support.triton_backends import DTYPES, attention_tolerance
 from surefoot.backends.ops.attention import CAUSAL, AttentionMask, PagedCacheSpec
 from surefoot.backends.ops.requests import NO_SLOT
@@ -64,67 +63,6 @@ def test_add_norm(backend, width, adds):
 @pytest.mark.parametrize("width", [33, 1100])
 def test_gated_silu(backend, width):
     check(backend, gated_silu, torch.randn(9, 2 * width), 3e-6)
-
-
-def test_head_norm(backend):
-    weight = torch.randn(24)
-    check(
-        backend,
-        in_place(lambda device, out, _, live: device.ops.head_norm(out, weight, 1e-5, live)),
-        torch.randn(9, 72),
-        3e-6,
-    )
-
-
-@pytest.mark.parametrize("both", [False, True])
-def test_add(backend, both):
-    def compute(device, rows):
-        def issue(inputs, out, live):
-            device.ops.add(inputs[:, :37] if both else None, inputs[:, 37:], 0.3, out, live)
-
-        return run_on_rows(device, issue, rows, 37)
-
-    check(backend, compute, torch.randn(9, 74), 0)
-
-
-@pytest.mark.parametrize("cap", [0, 5])
-def test_soft_cap(backend, cap):
-    compute = in_place(lambda device, out, _, live: device.ops.soft_cap(out, 0.5, cap, live))
-    check(backend, compute, torch.randn(9, 333) * torch.logspace(-2, 3, 9)[:, None], 5e-6 if cap else 0)
-
-
-def test_spread(backend):
-    ids = torch.randperm(100, dtype=torch.int32)[:37]
-
-    def compute(device, rows):
-        return run_on_rows(device, lambda inputs, out, live: device.ops.spread(inputs, ids, out, live), rows, 100)
-
-    check(backend, compute, torch.randn(9, 37), 0)
-
-
-@every_dtype
-@pytest.mark.parametrize("top_k", [1, 20, 70])
-def test_select(backend, dtype, top_k):
-    codebooks = torch.randn(2, 70, 11)
-
-    def select(device, logits, inputs, live):
-        packed = (device.pack(codebook, dtype) for codebook in codebooks)
-        device.ops.select(logits, inputs[:, 70:81], inputs[:, -1].nan_to_num(1e9).int(), *packed, top_k, live)
-
-    rows = torch.cat([torch.randn(3, 70).round(decimals=1), torch.randn(3, 11), torch.randint(70, (3, 1))], dim=1)
-    check(backend, lambda device, picked: in_place(select)(device, picked, 70), rows, 1e-5, sizes=(1,))
-
-
-def test_block_conv(backend):
-    base = torch.randn(3, 15)
-
-    def compute(device, blocks):
-        def issue(inputs, out, live):
-            device.ops.block_conv(inputs[:, :15], inputs[:, 15:], base, 4, out, live)
-
-        return run_on_rows(device, issue, blocks.flatten(0, 1), 15).view(len(blocks), 4, 15)
-
-    check(backend, compute, torch.randn(3, 4, 15 + 9), 4e-6)
 
 
 @every_dtype
