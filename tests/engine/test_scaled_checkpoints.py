@@ -109,6 +109,14 @@ def test_a_scale_is_part_of_the_fingerprint(mixed, tmp_path):
         assert one.fingerprint != other.fingerprint
 
 
+def test_stating_fp8_changes_nothing_and_leaves_a_drafter_alone(mixed, tiny):
+    drafter = {"model": tiny, "num_speculative_tokens": 1}
+    with engine_for(mixed, quantization="fp8", speculative_config=drafter, enforce_eager=True) as stated:
+        assert play(stated, crowd(1)) == reference(mixed, crowd(1))
+        with engine_for(mixed, enforce_eager=True) as plain:
+            assert stated.fingerprint == plain.fingerprint
+
+
 def test_quantization_rounds_only_what_it_shrinks(mixed):
     formats = [source_of(mixed, quantization).formats for quantization in ("fp8", "int8", "int4")]
     assert formats == ["FP8 and MXFP4 and bfloat16", "FP8 and MXFP4 and int8", "MXFP4 and int4"]
@@ -121,6 +129,8 @@ def test_dummy_weights_have_the_formats_of_the_config(mixed):
     assert (dummy.formats, dummy.weight_bytes) == (source_of(mixed).formats, source_of(mixed).weight_bytes)
     with engine_for(mixed, load_format="dummy", enforce_eager=True) as engine:
         reply = play(engine, crowd(2))[1]
+        with engine_for(tiny_family(MOE), load_format="dummy", enforce_eager=True) as plain:
+            assert engine.fingerprint != plain.fingerprint
     assert len(set(reply.token_ids)) > 5 and -6 * len(reply.token_ids) < reply.cumulative_logprob < 0
 
 

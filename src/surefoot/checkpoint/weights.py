@@ -154,7 +154,7 @@ class Weights:
 
         # Ranges of rows may share a tile, and the pieces of a checksum must not overlap.
         cut_first = bool(stack) or height == 1
-        scales = self._read_piece(scale_name, rows if cut_first else None, f" by {height}x{format.group}")
+        scales = self._read_piece(scale_name, rows if cut_first else None)
         scales = self._in_format(scale_name, scales, format)
         if height > 1:
             tiles = torch.arange(outputs) // min(height, outputs)
@@ -175,12 +175,11 @@ class Weights:
             )
         return exponents.view(torch.uint8)
 
-    def _read_piece(self, name: str, rows: slice | None, meaning: str = "") -> Tensor:
-        """`meaning` is whatever else decides the weights that these bytes stand for."""
+    def _read_piece(self, name: str, rows: slice | None) -> Tensor:
         shard, stored = self._places[name]
         tensor = shard.read(stored, rows)
         if isinstance(shard, SafetensorsFile):
-            self._checksums.add(piece_checksum(name + meaning, tensor, rows))
+            self._checksums.add(piece_checksum(name, tensor, rows))
         return tensor
 
     def _claim(self, name: str, shape: tuple[int, ...], dtypes: Container[str], remedy: str) -> _Place:

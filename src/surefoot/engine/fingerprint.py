@@ -29,4 +29,6 @@ def fingerprint(options: EngineOptions, target: ModelSource, backend: Backend, c
         # Only then does torch compute a part of each step, or make up the weights.
         "torch": (options.attention_backend == "torch" or options.load_format == "dummy") and str(torch.__version__),
     }
+    if target.checkpoint.scaling:
+        facts["scaling"] = target.checkpoint.scaling
     return f"fp_{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
