@@ -56,7 +56,7 @@ class ReplyStore:
         return sum(tensor.nbytes for tensor in self._unsaved.values())
 
     def add(self, reply: Reply, streams: Tensor) -> None:
-        """`streams` is [tokens - 1, taps + 1, hidden_size]: the taps, then what leaves the last layer."""
+        """`streams` is [tokens - 1, taps + 1, hidden_size]: the taps, then what the final norm takes."""
         self._list(reply)
         self._unsaved[f"{reply.number}.token_ids"] = reply.token_ids
         self._unsaved[f"{reply.number}.streams"] = stored = streams.bfloat16()
@@ -75,7 +75,7 @@ class ReplyStore:
         self._unsaved = {}
 
     def streams(self, reply: Reply, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The taps side by side, and the stream that leaves the last layer."""
+        """The taps side by side, and the stream that the final norm takes."""
         with open_tensors(self._shard_of[reply.number]) as (file, _):
             streams = file.get_tensor(f"{reply.number}.streams").to(device)
             return streams[:, :-1].float().flatten(1), streams[:, -1].float()

@@ -107,7 +107,7 @@ class Run:
 
     def _write(self, store: ReplyStore, seconds: float) -> None:
         config = self._target.config
-        tap_ids = (*self._target.tap_ids, config.num_layers - 1)
+        tap_ids = (*self._target.tap_ids, self._target.last_tap_id)
         with closing(Engine(self._options, tap_ids=tap_ids)) as engine, progress("writing replies", seconds) as show:
             writer = ReplyWriter(engine, self._prompts, self._recipe.seed, {reply.number for reply in store.replies})
             began, saved_at = self._clock() - store.seconds, store.seconds

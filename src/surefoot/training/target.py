@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from surefoot.checkpoint.inkling_config import InklingConfig
 from surefoot.engine.loading import ModelSource
 
 
@@ -17,15 +18,15 @@ class Target:
         self.device = device
         name = source.checkpoint.name
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
-        shape = (config.vocab_size, config.hidden_size)
-        with source.checkpoint.weights() as weights:
+        shape, tokens = (config.vocab_size + config.padding_tokens, config.hidden_size), slice(0, config.vocab_size)
+        with source.weights() as weights:
             norm = weights.read("model.norm.weight", shape[1:]).float() + config.norm_offset
-            embedding = weights.read("model.embed_tokens.weight", shape).float()
-            head = embedding if config.tie_embeddings else weights.read("lm_head.weight", shape).float()
+            embedding = weights.read("model.embed_tokens.weight", shape, tokens).float()
+            head = embedding if config.tie_embeddings else weights.read("lm_head.weight", shape, tokens).float()
         digest = hashlib.sha256(norm.numpy().data)
         digest.update(head.numpy().data)
         self.digest = digest.hexdigest()
-        self._norm = norm.to(device)
+        self._norm = norm.to(device) / (config.logit_divisor if isinstance(config, InklingConfig) else 1)
         self.embedding = embedding.to(device)
         self.head = self.embedding if config.tie_embeddings else head.to(device)
         self.embedding_rms = float(embedding.norm()) / embedding.numel() ** 0.5
@@ -33,6 +34,7 @@ class Target:
         # The last layer is left out, because engines disagree on whether its tap comes before the final norm.
         depth = config.num_layers
         self.tap_ids = tuple(sorted({min(layer, depth - 2) for layer in (-1, depth // 2, depth * 3 // 4, depth)}))
+        self.last_tap_id = depth  # For `final_norm`. The drafter does not see it.
 
     def final_norm(self, stream: Tensor) -> Tensor:
         return functional.rms_norm(stream, self._norm.shape, self._norm, self.config.norm_eps)

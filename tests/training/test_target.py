@@ -1,0 +1,32 @@
+"""Training reads the ends of a model by itself, and they must be those that the engine runs."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+
+from support.engines import REFERENCE, make_requests, params, random_ids
+from support.families import write_family
+from surefoot.checkpoint import Checkpoint
+from surefoot.engine.core import Engine
+from surefoot.engine.loading import ModelSource
+from surefoot.engine.options import EngineOptions
+from surefoot.engine.streaming import stream_updates
+from surefoot.models import FAMILIES
+from surefoot.training.target import Target
+
+
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_the_last_stream_gives_the_engines_logprobs(architecture, tmp_path):
+    model = str(write_family(tmp_path, architecture))
+    target = Target(ModelSource(Checkpoint.open(model), "auto"), torch.device("cpu"))
+    with closing(Engine(EngineOptions(model=model, **REFERENCE), [target.last_tap_id])) as engine:
+        (request,) = make_requests(engine, [(random_ids(9), params(0, max_tokens=1))])
+        (update,) = stream_updates(engine, [request])
+    stream = torch.from_numpy(np.concatenate(request.taps))[-1]
+    found = (target.final_norm(stream) @ target.head.T).log_softmax(0)
+    (expected,) = update.delta.logprobs
+    assert {token: float(found[token]) for token in expected} == pytest.approx(
+        {token: entry.logprob for token, entry in expected.items()}, abs=1e-4
+    )
