@@ -21,6 +21,7 @@ from support.engines import (
     paths_taken,
     play,
     reference,
+    run_to_the_end,
 )
 from support.families import tiny_family, write_family
 from support.families.voxtral import VOXTRAL, WINDOW_SECONDS, WINDOW_TOKENS
@@ -41,7 +42,7 @@ CONVERSATIONS = [
     saying(CLIPS[2], CLIPS[2], "What is it?"),
     [*saying("Hi", CLIPS[1]), {"role": "assistant", "content": "Yes?"}, *saying(CLIPS[2])],
 ]
-WINDOWS = 11
+WINDOWS = (5, 6)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +62,9 @@ def crowd(prompt_of):
 
 
 def windows(engine, runner="target"):
-    return engine.graph_report()["audio_encoders"][runner]["windows"]
+    """Those that were encoded, and those that were still at hand."""
+    report = engine.graph_report()["audio_encoders"][runner]
+    return report["windows"], report["reused_windows"]
 
 
 def drafting(model, **more):
@@ -142,24 +145,32 @@ def test_preemption(model, crowd, caching):
     with engine_for(model, num_gpu_blocks_override=9, enable_prefix_caching=caching, **SMALL) as engine:
         assert play(engine, longer) == reference(model, longer)
         assert engine.stats().counters.preemptions > 0
-        assert caching or windows(engine) > WINDOWS
+        assert caching or windows(engine) > (sum(WINDOWS), 0)
 
 
 def test_the_prefix_cache_is_keyed_by_the_audio(model, prompt_of):
     # The text fills a block, and the last block that can be found ends inside the second window.
     first, other = (prompt_of(saying("0123456789" + "0123456", sound(1.5, seed), "Why?")) for seed in (1, 2))
     assert first.token_ids == other.token_ids and first.audio[1].positions == range(30, 30 + WINDOW_TOKENS)
-    cases = [(first, 0, 2), (other, 16, 2), (Prompt(first.token_ids), 16, 0), (first, 32, 1)]
+    # The hits and the windows are running totals.
+    cases = [(first, 0, (2, 0)), (other, 16, (4, 0)), (Prompt(first.token_ids), 32, (4, 0)), (first, 64, (4, 1))]
     expected = reference(model, [(prompt, params()) for prompt, _, _ in cases])
     assert expected[0] != expected[1] != expected[2] != expected[0]
     with engine_for(model, **SMALL) as engine:
         for (prompt, hits, encoded), reply in zip(cases, expected, strict=True):
-            before = engine.stats().counters.prefix_cache_hits, windows(engine)
             assert play(engine, [(prompt, params())]) == [reply]
-            assert (engine.stats().counters.prefix_cache_hits, windows(engine)) == (
-                before[0] + hits,
-                before[1] + encoded,
-            )
+            assert (engine.stats().counters.prefix_cache_hits, windows(engine)) == (hits, encoded)
+        salted = engine.intake.requests(first, params(), cache_salt="mine")
+        assert run_to_the_end(engine, salted) == (expected[:1], {}) and windows(engine) == (6, 1)
+        engine.reset()
+        assert play(engine, [(first, params())]) == expected[:1] and windows(engine) == (8, 1)
+
+
+def test_a_clip_with_more_windows_than_are_remembered(model, prompt_of):
+    prompts = [(prompt_of(saying(text, sound(9 * WINDOW_SECONDS))), params()) for text in "ab"]
+    with engine_for(model, max_num_batched_tokens=256, enforce_eager=True) as engine:
+        assert play(engine, prompts) == reference(model, prompts)
+        assert windows(engine) == (18, 0)
 
 
 def test_a_reply_may_hold_the_audio_token(model, crowd):
@@ -192,7 +203,9 @@ def test_two_ranks_with_quantized_weights_and_an_adapter(model, crowd, tmp_path)
     with engine_for(model, tensor_parallel_size=2, **flags, **SMALL) as engine:
         assert play(engine, prompts) == reference(model, prompts, **flags)
         assert paths_taken(engine) == {"piecewise"}
-        wait_until(lambda: engine.graph_report()["ranks"][1]["audio_encoders"]["target"]["windows"] == WINDOWS)
+        assert windows(engine) == WINDOWS
+
+        wait_until(lambda: "audio_encoders" in engine.graph_report()["ranks"][1])
 
 
 def test_verify_has_a_round_with_audio(model):

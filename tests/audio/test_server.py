@@ -75,7 +75,7 @@ def test_chats_in_every_spelling_at_once(server, client, expected):
     assert replies[0].usage.prompt_tokens == count == 8 + 2 * WINDOW_TOKENS
     report = server.http.get("/graphs").json()
     assert report["runners"]["target"]["steps"]["eager"] == report["audio_encoders"]["target"]["graphs"] == 0
-    assert server.metric("surefoot:audio_windows_total") == report["audio_encoders"]["target"]["windows"] >= 2
+    assert server.metric("surefoot:audio_windows_total") == report["audio_encoders"]["target"]["windows"] == 2
     assert "audio encoder runs outside graphs" in server.log
 
 

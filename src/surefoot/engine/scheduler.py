@@ -171,7 +171,9 @@ class Scheduler:
             blocks = seat.snapshots_due.pop() // self._capacity.block_size
             step.to_save.append((request.block_hashes[blocks - 1], seat.row))
         while seat.unheard and seat.unheard[-1].positions.start < start + turn.tokens:
-            step.encodings.append(self._encoding(seat, seat.unheard.pop()))
+            step.encodings.append(self._encoding(seat, window := seat.unheard.pop()))
+            # The encoder takes a window whole, so its cached tokens count, or a step could have dozens of windows.
+            step.budget -= max(0, start - window.positions.start)
         seat.tokens_in_flight += turn.tokens
         seat.samples_in_flight += turn.samples
         step.budget -= turn.tokens
@@ -182,7 +184,8 @@ class Scheduler:
         positions, size = np.array(window.positions, np.int32), self._capacity.block_size
         slots = np.array(seat.blocks, np.int32)[positions // size] * size + positions % size
         slots[positions < seat.computed] = NO_SLOT
-        return Encoding(window.features, slots)
+        key = f"{window.digest.hex()}:{seat.request.cache_salt}" if self._prefix_caching else None
+        return Encoding(window.features, slots, key)
 
     def _reserve(self, seat: Seat, needed_slots: int, wanted_slots: int, step: _Planning) -> bool:
         """Preempts for the slots that are needed, but not for those that only drafts and the drafter want."""

@@ -15,7 +15,12 @@ from surefoot.layers.step import Rows, Step
 
 _EPSILON = 1e-5
 _TAPS = 3
+_FEWEST_BITS = 8  # With 4, a trained encoder's output is a third off, and words are lost.
 _EVERY_FRAME = AttentionMask(causal=False, window=None)
+
+
+def _apart(scope: Scope, needs: Needs) -> Scope:
+    return replace(scope, needs=needs, adapters=None, bits=scope.bits and _FEWEST_BITS)
 
 
 class AudioEncoder:
@@ -24,7 +29,7 @@ class AudioEncoder:
     def __init__(self, scope: Scope, config: AudioConfig) -> None:
         self.config = config
         self.needs = Needs()
-        scope, width = replace(scope, needs=self.needs, adapters=None), config.hidden_size
+        scope, width = _apart(scope, self.needs), config.hidden_size
         self.conv1 = _Convolution(scope / "conv1", config.mel_bins, width, stride=1)
         self.conv2 = _Convolution(scope / "conv2", width, width, stride=2)
         self.embed_positions = scope.constant(scope.read("embed_positions.weight", (config.frames, width)))
@@ -48,14 +53,14 @@ class Projector:
 
     def __init__(self, scope: Scope, config: AudioConfig, width: int) -> None:
         self.needs = Needs()
-        scope = replace(scope, needs=self.needs, adapters=None)
+        scope = _apart(scope, self.needs)
         self._inputs = config.frames_per_token * config.hidden_size
         self.linear_1 = GatheredLinear(scope, self._inputs, "linear_1", width)
         self.linear_2 = GatheredLinear(scope, width, "linear_2", width)
 
-    def __call__(self, frames: Tensor, step: Step) -> Tensor:
+    def __call__(self, frames: Tensor, out: Tensor, step: Step) -> None:
         step.ops.gelu(hidden := self.linear_1(frames.view(-1, self._inputs), step), step.live)
-        return self.linear_2(hidden, step)
+        self.linear_2(hidden, step, out)
 
 
 class _Convolution:

@@ -17,6 +17,8 @@ from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.runner.plan import Encoding
 
 _BLOCK_SIZE = 64
+# A prefix hit ends at a block's edge, so a second question about a clip usually lacks the end of its last window.
+_REMEMBERED_WINDOWS = 8
 
 
 class AudioRunner:
@@ -30,7 +32,9 @@ class AudioRunner:
         self.buffer_bytes = 0
         self._model = model
         self._backend = backend
-        self._windows = 0
+        self._windows = self._reused = 0
+        self._embeddings = [self._zeros(config.tokens, model.config.hidden_size) for _ in range(_REMEMBERED_WINDOWS)]
+        self.forget()
         self._features = self._zeros(config.columns + 2, config.mel_bins)
         self._convolved = self._zeros(config.columns + 2, config.hidden_size)
         self._columns = Rows(backend.ops, self._integers([config.columns]), self._queue)
@@ -41,20 +45,39 @@ class AudioRunner:
     def attach(self, caches: Sequence[PagedCache]) -> None:
         """The model's caches are sized from the memory that these buffers leave, so they come later."""
         self._cache = caches[self._model.audio_cache]
-        self._backend.warm_up(self._run)
+        self._backend.warm_up(self._warm_up)
 
     def launch(self, encoding: Encoding) -> None:
-        self._backend.upload(self._features[1:-1], encoding.features)
+        if (embeddings := self._recent.pop(encoding.key, None)) is not None:
+            self._reused += 1
+        else:
+            embeddings = self._recent.pop(next(iter(self._recent)))
+            self._backend.upload(self._features[1:-1], encoding.features)
+            self._encode(embeddings)
+            self._windows += 1
+        self._recent[encoding.key or object()] = embeddings
         self._backend.upload(self._slots, encoding.slots)
-        self._run()
-        self._windows += 1
+        self._backend.ops.store_audio(embeddings, self._slots, self._cache)
+
+    def forget(self) -> None:
+        """For when what was queued may not have run."""
+        self._recent: dict[object, Tensor] = {object(): each for each in self._embeddings}  # The oldest first.
 
     def report(self) -> dict[str, Any]:
-        return {"graphs": 0, "windows": self._windows, "buffer_bytes": self.buffer_bytes}
+        return {
+            "graphs": 0,
+            "windows": self._windows,
+            "reused_windows": self._reused,
+            "buffer_bytes": self.buffer_bytes,
+        }
 
-    def _run(self) -> None:
+    def _warm_up(self) -> None:
+        self._encode(self._embeddings[0])
+        self._backend.ops.store_audio(self._embeddings[0], self._slots, self._cache)
+
+    def _encode(self, out: Tensor) -> None:
         frames = self._model.encoder(self._features, self._convolved, self._columns, self._frames)
-        self._backend.ops.store_audio(self._model.projector(frames, self._tokens), self._slots, self._cache)
+        self._model.projector(frames, out, self._tokens)
 
     def _queue(self, layer: str, work: Callable[[], object]) -> None:
         self._backend.run_eagerly(Break(layer, work).run)

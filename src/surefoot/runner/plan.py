@@ -50,6 +50,7 @@ class Encoding(NamedTuple):
 
     features: NDArray[np.float32]
     slots: NDArray[np.int32]
+    key: str | None = None  # Windows with the same one may share their embeddings.
 
 
 @dataclass(frozen=True)

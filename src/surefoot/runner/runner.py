@@ -88,6 +88,8 @@ class Runner:
 
     def drain(self) -> None:
         self.backend.drain()
+        for encoder in self._encoders.values():
+            encoder.forget()
 
     def _write_rows(self, plan: StepPlan) -> None:
         for row, computed, drafter_computed, contents in plan.admissions:
