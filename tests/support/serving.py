@@ -57,7 +57,7 @@ def wait_until(condition):
 class Server:
     url: str
     http: httpx.Client
-    process: subprocess.Popen
+    process: subprocess.Popen  # Or a fork, which has less.
     log_file: Path
 
     @property
