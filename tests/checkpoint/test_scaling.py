@@ -18,6 +18,7 @@ from support.scaled_weights import (
 from surefoot.backends.scaled import join
 from surefoot.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import whole_checksums
+from surefoot.checkpoint.renaming import Renaming
 
 NAME, SHAPE = "w1.weight", (40, 70)
 STYLES = [QWEN_FP8, fp8_style(scale_dtype=torch.bfloat16), DEEPSEEK_FP8, DEEPSEEK_BASE_FP8, DEEPSEEK_MXFP4]
@@ -38,12 +39,10 @@ def holding(folder, edit):
 def test_any_rows_in_any_order_after_a_renaming(holding, style):
     tensors, values = style(f"old.{NAME}", torch.randn(SHAPE))
     whole, cut, order = holding(tensors), holding(tensors), torch.randperm(40)
-    with whole.weights() as weights:
-        weights.rename(lambda name: name.removeprefix("old."))
+    with whole.weights(Renaming((r"^old\.", ""))) as weights:
         assert torch.equal(weights.read(NAME, SHAPE), values)
         weights.finish()
-    with cut.weights() as weights:
-        weights.rename(lambda name: name.removeprefix("old."))
+    with cut.weights(Renaming((r"^old\.", ""))) as weights:
         parts = [weights.read_matrix(NAME, SHAPE, rows) for rows in (slice(0, 7), slice(7, 21), slice(21, 40))]
     assert torch.equal(join(parts)[order].float(), values[order])
     assert whole_checksums(cut.tensor_checksums) == whole_checksums(whole.tensor_checksums)

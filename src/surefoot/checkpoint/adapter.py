@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ from surefoot.backends.torch_threads import single_threaded
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.locate import locate
+from surefoot.checkpoint.renaming import Renaming
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, SafetensorsFile
 from surefoot.checkpoint.weights import text_model_name
 from surefoot.errors import CheckpointError
@@ -43,7 +44,7 @@ class Adapter:
 
 @single_threaded()
 def read_adapter(
-    name: str, base: Checkpoint, shapes: Mapping[str, tuple[int, int]], max_rank: int, rename: Callable[[str], str]
+    name: str, base: Checkpoint, shapes: Mapping[str, tuple[int, int]], max_rank: int, rename: Renaming
 ) -> Adapter:
     """`name` is a folder or a hub name. `shapes` has the outputs and inputs of each module that can be adapted.
 
@@ -84,7 +85,7 @@ class _Reader:
         base: Checkpoint,
         shapes: Mapping[str, tuple[int, int]],
         max_rank: int,
-        rename: Callable[[str], str],
+        rename: Renaming,
     ) -> None:
         self._name = name
         self._file = file
@@ -140,8 +141,7 @@ class _Reader:
         size = self._shapes[module][::-1] if module == _EMBEDDINGS else self._shapes[module]
         if self._file.tensors[stored].shape == size:
             saved = self._file.read(stored, None)
-            with self._base.weights() as weights:
-                weights.rename(self._rename)
+            with self._base.weights(self._rename) as weights:
                 name = f"{module if f'{module}.weight' in weights else _EMBEDDINGS}.weight"
                 if module in (_EMBEDDINGS, "lm_head") and torch.equal(weights.read(name, size).to(saved), saved):
                     return

@@ -11,6 +11,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
 from surefoot.checkpoint.generation_config import read_eos_token_ids, read_sampling_defaults
 from surefoot.checkpoint.locate import locate
+from surefoot.checkpoint.renaming import AS_STORED, Renaming
 from surefoot.checkpoint.safetensors_file import CODE_DTYPES, FLOAT_DTYPES, HollowFile, SafetensorsFile, TensorHeader
 from surefoot.checkpoint.scaling import read_scaling
 from surefoot.checkpoint.shards import shard_names
@@ -62,18 +63,18 @@ class Checkpoint:
             )
         return FLOAT_DTYPES[stored]
 
-    def weights(self) -> Weights:
+    def weights(self, names: Renaming = AS_STORED) -> Weights:
         """Open the weights, downloading those that are not cached."""
         paths = [self._files.fetch(shard) for shard in self._shards]
         with ExitStack() as files:
             shards = [files.enter_context(closing(SafetensorsFile(path))) for path in paths]
-            weights = Weights(self.name, shards, self.scaling, self.tensor_checksums)
+            weights = Weights(self.name, shards, self.scaling, self.tensor_checksums, names)
             files.pop_all()
         return weights
 
-    def hollow_weights(self) -> Weights:
+    def hollow_weights(self, names: Renaming = AS_STORED) -> Weights:
         """Checked as the real ones are, from the headers alone."""
-        return Weights(self.name, self._hollow_shards, self.scaling, set())
+        return Weights(self.name, self._hollow_shards, self.scaling, set(), names)
 
     @cached_property
     def _shards(self) -> list[str]:

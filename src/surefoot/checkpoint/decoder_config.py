@@ -23,6 +23,7 @@ class DecoderConfig:
     mlp_bias: bool
     rope: RopeConfig
     padding_tokens: int = 0  # Rows of the stored embeddings and head past the vocabulary.
+    logit_divisor: float = 1.0
     output_bias: bool = True  # Whether attention_bias covers o_proj too.
     norm_offset: float = 0.0  # Added to the weights of the norms.
     norms_heads: bool = False  # Of queries and keys.

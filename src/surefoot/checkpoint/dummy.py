@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -65,9 +64,6 @@ class DummyWeights:
 
     def read_ids(self, name: str, *shape: int) -> Tensor:
         return counting_ids(shape)
-
-    def rename(self, new_name: Callable[[str], str]) -> None:
-        pass
 
     def skip(self, name: str) -> None:
         pass

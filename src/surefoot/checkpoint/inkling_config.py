@@ -38,7 +38,6 @@ class RelativeAttentionConfig:
 class InklingConfig(DecoderConfig):
     attention: tuple[RelativeAttentionConfig, ...]  # Of each layer.
     taps: int
-    logit_divisor: float
 
 
 def read_inkling(config: Config) -> InklingConfig:
@@ -59,6 +58,7 @@ def read_inkling(config: Config) -> InklingConfig:
         padding_tokens=decoder.vocab_size - vocab_size,
         intermediate_size=text.integer("dense_intermediate_size", decoder.intermediate_size),
         max_positions=text.integer("model_max_length", decoder.max_positions),
+        logit_divisor=text.number("embedding_multiplier", text.number("logits_mup_width_multiplier", 24.0)),
         tie_embeddings=False,  # transformers never ties them.
         experts=_read_experts(text, decoder.num_layers),
     )
@@ -66,7 +66,6 @@ def read_inkling(config: Config) -> InklingConfig:
         **vars(decoder),
         attention=_read_attention(text, decoder.num_layers),
         taps=text.integer("sconv_kernel_size", text.integer("conv_kernel_size", 4, minimum=2), minimum=2),
-        logit_divisor=text.number("embedding_multiplier", text.number("logits_mup_width_multiplier", 24.0)),
     )
 
 

@@ -1,9 +1,9 @@
-"""From the names of Inkling's released tensors to those of transformers' modules, which adapters use too."""
+"""The tensor names of Inkling's releases."""
 
-import re
+from surefoot.checkpoint.renaming import Renaming
 
-# In this order. The tensors called w13, whose gate and up rows alternate, have no counterpart.
-_RENAMINGS = (
+# The tensors called w13, whose gate and up rows alternate, have no counterpart.
+NAMES = Renaming(
     (r"^model\.llm\.unembed\b", "lm_head"),
     (r"^model\.llm\.", "model."),
     (r"^model\.embed\b", "model.embed_tokens"),
@@ -20,9 +20,3 @@ _RENAMINGS = (
     (r"\.shared_w13_weight$", ".w13_weight"),
     (r"\.gate\.bias$", ".gate.e_score_correction_bias"),
 )
-
-
-def module_name(stored: str) -> str:
-    for pattern, replacement in _RENAMINGS:
-        stored = re.sub(pattern, replacement, stored)
-    return stored

@@ -1,7 +1,7 @@
 """A model's tensors by name, with a check that the model and the checkpoint agree on all of them."""
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from surefoot.backends.scaled import MXFP4, Matrix, ScaledFormat, ScaledMatrix
 from surefoot.checkpoint.checksums import piece_checksum
 from surefoot.checkpoint.dummy import counting_ids
+from surefoot.checkpoint.renaming import Renaming
 from surefoot.checkpoint.safetensors_file import (
     CODE_DTYPES,
     FLOAT_DTYPES,
@@ -53,17 +54,17 @@ class Weights:
         shards: Sequence[SafetensorsFile | HollowFile],
         scaling: Scaling | None,
         checksums: set[tuple[str, int, int, int]],
+        names: Renaming,
     ) -> None:
         """`checksums` gets one for each tensor as it is read, which spares a second pass over the files."""
         self._model = model
         self._shards = shards
         self._scaling = scaling
         self._checksums = checksums
-        self.renamings: list[Callable[[str], str]] = []  # So far.
         self._places: dict[str, _Place] = {}
         for shard in shards:
             for stored in shard.tensors:
-                name = text_model_name(stored)
+                name = names(text_model_name(stored))
                 packed = scaling and name.endswith(".weight_packed")
                 self._add(name.removesuffix("_packed") if packed else name, _Place(shard, stored))
         # Old versions of transformers saved RoPE's frequencies, which follow from the config.
@@ -104,14 +105,6 @@ class Weights:
         """Return whole numbers as int64."""
         shard, stored = self._claim(name, shape, ID_DTYPES, "Store it as int64 or int32.")
         return counting_ids(shape) if isinstance(shard, HollowFile) else shard.read(stored, None).long()
-
-    def rename(self, new_name: Callable[[str], str]) -> None:
-        """For a family whose files have more than one layout. A matrix and its scales must stay siblings."""
-        self.renamings.append(new_name)
-        places, self._places = self._places, {}
-        for name, place in places.items():
-            self._add(new_name(name), place)
-        self._unused = set(map(new_name, self._unused))
 
     def skip(self, name: str) -> None:
         """Mark a tensor as knowingly unused, if it is there at all."""

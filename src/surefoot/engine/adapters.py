@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass
 
-from surefoot.checkpoint import Checkpoint
 from surefoot.checkpoint.adapter import Adapter, read_adapter
+from surefoot.engine.loading import ModelSource
 from surefoot.errors import CheckpointError, RequestError
 from surefoot.layers.adapters import AdapterBank
 
@@ -19,7 +19,7 @@ class LoRARequest:
 
 
 class AdapterReader:
-    def __init__(self, base: Checkpoint, bank: AdapterBank | None) -> None:
+    def __init__(self, base: ModelSource, bank: AdapterBank | None) -> None:
         self._base = base
         self._bank = bank
 
@@ -30,7 +30,7 @@ class AdapterReader:
             raise RequestError("An adapter's path must be a folder or a hub name.", param)
         try:
             return read_adapter(
-                os.fspath(path), self._base, self._bank.shapes, self._bank.max_rank, self._bank.module_name
+                os.fspath(path), self._base.checkpoint, self._bank.shapes, self._bank.max_rank, self._base.names
             )
         except CheckpointError as error:
             raise RequestError(str(error), param) from None

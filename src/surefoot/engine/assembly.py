@@ -119,7 +119,7 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
         runner=runner,
         ranks=ranks,
         drafting=_drafting(runner, model, drafter) if drafter else None,
-        adapters=AdapterReader(target.checkpoint, bank),
+        adapters=AdapterReader(target, bank),
         tokenizer=tokenizer,
         audio=encoders["target"].config if encoders else None,
         eos_token_ids=target.checkpoint.eos_token_ids.union(tokenizer_eos),

@@ -130,14 +130,14 @@ def open_drafter(config: SpeculativeConfig, dtype: str, target: ModelSource, tok
     if config.model is None:
         return DrafterSource(config)
     checkpoint = Checkpoint.open(config.model, config.revision)
-    source = WeightSource(checkpoint, dtype, config.quantization)
     if is_block_drafter(checkpoint.config):
         refuse_drafter_side_files(checkpoint)
         block = read_block_drafter(checkpoint.config, target.config.num_layers)
-        return _BlockSource(config, source, block, dense_backbone, target)
+        return _BlockSource(config, WeightSource(checkpoint, dtype, config.quantization), block, dense_backbone, target)
     if config.method == "dspark":
         own = family_of(checkpoint).drafter
         if own and (inner := own.read_config(checkpoint.config)):
+            source = WeightSource(checkpoint, dtype, config.quantization, own.names)
             return _BlockSource(config, source, inner, own.build, target)
         raise ConfigError(
             f"The method is dspark, but {checkpoint.name} is no DSpark drafter and holds none. "

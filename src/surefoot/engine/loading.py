@@ -14,6 +14,7 @@ from surefoot.backends.interface import Backend
 from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint import Checkpoint, DecoderConfig, Weights
 from surefoot.checkpoint.dummy import DummyWeights
+from surefoot.checkpoint.renaming import AS_STORED, Renaming
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
 from surefoot.engine.options import QUANTIZATION_BITS
 from surefoot.engine.weight_sizes import Tally, TallyScope
@@ -36,7 +37,7 @@ class Placement:
 
 
 class WeightSource:
-    def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str = "none") -> None:
+    def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str, names: Renaming = AS_STORED) -> None:
         if quantization == "fp8" and not (checkpoint.scaling and checkpoint.scaling.fp8):
             raise ConfigError(
                 f"quantization is fp8, but {checkpoint.name} is not stored in FP8, and nothing is rounded to it at "
@@ -45,11 +46,15 @@ class WeightSource:
         self.checkpoint = checkpoint
         self.name = checkpoint.name
         self.bits = QUANTIZATION_BITS.get(quantization)
+        self.names = names
         self._dtype = dtype
 
     @cached_property
     def dtype(self) -> torch.dtype:
         return self.checkpoint.stored_dtype() if self._dtype == "auto" else getattr(torch, self._dtype)
+
+    def weights(self) -> Weights:
+        return self.checkpoint.weights(self.names)
 
     def tally(self, build: Callable[[Scope], _Model]) -> tuple[_Model, Tally]:
         """Builds a hollow model from the headers, which refuses any tensor that loading would."""
@@ -62,12 +67,12 @@ class WeightSource:
     @contextmanager
     def scope(self, placement: Placement, attention: str) -> Iterator[Scope]:
         """By its end, every tensor must have been read."""
-        with self.checkpoint.weights() as weights, reusing_memory():
+        with self.weights() as weights, reusing_memory():
             yield self._scope_on(weights, placement, attention)
             weights.finish()
 
     def _hollow_weights(self) -> Weights | DummyWeights:
-        return self.checkpoint.hollow_weights()
+        return self.checkpoint.hollow_weights(self.names)
 
     def _scope_on(self, weights: Weights | DummyWeights, placement: Placement, attention: str) -> Scope:
         backend, kernel = placement.backend, attention_backend(attention, placement.backend.ops)
@@ -76,8 +81,8 @@ class WeightSource:
 
 class ModelSource(WeightSource):
     def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str = "none") -> None:
-        super().__init__(checkpoint, dtype, quantization)
         self._family = family_of(checkpoint)
+        super().__init__(checkpoint, dtype, quantization, self._family.names)
         self.config: DecoderConfig = self._family.read_config(checkpoint.config)
 
     @property
@@ -98,19 +103,6 @@ class ModelSource(WeightSource):
     def load(self, placement: Placement, attention: str, adapters: AdapterBank | None = None) -> Decoder:
         with self.scope(placement, attention) as scope:
             return self._family.build(replace(scope, adapters=adapters), self.config)
-
-    def weights(self) -> Weights:
-        """For reading a few tensors without the model, by the names that it gives them."""
-
-        def renamings(scope: Scope) -> list[Callable[[str], str]]:
-            self._family.build(scope, self.config)
-            return cast(Weights, scope.weights).renamings
-
-        found, _ = self.tally(renamings)
-        weights = self.checkpoint.weights()
-        for new_name in found:
-            weights.rename(new_name)
-        return weights
 
     @cached_property
     def _tallied(self) -> tuple[Decoder, Tally]:

@@ -46,7 +46,6 @@ class AdapterBank:
     def __init__(self, backend: Backend, slots: int, max_rank: int, dtype: torch.dtype) -> None:
         self.slots = slots
         self.shapes: dict[str, Shape] = {}  # Of every module that can be adapted.
-        self.module_name: Callable[[str], str] = str  # From an adapter's name for a module, if a family has several.
         self._backend = backend
         self.max_rank = max_rank
         self._dtype = dtype

@@ -38,6 +38,7 @@ class Decoder:
             build_layer(scope / f"model.layers.{index}", index) for index in range(config.num_layers)
         ]
         self.norm = RMSNorm(scope / "model.norm", config.hidden_size, config.norm_eps, config.norm_offset)
+        self.norm.weight /= config.logit_divisor
         if config.tie_embeddings:
             scope.weights.skip("lm_head.weight")
         self.lm_head = Head(scope, table if config.tie_embeddings else Vocabulary(scope, "lm_head", *shape))

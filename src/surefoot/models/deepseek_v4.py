@@ -7,7 +7,7 @@ from torch import Tensor
 from surefoot.checkpoint import RopeConfig
 from surefoot.checkpoint.block_config import BlockDrafterConfig
 from surefoot.checkpoint.deepseek_v4_config import read_decoder, read_dspark
-from surefoot.checkpoint.deepseek_v4_names import drafter_name, target_name
+from surefoot.checkpoint.deepseek_v4_names import DRAFTER_NAMES, TARGET_NAMES
 from surefoot.checkpoint.sparse_config import SparseDecoderConfig
 from surefoot.layers.experts import Experts
 from surefoot.layers.hyper_connections import HyperConnected, HyperStreams
@@ -43,9 +43,6 @@ class HyperLayer:
 
 
 def build(scope: Scope, config: SparseDecoderConfig) -> Decoder:
-    scope.weights.rename(target_name)
-    if scope.adapters:
-        scope.adapters.module_name = target_name
     scope.weights.skip_all("mtp.")
     ropes = [config.compressed_rope if compression else config.rope for compression in config.compressions]
     tables = {rope: _table(scope, config, rope, scope.positions) for rope in set(ropes)}
@@ -60,7 +57,6 @@ def build(scope: Scope, config: SparseDecoderConfig) -> Decoder:
 def build_dspark(scope: Scope, drafter: BlockDrafterConfig, block_rows: int) -> Backbone:
     config = drafter.decoder
     assert isinstance(config, SparseDecoderConfig)
-    scope.weights.rename(drafter_name)
     scope.weights.skip_all("target.")
     table = _table(scope, config, config.rope, scope.positions + block_rows)
     scopes = [scope / f"layers.{index}" for index in range(config.num_layers)]
@@ -73,4 +69,8 @@ def _table(scope: Scope, config: SparseDecoderConfig, rope: RopeConfig, position
     return scope.constant(rope_table(rope, config.rotary_dim, positions))
 
 
-FAMILIES = {"DeepseekV4ForCausalLM": Family(read_decoder, build, OwnDrafter(read_dspark, build_dspark))}
+FAMILIES = {
+    "DeepseekV4ForCausalLM": Family(
+        read_decoder, build, TARGET_NAMES, OwnDrafter(read_dspark, build_dspark, DRAFTER_NAMES)
+    )
+}

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from surefoot.checkpoint import Config, DecoderConfig
 from surefoot.checkpoint.block_config import BlockDrafterConfig
+from surefoot.checkpoint.renaming import AS_STORED, Renaming
 from surefoot.layers.scope import Scope
 from surefoot.models.block_drafter import BackboneBuilder
 from surefoot.models.decoder import Decoder
@@ -19,10 +20,12 @@ class OwnDrafter:
 
     read_config: Callable[[Config], BlockDrafterConfig | None]  # None if this checkpoint lacks it.
     build: BackboneBuilder
+    names: Renaming
 
 
 @dataclass(frozen=True)
 class Family(Generic[_Shape]):
     read_config: Callable[[Config], _Shape]
     build: Callable[[Scope, _Shape], Decoder]
+    names: Renaming = AS_STORED
     drafter: OwnDrafter | None = None

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from surefoot.backends.scaled import Matrix
 from surefoot.checkpoint.inkling_config import InklingConfig, read_inkling
-from surefoot.checkpoint.inkling_names import module_name
+from surefoot.checkpoint.inkling_names import NAMES
 from surefoot.checkpoint.layer_configs import ExpertsConfig
 from surefoot.layers.experts import RoutedExperts, read_expert
 from surefoot.layers.linear import Part
@@ -88,15 +88,10 @@ class _NormedEmbeddings(Residual):
 
 
 def build(scope: Scope, config: InklingConfig) -> Decoder:
-    scope.weights.rename(module_name)
-    if scope.adapters:
-        scope.adapters.module_name = module_name
     for unused in ("vision_tower", "audio_tower", "mtp"):
         scope.weights.skip_all(f"model.{unused}.")
     residual = _NormedEmbeddings(scope, config)
-    decoder = Decoder(scope, config, lambda layer, index: InklingLayer(layer, config, index), residual)
-    decoder.norm.weight /= config.logit_divisor
-    return decoder
+    return Decoder(scope, config, lambda layer, index: InklingLayer(layer, config, index), residual)
 
 
-FAMILIES = dict.fromkeys(("InklingForCausalLM", "InklingForConditionalGeneration"), Family(read_inkling, build))
+FAMILIES = dict.fromkeys(("InklingForCausalLM", "InklingForConditionalGeneration"), Family(read_inkling, build, NAMES))

@@ -1,10 +1,9 @@
 """Kimi-Linear and the text model of Kimi-K3: Kimi Delta Attention among latent attention, with no RoPE."""
 
-import re
-
 from torch import Tensor
 
 from surefoot.checkpoint.kimi_config import KimiConfig, read_kimi
+from surefoot.checkpoint.renaming import Renaming
 from surefoot.layers.attention_residual import AttentionResidual, StreamMix, begin_block
 from surefoot.layers.delta_net import KimiDeltaAttention
 from surefoot.layers.experts import Experts
@@ -17,16 +16,15 @@ from surefoot.models.decoder import Decoder
 from surefoot.models.family import Family
 from surefoot.models.pre_norm import PreNormLayer
 
-# From the released names to those in transformers' memory.
-_RENAMES = {
-    r"^language_model\.": "",
-    r"^(?=vision_tower\.|mm_projector\.)": "model.visual.",
-    r"\.block_sparse_moe\.": ".mlp.",
-    r"\.w1\b": ".gate_proj",
-    r"\.w2\b": ".down_proj",
-    r"\.w3\b": ".up_proj",
-    r"self_attn\.(?=f_[ab]_proj|dt_bias|A_log)": "self_attn.forget_gate.",
-}
+_NAMES = Renaming(
+    (r"^language_model\.", ""),
+    (r"^(?=vision_tower\.|mm_projector\.)", "model.visual."),
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"\.w1\b", ".gate_proj"),
+    (r"\.w2\b", ".down_proj"),
+    (r"\.w3\b", ".up_proj"),
+    (r"self_attn\.(?=f_[ab]_proj|dt_bias|A_log)", "self_attn.forget_gate."),
+)
 
 
 class AttentionResidualLayer(PreNormLayer):
@@ -70,16 +68,7 @@ def _mlp(scope: Scope, config: KimiConfig, index: int) -> Sublayer:
     return LatentExperts(scope, config.experts, config.hidden_size, config.experts_hidden_size, epsilon)
 
 
-def _name_in_memory(name: str) -> str:
-    for pattern, replacement in _RENAMES.items():
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
 def build(scope: Scope, config: KimiConfig) -> Decoder:
-    scope.weights.rename(_name_in_memory)
-    if scope.adapters:  # Those that were trained with a checkpoint's own code have the released names.
-        scope.adapters.module_name = _name_in_memory
     scope.weights.skip_all("model.visual.")
     if config.residual_block is None:
         return Decoder(
@@ -90,4 +79,4 @@ def build(scope: Scope, config: KimiConfig) -> Decoder:
     return Decoder(scope, config, lambda layer, index: AttentionResidualLayer(layer, config, index), residual)
 
 
-FAMILIES = dict.fromkeys(("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration"), Family(read_kimi, build))
+FAMILIES = dict.fromkeys(("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration"), Family(read_kimi, build, _NAMES))

@@ -1,10 +1,10 @@
 """Voxtral: Whisper's encoder ahead of a Llama."""
 
-import re
 from dataclasses import dataclass
 
 from surefoot.checkpoint import Config, DecoderConfig
 from surefoot.checkpoint.audio_config import AudioConfig
+from surefoot.checkpoint.renaming import Renaming
 from surefoot.layers.attention import Attention
 from surefoot.layers.audio_encoder import AudioEncoder, Projector
 from surefoot.layers.rope import rope_table
@@ -19,7 +19,7 @@ _DEFAULTS = {
     **{"rms_norm_eps": 1e-5, "rope_theta": 1e8},
 }
 # The released files nest the decoder, and transformers' memory nests the rest.
-_NESTING = re.compile(r"^language_model\.|^model\.(?=audio_tower\.|multi_modal_projector\.)")
+_NAMES = Renaming((r"^language_model\.|^model\.(?=audio_tower\.|multi_modal_projector\.)", ""))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,19 +39,10 @@ def build(scope: Scope, config: VoxtralConfig) -> AudioDecoder:
     def build_layer(layer: Scope, index: int) -> PreNormLayer:
         return PreNormLayer(layer, config, index, Attention(layer / "self_attn", config, rope))
 
-    scope.weights.rename(_unnested)
-    if scope.adapters:
-        scope.adapters.module_name = _unnested
     rope = scope.constant(rope_table(config.rope, config.rotary_dim, scope.positions))
     encoder = AudioEncoder(scope / "audio_tower", config.audio)
     projector = Projector(scope / "multi_modal_projector", config.audio, config.hidden_size)
     return AudioDecoder(scope, config, build_layer, encoder, projector)
 
 
-def _unnested(name: str) -> str:
-    return _NESTING.sub("", name)
-
-
-FAMILIES = {
-    "VoxtralForConditionalGeneration": Family(read_config, build),
-}
+FAMILIES = {"VoxtralForConditionalGeneration": Family(read_config, build, _NAMES)}

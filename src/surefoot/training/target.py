@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.checkpoint.inkling_config import InklingConfig
 from surefoot.engine.loading import ModelSource
 
 
@@ -26,7 +25,7 @@ class Target:
         digest = hashlib.sha256(norm.numpy().data)
         digest.update(head.numpy().data)
         self.digest = digest.hexdigest()
-        self._norm = norm.to(device) / (config.logit_divisor if isinstance(config, InklingConfig) else 1)
+        self._norm = norm.to(device) / config.logit_divisor
         self.embedding = embedding.to(device)
         self.head = self.embedding if config.tie_embeddings else head.to(device)
         self.embedding_rms = float(embedding.norm()) / embedding.numel() ** 0.5
