@@ -27,8 +27,9 @@ struct Lines {
 
   template <int Width>
   SUREFOOT_INLINE void advance() {
+    // Into the second-level cache, which can wait for more lines at once than the first.
     SUREFOOT_UNROLL
-    for (int i = 0; i < Width; ++i) __builtin_prefetch(reinterpret_cast<const void*>(prefetch + i * panel_bytes));
+    for (int i = 0; i < Width; ++i) __builtin_prefetch(reinterpret_cast<const void*>(prefetch + i * panel_bytes), 0, 2);
     line += kLineBytes;
     prefetch += prefetch_step;
   }
