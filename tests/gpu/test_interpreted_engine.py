@@ -83,8 +83,13 @@ def test_a_block_drafter_in_pieces(model, interpreted_reference, tmp_path, kind)
             | {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 16},
         ),
         ("Glm4MoeLiteForCausalLM", {"num_hidden_layers": 1, "mlp_layer_types": ["sparse"], "num_key_value_heads": 2}),
+        (
+            "DeepseekV4ForCausalLM",
+            {"num_hidden_layers": 1, "compress_ratios": [4], "compress_rate_csa": 2, "index_topk": 1}
+            | {"sliding_window": 2, "index_n_heads": 4, "o_groups": 1, "hc_mult": 2, "hc_sinkhorn_iters": 2},
+        ),
     ],
-    ids=["qwen3.5", "glm"],
+    ids=["qwen3.5", "glm", "deepseek-v4"],
 )
 def test_a_family_with_experts_drafts_for_itself(tmp_path, monkeypatch, architecture, sizes):
     model = write_family(tmp_path, architecture, hidden_size=32, num_attention_heads=2, **sizes)

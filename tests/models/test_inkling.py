@@ -11,6 +11,7 @@ from support.engines import FIXED_DRAFTS, crowd, engine_for, params, play, rando
 from support.families import tiny_family, write_family
 from support.families.inkling import FIELDS, MULTIMODAL, TEXT
 from support.oracle import largest_error, load_oracle
+from support.tiny_drafters import write_tiny_drafter
 from surefoot import LLM, ConfigError, RequestError
 
 SMALL = {"max_num_seqs": 4, "cudagraph_capture_sizes": [64]}
@@ -128,3 +129,11 @@ def test_images_and_audio_are_refused():
         for kind, part in parts.items():
             with pytest.raises(RequestError, match=f"'{kind}'|audio"):
                 llm.chat([{"role": "user", "content": [{"type": kind, kind: part}]}])
+
+
+def test_a_block_drafter_borrows_the_vocabulary_without_its_padding(tmp_path):
+    model = tiny_family(TEXT)
+    drafter = {"model": write_tiny_drafter(tmp_path, model, "dflash", vocab_size=320), **FIXED_DRAFTS}
+    with engine_for(model, speculative_config=drafter, **SMALL) as engine:
+        assert play(engine, crowd(2)) == reference(model, crowd(2))
+        assert engine.stats().acceptance.draft_tokens > 50
