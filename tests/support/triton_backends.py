@@ -43,9 +43,9 @@ def run_on_host_tensors(launch):
 class KernelRunner(TritonDevice):
     """As much of a backend as the tests of single ops use. It remembers the kernels that it ran."""
 
-    def __init__(self):
+    def __init__(self, workspace_floats=1 << 21):
         self.kernels = []
-        super().__init__(HOST, self._run, workspace_floats=1 << 21)
+        super().__init__(HOST, self._run, workspace_floats)
 
     def _run(self, launch):
         self.kernels.append(launch.kernel.__name__)

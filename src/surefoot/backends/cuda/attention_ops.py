@@ -6,11 +6,10 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from surefoot.backends.cuda.kernels import attention, rope
-from surefoot.backends.cuda.launch import Launcher, require_shape
+from surefoot.backends.cuda.launch import SMALLEST_TILE, Launcher, require_shape, tile_side
 from surefoot.backends.ops.attention import CAUSAL, AttentionMask, PagedCache, RelativeBias
 from surefoot.backends.ops.requests import StepLayout
 
-_SMALLEST_TILE = 16  # Of a matrix product, on each side.
 _ATTENTION_ROWS = 32
 _KEY_TILE_BYTES = 16384
 _FEW_TOKENS = 64
@@ -92,8 +91,8 @@ class AttentionOps(Launcher):
         require_shape("rotated", rotated, tokens, heads, cache.keys.shape[3] - rank)
         require_shape("out", out, tokens, heads, rank)
         # The sums of a latent's width fill the registers, so a tile is as low as it can be: some heads of one token.
-        group = max(size for size in range(1, _SMALLEST_TILE + 1) if heads % size == 0)
-        tile = {"GROUP": group, "HEAD_DIM": rank, "TILE_TOKENS": 1, "TILE_ROWS": _SMALLEST_TILE}
+        group = max(size for size in range(1, SMALLEST_TILE + 1) if heads % size == 0)
+        tile = {"GROUP": group, "HEAD_DIM": rank, "TILE_TOKENS": 1, "TILE_ROWS": SMALLEST_TILE}
         queries, out = folded.view(tokens, heads * rank), out.view(tokens, heads * rank)
         self._attend(queries, rotated, cache, step, block_table, scale, CAUSAL, out, tile)
 
@@ -112,43 +111,46 @@ class AttentionOps(Launcher):
     ) -> None:
         cache_blocks, block_size, _, key_width = cache.keys.shape
         heads, entries = queries.shape[1] // tile["HEAD_DIM"], len(step.request_rows)
-        width, rotary = _tile_side(tile["HEAD_DIM"]), key_width - tile["HEAD_DIM"]
+        width, rotary = tile_side(tile["HEAD_DIM"]), key_width - tile["HEAD_DIM"]
         segments = cdiv(block_table.shape[1] * block_size, attention.SEGMENT_KEYS.value)
-        fits = len(queries) * heads * segments * (width + 2) <= len(self._workspace)
-        apart = segments > 1 and len(queries) <= _FEW_TOKENS and fits
-        tile_keys = max(_SMALLEST_TILE, min(64, _KEY_TILE_BYTES // (width * cache.keys.element_size())))
+        # The segments whose sums the workspace can hold for every token. A long context may have more.
+        room = min(segments, len(self._workspace) // (len(queries) * heads * (width + 2)))
+        if room < 2 or len(queries) > _FEW_TOKENS:
+            room = 0
+        tile_keys = max(SMALLEST_TILE, min(64, _KEY_TILE_BYTES // (width * cache.keys.element_size())))
         grid = (len(queries) // tile["TILE_TOKENS"] + entries, heads // tile["GROUP"])
-        shared = {
-            **{"entries": entries, "out": out, "partials": self._workspace if apart else None, "segments": segments},
-            **{"CAUSAL": mask.causal, "WINDOW": mask.window, "WIDTH": width, **tile},
-        }
-        self._launch(
-            attention.attend,
-            (*grid, min(segments, _SEGMENT_PROGRAMS) if apart else 1),
-            cache,
-            step,
-            queries=queries,
-            rotated=rotated,
-            cache_blocks=cache_blocks,
-            block_table=block_table,
-            table_rows=len(block_table),
-            table_blocks=block_table.shape[1],
-            scale=scale,
-            BLOCK_SIZE=block_size,
-            TILE_KEYS=tile_keys,
-            ROTARY=rotary,
-            ROTARY_WIDTH=_tile_side(rotary),
-            warps=8 if width > 128 else 4,
-            stages=2,
-            **_relative(bias, tile_keys + tile["TILE_TOKENS"] - 1),
-            **shared,
-        )
-        if apart:
-            self._launch(attention.merge_segments, grid, step, **shared)
+        shared = {"entries": entries, "out": out, "segments": segments, "room": room, **tile}
+        shared |= {"CAUSAL": mask.causal, "WINDOW": mask.window, "WIDTH": width}
 
+        def attend(programs: int, partials: Tensor | None) -> None:
+            self._launch(
+                attention.attend,
+                (*grid, programs),
+                cache,
+                step,
+                queries=queries,
+                rotated=rotated,
+                cache_blocks=cache_blocks,
+                block_table=block_table,
+                table_rows=len(block_table),
+                table_blocks=block_table.shape[1],
+                scale=scale,
+                partials=partials,
+                BLOCK_SIZE=block_size,
+                TILE_KEYS=tile_keys,
+                ROTARY=rotary,
+                ROTARY_WIDTH=tile_side(rotary),
+                warps=8 if width > 128 else 4,
+                stages=2,
+                **_relative(bias, tile_keys + tile["TILE_TOKENS"] - 1),
+                **shared,
+            )
 
-def _tile_side(size: int) -> int:
-    return int(next_power_of_2(max(_SMALLEST_TILE, size)))
+        if room:
+            attend(min(room, _SEGMENT_PROGRAMS), self._workspace)
+            self._launch(attention.merge_segments, grid, step, partials=self._workspace, **shared)
+        if room < segments:
+            attend(1, None)
 
 
 def _relative(bias: RelativeBias | None, distances: int) -> dict[str, Any]:
@@ -156,7 +158,7 @@ def _relative(bias: RelativeBias | None, distances: int) -> dict[str, Any]:
     if bias is None:
         return dict.fromkeys((*RelativeBias._fields, "RANK", "RANK_WIDTH", "EXTENT", "BAND"))
     rank, extent = bias.profiles.shape
-    sizes = {"RANK": rank, "RANK_WIDTH": _tile_side(rank), "EXTENT": extent, "BAND": _tile_side(distances)}
+    sizes = {"RANK": rank, "RANK_WIDTH": tile_side(rank), "EXTENT": extent, "BAND": tile_side(distances)}
     return bias._asdict() | sizes
 
 

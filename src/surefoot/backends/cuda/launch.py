@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
@@ -13,6 +14,7 @@ from surefoot.backends.quantization import GROUP
 from surefoot.errors import ConfigError
 
 WORKSPACE_FLOATS = 1 << 26
+SMALLEST_TILE = 16  # Of a matrix product, on each side.
 
 _ROW_BLOCK = 1024
 _STRIDE = "_stride"
@@ -70,6 +72,10 @@ class Launcher:
         return self._workspace
 
 
+def tile_side(size: int) -> int:
+    return int(next_power_of_2(max(SMALLEST_TILE, size)))
+
+
 def tile_depth(weight: Weight) -> int:
     """How many inputs a matmul takes at a time."""
     if weight.bits:
@@ -77,6 +83,10 @@ def tile_depth(weight: Weight) -> int:
     # Float32 has no tensor cores to feed, and its tiles would not fit in shared memory at the same depth.
     depth = 32 if (weight.input_dtype or weight.data.dtype) == torch.float32 else 64
     return min(depth, weight.scaled.group) if weight.scaled else depth
+
+
+def triton_dtype(dtype: torch.dtype) -> tl.dtype:
+    return {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}[dtype]
 
 
 def require_shape(name: str, tensor: Tensor | None, *shape: int) -> None:

@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from surefoot.backends.cuda.kernels import grouped, linear, quantized, rowwise
-from surefoot.backends.cuda.launch import Launcher, require_shape, tile_depth
+from surefoot.backends.cuda.launch import Launcher, require_shape, tile_depth, triton_dtype
 from surefoot.backends.ops.matmul import Weight
 
 _TILE_ROWS = _TILE_COLUMNS = 64
@@ -18,12 +17,11 @@ _SHALLOWEST_SPLIT = 512
 _FEW_PAIRS = 128
 _PAIRS_BLOCK = 1024
 _SUM_BLOCK = 256
-_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 def _format_of(weight: Weight) -> dict[str, Any]:
     if weight.scaled and weight.input_dtype:
-        return {"BITS": weight.scaled.bits, "GROUP": weight.scaled.group, "DTYPE": _DTYPES[weight.input_dtype]}
+        return {"BITS": weight.scaled.bits, "GROUP": weight.scaled.group, "DTYPE": triton_dtype(weight.input_dtype)}
     return {"BITS": weight.bits, "GROUP": None, "DTYPE": None}
 
 

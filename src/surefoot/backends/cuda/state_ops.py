@@ -48,6 +48,7 @@ class StateOps(Launcher):
     def delta_rule(
         self, qkv: Tensor, gates: DeltaGates, key_dim: int, state: State, step: StepLayout, out: Tensor
     ) -> None:
+        """As many requests at a time as the workspace has room for the updates of their drafts."""
         entries, heads = len(step.request_rows), len(gates.decay_rates)
         value_dim, key_heads = out.shape[1] // heads, (qkv.shape[1] - out.shape[1]) // (2 * key_dim)
         decays = 1 if len(gates.decay_bias) == heads else key_dim
@@ -60,25 +61,28 @@ class StateOps(Launcher):
         ring = (state.slots.shape[2] - key_dim * value_dim) // update
         if ring < 0 or state.slots.shape[1] != heads or len(state.slots) < len(state.marks.held):
             raise ValueError("state must hold a matrix for each head of each request")
-        shared = {
-            **{"state": state.slots, **state.marks._asdict(), "table_rows": len(state.marks.held)},
-            **{"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "UPDATE": update, "RING": ring},
-            "staged": self._room_for(entries * heads * ring * update, "The state of a step's drafts"),
-        }
-        self._launch(
-            recurrent.delta_rule,
-            (entries, heads, cdiv(value_dim, _DELTA_STRIP)),
-            step,
-            qkv=qkv,
-            **gates._asdict(),
-            out=out,
-            KEY_HEADS=key_heads,
-            DECAYS=decays,
-            KEY_BLOCK=next_power_of_2(key_dim),
-            DECAY_BLOCK=next_power_of_2(decays),
-            STRIP=_DELTA_STRIP,
-            warps=1,
-            **shared,
-        )
-        if ring:
-            self._launch(recurrent.keep_updates, (entries, heads), step, **shared, BLOCK=next_power_of_2(update))
+        shared = {"state": state.slots, **state.marks._asdict(), "table_rows": len(state.marks.held)}
+        shared |= {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "UPDATE": update, "RING": ring}
+        each = heads * ring * update
+        shared["staged"] = staged = self._room_for(each, "The state of a request's drafts")
+        at_once = len(staged) // max(1, each)
+        for first in range(0, entries, at_once):
+            count = min(at_once, entries - first)
+            shared |= {"request_rows": step.request_rows[first:], "query_starts": step.query_starts[first:]}
+            self._launch(
+                recurrent.delta_rule,
+                (count, heads, cdiv(value_dim, _DELTA_STRIP)),
+                step,
+                qkv=qkv,
+                **gates._asdict(),
+                out=out,
+                KEY_HEADS=key_heads,
+                DECAYS=decays,
+                KEY_BLOCK=next_power_of_2(key_dim),
+                DECAY_BLOCK=next_power_of_2(decays),
+                STRIP=_DELTA_STRIP,
+                warps=1,
+                **shared,
+            )
+            if ring:
+                self._launch(recurrent.keep_updates, (count, heads), step, **shared, BLOCK=next_power_of_2(update))

@@ -2,17 +2,15 @@
 
 from typing import Any
 
-import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from surefoot.backends.cuda.kernels import indexer, sparse_attention, summarize
-from surefoot.backends.cuda.launch import Launcher, require_shape
+from surefoot.backends.cuda.launch import SMALLEST_TILE, Launcher, require_shape, tile_side, triton_dtype
 from surefoot.backends.ops.requests import StepLayout
 from surefoot.backends.ops.state import State
 from surefoot.backends.ops.summaries import Pooling, Summaries, Window
 
-_SMALLEST_TILE = 16  # Of a matrix product, on each side.
 _SCORED_KEYS = 64
 _FULL_GRID = 256
 _BLOCK = 1024
@@ -61,9 +59,8 @@ class SummaryOps(Launcher):
         tokens, heads, width = len(queries), queries.shape[1], summaries.cache.keys.shape[3]
         require_shape("queries", queries, len(picks), heads, width)
         require_shape("weights", weights, tokens, heads)
-        most = _SMALLEST_TILE * cdiv(
-            summaries.block_table.shape[1] * summaries.cache.block_size, summaries.cache.ratio * _SMALLEST_TILE
-        )
+        context = summaries.block_table.shape[1] * summaries.cache.block_size
+        most = SMALLEST_TILE * cdiv(context, summaries.cache.ratio * SMALLEST_TILE)
         room = self._room_for(most, "A context's list of summaries")
         scores = room[: len(room) // most * most].view(-1, most)
         shared = _cached(summaries) | {"requests": len(step.request_rows), "table_rows": len(summaries.block_table)}
@@ -79,9 +76,9 @@ class SummaryOps(Launcher):
                 first_token=first,
                 HEADS=heads,
                 WIDTH=width,
-                TILE_HEADS=_tile_side(heads),
+                TILE_HEADS=tile_side(heads),
                 TILE_KEYS=_SCORED_KEYS,
-                BLOCK=_tile_side(width),
+                BLOCK=tile_side(width),
                 **shared,
             )
             self._launch(indexer.pick_best, (count,), step, picks=picks, first_token=first, BLOCK=_BLOCK, **shared)
@@ -103,7 +100,7 @@ class SummaryOps(Launcher):
         require_shape("out", out, *queries.shape)
         self._launch(
             sparse_attention.sparse_attention,
-            (tokens, cdiv(heads, _SMALLEST_TILE)),
+            (tokens, cdiv(heads, SMALLEST_TILE)),
             step,
             **_cached(summaries) | _history(window.entries, window.recent, step, window.size - window.causal),
             queries=queries,
@@ -114,18 +111,14 @@ class SummaryOps(Launcher):
             PICKS=None if picks is None else picks.shape[1],
             WINDOW=window.size,
             CAUSAL=window.causal,
-            PRECISION=getattr(tl, str(window.precision).removeprefix("torch.")),
+            PRECISION=triton_dtype(window.precision),
             HEADS=heads,
             WIDTH=width,
-            TILE_HEADS=_SMALLEST_TILE,
-            TILE_KEYS=_SMALLEST_TILE,
-            BLOCK=_tile_side(width),
+            TILE_HEADS=SMALLEST_TILE,
+            TILE_KEYS=SMALLEST_TILE,
+            BLOCK=tile_side(width),
             warps=8 if width > 128 else 4,
         )
-
-
-def _tile_side(size: int) -> int:
-    return int(next_power_of_2(max(_SMALLEST_TILE, size)))
 
 
 def _history(rows: Tensor, recent: State, step: StepLayout, reach: int) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 Keys come in segments fixed by absolute position. Each segment's softmax starts afresh, and the segments are merged in
 order. With few tokens the segments have programs of their own so that the GPU is full, and `merge_segments` merges
-them. With many, one program does the same in a loop. A segment that a query cannot see leaves its bits as they were.
+them. With many, or past the segments that the workspace has `room` for, one program does the same in a loop. A segment
+that a query cannot see leaves its bits as they were.
 
 Latent attention is the case in which all heads share one cached entry: its first part is both key and value, and the
 rest is a key for the `rotated` part of the query.
@@ -62,6 +63,12 @@ def _tile_rows(
 
 
 @triton.jit
+def _has_room(stops, room):
+    """Whether this tile's segments have programs of their own."""
+    return tl.maximum(1, tl.max(stops, axis=0)) <= room * SEGMENT_KEYS
+
+
+@triton.jit
 def _biases(states, profiles, profiles_stride, column, lags, RANK, EXTENT, BAND: tl.constexpr, TILE_KEYS: tl.constexpr):
     """One product covers every distance in the tile, and each row then picks its own.
 
@@ -90,12 +97,12 @@ def _nothing_yet(TILE_ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _partial_rows(partials, tokens, heads, segment, segments, GROUP: tl.constexpr, WIDTH: tl.constexpr):
-    """[tokens, heads, segments, the sums and then the peak and the total]"""
-    return partials + ((tokens * tl.num_programs(1) * GROUP + heads) * segments + segment) * (WIDTH + 2)
+def _partial_rows(partials, tokens, heads, segment, room, GROUP: tl.constexpr, WIDTH: tl.constexpr):
+    """[tokens, heads, room, the sums and then the peak and the total]"""
+    return partials + ((tokens * tl.num_programs(1) * GROUP + heads) * room + segment) * (WIDTH + 2)
 
 
-@triton.jit(do_not_specialize=["cache_blocks", "entries", "table_rows", "table_blocks", "segments"])
+@triton.jit(do_not_specialize=["cache_blocks", "entries", "table_rows", "table_blocks", "segments", "room"])
 def attend(
     queries,
     queries_stride,
@@ -125,6 +132,7 @@ def attend(
     out_stride,
     partials,
     segments,
+    room,
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -148,6 +156,8 @@ def attend(
     tokens, heads, real, starts, stops = _tile_rows(
         positions, first, end, segments, CAUSAL, WINDOW, GROUP, TILE_TOKENS, TILE_ROWS
     )
+    if _has_room(stops, room) == (partials is None):
+        return
     first_key, end_key = tl.min(starts, axis=0), tl.max(stops, axis=0)
     lanes = tl.arange(0, WIDTH)[None, :]
     cells, mask = heads[:, None] * HEAD_DIM + lanes, real[:, None] & (lanes < HEAD_DIM)
@@ -210,7 +220,7 @@ def attend(
         if partials is None:
             peak, total, sums = _merge(peak, total, sums, own_peak, own_total, own_sums)
         else:
-            partial = _partial_rows(partials, tokens, heads, segment, segments, GROUP, WIDTH)
+            partial = _partial_rows(partials, tokens, heads, segment, room, GROUP, WIDTH)
             tl.store(partial[:, None] + lanes, own_sums, mask=real[:, None])
             tl.store(partial + WIDTH, own_peak, mask=real)
             tl.store(partial + WIDTH + 1, own_total, mask=real)
@@ -218,7 +228,7 @@ def attend(
         tl.store(out + tokens[:, None] * out_stride + cells, sums / total[:, None], mask=mask)
 
 
-@triton.jit(do_not_specialize=["entries", "segments"])
+@triton.jit(do_not_specialize=["entries", "segments", "room"])
 def merge_segments(
     query_starts,
     entries,
@@ -227,6 +237,7 @@ def merge_segments(
     out_stride,
     partials,
     segments,
+    room,
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
@@ -241,15 +252,15 @@ def merge_segments(
     tokens, heads, real, starts, stops = _tile_rows(
         positions, first, end, segments, CAUSAL, WINDOW, GROUP, TILE_TOKENS, TILE_ROWS
     )
+    if ~_has_room(stops, room):
+        return
     lanes = tl.arange(0, WIDTH)[None, :]
     peak, total, sums = _nothing_yet(TILE_ROWS, WIDTH)
     for segment in range(tl.min(starts, axis=0) // SEGMENT_KEYS, tl.cdiv(tl.max(stops, axis=0), SEGMENT_KEYS)):
-        partial = _partial_rows(partials, tokens, heads, segment, segments, GROUP, WIDTH)
+        partial = _partial_rows(partials, tokens, heads, segment, room, GROUP, WIDTH)
         own_sums = tl.load(partial[:, None] + lanes, mask=real[:, None], other=0.0)
-        own_peak, own_total = (
-            tl.load(partial + WIDTH, mask=real, other=0.0),
-            tl.load(partial + WIDTH + 1, mask=real, other=1.0),
-        )
+        own_peak = tl.load(partial + WIDTH, mask=real, other=0.0)
+        own_total = tl.load(partial + WIDTH + 1, mask=real, other=1.0)
         peak, total, sums = _merge(peak, total, sums, own_peak, own_total, own_sums)
     cells = tokens[:, None] * out_stride + heads[:, None] * HEAD_DIM + lanes
     tl.store(out + cells, sums / total[:, None], mask=real[:, None] & (lanes < HEAD_DIM))

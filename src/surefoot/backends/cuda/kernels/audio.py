@@ -37,7 +37,7 @@ def embed_audio(
     """Axis 0 is a request of the step, and axis 1 a piece of its rows."""
     entry, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(request_rows + entry * request_rows_stride)
-    begin, end = tl.load(query_starts + entry), tl.load(query_starts + entry + 1)
+    begin, end = tl.load(query_starts + entry).to(tl.int64), tl.load(query_starts + entry + 1)
     if (begin >= end) | ~within(row, table_rows):
         return
     before_end = tl.load(audio_ends + row * audio_ends_stride) - tl.load(positions + begin)

@@ -84,10 +84,8 @@ def pick_best(
     if token >= tl.load(query_starts + requests):
         return
     seen = summaries_seen(tl.load(positions + token), table_blocks, RATIO, BLOCK_SIZE)
-    own_scores, own_picks = (
-        scores + tl.program_id(0).to(tl.int64) * scores_stride,
-        picks + token.to(tl.int64) * picks_stride,
-    )
+    own_scores = scores + tl.program_id(0).to(tl.int64) * scores_stride
+    own_picks = picks + token.to(tl.int64) * picks_stride
     if seen <= PICKS:
         for offset in range(0, seen, BLOCK):
             every = offset + tl.arange(0, BLOCK)

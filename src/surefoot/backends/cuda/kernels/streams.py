@@ -102,11 +102,8 @@ def hyper_write(
 ):
     row, columns, mask = row_piece(live, WIDTH, BLOCK)
     slots = tl.arange(0, SLOTS)
-    weights, cells, real = (
-        weights + row * weights_stride + slots,
-        streams + row * streams_stride + columns,
-        slots < count,
-    )
+    real = slots < count
+    weights, cells = weights + row * weights_stride + slots, streams + row * streams_stride + columns
     added = tl.load(hidden + row * hidden_stride + columns, mask=mask, other=0.0)
     sums = tl.load(weights + count, mask=real, other=0.0)[:, None] * added[None, :]
     for source in range(count):

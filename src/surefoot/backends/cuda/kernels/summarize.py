@@ -110,28 +110,18 @@ def summarize(
         return
     lanes, opening = tl.arange(0, BLOCK), position + 1 - RATIO
     real = lanes < WIDTH
-    peak, total, sums = (
-        tl.full((BLOCK,), -1e30, tl.float32),
-        tl.zeros((BLOCK,), tl.float32),
-        tl.zeros((BLOCK,), tl.float32),
-    )
+    ring = recent + row * recent_stride
+    peak = tl.full((BLOCK,), -1e30, tl.float32)
+    total, sums = tl.zeros_like(peak), tl.zeros_like(peak)
     for member in range(tl.maximum(0, opening - (GATES // WIDTH - 1) * RATIO), position + 1):
         columns = tl.where(member < opening, 0, GATES - WIDTH) + lanes
-        cells = (
-            history_rows(
-                rows, rows_stride, recent + row * recent_stride, ring_rows, token, position, start, member, 2 * GATES
-            )
-            + columns
-        )
+        cells = history_rows(rows, rows_stride, ring, ring_rows, token, position, start, member, 2 * GATES) + columns
         gates = tl.load(cells + GATES, mask=real, other=0.0)
         gates += tl.load(bias + member % RATIO * GATES + columns, mask=real, other=0.0)
         highest = tl.maximum(peak, gates)
         decay, weight = tl.exp(peak - highest), tl.exp(gates - highest)
-        peak, total, sums = (
-            highest,
-            total * decay + weight,
-            sums * decay + weight * tl.load(cells, mask=real, other=0.0),
-        )
+        sums = sums * decay + weight * tl.load(cells, mask=real, other=0.0)
+        peak, total = highest, total * decay + weight
     pooled = sums / total
     pooled *= 1.0 / tl.sqrt_rn(tl.sum(pooled * pooled, axis=0) / WIDTH + epsilon)
     pooled *= tl.load(norm + lanes, mask=real, other=0.0)

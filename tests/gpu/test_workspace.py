@@ -1,0 +1,36 @@
+"""Ops whose work outgrows the workspace, as it does with a long context or many drafts, keep their bits."""
+
+import pytest
+import torch
+from backends.test_state_ops import DeltaRule, play, verifying
+
+from support.kernels import assert_same_bits, attention_step
+from support.triton_backends import KernelRunner
+from surefoot.backends.ops.attention import CAUSAL, PagedCacheSpec
+
+pytestmark = pytest.mark.triton
+
+
+def test_only_the_requests_past_the_room_for_segments_take_the_loop(backend):
+    cache, queries = backend.paged_cache(PagedCacheSpec(1, 16), 48, 16, torch.float32), torch.randn(2, 16)
+    cache.keys.normal_(), cache.values.normal_()
+    step = attention_step([(0, range(511, 512)), (1, range(512, 513))])
+    block_table = torch.arange(48, dtype=torch.int32).expand(2, -1)
+
+    def attend(device):
+        out = torch.full_like(queries, torch.nan)
+        device.ops.attention(queries, cache, step, block_table, 0.25, CAUSAL, out)
+        return out
+
+    two_segments = KernelRunner(workspace_floats=2 * len(queries) * (16 + 2))
+    assert_same_bits(found := attend(two_segments), attend(backend))
+    assert found.isfinite().all()
+    assert two_segments.kernels == ["attend", "merge_segments", "attend"] == [*backend.kernels, "attend"]
+
+
+def test_the_delta_rule_takes_as_many_requests_at_a_time_as_fit(backend):
+    layer = DeltaRule(1, 1, 5, 7, per_channel=False)
+    scripts = [verifying(torch.randn(3, layer.inputs), 1, [accepted]) for accepted in (1, 0)]
+    two_requests = KernelRunner(workspace_floats=2 * 2 * layer.spec.per_token)
+    assert_same_bits(*(play(device, layer, scripts, drafts=1)[0] for device in (two_requests, backend)))
+    assert two_requests.kernels.count("delta_rule") > backend.kernels.count("delta_rule")
