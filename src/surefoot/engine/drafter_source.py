@@ -112,10 +112,9 @@ class _BlockSource(DrafterSource):
         with self._source.scope(placement, self.config.attention_backend) as scope:
             self._model = self._build(scope, target)
         self.traits = DrafterTraits(shares_out=self.config.enable_adaptive_verification and self._block.confidence_head)
-        head = target.lm_head.vocabulary
-        read = self.weight_bytes + head.weight.data.nbytes * placement.ranks.size * (
-            self._model.lm_head.vocabulary is head
-        )
+        read = self.weight_bytes
+        if (head := target.lm_head.vocabulary) is self._model.lm_head.vocabulary:
+            read += head.weight.data.nbytes * placement.ranks.size
         self.effort = Effort(read / self._target_bytes, self._model.block_rows)
         return self._model
 

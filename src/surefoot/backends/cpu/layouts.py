@@ -1,4 +1,4 @@
-"""Weights and caches in the layouts that csrc/kernels/weight_args.h and attention_args.h describes."""
+"""Weights and caches in the layouts that csrc/kernels/weight_args.h and attention_args.h describe."""
 
 import torch
 
