@@ -78,6 +78,13 @@ def test_grammars_prompt_scores_prefix_hits_and_a_block_drafter(tiny, tmp_path):
     assert results[1][2].num_cached_tokens == 16 and runs[1][1].draft_tokens > 0
 
 
+def test_only_rank_0_weighs_the_drafter(tiny, caplog, capfd):
+    drafter = {"model": tiny, "num_speculative_tokens": 3}
+    with engine_for(tiny, tensor_parallel_size=2, speculative_config=drafter, enforce_eager=True) as engine:
+        assert play(engine, crowd(1)) == reference(tiny, crowd(1))
+    assert "cannot pay" in caplog.text and "cannot pay" not in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("size", [2, 3])
 def test_the_real_model(size):
     prompts = [("Bees make honey by", params(1, max_tokens=6)), ("import os\n", params(0, max_tokens=4))]

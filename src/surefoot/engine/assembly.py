@@ -44,7 +44,7 @@ _log = logging.getLogger(__name__)
 class Parts:
     runner: Runner
     ranks: Ranks
-    drafting: Drafting | None
+    drafting: Drafting | None  # Only on rank 0, which makes the choices that depend on timing.
     adapters: AdapterReader
     tokenizer: Tokenizer
     audio: AudioConfig | None
@@ -118,7 +118,7 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
     return Parts(
         runner=runner,
         ranks=ranks,
-        drafting=_drafting(runner, model, drafter) if drafter else None,
+        drafting=_drafting(runner, model, drafter) if drafter and ranks.rank == 0 else None,
         adapters=AdapterReader(target, bank),
         tokenizer=tokenizer,
         audio=encoders["target"].config if encoders else None,
