@@ -224,15 +224,47 @@ def _speculation(options: EngineOptions) -> SpeculativeConfig | None:
         return None
     keys = [option.name for option in fields(SpeculativeConfig)]
     config = _json_object("speculative_config", options.speculative_config, keys)
+    method, model = _method_and_model(config)
+    revision = _name("speculative_config's revision", config["revision"]) if "revision" in config else None
+    if method == "dspark" and model is None:  # It is in the target's checkpoint.
+        model, revision = options.model, revision or options.revision
+    shortest, longest = _ngram_lengths(config)
+    if (drafts := config.get("num_speculative_tokens")) is not None:
+        drafts = _check.integer("num_speculative_tokens", drafts, 1, MAX_DRAFTS)
+    inherited = {
+        "enable_adaptive_verification": True,
+        "quantization": options.quantization if options.quantization in QUANTIZATION_BITS else "none",
+        "enforce_eager": options.enforce_eager,
+        "attention_backend": options.attention_backend,
+    }
+    config = inherited | config
+    return SpeculativeConfig(
+        method=method,
+        model=model,
+        revision=revision,
+        num_speculative_tokens=drafts,
+        prompt_lookup_min=shortest,
+        prompt_lookup_max=longest,
+        enable_adaptive_verification=_check.flag(
+            "enable_adaptive_verification", config["enable_adaptive_verification"]
+        ),
+        quantization=_check.choice("speculative_config's quantization", config["quantization"], QUANTIZATIONS),
+        enforce_eager=_check.flag("enforce_eager", config["enforce_eager"]),
+        attention_backend=_check.choice("attention_backend", config["attention_backend"], ATTENTION_BACKENDS),
+    )
+
+
+def _method_and_model(config: Mapping[str, Any]) -> tuple[str | None, str | None]:
+    """Refuses the keys that the method has no use for."""
     model = _name("speculative_config's model", config["model"]) if "model" in config else None
     # vLLM also takes the method's name in place of a model.
     method = config.get("method", "ngram" if model == "ngram" else None)
     if method is not None or model is None:
         method = _check.choice("speculative_config's method", method, DRAFT_METHODS)
     if method == "ngram":
-        unused = ["model"] * (model not in (None, "ngram")) + [
-            key for key in ("revision", "quantization") if key in config
-        ]
+        unused = [key for key in ("revision", "quantization") if key in config]
+        if model not in (None, "ngram"):
+            unused.insert(0, "model")
     else:
         unused = [key for key in config if key.startswith("prompt_lookup")]
     if unused:
@@ -241,36 +273,14 @@ def _speculation(options: EngineOptions) -> SpeculativeConfig | None:
         )
     if method not in ("ngram", "dspark") and model is None:
         raise ConfigError(f"The method {method} needs speculative_config's model: a hub name or a folder.")
+    return method, None if method == "ngram" else model
 
-    if method == "dspark" and model is None:  # It is in the target's checkpoint.
-        model = options.model
-        if options.revision is not None:
-            config.setdefault("revision", options.revision)
 
+def _ngram_lengths(config: Mapping[str, Any]) -> tuple[int, int]:
     shortest, longest = config.get("prompt_lookup_min"), config.get("prompt_lookup_max")
     if shortest is not None:
         shortest = _check.integer("prompt_lookup_min", shortest, 1, MAX_NGRAM)
     if longest is None:
         longest = max(SpeculativeConfig.prompt_lookup_max, shortest or 1)
     longest = _check.integer("prompt_lookup_max", longest, shortest or 1, MAX_NGRAM)
-    drafts, adaptive = config.get("num_speculative_tokens"), config.get("enable_adaptive_verification", True)
-    return SpeculativeConfig(
-        method=method,
-        model=None if method == "ngram" else model,
-        revision=_name("speculative_config's revision", config["revision"]) if "revision" in config else None,
-        num_speculative_tokens=None
-        if drafts is None
-        else _check.integer("num_speculative_tokens", drafts, 1, MAX_DRAFTS),
-        prompt_lookup_min=shortest or SpeculativeConfig.prompt_lookup_min,
-        prompt_lookup_max=longest,
-        enable_adaptive_verification=_check.flag("enable_adaptive_verification", adaptive),
-        quantization=_check.choice(
-            "speculative_config's quantization",
-            config.get("quantization", options.quantization if options.quantization in QUANTIZATION_BITS else "none"),
-            QUANTIZATIONS,
-        ),
-        enforce_eager=_check.flag("enforce_eager", config.get("enforce_eager", options.enforce_eager)),
-        attention_backend=_check.choice(
-            "attention_backend", config.get("attention_backend", options.attention_backend), ATTENTION_BACKENDS
-        ),
-    )
+    return shortest or SpeculativeConfig.prompt_lookup_min, longest
