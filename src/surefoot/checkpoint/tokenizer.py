@@ -7,22 +7,19 @@ from typing import Any
 
 import tokenizers
 
-from surefoot.checkpoint import mistral_chat
-from surefoot.checkpoint.audio_parts import has_audio, no_audio_encoder
-from surefoot.checkpoint.chat import Chat, Clip, Piece
+from surefoot.checkpoint.chat import Clip, Piece
+from surefoot.checkpoint.chat_format import ChatFormat, check_unicode
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
 from surefoot.checkpoint.kimi_tokenizer import load_kimi_tokenizer
 from surefoot.checkpoint.locate import locate
-from surefoot.checkpoint.messages import normalize_messages
+from surefoot.checkpoint.mistral_chat import BEGIN_AUDIO
 from surefoot.checkpoint.reading import one_line, read_text
 from surefoot.checkpoint.special_tokens import add_listed_tokens, add_named_tokens, read_named_tokens
 from surefoot.checkpoint.spelling import Spelling
 from surefoot.checkpoint.tekken import TEKKEN, TEKKEN_ROLES, load_tekken
 from surefoot.checkpoint.template_sources import load_chat_templates
 from surefoot.errors import CheckpointError, RequestError
-
-_RESERVED_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message", "chat_template")
 
 
 class Tokenizer:
@@ -32,7 +29,7 @@ class Tokenizer:
         self._name = files.name
         settings = Config.read(files.find("tokenizer_config.json"))
         self._named_tokens = read_named_tokens(settings, Config.read(files.find("special_tokens_map.json")))
-        self._templates = load_chat_templates(files, settings, chat_template)
+        templates = load_chat_templates(files, settings, chat_template)
         # This file is fetched last, so that a cache that holds it also holds the optional ones.
         if (file := next(filter(files.has, _LOADERS), None)) is None:
             raise files.missing("tokenizer.json", "Save one with transformers, or give another --tokenizer.")
@@ -41,7 +38,7 @@ class Tokenizer:
         if file == TEKKEN:
             self._named_tokens = TEKKEN_ROLES | self._named_tokens
             # As in mistral_common, text is never taken for a marker, unless a template has to write them.
-            self._backend.encode_special_tokens = not self._templates
+            self._backend.encode_special_tokens = not templates
         self._spelling = Spelling(self._backend, path)
         self._spelled: dict[int, bytes] = {}  # Every step asks, for every request.
         add_listed_tokens(self._backend, settings)
@@ -49,10 +46,15 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.eos_token_id = self._find_eos_token_id()
-        self._template_was_given = chat_template is not None
-        self._marks_audio = self.is_special(mistral_chat.BEGIN_AUDIO.name)
-        self._in_mistral_format = not self._templates and (file == TEKKEN or self._marks_audio)
-        self.has_chat_template = "default" in self._templates or self._in_mistral_format
+        chats = ChatFormat(
+            self._name,
+            templates,
+            self._named_tokens,
+            template_was_given=chat_template is not None,
+            is_mistral=file == TEKKEN,
+            marks_audio=self.is_special(BEGIN_AUDIO.name),
+        )
+        self.read_chat, self.has_chat_template = chats.read, chats.exists
         self.strips_leading_space = self._spelling.strips_leading_space
 
     @classmethod
@@ -61,7 +63,7 @@ class Tokenizer:
         return cls(locate(source, revision), chat_template)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        _check_unicode(text, "prompt")
+        check_unicode(text, "prompt")
         # The batch call is the one that releases the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
@@ -117,38 +119,6 @@ class Tokenizer:
     def max_token_chars(self) -> int:
         return max(map(len, self.vocabulary()))
 
-    def read_chat(
-        self,
-        messages: object,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        template_kwargs: Mapping[str, Any] | None = None,
-    ) -> Chat:
-        """Audio always takes Mistral's format, as a template has no way to place it."""
-        if (with_audio := has_audio(messages)) and not self._marks_audio:
-            raise no_audio_encoder("messages")
-        if with_audio and self._template_was_given:
-            raise RequestError("Audio cannot be placed by --chat-template. Serve the model without it.", "messages")
-        if not (self.has_chat_template or with_audio):
-            raise RequestError(
-                f"{self._name} has no default chat template. Give one with --chat-template, or send a plain prompt.",
-                "messages",
-            )
-        if add_generation_prompt and continue_final_message:
-            raise RequestError(
-                "continue_final_message cannot be combined with add_generation_prompt. Set the latter to false.",
-                "continue_final_message",
-            )
-        variables = {"tools": None, "documents": None, **self._named_tokens, **_check_variables(template_kwargs)}
-        if self._in_mistral_format or with_audio:
-            parted = normalize_messages(messages, keep_parts=True)
-            chat = mistral_chat.conversation(parted, variables["tools"], continue_final_message)
-        else:
-            variables["add_generation_prompt"] = add_generation_prompt
-            chat = Chat(self._render(normalize_messages(messages), variables, continue_final_message))
-        _check_unicode(chat.text, "messages")
-        return chat
-
     def encode_chat(
         self,
         messages: object,
@@ -158,11 +128,6 @@ class Tokenizer:
     ) -> list[int]:
         chat = self.read_chat(messages, add_generation_prompt, continue_final_message, template_kwargs)
         return self.encode_pieces(chat.pieces) if chat.pieces else self.encode(chat.text, add_special_tokens=False)
-
-    def _render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any], unfinished: bool) -> str:
-        uses_tools = variables["tools"] is not None and "tool_use" in self._templates
-        template = self._templates["tool_use" if uses_tools else "default"]
-        return (template.render_unfinished if unfinished else template.render)(messages, variables)
 
     @cached_property
     def _without_markers(self) -> tokenizers.Tokenizer:
@@ -199,23 +164,3 @@ def _load_json(path: Path, _settings: Config) -> tokenizers.Tokenizer:
 
 # The first of these files that a model has is used.
 _LOADERS = {"tokenizer.json": _load_json, "tiktoken.model": load_kimi_tokenizer, TEKKEN: load_tekken}
-
-
-def _check_unicode(text: str, param: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RequestError(
-            f"The text holds the lone surrogate U+{ord(text[error.start]):04X}. Send valid Unicode.", param
-        ) from error
-
-
-def _check_variables(template_kwargs: object) -> Mapping[str, Any]:
-    if template_kwargs is None:
-        return {}
-    if not isinstance(template_kwargs, Mapping):
-        raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
-    for name in _RESERVED_VARIABLES:
-        if name in template_kwargs:
-            raise RequestError(f"chat_template_kwargs cannot set {name}. Remove it.", "chat_template_kwargs")
-    return template_kwargs

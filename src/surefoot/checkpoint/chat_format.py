@@ -1,0 +1,90 @@
+"""Lays a conversation out as a prompt: by the model's chat template, or in Mistral's format."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from surefoot.checkpoint import mistral_chat
+from surefoot.checkpoint.audio_parts import has_audio, no_audio_encoder
+from surefoot.checkpoint.chat import Chat
+from surefoot.checkpoint.chat_template import ChatTemplate
+from surefoot.checkpoint.messages import normalize_messages
+from surefoot.errors import RequestError
+
+_RESERVED_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message", "chat_template")
+
+
+class ChatFormat:
+    def __init__(
+        self,
+        name: str,
+        templates: Mapping[str, ChatTemplate],
+        named_tokens: Mapping[str, str],
+        *,
+        template_was_given: bool,
+        is_mistral: bool,
+        marks_audio: bool,
+    ) -> None:
+        self._name = name
+        self._templates = templates
+        self._named_tokens = named_tokens
+        self._template_was_given = template_was_given
+        self._marks_audio = marks_audio
+        self._in_mistral_format = not templates and (is_mistral or marks_audio)
+        self.exists = "default" in templates or self._in_mistral_format
+
+    def read(
+        self,
+        messages: object,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Chat:
+        """Audio always takes Mistral's format, as a template has no way to place it."""
+        if (with_audio := has_audio(messages)) and not self._marks_audio:
+            raise no_audio_encoder("messages")
+        if with_audio and self._template_was_given:
+            raise RequestError("Audio cannot be placed by --chat-template. Serve the model without it.", "messages")
+        if not (self.exists or with_audio):
+            raise RequestError(
+                f"{self._name} has no default chat template. Give one with --chat-template, or send a plain prompt.",
+                "messages",
+            )
+        if add_generation_prompt and continue_final_message:
+            raise RequestError(
+                "continue_final_message cannot be combined with add_generation_prompt. Set the latter to false.",
+                "continue_final_message",
+            )
+        variables = {"tools": None, "documents": None, **self._named_tokens, **_check_variables(template_kwargs)}
+        if self._in_mistral_format or with_audio:
+            parted = normalize_messages(messages, keep_parts=True)
+            chat = mistral_chat.conversation(parted, variables["tools"], continue_final_message)
+        else:
+            variables["add_generation_prompt"] = add_generation_prompt
+            chat = Chat(self._render(normalize_messages(messages), variables, continue_final_message))
+        check_unicode(chat.text, "messages")
+        return chat
+
+    def _render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any], unfinished: bool) -> str:
+        uses_tools = variables["tools"] is not None and "tool_use" in self._templates
+        template = self._templates["tool_use" if uses_tools else "default"]
+        return (template.render_unfinished if unfinished else template.render)(messages, variables)
+
+
+def check_unicode(text: str, param: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The text holds the lone surrogate U+{ord(text[error.start]):04X}. Send valid Unicode.", param
+        ) from error
+
+
+def _check_variables(template_kwargs: object) -> Mapping[str, Any]:
+    if template_kwargs is None:
+        return {}
+    if not isinstance(template_kwargs, Mapping):
+        raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
+    for name in _RESERVED_VARIABLES:
+        if name in template_kwargs:
+            raise RequestError(f"chat_template_kwargs cannot set {name}. Remove it.", "chat_template_kwargs")
+    return template_kwargs
