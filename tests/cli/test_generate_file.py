@@ -7,6 +7,9 @@ from subprocess import PIPE
 import pytest
 import typer
 
+from support.audio import saying, sound
+from support.families import tiny_family
+from support.families.voxtral import VOXTRAL
 from support.serving import started, wait_until
 from surefoot import SamplingParams
 from surefoot.bulk import job
@@ -203,6 +206,13 @@ def test_no_prompt_starts_while_too_many_replies_wait(answer, finished, loads, m
     monkeypatch.setattr(job, "MAX_WAITING_BYTES", 1)
     assert answer() == finished
     assert loads != sorted(loads, reverse=True)
+
+
+def test_no_prompt_starts_while_too_much_audio_is_held(in_process, tmp_path, output, loads, monkeypatch):
+    (source := tmp_path / "in.jsonl").write_text(6 * (json.dumps({"messages": saying(sound(0.1))}) + "\n"))
+    monkeypatch.setattr(job, "MAX_AUDIO_BYTES", 2 * 80 * 20 * 4)  # Two windows.
+    in_process(generate, tiny_family(VOXTRAL), "--input", source, "--output", output, *FLAGS, *LIGHT)
+    assert max(loads) == 2 and len(records(output.read_bytes())) == 6
 
 
 def test_ctrl_c_leaves_whole_lines_and_says_how_to_resume(endless_model, tmp_path, output):

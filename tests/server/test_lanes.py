@@ -13,15 +13,21 @@ def body(**fields):
     return bytearray(json.dumps(fields).encode())
 
 
+LONG = "a" * 300_000
+SPEECH = body(messages=[{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": LONG}}]}])
+
+
 @pytest.mark.parametrize(
-    "costly", [body(prompt="a" * 300_000), body(structured_outputs={"regex": "a"})], ids=["large", "grammar"]
+    ("costly", "prompt"),
+    [(body(prompt=LONG), "a"), (body(structured_outputs={"regex": "a"}), "a"), (SPEECH, f'"input_audio" {LONG}')],
+    ids=["large", "grammar", "audio"],
 )
-def test_a_plain_request_passes_costly_ones(costly):
+def test_a_request_passes_costly_ones_of_another_kind(costly, prompt):
     async def run():
         preparer, released = Preparer(), threading.Event()
         stuck = [asyncio.create_task(preparer.prepare(costly, lambda _: released.wait(30))) for _ in range(40)]
         await asyncio.sleep(0)
-        assert await preparer.prepare(body(prompt="a"), dict) == {"prompt": "a"}
+        assert await preparer.prepare(body(prompt=prompt), dict) == {"prompt": prompt}
         assert not any(task.done() for task in stuck)
         released.set()
         assert all(await asyncio.gather(*stuck))

@@ -99,14 +99,26 @@ def _pieces(container: "InputContainer", channels: int) -> Iterator[NDArray[np.f
     """Each is [samples, channels]."""
     import av
 
-    to_floats = av.AudioResampler("flt", frame_size=_PIECE)
+    # Not an AudioResampler, whose threads and buffers stay until cycles are collected.
+    waiting = av.AudioFifo()
     for frame in _frames(container):
-        for piece in to_floats.resample(frame):
-            yield piece.to_ndarray().astype(np.float32, copy=False).reshape(-1, channels)
+        waiting.write(frame)
+        yield from (_as_floats(piece, channels) for piece in waiting.read_many(_PIECE))
+    if (rest := waiting.read()) is not None:
+        yield _as_floats(rest, channels)
 
 
-def _frames(container: "InputContainer") -> Iterator["AudioFrame | None"]:
-    """None comes last."""
+def _as_floats(frame: "AudioFrame", channels: int) -> NDArray[np.float32]:
+    stored = frame.to_ndarray().T.reshape(-1, channels)
+    with np.errstate(all="ignore"):
+        floats = stored.astype(np.float32)
+    if stored.dtype.kind != "f":
+        floats /= 2 ** (8 * stored.itemsize - 1)
+        floats -= stored.dtype.kind == "u"
+    return floats
+
+
+def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
     import av
 
     stream = container.streams.audio[0]
@@ -125,4 +137,3 @@ def _frames(container: "InputContainer") -> Iterator["AudioFrame | None"]:
                 raise BadAudioError("changes its rate or its channels midway. Encode it again as one recording.")
             frame.pts = None
             yield frame
-    yield None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from itertools import islice
 
 from surefoot.engine.core import Engine
 from surefoot.engine.request import Request, Update
@@ -16,15 +15,18 @@ def feed(
 
     While `has_room` says no, none is taken unless the engine would go idle.
     """
-    first = list(islice(requests, width))
-    unfinished = len(first)
-    with closing(stream_updates(engine, first)) as updates:
+    unfinished = 0
+
+    def newcomers() -> Iterator[Request]:
+        nonlocal unfinished
+        while unfinished < width and (not unfinished or has_room()) and (request := next(requests, None)):
+            unfinished += 1
+            yield request
+
+    with closing(stream_updates(engine, list(newcomers()))) as updates:
         for update in updates:
             yield update
-            if not update.final:
-                continue
-            unfinished -= 1
-            if not unfinished or has_room():
-                for request in islice(requests, width - unfinished):
+            if update.final:
+                unfinished -= 1
+                for request in newcomers():
                     engine.add(request)
-                    unfinished += 1

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # Of finished replies that wait for an earlier, longer one. Past this no prompt is started.
 MAX_WAITING_BYTES = 64 << 20
+MAX_AUDIO_BYTES = 256 << 20  # Of the features of those that have started. Likewise.
 
 # By the promise these change no reply, so a run may be resumed with others. Any option not listed counts.
 _SPEED_OPTIONS = {
@@ -97,21 +98,27 @@ class Job:
 
         running: dict[Request, _Open] = {}
         waiting: dict[int, bytes] = {}
-        waiting_bytes, written = 0, start
+        waiting_bytes, audio_bytes, written = 0, 0, start
+
+        def has_room() -> bool:
+            return waiting_bytes < MAX_WAITING_BYTES and audio_bytes < MAX_AUDIO_BYTES
 
         def started() -> Iterator["Request"]:
+            nonlocal audio_bytes
             for index, prompt, request in self._requests(engine, params, start):
                 running[request] = _Open(index, prompt, CompletionOutput(0))
+                audio_bytes += request.audio_bytes
                 yield request
 
         # Twice the seats, so that one that frees is filled in the very next step.
-        updates = feed(engine, started(), 2 * self.options.max_num_seqs, lambda: waiting_bytes < MAX_WAITING_BYTES)
+        updates = feed(engine, started(), 2 * self.options.max_num_seqs, has_room)
         with closing(updates):
             for update in updates:
                 append_delta(running[update.request].reply, update.delta)
                 if not update.final:
                     continue
                 ended = running.pop(update.request)
+                audio_bytes -= update.request.audio_bytes
                 waiting[ended.index] = output.line(ended.index, ended.prompt, _fields(update.request, ended.reply))
                 waiting_bytes += len(waiting[ended.index])
                 while line := waiting.pop(written, None):

@@ -23,6 +23,11 @@ def has_audio(messages: object) -> bool:
     return any(any(map(is_audio, content)) for content in contents if isinstance(content, list))
 
 
+def names_audio(json_text: bytearray) -> bool:
+    """Whether it seems to hold a part of audio, without parsing it. Quotes inside a text are escaped."""
+    return any(f'"{kind}"'.encode() in json_text for kind in _KINDS)
+
+
 def no_audio_encoder(param: str) -> RequestError:
     return RequestError("This model has no audio encoder. Send text, or serve a model such as Voxtral.", param)
 

@@ -45,6 +45,11 @@ class Request:
         self.token_ids = list(self.prompt_token_ids)
 
     @property
+    def audio_bytes(self) -> int:
+        """The choices of a prompt share them."""
+        return sum(window.features.nbytes for window in self.audio)
+
+    @property
     def unscored(self) -> range:
         """The positions whose logits have yet to score the prompt token after them."""
         if self.prompt_logprobs is None:

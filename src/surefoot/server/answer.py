@@ -58,7 +58,6 @@ class Answer(ABC):
                 self.requests += choices
                 fields.check_room(len(choices[0].prompt_token_ids), engine.max_model_len)
         _check_prompt_scores(self.requests, params)
-        self.audio_bytes = sum(window.features.nbytes for window in self.requests[0].audio)  # Its choices share them.
         self._indexes = {request: index for index, request in enumerate(self.requests)}
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",

@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic_core import to_json
+from starlette.requests import ClientDisconnect
 
 from surefoot import __version__
 from surefoot.audio.extra import require_extra
@@ -32,6 +33,7 @@ from surefoot.server.options import ServerOptions
 from surefoot.server.page import add_page
 from surefoot.server.places import Places
 from surefoot.server.preparing import Preparer
+from surefoot.server.presence import watching
 from surefoot.server.request_metrics import RequestMetrics
 from surefoot.server.responding import AnswerResponse
 from surefoot.server.transcriptions import TranscriptionAnswer, TranscriptionForm
@@ -79,11 +81,22 @@ def _add_model_routes(
     preparer = Preparer()
 
     async def prepare(
-        request: Request, make: Callable[[Served, Json], _Prepared], limit: int = MAX_BODY_BYTES
+        request: Request,
+        make: Callable[[Served, Json], _Prepared],
+        limit: int = MAX_BODY_BYTES,
+        read_form: Callable[[bytearray], Json] | None = None,
     ) -> _Prepared:
+        def in_its_turn(given: Json) -> _Prepared:
+            if gone.done():  # Or clients that give up and retry would keep a lane busy for nobody.
+                raise ClientDisconnect
+            return make(models.find(given.get("model")), given)
+
         with places.holding(1), body_bytes.holding(0) as reserve:
             body = await read_body(request, reserve, limit)
-            return await preparer.prepare(body, lambda given: make(models.find(given.get("model")), given))
+            with watching(request.receive) as gone:
+                if read_form:
+                    return await preparer.prepare_audio(lambda: in_its_turn(read_form(body)))
+                return await preparer.prepare(body, in_its_turn)
 
     @app.post("/v1/completions", response_model=reply_forms.Completion, **takes(CompletionFields))
     async def completions(request: Request) -> Response:
@@ -99,16 +112,13 @@ def _add_model_routes(
     async def transcriptions(request: Request) -> Response:
         """Writes down the speech in an audio file."""
 
-        def make() -> TranscriptionAnswer:
+        def read_form(body: bytearray) -> Json:
             if not engine.intake.hearing:
                 raise no_audio_encoder("file")
             require_extra()
-            given = parse_form(request.headers.get("content-type", ""), body)
-            return TranscriptionAnswer(engine, models.find(given.get("model")), given)
+            return parse_form(request.headers.get("content-type", ""), body)
 
-        with places.holding(1), body_bytes.holding(0) as reserve:
-            body = await read_body(request, reserve, MAX_AUDIO_BODY_BYTES)
-            return respond(await preparer.prepare_audio(make))
+        return respond(await prepare(request, partial(TranscriptionAnswer, engine), MAX_AUDIO_BODY_BYTES, read_form))
 
     @app.post("/tokenize", response_model=reply_forms.Tokens, **takes(tokenizing.TokenizeText, tokenizing.TokenizeChat))
     async def tokenize(request: Request) -> Response:

@@ -44,6 +44,7 @@ class ChatAnswer(Answer):
         super().__init__(engine, served, fields, [prompt], params, plan.constraint)
         self._parsers = {request: MessageParser(plan.layout) for request in self.requests}
         self._echoed = _echoed(fields)
+        fields.messages = None  # Their audio may be many times the size of its features, and no limit counts it now.
         self._reasoning_ends = set(map(engine.tokenizer.token_id, plan.layout.reasoning_ends))
         self._reasons = options.reasoning_parser is not None
 

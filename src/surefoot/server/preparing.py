@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from surefoot.checkpoint.audio_parts import has_audio
+from surefoot.checkpoint.audio_parts import has_audio, names_audio
 from surefoot.server.body import parse_object
 
 _LARGE_BODY_BYTES = 256 << 10
@@ -25,7 +25,7 @@ class Preparer:
     async def prepare(self, body: bytearray, make: Callable[[dict[str, Any]], _Prepared]) -> _Prepared:
         run = asyncio.get_running_loop().run_in_executor
         if len(body) > _LARGE_BODY_BYTES:
-            return await run(self._large, lambda: make(parse_object(body)))
+            return await run(self._audio if names_audio(body) else self._large, lambda: make(parse_object(body)))
         given = parse_object(body) if len(body) <= _SMALL_BODY_BYTES else await run(self._plain, parse_object, body)
         if has_audio(given.get("messages")):
             return await run(self._audio, make, given)

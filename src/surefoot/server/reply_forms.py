@@ -150,6 +150,7 @@ class GraphReport(BaseModel):
     kernels: str
     async_depth: int
     overlapped_steps: int
+    drafting: Json | None
     device_busy_seconds: float | None
     runners: dict[str, Json]
     audio_encoders: dict[str, Json] | None = None

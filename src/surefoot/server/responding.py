@@ -13,6 +13,7 @@ from surefoot.server.answer import Answer
 from surefoot.server.dispatch import Dispatcher
 from surefoot.server.errors import error_body
 from surefoot.server.places import Places
+from surefoot.server.presence import watching
 from surefoot.server.wire import Json
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -37,16 +38,16 @@ class AnswerResponse(Response):
             raise RequestError(f"{message} Split the request.", "n")
         with (
             self._places.holding(len(requests)),
-            self._audio_bytes.holding(self._answer.audio_bytes),
+            self._audio_bytes.holding(requests[0].audio_bytes),
             self._dispatcher.running(requests, streamed) as batches,
+            watching(receive) as gone,
         ):
             sender = self._stream(batches, send) if streamed else self._send_whole(batches, scope, receive, send)
-            sending, watching = asyncio.create_task(sender), asyncio.create_task(_disconnect(receive))
+            sending = asyncio.create_task(sender)
             try:
-                done, _ = await asyncio.wait((sending, watching), return_when=asyncio.FIRST_COMPLETED)
+                done, _ = await asyncio.wait((sending, gone), return_when=asyncio.FIRST_COMPLETED)
             finally:
                 sending.cancel()
-                watching.cancel()
             for task in done:
                 task.result()
 
@@ -63,11 +64,15 @@ class AnswerResponse(Response):
     async def _stream(self, batches: AsyncIterator[list[Update]], send: Send) -> None:
         """What a slow client has yet to read waits as bytes. As objects it would burden memory and the collector."""
         unsent: asyncio.Queue[bytes] = asyncio.Queue()
-        async with asyncio.TaskGroup() as group:
-            group.create_task(_send_events(unsent, send))
+        # Not a TaskGroup: one that is cancelled leaves a cycle, which would keep the prompt's audio in memory.
+        writing = asyncio.create_task(_send_events(unsent, send))
+        try:
             async for events in self._encode(batches):
                 unsent.put_nowait(events)
             unsent.put_nowait(_DONE)
+            await writing
+        finally:
+            writing.cancel()
 
     async def _encode(self, batches: AsyncIterator[list[Update]]) -> AsyncIterator[bytes]:
         # Held until the first token, as clients time that by the first chunk.
@@ -102,8 +107,3 @@ async def _send_events(unsent: asyncio.Queue[bytes], send: Send) -> None:
 def _events(chunks: Iterable[Json]) -> bytes:
     # In ASCII, as some clients also split lines at U+0085 and U+2028.
     return b"".join(b"data: %b\n\n" % to_json(chunk, ensure_ascii=True) for chunk in chunks)
-
-
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
