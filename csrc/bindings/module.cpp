@@ -89,6 +89,7 @@ NB_MODULE(_native, module) {
   bind_adapter_ops(kernels);
   bind_request_ops(kernels);
   bind_block_ops(kernels);
+  bind_audio_ops(kernels);
   module.def("supported_kernel_sets", supported_kernel_sets, nb::rv_policy::reference);
 
   nb::class_<OpTime>(module, "OpTime")

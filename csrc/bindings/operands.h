@@ -81,5 +81,6 @@ void bind_summary_ops(nb::class_<KernelSet>& kernels);
 void bind_adapter_ops(nb::class_<KernelSet>& kernels);
 void bind_block_ops(nb::class_<KernelSet>& kernels);
 void bind_request_ops(nb::class_<KernelSet>& kernels);
+void bind_audio_ops(nb::class_<KernelSet>& kernels);
 
 }  // namespace surefoot

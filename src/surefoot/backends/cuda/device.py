@@ -8,6 +8,7 @@ from torch import Tensor
 
 from surefoot.backends.cuda.adapter_ops import AdapterOps
 from surefoot.backends.cuda.attention_ops import AttentionOps
+from surefoot.backends.cuda.audio_ops import AudioOps
 from surefoot.backends.cuda.block_ops import BlockOps
 from surefoot.backends.cuda.expert_ops import ExpertOps
 from surefoot.backends.cuda.launch import WORKSPACE_FLOATS, Launch
@@ -25,7 +26,17 @@ from surefoot.backends.scaled import Matrix
 
 
 class TritonOps(
-    MatmulOps, RowwiseOps, AttentionOps, ExpertOps, StateOps, StreamOps, SummaryOps, RequestOps, BlockOps, AdapterOps
+    MatmulOps,
+    RowwiseOps,
+    AttentionOps,
+    ExpertOps,
+    StateOps,
+    StreamOps,
+    SummaryOps,
+    RequestOps,
+    BlockOps,
+    AdapterOps,
+    AudioOps,
 ):
     pass
 

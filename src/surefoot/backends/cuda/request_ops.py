@@ -1,13 +1,11 @@
 """Launches the kernels that read and advance the request table."""
 
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
-from surefoot.backends.cuda.kernels import audio
 from surefoot.backends.cuda.kernels import requests as kernels
 from surefoot.backends.cuda.kernels.sample import sample
-from surefoot.backends.cuda.launch import Launcher, require_shape
-from surefoot.backends.ops.attention import PagedCache
+from surefoot.backends.cuda.launch import Launcher
 from surefoot.backends.ops.requests import RequestTable, Samples, StepLayout
 
 LIST_BLOCK = 256
@@ -67,27 +65,4 @@ class RequestOps(Launcher):
         lengths = {"SHORTEST": shortest, "LONGEST": longest, "DRAFTS": num_drafts}
         self._launch(
             kernels.ngram, (len(request_rows),), requests, request_rows=request_rows, **lengths, BLOCK=4 * LIST_BLOCK
-        )
-
-    def store_audio(self, embeddings: Tensor, slots: Tensor, cache: PagedCache) -> None:
-        blocks, block_size, _, width = cache.keys.shape
-        require_shape("embeddings", embeddings, len(slots), width)
-        self._launch_on_rows(
-            audio.store_audio,
-            embeddings,
-            embeddings=embeddings,
-            slots=slots,
-            keys=cache.keys,
-            cache_slots=blocks * block_size,
-        )
-
-    def embed_audio(
-        self, cache: PagedCache, step: StepLayout, audio_ends: Tensor, audio_token: int, out: Tensor
-    ) -> None:
-        blocks, block_size, _, width = cache.keys.shape
-        require_shape("out", out, len(step.token_ids), width)
-        grid = (len(step.request_rows), cdiv(width, LIST_BLOCK))
-        sizes = {"cache_slots": blocks * block_size, "table_rows": len(audio_ends), "WIDTH": width, "BLOCK": LIST_BLOCK}
-        self._launch(
-            audio.embed_audio, grid, cache, step, audio_ends=audio_ends, audio_token=audio_token, out=out, **sizes
         )

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from surefoot.backends.ops.adapters import AdapterOps
 from surefoot.backends.ops.attention import AttentionOps
+from surefoot.backends.ops.audio import AudioOps
 from surefoot.backends.ops.blocks import BlockOps
 from surefoot.backends.ops.experts import ExpertOps
 from surefoot.backends.ops.latent import LatentOps
@@ -27,6 +28,7 @@ class Ops(
     AdapterOps,
     RequestOps,
     BlockOps,
+    AudioOps,
     Protocol,
 ):
     """Each op is queued on the stream or recorded, and writes into tensors that it is given.

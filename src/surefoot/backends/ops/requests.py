@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from surefoot.backends.ops.attention import PagedCache
 
 NO_REQUEST = -1
 NO_SLOT = -1
@@ -116,15 +113,4 @@ class RequestOps(Protocol):
         """Drafts what followed the longest earlier match of each request's last tokens; of equals, the latest.
 
         A match of n tokens earns at most n + 1 drafts, unless n is `longest`.
-        """
-
-    def store_audio(self, embeddings: Tensor, slots: Tensor, cache: "PagedCache") -> None:
-        """Writes each row to its slot of a latent cache, unless that is NO_SLOT."""
-
-    def embed_audio(
-        self, cache: "PagedCache", step: StepLayout, audio_ends: Tensor, audio_token: int, out: Tensor
-    ) -> None:
-        """Replaces the embedding of each `audio_token` by what its slot holds.
-
-        From its request's `audio_ends` on it is a token like any other: a reply or a prompt of ids may have it too.
         """

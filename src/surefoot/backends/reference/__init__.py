@@ -2,6 +2,7 @@
 
 from surefoot.backends.reference.adapter_ops import AdapterOps
 from surefoot.backends.reference.attention_ops import AttentionOps
+from surefoot.backends.reference.audio_ops import AudioOps
 from surefoot.backends.reference.block_ops import BlockOps
 from surefoot.backends.reference.expert_ops import ExpertOps
 from surefoot.backends.reference.latent_ops import LatentOps
@@ -27,5 +28,6 @@ class ReferenceOps(
     RequestOps,
     SamplingOps,
     BlockOps,
+    AudioOps,
 ):
     """A `Weight`'s data is the plain matrix."""
