@@ -21,3 +21,4 @@ class Needs:
     caches: list[PagedCacheSpec] = field(default_factory=list)
     states: list[StateSpec] = field(default_factory=list)
     supports: set[CaptureSupport] = field(default_factory=set)
+    rope_bytes: int = 0  # Taken already. They grow with the context, so the count of the weights leaves them out.

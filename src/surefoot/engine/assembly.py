@@ -147,6 +147,7 @@ def _capacity(
     options, context, vocab_size = sources.options, sources.context, sources.target.config.vocab_size
     step_tokens = options.max_num_batched_tokens or backend.step_tokens
     requests, num_drafts = min(options.max_num_seqs, step_tokens), sources.drafter.num_drafts if sources.drafter else 0
+    spare -= sum(model.needs.rope_bytes for model in models)
     if not backend.commits_lazily:
         spare -= sizing.buffer_bytes(models, step_tokens, requests, num_drafts, context, vocab_size)
     state = sizing.state_size(models, requests, num_drafts, options.enable_prefix_caching, spare)

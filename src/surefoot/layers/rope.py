@@ -7,8 +7,16 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint import LinearScaling, Llama3Scaling, RopeConfig, YarnScaling
+from surefoot.layers.scope import Scope
 
 _ROWS_AT_ONCE = 4096  # bounds the float64 scratch
+
+
+def load_rope(scope: Scope, rope: RopeConfig, head_dim: int, beyond: int = 0) -> Tensor:
+    """The table on the device, for the model's positions and `beyond` more."""
+    table = scope.constant(rope_table(rope, head_dim, scope.positions + beyond))
+    scope.needs.rope_bytes += table.nbytes
+    return table
 
 
 def rope_table(rope: RopeConfig, head_dim: int, positions: int) -> Tensor:

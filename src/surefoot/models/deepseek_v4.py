@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from surefoot.checkpoint import RopeConfig
 from surefoot.checkpoint.block_config import BlockDrafterConfig
 from surefoot.checkpoint.deepseek_v4_config import read_decoder, read_dspark
 from surefoot.checkpoint.deepseek_v4_names import DRAFTER_NAMES, TARGET_NAMES
@@ -12,7 +11,7 @@ from surefoot.checkpoint.sparse_config import SparseDecoderConfig
 from surefoot.layers.experts import Experts
 from surefoot.layers.hyper_connections import HyperConnected, HyperStreams
 from surefoot.layers.norm import RMSNorm
-from surefoot.layers.rope import rope_table
+from surefoot.layers.rope import load_rope
 from surefoot.layers.router import TableRouter
 from surefoot.layers.scope import Scope
 from surefoot.layers.sparse_attention import SparseAttention, SparseContextAttention
@@ -45,7 +44,7 @@ class HyperLayer:
 def build(scope: Scope, config: SparseDecoderConfig) -> Decoder:
     scope.weights.skip_all("mtp.")
     ropes = [config.compressed_rope if compression else config.rope for compression in config.compressions]
-    tables = {rope: _table(scope, config, rope, scope.positions) for rope in set(ropes)}
+    tables = {rope: load_rope(scope, rope, config.rotary_dim) for rope in set(ropes)}
 
     def layer(scope: Scope, index: int) -> HyperLayer:
         attention = SparseAttention(scope / "self_attn", config, config.compressions[index], tables[ropes[index]])
@@ -58,15 +57,11 @@ def build_dspark(scope: Scope, drafter: BlockDrafterConfig, block_rows: int) -> 
     config = drafter.decoder
     assert isinstance(config, SparseDecoderConfig)
     scope.weights.skip_all("target.")
-    table = _table(scope, config, config.rope, scope.positions + block_rows)
+    table = load_rope(scope, config.rope, config.rotary_dim, block_rows)
     scopes = [scope / f"layers.{index}" for index in range(config.num_layers)]
     attentions = [SparseContextAttention(layer / "self_attn", config, None, table) for layer in scopes]
     layers = [HyperLayer(layer, config, index, attentions[index]) for index, layer in enumerate(scopes)]
     return Backbone(attentions, layers, HyperStreams(scope / "hc_head", config), raw_confidence=True)
-
-
-def _table(scope: Scope, config: SparseDecoderConfig, rope: RopeConfig, positions: int) -> Tensor:
-    return scope.constant(rope_table(rope, config.rotary_dim, positions))
 
 
 FAMILIES = {

@@ -5,11 +5,11 @@ from torch import Tensor
 from surefoot.backends.ops.attention import AttentionMask
 from surefoot.checkpoint.block_config import BlockDrafterConfig, LayerMask
 from surefoot.layers.attention import ContextAttention
-from surefoot.layers.convolution import Convolved
+from surefoot.layers.block_convolution import Convolved
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.residual import Residual
-from surefoot.layers.rope import rope_table
+from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer
 from surefoot.models.block_drafter import Backbone
@@ -41,7 +41,7 @@ class BlockLayer:
 
 def dense_backbone(scope: Scope, config: BlockDrafterConfig, block_rows: int) -> Backbone:
     # A block may reach past the last position of the context.
-    rope = scope.constant(rope_table(config.decoder.rope, config.decoder.head_dim, scope.positions + block_rows))
+    rope = load_rope(scope, config.decoder.rope, config.decoder.head_dim, block_rows)
     layers = [
         BlockLayer(scope / f"layers.{index}", config, rope, mask, block_rows) for index, mask in enumerate(config.masks)
     ]

@@ -8,7 +8,7 @@ from surefoot.checkpoint import DecoderConfig
 from surefoot.layers.experts import Experts
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.norm import RMSNorm
-from surefoot.layers.rope import rope_table
+from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer
 from surefoot.models.decoder import Decoder
@@ -35,5 +35,5 @@ class PreNormLayer:
 
 def pre_norm_decoder(scope: Scope, config: DecoderConfig, mixer: Callable[[Scope, int, Tensor], Sublayer]) -> Decoder:
     """`mixer` is given a layer's scope, its index and the table for RoPE."""
-    rope = scope.constant(rope_table(config.rope, config.rotary_dim, scope.positions))
+    rope = load_rope(scope, config.rope, config.rotary_dim)
     return Decoder(scope, config, lambda layer, index: PreNormLayer(layer, config, index, mixer(layer, index, rope)))

@@ -7,7 +7,7 @@ from surefoot.checkpoint.audio_config import AudioConfig
 from surefoot.checkpoint.renaming import Renaming
 from surefoot.layers.attention import Attention
 from surefoot.layers.audio_encoder import AudioEncoder, Projector
-from surefoot.layers.rope import rope_table
+from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.family import Family
@@ -39,7 +39,7 @@ def build(scope: Scope, config: VoxtralConfig) -> AudioDecoder:
     def build_layer(layer: Scope, index: int) -> PreNormLayer:
         return PreNormLayer(layer, config, index, Attention(layer / "self_attn", config, rope))
 
-    rope = scope.constant(rope_table(config.rope, config.rotary_dim, scope.positions))
+    rope = load_rope(scope, config.rope, config.rotary_dim)
     encoder = AudioEncoder(scope / "audio_tower", config.audio)
     projector = Projector(scope / "multi_modal_projector", config.audio, config.hidden_size)
     return AudioDecoder(scope, config, build_layer, encoder, projector)
