@@ -13,7 +13,7 @@ HELLO = {"role": "user", "content": "Hello"}
 
 def seen(model, variable, *messages, template="", **fields):
     tokenizer = Tokenizer.open(str(model), chat_template=f"{{{{ {variable} | tojson }}}}{template}")
-    return json.loads(Conversation.parse({"messages": [HELLO, *messages], **fields}).render(tokenizer))
+    return json.loads(Conversation.parse({"messages": [HELLO, *messages], **fields}).read(tokenizer).text)
 
 
 @pytest.mark.parametrize(
