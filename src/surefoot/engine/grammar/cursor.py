@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from surefoot.engine.grammar.trigger import Trigger
+
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
@@ -43,12 +45,12 @@ class Cursor:
     Where the grammar fails, the mask is empty. The request then fails only if it gets there: a draft may be rejected.
     """
 
-    def __init__(self, grammar: Grammar, allowed: Mask, after_token: int | None) -> None:
-        """With `after_token`, the reply is free up to and including that token."""
+    def __init__(self, grammar: Grammar, allowed: Mask, trigger: Trigger | None) -> None:
+        """With a `trigger`, the reply is free up to and including that."""
         self.failure: str | None = None
         self._grammar = grammar
         self._allowed = allowed
-        self._after_token = after_token
+        self._trigger = trigger
         self._start_again()
 
     def masks(self, first: int, tokens: Sequence[int], drafts: Sequence[int]) -> list[Mask]:
@@ -75,19 +77,19 @@ class Cursor:
     def _start_again(self) -> None:
         self._matcher: LLMatcher | None = None  # Copied when it is first needed, as the request may wait long.
         self._reply: list[int] = []
-        self._begins_at = 0 if self._after_token is None else None
+        self._begins_at = 0 if self._trigger is None else None
 
     def _follow(self, token: int) -> None:
         self._reply.append(token)
         if self._begins_at is not None:
             self._matcher = self._matcher or self._grammar.matcher.deep_copy()
             self._matcher.consume_token(token)
-        elif token == self._after_token:
+        elif self._trigger and self._trigger.ends(self._reply):
             self._begins_at = self.followed
 
     def _mask(self) -> Mask:
-        if self._begins_at is None:
-            return self._allowed
+        if self._trigger and self._begins_at is None:
+            return self._trigger.narrow(self._allowed, self._reply)
         if self._matcher is None or self._begins_at == self.followed:
             return self._grammar.first_mask & self._allowed
         return mask_of(self._matcher, self._grammar.vocab_size) & self._allowed

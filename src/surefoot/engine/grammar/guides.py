@@ -10,6 +10,7 @@ from surefoot.checkpoint import Tokenizer
 from surefoot.engine.grammar.cursor import Cursor
 from surefoot.engine.grammar.guide import Guide, MaskThreads
 from surefoot.engine.grammar.params import StructuredOutputsParams, grammar_source
+from surefoot.engine.grammar.trigger import Trigger
 
 if TYPE_CHECKING:
     from surefoot.engine.grammar.compiler import GrammarCompiler
@@ -22,6 +23,7 @@ class Guides:
         self._eos_token_ids = eos_token_ids
         self._threads = MaskThreads()
         self._first_use = threading.Lock()
+        self._triggers: dict[int, Trigger] = {}
 
     def compile(
         self, params: StructuredOutputsParams, allowed_token_ids: Sequence[int] | None, after_token: int | None
@@ -31,7 +33,14 @@ class Guides:
         with self._first_use:
             compiler = self._compiler
         grammar, allowed = compiler.compile(source), mask_bits(allowed_tokens(allowed_token_ids, self._vocab_size))
-        return lambda prompt_len: Guide(Cursor(grammar, allowed, after_token), self._threads, prompt_len)
+        trigger = None if after_token is None else self._trigger(after_token)
+        return lambda prompt_len: Guide(Cursor(grammar, allowed, trigger), self._threads, prompt_len)
+
+    def _trigger(self, token: int) -> Trigger:
+        if token not in self._triggers:
+            spellings = [self._tokenizer.token_bytes(each) for each in range(self._vocab_size)]
+            self._triggers[token] = Trigger(token, spellings)
+        return self._triggers[token]
 
     @cached_property
     def _compiler(self) -> "GrammarCompiler":
