@@ -16,9 +16,9 @@ from support.families import tiny_family
 from support.families.voxtral import VOXTRAL, write_tekken
 from surefoot import LLM, ConfigError, RequestError, SamplingParams
 from surefoot.checkpoint import Config, Tokenizer
-from surefoot.checkpoint.audio_config import AudioConfig
-from surefoot.checkpoint.chat import Clip
-from surefoot.checkpoint.mistral_chat import transcription
+from surefoot.checkpoint.configs.audio import AudioConfig
+from surefoot.checkpoint.text.chat import Clip
+from surefoot.checkpoint.text.mistral_chat import transcription
 from surefoot.engine.hearing import Hearing
 
 WORDS = 20_000  # Of its 130,000, which take seconds to load.

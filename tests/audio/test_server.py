@@ -12,7 +12,7 @@ from support.families import tiny_family
 from support.families.voxtral import VOXTRAL, WINDOW_TOKENS
 from support.serving import events, serving
 from surefoot import SamplingParams
-from surefoot.checkpoint.chat import Chat, Clip, Marker
+from surefoot.checkpoint.text.chat import Chat, Clip, Marker
 
 ROUTE = "/v1/audio/transcriptions"
 FILE = as_file(sound(1.2, rate=44100), 44100, "FLAC")

@@ -81,12 +81,12 @@ def load_everything(model=NAME):
     checkpoint = Checkpoint.open(model)
     with checkpoint.weights() as weights:
         norm = weights.read("model.norm.weight", (64,))
-    return norm.tolist(), checkpoint.tensor_shapes(), Tokenizer.open(model).encode("a b")
+    return norm.tolist(), checkpoint.stored_dtype(), Tokenizer.open(model).encode("a b")
 
 
 def test_weights_are_measured_before_they_are_downloaded(hub):
     remote, local = Checkpoint.open(NAME), Checkpoint.open(str(hub.commits[hub.main]))
-    assert remote.tensor_shapes() == local.tensor_shapes()
+    assert ModelSource(remote, "auto").weight_bytes == ModelSource(local, "auto").weight_bytes
     assert remote.stored_dtype() == torch.bfloat16
     assert hub.downloads == ["config.json", "generation_config.json", "model.safetensors.index.json"]
 

@@ -18,7 +18,7 @@ from support.scaled_weights import (
 from surefoot.backends.scaled import join
 from surefoot.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import whole_checksums
-from surefoot.checkpoint.renaming import Renaming
+from surefoot.checkpoint.names.renaming import Renaming
 
 NAME, SHAPE = "w1.weight", (40, 70)
 STYLES = [QWEN_FP8, fp8_style(scale_dtype=torch.bfloat16), DEEPSEEK_FP8, DEEPSEEK_BASE_FP8, DEEPSEEK_MXFP4]

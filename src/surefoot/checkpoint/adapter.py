@@ -13,7 +13,7 @@ from surefoot.backends.torch_threads import single_threaded
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.locate import locate
-from surefoot.checkpoint.renaming import Renaming
+from surefoot.checkpoint.names.renaming import Renaming
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, SafetensorsFile
 from surefoot.checkpoint.weights import text_model_name
 from surefoot.errors import CheckpointError

@@ -11,7 +11,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
 from surefoot.checkpoint.generation_config import read_eos_token_ids, read_sampling_defaults
 from surefoot.checkpoint.locate import locate
-from surefoot.checkpoint.renaming import AS_STORED, Renaming
+from surefoot.checkpoint.names.renaming import AS_STORED, Renaming
 from surefoot.checkpoint.safetensors_file import CODE_DTYPES, FLOAT_DTYPES, HollowFile, SafetensorsFile, TensorHeader
 from surefoot.checkpoint.scaling import read_scaling
 from surefoot.checkpoint.shards import shard_names
@@ -39,10 +39,6 @@ class Checkpoint:
 
     def has_file(self, name: str) -> bool:
         return self._files.has(name)
-
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Only headers are read."""
-        return {name: header.shape for name, header in self._headers.items()}
 
     def stored_dtype(self) -> torch.dtype:
         """The dtype of most of the weights' bytes. The one that config.json states is often stale.

@@ -10,7 +10,7 @@ from torch import Tensor
 from surefoot.backends.scaled import MXFP4, Matrix, ScaledFormat, ScaledMatrix
 from surefoot.checkpoint.checksums import piece_checksum
 from surefoot.checkpoint.dummy import counting_ids
-from surefoot.checkpoint.renaming import Renaming
+from surefoot.checkpoint.names.renaming import Renaming
 from surefoot.checkpoint.safetensors_file import (
     CODE_DTYPES,
     FLOAT_DTYPES,

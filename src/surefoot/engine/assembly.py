@@ -13,7 +13,7 @@ from surefoot.backends.needs import Scratch
 from surefoot.backends.rank_group import RankGroup
 from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint import Checkpoint, Tokenizer
-from surefoot.checkpoint.audio_config import AudioConfig
+from surefoot.checkpoint.configs.audio import AudioConfig
 from surefoot.engine import sizing
 from surefoot.engine.adapters import AdapterReader
 from surefoot.engine.drafter_source import DrafterSource, open_drafter

@@ -1,7 +1,7 @@
 """The drafter that `speculative_config` names: checked against the target before any weights load, then built."""
 
 from surefoot.checkpoint import Checkpoint, Tokenizer, is_block_drafter, read_block_drafter, refuse_drafter_side_files
-from surefoot.checkpoint.block_config import BlockDrafterConfig
+from surefoot.checkpoint.configs.block import BlockDrafterConfig
 from surefoot.engine.drafting import DrafterTraits
 from surefoot.engine.loading import ModelSource, Placement, WeightSource
 from surefoot.errors import ConfigError

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from surefoot.audio.decoding import BadAudioError, TooLongError, decode
 from surefoot.audio.mel import HOP, SAMPLE_RATE, log_mel
 from surefoot.checkpoint import Tokenizer
-from surefoot.checkpoint.audio_config import AudioConfig
-from surefoot.checkpoint.chat import Clip, Piece
+from surefoot.checkpoint.configs.audio import AudioConfig
+from surefoot.checkpoint.text.chat import Clip, Piece
 from surefoot.engine.prompt import AudioWindow, Prompt
 from surefoot.errors import RequestError
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from surefoot.checkpoint import Tokenizer
 from surefoot.checkpoint.adapter import Adapter
-from surefoot.checkpoint.audio_config import AudioConfig
-from surefoot.checkpoint.audio_parts import no_audio_encoder
-from surefoot.checkpoint.chat import Chat
+from surefoot.checkpoint.configs.audio import AudioConfig
+from surefoot.checkpoint.text.audio_parts import no_audio_encoder
+from surefoot.checkpoint.text.chat import Chat
 from surefoot.engine.bad_words import spell_bad_words
 from surefoot.engine.checks import Checks
 from surefoot.engine.grammar.guides import Guides

@@ -14,7 +14,7 @@ from surefoot.backends.interface import Backend
 from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint import Checkpoint, DecoderConfig, Weights
 from surefoot.checkpoint.dummy import DummyWeights
-from surefoot.checkpoint.renaming import AS_STORED, Renaming
+from surefoot.checkpoint.names.renaming import AS_STORED, Renaming
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
 from surefoot.engine.options import QUANTIZATION_BITS
 from surefoot.engine.weight_sizes import Tally, TallyScope

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surefoot.backends.needs import Needs
 from surefoot.backends.ops.attention import AttentionMask, PagedCacheSpec
-from surefoot.checkpoint.audio_config import AudioConfig
+from surefoot.checkpoint.configs.audio import AudioConfig
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part
 from surefoot.layers.scope import Scope

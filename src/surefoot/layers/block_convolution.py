@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from surefoot.checkpoint.block_config import ConvolutionConfig
+from surefoot.checkpoint.configs.block import ConvolutionConfig
 from surefoot.layers.linear import Linear, Part
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer

@@ -8,7 +8,7 @@ from torch import Tensor
 from surefoot.backends.ops.attention import PagedCacheSpec
 from surefoot.backends.ops.state import StateSpec
 from surefoot.backends.ops.summaries import Pooling, Summaries, SummaryCache
-from surefoot.checkpoint.sparse_config import Compression, IndexerConfig, SparseDecoderConfig
+from surefoot.checkpoint.configs.sparse import Compression, IndexerConfig, SparseDecoderConfig
 from surefoot.layers.linear import Linear, Part
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from surefoot.backends.ops.state import DeltaGates, StateSpec
 from surefoot.backends.ranks import Share
-from surefoot.checkpoint.layer_configs import DeltaConfig
+from surefoot.checkpoint.configs.layers import DeltaConfig
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part
 from surefoot.layers.norm import HeadNorm

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surefoot.backends.ranks import Share
 from surefoot.backends.scaled import Matrix
-from surefoot.checkpoint.layer_configs import ExpertsConfig
+from surefoot.checkpoint.configs.layers import ExpertsConfig
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import Linear, Part, StackedLinear
 from surefoot.layers.mlp import GatedMLP

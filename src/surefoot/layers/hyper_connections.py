@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.ops.streams import HyperGates
-from surefoot.checkpoint.sparse_config import SparseDecoderConfig
+from surefoot.checkpoint.configs.sparse import SparseDecoderConfig
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.residual import Residual
 from surefoot.layers.scope import Scope

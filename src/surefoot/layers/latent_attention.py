@@ -6,7 +6,7 @@ from torch import Tensor
 from surefoot.backends.ops.attention import PagedCacheSpec
 from surefoot.backends.ranks import Share
 from surefoot.checkpoint import DecoderConfig, YarnScaling
-from surefoot.checkpoint.layer_configs import LatentConfig
+from surefoot.checkpoint.configs.layers import LatentConfig
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part, StackedLinear
 from surefoot.layers.norm import HeadNorm

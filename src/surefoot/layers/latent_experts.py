@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from surefoot.checkpoint.layer_configs import ExpertsConfig
+from surefoot.checkpoint.configs.layers import ExpertsConfig
 from surefoot.layers.experts import RoutedExperts
 from surefoot.layers.linear import GatheredLinear
 from surefoot.layers.mlp import GatedMLP

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.ops.attention import AttentionMask, PagedCacheSpec, RelativeBias
-from surefoot.checkpoint.inkling_config import InklingConfig, RelativeAttentionConfig
+from surefoot.checkpoint.configs.inkling import InklingConfig, RelativeAttentionConfig
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part
 from surefoot.layers.norm import HeadNorm

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.layer_configs import ExpertsConfig
+from surefoot.checkpoint.configs.layers import ExpertsConfig
 from surefoot.errors import CheckpointError
 from surefoot.layers.linear import Linear, Part
 from surefoot.layers.scope import Scope

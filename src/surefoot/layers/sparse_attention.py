@@ -6,7 +6,7 @@ from torch import Tensor
 from surefoot.backends.ops.state import StateSpec
 from surefoot.backends.ops.summaries import Window
 from surefoot.backends.ranks import Share
-from surefoot.checkpoint.sparse_config import Compression, SparseDecoderConfig
+from surefoot.checkpoint.configs.sparse import Compression, SparseDecoderConfig
 from surefoot.errors import ConfigError
 from surefoot.layers.compressor import Compressor, Indexer
 from surefoot.layers.gathering import Gather

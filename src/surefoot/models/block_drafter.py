@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.ops.matmul import Weight
-from surefoot.checkpoint.block_config import BlockDrafterConfig
+from surefoot.checkpoint.configs.block import BlockDrafterConfig
 from surefoot.errors import CheckpointError
 from surefoot.layers.linear import GatheredLinear
 from surefoot.layers.norm import RMSNorm

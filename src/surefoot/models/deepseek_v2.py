@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from surefoot.backends.ops.experts import Routing, Score
 from surefoot.checkpoint import Config, DecoderConfig
-from surefoot.checkpoint.layer_configs import ExpertsConfig, LatentConfig, layer_kinds
+from surefoot.checkpoint.configs.layers import ExpertsConfig, LatentConfig, layer_kinds
 from surefoot.layers.latent_attention import LatentAttention
 from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder

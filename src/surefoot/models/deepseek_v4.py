@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from surefoot.checkpoint.block_config import BlockDrafterConfig
-from surefoot.checkpoint.deepseek_v4_config import read_decoder, read_dspark
-from surefoot.checkpoint.deepseek_v4_names import DRAFTER_NAMES, TARGET_NAMES
-from surefoot.checkpoint.sparse_config import SparseDecoderConfig
+from surefoot.checkpoint.configs.block import BlockDrafterConfig
+from surefoot.checkpoint.configs.deepseek_v4 import read_decoder, read_dspark
+from surefoot.checkpoint.configs.sparse import SparseDecoderConfig
+from surefoot.checkpoint.names.deepseek_v4 import DRAFTER_NAMES, TARGET_NAMES
 from surefoot.layers.experts import Experts
 from surefoot.layers.hyper_connections import HyperConnected, HyperStreams
 from surefoot.layers.norm import RMSNorm

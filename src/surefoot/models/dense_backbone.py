@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from surefoot.backends.ops.attention import AttentionMask
-from surefoot.checkpoint.block_config import BlockDrafterConfig, LayerMask
+from surefoot.checkpoint.configs.block import BlockDrafterConfig, LayerMask
 from surefoot.layers.attention import ContextAttention
 from surefoot.layers.block_convolution import Convolved
 from surefoot.layers.mlp import GatedMLP

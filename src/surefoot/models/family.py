@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from surefoot.checkpoint import Config, DecoderConfig
-from surefoot.checkpoint.block_config import BlockDrafterConfig
-from surefoot.checkpoint.renaming import AS_STORED, Renaming
+from surefoot.checkpoint.configs.block import BlockDrafterConfig
+from surefoot.checkpoint.names.renaming import AS_STORED, Renaming
 from surefoot.layers.scope import Scope
 from surefoot.models.block_drafter import BackboneBuilder
 from surefoot.models.decoder import Decoder

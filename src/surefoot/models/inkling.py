@@ -5,9 +5,9 @@ from functools import partial
 from torch import Tensor
 
 from surefoot.backends.scaled import Matrix
-from surefoot.checkpoint.inkling_config import InklingConfig, read_inkling
-from surefoot.checkpoint.inkling_names import NAMES
-from surefoot.checkpoint.layer_configs import ExpertsConfig
+from surefoot.checkpoint.configs.inkling import InklingConfig, read_inkling
+from surefoot.checkpoint.configs.layers import ExpertsConfig
+from surefoot.checkpoint.names.inkling import NAMES
 from surefoot.layers.experts import RoutedExperts, read_expert
 from surefoot.layers.linear import Part
 from surefoot.layers.mlp import GatedMLP

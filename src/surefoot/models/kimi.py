@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from surefoot.checkpoint.kimi_config import KimiConfig, read_kimi
-from surefoot.checkpoint.renaming import Renaming
+from surefoot.checkpoint.configs.kimi import KimiConfig, read_kimi
+from surefoot.checkpoint.names.kimi import NAMES
 from surefoot.layers.attention_residual import AttentionResidual, StreamMix, begin_block
 from surefoot.layers.delta_net import KimiDeltaAttention
 from surefoot.layers.experts import Experts
@@ -15,16 +15,6 @@ from surefoot.layers.step import Step, Sublayer
 from surefoot.models.decoder import Decoder
 from surefoot.models.family import Family
 from surefoot.models.pre_norm import PreNormLayer
-
-_NAMES = Renaming(
-    (r"^language_model\.", ""),
-    (r"^(?=vision_tower\.|mm_projector\.)", "model.visual."),
-    (r"\.block_sparse_moe\.", ".mlp."),
-    (r"\.w1\b", ".gate_proj"),
-    (r"\.w2\b", ".down_proj"),
-    (r"\.w3\b", ".up_proj"),
-    (r"self_attn\.(?=f_[ab]_proj|dt_bias|A_log)", "self_attn.forget_gate."),
-)
 
 
 class AttentionResidualLayer(PreNormLayer):
@@ -79,4 +69,4 @@ def build(scope: Scope, config: KimiConfig) -> Decoder:
     return Decoder(scope, config, lambda layer, index: AttentionResidualLayer(layer, config, index), residual)
 
 
-FAMILIES = dict.fromkeys(("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration"), Family(read_kimi, build, _NAMES))
+FAMILIES = dict.fromkeys(("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration"), Family(read_kimi, build, NAMES))

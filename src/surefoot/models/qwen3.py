@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from surefoot.backends.ops.experts import Routing
 from surefoot.checkpoint import Config, DecoderConfig
-from surefoot.checkpoint.layer_configs import ExpertsConfig
+from surefoot.checkpoint.configs.layers import ExpertsConfig
 from surefoot.models import llama
 from surefoot.models.family import Family
 

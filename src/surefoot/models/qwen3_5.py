@@ -6,7 +6,7 @@ from torch import Tensor
 
 from surefoot.backends.ops.experts import Routing
 from surefoot.checkpoint import Config, DecoderConfig
-from surefoot.checkpoint.layer_configs import DeltaConfig, ExpertsConfig, layer_kinds
+from surefoot.checkpoint.configs.layers import DeltaConfig, ExpertsConfig, layer_kinds
 from surefoot.layers.attention import Attention
 from surefoot.layers.delta_net import GatedDeltaNet
 from surefoot.layers.scope import Scope

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from surefoot.checkpoint import Config, DecoderConfig
-from surefoot.checkpoint.audio_config import AudioConfig
-from surefoot.checkpoint.renaming import Renaming
+from surefoot.checkpoint.configs.audio import AudioConfig
+from surefoot.checkpoint.names.voxtral import NAMES
 from surefoot.layers.attention import Attention
 from surefoot.layers.audio_encoder import AudioEncoder, Projector
 from surefoot.layers.rope import load_rope
@@ -18,8 +18,6 @@ _DEFAULTS = {
     **{"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 131072},
     **{"rms_norm_eps": 1e-5, "rope_theta": 1e8},
 }
-# The released files nest the decoder, and transformers' memory nests the rest.
-_NAMES = Renaming((r"^language_model\.|^model\.(?=audio_tower\.|multi_modal_projector\.)", ""))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,4 +43,4 @@ def build(scope: Scope, config: VoxtralConfig) -> AudioDecoder:
     return AudioDecoder(scope, config, build_layer, encoder, projector)
 
 
-FAMILIES = {"VoxtralForConditionalGeneration": Family(read_config, build, _NAMES)}
+FAMILIES = {"VoxtralForConditionalGeneration": Family(read_config, build, NAMES)}

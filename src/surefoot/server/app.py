@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from surefoot import __version__
 from surefoot.audio.extra import require_extra
-from surefoot.checkpoint.audio_parts import no_audio_encoder
+from surefoot.checkpoint.text.audio_parts import no_audio_encoder
 from surefoot.engine.background import BackgroundEngine
 from surefoot.server import reply_forms, tokenizing
 from surefoot.server.adapters import Served, ServedModels, add_adapter_routes

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from surefoot.checkpoint.messages import normalize_messages
+from surefoot.checkpoint.text.messages import normalize_messages
 from surefoot.engine.core import Engine
 from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.request import Request, Update

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, replace
 
 from surefoot.checkpoint import Tokenizer
-from surefoot.checkpoint.messages import normalize_messages
+from surefoot.checkpoint.text.messages import normalize_messages
 from surefoot.engine.grammar.params import StructuredOutputsParams, grammar_source
 from surefoot.errors import ConfigError, RequestError
 from surefoot.server.call_grammar import CallGrammars

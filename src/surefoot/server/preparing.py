@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from surefoot.checkpoint.audio_parts import has_audio, names_audio
+from surefoot.checkpoint.text.audio_parts import has_audio, names_audio
 from surefoot.server.body import parse_object
 
 _LARGE_BODY_BYTES = 256 << 10

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from surefoot.checkpoint.chat import Chat
+from surefoot.checkpoint.text.chat import Chat
 from surefoot.engine.core import Engine
 from surefoot.errors import RequestError
 from surefoot.server.conversation import Conversation

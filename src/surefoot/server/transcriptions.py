@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt
 from pydantic_core import to_json
 
-from surefoot.checkpoint.chat import Clip
-from surefoot.checkpoint.mistral_chat import transcription
+from surefoot.checkpoint.text.chat import Clip
+from surefoot.checkpoint.text.mistral_chat import transcription
 from surefoot.engine.core import Engine
 from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.request import Request, Update

@@ -4,7 +4,7 @@ import torch
 from gpu.recorder import DRAFTS, FEW, MANY, Recorder, build, program_of
 
 from support import real_shapes
-from surefoot.checkpoint.block_config import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
+from surefoot.checkpoint.configs.block import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
 from surefoot.graphs.capture import run_in_place
 from surefoot.graphs.settings import GraphSettings
 from surefoot.models.block_drafter import BlockDrafterModel

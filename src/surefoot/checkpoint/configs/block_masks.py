@@ -1,7 +1,7 @@
 """Which keys each layer of a block drafter sees."""
 
-from surefoot.checkpoint.block_config import LayerMask
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.configs.block import LayerMask
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 

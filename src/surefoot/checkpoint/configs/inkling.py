@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from surefoot.backends.ops.experts import Routing, Score
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.decoder_config import DecoderConfig
-from surefoot.checkpoint.layer_configs import ExpertsConfig, layer_kinds
+from surefoot.checkpoint.configs.decoder import DecoderConfig
+from surefoot.checkpoint.configs.layers import ExpertsConfig, layer_kinds
 
 # Those of transformers.
 _DEFAULTS = {

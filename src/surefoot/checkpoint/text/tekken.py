@@ -6,8 +6,8 @@ from pathlib import Path
 import tokenizers
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.ranked_bytes import ranked_tokenizer
 from surefoot.checkpoint.reading import one_line, read_json
+from surefoot.checkpoint.text.ranked_bytes import ranked_tokenizer
 from surefoot.errors import CheckpointError
 
 TEKKEN = "tekken.json"

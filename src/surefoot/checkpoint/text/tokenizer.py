@@ -7,18 +7,18 @@ from typing import Any
 
 import tokenizers
 
-from surefoot.checkpoint.chat import Clip, Piece
-from surefoot.checkpoint.chat_format import ChatFormat, check_unicode
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
-from surefoot.checkpoint.kimi_tokenizer import load_kimi_tokenizer
 from surefoot.checkpoint.locate import locate
-from surefoot.checkpoint.mistral_chat import BEGIN_AUDIO
 from surefoot.checkpoint.reading import one_line, read_text
-from surefoot.checkpoint.special_tokens import add_listed_tokens, add_named_tokens, read_named_tokens
-from surefoot.checkpoint.spelling import Spelling
-from surefoot.checkpoint.tekken import TEKKEN, TEKKEN_ROLES, load_tekken
-from surefoot.checkpoint.template_sources import load_chat_templates
+from surefoot.checkpoint.text.chat import Clip, Piece
+from surefoot.checkpoint.text.chat_format import ChatFormat, check_unicode
+from surefoot.checkpoint.text.kimi_tokenizer import load_kimi_tokenizer
+from surefoot.checkpoint.text.mistral_chat import BEGIN_AUDIO
+from surefoot.checkpoint.text.special_tokens import add_listed_tokens, add_named_tokens, read_named_tokens
+from surefoot.checkpoint.text.spelling import Spelling
+from surefoot.checkpoint.text.tekken import TEKKEN, TEKKEN_ROLES, load_tekken
+from surefoot.checkpoint.text.template_sources import load_chat_templates
 from surefoot.errors import CheckpointError, RequestError
 
 

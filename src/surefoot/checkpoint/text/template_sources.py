@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from surefoot.checkpoint.chat_template import ChatTemplate
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
 from surefoot.checkpoint.reading import read_text
+from surefoot.checkpoint.text.chat_template import ChatTemplate
 from surefoot.errors import CheckpointError
 
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tokenizers
 from tokenizers import AddedToken, decoders, pre_tokenizers
 
-from surefoot.checkpoint.spelling import BYTE_OF_CHARACTER
+from surefoot.checkpoint.text.spelling import BYTE_OF_CHARACTER
 
 _CHARACTER_OF_BYTE = {byte: character for character, byte in BYTE_OF_CHARACTER.items()}
 

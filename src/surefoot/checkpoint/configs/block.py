@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from surefoot.checkpoint.decoder_config import DecoderConfig
+from surefoot.checkpoint.configs.decoder import DecoderConfig
 
 
 @dataclass(frozen=True)

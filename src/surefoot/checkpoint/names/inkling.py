@@ -1,6 +1,6 @@
 """The tensor names of Inkling's releases."""
 
-from surefoot.checkpoint.renaming import Renaming
+from surefoot.checkpoint.names.renaming import Renaming
 
 # The tensors called w13, whose gate and up rows alternate, have no counterpart.
 NAMES = Renaming(

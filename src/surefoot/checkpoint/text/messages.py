@@ -4,8 +4,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from surefoot.checkpoint.audio_parts import is_audio, read_clip
-from surefoot.checkpoint.chat import Clip
+from surefoot.checkpoint.text.audio_parts import is_audio, read_clip
+from surefoot.checkpoint.text.chat import Clip
 from surefoot.errors import RequestError
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from surefoot.checkpoint.decoder_config import DecoderConfig
-from surefoot.checkpoint.rope_config import RopeConfig
+from surefoot.checkpoint.configs.decoder import DecoderConfig
+from surefoot.checkpoint.configs.rope import RopeConfig
 
 
 @dataclass(frozen=True)

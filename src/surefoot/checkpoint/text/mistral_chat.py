@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from surefoot.checkpoint.chat import Chat, Clip, Marker, Piece
+from surefoot.checkpoint.text.chat import Chat, Clip, Marker, Piece
 from surefoot.errors import RequestError
 
 BEGIN_AUDIO = Marker("[BEGIN_AUDIO]")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.layer_configs import DeltaConfig, ExpertsConfig, LatentConfig, layer_kinds
-from surefoot.checkpoint.rope_config import RopeConfig
+from surefoot.checkpoint.configs.layers import DeltaConfig, ExpertsConfig, LatentConfig, layer_kinds
+from surefoot.checkpoint.configs.rope import RopeConfig
 
 
 @dataclass(frozen=True)

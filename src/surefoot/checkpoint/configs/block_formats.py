@@ -6,11 +6,11 @@ All of them name their tensors alike. To open a drafter, call `read_block_drafte
 
 from dataclasses import replace
 
-from surefoot.checkpoint.block_config import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
-from surefoot.checkpoint.block_masks import read_native_masks, read_speculators_masks
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.decoder_config import DecoderConfig
+from surefoot.checkpoint.configs.block import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
+from surefoot.checkpoint.configs.block_masks import read_native_masks, read_speculators_masks
+from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.errors import CheckpointError
 
 _KINDS = {

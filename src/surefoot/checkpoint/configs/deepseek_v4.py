@@ -5,12 +5,12 @@ from dataclasses import replace
 from surefoot.backends.ops.experts import Routing, Score
 from surefoot.backends.ops.rowwise import Bounds
 from surefoot.backends.ops.streams import MOST_HYPER_STREAMS
-from surefoot.checkpoint.block_config import BlockDrafterConfig, LayerMask
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.decoder_config import DecoderConfig
-from surefoot.checkpoint.layer_configs import ExpertsConfig, layer_kinds
-from surefoot.checkpoint.rope_config import RopeConfig, YarnScaling
-from surefoot.checkpoint.sparse_config import Compression, HyperConfig, IndexerConfig, SparseDecoderConfig
+from surefoot.checkpoint.configs.block import BlockDrafterConfig, LayerMask
+from surefoot.checkpoint.configs.decoder import DecoderConfig
+from surefoot.checkpoint.configs.layers import ExpertsConfig, layer_kinds
+from surefoot.checkpoint.configs.rope import RopeConfig, YarnScaling
+from surefoot.checkpoint.configs.sparse import Compression, HyperConfig, IndexerConfig, SparseDecoderConfig
 
 _SLIDING, _INDEXED, _HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 _KIND_OF_RATIO = {0: _SLIDING, 4: _INDEXED, 128: _HEAVY}

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from surefoot.checkpoint import mistral_chat
-from surefoot.checkpoint.audio_parts import has_audio, no_audio_encoder
-from surefoot.checkpoint.chat import Chat
-from surefoot.checkpoint.chat_template import ChatTemplate
-from surefoot.checkpoint.messages import normalize_messages
+from surefoot.checkpoint.text import mistral_chat
+from surefoot.checkpoint.text.audio_parts import has_audio, no_audio_encoder
+from surefoot.checkpoint.text.chat import Chat
+from surefoot.checkpoint.text.chat_template import ChatTemplate
+from surefoot.checkpoint.text.messages import normalize_messages
 from surefoot.errors import RequestError
 
 _RESERVED_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message", "chat_template")

@@ -3,7 +3,7 @@
 import binascii
 from urllib.parse import unquote
 
-from surefoot.checkpoint.chat import Clip
+from surefoot.checkpoint.text.chat import Clip
 from surefoot.errors import RequestError
 
 _KINDS = ("input_audio", "audio_url")

@@ -1,0 +1,1 @@
+"""The shape of a model, read from its config.json."""

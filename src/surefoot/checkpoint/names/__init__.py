@@ -1,0 +1,1 @@
+"""The names under which a family's files hold its tensors."""
