@@ -13,6 +13,7 @@ from huggingface_hub import constants, hf_hub_download
 
 from support.tiny import write_tiny_llama
 from surefoot.checkpoint import Checkpoint, Tokenizer
+from surefoot.engine.loading import ModelSource
 
 NAME = "owner/tiny"
 
