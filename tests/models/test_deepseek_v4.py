@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from support.adapters import write_adapter
 from support.engines import CYCLE, FIXED_DRAFTS, engine_for, params, play, random_ids, reference
 from support.families import tiny_family, write_family
 from support.families.deepseek_v4 import ARCHITECTURE
@@ -60,6 +61,20 @@ def test_a_release_has_no_chat_template_and_gets_ours(tmp_path):
     assert render(messages, template_kwargs={"thinking": True}) == earlier + "<think>"
     with pytest.raises(RequestError, match="has no tools"):
         render(messages, template_kwargs={"tools": [{"type": "function"}]})
+
+
+def test_an_adapter_under_the_released_names_matches_transformers_with_it_merged(tmp_path):
+    model = write_family(tmp_path / "base", ARCHITECTURE)
+    adapter = write_adapter(
+        tmp_path / "adapter", model, modules=("_a", "_b", "wkv", "wgate", "_proj", "w1", "w2", "w3")
+    )
+    file = write_family(tmp_path / "merged", ARCHITECTURE) / "model.safetensors"
+    tensors, factors = load_file(file), load_file(adapter / "adapter_model.safetensors")
+    for name in (name for name in factors if ".lora_A." in name):
+        update = factors[name.replace("lora_A", "lora_B")] @ factors[name]
+        tensors[name.removeprefix("base_model.model.").replace("lora_A.", "")] += 2 * update
+    save_file(tensors, file, {"format": "pt"})
+    assert largest_error(model, 60, adapter, load_oracle(file.parent), enable_lora=True, enforce_eager=True) < 1e-4
 
 
 def test_torch_attention_matches_transformers():

@@ -99,7 +99,7 @@ class _Reader:
         """Returns the adapted modules."""
         for stored in self._file.tensors:
             match = _TENSOR_NAME.fullmatch(stored)
-            module = self._rename(text_model_name(match["module"])) if match else ""
+            module = self._module_name(match["module"]) if match else ""
             if match and module.startswith(("model.visual.", "model.vision_tower.")):
                 continue  # No text passes through it.
             if match is None or module not in self._shapes:
@@ -135,6 +135,9 @@ class _Reader:
                 f"The adapter {self._name} has values that are not finite in {module}. Train it again."
             )
         return down, up
+
+    def _module_name(self, stored: str) -> str:
+        return self._rename(text_model_name(f"{stored}.weight")).removesuffix(".weight")
 
     def _require_base_weight(self, module: str, stored: str) -> None:
         """PEFT saves the embeddings beside an adapter of them. They must be the ones that are loaded."""

@@ -1,4 +1,4 @@
-"""Routing by groups, a bounded decay for each channel, no drafts, no RoPE, and adapters."""
+"""Routing by groups, a bounded decay for each channel, no drafts, no RoPE, attention residuals and adapters."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -29,5 +29,6 @@ def launches():
     cache = device.paged_cache(PagedCacheSpec(1, 576, latent=True), 4, 16, torch.bfloat16)
     places = SimpleNamespace(positions=step.positions, slots=step.positions, live_tokens=live)
     ops.rope_latent(floats((8, 96, 64)), floats((8, 576)), None, False, cache, places)
+    ops.weigh_streams(floats((8, 9, 7168)), floats((7168,)), 1e-5, floats((8, 9)), live)
     ops.token_requests(step, rows.requests)
     return device.launches
