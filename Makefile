@@ -9,19 +9,22 @@ export PATH := $(PATH):$(CURDIR)/$(BIN)
 # The tests start Python about a hundred times, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test check lint test-python build-sanitize test-sanitize test-sanitize-kernels test-sanitize-graphs
+.PHONY: run test prepare-tests run-tests lint test-python build-sanitize test-sanitize test-sanitize-kernels test-sanitize-graphs
 .PHONY: test-neon test-gpu bench-gpu compiler
 
 run: .venv/.installed
 	@$(BIN)/surefoot generate "$(MODEL)" "$(PROMPT)"
 
 test:
-	$(MAKE) check
-	$(MAKE) test-python
+	$(MAKE) prepare-tests
+	$(MAKE) run-tests
 
-# Installing and linting leave a core free for the sanitizers.
-check:
-	$(MAKE) --jobs 3 lint test-sanitize
+# Installing and linting leave a core free for the sanitizers' build, and the tests leave gaps for their run.
+prepare-tests:
+	$(MAKE) --jobs 3 lint build-sanitize
+
+run-tests:
+	$(MAKE) --jobs 2 test-python test-sanitize
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
@@ -57,13 +60,13 @@ REPORT_TRAPS := handle_sigill=1:handle_sigtrap=1
 test-sanitize: test-sanitize-kernels test-sanitize-graphs
 
 test-sanitize-kernels: build-sanitize
-	ASAN_OPTIONS=$(REPORT_TRAPS) build/sanitize/kernel_check
+	ASAN_OPTIONS=$(REPORT_TRAPS) nice build/sanitize/kernel_check
 
 # Whole graphs, at the limits of the context and the cache.
 test-sanitize-graphs: .venv/.installed-dev build-sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:$(REPORT_TRAPS) SUREFOOT_SANITIZED_BUILD=build/sanitize PYTHONPATH=tests \
-		$(BIN)/python -m pytest -p support.sanitized -p no:faulthandler --capture=sys \
+		nice $(BIN)/python -m pytest -p support.sanitized -p no:faulthandler -p no:cacheprovider --capture=sys \
 		tests/speculation/test_block_drafters.py -k context_limit
 
 test-neon: .venv/.build-tools
