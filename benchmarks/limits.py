@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from surefoot.backends.cpu.machine import thread_count
@@ -32,7 +31,6 @@ class Limits:
     int8_gops: float | None = None
 
 
-@cache
 def measure(threads: int | None = None, buffer_bytes: int = BUFFER_BYTES) -> Limits:
     """A model that partly fits in the cache is read faster: give its size as `buffer_bytes` for its own limit."""
     threads = threads or thread_count()

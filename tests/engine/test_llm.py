@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from support.tiny import write_tiny_llama
 from surefoot import LLM, EngineError, RequestError, SamplingParams
@@ -188,3 +189,19 @@ def test_a_script_that_never_closes_its_llm_exits_and_imports_no_web_package(tin
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout, done.stderr) == (0, "set()\n", "")
+
+
+@pytest.mark.cpu_backend
+@pytest.mark.parametrize("mode", ["FULL", "PIECEWISE"])
+def test_a_closed_and_dropped_engine_leaves_no_tensor_for_the_cycle_collector(tiny, mode):
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        with LLM(tiny, compilation_config={"cudagraph_mode": mode}, cudagraph_capture_sizes=[4]) as llm:
+            llm.generate("a", SamplingParams(max_tokens=2))
+        del llm
+        gc.collect()
+        assert sum(each.nbytes for each in gc.garbage if type(each) is torch.Tensor) == 0
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

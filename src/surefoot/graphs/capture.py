@@ -65,4 +65,6 @@ def capture(backend: Backend, stage: Callable[[Breakable], None], piecewise: boo
         close_piece()
     if all(isinstance(part, Break) for part in parts):
         raise CaptureError("A capture recorded no op, so there would be no graph to replay.")
-    return Recording(tuple(parts))
+    recording = Recording(tuple(parts))
+    parts.clear()  # A break's work refers to `break_here`, and that cycle would keep the weights after their engine.
+    return recording

@@ -192,6 +192,7 @@ class CpuBackend:
 
     def close(self) -> None:
         self._close()
+        self._arena = WeightArena()  # Its last region holds weights too.
 
     def _issue(self, graph: _native.Graph) -> None:
         if self._stream.on_own_thread():
