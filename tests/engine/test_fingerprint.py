@@ -43,6 +43,23 @@ def test_each_thing_that_can_change_an_answer_changes_it(tiny, tmp_path):
     assert len(set(found)) == len(found)
 
 
+def test_digests_follow_the_content_and_not_the_place(tiny, tmp_path):
+    def digests(model, **flags):
+        with engine_for(model, enforce_eager=True, max_num_seqs=2, **flags) as engine:
+            return {"weights": engine.weights_digest, **engine.tokenizer.digests}
+
+    def changed(found):
+        return [name for name in found if found[name] != expected[name]]
+
+    expected, copy = digests(tiny), write_tiny_llama(tmp_path, dtype=torch.bfloat16)
+    assert changed(digests(copy, dtype="float32")) == []
+    assert changed(digests(copy, chat_template="{{ messages[0].content }}")) == ["chat template"]
+    tensors = load_file(copy / "model.safetensors")
+    tensors["model.norm.weight"][0] += 1
+    save_file(tensors, copy / "model.safetensors")
+    assert changed(digests(copy)) == ["weights"]
+
+
 @pytest.mark.cpu_backend
 def test_the_instruction_set_changes_it(tiny, monkeypatch):
     from surefoot.backends.cpu.backend import supported_isas

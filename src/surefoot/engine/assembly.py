@@ -18,7 +18,7 @@ from surefoot.engine import sizing
 from surefoot.engine.adapters import AdapterReader
 from surefoot.engine.drafter_source import DrafterSource, open_drafter
 from surefoot.engine.drafting import Drafting
-from surefoot.engine.fingerprint import fingerprint
+from surefoot.engine.fingerprint import fingerprint, weights_digest
 from surefoot.engine.loading import DummySource, ModelSource, Placement
 from surefoot.engine.options import EngineOptions
 from surefoot.engine.ranks import agreement
@@ -52,6 +52,8 @@ class Parts:
     sampling_defaults: dict[str, Any]
     idle_blocks: int
     fingerprint: str
+    checkpoint: Checkpoint
+    weights_digest: str
 
 
 class Sources:
@@ -112,7 +114,7 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
     )
     if encoders and (remedy := missing_extra()):
         _log.warning("Only text will be taken. %s", remedy)
-    identity = fingerprint(options, target, backend, agreement.every_checksum(ranks, target))
+    checksums = agreement.every_checksum(ranks, target)
     runner = _runner(sources, backend, ranks, model, capacity, taps, encoders)
     tokenizer_eos = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
     return Parts(
@@ -125,7 +127,9 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
         eos_token_ids=target.checkpoint.eos_token_ids.union(tokenizer_eos),
         sampling_defaults=target.checkpoint.sampling_defaults if options.generation_config == "auto" else {},
         idle_blocks=min(cache.idle_blocks, capacity.num_blocks),
-        fingerprint=identity,
+        fingerprint=fingerprint(options, target, backend, checksums),
+        checkpoint=target.checkpoint,
+        weights_digest=weights_digest(checksums),
     )
 
 

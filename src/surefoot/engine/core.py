@@ -52,6 +52,8 @@ class Engine:
         self.adapters = parts.adapters
         self._ranks = parts.ranks
         self.fingerprint = parts.fingerprint
+        self.checkpoint = parts.checkpoint
+        self.weights_digest = parts.weights_digest
         self.tokenizer = parts.tokenizer
         self.max_model_len = capacity.max_model_len
         self.sampling_defaults = parts.sampling_defaults

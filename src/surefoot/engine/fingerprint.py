@@ -1,6 +1,7 @@
 """Names all that the promise holds fixed. Engines with one fingerprint give the same bits for the same request."""
 
 import hashlib
+import json
 from dataclasses import asdict
 
 import torch
@@ -12,6 +13,11 @@ from surefoot.version import __version__
 
 # The options that change the arithmetic, other than through the loaded model. No fast path belongs here.
 _OPTIONS = ("attention_backend", "load_format")
+
+
+def weights_digest(checksums: list[tuple[str, int]]) -> str:
+    """Names the weights by their content, whatever the release, the machine and the folder."""
+    return hashlib.sha256(json.dumps(sorted(checksums)).encode()).hexdigest()
 
 
 def fingerprint(options: EngineOptions, target: ModelSource, backend: Backend, checksums: list[tuple[str, int]]) -> str:

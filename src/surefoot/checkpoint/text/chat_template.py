@@ -24,6 +24,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+        self.source = source
         self._knows_developers = "'developer'" in source or '"developer"' in source
         try:
             self._template = environment.from_string(source)

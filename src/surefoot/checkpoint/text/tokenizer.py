@@ -1,5 +1,7 @@
 """Text and conversations to token ids, and back."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -56,11 +58,25 @@ class Tokenizer:
         )
         self.read_chat, self.has_chat_template = chats.read, chats.exists
         self.strips_leading_space = self._spelling.strips_leading_space
+        self._path = path
+        self._template_sources = {name: template.source for name, template in templates.items()}
 
     @classmethod
     def open(cls, source: str, revision: str | None = None, chat_template: str | None = None) -> "Tokenizer":
         """`source` is a folder or a hub name. `chat_template`, a path or a template, replaces the model's own."""
         return cls(locate(source, revision), chat_template)
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Of the "tokenizer" and the "chat template", by their content and not by where they lie."""
+        added = {token_id: token.content for token_id, token in self._backend.get_added_tokens_decoder().items()}
+        parts = {
+            "tokenizer": [read_text(self._path), added, sorted(self.special_ids), self._named_tokens],
+            "chat template": self._template_sources,
+        }
+        return {
+            name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
+        }
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         check_unicode(text, "prompt")
