@@ -13,7 +13,7 @@ from surefoot.engine.bad_words import spell_bad_words
 from surefoot.engine.checks import Checks
 from surefoot.engine.grammar.guides import Guides
 from surefoot.engine.hearing import Hearing
-from surefoot.engine.outputs import PromptLogprobs
+from surefoot.engine.outputs import FlatLogprobs, PromptLogprobs
 from surefoot.engine.prompt import Prompt
 from surefoot.engine.reply import Reply
 from surefoot.engine.request import Request
@@ -116,7 +116,9 @@ class Intake:
             if params.min_tokens > room:
                 raise _check.refuse("min_tokens", params.min_tokens, f"at most {room:,}, the room left in the context")
             max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-            prompt_logprobs: PromptLogprobs | None = None if params.prompt_logprobs is None else [None]
+            prompt_logprobs: PromptLogprobs | None = None
+            if params.prompt_logprobs is not None:
+                prompt_logprobs = FlatLogprobs(params.prompt_logprobs, self._tokenizer.token_text, unscored=1)
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
             yield [
                 Request(

@@ -1,9 +1,13 @@
 """What a request gives back."""
 
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, TypeVar, overload
 
 FinishReason = Literal["stop", "length"]
+
+_TEXT_PIECE_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -15,7 +19,107 @@ class Logprob:
     decoded_token: str
 
 
-PromptLogprobs = list[dict[int, Logprob] | None]
+_Entry = TypeVar("_Entry", bound=dict[int, Logprob] | None)
+
+
+class FlatLogprobs(Sequence[_Entry]):
+    """Reads as a list of dicts, each made on access, and takes 8 bytes a logprob. A slice or a copy is a real list."""
+
+    __slots__ = ("_ids", "_logprobs", "_token_text", "_unscored", "_width")
+
+    def __init__(self, alternatives: int, token_text: Callable[[int], str], unscored: int = 0) -> None:
+        """The first `unscored` entries are None."""
+        self._width = 1 + alternatives
+        self._token_text = token_text
+        self._unscored = unscored
+        self._logprobs = array("f")  # The sampler's are float32.
+        self._ids = array("i")  # For each position: the token, its rank, and the likeliest tokens.
+
+    def add(self, token_id: int, logprobs: Sequence[float], rank_and_ids: Sequence[int]) -> None:
+        """A row of `Samples`."""
+        self._logprobs.extend(logprobs)
+        self._ids.extend((token_id, *rank_and_ids))
+
+    def extend(self, other: "FlatLogprobs[_Entry]") -> None:
+        self._logprobs += other._logprobs
+        self._ids += other._ids
+
+    def empty_like(self) -> "FlatLogprobs[_Entry]":
+        return FlatLogprobs(self._width - 1, self._token_text, self._unscored)
+
+    def total(self) -> float:
+        """Of the tokens' own logprobs."""
+        return sum(self._logprobs[:: self._width])
+
+    def __len__(self) -> int:
+        return self._unscored + len(self._logprobs) // self._width
+
+    @overload
+    def __getitem__(self, index: int) -> _Entry: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[_Entry]: ...
+
+    def __getitem__(self, index: int | slice) -> _Entry | list[_Entry]:
+        found = range(len(self))[index]
+        return list(map(self._entry, found)) if isinstance(found, range) else self._entry(found)
+
+    def __iter__(self) -> Iterator[_Entry]:
+        return map(self._entry, range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, FlatLogprobs | list):
+            return NotImplemented
+        return len(self) == len(other) and all(ours == theirs for ours, theirs in zip(self, other, strict=True))
+
+    def __add__(self, other: Sequence[_Entry]) -> list[_Entry]:
+        return [*self, *other]
+
+    def __radd__(self, other: Sequence[_Entry]) -> list[_Entry]:
+        return [*other, *self]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def _entry(self, position: int) -> Any:
+        if (row := position - self._unscored) < 0:
+            return None
+        width = self._width
+        token_id, rank, *likeliest = self._ids[row * (width + 1) : (row + 1) * (width + 1)]
+        logprobs = self._logprobs[row * width : (row + 1) * width]
+        return {
+            token: Logprob(logprob, place, self._token_text(token))
+            for token, logprob, place in zip((token_id, *likeliest), logprobs, (rank, *range(1, width)), strict=True)
+        }
+
+
+ReplyLogprobs = FlatLogprobs[dict[int, Logprob]]
+PromptLogprobs = FlatLogprobs[dict[int, Logprob] | None]
+
+
+class _PiecedText:
+    """A string field that is kept in pieces until it is read, as `+=` would copy a whole reply for each token."""
+
+    def __get__(self, output: "CompletionOutput | None", _owner: object = None) -> str:
+        if output is None:
+            return ""  # The field's default.
+        if isinstance(text := vars(output)["text"], list):
+            output.text = text = "".join(text)
+        return str(text)
+
+    def __set__(self, output: "CompletionOutput", text: str) -> None:
+        vars(output)["text"] = text
+
+    @staticmethod
+    def append(output: "CompletionOutput", text: str) -> None:
+        if isinstance(pieces := vars(output)["text"], str):
+            pieces = vars(output)["text"] = [pieces]
+        if len(pieces[-1]) >= _TEXT_PIECE_LENGTH:
+            pieces.append("")
+        pieces[-1] += text
 
 
 @dataclass
@@ -23,19 +127,17 @@ class CompletionOutput:
     """One reply."""
 
     index: int
-    text: str = ""
+    text: _PiecedText = _PiecedText()
     token_ids: list[int] = field(default_factory=list)
     # For each token, by id: the sampled token first, then the likeliest ones. None unless asked for.
-    logprobs: list[dict[int, Logprob]] | None = None
+    logprobs: ReplyLogprobs | None = None
     finish_reason: FinishReason | None = None
     # The stop string or id that ended the reply. None for the model's own end of sequence.
     stop_reason: str | int | None = None
 
     @property
     def cumulative_logprob(self) -> float | None:
-        if self.logprobs is None:
-            return None
-        return sum(entry[token].logprob for token, entry in zip(self.token_ids, self.logprobs, strict=True))
+        return None if self.logprobs is None else self.logprobs.total()
 
 
 @dataclass
@@ -51,9 +153,12 @@ class RequestOutput:
 
 
 def append_delta(output: CompletionOutput, delta: CompletionOutput) -> None:
-    output.text += delta.text
+    """Costs what the delta holds, however long the output is."""
+    _PiecedText.append(output, delta.text)
     output.token_ids += delta.token_ids
     if delta.logprobs is not None:
-        output.logprobs = output.logprobs or []
-        output.logprobs += delta.logprobs
+        output.logprobs = output.logprobs or delta.logprobs.empty_like()
+        output.logprobs.extend(delta.logprobs)
     output.finish_reason, output.stop_reason = delta.finish_reason, delta.stop_reason
+    if output.finish_reason:
+        output.text = output.text  # Joined, for those who read vars(output).

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from surefoot.checkpoint import Tokenizer
 from surefoot.engine.detokenizer import Detokenizer
-from surefoot.engine.outputs import CompletionOutput, Logprob
+from surefoot.engine.outputs import CompletionOutput, FlatLogprobs
 from surefoot.engine.sampling_params import SamplingParams
 from surefoot.engine.stop_strings import StopStrings
 from surefoot.runner.results import SampledToken
@@ -32,7 +32,9 @@ class Reply:
 
     def extend(self, tokens: Sequence[SampledToken]) -> CompletionOutput:
         """Takes the tokens one at a time, so a block of accepted drafts ends where single steps would have."""
-        delta = CompletionOutput(self.index, logprobs=None if self._params.logprobs is None else [])
+        delta = CompletionOutput(self.index)
+        if self._params.logprobs is not None:
+            delta.logprobs = FlatLogprobs(self._params.logprobs, self._tokenizer.token_text)
         if self._max_tokens == 0:
             delta.finish_reason = "length"
             return delta
@@ -40,7 +42,7 @@ class Reply:
             self._length += 1
             delta.token_ids.append(token.id)
             if delta.logprobs is not None:
-                delta.logprobs.append(self.logprobs_of(token))
+                delta.logprobs.add(*token)
             self._apply_rules(token.id, delta)
             if delta.finish_reason:
                 break
@@ -61,9 +63,3 @@ class Reply:
             delta.text += self._stop_strings.flush()
             delta.finish_reason = "stop" if is_stop else "length"
             delta.stop_reason = token if is_stop and not is_eos else None
-
-    def logprobs_of(self, token: SampledToken) -> dict[int, Logprob]:
-        return {
-            candidate: Logprob(logprob, rank, self._tokenizer.token_text(candidate))
-            for candidate, logprob, rank in token.scored
-        }

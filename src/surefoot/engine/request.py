@@ -13,7 +13,7 @@ from surefoot.engine.outputs import CompletionOutput, PromptLogprobs
 from surefoot.engine.prompt import AudioWindow
 from surefoot.engine.reply import Reply
 from surefoot.engine.sampling_params import SamplingParams
-from surefoot.errors import EngineError
+from surefoot.errors import EngineError, RequestError
 from surefoot.runner.results import SampledToken
 
 
@@ -59,7 +59,8 @@ class Request:
     def add_scores(self, first: int, scores: Sequence[SampledToken]) -> None:
         """Those that the logits from position `first` on gave. Another choice may have brought some already."""
         if self.prompt_logprobs is not None:
-            self.prompt_logprobs += map(self.reply.logprobs_of, scores[self.unscored.start - first :])
+            for token in scores[self.unscored.start - first :]:
+                self.prompt_logprobs.add(*token)
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Update:
 
     request: Request
     delta: CompletionOutput
-    error: EngineError | None = None
+    error: EngineError | RequestError | None = None  # The latter if the request's own rules left it no token.
 
     @property
     def final(self) -> bool:

@@ -13,7 +13,8 @@ from surefoot.backends.ops.requests import NO_TOKEN
 
 class SampledToken(NamedTuple):
     id: int
-    scored: list[tuple[int, float, int]]  # Id, logprob and rank: of this token, then of the likeliest.
+    logprobs: Sequence[float] = ()  # Its row of `Samples`, as is the next. Empty unless asked for.
+    logprob_ids: Sequence[int] = ()
 
 
 class Outcome(NamedTuple):
@@ -36,7 +37,7 @@ class PendingScores(NamedTuple):
         rows = ((token, row, arrays) for ids, *arrays in slabs for row, token in enumerate(ids.tolist()))
         for length, count in self.spans:
             finite = takewhile(lambda found: found[0] != NO_TOKEN, list(islice(rows, length)))
-            yield [SampledToken(token, _scored(token, row, count, *arrays)) for token, row, arrays in finite]
+            yield [_scored(token, row, count, arrays) for token, row, arrays in finite]
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class PendingStep:
         results = []
         for (first, emitted, drafted, accepted), count in zip(outcomes.tolist(), self.num_logprobs, strict=True):
             tokens = [
-                SampledToken(token, _scored(token, row, count, *logprob_arrays) if count >= 0 else [])
+                _scored(token, row, count, logprob_arrays) if count >= 0 else SampledToken(token)
                 for row in range(first, first + emitted)
                 if (token := token_ids[row]) != NO_TOKEN
             ]
@@ -68,6 +69,5 @@ class PendingStep:
         return [result._replace(taps=taps[starts[i] : starts[i + 1]].copy()) for i, result in enumerate(results)]
 
 
-def _scored(token: int, row: int, count: int, *arrays: NDArray[Any]) -> list[tuple[int, float, int]]:
-    (logprob, *logprobs), (rank, *ids) = (array[row, : 1 + count].tolist() for array in arrays)
-    return [(token, logprob, rank), *zip(ids, logprobs, range(1, count + 1), strict=True)]
+def _scored(token: int, row: int, count: int, arrays: Sequence[NDArray[Any]]) -> SampledToken:
+    return SampledToken(token, *(array[row, : 1 + count].tolist() for array in arrays))
