@@ -46,6 +46,7 @@ class Tokenizer:
         add_listed_tokens(self._backend, settings)
         add_named_tokens(self._backend, self._named_tokens)
         added = self._backend.get_added_tokens_decoder()
+        self.added_ids = frozenset(added)
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.eos_token_id = self._find_eos_token_id()
         chats = ChatFormat(
