@@ -1,6 +1,39 @@
 """What a checkpoint says about generating: where a sequence ends, and how to sample by default."""
 
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from surefoot.backends.request_rows import BAD_WORDS_ROOM, MOST_BIASES
 from surefoot.checkpoint.config import Config
+
+# What transformers' `generate` acts on and we do not, with the value at which it does nothing.
+_LACKING = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale"), 1),
+    **dict.fromkeys(("typical_p", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "token_healing", "penalty_alpha"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "diversity_penalty", "remove_invalid_values"), 0),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints"), None),
+    **dict.fromkeys(("top_h", "dola_layers", "watermarking_config", "exponential_decay_length_penalty"), None),
+    "max_time": None,
+    "max_length": 20,  # The library's own default, which it once wrote into every file.
+}
+_LARGEST_BIAS = 1e30  # Still finite in float32, when added to a logit and penalized.
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    sampling: Mapping[str, float | int] = field(default_factory=dict)  # By the names of `SamplingParams`.
+    greedy: bool = False
+    min_new_tokens: int = 0
+    min_length: int = 0  # Of prompt and reply together.
+    stop_strings: Sequence[str] = ()
+    suppress_tokens: Sequence[int] = ()
+    begin_suppress_tokens: Sequence[int] = ()
+    bad_words_ids: Sequence[Sequence[int]] = ()
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    lacking: Sequence[str] = ()  # The keys that are set and will not be applied.
 
 
 def read_eos_token_ids(config: Config, generation: Config) -> frozenset[int]:
@@ -19,7 +52,7 @@ def read_eos_token_ids(config: Config, generation: Config) -> frozenset[int]:
 
 
 def read_sampling_defaults(generation: Config) -> dict[str, float | int]:
-    """Only the fields that the file sets. As in vLLM, `do_sample` plays no part."""
+    """Only the fields that the file sets."""
     defaults: dict[str, float | int] = {}
     for name in ("temperature", "top_p", "min_p", "repetition_penalty"):
         if name in generation:
@@ -31,3 +64,77 @@ def read_sampling_defaults(generation: Config) -> dict[str, float | int]:
     if "max_new_tokens" in generation:
         defaults["max_tokens"] = generation.integer("max_new_tokens")
     return defaults
+
+
+def read_generation_defaults(config: Config, generation: Config | None) -> GenerationDefaults:
+    """As in transformers, config.json counts only if there is no generation_config.json."""
+    if generation is None:
+        text = config.text_model()
+        generation = config.with_defaults({name: text.raw(name) for name in text})
+    greedy = not generation.flag("do_sample", True)
+    lacking = [name for name, idle in _LACKING.items() if generation.raw(name) not in (None, [], idle)]
+    if "max_length" in lacking and "max_new_tokens" in generation:
+        lacking.remove("max_length")
+    suppressed = _suppressed(generation, "suppress_tokens")
+    logit_bias: dict[int, float] = {}
+    biased_sequences = False
+    for token_ids, bias in _sequence_bias(generation):
+        if len(token_ids) > 1 or bias > _LARGEST_BIAS or len(logit_bias) == MOST_BIASES:
+            biased_sequences = True
+        elif bias < -_LARGEST_BIAS:
+            suppressed += token_ids
+        else:
+            logit_bias[token_ids[0]] = bias
+    if biased_sequences:
+        lacking.append("part of sequence_bias")
+    if sum(1 + len(word) for word in _bad_words_ids(generation)) > BAD_WORDS_ROOM:
+        lacking.append("part of bad_words_ids")
+    return GenerationDefaults(
+        sampling=read_sampling_defaults(generation) | ({"temperature": 0.0} if greedy else {}),
+        greedy=greedy,
+        min_new_tokens=generation.integer("min_new_tokens", 0, minimum=0),
+        min_length=0 if "min_new_tokens" in generation else generation.integer("min_length", 0, minimum=0),
+        stop_strings=_stop_strings(generation),
+        suppress_tokens=suppressed,
+        begin_suppress_tokens=_suppressed(generation, "begin_suppress_tokens"),
+        bad_words_ids=_bad_words_ids(generation),
+        logit_bias=logit_bias,
+        lacking=lacking,
+    )
+
+
+def _suppressed(generation: Config, name: str) -> list[int]:
+    """Some files list -1, which does nothing in transformers."""
+    token_ids = generation.integers(name, minimum=-1) if generation.raw(name) else []
+    return [token_id for token_id in token_ids if token_id >= 0]
+
+
+def _stop_strings(generation: Config) -> list[str]:
+    given: Any = generation.raw("stop_strings") or []
+    stops = given if isinstance(given, list) else [given]
+    if not all(isinstance(stop, str) and stop for stop in stops):
+        raise generation.error("stop_strings", "but it must be strings that are not empty. Fix the file.")
+    return stops
+
+
+def _bad_words_ids(generation: Config) -> list[list[int]]:
+    words = generation.raw("bad_words_ids") or []
+    if not isinstance(words, list) or not all(map(_are_token_ids, words)):
+        raise generation.error("bad_words_ids", "but it must be a list of lists of token ids. Fix the file.")
+    return words
+
+
+def _sequence_bias(generation: Config) -> list[tuple[list[int], float]]:
+    given: Any = generation.raw("sequence_bias") or []
+    pairs = []
+    for pair in given if isinstance(given, list) else [given]:
+        match pair:
+            case [token_ids, int() | float() as bias] if _are_token_ids(token_ids) and not math.isnan(bias):
+                pairs.append((token_ids, float(bias)))
+            case _:
+                raise generation.error("sequence_bias", "but it must be a list of [token ids, bias]. Fix the file.")
+    return pairs
+
+
+def _are_token_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(each) is int and each >= 0 for each in value)
