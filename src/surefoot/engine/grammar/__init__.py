@@ -1,1 +1,1 @@
-"""Structured output. Only `translation` and `compiler` import llguidance, and they are imported at the first use."""
+"""Structured output. `compiler` and what it imports need llguidance, and are imported at the first use."""

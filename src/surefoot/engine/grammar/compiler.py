@@ -1,90 +1,98 @@
 """Compiles grammars for one model's vocabulary, or refuses them. Any thread may use it."""
 
-import json
-import subprocess
-import sys
-from collections.abc import Sequence
-from functools import lru_cache
+import threading
+import time
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLExecutor, LLMatcher
 
 from surefoot.checkpoint import Tokenizer
-from surefoot.engine.grammar import translation
-from surefoot.engine.grammar.cursor import Grammar, cause_of, mask_of
+from surefoot.engine.grammar.cursor import Mask, cause_of
 from surefoot.engine.grammar.params import PARAM, GrammarSource
-from surefoot.errors import EngineError, RequestError
+from surefoot.engine.grammar.trial import Passed, Trials, Vocabulary
+from surefoot.errors import RequestError
 
-_REMEMBERED_GRAMMARS = 32
-# A longer one is tried out in a process of its own first.
-_LONGEST_HARMLESS = 2048
+CACHED_GRAMMARS = 32
+CACHED_BYTES = 512 << 20
+CACHED_MASK_SECONDS = 1.0  # A lexer grows with the masks that it makes.
+_LONGEST_HOLD_SECONDS = 0.001
 
 
-class _Vocabulary:
-    """What llguidance reads. The bytes are the detokenizer's own, so the grammar sees the text that the user will."""
+class Grammar:
+    """Shared by requests, which copy the matcher and never advance it.
 
-    bos_token_id = None
+    The copies share one lexer, and llguidance would wait for that without giving up the GIL. Hold `lock` to use them.
+    """
 
-    def __init__(self, tokenizer: Tokenizer, size: int, eos_token_ids: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
-        self.eos_token_id = eos_token_ids[0]
-        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
-        self._special = {token for token in tokenizer.special_ids if token < size}.union(eos_token_ids)
-        self.special_token_ids = sorted(self._special)
-        self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=list(eos_token_ids))
+    def __init__(self, vocabulary: Vocabulary, passed: Passed, eos_token_ids: frozenset[int]) -> None:
+        self.lock = threading.Lock()
+        self.eos_token_ids = eos_token_ids
+        self.memory_bytes = passed.memory_bytes
+        self.is_reusable = True
+        self._vocabulary = vocabulary
+        self._mask_seconds = 0.0
+        self._executor: LLExecutor | None = None
+        self._empty = vocabulary.matcher('start: ""')
+        self.matcher = vocabulary.matcher(passed.grammar)
+        self.first_mask = self._mask(self.matcher)
 
-    def __call__(self, text: str) -> list[int]:
-        """Spells text that the grammar forces, as the model would expect it if that gives these very bytes."""
-        ids = self._tokenizer.encode(text, add_special_tokens=False)
-        spelled = (self.tokens[token] for token in ids if token < len(self.tokens) and token not in self._special)
-        if b"".join(spelled) == text.encode() or not hasattr(self, "compiled"):
-            return ids
-        return self.compiled.greedy_tokenize(text)
+    def mask(self, matcher: LLMatcher) -> Mask:
+        started = time.thread_time()
+        mask = self._mask(matcher)
+        self._mask_seconds += time.thread_time() - started
+        # A lexer that has failed stays so, for every copy.
+        self.is_reusable &= self._mask_seconds < CACHED_MASK_SECONDS and not matcher.is_error()
+        return mask
+
+    def consume(self, matcher: LLMatcher, token: int) -> None:
+        if self._executor:
+            # llguidance gives up the GIL for this only if it has several matchers. The second is empty.
+            self._executor.consume_token_par([(matcher, token), (self._empty, token)])
+            return
+        started = time.thread_time()
+        matcher.consume_token(token)
+        if time.thread_time() - started > _LONGEST_HOLD_SECONDS:
+            self._executor = LLExecutor(1)
+
+    def _mask(self, matcher: LLMatcher) -> Mask:
+        mask = np.frombuffer(matcher.compute_bitmask(), np.int32)[: -(-len(self._vocabulary.tokens) // 32)]
+        # A matcher that has failed allows the end of sequence, which would pass for success.
+        return np.zeros_like(mask) if matcher.is_error() else mask
 
 
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         if not eos_token_ids:
             raise RequestError(f"This model has no end of sequence, so it cannot end a reply for {PARAM}.", PARAM)
-        vocabulary = _Vocabulary(tokenizer, vocab_size, sorted(eos_token_ids))
-        self._tokenizer = vocabulary.compiled
-        self._special_tokens = [tokenizer.token_text(token) for token in vocabulary.special_token_ids]
+        tokens = [tokenizer.token_bytes(token) for token in range(vocab_size)]
+        special = sorted({token for token in tokenizer.special_ids if token < vocab_size} | eos_token_ids)
+        ends = sorted(eos_token_ids)
+        self._trials = Trials(tokens, special, ends)
+        self._vocabulary = Vocabulary(tokens, special, ends, lambda text: tokenizer.encode(text, False))
         self._eos_token_ids = eos_token_ids
-        self._vocab_size = vocab_size
-        self.compile = lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
+        self._cache: dict[tuple[str | None, GrammarSource], Grammar] = {}  # The last one used comes last.
+        self._lock = threading.Lock()
+
+    def compile(self, source: GrammarSource, cache_salt: str | None) -> Grammar:
+        """A quick answer would show that someone has sent this grammar before, so only equal salts share one."""
+        key = cache_salt, source
+        with self._lock:
+            grammar = self._cache.get(key)
+        if grammar is None or not grammar.is_reusable:
+            grammar = self._compile(source)
+        with self._lock:
+            kept = {other: each for other, each in self._cache.items() if each.is_reusable and other != key}
+            kept[key] = grammar
+            while len(kept) > CACHED_GRAMMARS or sum(each.memory_bytes for each in kept.values()) > CACHED_BYTES:
+                del kept[next(iter(kept))]
+            self._cache = kept
+        return grammar
 
     def _compile(self, source: GrammarSource) -> Grammar:
         try:
-            matcher = LLMatcher(self._tokenizer, self._translate(source), log_level=0, limits=translation.LIMITS)
-            first_mask = mask_of(matcher, self._vocab_size)
-            if not matcher.is_error() and not first_mask.any():
-                raise ValueError("no token can begin it")
-            # Drafts and preemption need to take tokens back, which some of Lark's options rule out.
-            probe = matcher.deep_copy()
-            probe.consume_token(int(np.unpackbits(first_mask.view(np.uint8), bitorder="little").argmax()))
-            if not probe.rollback(1):
-                raise ValueError(probe.get_error())
+            grammar = Grammar(self._vocabulary, self._trials.run(*source), self._eos_token_ids)
+            if grammar.matcher.is_error():
+                raise ValueError(grammar.matcher.get_error())
         except ValueError as error:
             raise RequestError(f"{PARAM}.{source.kind} cannot be used: {cause_of(error)}. Correct it.", PARAM) from None
-        return Grammar(matcher, first_mask, self._vocab_size, self._eos_token_ids)
-
-    def _translate(self, source: GrammarSource) -> str:
-        if len(source.text) <= _LONGEST_HARMLESS:
-            return translation.translate(*source, self._special_tokens)
-        trial = subprocess.run(
-            [sys.executable, "-P", translation.__file__],
-            input=json.dumps([*source, self._special_tokens]),
-            capture_output=True,
-            text=True,
-            start_new_session=True,  # Ctrl-C is not for it.
-        )
-        if trial.returncode < 0:
-            raise ValueError(
-                f"its references go too deep, or it takes more than {translation.TRIAL_SECONDS} s to compile"
-            )
-        if trial.returncode:
-            raise EngineError(f"The process that tries grammars out failed: {trial.stderr.strip()[-200:]}")
-        result: dict[str, str] = json.loads(trial.stdout)
-        if "error" in result:
-            raise ValueError(result["error"])
-        return result["grammar"]
+        return grammar

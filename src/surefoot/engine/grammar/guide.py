@@ -1,21 +1,74 @@
 """Has a request's masks made on other threads, and knows whether they can be relied on to come in time."""
 
 import os
-from collections.abc import Sequence
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Protocol
 
-from surefoot.engine.grammar.cursor import Cursor, Mask
+from surefoot.engine.grammar.cursor import Mask
 
 _FIRST_SETBACK = 4
 _SETBACK_FACTOR = 4
+
+
+class MaskSource(Protocol):
+    """What `Cursor` is to a guide."""
+
+    @property
+    def followed(self) -> int: ...
+
+    @property
+    def failure(self) -> str | None: ...
+
+    @property
+    def group(self) -> object:
+        """The masks of one group are made one at a time. All choices of a request are in one."""
+
+    def masks(self, first: int, tokens: Sequence[int], drafts: Sequence[int]) -> list[Mask]: ...
+
+
+class _FairPool:
+    """Groups take turns, a job each, so that the many choices of one request do not hold up the next request."""
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._pool = ThreadPoolExecutor(threads, name)
+        self._jobs: dict[object, deque[tuple[Future[list[Mask]], Callable[[], list[Mask]]]]] = {}
+        self._lock = threading.Lock()
+
+    def submit(self, group: object, work: Callable[[], list[Mask]]) -> Future[list[Mask]]:
+        future: Future[list[Mask]] = Future()
+        with self._lock:
+            jobs = self._jobs.setdefault(group, deque())
+            jobs.append((future, work))
+            if len(jobs) == 1:
+                self._pool.submit(self._take_turn, group)
+        return future
+
+    def _take_turn(self, group: object) -> None:
+        jobs = self._jobs[group]
+        future, work = jobs[0]
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:  # A panic in llguidance is no Exception.
+                future.set_exception(error)
+        with self._lock:
+            jobs.popleft()
+            if jobs:
+                self._pool.submit(self._take_turn, group)
+            else:
+                del self._jobs[group]
 
 
 class MaskThreads:
     """Slow grammars have threads of their own, so that they keep no other from its masks."""
 
     def __init__(self) -> None:
-        self.prompt = ThreadPoolExecutor(max(2, min(8, (os.cpu_count() or 1) // 2)), "surefoot-masks")
-        self.slow = ThreadPoolExecutor(2, "surefoot-slow-masks")
+        self.prompt = _FairPool(max(2, min(8, (os.cpu_count() or 1) // 2)), "surefoot-masks")
+        self.slow = _FairPool(2, "surefoot-slow-masks")
 
 
 class Guide:
@@ -25,7 +78,7 @@ class Guide:
     have been late, it is slow for some tokens: it takes no drafts, and sits steps out until its next mask is there.
     """
 
-    def __init__(self, cursor: Cursor, threads: MaskThreads, prompt_len: int) -> None:
+    def __init__(self, cursor: MaskSource, threads: MaskThreads, prompt_len: int) -> None:
         self._cursor = cursor
         self._threads = threads
         self._prompt_len = prompt_len
@@ -67,8 +120,9 @@ class Guide:
             self._setback = max(0, self._setback - 1)
 
     def _submit(
-        self, threads: ThreadPoolExecutor, token_ids: list[int], unsettled: Sequence[int], drafts: Sequence[int]
+        self, threads: _FairPool, token_ids: list[int], unsettled: Sequence[int], drafts: Sequence[int]
     ) -> Future[list[Mask]]:
         # After a preemption the cursor may have followed tokens that were dropped.
         first = min(self._cursor.followed, len(token_ids) - self._prompt_len)
-        return threads.submit(self._cursor.masks, first, [*token_ids[self._prompt_len + first :], *unsettled], drafts)
+        tokens = [*token_ids[self._prompt_len + first :], *unsettled]
+        return threads.submit(self._cursor.group, partial(self._cursor.masks, first, tokens, drafts))

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from surefoot.backends.request_rows import allowed_tokens, mask_bits
 from surefoot.checkpoint import Tokenizer
-from surefoot.engine.grammar.cursor import Cursor
-from surefoot.engine.grammar.guide import Guide, MaskThreads
+from surefoot.engine.grammar.cursor import Cursor, Mask
+from surefoot.engine.grammar.guide import Guide, MaskSource, MaskThreads
 from surefoot.engine.grammar.params import StructuredOutputsParams, grammar_source
 from surefoot.engine.grammar.trigger import Trigger
 
@@ -29,12 +29,23 @@ class Guides:
         self, params: StructuredOutputsParams, allowed_token_ids: Sequence[int] | None, after_token: int | None
     ) -> Callable[[int], Guide]:
         """The result makes a guide, given the length of its prompt."""
+        allowed = mask_bits(allowed_tokens(allowed_token_ids, self._vocab_size))
+        new_cursor = self.cursors(params, allowed, after_token, None)
+        return lambda prompt_len: self.guide(new_cursor(), prompt_len)
+
+    def cursors(
+        self, params: StructuredOutputsParams, allowed: Mask, after_token: int | None, cache_salt: str | None
+    ) -> Callable[[], Cursor]:
+        """Compiles the grammar. The result makes a cursor for each reply."""
         source = grammar_source(params)
         with self._first_use:
             compiler = self._compiler
-        grammar, allowed = compiler.compile(source), mask_bits(allowed_tokens(allowed_token_ids, self._vocab_size))
+        grammar = compiler.compile(source, cache_salt)
         trigger = None if after_token is None else self._trigger(after_token)
-        return lambda prompt_len: Guide(Cursor(grammar, allowed, trigger), self._threads, prompt_len)
+        return lambda: Cursor(grammar, allowed, trigger)
+
+    def guide(self, cursor: MaskSource, prompt_len: int) -> Guide:
+        return Guide(cursor, self._threads, prompt_len)
 
     def _trigger(self, token: int) -> Trigger:
         if token not in self._triggers:
