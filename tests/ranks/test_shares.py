@@ -35,5 +35,5 @@ def test_a_ranks_heads_divide_evenly_among_its_key_heads(heads, key_heads):
 
 def test_the_checksum_of_a_tensor_is_that_of_its_pieces():
     tensor = torch.arange(7000.0).view(70, 100)
-    pieces = [piece_checksum("name", tensor[rows], rows) for rows in (slice(9, 70), slice(0, 9), slice(0, 9))]
+    pieces = [piece_checksum("name", tensor[rows], rows.start) for rows in (slice(9, 70), slice(0, 9), slice(0, 9))]
     assert whole_checksums(pieces) == [("name torch.float32", zlib.crc32(tensor.numpy()))]

@@ -145,7 +145,7 @@ class _Reader:
         if self._file.tensors[stored].shape == size:
             saved = self._file.read(stored, None)
             with self._base.weights(self._rename) as weights:
-                name = f"{module if f'{module}.weight' in weights else _EMBEDDINGS}.weight"
+                name = f"{weights.table(module)}.weight"
                 if module in (_EMBEDDINGS, "lm_head") and torch.equal(weights.read(name, size).to(saved), saved):
                     return
         raise self._for_another_model(f"replaces the weights of {module} with others than those in")

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import torch
 
+from surefoot.checkpoint.checksums import Piece, ReadLog
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
 from surefoot.checkpoint.generation_config import read_eos_token_ids, read_sampling_defaults
 from surefoot.checkpoint.locate import locate
 from surefoot.checkpoint.names.renaming import AS_STORED, Renaming
+from surefoot.checkpoint.reading import collector_paused
 from surefoot.checkpoint.safetensors_file import CODE_DTYPES, FLOAT_DTYPES, HollowFile, SafetensorsFile, TensorHeader
 from surefoot.checkpoint.scaling import read_scaling
 from surefoot.checkpoint.shards import shard_names
@@ -30,12 +32,17 @@ class Checkpoint:
         generation = Config.read(files.find("generation_config.json"))
         self.eos_token_ids = read_eos_token_ids(self.config, generation)
         self.sampling_defaults = read_sampling_defaults(generation)
-        self.tensor_checksums: set[tuple[str, int, int, int]] = set()  # Of what has been read from `weights`.
+        self.read_log = ReadLog()
 
     @classmethod
     def open(cls, model: str, revision: str | None = None) -> "Checkpoint":
         """`model` is a folder or a hub name."""
         return cls(locate(model, revision))
+
+    @property
+    def tensor_checksums(self) -> set[Piece]:
+        """Of what has been read from `weights`, for the fingerprint."""
+        return self.read_log.counted()
 
     def has_file(self, name: str) -> bool:
         return self._files.has(name)
@@ -64,19 +71,20 @@ class Checkpoint:
         paths = [self._files.fetch(shard) for shard in self._shards]
         with ExitStack() as files:
             shards = [files.enter_context(closing(SafetensorsFile(path))) for path in paths]
-            weights = Weights(self.name, shards, self.scaling, self.tensor_checksums, names)
+            weights = Weights(self.name, shards, self.scaling, self.read_log, names)
             files.pop_all()
         return weights
 
     def hollow_weights(self, names: Renaming = AS_STORED) -> Weights:
         """Checked as the real ones are, from the headers alone."""
-        return Weights(self.name, self._hollow_shards, self.scaling, set(), names)
+        return Weights(self.name, self._hollow_shards, self.scaling, ReadLog(), names)
 
     @cached_property
     def _shards(self) -> list[str]:
         return shard_names(self._files)
 
     @cached_property
+    @collector_paused()
     def _hollow_shards(self) -> list[HollowFile]:
         return [HollowFile(Path(self.name, shard), self._files.tensor_headers(shard)) for shard in self._shards]
 

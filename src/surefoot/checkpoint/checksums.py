@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -11,10 +12,28 @@ from torch import Tensor
 
 _POLYNOMIAL = 0xEDB88320  # With x⁰ in the top bit, as CRC-32 has it.
 
+Piece = tuple[str, int, int, int]  # A tensor's name and dtype, the first byte, the size, and the CRC.
 
-def piece_checksum(name: str, tensor: Tensor, rows: slice | None) -> tuple[str, int, int, int]:
+
+@dataclass
+class ReadLog:
+    """What has been read of a checkpoint's weights."""
+
+    pieces: set[Piece] = field(default_factory=set)
+    # The tensors that the fingerprint leaves out: tables of ids, and a head that only repeats the embeddings.
+    uncounted: set[str] = field(default_factory=set)
+
+    def counted(self) -> set[Piece]:
+        return {piece for piece in self.pieces if tensor_name(piece) not in self.uncounted}
+
+
+def piece_checksum(name: str, tensor: Tensor, start: int) -> Piece:
     data = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
-    return f"{name} {tensor.dtype}", (rows.start or 0) if rows else 0, data.nbytes, zlib.crc32(data)
+    return f"{name} {tensor.dtype}", start, data.nbytes, zlib.crc32(data)
+
+
+def tensor_name(piece: Sequence[Any]) -> str:
+    return str(piece[0]).rpartition(" ")[0]
 
 
 def whole_checksums(pieces: Iterable[Sequence[Any]]) -> list[tuple[str, int]]:

@@ -53,17 +53,27 @@ class DummyWeights:
             tensor.uniform_(-bound, bound, generator=_generator(name, self._device))
         return tensor if rows is None else tensor[rows]
 
-    def read_matrix(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Matrix:
+    def read_matrix(
+        self, name: str, shape: tuple[int, ...], rows: slice | None = None, index: int | None = None
+    ) -> Matrix:
+        if index is not None:
+            return self.read(name, shape)[index, rows or slice(None)]
         scaling = self._scaling
         format = scaling and (MXFP4 if scaling.mxfp4_experts and ".experts." in name else scaling.fp8)
-        if not format or len(shape) > 2:
-            return self.read(name, shape, rows).flatten(0, -2)
+        if not format:
+            return self.read(name, shape, rows)
         if not self._device:
             return ScaledMatrix.hollow(shape[0], shape[1], format)[rows or slice(None)]
         return random_scaled(shape[0], shape[1], format, _generator(name, torch.device("cpu")))[rows or slice(None)]
 
     def read_ids(self, name: str, *shape: int) -> Tensor:
         return counting_ids(shape)
+
+    def table(self, module: str) -> str:
+        return module
+
+    def leave_uncounted(self, name: str) -> None:
+        pass
 
     def skip(self, name: str) -> None:
         pass

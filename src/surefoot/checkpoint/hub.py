@@ -58,7 +58,7 @@ class HubFiles(ModelFiles):
             return super().tensor_headers(file)
         with self._explaining(f"read the header of {file} of"):
             tensors = hub.HfApi().parse_safetensors_file_metadata(self.name, file, revision=self._revision).tensors
-        return {name: TensorHeader(info.dtype, tuple(info.shape)) for name, info in tensors.items()}
+        return {name: TensorHeader(info.dtype, tuple(info.shape), 0) for name, info in tensors.items()}
 
     @cached_property
     def _listing(self) -> list[str]:

@@ -1,9 +1,12 @@
 """Opens a checkpoint's files, and says what is wrong with one that cannot be read."""
 
+import gc
 import json
-from io import BufferedReader
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from surefoot.errors import CheckpointError
 
@@ -16,14 +19,29 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
 
 
-def open_binary(path: Path) -> BufferedReader:
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For making objects by the million, none of them garbage. Walking them again and again takes half the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        file = path.open("rb")
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def open_binary(path: Path) -> BinaryIO:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe waits for a writer, and a device may never end.
+            raise CheckpointError(f"{path} is a pipe, a device or a folder. Put a regular file in its place.")
+        file = path.open("rb", buffering=len(_LFS_POINTER))
     except OSError as error:
         raise CheckpointError(f"Cannot open {path}: {error.strerror}. Check the file and its permissions.") from error
-    if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
+    if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
         file.close()
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    file.seek(0)
     return file
 
 

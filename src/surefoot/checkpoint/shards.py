@@ -20,10 +20,11 @@ def shard_names(files: ModelFiles) -> list[str]:
     weight_map = index.section("weight_map")
     if not weight_map:
         raise index.error("weight_map", "so no shard is named. Download the file again.")
-    for tensor in weight_map:
-        if not _SHARD_NAME.fullmatch(weight_map.text(tensor)):
+    examples = {weight_map.text(tensor): tensor for tensor in weight_map}
+    for shard, tensor in examples.items():
+        if not _SHARD_NAME.fullmatch(shard):
             raise weight_map.error(tensor, "which is not a safetensors file inside the model's folder. Fix the index.")
-    shards = sorted({weight_map.text(tensor) for tensor in weight_map})
+    shards = sorted(examples)
     for shard in shards:
         if not files.has(shard):
             raise files.missing(shard, "Its index names that shard, so download the model again.")

@@ -1,18 +1,21 @@
 """A model's tensors by name, with a check that the model and the checkpoint agree on all of them."""
 
 import math
-from collections.abc import Container, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Container, Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from surefoot.backends.scaled import MXFP4, Matrix, ScaledFormat, ScaledMatrix
-from surefoot.checkpoint.checksums import piece_checksum
+from surefoot.checkpoint.checksums import ReadLog, piece_checksum, tensor_name
 from surefoot.checkpoint.dummy import counting_ids
 from surefoot.checkpoint.names.renaming import Renaming
+from surefoot.checkpoint.reading import collector_paused
 from surefoot.checkpoint.safetensors_file import (
     CODE_DTYPES,
+    DTYPES,
     FLOAT_DTYPES,
     FP8_DTYPE,
     ID_DTYPES,
@@ -24,6 +27,9 @@ from surefoot.checkpoint.safetensors_file import (
 from surefoot.checkpoint.scaling import Scaling
 from surefoot.errors import CheckpointError
 
+EMBEDDINGS, HEAD = "model.embed_tokens", "lm_head"
+
+_hollow_scaled = lru_cache(64)(ScaledMatrix.hollow)  # Thousands of experts have one shape.
 _MISMATCH = "Check that config.json belongs to these weights, or download the model again."
 _USE_FLOATS = "Use a checkpoint in bfloat16, float16 or float32."
 
@@ -41,32 +47,30 @@ def scale_names(name: str) -> list[str]:
 class _Place(NamedTuple):
     shard: SafetensorsFile | HollowFile
     stored_name: str
-
-    @property
-    def header(self) -> TensorHeader:
-        return self.shard.tensors[self.stored_name]
+    header: TensorHeader
 
 
 class Weights:
+    @collector_paused()
     def __init__(
         self,
         model: str,
         shards: Sequence[SafetensorsFile | HollowFile],
         scaling: Scaling | None,
-        checksums: set[tuple[str, int, int, int]],
+        log: ReadLog,
         names: Renaming,
     ) -> None:
-        """`checksums` gets one for each tensor as it is read, which spares a second pass over the files."""
+        """`log` gets a checksum for each tensor as it is read, which spares a second pass over the files."""
         self._model = model
         self._shards = shards
         self._scaling = scaling
-        self._checksums = checksums
+        self._log = log
         self._places: dict[str, _Place] = {}
         for shard in shards:
-            for stored in shard.tensors:
+            for stored, header in shard.tensors.items():
                 name = names(text_model_name(stored))
                 packed = scaling and name.endswith(".weight_packed")
-                self._add(name.removesuffix("_packed") if packed else name, _Place(shard, stored))
+                self._add(name.removesuffix("_packed") if packed else name, _Place(shard, stored, header))
         # Old versions of transformers saved RoPE's frequencies, which follow from the config.
         self._unused = {name for name in self._places if not name.endswith("rotary_emb.inv_freq")}
 
@@ -91,20 +95,48 @@ class Weights:
         `shape` is that of the whole tensor, `rows` a range of dim 0.
         """
         if format := self._scaled_format(name, shape):
-            return self._read_scaled(name, shape, rows, format).float().view(-1, *shape[1:])
+            return self._read_scaled(name, shape, rows, None, format).float().view(-1, *shape[1:])
         self._claim(name, shape, FLOAT_DTYPES, _USE_FLOATS)
         return self._read_piece(name, rows)
 
-    def read_matrix(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Matrix:
-        """The same in its stored format. The matrices of a stack come one below the other."""
+    def read_matrix(
+        self, name: str, shape: tuple[int, ...], rows: slice | None = None, index: int | None = None
+    ) -> Matrix:
+        """The same in its stored format. Of a stack, `index` picks a matrix, and `rows` are that one's."""
         if format := self._scaled_format(name, shape):
-            return self._read_scaled(name, shape, rows, format)
-        return self.read(name, shape, rows).flatten(0, -2)
+            return self._read_scaled(name, shape, rows, index, format)
+        self._claim(name, shape, FLOAT_DTYPES, _USE_FLOATS)
+        return self._read_piece(name, rows, index)
 
     def read_ids(self, name: str, *shape: int) -> Tensor:
         """Return whole numbers as int64."""
-        shard, stored = self._claim(name, shape, ID_DTYPES, "Store it as int64 or int32.")
-        return counting_ids(shape) if isinstance(shard, HollowFile) else shard.read(stored, None).long()
+        shard = self._claim(name, shape, ID_DTYPES, "Store it as int64 or int32.").shard
+        self.leave_uncounted(name)
+        return counting_ids(shape) if isinstance(shard, HollowFile) else self._read_piece(name, None).long()
+
+    def table(self, module: str) -> str:
+        """`EMBEDDINGS` or `HEAD`, or the other if only that is stored. Tied, either stands in for both."""
+        other = HEAD if module == EMBEDDINGS else EMBEDDINGS
+        return other if f"{other}.weight" in self and f"{module}.weight" not in self else module
+
+    def leave_uncounted(self, name: str) -> None:
+        """Keep a tensor that has been read out of the fingerprint."""
+        self._log.uncounted |= {name, *scale_names(name)}
+
+    def first_differing(self, pieces: Iterable[Sequence[Any]]) -> str | None:
+        """Reads the bytes that another node has logged, and names the first tensor in which these files differ."""
+        for piece in pieces:
+            name, start, size = tensor_name(piece), piece[1], piece[2]
+            if name not in self:
+                return name
+            shard, stored, header = self._places[name]
+            assert isinstance(shard, SafetensorsFile)
+            dtype = DTYPES.get(header.dtype)
+            if dtype is None or piece[0] != f"{name} {dtype}" or start + size > header.numel * dtype.itemsize:
+                return name
+            if piece_checksum(name, shard.read_bytes(stored, start, size), start)[-1] != piece[-1]:
+                return name
+        return None
 
     def skip(self, name: str) -> None:
         """Mark a tensor as knowingly unused, if it is there at all."""
@@ -116,22 +148,24 @@ class Weights:
     def finish(self) -> None:
         """Refuse tensors that were neither read nor skipped: the model would be running without them."""
         if self._unused:
-            first, *others = sorted(self._unused)
-            more = f" and {len(others):,} more" if others else ""
+            first, others = min(self._unused), len(self._unused) - 1
+            more = f" and {others:,} more" if others else ""
             raise CheckpointError(
                 f"{self._model} has tensors that the model does not use: {first!r}{more}. {_MISMATCH}"
             )
 
     def _scaled_format(self, name: str, shape: tuple[int, ...]) -> ScaledFormat | None:
-        if not self._scaling or name not in self or len(shape) < 2:
+        if not self._scaling or len(shape) < 2 or (place := self._places.get(name)) is None:
             return None
-        dtype = self._places[name].header.dtype
+        dtype = place.header.dtype
         return self._scaling.fp8 if dtype == FP8_DTYPE else MXFP4 if dtype in CODE_DTYPES else None
 
-    def _read_scaled(self, name: str, shape: tuple[int, ...], rows: slice | None, format: ScaledFormat) -> ScaledMatrix:
+    def _read_scaled(
+        self, name: str, shape: tuple[int, ...], rows: slice | None, index: int | None, format: ScaledFormat
+    ) -> ScaledMatrix:
         *stack, outputs, inputs = shape
-        shard, _ = self._claim(name, (*stack, outputs, format.code_bytes(inputs)), CODE_DTYPES, "")
-        scale_name = next((each for each in scale_names(name) if each in self), None)
+        place = self._claim(name, (*stack, outputs, format.code_bytes(inputs)), CODE_DTYPES, "")
+        scale_name = next(filter(self._places.__contains__, scale_names(name)), None)
         if scale_name is None:
             raise CheckpointError(
                 f"{self._model} has {name} in {format.name} but not its scales, {' or '.join(scale_names(name))}. "
@@ -140,19 +174,17 @@ class Weights:
         height = self._scaling.tile[0] if self._scaling and self._scaling.tile and format.bits == 8 else 1
         scale_shape = (*stack, -(-outputs // height), format.groups(inputs))
         self._claim(scale_name, scale_shape, SCALE_DTYPES, "Scales must be floats or e8m0.")
-        if isinstance(shard, HollowFile):
-            return ScaledMatrix.hollow(
-                len(range(shape[0])[rows or slice(None)]) * math.prod(shape[1:-1]), inputs, format
-            )
+        if isinstance(place.shard, HollowFile):
+            return _hollow_scaled(math.prod(place.header.locate(rows, index)[1][:-1]), inputs, format)
 
         # Ranges of rows may share a tile, and the pieces of a checksum must not overlap.
-        cut_first = bool(stack) or height == 1
-        scales = self._read_piece(scale_name, rows if cut_first else None)
+        cut_first = height == 1 or (bool(stack) and index is None)
+        scales = self._read_piece(scale_name, rows if cut_first else None, index)
         scales = self._in_format(scale_name, scales, format)
         if height > 1:
             tiles = torch.arange(outputs) // min(height, outputs)
             scales = scales.index_select(-2, tiles if cut_first else tiles[rows or ...])
-        codes = self._read_piece(name, rows).view(torch.uint8)
+        codes = self._read_piece(name, rows, index).view(torch.uint8)
         return ScaledMatrix(codes.flatten(0, -2), scales.flatten(0, -2), inputs, format)
 
     def _in_format(self, name: str, scales: Tensor, format: ScaledFormat) -> Tensor:
@@ -168,18 +200,17 @@ class Weights:
             )
         return exponents.view(torch.uint8)
 
-    def _read_piece(self, name: str, rows: slice | None) -> Tensor:
-        shard, stored = self._places[name]
-        tensor = shard.read(stored, rows)
+    def _read_piece(self, name: str, rows: slice | None, index: int | None = None) -> Tensor:
+        shard, stored, header = self._places[name]
+        tensor = shard.read(stored, rows, index)
         if isinstance(shard, SafetensorsFile):
-            self._checksums.add(piece_checksum(name, tensor, rows))
+            self._log.pieces.add(piece_checksum(name, tensor, header.locate(rows, index)[0]))
         return tensor
 
     def _claim(self, name: str, shape: tuple[int, ...], dtypes: Container[str], remedy: str) -> _Place:
         """Check a tensor's header, and mark it as used."""
-        if name not in self:
+        if (place := self._places.get(name)) is None:
             raise CheckpointError(f"{self._model} has no tensor {name}. {_MISMATCH}")
-        place = self._places[name]
         header, path = place.header, place.shard.path
         if header.dtype not in dtypes:
             raise CheckpointError(f"In {path}, {name} is stored as {header.dtype}, which is not supported. {remedy}")
@@ -191,9 +222,7 @@ class Weights:
         return place
 
     def _add(self, name: str, place: _Place) -> None:
-        if name in self:
+        if (first := self._places.setdefault(name, place)) is not place:
             raise CheckpointError(
-                f"The tensor {name!r} is in both {self._places[name].shard.path} and {place.shard.path}. "
-                "Download the model again."
+                f"The tensor {name!r} is in both {first.shard.path} and {place.shard.path}. Download the model again."
             )
-        self._places[name] = place

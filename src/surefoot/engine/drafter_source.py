@@ -27,6 +27,8 @@ _REMEDY = "Pick a drafter made for this target, or use the ngram method."
 class DrafterSource:
     """Prompt lookup as it stands. The drafters with weights extend it."""
 
+    source: WeightSource | None = None
+    model_config: object = None
     weight_bytes = 0
     # Both are known once it has been loaded.
     traits = DrafterTraits(may_pass=True)
@@ -48,6 +50,8 @@ class DrafterSource:
 
 
 class _DraftModelSource(DrafterSource):
+    source: ModelSource
+
     def __init__(
         self, config: SpeculativeConfig, source: ModelSource, target: ModelSource, tokenizer: Tokenizer
     ) -> None:
@@ -66,12 +70,14 @@ class _DraftModelSource(DrafterSource):
                     f"The drafter {source.name} has another vocabulary: its token {token_id} is {own[token_id]!r} "
                     f"where the target {target.name} has {targets[token_id]!r}. {_REMEDY}"
                 )
-        self._source = source
+        self.source, self._target = source, target
+        self.model_config = source.config
         self.weight_bytes = source.weight_bytes
-        self.effort = Effort(self.weight_bytes / target.weight_bytes)
 
     def load(self, placement: Placement, target: Decoder) -> Decoder:
-        self._model = self._source.load(placement, self.config.attention_backend)
+        self._model = self.source.load(placement, self.config.attention_backend)
+        self.weight_bytes = self.source.weight_bytes
+        self.effort = Effort(self.weight_bytes / self._target.weight_bytes)
         self.traits = DrafterTraits(may_lag=True, has_state=bool(self._model.needs.states))
         return self._model
 
@@ -81,6 +87,8 @@ class _DraftModelSource(DrafterSource):
 
 
 class _BlockSource(DrafterSource):
+    source: WeightSource
+
     def __init__(
         self,
         config: SpeculativeConfig,
@@ -103,19 +111,19 @@ class _BlockSource(DrafterSource):
                 f"num_speculative_tokens is {self.num_drafts}, but {source.name} was trained to draft "
                 f"{block.most_drafts} (block_size {block.block_size}). Give that many or fewer."
             )
-        self._source = source
-        self._target_bytes = target.weight_bytes
+        self.source, self._target = source, target
+        self.model_config = block
         self.weight_bytes = source.tally(lambda scope: self._build(scope, target.hollow))[1].bytes
 
     def load(self, placement: Placement, target: Decoder) -> BlockDrafterModel:
         self._taps = target.tap(self._block.tap_ids)
-        with self._source.scope(placement, self.config.attention_backend) as scope:
+        with self.source.scope(placement, self.config.attention_backend) as scope:
             self._model = self._build(scope, target)
         self.traits = DrafterTraits(shares_out=self.config.enable_adaptive_verification and self._block.confidence_head)
         read = self.weight_bytes
         if (head := target.lm_head.vocabulary) is self._model.lm_head.vocabulary:
             read += head.weight.data.nbytes * placement.ranks.size
-        self.effort = Effort(read / self._target_bytes, self._model.block_rows)
+        self.effort = Effort(read / self._target.weight_bytes, self._model.block_rows)
         return self._model
 
     def build(self, target: Program, settings: GraphSettings) -> Drafter:

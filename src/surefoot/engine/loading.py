@@ -1,10 +1,11 @@
 """A model from its config to its weights on the device. All that can be refused without the weights comes first."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -13,6 +14,7 @@ from surefoot.backends.heap import reusing_memory
 from surefoot.backends.interface import Backend
 from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint import Checkpoint, DecoderConfig, Weights
+from surefoot.checkpoint.checksums import Piece
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.names.renaming import AS_STORED, Renaming
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
@@ -24,6 +26,7 @@ from surefoot.layers.scope import Scope
 from surefoot.models import family_of
 from surefoot.models.decoder import Decoder
 
+_log = logging.getLogger(__name__)
 _Model = TypeVar("_Model")
 
 
@@ -55,6 +58,16 @@ class WeightSource:
 
     def weights(self) -> Weights:
         return self.checkpoint.weights(self.names)
+
+    def pieces_read(self) -> list[Piece]:
+        return list(self.checkpoint.read_log.pieces)
+
+    def first_differing(self, pieces: Iterable[Sequence[Any]]) -> str | None:
+        """The first tensor whose bytes here are not those of another node's `pieces_read`."""
+        if not (ordered := sorted(pieces, key=tuple)):
+            return None
+        with self.weights() as weights:
+            return weights.first_differing(ordered)
 
     def tally(self, build: Callable[[Scope], _Model]) -> tuple[_Model, Tally]:
         """Builds a hollow model from the headers, which refuses any tensor that loading would."""
@@ -90,7 +103,7 @@ class ModelSource(WeightSource):
         """For a block drafter's tally."""
         return self._tallied[0]
 
-    @cached_property
+    @property
     def weight_bytes(self) -> int:
         return self._tallied[1].bytes
 
@@ -101,8 +114,14 @@ class ModelSource(WeightSource):
         return " and ".join([*sorted(self._tallied[1].formats), plain])
 
     def load(self, placement: Placement, attention: str, adapters: AdapterBank | None = None) -> Decoder:
+        """Only the values show whether a stored head is tied, so `config` and `weight_bytes` may change here."""
         with self.scope(placement, attention) as scope:
-            return self._family.build(replace(scope, adapters=adapters), self.config)
+            model = self._family.build(replace(scope, adapters=adapters), self.config)
+        if self.config.tie_embeddings and model.lm_head.vocabulary is not model.embed_tokens.vocabulary:
+            _log.warning("%s has tie_word_embeddings, but its lm_head.weight differs, so that is used.", self.name)
+            model.config = self.config = replace(self.config, tie_embeddings=False)
+            vars(self).pop("_tallied", None)
+        return model
 
     @cached_property
     def _tallied(self) -> tuple[Decoder, Tally]:

@@ -1,5 +1,6 @@
 """The bytes that a model's weights will take, counted by building it hollow: it is refused before they download."""
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import cast
@@ -29,15 +30,16 @@ class Tally:
         return hollow(shape, dtype)
 
     def pack(self, matrix: Matrix, dtype: torch.dtype, bits: int | None) -> Weight:
+        return self.pack_stack([matrix], 1, dtype, bits)
+
+    def pack_stack(self, matrices: Iterable[Matrix], count: int, dtype: torch.dtype, bits: int | None) -> Weight:
+        (matrix,) = deque(matrices, maxlen=1)  # Reading each one checks it. They are all alike.
         outputs, inputs = matrix.shape
         if format := format_of(matrix):
             self.formats.add(format.name)
         width = format.row_bytes(inputs) if format else row_bytes(inputs, bits) if bits else inputs * dtype.itemsize
-        self.bytes += outputs * width
+        self.bytes += count * outputs * width
         return Weight(hollow((outputs, width), torch.uint8), outputs, inputs)
-
-    def pack_stack(self, matrices: Iterable[Matrix], count: int, dtype: torch.dtype, bits: int | None) -> Weight:
-        return [self.pack(matrix, dtype, bits) for matrix in matrices][-1]
 
 
 @dataclass(frozen=True)

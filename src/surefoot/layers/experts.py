@@ -21,14 +21,13 @@ ExpertReader = Callable[[Scope, int, int, Part, int], Matrix]
 
 def read_expert(block: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
     """From a tensor of its own, or from one for them all, whose gate rows precede its up rows."""
-    scope, own = block / "experts", slice(expert, expert + 1)
-    if not scope.has("gate_up_proj"):
-        return part.matrix(scope / str(expert), inputs)
-    kept = part.kept or slice(None)
+    if not block.has("experts.gate_up_proj"):
+        return block.read_matrix(f"experts.{expert}.{part.name}.weight", (part.outputs, inputs), part.kept)
     if part.name == "down_proj":
-        return scope.read_matrix(part.name, (count, part.outputs, inputs), own)[kept]
-    both = scope.read_matrix("gate_up_proj", (count, 2 * part.outputs, inputs), own)
-    return (both[part.outputs :] if part.name == "up_proj" else both[: part.outputs])[kept]
+        return block.read_matrix("experts.down_proj", (count, part.outputs, inputs), part.kept, expert)
+    own, first = part.own, part.outputs * (part.name == "up_proj")
+    rows = slice(first + own.start, first + own.stop)
+    return block.read_matrix("experts.gate_up_proj", (count, 2 * part.outputs, inputs), rows, expert)
 
 
 class RoutedExperts:

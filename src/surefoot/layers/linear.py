@@ -1,6 +1,6 @@
 """A matmul against one or more of the checkpoint's matrices, joined along their outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,8 +22,12 @@ class Part(NamedTuple):
     order: Tensor | None = None  # Of those outputs, if it is not the checkpoint's.
 
     @property
+    def own(self) -> range:
+        return range(self.outputs)[self.kept or slice(None)]
+
+    @property
     def width(self) -> int:
-        return len(range(self.outputs)[self.kept or slice(None)])
+        return len(self.own)
 
     def read(self, scope: Scope, kind: str, *inputs: int) -> Tensor:
         return self._ordered(scope.read(f"{self.name}.{kind}", (self.outputs, *inputs), self.kept))
@@ -42,9 +46,24 @@ class Part(NamedTuple):
         return rows if self.order is None else rows_of(rows, self.order)
 
 
+# From a scope, some parts and their inputs, to the parts' matrices.
+PartsReader = Callable[[Scope, Sequence[Part], int], list[Matrix]]
+
+
 class Linear:
-    def __init__(self, scope: Scope, inputs: int, *parts: Part, bias: bool = False, exact: bool = False) -> None:
-        matrices = [part.read(scope, "weight", inputs) if exact else part.matrix(scope, inputs) for part in parts]
+    def __init__(
+        self,
+        scope: Scope,
+        inputs: int,
+        *parts: Part,
+        bias: bool = False,
+        exact: bool = False,
+        read: PartsReader | None = None,
+    ) -> None:
+        if read:
+            matrices = read(scope, parts, inputs)
+        else:
+            matrices = [part.read(scope, "weight", inputs) if exact else part.matrix(scope, inputs) for part in parts]
         unsharded = sum({part.name: part.outputs for part in parts}.values())
         self.weight = scope.pack(join(matrices), exact).cut_from(unsharded)
         self.bias = scope.constant(torch.cat([part.read(scope, "bias") for part in parts])) if bias else None

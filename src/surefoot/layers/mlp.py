@@ -4,7 +4,7 @@ from torch import Tensor
 
 from surefoot.backends.ops.rowwise import Bounds
 from surefoot.layers.gathering import Gather
-from surefoot.layers.linear import GatheredLinear, Linear, Part
+from surefoot.layers.linear import GatheredLinear, Linear, Part, PartsReader
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 
@@ -17,12 +17,12 @@ class GatedMLP:
         width: int,
         bias: bool,
         bounds: Bounds | None = None,
-        part: type[Part] = Part,
+        read: PartsReader | None = None,
     ) -> None:
-        """`part` reads the gate and up projections."""
+        """`read` is for gate and up projections that are not stored apart."""
         self._gather = Gather(scope, scope.ranks.share(width))
-        parts = (part(name, width, self._gather.share.own) for name in ("gate_proj", "up_proj"))
-        self.gate_up_proj = Linear(scope, hidden_size, *parts, bias=bias)
+        parts = (Part(name, width, self._gather.share.own) for name in ("gate_proj", "up_proj"))
+        self.gate_up_proj = Linear(scope, hidden_size, *parts, bias=bias, read=read)
         self.down_proj = GatheredLinear(scope, width, "down_proj", hidden_size, bias)
         self._bounds = bounds
         self._activated = scope.scratch("activated", width)

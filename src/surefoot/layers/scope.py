@@ -45,9 +45,11 @@ class Scope:
         """As floats, however it is stored."""
         return self.weights.read(self.prefix + name, shape, rows)
 
-    def read_matrix(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Matrix:
-        """FP8 and MXFP4 stay as they are, for `pack` and `stack`. The matrices of a stack come one below the other."""
-        return self.weights.read_matrix(self.prefix + name, shape, rows)
+    def read_matrix(
+        self, name: str, shape: tuple[int, ...], rows: slice | None = None, index: int | None = None
+    ) -> Matrix:
+        """FP8 and MXFP4 stay as they are, for `pack` and `stack`. `index` picks one matrix of a stack."""
+        return self.weights.read_matrix(self.prefix + name, shape, rows, index)
 
     def matrix(self, name: str, outputs: int, inputs: int, exact: bool = False) -> Weight:
         return self.pack_table(self.read(name, (outputs, inputs)), exact)

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from surefoot.backends.hollow import is_hollow
 from surefoot.backends.ranks import Share
+from surefoot.checkpoint.weights import EMBEDDINGS, HEAD
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import Part
 from surefoot.layers.scope import Scope
@@ -11,18 +13,36 @@ from surefoot.layers.step import Rows, Step
 
 
 class Vocabulary:
-    def __init__(self, scope: Scope, name: str, size: int, width: int, padding: int = 0) -> None:
+    def __init__(
+        self, scope: Scope, name: str, size: int, width: int, padding: int = 0, rows: Tensor | None = None
+    ) -> None:
+        """`rows` are this rank's, if they have been read already."""
         self.shape = (size + padding, width)  # As stored.
         self.gather = Gather(scope, scope.ranks.share(size))
         self.part = Part(name, size + padding, self.gather.share.own)
-        self.weight = scope.pack_table(self.part.read(scope, "weight", width)).cut_from(size)
+        self.weight = scope.pack_table(self.part.read(scope, "weight", width) if rows is None else rows).cut_from(size)
+
+
+def tied_vocabularies(scope: Scope, size: int, width: int, padding: int) -> tuple[Vocabulary, Vocabulary]:
+    """The embeddings and the head. As in transformers, they are one unless both are stored and they differ."""
+    stored = [EMBEDDINGS, HEAD] if scope.has(f"{HEAD}.weight") else [EMBEDDINGS]
+    own = scope.ranks.share(size).own
+    names = dict.fromkeys(map(scope.weights.table, stored))
+    table, *heads = (scope.read(f"{name}.weight", (size + padding, width), own) for name in names)
+    differs = any(not is_hollow(head) and not torch.equal(table, head) for head in heads)
+    embeddings = Vocabulary(scope, EMBEDDINGS, size, width, padding, table)
+    if any(scope.ranks.exchange(differs)):  # Each rank has seen only its own rows.
+        return embeddings, Vocabulary(scope, HEAD, size, width, padding, heads[0] if heads else table)
+    if heads:
+        scope.weights.leave_uncounted(f"{HEAD}.weight")
+    return embeddings, embeddings
 
 
 class Head:
     def __init__(self, scope: Scope, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         own_shape = (vocabulary.part.width, vocabulary.shape[1])
-        self._site = scope.adapter_site(["lm_head"], vocabulary.shape, own_shape, vocabulary.part.cut)
+        self._site = scope.adapter_site([HEAD], vocabulary.shape, own_shape, vocabulary.part.cut)
 
     def __call__(self, hidden: Tensor, logits: Tensor, rows: Rows) -> None:
         own = self.vocabulary.gather.own(logits)

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from surefoot.backends.needs import Scratch
 from surefoot.checkpoint import DecoderConfig
+from surefoot.checkpoint.weights import EMBEDDINGS, HEAD
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.residual import Residual
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
-from surefoot.layers.vocabulary import Embedding, Head, Vocabulary
+from surefoot.layers.vocabulary import Embedding, Head, Vocabulary, tied_vocabularies
 
 
 class DecoderLayer(Protocol):
@@ -32,16 +33,17 @@ class Decoder:
         self.needs = scope.needs
         self.dtype = scope.dtype
         self.adapters = scope.adapters
-        table = Vocabulary(scope, "model.embed_tokens", *shape)
+        if config.tie_embeddings:
+            table, head = tied_vocabularies(scope, *shape)
+        else:
+            table, head = Vocabulary(scope, EMBEDDINGS, *shape), Vocabulary(scope, HEAD, *shape)
         self.embed_tokens = Embedding(scope, table)
         self.layers: Sequence[DecoderLayer] = [
             build_layer(scope / f"model.layers.{index}", index) for index in range(config.num_layers)
         ]
         self.norm = RMSNorm(scope / "model.norm", config.hidden_size, config.norm_eps, config.norm_offset)
         self.norm.weight /= config.logit_divisor
-        if config.tie_embeddings:
-            scope.weights.skip("lm_head.weight")
-        self.lm_head = Head(scope, table if config.tie_embeddings else Vocabulary(scope, "lm_head", *shape))
+        self.lm_head = Head(scope, head)
         self.output = self.norm.out
         self._residual = residual or Residual()
         self._embeddings = scope.scratch("residual", config.hidden_size)

@@ -1,10 +1,12 @@
 """Inkling: attention with a relative bias, and a short convolution after each sublayer. Only its text."""
 
-from functools import partial
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from surefoot.backends.scaled import Matrix
+from surefoot.backends.hollow import rows_of
+from surefoot.backends.scaled import Matrix, expanded
 from surefoot.checkpoint.configs.inkling import InklingConfig, read_inkling
 from surefoot.checkpoint.configs.layers import ExpertsConfig
 from surefoot.checkpoint.names.inkling import NAMES
@@ -22,33 +24,44 @@ from surefoot.models.decoder import Decoder
 from surefoot.models.family import Family
 
 
-class _AlternatingPart(Part):
-    """The gate or the up rows of a dense MLP's w13."""
-
-    def matrix(self, scope: Scope, inputs: int) -> Tensor:
-        own = range(self.outputs)[self.kept or slice(None)]
-        both = scope.read("w13_dn.weight", (2 * self.outputs, inputs), slice(2 * own.start, 2 * own.stop))
-        return both[self.name == "up_proj" :: 2]
+def _read_w13(scope: Scope, name: str, part: Part, inputs: int, *stack: int, index: int | None = None) -> Tensor:
+    """The part's rows of both the gate and the up projection, which alternate."""
+    rows = slice(2 * part.own.start, 2 * part.own.stop)
+    return expanded(scope.read_matrix(name, (*stack, 2 * part.outputs, inputs), rows, index))
 
 
-def _read_expert(shared: int, block: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
-    """The `shared` experts follow the `count` routed ones."""
-    scope, stacked, index = (
-        (block / "experts", count, expert) if expert < count else (block / "shared_experts", shared, expert - count)
-    )
-    own = slice(index, index + 1)
-    if scope.has("w13_weight") and part.name != "down_proj":
-        both = scope.read("w13_weight", (stacked, 2 * part.outputs, inputs), own)[0]
-        return both[part.name == "up_proj" :: 2][part.kept]
-    if expert < count and not scope.has("w13_weight"):
-        return read_expert(block, count, expert, part, inputs)
-    return scope.read(part.name, (stacked, part.outputs, inputs), own)[0, part.kept]
+def _read_dense(scope: Scope, parts: Sequence[Part], inputs: int) -> list[Matrix]:
+    both = _read_w13(scope, "w13_dn.weight", parts[0], inputs)
+    return [both[::2], both[1::2]]
+
+
+class _ExpertReader:
+    """Of one layer. The gates are stacked first, so the up rows that were read with them wait here."""
+
+    def __init__(self, shared: int) -> None:
+        self._shared = shared
+        self._ups: dict[int, Tensor] = {}
+
+    def __call__(self, block: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
+        """The shared experts follow the `count` routed ones."""
+        routed = expert < count
+        scope = block / ("experts" if routed else "shared_experts")
+        stacked, index = (count, expert) if routed else (self._shared, expert - count)
+        if not scope.has("w13_weight") and routed:
+            return read_expert(block, count, expert, part, inputs)
+        if not scope.has("w13_weight") or part.name == "down_proj":
+            return scope.read_matrix(part.name, (stacked, part.outputs, inputs), part.kept, index)
+        if part.name == "up_proj":
+            return self._ups.pop(expert)
+        both = _read_w13(scope, "w13_weight", part, inputs, stacked, index=index)
+        self._ups[expert] = rows_of(both, torch.arange(1, len(both), 2))  # A copy, which lets the gate rows go.
+        return both[::2]
 
 
 class _Experts:
     def __init__(self, scope: Scope, config: ExpertsConfig, hidden_size: int) -> None:
         self.router = Router(scope, config, hidden_size)
-        self.routed = RoutedExperts(scope, config, hidden_size, partial(_read_expert, config.routing.always))
+        self.routed = RoutedExperts(scope, config, hidden_size, _ExpertReader(config.routing.always))
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         return self.routed(hidden, self.router(hidden, step), None, step)
@@ -64,8 +77,8 @@ class InklingLayer:
         if config.experts and index in config.experts.layers:
             self.mlp, global_scale = _Experts(mlp, config.experts, width), mlp.read("gate.global_scale", (1,))
         else:
-            part = _AlternatingPart if mlp.has("w13_dn.weight") else Part
-            self.mlp = GatedMLP(mlp, width, config.intermediate_size, bias=False, part=part)
+            read = _read_dense if mlp.has("w13_dn.weight") else None
+            self.mlp = GatedMLP(mlp, width, config.intermediate_size, bias=False, read=read)
             global_scale = mlp.read("global_scale", (1,))
         attn_taps, mlp_taps = (residual_taps(scope, Part(f"{n}_sconv", width), config.taps) for n in ("attn", "mlp"))
         self.attn_sconv = ShortConvolution(scope, attn_taps, silu=False)
