@@ -111,7 +111,6 @@ def test_usable_context(scaling, context):
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
         ({"rope_scaling": {"factor": 4.0}}, "rope_scaling.rope_type is missing"),
         ({"rope_scaling": {"type": "llama3", **LLAMA3, "low_freq_factor": 9}}, "high_freq_factor is 4.0"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq .quantization_config"),
         ({"eos_token_id": [1, "2"]}, "eos_token_id .* a token id or a list"),
         ({"eos_token_id": 320}, "only 320 tokens"),
     ],

@@ -5,11 +5,14 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils import _http
 
 from support.tiny import write_tiny_llama
 from surefoot.checkpoint import Checkpoint, Tokenizer
@@ -24,17 +27,27 @@ class HubHandler(BaseHTTPRequestHandler):
         is_listing = parts[:2] == ["api", "models"]
         parts = parts[2:] if is_listing else parts
         hub.requests.append(self.path)
+        kind = "listing" if is_listing else "header" if self.headers["Range"] else self.command
+        if statuses := hub.faults.get(kind):
+            if (status := statuses.pop()) == "stall":
+                return hub.resume.wait(5)
+            return self.reply(status, {})
         if parts[:2] == ["owner", "gated"]:
             return self.reply(403, {"X-Error-Code": "GatedRepo"})
         if parts[:2] != NAME.split("/"):
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        commit = hub.main if parts[3] == "main" else parts[3]
+        commit = hub.main if parts[3:4] in ([], ["main"]) else parts[3]
         if commit not in hub.commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         folder = hub.commits[commit]
+        if is_listing and parts[2] == "tree":
+            entries = [{"type": "file", "path": path.name, "size": 1, "oid": "0"} for path in folder.iterdir()]
+            return self.reply(200, {}, json.dumps(entries).encode())
         if is_listing:
             siblings = [{"rfilename": path.name} for path in folder.iterdir()]
             return self.reply(200, {}, json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode())
+        if not (folder / parts[4]).exists():
+            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         data = (folder / parts[4]).read_bytes()
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
         if span := self.headers["Range"]:
@@ -65,6 +78,8 @@ def hub(tmp_path, monkeypatch):
         (folder / unwanted).write_text("unwanted")
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.main, server.commits, server.requests, server.downloads = "a" * 40, {"a" * 40: folder}, [], []
+        server.faults, server.waits, server.resume = {}, [], threading.Event()
+        monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": server.waits.append}))
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(
@@ -75,6 +90,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
+        server.resume.set()
         server.shutdown()
 
 
@@ -110,12 +126,63 @@ def test_cached_model_needs_no_request_and_prints_nothing(hub, capsys):
     assert tuple(capsys.readouterr()) == ("", "")
 
 
-def test_model_cached_by_another_program_works_offline(hub, monkeypatch):
+def test_a_model_that_hf_download_cached_needs_no_request(hub):
+    snapshot_download(NAME)
+    hub.requests.clear()
+    assert load_everything() == load_everything(str(hub.commits[hub.main]))
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    "file", ["generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+)
+def test_offline_a_file_that_may_exist_is_not_taken_for_absent(hub, monkeypatch, refused, tmp_path, file):
+    expected = load_everything()
+    (known,) = (tmp_path / "cache").glob(f"*/*/{hub.main}/{file}")
+    known.unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with refused(f"The cache has no {file} of owner/tiny, and no note.*give the folder .*snapshots"):
+        load_everything()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert load_everything() == expected
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert load_everything() == expected
+
+
+def test_a_cache_with_only_the_notes_that_transformers_leaves_works_offline(hub, monkeypatch):
     folder = hub.commits[hub.main]
     for path in folder.iterdir():
         hf_hub_download(NAME, path.name)
+    for absent in ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"):
+        with pytest.raises(errors.EntryNotFoundError):
+            hf_hub_download(NAME, absent)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert load_everything() == load_everything(str(folder))
+
+
+@pytest.mark.parametrize("fault", [503, 429, "stall"])
+@pytest.mark.parametrize("kind", ["listing", "header", "HEAD", "GET"])
+def test_a_passing_fault_of_the_hub_does_not_end_a_start(hub, monkeypatch, kind, fault):
+    if fault == "stall":
+        monkeypatch.setattr("surefoot.checkpoint.hub._TIMEOUT_SECONDS", 0.5)
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.5)
+        monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.5)
+    hub.faults[kind] = [fault]
+    assert ModelSource(Checkpoint.open(NAME), "auto").weight_bytes
+    assert load_everything() == load_everything(str(hub.commits[hub.main]))
+    assert hub.faults[kind] == []
+
+
+def test_a_lasting_fault_does(hub, refused):
+    hub.faults["listing"] = [503] * 100
+    with refused("Cannot look up owner/tiny.*503"):
+        Checkpoint.open(NAME)
+    assert hub.waits == [1, 2, 4, 8, 8]
+
+
+def test_a_long_header_is_read_whole(hub, monkeypatch):
+    monkeypatch.setattr("surefoot.checkpoint.hub._USUAL_HEADER_BYTES", 100)
+    assert Checkpoint.open(NAME).stored_dtype() == torch.bfloat16
 
 
 def test_going_offline_is_not_mistaken_for_missing_files(hub, monkeypatch, refused):

@@ -15,6 +15,7 @@ from support.scaled_weights import (
     fp8_style,
     mxfp4_style,
 )
+from surefoot import LLM
 from surefoot.backends.scaled import join
 from surefoot.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import whole_checksums
@@ -100,4 +101,20 @@ def test_other_quantizations_are_refused_by_name(folder, edit, refused, config, 
     fields = {"quantization_config": config}
     edit("config.json", **{"text_config": fields} if nested else fields)
     with refused(complaint):
-        Checkpoint.open(str(folder))
+        _ = Checkpoint.open(str(folder)).scaling
+
+
+def test_an_unknown_architecture_is_refused_for_that_and_not_for_its_quantization(folder, edit, refused):
+    edit("config.json", architectures=["GptOssForCausalLM"], quantization_config={"quant_method": "mxfp4"})
+    with refused("has the architecture 'GptOssForCausalLM'"):
+        LLM(folder)
+    edit("config.json", architectures=["LlamaForCausalLM"])
+    with refused("is quantized with mxfp4"):
+        LLM(folder)
+
+
+def test_modelopts_own_file_is_named(folder, edit, refused):
+    edit("hf_quant_config.json", quantization={"quant_algo": "FP8"})
+    save_file({NAME: torch.ones(SHAPE).to(torch.float8_e4m3fn)}, folder / "model.safetensors")
+    with refused("stored as F8_E4M3 by ModelOpt .hf_quant_config.json"):
+        LLM(folder)

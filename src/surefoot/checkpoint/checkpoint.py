@@ -1,6 +1,7 @@
 """A model's config and weights. The config comes first, so that a model can be refused before its weights download."""
 
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
@@ -10,15 +11,20 @@ import torch
 from surefoot.checkpoint.checksums import Piece, ReadLog
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
-from surefoot.checkpoint.generation_config import read_eos_token_ids, read_sampling_defaults
+from surefoot.checkpoint.generation_config import read_eos_token_ids, read_generation_defaults
 from surefoot.checkpoint.locate import locate
 from surefoot.checkpoint.names.renaming import AS_STORED, Renaming
 from surefoot.checkpoint.reading import collector_paused
 from surefoot.checkpoint.safetensors_file import CODE_DTYPES, FLOAT_DTYPES, HollowFile, SafetensorsFile, TensorHeader
-from surefoot.checkpoint.scaling import read_scaling
+from surefoot.checkpoint.scaling import Scaling, read_scaling
 from surefoot.checkpoint.shards import shard_names
-from surefoot.checkpoint.weights import Weights, scale_names
+from surefoot.checkpoint.weights import Weights, scaled_name
 from surefoot.errors import CheckpointError
+
+
+def _scales_codes(name: str, headers: Mapping[str, TensorHeader]) -> bool:
+    matrix = headers.get(scaled_name(name))
+    return matrix is not None and matrix.dtype in CODE_DTYPES
 
 
 class Checkpoint:
@@ -28,16 +34,22 @@ class Checkpoint:
         if not files.has("config.json"):
             raise files.missing("config.json", "Give a model in transformers' format, not an adapter or a GGUF file.")
         self.config = Config.read(files.fetch("config.json"))
-        self.scaling = read_scaling(self.name, self.config)
-        generation = Config.read(files.find("generation_config.json"))
+        path = files.find("generation_config.json")
+        generation = Config.read(path)
         self.eos_token_ids = read_eos_token_ids(self.config, generation)
-        self.sampling_defaults = read_sampling_defaults(generation)
+        self.generation_defaults = read_generation_defaults(self.config, generation if path else None)
+        self.sampling_defaults = dict(self.generation_defaults.sampling)
         self.read_log = ReadLog()
 
     @classmethod
     def open(cls, model: str, revision: str | None = None) -> "Checkpoint":
         """`model` is a folder or a hub name."""
         return cls(locate(model, revision))
+
+    @cached_property
+    def scaling(self) -> Scaling | None:
+        """Read on first use, so that a model of an unknown architecture is refused for that."""
+        return read_scaling(self.name, self.config)
 
     @property
     def tensor_checksums(self) -> set[Piece]:
@@ -52,14 +64,14 @@ class Checkpoint:
 
         FP8 and MXFP4 matrices and their scales do not count.
         """
-        coded = [name for name, header in self._headers.items() if self.scaling and header.dtype in CODE_DTYPES]
-        scales = {each for name in coded for each in scale_names(name)}
-        sizes = Counter[str]()
-        for name, header in self._headers.items():
-            if name not in scales and (header.dtype in FLOAT_DTYPES or not self.scaling):
+        headers, sizes = self._headers, Counter[str]()
+        for name, header in headers.items():
+            if not self.scaling or (header.dtype in FLOAT_DTYPES and not _scales_codes(name, headers)):
                 sizes[header.dtype] += header.numel * FLOAT_DTYPES.get(header.dtype, torch.int8).itemsize
         stored = max(sizes, key=sizes.__getitem__, default="empty files")
         if stored not in FLOAT_DTYPES:
+            if self._files.has("hf_quant_config.json"):
+                stored += " by ModelOpt (hf_quant_config.json)"
             raise CheckpointError(
                 f"The weights of {self.name} are stored as {stored}, which is not supported. "
                 "Use a checkpoint in bfloat16, float16 or float32."
@@ -81,7 +93,7 @@ class Checkpoint:
 
     @cached_property
     def _shards(self) -> list[str]:
-        return shard_names(self._files)
+        return shard_names(self._files, self.config)
 
     @cached_property
     @collector_paused()

@@ -19,7 +19,11 @@ class ModelFiles(ABC):
 
     @abstractmethod
     def has(self, file: str) -> bool:
-        """Whether the file exists. It is not downloaded."""
+        """Whether the file exists. It is not downloaded. If that cannot be known, this is an error."""
+
+    def at_hand(self, file: str) -> bool:
+        """Whether the file is on this machine. It costs no request."""
+        return self.has(file)
 
     @abstractmethod
     def fetch(self, file: str) -> Path:

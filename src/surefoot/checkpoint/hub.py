@@ -5,17 +5,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+from urllib.parse import quote
 
 import huggingface_hub as hub  # its API client loads on first use, which a cached model never reaches
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
 from surefoot.checkpoint.files import ModelFiles
 from surefoot.checkpoint.reading import one_line
-from surefoot.checkpoint.safetensors_file import TensorHeader
+from surefoot.checkpoint.safetensors_file import LENGTH_BYTES, MAX_HEADER_BYTES, TensorHeader, parse_header
 from surefoot.errors import CheckpointError
 
-_LISTING_TIMEOUT_SECONDS = 10
+_TIMEOUT_SECONDS = 10
+_USUAL_HEADER_BYTES = 1 << 17  # Most headers fit, and take one request.
+
+
+def _get(url: str, **headers: str) -> Any:
+    """With the library's retries of timeouts, 429 and 5xx, which its own calls for these requests go without."""
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
+
+    response = http_backoff("GET", url, headers=build_hf_headers() | headers, timeout=_TIMEOUT_SECONDS)
+    hf_raise_for_status(response)
+    return response
 
 
 class HubFiles(ModelFiles):
@@ -23,21 +34,33 @@ class HubFiles(ModelFiles):
         super().__init__(name)
         self._revision = revision or "main"
         self._snapshot: Path | None = None
-        self._listing_error: CheckpointError | None = None
         self._cached("config.json")
 
     def names(self) -> list[str]:
         return self._listing
 
+    def at_hand(self, file: str) -> bool:
+        return bool(self._cached(file))
+
     def has(self, file: str) -> bool:
         cached = self._cached(file)
         if cached is not None:
             return cached is not False
-        if file in self._listing:
-            return True
-        if self._snapshot and not self._listing_error:
+        # transformers fetches all of this folder with a tokenizer, and leaves no note. Of this file it does.
+        if file.startswith("additional_chat_templates/") and self._cached("added_tokens.json") is not None:
+            return False
+        try:
+            exists = file in self._listing
+        except CheckpointError as error:
+            if self._snapshot is None:
+                raise
+            raise CheckpointError(
+                f"The cache has no {file} of {self.name}, and no note that the model has none. Start once with the hub "
+                f"in reach or, if the cache is complete, give the folder {self._snapshot} in place of the name. {error}"
+            ) from error
+        if self._snapshot and not exists:
             self._record_absence(self._snapshot, file)
-        return False
+        return exists
 
     def fetch(self, file: str) -> Path:
         if cached := self._cached(file):
@@ -45,33 +68,38 @@ class HubFiles(ModelFiles):
         if not sys.stderr.isatty():  # a terminal gets the hub library's progress bar
             print(f"Downloading {file} of {self.name}", file=sys.stderr, flush=True)
         with self._explaining(f"download {file} of"):
-            return self._pin(Path(hf_hub_download(self.name, file, revision=self._revision)), file)
-
-    def missing(self, file: str, remedy: str) -> CheckpointError:
-        """Without the hub's listing, all that is known is that the file is not cached."""
-        if self._listing_error:
-            return CheckpointError(f"The cache has no {file}. {self._listing_error}")
-        return super().missing(file, remedy)
+            try:
+                path = hf_hub_download(self.name, file, revision=self._revision)
+            except errors.HfHubHTTPError as error:
+                if not error.response.is_server_error:
+                    raise
+                self._first_bytes(file, 1)  # The library retries all else in a download. This waits out a 5xx.
+                path = hf_hub_download(self.name, file, revision=self._revision)
+        return self._pin(Path(path), file)
 
     def tensor_headers(self, file: str) -> dict[str, TensorHeader]:
         if self._cached(file):
             return super().tensor_headers(file)
         with self._explaining(f"read the header of {file} of"):
-            tensors = hub.HfApi().parse_safetensors_file_metadata(self.name, file, revision=self._revision).tensors
-        return {name: TensorHeader(info.dtype, tuple(info.shape), 0) for name, info in tensors.items()}
+            data = self._first_bytes(file, _USUAL_HEADER_BYTES)
+            end = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little")
+            if end > MAX_HEADER_BYTES:
+                raise ValueError("it is no safetensors file")
+            if end > len(data):
+                data = self._first_bytes(file, end)
+            return parse_header(data[LENGTH_BYTES:end])
 
     @cached_property
     def _listing(self) -> list[str]:
-        try:
-            with self._explaining("look up"):
-                info = hub.HfApi().model_info(self.name, revision=self._revision, timeout=_LISTING_TIMEOUT_SECONDS)
-        except CheckpointError as error:
-            if self._snapshot is None:
-                raise
-            # Another program may have cached the whole model without noting which optional files it lacks.
-            self._listing_error = error
-            return []
-        return [sibling.rfilename for sibling in info.siblings or []]
+        with self._explaining("look up"):
+            with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves one.
+                return [file.path for file in hub.get_cached_repo_tree(self.name, revision=self._revision)]
+            info = _get(f"{constants.ENDPOINT}/api/models/{self.name}/revision/{quote(self._revision, safe='')}").json()
+            return [sibling["rfilename"] for sibling in info["siblings"]]
+
+    def _first_bytes(self, file: str, count: int) -> bytes:
+        url = hub.hf_hub_url(self.name, file, revision=self._revision)
+        return bytes(_get(url, range=f"bytes=0-{count - 1}").content)
 
     def _cached(self, file: str) -> Path | Literal[False] | None:
         """The file's path; False if the cache knows that the model has no such file; None if it does not know."""

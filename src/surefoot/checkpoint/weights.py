@@ -44,6 +44,13 @@ def scale_names(name: str) -> list[str]:
     return [f"{name}_scale_inv", f"{name}_scale", f"{name.removesuffix('.weight')}.scale"]
 
 
+def scaled_name(name: str) -> str:
+    """The matrix that has this among its `scale_names`."""
+    if name.endswith(".scale"):
+        return f"{name.removesuffix('.scale')}.weight"
+    return name.removesuffix("_inv").removesuffix("_scale")
+
+
 class _Place(NamedTuple):
     shard: SafetensorsFile | HollowFile
     stored_name: str
