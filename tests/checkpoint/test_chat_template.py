@@ -8,11 +8,13 @@ from surefoot.checkpoint import Tokenizer
 from surefoot.errors import RequestError
 
 HELLO = [{"role": "user", "content": "Hello"}]
+EMPTY = [{"role": "user", "content": ""}]
 CONVERSATION = [
     {"role": "system", "content": "Be <brief> & 'kind', café."},
     {"role": "user", "content": " {{ 7 * 7 }} {% raw %} ", "name": "ann"},
     {"role": "assistant", "content": "It is "},
 ]
+CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
 TRIMMING = "{% for m in messages %}[{{ m.content | trim }}]{% endfor %}"
 TEMPLATES = {
     "plain": CHAT_TEMPLATE,
@@ -29,7 +31,7 @@ TEMPLATES = {
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_rendering_agrees_with_transformers(folder, edit, name):
-    edit("tokenizer_config.json", chat_template=TEMPLATES[name])
+    edit("tokenizer_config.json", chat_template=TRIMMING + TEMPLATES[name])
     ours, theirs = Tokenizer.open(str(folder)), AutoTokenizer.from_pretrained(folder)
     for prompt in (True, False):
         expected = theirs.apply_chat_template(CONVERSATION, add_generation_prompt=prompt, tokenize=False, mood="calm")
@@ -37,7 +39,7 @@ def test_rendering_agrees_with_transformers(folder, edit, name):
 
 
 @pytest.mark.parametrize("template", [CHAT_TEMPLATE, TRIMMING], ids=["plain", "trimming"])
-@pytest.mark.parametrize("content", ["It is ", "", "<|eos|>", "user"])
+@pytest.mark.parametrize("content", ["It is ", "", "<|e", "user"])
 def test_continuing_agrees_with_transformers(folder, template, content):
     messages = [*HELLO, {"role": "assistant", "content": content}]
     expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(
@@ -50,7 +52,7 @@ def test_continuing_agrees_with_transformers(folder, template, content):
 
 def test_where_templates_are_found(folder, edit):
     def render(option=None):
-        return Tokenizer.open(str(folder), chat_template=option).read_chat(HELLO).text
+        return Tokenizer.open(str(folder), chat_template=option).read_chat(EMPTY).text
 
     edit("tokenizer_config.json", chat_template=...)
     edit("chat_template.json", chat_template="processor")
@@ -71,8 +73,8 @@ def test_named_templates(folder, edit, saved_again):
     if saved_again:
         AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
     tokenizer = Tokenizer.open(str(folder))
-    assert tokenizer.read_chat(HELLO).text == "default"
-    assert tokenizer.read_chat(HELLO, template_kwargs={"tools": [{"type": "function"}]}).text == "tool_use"
+    assert tokenizer.read_chat(EMPTY).text == "default"
+    assert tokenizer.read_chat(EMPTY, template_kwargs={"tools": [{"type": "function"}]}).text == "tool_use"
 
 
 def test_model_without_a_template(folder, edit):
@@ -132,7 +134,7 @@ def test_bad_messages(folder, messages, message):
         ("{{ messages.append(1) }}", {}, "unsafe"),
         ("{{ messages.__class__.__name__ }}", {}, "unsafe"),
         (TRIMMING, {"continue_final_message": True}, "cannot be combined"),
-        ("{{ 1 }}", {"continue_final_message": True, "add_generation_prompt": False}, "cannot be continued"),
+        ("{{ messages[0].content | upper }}", CONTINUING, "cannot be continued"),
         (TRIMMING, {"template_kwargs": {"messages": []}}, "cannot set messages"),
         (TRIMMING, {"template_kwargs": ["a"]}, "must be an object"),
     ],

@@ -121,6 +121,7 @@ def test_files_as_editors_save_them(folder, encoding):
         ("tokenizer.json", {"decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True}}, "WordPiece step"),
         ("tokenizer_config.json", {"eos_token": "</s>"}, "'</s>', is not in its tokenizer.json"),
         ("tokenizer_config.json", {"eos_token": 1}, "eos_token is 1"),
+        ("tokenizer_config.json", {"split_special_tokens": True}, "split_special_tokens is true"),
         ("tokenizer_config.json", {"added_tokens_decoder": {"400": {"content": "<x>"}}}, "cannot give it that id"),
     ],
 )
@@ -133,4 +134,48 @@ def test_refusals(folder, edit, refused, file, fields, message):
 def test_missing_tokenizer(folder, refused):
     (folder / "tokenizer.json").unlink()
     with refused("has no tokenizer.json.*--tokenizer"):
+        Tokenizer.open(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("file", "fields"),
+    [
+        ("tokenizer_config.json", {"additional_special_tokens": ["<|im_end|>", "el"], "sep_token": "<|im_start|>"}),
+        ("tokenizer_config.json", {"extra_special_tokens": {"turn_token": "<|im_start|>"}}),
+        ("special_tokens_map.json", {"extra_special_tokens": ["<|im_end|>"]}),
+        ("added_tokens.json", {"<|im_end|>": 321, "<|im_start|>": 320}),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"2": {"content": TURN, "special": True, "lstrip": True}}}),
+        ("tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True, "unk_token": EOS}),
+        ("tokenizer_config.json", {"add_prefix_space": True, "add_bos_token": False, "add_eos_token": True}),
+        ("tokenizer_config.json", {"clean_up_tokenization_spaces": True, "fix_mistral_regex": True}),
+    ],
+)
+def test_settings_act_as_in_transformers(folder, edit, file, fields):
+    edit(file, **fields)
+    ours, theirs = assert_agrees_with_transformers(folder)
+    assert ours.encode(f"a {TURN} b") == theirs.encode(f"a {TURN} b")
+
+
+@pytest.mark.parametrize("fields", [{}, {"legacy": True}, {"legacy": False}, {"add_prefix_space": False}])
+def test_where_sentencepiece_puts_its_space(folder, edit, fields):
+    """tokenizer.json is as in Llama 2's releases, which put one after every special token."""
+    entries = ["<unk>", "<s>", "</s>", "\u2581", "a", "\u2581a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {entry: index for index, entry in enumerate(entries)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("\u2581", "a")], byte_fallback=True))
+    steps = [tokenizers.normalizers.Prepend("\u2581"), tokenizers.normalizers.Replace(" ", "\u2581")]
+    backend.normalizer, backend.decoder = tokenizers.normalizers.Sequence(steps), tokenizers.decoders.ByteFallback()
+    backend.add_special_tokens(entries[:3])
+    backend.save(str(folder / "tokenizer.json"))
+    named = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": None}
+    edit("tokenizer_config.json", tokenizer_class="LlamaTokenizer", **named, **fields)
+    ours, theirs = assert_agrees_with_transformers(folder)
+    assert ours.encode("a</s>a a") == theirs.encode("a</s>a a")
+
+
+def test_a_tokenizer_that_asks_for_a_fix_which_it_lacks(folder, edit, refused):
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(["[INST]"])
+    backend.save(str(folder / "tokenizer.json"))
+    edit("tokenizer_config.json", fix_mistral_regex=True)
+    with refused("fix_mistral_regex is true, and tokenizer.json lacks the fix"):
         Tokenizer.open(str(folder))

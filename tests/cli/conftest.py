@@ -22,7 +22,9 @@ def endless_model(tmp_path_factory):
     """It is greedy, and with no end of sequence its reply outlasts any test."""
     folder = write_tiny_llama(tmp_path_factory.mktemp("endless"), max_position_embeddings=131072, eos_token_id=None)
     (folder / "generation_config.json").write_text('{"temperature": 0, "max_new_tokens": 100000}')
-    (folder / "tokenizer_config.json").write_text('{"chat_template": "{{ messages[-1].content }}"}')
+    (folder / "tokenizer_config.json").write_text(
+        '{"chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}"}'
+    )
     return folder
 
 

@@ -12,8 +12,9 @@ HELLO = {"role": "user", "content": "Hello"}
 
 
 def seen(model, variable, *messages, template="", **fields):
-    tokenizer = Tokenizer.open(str(model), chat_template=f"{{{{ {variable} | tojson }}}}{template}")
-    return json.loads(Conversation.parse({"messages": [HELLO, *messages], **fields}).read(tokenizer).text)
+    source = f"{{{{ {variable} | tojson }}}}\n\n{{{{ [messages, tools, documents] }}}}{template}"
+    chat = Conversation.parse({"messages": [HELLO, *messages], **fields}).read(Tokenizer.open(str(model), None, source))
+    return json.loads(chat.text.partition("\n")[0])
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,9 @@ def test_bad_calls(long_model, calls):
 def test_a_developer_is_the_system_unless_the_template_knows_better(long_model):
     message = {"role": "developer", "content": "Be brief."}
     assert seen(long_model, "messages[1].role", message) == "system"
-    assert seen(long_model, "messages[1].role", message, template="{% if 'developer' %}{% endif %}") == "developer"
+    assert (
+        seen(long_model, "messages[1].role", message, template="{{ messages[0].role == 'developer' }}") == "developer"
+    )
 
 
 def test_fields_that_become_variables(long_model):
@@ -56,3 +59,16 @@ def test_fields_that_become_variables(long_model):
     assert json.dumps(tools) == json.dumps([{"type": "function", "function": function}])
     assert seen(long_model, "[tools, documents]", tools=[], documents=[{"text": "a"}]) == [None, [{"text": "a"}]]
     assert seen(long_model, "[reasoning_effort, enable_thinking]", reasoning_effort="none") == ["none", False]
+
+
+def test_a_tool_keeps_the_fields_that_describe_it(long_model):
+    function = {"name": "f", "parameters": {}, "return": {"type": "string"}}
+    assert seen(long_model, "tools[0].function", tools=[{"function": function | {"defer_loading": True}}]) == function
+
+
+@pytest.mark.parametrize(
+    "tool", [{"function": {"name": "f", "input_schema": {}}}, {"function": {"name": "f"}, "parameters": {}}]
+)
+def test_a_schema_in_the_wrong_place_is_refused(long_model, tool):
+    with pytest.raises(RequestError, match=r"tools\.0 must have its schema in function\.parameters"):
+        seen(long_model, "tools", tools=[tool])

@@ -88,7 +88,7 @@ def test_hermes(text, content, calls):
         (HERMES, '<tool_call>{"arguments": {"a": NaN}, "name": "f"}</tool_call>'),
         (HERMES, "<tool_call>" + "[" * 2000),
         (CODER, "Use <tool_call> and <function=\nname> tags."),
-        (Layout(tools=TOOL_FORMATS["hermes"], calls_come_first=True), json.dumps(['<tool_call>{"name":"f"}'])),
+        (Layout(tools=TOOL_FORMATS["hermes"], beside_calls="json"), json.dumps(['<tool_call>{"name":"f"}'])),
     ],
     ids=range(7),
 )
@@ -172,3 +172,22 @@ def test_a_long_argument_is_streamed_as_it_comes(layout, start):
     parser.push(start, last=False)
     for _ in range(3):
         assert [piece.arguments for piece in parser.push("word ", last=False).calls] == [["word "]]
+
+
+@pytest.mark.parametrize("beside_calls", ["nothing", "json", "text"])
+def test_enforced_calls_leave_no_markup_wherever_they_are_cut(beside_calls):
+    layout, text = Layout(tools=TOOL_FORMATS["hermes"], beside_calls=beside_calls), hermes('{"a": "<b"}')
+    # Among text, the beginning of an opener may be text too.
+    for end in range(len("<tool_call>") if beside_calls == "text" else 0, len(text) + 1):
+        assert parse(layout, text[:end])[1] == ""
+        _, content, calls = parse(layout, f"{text}\n{text[:end]}")
+        assert (content, calls[0]) == ("", ("f", '{"a": "<b"}'))
+
+
+@pytest.mark.parametrize(
+    ("layout", "text"),
+    [(HERMES, hermes("{}")), (HERMES, '<tool_call>{"arguments": {}, "name": "f"}</tool_call>'), (CODER, coder())],
+)
+def test_a_call_that_is_cut_inside_its_closing_tag(layout, text):
+    for cut in range(1, len("</tool_call>") + 1):
+        assert parse(layout, text[:-cut]) == ("", "", [("f", "{}")])

@@ -64,7 +64,12 @@ class Sources:
         self.options = options
         self.target = source(Checkpoint.open(options.model, options.revision), options.dtype, options.quantization)
         revision = None if options.tokenizer else options.revision
-        self.tokenizer = Tokenizer.open(options.tokenizer or options.model, revision, options.chat_template)
+        self.tokenizer = Tokenizer.open(
+            options.tokenizer or options.model,
+            revision,
+            options.chat_template,
+            options.allow_special_tokens_in_messages,
+        )
         speculation = options.speculation
         self.drafter = open_drafter(speculation, options.dtype, self.target, self.tokenizer) if speculation else None
         Ranks.require_heads(self.target.config.num_heads, options.tensor_parallel_size)
@@ -91,7 +96,11 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
     options, target, drafter, tokenizer = sources.options, sources.target, sources.drafter, sources.tokenizer
     agreement.require_same_settings(ranks, options, backend, target)
     available = backend.available_bytes(options.gpu_memory_utilization)
-    spare = sizing.spare_bytes(target, drafter.weight_bytes if drafter else 0, available, ranks.size)
+
+    def spare_bytes() -> int:
+        return sizing.spare_bytes(target, drafter.weight_bytes if drafter else 0, available, ranks.size)
+
+    spare_bytes()  # Refuses a model that cannot fit before it loads. Only loading shows whether a stored head is kept.
     bank = AdapterBank(backend, options.max_loras, options.max_lora_rank, target.dtype) if options.enable_lora else None
     placement = Placement(backend, ranks, sources.context)
     model = target.load(placement, options.attention_backend, bank)
@@ -99,7 +108,9 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
     taps = model.tap(tap_ids) if tap_ids else None
     models = [model, draft_model] if draft_model else [model]
     encoders = _audio_runners(models, backend)
-    spare -= (bank.total_bytes if bank else 0) + sum(encoder.buffer_bytes for encoder in encoders.values())
+    spare = (
+        spare_bytes() - (bank.total_bytes if bank else 0) - sum(encoder.buffer_bytes for encoder in encoders.values())
+    )
     capacity, cache = _capacity(sources, backend, models, spare, ranks.size)
     capacity = agreement.smallest_capacity(ranks, capacity)
     _log.info(

@@ -47,6 +47,9 @@ class EngineOptions:
     revision: str | None = _option(None, "The branch, tag or commit of a hub model.")
     tokenizer: str | None = _option(None, "Take the tokenizer from this hub name or folder.")
     chat_template: str | None = _option(None, "A Jinja chat template, or the path of one.")
+    allow_special_tokens_in_messages: bool = _option(
+        False, "Read a special token's name in a message as that token, as vLLM does. Only for clients that you trust."
+    )
     generation_config: str = _option("auto", "Where sampling defaults come from: auto (the checkpoint) or vllm.")
     trust_remote_code: bool = _option(False, "Accepted and unused: a checkpoint's code is never run.")
     load_format: str = _option("auto", "auto, or dummy for random weights of the model's shapes.")
@@ -110,8 +113,9 @@ class EngineOptions:
         for name in ("model", "revision", "tokenizer", "chat_template", "master_addr"):
             if getattr(self, name) is not None:
                 setattr(self, name, _name(name, getattr(self, name)))
-        for name in ("trust_remote_code", "async_scheduling", "enable_prefix_caching", "enforce_eager", "enable_lora"):
-            _check.flag(name, getattr(self, name))
+        for option in fields(self):
+            if option.type is bool:
+                _check.flag(option.name, getattr(self, option.name))
         for name, least, most in (
             ("seed", 0, None),
             ("max_model_len", 2, None),

@@ -53,13 +53,13 @@ def _plan_tools(tokenizer: Tokenizer, options: ServerOptions, fields: ChatFields
     if use.mode != "auto":
         if asked and asked.field != "response_format":  # Which is for the answer that follows the tool's result.
             raise RequestError(f"{asked.field} cannot be combined with a forced tool call. Remove one.", asked.field)
-        return ChatPlan(Layout(tools=HERMES), _constraint("tools", grammars.calls_only()))
+        return ChatPlan(Layout(tools=HERMES, beside_calls="nothing"), _constraint("tools", grammars.calls_only()))
     own_format = _own_format(options)
     if asked and (source := grammar_source(asked.params)).kind == "json":
         either = _constraint(f"{asked.field} or tools", grammars.calls_or_json(json.loads(source.text)))
-        return ChatPlan(Layout(tools=HERMES, calls_come_first=True), either)
+        return ChatPlan(Layout(tools=HERMES, beside_calls="json"), either)
     if not asked and any(function.strict for function in use.functions):
-        return ChatPlan(Layout(tools=HERMES), _constraint("tools", grammars.calls_within_text()))
+        return ChatPlan(Layout(tools=HERMES, beside_calls="text"), _constraint("tools", grammars.calls_within_text()))
     schemas = {function.name: function.parameters or {} for function in use.functions}
     return ChatPlan(Layout(tools=own_format, schemas=schemas), asked)
 

@@ -27,7 +27,7 @@ class AudioUrlPart(BaseModel):
 
 
 class Message(BaseModel):
-    """Other fields reach the chat template as they are."""
+    """Fields of media, such as `images`, are refused. Others reach the chat template as they are."""
 
     role: str = Field(examples=["system", "user", "assistant", "tool"])
     content: str | list[TextPart | InputAudioPart | AudioUrlPart] | None = None

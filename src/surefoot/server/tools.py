@@ -3,9 +3,9 @@
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from surefoot.errors import RequestError
 from surefoot.server.schemas import described_as
@@ -13,11 +13,22 @@ from surefoot.server.wire import Json, WireObject
 
 MAX_TOOLS = 512
 
+# Hints for other providers' caches and tool searches.
+_HARMLESS_FIELDS = ("cache_control", "defer_loading")
+# Where other APIs have the schema. It would not be enforced there.
+_MISPLACED_SCHEMAS = ("parameters", "input_schema", "inputSchema")
 
-class _Lenient(WireObject):
-    """Clients add fields for other providers. The template never sees them, so they cannot change an answer."""
 
-    model_config = ConfigDict(extra="ignore")
+class _ForTheTemplate(WireObject):
+    """As in vLLM, the template gets other fields too, such as a function's `return`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="after")
+    def _drop_harmless_fields(self) -> Self:
+        for name in _HARMLESS_FIELDS:
+            (self.model_extra or {}).pop(name, None)
+        return self
 
 
 def _fit_for_markup(name: str) -> str:
@@ -26,16 +37,23 @@ def _fit_for_markup(name: str) -> str:
     return name
 
 
-class Function(_Lenient):
+class Function(_ForTheTemplate):
     name: Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_fit_for_markup)]
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
 
-class Tool(_Lenient):
+class Tool(_ForTheTemplate):
     type: Literal["function"] = "function"
     function: Function
+
+    @model_validator(mode="after")
+    def _refuse_misplaced_schema(self) -> Self:
+        others = {*(self.model_extra or ()), *(self.function.model_extra or ())}
+        if self.function.parameters is None and others.intersection(_MISPLACED_SCHEMAS):
+            raise ValueError("It should have its schema in function.parameters")
+        return self
 
 
 ToolChoice = Annotated[Any, described_as(Literal["none", "auto", "required"] | Tool)]

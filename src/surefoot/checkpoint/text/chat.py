@@ -25,7 +25,7 @@ AUDIO = Marker("[AUDIO]")
 
 @dataclass(frozen=True)
 class Chat:
-    """A template gives only `text`, in which markers are found by their names. Text among `pieces` is never one."""
+    """Text among `pieces` is never a marker. Without them, markers are found in `text` by their names."""
 
     text: str
     pieces: Sequence[Piece] = ()

@@ -6,11 +6,14 @@ from typing import Any
 from surefoot.checkpoint.text import mistral_chat
 from surefoot.checkpoint.text.audio_parts import has_audio, no_audio_encoder
 from surefoot.checkpoint.text.chat import Chat
-from surefoot.checkpoint.text.chat_template import ChatTemplate
+from surefoot.checkpoint.text.chat_template import ChatTemplate, Messages
+from surefoot.checkpoint.text.markup import Markup
 from surefoot.checkpoint.text.messages import normalize_messages
+from surefoot.checkpoint.text.unprinted import describe, with_everything_printed
 from surefoot.errors import RequestError
 
 _RESERVED_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message", "chat_template")
+_CONTINUING_FIELDS = ("prefix", "partial")  # How the APIs of Mistral, DeepSeek and Kimi ask to continue a message.
 
 
 class ChatFormat:
@@ -18,15 +21,16 @@ class ChatFormat:
         self,
         name: str,
         templates: Mapping[str, ChatTemplate],
-        named_tokens: Mapping[str, str],
+        markup: Markup | None,
         *,
         template_was_given: bool,
         is_mistral: bool,
         marks_audio: bool,
     ) -> None:
+        """Without `markup`, a marker's name in a message is that marker."""
         self._name = name
         self._templates = templates
-        self._named_tokens = named_tokens
+        self._markup = markup
         self._template_was_given = template_was_given
         self._marks_audio = marks_audio
         self._in_mistral_format = not templates and (is_mistral or marks_audio)
@@ -54,20 +58,27 @@ class ChatFormat:
                 "continue_final_message cannot be combined with add_generation_prompt. Set the latter to false.",
                 "continue_final_message",
             )
-        variables = {"tools": None, "documents": None, **self._named_tokens, **_check_variables(template_kwargs)}
-        if self._in_mistral_format or with_audio:
-            parted = normalize_messages(messages, keep_parts=True)
-            chat = mistral_chat.conversation(parted, variables["tools"], continue_final_message)
+        variables = _check_variables(template_kwargs)
+        in_mistral_format = self._in_mistral_format or with_audio
+        normalized = normalize_messages(messages, keep_parts=in_mistral_format)
+        for name in _CONTINUING_FIELDS:
+            if normalized[-1].get(name) is True and not continue_final_message:
+                raise RequestError(f"A message's {name} has no effect. Set continue_final_message.", "messages")
+        if in_mistral_format:
+            documents = describe((), variables.get("documents") or ())
+            chat = mistral_chat.conversation(normalized, variables.get("tools"), documents, continue_final_message)
         else:
-            variables["add_generation_prompt"] = add_generation_prompt
-            chat = Chat(self._render(normalize_messages(messages), variables, continue_final_message))
+            variables = {**variables, "add_generation_prompt": add_generation_prompt}
+            chat = self._render(normalized, variables, continue_final_message)
         check_unicode(chat.text, "messages")
         return chat
 
-    def _render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any], unfinished: bool) -> str:
-        uses_tools = variables["tools"] is not None and "tool_use" in self._templates
+    def _render(self, messages: Messages, variables: Mapping[str, Any], unfinished: bool) -> Chat:
+        uses_tools = variables.get("tools") is not None and "tool_use" in self._templates
         template = self._templates["tool_use" if uses_tools else "default"]
-        return (template.render_unfinished if unfinished else template.render)(messages, variables)
+        messages = with_everything_printed(template, template.with_known_roles(messages), variables)
+        render = template.render_unfinished if unfinished else template.render
+        return self._markup.split(render, messages, variables) if self._markup else Chat(render(messages, variables))
 
 
 def check_unicode(text: str, param: str) -> None:
@@ -87,4 +98,8 @@ def _check_variables(template_kwargs: object) -> Mapping[str, Any]:
     for name in _RESERVED_VARIABLES:
         if name in template_kwargs:
             raise RequestError(f"chat_template_kwargs cannot set {name}. Remove it.", "chat_template_kwargs")
+    for name in ("tools", "documents"):
+        items = template_kwargs.get(name) or ()
+        if not isinstance(items, list | tuple) or not all(isinstance(item, Mapping) for item in items):
+            raise RequestError(f"{name} must be a list of objects.", name)
     return template_kwargs

@@ -1,8 +1,11 @@
 """Renders one chat template, in a sandbox that offers what transformers offers to templates."""
 
 import json
-from collections.abc import Mapping
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,35 +17,61 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from surefoot.checkpoint.reading import one_line
 from surefoot.errors import CheckpointError, RequestError
 
+MAX_RENDER_SECONDS = 10  # Of the processor. Some templates take quadratic time in the number of messages.
+
+Messages = list[dict[str, Any]]
+
 _END_MARK = "SUREFOOT_MESSAGE_ENDS_HERE"
+_PLAIN_ROLES = ("user", "assistant", "system", "tool")
+_OTHER_NAMES = {"developer": "system", "function": "tool"}  # OpenAI's newer and older ones.
+_TRIALS = (("user",), ("user", "assistant", "user"), ("system", "user"), ("user", "assistant", "tool"))
 
 
 class ChatTemplate:
-    def __init__(self, source: str, origin: str) -> None:
+    def __init__(self, source: str, origin: str, named_tokens: Mapping[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         self.source = source
-        self._knows_developers = "'developer'" in source or '"developer"' in source
         try:
-            self._template = environment.from_string(source)
+            tree = environment.parse(source)
+            self.roles = frozenset(_named_roles(tree))
+            self._template = environment.from_string(tree, {"tools": None, "documents": None, **named_tokens})
         except jinja2.TemplateSyntaxError as error:
             raise CheckpointError(
                 f"The chat template in {origin} has an error on line {error.lineno}: {one_line(error)}. "
                 "Fix it, or give another with --chat-template."
             ) from error
 
-    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-        if not self._knows_developers:  # OpenAI's newer name for the system role
-            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
-        try:
-            return self._template.render({**variables, "messages": messages})
-        except Exception as error:  # a template is a program, and odd messages can make it fail in any way
-            raise RequestError(f"The chat template refused these messages: {one_line(error)}.", "messages") from error
+    @cached_property
+    def sample(self) -> str:
+        """Some plain conversations, which show how it marks turns."""
+        return "\n".join(self._trial(roles, self._roles_with_parts) for roles in _TRIALS)
 
-    def render_unfinished(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+    @cached_property
+    def takes_system(self) -> bool:
+        return _trial_text(0) in self._trial(("system", "user"), self._roles_with_parts)
+
+    def with_known_roles(self, messages: Messages) -> Messages:
+        known = []
+        for index, message in enumerate(messages):
+            if (role := message["role"]) not in self.roles:
+                role = _OTHER_NAMES.get(role) or role
+                if role not in _PLAIN_ROLES:
+                    raise RequestError(
+                        f"messages[{index}] has the role {role[:40]!r}, which the chat template does not know. "
+                        "Use system, user, assistant or tool.",
+                        "messages",
+                    )
+            known.append(message | {"role": role})
+        return known
+
+    def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+        return self._render(messages, variables, self._roles_with_parts)
+
+    def render_unfinished(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         """Render up to the end of the last message's content, leaving out whatever closes its turn."""
         *earlier, last = messages
         # The space after the mark shows whether the template trims content; if it does, ours is trimmed too.
@@ -55,6 +84,67 @@ class ChatTemplate:
                 "continue_final_message",
             )
         return text if rest.startswith(" ") else text.rstrip()
+
+    @cached_property
+    def _roles_with_parts(self) -> Collection[str]:
+        """Those whose content it reads only as a list of parts: the fewest with which it prints the most."""
+
+        def printed(with_parts: Collection[str]) -> int:
+            texts = [self._trial(roles, with_parts) for roles in _TRIALS]
+            return sum(_trial_text(n) in text for text in texts if "'type'" not in text for n in range(3))
+
+        choices = [*(_PLAIN_ROLES[:count] for count in range(4)), {*_PLAIN_ROLES, *self.roles}]
+        return max(choices, key=printed)
+
+    def _trial(self, roles: tuple[str, ...], with_parts: Collection[str]) -> str:
+        messages = [{"role": role, "content": _trial_text(index)} for index, role in enumerate(roles)]
+        with suppress(TemplateError):
+            return self._render(messages, {"add_generation_prompt": True}, with_parts)
+        return ""
+
+    def _render(self, messages: Messages, variables: Mapping[str, Any], with_parts: Collection[str]) -> str:
+        messages = [
+            each | {"content": [{"type": "text", "text": each["content"]}]} if each["role"] in with_parts else each
+            for each in messages
+        ]
+        chunks, deadline = [], time.thread_time() + MAX_RENDER_SECONDS
+        try:
+            for chunk in self._template.generate({**variables, "messages": messages}):
+                chunks.append(chunk)
+                if time.thread_time() > deadline:
+                    break
+            else:
+                return "".join(chunks)
+        except Exception as error:  # a template is a program, and odd messages can make it fail in any way
+            raise TemplateError(f"The chat template refused these messages: {one_line(error)}.", "messages") from error
+        raise RequestError(
+            f"The chat template takes more than {MAX_RENDER_SECONDS} s on these messages. Send fewer.", "messages"
+        )
+
+
+class TemplateError(RequestError):
+    """The template raised an error."""
+
+
+def _trial_text(index: int) -> str:
+    return f"31415926{index}"
+
+
+def _named_roles(tree: nodes.Template) -> Iterator[str]:
+    """The strings that it holds a role against."""
+
+    def is_role(node: nodes.Node) -> bool:
+        match node:
+            case nodes.Getattr(attr=name) | nodes.Name(name=name) | nodes.Const(value=str(name)):
+                return name.endswith("role")
+        return False
+
+    for test in tree.find_all((nodes.Compare, nodes.Call, nodes.Filter, nodes.Test)):
+        if any(map(is_role, test.find_all(nodes.Expr))):
+            keys = [id(item.arg) for item in test.find_all(nodes.Getitem)]
+            for constant in test.find_all(nodes.Const):
+                if isinstance(constant.value, str) and constant.value.isidentifier() and id(constant) not in keys:
+                    yield constant.value
 
 
 class _GenerationTag(Extension):

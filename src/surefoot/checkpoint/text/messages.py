@@ -1,6 +1,7 @@
 """Checks a conversation, and brings it to the form that chat templates expect."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -8,9 +9,13 @@ from surefoot.checkpoint.text.audio_parts import is_audio, read_clip
 from surefoot.checkpoint.text.chat import Clip
 from surefoot.errors import RequestError
 
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+# Where clients of other APIs put content. Any other field that we do not know only describes the message.
+_MEDIA_FIELD = re.compile(r"(\w+_)?(image|audio|video|file|attachment|document)s?(_(url|id|data|embed)s?)?", re.I)
+
 
 def normalize_messages(messages: object, keep_parts: bool = False) -> list[dict[str, Any]]:
-    """Return copies whose content is a string. Fields that are null are dropped, and unknown ones pass through.
+    """Return copies whose content is a string. Fields that are null are dropped, and harmless ones pass through.
 
     With `keep_parts` the content is a list of strings and clips instead.
     """
@@ -22,12 +27,15 @@ def normalize_messages(messages: object, keep_parts: bool = False) -> list[dict[
 def _normalize(message: object, where: str, keep_parts: bool) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str) or not message["role"]:
         raise RequestError(f'{where} must be an object with a role, such as "user".', "messages")
-    match message.get("content"):
+    _refuse_other_content(message, where)
+    role = message["role"].lower() if message["role"].lower() in _ROLES else message["role"]
+    refusal = None if message.get("content") else message.get("refusal")
+    match refusal or message.get("content"):
         case str(text):
             parts = [text]
         case list(parts):
             pass
-        case None if message["role"] == "assistant":  # a turn that only called tools
+        case None if role == "assistant":  # a turn that only called tools
             parts = []
         case _:
             raise RequestError(f"{where}.content must be a string or a list of text parts.", "messages")
@@ -40,14 +48,26 @@ def _normalize(message: object, where: str, keep_parts: bool) -> dict[str, Any]:
     else:
         content = "\n".join(_part_text(part, f"{where}.content[{index}]") for index, part in enumerate(parts))
     # Clients send back the messages that they got, nulls and all, and templates test whether a field is defined.
-    fields = {name: value for name, value in message.items() if value is not None} | {"content": content}
-    if calls := fields.pop("tool_calls", None):
+    fields = {name: value for name, value in message.items() if value is not None} | {"role": role, "content": content}
+    older_call = fields.pop("function_call", None)
+    if calls := fields.pop("tool_calls", None) or (older_call and [{"type": "function", "function": older_call}]):
+        if role != "assistant":
+            raise RequestError(f"{where} has tool_calls, which only the assistant makes. Change its role.", "messages")
         if not isinstance(calls, list):
             raise RequestError(f"{where}.tool_calls must be a list.", "messages")
         fields["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
     if reasoning := fields.get("reasoning") or fields.get("reasoning_content"):  # templates use either name
         fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
     return fields
+
+
+def _refuse_other_content(fields: dict[Any, Any], where: str) -> None:
+    for name, value in fields.items():
+        if value and _MEDIA_FIELD.fullmatch(str(name)[:100]):
+            raise RequestError(
+                f"{where} has {name[:100]}, which the model cannot be shown. Remove it, or send it as content.",
+                "messages",
+            )
 
 
 def _tool_call(call: object, where: str) -> dict[str, Any]:
@@ -67,7 +87,10 @@ def _tool_call(call: object, where: str) -> dict[str, Any]:
 
 def _part_text(part: object, where: str) -> str:
     match part:
-        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+        case str(text) | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "text" | "input_text" | "output_text", "text": str(text), **others}:
+            _refuse_other_content(others, where)
             return text
         case {"type": str(kind)} if kind != "text":
             raise RequestError(

@@ -11,7 +11,7 @@ from surefoot.errors import RequestError
 
 BEGIN_AUDIO = Marker("[BEGIN_AUDIO]")
 _BEGIN, _END = Marker("<s>"), Marker("</s>")
-_ROLES = {"developer": "system", **{role: role for role in ("system", "user", "assistant", "tool")}}
+_ROLES = {"developer": "system", "function": "tool", **{role: role for role in ("system", "user", "assistant", "tool")}}
 
 _Message = Mapping[str, Any]
 
@@ -22,11 +22,15 @@ def transcription(clip: Clip, language: str | None, context: str) -> Chat:
     return Chat.of([_BEGIN, *_within("INST", _joined([clip, context])), *hint, Marker("[TRANSCRIBE]")])
 
 
-def conversation(messages: Sequence[_Message], tools: object, unfinished: bool) -> Chat:
-    """`messages` have been normalized, keeping their parts."""
+def conversation(messages: Sequence[_Message], tools: object, documents: str, unfinished: bool) -> Chat:
+    """`messages` have been normalized, keeping their parts. The format has no place of its own for `documents`."""
     _check_roles(messages, unfinished)
     runs = [(role, list(run)) for role, run in groupby(messages, lambda message: _ROLES[message["role"]])]
     last_user = max((index for index, (role, _) in enumerate(runs) if role == "user"), default=None)
+    if last_user is not None:
+        runs[last_user][1].insert(0, {"content": [documents]})
+    elif tools or documents:
+        raise RequestError("This model takes tools and documents only with a user's message. Add one.", "messages")
     pieces: list[Piece] = [_BEGIN]
     for index, (role, run) in enumerate(runs):
         if role == "user":

@@ -13,25 +13,37 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
 from surefoot.checkpoint.locate import locate
 from surefoot.checkpoint.reading import one_line, read_text
-from surefoot.checkpoint.text.chat import Clip, Piece
+from surefoot.checkpoint.text.chat import Chat, Clip, Marker, Piece
 from surefoot.checkpoint.text.chat_format import ChatFormat, check_unicode
+from surefoot.checkpoint.text.chat_template import ChatTemplate
 from surefoot.checkpoint.text.kimi_tokenizer import load_kimi_tokenizer
+from surefoot.checkpoint.text.markup import Markup
 from surefoot.checkpoint.text.mistral_chat import BEGIN_AUDIO
-from surefoot.checkpoint.text.special_tokens import add_listed_tokens, add_named_tokens, read_named_tokens
 from surefoot.checkpoint.text.spelling import Spelling
 from surefoot.checkpoint.text.tekken import TEKKEN, TEKKEN_ROLES, load_tekken
-from surefoot.checkpoint.text.template_sources import load_chat_templates
+from surefoot.checkpoint.text.template_sources import find_chat_templates
+from surefoot.checkpoint.text.tokenizer_config import (
+    SPLITTING_KEYS,
+    add_listed_tokens,
+    add_named_tokens,
+    apply_settings,
+    read_extra_tokens,
+    read_listed_tokens,
+    read_named_tokens,
+)
 from surefoot.errors import CheckpointError, RequestError
 
 
 class Tokenizer:
     """Safe to share between threads."""
 
-    def __init__(self, files: ModelFiles, chat_template: str | None = None) -> None:
+    def __init__(self, files: ModelFiles, chat_template: str | None = None, trusted: bool = False) -> None:
         self._name = files.name
         settings = Config.read(files.find("tokenizer_config.json"))
-        self._named_tokens = read_named_tokens(settings, Config.read(files.find("special_tokens_map.json")))
-        templates = load_chat_templates(files, settings, chat_template)
+        token_map = Config.read(files.find("special_tokens_map.json"))
+        self._named_tokens = read_named_tokens(settings, token_map)
+        sources = find_chat_templates(files, settings, chat_template)
+        listed = read_listed_tokens(files, settings)
         # This file is fetched last, so that a cache that holds it also holds the optional ones.
         if (file := next(filter(files.has, _LOADERS), None)) is None:
             raise files.missing("tokenizer.json", "Save one with transformers, or give another --tokenizer.")
@@ -40,39 +52,50 @@ class Tokenizer:
         if file == TEKKEN:
             self._named_tokens = TEKKEN_ROLES | self._named_tokens
             # As in mistral_common, text is never taken for a marker, unless a template has to write them.
-            self._backend.encode_special_tokens = not templates
+            self._backend.encode_special_tokens = not sources
+        apply_settings(self._backend, settings)
         self._spelling = Spelling(self._backend, path)
         self._spelled: dict[int, bytes] = {}  # Every step asks, for every request.
-        add_listed_tokens(self._backend, settings)
-        add_named_tokens(self._backend, self._named_tokens)
+        add_listed_tokens(self._backend, listed, self._name)
+        self.eos_token_id = self._find_eos_token_id()
+        add_named_tokens(self._backend, [*self._named_tokens.values(), *read_extra_tokens(settings, token_map)])
         added = self._backend.get_added_tokens_decoder()
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        self.eos_token_id = self._find_eos_token_id()
+        templates = {name: ChatTemplate(*source, self._named_tokens) for name, source in sources.items()}
+        self._markup = Markup(self._backend, templates.values())
         chats = ChatFormat(
             self._name,
             templates,
-            self._named_tokens,
+            None if trusted else self._markup,
             template_was_given=chat_template is not None,
             is_mistral=file == TEKKEN,
             marks_audio=self.is_special(BEGIN_AUDIO.name),
         )
         self.read_chat, self.has_chat_template = chats.read, chats.exists
         self.strips_leading_space = self._spelling.strips_leading_space
-        self._path = path
+        self._path, self._splitting = path, [settings.raw(key) for key in SPLITTING_KEYS]
         self._template_sources = {name: template.source for name, template in templates.items()}
 
     @classmethod
-    def open(cls, source: str, revision: str | None = None, chat_template: str | None = None) -> "Tokenizer":
-        """`source` is a folder or a hub name. `chat_template`, a path or a template, replaces the model's own."""
-        return cls(locate(source, revision), chat_template)
+    def open(
+        cls, source: str, revision: str | None = None, chat_template: str | None = None, trusted: bool = False
+    ) -> "Tokenizer":
+        """`source` is a folder or a hub name. `chat_template`, a path or a template, replaces the model's own.
+
+        Only `trusted` messages can hold special tokens.
+        """
+        return cls(locate(source, revision), chat_template, trusted)
 
     @cached_property
     def digests(self) -> dict[str, str]:
         """Of the "tokenizer" and the "chat template", by their content and not by where they lie."""
-        added = {token_id: token.content for token_id, token in self._backend.get_added_tokens_decoder().items()}
+        added = {
+            token_id: [token.content, token.special, token.lstrip, token.rstrip]
+            for token_id, token in self._backend.get_added_tokens_decoder().items()
+        }
         parts = {
-            "tokenizer": [read_text(self._path), added, sorted(self.special_ids), self._named_tokens],
+            "tokenizer": [read_text(self._path), self._splitting, added, self._named_tokens],
             "chat template": self._template_sources,
         }
         return {
@@ -84,20 +107,24 @@ class Tokenizer:
         # The batch call is the one that releases the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
+    def encode_prompt(self, chat: Chat, add_special_tokens: bool = False) -> list[int]:
+        if not chat.pieces:
+            return self.encode(chat.text, add_special_tokens)
+        # Mistral's format is the whole prompt.
+        before, after = self._around_a_text if add_special_tokens and self._template_sources else ([], [])
+        return [*before, *self.encode_pieces(chat.pieces), *after]
+
     def encode_pieces(self, pieces: Iterable[Piece]) -> list[int]:
-        token_ids: list[int] = []
+        checked = []
         for piece in pieces:
-            if isinstance(piece, str):
-                token_ids += self._without_markers.encode_batch_fast([piece])[0].ids if piece else ()
-            elif isinstance(piece, Clip):
+            if isinstance(piece, Clip):
                 raise RequestError(f"{piece.where} is audio, and only text is taken here. Remove it.", "messages")
-            elif (marker := self.token_id(piece.name)) is None:
+            if isinstance(piece, Marker) and piece.name not in self._markup.ids:
                 raise RequestError(
                     f"The tokenizer of {self._name} lacks {piece.name}. Give the model's own --tokenizer."
                 )
-            else:
-                token_ids.append(marker)
-        return token_ids
+            checked.append(piece)
+        return self._markup.encode(checked)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         data = b"".join(self.token_bytes(token_id, skip_special_tokens) for token_id in ids)
@@ -143,15 +170,16 @@ class Tokenizer:
         continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        chat = self.read_chat(messages, add_generation_prompt, continue_final_message, template_kwargs)
-        return self.encode_pieces(chat.pieces) if chat.pieces else self.encode(chat.text, add_special_tokens=False)
+        return self.encode_prompt(
+            self.read_chat(messages, add_generation_prompt, continue_final_message, template_kwargs)
+        )
 
     @cached_property
-    def _without_markers(self) -> tokenizers.Tokenizer:
-        """It shares the vocabulary, and knows none of the added tokens."""
-        plain = tokenizers.Tokenizer(self._backend.model)
-        plain.normalizer, plain.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
-        return plain
+    def _around_a_text(self) -> tuple[list[int], list[int]]:
+        """The special tokens that are added before any text, and after it."""
+        encoding = self._backend.encode("a")
+        is_added = encoding.special_tokens_mask
+        return encoding.ids[: is_added.index(0)], encoding.ids[len(is_added) - is_added[::-1].index(0) :]
 
     def _find_eos_token_id(self) -> int | None:
         if (text := self._named_tokens.get("eos_token")) is None:

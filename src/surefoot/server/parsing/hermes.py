@@ -23,12 +23,12 @@ def _read_call(reader: Reader, calls: Calls) -> Reading[str | None]:
         yield from _pour_rest_of_object(reader, calls.add_arguments)
         yield from _pour_rest_of_object(reader, lambda _: None)
         yield from reader.space()
-        yield from reader.skip(CLOSER)
+        yield from reader.skip_closer(CLOSER)
         return None
     # In any other order the call cannot be streamed, as its name must be sent first.
     rest, _ = yield from reader.text_until(CLOSER, OPENER)
     closer = CLOSER if (yield from reader.skip(CLOSER)) else ""
-    if call := _parse_whole(head + rest):
+    if call := _parse_whole(_without_cut_closer(head + rest)):
         calls.begin(call[0])
         calls.add_arguments(call[1])
         return None
@@ -51,6 +51,11 @@ def _pour_rest_of_string(reader: Reader, sink: Sink) -> Reading[None]:
         sink((yield from reader.character()))
         sink((yield from reader.character()))
     sink((yield from reader.character()))
+
+
+def _without_cut_closer(text: str) -> str:
+    before, bracket, after = text.rpartition("<")
+    return before if bracket and CLOSER.startswith(bracket + after) else text
 
 
 def _parse_whole(text: str) -> tuple[str, str] | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from surefoot.server.parsing.calls import CallPiece, Calls, ToolFormat
 from surefoot.server.parsing.reader import Reader, Reading
@@ -16,7 +16,8 @@ class Layout:
     reasoning: ReasoningFormat | None = None
     tools: ToolFormat | None = None
     schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    calls_come_first: bool = False  # Any other reply is JSON, in whose strings an opener is plain text.
+    # What a grammar allows beside whole calls, if one holds them: text around them, JSON in their place, or nothing.
+    beside_calls: Literal["text", "json", "nothing"] | None = None
 
     @property
     def markers(self) -> list[str]:
@@ -64,14 +65,17 @@ class MessageParser:
         layout, reader = self._layout, self._reader
         if layout.reasoning:
             yield from layout.reasoning.read(reader, self._reasoning.append, layout.reasoning_ends)
-        if layout.tools and (not layout.calls_come_first or (yield from reader.sees(layout.tools.openers[0]))):
-            yield from self._read_content_and_calls(layout.tools)
+        # JSON cannot begin as an opener does, and in its strings one is plain text.
+        if layout.tools and (layout.beside_calls != "json" or (yield from reader.sees(layout.tools.openers[0][0]))):
+            yield from self._read_content_and_calls(layout.tools, layout.beside_calls)
         else:
             yield from reader.pour_until((), self._content.append)
 
-    def _read_content_and_calls(self, tools: ToolFormat) -> Reading[None]:
-        while (yield from self._reader.pour_until(tools.openers, self._add_content)):
-            if (no_call := (yield from tools.read(self._reader, self._calls))) is None:
+    def _read_content_and_calls(self, tools: ToolFormat, beside_calls: str | None) -> Reading[None]:
+        """Under a grammar, what is no call can only be the markup of one that was cut off."""
+        add_text = self._add_content if beside_calls in (None, "text") else lambda _: None
+        while (yield from self._reader.pour_until(tools.openers, add_text)):
+            if (no_call := (yield from tools.read(self._reader, self._calls))) is None or beside_calls:
                 self._held_space.clear()
             else:
                 self._add_content(no_call)

@@ -26,7 +26,7 @@ def _read_call(reader: Reader, calls: Calls) -> Reading[str | None]:
     yield from _read_parameters(reader, calls, calls.schemas.get(name.strip(), {}))
     yield from reader.skip(_FUNCTION_END)
     yield from reader.space()
-    yield from reader.skip(CLOSER)
+    yield from reader.skip_closer(CLOSER)
     return None
 
 

@@ -37,6 +37,11 @@ class Reader:
             self._at += len(literal)
         return found
 
+    def skip_closer(self, literal: str) -> Reading[None]:
+        """Also passes its beginning, if the reply ends within it."""
+        if not (yield from self.skip(literal)) and self._could_become(literal, self._at):
+            self._at = len(self._text)
+
     def space(self) -> Reading[str]:
         pieces: list[str] = []
         while True:

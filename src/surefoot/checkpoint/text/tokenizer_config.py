@@ -1,0 +1,120 @@
+"""What tokenizer_config.json and its older companions add to tokenizer.json, or change in it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, pre_tokenizers
+
+from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.files import ModelFiles
+from surefoot.errors import CheckpointError
+
+_ADDED_TOKENS = "added_tokens.json"
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# In the order in which transformers gives ids to those that the vocabulary lacks.
+_USUAL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer")
+SPLITTING_KEYS = ("tokenizer_class", "add_prefix_space", "legacy")
+_SPACE = "\u2581"
+
+
+def apply_settings(backend: tokenizers.Tokenizer, settings: Config) -> None:
+    """The keys with which transformers changes how text is split. The class's name alone changes nothing here, as
+    transformers then replaces the steps that the model was trained with by the class's usual ones.
+    """
+    for name in ("split_special_tokens", "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"):
+        if settings.flag(name, False):
+            raise settings.error(name, "which is not supported. Remove it from the file.")
+    kind = settings.text("tokenizer_class", "").removesuffix("Fast")
+    splitter: Any = backend.pre_tokenizer
+    steps = list(splitter) if hasattr(splitter, "__getitem__") else [splitter]
+    byte_level = [step for step in steps if isinstance(step, pre_tokenizers.ByteLevel)]
+    if kind in _BYTE_LEVEL_CLASSES and "add_prefix_space" in settings:
+        for step in byte_level:
+            step.add_prefix_space = settings.flag("add_prefix_space")
+    elif kind == "LlamaTokenizer" and not byte_level:
+        _place_prefix_space(backend, settings.flag("add_prefix_space", True), settings.flag("legacy", False))
+    # Other models carry this key too, to no effect. The fixed pattern parts words by case.
+    is_mistral = settings.flag("fix_mistral_regex", False) and backend.token_to_id("[INST]") is not None
+    if is_mistral and not (splitter and b"{Lu}" in splitter.__getstate__()):
+        raise settings.error("fix_mistral_regex", "and tokenizer.json lacks the fix. Save it again with transformers.")
+
+
+def _place_prefix_space(backend: tokenizers.Tokenizer, wanted: bool, legacy: bool) -> None:
+    """SentencePiece puts a space before the text, and with `legacy` after every special token too."""
+    scheme = "never" if not wanted else "always" if legacy else "first"
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)] if wanted else steps)
+
+
+def read_named_tokens(settings: Config, token_map: Config) -> dict[str, str]:
+    """Roles such as `eos_token`, with their text. Chat templates see them as variables."""
+    # As in transformers, the older map wins unless the settings are new enough to list the added tokens.
+    sources = [token_map, settings] if "added_tokens_decoder" in settings else [settings, token_map]
+    sources += [each.section(name) for each in sources if isinstance(each.raw(name := "extra_special_tokens"), dict)]
+    named = dict.fromkeys(_USUAL_ROLES, "")
+    for source in sources:
+        for role in source:
+            match source.raw(role):
+                case str(text) | {"content": str(text)} if role.endswith("_token") and text:
+                    named[role] = text
+                case value if role in ("bos_token", "eos_token") and value != "":
+                    raise source.error(role, "but it must be the token's text. Fix the file.")
+    return {role: text for role, text in named.items() if text}
+
+
+def read_extra_tokens(settings: Config, token_map: Config) -> list[str]:
+    """The special tokens that have no role."""
+    texts = []
+    for source in (settings,) if "added_tokens_decoder" in settings else (settings, token_map):
+        for name in ("extra_special_tokens", "additional_special_tokens"):
+            for token in listed if isinstance(listed := source.raw(name), list) else ():
+                match token:
+                    case str(text) | {"content": str(text)}:
+                        texts.append(text)
+                    case _:
+                        raise source.error(name, "but it must be a list of tokens. Fix the file.")
+    return texts
+
+
+def read_listed_tokens(files: ModelFiles, settings: Config) -> dict[int, tokenizers.AddedToken | str]:
+    """By id. The older file gives only their texts."""
+    if "added_tokens_decoder" not in settings:
+        # transformers 5, which writes `backend`, no longer saves that file, so the hub need not be asked for it.
+        exists = files.at_hand if "backend" in settings else files.has
+        older = Config.read(files.fetch(_ADDED_TOKENS) if exists(_ADDED_TOKENS) else None)
+        return {older.integer(text, minimum=0): text for text in older}
+    listed, tokens = settings.section("added_tokens_decoder"), dict[int, tokenizers.AddedToken | str]()
+    for digits in listed:
+        if not digits.isdecimal() or len(digits) > 10:
+            raise listed.error(digits, "but the key must be a token id. Fix the file.")
+        entry = listed.section(digits)
+        flags = {flag: entry.flag(flag) for flag in _TOKEN_FLAGS if flag in entry}
+        tokens[int(digits)] = tokenizers.AddedToken(entry.text("content"), **flags)
+    return tokens
+
+
+def add_listed_tokens(
+    backend: tokenizers.Tokenizer, listed: dict[int, tokenizers.AddedToken | str], model: str
+) -> None:
+    """Some fine-tunes list their new tokens only there. Without them, chat markers would be split up."""
+    known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    new = {token_id: token for token_id, token in sorted(listed.items()) if str(token) not in known}
+    # The settings' flags win, such as whether a token strips the spaces beside it.
+    changed = [each for each in listed.values() if not isinstance(each, str) and known.get(str(each), each) != each]
+    backend.add_tokens([*changed, *new.values()])
+    for token_id, token in new.items():
+        if backend.token_to_id(str(token)) != token_id:
+            raise CheckpointError(
+                f"{model} lists {str(token)[:60]!r} as the added token {token_id}, but its tokenizer cannot give it "
+                "that id. Download the tokenizer's files again."
+            )
+
+
+def add_named_tokens(backend: tokenizers.Tokenizer, texts: Iterable[str]) -> None:
+    """Each becomes a special token, with a new id if the vocabulary lacks it."""
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_special_tokens([text for text in texts if text not in known])
