@@ -19,14 +19,15 @@ PARAMS = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)
 
 def write_adapter(folder: Path, model: str) -> Path:
     tensors = {}
-    for name, shape in Checkpoint.open(model).tensor_shapes().items():
+    for name, (_, shape, _) in Checkpoint.open(model).headers.items():
         if name.endswith("_proj.weight"):
             module = f"base_model.model.{name.removesuffix('.weight')}"
             tensors[f"{module}.lora_A.weight"] = 0.01 * torch.randn(RANK, shape[1])
             tensors[f"{module}.lora_B.weight"] = 0.01 * torch.randn(shape[0], RANK)
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": RANK}))
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": "all-linear"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder
 
 

@@ -1,3 +1,6 @@
+import os
+import time
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -6,6 +9,8 @@ from support.adapters import write_adapter
 from support.engines import params
 from support.tiny import write_tiny_llama
 from surefoot import LLM, LoRARequest, RequestError
+from surefoot.checkpoint.adapter import MAX_CONFIG_BYTES
+from surefoot.checkpoint.patterns import first_matches
 
 QUERIES = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -40,10 +45,57 @@ def refuses(tiny, adapters):
         ("a_later_variant", {"on": 1}),
         ("alpha_pattern", {"(": 1}),
         ("lora_alpha", "16"),
+        ("r", 8),
+        ("r", None),
+        ("target_modules", ["c_attn"]),
+        ("target_modules", [7]),
+        ("layers_to_transform", "0"),
+        ("layers_pattern", "layers"),
     ],
 )
 def test_a_feature_that_is_lacking(tiny, refuses, tmp_path, field, value):
     refuses(write_adapter(tmp_path, tiny, **{field: value}), f"{field} is ")
+
+
+def test_a_rank_pattern_that_is_not_the_tensors(tiny, refuses, tmp_path):
+    refuses(write_adapter(tmp_path, tiny, rank_pattern={"v_proj": 2}), "rank_pattern.v_proj is 2, but .* rank 4")
+
+
+@pytest.mark.parametrize(
+    "field", ["target_modules", "exclude_modules", "layers_pattern", "rank_pattern", "alpha_pattern"]
+)
+def test_a_pattern_that_is_invalid_or_endless(tiny, refuses, tmp_path, monkeypatch, field):
+    monkeypatch.setattr("surefoot.checkpoint.patterns.MOST_CPU_SECONDS", 0.1)
+    for pattern, message in (("(.*)*X", "takes over 0.1 s"), ("a{99999999999}", "invalid"), ("[z-a]", "invalid")):
+        value = {pattern: 4} if field in ("rank_pattern", "alpha_pattern") else pattern
+        adapter = write_adapter(tmp_path, tiny, layers_to_transform=[0], **{field: value})
+        refuses(adapter, f"{field} is .*{message}")
+
+
+def test_many_patterns_are_bounded_together_and_other_threads_go_on(monkeypatch):
+    names = [f"model.layers.{layer}.self_attn.q_proj" for layer in range(20_000)]
+    patterns = [rf"(.*\.)?({name})$" for name in names]
+    assert [found[0] for found in first_matches(patterns[:300], names[:300], whole=False)] == list(range(300))
+    monkeypatch.setattr("surefoot.checkpoint.patterns.MOST_CPU_SECONDS", 0.3)
+    used = time.thread_time()
+    with pytest.raises(ValueError, match=r"takes over 0\.3 s"):
+        first_matches(patterns, names, whole=False)
+    assert time.thread_time() - used < 0.15  # So it held the GIL no longer.
+
+
+def test_the_size_of_the_config(tiny, refuses, tmp_path):
+    file = write_adapter(tmp_path, tiny, use_dora=True) / "adapter_config.json"
+    file.write_text(file.read_text().ljust(MAX_CONFIG_BYTES))
+    refuses(tmp_path, "use_dora is")
+    file.write_text(file.read_text() + " ")
+    refuses(tmp_path, "over the limit of 16 MiB")
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+def test_a_pipe(tiny, refuses, tmp_path, name):
+    (write_adapter(tmp_path, tiny) / name).unlink()
+    os.mkfifo(tmp_path / name)
+    refuses(tmp_path, f"{name} is a pipe")
 
 
 def test_too_high_a_rank(tiny, refuses, tmp_path):

@@ -8,10 +8,11 @@ from safetensors.torch import load_file, save_file
 
 def write_adapter(folder, model, seed=0, rank=4, modules=("_proj", "_mqa", "_qkv", "_z", "_a", "_b"), **config):
     """Adapts each matrix whose module's name ends with one of `modules`. The scale is 2."""
-    generator, tensors = torch.Generator().manual_seed(seed), {}
+    generator, tensors, targets = torch.Generator().manual_seed(seed), {}, set()
     for name, weight in load_file(model / "model.safetensors").items():
         module = name.removesuffix(".weight")
         if weight.dim() == 2 and module.endswith(modules) and "visual" not in module:
+            targets.add(module.rpartition(".")[2])
             embeds = module.endswith("embed_tokens")
             outputs, inputs = weight.T.shape if embeds else weight.shape
             for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
@@ -20,6 +21,6 @@ def write_adapter(folder, model, seed=0, rank=4, modules=("_proj", "_mqa", "_qkv
                 tensors[f"base_model.model.{module}.{stored}"] = noise
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors")
-    fields = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": list(modules)}
+    fields = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": sorted(targets)}
     (folder / "adapter_config.json").write_text(json.dumps(fields | config))
     return folder

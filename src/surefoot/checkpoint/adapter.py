@@ -1,10 +1,12 @@
 """A LoRA adapter as PEFT saves it, checked against the model that it is for."""
 
 import hashlib
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,17 +16,22 @@ from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.locate import locate
 from surefoot.checkpoint.names.renaming import Renaming
+from surefoot.checkpoint.patterns import Found, first_matches
+from surefoot.checkpoint.reading import read_json
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, SafetensorsFile
-from surefoot.checkpoint.weights import text_model_name
+from surefoot.checkpoint.weights import EMBEDDINGS, HEAD, text_model_name
 from surefoot.errors import CheckpointError
 
+_log = logging.getLogger(__name__)
+
+MAX_CONFIG_BYTES = 16 << 20  # Parsing holds the GIL, and a server reads adapters while it runs.
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # The fields that are implemented, or that matter only in training. Any other must be empty: PEFT keeps adding variants.
 _KNOWN_FIELDS = {
     *("peft_type", "r", "lora_alpha", "alpha_pattern", "rank_pattern", "use_rslora", "bias", "init_lora_weights"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
     *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "peft_version", "inference_mode"),
-    *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
+    *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config", "fan_in_fan_out"),
 }
 # The other ways to start training change the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -32,7 +39,8 @@ _TENSOR_NAME = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)\."
     r"(?:lora_(?:embedding_)?(?P<factor>[AB])(?:\.default)?(?:\.weight)?|(?:base_layer\.)?weight)"
 )
-_EMBEDDINGS = "model.embed_tokens"
+_DEFAULT_TARGETS = dict.fromkeys(("llama", "qwen2", "qwen3"), ("q_proj", "v_proj"))  # PEFT has none for the others.
+_SHORTENED_FROM = 20  # PEFT cuts a list of this many whole names down to their ends.
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,24 +52,42 @@ class Adapter:
 
 @single_threaded()
 def read_adapter(
-    name: str, base: Checkpoint, shapes: Mapping[str, tuple[int, int]], max_rank: int, rename: Renaming
+    name: str, base: Checkpoint, shapes: Mapping[str, tuple[int, int]], max_rank: int, rename: Renaming, tied: bool
 ) -> Adapter:
     """`name` is a folder or a hub name. `shapes` has the outputs and inputs of each module that can be adapted.
 
-    `rename` takes the names in a checkpoint's files to those.
+    `rename` takes the names in a checkpoint's files to those. `tied` says that the model's head is its embeddings.
     """
     files = locate(name, None)
     if not files.has(_CONFIG):
         raise files.missing(_CONFIG, "Give the folder that PEFT's save_pretrained wrote.")
-    config = Config.read(files.fetch(_CONFIG))
+    path = files.fetch(_CONFIG)
+    config = Config(read_json(path, MAX_CONFIG_BYTES), str(path))
     _refuse_variants(config)
     if not files.has(_WEIGHTS):
         raise files.missing(_WEIGHTS, "Pickled files are never loaded; save it with safe_serialization=True.")
     with closing(SafetensorsFile(files.fetch(_WEIGHTS))) as file:
         reader = _Reader(name, file, base, shapes, max_rank, rename)
-        factors = {module: reader.factors(module, config) for module in sorted(reader.sort_tensors())}
-    if not factors:
-        raise CheckpointError(f"The adapter {name} has no LoRA tensors. Save it again.")
+        saved = reader.sort_tensors()
+        modules = _targeted(config, saved, base.config.text("model_type", ""), tied)
+        names = [saved[module] for module in modules]
+        ranks, alphas = (
+            _fields(config, "rank_pattern", "r", names),
+            _fields(config, "alpha_pattern", "lora_alpha", names),
+        )
+        rslora = config.flag("use_rslora", False)
+        factors = {
+            module: reader.factors(module, rank, alpha, rslora)
+            for module, rank, alpha in zip(modules, ranks, alphas, strict=True)
+        }
+    if unused := sorted(saved.keys() - factors.keys()):
+        _log.warning(
+            "The adapter %r has tensors for %d modules that its config does not target, such as %s. "
+            "As in PEFT, they have no effect.",
+            name,
+            len(unused),
+            unused[0],
+        )
     digest = hashlib.sha256()
     for module, (down, up) in factors.items():
         digest.update(f"{module} {len(down)}".encode() + down.numpy().tobytes() + up.numpy().tobytes())
@@ -75,6 +101,86 @@ def _refuse_variants(config: Config) -> None:
     for field in config:
         if field not in _KNOWN_FIELDS and config.raw(field):
             raise config.error(field, "which is not supported. Use an adapter without it, or merge this one.")
+
+
+_Field = tuple[Config, str]
+
+
+def _targeted(config: Config, saved: Mapping[str, str], model_type: str, tied: bool) -> list[str]:
+    """The modules that PEFT adapts. Its config goes by the names that they were `saved` under."""
+    if "target_modules" not in config and model_type not in _DEFAULT_TARGETS:
+        raise config.error("target_modules", "and PEFT has no default for this model. Add it.")
+    config = config.with_defaults({"target_modules": list(_DEFAULT_TARGETS.get(model_type, ()))})
+    names, targets = list(saved.values()), config.raw("target_modules")
+    if isinstance(targets, str) and targets.lower() == "all-linear":
+        chosen = {name for module, name in saved.items() if module not in (EMBEDDINGS, HEAD)}
+        chosen &= _in_layers(config, names)
+    else:
+        chosen = _named(config, "target_modules", names)
+        if isinstance(targets, list):
+            whole = {name for name in targets if len(targets) < _SHORTENED_FROM or "." not in name}
+            chosen &= _in_layers(config, names) | whole
+    tables = {saved[module] for module in (EMBEDDINGS, HEAD) if module in saved}
+    if tied and config.flag("ensure_weight_tying", False) and chosen & tables:
+        if len(tables) < 2:
+            raise config.error("ensure_weight_tying", "but only one of the tied modules has factors. Save it again.")
+        chosen |= tables
+    chosen -= _named(config, "exclude_modules", names)
+    if not chosen:
+        raise config.error(
+            "target_modules",
+            "which with exclude_modules and layers_to_transform leaves none of the modules that have tensors, such as "
+            f"{names[0]}. Fix the file.",
+        )
+    return sorted(module for module, name in saved.items() if name in chosen)
+
+
+def _named(config: Config, field: str, names: Sequence[str]) -> set[str]:
+    """The field is a pattern for a whole name, or a list of names and their ends."""
+    listed = _texts(config, field)
+    if isinstance(config.raw(field), str):
+        return {name for name, found in zip(names, _match(config, field, listed, names), strict=True) if found}
+    ends = set(listed)
+    return {name for name in names if any(name.split(".", cut)[-1] in ends for cut in range(name.count(".") + 1))}
+
+
+def _in_layers(config: Config, names: Sequence[str]) -> set[str]:
+    containers = _texts(config, "layers_pattern")
+    if config.raw("layers_to_transform") in (None, []):
+        if containers and "layers_to_transform" not in config:
+            raise config.error("layers_pattern", "but layers_to_transform is missing. Fix the file.")
+        return set(names)
+    field = "layers_to_transform"
+    is_list = isinstance(config.raw(field), list)
+    layers = set(map(str, config.integers(field, minimum=0) if is_list else [config.integer(field, minimum=0)]))
+    patterns = [rf"(?:^|.*?\.){each}\.(?P<layer>\d+)\." for each in containers] or [r".*?\.[^.]*\.(?P<layer>\d+)\."]
+    matches = _match(config, "layers_pattern", patterns, names, whole=False)
+    return {name for name, found in zip(names, matches, strict=True) if found and found[1].get("layer") in layers}
+
+
+def _fields(config: Config, by_pattern: str, usual: str, names: Sequence[str]) -> list[_Field]:
+    """Where each module's value is. A key is a pattern for the end of its name, and the first that matches counts."""
+    section = config.section(by_pattern)
+    keys = list(section)
+    matches = _match(config, by_pattern, [rf"(.*\.)?({key})$" for key in keys], names, whole=False)
+    return [(section, keys[found[0]]) if found else (config, usual) for found in matches]
+
+
+def _texts(config: Config, field: str) -> list[str]:
+    given: Any = config.raw(field) or []
+    texts = given if isinstance(given, list) else [given]
+    if not all(isinstance(text, str) for text in texts):
+        raise config.error(field, "but it must be a string or a list of strings. Fix the file.")
+    return texts
+
+
+def _match(
+    config: Config, field: str, patterns: Sequence[str], names: Sequence[str], whole: bool = True
+) -> list[Found | None]:
+    try:
+        return first_matches(patterns, names, whole)
+    except ValueError as error:
+        raise config.error(field, f"which {error}. Use plainer patterns.") from None
 
 
 class _Reader:
@@ -95,8 +201,9 @@ class _Reader:
         self._rename = rename
         self._stored: dict[str, dict[str, str]] = {}
 
-    def sort_tensors(self) -> list[str]:
-        """Returns the adapted modules."""
+    def sort_tensors(self) -> dict[str, str]:
+        """Returns the modules that have factors, each with the name that it was saved under."""
+        saved = {}
         for stored in self._file.tensors:
             match = _TENSOR_NAME.fullmatch(stored)
             module = self._module_name(match["module"]) if match else ""
@@ -107,12 +214,18 @@ class _Reader:
             if self._file.tensors[stored].dtype not in FLOAT_DTYPES:
                 raise CheckpointError(f"In the adapter {self._name}, {stored} is not of floats. Save it again.")
             if match["factor"]:
-                self._stored.setdefault(module, {})[match["factor"]] = stored
+                if self._stored.setdefault(module, {}).setdefault(match["factor"], stored) != stored:
+                    raise CheckpointError(
+                        f"The adapter {self._name} has two sets of factors for {module}. Save it again."
+                    )
+                saved[module] = match["module"]
             else:
                 self._require_base_weight(module, stored)
-        return list(self._stored)
+        if not saved:
+            raise CheckpointError(f"The adapter {self._name} has no LoRA tensors. Save it again.")
+        return saved
 
-    def factors(self, module: str, config: Config) -> tuple[Tensor, Tensor]:
+    def factors(self, module: str, stated_rank: _Field, alpha: _Field, rslora: bool) -> tuple[Tensor, Tensor]:
         if len(names := self._stored[module]) < 2:
             raise CheckpointError(
                 f"The adapter {self._name} has only one of the two factors of {module}. Save it again."
@@ -123,13 +236,16 @@ class _Reader:
             raise self._for_another_model(
                 f"has factors of {list(found[0])} and {list(found[1])} for {module}, which is {[outputs, inputs]} in"
             )
+        holder, field = stated_rank
+        if holder.integer(field, 8) != rank:
+            raise holder.error(field, f"but the factors of {module} have rank {rank}. Fix the file or save it again.")
         if rank > self._max_rank:
             raise CheckpointError(
                 f"The adapter {self._name} has rank {rank} in {module}, and max_lora_rank is {self._max_rank}. "
                 f"Raise that to {rank}."
             )
         down, up = (self._file.read(names[factor], None).float() for factor in "AB")
-        up *= _alpha(config, names["A"]) / (rank**0.5 if config.flag("use_rslora", False) else rank)
+        up *= alpha[0].number(alpha[1], 8, allow_zero=True) / (rank**0.5 if rslora else rank)
         if not (down.isfinite().all() and up.isfinite().all()):
             raise CheckpointError(
                 f"The adapter {self._name} has values that are not finite in {module}. Train it again."
@@ -141,12 +257,12 @@ class _Reader:
 
     def _require_base_weight(self, module: str, stored: str) -> None:
         """PEFT saves the embeddings beside an adapter of them. They must be the ones that are loaded."""
-        size = self._shapes[module][::-1] if module == _EMBEDDINGS else self._shapes[module]
+        size = self._shapes[module][::-1] if module == EMBEDDINGS else self._shapes[module]
         if self._file.tensors[stored].shape == size:
             saved = self._file.read(stored, None)
             with self._base.weights(self._rename) as weights:
                 name = f"{weights.table(module)}.weight"
-                if module in (_EMBEDDINGS, "lm_head") and torch.equal(weights.read(name, size).to(saved), saved):
+                if module in (EMBEDDINGS, HEAD) and torch.equal(weights.read(name, size).to(saved), saved):
                     return
         raise self._for_another_model(f"replaces the weights of {module} with others than those in")
 
@@ -154,17 +270,3 @@ class _Reader:
         return CheckpointError(
             f"The adapter {self._name} {fault} {self._base.name}. Use an adapter made for this model."
         )
-
-
-def _alpha(config: Config, stored: str) -> float:
-    """A pattern is a regular expression for the end of the module's name, and the first that matches counts."""
-    module, patterns = stored.removeprefix("base_model.model.").rpartition(".lora_")[0], config.section("alpha_pattern")
-    for pattern in patterns:
-        try:
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return patterns.number(pattern, allow_zero=True)
-        except re.error as error:
-            raise config.error(
-                "alpha_pattern", f"and one of its keys is no regular expression ({error}). Fix it."
-            ) from None
-    return config.number("lora_alpha", 8, allow_zero=True)

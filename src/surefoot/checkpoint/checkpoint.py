@@ -64,7 +64,7 @@ class Checkpoint:
 
         FP8 and MXFP4 matrices and their scales do not count.
         """
-        headers, sizes = self._headers, Counter[str]()
+        headers, sizes = self.headers, Counter[str]()
         for name, header in headers.items():
             if not self.scaling or (header.dtype in FLOAT_DTYPES and not _scales_codes(name, headers)):
                 sizes[header.dtype] += header.numel * FLOAT_DTYPES.get(header.dtype, torch.int8).itemsize
@@ -101,5 +101,5 @@ class Checkpoint:
         return [HollowFile(Path(self.name, shard), self._files.tensor_headers(shard)) for shard in self._shards]
 
     @cached_property
-    def _headers(self) -> dict[str, TensorHeader]:
+    def headers(self) -> dict[str, TensorHeader]:
         return {name: header for shard in self._hollow_shards for name, header in shard.tensors.items()}

@@ -45,12 +45,12 @@ def open_binary(path: Path) -> BinaryIO:
     return file
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
     """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     with open_binary(path) as file:
-        if path.stat().st_size > MAX_TEXT_BYTES:
+        if path.stat().st_size > most_bytes:
             raise CheckpointError(
-                f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text. Check that it is the right file."
+                f"{path} is over the limit of {most_bytes >> 20} MiB. Check that it is the right file."
             )
         data = file.read()
     try:
@@ -59,8 +59,8 @@ def read_text(path: Path) -> str:
         raise CheckpointError(f"{path} is not Unicode text (at byte {error.start:,}). Save it as UTF-8.") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+def read_json(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> dict[str, Any]:
+    text = read_text(path, most_bytes)
     try:
         content = json.loads(text)
     except json.JSONDecodeError as error:

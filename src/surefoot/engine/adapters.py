@@ -28,9 +28,10 @@ class AdapterReader:
             raise RequestError("Adapters are off. Start the engine with enable_lora.", param)
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
             raise RequestError("An adapter's path must be a folder or a hub name.", param)
+        base, bank = self._base, self._bank
         try:
             return read_adapter(
-                os.fspath(path), self._base.checkpoint, self._bank.shapes, self._bank.max_rank, self._base.names
+                os.fspath(path), base.checkpoint, bank.shapes, bank.max_rank, base.names, base.config.tie_embeddings
             )
         except CheckpointError as error:
             raise RequestError(str(error), param) from None
