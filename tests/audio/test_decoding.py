@@ -1,7 +1,9 @@
 """Files as encoders write them are decoded, and bad ones are refused early."""
 
 import io
+import re
 import struct
+import threading
 
 import av
 import numpy as np
@@ -10,7 +12,7 @@ import soxr
 
 from support.audio import as_file, sound
 from surefoot.audio import decoding
-from surefoot.audio.decoding import BadAudioError, TooLongError, decode
+from surefoot.audio.decoding import BadAudioError, Budget, TooLongError, decode
 
 RATE = 16000
 WAV = as_file(sound(1), subtype="PCM_16")
@@ -128,5 +130,67 @@ def test_a_claim_of_hours_is_refused_from_the_header():
 @pytest.mark.parametrize("limit", ["MOST_SAMPLES", "MOST_PACKETS"])
 def test_the_work_is_bounded_whatever_the_duration(monkeypatch, limit):
     monkeypatch.setattr(decoding, limit, 5)
-    with pytest.raises(BadAudioError, match="has more than 5 "):
+    with pytest.raises(BadAudioError, match="to more than 5 "):
         decode(as_file(sound(1), kind="MP3"), RATE, 9 * RATE)
+
+
+def test_the_files_of_a_prompt_share_the_limit(monkeypatch):
+    monkeypatch.setattr(decoding, "MOST_SAMPLES", 3 * RATE)
+    budget = Budget()
+    assert sum(len(decode(WAV, RATE, RATE, budget)) for _ in range(3)) == 3 * RATE
+    with pytest.raises(BadAudioError, match="to more than 48,000 samples"):
+        decode(as_file(sound(1)[:1]), RATE, RATE, budget)
+
+
+def test_decoding_ends_with_the_client():
+    class Leaving(threading.Event):
+        asked = 0
+
+        def is_set(self):
+            self.asked += 1
+            return self.asked > 3
+
+    with pytest.raises(BadAudioError, match="the client has left"):
+        decode(as_file(sound(10), kind="FLAC"), RATE, 10 * RATE, Budget(left := Leaving()))
+    assert left.asked == 4
+
+
+RECORDINGS = {
+    "MP3": lambda: as_file(sound(10), kind="MP3"),
+    "MP3 without its length": lambda: through_ffmpeg(sound(10), "mp3", "libmp3lame", Pipe()),
+    "Vorbis": lambda: as_file(sound(10), kind="OGG"),
+    "Opus": lambda: through_ffmpeg(sound(10), "ogg", "libopus", Pipe()),
+    "FLAC": lambda: as_file(sound(10), kind="FLAC"),
+    "FLAC without its length": lambda: through_ffmpeg(sound(10), "flac", "flac", Pipe()),
+}
+
+
+@pytest.mark.parametrize("kind", RECORDINGS)
+def test_a_hole_is_refused(kind):
+    data = RECORDINGS[kind]()
+    assert len(decode(data, RATE, 11 * RATE)) >= 10 * RATE
+    middle = len(data) // 2
+    for start, end in ((middle // 2, middle * 3 // 2), (middle, middle + 1001), (middle, len(data))):
+        for filler in (b"\0", b"\x55", b"")[: 1 if end == len(data) else 3]:
+            with pytest.raises(BadAudioError, match=r"damaged|cut off"):
+                decode(data[:start] + filler * (end - start) + data[end:], RATE, 11 * RATE)
+
+
+@pytest.mark.parametrize("kind", ["Vorbis", "Opus"])
+def test_an_ogg_that_lacks_whole_pages_is_refused(kind):
+    data = RECORDINGS[kind]()
+    starts = [found.start() for found in re.finditer(b"OggS", data)]
+    with pytest.raises(BadAudioError, match="has no last page"):
+        decode(data[: starts[-2]], RATE, 11 * RATE)
+    with pytest.raises(BadAudioError, match=f"damaged at byte {starts[-3]:,}"):
+        decode(data[: starts[-3]] + data[starts[-2] :], RATE, 11 * RATE)
+
+
+@pytest.mark.parametrize("kind", ["MP3", "MP3 without its length", "Opus", "FLAC"])
+def test_tags_and_padding_are_no_damage(kind):
+    data, first_version = RECORDINGS[kind](), b"TAG" + b"A title".ljust(125, b"\0")
+    expected = decode(data, RATE, 11 * RATE)
+    for ending in (first_version, bytes(2000) + first_version)[: 1 if kind == "FLAC" else 2]:
+        assert np.array_equal(decode(data + ending, RATE, 11 * RATE)[: 9 * RATE], expected[: 9 * RATE])
+    if kind.startswith("MP3"):
+        assert len(decode(data + first_version + data, RATE, 21 * RATE)) > 19.9 * RATE

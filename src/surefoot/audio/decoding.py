@@ -1,14 +1,15 @@
 """Decodes an audio file to one channel at one rate, a piece at a time, and gives up as soon as it passes a limit."""
 
 import io
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.audio.cut_off import is_cut_off
 from surefoot.audio.extra import require_extra
+from surefoot.audio.framing import CUT_OFF, find_fault, mp3_frame_size
 
 if TYPE_CHECKING:
     from av import AudioFrame
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 RATES = range(1_000, 768_001)
 MOST_CHANNELS = 32
-# These two bound the time that a small file can take.
+# These two bound the time that the small files of one prompt can take together.
 MOST_SAMPLES = 1 << 28  # Of all channels, at the file's own rate.
 MOST_PACKETS = 1 << 18
 
@@ -27,10 +28,8 @@ _ONLY_AUDIO = {
     "codec_whitelist": "flac,mp3float,vorbis,opus,libopus,gsm_ms,adpcm_ms,adpcm_ima_wav,"
     "pcm_u8,pcm_s16le,pcm_s24le,pcm_s32le,pcm_f32le,pcm_f64le,pcm_alaw,pcm_mulaw",
 }
-_MOST_STRAY_TAGS = 64  # MP3 files that were joined have tags among their frames.
 _PIECE = 1 << 15
 _SEND = "Send WAV, FLAC, MP3 or Ogg."
-_CUT_OFF = "is cut off: it is shorter than its header says. Send the whole file."
 
 
 class BadAudioError(Exception):
@@ -41,22 +40,55 @@ class TooLongError(Exception):
     pass
 
 
-def decode(data: bytes, rate: int, most: int) -> NDArray[np.float32]:
+class Budget:
+    """What the files of one prompt have taken so far. The work also ends once `cancelled` is set."""
+
+    def __init__(self, cancelled: threading.Event | None = None) -> None:
+        self._cancelled = cancelled
+        self._samples = self._packets = self._frames = 0
+
+    def require_samples(self, count: int) -> None:
+        if self._samples + count > MOST_SAMPLES:
+            raise BadAudioError(
+                f"brings the prompt to more than {MOST_SAMPLES:,} samples. Lower the rate, or mix the channels."
+            )
+
+    def count_samples(self, count: int) -> None:
+        self.require_samples(count)
+        self._samples += count
+
+    def count_packet(self) -> None:
+        self._packets += 1
+        self._check(self._packets)
+
+    def count_frame(self) -> None:
+        self._frames += 1
+        self._check(self._frames)
+
+    def _check(self, packets: int) -> None:
+        if self._cancelled and self._cancelled.is_set():
+            raise BadAudioError("was not decoded, as the client has left.")
+        if packets > MOST_PACKETS:
+            raise BadAudioError(f"brings the prompt to more than {MOST_PACKETS:,} packets. Encode it with longer ones.")
+
+
+def decode(data: bytes, rate: int, most: int, budget: Budget | None = None) -> NDArray[np.float32]:
     """The mean of the channels, in at most `most` samples."""
     require_extra()
     import av
 
     if not data:
         raise BadAudioError("is empty. Send the file's bytes.")
+    budget = budget or Budget()
     try:
         container = av.open(io.BytesIO(data), "r", options=_ONLY_AUDIO, metadata_errors="ignore")
     except (av.FFmpegError, ValueError, OSError, OverflowError):
         raise BadAudioError(f"is not in a supported format, or its header is damaged. {_SEND}") from None
     with container:
-        if is_cut_off(data, container.format.name):
-            raise BadAudioError(_CUT_OFF)
+        if fault := find_fault(data, container.format.name, budget.count_frame):
+            raise BadAudioError(fault)
         try:
-            samples = _resampled(container, rate, most)
+            samples = _resampled(container, rate, most, budget)
         except (av.FFmpegError, ValueError, OSError):
             raise BadAudioError(f"is damaged or cut off, or has a codec that is not supported. {_SEND}") from None
     if len(samples) == 0:
@@ -66,7 +98,7 @@ def decode(data: bytes, rate: int, most: int) -> NDArray[np.float32]:
     return samples
 
 
-def _resampled(container: "InputContainer", rate: int, most: int) -> NDArray[np.float32]:
+def _resampled(container: "InputContainer", rate: int, most: int, budget: Budget) -> NDArray[np.float32]:
     import soxr
 
     if not container.streams.audio or (stream := container.streams.audio[0]).codec_context is None:
@@ -81,27 +113,27 @@ def _resampled(container: "InputContainer", rate: int, most: int) -> NDArray[np.
     stated = 0 if container.format.name == "mp3" else (stream.duration or 0) * (stream.time_base or 0)
     if stated * rate > most + rate:
         raise TooLongError
+    budget.require_samples(int(stated * own_rate) * channels)
     resampler, pieces, count = soxr.ResampleStream(own_rate, rate, 1), [], 0
-    for piece in _pieces(container, channels):
+    for piece in _pieces(container, channels, budget):
         count += len(piece)
         if round(count * rate / own_rate) > most:
             raise TooLongError
-        if count * channels > MOST_SAMPLES:
-            raise BadAudioError(f"has more than {MOST_SAMPLES:,} samples. Lower its rate, or mix its channels.")
+        budget.count_samples(piece.size)
         with np.errstate(all="ignore"):
             pieces.append(resampler.resample_chunk(sum(piece.T) / np.float32(channels)))
     if container.format.name == "flac" and count < stated * own_rate:
-        raise BadAudioError(_CUT_OFF)
+        raise BadAudioError(CUT_OFF)
     return np.concatenate([*pieces, resampler.resample_chunk(np.zeros(0, np.float32), last=True)])[:most]
 
 
-def _pieces(container: "InputContainer", channels: int) -> Iterator[NDArray[np.float32]]:
+def _pieces(container: "InputContainer", channels: int, budget: Budget) -> Iterator[NDArray[np.float32]]:
     """Each is [samples, channels]."""
     import av
 
     # Not an AudioResampler, whose threads and buffers stay until cycles are collected.
     waiting = av.AudioFifo()
-    for frame in _frames(container):
+    for frame in _frames(container, budget):
         waiting.write(frame)
         yield from (_as_floats(piece, channels) for piece in waiting.read_many(_PIECE))
     if (rest := waiting.read()) is not None:
@@ -118,22 +150,26 @@ def _as_floats(frame: "AudioFrame", channels: int) -> NDArray[np.float32]:
     return floats
 
 
-def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
+def _frames(container: "InputContainer", budget: Budget) -> Iterator["AudioFrame"]:
     import av
 
-    stream = container.streams.audio[0]
-    form, spare_errors = (stream.sample_rate, stream.channels), _MOST_STRAY_TAGS * (container.format.name == "mp3")
-    for count, packet in enumerate(container.demux(stream)):
-        if count > MOST_PACKETS:
-            raise BadAudioError(f"has more than {MOST_PACKETS:,} packets. Encode it again with longer ones.")
+    stream, kind = container.streams.audio[0], container.format.name
+    stream.codec_context.options = {"err_detect": "crccheck+explode"} if kind == "flac" else {}
+    form, due = (stream.sample_rate, stream.channels), None
+    for packet in container.demux(stream):
+        budget.count_packet()
         try:
             frames = packet.decode()
         except av.InvalidDataError:
-            if (spare_errors := spare_errors - 1) < 0:
-                raise
-            continue
+            if kind == "mp3" and mp3_frame_size(bytes(packet)) != packet.size:  # A tag, and no frame.
+                continue
+            raise
         for frame in frames:
             if (frame.sample_rate, frame.layout.nb_channels) != form:
                 raise BadAudioError("changes its rate or its channels midway. Encode it again as one recording.")
+            if kind == "flac" and frame.pts is not None:  # Its frames are numbered.
+                if due not in (None, frame.pts):
+                    raise BadAudioError("is damaged, so a part of it would not be heard. Send the whole file.")
+                due = frame.pts + frame.samples
             frame.pts = None
             yield frame

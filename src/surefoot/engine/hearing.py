@@ -2,12 +2,13 @@
 
 import hashlib
 import math
+import threading
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.audio.decoding import BadAudioError, TooLongError, decode
+from surefoot.audio.decoding import BadAudioError, Budget, TooLongError, decode
 from surefoot.audio.mel import HOP, SAMPLE_RATE, log_mel
 from surefoot.checkpoint import Tokenizer
 from surefoot.checkpoint.configs.audio import AudioConfig
@@ -25,20 +26,20 @@ class Hearing:
         self._max_model_len = max_model_len
         self._window_seconds = config.columns * HOP / SAMPLE_RATE
 
-    def prompt(self, pieces: Sequence[Piece], param: str) -> Prompt:
+    def prompt(self, pieces: Sequence[Piece], param: str, cancelled: threading.Event | None = None) -> Prompt:
         spelled = [piece if isinstance(piece, Clip) else self._tokenizer.encode_pieces([piece]) for piece in pieces]
         text_tokens = sum(len(each) for each in spelled if isinstance(each, list))
         fitting = max(0, (self._max_model_len - 1 - text_tokens) // self._config.tokens)
         most = min(fitting, int(MAX_SECONDS / self._window_seconds))
         token_ids: list[int] = []
         windows: list[AudioWindow] = []
-        seconds = 0.0
+        seconds, budget = 0.0, Budget(cancelled)
         for each in spelled:
             if isinstance(each, list):
                 token_ids += each
                 continue
             try:
-                samples = decode(each.data, SAMPLE_RATE, (most - len(windows)) * self._config.columns * HOP)
+                samples = decode(each.data, SAMPLE_RATE, (most - len(windows)) * self._config.columns * HOP, budget)
             except TooLongError:
                 raise self._too_long(most, most == fitting, param) from None
             except BadAudioError as error:
