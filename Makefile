@@ -21,7 +21,7 @@ test:
 
 # Installing and linting leave a core free for the sanitizers' build, and the tests leave gaps for their run.
 prepare-tests:
-	$(MAKE) --jobs 3 lint build-sanitize
+	$(MAKE) --jobs 3 lint build-sanitize .venv/oldest-triton
 
 run-tests:
 	$(MAKE) --jobs 2 test-python test-sanitize
@@ -34,7 +34,7 @@ lint: .venv/.installed-dev
 	find csrc tests \( -name '*.h' -o -name '*.cpp' \) -exec $(BIN)/clang-format --dry-run --Werror {} +
 
 # xdist would put the files with the fewest tests last, and those are the slowest.
-test-python: .venv/.installed-dev
+test-python: .venv/.installed-dev .venv/oldest-triton
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
 
 # These two install nothing: they run from the source tree on $(PYTHON), which must have a GPU build of torch.
@@ -89,6 +89,11 @@ BUILD_INPUTS := .venv/.build-tools CMakeLists.txt $(shell find csrc)
 	$(INSTALL_EDITABLE) '.[dev]' --no-compile
 	$(INSTALL) --no-deps dflash  # Its dependencies serve only its benchmarks.
 	@touch .venv/.installed $@
+
+# The Triton that torch 2.11 brings, beside the pinned one. tests/gpu/test_compiles.py reads the code that it makes.
+.venv/oldest-triton: | .venv/.build-tools
+	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target $@.partial triton==3.6.0
+	mv $@.partial $@
 
 .venv/.build-tools: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) scikit-build-core nanobind cmake ninja

@@ -35,13 +35,14 @@ def source_of(launch):
     signature, constants, aligned = {}, {}, {}
     for index, parameter in enumerate(launch.kernel.params):
         name, value = parameter.name, launch.arguments[parameter.name]
-        specialized = type(value) is int and not parameter.do_not_specialize
-        if parameter.is_constexpr or value is None or (specialized and value == 1):
+        specialized = not parameter.do_not_specialize
+        if parameter.is_constexpr or value is None or (specialized and type(value) is int and value == 1):
             signature[name], constants[name] = "constexpr", value
             continue
         is_tensor = isinstance(value, torch.Tensor)
         signature[name] = TYPES[value.dtype] if is_tensor else {int: "i32", float: "fp32"}[type(value)]
-        if (is_tensor and value.storage_offset() * value.element_size() % 16 == 0) or (specialized and value % 16 == 0):
+        number = value.storage_offset() * value.element_size() if is_tensor else value
+        if specialized and not parameter.do_not_specialize_on_alignment and type(number) is int and number % 16 == 0:
             aligned[index,] = [["tt.divisibility", 16]]
     return ASTSource(launch.kernel, signature, constants, aligned)
 

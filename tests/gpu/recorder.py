@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -34,12 +35,12 @@ class Recorder(TritonDevice):
         return Scope(self, attention_backend("native", self.ops), DummyWeights(self.device), torch.bfloat16, 8192)
 
 
-def build(device, fields):
+def build(device, fields, **scope):
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(fields))
         checkpoint = Checkpoint.open(folder)
     family = family_of(checkpoint)
-    return family.build(device.scope(), family.read_config(checkpoint.config))
+    return family.build(replace(device.scope(), **scope), family.read_config(checkpoint.config))
 
 
 def program_of(model, device):

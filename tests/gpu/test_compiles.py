@@ -1,4 +1,4 @@
-"""Every kernel compiles for three GPUs, within their shared memory."""
+"""Every kernel compiles for three GPUs, within their shared memory, and to code that keeps its bits."""
 
 import json
 import os
@@ -8,10 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from surefoot.backends import cuda
 
 SHARED_KIB = {"sm_80": 163, "sm_90": 227, "gfx942": 64}
+OLDEST_TRITON = Path(sys.prefix, "oldest-triton")
 
 
 def launched_kernels():
@@ -19,14 +21,22 @@ def launched_kernels():
     return set(re.findall(r"self\._launch(?:_on_rows)?\(\s*(?:\w+\.)?(\w+),", launchers))
 
 
-@pytest.fixture(scope="module")
-def shared_memory():
-    # The interpreter is chosen at import, so this needs a process of its own.
+def output_of(module, *arguments, oldest_triton=False):
+    """The interpreter is chosen at import, so compiling needs a process of its own."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "gpu.compile_ahead", ",".join(SHARED_KIB)]
+    # With a GPU, the Triton that matters is the one that runs on it.
+    if oldest_triton and not torch.cuda.is_available():
+        assert OLDEST_TRITON.is_dir(), f"{OLDEST_TRITON} is missing. `make test` installs it."
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(OLDEST_TRITON), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-m", f"gpu.{module}", *arguments]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, f"After {len(done.stdout.splitlines())} of {command[-1]}:\n{done.stderr[-3000:]}"
-    return dict(zip(SHARED_KIB, map(json.loads, done.stdout.splitlines()), strict=True))
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def shared_memory():
+    return dict(zip(SHARED_KIB, output_of("compile_ahead", ",".join(SHARED_KIB)), strict=True))
 
 
 @pytest.mark.triton
@@ -35,3 +45,22 @@ def test_every_kernel_compiles(shared_memory, target):
     shared = shared_memory[target]
     assert set(shared) == launched_kernels() and len(shared) > 20
     assert max(shared.values()) <= SHARED_KIB[target] * 1024
+
+
+@pytest.mark.triton
+def test_no_register_is_overwritten_while_a_product_reads_it():
+    (found,) = output_of("register_races", oldest_triton=True)
+    assert found["triton"] == "3.6.0" or torch.cuda.is_available()
+    assert {name: case["races"] for name, case in found["cases"].items() if case["races"]} == {}
+    assert all(case["products"] for name, case in found["cases"].items() if "matmul" in name)
+    assert found["known race"] or found["triton"] != "3.6.0"
+
+
+@pytest.mark.triton
+def test_drafts_ranks_contexts_and_rows_change_the_order_of_no_sum():
+    (layouts,) = output_of("sum_layouts", "sm_90", oldest_triton=True)
+    assert {name: found for name, found in layouts.items() if len(found) > 1} == {}
+    assert {name.split(", ")[1] for name in layouts} == {
+        *("add_norm", "head_norm", "attend", "route", "shrink", "sample"),
+        *("delta_rule", "weigh_streams", "hyper_gates", "sparse_attention", "summarize", "score_summaries"),
+    }

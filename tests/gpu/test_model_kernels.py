@@ -79,7 +79,7 @@ def test_rope_cache_equals_the_reference(backend, dtype, heads, group, head_dim,
 @every_dtype
 @pytest.mark.parametrize(
     ("heads", "group", "head_dim", "lengths", "window"),
-    [(1, 1, 8, [1, 530], None), (2, 3, 24, [17, 70], None), (1, 1, 16, [400], 100)],
+    [(1, 1, 8, [1, 530], None), (2, 3, 24, [17, 70], None), (1, 1, 16, [400], 100), (2, 34, 8, [5], None)],
 )
 def test_attention(backend, dtype, heads, group, head_dim, lengths, window):
     requests, mask = random_requests(heads, group, head_dim, lengths, dtype), AttentionMask(True, window)

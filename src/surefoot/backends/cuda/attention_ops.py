@@ -70,11 +70,17 @@ class AttentionOps(Launcher):
     ) -> None:
         require_shape("out", out, *queries.shape)
         _, _, cached_heads, head_dim = cache.keys.shape
-        group = queries.shape[1] // head_dim // cached_heads
-        rows = max(_ATTENTION_ROWS, next_power_of_2(group))
-        tile = {"GROUP": group, "HEAD_DIM": head_dim, "TILE_TOKENS": rows // group, "TILE_ROWS": rows}
+        heads = queries.shape[1] // head_dim
+        # A tile's height decides the order of its sums, so it must not follow the number of heads that a rank has.
+        group = _largest_divisor(heads // cached_heads, _ATTENTION_ROWS)
+        tile = {
+            "GROUP": group,
+            "HEAD_DIM": head_dim,
+            "TILE_TOKENS": _ATTENTION_ROWS // group,
+            "TILE_ROWS": _ATTENTION_ROWS,
+        }
         if bias:
-            require_shape("states", bias.states, len(queries), group * cached_heads * len(bias.profiles))
+            require_shape("states", bias.states, len(queries), heads * len(bias.profiles))
         self._attend(queries, None, cache, step, block_table, scale, mask, out, tile, bias)
 
     def latent_attention(
@@ -91,7 +97,7 @@ class AttentionOps(Launcher):
         require_shape("rotated", rotated, tokens, heads, cache.keys.shape[3] - rank)
         require_shape("out", out, tokens, heads, rank)
         # The sums of a latent's width fill the registers, so a tile is as low as it can be: some heads of one token.
-        group = max(size for size in range(1, SMALLEST_TILE + 1) if heads % size == 0)
+        group = _largest_divisor(heads, SMALLEST_TILE)
         tile = {"GROUP": group, "HEAD_DIM": rank, "TILE_TOKENS": 1, "TILE_ROWS": SMALLEST_TILE}
         queries, out = folded.view(tokens, heads * rank), out.view(tokens, heads * rank)
         self._attend(queries, rotated, cache, step, block_table, scale, CAUSAL, out, tile)
@@ -109,7 +115,7 @@ class AttentionOps(Launcher):
         tile: dict[str, int],
         bias: RelativeBias | None = None,
     ) -> None:
-        cache_blocks, block_size, _, key_width = cache.keys.shape
+        cache_blocks, block_size, cached_heads, key_width = cache.keys.shape
         heads, entries = queries.shape[1] // tile["HEAD_DIM"], len(step.request_rows)
         width, rotary = tile_side(tile["HEAD_DIM"]), key_width - tile["HEAD_DIM"]
         segments = cdiv(block_table.shape[1] * block_size, attention.SEGMENT_KEYS.value)
@@ -131,6 +137,7 @@ class AttentionOps(Launcher):
                 queries=queries,
                 rotated=rotated,
                 cache_blocks=cache_blocks,
+                cached_heads=cached_heads,
                 block_table=block_table,
                 table_rows=len(block_table),
                 table_blocks=block_table.shape[1],
@@ -151,6 +158,10 @@ class AttentionOps(Launcher):
             self._launch(attention.merge_segments, grid, step, partials=self._workspace, **shared)
         if room < segments:
             attend(1, None)
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(size for size in range(1, most + 1) if number % size == 0)
 
 
 def _relative(bias: RelativeBias | None, distances: int) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def _find_factors(requests, requests_stride, slots, slots_stride, chosen, chosen
     return row, part, index, place.to(tl.int64), tl.load(ranks + place, mask=slot >= 0, other=0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["inputs_stride", "input_part_step"])
 def shrink(
     inputs,
     inputs_stride,

@@ -46,7 +46,7 @@ def _tile_rows(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
 ):
-    """For each row, which is a token and one of the query heads that share a cached head: the keys that it sees."""
+    """For each row, which is a token and one of `GROUP` query heads that share a cached head: the keys that it sees."""
     rows = tl.arange(0, TILE_ROWS)
     tokens, heads = first + rows // GROUP, tl.program_id(1) * GROUP + rows % GROUP
     real = (rows < TILE_TOKENS * GROUP) & (tokens < end)
@@ -102,7 +102,9 @@ def _partial_rows(partials, tokens, heads, segment, room, GROUP: tl.constexpr, W
     return partials + ((tokens * tl.num_programs(1) * GROUP + heads) * room + segment) * (WIDTH + 2)
 
 
-@triton.jit(do_not_specialize=["cache_blocks", "entries", "table_rows", "table_blocks", "segments", "room"])
+@triton.jit(
+    do_not_specialize=["cache_blocks", "cached_heads", "entries", "table_rows", "table_blocks", "segments", "room"]
+)
 def attend(
     queries,
     queries_stride,
@@ -112,6 +114,7 @@ def attend(
     keys,
     values,
     cache_blocks,
+    cached_heads,
     request_rows,
     request_rows_stride,
     query_starts,
@@ -176,6 +179,7 @@ def attend(
         gains = 1 + log_alpha * tl.log(tl.maximum(1.0, (newest - lags + 1).to(tl.float32) / log_floor))
     row = tl.load(request_rows + entry * request_rows_stride).to(tl.int64)
     listed_end = tl.minimum(end_key, tl.where(within(row, table_rows), table_blocks * BLOCK_SIZE, 0))
+    cached_head = tl.program_id(1) * cached_heads // tl.num_programs(1)
 
     peak, total, sums = _nothing_yet(TILE_ROWS, WIDTH)
     for segment in range(
@@ -190,10 +194,7 @@ def attend(
             listed = (places >= first_key) & (places < listed_end)
             blocks = tl.load(block_table + row * block_table_stride + places // BLOCK_SIZE, mask=listed, other=-1)
             known, slots = within(blocks, cache_blocks), blocks.to(tl.int64) * BLOCK_SIZE + places % BLOCK_SIZE
-            if rotated is None:
-                cached = (slots[:, None] * tl.num_programs(1) + tl.program_id(1)) * HEAD_DIM
-            else:
-                cached = slots[:, None] * (HEAD_DIM + ROTARY)
+            cached = (slots[:, None] * cached_heads + cached_head) * (HEAD_DIM + ROTARY)
             cached_mask = known[:, None] & (lanes < HEAD_DIM)
             key_tile = tl.load(keys + cached + lanes, mask=cached_mask, other=0.0)
             scores = tl.dot(query, tl.trans(key_tile), input_precision="ieee")

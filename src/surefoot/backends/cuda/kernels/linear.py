@@ -45,6 +45,9 @@ def sum_splits(
                 )
                 factors = tl.load(input_rows + depth[None, :], mask=row_mask & (depth < inputs)[None, :], other=0.0)
                 sums = tl.dot(factors.to(weights.dtype), weights, sums, input_precision="ieee")
+                # This changes no real row, but reading the sums makes the loop wait for them. Without that, Triton 3.6
+                # and 3.7 load the next factors into the registers that Hopper's `wgmma` is still reading.
+                sums = tl.where(row_mask, sums, 0.0)
             elif GROUP is not None:
                 sums += scaled_product(
                     input_rows, row_mask, weight_columns, column_mask, first, inputs, TILE_DEPTH, BITS, GROUP, DTYPE

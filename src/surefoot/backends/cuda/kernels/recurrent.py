@@ -118,7 +118,12 @@ def _staged_ring(staged, RING: tl.constexpr, UPDATE: tl.constexpr):
     return staged + (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * (RING * UPDATE)
 
 
-@triton.jit(do_not_specialize=["table_rows"])
+@triton.jit(
+    do_not_specialize=[
+        *("qkv_stride", "beta_logits_stride", "decay_logits_stride", "out_stride"),
+        *("state_stride", "state_slice_stride", "staged", "table_rows"),
+    ]
+)
 def delta_rule(
     qkv,
     qkv_stride,

@@ -81,7 +81,7 @@ def _rms_norm(values, weight, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr)
     return values * scale * tl.load(weight + columns, mask=columns < WIDTH, other=0.0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["hidden_stride", "residual_stride", "out_stride"])
 def add_norm(
     hidden,
     hidden_stride,
@@ -109,7 +109,7 @@ def add_norm(
     tl.store(out + row * out_stride + columns, normed, mask=mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["heads_stride"])
 def head_norm(heads, heads_stride, weight, epsilon, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     mask = columns < tl.where(row < tl.load(live), WIDTH, 0)

@@ -70,7 +70,7 @@ def remember(
         tl.store(recent + row * recent_stride + position % ring_rows * WIDTH + columns, values, mask=columns < WIDTH)
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=[*SIZES, "rows_stride", "recent_stride"])
 def summarize(
     rows,
     rows_stride,
