@@ -13,11 +13,20 @@ from support.engines import params, reference
 from support.serving import serving, started, wait_until
 from support.tiny import write_tiny_llama
 from surefoot import LLM, ConfigError
+from surefoot.backends.links import SECRET_VARIABLE
 
 pytestmark = pytest.mark.cpu_backend
 
 TWO = ("-tp", 2, "--enforce-eager")
-LOOPBACK, LISTENING = "0100007F", "0A"
+LISTENING = "0A"
+
+
+@pytest.fixture
+def port(monkeypatch):
+    """For node 0. Both nodes inherit the secret."""
+    monkeypatch.setenv(SECRET_VARIABLE, "what the nodes share")
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]
 
 
 def children(process):
@@ -32,16 +41,18 @@ def is_running(pid):
         return False
 
 
-def listening_addresses(pid):
+def listening_ports(pid):
     sockets = {str(link.readlink()) for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()}
     rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
-    return {row[1].partition(":")[0] for row in rows if row[3] == LISTENING and f"socket:[{row[9]}]" in sockets}
+    return {
+        int(row[1].partition(":")[2], 16) for row in rows if row[3] == LISTENING and f"socket:[{row[9]}]" in sockets
+    }
 
 
 def test_when_a_rank_dies_mid_reply_the_client_is_told_and_all_exit(tiny):
     with serving(tiny, *TWO, fresh=True) as server:
         (rank,) = children(server.process)
-        assert listening_addresses(rank) == listening_addresses(server.process.pid) == {LOOPBACK}
+        assert listening_ports(rank) == set() and listening_ports(server.process.pid) == {server.http.base_url.port}
         body = {"prompt": "a", "max_tokens": 500, "ignore_eos": True, "stream": True}
         with server.http.stream("POST", "/v1/completions", json=body) as response:
             os.kill(rank, signal.SIGKILL)
@@ -57,14 +68,15 @@ def test_when_rank_0_is_killed_the_others_exit(tiny):
         wait_until(lambda: not is_running(rank))
 
 
-def test_two_nodes_serve_and_an_idle_server_notices_the_loss_of_one(tiny):
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        nodes = (*TWO, "--nnodes", 2, "--master-port", spare.getsockname()[1])
+def test_two_nodes_serve_and_an_idle_server_notices_the_loss_of_one(tiny, port):
+    nodes = (*TWO, "--nnodes", 2, "--master-port", port)
     with (
         started("serve", tiny, *nodes, "--node-rank", 1, stderr=subprocess.DEVNULL) as other,
         serving(tiny, *nodes, fresh=True) as server,
     ):
         assert children(server.process) == []
+        assert listening_ports(*children(other)) == set()
+        assert listening_ports(server.process.pid) == {server.http.base_url.port}
         answer = server.ask(prompt="A prompt", temperature=0, max_tokens=14, ignore_eos=True, return_token_ids=True)
         assert answer["choices"][0]["token_ids"] == reference(tiny, [("A prompt", params())])[0].token_ids
         os.kill(*children(other), signal.SIGKILL)
@@ -72,9 +84,7 @@ def test_two_nodes_serve_and_an_idle_server_notices_the_loss_of_one(tiny):
         assert "a rank has died" in server.log
 
 
-def test_nodes_with_different_weights_are_refused(tiny, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+def test_nodes_with_different_weights_are_refused(tmp_path, port):
     model, flags = write_tiny_llama(tmp_path / "other", seed=1), (*TWO, "--nnodes", 2, "--master-port", port)
     with started("serve", model, *flags, "--node-rank", 1, stderr=subprocess.DEVNULL) as other:
         with pytest.raises(ConfigError, match="different weights"):

@@ -1,22 +1,40 @@
-"""How ranks find each other, and the gloo groups between them. They carry only tensors."""
+"""How ranks find each other, and the connections between them. Nothing is sent until both ends have proved the secret.
 
+torch's TCP store and gloo take any caller, for as long as they run, so neither is used.
+"""
+
+import hmac
 import json
+import logging
+import os
+import secrets
+import select
+import selectors
 import socket
+import struct
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from datetime import timedelta
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, TCPStore
+import numpy as np
+from numpy.typing import NDArray
 
 from surefoot.errors import ConfigError
 
+SECRET_VARIABLE = "SUREFOOT_RANK_SECRET"
 JOIN_SECONDS = 600
-_POLL_SECONDS = 0.01
-_FRAME_BYTES = 4096  # Most messages fit in one frame, which begins with their length.
+MOST_UNPROVEN = 128  # Callers at one time. Past that the oldest is dropped, and a real rank calls again.
+_CONNECT_SECONDS = 5
+_POLL_SECONDS = 0.1
+_TOKEN_BYTES = 32  # Of a nonce, and of a proof.
+_HELLO = struct.Struct(f"!{_TOKEN_BYTES}s8pII")  # The caller's nonce, what the link is for, its rank and the ranks.
+
+_log = logging.getLogger(__name__)
+
+Links = dict[int, Connection]  # By the rank at the other end. Use only the methods for bytes: the others pickle.
 
 
 @dataclass(frozen=True)
@@ -26,103 +44,213 @@ class Place:
     rank: int
     size: int
     local_size: int
+    secret: str = field(repr=False)
     mailboxes: Sequence[int] = ()  # Inherited descriptors, if all ranks are on this machine's CPU.
 
 
 def listen(address: str, port: int) -> socket.socket:
-    """torch's store would listen on every interface, so it is given a socket."""
     try:
-        return socket.create_server((address, port), family=_family(address))
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         raise ConfigError(
-            f"Rank 0 cannot listen on {address}:{port} ({error.strerror}). "
-            "Give an address of this machine as master_addr, and a free master_port."
+            f"A rank cannot listen on {address}:{port} ({error.strerror}). "
+            "Give an address of node 0 as master_addr, and a free master_port."
         ) from None
 
 
+def socket_of(link: Connection) -> socket.socket:
+    """A second handle, for the caller to close."""
+    return socket.socket(fileno=os.dup(link.fileno()))
+
+
 class Meeting:
+    """Every rank makes the same calls. Each returns once all have."""
+
     def __init__(self, place: Place, listener: socket.socket | None, check: Callable[[], None]) -> None:
         """Rank 0 has the `listener`. `check` is called while waiting, and raises if that is in vain."""
-        self.place = place
-        self.check = check
-        options: dict[str, Any] = {"master_listen_fd": listener.detach()} if listener else {}
-        limit = timedelta(seconds=JOIN_SECONDS)
-        try:
-            self.store = TCPStore(
-                place.address, place.port, None, listener is not None, limit, wait_for_workers=False, **options
-            )
-        except RuntimeError:
-            raise ConfigError(
-                f"Rank 0 did not answer at {place.address}:{place.port} within {JOIN_SECONDS} s. Start node 0, and "
-                "check master_addr and master_port."
-            ) from None
-        if self.store.add(f"joined {place.rank}", 1) > 1:
-            raise ConfigError(f"Rank {place.rank} has joined already. Give each node a node_rank of its own.")
-        deadline = time.monotonic() + JOIN_SECONDS
-        while missing := [rank for rank in range(place.size) if not self.store.check([f"joined {rank}"])]:
-            check()
-            if time.monotonic() > deadline:
-                raise ConfigError(f"The ranks {missing} did not join within {JOIN_SECONDS} s. Start every node.")
-            time.sleep(10 * _POLL_SECONDS)
-
-    def gloo(self, name: str, seconds: float) -> Any:
-        """A group of its own, and not torch's global one, so that a process may hold several engines."""
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=self._own_address())]
-        options._timeout, options._threads = timedelta(seconds=seconds), 1
-        return gloo(PrefixStore(name, self.store), self.place.rank, self.place.size, options)
-
-    def nccl(self, name: str) -> Any:
-        nccl: Any = vars(dist)["ProcessGroupNCCL"]  # RCCL has the same name.
-        return nccl(PrefixStore(name, self.store), self.place.rank, self.place.size)
-
-    def _own_address(self) -> str:
-        """The one from which rank 0 is reached. Nothing is sent."""
-        with socket.socket(_family(self.place.address), socket.SOCK_DGRAM) as probe:
-            probe.connect((self.place.address, self.place.port))
-            return str(probe.getsockname()[0])
-
-
-class Channel:
-    """Bytes over a gloo group. Every rank must make the same calls, from one thread at a time."""
-
-    def __init__(self, group: Any, check: Callable[[], None]) -> None:
-        self._group = group
+        self._place = place
         self._check = check
+        self._listener = listener
+        self._deadline = time.monotonic() + JOIN_SECONDS
+        self._refused: set[str] = set()
 
-    def send(self, message: bytes, seconds: float) -> None:
-        """From rank 0 to all."""
-        framed = bytearray((len(message).to_bytes(8, "little") + message).ljust(_FRAME_BYTES))
-        data = torch.frombuffer(framed, dtype=torch.uint8)
-        for part in (data[:_FRAME_BYTES], data[_FRAME_BYTES:]):
-            if len(part):
-                self._group.broadcast([part]).wait(timedelta(seconds=seconds))
+    def with_rank_0(self, purpose: str) -> Links:
+        if self._listener:
+            return self._admit(self._listener, purpose)
+        return {0: self._call(0, self._place.address, self._place.port, purpose)}
 
-    def receive(self) -> bytes:
-        first = self._take(_FRAME_BYTES)
-        end = 8 + int.from_bytes(first[:8], "little")
-        return (first + self._take(end - _FRAME_BYTES) if end > _FRAME_BYTES else first)[8:end]
+    def with_everyone(self, orders: Links, exchange: Callable[[Any], list[Any]]) -> Links:
+        """Each rank calls the lower ones, which listen on the address from which they reach rank 0."""
+        if self._listener:
+            exchange((self._place.address, self._place.port))
+            return self._admit(self._listener, "rows")
+        with socket_of(orders[0]) as own, listen(own.getsockname()[0], 0) as listener:
+            lower = exchange(listener.getsockname()[:2])[: self._place.rank]
+            links = {rank: self._call(rank, address, port, "rows") for rank, (address, port) in enumerate(lower)}
+            return links | self._admit(listener, "rows")
 
-    def exchange(self, value: Any) -> list[Any]:
-        text = json.dumps(value).encode()
-        longest = max(int.from_bytes(each, "little") for each in self._from_all(len(text).to_bytes(8, "little")))
-        return [json.loads(each) for each in self._from_all(text.ljust(longest))]
+    def _admit(self, listener: socket.socket, purpose: str) -> Links:
+        """All higher ranks. Each is answered with nothing once all are there, or with the reason for refusing it."""
+        joined: Links = {}
+        wanted = range(self._place.rank + 1, self._place.size)
+        with closing(self._proven_callers(listener)) as callers:
+            while missing := [rank for rank in wanted if rank not in joined]:
+                self._go_on(f"The ranks {missing} did not join within {JOIN_SECONDS} s. Start every node.")
+                proven = next(callers)
+                # One that has hung up may be started again.
+                joined = {rank: link for rank, link in joined.items() if not link.poll()}
+                for link, hello in proven:
+                    _, their_purpose, rank, size = _HELLO.unpack(hello)
+                    if size != self._place.size:
+                        refusal = (
+                            f"Ranks 0 and {rank} differ in tensor_parallel_size: {self._place.size} and {size}. "
+                            "Give every node the same flags."
+                        )
+                    elif rank in joined or rank not in wanted or their_purpose != purpose.encode():
+                        refusal = f"Rank {rank} has joined already. Give each node a node_rank of its own."
+                    else:
+                        joined[rank] = link
+                        continue
+                    _log.warning("refused a rank: %s", refusal)
+                    with link, suppress(OSError):
+                        link.send_bytes(json.dumps(refusal).encode())
+        for link in joined.values():
+            link.send_bytes(b"null")
+        return dict(sorted(joined.items()))
 
-    def _take(self, size: int) -> bytes:
-        data = torch.empty(size, dtype=torch.uint8)
-        self._group.broadcast([data]).wait()
-        return data.numpy().tobytes()
+    def _proven_callers(self, listener: socket.socket) -> Generator[list[tuple[Connection, bytes]], None, None]:
+        """Those of each short wait, with their hellos. No caller is ever waited for, so none can hold up another."""
+        unproven: dict[socket.socket, tuple[str, bytes, bytearray]] = {}
+        selector = selectors.DefaultSelector()
 
-    def _from_all(self, own: bytes) -> list[bytes]:
-        parts = [torch.empty(len(own), dtype=torch.uint8) for _ in range(self._group.size())]
-        work = self._group.allgather([parts], [torch.frombuffer(bytearray(own), dtype=torch.uint8)])
-        while not work.is_completed():
-            self._check()
+        def drop(caller: socket.socket) -> None:
+            selector.unregister(caller)
+            del unproven[caller]
+            caller.close()
+
+        def greet() -> None:
+            caller, (host, *_) = listener.accept()
+            caller.setblocking(False)
+            selector.register(caller, selectors.EVENT_READ)
+            unproven[caller] = host, (nonce := secrets.token_bytes(_TOKEN_BYTES)), bytearray()
+            if len(unproven) > MOST_UNPROVEN:
+                drop(next(iter(unproven)))
+            caller.send(nonce)
+
+        listener.setblocking(False)
+        selector.register(listener, selectors.EVENT_READ)
+        try:
+            while True:
+                proven, ready = [], [key.fileobj for key, _ in selector.select(_POLL_SECONDS)]
+                for caller in [each for each in unproven if each in ready]:
+                    host, nonce, said = unproven[caller]
+                    with suppress(OSError):
+                        said += (more := caller.recv(_HELLO.size + _TOKEN_BYTES - len(said)))
+                        if more and len(said) < _HELLO.size + _TOKEN_BYTES:
+                            continue
+                        if more and self._answer(caller, host, nonce, bytes(said)):
+                            proven.append((_link(caller), bytes(said[: _HELLO.size])))
+                    drop(caller)
+                if listener in ready:
+                    with suppress(OSError):
+                        greet()
+                yield proven
+        finally:
+            for caller in list(unproven):
+                drop(caller)
+            selector.close()
+
+    def _answer(self, caller: socket.socket, host: str, nonce: bytes, said: bytes) -> bool:
+        """The caller proves itself first, so that a stranger gets nothing to try guesses on."""
+        hello, proof = said[: _HELLO.size], said[_HELLO.size :]
+        known = hmac.compare_digest(proof, self._proof(b"caller", nonce, hello))
+        if not known and host not in self._refused:
+            self._refused.add(host)
+            _log.warning("refused a caller at %s, which does not have the ranks' secret", host)
+        caller.send(self._proof(b"listener", nonce, hello) if known else bytes(_TOKEN_BYTES))
+        return known
+
+    def _call(self, rank: int, address: str, port: int, purpose: str) -> Connection:
+        late = (
+            f"Rank {rank} did not answer at {address}:{port} within {JOIN_SECONDS} s, or not all ranks joined it. "
+            "Start every node, and check master_addr and master_port."
+        )
+        while True:
+            self._go_on(late)
+            with suppress(OSError, EOFError), socket.create_connection((address, port), _CONNECT_SECONDS) as peer:
+                hello = _HELLO.pack(
+                    secrets.token_bytes(_TOKEN_BYTES), purpose.encode(), self._place.rank, self._place.size
+                )
+                nonce = _read_token(peer)
+                peer.sendall(hello + self._proof(b"caller", nonce, hello))
+                if not hmac.compare_digest(_read_token(peer), self._proof(b"listener", nonce, hello)):
+                    raise ConfigError(
+                        f"What listens at {address}:{port} does not have this node's secret. "
+                        f"Give every node the same {SECRET_VARIABLE}, and check master_addr and master_port."
+                    )
+                link = _link(peer)
+                while not link.poll(_POLL_SECONDS):
+                    self._go_on(late)
+                if refusal := json.loads(link.recv_bytes()):
+                    raise ConfigError(refusal)
+                return link
             time.sleep(_POLL_SECONDS)
-        work.wait()
-        return [part.numpy().tobytes() for part in parts]
+
+    def _proof(self, role: bytes, nonce: bytes, hello: bytes) -> bytes:
+        """Both nonces keep it from being replayed, and the role from being sent back."""
+        return hmac.digest(os.fsencode(self._place.secret), role + nonce + hello, "sha256")
+
+    def _go_on(self, late: str) -> None:
+        self._check()
+        if time.monotonic() > self._deadline:
+            raise ConfigError(late)
 
 
-def _family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
+class Mesh:
+    """As `Mailboxes`, across machines: each rank sends its rows to every other, and takes theirs meanwhile."""
+
+    def __init__(self, links: Mapping[int, Connection], rank: int) -> None:
+        self._links = links
+        self._rank = rank
+        for link in links.values():
+            os.set_blocking(link.fileno(), False)
+
+    def exchange(self, own: NDArray[np.float32], widest: int, check: Callable[[float], None]) -> NDArray[np.float32]:
+        parts = np.zeros((len(self._links) + 1, *own.shape[:-1], widest), np.float32)
+        parts[self._rank, ..., : own.shape[-1]] = own
+        unread = {link.fileno(): parts[rank].data.cast("B") for rank, link in self._links.items()}
+        unsent = dict.fromkeys(unread, parts[self._rank].data.cast("B"))
+        while True:
+            for left, move in ((unsent, os.writev), (unread, os.readv)):
+                for descriptor, rest in list(left.items()):
+                    with suppress(BlockingIOError):
+                        if not (moved := move(descriptor, [rest])):
+                            raise EOFError
+                        left[descriptor] = rest[moved:]
+                        if moved == len(rest):
+                            del left[descriptor]
+            if not (unsent or unread):
+                return parts
+            waits, began = select.poll(), time.perf_counter()
+            for descriptor in unsent | unread:
+                waits.register(
+                    descriptor, select.POLLOUT * (descriptor in unsent) | select.POLLIN * (descriptor in unread)
+                )
+            while not waits.poll(1000 * _POLL_SECONDS):
+                check(time.perf_counter() - began)
+
+
+def _read_token(peer: socket.socket) -> bytes:
+    token = b""
+    while len(token) < _TOKEN_BYTES:
+        if not (more := peer.recv(_TOKEN_BYTES - len(token))):
+            raise EOFError
+        token += more
+    return token
+
+
+def _link(peer: socket.socket) -> Connection:
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    peer.setblocking(True)
+    return Connection(os.dup(peer.fileno()))

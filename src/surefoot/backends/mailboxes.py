@@ -1,6 +1,6 @@
 """Shared memory through which the CPU ranks of one machine exchange rows.
 
-gloo passes each message through two more threads and a socket, which costs more than the matmul before it.
+A socket would copy each message twice more, and put the rank that waits for it to sleep.
 """
 
 import mmap
@@ -20,6 +20,7 @@ _POLL_MILLISECONDS = 100
 def make_descriptors(ranks: int) -> list[int]:
     """The memory, and then a counter for each rank. They have no names, so only those who inherit them can use them."""
     os.ftruncate(memory := os.memfd_create("surefoot-mailboxes"), 2 * ranks * BOX_FLOATS * 4)
+    os.fchmod(memory, 0o600)
     return [memory, *(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in range(ranks))]
 
 

@@ -46,6 +46,7 @@ class Ranks:
 
     rank = 0
     size = 1
+    local_size = 1  # The ranks of each node.
     support: CaptureSupport | None = None  # Of the all-gather.
     lost: EngineError | None = None  # Set, perhaps by another thread, once the ranks cannot go on.
 

@@ -1,8 +1,9 @@
 """Keeps the other ranks in step with rank 0. They get its plans and its masks, and work out the same tokens."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ from surefoot.runner.results import PendingStep
 from surefoot.runner.runner import Runner
 
 _MOST_IN_FLIGHT = 2
+
+_log = logging.getLogger(__name__)
 
 
 class LeadingRunner(Runner):
@@ -53,19 +56,29 @@ class LeadingRunner(Runner):
         try:
             self.backend.synchronize()
         except Exception as error:
-            self._group.give_up(f"a step failed on rank 0 ({error}).")
+            if not self._group.lost:
+                _log.exception("a step failed")
+            # Every client is told the cause, and the error's text may quote a request.
+            self._group.give_up(f"a step failed on rank 0 with a {type(error).__name__}.")
 
 
 def follow(runner: Runner, group: RankGroup) -> None:
-    """Until rank 0 closes."""
+    """Until rank 0 closes, which it may do in the middle of a step."""
+    try:
+        _take_orders(runner, group)
+    except Exception:
+        if not group.closed:
+            raise
 
+
+def _take_orders(runner: Runner, group: RankGroup) -> NoReturn:
     def take_masks() -> None:
-        for row, masks in _next_order(group) or ():
+        for row, masks in wire.decode(group.receive()):
             runner.write_masks(row, masks)
 
     in_flight: deque[PendingStep] = deque()
-    while order := _next_order(group):
-        match order:
+    while True:
+        match wire.decode(group.receive()):
             case ["step", StepPlan() as plan, bool(masked)]:
                 in_flight.append(runner.launch(plan, take_masks if masked else None))
             case ["check"]:
@@ -75,8 +88,3 @@ def follow(runner: Runner, group: RankGroup) -> None:
         # Rank 0 has the result, so this is only to learn of a failure.
         while len(in_flight) > _MOST_IN_FLIGHT or (in_flight and in_flight[0].finished()):
             in_flight.popleft().download.wait()
-
-
-def _next_order(group: RankGroup) -> Any:
-    message = group.receive()
-    return None if message is None else wire.decode(message)

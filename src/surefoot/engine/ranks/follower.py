@@ -1,43 +1,56 @@
-"""The process of a rank other than 0. It reads its place and the options from standard input."""
+"""The process of a rank other than 0. The process that started it sends its place and options, and speaks for it."""
 
 import json
 import os
+import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from surefoot.backends.collector import collect_rarely
-from surefoot.engine.options import EngineOptions
 from surefoot.errors import SurefootError
 
 
 def main() -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    parent = Connection(sys.stdin.fileno())
+    try:
+        brief = json.loads(parent.recv_bytes())
+    except (OSError, EOFError):
+        os._exit(0)
+    # Before the imports, which take seconds.
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     collect_rarely()
     from surefoot.backends.devices import open_backend
-    from surefoot.backends.links import Meeting, Place
+    from surefoot.backends.links import Place
     from surefoot.backends.rank_group import RankGroup
     from surefoot.engine.assembly import Sources, assemble_on
+    from surefoot.engine.options import EngineOptions
     from surefoot.runner.mirror import follow
 
-    brief = json.loads(sys.stdin.buffer.readline())
-    place, group = Place(**brief["place"]), None
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    place, group, failing = Place(**brief["place"]), None, threading.Lock()
 
     def fail(error: Exception) -> NoReturn:
-        if not isinstance(error, SurefootError):
+        failing.acquire()  # The pulse's thread may come here too.
+        cause = str((group and group.lost) or error)
+        if not isinstance(error, SurefootError) and not (group and group.lost):
             traceback.print_exception(error)
-        if group and not group.lost:
-            group.tell_failure(str(error))
-        # Rank 0 speaks for the ranks beside it.
-        if group is None or place.rank >= place.local_size:
-            print(f"rank {place.rank}: {error}", file=sys.stderr, flush=True)
+            # Every client is told the cause, and this one's text may quote a request.
+            cause = f"it failed with a {type(error).__name__}, which the log of its node has."
+        if group:
+            group.tell_failure(cause)
+        with suppress(OSError):
+            parent.send_bytes(json.dumps(f"rank {place.rank}: {cause}").encode())
         os._exit(1)
 
     try:
         options = EngineOptions.from_keywords(brief["model"], brief["options"])
         backend = open_backend(options.device, place.local_size)
-        group = RankGroup(Meeting(place, None, lambda: None), backend.device, fail)
+        group = RankGroup(place, None, backend.device, fail)
         follow(assemble_on(backend, group, Sources(options)).runner, group)
     except Exception as error:
         fail(error)
@@ -45,8 +58,8 @@ def main() -> NoReturn:
     os._exit(0)
 
 
-def _end_with_parent() -> None:
-    sys.stdin.buffer.read()
+def _end_with(parent: Connection) -> None:
+    parent.poll(None)
     os._exit(0)
 
 

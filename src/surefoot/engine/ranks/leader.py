@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from surefoot.backends.links import Meeting, Place, listen
+from surefoot.backends.links import Place, listen
 from surefoot.backends.mailboxes import make_descriptors
 from surefoot.backends.rank_group import RankGroup
 from surefoot.engine.options import EngineOptions
-from surefoot.engine.ranks.processes import Followers
+from surefoot.engine.ranks.processes import Followers, secret_for
 from surefoot.errors import ConfigError
+
+_DYING_SECONDS = 0.5
 
 _log = logging.getLogger(__name__)
 
@@ -21,18 +23,16 @@ class Leader(RankGroup):
             raise ConfigError(
                 "Only node 0 takes requests. On the other nodes, run `surefoot serve` with their node_rank."
             )
-        size, alone = options.tensor_parallel_size, options.nnodes == 1
+        size, alone, secret = options.tensor_parallel_size, options.nnodes == 1, secret_for(options)
         address, port = ("127.0.0.1", 0) if alone else (options.master_addr, options.master_port)
         with listen(address, port) as listener:
             mailboxes = make_descriptors(size) if alone and device.type == "cpu" else ()
-            place = Place(address, listener.getsockname()[1], 0, size, options.local_ranks, mailboxes)
+            place = Place(address, listener.getsockname()[1], 0, size, options.local_ranks, secret, mailboxes)
             self._followers = Followers(options, replace(place, rank=1))
             if not alone:
                 _log.info("waiting at %s:%d for the other nodes", address, port)
             try:
-                super().__init__(
-                    Meeting(place, listener, self._followers.check), device, lambda _: self._followers.end()
-                )
+                super().__init__(place, listener, device, lambda _: self._followers.end())
             except BaseException:
                 self._followers.end()
                 raise
@@ -40,3 +40,11 @@ class Leader(RankGroup):
     def close(self) -> None:
         super().close()
         self._followers.end()
+
+    def _check_meeting(self) -> None:
+        super()._check_meeting()
+        self._followers.check()
+
+    def _cause_of_loss(self) -> str:
+        killed = self._followers.killed(_DYING_SECONDS)
+        return f"a rank has died: {killed}." if killed else super()._cause_of_loss()
