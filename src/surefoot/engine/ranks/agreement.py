@@ -6,32 +6,45 @@ from typing import Any
 
 from surefoot.backends.interface import Backend
 from surefoot.backends.ranks import Ranks
-from surefoot.checkpoint.checksums import whole_checksums
-from surefoot.engine.loading import ModelSource
+from surefoot.checkpoint.checksums import tensor_name, whole_checksums
+from surefoot.engine.drafter_source import DrafterSource
+from surefoot.engine.fingerprint import fingerprint
+from surefoot.engine.loading import ModelSource, WeightSource
 from surefoot.engine.options import EngineOptions
 from surefoot.errors import ConfigError
 from surefoot.graphs.limits import Capacity
 from surefoot.version import __version__
 
-# Files may lie elsewhere on each node. What they hold is compared once it has been read.
-_OWN_OPTIONS = ("node_rank", "master_addr", "revision", "tokenizer", "chat_template", "speculative_config")
+# Files may lie elsewhere on each node, so what they hold is compared. Only rank 0 reads or writes text.
+_OWN_OPTIONS = ("node_rank", "master_addr", "master_port", "revision", "tokenizer", "chat_template")
 
 
-def require_same_settings(ranks: Ranks, options: EngineOptions, backend: Backend, target: ModelSource) -> None:
+def require_same_settings(
+    ranks: Ranks, options: EngineOptions, backend: Backend, target: ModelSource, drafter: DrafterSource | None = None
+) -> None:
+    facts: dict[str, Any] = {"Surefoot's version": __version__, "the kind of processor": backend.kernel_set}
+    facts |= {name: value for name, value in options.as_keywords().items() if name not in _OWN_OPTIONS}
     speculation = asdict(options.speculation) if options.speculation else {}
-    facts = {name: value for name, value in options.as_keywords().items() if name not in _OWN_OPTIONS}
-    facts |= {"speculative_config": {name: speculation[name] for name in speculation.keys() - {"model", "revision"}}}
-    facts["the model's config"] = repr(target.config)
-    _require_same(ranks, facts | {"Surefoot's version": __version__, "the kind of processor": backend.kernel_set})
+    facts["speculative_config"] = {name: speculation[name] for name in speculation.keys() - {"model", "revision"}}
+    facts |= _model_facts("the model's", target, target.config)
+    if drafter and drafter.source:
+        facts |= _model_facts("the drafter's", drafter.source, drafter.model_config)
+    _require_same(ranks, facts | {"the fingerprint without the weights": fingerprint(options, target, backend, [])})
+
+
+def _model_facts(whose: str, source: WeightSource, config: object) -> dict[str, str]:
+    facts = {"architectures": source.checkpoint.config.raw("architectures"), **vars(config)}
+    facts |= {"dtype": source.dtype, "quantization_config": source.checkpoint.scaling}
+    return {f"{whose} {name}": str(value) for name, value in facts.items()}
 
 
 def _require_same(ranks: Ranks, facts: Mapping[str, Any]) -> None:
     leaders, *others = ranks.exchange(facts)
     for rank, theirs in enumerate(others, 1):
-        for name in leaders:
-            if leaders[name] != theirs[name]:
+        for name in leaders | theirs:
+            if leaders.get(name) != theirs.get(name):
                 raise ConfigError(
-                    f"Ranks 0 and {rank} differ in {name}: {leaders[name]!r:.200} and {theirs[name]!r:.200}. "
+                    f"Ranks 0 and {rank} differ in {name}: {leaders.get(name)!r:.200} and {theirs.get(name)!r:.200}. "
                     "Give every node the same flags, files and kind of machine."
                 )
 
@@ -42,8 +55,27 @@ def smallest_capacity(ranks: Ranks, own: Capacity) -> Capacity:
     return Capacity(**{name: min(each[name] for each in capacities) for name in capacities[0]})
 
 
+def require_same_weights(ranks: Ranks, target: ModelSource, drafter: DrafterSource | None) -> None:
+    """Once they have been read."""
+    for source in (target, drafter and drafter.source):
+        if source and ranks.size > 1 and (name := _first_differing(ranks, source)):
+            raise ConfigError(
+                f"The ranks have read different weights for {source.name}, at {name}. Give every node the same files."
+            )
+
+
+def _first_differing(ranks: Ranks, source: WeightSource) -> str | None:
+    """Node 0's ranks share out the bytes that only other nodes have read, and read them from their own files."""
+    pieces = [set(map(tuple, each)) for each in ranks.exchange(source.pieces_read())]
+    names = [set(map(tensor_name, each)) for each in pieces]
+    if not_everywhere := set.union(*names) - set.intersection(*names):
+        return min(not_everywhere)
+    elsewhere = sorted(set.union(*pieces).difference(*pieces[: ranks.local_size]))
+    own = elsewhere[ranks.rank :: ranks.local_size] if ranks.rank < ranks.local_size else []
+    return next(filter(None, ranks.exchange(source.first_differing(own))), None)
+
+
 def every_checksum(ranks: Ranks, target: ModelSource) -> list[tuple[str, int]]:
-    """Once the weights have been read. Every rank reads the norms, so other weights on one node show there."""
     pieces = {tuple(piece) for own in ranks.exchange(list(target.checkpoint.tensor_checksums)) for piece in own}
     if len({piece[:-1] for piece in pieces}) < len(pieces):
         raise ConfigError(f"The ranks have read different weights for {target.name}. Give every node the same files.")
