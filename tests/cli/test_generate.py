@@ -2,6 +2,8 @@ import re
 import signal
 from subprocess import PIPE
 
+import pytest
+
 from support.serving import run_surefoot, started
 from surefoot import SamplingParams
 
@@ -51,10 +53,11 @@ def test_ctrl_c_during_the_reply(endless_model):
         assert b"Traceback" not in process.stderr.read()
 
 
-def test_ctrl_c_while_torch_is_imported(cli_model):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_torch_is_imported(cli_model, number):
     announce = "import sys; sys.addaudithook(lambda e, a: e == 'import' and a[0] == 'torch._C' and print(flush=True))"
     with started("generate", cli_model, "Hello", prelude=announce, stdout=PIPE, stderr=PIPE) as process:
         assert process.stdout.read(1)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(10) == 130
-        assert process.stderr.read() == b""
+        process.send_signal(number)
+        assert process.wait(10) == 128 + number
+        assert process.stderr.read().decode() == f"Stopped by {number.name}.\n"

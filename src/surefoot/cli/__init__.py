@@ -9,7 +9,8 @@ from surefoot.cli.signals import exit_interrupted
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGINT, exit_interrupted)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, exit_interrupted)
     collect_rarely()
     from surefoot.cli.app import run
 

@@ -1,7 +1,9 @@
 """The list of commands, and what they share: the log, and errors as one line."""
 
+import errno
 import io
 import logging
+import os
 import sys
 from typing import Annotated
 
@@ -16,6 +18,8 @@ from surefoot.cli.serve import serve
 from surefoot.cli.train_drafter import train_drafter
 from surefoot.cli.verify import verify
 from surefoot.errors import SurefootError
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # Plain help, as the tables of the rich kind cut long flags short.
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -51,10 +55,20 @@ def _before_any_command(
 def run(arguments: list[str]) -> int:
     """Returns the exit status."""
     try:
-        return int(app(arguments or ["--help"], prog_name="surefoot", standalone_mode=False) or 0)
+        try:
+            return int(app(arguments or ["--help"], prog_name="surefoot", standalone_mode=False) or 0)
+        finally:
+            print(end="", flush=True)  # At Python's exit it would be too late to report a failure.
     except typer.TyperException as error:
         message, status = error.format_message(), error.exit_code
     except SurefootError as error:
         message, status = str(error), 1
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, *_FULL):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would try again as it exits.
+        if error.errno == errno.EPIPE:
+            return 1
+        message, status = f"Cannot write {error.filename or 'the output'}: {error.strerror}. Make room for it.", 1
     print("error:", *message.splitlines(), file=sys.stderr)
     return status

@@ -3,17 +3,24 @@
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 
-def exit_interrupted(*_: object) -> NoReturn:
+def exit_interrupted(number: int, _frame: object) -> NoReturn:
+    _exit(number, 128 + number)
+
+
+def exit_terminated(number: int, _frame: object) -> NoReturn:
+    """For a server, which is meant to end so."""
+    _exit(number, 0)
+
+
+def _exit(number: int, status: int) -> NoReturn:
     """Raises nothing: an import or a download can swallow a KeyboardInterrupt, or turn it into another error."""
-    os._exit(130)
-
-
-def exit_terminated(*_: object) -> NoReturn:
-    os._exit(0)
+    with suppress(OSError):
+        os.write(2, f"Stopped by {signal.Signals(number).name}.\n".encode())
+    os._exit(status)
 
 
 @contextmanager
