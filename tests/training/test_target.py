@@ -8,6 +8,8 @@ import torch
 
 from support.engines import REFERENCE, make_requests, params, random_ids
 from support.families import write_family
+from support.fixed_model import edit_json
+from support.tiny import write_tiny_llama
 from surefoot.checkpoint import Checkpoint
 from surefoot.engine.core import Engine
 from surefoot.engine.loading import ModelSource
@@ -17,9 +19,13 @@ from surefoot.models import FAMILIES
 from surefoot.training.target import Target
 
 
-@pytest.mark.parametrize("architecture", FAMILIES)
+@pytest.mark.parametrize("architecture", [*FAMILIES, "tied, with a head that differs"])
 def test_the_last_stream_gives_the_engines_logprobs(architecture, tmp_path):
-    model = str(write_family(tmp_path, architecture))
+    if architecture in FAMILIES:
+        model = str(write_family(tmp_path, architecture))
+    else:
+        model = str(write_tiny_llama(tmp_path))
+        edit_json(tmp_path / "config.json", tie_word_embeddings=True)
     target = Target(ModelSource(Checkpoint.open(model), "auto"), torch.device("cpu"))
     with closing(Engine(EngineOptions(model=model, **REFERENCE), [target.last_tap_id])) as engine:
         (request,) = make_requests(engine, [(random_ids(9), params(0, max_tokens=1))])

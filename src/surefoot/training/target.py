@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from surefoot.checkpoint.weights import EMBEDDINGS, HEAD
 from surefoot.engine.loading import ModelSource
 
 
@@ -20,14 +21,15 @@ class Target:
         shape, tokens = (config.vocab_size + config.padding_tokens, config.hidden_size), slice(0, config.vocab_size)
         with source.weights() as weights:
             norm = weights.read("model.norm.weight", shape[1:]).float() + config.norm_offset
-            embedding = weights.read("model.embed_tokens.weight", shape, tokens).float()
-            head = embedding if config.tie_embeddings else weights.read("lm_head.weight", shape, tokens).float()
+            names = weights.table(EMBEDDINGS), weights.table(HEAD)
+            tables = {name: weights.read(f"{name}.weight", shape, tokens).float() for name in set(names)}
+        embedding, head = (tables[name] for name in names)
         digest = hashlib.sha256(norm.numpy().data)
         digest.update(head.numpy().data)
         self.digest = digest.hexdigest()
         self._norm = norm.to(device) / config.logit_divisor
         self.embedding = embedding.to(device)
-        self.head = self.embedding if config.tie_embeddings else head.to(device)
+        self.head = self.embedding if torch.equal(head, embedding) else head.to(device)
         self.embedding_rms = float(embedding.norm()) / embedding.numel() ** 0.5
         # The embeddings let a drafter find the anchor's earlier uses, and late layers know most about what comes next.
         # The last layer is left out, because engines disagree on whether its tap comes before the final norm.
