@@ -1,7 +1,9 @@
 import fcntl
 import json
+import os
 import re
 import signal
+import stat
 from subprocess import PIPE
 
 import pytest
@@ -10,13 +12,16 @@ import typer
 from support.audio import saying, sound
 from support.families import tiny_family
 from support.families.voxtral import VOXTRAL
+from support.full_disk import files_limited_to
 from support.serving import started, wait_until
 from surefoot import SamplingParams
 from surefoot.bulk import job
-from surefoot.bulk.prompt_file import read_prompt_file
+from surefoot.bulk.prompt_file import PromptFile
 from surefoot.bulk.reply_file import open_reply_file
+from surefoot.bulk.settings import Settings
 from surefoot.cli.generate import generate
 from surefoot.engine.core import Engine
+from surefoot.engine.options import EngineOptions
 from surefoot.errors import ConfigError
 
 TEXTS = [f"Café number {number}" + " and more" * (number % 5) for number in range(12)]
@@ -85,20 +90,105 @@ def test_json_lines_take_three_forms_and_keep_their_other_fields(answer, finishe
     assert [record["text"] for record in written] == [record["text"] for record in records(finished)[:3]]
 
 
+def test_a_line_comes_back_as_it_was_written_inside_valid_json(answer):
+    own = '{"text":"mine", "index": 1.10, "big": 1e999, "input": [-0, 1E2], "prompt": "a\u2028NaN"}'
+    data = answer(lines=[own, '{"prompt": "Hi", "score": [NaN, -Infinity]}'], name="prompts.jsonl")
+    first, second, _ = data.decode().split("\n")
+    assert f'"index": 0, "input": {own}, "text": ' in first
+    assert json.loads(second, parse_constant=pytest.fail)["input"]["score"] == [None, float("-inf")]
+    assert answer(lines=[own, '{"prompt": "Hi", "score": [NaN, -Infinity]}'], name="prompts.jsonl") == data
+
+
+def test_the_fields_of_a_chat_reach_the_template(answer, cli_llm):
+    template = (
+        "{{ mood }}{% for each in tools or [] %}{{ each.function.name }}{% endfor %}"
+        "{% for each in documents or [] %}{{ each.text }}{% endfor %}"
+        "{% for each in messages %}{{ each.content }};{% endfor %}{% if add_generation_prompt %}>{% endif %}"
+    )
+    begun = [*user("Hi"), {"role": "assistant", "content": "Well"}]
+    cases = {
+        "clockHi;>": {"prompt": "Hi", "tools": [{"type": "function", "function": {"name": "clock"}}]},
+        "factHi;>": {"messages": user("Hi"), "documents": [{"text": "fact"}]},
+        "calmHi;>": {"prompt": "Hi", "chat_template_kwargs": {"mood": "calm"}},
+        "Hi;Well": {"messages": begun, "continue_final_message": True},
+        "Hi;Well;": {"messages": begun, "add_generation_prompt": False},
+    }
+    written = answer("--chat-template", template, lines=map(json.dumps, cases.values()), name="prompts.jsonl")
+    for index, (text, record) in enumerate(zip(cases, records(written), strict=True)):
+        token_ids = cli_llm.generate(text, SamplingParams(max_tokens=1))[0].prompt_token_ids[1:]  # Less its BOS.
+        (expected,) = cli_llm.generate(token_ids, SamplingParams(seed=5 + index, max_tokens=24, stop=["a", "e"]))
+        assert (record["prompt_tokens"], record["text"]) == (len(token_ids), expected.outputs[0].text)
+
+
+@pytest.fixture
+def at_the_first_step(monkeypatch):
+    actions, step = [], Engine.step
+
+    def acting(engine):
+        if actions:
+            actions.pop()()
+        return step(engine)
+
+    monkeypatch.setattr(Engine, "step", acting)
+    return actions.append
+
+
+@pytest.mark.parametrize("lines", [TEXTS[:3], [*TEXTS, "More"], [*TEXTS[:-1], TEXTS[-1].upper()]])
+def test_an_input_that_changes_fails_the_run(answer, finished, output, tmp_path, at_the_first_step, capsys, lines):
+    at_the_first_step(lambda: (tmp_path / "prompts.txt").write_text("\n".join(lines), encoding="utf-8"))
+    with pytest.raises(ConfigError, match=r"prompts.txt changed while it was in use"):
+        answer()
+    assert finished.startswith(output.read_bytes()) and "Wrote" not in capsys.readouterr().err
+
+
+def test_an_output_that_is_deleted_fails_the_run(answer, output, at_the_first_step):
+    at_the_first_step(output.unlink)
+    with pytest.raises(ConfigError, match="was moved or changed while it was written"):
+        answer()
+
+
+def test_the_output_is_as_private_as_the_input(answer, output, tmp_path, monkeypatch):
+    modes, start, umask = [], Engine.__init__, os.umask(0o022)
+
+    def watched(*arguments):
+        modes.append(stat.S_IMODE(output.stat().st_mode))
+        start(*arguments)
+
+    monkeypatch.setattr(Engine, "__init__", watched)
+    try:
+        answer(lines=TEXTS[:1])
+        (tmp_path / "prompts.txt").chmod(0o600)
+        answer(lines=TEXTS[:2])
+        assert stat.S_IMODE(output.stat().st_mode) == 0o600
+        output.unlink()
+        answer(lines=TEXTS[:1])
+    finally:
+        os.umask(umask)
+    assert modes == [0o644, 0o644, 0o600]
+
+
+def test_a_full_disk_leaves_whole_lines_that_resume(answer, finished, output, capsys):
+    with files_limited_to(1000), pytest.raises(ConfigError, match=r"Cannot write .*replies.jsonl: File too large"):
+        answer()
+    assert output.read_bytes() == finished[: finished.rindex(b"\n", 0, 1000) + 1]
+    assert answer() == finished
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("line_end", ["\r\n", "\r", "\r\r\n", " \n\n"])
 @pytest.mark.parametrize("spell", [str, lambda text: json.dumps({"prompt": text})])
 def test_a_file_is_read_however_it_was_saved(tmp_path, encoding, line_end, spell):
     (tmp_path / "prompts").write_bytes(line_end.join([*map(spell, TEXTS), "\x1a"]).encode(encoding))
-    assert [prompt.content for prompt in read_prompt_file(tmp_path / "prompts")] == TEXTS
+    assert [prompt.content for prompt in PromptFile(tmp_path / "prompts")] == TEXTS
 
 
 def test_a_cut_at_any_byte_keeps_exactly_the_whole_lines(finished, tmp_path, output):
     (tmp_path / "prompts.txt").write_text("\n".join(TEXTS), encoding="utf-8")
-    prompts, settings = list(read_prompt_file(tmp_path / "prompts.txt")), records(finished)[0]["settings"]
+    prompts = list(PromptFile(tmp_path / "prompts.txt"))
+    settings = Settings(EngineOptions(model="m", seed=5), {"seed": 5, "max_tokens": 24, "stop": ["a", "e"]}, False)
     for length in range(finished.index(b"\n") + 30):
         output.write_bytes(finished[:length])
-        with open_reply_file(output, settings) as file:
+        with open_reply_file(output, settings, False) as file:
             assert file.count_finished(iter(prompts)) == finished[:length].count(b"\n")
         assert output.read_bytes() == finished[:length]
 
@@ -113,7 +203,7 @@ def test_resuming_after_a_torn_line_with_other_speed_flags(answer, finished, out
 def test_a_finished_file_is_left_alone_and_a_longer_input_extends_it(answer, finished, output, capsys):
     output.write_bytes(finished)
     assert answer() == finished
-    assert capsys.readouterr().err == f"{output} already has 12 of the 12 replies.\n"
+    assert capsys.readouterr().err.endswith(f"{output} already has 12 of the 12 replies.\n")
     longer = answer(lines=[*TEXTS, "One more"])
     assert longer.startswith(finished) and records(longer)[12]["input"] == "One more"
 
@@ -135,7 +225,9 @@ def test_the_output_of_another_run_is_refused(answer, finished, output, flags, l
     assert output.read_bytes() == finished[:-9]
 
 
-@pytest.mark.parametrize("content", [b"My notes", b"My notes\n", b'{"settings": 1}', b"\n", b"\0\0\0"])
+@pytest.mark.parametrize(
+    "content", [b"My notes", b"My notes\n", b'{"settings": 1}', b'{"settings": "bad"}', b"\n", b"\0\0\0"]
+)
 def test_another_file_is_never_touched(answer, output, content):
     output.write_bytes(content)
     with pytest.raises(ConfigError, match=r"Line 1 .* was not written by this command"):
@@ -165,6 +257,9 @@ def test_a_damaged_line_a_second_run_and_a_folder_are_refused(answer, finished, 
         ('{"prompt": "Hi", "id": ' + "[" * 70 + "]" * 70 + "}", [], "nested"),
         ('{"messages": []}', [], "at least one message"),
         (json.dumps({"messages": user("Hi")}), ["--raw"], "Leave out --raw"),
+        ('{"prompt": "Hi", "tool_choice": "required"}', [], "tool_choice would have no effect"),
+        ('{"prompt": "Hi", "documents": [{"text": "a"}]}', ["--raw"], "documents needs a chat template"),
+        ('{"prompt": "Hi", "continue_final_message": true, "add_generation_prompt": true}', [], "cannot be combined"),
         (json.dumps("z" * 600), [], "maximum context length is 512"),
     ],
 )

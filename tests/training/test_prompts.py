@@ -3,9 +3,9 @@ import json
 import pytest
 
 from support.tiny import write_tiny_llama
+from surefoot.bulk.prompt_file import PromptFile
 from surefoot.checkpoint import Tokenizer
 from surefoot.errors import ConfigError
-from surefoot.training import prompts
 from surefoot.training.invention import whole_sentences
 from surefoot.training.prompts import read_prompts
 
@@ -21,7 +21,8 @@ def tokenizer(tiny):
 def read(tokenizer, tmp_path):
     def read(content, name="prompts.txt", tokenizer=tokenizer):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return [tokenizer.decode(prompt) for prompt in read_prompts(tmp_path / name, tokenizer, 512)]
+        prompts = read_prompts(PromptFile(tmp_path / name, 1 << 20), tokenizer, 512)
+        return [tokenizer.decode(prompt) for prompt in prompts.token_ids]
 
     return read
 
@@ -44,12 +45,21 @@ def test_json_lines_take_three_forms(read, name):
     assert read("\r\n\r\n".join(json.dumps(each, ensure_ascii=False) for each in records), name) == chats(*TEXTS)
 
 
+def test_the_fields_of_a_chat_are_applied(read, tiny):
+    template = "{% for each in documents or [] %}{{ each.text }}{% endfor %}{{ messages[-1].content }};"
+    begun = [{"role": "assistant", "content": "b"}]
+    records = [{"prompt": "a", "documents": [{"text": "c"}]}, {"messages": begun, "continue_final_message": True}]
+    own = Tokenizer.open(str(tiny), chat_template=template)
+    assert read("\n".join(map(json.dumps, records)), tokenizer=own) == ["ca;", "b"]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         (b'{"prompt": "cut', "not valid JSON"),
         (b'{"question": "why"}', "holds no prompt"),
         (b'{"prompt": " "}', "holds no prompt"),
+        (b'{"prompt": "a", "system": "b"}', "system would have no effect"),
         (b"12", "holds no prompt"),
         (b'{"messages": [{"content": "hi"}]}', "must be an object with a role"),
         (b'"\\ud800"', "lone surrogate"),
@@ -69,12 +79,11 @@ def test_too_few_prompts_are_refused(read, content):
         read(content)
 
 
-def test_a_huge_or_missing_file_is_refused(read, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(prompts, "MAX_FILE_BYTES", 1 << 20)
+def test_a_huge_or_missing_file_is_refused(read, tmp_path):
     with pytest.raises(ConfigError, match="over the limit of 1 MiB"):
         read("a\n" * (1 << 20))
     with pytest.raises(ConfigError, match=r"Cannot read the prompts in .*No such file"):
-        read_prompts(tmp_path / "absent.txt", tokenizer, 512)
+        PromptFile(tmp_path / "absent.txt")
 
 
 def test_a_model_without_a_chat_template_continues_text_and_refuses_messages(read, tmp_path):
@@ -82,7 +91,7 @@ def test_a_model_without_a_chat_template_continues_text_and_refuses_messages(rea
     (model / "tokenizer_config.json").write_text("{}")
     plain = Tokenizer.open(str(model))
     assert read("one\ntwo", tokenizer=plain) == ["one", "two"]
-    with pytest.raises(ConfigError, match="line 1: The model has no chat template"):
+    with pytest.raises(ConfigError, match="line 1: The field messages needs a chat template"):
         read('{"messages": [{"role": "user", "content": "hi"}]}', tokenizer=plain)
 
 

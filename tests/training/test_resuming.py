@@ -4,7 +4,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.tiny import write_tiny_llama
 from surefoot.errors import ConfigError
 from surefoot.training import replies
 from surefoot.training.folder import claimed
@@ -77,21 +76,13 @@ def test_a_resume_with_other_choices_is_refused_by_name(trained, train, tiny, tm
     for changes, message in [
         ({"method": "dflash"}, "--method dspark, not dflash"),
         ({"seed": 1}, "--seed 0, not 1"),
-        ({"model": tiny}, f"the model .*cycling.*, not {tiny}"),
+        ({"model": tiny}, "other weights"),
         ({"prompts_file": tmp_path / "other.txt"}, "other --prompts"),
         ({"prompts_file": None}, "other --prompts"),
     ]:
         with pytest.raises(ConfigError, match=message):
             train(folder, seconds=1, **changes)
     assert contents(folder) == before
-
-
-def test_a_resume_after_the_model_was_replaced_is_refused(train, tmp_path):
-    model = write_tiny_llama(tmp_path / "model", max_position_embeddings=64)
-    train(tmp_path / "out", seconds=1, model=model)
-    write_tiny_llama(model, seed=1, max_position_embeddings=64)
-    with pytest.raises(ConfigError, match="other weights of this model"):
-        train(tmp_path / "out", seconds=1, model=model)
 
 
 def test_a_later_format_is_refused(trained, train):
@@ -110,6 +101,9 @@ def test_a_damaged_file_is_named_and_the_run_goes_on_without_it(trained, train, 
     with pytest.raises(ConfigError, match=f"{name} is damaged .* Delete it"):
         train(folder, seconds=5)
     path.unlink()
+    if name == "state.safetensors":  # Training begins again, so the finished drafter must first be put away.
+        for file in ("config.json", "model.safetensors"):
+            (folder / file).unlink()
     assert train(folder, seconds=5).steps > 0
 
 
@@ -123,5 +117,5 @@ def test_a_folder_of_other_files_is_left_alone(train, tmp_path):
 
 
 def test_a_folder_in_use_is_refused(train, tmp_path):
-    with claimed(tmp_path, {}), pytest.raises(ConfigError, match="Another run is training"):
+    with claimed(tmp_path), pytest.raises(ConfigError, match="Another run is training"):
         train(tmp_path, seconds=1)

@@ -60,5 +60,5 @@ class LocalEngine:
     def _request(self, prompt: Prompt, asking: Asking, position: int) -> Request:
         params = SamplingParams(**{**self._engine.sampling_defaults, **asking.sampling(position)})
         with blaming(prompt.place):
-            (request,) = self._engine.intake.requests(encode(self._engine, prompt.content, asking.raw), params)
+            (request,) = self._engine.intake.requests(encode(self._engine, prompt, asking.raw), params)
         return request

@@ -1,6 +1,7 @@
 """An OpenAI-compatible server, asked for streamed replies."""
 
 import json
+import logging
 import time
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -17,6 +18,8 @@ from surefoot.bulk.encoding import as_messages, as_raw_text
 from surefoot.bulk.prompt_file import Prompt, blaming
 from surefoot.errors import ConfigError
 
+_log = logging.getLogger(__name__)
+
 _DRAFT_METRICS = ("vllm:spec_decode_num_drafts_total", "vllm:spec_decode_num_accepted_tokens_total")
 
 
@@ -24,6 +27,7 @@ class RemoteServer:
     def __init__(self, url: str, model: str, api_key: str | None) -> None:
         self._endpoint = Endpoint(url, api_key)
         self._model = model
+        self._metrics_refused = False
         self.description = url
 
     def run(self, prompts: Sequence[Prompt], asking: Asking, concurrency: int) -> Generator[Trace, None, None]:
@@ -41,6 +45,9 @@ class RemoteServer:
     def drafts(self) -> Drafts | None:
         """From vLLM's metrics, if the server has them."""
         with self._endpoint.response("GET", "/metrics") as response:
+            if response.status in (401, 403) and not self._metrics_refused:
+                self._metrics_refused = True
+                _log.warning("There is no acceptance length, as the server refused /metrics. Give its first key.")
             text = response.read(MOST_BYTES).decode(errors="replace") if response.status == 200 else ""
             lines = "\n".join(line for line in text.split("\n") if line.startswith(_DRAFT_METRICS))
             samples = [sample for family in text_string_to_metric_families(lines) for sample in family.samples]
@@ -52,9 +59,10 @@ class RemoteServer:
 
     def _body(self, prompt: Prompt, asking: Asking, position: int) -> bytes:
         with blaming(prompt.place):
-            text = {"prompt": as_raw_text(prompt.content)} if asking.raw else {"messages": as_messages(prompt.content)}
+            text = {"prompt": as_raw_text(prompt)} if asking.raw else {"messages": as_messages(prompt)}
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        return json.dumps({"model": self._model, **text, **asking.sampling(position), **streaming}).encode()
+        fields = {"model": self._model, **text, **prompt.chat_fields, **asking.sampling(position), **streaming}
+        return json.dumps(fields).encode()
 
     def _ask(self, route: str, body: bytes, abandoned: Event) -> Trace:
         trace, usage = Trace(time.perf_counter()), None

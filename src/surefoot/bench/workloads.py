@@ -8,7 +8,7 @@ from itertools import count, cycle, islice
 from pathlib import Path
 
 from surefoot.bench import texts
-from surefoot.bulk.prompt_file import Prompt, read_prompt_file
+from surefoot.bulk.prompt_file import Prompt, PromptFile
 from surefoot.errors import ConfigError
 
 MAX_FILE_BYTES = 64 << 20
@@ -57,14 +57,13 @@ def built_in(name: WorkloadName, input_len: int | None, seed: int | None) -> Wor
 
     def prompt(number: int, task: str) -> Prompt:
         notes = f"Notes: {' '.join(chance.choices(words, k=filler_len))}\n\n" if filler_len else ""
-        text = f"Task {number}. {notes}{task}"
-        return Prompt(text, text, f"The workload {name}")
+        return Prompt(f"Task {number}. {notes}{task}", f"The workload {name}")
 
     return Workload(name, map(prompt, count(1), cycle(tasks)), output_len, _LEAST_REQUESTS)
 
 
 def from_file(path: Path) -> Workload:
-    prompts = list(read_prompt_file(path, MAX_FILE_BYTES))
+    prompts = list(PromptFile(path, MAX_FILE_BYTES).read_once())
     if not prompts:
         raise ConfigError(f"{path} holds no prompts. Give a file with one on each line.")
     return Workload(path.name, cycle(prompts), DEFAULT_OUTPUT_LEN, len(prompts))

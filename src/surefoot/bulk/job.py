@@ -1,19 +1,14 @@
 """Answers a file of prompts in order, from where the last run stopped."""
 
-import hashlib
-import json
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from surefoot.bulk.encoding import encode
-from surefoot.bulk.prompt_file import Prompt, blaming, read_prompt_file
+from surefoot.bulk.prompt_file import Prompt, PromptFile, blaming
 from surefoot.bulk.reply_file import ReplyFile
-from surefoot.engine.options import EngineOptions
 from surefoot.engine.outputs import CompletionOutput, append_delta
 from surefoot.engine.sampling_params import SamplingParams
 from surefoot.errors import ConfigError
@@ -26,18 +21,6 @@ if TYPE_CHECKING:
 MAX_WAITING_BYTES = 64 << 20
 MAX_AUDIO_BYTES = 256 << 20  # Of the features of those that have started. Likewise.
 
-# By the promise these change no reply, so a run may be resumed with others. Any option not listed counts.
-_SPEED_OPTIONS = {
-    *("max_num_seqs", "max_num_batched_tokens", "async_scheduling", "enable_prefix_caching", "block_size"),
-    *("num_gpu_blocks_override", "kv_cache_memory_bytes", "gpu_memory_utilization", "speculative_config"),
-    *("enforce_eager", "cudagraph_capture_sizes", "max_cudagraph_capture_size", "compilation_config"),
-    *("trust_remote_code", "max_logprobs", "enable_lora", "max_loras", "max_lora_rank"),
-    *("tensor_parallel_size", "nnodes", "node_rank", "master_addr", "master_port"),
-}
-_REQUEST_FIELDS = {field.name for field in fields(SamplingParams)} | {
-    *("max_completion_tokens", "response_format", "tools", "system", "chat_template_kwargs")
-}
-
 
 @dataclass
 class _Open:
@@ -48,41 +31,23 @@ class _Open:
 
 @dataclass(frozen=True)
 class Job:
-    source: Path
-    options: EngineOptions
-    sampling: Mapping[str, Any]  # Only what was given.
+    source: PromptFile
     raw: bool
-
-    @property
-    def settings(self) -> str:
-        """A digest of all that was asked for and could change a reply."""
-        asked = {
-            option.name: getattr(self.options, option.name)
-            for option in fields(self.options)
-            if option.init
-            and option.name not in _SPEED_OPTIONS
-            and getattr(self.options, option.name) != option.default
-        }
-        if os.path.isdir(folder := os.path.expanduser(self.options.model)):  # noqa: PTH111, PTH112  (as in `locate`)
-            asked["model"] = str(Path(folder).resolve())
-        text = json.dumps([asked, self.sampling, self.raw], sort_keys=True, default=str)
-        return hashlib.sha256(text.encode()).hexdigest()[:12]
 
     def count_prompts(self) -> int:
         """Finds every bad line that can be found without the model."""
-        if os.path.exists(self.source) and not self.source.is_file():  # noqa: PTH110  (never raises)
-            raise ConfigError(f"{self.source} is not a regular file, and the prompts are read twice. Give a file.")
-        total = 0
-        for prompt in read_prompt_file(self.source):
+        path, total = self.source.path, 0
+        if not self.source.is_regular:
+            raise ConfigError(f"{path} is not a regular file, and the prompts are read twice. Give a file.")
+        for prompt in self.source:
             total += 1
-            for name in prompt.record if isinstance(prompt.record, dict) else ():
-                if name in _REQUEST_FIELDS:
-                    raise ConfigError(
-                        f"{prompt.place}: The field {name} would have no effect, as a line gives only the prompt "
-                        "and the flags give the rest. Remove or rename it."
-                    )
+            if prompt.sampling_fields:
+                raise ConfigError(
+                    f"{prompt.place}: The field {prompt.sampling_fields[0]} would have no effect, as a line gives "
+                    "only the prompt and the flags give the rest. Remove or rename it."
+                )
         if total == 0:
-            raise ConfigError(f"{self.source} holds no prompts. Give a file with one on each line.")
+            raise ConfigError(f"{path} holds no prompts. Give a file with one on each line.")
         return total
 
     def check(self, engine: "Engine", params: SamplingParams, start: int) -> Iterator[None]:
@@ -111,7 +76,7 @@ class Job:
                 yield request
 
         # Twice the seats, so that one that frees is filled in the very next step.
-        updates = feed(engine, started(), 2 * self.options.max_num_seqs, has_room)
+        updates = feed(engine, started(), 2 * engine.options.max_num_seqs, has_room)
         with closing(updates):
             for update in updates:
                 append_delta(running[update.request].reply, update.delta)
@@ -126,15 +91,17 @@ class Job:
                     waiting_bytes -= len(line)
                     written += 1
                 yield ended.reply
+        output.finish()
+        self.source.check_unchanged()
 
     def _requests(
         self, engine: "Engine", params: SamplingParams, start: int
     ) -> Iterator[tuple[int, Prompt, "Request"]]:
-        for index, prompt in islice(enumerate(read_prompt_file(self.source)), start, None):
+        for index, prompt in islice(enumerate(self.source), start, None):
             # By position, so that a resumed run samples as an unbroken one, and a repeated prompt gets a new reply.
             own = params if params.seed is None else replace(params, seed=(params.seed + index) % 2**64)
             with blaming(prompt.place):
-                (request,) = engine.intake.requests(encode(engine, prompt.content, self.raw), own)
+                (request,) = engine.intake.requests(encode(engine, prompt, self.raw), own)
             yield index, prompt, request
 
 

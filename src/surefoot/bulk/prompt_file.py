@@ -1,18 +1,28 @@
 """Reads a file of prompts, a line at a time: text, or JSON Lines. Importing this does not import torch."""
 
 import codecs
+import hashlib
 import io
 import json
+import logging
 import re
-from collections.abc import Iterator
+import reprlib
+import stat
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+from surefoot.engine.sampling_params import SamplingParams
 from surefoot.errors import ConfigError, RequestError
 
+_log = logging.getLogger(__name__)
+
 MAX_LINE_CHARS = 16 << 20
+BLOCK_BYTES = 1 << 20
 _MAX_NESTING = 64
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
@@ -21,14 +31,49 @@ _FORMS = 'Give a string, {"prompt": "..."} or {"messages": [...]} on each line.'
 _BAD_BYTE = "\udfff"
 codecs.register_error("surefoot.mark", lambda error: (_BAD_BYTE, error.end))
 
+# Python and pandas write these, which are not JSON. A string is matched only to be passed over.
+_STRING_OR_NOT_JSON = re.compile(r'"(?:[^"\\]++|\\.)*+"?|NaN|Infinity')
+_JSON_SPELLINGS = {"NaN": "null", "Infinity": "1e999"}
+
+# The fields of a request that a line may have. Any other field is the user's own.
+_CHAT_FIELDS = {
+    "tools": list,
+    "documents": list,
+    "chat_template_kwargs": dict,
+    "add_generation_prompt": bool,
+    "continue_final_message": bool,
+}
+_KINDS = {list: "a list of objects", dict: "an object", bool: "true or false"}
+_UNSUPPORTED_FIELDS = {
+    "system": "Put it in messages",
+    **dict.fromkeys(("audio", "audios"), "Put the audio in a message"),
+    **dict.fromkeys(("reasoning_effort", "enable_thinking"), "Put it in chat_template_kwargs"),
+    "functions": "Give them as tools",
+    **dict.fromkeys(("image", "images", "video", "videos", "multi_modal_data", "prompt_embeds"), "Leave it out"),
+    **dict.fromkeys(
+        ("prompt_token_ids", "chat_template", "add_special_tokens", "suffix", "lora_request"), "Leave it out"
+    ),
+}
+_SAMPLING_FIELDS = {each.name for each in fields(SamplingParams)} | {
+    *("sampling_params", "max_completion_tokens", "max_new_tokens", "do_sample", "top_logprobs", "echo"),
+    *("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("tool_choice", "function_call", "parallel_tool_calls", "best_of", "use_beam_search", "length_penalty"),
+}
+_AS_IF_ABSENT = {
+    **{"add_generation_prompt": True, "continue_final_message": False},
+    **{"tool_choice": "auto", "parallel_tool_calls": True, "echo": False},
+}
+
 Content = str | list[Any]  # A text, or messages.
 
 
 @dataclass(frozen=True)
 class Prompt:
     content: Content
-    record: str | dict[str, Any]  # All that the line holds.
     place: str
+    chat_fields: Mapping[str, Any] = field(default_factory=dict)  # As a chat request would have them.
+    sampling_fields: tuple[str, ...] = ()  # Only their names, as the flags say how to sample.
+    as_json: str = "null"  # All that the line holds, spelled as it was.
 
 
 @contextmanager
@@ -40,39 +85,102 @@ def blaming(place: str) -> Iterator[None]:
         raise ConfigError(f"{place}: {error}") from None
 
 
-def read_prompt_file(path: Path, most_bytes: int | None = None) -> Iterator[Prompt]:
-    """Blank lines are skipped. A caller that keeps all the prompts sets `most_bytes`."""
-    if path.suffix.lower() in _TABLE_SUFFIXES:
-        raise ConfigError(f"{path} is a table. Save its prompts as text, one on each line, or as JSON Lines.")
-    is_json = True if path.suffix.lower() in _JSON_SUFFIXES else None
-    for number, line in enumerate(_lines(path, most_bytes), 1):
-        place = f"{path}, line {number}"
-        with blaming(place):
-            if not (text := _clean(line)):
-                continue
-            if is_json is None:
-                is_json = re.match(r'[\[\s]*(\{\s*("|$)|$)', text) is not None
-            record = _parse(text) if is_json else text
-            prompt = Prompt(_content(record), record, place)
-        yield prompt
+class PromptFile:
+    """Every reading gives the prompts of the first, or fails before it gives another. Blank lines are skipped."""
 
+    def __init__(self, path: Path, most_bytes: int | None = None) -> None:
+        if path.suffix.lower() in _TABLE_SUFFIXES:
+            raise ConfigError(f"{path} is a table. Save its prompts as text, one on each line, or as JSON Lines.")
+        self.path = path
+        with self._reading():
+            mode = path.stat().st_mode
+        self.is_regular = stat.S_ISREG(mode)
+        # What is made from it may get another group, so a group's right to read is not handed on.
+        self.is_private = mode & 0o044 != 0o044
+        self._most_bytes = most_bytes
+        self._digests: list[bytes] = []  # Of each block.
 
-def _lines(path: Path, most_bytes: int | None) -> Iterator[str]:
-    try:
-        with path.open("rb") as file:
-            encoding = json.detect_encoding(file.peek(4)[:4])
-            source = file if most_bytes is None else _bounded(path, file, most_bytes)
-            text = io.TextIOWrapper(source, encoding, errors="surefoot.mark")
+    def __iter__(self) -> Iterator[Prompt]:
+        is_json = True if self.path.suffix.lower() in _JSON_SUFFIXES else None
+        for number, line in enumerate(self._lines(), 1):
+            place = f"{self.path}, line {number}"
+            with blaming(place):
+                if not (text := _clean(line)):
+                    continue
+                if is_json is None:
+                    is_json = re.match(r'[\[\s]*(\{\s*("|$)|$)', text) is not None
+                prompt = _prompt(text, place) if is_json else Prompt(text, place, as_json=_quoted(text))
+            yield prompt
+
+    def read_once(self) -> Iterator[Prompt]:
+        """For a command that keeps all the prompts, and samples in its own way."""
+        unused: dict[str, None] = {}
+        for prompt in self:
+            unused |= dict.fromkeys(prompt.sampling_fields)
+            yield prompt
+        self.check_unchanged()
+        if unused:
+            _log.warning("No effect, as only the prompts of %s are used: %s.", self.path, ", ".join(unused))
+
+    def check_unchanged(self) -> None:
+        for _ in self._blocks() if self.is_regular else ():
+            pass
+
+    def _lines(self) -> Iterator[str]:
+        blocks = self._blocks() if self._most_bytes is None else iter(list(self._blocks()))  # Too many fail at once.
+        file = io.BufferedReader(_Joined(blocks))
+        with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surefoot.mark") as text:
             yield from iter(lambda: text.readline(MAX_LINE_CHARS + 1), "")
-    except OSError as error:
-        raise ConfigError(f"Cannot read the prompts in {path}: {error.strerror}. Check the path.") from None
+
+    def _blocks(self) -> Iterator[bytes]:
+        with self._reading(), self.path.open("rb") as file:
+            for index in count():
+                block = file.read(BLOCK_BYTES)
+                if self._most_bytes is not None and index * BLOCK_BYTES + len(block) > self._most_bytes:
+                    raise ConfigError(
+                        f"{self.path} is over the limit of {self._most_bytes >> 20} MiB for prompts. Give a part of it."
+                    )
+                digest = hashlib.sha256(block).digest()
+                if index == len(self._digests):
+                    self._digests.append(digest)
+                if digest != self._digests[index]:
+                    raise ConfigError(f"{self.path} changed while it was in use. Run the command again.")
+                yield block
+                if len(block) < BLOCK_BYTES:
+                    return
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ConfigError(f"Cannot read the prompts in {self.path}: {error.strerror}. Check the path.") from None
 
 
-def _bounded(path: Path, file: BinaryIO, most_bytes: int) -> BinaryIO:
-    data = file.read(most_bytes + 1)
-    if len(data) > most_bytes:
-        raise ConfigError(f"{path} is over the limit of {most_bytes >> 20} MiB for prompts. Give a part of it.")
-    return io.BytesIO(data)
+class _Joined(io.RawIOBase):
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks = blocks
+        self._block = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if size := self._block.readinto(buffer):
+            return size
+        self._block = io.BytesIO(next(self._blocks, b""))
+        return self._block.readinto(buffer)
+
+
+def strict_json(text: str) -> str:
+    """Respells what only Python reads as JSON, and nothing else."""
+    if not any(word in text for word in _JSON_SPELLINGS):
+        return text
+    return _STRING_OR_NOT_JSON.sub(lambda found: _JSON_SPELLINGS.get(found[0], found[0]), text)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _clean(line: str) -> str:
@@ -80,17 +188,43 @@ def _clean(line: str) -> str:
         raise RequestError("It is not Unicode text. Save the file as UTF-8.")
     if "\0" in line:
         raise RequestError("It holds a NUL character. Give a text file.")
-    if len(line) > MAX_LINE_CHARS:
+    if len(line.removesuffix("\n")) > MAX_LINE_CHARS:
         raise RequestError(f"It is over the limit of {MAX_LINE_CHARS:,} characters. Put each prompt on its own line.")
     # Files joined together have byte-order marks inside, and `copy` on Windows ends them with Ctrl-Z.
     return line.strip().strip("\ufeff\x1a").strip()
+
+
+def _prompt(text: str, place: str) -> Prompt:
+    record = _parse(text)
+    columns = record if isinstance(record, dict) else {"prompt": record}
+    # A table's empty cell comes out in any of these ways.
+    given = {name: value for name, value in columns.items() if value not in (None, "", [], {}, _AS_IF_ABSENT.get(name))}
+    for name, value in given.items():
+        if remedy := _UNSUPPORTED_FIELDS.get(name):
+            raise RequestError(f"The field {name} would have no effect. {remedy}, or rename it if it is your own.")
+        if (kind := _CHAT_FIELDS.get(name)) and not _is_of_kind(value, kind):
+            raise RequestError(f"The field {name} must be {_KINDS[kind]}. Fix it, or rename it if it is your own.")
+    chat = {name: value for name, value in given.items() if name in _CHAT_FIELDS}
+    if twice := chat.keys() & chat.get("chat_template_kwargs", {}).keys():
+        raise RequestError(f"{min(twice)} is given both on its own and in chat_template_kwargs. Give it once.")
+    if chat.get("continue_final_message"):
+        chat["add_generation_prompt"] = bool(columns.get("add_generation_prompt"))
+    content = _content(given.get("prompt"), columns.get("messages"), chat.get("add_generation_prompt", True))
+    return Prompt(content, place, chat, tuple(name for name in given if name in _SAMPLING_FIELDS), strict_json(text))
+
+
+def _is_of_kind(value: object, kind: type) -> bool:
+    items = value if isinstance(value, list) else ()
+    return isinstance(value, kind) and all(isinstance(item, dict) for item in items)
 
 
 def _parse(text: str) -> Any:
     if text.startswith("["):
         raise RequestError(f"It begins a JSON array, and JSON Lines have none around them. {_FORMS}")
     try:
-        record = json.loads(text)
+        record = _DECODER.decode(text)
+    except RequestError:
+        raise
     except json.JSONDecodeError as error:
         found = repr(text[error.pos : error.pos + 20]) if text[error.pos :] else "the end of the line"
         raise RequestError(f"It is not valid JSON, from {found} at column {error.colno}. {_FORMS}") from None
@@ -105,16 +239,28 @@ def _parse(text: str) -> Any:
     raise RequestError(f"It is nested {_MAX_NESTING} or more levels deep. Remove the fields that are not needed.")
 
 
-def _content(record: object) -> Content:
-    match record:
-        # A data set's own last reply is left out, as it is this model's that is wanted.
-        case {"messages": [first, *between, {"role": "assistant"}]}:
-            return [first, *between]
-        case {"messages": [_, *_] as messages}:
-            return list(messages)
-        case {"messages": given} if given is not None:
-            raise RequestError("messages must be a list of at least one message.")
-        case str(text) | {"prompt": str(text)} if text.strip():
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise RequestError(f"It has the key {reprlib.repr(name)} twice in one object. Remove or rename one.")
+    return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda word: json.loads(strict_json(word)))
+
+
+def _content(text: object, messages: object, starts_a_reply: bool) -> Content:
+    if messages is None:
+        if isinstance(text, str) and text.strip():
             return text
-        case _:
-            raise RequestError(f"It holds no prompt. {_FORMS}")
+        raise RequestError(f"It holds no prompt. {_FORMS}")
+    if not isinstance(messages, list) or not messages:
+        raise RequestError("messages must be a list of at least one message.")
+    match messages:
+        # A data set's own last reply is left out, as it is this model's that is wanted.
+        case [_, *_, {"role": str(role)}] if starts_a_reply and role.lower() == "assistant":
+            messages = messages[:-1]
+    # Data sets often repeat the first message as a column, and then nothing is lost.
+    if text is not None and not any(isinstance(each, dict) and each.get("content") == text for each in messages):
+        raise RequestError("It has both prompt and messages, and the prompt is none of the messages. Give one of them.")
+    return list(messages)

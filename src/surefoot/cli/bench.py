@@ -23,7 +23,7 @@ from surefoot.errors import ConfigError
 if TYPE_CHECKING:
     from surefoot.bench.local import LocalEngine
 
-_WARM_UP = Prompt("Count to ten.", "", "The warm-up request")
+_WARM_UP = Prompt("Count to ten.", "The warm-up request")
 _WARM_UP_TOKENS = 8
 _MOST_FILLER_WORDS = 100_000_000
 

@@ -11,8 +11,9 @@ import typer
 
 from surefoot.bulk.encoding import encode
 from surefoot.bulk.job import Job
-from surefoot.bulk.prompt_file import read_prompt_file
+from surefoot.bulk.prompt_file import Prompt, PromptFile
 from surefoot.bulk.reply_file import open_reply_file
+from surefoot.bulk.settings import Settings
 from surefoot.cli.printing import print_reply, progress_bar
 from surefoot.cli.signals import interruptible
 from surefoot.engine.options import EngineOptions
@@ -51,14 +52,14 @@ def generate(
     Standard output gets only the reply. Here --seed is the seed of the request itself. With --input, the same
     command resumes an interrupted run.
     """
-    flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
-    given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
-    given |= {"seed": options.seed, "stop": stop}
+    flags: dict[str, Any] = {"max_tokens": max_tokens, "stop": stop, "seed": options.seed}
+    flags |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
+    given = {name: value for name, value in flags.items() if value is not None}
     SamplingParams(**given)  # A bad value is refused before the wait for the model.
     if prompt is not None and source is None and output is None:
         _print_one(options, prompt, given, raw)
     elif prompt is None and source is not None and output is not None:
-        _answer_file(Job(source, options, given, raw), output)
+        _answer_file(options, Job(PromptFile(source), raw), given, output)
     else:
         raise typer.BadParameter("Give either PROMPT, or both --input and --output.")
 
@@ -67,7 +68,7 @@ def _print_one(options: EngineOptions, prompt: str, given: Mapping[str, Any], ra
     from surefoot.engine.core import Engine
 
     with closing(Engine(options)) as engine:
-        (request,) = engine.intake.requests(encode(engine, prompt, raw), _params(engine, given))
+        (request,) = engine.intake.requests(encode(engine, Prompt(prompt, "PROMPT"), raw), _params(engine, given))
         reply = CompletionOutput(0)
         began = time.perf_counter()
         print_reply(engine, request, reply)
@@ -75,19 +76,23 @@ def _print_one(options: EngineOptions, prompt: str, given: Mapping[str, Any], ra
         print(_summary(engine, time.perf_counter() - began, cut_off), file=sys.stderr)
 
 
-def _answer_file(job: Job, path: Path) -> None:
-    total = job.count_prompts()
-    with open_reply_file(path, job.settings) as output:
-        start = output.count_finished(read_prompt_file(job.source))
-        if start:
-            print(f"{path} already has {start:,} of the {total:,} replies.", file=sys.stderr)
-        if start == total:
-            return
+def _answer_file(options: EngineOptions, job: Job, given: Mapping[str, Any], path: Path) -> None:
+    total, settings = job.count_prompts(), Settings(options, given, job.raw)
+    with open_reply_file(path, settings, job.source.is_private) as output:
+        start = output.count_finished(iter(job.source))
 
         from surefoot.engine.core import Engine
 
-        with closing(Engine(job.options)) as engine:
-            params = _params(engine, job.sampling)
+        # Even for a finished file, which may hold the replies of other weights.
+        with closing(Engine(options)) as engine:
+            settings.add_model(engine)
+            output.begin(job.source.is_private)
+            if start:
+                print(f"{path} already has {start:,} of the {total:,} replies.", file=sys.stderr)
+            if start == total:
+                job.source.check_unchanged()
+                return
+            params = _params(engine, given)
             for _ in progress_bar(job.check(engine, params, start), "Checking prompts", total, start):
                 pass
             began = time.perf_counter()

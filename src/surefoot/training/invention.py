@@ -36,7 +36,13 @@ def pick_opening(generator: random.Random) -> str:
 
 def invention_params(seed: int) -> SamplingParams:
     return SamplingParams(
-        top_p=0.95, seed=seed, min_tokens=3, max_tokens=32, stop=["\n", "?"], include_stop_str_in_output=True
+        temperature=1,
+        top_p=0.95,
+        seed=seed,
+        min_tokens=3,
+        max_tokens=32,
+        stop=["\n", "?"],
+        include_stop_str_in_output=True,
     )
 
 

@@ -1,6 +1,5 @@
-"""Writes a drafter in its published format: z-lab's for DFlash and DFlash2, DeepSpec's for DSpark."""
+"""A drafter in its published format: z-lab's for DFlash and DFlash2, DeepSpec's for DSpark."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,15 +8,15 @@ from torch import Tensor
 from surefoot.training.drafter import ROPE_THETA, Drafter
 from surefoot.training.heads import SELECTOR_TOP_K
 from surefoot.training.layers import CONV_KERNEL_SIZE, NORM_EPS, conv_group_size
-from surefoot.training.storage import write_json, write_tensors
+from surefoot.training.storage import json_bytes, tensor_bytes
 
 _ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel", "dspark": "Qwen3DSparkModel"}
 
 
-def publish(drafter: Drafter, vocabulary: Tensor, folder: Path) -> None:
+def drafter_files(drafter: Drafter, vocabulary: Tensor) -> dict[str, bytes]:
     """`vocabulary` holds the ids that may be drafted, in order. Only DSpark, with its own head, can leave any out."""
-    write_tensors(folder / "model.safetensors", _tensors(drafter, vocabulary))
-    write_json(folder / "config.json", _backbone_config(drafter) | _method_config(drafter, len(vocabulary)))
+    config = _backbone_config(drafter) | _method_config(drafter, len(vocabulary))
+    return {"config.json": json_bytes(config), "model.safetensors": tensor_bytes(_tensors(drafter, vocabulary))}
 
 
 def _tensors(drafter: Drafter, vocabulary: Tensor) -> dict[str, Tensor]:

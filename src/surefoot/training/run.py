@@ -1,5 +1,6 @@
 """One run of train-drafter: write replies, then train on them, each for its share of the time."""
 
+import hashlib
 import logging
 import time
 from collections.abc import Callable
@@ -11,20 +12,23 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.devices import resolve_device
+from surefoot.bulk.prompt_file import PromptFile
+from surefoot.bulk.settings import model_digests
 from surefoot.checkpoint import Checkpoint, Tokenizer
 from surefoot.engine.core import Engine
 from surefoot.engine.loading import ModelSource
 from surefoot.engine.options import EngineOptions
 from surefoot.errors import ConfigError
-from surefoot.training.folder import claimed, refuse_foreign
+from surefoot.training.folder import claimed, record_run, refuse_foreign, refuse_other_run, replaceable_digests
 from surefoot.training.held_out import acceptance_length
 from surefoot.training.progress import progress
-from surefoot.training.prompts import MAX_PROMPT_TOKENS, prompts_digest, read_prompts
-from surefoot.training.publishing import publish
+from surefoot.training.prompts import MAX_FILE_BYTES, MAX_PROMPT_TOKENS, read_prompts
+from surefoot.training.publishing import drafter_files
 from surefoot.training.recipe import Recipe
 from surefoot.training.replies import MAX_STORED_BYTES, ReplyStore
+from surefoot.training.storage import write_together
 from surefoot.training.target import Target
-from surefoot.training.trainer import Trainer
+from surefoot.training.trainer import Trainer, published_digests
 from surefoot.training.writing import MAX_REPLY_TOKENS, REQUESTS_AT_ONCE, ReplyWriter
 
 _log = logging.getLogger(__name__)
@@ -65,9 +69,11 @@ class Run:
         refuse_foreign(output)
         source = ModelSource(Checkpoint.open(model, revision), "auto")
         context = min(source.config.max_positions, MAX_PROMPT_TOKENS + MAX_REPLY_TOKENS)
-        self._prompts = None
+        self._prompts, self._private = None, False
         if prompts_file is not None:
-            self._prompts = read_prompts(prompts_file, Tokenizer.open(model, revision), source.config.max_positions)
+            file = PromptFile(prompts_file, MAX_FILE_BYTES)
+            self._prompts = read_prompts(file, Tokenizer.open(model, revision), source.config.max_positions)
+            self._private = file.is_private
         self._options = EngineOptions(
             model=model,
             revision=revision,
@@ -76,8 +82,10 @@ class Run:
             enable_prefix_caching=False,
         )
         self._target = Target(source, torch.device(resolve_device("auto")))
+        self._tap_ids = (*self._target.tap_ids, self._target.last_tap_id)
         self._recipe = recipe
         self._output = output
+        self._state_file = output / "training" / "state.safetensors"
         self._draft_vocab_size = draft_vocab_size
         self._clock = clock
         self._stopping = False
@@ -88,35 +96,37 @@ class Run:
 
     def go(self, minutes: float) -> Outcome | None:
         """`minutes` includes those of earlier runs in this folder. Returns None if it was stopped."""
-        identity = {
-            "model": self._target.name,
-            "model_digest": self._target.digest,
-            **asdict(self._recipe),
-            "prompts_digest": prompts_digest(self._prompts) if self._prompts else None,
-        }
-        with claimed(self._output, identity):
+        target, prompts = self._target, self._prompts
+        asked = {**asdict(self._recipe), "prompt_lines_digest": prompts and prompts.digest}
+        formerly = {"model": target.name, "model_digest": target.digest}
+        writing_seconds = 60 * minutes * WRITING_SHARE
+        with claimed(self._output, self._private):
+            refuse_other_run(self._output, asked | formerly | {"prompts_digest": prompts and prompts.token_digest})
+            replaceable_digests(self._output, published_digests(self._state_file))
             store = ReplyStore(self._output / "training" / "replies")
-            writing_seconds = 60 * minutes * WRITING_SHARE
-            if _needs_replies(store, writing_seconds):
-                self._write(store, writing_seconds)
+            # Even if no reply is needed, as it takes the digests while it reads the model.
+            with closing(Engine(self._options, tap_ids=self._tap_ids)) as engine:
+                digests = {f"{name}_digest": value for name, value in model_digests(engine).items()}
+                record_run(self._output, asked | digests, self._private)
+                if _needs_replies(store, writing_seconds):
+                    self._write(engine, store, writing_seconds)
             if self._stopping:
                 return None
             if store.full:
                 _log.info("The replies have reached their limit of %d GiB.", MAX_STORED_BYTES >> 30)
             return self._train(store, 60 * minutes - min(store.seconds, writing_seconds))
 
-    def _write(self, store: ReplyStore, seconds: float) -> None:
-        config = self._target.config
-        tap_ids = (*self._target.tap_ids, self._target.last_tap_id)
-        with closing(Engine(self._options, tap_ids=tap_ids)) as engine, progress("writing replies", seconds) as show:
-            writer = ReplyWriter(engine, self._prompts, self._recipe.seed, {reply.number for reply in store.replies})
+    def _write(self, engine: Engine, store: ReplyStore, seconds: float) -> None:
+        prompts = self._prompts.token_ids if self._prompts else None
+        with progress("writing replies", seconds) as show:
+            writer = ReplyWriter(engine, prompts, self._recipe.seed, {reply.number for reply in store.replies})
             began, saved_at = self._clock() - store.seconds, store.seconds
             # Replies under way when the time is up are finished, as half of their cost is already paid.
             while not self._stopping and ((wanted := _needs_replies(store, seconds)) or writer.busy):
                 if wanted:
                     writer.top_up()
                 for reply, taps in writer.step():
-                    store.add(reply, taps.view(-1, len(tap_ids), config.hidden_size))
+                    store.add(reply, taps.view(-1, len(self._tap_ids), self._target.config.hidden_size))
                     store.seconds = self._clock() - began
                     show(store.seconds, f"{len(store.replies):,} replies, {store.reply_tokens:,} tokens")
                 if store.seconds - saved_at >= SECONDS_PER_SHARD or store.unsaved_bytes >= _SHARD_BYTES:
@@ -126,12 +136,15 @@ class Run:
                 store.save()
 
     def _train(self, store: ReplyStore, seconds: float) -> Outcome | None:
-        trainer = Trainer(self._recipe, self._target, store, self._output / "training" / "state.safetensors")
+        trainer = Trainer(self._recipe, self._target, store, self._state_file)
         vocabulary = self._draft_vocabulary(store)
 
         def save() -> None:
-            trainer.save()
-            publish(trainer.drafter, vocabulary, self._output)
+            files = drafter_files(trainer.drafter, vocabulary)
+            # The state comes first, and knows both the old files and the new, as a crash may leave either.
+            old = replaceable_digests(self._output, published_digests(self._state_file))
+            trainer.save(old + [hashlib.sha256(data).hexdigest() for data in files.values()])
+            write_together(self._output, files)
 
         with progress(f"training on {self._target.device}", seconds) as show:
             began, held_out = self._clock() - trainer.seconds, ""

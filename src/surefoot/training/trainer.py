@@ -22,6 +22,14 @@ _WARMUP_STEPS = 15
 _DECAY_SHARE = 0.7
 
 
+def published_digests(state_file: Path) -> list[str] | None:
+    """Those that `Trainer.save` got. None for a state of Surefoot 0.2, which has no list."""
+    if not state_file.exists():
+        return []
+    with open_tensors(state_file) as (_, facts):
+        return facts.get("published")
+
+
 class Trainer:
     def __init__(self, recipe: Recipe, target: Target, store: ReplyStore, state_file: Path) -> None:
         self._store = store
@@ -64,9 +72,10 @@ class Trainer:
         self._optimizer.step(self.steps, min(self.steps / _WARMUP_STEPS, 1, (1 - share_done) / _DECAY_SHARE))
         return total
 
-    def save(self) -> None:
+    def save(self, published: list[str]) -> None:
+        """`published` has the digests of the drafter's files that a run from this state may replace."""
         facts = {"steps": self.steps, "replies_drawn": self._replies_drawn, "seconds": self.seconds}
-        write_tensors(self._state_file, self._tensors(), facts)
+        write_tensors(self._state_file, self._tensors(), facts | {"published": published})
 
     def _load(self) -> None:
         with open_tensors(self._state_file) as (file, facts):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.bulk.prompt_file import Prompt
 from surefoot.engine.core import Engine
 from surefoot.engine.request import Request
 from surefoot.engine.sampling_params import SamplingParams
@@ -65,7 +66,8 @@ class ReplyWriter:
                 continue
             del self._jobs[request]
             if job.invented_text is not None:
-                prompt = encode_prompt(self._engine.tokenizer, whole_sentences(job.invented_text))
+                invented = Prompt(whole_sentences(job.invented_text), "An invented prompt")
+                prompt = encode_prompt(self._engine.tokenizer, invented)
                 self._ask(job.number, prompt[-(self._engine.max_model_len // 2) :])  # Half is kept for the reply.
             else:
                 held_out = job.number in _HELD_OUT and self._first_use(job.number)

@@ -1,0 +1,95 @@
+"""All that decides the replies of a run, by its content, so that a resumed run can say what has changed.
+
+Users keep these digests in their files. Nothing that goes into one may depend on the release or on a place on disk.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from surefoot.engine.options import EngineOptions
+
+if TYPE_CHECKING:
+    from surefoot.engine.core import Engine
+
+# By the promise these change no reply, so a run may be resumed with others. Any option not listed counts.
+_SPEED_OPTIONS = {
+    *("max_num_seqs", "max_num_batched_tokens", "async_scheduling", "enable_prefix_caching", "block_size"),
+    *("num_gpu_blocks_override", "kv_cache_memory_bytes", "gpu_memory_utilization", "speculative_config"),
+    *("enforce_eager", "cudagraph_capture_sizes", "max_cudagraph_capture_size", "compilation_config"),
+    *("trust_remote_code", "max_logprobs", "enable_lora", "max_loras", "max_lora_rank"),
+    *("tensor_parallel_size", "nnodes", "node_rank", "master_addr", "master_port"),
+}
+# What these lead to is compared in their place.
+_NAMING_OPTIONS = {"model", "revision", "tokenizer", "chat_template", "generation_config", "max_model_len"}
+_CONFIG_NOTES = ("_name_or_path", "transformers_version")  # Where and by what the file was saved.
+_PART_DIGITS = 8
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def model_digests(engine: "Engine") -> dict[str, str]:
+    config = engine.checkpoint.config
+    return {
+        "weights": engine.weights_digest,
+        "config": digest({name: config.raw(name) for name in config if name not in _CONFIG_NOTES}),
+        "tokenizer": engine.tokenizer.digests["tokenizer"],
+        "chat_template": engine.tokenizer.digests["chat template"],
+    }
+
+
+class Settings:
+    """Of `generate --input`. Its lines hold them as parts joined by dots, of which the flags are the first."""
+
+    def __init__(self, options: EngineOptions, sampling: Mapping[str, Any], raw: bool) -> None:
+        """`sampling` is only what was given."""
+        self._sampling, self._raw = sampling, raw
+        self._asked = {
+            option.name: value
+            for option in fields(options)
+            if option.init
+            and option.name not in _SPEED_OPTIONS
+            and (value := getattr(options, option.name)) != option.default
+        }
+        flags = {name: value for name, value in self._asked.items() if name not in _NAMING_OPTIONS}
+        self._parts = {"other flags": digest([flags, sampling, raw])[:_PART_DIGITS]}
+
+    def __str__(self) -> str:
+        return ".".join(self._parts.values())
+
+    def add_model(self, engine: "Engine") -> None:
+        model = model_digests(engine)
+        defaults = {name: value for name, value in engine.sampling_defaults.items() if name not in self._sampling}
+        digests = {
+            "other weights": model["weights"],
+            "another config.json": model["config"],
+            "another tokenizer": model["tokenizer"],
+            "another chat template": "0" if self._raw else model["chat_template"],
+            "other sampling defaults or end tokens": digest([defaults, sorted(engine.checkpoint.eos_token_ids)]),
+        }
+        self._parts |= {name: value[:_PART_DIGITS] for name, value in digests.items()}
+        self._parts["a --max-model-len of {stored}, where it is now {current}"] = str(engine.max_model_len)
+
+    def differences(self, stored: str) -> list[str]:
+        """What a line with `stored` was made with. Before `add_model`, only the flags are compared."""
+        if is_by_name(stored):
+            return [] if stored == self._by_name() else ["other flags, or a model of another name or path"]
+        pairs = zip(self._parts.items(), stored.split("."), strict=False)
+        return [words.format(stored=part, current=own) for (words, own), part in pairs if part != own]
+
+    def _by_name(self) -> str:
+        asked = dict(self._asked)
+        if os.path.isdir(folder := os.path.expanduser(asked["model"])):  # noqa: PTH111, PTH112  (as in `locate`)
+            asked["model"] = str(Path(folder).resolve())
+        return digest([asked, {"seed": None, "stop": None, **self._sampling}, self._raw])[:12]
+
+
+def is_by_name(stored: str) -> bool:
+    """Outputs of Surefoot 0.2 have one digest, of the flags and the model's name or path."""
+    return "." not in stored
