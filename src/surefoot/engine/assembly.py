@@ -94,7 +94,7 @@ def assemble(options: EngineOptions, tap_ids: Sequence[int]) -> Parts:
 def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Sequence[int] = ()) -> Parts:
     """On every rank, at the same time."""
     options, target, drafter, tokenizer = sources.options, sources.target, sources.drafter, sources.tokenizer
-    agreement.require_same_settings(ranks, options, backend, target)
+    agreement.require_same_settings(ranks, options, backend, target, drafter)
     available = backend.available_bytes(options.gpu_memory_utilization)
 
     def spare_bytes() -> int:
@@ -105,6 +105,7 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
     placement = Placement(backend, ranks, sources.context)
     model = target.load(placement, options.attention_backend, bank)
     draft_model = drafter.load(placement, model) if drafter else None
+    agreement.require_same_weights(ranks, target, drafter)
     taps = model.tap(tap_ids) if tap_ids else None
     models = [model, draft_model] if draft_model else [model]
     encoders = _audio_runners(models, backend)
