@@ -85,7 +85,12 @@ def test_transcriptions(client, expected):
 
     plain, whole = expected("[/INST]", "[TRANSCRIBE]"), transcribe()
     assert (whole.text, whole.usage.seconds, whole.finish_reason) == (plain, 2, "length")
-    assert transcribe(response_format="text", prompt="") == plain
+    with pytest.raises(openai.BadRequestError, match=r"max_completion_tokens after 6 tokens.* json"):
+        transcribe(response_format="text", prompt="")
+    drawn = ({"model": "tiny", "file": FILE, "temperature": 100, "extra_body": {"seed": seed}} for seed in range(20))
+    create = client.audio.transcriptions.create
+    ending = next(fields for fields in drawn if create(**fields).finish_reason == "stop")
+    assert create(response_format="text", **ending) == create(**ending).text
     hinted = expected("Zoë", "[/INST]", "lang:fr", "[TRANSCRIBE]", temperature=0.8, seed=3)
     assert transcribe(language="fr-CA", prompt="Zoë", temperature=0.8).text == hinted != plain
     *deltas, done = transcribe(stream=True)

@@ -1,14 +1,30 @@
 """Adapters by a request's `model`, and the routes that load and unload them."""
 
 import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.adapters import write_adapter
 from support.engines import params, reference
-from support.serving import events, serving
+from support.serving import connect_and_send, events, serving, wait_until
+from surefoot.server.adapters import MOST_LOADS
 
-UPDATES = "import os; os.environ['VLLM_ALLOW_RUNTIME_LORA_UPDATING'] = 'True'"
+# A folder is slow to read for as long as it has a file called `slow`.
+UPDATES = """
+import logging, os, time
+from surefoot.engine.adapters import AdapterReader
+os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "True"
+
+def read(self, path, param, real=AdapterReader.read):
+    logging.getLogger("surefoot").info("reading %s", path)
+    while os.path.exists(f"{path}/slow"):
+        time.sleep(0.05)
+    return real(self, path, param)
+
+AdapterReader.read = read
+"""
 BODY = {"prompt": "A prompt", "temperature": 0, "max_tokens": 400, "ignore_eos": True, "return_token_ids": True}
 
 
@@ -68,3 +84,29 @@ def test_a_refusal_leaves_the_server_as_it_was(tiny, folders, server, tmp_path):
         assert response.status_code == status and message in response.json()["error"]["message"]
     assert names(server) == before
     assert server.ask(model="one", **BODY)["choices"][0]["token_ids"] == expected(tiny, folders[0])
+
+
+def change(server, route, name, path=None):
+    body = {"lora_name": name} | ({"lora_path": str(path), "load_inplace": True} if path else {})
+    return server.http.post(f"/v1/{route}_lora_adapter", json=body).status_code
+
+
+def test_a_stalled_body_and_slow_files_hold_up_nobody_and_undo_no_later_change(folders, server, tmp_path):
+    slow = shutil.copytree(folders[0], tmp_path / "adapter")
+    (slow / "slow").touch()
+    stalled = connect_and_send(server, {"lora_name": "never"}, missing_bytes=5, route="/v1/load_lora_adapter")
+    with stalled, ThreadPoolExecutor(MOST_LOADS) as pool:
+        try:
+            loads = [pool.submit(change, server, "load", name, slow) for name in ("replaced", "removed")]
+            wait_until(lambda: server.log.count(f"reading {slow}") == 2)
+            assert [change(server, "load", name, folders[1]) for name in ("replaced", "removed")] == [200, 200]
+            assert change(server, "unload", "removed") == 200
+            loads += [pool.submit(change, server, "load", f"n{number}", slow) for number in range(MOST_LOADS - 2)]
+            wait_until(lambda: server.log.count(f"reading {slow}") == MOST_LOADS)
+            assert change(server, "load", "more", folders[1]) == 429
+        finally:
+            (slow / "slow").unlink()
+        assert [load.result() for load in loads] == [409, 409] + [200] * (MOST_LOADS - 2)
+    roots = {card["id"]: card["root"] for card in server.http.get("/v1/models").json()["data"]}
+    assert roots["replaced"] == str(folders[1]) and "removed" not in roots
+    assert {change(server, "unload", name) for name in roots.keys() - {"base", "one", "two"}} == {200}

@@ -55,7 +55,7 @@ def test_failed_steps_give_errors_and_then_end_the_server(long_model, tmp_path):
         switch.touch()
         whole = server.post(prompt="a")
         assert whole.status_code == 500
-        assert "a planted fault" in whole.json()["error"]["message"]
+        assert "A step of this request failed" in whole.json()["error"]["message"]
         assert server.stream(prompt="a") == [whole.json()]
         assert server.metric("surefoot:failed_steps_total") == 2
         assert server.metric("vllm:request_success_total", finished_reason="error") == 2
@@ -72,7 +72,7 @@ def test_failed_steps_give_errors_and_then_end_the_server(long_model, tmp_path):
         assert [reply.result().status_code for reply in replies] == [500] * 6
         health = server.http.get("/health")
         assert health.status_code == 503
-        assert "a planted fault" in health.json()["error"]["message"]
+        assert "failed steps in a row" in health.json()["error"]["message"]
         assert server.post(prompt="a", stream=True).status_code == 500
         assert server.process.wait(10) == 1
         assert server.log.splitlines()[-1] == f"error: {health.json()['error']['message']}"

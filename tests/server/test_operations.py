@@ -1,5 +1,6 @@
 """The key, the bounded queue, clients that stall, and draining."""
 
+import hashlib
 import select
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -7,15 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from support.engines import random_ids
 from support.serving import ENDLESS, connect_and_send, run_surefoot, serving, wait_until
 
 IMPATIENT = """
 import os
-import surefoot.server.body as body, surefoot.server.stalls as stalls
-body.PATIENCE_SECONDS, stalls.PATIENCE_SECONDS = 3, 0.5
+import surefoot.server.body as body, surefoot.server.connections as connections
+body.PATIENCE_SECONDS, connections.STALL_SECONDS = 3, 0.5
 body.MAX_BYTES_OF_ALL_BODIES = 1 << 20
 os.environ["VLLM_API_KEY"] = "overruled"
 """
+SECOND = {"Authorization": "Bearer second secret"}
 
 
 @pytest.fixture(scope="module")
@@ -29,10 +32,10 @@ def guarded(long_model):
 @pytest.mark.parametrize(
     "header", ["", "Bearer", "Bearer first", "Basic first-secret", "Bearer overruled", b"Bearer \xff"]
 )
-def test_without_the_key_only_three_routes_answer(guarded, header):
+def test_without_the_key_only_two_routes_answer(guarded, header):
     paths = [*guarded.http.get("/openapi.json").json()["paths"], "/", "/openapi.json", "/health/", "/unknown"]
     replies = {path: guarded.http.get(path, headers={"Authorization": header}) for path in paths}
-    assert {path for path, reply in replies.items() if reply.status_code != 401} == {"/", "/health", "/metrics"}
+    assert {path for path, reply in replies.items() if reply.status_code != 401} == {"/", "/health"}
     assert replies["/v1/completions"].json()["error"]["type"] == "AuthenticationError"
     assert guarded.http.post("/v1/completions", json=ENDLESS, headers={"Authorization": header}).status_code == 401
 
@@ -41,6 +44,63 @@ def test_each_key_is_taken_and_none_is_logged(guarded):
     for header in ("Bearer first-secret", "bearer second secret"):
         assert guarded.http.get("/v1/models", headers={"Authorization": header}).status_code == 200
     assert "secret" not in guarded.log
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
+def test_each_key_has_its_own_prefixes_whatever_its_salt(guarded, route):
+    text = " ".join(map(str, random_ids(20, len(route))))
+    body = {"messages": [{"role": "user", "content": text}]} if "chat" in route else {"prompt": text}
+
+    def cached(headers, salt):
+        reply = guarded.http.post(route, json=body | {"max_tokens": 1, "cache_salt": salt}, headers=headers).json()
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    mixed = [hashlib.sha256(f"{key}:".encode()).hexdigest() for key in range(2)]
+    salts = [None, "0:", "1:", "s" * 1024, *mixed]
+    assert [cached(headers, salt) for headers in ({}, SECOND) for salt in salts] == [0] * 12
+    assert all(cached(headers, salt) for headers in ({}, SECOND) for salt in salts)
+
+
+def test_only_the_first_key_reads_what_counts_every_key(guarded):
+    for path in ("/metrics", "/graphs"):
+        assert guarded.http.get(path).status_code == 200
+        assert "first API key" in guarded.http.get(path, headers=SECOND).json()["error"]["message"]
+    for path in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"):
+        assert guarded.http.post(path, headers=SECOND).status_code == 403
+
+
+def test_a_key_works_under_any_host_and_origin(guarded):
+    headers = {"Host": "other.example", "Origin": "https://third.example"}
+    assert guarded.http.post("/tokenize", json={"prompt": "a"}, headers=headers).status_code == 200
+
+
+def test_a_key_that_fills_the_queue_leaves_the_other_its_share(guarded):
+    with connect_and_send(guarded, ENDLESS | {"n": 8}):
+        wait_until(lambda: guarded.metric("vllm:num_requests_running") == 8)
+        assert guarded.post(prompt="a").status_code == 429
+        for n, status in ((4, 200), (5, 429)):
+            assert (
+                guarded.http.post("/v1/completions", json={"prompt": "a", "n": n}, headers=SECOND).status_code == status
+            )
+    wait_until(lambda: guarded.metric("vllm:num_requests_running") == 0)
+
+
+def test_one_key_cannot_overtake_another(long_model):
+    flags = ["--api-key", "first", "second secret", "--public-metrics", "--max-num-seqs", 1, "--enforce-eager"]
+    with serving(long_model, *flags) as server, ThreadPoolExecutor(1) as pool:
+        assert [server.http.get(path).status_code for path in ("/metrics", "/graphs")] == [200, 401]
+        server.http.headers["Authorization"] = "Bearer first"
+        running = connect_and_send(server, ENDLESS)
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 1)
+        with running, connect_and_send(server, ENDLESS | {"priority": 1}):
+            other = pool.submit(server.http.post, "/v1/completions", json={"prompt": "a"}, headers=SECOND)
+            wait_until(lambda: server.metric("vllm:num_requests_waiting") == 2)
+            with connect_and_send(server, ENDLESS | {"priority": -5, "n": 2}):
+                wait_until(lambda: server.metric("vllm:num_requests_waiting") == 4)
+                running.close()
+                assert other.result().status_code == 200
+                assert server.metric("vllm:request_success_total", finished_reason="length") == 1
+        assert server.log.count("priority below 0") == 1
 
 
 def test_a_full_queue_answers_429_until_there_is_room(guarded):
@@ -79,6 +139,16 @@ def test_a_body_that_never_ends_gives_its_room_back(guarded):
         assert len(guarded.ask(**large, n=8)["choices"]) == 8
 
 
+def test_a_body_counts_until_its_reply_has_ended(guarded):
+    large = {"prompt": "a", "user": "u" * 600_000}
+    with connect_and_send(guarded, ENDLESS | large):
+        wait_until(lambda: guarded.metric("vllm:num_requests_running") == 1)
+        assert "bytes of bodies" in guarded.post(**large).json()["error"]["message"]
+    wait_until(lambda: guarded.post(**large).status_code == 200)
+    words = {"prompt": "q" * 200_000, "return_token_strs": True}  # Its reply is what would not fit.
+    assert "bytes of bodies" in guarded.http.post("/tokenize", json=words).json()["error"]["message"]
+
+
 def test_sigterm_lets_open_requests_end_in_their_order(long_model, server):
     short = {"prompt": "a", "seed": 1, "max_tokens": 50}
     prelude = "import os; os.environ['VLLM_API_KEY'] = 'inherited'"
@@ -107,6 +177,8 @@ def test_sigterm_lets_open_requests_end_in_their_order(long_model, server):
     ("flags", "cause"),
     [
         (["--api-key", ""], "API key is empty"),
+        (["--allowed-origins", "https://a.example"], "a JSON list of strings"),
+        (["--allowed-origins", '["https://a.example/"]'], "no browser sends"),
         (["--enable-auto-tool-choice"], "needs --tool-call-parser"),
         (["--tool-call-parser", "mistral"], "hermes, qwen3_coder"),
     ],

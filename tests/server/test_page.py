@@ -36,7 +36,14 @@ def server(tmp_path_factory):
         for token, token_id in tokenizer["model"]["vocab"].items()
     }
     (model / "tokenizer.json").write_text(json.dumps(tokenizer))
-    flags = [f"--api-key={KEY}", f"--served-model-name={MARKUP}", "--max-num-seqs=2", "--max-num-batched-tokens=64"]
+    flags = [
+        "--api-key",
+        KEY,
+        "second",
+        f"--served-model-name={MARKUP}",
+        "--max-num-seqs=2",
+        "--max-num-batched-tokens=64",
+    ]
     drafter = {
         "model": str(model),
         "num_speculative_tokens": 2,
@@ -78,7 +85,7 @@ def say(page, text):
 
 
 def test_it_asks_for_the_key_and_then_shows_the_report(page, server):
-    expect(page.locator("#running")).to_have_text("0")
+    expect(page.locator("#generated")).to_be_empty()
     expect(page.locator("#graphs")).to_be_hidden()
     enter_key(page, "wrong")
     expect(page.get_by_text("refused that key")).to_be_visible()
@@ -98,6 +105,7 @@ def test_it_asks_for_the_key_and_then_shows_the_report(page, server):
 
 def test_a_chat_shows_text_as_text_and_moves_the_figures(page, server):
     enter_key(page)
+    expect(page.get_by_role("status")).to_have_text("Live")
     messages = [{"role": "user", "content": MARKUP}]
     expected = server.ask(messages=messages)["choices"][0]["message"]["content"]
     assert "<b>" in expected
@@ -131,6 +139,25 @@ def test_a_chat_shows_text_as_text_and_moves_the_figures(page, server):
     assert len(sent.value.post_data_json["messages"]) == 3
     page.get_by_role("button", name="New chat").click()
     expect(page.get_by_role("log")).to_be_empty()
+
+
+def test_a_further_key_only_chats(page):
+    enter_key(page, "second")
+    expect(page.get_by_role("status")).to_have_text("Chat only")
+    say(page, "Hello")
+    expect(page.locator(".note")).to_contain_text("60 tokens")
+    expect(page.locator("#generated")).to_be_empty()
+
+
+def test_with_no_key_the_page_chats_and_a_page_of_another_origin_cannot(browser_page, agent):
+    browser_page.goto(agent.url)
+    say(browser_page, "Hello")
+    expect(browser_page.locator(".note")).to_contain_text("tokens/s")
+    browser_page.goto(agent.url.replace("127.0.0.1", "localhost") + "/version")
+    prompts = agent.metric("vllm:prompt_tokens_total")
+    post = """async url => (await fetch(url, {method: "POST", mode: "no-cors", body: '{"prompt": "a"}'})).type"""
+    assert browser_page.evaluate(post, f"{agent.url}/v1/completions") == "opaque"
+    assert agent.metric("vllm:prompt_tokens_total") == prompts
 
 
 def test_the_policy_lets_no_string_become_markup(page, server):

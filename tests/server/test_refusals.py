@@ -43,7 +43,7 @@ def error_of(response, status):
         (PROMPT | {"logprobs": 21}, "logprobs", "at most 20"),
         (PROMPT | {"stop": ["\udfff"]}, "stop", "lone surrogate"),
         (PROMPT | {"priority": 2**63}, "priority", "an integer"),
-        (PROMPT | {"cache_salt": ""}, "cache_salt", "not empty"),
+        (PROMPT | {"cache_salt": ""}, "cache_salt", "at least 1 character"),
         (PROMPT | {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "at least 1"),
         ({"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20}, "prompt_logprobs", "limit is 2,097,152"),
         (PROMPT | dict.fromkeys(map(str, range(300))), None, "The body must have at most 256 fields"),

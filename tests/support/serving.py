@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from http.client import HTTPResponse
 from pathlib import Path
 
 import httpx
@@ -59,6 +60,7 @@ class Server:
     http: httpx.Client
     process: subprocess.Popen  # Or a fork, which has less.
     log_file: Path
+    operator: dict  # The header with the first key of its flags, if they have one.
 
     @property
     def log(self):
@@ -79,7 +81,7 @@ class Server:
         return events(response.iter_lines())
 
     def samples(self):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        families = text_string_to_metric_families(self.http.get("/metrics", headers=self.operator).text)
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
@@ -87,14 +89,26 @@ class Server:
         return value
 
 
-def connect_and_send(server, body, missing_bytes=0):
+def connect_and_send(server, body, missing_bytes=0, route=None):
     """For a client that misbehaves."""
     content = json.dumps(body).encode()
     headers = {"Host": "localhost", "Content-Length": len(content) + missing_bytes, **server.http.headers}
     head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    connection = socket.create_connection(("127.0.0.1", server.http.base_url.port), PATIENCE_SECONDS)
-    connection.sendall(f"POST {route_for(body)} HTTP/1.1\r\n{head}\r\n".encode() + content)
+    connection = connect(server)
+    connection.sendall(f"POST {route or route_for(body)} HTTP/1.1\r\n{head}\r\n".encode() + content)
     return connection
+
+
+def connect(server):
+    return socket.create_connection(("127.0.0.1", server.http.base_url.port), PATIENCE_SECONDS)
+
+
+def status_of(connection):
+    """Of the next reply, whose body is not read."""
+    response = HTTPResponse(connection)
+    response.begin()
+    response.close()
+    return response.status
 
 
 def route_for(body):
@@ -133,4 +147,5 @@ def serving(model, *flags, prelude=None, fresh=False):
 
         url = wait_until(announced)[1]
         with httpx.Client(base_url=url, timeout=PATIENCE_SECONDS, trust_env=False) as http:
-            yield Server(url, http, process, log_file)
+            key = re.search(r"--api-key[=\n](.+)", "\n".join(map(str, flags)))
+            yield Server(url, http, process, log_file, {"Authorization": f"Bearer {key[1]}"} if key else {})

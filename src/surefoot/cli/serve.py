@@ -9,7 +9,7 @@ import typer
 from surefoot.cli.signals import exit_terminated
 from surefoot.engine.options import EngineOptions
 from surefoot.errors import ConfigError
-from surefoot.server.options import ServerOptions, read_lora_module
+from surefoot.server.options import ServerOptions, read_lora_module, read_names
 from surefoot.server.parsing import REASONING_FORMATS, TOOL_FORMATS
 from surefoot.server.port import claim_port
 
@@ -25,6 +25,13 @@ def serve(
         list[str] | None,
         typer.Option(metavar="KEY ...", help="Clients must send one of these. Default: $VLLM_API_KEY, or none."),
     ] = None,
+    public_metrics: Annotated[bool, typer.Option(help="Serve /metrics without an API key.")] = False,
+    allowed_origins: Annotated[
+        str, typer.Option(metavar="LIST", help="In JSON: the origins of the web pages that may use the server.")
+    ] = "[]",
+    allowed_hosts: Annotated[
+        str, typer.Option(metavar="LIST", help="In JSON: public names under which a server with no key is reached.")
+    ] = "[]",
     max_num_queued_reqs: Annotated[
         int, typer.Option(min=1, help="The most choices that wait or run at once. A request past it gets a 429.")
     ] = 4096,
@@ -56,7 +63,10 @@ def serve(
     inherited_key = os.environ.get("VLLM_API_KEY")
     server_options = ServerOptions(
         model_names=served_model_name or [options.model],
-        api_keys=api_key or ([inherited_key] if inherited_key else []),
+        api_keys=list(dict.fromkeys(api_key or ([inherited_key] if inherited_key else []))),
+        public_metrics=public_metrics,
+        allowed_hosts=[host, *read_names("--allowed-hosts", allowed_hosts)],
+        allowed_origins=read_names("--allowed-origins", allowed_origins),
         max_num_queued_reqs=max_num_queued_reqs,
         shutdown_timeout=shutdown_timeout,
         enable_auto_tool_choice=enable_auto_tool_choice,

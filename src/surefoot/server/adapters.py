@@ -3,25 +3,34 @@
 import asyncio
 import logging
 import reprlib
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, NamedTuple
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple, TypeVar
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
 from surefoot.checkpoint.adapter import Adapter
 from surefoot.engine.core import Engine
 from surefoot.errors import RequestError
+from surefoot.server.auth import FIRST_KEY
 from surefoot.server.body import parse_object, read_body
 from surefoot.server.errors import UnknownModelError
 from surefoot.server.openapi import takes
 from surefoot.server.options import ServerOptions
+from surefoot.server.places import Places, server_full
 from surefoot.server.wire import WireObject
 
 _log = logging.getLogger(__name__)
 
 MOST_ADAPTERS = 1024  # Each is held in the host's memory.
+MOST_LOADS = 16  # At once.
+
+_MAX_BODY_BYTES = 1 << 20
+_Form = TypeVar("_Form", bound=WireObject)
 
 
 class Served(NamedTuple):
@@ -51,7 +60,7 @@ class ServedModels:
         self._base = {name: Served(options.model_names[0], engine.options.model, None) for name in options.model_names}
         self._models: Mapping[str, Served] = self._base  # Replaced whole, never changed.
         for name, path in options.lora_modules:
-            self.load(name, path, replace=False)
+            self.add(self.read(name, path), replace=False)
 
     def __iter__(self) -> Iterator[tuple[str, Served]]:
         return iter(self._models.items())
@@ -67,15 +76,21 @@ class ServedModels:
             )
         return models[name]
 
-    def load(self, name: str, path: str, replace: bool) -> None:
+    def check_name(self, name: str, replace: bool) -> None:
         if name in self._base or (name in self._models and not replace):
             raise RequestError(
                 f"The name {name!r} is taken. Choose another, or set load_inplace for an adapter.", "lora_name"
             )
         if name not in self._models and len(self._models) - len(self._base) >= MOST_ADAPTERS:
             raise RequestError(f"{MOST_ADAPTERS:,} adapters are loaded, which is the limit. Unload one.", "lora_name")
-        self._models = {**self._models, name: Served(name, path, self._engine.adapters.read(path, "lora_path"))}
-        _log.info("Loaded the adapter %r from %r.", name, path)
+
+    def read(self, name: str, path: str) -> Served:
+        return Served(name, path, self._engine.adapters.read(path, "lora_path"))
+
+    def add(self, served: Served, replace: bool) -> None:
+        self.check_name(served.name, replace)
+        self._models = {**self._models, served.name: served}
+        _log.info("Loaded the adapter %r from %r.", served.name, served.path)
 
     def unload(self, name: str) -> None:
         if name in self._base or name not in self._models:
@@ -84,29 +99,61 @@ class ServedModels:
         _log.info("Unloaded the adapter %r.", name)
 
 
-def add_adapter_routes(app: FastAPI, models: ServedModels) -> None:
-    one_at_a_time = asyncio.Lock()
+@dataclass(eq=False)
+class _Load:
+    name: str
+    is_overtaken: bool = False  # By a later change of the same name, which it must not undo.
 
-    async def change(request: Request, act: Callable[[dict[str, object]], str]) -> Response:
-        async with one_at_a_time:
-            body = await read_body(request, lambda _: None)
-            return PlainTextResponse(await asyncio.to_thread(lambda: act(parse_object(body))))
 
-    def load(given: dict[str, object]) -> str:
-        fields = LoadAdapter.parse(given)
-        models.load(fields.lora_name, fields.lora_path, fields.load_inplace)
-        return f"Loaded the adapter {fields.lora_name!r}."
+def add_adapter_routes(app: FastAPI, models: ServedModels, body_bytes: Places) -> None:
+    """Only the event loop changes `models`. No request waits for another."""
+    loads: list[_Load] = []  # Under way, the oldest first.
 
-    def unload(given: dict[str, object]) -> str:
-        models.unload(name := UnloadAdapter.parse(given).lora_name)
-        return f"Unloaded the adapter {name!r}."
+    async def read_fields(request: Request, form: type[_Form]) -> _Form:
+        with body_bytes.holding(FIRST_KEY, 0) as reserve:
+            body = await read_body(request, reserve, _MAX_BODY_BYTES)
+            return await asyncio.to_thread(lambda: form.parse(parse_object(body)))
+
+    def overtake(earlier: list[_Load], name: str) -> None:
+        for load in earlier:
+            load.is_overtaken |= load.name == name
 
     @app.post("/v1/load_lora_adapter", response_class=PlainTextResponse, **takes(LoadAdapter))
     async def load_lora_adapter(request: Request) -> Response:
         """Reads an adapter from a folder of the server's, or from the hub."""
-        return await change(request, load)
+        fields = await read_fields(request, LoadAdapter)
+        models.check_name(name := fields.lora_name, fields.load_inplace)
+        if len(loads) >= MOST_LOADS:
+            raise server_full(f"{MOST_LOADS} loads of adapters at once")
+        loads.append(load := _Load(name))
+        try:
+            served = await _in_daemon_thread(lambda: models.read(name, fields.lora_path))
+            if load.is_overtaken:
+                raise HTTPException(409, f"A later request changed {name!r} while this one read its files.")
+            models.add(served, fields.load_inplace)
+            overtake(loads[: loads.index(load)], name)
+        finally:
+            loads.remove(load)
+        return PlainTextResponse(f"Loaded the adapter {name!r}.")
 
     @app.post("/v1/unload_lora_adapter", response_class=PlainTextResponse, **takes(UnloadAdapter))
     async def unload_lora_adapter(request: Request) -> Response:
         """Its requests run to their ends."""
-        return await change(request, unload)
+        models.unload(name := (await read_fields(request, UnloadAdapter)).lora_name)
+        overtake(loads, name)
+        return PlainTextResponse(f"Unloaded the adapter {name!r}.")
+
+
+async def _in_daemon_thread(read: Callable[[], Served]) -> Served:
+    """The process would wait for a pool's thread as it exits, and a read of a network's files may never return."""
+    outcome: Future[Served] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(read())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="surefoot-adapter", daemon=True).start()
+    return await asyncio.wrap_future(outcome)

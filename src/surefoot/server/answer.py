@@ -1,16 +1,23 @@
 """What the answers of all routes share: the envelope, the usage, and the order of a stream's chunks."""
 
+import hashlib
+import logging
+import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from copy import copy
+from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar
 
 from pydantic_core import to_json
 
 from surefoot.engine.core import Engine
 from surefoot.engine.grammar.params import PARAM
-from surefoot.engine.outputs import CompletionOutput, append_delta
+from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.prompt import Prompt
 from surefoot.engine.request import Request, Update
 from surefoot.engine.sampling_params import SamplingParams
@@ -18,10 +25,41 @@ from surefoot.errors import RequestError
 from surefoot.server.adapters import Served
 from surefoot.server.fields import Fields
 from surefoot.server.formats import Constraint, blaming
-from surefoot.server.scores import ScoreWriter, prompt_entries
-from surefoot.server.wire import Json
+from surefoot.server.scores import ScoreWriter, logprobs_per_token, prompt_entries
+from surefoot.server.wire import Json, json_pieces
 
-MAX_PROMPT_SCORES = 1 << 21  # Each is an object in memory, and one prefill can ask for millions.
+_log = logging.getLogger(__name__)
+
+# Of all the choices of one request.
+MAX_REPLY_TOKENS = 1 << 24
+MAX_REPLY_LOGPROBS = 1 << 23
+MAX_PROMPT_LOGPROBS = 1 << 21
+MAX_ECHOED_TOKENS = 1 << 19  # Not counting each prompt's first choice.
+MAX_PROMPT_TOKENS = 1 << 25  # With their logprobs. It is also the limit of all open requests together.
+
+_SHORT_PROMPT = 4096
+
+
+@dataclass(frozen=True)
+class Caller:
+    """What is known of a request beside its fields."""
+
+    served: Served
+    key: int | None  # The place of its API key among the server's.
+    has_other_keys: bool
+    left: threading.Event  # Set once its client has gone.
+
+    def cache_salt(self, given: str | None) -> str | None:
+        if not self.has_other_keys:
+            return given
+        return hashlib.sha256(f"{self.key}:{given or ''}".encode()).hexdigest()  # No longer than a salt may be.
+
+    def priority(self, given: int) -> int:
+        """A key may let others go first. If it could overtake them, it could keep them waiting for ever."""
+        if not self.has_other_keys or given >= 0:
+            return given
+        _warn_of_priority()
+        return 0
 
 
 class Answer(ABC):
@@ -32,63 +70,78 @@ class Answer(ABC):
     chunk_object: ClassVar[str]
     prompt_field: ClassVar[str]
     media_type = "application/json"
+    dropped_bytes = 0  # Of the request's body: those of which nothing is kept.
 
     def __init__(
         self,
         engine: Engine,
-        served: Served,
+        caller: Caller,
         fields: Fields,
         prompts: Iterable[Sequence[int] | Prompt],
         params: SamplingParams,
         constraint: Constraint | None,
+        num_prompts: int = 1,
     ) -> None:
+        self.caller = caller
         self.fields = fields
         self.requests: list[Request] = []
+        self._grammar_field = constraint.field if constraint else PARAM
+        if fields.asked_tokens is None:
+            params = _with_default_that_fits(params, num_prompts, engine.max_model_len)
         each_prompt = engine.intake.requests_for_each(
             prompts,
             params,
             self.prompt_field,
-            priority=fields.priority,
-            cache_salt=fields.cache_salt,
+            priority=caller.priority(fields.priority),
+            cache_salt=caller.cache_salt(fields.cache_salt),
             grammar_after_token=constraint.after_token if constraint else None,
-            adapter=served.adapter,
+            adapter=caller.served.adapter,
         )
-        with blaming(constraint.field if constraint else PARAM):
+        self.prompt_tokens = 0  # Each choice has a copy of its prompt.
+        with self.blaming():
             for choices in each_prompt:
                 self.requests += choices
-                fields.check_room(len(choices[0].prompt_token_ids), engine.max_model_len)
-        _check_prompt_scores(self.requests, params)
+                length = len(choices[0].prompt_token_ids)
+                fields.check_room(length, engine.max_model_len)
+                self.prompt_tokens += length * (params.n + logprobs_per_token(params.prompt_logprobs))
+                _check_size(self.prompt_tokens, MAX_PROMPT_TOKENS, "prompt tokens, counted for each choice", "n")
+        self._check_reply_size(params)
+        if fields.model_extra:
+            fields.model_extra.clear()  # Parsed, an ignored field may take many times the bytes that it is counted as.
         self._indexes = {request: index for index, request in enumerate(self.requests)}
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": served.name,
+            "model": caller.served.name,
             "system_fingerprint": engine.fingerprint,
         }
         self._tokenizer = engine.tokenizer
         self._scores = ScoreWriter(engine.tokenizer, fields.return_tokens_as_token_ids)
         self._generated = dict.fromkeys(self.requests, 0)
 
-    def whole(self, updates: Iterable[Update]) -> Json:
-        outputs = {request: CompletionOutput(request.reply.index) for request in self.requests}
-        for update in updates:
-            append_delta(outputs[update.request], update.delta)
-            self._generated[update.request] += len(update.delta.token_ids)
-        choices = [self._choice(request, output) for request, output in outputs.items()]
-        return {**self._envelope, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+    def blaming(self) -> AbstractContextManager[None]:
+        return blaming(self._grammar_field)
 
-    def body(self, updates: Iterable[Update]) -> bytes:
-        """The encoder holds the GIL, so it gets one choice at a time."""
-        reply = self.whole(updates)
-        choices = b",".join([to_json(choice) for choice in reply.pop("choices")])
-        return b'%b,"choices":[%b]}' % (to_json(reply).removesuffix(b"}"), choices)
+    def body(self, updates: Iterable[Update]) -> Iterator[bytes]:
+        """Given one update for each choice, which has all of its reply."""
+        outputs = {update.request: update.delta for update in updates}
+        self._generated = {request: len(output.token_ids) for request, output in outputs.items()}
+        yield to_json({**self._envelope, "object": self.whole_object, "usage": self._usage()}).removesuffix(b"}")
+        for name, value in self._beside_choices().items():
+            yield b",%b:" % to_json(name)
+            yield from json_pieces(value)
+        for index, request in enumerate(self.requests):
+            yield b"," if index else b',"choices":['
+            yield from json_pieces(self._choice(request, outputs[request]))
+        yield b"]}"
 
-    def opening_chunks(self) -> list[Json]:
+    def opening_chunks(self) -> Iterable[Json]:
         return []
 
     def is_long_to_write(self, request: Request) -> bool:
         """Whether its next chunk is better made off the event loop."""
-        return False
+        has_many_ids = self.fields.return_token_ids and len(request.prompt_token_ids) > _SHORT_PROMPT
+        return (self.fields.echo or has_many_ids) and not self._generated[request]
 
     def chunks(self, update: Update) -> list[Json]:
         delta = update.delta
@@ -110,6 +163,21 @@ class Answer(ABC):
     @abstractmethod
     def _says_something(self, choice: Json) -> bool:
         """False while all of a step's text is held back."""
+
+    def _beside_choices(self) -> Json:
+        """The route's own fields of a whole reply."""
+        return {}
+
+    def _check_reply_size(self, params: SamplingParams) -> None:
+        prompts = sum(len(request.prompt_token_ids) for request in self.requests)
+        replies = sum(request.max_len for request in self.requests) - prompts
+        _check_size(replies, MAX_REPLY_TOKENS, "tokens in all its choices", "max_tokens")
+        logprobs = replies * logprobs_per_token(params.logprobs)
+        _check_size(logprobs, MAX_REPLY_LOGPROBS, "logprobs, alternatives included", "max_tokens")
+        logprobs = prompts * logprobs_per_token(params.prompt_logprobs)
+        _check_size(logprobs, MAX_PROMPT_LOGPROBS, "logprobs of prompt tokens", "prompt_logprobs")
+        if self.fields.echo:
+            _check_size(prompts - prompts // params.n, MAX_ECHOED_TOKENS, "tokens that echo gives again", "n")
 
     def _choice(self, request: Request, output: CompletionOutput) -> Json:
         choice = {
@@ -145,15 +213,29 @@ class Answer(ABC):
         return about
 
 
-def _check_prompt_scores(requests: Sequence[Request], params: SamplingParams) -> None:
-    if params.prompt_logprobs is not None:
-        scores = (1 + params.prompt_logprobs) * sum(len(request.prompt_token_ids) for request in requests)
-        if scores > MAX_PROMPT_SCORES:
-            raise RequestError(
-                f"The reply would hold {scores:,} logprobs of prompt tokens, and the limit is {MAX_PROMPT_SCORES:,}. "
-                "Split the request, or ask for fewer alternatives.",
-                "prompt_logprobs",
-            )
+def _with_default_that_fits(params: SamplingParams, num_prompts: int, max_model_len: int) -> SamplingParams:
+    """A length that nobody asked for gives way to the limits of a reply, as it does to the context."""
+    most = MAX_REPLY_TOKENS if params.logprobs is None else MAX_REPLY_LOGPROBS // (1 + params.logprobs)
+    most = max(most // (num_prompts * params.n), params.min_tokens, 1)
+    if most >= (max_model_len if params.max_tokens is None else params.max_tokens):
+        return params
+    fitting = copy(params)
+    fitting.max_tokens = most
+    if params.truncate_prompt_tokens == -1:  # Or the prompt would make room for all of them.
+        fitting.truncate_prompt_tokens = max(1, max_model_len - (params.max_tokens or 1))
+    return fitting
+
+
+def _check_size(count: int, limit: int, what: str, param: str) -> None:
+    if count > limit:
+        raise RequestError(
+            f"The request asks for {count:,} {what}, and the limit is {limit:,}. Split it, or lower {param}.", param
+        )
+
+
+@cache
+def _warn_of_priority() -> None:
+    _log.warning("A priority below 0 counts as 0, as the server has several API keys. Give the urgent requests 0.")
 
 
 def _counts(prompt: int, completion: int) -> Json:

@@ -1,11 +1,12 @@
 """The routes."""
 
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -16,9 +17,11 @@ from surefoot import __version__
 from surefoot.audio.extra import require_extra
 from surefoot.checkpoint.text.audio_parts import no_audio_encoder
 from surefoot.engine.background import BackgroundEngine
+from surefoot.engine.core import Engine
 from surefoot.server import reply_forms, tokenizing
-from surefoot.server.adapters import Served, ServedModels, add_adapter_routes
-from surefoot.server.auth import RequireKey
+from surefoot.server.adapters import ServedModels, add_adapter_routes
+from surefoot.server.answer import MAX_PROMPT_TOKENS, Answer, Caller
+from surefoot.server.auth import RefuseWebPages, RequireKey, key_of
 from surefoot.server.body import MAX_AUDIO_BODY_BYTES, MAX_BODY_BYTES, MAX_BYTES_OF_ALL_BODIES, read_body
 from surefoot.server.chat import ChatAnswer
 from surefoot.server.chat_plan import check_reasoning_parser
@@ -31,20 +34,18 @@ from surefoot.server.form import parse_form
 from surefoot.server.openapi import describe, takes, takes_form
 from surefoot.server.options import ServerOptions
 from surefoot.server.page import add_page
-from surefoot.server.places import Places
+from surefoot.server.places import Limits, Places
 from surefoot.server.preparing import Preparer
 from surefoot.server.presence import watching
 from surefoot.server.request_metrics import RequestMetrics
-from surefoot.server.responding import AnswerResponse
+from surefoot.server.responding import AnswerResponse, HeldResponse
 from surefoot.server.transcriptions import TranscriptionAnswer, TranscriptionForm
 from surefoot.server.wire import Json
 
 MAX_BYTES_OF_ALL_AUDIO = 1 << 30  # The features of the requests that wait or run.
 
-_Prepared = TypeVar("_Prepared")
 
-
-def create_app(background: BackgroundEngine, options: ServerOptions) -> FastAPI:
+def create_app(background: BackgroundEngine, options: ServerOptions, on_loopback: bool) -> FastAPI:
     """Call it on the event loop."""
     check_reasoning_parser(background.engine.tokenizer, options)
     registry = CollectorRegistry()
@@ -52,61 +53,76 @@ def create_app(background: BackgroundEngine, options: ServerOptions) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, generate_unique_id_function=lambda route: route.name)
     add_error_handlers(app)
     if options.api_keys:
-        app.add_middleware(RequireKey, keys=options.api_keys)
+        app.add_middleware(RequireKey, options=options)
+    else:
+        app.add_middleware(RefuseWebPages, options=options, on_loopback=on_loopback)
+    if options.allowed_origins:  # Outermost, as a browser's preflight request has no key.
+        app.add_middleware(CORSMiddleware, options.allowed_origins, allow_methods=["*"], allow_headers=["*"])
     models = ServedModels(background.engine, options)
+    metrics = RequestMetrics(registry, options.model_names[0])
+    limits = _limits(options, metrics)
     if options.allow_adapter_updates:
-        add_adapter_routes(app, models)
-    _add_model_routes(app, background, options, models, RequestMetrics(registry, options.model_names[0]))
+        add_adapter_routes(app, models, limits.body_bytes)
+    _add_model_routes(app, background.engine, options, models, Dispatcher(background, metrics), limits)
     _add_status_routes(app, background, models, registry)
     add_page(app)
     description = to_json(describe(app))
 
     @app.get("/openapi.json")
     async def openapi() -> Response:
-        return _json(description)
+        return Response(description, media_type="application/json")
 
     return app
 
 
+def _limits(options: ServerOptions, metrics: RequestMetrics) -> Limits:
+    places = partial(Places, num_keys=len(options.api_keys), on_refusal=metrics.count_refusal)
+    return Limits(
+        choices=places(options.max_num_queued_reqs, "choices at once (see --max-num-queued-reqs)"),
+        body_bytes=places(MAX_BYTES_OF_ALL_BODIES, "bytes of bodies at once"),
+        prompt_tokens=places(MAX_PROMPT_TOKENS, "prompt tokens at once"),
+        audio_bytes=places(MAX_BYTES_OF_ALL_AUDIO, "bytes of audio features at once"),
+    )
+
+
 def _add_model_routes(
-    app: FastAPI, background: BackgroundEngine, options: ServerOptions, models: ServedModels, metrics: RequestMetrics
+    app: FastAPI, engine: Engine, options: ServerOptions, models: ServedModels, dispatcher: Dispatcher, limits: Limits
 ) -> None:
-    engine = background.engine
-    dispatcher = Dispatcher(background, metrics)
-    places = Places(options.max_num_queued_reqs, "choices at once (see --max-num-queued-reqs)", metrics.count_refusal)
-    body_bytes = Places(MAX_BYTES_OF_ALL_BODIES, "bytes of bodies at once", metrics.count_refusal)
-    audio_bytes = Places(MAX_BYTES_OF_ALL_AUDIO, "bytes of audio features at once", metrics.count_refusal)
     chat_limit = MAX_AUDIO_BODY_BYTES if engine.intake.hearing else MAX_BODY_BYTES
-    respond = partial(AnswerResponse, dispatcher, places, audio_bytes)
     preparer = Preparer()
 
     async def prepare(
         request: Request,
-        make: Callable[[Served, Json], _Prepared],
+        make: Callable[[Caller, Json], Answer | Json],
         limit: int = MAX_BODY_BYTES,
         read_form: Callable[[bytearray], Json] | None = None,
-    ) -> _Prepared:
-        def in_its_turn(given: Json) -> _Prepared:
-            if gone.done():  # Or clients that give up and retry would keep a lane busy for nobody.
-                raise ClientDisconnect
-            return make(models.find(given.get("model")), given)
+    ) -> Response:
+        key, left = key_of(request.scope), threading.Event()
 
-        with places.holding(1), body_bytes.holding(0) as reserve:
+        def in_its_turn(kept_bytes: int, given: Json) -> Response:
+            if left.is_set():  # Or clients that give up and retry would keep a lane busy for nobody.
+                raise ClientDisconnect
+            made = make(Caller(models.find(given.get("model")), key, len(options.api_keys) > 1, left), given)
+            if isinstance(made, Answer):
+                return AnswerResponse(dispatcher, limits, made, kept_bytes - made.dropped_bytes)
+            return HeldResponse(limits.body_bytes, key, to_json(made))
+
+        with limits.choices.holding(key, 1), limits.body_bytes.holding(key, 0) as reserve:
             body = await read_body(request, reserve, limit)
-            with watching(request.receive) as gone:
+            with watching(request.receive, left):
                 if read_form:
-                    return await preparer.prepare_audio(lambda: in_its_turn(read_form(body)))
-                return await preparer.prepare(body, in_its_turn)
+                    return await preparer.prepare_audio(lambda: in_its_turn(0, read_form(body)))
+                return await preparer.prepare(body, partial(in_its_turn, len(body)))
 
     @app.post("/v1/completions", response_model=reply_forms.Completion, **takes(CompletionFields))
     async def completions(request: Request) -> Response:
         """Continues one or more prompts."""
-        return respond(await prepare(request, partial(CompletionAnswer, engine)))
+        return await prepare(request, partial(CompletionAnswer, engine))
 
     @app.post("/v1/chat/completions", response_model=reply_forms.ChatCompletion, **takes(ChatFields))
     async def chat_completions(request: Request) -> Response:
         """Replies to a conversation."""
-        return respond(await prepare(request, partial(ChatAnswer, engine, options), chat_limit))
+        return await prepare(request, partial(ChatAnswer, engine, options), chat_limit)
 
     @app.post("/v1/audio/transcriptions", response_model=reply_forms.Transcription, **takes_form(TranscriptionForm))
     async def transcriptions(request: Request) -> Response:
@@ -118,17 +134,17 @@ def _add_model_routes(
             require_extra()
             return parse_form(request.headers.get("content-type", ""), body)
 
-        return respond(await prepare(request, partial(TranscriptionAnswer, engine), MAX_AUDIO_BODY_BYTES, read_form))
+        return await prepare(request, partial(TranscriptionAnswer, engine), MAX_AUDIO_BODY_BYTES, read_form)
 
     @app.post("/tokenize", response_model=reply_forms.Tokens, **takes(tokenizing.TokenizeText, tokenizing.TokenizeChat))
     async def tokenize(request: Request) -> Response:
         """The token ids of a prompt or a conversation."""
-        return _json(await prepare(request, lambda _, given: to_json(tokenizing.tokenize(engine, given)), chat_limit))
+        return await prepare(request, lambda caller, given: tokenizing.tokenize(engine, given), chat_limit)
 
     @app.post("/detokenize", response_model=reply_forms.Text, **takes(tokenizing.Detokenize))
     async def detokenize(request: Request) -> Response:
         """The text of token ids."""
-        return _json(await prepare(request, lambda _, given: to_json(tokenizing.detokenize(engine, given))))
+        return await prepare(request, lambda _, given: tokenizing.detokenize(engine, given))
 
 
 def _add_status_routes(
@@ -147,9 +163,13 @@ def _add_status_routes(
         return JSONResponse({"object": "list", "data": cards})
 
     @app.get("/health", response_class=Response)
-    async def health() -> Response:
+    async def health(request: Request) -> Response:
         """503 once the engine has stopped."""
-        return error_response(503, str(background.error)) if background.error else Response()
+        if background.error is None:
+            return Response()
+        return error_response(
+            503, "The engine has stopped." if key_of(request.scope) is None else str(background.error)
+        )
 
     @app.get("/version", response_model=reply_forms.Version)
     async def version() -> Response:
@@ -164,7 +184,3 @@ def _add_status_routes(
     async def graphs() -> Response:
         """What each runner captured and why, and by which path its steps ran."""
         return JSONResponse(engine.graph_report())
-
-
-def _json(body: bytes) -> Response:
-    return Response(body, media_type="application/json")

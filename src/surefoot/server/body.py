@@ -13,7 +13,7 @@ from surefoot.errors import RequestError
 
 MAX_BODY_BYTES = 16 << 20
 MAX_AUDIO_BODY_BYTES = 32 << 20  # For a conversation or a transcription, if the model takes audio.
-MAX_BYTES_OF_ALL_BODIES = 512 << 20  # That are being read or prepared.
+MAX_BYTES_OF_ALL_BODIES = 512 << 20  # Of the open requests, and the replies of /tokenize and /detokenize.
 MAX_NESTING = 64
 MAX_VALUES = 1 << 21  # Bounds the memory of a parsed body, and how long the parser can hold the GIL.
 PATIENCE_SECONDS = 60

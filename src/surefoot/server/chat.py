@@ -1,17 +1,17 @@
 """`/v1/chat/completions`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
+from surefoot.checkpoint.text.chat import Clip
 from surefoot.checkpoint.text.messages import normalize_messages
 from surefoot.engine.core import Engine
 from surefoot.engine.outputs import CompletionOutput
-from surefoot.engine.request import Request, Update
+from surefoot.engine.request import Request
 from surefoot.errors import RequestError
-from surefoot.server.adapters import Served
-from surefoot.server.answer import Answer
+from surefoot.server.answer import Answer, Caller
 from surefoot.server.chat_plan import plan_chat
 from surefoot.server.fields import ChatFields
 from surefoot.server.options import ServerOptions
@@ -28,7 +28,7 @@ class ChatAnswer(Answer):
     prompt_field = "messages"
     fields: ChatFields
 
-    def __init__(self, engine: Engine, options: ServerOptions, served: Served, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: Engine, options: ServerOptions, caller: Caller, given: Mapping[str, Any]) -> None:
         fields = ChatFields.parse(given)
         self._tool_use = ToolUse.of(fields.tools, fields.tool_choice)
         chat = fields.read(engine.tokenizer)
@@ -41,21 +41,23 @@ class ChatAnswer(Answer):
             decided["skip_special_tokens"] = False  # Or the parser would never see them.
         params = fields.sampling_params({"max_tokens": None, **engine.sampling_defaults}, plan.constraint, **decided)
         prompt = engine.intake.encode_chat(chat, fields.add_special_tokens)
-        super().__init__(engine, served, fields, [prompt], params, plan.constraint)
+        super().__init__(engine, caller, fields, [prompt], params, plan.constraint)
         self._parsers = {request: MessageParser(plan.layout) for request in self.requests}
         self._echoed = _echoed(fields)
         fields.messages = None  # Their audio may be many times the size of its features, and no limit counts it now.
+        self.dropped_bytes = sum(
+            len(piece.data) * 4 // 3 for piece in chat.pieces if isinstance(piece, Clip)
+        )  # Base64.
         self._reasoning_ends = set(map(engine.tokenizer.token_id, plan.layout.reasoning_ends))
         self._reasons = options.reasoning_parser is not None
 
-    def whole(self, updates: Iterable[Update]) -> Json:
-        return super().whole(updates) | self._about_prompt(self.requests[0])
-
-    def opening_chunks(self) -> list[Json]:
+    def opening_chunks(self) -> Iterator[Json]:
         opening = {"delta": {"role": "assistant", "content": self._echoed}, "logprobs": None, "finish_reason": None}
-        chunks = [self._chunk(request, {"index": index, **opening}) for index, request in enumerate(self.requests)]
-        chunks[0] |= self._about_prompt(self.requests[0])
-        return chunks
+        for index, request in enumerate(self.requests):
+            yield self._chunk(request, {"index": index, **opening}) | ({} if index else self._beside_choices())
+
+    def _beside_choices(self) -> Json:
+        return self._about_prompt(self.requests[0])
 
     def _content(self, request: Request, output: CompletionOutput) -> Json:
         parser = self._parsers[request]

@@ -7,8 +7,7 @@ from surefoot.engine.core import Engine
 from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.request import Request
 from surefoot.errors import RequestError
-from surefoot.server.adapters import Served
-from surefoot.server.answer import Answer
+from surefoot.server.answer import Answer, Caller
 from surefoot.server.fields import CompletionFields
 from surefoot.server.wire import Json
 
@@ -21,7 +20,7 @@ class CompletionAnswer(Answer):
     prompt_field = "prompt"
     fields: CompletionFields
 
-    def __init__(self, engine: Engine, served: Served, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: Engine, caller: Caller, given: Mapping[str, Any]) -> None:
         fields = CompletionFields.parse(given)
         constraint = fields.constraint()
         wanted = [
@@ -35,12 +34,9 @@ class CompletionAnswer(Answer):
             engine.intake.encode(prompt, fields.add_special_tokens) if isinstance(prompt, str) else prompt
             for prompt in self._prompts
         )
-        super().__init__(engine, served, fields, encoded, params, constraint)
+        super().__init__(engine, caller, fields, encoded, params, constraint, len(self._prompts))
         self._text_offsets = dict.fromkeys(self.requests, 0)
         self._not_begun = set(self.requests)
-
-    def is_long_to_write(self, request: Request) -> bool:
-        return self.fields.echo and request in self._not_begun
 
     def _content(self, request: Request, output: CompletionOutput) -> Json:
         begins = request in self._not_begun
@@ -63,10 +59,9 @@ class CompletionAnswer(Answer):
     def _logprobs(self, request: Request, output: CompletionOutput, echoes: bool) -> Json | None:
         if self.fields.logprobs is None:
             return None
-        prompt = zip(request.prompt_token_ids, request.prompt_logprobs or (), strict=True) if echoes else ()
-        scored = [*prompt, *zip(output.token_ids, output.logprobs or (), strict=True)]
+        prompt = [(request.prompt_token_ids, request.prompt_logprobs or ())] if echoes else []
         columns, self._text_offsets[request] = self._scores.columns(
-            scored, self.fields.logprobs, self._text_offsets[request]
+            [*prompt, (output.token_ids, output.logprobs or ())], self.fields.logprobs, self._text_offsets[request]
         )
         return columns
 

@@ -3,36 +3,116 @@
 import asyncio
 import threading
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 
 from surefoot.engine.background import BackgroundEngine
+from surefoot.engine.outputs import append_delta
 from surefoot.engine.request import Request, Update
+from surefoot.server.places import server_full
 from surefoot.server.request_metrics import RequestMetrics
+from surefoot.server.scores import logprobs_per_token
+
+MAX_BYTES_OF_ALL_REPLIES = 1 << 30
+TOKEN_BYTES = 56  # A Python integer, its place in two lists, and its text.
+LOGPROB_BYTES = 8
 
 # Each write gives up the GIL and must win it back from the engine's thread. A turn of the loop that wrote to hundreds
 # of streams would keep `/health` and new requests waiting. A stream whose turn is late gets several steps in one write.
 _INBOXES_PER_TURN = 8
+_TOKENS_PER_TURN = 32  # Nor may one request with many choices hold the loop.
+_MOST_STEPS_BEHIND = 32  # The further steps of a stream share their updates, which are large beside one token.
 # If steps come faster than the loop writes them out, the engine's thread stands aside for at most this long. While the
 # two compete for the GIL, each of the loop's system calls costs it a whole switch interval.
 _MOST_SECONDS_ASIDE = 0.05
 
 
-@dataclass(eq=False)
-class _Inbox:
-    """Of one HTTP request. The loop touches only `posted`."""
+class Inbox:
+    """The updates of one HTTP request, which the engine's thread puts and the loop takes."""
 
-    streamed: bool
-    unfinished: int
-    held: list[Update] = field(default_factory=list)
-    posted: asyncio.Queue[list[Update]] = field(default_factory=asyncio.Queue)
+    def __init__(self, requests: Sequence[Request], streamed: bool) -> None:
+        self.requests = requests
+        self.held_bytes = 0
+        self.ready = asyncio.Event()
+        self.evicted = asyncio.Event()
+        self._streamed = streamed
+        self._unfinished = len(requests)
+        self._error: Exception | None = None
+        self._updates: deque[Update] = deque()
+        self._latest: dict[Request, Update] = {}  # Of those that have not been taken.
+        self._logprob_bytes = LOGPROB_BYTES * logprobs_per_token(requests[0].params.logprobs)
+        self.token_bytes = TOKEN_BYTES + self._logprob_bytes
+        self._lock = threading.Lock()
+
+    def put(self, update: Update) -> bool:
+        """Returns whether there is something to take."""
+        with self._lock:
+            self._error = self._error or update.error
+            if self._error:
+                return True
+            self._unfinished -= update.final
+            self.held_bytes += len(update.delta.token_ids) * self.token_bytes
+            if (latest := self._latest.get(update.request)) and self._may_grow(latest):
+                append_delta(latest.delta, update.delta)
+            else:
+                self._updates.append(update)
+                self._latest[update.request] = update
+            return self._streamed or not self._unfinished
+
+    def clear(self, error: Exception) -> None:
+        with self._lock:
+            self._error, self.held_bytes = error, 0
+            self._updates.clear()
+            self._latest.clear()
+
+    async def whole(self) -> list[Update]:
+        """One for each choice. Raises the error that ended any of them."""
+        await self.ready.wait()
+        with self._lock:
+            if self._error:
+                raise self._error
+            return list(self._updates)
+
+    async def batches(self) -> AsyncIterator[list[Update]]:
+        """An error is raised after the updates that came before it."""
+        while True:
+            with self._lock:
+                batch, error, unfinished = self._take_some(), self._error, self._unfinished
+            if batch:
+                yield batch
+                if self._updates:
+                    await asyncio.sleep(0)
+            elif error:
+                raise error
+            elif not unfinished:
+                return
+            else:
+                self.ready.clear()
+                await self.ready.wait()
+
+    def _may_grow(self, latest: Update) -> bool:
+        if not self._streamed:
+            return True
+        is_behind = len(self._updates) >= _MOST_STEPS_BEHIND * len(self.requests)
+        return is_behind and len(latest.delta.token_ids) < _TOKENS_PER_TURN
+
+    def _take_some(self) -> list[Update]:
+        batch, tokens = [], 0
+        while self._updates and tokens < _TOKENS_PER_TURN:
+            batch.append(update := self._updates.popleft())
+            if self._latest[update.request] is update:
+                del self._latest[update.request]
+            tokens += len(update.delta.token_ids) or 1
+            self.held_bytes -= len(update.delta.token_ids) * self._logprob_bytes  # The request keeps the tokens.
+        return batch
 
 
 @dataclass
 class _Open:
-    inbox: _Inbox
+    inbox: Inbox
     last_update_at: float | None = None
 
 
@@ -44,65 +124,73 @@ class Dispatcher:
         self._metrics = metrics
         self._loop = asyncio.get_running_loop()
         self._open: dict[Request, _Open] = {}  # Whichever thread removes a request counts its end.
-        self._backlog: dict[_Inbox, list[Update]] = {}  # The loop's own, the longest waiting first.
+        self._inboxes: set[Inbox] = set()  # The loop's own, as is the next.
+        self._backlog: dict[Inbox, None] = {}  # The longest waiting first.
+        self._unchecked_bytes = 0  # The engine's thread's own.
         self._caught_up = threading.Event()
         self._caught_up.set()
 
     @contextmanager
-    def running(self, requests: Sequence[Request], streamed: bool) -> Iterator[AsyncIterator[list[Update]]]:
-        """Gives the updates in batches; unless `streamed`, one, at the end or an error. Leaving aborts what is left."""
-        inbox = _Inbox(streamed, len(requests))
+    def running(self, requests: Sequence[Request], streamed: bool) -> Iterator[Inbox]:
+        """Leaving aborts what is left."""
+        self._inboxes.add(inbox := Inbox(requests, streamed))
         self._open |= {request: _Open(inbox) for request in requests}
         try:
             self._background.submit(requests, self._deliver)
-            yield _batches(inbox, len(requests))
+            yield inbox
         finally:
-            if unfinished := [request for request in requests if self._open.pop(request, None)]:
-                self._background.abort(unfinished)
-                self._metrics.count_aborts(len(unfinished))
+            self._inboxes.remove(inbox)
+            self._abort(requests)
+            inbox.clear(ConnectionAbortedError())  # An error that it has raised would hold it in a cycle.
+
+    def _abort(self, requests: Sequence[Request]) -> None:
+        if unfinished := [request for request in requests if self._open.pop(request, None)]:
+            self._background.abort(unfinished)
+            self._metrics.count_aborts(len(unfinished))
 
     def _deliver(self, updates: list[Update]) -> None:
         now = time.monotonic()
-        due = set()
+        due: dict[Inbox, None] = {}
         for update in updates:
             entry = self._open.pop(update.request, None) if update.final else self._open.get(update.request)
             if entry is None:
                 continue
             self._metrics.record(update, entry.last_update_at, now)
             entry.last_update_at = now
-            inbox = entry.inbox
-            inbox.held.append(update)
-            inbox.unfinished -= update.final
-            if inbox.streamed or update.error or inbox.unfinished == 0:
-                due.add(inbox)
+            self._unchecked_bytes += len(update.delta.token_ids) * entry.inbox.token_bytes
+            if entry.inbox.put(update):
+                due[entry.inbox] = None
+        if self._unchecked_bytes > MAX_BYTES_OF_ALL_REPLIES // 1000:  # Adding them all up is too slow for each step.
+            self._unchecked_bytes = 0
+            self._loop.call_soon_threadsafe(self._evict)
         if due:
-            batches = {inbox: inbox.held for inbox in due}
-            for inbox in due:
-                inbox.held = []
             self._caught_up.wait(_MOST_SECONDS_ASIDE)
             self._caught_up.clear()
-            self._loop.call_soon_threadsafe(self._take, batches)
+            self._loop.call_soon_threadsafe(self._take, due)
 
-    def _take(self, batches: dict[_Inbox, list[Update]]) -> None:
+    def _evict(self) -> None:
+        """Room cannot be set aside when a request arrives, as most replies end far short of `max_tokens`."""
+        while sum(inbox.held_bytes for inbox in self._inboxes) > MAX_BYTES_OF_ALL_REPLIES:
+            largest = max(self._inboxes, key=lambda inbox: inbox.held_bytes)
+            self._abort(largest.requests)
+            self._metrics.count_refusal()
+            largest.clear(
+                server_full(f"{MAX_BYTES_OF_ALL_REPLIES:,} bytes of replies at once, and this one was the largest")
+            )
+            largest.ready.set()
+            largest.evicted.set()
+
+    def _take(self, due: dict[Inbox, None]) -> None:
         is_posting = bool(self._backlog)
-        for inbox, batch in batches.items():
-            self._backlog.setdefault(inbox, []).extend(batch)
+        self._backlog |= due
         if not is_posting:
             self._post_some()
 
     def _post_some(self) -> None:
         for inbox in list(islice(self._backlog, _INBOXES_PER_TURN)):
-            inbox.posted.put_nowait(self._backlog.pop(inbox))
+            del self._backlog[inbox]
+            inbox.ready.set()
         if self._backlog:
             self._loop.call_soon(self._post_some)
         else:
             self._caught_up.set()
-
-
-async def _batches(inbox: _Inbox, unfinished: int) -> AsyncIterator[list[Update]]:
-    while unfinished:
-        batch = await inbox.posted.get()
-        while not inbox.posted.empty():
-            batch += inbox.posted.get_nowait()
-        unfinished -= sum(update.final for update in batch)
-        yield batch

@@ -12,6 +12,7 @@ from surefoot.errors import EngineError, RequestError
 
 _TYPES = {
     401: "AuthenticationError",
+    403: "PermissionDeniedError",
     404: "NotFoundError",
     429: "RateLimitError",
     500: "InternalServerError",
@@ -35,25 +36,35 @@ def error_response(
     return Response(json.dumps(error_body(status, message, param)), status, headers, "application/json")
 
 
+def body_for(error: Exception) -> dict[str, Any]:
+    return error_body(*_explain(error))
+
+
 def add_error_handlers(app: FastAPI) -> None:
     for kind in (RequestError, EngineError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _respond)
 
 
 async def _respond(request: Request, error: Exception) -> Response:
+    status, message, param = _explain(error)
+    if not isinstance(error, HTTPException):
+        return error_response(status, message, param)
+    if status in (404, 405):
+        message = f"There is no route {request.method} {request.scope['path'][:200]}."
+    return error_response(status, message, headers=error.headers)
+
+
+def _explain(error: Exception) -> tuple[int, str, str | None]:
     match error:
         case UnknownModelError():
-            return error_response(404, str(error), error.param)
+            return 404, str(error), error.param
         case RequestError():
-            return error_response(400, str(error), error.param)
-        case HTTPException(status_code=404 | 405):
-            message = f"There is no route {request.method} {request.scope['path'][:200]}."
-            return error_response(error.status_code, message, headers=error.headers)
+            return 400, str(error), error.param
         case HTTPException():
-            return error_response(error.status_code, error.detail, headers=error.headers)
+            return error.status_code, error.detail, None
         case ClientDisconnect():
-            return error_response(400, "The connection closed before the body was complete.")
+            return 400, "The connection closed before the body was complete.", None
         case EngineError():
-            return error_response(500, str(error))
+            return 500, str(error), None
         case _:
-            return error_response(500, "The server failed on this request. Its log has the cause.")
+            return 500, "The server failed on this request. Its log has the cause.", None

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, NonNegativeInt
 
 from surefoot.engine.grammar.params import PARAM, StructuredOutputsParams
+from surefoot.engine.intake import MAX_CACHE_SALT_LENGTH
 from surefoot.engine.sampling_params import SamplingParams
 from surefoot.errors import RequestError
 from surefoot.server.conversation import Conversation
@@ -70,7 +71,7 @@ class Fields(WireObject):
     echo: bool = False
     prompt_logprobs: NonNegativeInt | None = None
     priority: int = 0
-    cache_salt: str | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=MAX_CACHE_SALT_LENGTH)] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 

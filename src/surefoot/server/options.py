@@ -1,6 +1,7 @@
 """The server's own flags. No web package is imported, so they are checked before anything loads."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,7 +12,10 @@ from surefoot.server.parsing import REASONING_FORMATS, TOOL_FORMATS
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     model_names: Sequence[str]  # A request may use any; replies and metrics give the first.
-    api_keys: Sequence[str] = field(repr=False)
+    api_keys: Sequence[str] = field(repr=False)  # No two alike.
+    public_metrics: bool
+    allowed_hosts: Sequence[str]
+    allowed_origins: Sequence[str]
     max_num_queued_reqs: int
     shutdown_timeout: int
     enable_auto_tool_choice: bool
@@ -25,6 +29,12 @@ class ServerOptions:
             raise ConfigError(
                 "An API key is empty, or cannot be sent in a header. Use visible ASCII, with no space at either end."
             )
+        for origin in self.allowed_origins:
+            if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\sA-Z]+", origin):
+                raise ConfigError(
+                    f"--allowed-origins has {origin[:200]!r}, which no browser sends. "
+                    'Write it as "https://chat.example:8443", in lower case and with no path, or give "*" for all.'
+                )
         for flag, name, known in (
             ("--tool-call-parser", self.tool_call_parser, TOOL_FORMATS),
             ("--reasoning-parser", self.reasoning_parser, REASONING_FORMATS),
@@ -33,6 +43,17 @@ class ServerOptions:
                 raise ConfigError(f"{flag} {name!r} is not supported. Choose one of {', '.join(known)}.")
         if self.enable_auto_tool_choice and self.tool_call_parser is None:
             raise ConfigError(f"--enable-auto-tool-choice needs --tool-call-parser, one of {', '.join(TOOL_FORMATS)}.")
+
+
+def read_names(flag: str, text: str) -> list[str]:
+    """A list in JSON, as vLLM's --allowed-origins is."""
+    try:
+        names = json.loads(text)
+    except (ValueError, RecursionError):
+        names = None
+    if not isinstance(names, list) or not all(isinstance(name, str) and name for name in names):
+        raise ConfigError(f"""{flag} takes a JSON list of strings, such as '["a", "b"]', not {text[:200]!r}.""")
+    return names
 
 
 def read_lora_module(text: str) -> tuple[str, str]:

@@ -14,7 +14,7 @@ def add_page(app: FastAPI) -> None:
     headers = {
         "Content-Security-Policy": _policy(html),
         "X-Content-Type-Options": "nosniff",
-        "Referrer-Policy": "no-referrer",
+        "Referrer-Policy": "same-origin",  # With no-referrer, some browsers send `Origin: null`.
         "Cache-Control": "no-cache",
     }
 

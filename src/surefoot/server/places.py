@@ -1,36 +1,52 @@
 """Bounds what the open requests may hold together."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from fastapi import HTTPException
 
 
 class Places:
-    """Only the event loop uses it."""
+    """Only the event loop uses it. Each API key can have its even share, whatever the others have taken."""
 
-    def __init__(self, limit: int, what: str, on_refusal: Callable[[], None]) -> None:
+    def __init__(self, limit: int, what: str, num_keys: int, on_refusal: Callable[[], None]) -> None:
         self.limit = limit
         self.description = f"{limit:,} {what}"
+        self._share = limit // max(1, num_keys)
         self._on_refusal = on_refusal
         self._taken = 0
+        self._taken_by_key: Counter[int | None] = Counter()
 
     @contextmanager
-    def holding(self, count: int) -> Iterator[Callable[[int], None]]:
+    def holding(self, key: int | None, count: int) -> Iterator[Callable[[int], None]]:
         """Gives a function that takes more. All come back at the end of the block."""
         held = 0
 
         def take(more: int) -> None:
             nonlocal held
-            if self._taken + more > self.limit:
+            if more and self._taken + more > self.limit and self._taken_by_key[key] + more > self._share:
                 self._on_refusal()
-                message = f"The server is full: it takes {self.description}. Retry later."
-                raise HTTPException(429, message, {"Retry-After": "1"})
+                raise server_full(self.description)
             held += more
             self._taken += more
+            self._taken_by_key[key] += more
 
         try:
             take(count)
             yield take
         finally:
             self._taken -= held
+            self._taken_by_key[key] -= held
+
+
+class Limits(NamedTuple):
+    choices: Places
+    body_bytes: Places
+    prompt_tokens: Places
+    audio_bytes: Places
+
+
+def server_full(what_it_takes: str) -> HTTPException:
+    return HTTPException(429, f"The server is full: it takes {what_it_takes}. Retry later.", {"Retry-After": "1"})

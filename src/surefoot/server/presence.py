@@ -1,6 +1,7 @@
 """Notices that a client has left."""
 
 import asyncio
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,12 +9,13 @@ from starlette.types import Receive
 
 
 @contextmanager
-def watching(receive: Receive) -> Iterator[asyncio.Task[None]]:
-    """For once the body has been read. The task ends when the connection does."""
+def watching(receive: Receive, left: threading.Event) -> Iterator[asyncio.Task[None]]:
+    """For once the body has been read. When the connection ends, so does the task, and `left` is set."""
 
     async def disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        left.set()
 
     gone = asyncio.create_task(disconnect())
     try:

@@ -1,109 +1,150 @@
-"""Sends an answer, whole or as server-sent events, for as long as its client stays."""
+"""Sends an answer, whole or as server-sent events, for as long as its client stays.
+
+Nothing is encoded before the client has taken what came earlier, so what it has yet to read stays compact.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
-from fastapi import Response
+from fastapi import HTTPException, Response
 from pydantic_core import to_json
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from surefoot.engine.request import Update
 from surefoot.errors import EngineError, RequestError
 from surefoot.server.answer import Answer
-from surefoot.server.dispatch import Dispatcher
-from surefoot.server.errors import error_body
-from surefoot.server.places import Places
+from surefoot.server.dispatch import Dispatcher, Inbox
+from surefoot.server.errors import body_for
+from surefoot.server.places import Limits, Places
 from surefoot.server.presence import watching
-from surefoot.server.wire import Json
+from surefoot.server.wire import Json, json_pieces
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _DONE = b"data: [DONE]\n\n"
-_UPDATES_PER_TURN = 32  # A request with many choices must not hold the loop.
+_WRITE_BYTES = 64 << 10
+_SECONDS_TO_TAKE_AN_ERROR = 1
+
+_encoders = ThreadPoolExecutor(2, "surefoot-reply")  # More would only take the GIL from the engine's thread.
 
 
 class AnswerResponse(Response):
     """The requests run only inside `__call__`, so none outlives its connection. Each holds a place until then."""
 
-    def __init__(self, dispatcher: Dispatcher, places: Places, audio_bytes: Places, answer: Answer) -> None:
+    def __init__(self, dispatcher: Dispatcher, limits: Limits, answer: Answer, body_bytes: int) -> None:
         super().__init__()
         self._dispatcher = dispatcher
-        self._places = places
-        self._audio_bytes = audio_bytes
+        self._limits = limits
         self._answer = answer
+        self._body_bytes = body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        requests, streamed = self._answer.requests, self._answer.fields.stream
-        if len(requests) > self._places.limit:  # A 429 would have the client retry what can never be taken.
-            message = f"The request has {len(requests):,} choices, and the server takes {self._places.description}."
+        answer, limits, key = self._answer, self._limits, self._answer.caller.key
+        requests, streamed = answer.requests, answer.fields.stream
+        if len(requests) > limits.choices.limit:  # A 429 would have the client retry what can never be taken.
+            message = f"The request has {len(requests):,} choices, and the server takes {limits.choices.description}."
             raise RequestError(f"{message} Split the request.", "n")
         with (
-            self._places.holding(len(requests)),
-            self._audio_bytes.holding(requests[0].audio_bytes),
-            self._dispatcher.running(requests, streamed) as batches,
-            watching(receive) as gone,
+            limits.choices.holding(key, len(requests)),
+            limits.body_bytes.holding(key, self._body_bytes),
+            limits.prompt_tokens.holding(key, answer.prompt_tokens),
+            limits.audio_bytes.holding(key, requests[0].audio_bytes),
+            self._dispatcher.running(requests, streamed) as inbox,
+            watching(receive, answer.caller.left) as gone,
         ):
-            sender = self._stream(batches, send) if streamed else self._send_whole(batches, scope, receive, send)
-            sending = asyncio.create_task(sender)
+            sending = asyncio.create_task(self._stream(inbox, send) if streamed else self._send_whole(inbox, send))
+            overdue = asyncio.create_task(_overdue(inbox))
             try:
-                done, _ = await asyncio.wait((sending, gone), return_when=asyncio.FIRST_COMPLETED)
+                done, _ = await asyncio.wait((sending, gone, overdue), return_when=asyncio.FIRST_COMPLETED)
             finally:
                 sending.cancel()
+                overdue.cancel()
             for task in done:
                 task.result()
 
-    async def _send_whole(
-        self, batches: AsyncIterator[list[Update]], scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        updates = await anext(batches)
-        for update in updates:
-            if update.error:
-                raise EngineError(str(update.error))
-        body = await asyncio.to_thread(self._answer.body, updates)
-        await Response(body, media_type=self._answer.media_type)(scope, receive, send)
+    async def _send_whole(self, inbox: Inbox, send: Send) -> None:
+        with self._answer.blaming():
+            updates = await inbox.whole()
+        writes = _joined(self._answer.body(updates))
+        first = await _next(writes)
+        headers = Response(first, media_type=self._answer.media_type).raw_headers
+        if is_long := len(first) >= _WRITE_BYTES:
+            headers = [(name, value) for name, value in headers if name != b"content-length"]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        if is_long:
+            await send(_part(first))
+            await _send_each(writes, send)
+        await send(_part(b"" if is_long else first, more=False))
 
-    async def _stream(self, batches: AsyncIterator[list[Update]], send: Send) -> None:
-        """What a slow client has yet to read waits as bytes. As objects it would burden memory and the collector."""
-        unsent: asyncio.Queue[bytes] = asyncio.Queue()
-        # Not a TaskGroup: one that is cancelled leaves a cycle, which would keep the prompt's audio in memory.
-        writing = asyncio.create_task(_send_events(unsent, send))
+    async def _stream(self, inbox: Inbox, send: Send) -> None:
+        answer = self._answer
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        opening = iter(answer.opening_chunks())  # Held until the first token, as clients time that by the first chunk.
         try:
-            async for events in self._encode(batches):
-                unsent.put_nowait(events)
-            unsent.put_nowait(_DONE)
-            await writing
-        finally:
-            writing.cancel()
-
-    async def _encode(self, batches: AsyncIterator[list[Update]]) -> AsyncIterator[bytes]:
-        # Held until the first token, as clients time that by the first chunk.
-        chunks = self._answer.opening_chunks()
-        async for batch in batches:
-            for count, update in enumerate(batch, 1):
-                if update.error:
-                    yield _events([*chunks, error_body(500, str(update.error))])
-                    return
-                if self._answer.is_long_to_write(update.request):
-                    chunks += await asyncio.to_thread(self._answer.chunks, update)
-                else:
-                    chunks += self._answer.chunks(update)
-                if chunks and (count == len(batch) or count % _UPDATES_PER_TURN == 0):
-                    yield _events(chunks)
-                    chunks = []
-                    if count < len(batch):
-                        await asyncio.sleep(0)
-        yield _events(self._answer.closing_chunks())
+            with answer.blaming():
+                async for batch in inbox.batches():
+                    chunks = chain(opening, chain.from_iterable(map(answer.chunks, batch)))
+                    if any(answer.is_long_to_write(update.request) for update in batch):
+                        await _send_each(_joined(_event_pieces(chunks)), send)
+                    elif events := _events(chunks):
+                        await send(_part(events))
+            closing = answer.closing_chunks()
+        except (RequestError, EngineError, HTTPException) as error:
+            closing = [body_for(error)]
+        await send(_part(_events(closing) + _DONE, more=False))
 
 
-async def _send_events(unsent: asyncio.Queue[bytes], send: Send) -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    more = True
-    while more:
-        pieces = [await unsent.get()]
-        pieces += [unsent.get_nowait() for _ in range(unsent.qsize())]
-        more = pieces[-1] is not _DONE
-        await send({"type": "http.response.body", "body": b"".join(pieces), "more_body": more})
+class HeldResponse(Response):
+    """JSON that is already encoded. It counts among the bodies until its client has taken it."""
+
+    def __init__(self, body_bytes: Places, key: int | None, content: bytes) -> None:
+        super().__init__(content, media_type="application/json")
+        self._holding = body_bytes.holding(key, len(content))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._holding:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            for start in range(0, len(self.body), _WRITE_BYTES):
+                await send(_part(self.body[start : start + _WRITE_BYTES], more=start + _WRITE_BYTES < len(self.body)))
+                await asyncio.sleep(0)
+
+
+async def _overdue(inbox: Inbox) -> None:
+    """An evicted reply keeps its memory for as long as it is being sent."""
+    await inbox.evicted.wait()
+    await asyncio.sleep(_SECONDS_TO_TAKE_AN_ERROR)
+
+
+def _part(body: bytes | memoryview, more: bool = True) -> Message:
+    return {"type": "http.response.body", "body": body, "more_body": more}
+
+
+async def _send_each(writes: Iterator[bytes], send: Send) -> None:
+    while write := await _next(writes):
+        await send(_part(write))
+
+
+async def _next(writes: Iterator[bytes]) -> bytes:
+    """Empty at the end."""
+    return await asyncio.get_running_loop().run_in_executor(_encoders, next, writes, b"")
+
+
+def _joined(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Only the last is shorter than _WRITE_BYTES."""
+    write = bytearray()
+    for piece in pieces:
+        write += piece
+        if len(write) >= _WRITE_BYTES:
+            yield bytes(write)
+            write.clear()
+    yield bytes(write)
 
 
 def _events(chunks: Iterable[Json]) -> bytes:
     # In ASCII, as some clients also split lines at U+0085 and U+2028.
     return b"".join(b"data: %b\n\n" % to_json(chunk, ensure_ascii=True) for chunk in chunks)
+
+
+def _event_pieces(chunks: Iterable[Json]) -> Iterator[bytes]:
+    for chunk in chunks:
+        yield from chain([b"data: "], json_pieces(chunk, ensure_ascii=True), [b"\n\n"])

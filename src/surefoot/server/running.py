@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import ipaddress
 import logging
 import resource
 import signal
@@ -9,23 +10,33 @@ import socket
 import sys
 import time
 from contextlib import closing, suppress
+from functools import partial
 from types import FrameType
+from typing import cast
 
 import uvicorn
 
 from surefoot.engine.background import BackgroundEngine
 from surefoot.engine.core import Engine
 from surefoot.server.app import create_app
+from surefoot.server.connections import (
+    KEEP_ALIVE_SECONDS,
+    MAX_HEAD_BYTES,
+    Connection,
+    ConnectionLimit,
+    drop_stalled_clients,
+)
 from surefoot.server.options import ServerOptions
 from surefoot.server.port import url_of
-from surefoot.server.stalls import drop_stalled_clients
 from surefoot.server.status import log_status
 
 _log = logging.getLogger(__name__)
 
 _SECONDS_TO_REPORT_DEATH = 2  # For `/health` to be asked before the process ends.
 _SECONDS_TO_FLUSH = 1  # For clients to take their last bytes.
-_KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep an idle connection, so none reuses one that is closing.
+_SPARE_FILES = 256  # For the server's own, and for connections that are accepted and not yet counted.
+_SPARE_CONNECTIONS = 16384  # Beside one for each request that may be queued.
+_ACCEPTS_PER_TURN = 8
 
 
 def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) -> None:
@@ -35,21 +46,33 @@ def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) 
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, background: BackgroundEngine, options: ServerOptions) -> None:
+    def __init__(self, background: BackgroundEngine, options: ServerOptions, on_loopback: bool) -> None:
+        files = _raise_file_limit()
+        limit = ConnectionLimit(
+            min(files - min(_SPARE_FILES, files // 2), options.max_num_queued_reqs + _SPARE_CONNECTIONS)
+        )
+        asyncio.get_running_loop().set_exception_handler(limit.handle_loop_error)
         config = uvicorn.Config(
-            create_app(background, options),
-            http="httptools",
+            create_app(background, options, on_loopback),
+            http=cast(type[Connection], partial(Connection, limit)),
+            h11_max_incomplete_event_size=MAX_HEAD_BYTES - 1,
+            backlog=_ACCEPTS_PER_TURN,
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,  # A URL may hold a user's text.
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         config.load()  # Its imports would otherwise come after the log has said that the server is ready.
         super().__init__(config)
         self._background = background
         self._shutdown_timeout = options.shutdown_timeout
         self._drain_until = 0.0
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(socket.SOMAXCONN)  # asyncio has one number for this and for the accepts in a turn.
 
     def connections(self) -> list[asyncio.Transport]:
         return [connection.transport for connection in self.server_state.connections]
@@ -74,7 +97,7 @@ class _Server(uvicorn.Server):
 
 
 async def _serve(background: BackgroundEngine, options: ServerOptions, listener: socket.socket) -> None:
-    server = _Server(background, options)
+    server = _Server(background, options, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
     _tune_process()
     _log.info("Clients need %s API key.", "an" if options.api_keys else "no")
     _log.info("Serving %s at %s", options.model_names[0], url_of(listener))
@@ -94,9 +117,15 @@ def _tune_process() -> None:
     gc.freeze()  # A full collection would otherwise walk all of torch's objects, with every stream waiting.
     gc.set_threshold(50_000)  # Requests leave few cycles, so frequent collections would only walk what is in use.
     sys.setswitchinterval(0.00025)  # A step takes the GIL several times, and waits this long behind a busy thread.
+
+
+def _raise_file_limit() -> int:
+    """Each client is an open file. Returns the limit."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS states a limit that it does not grant.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each client is an open file.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if files == resource.RLIM_INFINITY else files
 
 
 async def _exit_on_death(server: uvicorn.Server, background: BackgroundEngine) -> None:

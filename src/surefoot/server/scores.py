@@ -1,14 +1,24 @@
-"""Logprobs on the wire. There are three forms: a completion's, a chat's and a prompt's."""
+"""Logprobs on the wire. There are three forms: a completion's, a chat's and a prompt's.
 
-from collections.abc import Iterable, Sequence
+Their lists are iterators, as a logprob takes dozens of times more memory in these forms than in the engine's.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain, tee
 
 from surefoot.checkpoint import Tokenizer
 from surefoot.engine.outputs import Logprob
 from surefoot.server.wire import Json
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+_FEW_TOKENS = 64
 
 _Scores = dict[int, Logprob]
+_Scored = tuple[Sequence[int], Iterable[_Scores | None]]
+
+
+def logprobs_per_token(alternatives: int | None) -> int:
+    return 0 if alternatives is None else 1 + alternatives
 
 
 class ScoreWriter:
@@ -16,28 +26,40 @@ class ScoreWriter:
         self._tokenizer = tokenizer
         self._spell_as_ids = spell_as_ids
 
-    def columns(self, scored: Iterable[tuple[int, _Scores | None]], alternatives: int, offset: int) -> tuple[Json, int]:
+    def columns(self, parts: Sequence[_Scored], alternatives: int, offset: int) -> tuple[Json, int]:
         """Also returns the offset that follows. The first token of a prompt has no scores."""
-        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token_id, scores in scored:
-            text = scores[token_id].decoded_token if scores else self._tokenizer.token_text(token_id)
-            top: dict[str, float] = {}
-            for candidate, score in _trimmed(scores, token_id, alternatives).items() if scores else ():
-                # Parts of characters are all spelled alike.
-                top.setdefault(self._spelled(candidate, score.decoded_token), _finite(score))
-            columns["tokens"].append(self._spelled(token_id, text))
-            columns["token_logprobs"].append(_finite(scores[token_id]) if scores else None)
-            columns["top_logprobs"].append(top or None)
-            columns["text_offset"].append(offset)
-            offset += len(text)
-        return columns, offset
+        token_ids = [token_id for ids, _ in parts for token_id in ids]
+        offsets = list(accumulate(map(len, map(self._tokenizer.token_text, token_ids)), initial=offset))
+        end = offsets.pop()
 
-    def entries(self, scored: Iterable[tuple[int, _Scores]], alternatives: int) -> list[Json]:
-        return [
+        def scored() -> Iterator[tuple[int, _Scores | None]]:
+            return chain.from_iterable(zip(ids, scores, strict=True) for ids, scores in parts)
+
+        # Two columns read the scores. Only a few may wait for the second.
+        own, top = tee(scored()) if len(token_ids) <= _FEW_TOKENS else (scored(), scored())
+        columns = {
+            "tokens": (self._spelled(token_id, self._tokenizer.token_text(token_id)) for token_id in token_ids),
+            "token_logprobs": (_finite(scores[token_id]) if scores else None for token_id, scores in own),
+            "top_logprobs": (
+                scores and self._top(_trimmed(scores, token_id, alternatives)) for token_id, scores in top
+            ),
+            "text_offset": offsets,
+        }
+        return columns, end
+
+    def entries(self, scored: Iterable[tuple[int, _Scores]], alternatives: int) -> Iterator[Json]:
+        return (
             self._entry(token_id, scores[token_id])
             | {"top_logprobs": [self._entry(*candidate) for candidate in _likeliest(scores, alternatives)]}
             for token_id, scores in scored
-        ]
+        )
+
+    def _top(self, scores: _Scores) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for candidate, score in scores.items():
+            # Parts of characters are all spelled alike.
+            top.setdefault(self._spelled(candidate, score.decoded_token), _finite(score))
+        return top
 
     def _entry(self, token_id: int, score: Logprob) -> Json:
         token, data = self._spelled(token_id, score.decoded_token), self._tokenizer.token_bytes(token_id)
@@ -47,8 +69,10 @@ class ScoreWriter:
         return f"token_id:{token_id}" if self._spell_as_ids else text
 
 
-def prompt_entries(token_ids: Sequence[int], scored: Sequence[_Scores | None], alternatives: int) -> list[Json | None]:
-    return [
+def prompt_entries(
+    token_ids: Sequence[int], scored: Sequence[_Scores | None], alternatives: int
+) -> Iterator[Json | None]:
+    return (
         {
             str(candidate): {"logprob": _finite(score), "rank": score.rank, "decoded_token": score.decoded_token}
             for candidate, score in _trimmed(scores, token_id, alternatives).items()
@@ -56,7 +80,7 @@ def prompt_entries(token_ids: Sequence[int], scored: Sequence[_Scores | None], a
         if scores
         else None
         for token_id, scores in zip(token_ids, scored, strict=True)
-    ]
+    )
 
 
 def _likeliest(scores: _Scores, count: int) -> list[tuple[int, Logprob]]:

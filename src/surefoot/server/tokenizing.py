@@ -14,6 +14,7 @@ from surefoot.server.wire import Json, WireObject
 # Clients count tokens to learn whether a text fits, so a text may be well past the context.
 _MOST_CHARACTERS = 1 << 20
 _CHARACTERS_PER_POSITION = 8
+_MOST_IDS = 1 << 19  # One token may spell hundreds of bytes.
 
 
 class _Tokenize(WireObject):
@@ -49,12 +50,14 @@ def tokenize(engine: Engine, given: Mapping[str, Any]) -> Json:
         tokens = engine.tokenizer.encode_pieces(chat.pieces)
     else:
         tokens = engine.tokenizer.encode(text, fields.add_special_tokens)
-    entries = [engine.tokenizer.vocabulary_entry(token) for token in tokens] if fields.return_token_strs else None
+    entries = map(engine.tokenizer.vocabulary_entry, tokens) if fields.return_token_strs else None
     return {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": entries}
 
 
 def detokenize(engine: Engine, given: Mapping[str, Any]) -> Json:
     tokens = Detokenize.parse(given).tokens
+    if len(tokens) > (most := max(_MOST_IDS, engine.max_model_len)):
+        raise RequestError(f"tokens has {len(tokens):,} ids, and the limit is {most:,}. Split it.", "tokens")
     if max(tokens, default=0) >= (size := engine.runner.capacity.vocab_size):
         raise RequestError(f"An id in tokens is past the vocabulary. Send ids from 0 to {size - 1:,}.", "tokens")
     return {"prompt": engine.tokenizer.decode(tokens, skip_special_tokens=False)}

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -15,8 +15,7 @@ from surefoot.engine.core import Engine
 from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.request import Request, Update
 from surefoot.errors import RequestError
-from surefoot.server.adapters import Served
-from surefoot.server.answer import Answer
+from surefoot.server.answer import Answer, Caller
 from surefoot.server.fields import Fields
 from surefoot.server.wire import Json, WireObject
 
@@ -58,7 +57,7 @@ class TranscriptionAnswer(Answer):
     chunk_object = "transcription.chunk"
     prompt_field = "file"
 
-    def __init__(self, engine: Engine, served: Served, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: Engine, caller: Caller, given: Mapping[str, Any]) -> None:
         form = TranscriptionForm.parse(given)
         usage = {
             "include_usage": form.stream_include_usage,
@@ -68,18 +67,24 @@ class TranscriptionAnswer(Answer):
         params = fields.sampling_params({**engine.sampling_defaults, "max_tokens": None}, None)
         chat = transcription(Clip(form.file, "file"), _language_code(form.language), form.prompt)
         prompt = engine.intake.encode_chat(chat, param=self.prompt_field)
-        super().__init__(engine, served, fields, [prompt], params, None)
+        super().__init__(engine, caller, fields, [prompt], params, None)
         self._duration = {"type": "duration", "seconds": math.ceil(prompt.audio_seconds)}
         self._plain = form.response_format == "text"
         self._streamed: list[str] = []
         if self._plain:
             self.media_type = "text/plain"
 
-    def body(self, updates: Iterable[Update]) -> bytes:
-        (choice,) = self.whole(updates)["choices"]
-        text: str = choice["delta"]["content"]
-        reply = {"text": text, "finish_reason": choice["finish_reason"], "usage": self._duration}
-        return text.encode() if self._plain else to_json(reply)
+    def body(self, updates: Iterable[Update]) -> Iterator[bytes]:
+        (output,) = (update.delta for update in updates)
+        if self._plain and output.finish_reason == "length":
+            limit = "the end of the context" if self.fields.asked_tokens is None else "max_completion_tokens"
+            raise RequestError(
+                f"The transcription reached {limit} after {len(output.token_ids):,} tokens, and the format text cannot "
+                "show that it is cut. Allow more tokens, send less audio, or use the response_format json.",
+                "response_format",
+            )
+        reply = {"text": output.text, "finish_reason": output.finish_reason, "usage": self._duration}
+        yield output.text.encode() if self._plain else to_json(reply)
 
     def chunks(self, update: Update) -> list[Json]:
         self._streamed.append(text := update.delta.text)

@@ -1,16 +1,19 @@
-"""Checks a JSON object against its declared form, and says in one line what is wrong."""
+"""JSON on the wire: checks an object against its declared form, and encodes a long one piece by piece."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import to_json
 
 from surefoot.errors import RequestError
 
 Json = dict[str, Any]
 
 _MOST_FIELDS = 256  # Pydantic describes every unknown one, and holds the GIL as it does.
+_ITEMS_PER_PIECE = 64
 
 
 class WireObject(BaseModel):
@@ -33,6 +36,27 @@ class WireObject(BaseModel):
             return cls.model_validate(given)
         except ValidationError as error:
             raise _explain(error) from None
+
+
+def json_pieces(value: object, ensure_ascii: bool = False) -> Iterator[bytes]:
+    """What `to_json` gives. An iterator is written as a list, of which only a few items exist at a time."""
+    if isinstance(value, dict) and value:
+        for place, (name, item) in enumerate(value.items()):
+            yield b"%b%b:" % (b"," if place else b"{", to_json(name, ensure_ascii=ensure_ascii))
+            yield from json_pieces(item, ensure_ascii)
+        yield b"}"
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        for place, item in enumerate(value):
+            yield b"," if place else b"["
+            yield from json_pieces(item, ensure_ascii)
+        yield b"]"
+    elif isinstance(value, Iterator):
+        yield b"["
+        for place, items in enumerate(iter(lambda: list(islice(value, _ITEMS_PER_PIECE)), [])):
+            yield (b"," if place else b"") + to_json(items, ensure_ascii=ensure_ascii)[1:-1]
+        yield b"]"
+    else:
+        yield to_json(value, ensure_ascii=ensure_ascii)
 
 
 def unsupported(name: str, remedy: str = "Leave it out") -> RequestError:

@@ -1,0 +1,108 @@
+"""What a connection may cost before it has a request."""
+
+import json
+import select
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from support.serving import ENDLESS, connect, connect_and_send, serving, status_of, wait_until
+from surefoot.server.connections import MAX_HEAD_BYTES
+
+HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
+CHUNKED = (
+    b'POST /tokenize HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\ne\r\n{"prompt":"a"}\r\n0\r\n'
+)
+MOST_CONNECTIONS = 64
+CRAMPED = f"""
+import resource
+import surefoot.server.connections as connections
+resource.setrlimit(resource.RLIMIT_NOFILE, ({2 * MOST_CONNECTIONS}, {2 * MOST_CONNECTIONS}))
+connections.HEAD_SECONDS, connections.KEEP_ALIVE_SECONDS = 1, 1.5
+"""
+
+
+@pytest.fixture(scope="module")
+def cramped(long_model):
+    with serving(long_model, "--enforce-eager", "--max-num-seqs", 1, prelude=CRAMPED) as server:
+        yield server
+
+
+def filled(start, end, size):
+    return start.ljust(size - len(end), b"a") + end
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        (lambda: filled(HEALTH + b"X: ", b"\r\n\r\n", MAX_HEAD_BYTES), 200),
+        (lambda: filled(HEALTH + b"X: ", b"\r\n\r\n", MAX_HEAD_BYTES + 1), 431),
+        (lambda: filled(HEALTH + b"X: ", b"\r\n\r\n", 40 << 20), 431),
+        (lambda: HEALTH + b"X: a\r\n" * 20_000, 431),
+        (lambda: filled(b"GET /", b" HTTP/1.1\r\n\r\n", 40 << 20), 414),
+        (lambda: CHUNKED + filled(b"X: ", b"\r\n\r\n", MAX_HEAD_BYTES), 200),
+        (lambda: CHUNKED + filled(b"X: ", b"\r\n\r\n", MAX_HEAD_BYTES + 1), 431),
+        (lambda: b"\x16\x03\x01 a handshake of TLS", 400),
+    ],
+)
+def test_the_size_of_a_head(server, sent, status):
+    with connect(server) as connection:
+        connection.sendall(sent())
+        assert status_of(connection) == status
+    assert "Traceback" not in server.log
+
+
+def test_long_trailers_after_the_reply_end_the_connection(cramped):
+    with connect(cramped) as connection:
+        connection.sendall(CHUNKED.replace(b"/tokenize", b"/unknown"))
+        assert status_of(connection) == 404
+        connection.sendall(b"X: " + b"a" * MAX_HEAD_BYTES)
+        assert b"HTTP/1.1" not in connection.makefile("rb").read()
+    assert "Traceback" not in cramped.log
+
+
+def test_pipelined_requests_are_answered_but_not_hoarded(server):
+    with connect(server) as connection:
+        connection.sendall((HEALTH + b"\r\n") * 3 + HEALTH + b"Connection: close\r\n\r\n")
+        assert connection.makefile("rb").read().count(b"HTTP/1.1 200") == 4
+    with connect_and_send(server, ENDLESS | {"max_tokens": 1000}) as connection:
+        connection.sendall((HEALTH + b"\r\n") * 2000)
+        assert status_of(connection) == 200
+
+
+def test_a_connection_with_no_request_is_closed_however_it_trickles(cramped):
+    began = time.monotonic()
+    with connect(cramped) as silent, connect(cramped) as half, connect(cramped) as reused:
+        busy = connect_and_send(cramped, ENDLESS)
+        half.sendall(HEALTH)
+        reused.sendall(HEALTH + b"\r\n")
+        assert status_of(reused) == 200
+        reused.sendall(HEALTH + b"X: ")
+        assert silent.recv(1) == half.recv(1) == b""
+        assert time.monotonic() - began >= 1
+        with pytest.raises(ConnectionError):
+            wait_until(lambda: reused.send(b"a") == 0)
+        assert time.monotonic() - began >= 1.5
+    with busy:
+        assert not select.select([busy], [], [], 0)[0]
+
+
+def test_more_connections_than_files_are_one_line_and_keep_nobody_out(cramped):
+    with ExitStack() as stack:
+        for _ in range(6 * MOST_CONNECTIONS):
+            stack.enter_context(connect(cramped))
+        for _ in range(MOST_CONNECTIONS):  # Busy ones take the places of the idle.
+            assert status_of(stack.enter_context(connect_and_send(cramped, ENDLESS | {"stream": True}))) == 200
+        with connect(cramped) as one_more:
+            head, _, body = one_more.recv(1000).partition(b"\r\n\r\n")
+        assert head.startswith(b"HTTP/1.1 503")
+        assert f"{MOST_CONNECTIONS} connections" in json.loads(body)["error"]["message"]
+
+    def answers():
+        with connect_and_send(cramped, {"prompt": "a"}) as connection:
+            return status_of(connection) == 200
+
+    wait_until(answers)
+    assert cramped.log.count("Too many connections") == 1
+    assert "Traceback" not in cramped.log

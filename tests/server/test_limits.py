@@ -1,0 +1,156 @@
+"""The limits of a request, each at its value and just past it, and what a reply takes in memory below them."""
+
+import asyncio
+import json
+import threading
+import tracemalloc
+from http.client import HTTPResponse
+
+import pytest
+from pydantic_core import to_json
+
+from support.engines import REFERENCE, engine_for
+from support.serving import ENDLESS, connect_and_send, events, joined, serving, status_of, wait_until
+from surefoot.engine.request import Update
+from surefoot.runner.results import SampledToken
+from surefoot.server.adapters import Served
+from surefoot.server.answer import Caller
+from surefoot.server.completions import CompletionAnswer
+from surefoot.server.dispatch import TOKEN_BYTES, Inbox
+from surefoot.server.wire import json_pieces
+
+CHAT = {"messages": [{"role": "user", "content": "a"}]}
+SMALL = f"""
+import surefoot.server.answer as answer, surefoot.server.dispatch as dispatch
+answer.MAX_PROMPT_TOKENS, answer.MAX_REPLY_LOGPROBS = 1000, 840
+dispatch.MAX_BYTES_OF_ALL_REPLIES = 3000 * {TOKEN_BYTES}
+"""
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+# A body with so many of something, the most that it may have, and what the refusal says.
+LIMITS = {
+    "logprobs": (lambda n: CHAT | {"n": 128, "logprobs": True, "top_logprobs": 15, "max_tokens": n}, 4096, "8,388,608"),
+    "tokens": (lambda n: {"prompt": ["a"] * 8, "n": 128, "max_tokens": n}, 16384, "16,777,216"),
+    "prompt logprobs": (lambda n: {"prompt": [5] * n, "n": 128, "echo": True, "logprobs": 15}, 1024, "2,097,152"),
+    "echo": (lambda n: {"prompt": [5] * n, "n": 65, "echo": True}, 8192, "524,288"),
+    "choices": (lambda n: {"prompt": ["a"] * n}, 1024, "1,024"),
+    "n": (lambda n: {"prompt": "a", "n": n}, 128, "128"),
+    "nesting": (lambda n: {"prompt": "a", "metadata": nested(n)}, 64, "64 levels"),
+    "fields": (lambda n: {"prompt": "a"} | dict.fromkeys(map(str, range(n - 2))), 256, "256 fields"),
+    "stop strings": (lambda n: {"prompt": "a", "stop": list(map(str, range(n)))}, 64, "64"),
+    "a stop string": (lambda n: {"prompt": "a", "stop": "s" * n}, 1024, "1,024"),
+    "stop ids": (lambda n: {"prompt": "a", "stop_token_ids": list(range(n))}, 256, "256"),
+    "salt": (lambda n: {"prompt": "a", "cache_salt": "s" * n}, 1024, "1024"),
+}
+
+
+@pytest.fixture(scope="module")
+def small(long_model):
+    with serving(long_model, prelude=SMALL) as server:
+        yield server
+
+
+def idle(server):
+    return server.metric("vllm:num_requests_running") + server.metric("vllm:num_requests_waiting") == 0
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_limit_of_one_request(server, name):
+    body, most, cause = LIMITS[name]
+    with connect_and_send(server, body(most) | {"stream": True}) as connection:
+        assert status_of(connection) == 200
+    refusal = server.post(**body(most + 1), stream=True)
+    assert refusal.status_code == 400
+    assert cause in refusal.json()["error"]["message"]
+    wait_until(lambda: idle(server))
+
+
+def test_the_ids_for_detokenize(server):
+    assert server.http.post("/detokenize", json={"tokens": [68] * 2**19}).json() == {"prompt": "a" * 2**19}
+    assert "524,288" in server.http.post("/detokenize", json={"tokens": [68] * (2**19 + 1)}).json()["error"]["message"]
+
+
+def test_a_default_length_gives_way_to_the_limit(server, small):
+    body = CHAT | {"n": 128, "logprobs": True, "top_logprobs": 20, "logit_bias": {"68": 100}, "stop": "aa"}
+    assert {choice["finish_reason"] for choice in server.ask(**body)["choices"]} == {"stop"}
+    cut = small.ask(**CHAT, n=4, logprobs=True, top_logprobs=20, ignore_eos=True)["choices"]
+    assert [(len(choice["logprobs"]["content"]), choice["finish_reason"]) for choice in cut] == [(10, "length")] * 4
+
+
+def test_prompt_tokens_count_for_each_choice_and_for_all_requests(small):
+    assert len(small.ask(prompt=[5] * 250, n=4, max_tokens=1)["choices"]) == 4
+    assert small.post(prompt=[5] * 143, n=7).status_code == 400
+    with connect_and_send(small, ENDLESS | {"prompt": [5] * 400, "stream": True}) as connection:
+        assert status_of(connection) == 200
+        assert small.post(prompt=[5] * 601).status_code == 429
+        assert small.post(prompt=[5] * 600, max_tokens=1).status_code == 200
+    wait_until(lambda: idle(small))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_when_replies_fill_their_room_the_largest_ends(small, stream):
+    assert small.ask(**ENDLESS | {"n": 30, "max_tokens": 100})["usage"]["completion_tokens"] == 3000
+    with connect_and_send(small, ENDLESS | {"n": 16, "stream": stream}) as connection:
+        assert small.ask(**ENDLESS | {"max_tokens": 300})["usage"]["completion_tokens"] == 300
+        response = HTTPResponse(connection)
+        response.begin()
+        text = response.read().decode()
+    error = (events(text.splitlines())[-1] if stream else json.loads(text))["error"]
+    assert error["code"] == 429 and "the largest" in error["message"]
+    wait_until(lambda: small.metric("vllm:kv_cache_usage_perc") == 0)
+    assert "Traceback" not in small.log
+
+
+def test_a_long_reply_is_the_same_whole_streamed_and_read_late(server):
+    body = ENDLESS | {"prompt": [5] * 200, "max_tokens": 600, "n": 8, "seed": 1, "logprobs": 20, "echo": True}
+    body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+    whole = server.post(**body)
+    assert "content-length" not in whole.headers
+    ends = server.metric("vllm:request_success_total", finished_reason="length")
+    with connect_and_send(server, body | {"stream": True}) as connection:
+        wait_until(lambda: server.metric("vllm:request_success_total", finished_reason="length") == ends + 8)
+        response = HTTPResponse(connection)
+        response.begin()
+        chunks = events(response.read().decode().splitlines())
+    assert max(len(chunk["choices"][0]["token_ids"]) for chunk in chunks) == 32
+    assert [joined(chunks, index) for index in range(8)] == whole.json()["choices"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_waits_in_a_few_bytes_a_logprob_and_is_written_in_pieces(long_model, stream):
+    length, token = 2000, SampledToken(68, [-1.0] * 21, [1, *range(68, 88)])
+    given = ENDLESS | {"max_tokens": length, "logprobs": 20, "stream": stream}
+
+    async def written(answer, inbox):
+        if stream:
+            return sum([len(to_json(answer.chunks(each))) async for batch in inbox.batches() for each in batch])
+        inbox.ready.set()
+        return sum(map(len, answer.body(await inbox.whole())))
+
+    with engine_for(long_model, **REFERENCE) as engine:
+        answer = CompletionAnswer(engine, Caller(Served("tiny", "", None), 0, False, threading.Event()), given)
+        (request,), inbox = answer.requests, Inbox(answer.requests, stream)
+        tracemalloc.start()
+        try:
+            for _ in range(length):
+                inbox.put(Update(request, request.reply.extend([token])))
+            held, _ = tracemalloc.get_traced_memory()
+            size = asyncio.run(written(answer, inbox))
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert size > 8 * 21 * length
+    assert held < 12 * 21 * length
+    assert peak < held + 500_000
+
+
+def test_pieces_add_up_to_the_json():
+    def value():
+        return {"a": [{"b": iter(range(130)), "é": iter([])}, {}], "c": [], "d": [1, "é"], "e": None}
+
+    for ensure_ascii in (False, True):
+        assert b"".join(json_pieces(value(), ensure_ascii)) == to_json(value(), ensure_ascii=ensure_ascii)
