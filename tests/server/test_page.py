@@ -28,7 +28,9 @@ def server(tmp_path_factory):
     """The model drafts for itself, and many of its tokens are markup."""
     model = write_tiny_llama(tmp_path_factory.mktemp("page"), eos_token_id=None)
     (model / "generation_config.json").write_text('{"temperature": 0, "max_new_tokens": 60}')
-    (model / "tokenizer_config.json").write_text('{"chat_template": "{{ messages[-1].content }}"}')
+    (model / "tokenizer_config.json").write_text(
+        '{"chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}"}'
+    )
     tokenizer = json.loads((model / "tokenizer.json").read_text())
     tokenizer["model"]["merges"] = []
     tokenizer["model"]["vocab"] = {  # The merged tokens are those past the special ones and the bytes.

@@ -141,7 +141,7 @@ def test_prompt_options(server):
     assert chat_prompt(add_generation_prompt=False, continue_final_message=True) == completion_prompt(
         "<|turn|>user\nHi"
     )
-    assert chat_prompt(chat_template_kwargs={"bos_token": "<|pad|>"}) == [3, *chat_prompt()[1:]]
+    assert chat_prompt(chat_template_kwargs={"bos_token": ""}) == chat_prompt()[1:]
 
 
 def test_every_reply_has_the_fingerprint(server, agent, reference_llm):

@@ -46,10 +46,8 @@ def tokenize(engine: Engine, given: Mapping[str, Any]) -> Json:
         raise RequestError(f"The text has {len(text):,} characters, and the limit is {most:,}. Split it.", param)
     if chat.has_audio:
         tokens = engine.intake.encode_chat(chat).token_ids
-    elif chat.pieces:
-        tokens = engine.tokenizer.encode_pieces(chat.pieces)
     else:
-        tokens = engine.tokenizer.encode(text, fields.add_special_tokens)
+        tokens = engine.tokenizer.encode_prompt(chat, fields.add_special_tokens)
     entries = map(engine.tokenizer.vocabulary_entry, tokens) if fields.return_token_strs else None
     return {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": entries}
 
