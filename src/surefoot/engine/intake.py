@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 
 from surefoot.checkpoint import Tokenizer
@@ -49,16 +50,20 @@ class Intake:
         self._check_characters(text, param)
         return self._tokenizer.encode(text, add_special_tokens)
 
-    def encode_chat(self, chat: Chat, add_special_tokens: bool = False, param: str = "messages") -> Prompt:
-        """Decoding its audio may take seconds."""
-        if not chat.pieces:
-            return Prompt(self.encode(chat.text, add_special_tokens, param))
+    def encode_chat(
+        self,
+        chat: Chat,
+        add_special_tokens: bool = False,
+        param: str = "messages",
+        cancelled: threading.Event | None = None,
+    ) -> Prompt:
+        """Decoding its audio may take seconds, and stops once `cancelled` is set."""
         self._check_characters(chat.text, param)
         if not chat.has_audio:
-            return Prompt(self._tokenizer.encode_pieces(chat.pieces))
+            return Prompt(self._tokenizer.encode_prompt(chat, add_special_tokens))
         if self.hearing is None:
             raise no_audio_encoder(param)
-        return self.hearing.prompt(chat.pieces, param)
+        return self.hearing.prompt(chat.pieces, param, cancelled)
 
     def requests(
         self,
