@@ -79,6 +79,7 @@ def test_the_same_content_resumes_wherever_it_lies_and_however_it_was_saved(resu
     [
         *CHANGES.items(),
         ("other sampling defaults", lambda model: edit_json(model / "generation_config.json", top_k=6)),
+        ("other sampling defaults", lambda model: edit_json(model / "generation_config.json", suppress_tokens=[3])),
         ("other .* end tokens", lambda model: edit_json(model / "generation_config.json", eos_token_id=30)),
     ],
 )

@@ -65,7 +65,7 @@ class Settings:
 
     def add_model(self, engine: "Engine") -> None:
         model = model_digests(engine)
-        defaults = {name: value for name, value in engine.sampling_defaults.items() if name not in self._sampling}
+        defaults = {name: value for name, value in _defaults(engine).items() if name not in self._sampling}
         digests = {
             "other weights": model["weights"],
             "another config.json": model["config"],
@@ -88,6 +88,23 @@ class Settings:
         if os.path.isdir(folder := os.path.expanduser(asked["model"])):  # noqa: PTH111, PTH112  (as in `locate`)
             asked["model"] = str(Path(folder).resolve())
         return digest([asked, {"seed": None, "stop": None, **self._sampling}, self._raw])[:12]
+
+
+def _defaults(engine: "Engine") -> dict[str, Any]:
+    """All that the checkpoint sets for a request, by the names of the flags or else of generation_config.json."""
+    if engine.options.generation_config != "auto":
+        return {}
+    defaults = engine.checkpoint.generation_defaults
+    rules = {
+        "stop": defaults.stop_strings,
+        "min_new_tokens": defaults.min_new_tokens,
+        "min_length": defaults.min_length,
+        "suppress_tokens": defaults.suppress_tokens,
+        "begin_suppress_tokens": defaults.begin_suppress_tokens,
+        "bad_words_ids": defaults.bad_words_ids,
+        "sequence_bias": defaults.logit_bias,
+    }
+    return {**defaults.sampling, **{name: rule for name, rule in rules.items() if rule}}
 
 
 def is_by_name(stored: str) -> bool:
