@@ -49,7 +49,7 @@ def test_a_difference_is_traced_to_its_path_and_token(verify, monkeypatch):
 
     def spoil_cached_blocks(self, plan):
         real(self, plan)
-        if any(admission.computed for admission in plan.admissions):
+        if len(plan.batch) == 1 and any(admission.computed for admission in plan.admissions):
             self.backend.synchronize()
             self.graph_runners[0].buffers.caches[0].values[:64].mul_(1.5)
 
