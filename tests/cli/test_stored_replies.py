@@ -17,7 +17,7 @@ PROMPTS = """\
 {"messages": [{"role": "user", "content": "two"}]}
 "three"
 """
-SETTINGS = "88a6076f.0141c8ec.e62942e3.bbc17d7a.2ce00ee5.6a366be7.48"
+SETTINGS = "88a6076f.0141c8ec.e62942e3.c753353c.2ce00ee5.6a366be7.48"
 REST = '"finish_reason": "length", "prompt_tokens": %d, "completion_tokens": 4}\n'
 
 

@@ -25,7 +25,7 @@ MARKER = RECIPE | {
     "prompt_lines_digest": "0f677b911b694a13608d7df351dc57c4e219cefb75ce3a9c0ec0682fabd60639",
     "weights_digest": "0141c8ec901dec978481ab0c9653a929ec8f2d945d65be60da733ccefb5f7907",
     "config_digest": "e62942e3382d8de08079f4771f05b61d4ddeecb9a249c260b50d315e26246a78",
-    "tokenizer_digest": "bbc17d7a59d7de842025db5f021f984469bc338a3c3aa259e0ef4cf885bc9eaa",
+    "tokenizer_digest": "c753353c6e941651a20392bbfe9fa5bf7ad9e8c67be641b79d6423574ada2263",
     "chat_template_digest": "2ce00ee55f2a7331aacd3585f7580f2fea36f18304656fb7d49c155fb863e30a",
 }
 
@@ -76,6 +76,14 @@ def test_a_run_of_0_2_resumes_and_is_compared_by_content_from_then_on(go, model,
     first = go()
     assert json.loads((output / "surefoot-training.json").read_text()) == MARKER
     assert go(5, model.rename(tmp_path / "moved")).steps > first.steps > 0
+
+
+def test_a_run_of_0_2_resumes_though_its_prompts_have_fields_that_it_ignored(go, model, prompts, output):
+    begin(output, MARKER_OF_0_2 | {"model": str(model)})
+    begun = [{"role": "user", "content": "two"}, {"role": "assistant", "content": "tw"}]
+    records = [{"prompt": "one", "seed": 1}, {"messages": begun, "continue_final_message": True}, "three"]
+    prompts.write_text("\n".join(map(json.dumps, records)))
+    assert go().steps > 0
 
 
 @pytest.mark.parametrize("words", CHANGES)

@@ -249,6 +249,14 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda word: json.loads(strict_json(word)))
 
 
+def without_last_reply(messages: list[Any]) -> list[Any]:
+    """A data set's own last reply is left out, as it is this model's that is wanted."""
+    match messages:
+        case [_, *_, {"role": str(role)}] if role.lower() == "assistant":
+            return messages[:-1]
+    return messages
+
+
 def _content(text: object, messages: object, starts_a_reply: bool) -> Content:
     if messages is None:
         if isinstance(text, str) and text.strip():
@@ -256,10 +264,8 @@ def _content(text: object, messages: object, starts_a_reply: bool) -> Content:
         raise RequestError(f"It holds no prompt. {_FORMS}")
     if not isinstance(messages, list) or not messages:
         raise RequestError("messages must be a list of at least one message.")
-    match messages:
-        # A data set's own last reply is left out, as it is this model's that is wanted.
-        case [_, *_, {"role": str(role)}] if starts_a_reply and role.lower() == "assistant":
-            messages = messages[:-1]
+    if starts_a_reply:
+        messages = without_last_reply(messages)
     # Data sets often repeat the first message as a column, and then nothing is lost.
     if text is not None and not any(isinstance(each, dict) and each.get("content") == text for each in messages):
         raise RequestError("It has both prompt and messages, and the prompt is none of the messages. Give one of them.")

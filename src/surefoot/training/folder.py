@@ -52,6 +52,11 @@ def claimed(folder: Path, private: bool = False) -> Iterator[None]:
         yield
 
 
+def has_former_digest(folder: Path) -> bool:
+    """Whether Surefoot 0.2 began a run there, on a file of prompts."""
+    return (folder / _MARKER).exists() and read_json(folder / _MARKER).get("prompts_digest") is not None
+
+
 def refuse_other_run(folder: Path, identity: Mapping[str, Any]) -> None:
     """Compares what the folder's run has recorded too. Surefoot 0.2 recorded other things."""
     if not (folder / _MARKER).exists():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from surefoot.bulk.encoding import as_messages, as_raw_text, chat_arguments
-from surefoot.bulk.prompt_file import Prompt, PromptFile, blaming
+from surefoot.bulk.prompt_file import Prompt, PromptFile, blaming, without_last_reply
 from surefoot.bulk.settings import digest
 from surefoot.checkpoint import Tokenizer
 from surefoot.errors import ConfigError, RequestError
@@ -22,14 +22,7 @@ class Prompts:
 
     token_ids: list[Sequence[int]]
     digest: str  # Of what they say. Their tokens may change with the release, or with a template that prints the date.
-
-    @property
-    def token_digest(self) -> str:
-        """Which Surefoot 0.2 stored."""
-        tokens = hashlib.sha256()
-        for prompt in self.token_ids:
-            tokens.update(json.dumps(list(prompt)).encode())
-        return tokens.hexdigest()
+    former_digest: str  # What Surefoot 0.2 stored for the same file, if it was asked for.
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
@@ -39,11 +32,12 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     return tokenizer.encode(as_raw_text(prompt, "The model has none, so give only text."))
 
 
-def read_prompts(file: PromptFile, tokenizer: Tokenizer, context: int) -> Prompts:
-    """`context` is the model's, of which a prompt may take half."""
+def read_prompts(file: PromptFile, tokenizer: Tokenizer, context: int, former: Tokenizer | None = None) -> Prompts:
+    """`context` is the model's, of which a prompt may take half. `former` reads special tokens in messages."""
     most_tokens = min(MAX_PROMPT_TOKENS, context // 2)
     prompts: dict[bytes, Sequence[int]] = {}
     digests: dict[str, None] = {}
+    former_tokens: dict[str, None] = {}
     for prompt in file.read_once():
         with blaming(prompt.place):
             token_ids = array("i", encode_prompt(tokenizer, prompt))
@@ -51,6 +45,8 @@ def read_prompts(file: PromptFile, tokenizer: Tokenizer, context: int) -> Prompt
                 raise RequestError(
                     f"The prompt has {len(token_ids):,} tokens, and the limit is {most_tokens:,}. Shorten or remove it."
                 )
+            if former:
+                former_tokens[json.dumps(encode_prompt(former, _as_in_0_2(prompt)))] = None
         prompts[token_ids.tobytes()] = token_ids
         digests[digest([as_messages(prompt), prompt.chat_fields])] = None
     if len(prompts) < 2:
@@ -58,4 +54,11 @@ def read_prompts(file: PromptFile, tokenizer: Tokenizer, context: int) -> Prompt
             f"{file.path} needs at least 2 distinct prompts, as some are held out, and it has {len(prompts)}. "
             "Add more, or leave out --prompts."
         )
-    return Prompts(list(prompts.values()), digest(list(digests)))
+    former_digest = hashlib.sha256("".join(former_tokens).encode()).hexdigest()
+    return Prompts(list(prompts.values()), digest(list(digests)), former_digest)
+
+
+def _as_in_0_2(prompt: Prompt) -> Prompt:
+    """It ignored a line's other fields."""
+    kept_a_reply = isinstance(prompt.content, list) and not prompt.chat_fields.get("add_generation_prompt", True)
+    return Prompt(without_last_reply(as_messages(prompt)) if kept_a_reply else prompt.content, prompt.place)

@@ -19,7 +19,14 @@ from surefoot.engine.core import Engine
 from surefoot.engine.loading import ModelSource
 from surefoot.engine.options import EngineOptions
 from surefoot.errors import ConfigError
-from surefoot.training.folder import claimed, record_run, refuse_foreign, refuse_other_run, replaceable_digests
+from surefoot.training.folder import (
+    claimed,
+    has_former_digest,
+    record_run,
+    refuse_foreign,
+    refuse_other_run,
+    replaceable_digests,
+)
 from surefoot.training.held_out import acceptance_length
 from surefoot.training.progress import progress
 from surefoot.training.prompts import MAX_FILE_BYTES, MAX_PROMPT_TOKENS, read_prompts
@@ -72,7 +79,8 @@ class Run:
         self._prompts, self._private = None, False
         if prompts_file is not None:
             file = PromptFile(prompts_file, MAX_FILE_BYTES)
-            self._prompts = read_prompts(file, Tokenizer.open(model, revision), source.config.max_positions)
+            former = Tokenizer.open(model, revision, trusted=True) if has_former_digest(output) else None
+            self._prompts = read_prompts(file, Tokenizer.open(model, revision), source.config.max_positions, former)
             self._private = file.is_private
         self._options = EngineOptions(
             model=model,
@@ -101,7 +109,7 @@ class Run:
         formerly = {"model": target.name, "model_digest": target.digest}
         writing_seconds = 60 * minutes * WRITING_SHARE
         with claimed(self._output, self._private):
-            refuse_other_run(self._output, asked | formerly | {"prompts_digest": prompts and prompts.token_digest})
+            refuse_other_run(self._output, asked | formerly | {"prompts_digest": prompts and prompts.former_digest})
             replaceable_digests(self._output, published_digests(self._state_file))
             store = ReplyStore(self._output / "training" / "replies")
             # Even if no reply is needed, as it takes the digests while it reads the model.
