@@ -29,7 +29,7 @@ def _scales_codes(name: str, headers: Mapping[str, TensorHeader]) -> bool:
 
 class Checkpoint:
     def __init__(self, files: ModelFiles) -> None:
-        self._files = files
+        self.files = files
         self.name = files.name
         if not files.has("config.json"):
             raise files.missing("config.json", "Give a model in transformers' format, not an adapter or a GGUF file.")
@@ -56,9 +56,6 @@ class Checkpoint:
         """Of what has been read from `weights`, for the fingerprint."""
         return self.read_log.counted()
 
-    def has_file(self, name: str) -> bool:
-        return self._files.has(name)
-
     def stored_dtype(self) -> torch.dtype:
         """The dtype of most of the weights' bytes. The one that config.json states is often stale.
 
@@ -70,7 +67,7 @@ class Checkpoint:
                 sizes[header.dtype] += header.numel * FLOAT_DTYPES.get(header.dtype, torch.int8).itemsize
         stored = max(sizes, key=sizes.__getitem__, default="empty files")
         if stored not in FLOAT_DTYPES:
-            if self._files.has("hf_quant_config.json"):
+            if self.files.has("hf_quant_config.json"):
                 stored += " by ModelOpt (hf_quant_config.json)"
             raise CheckpointError(
                 f"The weights of {self.name} are stored as {stored}, which is not supported. "
@@ -80,7 +77,7 @@ class Checkpoint:
 
     def weights(self, names: Renaming = AS_STORED) -> Weights:
         """Open the weights, downloading those that are not cached."""
-        paths = [self._files.fetch(shard) for shard in self._shards]
+        paths = [self.files.fetch(shard) for shard in self._shards]
         with ExitStack() as files:
             shards = [files.enter_context(closing(SafetensorsFile(path))) for path in paths]
             weights = Weights(self.name, shards, self.scaling, self.read_log, names)
@@ -93,12 +90,12 @@ class Checkpoint:
 
     @cached_property
     def _shards(self) -> list[str]:
-        return shard_names(self._files, self.config)
+        return shard_names(self.files, self.config)
 
     @cached_property
     @collector_paused()
     def _hollow_shards(self) -> list[HollowFile]:
-        return [HollowFile(Path(self.name, shard), self._files.tensor_headers(shard)) for shard in self._shards]
+        return [HollowFile(Path(self.name, shard), self.files.tensor_headers(shard)) for shard in self._shards]
 
     @cached_property
     def headers(self) -> dict[str, TensorHeader]:

@@ -12,12 +12,19 @@ from surefoot.errors import CheckpointError
 
 
 class Config:
-    """A JSON object. A null field counts as absent, and a field read without a default is required."""
+    """A JSON object. A null field counts as absent, and a field read without a default is required.
 
-    def __init__(self, fields: Mapping[str, Any], file: str = "config.json", prefix: str = "") -> None:
+    It notes which fields were asked for, in it and in the sections and copies that come from it.
+    """
+
+    def __init__(
+        self, fields: Mapping[str, Any], file: str = "config.json", prefix: str = "", asked: set[str] | None = None
+    ) -> None:
+        self._given = fields
         self._fields = {name: value for name, value in fields.items() if value is not None}
         self._file = file
         self._prefix = prefix
+        self.asked = set() if asked is None else asked  # As paths with dots.
 
     @classmethod
     def read(cls, path: Path | None) -> "Config":
@@ -25,6 +32,7 @@ class Config:
         return cls({}) if path is None else cls(read_json(path), str(path))
 
     def __contains__(self, name: str) -> bool:
+        self.asked.add(self._prefix + name)
         return name in self._fields
 
     def __iter__(self) -> Iterator[str]:
@@ -32,6 +40,11 @@ class Config:
 
     def __len__(self) -> int:
         return len(self._fields)
+
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        """All of them, none of which this counts as asked for."""
+        return self._fields
 
     @property
     def architecture(self) -> str:
@@ -57,7 +70,8 @@ class Config:
     def section(self, name: str) -> "Config":
         """A nested object, empty if it is absent."""
         fields = self._get(name, {}, "an object", lambda value: isinstance(value, dict))
-        return Config(fields, self._file, f"{self._prefix}{name}.")
+        self.asked.add(f"{self._prefix}{name}.")
+        return Config(fields, self._file, f"{self._prefix}{name}.", self.asked)
 
     def token_ids(self, name: str) -> list[int]:
         """One id or a list of them, empty if the field is absent."""
@@ -74,10 +88,24 @@ class Config:
         return [int(n) for n in self._get(name, ..., f"a list of whole numbers of at least {minimum}", is_valid)]
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
-        return Config({**defaults, **self._fields}, self._file, self._prefix)
+        return Config({**self._given, **defaults, **self._fields}, self._file, self._prefix, self.asked)
+
+    def with_nullable(self, name: str, default: object) -> "Config":
+        """For the few fields where null means none, and only an absent one takes the default."""
+        return self if name in self._given else self.with_defaults({name: default})
 
     def without(self, *names: str) -> "Config":
-        return Config(self._fields | dict.fromkeys(names), self._file, self._prefix)
+        """The caller reads these itself, or knows that they do nothing in its family."""
+        self.asked.update(self._prefix + name for name in names)
+        return Config({**self._given, **dict.fromkeys(names)}, self._file, self._prefix, self.asked)
+
+    def unread(self) -> Iterator[str]:
+        """The fields that nobody has asked for, also in the sections that were opened."""
+        for name, value in self._fields.items():
+            if self._prefix + name not in self.asked:
+                yield self._prefix + name
+            elif isinstance(value, dict) and f"{self._prefix}{name}." in self.asked:
+                yield from self.section(name).unread()
 
     def text_model(self) -> "Config":
         """The fields of the language model, which a multimodal config nests."""
@@ -91,12 +119,12 @@ class Config:
             )
 
     def refuse(self, name: str) -> None:
-        if self._fields.get(name):
+        if self.raw(name):
             raise self.error(name, "which is not supported. Use another model.")
 
     def raw(self, name: str) -> object:
         """The field as JSON gave it, or None, for a field that has several forms."""
-        return self._fields.get(name)
+        return self._fields[name] if name in self else None
 
     def error(self, name: str, problem: str) -> CheckpointError:
         """An error that names the file, the field and its value. `problem` finishes the sentence."""

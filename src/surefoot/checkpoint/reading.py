@@ -5,8 +5,9 @@ import json
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, cast
 
 from surefoot.errors import CheckpointError
 
@@ -31,28 +32,28 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def open_binary(path: Path) -> BinaryIO:
+def open_binary(path: Path, any_kind: bool = False) -> BufferedReader:
     try:
-        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe waits for a writer, and a device may never end.
+        if not any_kind and not stat.S_ISREG(
+            path.stat().st_mode
+        ):  # Opening a pipe waits for a writer, and a device may never end.
             raise CheckpointError(f"{path} is a pipe, a device or a folder. Put a regular file in its place.")
-        file = path.open("rb", buffering=len(_LFS_POINTER))
+        # A small buffer, as it would read ahead into the weights.
+        file = cast(BufferedReader, path.open("rb", buffering=len(_LFS_POINTER)))
     except OSError as error:
         raise CheckpointError(f"Cannot open {path}: {error.strerror}. Check the file and its permissions.") from error
-    if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+    if file.peek().startswith(_LFS_POINTER):
         file.close()
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
-    file.seek(0)
     return file
 
 
-def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
-    with open_binary(path) as file:
-        if path.stat().st_size > most_bytes:
-            raise CheckpointError(
-                f"{path} is over the limit of {most_bytes >> 20} MiB. Check that it is the right file."
-            )
-        data = file.read()
+def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES, any_kind: bool = False) -> str:
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. `any_kind` lets a user name a pipe."""
+    with open_binary(path, any_kind) as file:
+        data = file.read(1 + (min(path.stat().st_size, most_bytes) if path.is_file() else most_bytes))
+    if len(data) > most_bytes:
+        raise CheckpointError(f"{path} is over the limit of {most_bytes >> 20} MiB. Check that it is the right file.")
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

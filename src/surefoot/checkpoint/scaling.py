@@ -8,6 +8,7 @@ from surefoot.errors import CheckpointError
 
 _SECTION = "quantization_config"
 _MXFP4_FORMAT = "mxfp4-pack-quantized"
+_MXFP4_WEIGHTS = {"group_size": MXFP4.group, "num_bits": 4, "type": "float", "strategy": "group", "symmetric": True}
 _REMEDY = (
     "Use a checkpoint in FP8 with scales for tiles, in MXFP4, or in bfloat16, float16 or float32, "
     "which the option quantization can shrink at load."
@@ -58,7 +59,9 @@ def _compressed_formats(section: Config) -> set[str]:
     formats = {groups.section(name).text("format", usual) for name in groups} or {usual}
     if formats == {_MXFP4_FORMAT}:
         for name in groups:
-            groups.section(name).section("weights").require("group_size", MXFP4.group)
+            weights = groups.section(name).section("weights")
+            for field, value in _MXFP4_WEIGHTS.items():
+                weights.require(field, value)
         section.refuse("transform_config")  # Rotations of the activations, which the weights would rely on.
     return formats
 

@@ -26,7 +26,7 @@ def shard_names(files: ModelFiles, config: Config) -> list[str]:
     weight_map = index.section("weight_map")
     if not weight_map:
         raise index.error("weight_map", "so no shard is named. Download the file again.")
-    examples = {weight_map.text(tensor): tensor for tensor in weight_map}
+    examples = {str(shard): tensor for tensor, shard in weight_map.fields.items()}
     for shard, tensor in examples.items():
         if not _SHARD_NAME.fullmatch(shard):
             raise weight_map.error(tensor, _OUTSIDE)

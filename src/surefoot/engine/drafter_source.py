@@ -2,6 +2,7 @@
 
 from surefoot.checkpoint import Checkpoint, Tokenizer, is_block_drafter, read_block_drafter, refuse_drafter_side_files
 from surefoot.checkpoint.configs.block import BlockDrafterConfig
+from surefoot.checkpoint.configs.keys import report_unread
 from surefoot.engine.drafting import DrafterTraits
 from surefoot.engine.loading import ModelSource, Placement, WeightSource
 from surefoot.errors import ConfigError
@@ -140,7 +141,9 @@ def open_drafter(config: SpeculativeConfig, dtype: str, target: ModelSource, tok
     if is_block_drafter(checkpoint.config):
         refuse_drafter_side_files(checkpoint)
         block = read_block_drafter(checkpoint.config, target.config.num_layers)
-        return _BlockSource(config, WeightSource(checkpoint, dtype, config.quantization), block, dense_backbone, target)
+        source = WeightSource(checkpoint, dtype, config.quantization)
+        report_unread(checkpoint.name, checkpoint.config)
+        return _BlockSource(config, source, block, dense_backbone, target)
     if config.method == "dspark":
         own = family_of(checkpoint).drafter
         if own and (inner := own.read_config(checkpoint.config)):

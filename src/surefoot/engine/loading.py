@@ -15,6 +15,7 @@ from surefoot.backends.interface import Backend
 from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint import Checkpoint, DecoderConfig, Weights
 from surefoot.checkpoint.checksums import Piece
+from surefoot.checkpoint.configs.keys import report_unread
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.names.renaming import AS_STORED, Renaming
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
@@ -41,7 +42,8 @@ class Placement:
 
 class WeightSource:
     def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str, names: Renaming = AS_STORED) -> None:
-        if quantization == "fp8" and not (checkpoint.scaling and checkpoint.scaling.fp8):
+        scaling = checkpoint.scaling
+        if quantization == "fp8" and not (scaling and scaling.fp8):
             raise ConfigError(
                 f"quantization is fp8, but {checkpoint.name} is not stored in FP8, and nothing is rounded to it at "
                 "load. Use the model's FP8 release, or quantization int8."
@@ -96,7 +98,10 @@ class ModelSource(WeightSource):
     def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str = "none") -> None:
         self._family = family_of(checkpoint)
         super().__init__(checkpoint, dtype, quantization, self._family.names)
-        self.config: DecoderConfig = self._family.read_config(checkpoint.config)
+        self.config: DecoderConfig = self._family.read(checkpoint.config)
+        if checkpoint.files.at_hand("adapter_config.json"):
+            _log.warning("%s also holds a LoRA adapter. As in vLLM, only a request for it applies it.", self.name)
+        report_unread(self.name, checkpoint.config)
 
     @property
     def hollow(self) -> Decoder:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from surefoot.backends.ops.experts import Routing, Score
-from surefoot.checkpoint import Config, DecoderConfig
+from surefoot.checkpoint import Config, DecoderConfig, YarnScaling
 from surefoot.checkpoint.configs.layers import ExpertsConfig, LatentConfig, layer_kinds
 from surefoot.layers.latent_attention import LatentAttention
 from surefoot.layers.scope import Scope
@@ -22,7 +22,8 @@ def read_deepseek(config: Config) -> DecoderConfig:
     if config.text("topk_method", "greedy") != "greedy":
         routing = routing._replace(groups=config.integer("n_group"), kept_groups=config.integer("topk_group"))
     layers = range(config.integer("first_k_dense_replace", 0, minimum=0), config.integer("num_hidden_layers"))
-    return _read_shared(config.with_defaults({"n_shared_experts": 2}), layers, routing, rotates_pairs=True)
+    config = config.with_defaults({"n_shared_experts": 2}).without("n_group", "topk_group")
+    return _read_shared(config, layers, routing, rotates_pairs=True)
 
 
 def read_glm(config: Config) -> DecoderConfig:
@@ -41,12 +42,16 @@ def read_glm(config: Config) -> DecoderConfig:
     kinds = layer_kinds(config, "mlp_layer_types", ("dense", "sparse"), usual)
     config = config.with_defaults({"n_shared_experts": 1, "rms_norm_eps": 1e-5, "max_position_embeddings": 202752})
     layers = [index for index, kind in enumerate(kinds) if kind == "sparse"]
-    return _read_shared(config, layers, routing, config.flag("rope_interleave", True))
+    return _read_shared(config.without("mlp_bias"), layers, routing, config.flag("rope_interleave", True))
 
 
 def _read_shared(config: Config, layers: Iterable[int], routing: Routing, rotates_pairs: bool) -> DecoderConfig:
     rotated = {"head_dim": config.integer("qk_rope_head_dim")}
-    decoder = DecoderConfig.read(config.without("head_dim").with_defaults(rotated))
+    decoder = DecoderConfig.read(config.without("head_dim", "qk_head_dim").with_defaults(rotated))
+    config.refuse("llama_4_scaling")  # vLLM applies it, and transformers does not.
+    if not isinstance(decoder.rope.scaling, YarnScaling):  # With any other scaling it is the other way round.
+        rope = config.section("rope_scaling") or config.section("rope_parameters")
+        rope.refuse("mscale_all_dim")
     config.require("num_key_value_heads", decoder.num_heads)
     experts = ExpertsConfig.read(config, layers, routing)
     shared_width = experts.width * config.integer("n_shared_experts", minimum=0)
@@ -68,6 +73,6 @@ def build_glm(scope: Scope, config: DecoderConfig) -> Decoder:
 
 
 FAMILIES = {
-    "DeepseekV2ForCausalLM": Family(read_deepseek, build),
-    "Glm4MoeLiteForCausalLM": Family(read_glm, build_glm),
+    "DeepseekV2ForCausalLM": Family(read_deepseek, build, ("deepseek_v2",)),
+    "Glm4MoeLiteForCausalLM": Family(read_glm, build_glm, ("glm4_moe_lite",)),
 }

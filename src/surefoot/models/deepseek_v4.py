@@ -66,6 +66,10 @@ def build_dspark(scope: Scope, drafter: BlockDrafterConfig, block_rows: int) -> 
 
 FAMILIES = {
     "DeepseekV4ForCausalLM": Family(
-        read_decoder, build, TARGET_NAMES, OwnDrafter(read_dspark, build_dspark, DRAFTER_NAMES)
+        read_decoder,
+        build,
+        ("deepseek_v4", "deepseek_ref"),
+        TARGET_NAMES,
+        OwnDrafter(read_dspark, build_dspark, DRAFTER_NAMES),
     )
 }

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from surefoot.checkpoint import Config, DecoderConfig
 from surefoot.checkpoint.configs.block import BlockDrafterConfig
+from surefoot.checkpoint.configs.keys import refuse_common_options
 from surefoot.checkpoint.names.renaming import AS_STORED, Renaming
 from surefoot.layers.scope import Scope
 from surefoot.models.block_drafter import BackboneBuilder
@@ -27,5 +28,11 @@ class OwnDrafter:
 class Family(Generic[_Shape]):
     read_config: Callable[[Config], _Shape]
     build: Callable[[Scope, _Shape], Decoder]
+    model_types: tuple[str, ...]  # transformers picks its code by this, and vLLM by the architecture.
     names: Renaming = AS_STORED
     drafter: OwnDrafter | None = None
+
+    def read(self, config: Config) -> _Shape:
+        config.require("model_type", *self.model_types)
+        refuse_common_options(config)
+        return self.read_config(config)

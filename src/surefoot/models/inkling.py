@@ -107,4 +107,5 @@ def build(scope: Scope, config: InklingConfig) -> Decoder:
     return Decoder(scope, config, lambda layer, index: InklingLayer(layer, config, index), residual)
 
 
-FAMILIES = dict.fromkeys(("InklingForCausalLM", "InklingForConditionalGeneration"), Family(read_inkling, build, NAMES))
+_FAMILY = Family(read_inkling, build, ("inkling_text", "inkling_model", "inkling_mm_model"), NAMES)
+FAMILIES = dict.fromkeys(("InklingForCausalLM", "InklingForConditionalGeneration"), _FAMILY)

@@ -69,4 +69,5 @@ def build(scope: Scope, config: KimiConfig) -> Decoder:
     return Decoder(scope, config, lambda layer, index: AttentionResidualLayer(layer, config, index), residual)
 
 
-FAMILIES = dict.fromkeys(("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration"), Family(read_kimi, build, NAMES))
+_FAMILY = Family(read_kimi, build, ("kimi_linear", "kimi_k3"), NAMES)
+FAMILIES = dict.fromkeys(("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration"), _FAMILY)

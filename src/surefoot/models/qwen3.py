@@ -9,9 +9,14 @@ from surefoot.models import llama
 from surefoot.models.family import Family
 
 
-def _read_shared(config: Config) -> DecoderConfig:
-    config.refuse("dual_chunk_attention_config")
-    return DecoderConfig.read(config.with_defaults({"max_position_embeddings": 32768, "use_sliding_window": False}))
+def _read_shared(config: Config, by_layer: bool = True) -> DecoderConfig:
+    """With `by_layer`, a window is only for some layers."""
+    config = config.with_defaults({"max_position_embeddings": 32768, "use_sliding_window": False})
+    config = config.with_nullable("sliding_window", 4096).without("mlp_bias")
+    first_sliding = config.integer("max_window_layers", 28, minimum=0)
+    if by_layer and ("layer_types" in config or first_sliding >= config.integer("num_hidden_layers", 32)):
+        config = config.without("sliding_window")  # No layer slides, or layer_types is refused for one.
+    return DecoderConfig.read(config)
 
 
 def read_qwen2(config: Config) -> DecoderConfig:
@@ -23,7 +28,7 @@ def read_dense(config: Config) -> DecoderConfig:
 
 
 def read_moe(config: Config) -> DecoderConfig:
-    decoder, step = _read_shared(config), config.integer("decoder_sparse_step", 1)
+    decoder, step = _read_shared(config, by_layer=False), config.integer("decoder_sparse_step", 1)
     dense = config.integers("mlp_only_layers", minimum=0) if config.raw("mlp_only_layers") else []
     layers = set(range(step - 1, decoder.num_layers, step)).difference(dense)
     experts = ExpertsConfig.read(config, layers, Routing(renormalize=config.flag("norm_topk_prob", False)))
@@ -31,7 +36,7 @@ def read_moe(config: Config) -> DecoderConfig:
 
 
 FAMILIES = {
-    "Qwen2ForCausalLM": Family(read_qwen2, llama.build),
-    "Qwen3ForCausalLM": Family(read_dense, llama.build),
-    "Qwen3MoeForCausalLM": Family(read_moe, llama.build),
+    "Qwen2ForCausalLM": Family(read_qwen2, llama.build, ("qwen2",)),
+    "Qwen3ForCausalLM": Family(read_dense, llama.build, ("qwen3",)),
+    "Qwen3MoeForCausalLM": Family(read_moe, llama.build, ("qwen3_moe",)),
 }

@@ -22,8 +22,9 @@ _KINDS = ("linear_attention", "full_attention")
 def read_dense(config: Config) -> DecoderConfig:
     text = config.text_model().with_defaults(_DEFAULTS)
     text.require("attn_output_gate", True)
+    text.require("mlp_only_layers", [])
     text.require("output_gate_type", "silu", "swish")
-    decoder = DecoderConfig.read(text.without("layer_types"), partial_rope=True)
+    decoder = DecoderConfig.read(text.without("layer_types", "mlp_bias"), partial_rope=True)
     interval = text.integer("full_attention_interval", 4)
     usual = [_KINDS[(index + 1) % interval == 0] for index in range(decoder.num_layers)]
     kinds = layer_kinds(text, "layer_types", _KINDS, usual)
@@ -43,7 +44,6 @@ def read_moe(config: Config) -> DecoderConfig:
     decoder, text = read_dense(config), config.text_model()
     text.require("norm_topk_prob", True)
     text.require("decoder_sparse_step", 1)
-    text.require("mlp_only_layers", [])
     experts = ExpertsConfig.read(text, range(decoder.num_layers), Routing(renormalize=True))
     shared_width = text.integer("shared_expert_intermediate_size")
     return replace(decoder, experts=replace(experts, shared_width=shared_width, gated_shared=True))
@@ -60,9 +60,11 @@ def build(scope: Scope, config: DecoderConfig) -> Decoder:
     return pre_norm_decoder(scope, config, mixer)
 
 
+_DENSE = Family(read_dense, build, ("qwen3_5", "qwen3_5_text"))
+_MOE = Family(read_moe, build, ("qwen3_5_moe", "qwen3_5_moe_text"))
 FAMILIES = {
-    "Qwen3_5ForCausalLM": Family(read_dense, build),
-    "Qwen3_5ForConditionalGeneration": Family(read_dense, build),
-    "Qwen3_5MoeForCausalLM": Family(read_moe, build),
-    "Qwen3_5MoeForConditionalGeneration": Family(read_moe, build),
+    "Qwen3_5ForCausalLM": _DENSE,
+    "Qwen3_5ForConditionalGeneration": _DENSE,
+    "Qwen3_5MoeForCausalLM": _MOE,
+    "Qwen3_5MoeForConditionalGeneration": _MOE,
 }

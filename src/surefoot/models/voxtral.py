@@ -9,6 +9,7 @@ from surefoot.layers.attention import Attention
 from surefoot.layers.audio_encoder import AudioEncoder, Projector
 from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
+from surefoot.models import llama
 from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.family import Family
 from surefoot.models.pre_norm import PreNormLayer
@@ -26,11 +27,12 @@ class VoxtralConfig(DecoderConfig):
 
 
 def read_config(config: Config) -> VoxtralConfig:
+    config = config.without("hidden_size", "vocab_size", "tie_word_embeddings")  # The decoder goes by its own.
     text = config.section("text_config").with_defaults(_DEFAULTS)
     text.require("model_type", "llama")
     config.require("projector_hidden_act", "gelu")
     audio = AudioConfig.read(config.section("audio_config"), config.integer("audio_token_id", minimum=0))
-    return VoxtralConfig(**vars(DecoderConfig.read(text)), audio=audio)
+    return VoxtralConfig(**vars(llama.read_config(text)), audio=audio)
 
 
 def build(scope: Scope, config: VoxtralConfig) -> AudioDecoder:
@@ -43,4 +45,4 @@ def build(scope: Scope, config: VoxtralConfig) -> AudioDecoder:
     return AudioDecoder(scope, config, build_layer, encoder, projector)
 
 
-FAMILIES = {"VoxtralForConditionalGeneration": Family(read_config, build, NAMES)}
+FAMILIES = {"VoxtralForConditionalGeneration": Family(read_config, build, ("voxtral",), NAMES)}

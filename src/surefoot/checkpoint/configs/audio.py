@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.configs.layers import spelling
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,19 @@ class AudioConfig:
         """Absent fields take the defaults of transformers' Voxtral."""
         config.require("activation_function", "gelu")
         config.require("scale_embedding", False)
-        width, heads = config.integer("hidden_size", 1280), config.integer("num_attention_heads", 20)
-        inner, frames = config.integer("intermediate_size", 5120), config.integer("max_source_positions", 1500)
+        config.require("is_causal", False)
+        config.refuse("per_layer_config")
+        config = config.without("vocab_size", "head_dim", "num_key_value_heads")  # Saved, and never used.
+        width_field = spelling(config, "d_model", "hidden_size")
+        inner_field = spelling(config, "encoder_ffn_dim", "intermediate_size")
+        width, inner = config.integer(width_field, 1280), config.integer(inner_field, 5120)
+        heads = config.integer(spelling(config, "encoder_attention_heads", "num_attention_heads"), 20)
+        frames = config.integer("max_source_positions", 1500)
         if width % (2 * heads):
-            raise config.error("hidden_size", f"which does not make {heads} heads of an even width. Fix the file.")
+            raise config.error(width_field, f"which does not make {heads} heads of an even width. Fix the file.")
         if inner % width or frames % (inner // width):
             raise config.error(
-                "intermediate_size", f"which does not join {frames} frames of {width} into whole tokens. Fix the file."
+                inner_field, f"which does not join {frames} frames of {width} into whole tokens. Fix the file."
             )
         return cls(
             token_id=token_id,
@@ -50,6 +57,6 @@ class AudioConfig:
             frames_per_token=inner // width,
             hidden_size=width,
             intermediate_size=inner,
-            num_layers=config.integer("num_hidden_layers", 32),
+            num_layers=config.integer(spelling(config, "encoder_layers", "num_hidden_layers"), 32),
             num_heads=heads,
         )

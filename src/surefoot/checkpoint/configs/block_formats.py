@@ -11,6 +11,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.block import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
 from surefoot.checkpoint.configs.block_masks import read_native_masks, read_speculators_masks
 from surefoot.checkpoint.configs.decoder import DecoderConfig
+from surefoot.checkpoint.configs.keys import refuse_common_options
 from surefoot.errors import CheckpointError
 
 _KINDS = {
@@ -42,6 +43,7 @@ _UNSUPPORTED = {
     "num_experts": (0, "experts"),
     "num_local_experts": (0, "experts"),
     "n_routed_experts": (0, "experts"),
+    "shift_label": (False, "Domino's shifted rows"),
     "dspark_draft_topk": (0, "a Markov head over the top logits only"),
 }
 
@@ -60,7 +62,7 @@ def read_block_drafter(config: Config, target_layers: int) -> BlockDrafterConfig
 
 
 def refuse_drafter_side_files(checkpoint: Checkpoint) -> None:
-    if checkpoint.has_file("mask_embedding.pt"):
+    if checkpoint.files.has("mask_embedding.pt"):
         raise CheckpointError(
             f"{checkpoint.name} keeps its mask token's embedding in mask_embedding.pt, and pickles are never loaded. "
             "Use another drafter."
@@ -100,13 +102,15 @@ def _read_native(config: Config, target_layers: int) -> BlockDrafterConfig:
     # DeepSeek-V4's drafter, which has latent attention and experts, goes by the same name as the dense one.
     if config.architecture == "DSparkDraftModel" and config.text("model_type") != "qwen3":
         raise config.error("model_type", "but only a DSparkDraftModel of type qwen3 is supported. Use another drafter.")
-    _refuse_unsupported(config, config.section("dflash_config"))
+    _refuse_unsupported(config, config.section("dflash_config"), config.section("eagle_config"))
     decoder = _read_decoder(config.with_defaults(_QWEN3_DEFAULTS))
     if kind == "dspark":
         defaults = {"sample_from_anchor": not config.flag("dspark_bonus_anchor", False), "markov_rank": 0}
     else:
         defaults = {"block_size": 16}
     fields = _Fields(config.with_defaults(defaults))
+    fields.holding("projector_type").require("projector_type", kind)
+    fields.holding("attention_mode").require("attention_mode", "gqa", "mha")  # Which the numbers of heads say too.
     depth = fields.integer("num_target_layers") if "num_target_layers" in fields else None
     taps = _read_native_taps(fields, decoder.num_layers, depth or target_layers)
     return _assemble(kind, fields, decoder, read_native_masks(config, decoder.num_layers), taps, depth)
@@ -132,6 +136,7 @@ def _read_speculators(config: Config, target_layers: int) -> BlockDrafterConfig:
 
 def _refuse_unsupported(*sections: Config) -> None:
     for section in sections:
+        refuse_common_options(section.without("is_causal"))
         for name, (neutral, feature) in _UNSUPPORTED.items():
             if name in section and section.raw(name) != neutral:
                 raise section.error(name, f"but a drafter with {feature} is not supported. Use another drafter.")
@@ -139,7 +144,7 @@ def _refuse_unsupported(*sections: Config) -> None:
 
 def _read_decoder(layers: Config) -> DecoderConfig:
     """The window belongs to the masks, and Qwen3's MLP has no bias whatever the config says."""
-    return DecoderConfig.read(layers.without("sliding_window", "layer_types", "mlp_bias"))
+    return DecoderConfig.read(layers.without("sliding_window", "layer_types", "mlp_bias", "max_window_layers"))
 
 
 def _read_native_taps(fields: _Fields, num_layers: int, depth: int) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.block import LayerMask
+from surefoot.checkpoint.configs.layers import spelling
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
@@ -10,7 +11,8 @@ def read_native_masks(config: Config, num_layers: int) -> tuple[LayerMask, ...]:
     """Unless the config sets it for all layers, those that layer_types calls sliding are causal, and no others."""
     options = config.section("dflash_config")
     listed = _read_sliding(config, num_layers)
-    causal = [config.flag("is_causal", options.flag("causal", sliding)) for sliding in listed]
+    field = spelling(options, "causal", "causal_head")
+    causal = [config.flag("is_causal", options.flag(field, sliding)) for sliding in listed]
     windowed = [True] * num_layers if options.flag("use_swa", False) and not any(listed) else listed
     window = None
     if any(windowed):

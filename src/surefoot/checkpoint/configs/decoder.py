@@ -49,7 +49,9 @@ class DecoderConfig:
         trained_positions = config.integer("max_position_embeddings", 2048)
         rope = RopeConfig.read(config, trained_positions, partial_rope)
         max_positions = rope.usable_positions(trained_positions)
-        if config.flag("use_sliding_window", True) and config.integer("sliding_window", max_positions) < max_positions:
+        if not config.flag("use_sliding_window", True):
+            config = config.without("sliding_window")
+        if config.integer("sliding_window", max_positions) < max_positions:
             raise config.error("sliding_window", "but windowed attention is not supported. Use another model.")
         num_layers = config.integer("num_hidden_layers", 32)
         if "layer_types" in config:

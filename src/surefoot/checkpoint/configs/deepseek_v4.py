@@ -9,7 +9,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.block import BlockDrafterConfig, LayerMask
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import ExpertsConfig, layer_kinds
-from surefoot.checkpoint.configs.rope import RopeConfig, YarnScaling
+from surefoot.checkpoint.configs.rope import RopeConfig, YarnScaling, read_rope_scaling
 from surefoot.checkpoint.configs.sparse import Compression, HyperConfig, IndexerConfig, SparseDecoderConfig
 
 _SLIDING, _INDEXED, _HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
@@ -94,17 +94,29 @@ def _read_ropes(config: Config, decoder: DecoderConfig) -> tuple[RopeConfig, Rop
         name = "partial_rotary_factor" if "partial_rotary_factor" in config else "qk_rope_head_dim"
         raise config.error(name, f"which is no even part of a head of {decoder.head_dim}. Fix the file.")
     saved = config.section("rope_parameters")
-    if "main" in saved and "compress" in saved:
-        each = (Config({"rope_parameters": saved.raw(name)}) for name in ("main", "compress"))
-        plain, compressed = (RopeConfig.read(fields, decoder.max_positions, partial=True) for fields in each)
-        return replace(plain, share=share), replace(compressed, share=share)
+    is_split = not config.section("rope_scaling") and "main" in saved and "compress" in saved
+    sections = (
+        [saved.section("main"), saved.section("compress")] if is_split else [config.section("rope_scaling") or saved]
+    )
+    for section in sections:
+        section.require("truncate", True)  # In this family, transformers and vLLM take it to be.
+    if is_split:
+        config = config.without("compress_rope_theta")
+        plain, compressed = (_read_split_rope(config, section, decoder, share) for section in sections)
+        return plain, compressed
     scaling = RopeConfig.read(config, decoder.max_positions, partial=True).scaling
     if isinstance(scaling, YarnScaling):
-        section = config.section("rope_scaling") or saved
-        scaling = replace(scaling, attention_factor=section.number("attention_factor", 1.0))
+        scaling = replace(scaling, attention_factor=sections[0].number("attention_factor", 1.0))
     return replace(decoder.rope, share=share), RopeConfig(
         config.number("compress_rope_theta", 160000.0), scaling, share
     )
+
+
+def _read_split_rope(config: Config, section: Config, decoder: DecoderConfig, share: float) -> RopeConfig:
+    """As transformers saves it, with a section for each kind of layer."""
+    section.require("partial_rotary_factor", share)
+    theta = section.number("rope_theta", config.number("rope_theta", RopeConfig.theta))
+    return RopeConfig(theta, read_rope_scaling(Config({}), section, decoder.max_positions), share)
 
 
 def _read_compressions(config: Config, decoder: DecoderConfig) -> tuple[Compression | None, ...]:

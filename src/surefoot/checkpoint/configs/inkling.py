@@ -20,6 +20,8 @@ _FIXED = {
     **dict.fromkeys(("norm_after_topk", "shared_expert_sink", "inference_moe_w13_interleaved"), True),
     **{"q_bias": False, "o_bias": False, "gate_activation": "sigmoid", "shared_experts_size": 1},
 }
+# And these, which neither it nor vLLM computes with.
+_IDLE = ("rms_norm_eps_moe_gate", "number_of_conv_states", "attention_bias", "mlp_bias")
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,11 @@ def read_inkling(config: Config) -> InklingConfig:
         raise config.error(
             "quantization_config", "but Inkling must be stored unquantized. Use the option quantization."
         )
-    text = config.text_model().with_defaults(_DEFAULTS)
+    text = config.without("audio_config").text_model().with_defaults(_DEFAULTS)
     for name, value in _FIXED.items():
         text.require(name, value)
     text.refuse("final_logit_softcapping")
-    decoder = DecoderConfig.read(text.without("layer_types", "sliding_window"))
+    decoder = DecoderConfig.read(text.without("layer_types", "sliding_window", *_IDLE))
     vocab_size = min(decoder.vocab_size, text.integer("unpadded_vocab_size", decoder.vocab_size))
     decoder = replace(
         decoder,
@@ -71,8 +73,8 @@ def read_inkling(config: Config) -> InklingConfig:
 
 def _read_attention(text: Config, num_layers: int) -> tuple[RelativeAttentionConfig, ...]:
     full = _read_heads(text, "", text.integer("rel_extent", 1024))
+    alpha = text.number("log_scaling_alpha", 0.1, allow_zero=True)
     if "log_scaling_n_floor" in text:
-        alpha = text.number("log_scaling_alpha", 0.1, allow_zero=True)
         full = replace(full, log_floor=text.number("log_scaling_n_floor"), log_alpha=alpha)
     window = text.integer("sliding_window", text.integer("sliding_window_size", 512))
     by_kind = {"hybrid": full, "hybrid_sliding": replace(_read_heads(text, "swa_", window), window=window)}

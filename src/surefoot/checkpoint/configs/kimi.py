@@ -12,7 +12,7 @@ from surefoot.checkpoint.configs.layers import DeltaConfig, ExpertsConfig, Laten
 _KINDS = {"linear_attention": "kda_layers", "full_attention": "full_attn_layers"}
 # Those that are read here, and those that the models' own code ignores.
 _OWN_FIELDS = ("hidden_act", "head_dim", "layer_types", "max_position_embeddings")
-_IDLE_FIELDS = ("rope_parameters", "rope_scaling", "rope_theta", "mlp_bias")
+_IDLE_FIELDS = ("rope_parameters", "rope_scaling", "rope_theta", "mlp_bias", "qk_head_dim")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def read_kimi(config: Config) -> KimiConfig:
     text.refuse("dsa_config")
     usual = {
         "head_dim": text.integer("qk_rope_head_dim"),
-        "max_position_embeddings": text.integer(spelling(text, "max_position_embeddings", "model_max_length"), 1 << 20),
+        "max_position_embeddings": text.integer(spelling(text, "model_max_length", "max_position_embeddings"), 1 << 20),
     }
     decoder = KimiConfig.read(text.without(*_OWN_FIELDS, *_IDLE_FIELDS).with_defaults(usual))
     assert isinstance(decoder, KimiConfig)
@@ -104,11 +104,14 @@ def _read_experts(config: Config, num_layers: int) -> ExpertsConfig:
         kept_groups=config.integer("topk_group", 1),
         group_best=2,
     )
-    if routing.kept_groups < routing.groups:
+    if not config.flag("use_grouped_topk", True) and routing.kept_groups < routing.groups:
         config.require("use_grouped_topk", True)  # Its implementations disagree on what false means.
     dense = config.integer("first_k_dense_replace", 1, minimum=0)
     usual = ["dense" if index < dense else "sparse" for index in range(num_layers)]
     kinds = layer_kinds(config, "mlp_layer_types", ("dense", "sparse"), usual)
-    experts = ExpertsConfig.read(config, (index for index, kind in enumerate(kinds) if kind == "sparse"), routing)
+    layers = (index for index, kind in enumerate(kinds) if kind == "sparse")
+    experts = ExpertsConfig.read(
+        config, layers, routing, spelling(config, "num_experts_per_token", "num_experts_per_tok")
+    )
     shared = config.integer(spelling(config, "num_shared_experts", "n_shared_experts"), 1, minimum=0)
     return replace(experts, shared_width=shared * experts.width, biased_choice=True)

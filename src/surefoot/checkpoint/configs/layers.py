@@ -25,9 +25,12 @@ class ExpertsConfig:
         return self.per_token + self.routing.always
 
     @classmethod
-    def read(cls, config: Config, layers: Iterable[int], routing: Routing) -> "ExpertsConfig":
+    def read(
+        cls, config: Config, layers: Iterable[int], routing: Routing, per_token_field: str = "num_experts_per_tok"
+    ) -> "ExpertsConfig":
+        """Any spelling of the count will do, as the tensors bear it out."""
         count = config.integer(spelling(config, "n_routed_experts", "num_local_experts", "num_experts"))
-        per_token = config.integer(per_token_field := spelling(config, "num_experts_per_token", "num_experts_per_tok"))
+        per_token = config.integer(per_token_field)
         if count % routing.groups or count // routing.groups < routing.group_best:
             groups_field = spelling(config, "num_expert_group", "n_group")
             raise config.error(groups_field, f"which does not cut the {count} experts into equal groups. Fix the file.")
@@ -78,8 +81,8 @@ class DeltaConfig:
 
 
 def spelling(config: Config, *names: str) -> str:
-    """The first of a field's names that the file uses, or else the last."""
-    return next((name for name in names if name in config), names[-1])
+    """The first of a field's names that the file uses, or else the last. In transformers an alias wins."""
+    return [*(name for name in names if name in config), names[-1]][0]
 
 
 def layer_kinds(config: Config, name: str, allowed: Sequence[str], default: list[str]) -> list[str]:

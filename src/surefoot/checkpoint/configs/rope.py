@@ -42,19 +42,20 @@ class RopeConfig:
         # A file with both has had `rope_scaling` added by hand, as model cards advise, so that one wins.
         parameters = config.section("rope_parameters")
         section = config.section("rope_scaling") or parameters
-        for name in section:
-            if isinstance(section.raw(name), dict):
+        for name, value in section.fields.items():
+            if isinstance(value, dict):
                 raise section.error(name, "but RoPE that differs by layer is not supported. Use another model.")
         for source in (section, config):
-            if not partial and source.number("partial_rotary_factor", 1.0) != 1.0:
+            if source.number("partial_rotary_factor", 1.0) != 1.0 and not partial:
                 raise source.error("partial_rotary_factor", "but this family has no partial RoPE. Use another model.")
-        source = next((source for source in (section, config) if "rope_theta" in source), parameters)
+        source = config if "rope_theta" in config else parameters
+        source = section if "rope_theta" in section else source
         theta = source.number("rope_theta", cls.theta)
         if theta <= 1:
             raise source.error("rope_theta", "but it must be above 1. Fix the file or download it again.")
         shares = (each for each in (section, parameters) if "partial_rotary_factor" in each)
         share = next(shares, config).number("partial_rotary_factor", 1.0) if partial else 1.0
-        return cls(theta, _read_scaling(config, section, trained_positions), share)
+        return cls(theta, read_rope_scaling(config, section, trained_positions), share)
 
     def usable_positions(self, trained_positions: int) -> int:
         match self.scaling:
@@ -66,18 +67,25 @@ class RopeConfig:
                 return trained_positions
 
 
-def _read_scaling(
+def read_rope_scaling(
     config: Config, section: Config, trained_positions: int
 ) -> LinearScaling | Llama3Scaling | YarnScaling | None:
+    section.refuse("rope_dim")  # These two are vLLM's alone.
+    section.refuse("use_fope")
     type_field = "type" if "type" in section and "rope_type" not in section else "rope_type"
     if "factor" in section and type_field not in section:
         raise section.error(type_field, "so it is not known what the factor scales. Add it.")
     original = "original_max_position_embeddings"
     original_positions = config.integer(original, section.integer(original, trained_positions))
     match section.text(type_field, "default"):
+        case "default":
+            return None
         # Dynamic scaling starts only past max_position_embeddings, where it makes a key depend on how long the sequence
         # was when the key was computed. The context ends before that.
-        case "default" | "dynamic":
+        case "dynamic":
+            # With either of these, vLLM scales from the start.
+            section.without("factor").refuse("alpha")
+            section.require("max_trained_positions", trained_positions)
             return None
         case "linear":
             return LinearScaling(section.number("factor"))
