@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -27,7 +28,7 @@ from support.tiny import write_tiny_llama
 from surefoot import LLM
 from surefoot.backends.devices import open_backend
 from surefoot.backends.ranks import Ranks
-from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint import Checkpoint, Tokenizer
 from surefoot.checkpoint.checksums import whole_checksums
 from surefoot.engine.loading import ModelSource, Placement
 from surefoot.models import FAMILIES
@@ -180,3 +181,10 @@ def test_a_file_that_is_not_regular_is_refused_at_once(folder, refused, name, ki
     (os.mkfifo if kind == "pipe" else os.mkdir)(folder / name)
     with refused(f"{name} is a pipe, a device or a folder"):
         LLM(folder)
+
+
+def test_a_template_that_the_user_names_may_be_a_pipe(folder, tmp_path):
+    os.mkfifo(pipe := tmp_path / "template")
+    threading.Thread(target=pipe.write_text, args=("{{ messages[0].content }}",), daemon=True).start()
+    expected = Tokenizer.open(str(folder), None, "{{ messages[0].content }}").digests
+    assert Tokenizer.open(str(folder), None, str(pipe)).digests == expected

@@ -37,7 +37,7 @@ def _built_in(files: ModelFiles) -> dict[str, Source]:
 def _from_option(option: str) -> Source:
     path = os.path.expanduser(option)  # noqa: PTH111
     if os.path.lexists(path):
-        return read_text(Path(path)), option
+        return read_text(Path(path), any_kind=True), option
     if "{{" not in option and "{%" not in option:
         raise CheckpointError(f"--chat-template {option!r} is neither a file nor a Jinja template. Check the path.")
     return option, "--chat-template"
