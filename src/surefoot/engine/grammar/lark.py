@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-# Each rule of a cycle that is used from outside it gets a copy of the whole cycle.
-MAX_RULES_IN_CYCLE = 64
+# For one cycle of rules. Each of them that is also used in another way gets a copy of the whole cycle.
+MAX_COPIED_RULES = 256
 
 _COMMENT = r"(?:\#|//)[^\n]*+"
 _TOKEN = re.compile(
@@ -76,17 +76,25 @@ def _without_right_recursion(statements: list[list[str]]) -> list[str]:
             case [name, ":", *body] if _RULE_NAME.fullmatch(name) and not {"->", "::", "&", "%if"} & set(body):
                 places[name], bodies[name] = place, body
     cycles = _cycles({name: _endings(body, bodies).keys() - {None} for name, body in bodies.items()})
+    uses = Counter(word for statement in words for word in statement)
     for cycle in cycles:
-        if len(cycle) > MAX_RULES_IN_CYCLE:
+        members = set(cycle)
+        endings = {name: _endings(bodies[name], members) for name in cycle}
+        steps: dict[str | None, list[tuple[str, str]]] = defaultdict(list)
+        for before, ways in endings.items():
+            for name, text in ways.items():
+                steps[name].append((before, text))
+        inside = Counter(word for name in cycle for word in bodies[name])
+        in_steps = {word for ways in endings.values() for text in ways.values() for word in text.split()}
+        entries = [name for name in cycle if name == "start" or uses[name] > inside[name] + 1 or name in in_steps]
+        if not steps[None] or len(entries) * len(cycle) > MAX_COPIED_RULES:
             continue
-        endings = {name: _endings(bodies[name], cycle) for name in cycle}
-        exits = {name: ways[None] for name, ways in endings.items() if None in ways}
-        for entry in cycle if exits else ():
-            ends = " | ".join(f"{entry}-to--{name} ({text})" for name, text in exits.items())
+        for entry in entries:
+            after = {name: [f"{entry}-to--{before} ( {text} )" for before, text in steps[name]] for name in steps}
+            after[entry].append('""')
+            ends = " | ".join(after.pop(None))
             texts[places[entry]] = f"{entry}: {ends}" + "\n" * texts[places[entry]].count("\n")
-            for name in cycle:
-                steps = [f"{entry}-to--{before} ({ways[name]})" for before, ways in endings.items() if name in ways]
-                texts.append(f"\n{entry}-to--{name}: " + " | ".join(['""'] * (name == entry) + steps))
+            texts += (f"\n{entry}-to--{name}: {' | '.join(ways)}" for name, ways in after.items())
     return texts
 
 
@@ -105,7 +113,7 @@ def _endings(words: list[str], rules: Collection[str]) -> _Endings:
         if optional or last[-1] == "]":
             inner[None] = f'"" | {inner[None]}' if None in inner else '""'
         for name, text in inner.items():
-            ways[name].append(f"{' '.join(head)} ({text})")
+            ways[name].append(f"{' '.join(head)} ( {text} )")
     return {name: " | ".join(texts) for name, texts in ways.items()}
 
 

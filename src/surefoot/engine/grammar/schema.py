@@ -190,6 +190,8 @@ def _correct_bounds(node: Schema, fractional: set[int]) -> None:
             tighter = max if inward == 1 else min
             nearest = _nearest_within(bound, inward, start, strictly=True)
             node[inclusive] = tighter(nearest, node.get(inclusive, nearest))
+    if _bounds(node) != given and node.get("minimum", -math.inf) > node.get("maximum", math.inf):
+        raise ValueError(f"the bounds {given} are too close to tell apart in 15 digits; list the values in an enum")
 
 
 def _clamped(bound: float) -> float:
@@ -203,19 +205,24 @@ def _nearest_within(bound: float, inward: int, start: float, strictly: bool) -> 
     number = start
     while True:
         value = int(number) if number.is_integer() else number
-        margin = min(
-            inward * (Fraction(value) - Fraction(bound)), inward * (Fraction(repr(number)) - Fraction(repr(bound)))
-        )
+        margin = min(inward * (ours - theirs) for ours in _readings(number) for theirs in _readings(bound))
         if (margin > 0 if strictly else margin >= 0) and _is_read_back(value):
             return value
         number = math.nextafter(number, inward * math.inf)
 
 
+def _readings(number: float) -> tuple[Fraction, Fraction]:
+    return Fraction(number), Fraction(repr(number))
+
+
 def _is_read_back(number: float) -> bool:
-    """llguidance's parser of JSON may be wrong in a decimal's last place."""
+    """llguidance's reading and writing of a decimal may change its last place."""
     if isinstance(number, int):
         return True
-    (grammar,) = json.loads(LLMatcher.grammar_from_json_schema(f'{{"const":{number!r}}}'))["grammars"]
+    if len(Decimal(number).as_tuple().digits) in (17, 18):  # Halfway between two spellings, it may take the other.
+        return False
+    # Only with defaults does it parse the text.
+    (grammar,) = json.loads(LLMatcher.grammar_from_json_schema(json.dumps({"const": number}), {}))["grammars"]
     return bool(grammar["json_schema"]["const"] == number)
 
 

@@ -27,7 +27,8 @@ from surefoot.errors import EngineError
 TRIAL_SECONDS = 2.5
 MAX_GRAMMAR_BYTES = 256 << 20
 _STACK_BYTES = 2 << 20  # Well below that of the thread which compiles the grammar for use.
-_ITEMS_IN_ROW = 2000, 12_000
+_SPARE_ITEMS = 2000
+_MOST_ITEMS = 12_000
 
 
 class Vocabulary:
@@ -58,8 +59,8 @@ class Vocabulary:
         return self.compiled.greedy_tokenize(text)
 
     def matcher(self, grammar: str) -> LLMatcher:
-        # A long grammar may well have many alternatives. In a short one, many items mean ambiguity, which is slow.
-        items = min(_ITEMS_IN_ROW[0] + len(grammar), _ITEMS_IN_ROW[1])
+        # Each alternative and each key of a schema may add items to a row. Others come from ambiguity, and are slow.
+        items = min(_SPARE_ITEMS + 2 * grammar.count("|") + 5 * grammar.count('": '), _MOST_ITEMS)
         limits = LLParserLimits(max_items_in_row=items, step_max_items=25 * items, verbose_errors=False)
         return LLMatcher(self.compiled, grammar, log_level=0, limits=limits)
 
