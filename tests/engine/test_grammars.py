@@ -20,7 +20,7 @@ from surefoot.engine.grammar.compiler import GrammarCompiler
 from surefoot.engine.grammar.cursor import Cursor
 from surefoot.engine.grammar.guide import Guide, MaskThreads
 from surefoot.engine.grammar.lark import MAX_COPIED_RULES, rewrite
-from surefoot.engine.grammar.params import grammar_source
+from surefoot.engine.grammar.params import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_DEPTH, grammar_source
 from surefoot.engine.grammar.trial import MAX_GRAMMAR_BYTES, TRIAL_SECONDS
 
 EOS, VOCAB = 1, 320
@@ -274,6 +274,17 @@ def test_many_optional_properties(masks, count):
     assert masks.takes(masks.compile(**WAYS_IN["nested lark"](holding(optional(count)))), json.dumps({"a": value}))
 
 
+def test_the_longest_and_the_deepest_schema(masks):
+    deepest = {}
+    for _ in range(MAX_SCHEMA_DEPTH):
+        deepest = {"items": deepest}
+    longest = {"title": "x" * (MAX_GRAMMAR_CHARACTERS - len('{"title":""}'))}
+    assert all(masks.takes(masks.compile(json=schema), "[[1]]") for schema in (deepest, longest))
+    for schema, cause in (({"items": deepest}, "nested more"), ({"title": longest["title"] + "x"}, "longer than")):
+        with pytest.raises(RequestError, match=cause):
+            masks.compile(json=schema)
+
+
 def cycle(count):
     return "start: r0\n" + "".join(f'r{index}: "a" r{(index + 1) % count} | "a"\n' for index in range(count))
 
@@ -345,7 +356,7 @@ def test_a_schema_of_5000_properties_compiles_in_the_stated_time(masks):
 
 def doubling(levels):
     def level(number):
-        return {"properties": dict.fromkeys("ab", {"type": "object", "$ref": f"#/$defs/{number + 1}"})}
+        return {"properties": {key: {"type": "object", "$ref": f"#/$defs/{number + 1}"} for key in "ab"}}
 
     return {"$ref": "#/$defs/0", "$defs": {str(number): level(number) for number in range(levels)} | {str(levels): {}}}
 

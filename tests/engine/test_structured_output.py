@@ -26,8 +26,6 @@ from surefoot.engine.grammar import masking
 from surefoot.engine.outputs import CompletionOutput, append_delta
 from surefoot.engine.streaming import stream_updates
 
-pytest.importorskip("llguidance")
-
 SCHEMA = {
     "type": "object",
     "properties": {

@@ -38,6 +38,7 @@ def test_a_schema_on_half_of_a_batch_with_overlap_and_drafts(agent, agent_refere
     assert [list(json.loads(text)) for text in texts[1::2]] == [["size", "ripe"]] * 3
 
 
+BIG = 1234567890123456789
 TAG = {"begin": "<f>", "schema": {"const": 1}, "end": "</f>"}
 
 
@@ -48,6 +49,7 @@ TAG = {"begin": "<f>", "schema": {"const": 1}, "end": "</f>"}
         ({"structured_outputs": {"choice": ["oui", "é😀"]}}, "oui|é😀"),
         ({"structured_outputs": {"grammar": 'root ::= "a" "b"'}}, "ab"),
         ({"structured_outputs": {"json": '{"const": [1]}'}}, r"\[\s*1\s*\]"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": [BIG]}}}}, str(BIG)),
         ({"response_format": {"type": "json_object"}, "logit_bias": {"96": 100}}, r"\{\}"),
         (
             {
@@ -65,6 +67,13 @@ def test_each_kind_of_constraint(server, fields, pattern):
     assert choice["finish_reason"] == "stop"
 
 
+def test_a_tool_gets_a_long_number_as_it_is(server):
+    parameters = {"properties": {"id": {"enum": [BIG]}, "to": {"const": "a"}}, "required": ["id", "to"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    (choice,) = server.ask(messages=HELLO, tools=[tool], tool_choice=tool, max_tokens=200)["choices"]
+    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == f'{{"id": {BIG}, "to": "a"}}'
+
+
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
@@ -77,6 +86,11 @@ def test_each_kind_of_constraint(server, fields, pattern):
         ),
         ({"response_format": FORMAT, "ignore_eos": True}, "ignore_eos", "combined with response_format"),
         ({"response_format": FORMAT, "structured_outputs": {"regex": "a"}}, "response_format", "Give one"),
+        (
+            {"tools": [{"function": {"name": "f", "parameters": {"minProperties": 3}}}], "tool_choice": "required"},
+            "tools",
+            "minProperties of 3 cannot be enforced",
+        ),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs", "regex cannot be used"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs", "exactly one"),
         ({"structured_outputs": {"whitespace_pattern": " "}}, "structured_outputs.whitespace_pattern", "not supported"),

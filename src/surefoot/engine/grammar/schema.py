@@ -12,7 +12,7 @@ from fractions import Fraction
 from itertools import groupby
 from typing import Any, TypeGuard
 
-from jsonschema import Draft202012Validator  # type: ignore[import-untyped,unused-ignore]
+from jsonschema import Draft202012Validator
 from llguidance import LLMatcher
 from referencing import Registry
 from referencing.exceptions import Unresolvable
