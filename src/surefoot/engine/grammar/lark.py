@@ -82,8 +82,8 @@ def _without_right_recursion(statements: list[list[str]]) -> list[str]:
         endings = {name: _endings(bodies[name], members) for name in cycle}
         steps: dict[str | None, list[tuple[str, str]]] = defaultdict(list)
         for before, ways in endings.items():
-            for name, text in ways.items():
-                steps[name].append((before, text))
+            for last, text in ways.items():
+                steps[last].append((before, text))
         inside = Counter(word for name in cycle for word in bodies[name])
         in_steps = {word for ways in endings.values() for text in ways.values() for word in text.split()}
         entries = [name for name in cycle if name == "start" or uses[name] > inside[name] + 1 or name in in_steps]
