@@ -29,26 +29,29 @@ def test_a_failed_step_fails_only_its_requests(tiny, where, depth, caplog):
         backend = engine.runner.backend
         fail_on_calls(*((backend.ops, "embed") if where == "device" else (backend, "download")), calls={4})
         replies, errors = run_to_the_end(engine, make_requests(engine, crowd(5)))
-        assert errors == dict.fromkeys((0, 1), "A step of this request failed: planted")
+        assert errors == dict.fromkeys(
+            (0, 1), "A step of this request failed: ArithmeticError. The log has the details."
+        )
         assert replies[2:] == reference(tiny, crowd(5))[2:]
         assert (engine.stats().counters.failed_steps, engine.stats().used_blocks) == (1, 0)
     assert "ArithmeticError: planted" in caplog.text
 
 
 @pytest.mark.cpu_backend
-def test_a_fault_in_a_replayed_kernel_is_an_error(tiny):
+def test_a_fault_in_a_replayed_kernel_is_an_error_that_quotes_no_request(tiny, caplog):
     with engine_for(tiny, max_num_seqs=1) as engine:
         requests = make_requests(engine, crowd(2))
         requests[0].token_ids[0] = 10**6  # Past the check at the door.
         replies, errors = run_to_the_end(engine, requests)
-        assert errors == {0: "A step of this request failed: the token id 1000000 is outside 0..319"}
+        assert list(errors) == [0] and "A step of this request failed" in errors[0] and "1000000" not in errors[0]
+        assert "the token id 1000000 is outside 0..319" in caplog.text
         assert replies[1] == reference(tiny, crowd(2))[1]
 
 
 def test_the_engine_gives_up_when_every_step_fails(tiny):
     with engine_for(tiny, enforce_eager=True, max_num_seqs=1) as engine:
         fail_on_calls(engine.runner.backend.ops, "embed", calls=range(1000))
-        with pytest.raises(EngineError, match=r"stopped after 3 failed steps in a row. The last: planted"):
+        with pytest.raises(EngineError, match=r"stopped after 3 failed steps in a row. The last: ArithmeticError"):
             run_to_the_end(engine, make_requests(engine, crowd(9)))
 
 

@@ -123,7 +123,7 @@ def test_defaults_come_from_the_checkpoint(tmp_path):
         (None, {}, "A prompt must be"),
         ("a", {"logit_bias": {320: 1}}, "An id in logit_bias"),
         ("a", {"stop_token_ids": [320]}, "An id in stop_token_ids"),
-        ("a", {"allowed_token_ids": [EOS], "min_tokens": 2}, "min_tokens cannot be reached"),
+        ("a", {"allowed_token_ids": [EOS], "min_tokens": 2}, "ruled out by allowed_token_ids with min_tokens"),
         ("a", {"logprobs": 21}, "at most 20"),
         ("a", {"top_p": 7}, "top_p must be a number above 0 and at most 1, not 7"),
         ("a", {"temperature": math.nan}, "temperature must be a number"),

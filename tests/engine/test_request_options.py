@@ -1,19 +1,10 @@
-"""Priorities, cache salts, truncation and bad words."""
+"""Priorities, cache salts, seeds, truncation and choices."""
 
 import pytest
 
-from support.engines import (
-    FIXED_DRAFTS,
-    crowd,
-    engine_for,
-    hold_device_for_two_steps,
-    params,
-    play,
-    random_ids,
-    reference,
-)
-from surefoot import LLM, EngineError, RequestError, SamplingParams
-from surefoot.checkpoint import Tokenizer
+from support.engines import crowd, engine_for, make_requests, params, play, random_ids, reference, run_to_the_end
+from surefoot import LLM, RequestError, SamplingParams
+from surefoot.engine import intake, scheduler
 from surefoot.engine.outputs import CompletionOutput, append_delta
 from surefoot.engine.streaming import stream_updates
 
@@ -68,33 +59,54 @@ def test_truncation_keeps_the_end_of_the_prompt(llm, truncate, max_tokens, kept)
     assert result.prompt_token_ids == prompt[-kept:]
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "itself"])
-def test_no_bad_word_is_completed_under_overlap_and_drafts(tiny, drafter):
-    x, y, z = Tokenizer.open(str(tiny)).encode("xyz", add_special_tokens=False)
-    options = {"allowed_token_ids": [x, y, z], "temperature": 5, "max_tokens": 80}
-    free, banning = (
-        [([x, y], params(seed=seed, bad_words=words, **options)) for seed in range(4)]
-        for words in (None, ["xyz", " zz", "yxyxy"])
-    )
-    speculation = {"model": tiny if drafter == "itself" else drafter, "num_speculative_tokens": 3, **FIXED_DRAFTS}
-    with engine_for(tiny, max_num_seqs=8, speculative_config=speculation) as engine:
-        hold_device_for_two_steps(engine)
-        replies = play(engine, free + banning)
-        assert replies == reference(tiny, free + banning)
-        acceptance = engine.stats().acceptance
-        assert engine.stats().counters.overlapped_steps > 0 < acceptance.accepted_tokens
-        assert (acceptance.accepted_tokens == acceptance.draft_tokens) == (drafter == "itself")
-    for word in ("xyz", "zz", "yxyxy"):
-        assert any(word in reply.text for reply in replies[:4])
-        assert not any(word in reply.text for reply in replies[4:])
+def test_choices_share_one_prefill_while_other_prompts_go_ahead(tiny):
+    prompts = [(random_ids(100), params(1, n=3)), (random_ids(90), params(2, n=2)), *crowd(1)]
+    with engine_for(tiny, enforce_eager=True, max_num_seqs=8) as engine:
+        requests = make_requests(engine, prompts)
+        replies, _ = run_to_the_end(engine, requests)
+    assert replies == reference(tiny, prompts)
+    assert [request.cached_tokens for request in requests] == [0, 96, 96, 0, 80, 0]
+    assert requests[-1].first_scheduled_at < requests[1].first_scheduled_at
 
 
-def test_a_bad_word_may_begin_in_the_prompt_and_is_also_banned_after_a_space(llm):
-    z, b, spaced_b = (llm._engine.tokenizer.encode(text, add_special_tokens=False)[0] for text in ("z", "b", " b"))
-    (result,) = llm.generate("xy", params(bad_words=["xyz"], allowed_token_ids=[z], max_tokens=1))
-    assert result.outputs[0].text == "z"
-    with pytest.raises(EngineError, match="No token can follow"):
-        llm.generate("xy", params(bad_words=["b"], allowed_token_ids=[b, spaced_b]))
+def test_a_choice_takes_over_the_prefill_of_one_that_is_aborted(tiny):
+    prompts = [(random_ids(100), params(1, n=3))]
+    with engine_for(tiny, enforce_eager=True, max_num_batched_tokens=32) as engine:
+        first, *others = make_requests(engine, prompts)
+        engine.add(first)
+        engine.step()
+        engine.abort(first)
+        assert run_to_the_end(engine, others) == (reference(tiny, prompts)[1:], {})
+    assert [request.cached_tokens for request in others] == [32, 96]
+
+
+@pytest.mark.parametrize(("limit", "admitted"), [(200, 2), (201, 3)])
+def test_a_step_admits_a_bounded_number_of_cached_tokens(tiny, monkeypatch, limit, admitted):
+    monkeypatch.setattr(scheduler, "ADMITTED_TOKENS", limit)
+    with engine_for(tiny, enforce_eager=True, async_scheduling=False, max_num_seqs=8) as engine:
+        play(engine, [(random_ids(100), params(max_tokens=1))])
+        for request in make_requests(engine, [(random_ids(100), params(n=8))]):
+            engine.add(request)
+        assert [len(engine.step()) for _ in range(2)] == [admitted, 2 * admitted]
+
+
+def test_what_grows_with_a_request_is_made_once_for_its_choices(llm):
+    costly = params(n=2, allowed_token_ids=range(320), logit_bias={5: 1}, bad_words=["xy"], max_tokens=2)
+    first, second = requests = llm._engine.intake.requests(random_ids(40, 78), costly)
+    list(stream_updates(llm._engine, requests))
+    assert first.rules is second.rules
+    assert [id(each) for each in first.block_hashes] == [id(each) for each in second.block_hashes] != []
+
+
+def test_one_salt_can_neither_follow_nor_advance_the_seeds_of_another(tiny, monkeypatch):
+    def seeds(salts, **flags):
+        with engine_for(tiny, enforce_eager=True, **flags) as engine:
+            return [engine.intake.requests([5], SamplingParams(), cache_salt=salt)[0].seed for salt in salts]
+
+    monkeypatch.setattr(intake, "MAX_SEEDED_SALTS", 2)
+    alone, mixed = seeds(["a", "a", "b", "c"], seed=0), seeds(["b", "a", None, "b", "a", "c"], seed=0)
+    assert alone[:3] == [mixed[1], mixed[4], mixed[0]]
+    assert len({*mixed, alone[3], *seeds([None]), *seeds([None])}) == 9
 
 
 @pytest.mark.parametrize(

@@ -62,3 +62,17 @@ def test_streaming_equals_searching_the_whole_text(stops, pieces, armed_from, in
         open_starts = [i for i in range(len(text)) for stop in stops if stop[:-1].startswith(text[i:])]
         assert (released, matched) == (text if include_stop else text[: min(open_starts, default=None)], None)
     assert released + finder.flush() == text
+
+
+def test_a_long_match_that_breaks_off_tries_one_stop_at_each_place():
+    tries = []
+
+    class Counted(str):
+        def startswith(self, text):
+            tries.append(text)
+            return super().startswith(text)
+
+    stops = StopStrings([Counted(f"{'a' * 1000}x{index}") for index in range(64)], include_stop=False)
+    assert stops.push("a" * 1000) == ("", None)
+    assert stops.push("b") == ("a" * 1000 + "b", None)
+    assert 0 < len(tries) <= 1002

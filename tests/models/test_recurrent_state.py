@@ -87,6 +87,14 @@ def test_a_shared_start_gets_a_snapshot_from_the_second_prompt_that_has_it(model
         assert cached_tokens(engine, model, fourth) == 32
 
 
+@pytest.mark.parametrize("step_tokens", [64, 512])
+def test_the_choices_of_a_prompt_share_one_prefill(model, step_tokens):
+    prompts = [(random_ids(200), params(1, n=4, max_tokens=4))]
+    with engine_for(model, max_num_batched_tokens=step_tokens, **SMALL) as engine:
+        assert play(engine, prompts) == reference(model, prompts)
+        assert engine.stats().counters.prefix_cache_hits == 3 * 192
+
+
 def test_the_oldest_snapshot_gives_way(model, monkeypatch):
     monkeypatch.setattr(sizing, "_MOST_SNAPSHOTS", 2)
     prompts = [random_ids(20, seed) for seed in range(3)]

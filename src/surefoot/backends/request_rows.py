@@ -87,30 +87,52 @@ class RowContents:
         drafts: Sequence[int] = (),
         bad_words: Sequence[Sequence[int]] = (),
     ) -> "RowContents":
-        biases = biases or {}
-        banned = [token for word in bad_words for token in (*reversed(word), NO_TOKEN)]
+        mask = None if allowed is None else mask_bits(allowed)
+        return RowRules.of(biases or {}, stop_ids, mask, bad_words).contents(tokens, options, drafts)
+
+
+@dataclass(frozen=True)
+class RowRules:
+    """The arrays of `RowContents` that all the choices of a request share."""
+
+    bias_ids: NDArray[np.int32]
+    bias_values: NDArray[np.float32]
+    stop_ids: NDArray[np.int32]
+    bad_words: NDArray[np.int32]
+    mask: NDArray[np.int32]
+
+    @classmethod
+    def of(
+        cls,
+        biases: Mapping[int, float],
+        stop_ids: Collection[int],
+        mask: NDArray[np.int32] | None,
+        bad_words: Sequence[Sequence[int]],
+    ) -> "RowRules":
+        return cls(
+            bias_ids=np.array(list(biases), np.int32),
+            bias_values=np.array(list(biases.values()), np.float32),
+            stop_ids=np.array(sorted(stop_ids), np.int32),
+            bad_words=np.array([token for word in bad_words for token in (*reversed(word), NO_TOKEN)], np.int32),
+            mask=np.zeros(0, np.int32) if mask is None else mask,
+        )
+
+    def contents(self, tokens: Sequence[int], options: RowOptions, drafts: Sequence[int] = ()) -> RowContents:
         values = vars(options) | {
             "num_tokens": len(tokens),
             "num_drafts": len(drafts),
             "seed_low": options.seed,
             "seed_high": options.seed >> 32,
-            "num_biases": len(biases),
-            "num_stops": len(stop_ids),
-            "bad_words_len": len(banned),
-            "masked": allowed is not None or options.masks_vary,
-            "drafts_masked": allowed is not None and not options.masks_vary,
+            "num_biases": len(self.bias_ids),
+            "num_stops": len(self.stop_ids),
+            "bad_words_len": len(self.bad_words),
+            "masked": len(self.mask) > 0 or options.masks_vary,
+            "drafts_masked": len(self.mask) > 0 and not options.masks_vary,
         }
         integers = np.array([values[name] & 0xFFFFFFFF for name in _INTEGERS], np.uint32)
         floats = np.array([values[name] for name in _FLOATS], np.float32)
-        return cls(
-            scalars=np.concatenate([integers.view(np.int32), floats.view(np.int32)]),
-            tokens=np.array([*tokens, *drafts], np.int32),
-            bias_ids=np.array(list(biases), np.int32),
-            bias_values=np.array(list(biases.values()), np.float32),
-            stop_ids=np.array(sorted(stop_ids), np.int32),
-            bad_words=np.array(banned, np.int32),
-            mask=np.zeros(0, np.int32) if allowed is None else mask_bits(allowed),
-        )
+        scalars = np.concatenate([integers.view(np.int32), floats.view(np.int32)])
+        return RowContents(scalars, np.array([*tokens, *drafts], np.int32), **vars(self))
 
 
 class RequestRows:

@@ -1,6 +1,6 @@
 """Puts a request in the form in which the device holds it."""
 
-from surefoot.backends.request_rows import RowContents, RowOptions, allowed_tokens
+from surefoot.backends.request_rows import RowContents, RowOptions
 from surefoot.engine.request import Request
 
 
@@ -9,7 +9,7 @@ def row_contents(request: Request, vocab_size: int, adapter_slot: int) -> RowCon
     prompt_len = len(request.prompt_token_ids)
     options = RowOptions(
         prompt_len=prompt_len,
-        min_len=prompt_len + params.min_tokens,
+        min_len=prompt_len + request.min_tokens,
         max_len=request.max_len,
         seed=request.seed,
         adapter=adapter_slot,
@@ -25,7 +25,4 @@ def row_contents(request: Request, vocab_size: int, adapter_slot: int) -> RowCon
         frequency_penalty=params.frequency_penalty,
         presence_penalty=params.presence_penalty,
     )
-    allowed = None if params.allowed_token_ids is None else allowed_tokens(params.allowed_token_ids, vocab_size)
-    return RowContents.of(
-        request.token_ids, options, params.logit_bias, request.stop_token_ids, allowed, bad_words=request.bad_words
-    )
+    return request.rules.contents(request.token_ids, options)

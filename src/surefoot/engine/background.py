@@ -5,7 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from surefoot.engine.core import Engine
+from surefoot.engine.core import Engine, public_cause
 from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.request import Request, Update
 from surefoot.errors import EngineError
@@ -60,7 +60,7 @@ class BackgroundEngine:
                 self._stop(self.engine.fatal_error)
             elif self.error is None:
                 _log.exception("The engine's thread failed.")
-                self._stop(EngineError(f"The engine has stopped on an internal error: {error!r}"))
+                self._stop(EngineError(f"The engine has stopped on an internal error: {public_cause(error)}"))
         self._fail_outstanding()
 
     def _wait_for_work(self) -> bool:
@@ -89,7 +89,9 @@ class BackgroundEngine:
                 listener(share)
             except Exception as error:
                 _log.exception("A listener failed.")
-                self._stop(EngineError(f"The engine has stopped, as its updates cannot be delivered: {error!r}"))
+                self._stop(
+                    EngineError(f"The engine has stopped, as its updates cannot be delivered: {public_cause(error)}")
+                )
             else:
                 for update in share:
                     if update.final:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from surefoot.checkpoint.generation_config import GenerationDefaults
 from surefoot.engine.assembly import assemble
 from surefoot.engine.block_pool import BlockPool
 from surefoot.engine.grammar.masking import StepMasks
@@ -14,10 +15,11 @@ from surefoot.engine.intake import Intake
 from surefoot.engine.options import EngineOptions
 from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.request import Request, Update
+from surefoot.engine.sampling_params import Default
 from surefoot.engine.scheduler import Scheduler
 from surefoot.engine.seats import Turn
 from surefoot.engine.stats import Counters, Stats
-from surefoot.errors import EngineError
+from surefoot.errors import EngineError, RequestError, SurefootError
 from surefoot.runner.plan import StepPlan
 from surefoot.runner.results import Outcome, PendingStep
 from surefoot.speculation.acceptance import Acceptance
@@ -56,7 +58,16 @@ class Engine:
         self.weights_digest = parts.weights_digest
         self.tokenizer = parts.tokenizer
         self.max_model_len = capacity.max_model_len
-        self.sampling_defaults = parts.sampling_defaults
+        defaults = parts.checkpoint.generation_defaults if options.generation_config == "auto" else GenerationDefaults()
+        if defaults.lacking:
+            _log.warning(
+                "The model's generation settings have %s, which Surefoot does not apply. "
+                "Its replies may differ from those of transformers.",
+                ", ".join(defaults.lacking),
+            )
+        self.sampling_defaults: dict[str, Any] = {
+            name: Default(value) if name == "max_tokens" else value for name, value in defaults.sampling.items()
+        }
         self.intake = Intake(
             parts.tokenizer,
             parts.eos_token_ids,
@@ -65,6 +76,7 @@ class Engine:
             options.max_logprobs,
             options.seed,
             parts.audio,
+            defaults,
         )
         self._depth = 2 if options.async_scheduling else 1
         self._counters = Counters()
@@ -198,7 +210,7 @@ class Engine:
                 turn.seat.request.add_scores(turn.scored.start, outcome.scores)
                 self._counters.scored_tokens += len(outcome.scores)
             if len(outcome.scores) < len(turn.scored):
-                updates.append(self._fail(turn.seat.request, _NOT_FINITE))
+                updates.append(self._fail(turn.seat.request, EngineError(_NOT_FINITE)))
             elif turn.samples:
                 updates.append(self._take_tokens(turn, outcome))
             else:
@@ -209,7 +221,9 @@ class Engine:
         request = turn.seat.request
         delta = request.reply.extend(outcome.tokens)
         if outcome.broken and delta.finish_reason is None:
-            return self._fail(request, _why_no_token(request))
+            position = len(request.token_ids) - len(request.prompt_token_ids) + len(outcome.tokens)
+            dead_end = request.cursor.dead_end(position) if request.cursor else None
+            return self._fail(request, dead_end or EngineError(_NOT_FINITE))
         if len(request.token_ids) == len(request.prompt_token_ids):
             self._counters.prompt_tokens += len(request.prompt_token_ids)
         kept = len(delta.token_ids)
@@ -224,9 +238,9 @@ class Engine:
             self._scheduler.remove(request)
         return Update(request, delta)
 
-    def _fail(self, request: Request, message: str) -> Update:
+    def _fail(self, request: Request, error: EngineError | RequestError) -> Update:
         self._scheduler.remove(request)
-        return Update(request, CompletionOutput(request.reply.index), EngineError(message))
+        return Update(request, CompletionOutput(request.reply.index), error)
 
     def _recover(self, failed: _InFlight, error: Exception) -> list[Update]:
         """Nothing on the device can be trusted, so the other requests start again from their settled tokens."""
@@ -239,13 +253,13 @@ class Engine:
         if self.fatal_error:  # Ranks cannot find their way back into step.
             raise self.fatal_error from None
         self._in_flight.clear()
-        cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
+        cause = public_cause(error)
         if self._failures_in_a_row == FAILURES_BEFORE_GIVING_UP:
             self._fatal_error = EngineError(
-                f"The engine has stopped after {FAILURES_BEFORE_GIVING_UP} failed steps in a row. The last: {cause[0]}"
+                f"The engine has stopped after {FAILURES_BEFORE_GIVING_UP} failed steps in a row. The last: {cause}"
             )
         updates = [
-            self._fail(turn.seat.request, f"A step of this request failed: {cause[0]}")
+            self._fail(turn.seat.request, EngineError(f"A step of this request failed: {cause}"))
             for turn in failed.turns
             if self._scheduler.is_current(turn)
         ]
@@ -255,12 +269,6 @@ class Engine:
         return updates
 
 
-def _why_no_token(request: Request) -> str:
-    if request.guide and request.guide.failure:
-        return f"The grammar of structured_outputs failed in this reply: {request.guide.failure}. Simplify it."
-    if request.guide or request.bad_words:
-        return (
-            "No token can follow: structured_outputs, bad_words, allowed_token_ids and min_tokens together rule all "
-            "out, unless the model's logits are not finite. Relax one of them."
-        )
-    return _NOT_FINITE
+def public_cause(error: BaseException) -> str:
+    """For an error that several clients get. A kernel's or a library's message may quote one client's tokens."""
+    return str(error) if isinstance(error, SurefootError) else f"{type(error).__name__}. The log has the details."

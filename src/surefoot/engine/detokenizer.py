@@ -2,10 +2,17 @@
 
 import codecs
 from collections.abc import Sequence
+from itertools import islice
 
 from surefoot.checkpoint import Tokenizer
 
 _MAX_UNFINISHED_BYTES = 3  # of a UTF-8 character
+
+
+def last_spelled(tokenizer: Tokenizer, token_ids: Sequence[int], skip_special_tokens: bool) -> list[int]:
+    """All of a prompt that a detokenizer needs. Finding it takes long if the prompt ends in many special tokens."""
+    spelled = (token_id for token_id in reversed(token_ids) if tokenizer.token_bytes(token_id, skip_special_tokens))
+    return list(islice(spelled, _MAX_UNFINISHED_BYTES))[::-1]
 
 
 class Detokenizer:
@@ -15,11 +22,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        tail = b""
-        for token_id in reversed(prompt_token_ids):
-            tail = tokenizer.token_bytes(token_id, skip_special_tokens) + tail
-            if len(tail) >= _MAX_UNFINISHED_BYTES:
-                break
+        tail = b"".join(map(tokenizer.token_bytes, last_spelled(tokenizer, prompt_token_ids, skip_special_tokens)))
         self._utf8.decode(tail)  # a prompt given as ids may end inside a character, which the reply then completes
         self._strip_space = tokenizer.strips_leading_space and not tail
 

@@ -2,26 +2,32 @@
 
 import hashlib
 import random
+import secrets
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 from surefoot.checkpoint import Tokenizer
 from surefoot.checkpoint.adapter import Adapter
 from surefoot.checkpoint.configs.audio import AudioConfig
+from surefoot.checkpoint.generation_config import GenerationDefaults
 from surefoot.checkpoint.text.audio_parts import no_audio_encoder
 from surefoot.checkpoint.text.chat import Chat
-from surefoot.engine.bad_words import spell_bad_words
+from surefoot.engine.bad_words import BadWords, TokenIndex
 from surefoot.engine.checks import Checks
+from surefoot.engine.detokenizer import last_spelled
 from surefoot.engine.grammar.guides import Guides
 from surefoot.engine.hearing import Hearing
 from surefoot.engine.outputs import FlatLogprobs, PromptLogprobs
 from surefoot.engine.prompt import Prompt
 from surefoot.engine.reply import Reply
 from surefoot.engine.request import Request
-from surefoot.engine.sampling_params import SamplingParams, checked_copy
+from surefoot.engine.sampling_params import Default, SamplingParams, checked_copy
+from surefoot.engine.token_rules import TokenRules
 from surefoot.errors import RequestError
 
 MAX_CACHE_SALT_LENGTH = 1024
+MAX_SEEDED_SALTS = 1024
 
 _check = Checks(RequestError)
 
@@ -36,6 +42,7 @@ class Intake:
         max_logprobs: int,
         seed: int | None,
         audio: AudioConfig | None,
+        defaults: GenerationDefaults,
     ) -> None:
         self.hearing = Hearing(audio, tokenizer, max_model_len) if audio else None
         self._tokenizer = tokenizer
@@ -43,7 +50,10 @@ class Intake:
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
         self._max_logprobs = min(max_logprobs, vocab_size)
-        self._seeds = random.Random(seed)
+        self._defaults = defaults
+        self._indexing = threading.Lock()
+        self._seed = seed
+        self._seeds = {"": random.Random(seed)}  # By cache salt.
         self._guides = Guides(tokenizer, vocab_size, self._eos_token_ids)
 
     def encode(self, text: str, add_special_tokens: bool = True, param: str = "prompt") -> list[int]:
@@ -107,11 +117,13 @@ class Intake:
         priority, cache_salt = _check.integer("priority", priority, -(2**63), 2**63 - 1), _checked_salt(cache_salt)
         eos_token_ids = frozenset() if params.ignore_eos else self._eos_token_ids
         stop_token_ids = eos_token_ids.union(params.stop_token_ids or ())
-        self._check_params(params, stop_token_ids)
-        bad_words = spell_bad_words(params.bad_words or (), self._tokenizer, self._vocab_size)
-        new_guide = None
-        if params.structured_outputs:
-            new_guide = self._guides.compile(params.structured_outputs, params.allowed_token_ids, grammar_after_token)
+        self._check_params(params)
+        self._fill_in_defaults(params)
+        rules = TokenRules(params, self._defaults, self._vocab_size, stop_token_ids, self._bad_words(params))
+        grammar = params.structured_outputs
+        new_cursor = rules.cursors(
+            self._guides.cursors(grammar, rules.allowed, grammar_after_token, cache_salt) if grammar else None
+        )
         for given in prompts:
             token_ids, audio = (given.token_ids, given.audio) if isinstance(given, Prompt) else (given, ())
             if audio and params.truncate_prompt_tokens is not None:
@@ -124,7 +136,10 @@ class Intake:
             prompt_logprobs: PromptLogprobs | None = None
             if params.prompt_logprobs is not None:
                 prompt_logprobs = FlatLogprobs(params.prompt_logprobs, self._tokenizer.token_text, unscored=1)
-            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+            prompt_hashes: list[bytes] = []
+            prompt_end = last_spelled(self._tokenizer, prompt, params.skip_special_tokens)
+            seed = self._draw_seed(cache_salt) if params.seed is None else params.seed
+            cursors = [new_cursor() if new_cursor else None for _ in range(params.n)]
             yield [
                 Request(
                     prompt_token_ids=prompt,
@@ -132,18 +147,53 @@ class Intake:
                     seed=_choice_seed(seed, index),
                     # A prompt that is only scored still ends with a sample, which the reply drops.
                     max_len=len(prompt) + max(1, max_tokens),
-                    stop_token_ids=stop_token_ids,
-                    reply=Reply(index, self._tokenizer, prompt, params, eos_token_ids, max_tokens),
+                    min_tokens=min(max_tokens, self._min_tokens(params, len(prompt))),
+                    rules=rules.row,
+                    reply=Reply(index, self._tokenizer, prompt_end, params, eos_token_ids, max_tokens),
                     priority=priority,
                     cache_salt=cache_salt,
                     adapter=adapter,
                     audio=audio,
-                    bad_words=bad_words,
-                    guide=new_guide(len(prompt)) if new_guide else None,
+                    guide=self._guides.guide(cursor, len(prompt)) if cursor else None,
+                    cursor=cursor,
                     prompt_logprobs=prompt_logprobs,
+                    prompt_hashes=prompt_hashes,
                 )
-                for index in range(params.n)
+                for index, cursor in enumerate(cursors)
             ]
+
+    def _fill_in_defaults(self, params: SamplingParams) -> None:
+        if self._defaults.greedy and isinstance(params.temperature, Default):
+            params.temperature = 0.0
+        # They stand for the end of sequence, and would cut a structured reply short.
+        if params.stop is None and not (params.ignore_eos or params.structured_outputs):
+            params.stop = self._defaults.stop_strings
+
+    def _min_tokens(self, params: SamplingParams, prompt_len: int) -> int:
+        """The checkpoint's gives way to rules that might leave nothing but the end."""
+        if not isinstance(params.min_tokens, Default) or params.structured_outputs or params.allowed_token_ids:
+            return params.min_tokens
+        return max(self._defaults.min_new_tokens, self._defaults.min_length - prompt_len)
+
+    def _bad_words(self, params: SamplingParams) -> BadWords | None:
+        if not params.bad_words:
+            return None
+        with self._indexing:
+            index = self._token_index
+        return BadWords(params.bad_words, index, params.skip_special_tokens)
+
+    @cached_property
+    def _token_index(self) -> TokenIndex:
+        return TokenIndex(self._tokenizer, self._vocab_size)
+
+    def _draw_seed(self, cache_salt: str) -> int:
+        """With the engine's `seed`, each salt has a sequence of its own, which no other can follow or advance."""
+        if self._seed is None or (cache_salt not in self._seeds and len(self._seeds) > MAX_SEEDED_SALTS):
+            return secrets.randbits(64)
+        if cache_salt not in self._seeds:
+            key = f"{self._seed} {cache_salt}".encode(errors="surrogatepass")
+            self._seeds.setdefault(cache_salt, random.Random(key))
+        return self._seeds[cache_salt].getrandbits(64)
 
     def _check_characters(self, text: str, param: str) -> None:
         """Before tokenizing, which would take long on a huge text."""
@@ -153,7 +203,10 @@ class Intake:
     def _truncated(self, token_ids: Sequence[int], params: SamplingParams) -> Sequence[int]:
         if (kept := params.truncate_prompt_tokens) is None:
             return token_ids
-        if kept == -1 and (kept := self._max_model_len - (params.max_tokens or 1)) < 1:
+        reply_tokens = params.max_tokens or 1
+        if isinstance(reply_tokens, Default) and reply_tokens >= self._max_model_len:
+            reply_tokens = params.min_tokens or 1
+        if kept == -1 and (kept := self._max_model_len - reply_tokens) < 1:
             raise _check.refuse("max_tokens", params.max_tokens, f"below {self._max_model_len:,}, the context's length")
         return token_ids[-kept:]
 
@@ -164,17 +217,12 @@ class Intake:
             raise self._too_long(f"{len(token_ids):,} tokens", param)
         return self._known_ids(param, token_ids)
 
-    def _check_params(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> None:
+    def _check_params(self, params: SamplingParams) -> None:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self._known_ids(name, getattr(params, name) or ())
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self._max_logprobs:
                 raise _check.refuse(name, getattr(params, name), f"at most {self._max_logprobs} (see max_logprobs)")
-        if params.min_tokens and params.allowed_token_ids and stop_token_ids.issuperset(params.allowed_token_ids):
-            raise RequestError(
-                "Every id in allowed_token_ids ends the reply, so min_tokens cannot be reached. Allow another token.",
-                "allowed_token_ids",
-            )
 
     def _known_ids(self, name: str, token_ids: Iterable[int]) -> list[int]:
         check = Checks(lambda message, _: RequestError(message, name))

@@ -7,12 +7,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from surefoot.backends.request_rows import RowRules
 from surefoot.checkpoint.adapter import Adapter
 from surefoot.engine.grammar.guide import Guide
 from surefoot.engine.outputs import CompletionOutput, PromptLogprobs
 from surefoot.engine.prompt import AudioWindow
 from surefoot.engine.reply import Reply
 from surefoot.engine.sampling_params import SamplingParams
+from surefoot.engine.token_rules import RuleCursor
 from surefoot.errors import EngineError, RequestError
 from surefoot.runner.results import SampledToken
 
@@ -23,16 +25,18 @@ class Request:
     params: SamplingParams
     seed: int  # With the choice's index mixed in.
     max_len: int  # Of prompt and reply together.
-    stop_token_ids: frozenset[int]  # The ends of sequence too, unless they are ignored.
+    min_tokens: int  # Its own, or the checkpoint's.
+    rules: RowRules
     reply: Reply
     priority: int = 0  # Lower goes first.
     cache_salt: str = ""  # Only requests with the same one share prefixes.
     adapter: Adapter | None = None
     audio: Sequence[AudioWindow] = ()
-    bad_words: Sequence[Sequence[int]] = ()
-    guide: Guide | None = None
+    guide: Guide | None = None  # If its masks change from token to token, as is the next.
+    cursor: RuleCursor | None = None
     # If asked for. The choices of a prompt fill one list together, which is complete before any has an update.
     prompt_logprobs: PromptLogprobs | None = None
+    prompt_hashes: list[bytes] = field(default_factory=list)  # Of its blocks. The choices share this list too.
     serial: int = 0  # Its place among the engine's arrivals.
     arrived_at: float = field(default_factory=time.monotonic)
     first_scheduled_at: float | None = None

@@ -20,12 +20,19 @@ _LARGEST_ID = 2**31 - 1
 _check = Checks(RequestError)
 
 
+class Default(int):
+    """A value that the request did not give. It gives way to the checkpoint's, and to the request's other fields."""
+
+
+_ONE, _ZERO = Default(1), Default(0)
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """The fields mean what they do in vLLM. docs/sampling.md gives their ranges and the order in which they apply."""
 
     n: int = 1
-    temperature: float = 1.0
+    temperature: float = _ONE
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
@@ -41,7 +48,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
     max_tokens: int | None = 16
-    min_tokens: int = 0
+    min_tokens: int = _ZERO
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     include_stop_str_in_output: bool = False
@@ -50,7 +57,8 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self.n = _check.integer("n", self.n, 1, MAX_CHOICES)
-        self.temperature = _check.number("temperature", self.temperature, 0, 1e6)
+        if not isinstance(self.temperature, Default):
+            self.temperature = _check.number("temperature", self.temperature, 0, 1e6)
         self.top_k = _check.integer("top_k", self.top_k, -1)
         self.top_p = _check.number("top_p", self.top_p, 0, 1, above_least=True)
         self.min_p = _check.number("min_p", self.min_p, 0, 1)
@@ -60,11 +68,15 @@ class SamplingParams:
         if self.seed is not None:
             self.seed = _check.integer("seed", self.seed, -(2**63), 2**64 - 1)
         for name, least in (("logprobs", 0), ("prompt_logprobs", 0), ("max_tokens", 0), ("truncate_prompt_tokens", -1)):
-            if getattr(self, name) is not None:
+            if not isinstance(getattr(self, name), Default | None):
                 setattr(self, name, _check.integer(name, getattr(self, name), least))
         if self.truncate_prompt_tokens == 0:
             raise _check.refuse("truncate_prompt_tokens", 0, "at least 1, or -1 for as many as fit")
-        self.min_tokens = _check.integer("min_tokens", self.min_tokens, 0, self.max_tokens)
+        if not isinstance(self.min_tokens, Default):
+            most = None if isinstance(self.max_tokens, Default) else self.max_tokens
+            self.min_tokens = _check.integer("min_tokens", self.min_tokens, 0, most)
+        if isinstance(self.max_tokens, Default):
+            self.max_tokens = Default(max(self.max_tokens, self.min_tokens))
         self.logit_bias = _logit_bias(self.logit_bias)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         self.stop = _strings("stop", stop, MAX_STOP_STRINGS, MAX_STOP_STRING_LENGTH)
@@ -95,11 +107,17 @@ def checked_copy(params: object) -> SamplingParams:
 def _token_ids(name: str, ids: object, most: int) -> list[int] | None:
     if ids is None:
         return None
-    return list(dict.fromkeys(_check.integer(name, token, 0, _LARGEST_ID) for token in _check.items(name, ids, most)))
+    checked = (
+        token if type(token) is int and 0 <= token <= _LARGEST_ID else _check.integer(name, token, 0, _LARGEST_ID)
+        for token in _check.items(name, ids, most)
+    )
+    return list(dict.fromkeys(checked))
 
 
-def _strings(name: str, given: object, most: int, longest: int) -> list[str]:
-    texts = [] if given is None else [_check.text(name, text) for text in _check.items(name, given, most)]
+def _strings(name: str, given: object, most: int, longest: int) -> list[str] | None:
+    if given is None:
+        return None
+    texts = [_check.text(name, text) for text in _check.items(name, given, most)]
     for text in texts:
         if len(text) > longest:
             raise _check.refuse(name, text, f"at most {longest:,} characters long")

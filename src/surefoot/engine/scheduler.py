@@ -25,6 +25,9 @@ from surefoot.graphs.batch import Batch, Entry
 from surefoot.graphs.limits import Capacity
 from surefoot.runner.plan import AdapterLoad, Admission, BlockGrant, Encoding, ScoredSpan, StateCopy, StepPlan
 
+# The host copies and hashes a prompt to admit it, cached or not. A step admits no more once it has done so many tokens.
+ADMITTED_TOKENS = 1 << 16
+
 
 @dataclass
 class _Planning:
@@ -111,8 +114,8 @@ class Scheduler:
         for seat in list(self.running.values()):
             if step.budget > 0 and seat.request in self.running:
                 self._take_turn(seat, num_drafts, step)
-        while step.budget > 0 and not step.preempted and (seat_taken := self._admit_next(step)):
-            self._take_turn(seat_taken, num_drafts, step)
+        if step.budget > 0 and not step.preempted and self._free_rows and self.waiting:
+            self._admit_waiting(num_drafts, step)
         if not step.turns:
             return None
         spans = _put_scored_first(step.turns) if step.scores else []
@@ -204,9 +207,29 @@ class Scheduler:
             seat.blocks += blocks
         return True
 
-    def _admit_next(self, step: _Planning) -> Seat | None:
-        if not self._free_rows or (request := next(filter(_could_sample, self.waiting), None)) is None:
-            return None
+    def _admit_waiting(self, num_drafts: int, step: _Planning) -> None:
+        """A choice lets another of its prompt finish the prefill that both need. A row is kept free for it."""
+        prefilling = {id(request.prompt_hashes) for request, seat in self.running.items() if self._has_unshared(seat)}
+        kept_rows = tokens = 0
+        for request in filter(_could_sample, self.waiting):
+            if step.budget <= 0 or step.preempted or tokens >= ADMITTED_TOKENS or len(self._free_rows) <= kept_rows:
+                return
+            if id(request.prompt_hashes) in prefilling:
+                kept_rows += 1
+                continue
+            if (seat := self._admit(request, step)) is None:
+                return
+            self._take_turn(seat, num_drafts, step)
+            tokens += seat.prefill_len
+            if self._has_unshared(seat):
+                prefilling.add(id(request.prompt_hashes))
+
+    def _has_unshared(self, seat: Seat) -> bool:
+        """Whether it has yet to publish blocks of its prompt that another choice could use."""
+        shareable = (len(seat.request.prompt_token_ids) - 1) // self._capacity.block_size
+        return self._prefix_caching and seat.published_blocks < shareable
+
+    def _admit(self, request: Request, step: _Planning) -> Seat | None:
         # Nobody overtakes it, or a stream of requests for the loaded adapters would keep it waiting for ever.
         if not self._adapter_slots.has_room_for(request.adapter):
             return None
@@ -267,7 +290,11 @@ class Scheduler:
 
     def _extend_hashes(self, request: Request) -> None:
         salt = f"{request.adapter.digest if request.adapter else ''}:{request.cache_salt}"
-        extend_block_hashes(request.block_hashes, request.token_ids, self._capacity.block_size, salt, request.audio)
+        size = self._capacity.block_size
+        if not request.block_hashes:
+            extend_block_hashes(request.prompt_hashes, request.prompt_token_ids, size, salt, request.audio)
+            request.block_hashes += request.prompt_hashes
+        extend_block_hashes(request.block_hashes, request.token_ids, size, salt, request.audio)
 
 
 def _could_sample(request: Request) -> bool:

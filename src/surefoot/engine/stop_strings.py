@@ -1,5 +1,6 @@
 """Finds stop strings in text that arrives piece by piece."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from surefoot.errors import RequestError
@@ -9,7 +10,7 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         if not all(stops):
             raise RequestError("A stop string is empty, so it would match at once. Remove it.", "stop")
-        self._stops = sorted(stops, key=len)
+        self._stops = sorted(stops)  # A stop comes before those that begin with it, and they lie side by side.
         self._include_stop = include_stop
         self._tail = ""  # the longest end of the text so far that could still grow into a stop
 
@@ -41,9 +42,9 @@ class StopStrings:
         return min(((start, stop) for start, stop in starts if start >= 0), key=lambda match: match[0], default=None)
 
     def _tail_start(self, window: str) -> int:
-        longest = len(self._stops[-1])
-        for start in range(max(len(window) - longest + 1, 0), len(window)):
+        stops = self._stops
+        for start in range(len(window)):
             end = window[start:]
-            if any(len(stop) > len(end) and stop.startswith(end) for stop in self._stops):
+            if (place := bisect_right(stops, end)) < len(stops) and stops[place].startswith(end):
                 return start
         return len(window)

@@ -1,6 +1,6 @@
 """The order of requests: by priority, and then by arrival."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
 
 from surefoot.engine.request import Request
@@ -18,7 +18,11 @@ class WaitingLine:
         return len(self._requests)
 
     def __iter__(self) -> Iterator[Request]:
-        return iter(self._requests)
+        """Requests may come and go meanwhile."""
+        place = 0
+        while place < len(self._requests):
+            yield (request := self._requests[place])
+            place = bisect_right(self._requests, rank(request), key=rank)
 
     def add(self, request: Request) -> None:
         insort(self._requests, request, key=rank)

@@ -1,11 +1,10 @@
 """Makes the guides of requests. Any thread may use it."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from surefoot.backends.request_rows import allowed_tokens, mask_bits
 from surefoot.checkpoint import Tokenizer
 from surefoot.engine.grammar.cursor import Cursor, Mask
 from surefoot.engine.grammar.guide import Guide, MaskSource, MaskThreads
@@ -24,14 +23,6 @@ class Guides:
         self._threads = MaskThreads()
         self._first_use = threading.Lock()
         self._triggers: dict[int, Trigger] = {}
-
-    def compile(
-        self, params: StructuredOutputsParams, allowed_token_ids: Sequence[int] | None, after_token: int | None
-    ) -> Callable[[int], Guide]:
-        """The result makes a guide, given the length of its prompt."""
-        allowed = mask_bits(allowed_tokens(allowed_token_ids, self._vocab_size))
-        new_cursor = self.cursors(params, allowed, after_token, None)
-        return lambda prompt_len: self.guide(new_cursor(), prompt_len)
 
     def cursors(
         self, params: StructuredOutputsParams, allowed: Mask, after_token: int | None, cache_salt: str | None
