@@ -51,7 +51,7 @@ def read_eos_token_ids(config: Config, generation: Config) -> frozenset[int]:
     return frozenset(token_ids)
 
 
-def read_sampling_defaults(generation: Config) -> dict[str, float | int]:
+def _sampling_defaults(generation: Config) -> dict[str, float | int]:
     """Only the fields that the file sets."""
     defaults: dict[str, float | int] = {}
     for name in ("temperature", "top_p", "min_p", "repetition_penalty"):
@@ -69,8 +69,7 @@ def read_sampling_defaults(generation: Config) -> dict[str, float | int]:
 def read_generation_defaults(config: Config, generation: Config | None) -> GenerationDefaults:
     """As in transformers, config.json counts only if there is no generation_config.json."""
     if generation is None:
-        text = config.text_model()
-        generation = config.with_defaults({name: text.raw(name) for name in text})
+        generation = config.with_defaults(config.text_model().fields)
     greedy = not generation.flag("do_sample", True)
     lacking = [name for name, idle in _LACKING.items() if generation.raw(name) not in (None, [], idle)]
     if "max_length" in lacking and "max_new_tokens" in generation:
@@ -90,7 +89,7 @@ def read_generation_defaults(config: Config, generation: Config | None) -> Gener
     if sum(1 + len(word) for word in _bad_words_ids(generation)) > BAD_WORDS_ROOM:
         lacking.append("part of bad_words_ids")
     return GenerationDefaults(
-        sampling=read_sampling_defaults(generation) | ({"temperature": 0.0} if greedy else {}),
+        sampling=_sampling_defaults(generation) | ({"temperature": 0.0} if greedy else {}),
         greedy=greedy,
         min_new_tokens=generation.integer("min_new_tokens", 0, minimum=0),
         min_length=0 if "min_new_tokens" in generation else generation.integer("min_length", 0, minimum=0),
