@@ -91,10 +91,6 @@ class Guide:
     def is_slow(self) -> bool:
         return self._slow_tokens > 0
 
-    @property
-    def failure(self) -> str | None:
-        return self._cursor.failure
-
     def has_mask(self, token_ids: list[int]) -> bool:
         """For a slow request with no sample in flight. It has the mask made if that has not begun."""
         if self._job is not None and not self._job.done():
