@@ -12,6 +12,8 @@ from loopback import open_stream, serving
 
 BYSTANDER = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True}
 WIDE_SCHEMA = {"properties": {f"key{n}": {"type": "string", "pattern": f"^[a-z]{{{n % 50}}}$"} for n in range(3000)}}
+WIDE_SCHEMA["required"] = list(WIDE_SCHEMA["properties"])
+CROWD = {"prompt": ["a", "b"], "n": 128, "max_tokens": 2}
 COSTLY = {
     "Nothing": {"prompt": "a", "max_tokens": 1},
     "A text of 15 MB": {"prompt": "word " * 3_000_000},
@@ -22,6 +24,9 @@ COSTLY = {
     "100,000 messages": {"messages": [{"role": "user", "content": "a"}] * 100_000},
     "The first grammar": {"prompt": "a", "max_tokens": 1, "structured_outputs": {"regex": "a"}},
     "A schema of 3,000 patterns": {"prompt": "a", "max_tokens": 8, "structured_outputs": {"json": WIDE_SCHEMA}},
+    "256 choices": CROWD,
+    "256 choices with 49,152 allowed ids": CROWD | {"allowed_token_ids": list(range(49152))},
+    "256 choices with 64 long stop strings": CROWD | {"stop": ["a" * 1021 + f"x{n}" for n in range(64)]},
 }
 
 

@@ -75,6 +75,18 @@ def test_nothing_is_decoded_for_a_client_that_has_left(server):
     assert server.log.count("decoding") == before + 3
 
 
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/tokenize"])
+def test_decoding_stops_when_its_client_leaves(server, route):
+    body, before = {"messages": saying(*[sound(0.01)] * 4)}, server.log.count("decoding")
+    tell(server, signal.SIGUSR2, "switched")
+    with connect_and_send(server, body, route=route), connect_and_send(server, body, route=route):
+        wait_until(lambda: server.log.count("decoding") == before + 2)
+    server.ask(prompt="a", max_tokens=1)
+    tell(server, signal.SIGUSR2, "switched")
+    server.ask(messages=saying(sound(0.01)), max_tokens=1)
+    assert server.log.count("decoding") == before + 3
+
+
 def test_decoding_and_the_ranks_messages_leave_no_cycles():
     def work():
         wire.decode(wire.encode([decode(FILE, 16000, 16000)]))

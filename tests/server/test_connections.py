@@ -106,3 +106,18 @@ def test_more_connections_than_files_are_one_line_and_keep_nobody_out(cramped):
     wait_until(answers)
     assert cramped.log.count("Too many connections") == 1
     assert "Traceback" not in cramped.log
+
+
+def test_an_offer_to_upgrade_is_ignored(server):
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c"}
+    for _ in range(2):
+        assert server.http.post("/tokenize", json={"prompt": "a"}, headers=headers).json()["count"] == 2
+    assert "upgrade" not in server.log
+
+
+def test_a_body_in_tiny_chunks(server):
+    body = b'{"prompt": "a"}'.ljust(5000)
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in body)
+    with connect(server) as connection:
+        connection.sendall(CHUNKED.partition(b"e\r\n{")[0] + chunks + b"0\r\n\r\n")
+        assert status_of(connection) == 200

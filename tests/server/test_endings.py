@@ -49,7 +49,10 @@ def test_a_disconnect_inside_the_body_disturbs_nothing(server):
 def test_failed_steps_give_errors_and_then_end_the_server(long_model, tmp_path):
     switch = tmp_path / "failing"
     prelude = PLANTED_FAULT.format(switch=str(switch))
-    with serving(long_model, "--enforce-eager", "--max-num-seqs", 1, prelude=prelude, fresh=True) as server:
+    with serving(
+        long_model, "--enforce-eager", "--max-num-seqs", 1, "--api-key=k", prelude=prelude, fresh=True
+    ) as server:
+        server.http.headers.update(server.operator)
         healthy = server.ask(prompt="a", temperature=0)["choices"]
 
         switch.touch()
@@ -73,6 +76,7 @@ def test_failed_steps_give_errors_and_then_end_the_server(long_model, tmp_path):
         health = server.http.get("/health")
         assert health.status_code == 503
         assert "failed steps in a row" in health.json()["error"]["message"]
+        assert "failed" not in server.http.get("/health", headers={"Authorization": ""}).text
         assert server.post(prompt="a", stream=True).status_code == 500
         assert server.process.wait(10) == 1
         assert server.log.splitlines()[-1] == f"error: {health.json()['error']['message']}"

@@ -15,6 +15,7 @@ from surefoot.engine.request import Update
 from surefoot.runner.results import SampledToken
 from surefoot.server.adapters import Served
 from surefoot.server.answer import Caller
+from surefoot.server.body import MAX_VALUES
 from surefoot.server.completions import CompletionAnswer
 from surefoot.server.dispatch import TOKEN_BYTES, Inbox
 from surefoot.server.wire import json_pieces
@@ -31,6 +32,10 @@ def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
 
+def tool(number):
+    return {"type": "function", "function": {"name": f"f{number}"}}
+
+
 # A body with so many of something, the most that it may have, and what the refusal says.
 LIMITS = {
     "logprobs": (lambda n: CHAT | {"n": 128, "logprobs": True, "top_logprobs": 15, "max_tokens": n}, 4096, "8,388,608"),
@@ -44,6 +49,10 @@ LIMITS = {
     "stop strings": (lambda n: {"prompt": "a", "stop": list(map(str, range(n)))}, 64, "64"),
     "a stop string": (lambda n: {"prompt": "a", "stop": "s" * n}, 1024, "1,024"),
     "stop ids": (lambda n: {"prompt": "a", "stop_token_ids": list(range(n))}, 256, "256"),
+    "allowed ids": (lambda n: {"prompt": "a", "allowed_token_ids": [5] * n}, 2**20, "1,048,576"),
+    "bad words": (lambda n: {"prompt": "a", "bad_words": [f"q{each}" for each in range(n)]}, 256, "256"),
+    "a bad word": (lambda n: {"prompt": "a", "bad_words": ["q" * n]}, 256, "256"),
+    "tools": (lambda n: CHAT | {"tools": [tool(each) for each in range(n)], "tool_choice": "none"}, 512, "512"),
     "salt": (lambda n: {"prompt": "a", "cache_salt": "s" * n}, 1024, "1024"),
 }
 
@@ -67,6 +76,11 @@ def test_a_limit_of_one_request(server, name):
     assert refusal.status_code == 400
     assert cause in refusal.json()["error"]["message"]
     wait_until(lambda: idle(server))
+
+
+def test_the_values_of_a_body(server):
+    for commas, status in ((MAX_VALUES - 9, 200), (MAX_VALUES - 8, 413)):
+        assert server.post(prompt="a", user="," * commas).status_code == status
 
 
 def test_the_ids_for_detokenize(server):
@@ -132,7 +146,7 @@ def test_a_reply_waits_in_a_few_bytes_a_logprob_and_is_written_in_pieces(long_mo
         return sum(map(len, answer.body(await inbox.whole())))
 
     with engine_for(long_model, **REFERENCE) as engine:
-        answer = CompletionAnswer(engine, Caller(Served("tiny", "", None), 0, False, threading.Event()), given)
+        answer = CompletionAnswer(engine, Caller(Served("tiny", "", None), None, threading.Event()), given)
         (request,), inbox = answer.requests, Inbox(answer.requests, stream)
         tracemalloc.start()
         try:
@@ -146,6 +160,13 @@ def test_a_reply_waits_in_a_few_bytes_a_logprob_and_is_written_in_pieces(long_mo
     assert size > 8 * 21 * length
     assert held < 12 * 21 * length
     assert peak < held + 500_000
+
+
+def test_rules_that_leave_no_token_are_the_clients_error(server):
+    body = {"prompt": "a", "allowed_token_ids": [68], "bad_words": ["aa"], "max_tokens": 5}
+    whole = server.post(**body)
+    assert whole.status_code == whole.json()["error"]["code"] == 400
+    assert server.stream(**body)[-1] == whole.json()
 
 
 def test_pieces_add_up_to_the_json():

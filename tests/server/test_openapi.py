@@ -35,6 +35,7 @@ def check(server, case, **request):
 
 def test_the_description_is_valid_and_true_of_plain_requests(agent, description):
     description.validate()
+    assert "Warning" not in agent.log
     operations = [result.ok() for result in description.get_all_operations()]
     assert {operation.path for operation in operations} > {*VALID, "/v1/models", "/health", "/metrics", "/graphs"}
     for operation in operations:

@@ -4,6 +4,7 @@ import hashlib
 import select
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -85,21 +86,22 @@ def test_a_key_that_fills_the_queue_leaves_the_other_its_share(guarded):
     wait_until(lambda: guarded.metric("vllm:num_requests_running") == 0)
 
 
-def test_one_key_cannot_overtake_another(long_model):
+def test_keys_take_turns_whatever_their_backlog_and_priority(long_model):
     flags = ["--api-key", "first", "second secret", "--public-metrics", "--max-num-seqs", 1, "--enforce-eager"]
     with serving(long_model, *flags) as server, ThreadPoolExecutor(1) as pool:
         assert [server.http.get(path).status_code for path in ("/metrics", "/graphs")] == [200, 401]
         server.http.headers["Authorization"] = "Bearer first"
         running = connect_and_send(server, ENDLESS)
         wait_until(lambda: server.metric("vllm:num_requests_running") == 1)
-        with running, connect_and_send(server, ENDLESS | {"priority": 1}):
+        with running, ExitStack() as stack:
+            for place, body in enumerate([ENDLESS | {"priority": 1}, {"prompt": "a"}, ENDLESS | {"priority": -5}], 1):
+                stack.enter_context(connect_and_send(server, body))
+                wait_until(lambda place=place: server.metric("vllm:num_requests_waiting") == place)
             other = pool.submit(server.http.post, "/v1/completions", json={"prompt": "a"}, headers=SECOND)
-            wait_until(lambda: server.metric("vllm:num_requests_waiting") == 2)
-            with connect_and_send(server, ENDLESS | {"priority": -5, "n": 2}):
-                wait_until(lambda: server.metric("vllm:num_requests_waiting") == 4)
-                running.close()
-                assert other.result().status_code == 200
-                assert server.metric("vllm:request_success_total", finished_reason="length") == 1
+            wait_until(lambda: server.metric("vllm:num_requests_waiting") == 4)
+            running.close()
+            assert other.result().status_code == 200
+            assert server.metric("vllm:generation_tokens_total") < ENDLESS["max_tokens"]
         assert server.log.count("priority below 0") == 1
 
 

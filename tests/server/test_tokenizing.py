@@ -23,7 +23,7 @@ def test_detokenize_undoes_it(server):
 
 
 def test_a_text_past_the_context_is_counted(server):
-    assert post(server, "/tokenize", prompt="q" * 40000)["count"] == 40001
+    assert post(server, "/tokenize", prompt="q " * 2**19)["count"] > 2**19
 
 
 @pytest.mark.parametrize(

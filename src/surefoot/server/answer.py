@@ -45,18 +45,17 @@ class Caller:
     """What is known of a request beside its fields."""
 
     served: Served
-    key: int | None  # The place of its API key among the server's.
-    has_other_keys: bool
+    key: int | None  # The place of its API key among the server's, if that has several.
     left: threading.Event  # Set once its client has gone.
 
     def cache_salt(self, given: str | None) -> str | None:
-        if not self.has_other_keys:
+        if self.key is None:
             return given
         return hashlib.sha256(f"{self.key}:{given or ''}".encode()).hexdigest()  # No longer than a salt may be.
 
     def priority(self, given: int) -> int:
         """A key may let others go first. If it could overtake them, it could keep them waiting for ever."""
-        if not self.has_other_keys or given >= 0:
+        if self.key is None or given >= 0:
             return given
         _warn_of_priority()
         return 0

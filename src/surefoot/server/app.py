@@ -97,12 +97,12 @@ def _add_model_routes(
         limit: int = MAX_BODY_BYTES,
         read_form: Callable[[bytearray], Json] | None = None,
     ) -> Response:
-        key, left = key_of(request.scope), threading.Event()
+        key, left = key_of(request.scope) if len(options.api_keys) > 1 else None, threading.Event()
 
         def in_its_turn(kept_bytes: int, given: Json) -> Response:
             if left.is_set():  # Or clients that give up and retry would keep a lane busy for nobody.
                 raise ClientDisconnect
-            made = make(Caller(models.find(given.get("model")), key, len(options.api_keys) > 1, left), given)
+            made = make(Caller(models.find(given.get("model")), key, left), given)
             if isinstance(made, Answer):
                 return AnswerResponse(dispatcher, limits, made, kept_bytes - made.dropped_bytes)
             return HeldResponse(limits.body_bytes, key, to_json(made))
@@ -111,8 +111,8 @@ def _add_model_routes(
             body = await read_body(request, reserve, limit)
             with watching(request.receive, left):
                 if read_form:
-                    return await preparer.prepare_audio(lambda: in_its_turn(0, read_form(body)))
-                return await preparer.prepare(body, partial(in_its_turn, len(body)))
+                    return await preparer.prepare_audio(key, lambda: in_its_turn(0, read_form(body)))
+                return await preparer.prepare(key, body, partial(in_its_turn, len(body)))
 
     @app.post("/v1/completions", response_model=reply_forms.Completion, **takes(CompletionFields))
     async def completions(request: Request) -> Response:
@@ -139,7 +139,7 @@ def _add_model_routes(
     @app.post("/tokenize", response_model=reply_forms.Tokens, **takes(tokenizing.TokenizeText, tokenizing.TokenizeChat))
     async def tokenize(request: Request) -> Response:
         """The token ids of a prompt or a conversation."""
-        return await prepare(request, lambda caller, given: tokenizing.tokenize(engine, given), chat_limit)
+        return await prepare(request, partial(tokenizing.tokenize, engine), chat_limit)
 
     @app.post("/detokenize", response_model=reply_forms.Text, **takes(tokenizing.Detokenize))
     async def detokenize(request: Request) -> Response:

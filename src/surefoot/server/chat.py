@@ -40,7 +40,7 @@ class ChatAnswer(Answer):
         if any(map(engine.tokenizer.is_special, plan.layout.markers)):
             decided["skip_special_tokens"] = False  # Or the parser would never see them.
         params = fields.sampling_params({"max_tokens": None, **engine.sampling_defaults}, plan.constraint, **decided)
-        prompt = engine.intake.encode_chat(chat, fields.add_special_tokens)
+        prompt = engine.intake.encode_chat(chat, fields.add_special_tokens, cancelled=caller.left)
         super().__init__(engine, caller, fields, [prompt], params, plan.constraint)
         self._parsers = {request: MessageParser(plan.layout) for request in self.requests}
         self._echoed = _echoed(fields)

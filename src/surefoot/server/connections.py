@@ -23,6 +23,8 @@ STALL_SECONDS = 30
 
 _LINGER_SECONDS = 2  # Closed at once, a client that is busy sending would see a broken pipe and not the error.
 _SECONDS_BETWEEN_WARNINGS = 600
+_PARSED_BYTES_PER_TURN = 4 << 10  # Of the loop. h11 is slow on tiny chunks.
+_INPUT = memoryview(bytearray(MAX_HEAD_BYTES))  # All connections share it, as each read is taken out at once.
 
 
 class ConnectionLimit:
@@ -44,7 +46,7 @@ class ConnectionLimit:
             loop.default_exception_handler(context)
 
 
-class Connection(H11Protocol):
+class Connection(H11Protocol, asyncio.BufferedProtocol):
     """uvicorn's other protocol, httptools, buffers headers, trailers and pipelined requests without a limit."""
 
     def __init__(self, limit: ConnectionLimit, **arguments: Any) -> None:
@@ -67,15 +69,21 @@ class Connection(H11Protocol):
         self._cancel_deadline()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
-        """In slices, as h11 applies its limit only to what is left after it has parsed all that it can."""
-        while data and not self._discards_input:
-            if room := MAX_HEAD_BYTES - len(self.conn.trailing_data[0]):
-                super().data_received(data[:room])
-                data = data[room:]
-            else:  # Pipelined requests. The client sends them again once the connection has closed.
-                self._discards_input = True
-                self.shutdown()
+    def get_buffer(self, sizehint: int) -> memoryview:
+        """No more than fits the limit, as h11 applies that only to what is left after it has parsed all it can."""
+        if self._discards_input:
+            return _INPUT
+        room = MAX_HEAD_BYTES - len(self.conn.trailing_data[0])
+        in_plain_body = self.conn.their_state is h11.SEND_BODY and not self._is_chunked()
+        return _INPUT[: room if in_plain_body else min(room, _PARSED_BYTES_PER_TURN)]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._discards_input:
+            return
+        self.data_received(bytes(_INPUT[:nbytes]))
+        if not self._discards_input and len(self.conn.trailing_data[0]) == MAX_HEAD_BYTES:
+            self._discards_input = True  # Pipelined requests. The client sends them again once the connection closes.
+            self.shutdown()
 
     def handle_events(self) -> None:
         super().handle_events()
@@ -94,6 +102,13 @@ class Connection(H11Protocol):
             in_url = self.conn.our_state is h11.IDLE and b"\n" not in self.conn.trailing_data[0]
             status, what = (414, "The URL is") if in_url else (431, "The headers are")
             self._refuse(status, f"{what} longer than the limit of {MAX_HEAD_BYTES >> 10} KiB. Send less.")
+
+    def _should_upgrade(self) -> bool:
+        """Java's client offers HTTP/2 with every request, and uvicorn would log advice on WebSockets each time."""
+        return False
+
+    def _is_chunked(self) -> bool:
+        return any(name == b"transfer-encoding" for name, _ in self.headers)
 
     def _refuse(self, status: int, message: str) -> None:
         self._discards_input = True

@@ -1,6 +1,7 @@
 """Carries updates from the engine's thread to the event loop, which it wakes at most once a step."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections import deque
@@ -16,6 +17,8 @@ from surefoot.server.places import server_full
 from surefoot.server.request_metrics import RequestMetrics
 from surefoot.server.scores import logprobs_per_token
 
+_log = logging.getLogger(__name__)
+
 MAX_BYTES_OF_ALL_REPLIES = 1 << 30
 TOKEN_BYTES = 56  # A Python integer, its place in two lists, and its text.
 LOGPROB_BYTES = 8
@@ -28,6 +31,7 @@ _MOST_STEPS_BEHIND = 32  # The further steps of a stream share their updates, wh
 # If steps come faster than the loop writes them out, the engine's thread stands aside for at most this long. While the
 # two compete for the GIL, each of the loop's system calls costs it a whole switch interval.
 _MOST_SECONDS_ASIDE = 0.05
+_MOST_ROUNDS = 1 << 64
 
 
 class Inbox:
@@ -113,6 +117,7 @@ class Inbox:
 @dataclass
 class _Open:
     inbox: Inbox
+    round: int
     last_update_at: float | None = None
 
 
@@ -124,22 +129,34 @@ class Dispatcher:
         self._metrics = metrics
         self._loop = asyncio.get_running_loop()
         self._open: dict[Request, _Open] = {}  # Whichever thread removes a request counts its end.
-        self._inboxes: set[Inbox] = set()  # The loop's own, as is the next.
-        self._backlog: dict[Inbox, None] = {}  # The longest waiting first.
+        self._inboxes: dict[Inbox, tuple[int | None, int]] = {}  # The loop's own: the key and the last round of each.
+        self._backlog: dict[Inbox, None] = {}  # The loop's own, the longest waiting first.
         self._unchecked_bytes = 0  # The engine's thread's own.
+        self._round = 0  # The latest in which a choice has begun.
         self._caught_up = threading.Event()
         self._caught_up.set()
 
     @contextmanager
-    def running(self, requests: Sequence[Request], streamed: bool) -> Iterator[Inbox]:
-        """Leaving aborts what is left."""
-        self._inboxes.add(inbox := Inbox(requests, streamed))
-        self._open |= {request: _Open(inbox) for request in requests}
+    def running(self, requests: Sequence[Request], streamed: bool, key: int | None) -> Iterator[Inbox]:
+        """Leaving aborts what is left.
+
+        API keys take turns: each of a key's choices joins the round after the key's last, and among those of one
+        priority the earlier round goes first. So a key's backlog keeps only that key waiting.
+        """
+        inbox, last_round = Inbox(requests, streamed), 0
+        if key is not None:
+            last_round = max([self._round, *(last for owner, last in self._inboxes.values() if owner == key)])
+        for request in requests:
+            if key is not None:
+                last_round += 1
+                request.priority = request.priority * _MOST_ROUNDS + last_round
+            self._open[request] = _Open(inbox, last_round)
+        self._inboxes[inbox] = key, last_round
         try:
             self._background.submit(requests, self._deliver)
             yield inbox
         finally:
-            self._inboxes.remove(inbox)
+            del self._inboxes[inbox]
             self._abort(requests)
             inbox.clear(ConnectionAbortedError())  # An error that it has raised would hold it in a cycle.
 
@@ -156,7 +173,7 @@ class Dispatcher:
             if entry is None:
                 continue
             self._metrics.record(update, entry.last_update_at, now)
-            entry.last_update_at = now
+            entry.last_update_at, self._round = now, max(self._round, entry.round)
             self._unchecked_bytes += len(update.delta.token_ids) * entry.inbox.token_bytes
             if entry.inbox.put(update):
                 due[entry.inbox] = None
@@ -172,6 +189,9 @@ class Dispatcher:
         """Room cannot be set aside when a request arrives, as most replies end far short of `max_tokens`."""
         while sum(inbox.held_bytes for inbox in self._inboxes) > MAX_BYTES_OF_ALL_REPLIES:
             largest = max(self._inboxes, key=lambda inbox: inbox.held_bytes)
+            _log.warning(
+                "The replies under way fill their room. Ended the largest, of %d MiB.", largest.held_bytes >> 20
+            )
             self._abort(largest.requests)
             self._metrics.count_refusal()
             largest.clear(

@@ -14,7 +14,7 @@ class Places:
     def __init__(self, limit: int, what: str, num_keys: int, on_refusal: Callable[[], None]) -> None:
         self.limit = limit
         self.description = f"{limit:,} {what}"
-        self._share = limit // max(1, num_keys)
+        self._share = limit // num_keys if num_keys > 1 else 0
         self._on_refusal = on_refusal
         self._taken = 0
         self._taken_by_key: Counter[int | None] = Counter()

@@ -49,7 +49,7 @@ class AnswerResponse(Response):
             limits.body_bytes.holding(key, self._body_bytes),
             limits.prompt_tokens.holding(key, answer.prompt_tokens),
             limits.audio_bytes.holding(key, requests[0].audio_bytes),
-            self._dispatcher.running(requests, streamed) as inbox,
+            self._dispatcher.running(requests, streamed, key) as inbox,
             watching(receive, answer.caller.left) as gone,
         ):
             sending = asyncio.create_task(self._stream(inbox, send) if streamed else self._send_whole(inbox, send))

@@ -3,11 +3,19 @@
 from typing import Any
 
 from pydantic import TypeAdapter, WithJsonSchema
+from pydantic.json_schema import GenerateJsonSchema
+
+from surefoot.engine.sampling_params import Default
+
+
+class _Generator(GenerateJsonSchema):
+    def encode_default(self, dft: Any) -> Any:
+        return int(dft) if isinstance(dft, Default) else super().encode_default(dft)
 
 
 def inline_schema(form: Any) -> dict[str, Any]:
     """With no references, so it can stand anywhere in a document."""
-    schema = TypeAdapter(form).json_schema()
+    schema = TypeAdapter(form).json_schema(schema_generator=_Generator)
     definitions = schema.pop("$defs", {})
 
     def inlined(node: Any) -> Any:

@@ -8,6 +8,7 @@ from pydantic import Field
 from surefoot.checkpoint.text.chat import Chat
 from surefoot.engine.core import Engine
 from surefoot.errors import RequestError
+from surefoot.server.answer import Caller
 from surefoot.server.conversation import Conversation
 from surefoot.server.wire import Json, WireObject
 
@@ -36,7 +37,7 @@ class Detokenize(WireObject):
     tokens: list[Annotated[int, Field(ge=0)]] = Field(fail_fast=True)
 
 
-def tokenize(engine: Engine, given: Mapping[str, Any]) -> Json:
+def tokenize(engine: Engine, caller: Caller, given: Mapping[str, Any]) -> Json:
     fields = TokenizeChat.parse(given) if given.get("messages") is not None else TokenizeText.parse(given)
     if isinstance(fields, TokenizeChat):
         chat, param = fields.read(engine.tokenizer), "messages"
@@ -45,7 +46,7 @@ def tokenize(engine: Engine, given: Mapping[str, Any]) -> Json:
     if len(text := chat.text) > (most := max(_MOST_CHARACTERS, _CHARACTERS_PER_POSITION * engine.max_model_len)):
         raise RequestError(f"The text has {len(text):,} characters, and the limit is {most:,}. Split it.", param)
     if chat.has_audio:
-        tokens = engine.intake.encode_chat(chat).token_ids
+        tokens = engine.intake.encode_chat(chat, cancelled=caller.left).token_ids
     else:
         tokens = engine.tokenizer.encode_prompt(chat, fields.add_special_tokens)
     entries = map(engine.tokenizer.vocabulary_entry, tokens) if fields.return_token_strs else None

@@ -66,7 +66,7 @@ class TranscriptionAnswer(Answer):
         fields = Fields.parse(form.model_dump(include=set(_Decoding.model_fields)) | {"stream_options": usage})
         params = fields.sampling_params({**engine.sampling_defaults, "max_tokens": None}, None)
         chat = transcription(Clip(form.file, "file"), _language_code(form.language), form.prompt)
-        prompt = engine.intake.encode_chat(chat, param=self.prompt_field)
+        prompt = engine.intake.encode_chat(chat, param=self.prompt_field, cancelled=caller.left)
         super().__init__(engine, caller, fields, [prompt], params, None)
         self._duration = {"type": "duration", "seconds": math.ceil(prompt.audio_seconds)}
         self._plain = form.response_format == "text"
