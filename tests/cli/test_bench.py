@@ -8,6 +8,7 @@ from support.serving import serving
 from support.tiny import write_tiny_llama
 from surefoot.bench.figures import Latency, Trace, summarize
 from surefoot.bench.workloads import WorkloadName, built_in
+from surefoot.checkpoint import Tokenizer
 from surefoot.cli.bench import bench
 from surefoot.errors import ConfigError
 
@@ -79,6 +80,15 @@ def test_a_server_and_the_same_model_in_process_give_the_same_counts(runs, model
     for run in local + remote:
         assert (run["output_tokens"], run["acceptance_length"], run["profile"]) == (28, 3, None)
         assert 0 < run["first_token_ms"]["p50"] <= run["first_token_ms"]["p99"] <= 1000 * run["seconds"]
+
+
+def test_the_fields_of_a_prompt_line_are_applied_here_and_sent_to_a_server(runs, model, server, tmp_path):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
+    (tmp_path / "in.jsonl").write_text(json.dumps({"messages": messages, "continue_final_message": True}))
+    plan = ["--prompts", tmp_path / "in.jsonl", "--num-prompts=1", "--output-len=1"]
+    (local,), (remote,) = runs(model, *plan, *LIGHT), runs("tiny", *plan, "--url", server.url, "--api-key", KEY)
+    expected = Tokenizer.open(str(model)).encode("<|turn|>user\nHi<|eos|><|turn|>assistant\nWell")
+    assert local["prompt_tokens"] == remote["prompt_tokens"] == len(expected)
 
 
 @pytest.mark.cpu_backend

@@ -4,8 +4,10 @@ from subprocess import PIPE
 
 import pytest
 
+from support.fixed_model import edit_json, write_fixed_model
 from support.serving import run_surefoot, started
 from surefoot import SamplingParams
+from surefoot.cli.generate import generate
 
 LIST_WEB_IMPORTS = """
 import atexit, sys
@@ -61,3 +63,11 @@ def test_a_signal_while_torch_is_imported(cli_model, number):
         process.send_signal(number)
         assert process.wait(10) == 128 + number
         assert process.stderr.read().decode() == f"Stopped by {number.name}.\n"
+
+
+def test_the_checkpoints_defaults_apply_until_a_flag_replaces_them(in_process, tmp_path, capsys):
+    model = write_fixed_model(tmp_path / "model")
+    edit_json(model / "generation_config.json", do_sample=False, stop_strings=["y"])
+    for flags, reply in [([], "ea\n"), (["--stop=i"], "eay\n")]:  # The greedy reply is "eayi".
+        in_process(generate, model, "one", "--max-tokens=4", "--max-num-seqs=1", "--enforce-eager", *flags)
+        assert capsys.readouterr().out == reply

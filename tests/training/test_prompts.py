@@ -2,12 +2,15 @@ import json
 
 import pytest
 
+from support.fixed_model import edit_json, write_fixed_model
 from support.tiny import write_tiny_llama
 from surefoot.bulk.prompt_file import PromptFile
 from surefoot.checkpoint import Tokenizer
 from surefoot.errors import ConfigError
+from surefoot.training import writing
 from surefoot.training.invention import whole_sentences
 from surefoot.training.prompts import read_prompts
+from surefoot.training.replies import ReplyStore
 
 TEXTS = ['"Café" means what?', "A line\u2028separator", "{x} is a set"]
 
@@ -98,3 +101,13 @@ def test_a_model_without_a_chat_template_continues_text_and_refuses_messages(rea
 def test_an_invented_prompt_loses_its_unfinished_sentence():
     assert whole_sentences("Explain os.path to me. Then sh") == "Explain os.path to me."
     assert whole_sentences("Explain os.path to\n") == "Explain os.path to"
+
+
+def test_a_checkpoint_that_is_greedy_by_default_still_invents_unlike_prompts(train, tmp_path, monkeypatch):
+    model = write_fixed_model(tmp_path / "model")
+    edit_json(model / "generation_config.json", do_sample=False, stop_strings=["e"])
+    monkeypatch.setattr(writing, "pick_opening", lambda _: "what")
+    assert train(tmp_path / "out", seconds=3, model=model, prompts_file=None, anchors=1).steps
+    replies = ReplyStore(tmp_path / "out/training/replies").replies
+    assert len({tuple(reply.token_ids[: reply.prompt_length].tolist()) for reply in replies}) > len(replies) / 2
+    assert all(len(reply.anchors) for reply in replies)
