@@ -2,16 +2,18 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from support.engines import params, reference
+from support.forking import forked
 from support.serving import serving, started, wait_until
-from support.tiny import write_tiny_llama
 from surefoot import LLM, ConfigError
 from surefoot.backends.links import SECRET_VARIABLE
 
@@ -84,18 +86,54 @@ def test_two_nodes_serve_and_an_idle_server_notices_the_loss_of_one(tiny, port):
         assert "a rank has died" in server.log
 
 
-def test_nodes_with_different_weights_are_refused(tmp_path, port):
-    model, flags = write_tiny_llama(tmp_path / "other", seed=1), (*TWO, "--nnodes", 2, "--master-port", port)
-    with started("serve", model, *flags, "--node-rank", 1, stderr=subprocess.DEVNULL) as other:
-        with pytest.raises(ConfigError, match="different weights"):
-            LLM(
-                write_tiny_llama(tmp_path / "own"),
-                tensor_parallel_size=2,
-                enforce_eager=True,
-                nnodes=2,
-                master_port=port,
-            )
-        assert other.wait(30) != 0
+def test_nodes_with_other_queries_and_the_same_norms_are_refused(tiny, tmp_path, port):
+    model, flags = shutil.copytree(tiny, tmp_path / "other"), (*TWO, "--nnodes", 2, "--master-port", port)
+    tensors = load_file(path := model / "model.safetensors")
+    save_file({name: -tensor if "q_proj" in name else tensor for name, tensor in tensors.items()}, path)
+    with started("serve", model, *flags, "--node-rank", 1, stderr=subprocess.PIPE, text=True) as other:
+        with pytest.raises(ConfigError, match=r"different weights .*q_proj"):
+            LLM(tiny, tensor_parallel_size=2, enforce_eager=True, nnodes=2, master_port=port)
+        assert other.wait(30) == 1
+        (line,) = other.stderr.read().splitlines()
+        assert "different weights" in line
+
+
+# Rank 0 pauses before the named function, where the test can see it, until a rank has ended.
+PAUSE = """
+import os, surefoot.engine.{0} as module
+def pause(*arguments, real=module.{1}):
+    os.write(2, b"paused\\n")
+    os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+    return real(*arguments)
+module.{1} = pause
+"""
+MOMENTS = {
+    "before joining": PAUSE.format("ranks.leader", "RankGroup.__init__"),
+    "before capture": PAUSE.format("assembly", "_runner"),
+}
+
+
+@pytest.mark.parametrize(
+    ("moment", "rank", "number", "status", "cause"),
+    [
+        ("before joining", 0, signal.SIGINT, 130, "SIGINT"),
+        ("before joining", 1, signal.SIGINT, 1, "rank 1 was ended by signal 2"),
+        ("before joining", 1, signal.SIGKILL, 1, "rank 1 was ended by signal 9"),
+        ("before capture", 0, signal.SIGTERM, 0, "SIGTERM"),
+        ("before capture", 1, signal.SIGKILL, 1, "rank 1 was ended by signal 9"),
+    ],
+)
+def test_a_signal_during_the_start_gives_one_line_and_leaves_no_process(
+    tiny, tmp_path, moment, rank, number, status, cause
+):
+    (log := tmp_path / "log").touch()
+    with forked("serve", tiny, "-tp", 2, "--port", 0, prelude=MOMENTS[moment], log_file=log) as process:
+        wait_until(lambda: "paused" in log.read_text())
+        ranks = [process.pid, *children(process)]
+        os.kill(ranks[rank], number)
+        wait_until(lambda: process.poll() is not None and not is_running(ranks[1]))
+        (line,) = log.read_text().partition("paused\n")[2].splitlines()
+        assert cause in line and process.poll() == status
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ _OWN_OPTIONS = ("node_rank", "master_addr", "master_port", "revision", "tokenize
 
 
 def require_same_settings(
-    ranks: Ranks, options: EngineOptions, backend: Backend, target: ModelSource, drafter: DrafterSource | None = None
+    ranks: Ranks, options: EngineOptions, backend: Backend, target: ModelSource, drafter: DrafterSource | None
 ) -> None:
     facts: dict[str, Any] = {"Surefoot's version": __version__, "the kind of processor": backend.kernel_set}
     facts |= {name: value for name, value in options.as_keywords().items() if name not in _OWN_OPTIONS}
