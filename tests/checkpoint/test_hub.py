@@ -149,6 +149,12 @@ def test_offline_a_file_that_may_exist_is_not_taken_for_absent(hub, monkeypatch,
     assert load_everything() == expected
 
 
+def test_offline_a_drafter_does_without_its_generation_config(hub, monkeypatch):
+    hf_hub_download(NAME, "config.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert Checkpoint.open(NAME, only_drafts=True).config.architecture == "LlamaForCausalLM"
+
+
 def test_a_cache_with_only_the_notes_that_transformers_leaves_works_offline(hub, monkeypatch):
     folder = hub.commits[hub.main]
     for path in folder.iterdir():

@@ -126,6 +126,11 @@ def test_the_check_of_headers_takes_few_calls_for_each_expert(tmp_path):
     assert per_tensor[1] < 1.05 * per_tensor[0] < 60
 
 
+def test_an_adapter_in_the_models_folder_is_said_to_be_unused(folder, caplog):
+    ModelSource(Checkpoint.open(str(write_adapter(folder, folder))), "auto")
+    assert "also holds a LoRA adapter" in caplog.text
+
+
 def write_tied(folder, change):
     """`change` is given the tensors."""
     tensors = load_file(file := write_tiny_llama(folder, tie_word_embeddings=True) / "model.safetensors")

@@ -100,7 +100,9 @@ def _refuse_variants(config: Config) -> None:
             raise config.error(field, "which is not supported. Use a plain LoRA adapter, or merge this one.")
     for field in config:
         if field not in _KNOWN_FIELDS and config.raw(field):
-            raise config.error(field, "which is not supported. Use an adapter without it, or merge this one.")
+            raise config.error(
+                field, "which is not supported. Merge this adapter, or remove the field if it is a note."
+            )
 
 
 _Field = tuple[Config, str]

@@ -28,13 +28,13 @@ def _scales_codes(name: str, headers: Mapping[str, TensorHeader]) -> bool:
 
 
 class Checkpoint:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, only_drafts: bool = False) -> None:
         self.files = files
         self.name = files.name
         if not files.has("config.json"):
             raise files.missing("config.json", "Give a model in transformers' format, not an adapter or a GGUF file.")
         self.config = Config.read(files.fetch("config.json"))
-        path = files.find("generation_config.json")
+        path = None if only_drafts else files.find("generation_config.json")
         generation = Config.read(path)
         self.eos_token_ids = read_eos_token_ids(self.config, generation)
         self.generation_defaults = read_generation_defaults(self.config, generation if path else None)
@@ -42,9 +42,9 @@ class Checkpoint:
         self.read_log = ReadLog()
 
     @classmethod
-    def open(cls, model: str, revision: str | None = None) -> "Checkpoint":
-        """`model` is a folder or a hub name."""
-        return cls(locate(model, revision))
+    def open(cls, model: str, revision: str | None = None, only_drafts: bool = False) -> "Checkpoint":
+        """`model` is a folder or a hub name. A drafter's settings for generation play no part."""
+        return cls(locate(model, revision), only_drafts)
 
     @cached_property
     def scaling(self) -> Scaling | None:

@@ -46,14 +46,14 @@ class HubFiles(ModelFiles):
         cached = self._cached(file)
         if cached is not None:
             return cached is not False
-        # transformers fetches all of this folder with a tokenizer, and leaves no note. Of this file it does.
-        if file.startswith("additional_chat_templates/") and self._cached("added_tokens.json") is not None:
-            return False
         try:
             exists = file in self._listing
         except CheckpointError as error:
             if self._snapshot is None:
                 raise
+            # transformers fetches all of this folder with a tokenizer, and leaves no note. Of this file it leaves one.
+            if file.startswith("additional_chat_templates/") and self._cached("added_tokens.json") is not None:
+                return False
             raise CheckpointError(
                 f"The cache has no {file} of {self.name}, and no note that the model has none. Start once with the hub "
                 f"in reach or, if the cache is complete, give the folder {self._snapshot} in place of the name. {error}"

@@ -137,7 +137,7 @@ class _BlockSource(DrafterSource):
 def open_drafter(config: SpeculativeConfig, dtype: str, target: ModelSource, tokenizer: Tokenizer) -> DrafterSource:
     if config.model is None:
         return DrafterSource(config)
-    checkpoint = Checkpoint.open(config.model, config.revision)
+    checkpoint = Checkpoint.open(config.model, config.revision, only_drafts=True)
     if is_block_drafter(checkpoint.config):
         refuse_drafter_side_files(checkpoint)
         block = read_block_drafter(checkpoint.config, target.config.num_layers)

@@ -1,8 +1,8 @@
 """A short convolution, then a matrix for each head that every token corrects: Gated DeltaNet, and Kimi's variant."""
 
-import torch
 from torch import Tensor
 
+from surefoot.backends.hollow import join_rows
 from surefoot.backends.ops.state import DeltaGates, StateSpec
 from surefoot.backends.ranks import Share
 from surefoot.checkpoint.configs.layers import DeltaConfig
@@ -102,7 +102,7 @@ class KimiDeltaAttention:
 
 
 def _convolution(scope: Scope, parts: list[Part], taps: int) -> ShortConvolution:
-    weights = torch.cat([part.read(scope, "weight", 1, taps) for part in parts])
+    weights = join_rows([part.read(scope, "weight", 1, taps) for part in parts])
     return ShortConvolution(scope, weights[:, 0].T, silu=True)
 
 

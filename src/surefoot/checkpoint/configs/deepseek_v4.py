@@ -9,7 +9,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.block import BlockDrafterConfig, LayerMask
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import ExpertsConfig, layer_kinds
-from surefoot.checkpoint.configs.rope import RopeConfig, YarnScaling, read_rope_scaling
+from surefoot.checkpoint.configs.rope import RopeConfig, YarnScaling, read_rope_scaling, read_rope_theta
 from surefoot.checkpoint.configs.sparse import Compression, HyperConfig, IndexerConfig, SparseDecoderConfig
 
 _SLIDING, _INDEXED, _HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
@@ -115,7 +115,7 @@ def _read_ropes(config: Config, decoder: DecoderConfig) -> tuple[RopeConfig, Rop
 def _read_split_rope(config: Config, section: Config, decoder: DecoderConfig, share: float) -> RopeConfig:
     """As transformers saves it, with a section for each kind of layer."""
     section.require("partial_rotary_factor", share)
-    theta = section.number("rope_theta", config.number("rope_theta", RopeConfig.theta))
+    theta = read_rope_theta(section, config)
     return RopeConfig(theta, read_rope_scaling(Config({}), section, decoder.max_positions), share)
 
 

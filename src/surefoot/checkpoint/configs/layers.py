@@ -82,7 +82,8 @@ class DeltaConfig:
 
 def spelling(config: Config, *names: str) -> str:
     """The first of a field's names that the file uses, or else the last. In transformers an alias wins."""
-    return [*(name for name in names if name in config), names[-1]][0]
+    given = [name for name in names if name in config]
+    return given[0] if given else names[-1]
 
 
 def layer_kinds(config: Config, name: str, allowed: Sequence[str], default: list[str]) -> list[str]:

@@ -48,11 +48,7 @@ class RopeConfig:
         for source in (section, config):
             if source.number("partial_rotary_factor", 1.0) != 1.0 and not partial:
                 raise source.error("partial_rotary_factor", "but this family has no partial RoPE. Use another model.")
-        source = config if "rope_theta" in config else parameters
-        source = section if "rope_theta" in section else source
-        theta = source.number("rope_theta", cls.theta)
-        if theta <= 1:
-            raise source.error("rope_theta", "but it must be above 1. Fix the file or download it again.")
+        theta = read_rope_theta(section, config, parameters)
         shares = (each for each in (section, parameters) if "partial_rotary_factor" in each)
         share = next(shares, config).number("partial_rotary_factor", 1.0) if partial else 1.0
         return cls(theta, read_rope_scaling(config, section, trained_positions), share)
@@ -65,6 +61,15 @@ class RopeConfig:
                 return int(original_positions * factor)
             case _:
                 return trained_positions
+
+
+def read_rope_theta(*sources: Config) -> float:
+    """From the first that has it."""
+    source, *_ = [each for each in sources if "rope_theta" in each] or sources
+    theta = source.number("rope_theta", RopeConfig.theta)
+    if theta <= 1:
+        raise source.error("rope_theta", "but it must be above 1. Fix the file or download it again.")
+    return theta
 
 
 def read_rope_scaling(
