@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import tracemalloc
+from contextlib import ExitStack
 from http.client import HTTPResponse
 
 import pytest
@@ -25,6 +26,12 @@ SMALL = f"""
 import surefoot.server.answer as answer, surefoot.server.dispatch as dispatch
 answer.MAX_PROMPT_TOKENS, answer.MAX_REPLY_LOGPROBS = 1000, 840
 dispatch.MAX_BYTES_OF_ALL_REPLIES = 3000 * {TOKEN_BYTES}
+"""
+# Each counts as half of the room.
+LARGE_GRAMMARS = """
+import surefoot.server.app as app
+from surefoot.engine.grammar.trial import Trials
+Trials.run = lambda *given, real=Trials.run: real(*given)._replace(memory_bytes=app.MAX_BYTES_OF_ALL_GRAMMARS // 2)
 """
 
 
@@ -117,6 +124,23 @@ def test_when_replies_fill_their_room_the_largest_ends(small, stream):
     assert error["code"] == 429 and "the largest" in error["message"]
     wait_until(lambda: small.metric("vllm:kv_cache_usage_perc") == 0)
     assert "Traceback" not in small.log
+
+
+def test_a_grammar_counts_once_for_as_long_as_a_request_has_it(long_model):
+    def send(letter):
+        body = {"prompt": "a", "structured_outputs": {"regex": f"{letter}+"}, "stream": True}
+        connection = stack.enter_context(connect_and_send(server, body))
+        return status_of(connection), connection
+
+    flags = ["--enforce-eager", "--max-num-seqs", 1]
+    with serving(long_model, *flags, prelude=LARGE_GRAMMARS) as server, ExitStack() as stack:
+        assert status_of(stack.enter_context(connect_and_send(server, ENDLESS | {"stream": True}))) == 200
+        statuses, (first, second, *_) = zip(*map(send, "aabc"), strict=True)
+        assert statuses == (200, 200, 200, 429)
+        for connection, left, status in ((first, 2, 429), (second, 1, 200)):
+            connection.close()
+            wait_until(lambda left=left: server.metric("vllm:num_requests_waiting") == left)
+            assert send("c")[0] == status
 
 
 def test_a_long_reply_is_the_same_whole_streamed_and_read_late(server):

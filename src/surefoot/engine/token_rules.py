@@ -85,6 +85,10 @@ class RuleCursor:
     def group(self) -> object:
         return self._grammar.group if self._grammar else self._rules
 
+    @property
+    def group_bytes(self) -> int:
+        return self._grammar.group_bytes if self._grammar else 0
+
     def masks(self, first: int, tokens: Sequence[int], drafts: Sequence[int]) -> list[Mask]:
         rules, words, start = self._rules, self._rules.bad_words, first + len(tokens)
         follow = words.follow if words else lambda begun, _token: begun

@@ -43,6 +43,7 @@ from surefoot.server.transcriptions import TranscriptionAnswer, TranscriptionFor
 from surefoot.server.wire import Json
 
 MAX_BYTES_OF_ALL_AUDIO = 1 << 30  # The features of the requests that wait or run.
+MAX_BYTES_OF_ALL_GRAMMARS = 1 << 30
 
 
 def create_app(background: BackgroundEngine, options: ServerOptions, on_loopback: bool) -> FastAPI:
@@ -82,6 +83,7 @@ def _limits(options: ServerOptions, metrics: RequestMetrics) -> Limits:
         body_bytes=places(MAX_BYTES_OF_ALL_BODIES, "bytes of bodies at once"),
         prompt_tokens=places(MAX_PROMPT_TOKENS, "prompt tokens at once"),
         audio_bytes=places(MAX_BYTES_OF_ALL_AUDIO, "bytes of audio features at once"),
+        grammar_bytes=places(MAX_BYTES_OF_ALL_GRAMMARS, "bytes of compiled grammars at once"),
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from fastapi import HTTPException
@@ -18,6 +18,8 @@ class Places:
         self._on_refusal = on_refusal
         self._taken = 0
         self._taken_by_key: Counter[int | None] = Counter()
+        self._shared: dict[object, ExitStack] = {}
+        self._sharers: Counter[object] = Counter()
 
     @contextmanager
     def holding(self, key: int | None, count: int) -> Iterator[Callable[[int], None]]:
@@ -40,12 +42,28 @@ class Places:
             self._taken -= held
             self._taken_by_key[key] -= held
 
+    @contextmanager
+    def sharing(self, key: int | None, thing: object, count: int) -> Iterator[None]:
+        """As `holding`, but a thing counts once, however many requests hold it."""
+        if thing not in self._shared:
+            (held := ExitStack()).enter_context(self.holding(key, count))
+            self._shared[thing] = held
+        self._sharers[thing] += 1
+        try:
+            yield
+        finally:
+            self._sharers[thing] -= 1
+            if not self._sharers[thing]:
+                del self._sharers[thing]
+                self._shared.pop(thing).close()
+
 
 class Limits(NamedTuple):
     choices: Places
     body_bytes: Places
     prompt_tokens: Places
     audio_bytes: Places
+    grammar_bytes: Places
 
 
 def server_full(what_it_takes: str) -> HTTPException:

@@ -6,6 +6,7 @@ Nothing is encoded before the client has taken what came earlier, so what it has
 import asyncio
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from itertools import chain
 
 from fastapi import HTTPException, Response
@@ -40,7 +41,7 @@ class AnswerResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer, limits, key = self._answer, self._limits, self._answer.caller.key
-        requests, streamed = answer.requests, answer.fields.stream
+        requests, streamed, cursor = answer.requests, answer.fields.stream, answer.requests[0].cursor
         if len(requests) > limits.choices.limit:  # A 429 would have the client retry what can never be taken.
             message = f"The request has {len(requests):,} choices, and the server takes {limits.choices.description}."
             raise RequestError(f"{message} Split the request.", "n")
@@ -49,6 +50,7 @@ class AnswerResponse(Response):
             limits.body_bytes.holding(key, self._body_bytes),
             limits.prompt_tokens.holding(key, answer.prompt_tokens),
             limits.audio_bytes.holding(key, requests[0].audio_bytes),
+            limits.grammar_bytes.sharing(key, cursor.group, cursor.group_bytes) if cursor else nullcontext(),
             self._dispatcher.running(requests, streamed, key) as inbox,
             watching(receive, answer.caller.left) as gone,
         ):

@@ -36,7 +36,6 @@ _SECONDS_TO_REPORT_DEATH = 2  # For `/health` to be asked before the process end
 _SECONDS_TO_FLUSH = 1  # For clients to take their last bytes.
 _SPARE_FILES = 256  # For the server's own, and for connections that are accepted and not yet counted.
 _SPARE_CONNECTIONS = 16384  # Beside one for each request that may be queued.
-_ACCEPTS_PER_TURN = 8
 
 
 def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) -> None:
@@ -48,15 +47,14 @@ def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) 
 class _Server(uvicorn.Server):
     def __init__(self, background: BackgroundEngine, options: ServerOptions, on_loopback: bool) -> None:
         files = _raise_file_limit()
-        limit = ConnectionLimit(
-            min(files - min(_SPARE_FILES, files // 2), options.max_num_queued_reqs + _SPARE_CONNECTIONS)
-        )
+        spare = min(_SPARE_FILES, files // 2)
+        limit = ConnectionLimit(min(files - spare, options.max_num_queued_reqs + _SPARE_CONNECTIONS))
         asyncio.get_running_loop().set_exception_handler(limit.handle_loop_error)
         config = uvicorn.Config(
             create_app(background, options, on_loopback),
             http=cast(type[Connection], partial(Connection, limit)),
             h11_max_incomplete_event_size=MAX_HEAD_BYTES - 1,
-            backlog=_ACCEPTS_PER_TURN,
+            backlog=spare // 4,  # A connection is counted three turns after it is accepted.
             ws="none",
             lifespan="off",
             log_config=None,

@@ -78,6 +78,10 @@ class Cursor:
     def group(self) -> object:
         return self._grammar
 
+    @property
+    def group_bytes(self) -> int:
+        return self._grammar.memory_bytes
+
     def _follow(self, token: int) -> None:
         self._reply.append(token)
         if self._has_begun:

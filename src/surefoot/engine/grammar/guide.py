@@ -27,6 +27,10 @@ class MaskSource(Protocol):
     def group(self) -> object:
         """The masks of one group are made one at a time. All choices of a request are in one."""
 
+    @property
+    def group_bytes(self) -> int:
+        """The memory of the compiled grammar that its group shares."""
+
     def masks(self, first: int, tokens: Sequence[int], drafts: Sequence[int]) -> list[Mask]: ...
 
 
