@@ -144,10 +144,10 @@ def test_end_of_sequence_ids_come_from_both_files(folder, edit):
 
 
 def test_sampling_defaults(folder, edit):
-    assert Checkpoint.open(str(folder)).sampling_defaults == {}
+    assert Checkpoint.open(str(folder)).generation_defaults.sampling == {}
     shared = {"temperature": 0, "top_k": 20, "top_p": 0.9, "min_p": 0.05, "repetition_penalty": 1.1}
     edit("generation_config.json", **shared, max_new_tokens=77, max_length=20, do_sample=False)
-    assert Checkpoint.open(str(folder)).sampling_defaults == {**shared, "max_tokens": 77}
+    assert Checkpoint.open(str(folder)).generation_defaults.sampling == {**shared, "max_tokens": 77}
 
 
 @pytest.mark.parametrize("field", [{"top_p": 7}, {"top_p": 0}, {"temperature": -1}, {"top_k": 1.5}])

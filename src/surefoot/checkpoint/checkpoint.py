@@ -38,7 +38,6 @@ class Checkpoint:
         generation = Config.read(path)
         self.eos_token_ids = read_eos_token_ids(self.config, generation)
         self.generation_defaults = read_generation_defaults(self.config, generation if path else None)
-        self.sampling_defaults = dict(self.generation_defaults.sampling)
         self.read_log = ReadLog()
 
     @classmethod

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
 
 from surefoot.audio.extra import missing_extra
 from surefoot.backends.devices import open_backend
@@ -49,7 +48,6 @@ class Parts:
     tokenizer: Tokenizer
     audio: AudioConfig | None
     eos_token_ids: frozenset[int]
-    sampling_defaults: dict[str, Any]
     idle_blocks: int
     fingerprint: str
     checkpoint: Checkpoint
@@ -137,7 +135,6 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
         tokenizer=tokenizer,
         audio=encoders["target"].config if encoders else None,
         eos_token_ids=target.checkpoint.eos_token_ids.union(tokenizer_eos),
-        sampling_defaults=target.checkpoint.sampling_defaults if options.generation_config == "auto" else {},
         idle_blocks=min(cache.idle_blocks, capacity.num_blocks),
         fingerprint=fingerprint(options, target, backend, checksums),
         checkpoint=target.checkpoint,
