@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.engines import engine_for
+from support.families import write_family
 from support.tiny import write_tiny_llama
 
 
@@ -58,6 +59,14 @@ def test_digests_follow_the_content_and_not_the_place(tiny, tmp_path):
     tensors["model.norm.weight"][0] += 1
     save_file(tensors, copy / "model.safetensors")
     assert changed(digests(copy)) == ["weights"]
+
+
+def test_a_table_of_experts_counts_among_the_weights(tmp_path):
+    before = fingerprint(model := write_family(tmp_path, "DeepseekV4ForCausalLM"))
+    tensors = load_file(model / "model.safetensors")
+    tensors["layers.0.ffn.gate.tid2eid"][5] = tensors["layers.0.ffn.gate.tid2eid"][5].flip(0)
+    save_file(tensors, model / "model.safetensors")
+    assert fingerprint(model) != before
 
 
 @pytest.mark.cpu_backend

@@ -20,7 +20,7 @@ class ReadLog:
     """What has been read of a checkpoint's weights."""
 
     pieces: set[Piece] = field(default_factory=set)
-    # The tensors that the fingerprint leaves out: tables of ids, and a head that only repeats the embeddings.
+    # The tensors that the fingerprint leaves out: a head that only repeats the embeddings.
     uncounted: set[str] = field(default_factory=set)
 
     def counted(self) -> set[Piece]:

@@ -118,7 +118,6 @@ class Weights:
     def read_ids(self, name: str, *shape: int) -> Tensor:
         """Return whole numbers as int64."""
         shard = self._claim(name, shape, ID_DTYPES, "Store it as int64 or int32.").shard
-        self.leave_uncounted(name)
         return counting_ids(shape) if isinstance(shard, HollowFile) else self._read_piece(name, None).long()
 
     def table(self, module: str) -> str:

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
-from dataclasses import asdict
+from collections.abc import Set
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from typing import Any
 
 import torch
 
@@ -21,20 +24,30 @@ def weights_digest(checksums: list[tuple[str, int]]) -> str:
 
 
 def fingerprint(options: EngineOptions, target: ModelSource, backend: Backend, checksums: list[tuple[str, int]]) -> str:
-    config = asdict(target.config)
+    config = _as_json(target.config)
     del config["max_positions"]  # It limits requests, and changes no answer.
     facts = {
         "version": __version__,
         "kernels": backend.kernel_set,
         "architecture": target.checkpoint.config.architecture,
         "config": config,
-        "weights": checksums,
+        "weights": weights_digest(checksums),
         "dtype": target.dtype,
         **{name: getattr(options, name) for name in _OPTIONS},
         "quantization": options.quantization if target.bits else "none",  # fp8 only says what the checkpoint is.
         # Only then does torch compute a part of each step, or make up the weights.
         "torch": (options.attention_backend == "torch" or options.load_format == "dummy") and str(torch.__version__),
+        "quantization_config": target.checkpoint.scaling,
     }
-    if target.checkpoint.scaling:
-        facts["scaling"] = target.checkpoint.scaling
-    return f"fp_{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
+    return f"fp_{hashlib.sha256(json.dumps(facts, sort_keys=True, default=_as_json).encode()).hexdigest()[:16]}"
+
+
+def _as_json(value: Any) -> Any:
+    """A field at its default is left out, so that a new option changes no fingerprint of a model that lacks it."""
+    if is_dataclass(value):
+        return {each.name: own for each in fields(value) if (own := getattr(value, each.name)) != each.default}
+    if isinstance(value, Enum | torch.dtype):
+        return str(value)
+    if isinstance(value, Set | range):
+        return sorted(value)
+    raise TypeError(f"A config cannot hold a {type(value).__name__}.")
