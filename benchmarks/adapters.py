@@ -11,7 +11,7 @@ from command_line import model_argument
 from safetensors.torch import save_file
 
 from surefoot import LLM, LoRARequest, SamplingParams
-from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint.checkpoint import Checkpoint
 
 RANK, ADAPTERS, REQUESTS, ROUNDS = 16, 4, 8, 5
 PARAMS = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)

@@ -14,7 +14,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from surefoot.backends.cpu.machine import thread_count
+from surefoot.host.machine import thread_count
 
 BUFFER_BYTES = 1 << 30  # Well above a last-level cache.
 LEAST_CORE_SHARE = 0.85

@@ -6,7 +6,7 @@ import torch
 
 from support.gpu_run import pytest_addoption, pytest_collection_modifyitems, pytest_ignore_collect, pytest_report_header  # noqa: F401
 from support.tiny import write_tiny_llama
-from surefoot.backends.collector import collect_rarely
+from surefoot.host.memory import collect_rarely
 
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():

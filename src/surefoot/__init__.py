@@ -11,10 +11,9 @@ from surefoot.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from surefoot.engine.adapters import LoRARequest
-    from surefoot.engine.grammar.params import StructuredOutputsParams
-    from surefoot.engine.outputs import CompletionOutput, Logprob, RequestOutput
-    from surefoot.engine.sampling_params import SamplingParams
     from surefoot.llm import LLM
+    from surefoot.outputs import CompletionOutput, Logprob, RequestOutput
+    from surefoot.sampling_params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -34,11 +33,11 @@ __all__ = [
 _HOMES = {
     "LLM": "surefoot.llm",
     "LoRARequest": "surefoot.engine.adapters",
-    "SamplingParams": "surefoot.engine.sampling_params",
-    "StructuredOutputsParams": "surefoot.engine.grammar.params",
-    "CompletionOutput": "surefoot.engine.outputs",
-    "Logprob": "surefoot.engine.outputs",
-    "RequestOutput": "surefoot.engine.outputs",
+    "SamplingParams": "surefoot.sampling_params",
+    "StructuredOutputsParams": "surefoot.sampling_params",
+    "CompletionOutput": "surefoot.outputs",
+    "Logprob": "surefoot.outputs",
+    "RequestOutput": "surefoot.outputs",
 }
 
 

@@ -15,10 +15,11 @@ from support.audio import as_file, saying, sound
 from support.families import tiny_family
 from support.families.voxtral import VOXTRAL, write_tekken
 from surefoot import LLM, ConfigError, RequestError, SamplingParams
-from surefoot.checkpoint import Config, Tokenizer
+from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.audio import AudioConfig
 from surefoot.checkpoint.text.chat import Clip
 from surefoot.checkpoint.text.mistral_chat import transcription
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.engine.hearing import Hearing
 
 WORDS = 20_000  # Of its 130,000, which take seconds to load.

@@ -29,7 +29,7 @@ from support.oracle import load_oracle
 from support.serving import wait_until
 from support.tiny_drafters import write_tiny_drafter
 from surefoot import LLM, ConfigError
-from surefoot.engine.options import EngineOptions
+from surefoot.config.options import EngineOptions
 from surefoot.engine.prompt import Prompt
 from surefoot.engine.verify.verdict import verify
 

@@ -3,7 +3,7 @@ import torch
 
 from support.kernels import BATCH_SIZES
 from surefoot.backends.cpu.backend import CpuBackend, supported_isas
-from surefoot.backends.torch_threads import single_threaded
+from surefoot.host.torch_threads import single_threaded
 
 
 @pytest.fixture(autouse=True)

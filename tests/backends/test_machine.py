@@ -3,9 +3,9 @@ from contextlib import closing
 
 import pytest
 
-from surefoot.backends.cpu import machine
 from surefoot.backends.cpu.backend import CpuBackend, supported_isas
 from surefoot.errors import ConfigError
+from surefoot.host import machine
 
 V1 = "5:memory:/pod/app\n3:cpu,cpuacct:/pod/app\n2:cpuset:/other\n1:name=systemd:/other\n"
 V2 = "0::/pod/app\n"

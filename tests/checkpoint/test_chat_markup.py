@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from support.tiny import EOS, SMOLLM, TURN, write_tiny_llama
 from surefoot import LLM, SamplingParams
-from surefoot.checkpoint import Tokenizer
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import RequestError
 
 ADDED = ["<|user|>", "<|tool|>", "<|assistant|>", "<think>", "</think>", "<tool_response>", "<table>", "   "]

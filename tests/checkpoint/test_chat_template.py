@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from support.tiny import CHAT_TEMPLATE
-from surefoot.checkpoint import Tokenizer
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import RequestError
 
 HELLO = [{"role": "user", "content": "Hello"}]

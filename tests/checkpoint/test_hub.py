@@ -15,7 +15,8 @@ from huggingface_hub import constants, errors, hf_hub_download, snapshot_downloa
 from huggingface_hub.utils import _http
 
 from support.tiny import write_tiny_llama
-from surefoot.checkpoint import Checkpoint, Tokenizer
+from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.engine.loading import ModelSource
 
 NAME = "owner/tiny"

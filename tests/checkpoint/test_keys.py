@@ -17,7 +17,9 @@ from support.families.kimi import K3
 from support.oracle import load_oracle
 from support.scaled_weights import fp8_config
 from support.tiny import CONFIG, write_tiny_llama
-from surefoot.checkpoint import Checkpoint, Config, read_block_drafter
+from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.configs.block_formats import read_block_drafter
 from surefoot.checkpoint.configs.keys import is_harmless
 from surefoot.checkpoint.generation_config import read_eos_token_ids
 from surefoot.checkpoint.scaling import read_scaling

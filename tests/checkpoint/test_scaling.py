@@ -17,7 +17,7 @@ from support.scaled_weights import (
 )
 from surefoot import LLM
 from surefoot.backends.scaled import join
-from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import whole_checksums
 from surefoot.checkpoint.names.renaming import Renaming
 

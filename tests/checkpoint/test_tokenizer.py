@@ -5,7 +5,7 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from support.tiny import EOS, SMOLLM, TURN
-from surefoot.checkpoint import Tokenizer
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import RequestError
 
 TEXTS = [

@@ -3,8 +3,8 @@
 import pytest
 
 from support.tiny import SMOLLM
-from surefoot.checkpoint import Tokenizer
 from surefoot.checkpoint.text import chat_template
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import RequestError
 
 EACH = "{%% for m in messages %s %%}[%s]{%% endfor %%}"

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.tiny import write_tiny_llama
-from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint.checkpoint import Checkpoint
 
 NORM, HEAD = "model.norm.weight", "lm_head.weight"
 DAMAGED = "is cut off or damaged"

@@ -8,7 +8,7 @@ from support.serving import serving
 from support.tiny import write_tiny_llama
 from surefoot.bench.figures import Latency, Trace, summarize
 from surefoot.bench.workloads import WorkloadName, built_in
-from surefoot.checkpoint import Tokenizer
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.cli.bench import bench
 from surefoot.errors import ConfigError
 

@@ -8,7 +8,7 @@ from support.serving import run_surefoot
 from surefoot import LLM, __version__
 from surefoot.cli.engine_flags import add_model_command
 from surefoot.cli.serve import serve
-from surefoot.engine.options import EngineOptions
+from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
 
 FLAGS = [option.name.replace("_", "-") for option in fields(EngineOptions) if option.metadata]

@@ -20,8 +20,8 @@ from surefoot.bulk.prompt_file import PromptFile
 from surefoot.bulk.reply_file import open_reply_file
 from surefoot.bulk.settings import Settings
 from surefoot.cli.generate import generate
+from surefoot.config.options import EngineOptions
 from surefoot.engine.core import Engine
-from surefoot.engine.options import EngineOptions
 from surefoot.errors import ConfigError
 
 TEXTS = [f"Café number {number}" + " and more" * (number % 5) for number in range(12)]

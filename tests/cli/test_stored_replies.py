@@ -9,7 +9,7 @@ from support.fixed_model import CHANGES, edit_json, write_fixed_model
 from support.tiny import SMOLLM
 from surefoot.bulk.settings import Settings
 from surefoot.cli.generate import generate
-from surefoot.engine.options import EngineOptions
+from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
 
 PROMPTS = """\

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers
 
 from support.tiny import write_tiny_llama
-from surefoot.checkpoint import Tokenizer
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.engine.detokenizer import Detokenizer
 
 MARK = "\u2581"  # how SentencePiece spells a space

@@ -9,7 +9,7 @@ from support.engines import crowd, engine_for, play, reference
 from support.tiny import write_tiny_llama
 from surefoot import LLM, ConfigError
 from surefoot.backends import devices
-from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.engine import assembly
 from surefoot.engine.loading import DummySource, ModelSource
 

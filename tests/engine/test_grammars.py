@@ -14,14 +14,14 @@ import pytest
 from jsonschema import Draft202012Validator, FormatChecker
 
 from surefoot import RequestError, StructuredOutputsParams
-from surefoot.checkpoint import Tokenizer
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.engine.grammar import compiler as compiling
 from surefoot.engine.grammar.compiler import GrammarCompiler
 from surefoot.engine.grammar.cursor import Cursor
 from surefoot.engine.grammar.guide import Guide, MaskThreads
 from surefoot.engine.grammar.lark import MAX_COPIED_RULES, rewrite
-from surefoot.engine.grammar.params import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_DEPTH, grammar_source
 from surefoot.engine.grammar.trial import MAX_GRAMMAR_BYTES, TRIAL_SECONDS
+from surefoot.sampling_params import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_DEPTH, grammar_source
 
 EOS, VOCAB = 1, 320
 ALL = np.full(VOCAB // 32, -1, np.int32)

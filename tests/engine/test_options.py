@@ -2,8 +2,8 @@ import pytest
 
 from support.engines import engine_for
 from surefoot import LLM, ConfigError
-from surefoot.backends.cpu import machine
-from surefoot.engine.options import EngineOptions
+from surefoot.config.options import EngineOptions
+from surefoot.host import machine
 
 
 def ngram(**keys):

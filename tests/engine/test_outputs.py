@@ -9,7 +9,7 @@ import pytest
 
 from support.engines import params, random_ids
 from surefoot import LLM, CompletionOutput, Logprob
-from surefoot.engine.outputs import FlatLogprobs, append_delta
+from surefoot.outputs import FlatLogprobs, append_delta
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from support.engines import FIXED_DRAFTS, REFERENCE, crowd, engine_for, make_requests, params, random_ids, reference
 from support.tiny import write_tiny_llama
 from surefoot import LLM, EngineError, SamplingParams
-from surefoot.engine.outputs import CompletionOutput, append_delta
+from surefoot.outputs import CompletionOutput, append_delta
 
 # Longer than two slabs of logits.
 LENGTH = 200

@@ -25,7 +25,7 @@ from surefoot import LLM, ConfigError
 from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.backends.quantization import row_bytes
 from surefoot.backends.ranks import Ranks
-from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.engine.loading import DummySource, ModelSource, Placement
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_sizes": [4, 28]}

@@ -6,7 +6,7 @@ import pytest
 
 from support.engines import MODES, engine_for, make_requests, params, random_ids, reference
 from support.tiny import write_tiny_llama
-from surefoot.engine.outputs import CompletionOutput, append_delta
+from surefoot.outputs import CompletionOutput, append_delta
 
 CONTEXT = 96
 

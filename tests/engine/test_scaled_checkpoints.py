@@ -24,7 +24,7 @@ from support.scaled_weights import (
     write_scaled,
 )
 from surefoot import LLM, ConfigError
-from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.engine.loading import DummySource, ModelSource
 from surefoot.errors import CheckpointError
 

@@ -23,8 +23,8 @@ from support.engines import (
 from support.tiny_drafters import write_tiny_drafter
 from surefoot import LLM, RequestError, SamplingParams, StructuredOutputsParams
 from surefoot.engine.grammar import masking
-from surefoot.engine.outputs import CompletionOutput, append_delta
 from surefoot.engine.streaming import stream_updates
+from surefoot.outputs import CompletionOutput, append_delta
 
 SCHEMA = {
     "type": "object",

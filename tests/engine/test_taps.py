@@ -5,8 +5,8 @@ from transformers import AutoModelForCausalLM
 
 from support.engines import MODES, make_requests, params, random_ids
 from support.tiny import write_tiny_llama
+from surefoot.config.options import EngineOptions
 from surefoot.engine.core import Engine
-from surefoot.engine.options import EngineOptions
 from surefoot.engine.streaming import stream_updates
 
 

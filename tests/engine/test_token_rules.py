@@ -13,8 +13,9 @@ from transformers import AutoModelForCausalLM
 from support.engines import FIXED_DRAFTS, engine_for, hold_device_for_two_steps, params, play, random_ids, reference
 from support.tiny import write_tiny_llama
 from surefoot import LLM, ConfigError, EngineError, RequestError, SamplingParams, StructuredOutputsParams
-from surefoot.checkpoint import Checkpoint, Tokenizer
+from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.text.spelling import BYTE_OF_CHARACTER
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.engine.bad_words import BadWords, TokenIndex
 
 EOS, TURN = 1, 2

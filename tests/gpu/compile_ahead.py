@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from surefoot.backends.collector import collect_rarely
+from surefoot.host.memory import collect_rarely
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

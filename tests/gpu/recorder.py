@@ -9,7 +9,7 @@ import torch
 
 from surefoot.backends.attention import attention_backend
 from surefoot.backends.cuda.device import TritonDevice
-from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.graphs.capture import run_in_place
 from surefoot.graphs.key import GraphKey

@@ -22,11 +22,11 @@ from triton._C.libtriton import ir
 from triton.compiler import make_backend
 
 from support import real_shapes
-from surefoot.backends.collector import collect_rarely
 from surefoot.backends.ranks import Ranks
 from surefoot.graphs.capture import run_in_place
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity
+from surefoot.host.memory import collect_rarely
 from surefoot.layers.adapters import AdapterBank
 from surefoot.runner.model_program import target_program
 

@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 from surefoot.backends.support import CaptureSupport, Support
-from surefoot.graphs.modes import GraphMode, StepPath, resolve_mode
+from surefoot.config.graphs import GraphMode, StepPath
+from surefoot.graphs.modes import resolve_mode
 
 QUERY_LENS = {
     (1,): Support.SINGLE_TOKEN_DECODE,

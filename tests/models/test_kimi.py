@@ -27,8 +27,8 @@ from support.oracle import largest_error, load_oracle
 from support.plain_kimi import PlainKimi
 from support.scaled_weights import MXFP4_CONFIG, ROUTED_EXPERTS, compressed_mxfp4, write_scaled
 from surefoot import LLM, ConfigError
+from surefoot.config.options import EngineOptions
 from surefoot.engine.core import Engine
-from surefoot.engine.options import EngineOptions
 from surefoot.engine.streaming import stream_updates
 
 QUICK = {"dtype": "float32", "prompt_len": 70, "cudagraph_capture_sizes": [64]}

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from support.engines import crowd, engine_for, make_requests, params, play, random_ids, reference
 from support.families import tiny_family, write_family
 from surefoot.engine import sizing
-from surefoot.engine.outputs import CompletionOutput, append_delta
+from surefoot.outputs import CompletionOutput, append_delta
 
 QWEN35 = "Qwen3_5ForCausalLM"
 SMALL = {"max_num_seqs": 4, "cudagraph_capture_sizes": [64]}

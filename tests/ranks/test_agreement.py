@@ -16,8 +16,8 @@ from surefoot import ConfigError
 from surefoot.backends.devices import open_backend
 from surefoot.backends.links import Place, listen
 from surefoot.backends.rank_group import RankGroup
+from surefoot.config.options import EngineOptions
 from surefoot.engine.assembly import Sources, assemble_on
-from surefoot.engine.options import EngineOptions
 
 pytestmark = pytest.mark.cpu_backend
 

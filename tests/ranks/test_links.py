@@ -16,7 +16,7 @@ from surefoot.backends import links
 from surefoot.backends.links import MOST_UNPROVEN, SECRET_VARIABLE, Place, listen
 from surefoot.backends.mailboxes import make_descriptors
 from surefoot.backends.rank_group import RankGroup
-from surefoot.engine.options import EngineOptions
+from surefoot.config.options import EngineOptions
 from surefoot.engine.ranks.processes import secret_for
 
 SECRET, NONCE_BYTES = "what the nodes share", 32

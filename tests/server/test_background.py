@@ -4,9 +4,9 @@ from contextlib import closing
 import pytest
 
 from surefoot import EngineError, SamplingParams
+from surefoot.config.options import EngineOptions
 from surefoot.engine.background import BackgroundEngine
 from surefoot.engine.core import Engine
-from surefoot.engine.options import EngineOptions
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from surefoot.checkpoint import Tokenizer
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import RequestError
 from surefoot.server.conversation import Conversation
 

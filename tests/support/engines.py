@@ -7,10 +7,10 @@ from contextlib import closing
 import torch
 
 from surefoot import SamplingParams
+from surefoot.config.options import EngineOptions
 from surefoot.engine.core import Engine
-from surefoot.engine.options import EngineOptions
-from surefoot.engine.outputs import CompletionOutput, append_delta
 from surefoot.engine.streaming import stream_updates
+from surefoot.outputs import CompletionOutput, append_delta
 
 MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
 # The paths that a run with both prefill and decode steps takes in each mode.

@@ -5,7 +5,7 @@ import pytest
 from support.fixed_model import edit_json, write_fixed_model
 from support.tiny import write_tiny_llama
 from surefoot.bulk.prompt_file import PromptFile
-from surefoot.checkpoint import Tokenizer
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import ConfigError
 from surefoot.training import writing
 from surefoot.training.invention import whole_sentences

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.engine.loading import ModelSource
 from surefoot.training.recipe import Recipe
 from surefoot.training.replies import ReplyStore

@@ -10,10 +10,10 @@ from support.engines import REFERENCE, make_requests, params, random_ids
 from support.families import write_family
 from support.fixed_model import edit_json
 from support.tiny import write_tiny_llama
-from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.config.options import EngineOptions
 from surefoot.engine.core import Engine
 from surefoot.engine.loading import ModelSource
-from surefoot.engine.options import EngineOptions
 from surefoot.engine.streaming import stream_updates
 from surefoot.models import FAMILIES
 from surefoot.training.target import Target

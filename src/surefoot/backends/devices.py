@@ -9,8 +9,6 @@ from surefoot.errors import ConfigError
 if TYPE_CHECKING:
     from surefoot.backends.interface import Backend
 
-DEVICES = ("auto", "cpu", "cuda")
-
 
 def resolve_device(name: str) -> str:
     """`auto` is the GPU if torch sees one, and then it is an error for anything else to be missing."""

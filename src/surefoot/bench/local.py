@@ -12,10 +12,10 @@ from surefoot.bench.subject import Asking
 from surefoot.bulk.encoding import encode
 from surefoot.bulk.feeding import feed
 from surefoot.bulk.prompt_file import Prompt, blaming
+from surefoot.config.options import EngineOptions
 from surefoot.engine.core import Engine
-from surefoot.engine.options import EngineOptions
 from surefoot.engine.request import Request
-from surefoot.engine.sampling_params import SamplingParams
+from surefoot.sampling_params import SamplingParams
 
 
 class LocalEngine:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from surefoot.bulk.encoding import encode
 from surefoot.bulk.prompt_file import Prompt, PromptFile, blaming
 from surefoot.bulk.reply_file import ReplyFile
-from surefoot.engine.outputs import CompletionOutput, append_delta
-from surefoot.engine.sampling_params import SamplingParams
 from surefoot.errors import ConfigError
+from surefoot.outputs import CompletionOutput, append_delta
+from surefoot.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from surefoot.engine.core import Engine

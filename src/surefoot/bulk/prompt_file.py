@@ -16,8 +16,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from surefoot.engine.sampling_params import SamplingParams
 from surefoot.errors import ConfigError, RequestError
+from surefoot.sampling_params import SamplingParams
 
 _log = logging.getLogger(__name__)
 

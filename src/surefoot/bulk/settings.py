@@ -11,7 +11,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from surefoot.engine.options import EngineOptions
+from surefoot.config.options import EngineOptions
 
 if TYPE_CHECKING:
     from surefoot.engine.core import Engine

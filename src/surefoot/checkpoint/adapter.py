@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot.backends.torch_threads import single_threaded
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.locate import locate
@@ -21,6 +20,7 @@ from surefoot.checkpoint.reading import read_json
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, SafetensorsFile
 from surefoot.checkpoint.weights import EMBEDDINGS, HEAD, text_model_name
 from surefoot.errors import CheckpointError
+from surefoot.host.torch_threads import single_threaded
 
 _log = logging.getLogger(__name__)
 

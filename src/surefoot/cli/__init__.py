@@ -4,8 +4,8 @@ import signal
 import sys
 from typing import NoReturn
 
-from surefoot.backends.collector import collect_rarely
 from surefoot.cli.signals import exit_interrupted
+from surefoot.host.memory import collect_rarely
 
 
 def main() -> NoReturn:

@@ -16,9 +16,9 @@ from surefoot.bench.workloads import Workload, WorkloadName, built_in, from_file
 from surefoot.bulk.prompt_file import Prompt
 from surefoot.cli.bench_tables import print_tables
 from surefoot.cli.printing import progress_bar
-from surefoot.engine.options import EngineOptions
-from surefoot.engine.sampling_params import SamplingParams
+from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
+from surefoot.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from surefoot.bench.local import LocalEngine

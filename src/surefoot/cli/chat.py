@@ -10,10 +10,10 @@ import typer
 
 from surefoot.cli.printing import print_reply
 from surefoot.cli.signals import interruptible
-from surefoot.engine.options import EngineOptions
-from surefoot.engine.outputs import CompletionOutput
-from surefoot.engine.sampling_params import SamplingParams
+from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError, RequestError
+from surefoot.outputs import CompletionOutput
+from surefoot.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from surefoot.engine.core import Engine

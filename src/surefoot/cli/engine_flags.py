@@ -12,8 +12,7 @@ from typing import Annotated, Any, Concatenate, get_args
 import typer
 
 from surefoot.cli.respelling import RespellingCommand
-from surefoot.engine.options import EngineOptions, JsonOption
-from surefoot.engine.parallelism import PARALLEL_OPTIONS, ParallelOption
+from surefoot.config.options import PARALLEL_OPTIONS, EngineOptions, JsonOption, ParallelOption
 
 _OPTIONS = [option for option in fields(EngineOptions) if option.metadata]
 _SHORT_FLAGS = {

@@ -16,9 +16,9 @@ from surefoot.bulk.reply_file import open_reply_file
 from surefoot.bulk.settings import Settings
 from surefoot.cli.printing import print_reply, progress_bar
 from surefoot.cli.signals import interruptible
-from surefoot.engine.options import EngineOptions
-from surefoot.engine.outputs import CompletionOutput
-from surefoot.engine.sampling_params import SamplingParams
+from surefoot.config.options import EngineOptions
+from surefoot.outputs import CompletionOutput
+from surefoot.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from surefoot.engine.core import Engine

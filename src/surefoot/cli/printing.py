@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tqdm import tqdm
 
-from surefoot.engine.outputs import CompletionOutput, append_delta
+from surefoot.outputs import CompletionOutput, append_delta
 
 if TYPE_CHECKING:
     from surefoot.engine.core import Engine

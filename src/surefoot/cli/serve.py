@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from surefoot.cli.signals import exit_terminated
-from surefoot.engine.options import EngineOptions
+from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
 from surefoot.server.options import ServerOptions, read_lora_module, read_names
 from surefoot.server.parsing import REASONING_FORMATS, TOOL_FORMATS

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from surefoot.cli.signals import on_first_signal
+from surefoot.config.speculative import MAX_DRAFTS
 from surefoot.errors import ConfigError
-from surefoot.speculation.config import MAX_DRAFTS
 from surefoot.training.recipe import Method, Recipe
 
 _MOST_MINUTES = 1_000_000
@@ -43,7 +43,7 @@ def train_drafter(
     if not 0 < minutes <= _MOST_MINUTES:
         raise ConfigError(f"--minutes must be above 0 and at most {_MOST_MINUTES:,}, not {minutes:g}.")
 
-    from surefoot.backends.torch_threads import use_every_core
+    from surefoot.host.torch_threads import use_every_core
     from surefoot.training.run import Run
 
     use_every_core()

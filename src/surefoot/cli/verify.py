@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from surefoot.engine.options import EngineOptions
+from surefoot.config.options import EngineOptions
 
 if TYPE_CHECKING:
     from surefoot.engine.verify.verdict import Difference, Verdict

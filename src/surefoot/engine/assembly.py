@@ -11,15 +11,16 @@ from surefoot.backends.interface import Backend
 from surefoot.backends.needs import Scratch
 from surefoot.backends.rank_group import RankGroup
 from surefoot.backends.ranks import Ranks
-from surefoot.checkpoint import Checkpoint, Tokenizer
+from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.configs.audio import AudioConfig
+from surefoot.checkpoint.text.tokenizer import Tokenizer
+from surefoot.config.options import EngineOptions
 from surefoot.engine import sizing
 from surefoot.engine.adapters import AdapterReader
 from surefoot.engine.drafter_source import DrafterSource, open_drafter
 from surefoot.engine.drafting import Drafting
 from surefoot.engine.fingerprint import fingerprint, weights_digest
 from surefoot.engine.loading import DummySource, ModelSource, Placement
-from surefoot.engine.options import EngineOptions
 from surefoot.engine.ranks import agreement
 from surefoot.engine.ranks.leader import Leader
 from surefoot.errors import ConfigError

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.backends.request_rows import BAD_WORDS_ROOM, mask_bits
-from surefoot.checkpoint import Tokenizer
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import RequestError
 
 Begun = tuple[bytes, ...]  # The ends of a text that could still grow into a bad word.

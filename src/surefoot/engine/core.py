@@ -8,20 +8,20 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from surefoot.checkpoint.generation_config import GenerationDefaults
+from surefoot.config.options import EngineOptions
 from surefoot.engine.assembly import assemble
 from surefoot.engine.block_pool import BlockPool
 from surefoot.engine.grammar.masking import StepMasks
 from surefoot.engine.intake import Intake
-from surefoot.engine.options import EngineOptions
-from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.request import Request, Update
-from surefoot.engine.sampling_params import Default
 from surefoot.engine.scheduler import Scheduler
 from surefoot.engine.seats import Turn
 from surefoot.engine.stats import Counters, Stats
 from surefoot.errors import EngineError, RequestError, SurefootError
+from surefoot.outputs import CompletionOutput
 from surefoot.runner.plan import StepPlan
 from surefoot.runner.results import Outcome, PendingStep
+from surefoot.sampling_params import Default
 from surefoot.speculation.acceptance import Acceptance
 
 _log = logging.getLogger(__name__)

@@ -1,14 +1,17 @@
 """The drafter that `speculative_config` names: checked against the target before any weights load, then built."""
 
-from surefoot.checkpoint import Checkpoint, Tokenizer, is_block_drafter, read_block_drafter, refuse_drafter_side_files
+from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.configs.block import BlockDrafterConfig
+from surefoot.checkpoint.configs.block_formats import is_block_drafter, read_block_drafter, refuse_drafter_side_files
 from surefoot.checkpoint.configs.keys import report_unread
+from surefoot.checkpoint.text.tokenizer import Tokenizer
+from surefoot.config.graphs import GraphSettings
+from surefoot.config.speculative import MAX_DRAFTS, SpeculativeConfig
 from surefoot.engine.drafting import DrafterTraits
 from surefoot.engine.loading import ModelSource, Placement, WeightSource
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.program import Program
-from surefoot.graphs.settings import GraphSettings
 from surefoot.layers.scope import Scope
 from surefoot.models import family_of
 from surefoot.models.block_drafter import BackboneBuilder, BlockDrafterModel
@@ -16,7 +19,6 @@ from surefoot.models.decoder import Decoder
 from surefoot.models.dense_backbone import dense_backbone
 from surefoot.runner.model_program import draft_model_program
 from surefoot.speculation.block import BlockDrafter
-from surefoot.speculation.config import MAX_DRAFTS, SpeculativeConfig
 from surefoot.speculation.costs import Effort
 from surefoot.speculation.draft_model import DraftModelDrafter, draft_model_shapes
 from surefoot.speculation.drafter import Drafter

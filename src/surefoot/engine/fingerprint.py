@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from surefoot.backends.interface import Backend
+from surefoot.config.options import EngineOptions
 from surefoot.engine.loading import ModelSource
-from surefoot.engine.options import EngineOptions
 from surefoot.version import __version__
 
 # The options that change the arithmetic, other than through the loaded model. No fast path belongs here.

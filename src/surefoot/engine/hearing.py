@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from surefoot.audio.decoding import BadAudioError, Budget, TooLongError, decode
 from surefoot.audio.mel import HOP, SAMPLE_RATE, log_mel
-from surefoot.checkpoint import Tokenizer
 from surefoot.checkpoint.configs.audio import AudioConfig
 from surefoot.checkpoint.text.chat import Clip, Piece
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.engine.prompt import AudioWindow, Prompt
 from surefoot.errors import RequestError
 

@@ -7,24 +7,24 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
-from surefoot.checkpoint import Tokenizer
 from surefoot.checkpoint.adapter import Adapter
 from surefoot.checkpoint.configs.audio import AudioConfig
 from surefoot.checkpoint.generation_config import GenerationDefaults
 from surefoot.checkpoint.text.audio_parts import no_audio_encoder
 from surefoot.checkpoint.text.chat import Chat
+from surefoot.checkpoint.text.tokenizer import Tokenizer
+from surefoot.config.checks import Checks
 from surefoot.engine.bad_words import BadWords, TokenIndex
-from surefoot.engine.checks import Checks
 from surefoot.engine.detokenizer import last_spelled
 from surefoot.engine.grammar.guides import Guides
 from surefoot.engine.hearing import Hearing
-from surefoot.engine.outputs import FlatLogprobs, PromptLogprobs
 from surefoot.engine.prompt import Prompt
 from surefoot.engine.reply import Reply
 from surefoot.engine.request import Request
-from surefoot.engine.sampling_params import Default, SamplingParams, checked_copy
 from surefoot.engine.token_rules import TokenRules
 from surefoot.errors import RequestError
+from surefoot.outputs import FlatLogprobs, PromptLogprobs
+from surefoot.sampling_params import Default, SamplingParams, checked_copy
 
 MAX_CACHE_SALT_LENGTH = 1024
 MAX_SEEDED_SALTS = 1024

@@ -10,18 +10,20 @@ from typing import Any, TypeVar, cast
 import torch
 
 from surefoot.backends.attention import attention_backend
-from surefoot.backends.heap import reusing_memory
 from surefoot.backends.interface import Backend
 from surefoot.backends.ranks import Ranks
-from surefoot.checkpoint import Checkpoint, DecoderConfig, Weights
+from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import Piece
+from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.keys import report_unread
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.names.renaming import AS_STORED, Renaming
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
-from surefoot.engine.options import QUANTIZATION_BITS
+from surefoot.checkpoint.weights import Weights
+from surefoot.config.options import QUANTIZATION_BITS
 from surefoot.engine.weight_sizes import Tally, TallyScope
 from surefoot.errors import ConfigError
+from surefoot.host.memory import reusing_memory
 from surefoot.layers.adapters import AdapterBank
 from surefoot.layers.scope import Scope
 from surefoot.models import family_of

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from surefoot.backends.request_rows import RowRules
 from surefoot.checkpoint.adapter import Adapter
 from surefoot.engine.grammar.guide import Guide
-from surefoot.engine.outputs import CompletionOutput, PromptLogprobs
 from surefoot.engine.prompt import AudioWindow
 from surefoot.engine.reply import Reply
-from surefoot.engine.sampling_params import SamplingParams
 from surefoot.engine.token_rules import RuleCursor
 from surefoot.errors import EngineError, RequestError
+from surefoot.outputs import CompletionOutput, PromptLogprobs
 from surefoot.runner.results import SampledToken
+from surefoot.sampling_params import SamplingParams
 
 
 @dataclass(eq=False)

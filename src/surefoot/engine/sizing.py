@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from surefoot.backends.interface import Backend
 from surefoot.backends.request_rows import BAD_WORDS_ROOM, MOST_BIASES, MOST_STOPS
+from surefoot.config.options import EngineOptions
 from surefoot.engine.loading import ModelSource
-from surefoot.engine.options import EngineOptions
 from surefoot.errors import ConfigError
 from surefoot.graphs.buffers import SLAB_ROWS
 from surefoot.models.block_drafter import BlockDrafterModel

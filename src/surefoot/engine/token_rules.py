@@ -8,8 +8,8 @@ from surefoot.checkpoint.generation_config import GenerationDefaults
 from surefoot.engine.bad_words import BadWords, Begun
 from surefoot.engine.grammar.cursor import Mask
 from surefoot.engine.grammar.guide import MaskSource
-from surefoot.engine.sampling_params import SamplingParams
 from surefoot.errors import RequestError
+from surefoot.sampling_params import SamplingParams
 
 _RULES = ("structured_outputs", "allowed_token_ids", "bad_words", "min_tokens")
 

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from surefoot.config.graphs import GraphMode, GraphSettings, StepPath
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import StepShapes
-from surefoot.graphs.modes import GraphMode, StepPath
-from surefoot.graphs.settings import GraphSettings
 
 
 def keys_to_capture(mode: GraphMode, settings: GraphSettings, shapes: StepShapes) -> dict[GraphKey, StepPath]:

@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from surefoot.backends.torch_threads import single_threaded
+from surefoot.config.graphs import GraphSettings, StepPath
 from surefoot.errors import CaptureError
 from surefoot.graphs.addresses import AddressWatch
 from surefoot.graphs.batch import Batch
 from surefoot.graphs.capture import Recording, capture
 from surefoot.graphs.catalog import Catalog, keys_to_capture, own_decode_lens
 from surefoot.graphs.key import GraphKey
-from surefoot.graphs.modes import StepPath, resolve_mode
+from surefoot.graphs.modes import resolve_mode
 from surefoot.graphs.program import Program
 from surefoot.graphs.report import RunnerReport
 from surefoot.graphs.self_check import check_graph, one_of_each_kind
-from surefoot.graphs.settings import GraphSettings
+from surefoot.host.torch_threads import single_threaded
 
 _log = logging.getLogger(__name__)
 

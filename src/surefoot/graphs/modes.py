@@ -2,42 +2,9 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from enum import StrEnum
 
 from surefoot.backends.support import CaptureSupport, Support
-
-
-class StepPath(StrEnum):
-    """How a step runs."""
-
-    FULL = "full"
-    PIECEWISE = "piecewise"
-    EAGER = "eager"
-
-
-class GraphMode(StrEnum):
-    NONE = "NONE"
-    PIECEWISE = "PIECEWISE"
-    FULL = "FULL"
-    FULL_DECODE_ONLY = "FULL_DECODE_ONLY"
-    FULL_AND_PIECEWISE = "FULL_AND_PIECEWISE"
-
-    @property
-    def decode_path(self) -> StepPath:
-        return _PATHS[self][0]
-
-    @property
-    def mixed_path(self) -> StepPath:
-        return _PATHS[self][1]
-
-
-_PATHS = {
-    GraphMode.NONE: (StepPath.EAGER, StepPath.EAGER),
-    GraphMode.PIECEWISE: (StepPath.PIECEWISE, StepPath.PIECEWISE),
-    GraphMode.FULL: (StepPath.FULL, StepPath.FULL),
-    GraphMode.FULL_DECODE_ONLY: (StepPath.FULL, StepPath.EAGER),
-    GraphMode.FULL_AND_PIECEWISE: (StepPath.FULL, StepPath.PIECEWISE),
-}
+from surefoot.config.graphs import GraphMode, StepPath
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from surefoot.backends.interface import Backend
 from surefoot.backends.ops.adapters import AdapterStack
-from surefoot.backends.torch_threads import single_threaded
+from surefoot.host.torch_threads import single_threaded
 from surefoot.layers.step import Rows, Step
 
 _LANES = 16

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.ops.attention import CAUSAL, AttentionMask, PagedCacheSpec
-from surefoot.checkpoint import DecoderConfig
+from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part
 from surefoot.layers.norm import HeadNorm

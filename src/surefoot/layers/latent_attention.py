@@ -5,8 +5,9 @@ from torch import Tensor
 
 from surefoot.backends.ops.attention import PagedCacheSpec
 from surefoot.backends.ranks import Share
-from surefoot.checkpoint import DecoderConfig, YarnScaling
+from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import LatentConfig
+from surefoot.checkpoint.configs.rope import YarnScaling
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part, StackedLinear
 from surefoot.layers.norm import HeadNorm

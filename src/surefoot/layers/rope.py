@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint import LinearScaling, Llama3Scaling, RopeConfig, YarnScaling
+from surefoot.checkpoint.configs.rope import LinearScaling, Llama3Scaling, RopeConfig, YarnScaling
 from surefoot.layers.scope import Scope
 
 _ROWS_AT_ONCE = 4096  # bounds the float64 scratch

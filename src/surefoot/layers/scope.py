@@ -16,8 +16,8 @@ from surefoot.backends.ops.state import StateSpec
 from surefoot.backends.quantization import TABLE_BITS
 from surefoot.backends.ranks import Ranks
 from surefoot.backends.scaled import Matrix, ScaledMatrix, expanded, format_of
-from surefoot.checkpoint import Weights
 from surefoot.checkpoint.dummy import DummyWeights
+from surefoot.checkpoint.weights import Weights
 from surefoot.errors import CheckpointError
 from surefoot.layers.adapters import AdapterBank, AdapterSite, Cut, Shape, uncut
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from surefoot.checkpoint import Checkpoint
+from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.errors import CheckpointError
 from surefoot.models import deepseek_v2, deepseek_v4, inkling, kimi, llama, qwen3, qwen3_5, voxtral
 from surefoot.models.family import Family

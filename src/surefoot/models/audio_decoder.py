@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from surefoot.backends.ops.attention import PagedCacheSpec
-from surefoot.checkpoint import DecoderConfig
+from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.layers.audio_encoder import AudioEncoder, Projector
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step

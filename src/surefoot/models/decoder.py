@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from surefoot.backends.needs import Scratch
-from surefoot.checkpoint import DecoderConfig
+from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.weights import EMBEDDINGS, HEAD
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.residual import Residual

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from surefoot.backends.ops.experts import Routing, Score
-from surefoot.checkpoint import Config, DecoderConfig, YarnScaling
+from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import ExpertsConfig, LatentConfig, layer_kinds
+from surefoot.checkpoint.configs.rope import YarnScaling
 from surefoot.layers.latent_attention import LatentAttention
 from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from surefoot.checkpoint import Config, DecoderConfig
+from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.block import BlockDrafterConfig
+from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.keys import refuse_common_options
 from surefoot.checkpoint.names.renaming import AS_STORED, Renaming
 from surefoot.layers.scope import Scope

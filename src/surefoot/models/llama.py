@@ -1,6 +1,7 @@
 """The Llama family."""
 
-from surefoot.checkpoint import Config, DecoderConfig
+from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.layers.attention import Attention
 from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder

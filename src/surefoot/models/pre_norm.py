@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from surefoot.checkpoint import DecoderConfig
+from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.layers.experts import Experts
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.norm import RMSNorm

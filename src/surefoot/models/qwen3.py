@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from surefoot.backends.ops.experts import Routing
-from surefoot.checkpoint import Config, DecoderConfig
+from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import ExpertsConfig
 from surefoot.models import llama
 from surefoot.models.family import Family

@@ -5,7 +5,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from surefoot.backends.ops.experts import Routing
-from surefoot.checkpoint import Config, DecoderConfig
+from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import DeltaConfig, ExpertsConfig, layer_kinds
 from surefoot.layers.attention import Attention
 from surefoot.layers.delta_net import GatedDeltaNet

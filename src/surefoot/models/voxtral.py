@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from surefoot.checkpoint import Config, DecoderConfig
+from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.audio import AudioConfig
+from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.names.voxtral import NAMES
 from surefoot.layers.attention import Attention
 from surefoot.layers.audio_encoder import AudioEncoder, Projector

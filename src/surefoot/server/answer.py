@@ -16,12 +16,11 @@ from typing import ClassVar
 from pydantic_core import to_json
 
 from surefoot.engine.core import Engine
-from surefoot.engine.grammar.params import PARAM
-from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.prompt import Prompt
 from surefoot.engine.request import Request, Update
-from surefoot.engine.sampling_params import SamplingParams
 from surefoot.errors import RequestError
+from surefoot.outputs import CompletionOutput
+from surefoot.sampling_params import PARAM, SamplingParams
 from surefoot.server.adapters import Served
 from surefoot.server.fields import Fields
 from surefoot.server.formats import Constraint, blaming

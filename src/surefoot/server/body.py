@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from fastapi import HTTPException, Request
+from fastapi import Request
+from starlette.exceptions import HTTPException
 
 from surefoot.errors import RequestError
 

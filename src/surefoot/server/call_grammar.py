@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from surefoot.checkpoint import Tokenizer
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.server.parsing.calls import CLOSER, OPENER
 from surefoot.server.tools import Function, ToolUse
 from surefoot.server.wire import Json

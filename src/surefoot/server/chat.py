@@ -8,9 +8,9 @@ from typing import Any
 from surefoot.checkpoint.text.chat import Clip
 from surefoot.checkpoint.text.messages import normalize_messages
 from surefoot.engine.core import Engine
-from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.request import Request
 from surefoot.errors import RequestError
+from surefoot.outputs import CompletionOutput
 from surefoot.server.answer import Answer, Caller
 from surefoot.server.chat_plan import plan_chat
 from surefoot.server.fields import ChatFields

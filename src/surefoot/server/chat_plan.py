@@ -3,10 +3,10 @@
 import json
 from dataclasses import dataclass, replace
 
-from surefoot.checkpoint import Tokenizer
 from surefoot.checkpoint.text.messages import normalize_messages
-from surefoot.engine.grammar.params import StructuredOutputsParams, grammar_source
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import ConfigError, RequestError
+from surefoot.sampling_params import StructuredOutputsParams, grammar_source
 from surefoot.server.call_grammar import CallGrammars
 from surefoot.server.fields import ChatFields
 from surefoot.server.formats import Constraint, blaming

@@ -7,10 +7,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, NonNegativeInt
 
-from surefoot.engine.grammar.params import PARAM, StructuredOutputsParams
 from surefoot.engine.intake import MAX_CACHE_SALT_LENGTH
-from surefoot.engine.sampling_params import SamplingParams
 from surefoot.errors import RequestError
+from surefoot.sampling_params import PARAM, SamplingParams, StructuredOutputsParams
 from surefoot.server.conversation import Conversation
 from surefoot.server.formats import Constraint, ResponseFormat, blaming, constraint_of
 from surefoot.server.schemas import described_as

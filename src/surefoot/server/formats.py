@@ -8,8 +8,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from surefoot.engine.grammar.params import PARAM, StructuredOutputsParams
 from surefoot.errors import RequestError
+from surefoot.sampling_params import PARAM, StructuredOutputsParams
 from surefoot.server.wire import Json, WireObject, unsupported
 
 

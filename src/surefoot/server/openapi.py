@@ -7,7 +7,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
 from surefoot import __version__
-from surefoot.engine.sampling_params import SamplingParams
+from surefoot.sampling_params import SamplingParams
 from surefoot.server.auth import OPEN_PATHS
 from surefoot.server.fields import Fields
 from surefoot.server.reply_forms import Error

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import TypeAdapter, WithJsonSchema
 from pydantic.json_schema import GenerateJsonSchema
 
-from surefoot.engine.sampling_params import Default
+from surefoot.sampling_params import Default
 
 
 class _Generator(GenerateJsonSchema):

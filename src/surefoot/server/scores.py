@@ -6,8 +6,8 @@ Their lists are iterators, as a logprob takes dozens of times more memory in the
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, tee
 
-from surefoot.checkpoint import Tokenizer
-from surefoot.engine.outputs import Logprob
+from surefoot.checkpoint.text.tokenizer import Tokenizer
+from surefoot.outputs import Logprob
 from surefoot.server.wire import Json
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.

@@ -12,9 +12,9 @@ from pydantic_core import to_json
 from surefoot.checkpoint.text.chat import Clip
 from surefoot.checkpoint.text.mistral_chat import transcription
 from surefoot.engine.core import Engine
-from surefoot.engine.outputs import CompletionOutput
 from surefoot.engine.request import Request, Update
 from surefoot.errors import RequestError
+from surefoot.outputs import CompletionOutput
 from surefoot.server.answer import Answer, Caller
 from surefoot.server.fields import Fields
 from surefoot.server.wire import Json, WireObject

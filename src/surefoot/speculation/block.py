@@ -6,12 +6,12 @@ import numpy as np
 
 from surefoot.backends.needs import Scratch
 from surefoot.backends.support import Breakable
+from surefoot.config.graphs import GraphSettings
 from surefoot.graphs.batch import Batch
 from surefoot.graphs.buffers import NO_SAMPLING, StepBuffers
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.program import Program
-from surefoot.graphs.settings import GraphSettings
 from surefoot.layers.step import Step
 from surefoot.models.block_drafter import BlockDrafterModel
 from surefoot.speculation.block_choice import BlockChoice, ChoiceBuffers

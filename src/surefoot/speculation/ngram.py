@@ -4,14 +4,14 @@ import torch
 
 from surefoot.backends.needs import Needs
 from surefoot.backends.support import Breakable, CaptureSupport, Support
+from surefoot.config.graphs import GraphSettings
+from surefoot.config.speculative import SpeculativeConfig
 from surefoot.graphs.batch import Batch
 from surefoot.graphs.buffers import NO_SAMPLING, StepBuffers
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import StepShapes
 from surefoot.graphs.program import Program
-from surefoot.graphs.settings import GraphSettings
-from surefoot.speculation.config import SpeculativeConfig
 from surefoot.speculation.drafter import DraftOrder
 
 

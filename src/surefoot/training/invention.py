@@ -3,7 +3,7 @@
 import random
 import re
 
-from surefoot.engine.sampling_params import SamplingParams
+from surefoot.sampling_params import SamplingParams
 
 # Left to itself, a model asks much the same thing every time. A bar separates the alternatives.
 _QUESTIONS = (

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from surefoot.bulk.encoding import as_messages, as_raw_text, chat_arguments
 from surefoot.bulk.prompt_file import Prompt, PromptFile, blaming, without_last_reply
 from surefoot.bulk.settings import digest
-from surefoot.checkpoint import Tokenizer
+from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import ConfigError, RequestError
 
 MAX_FILE_BYTES = 64 << 20

@@ -5,8 +5,8 @@ from gpu.recorder import DRAFTS, FEW, MANY, Recorder, build, program_of
 
 from support import real_shapes
 from surefoot.checkpoint.configs.block import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
+from surefoot.config.graphs import GraphSettings
 from surefoot.graphs.capture import run_in_place
-from surefoot.graphs.settings import GraphSettings
 from surefoot.models.block_drafter import BlockDrafterModel
 from surefoot.models.dense_backbone import dense_backbone
 from surefoot.speculation.block import BlockDrafter

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surefoot.backends.cpu import _native, layouts, machine
+from surefoot.backends.cpu import _native, layouts
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
 from surefoot.backends.interface import Graph, refusal_in_capture
 from surefoot.backends.ops import OP_NAMES, Ops
@@ -20,8 +20,9 @@ from surefoot.backends.ops.attention import PagedCache, PagedCacheSpec
 from surefoot.backends.ops.matmul import Weight
 from surefoot.backends.profiling import OpTime, OpTimes
 from surefoot.backends.scaled import Matrix, ScaledMatrix
-from surefoot.backends.torch_threads import single_threaded
 from surefoot.errors import ConfigError
+from surefoot.host import machine
+from surefoot.host.torch_threads import single_threaded
 
 ISA_VARIABLE = "SUREFOOT_ISA"
 # Python handles signals only between waits, so this bounds the delay of Ctrl-C.

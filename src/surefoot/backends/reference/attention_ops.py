@@ -8,7 +8,7 @@ from torch import Tensor
 
 from surefoot.backends.ops.attention import AttentionMask, PagedCache, RelativeBias
 from surefoot.backends.ops.requests import StepLayout
-from surefoot.backends.torch_threads import single_threaded
+from surefoot.host.torch_threads import single_threaded
 
 
 class AttentionOps:

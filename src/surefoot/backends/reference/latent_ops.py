@@ -6,7 +6,7 @@ from torch import Tensor
 from surefoot.backends.ops.attention import PagedCache
 from surefoot.backends.ops.requests import StepLayout
 from surefoot.backends.reference.attention_ops import attend, request_spans, rotate
-from surefoot.backends.torch_threads import single_threaded
+from surefoot.host.torch_threads import single_threaded
 
 
 class LatentOps:

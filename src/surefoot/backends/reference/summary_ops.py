@@ -10,7 +10,7 @@ from surefoot.backends.ops.requests import StepLayout
 from surefoot.backends.ops.state import State
 from surefoot.backends.ops.summaries import Pooling, Summaries, Window
 from surefoot.backends.reference.attention_ops import request_spans, rotate
-from surefoot.backends.torch_threads import single_threaded
+from surefoot.host.torch_threads import single_threaded
 
 
 @dataclass(frozen=True)

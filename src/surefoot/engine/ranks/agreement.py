@@ -7,10 +7,10 @@ from typing import Any
 from surefoot.backends.interface import Backend
 from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint.checksums import tensor_name, whole_checksums
+from surefoot.config.options import EngineOptions
 from surefoot.engine.drafter_source import DrafterSource
 from surefoot.engine.fingerprint import fingerprint
 from surefoot.engine.loading import ModelSource, WeightSource
-from surefoot.engine.options import EngineOptions
 from surefoot.errors import ConfigError
 from surefoot.graphs.limits import Capacity
 from surefoot.version import __version__

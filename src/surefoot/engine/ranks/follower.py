@@ -10,8 +10,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from surefoot.backends.collector import collect_rarely
 from surefoot.errors import SurefootError
+from surefoot.host.memory import collect_rarely
 
 
 def main() -> NoReturn:
@@ -28,8 +28,8 @@ def main() -> NoReturn:
     from surefoot.backends.devices import open_backend
     from surefoot.backends.links import Place
     from surefoot.backends.rank_group import RankGroup
+    from surefoot.config.options import EngineOptions
     from surefoot.engine.assembly import Sources, assemble_on
-    from surefoot.engine.options import EngineOptions
     from surefoot.runner.mirror import follow
 
     place, group, failing = Place(**brief["place"]), None, threading.Lock()

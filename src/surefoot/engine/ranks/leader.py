@@ -8,7 +8,7 @@ import torch
 from surefoot.backends.links import Place, listen
 from surefoot.backends.mailboxes import make_descriptors
 from surefoot.backends.rank_group import RankGroup
-from surefoot.engine.options import EngineOptions
+from surefoot.config.options import EngineOptions
 from surefoot.engine.ranks.processes import Followers, secret_for
 from surefoot.errors import ConfigError
 

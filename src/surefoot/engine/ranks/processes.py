@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 
 from surefoot.backends.devices import environment_of_rank
 from surefoot.backends.links import SECRET_VARIABLE, Place
-from surefoot.engine.options import EngineOptions
+from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError, EngineError
 
 _EXIT_SECONDS = 5

@@ -9,7 +9,7 @@ import numpy as np
 from surefoot.engine.core import Engine
 from surefoot.engine.hearing import Hearing
 from surefoot.engine.prompt import Prompt
-from surefoot.engine.sampling_params import SamplingParams
+from surefoot.sampling_params import SamplingParams
 
 _REPLY_TOKENS = 24
 _LONGEST_PROMPT = 2100

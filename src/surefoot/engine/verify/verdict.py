@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
+from surefoot.config.options import EngineOptions
 from surefoot.engine.core import Engine
-from surefoot.engine.options import EngineOptions
-from surefoot.engine.outputs import CompletionOutput, append_delta
 from surefoot.engine.verify.battery import Round, battery
+from surefoot.outputs import CompletionOutput, append_delta
 
 _log = logging.getLogger(__name__)
 

@@ -1,27 +1,25 @@
 """The engine's options, spelled as vLLM's flags are. Importing this does not import torch."""
 
-# ruff: noqa: RUF009  (`_option` is `field` with a help text)
-
 import difflib
 import json
 import logging
 import os
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any
 
-from surefoot.backends.devices import DEVICES
-from surefoot.engine.checks import Checks
-from surefoot.engine.parallelism import without_parallelism
+from surefoot.config.checks import Checks
+from surefoot.config.graphs import GraphMode, GraphSettings
+from surefoot.config.speculative import DRAFT_METHODS, MAX_DRAFTS, MAX_NGRAM, SpeculativeConfig
 from surefoot.errors import ConfigError
-from surefoot.graphs.modes import GraphMode
-from surefoot.graphs.settings import GraphSettings
-from surefoot.speculation.config import DRAFT_METHODS, MAX_DRAFTS, MAX_NGRAM, SpeculativeConfig
+
+DEVICES = ("auto", "cpu", "cuda")
+
 
 _log = logging.getLogger(__name__)
 _check = Checks(lambda message, _name: ConfigError(message))
-
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 QUANTIZATION_BITS = {"none": None, "int8": 8, "int4": 4}
@@ -31,8 +29,39 @@ _COMPILER_KEYS = ("mode", "splitting_ops")
 _COMPILER_VARIABLE = "VLLM_USE_BREAKABLE_CUDAGRAPH"
 _MOST_CAPTURE_SIZES = 1024
 _MOST_STEP_TOKENS = 1 << 17
-
 JsonOption = Mapping[str, Any] | str | None
+
+
+@dataclass(frozen=True)
+class ParallelOption:
+    feature: str
+    kind: type
+    one_device: object  # The value that asks for nothing.
+    short_flag: str | None = None
+
+
+PARALLEL_OPTIONS = {
+    "pipeline_parallel_size": ParallelOption("pipeline parallelism", int, 1, "-pp"),
+    "data_parallel_size": ParallelOption("data parallelism", int, 1, "-dp"),
+    "enable_expert_parallel": ParallelOption("expert parallelism", bool, False, "-ep"),
+    "all2all_backend": ParallelOption("expert parallelism", str, None),
+}
+
+
+def without_parallelism(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The other keywords. Refuses these if they ask for anything."""
+    for name, option in PARALLEL_OPTIONS.items():
+        value = keywords.get(name)
+        if value is not None and (type(value) is not option.kind or value != option.one_device):
+            remedy = "Set it to 1, or leave it out" if option.kind is int else "Leave it out"
+            raise ConfigError(
+                f"{name} (--{name.replace('_', '-')}) is {reprlib.repr(value)}, but {option.feature} is not offered; "
+                f"only tensor_parallel_size is. {remedy}."
+            )
+    return {name: value for name, value in keywords.items() if name not in PARALLEL_OPTIONS}
+
+
+# ruff: noqa: RUF009  (`_option` is `field` with a help text)
 
 
 def _option(default: Any, description: str) -> Any:

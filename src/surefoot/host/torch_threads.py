@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from surefoot.backends.cpu.machine import thread_count
+from surefoot.host.machine import thread_count
 
 
 def use_every_core() -> None:

@@ -1,7 +1,10 @@
-"""How glibc's allocator treats the large, short-lived tensors of loading."""
+"""The host's heap and Python's garbage collector, tuned for loading and for serving."""
 
+import atexit
 import ctypes
+import gc
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -25,3 +28,16 @@ def reusing_memory() -> Iterator[None]:
         for setting in _USUAL.items():
             library.mallopt(*setting)
         library.malloc_trim(0)
+
+
+def collect_rarely() -> None:
+    """Importing torch makes over 150,000 objects that last. Walking them again and again slows the start and exit."""
+    gc.set_threshold(50_000)
+    atexit.register(_prepare_last_collection)
+
+
+def _prepare_last_collection() -> None:
+    if "triton" in sys.modules:
+        gc.unfreeze()  # Its extension prints a warning for each object of its own that is left.
+    else:
+        gc.freeze()

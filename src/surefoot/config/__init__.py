@@ -1,0 +1,1 @@
+"""The engine's options. Importing them does not import torch."""
