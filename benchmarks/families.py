@@ -16,7 +16,7 @@ from unittest.mock import patch
 from limits import measure
 
 from surefoot import LLM, SamplingParams
-from surefoot.backends.ops.matmul import Weight
+from surefoot.quantization.weight import Weight
 
 SHAPES = Path(__file__).with_name("shapes")
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"

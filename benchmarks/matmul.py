@@ -12,9 +12,9 @@ from contextlib import closing
 import torch
 
 from surefoot.backends.cpu.backend import CpuBackend
-from surefoot.backends.scaled import MXFP4, ScaledFormat
 from surefoot.checkpoint.dummy import random_scaled
 from surefoot.config.options import QUANTIZATION_BITS
+from surefoot.quantization.block_scaled import MXFP4, ScaledFormat
 
 # Hidden size, the widths of q + k + v and of the MLP, and enough layers not to fit in a cache.
 MODELS = {"135M": (576, 960, 1536, 45), "1.7B": (2048, 6144, 8192, 3)}

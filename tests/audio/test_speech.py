@@ -15,7 +15,7 @@ from support.families.building import BASE, noisy_model
 from support.families.voxtral import VOXTRAL, write_tiny_tekken
 from surefoot.audio.decoding import decode
 from surefoot.audio.mel import log_mel
-from surefoot.backends.needs import Scratch
+from surefoot.ops.needs import Scratch
 
 WHISPER = "openai/whisper-tiny"
 SENTENCE = "The weather is nice today, and we are going to the park."

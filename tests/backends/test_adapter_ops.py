@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.kernels import REFERENCE, UNTOUCHED, assert_same_bits, attention_step, ints, padded, untouched
-from surefoot.backends.ops.adapters import NO_ADAPTER, AdaptedRows, AdapterStack
+from surefoot.ops.lora import NO_ADAPTER, AdaptedRows, AdapterStack
 
 RANKS = ints(5, 0, 1, 2, 3, 3, 3, 3, 0, 6, 0, 1).view(3, 4)
 SLOTS = ints(2, NO_ADAPTER, 0, 1, 0)  # Of five requests.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from support.kernels import REFERENCE, WILD_INDEX, assert_same_bits, attention_step, every_dtype, run_on_rows
-from surefoot.backends.ops.attention import CAUSAL, AttentionMask, PagedCacheSpec
+from surefoot.ops.paged_attention import CAUSAL, AttentionMask, PagedCacheSpec
 
 # The lengths end on both sides of a page of 16 keys, of a segment of 256 and of a part of 512.
 every_shape = pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from backends.test_attention import attend, random_requests
 from backends.test_rope_cache import rope_cache
 
 from support.kernels import REFERENCE, WILD_INDEX, assert_same_bits, attention_step, run_on_rows
-from surefoot.backends.ops.attention import CAUSAL, AttentionMask, PagedCacheSpec, RelativeBias
+from surefoot.ops.paged_attention import CAUSAL, AttentionMask, PagedCacheSpec, RelativeBias
 
 
 def random_bias(rank, extent, *log_scaling):

@@ -15,8 +15,8 @@ from support.kernels import (
     run_on_rows,
     untouched,
 )
-from surefoot.backends.ops.attention import PagedCacheSpec
-from surefoot.backends.ops.requests import NO_SLOT
+from surefoot.ops.input_batch import NO_SLOT
+from surefoot.ops.paged_attention import PagedCacheSpec
 
 
 @pytest.mark.parametrize("width", [15, 1280])

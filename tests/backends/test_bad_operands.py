@@ -10,7 +10,7 @@ import torch
 
 from support.kernels import WILD_INDEX
 from support.operands import valid_operands
-from surefoot.backends.ops import OP_NAMES, Ops
+from surefoot.ops import OP_NAMES, Ops
 
 # The groups of tensors whose every field the op reads.
 WHOLE_GROUPS = {

@@ -15,9 +15,9 @@ from support.kernels import (
     request_table,
     step_layout,
 )
-from surefoot.backends.ops.blocks import BlockLayout, DraftCursors
-from surefoot.backends.ops.requests import NO_REQUEST, NO_TOKEN
-from surefoot.backends.request_rows import RowContents, RowOptions
+from surefoot.backends.request_table import RowContents, RowOptions
+from surefoot.ops.input_batch import NO_REQUEST, NO_TOKEN
+from surefoot.ops.spec_decode import BlockLayout, DraftCursors
 
 
 def random_table(cpu, generator, num_drafts):

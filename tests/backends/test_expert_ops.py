@@ -12,8 +12,8 @@ from support.kernels import (
     padded,
     run_on_rows,
 )
-from surefoot.backends.ops.experts import Routing, Score
-from surefoot.backends.ops.rowwise import Bounds
+from surefoot.ops.activation import Bounds
+from surefoot.ops.moe import Routing, Score
 
 BY_BEST = Routing(scale=16.0, groups=4, kept_groups=2)
 BY_BEST_TWO = Routing(Score.SIGMOID, renormalize=True, scale=1.8, groups=3, kept_groups=2, group_best=2)

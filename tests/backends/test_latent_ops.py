@@ -15,8 +15,8 @@ from support.kernels import (
     run_on_rows,
     step_layout,
 )
-from surefoot.backends.ops.attention import PagedCacheSpec
-from surefoot.backends.ops.requests import NO_SLOT
+from surefoot.ops.input_batch import NO_SLOT
+from surefoot.ops.paged_attention import PagedCacheSpec
 
 
 def rope_latent(backend, rows, table, positions, slots, heads, pairs, dtype, rotates=True):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from support.kernels import ints, step_layout
-from surefoot.backends.ops.attention import PagedCacheSpec
 from surefoot.errors import ConfigError
+from surefoot.ops.paged_attention import PagedCacheSpec
 
 
 def resident_bytes(tensor):

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from support.kernels import REFERENCE, assert_row_invariant, assert_same_bits, every_dtype, linear, run_on_rows
-from surefoot.backends.ops.matmul import Weight
-from surefoot.backends.quantization import GROUP, as_floats, row_bytes
+from surefoot.quantization.integer import GROUP, as_floats, row_bytes
+from surefoot.quantization.weight import Weight
 
 pytestmark = pytest.mark.parametrize("bits", [8, 4])
 # Inputs end on both sides of a group, a strip and a chunk, and outputs on both sides of a panel and a group of panels.

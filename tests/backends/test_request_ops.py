@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from support.kernels import REFERENCE, assert_same_buffers, cloned, ints, request_table, step_layout, untouched
-from surefoot.backends.ops.requests import NO_REQUEST, NO_TOKEN, OutcomeColumn
-from surefoot.backends.request_rows import RowContents, RowOptions
+from surefoot.backends.request_table import RowContents, RowOptions
+from surefoot.ops.input_batch import NO_REQUEST, NO_TOKEN, OutcomeColumn
 
 # So few tokens that samples often equal drafts and stops, and histories repeat themselves.
 VOCAB = range(3)

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from support.kernels import REFERENCE, UNTOUCHED, assert_same_bits, every_dtype, ints, padded, step_layout
-from surefoot.backends.ops.attention import PagedCacheSpec
-from surefoot.backends.ops.requests import NO_SLOT
+from surefoot.ops.input_batch import NO_SLOT
+from surefoot.ops.paged_attention import PagedCacheSpec
 
 
 def rope_cache(backend, qkv, table, positions, slots, spec, block_size, dtype):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from support.kernels import REFERENCE, assert_same_buffers, request_table, sample_rows
-from surefoot.backends.ops.requests import NO_TOKEN
-from surefoot.backends.request_rows import RowContents, RowOptions
+from surefoot.backends.request_table import RowContents, RowOptions
+from surefoot.ops.input_batch import NO_TOKEN
 
 ALTERNATIVES = 5
 SETTINGS = {

@@ -5,7 +5,7 @@ import torch
 from scipy.stats import chisquare
 
 from support.kernels import request_table, sample_rows
-from surefoot.backends.request_rows import RequestRows, RowContents, RowOptions
+from surefoot.backends.request_table import RequestRows, RowContents, RowOptions
 
 DRAWS = 20_000
 SIGNIFICANCE = 1e-3

@@ -7,7 +7,7 @@ import torch
 
 from support.kernels import REFERENCE, assert_row_invariant, assert_same_bits, ints, linear
 from support.scaled_weights import E2M1, to_fp8, to_mxfp4
-from surefoot.backends.scaled import MXFP4, ScaledFormat, ScaledMatrix
+from surefoot.quantization.block_scaled import MXFP4, ScaledFormat, ScaledMatrix
 
 FP8 = ScaledFormat(8, 128)
 both_formats = pytest.mark.parametrize("format", [FP8, MXFP4], ids=["fp8", "mxfp4"])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from support.kernels import REFERENCE, assert_only_spoilt, assert_same_bits, attention_step, ints, run_on_rows
-from surefoot.backends.ops.state import DeltaGates, State, StateMarks, StateSpec
+from surefoot.ops.linear_attention import DeltaGates, State, StateMarks, StateSpec
 
 
 class Convolution:

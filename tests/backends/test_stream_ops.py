@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.kernels import check_rows, run_on_rows
-from surefoot.backends.ops.streams import HyperGates
+from surefoot.ops.hyper_connections import HyperGates
 
 SHAPES = pytest.mark.parametrize(("count", "width"), [(1, 8), (3, 33), (4, 1100)])
 

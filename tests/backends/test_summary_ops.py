@@ -18,9 +18,9 @@ from support.kernels import (
     step_layout,
     untouched,
 )
-from surefoot.backends.ops.attention import PagedCacheSpec
-from surefoot.backends.ops.state import State, StateMarks
-from surefoot.backends.ops.summaries import Pooling, Summaries, SummaryCache, Window
+from surefoot.ops.linear_attention import State, StateMarks
+from surefoot.ops.paged_attention import PagedCacheSpec
+from surefoot.ops.sparse_attention import Pooling, Summaries, SummaryCache, Window
 
 DRAFTS = 2
 

@@ -27,10 +27,10 @@ from support.scaled_weights import (
 from support.tiny import write_tiny_llama
 from surefoot import LLM
 from surefoot.backends.devices import open_backend
-from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import whole_checksums
 from surefoot.checkpoint.text.tokenizer import Tokenizer
+from surefoot.distributed.sharding import Ranks
 from surefoot.engine.loading import ModelSource, Placement
 from surefoot.models import FAMILIES
 

@@ -16,10 +16,10 @@ from support.scaled_weights import (
     mxfp4_style,
 )
 from surefoot import LLM
-from surefoot.backends.scaled import join
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import whole_checksums
 from surefoot.checkpoint.names.renaming import Renaming
+from surefoot.quantization.block_scaled import join
 
 NAME, SHAPE = "w1.weight", (40, 70)
 STYLES = [QWEN_FP8, fp8_style(scale_dtype=torch.bfloat16), DEEPSEEK_FP8, DEEPSEEK_BASE_FP8, DEEPSEEK_MXFP4]

@@ -23,10 +23,10 @@ from support.tiny import write_tiny_llama
 from support.tiny_drafters import KINDS, write_tiny_drafter
 from surefoot import LLM, ConfigError
 from surefoot.backends.cpu.backend import CpuBackend
-from surefoot.backends.quantization import row_bytes
-from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.distributed.sharding import Ranks
 from surefoot.engine.loading import DummySource, ModelSource, Placement
+from surefoot.quantization.integer import row_bytes
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_sizes": [4, 28]}
 MIXTURES = ["Qwen3MoeForCausalLM", "Glm4MoeLiteForCausalLM", "Qwen3_5MoeForCausalLM"]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from surefoot.backends.attention import attention_backend
 from surefoot.backends.cuda.device import TritonDevice
+from surefoot.backends.interface import attention_backend
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.graphs.capture import run_in_place

@@ -21,12 +21,12 @@ from gpu.compile_ahead import TARGETS, source_of
 from gpu.recorder import Recorder
 
 from surefoot.backends.cuda.launch import Launch
-from surefoot.backends.ops.attention import CAUSAL, PagedCacheSpec
-from surefoot.backends.ops.matmul import Weight
-from surefoot.backends.ops.summaries import Summaries, SummaryCache
-from surefoot.backends.quantization import row_bytes
-from surefoot.backends.scaled import MXFP4, ScaledFormat
 from surefoot.host.memory import collect_rarely
+from surefoot.ops.paged_attention import CAUSAL, PagedCacheSpec
+from surefoot.ops.sparse_attention import Summaries, SummaryCache
+from surefoot.quantization.block_scaled import MXFP4, ScaledFormat
+from surefoot.quantization.integer import row_bytes
+from surefoot.quantization.weight import Weight
 
 _INSTRUCTION = re.compile(r"^(?:(\.L\w+):|\s+/\*\w+\*/\s+(.*?)\s*;)", re.M)
 _WRITTEN = re.compile(r"(?:@\S+ )?\S+ (?:P[T\d], )?R(\d+)\b")

@@ -22,7 +22,7 @@ from triton._C.libtriton import ir
 from triton.compiler import make_backend
 
 from support import real_shapes
-from surefoot.backends.ranks import Ranks
+from surefoot.distributed.sharding import Ranks
 from surefoot.graphs.capture import run_in_place
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity

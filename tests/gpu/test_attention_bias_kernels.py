@@ -7,7 +7,7 @@ from backends.test_attention_bias import check_blocks_before_a_window_are_not_re
 
 from support.kernels import REFERENCE, assert_same_bits
 from support.triton_backends import DTYPES, attention_tolerance
-from surefoot.backends.ops.attention import AttentionMask
+from surefoot.ops.paged_attention import AttentionMask
 
 pytestmark = pytest.mark.triton
 

@@ -9,8 +9,8 @@ from backends.test_rowwise import add_norm, embed, gated_silu, gather
 
 from support.kernels import REFERENCE, assert_same_bits
 from support.triton_backends import DTYPES, attention_tolerance
-from surefoot.backends.ops.attention import CAUSAL, AttentionMask, PagedCacheSpec
-from surefoot.backends.ops.requests import NO_SLOT
+from surefoot.ops.input_batch import NO_SLOT
+from surefoot.ops.paged_attention import CAUSAL, AttentionMask, PagedCacheSpec
 
 pytestmark = pytest.mark.triton
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)

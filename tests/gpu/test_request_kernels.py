@@ -8,8 +8,8 @@ from backends import test_block_layout, test_request_ops, test_sampler
 from backends.test_sampler import ALTERNATIVES, FEATURES, any_features, assert_matches_the_reference, random_batch
 
 from support.kernels import assert_same_buffers, sample_rows, untouched
-from surefoot.backends.ops.requests import NO_TOKEN, OutcomeColumn
-from surefoot.backends.reference.sampling import gumbel_noise
+from surefoot.ops.input_batch import NO_TOKEN, OutcomeColumn
+from surefoot.ops.reference.sampling import gumbel_noise
 
 pytestmark = pytest.mark.triton
 

@@ -7,7 +7,7 @@ from gpu.test_model_kernels import check
 
 from support.kernels import assert_same_bits, ints, linear
 from support.triton_backends import DTYPES
-from surefoot.backends.scaled import MXFP4, ScaledFormat
+from surefoot.quantization.block_scaled import MXFP4, ScaledFormat
 
 pytestmark = pytest.mark.triton
 

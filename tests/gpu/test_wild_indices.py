@@ -7,7 +7,7 @@ from backends.test_latent_ops import LatentRequests, rope_latent
 from backends.test_state_ops import SMALL_LAYERS, in_chunks, play
 
 from support.kernels import WILD_INDEX, assert_only_spoilt, assert_same_bits, ints
-from surefoot.backends.ops.requests import NO_SLOT
+from surefoot.ops.input_batch import NO_SLOT
 
 pytestmark = pytest.mark.triton
 

@@ -6,7 +6,7 @@ from backends.test_state_ops import DeltaRule, play, verifying
 
 from support.kernels import assert_same_bits, attention_step
 from support.triton_backends import KernelRunner
-from surefoot.backends.ops.attention import CAUSAL, PagedCacheSpec
+from surefoot.ops.paged_attention import CAUSAL, PagedCacheSpec
 
 pytestmark = pytest.mark.triton
 

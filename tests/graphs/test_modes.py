@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from surefoot.backends.support import CaptureSupport, Support
 from surefoot.config.graphs import GraphMode, StepPath
 from surefoot.graphs.modes import resolve_mode
+from surefoot.ops.needs import CaptureSupport, Support
 
 QUERY_LENS = {
     (1,): Support.SINGLE_TOKEN_DECODE,

@@ -8,10 +8,10 @@ import pytest
 
 from support.engines import FIXED_DRAFTS, MODES, crowd, engine_for, paths_taken, play, reference, runner_report
 from surefoot import LLM
-from surefoot.backends import attention
+from surefoot.backends import interface
 from surefoot.backends.devices import open_backend, resolve_device
-from surefoot.backends.support import CaptureSupport, Support
 from surefoot.engine import loading
+from surefoot.ops.needs import CaptureSupport, Support
 
 LAYERS = 2
 STAGES = 2  # Forward and sampling.
@@ -86,7 +86,7 @@ def test_attention_of_a_middle_level_is_whole_only_where_it_may_be(tiny, monkeyp
     monkeypatch.setattr(
         loading,
         "attention_backend",
-        lambda _, ops: attention.AttentionBackend(CaptureSupport(level, "weak"), ops),
+        lambda _, ops: interface.AttentionBackend(CaptureSupport(level, "weak"), ops),
     )
     speculation = {"method": "ngram", "num_speculative_tokens": drafts, **FIXED_DRAFTS} if drafts else None
     with engine_for(tiny, max_num_seqs=4, speculative_config=speculation) as engine:

@@ -14,9 +14,9 @@ from support.tiny import write_tiny_llama
 from support.tiny_drafters import write_tiny_drafter
 from surefoot import ConfigError
 from surefoot.backends.devices import open_backend
-from surefoot.backends.links import Place, listen
-from surefoot.backends.rank_group import RankGroup
 from surefoot.config.options import EngineOptions
+from surefoot.distributed.group import RankGroup
+from surefoot.distributed.rendezvous import Place, listen
 from surefoot.engine.assembly import Sources, assemble_on
 
 pytestmark = pytest.mark.cpu_backend

@@ -12,11 +12,11 @@ import torch
 
 from support.serving import PATIENCE_SECONDS, wait_until
 from surefoot import ConfigError, EngineError
-from surefoot.backends import links
-from surefoot.backends.links import MOST_UNPROVEN, SECRET_VARIABLE, Place, listen
-from surefoot.backends.mailboxes import make_descriptors
-from surefoot.backends.rank_group import RankGroup
 from surefoot.config.options import EngineOptions
+from surefoot.distributed import rendezvous
+from surefoot.distributed.group import RankGroup
+from surefoot.distributed.rendezvous import MOST_UNPROVEN, SECRET_VARIABLE, Place, listen
+from surefoot.distributed.shm import make_descriptors
 from surefoot.engine.ranks.processes import secret_for
 
 SECRET, NONCE_BYTES = "what the nodes share", 32
@@ -49,7 +49,7 @@ class Nodes:
 
 @pytest.fixture
 def nodes(monkeypatch):
-    monkeypatch.setattr(links, "JOIN_SECONDS", 30)
+    monkeypatch.setattr(rendezvous, "JOIN_SECONDS", 30)
     with ExitStack() as stack:
         yield Nodes(stack)
 

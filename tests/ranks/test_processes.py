@@ -15,7 +15,7 @@ from support.engines import params, reference
 from support.forking import forked
 from support.serving import serving, started, wait_until
 from surefoot import LLM, ConfigError
-from surefoot.backends.links import SECRET_VARIABLE
+from surefoot.distributed.rendezvous import SECRET_VARIABLE
 
 pytestmark = pytest.mark.cpu_backend
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from surefoot import ConfigError
-from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint.checksums import piece_checksum, whole_checksums
+from surefoot.distributed.sharding import Ranks
 
 
 def ranks_of(size):

@@ -6,11 +6,11 @@ from itertools import accumulate
 import pytest
 import torch
 
-from surefoot.backends.ops.attention import PagedCache
-from surefoot.backends.ops.requests import NO_REQUEST, Samples, StepLayout
-from surefoot.backends.quantization import as_rows
-from surefoot.backends.reference import ReferenceOps
-from surefoot.backends.request_rows import RequestRows
+from surefoot.backends.request_table import RequestRows
+from surefoot.ops.input_batch import NO_REQUEST, Samples, StepLayout
+from surefoot.ops.paged_attention import PagedCache
+from surefoot.ops.reference import ReferenceOps
+from surefoot.quantization.integer import as_rows
 
 UNTOUCHED = -77  # Fills outputs beforehand.
 WILD_INDEX = 1 << 30  # Fills indices that no op may read.

@@ -1,17 +1,20 @@
 """What a device must provide. Nothing above this package knows which device it has."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surefoot.backends.ops import Ops
-from surefoot.backends.ops.attention import PagedCache, PagedCacheSpec
-from surefoot.backends.ops.matmul import Weight
-from surefoot.backends.scaled import Matrix
 from surefoot.errors import CaptureError
+from surefoot.ops import Ops
+from surefoot.ops.needs import CaptureSupport, Support
+from surefoot.ops.paged_attention import PagedCache, PagedCacheSpec
+from surefoot.ops.reference import ReferenceOps
+from surefoot.quantization.block_scaled import Matrix
+from surefoot.quantization.weight import Weight
 
 
 class Graph(Protocol):
@@ -89,3 +92,19 @@ class Backend(Protocol):
 
 def refusal_in_capture(action: str) -> CaptureError:
     return CaptureError(f"{action} was asked for during a capture, and a replay would not repeat it.")
+
+
+@dataclass(frozen=True)
+class AttentionBackend:
+    support: CaptureSupport
+    ops: Ops  # For `attention`, `latent_attention` and `sparse_attention`.
+
+
+def attention_backend(name: str, ops: Ops) -> AttentionBackend:
+    # The reference reads lengths and positions on the host.
+    choices: dict[str, tuple[Support, Ops]] = {
+        "native": (Support.ALWAYS, ops),
+        "torch": (Support.NEVER, ReferenceOps()),
+    }
+    level, provider = choices[name]
+    return AttentionBackend(CaptureSupport(level, f"{name} attention"), provider)

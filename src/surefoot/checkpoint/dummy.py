@@ -6,9 +6,9 @@ import zlib
 import torch
 from torch import Tensor
 
-from surefoot.backends.hollow import hollow
-from surefoot.backends.scaled import MXFP4, Matrix, ScaledFormat, ScaledMatrix
 from surefoot.checkpoint.scaling import Scaling
+from surefoot.quantization.block_scaled import MXFP4, Matrix, ScaledFormat, ScaledMatrix
+from surefoot.quantization.shape_only import hollow
 
 # Clearing the top bit of each FP8 exponent leaves no NaN. The codes of either format then have about this RMS.
 _FP8_MASK = 0xBF

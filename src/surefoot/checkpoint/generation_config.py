@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from surefoot.backends.request_rows import BAD_WORDS_ROOM, MOST_BIASES
+from surefoot.backends.request_table import BAD_WORDS_ROOM, MOST_BIASES
 from surefoot.checkpoint.config import Config
 
 # What transformers' `generate` acts on and we do not, with the value at which it does nothing.

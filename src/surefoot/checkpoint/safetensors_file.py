@@ -14,9 +14,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from surefoot.backends.hollow import hollow
 from surefoot.checkpoint.reading import collector_paused, one_line, open_binary
 from surefoot.errors import CheckpointError
+from surefoot.quantization.shape_only import hollow
 
 FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 ID_DTYPES = {"I32": torch.int32, "I64": torch.int64}

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from surefoot.backends.scaled import FP8_GROUPS, MXFP4, ScaledFormat
 from surefoot.checkpoint.config import Config
 from surefoot.errors import CheckpointError
+from surefoot.quantization.block_scaled import FP8_GROUPS, MXFP4, ScaledFormat
 
 _SECTION = "quantization_config"
 _MXFP4_FORMAT = "mxfp4-pack-quantized"

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from surefoot.backends.scaled import MXFP4, Matrix, ScaledFormat, ScaledMatrix
 from surefoot.checkpoint.checksums import ReadLog, piece_checksum, tensor_name
 from surefoot.checkpoint.dummy import counting_ids
 from surefoot.checkpoint.names.renaming import Renaming
@@ -26,6 +25,7 @@ from surefoot.checkpoint.safetensors_file import (
 )
 from surefoot.checkpoint.scaling import Scaling
 from surefoot.errors import CheckpointError
+from surefoot.quantization.block_scaled import MXFP4, Matrix, ScaledFormat, ScaledMatrix
 
 EMBEDDINGS, HEAD = "model.embed_tokens", "lm_head"
 

@@ -2,8 +2,8 @@
 
 from collections import Counter, OrderedDict
 
-from surefoot.backends.ops.adapters import NO_ADAPTER
 from surefoot.checkpoint.adapter import Adapter
+from surefoot.ops.lora import NO_ADAPTER
 from surefoot.runner.plan import AdapterLoad
 
 

@@ -1,6 +1,6 @@
 """Puts a request in the form in which the device holds it."""
 
-from surefoot.backends.request_rows import RowContents, RowOptions
+from surefoot.backends.request_table import RowContents, RowOptions
 from surefoot.engine.request import Request
 
 

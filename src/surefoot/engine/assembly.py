@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from surefoot.audio.extra import missing_extra
 from surefoot.backends.devices import open_backend
 from surefoot.backends.interface import Backend
-from surefoot.backends.needs import Scratch
-from surefoot.backends.rank_group import RankGroup
-from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.configs.audio import AudioConfig
 from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.config.options import EngineOptions
+from surefoot.distributed.group import RankGroup
+from surefoot.distributed.sharding import Ranks
 from surefoot.engine import sizing
 from surefoot.engine.adapters import AdapterReader
 from surefoot.engine.drafter_source import DrafterSource, open_drafter
@@ -29,6 +28,7 @@ from surefoot.graphs.limits import Capacity
 from surefoot.layers.adapters import AdapterBank
 from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.decoder import Decoder
+from surefoot.ops.needs import Scratch
 from surefoot.runner.audio import AudioRunner
 from surefoot.runner.mirror import LeadingRunner
 from surefoot.runner.model_program import target_program

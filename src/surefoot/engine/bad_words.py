@@ -12,7 +12,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.backends.request_rows import BAD_WORDS_ROOM, mask_bits
+from surefoot.backends.request_table import BAD_WORDS_ROOM, mask_bits
 from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import RequestError
 

@@ -9,9 +9,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from surefoot.backends.attention import attention_backend
-from surefoot.backends.interface import Backend
-from surefoot.backends.ranks import Ranks
+from surefoot.backends.interface import Backend, attention_backend
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import Piece
 from surefoot.checkpoint.configs.decoder import DecoderConfig
@@ -21,6 +19,7 @@ from surefoot.checkpoint.names.renaming import AS_STORED, Renaming
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
 from surefoot.checkpoint.weights import Weights
 from surefoot.config.options import QUANTIZATION_BITS
+from surefoot.distributed.sharding import Ranks
 from surefoot.engine.weight_sizes import Tally, TallyScope
 from surefoot.errors import ConfigError
 from surefoot.host.memory import reusing_memory

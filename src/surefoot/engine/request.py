@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from surefoot.backends.request_rows import RowRules
+from surefoot.backends.request_table import RowRules
 from surefoot.checkpoint.adapter import Adapter
 from surefoot.engine.grammar.guide import Guide
 from surefoot.engine.prompt import AudioWindow

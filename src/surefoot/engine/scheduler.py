@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from surefoot.backends.ops.requests import NO_SLOT
 from surefoot.engine.adapter_slots import AdapterSlots
 from surefoot.engine.admission import row_contents
 from surefoot.engine.block_pool import BlockPool, extend_block_hashes
@@ -23,6 +22,7 @@ from surefoot.engine.stats import Counters
 from surefoot.engine.waiting import WaitingLine, rank
 from surefoot.graphs.batch import Batch, Entry
 from surefoot.graphs.limits import Capacity
+from surefoot.ops.input_batch import NO_SLOT
 from surefoot.runner.plan import AdapterLoad, Admission, BlockGrant, Encoding, ScoredSpan, StateCopy, StepPlan
 
 # The host copies and hashes a prompt to admit it, cached or not. A step admits no more once it has done so many tokens.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from surefoot.backends.interface import Backend
-from surefoot.backends.request_rows import BAD_WORDS_ROOM, MOST_BIASES, MOST_STOPS
+from surefoot.backends.request_table import BAD_WORDS_ROOM, MOST_BIASES, MOST_STOPS
 from surefoot.config.options import EngineOptions
 from surefoot.engine.loading import ModelSource
 from surefoot.errors import ConfigError

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
-from surefoot.backends.request_rows import BAD_WORDS_ROOM, RowRules, allowed_tokens, mask_bits
+from surefoot.backends.request_table import BAD_WORDS_ROOM, RowRules, allowed_tokens, mask_bits
 from surefoot.checkpoint.generation_config import GenerationDefaults
 from surefoot.engine.bad_words import BadWords, Begun
 from surefoot.engine.grammar.cursor import Mask

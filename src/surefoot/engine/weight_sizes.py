@@ -8,12 +8,12 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from surefoot.backends.hollow import hollow
-from surefoot.backends.ops.matmul import Weight
-from surefoot.backends.quantization import row_bytes
-from surefoot.backends.reference import ReferenceOps
-from surefoot.backends.scaled import Matrix, format_of
 from surefoot.layers.scope import Scope
+from surefoot.ops.reference import ReferenceOps
+from surefoot.quantization.block_scaled import Matrix, format_of
+from surefoot.quantization.integer import row_bytes
+from surefoot.quantization.shape_only import hollow
+from surefoot.quantization.weight import Weight
 
 
 class Tally:

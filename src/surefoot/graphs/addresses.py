@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from surefoot.backends.needs import Scratch
-from surefoot.backends.request_rows import RequestRows
+from surefoot.backends.request_table import RequestRows
+from surefoot.ops.needs import Scratch
 
 
 class _Place(NamedTuple):

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.interface import Backend
-from surefoot.backends.needs import Needs, Scratch
-from surefoot.backends.ops.attention import PagedCache, PagedCacheSpec
-from surefoot.backends.ops.requests import NO_REQUEST, OutcomeColumn, Samples, StepLayout
-from surefoot.backends.ops.state import State, StateMarks
-from surefoot.backends.ops.summaries import SummaryCache
-from surefoot.backends.request_rows import RequestRows
+from surefoot.backends.request_table import RequestRows
 from surefoot.graphs.batch import Batch
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity, StepShapes
+from surefoot.ops.input_batch import NO_REQUEST, OutcomeColumn, Samples, StepLayout
+from surefoot.ops.linear_attention import State, StateMarks
+from surefoot.ops.needs import Needs, Scratch
+from surefoot.ops.paged_attention import PagedCache, PagedCacheSpec
+from surefoot.ops.sparse_attention import SummaryCache
 
 # Logits are made this many rows at a time, which bounds their memory.
 SLAB_ROWS = 96

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from surefoot.backends.interface import Backend, Graph
-from surefoot.backends.support import Breakable
 from surefoot.errors import CaptureError
 from surefoot.graphs.guard import CaptureGuard
+from surefoot.ops.needs import Breakable
 
 
 @dataclass(frozen=True)

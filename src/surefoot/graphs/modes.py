@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from surefoot.backends.support import CaptureSupport, Support
 from surefoot.config.graphs import GraphMode, StepPath
+from surefoot.ops.needs import CaptureSupport, Support
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.backends.ops.adapters import NO_ADAPTER
-from surefoot.backends.request_rows import RowContents, RowOptions
+from surefoot.backends.request_table import RowContents, RowOptions
 from surefoot.graphs.batch import Batch, Entry
 from surefoot.graphs.buffers import StepBuffers
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.program import Program
+from surefoot.ops.lora import NO_ADAPTER
 
 _MIXED_LENS = (3, 1, 2)
 _MOST_REQUESTS = len(_MIXED_LENS)

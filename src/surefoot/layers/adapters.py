@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.interface import Backend
-from surefoot.backends.ops.adapters import AdapterStack
 from surefoot.host.torch_threads import single_threaded
 from surefoot.layers.step import Rows, Step
+from surefoot.ops.lora import AdapterStack
 
 _LANES = 16
 

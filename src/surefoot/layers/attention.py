@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from surefoot.backends.ops.attention import CAUSAL, AttentionMask, PagedCacheSpec
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
+from surefoot.ops.paged_attention import CAUSAL, AttentionMask, PagedCacheSpec
 
 
 class _PagedAttention:

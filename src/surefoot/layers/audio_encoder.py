@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from surefoot.backends.needs import Needs
-from surefoot.backends.ops.attention import AttentionMask, PagedCacheSpec
 from surefoot.checkpoint.configs.audio import AudioConfig
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows, Step
+from surefoot.ops.needs import Needs
+from surefoot.ops.paged_attention import AttentionMask, PagedCacheSpec
 
 _EPSILON = 1e-5
 _TAPS = 3

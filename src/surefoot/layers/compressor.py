@@ -5,13 +5,13 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from surefoot.backends.ops.attention import PagedCacheSpec
-from surefoot.backends.ops.state import StateSpec
-from surefoot.backends.ops.summaries import Pooling, Summaries, SummaryCache
 from surefoot.checkpoint.configs.sparse import Compression, IndexerConfig, SparseDecoderConfig
 from surefoot.layers.linear import Linear, Part
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
+from surefoot.ops.linear_attention import StateSpec
+from surefoot.ops.paged_attention import PagedCacheSpec
+from surefoot.ops.sparse_attention import Pooling, Summaries, SummaryCache
 
 
 class Compressor:

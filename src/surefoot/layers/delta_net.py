@@ -2,16 +2,16 @@
 
 from torch import Tensor
 
-from surefoot.backends.hollow import join_rows
-from surefoot.backends.ops.state import DeltaGates, StateSpec
-from surefoot.backends.ranks import Share
 from surefoot.checkpoint.configs.layers import DeltaConfig
+from surefoot.distributed.sharding import Share
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.short_convolution import ShortConvolution
 from surefoot.layers.step import Step
+from surefoot.ops.linear_attention import DeltaGates, StateSpec
+from surefoot.quantization.shape_only import join_rows
 
 
 class _DeltaRule:

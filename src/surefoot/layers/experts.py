@@ -5,15 +5,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from surefoot.backends.ranks import Share
-from surefoot.backends.scaled import Matrix
 from surefoot.checkpoint.configs.layers import ExpertsConfig
+from surefoot.distributed.sharding import Share
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import Linear, Part, StackedLinear
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.router import Choice, Router
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
+from surefoot.quantization.block_scaled import Matrix
 
 # From the scope of a block, the count of its experts, one of them, a projection and its inputs, to that matrix.
 ExpertReader = Callable[[Scope, int, int, Part, int], Matrix]

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from surefoot.backends.ranks import Share
+from surefoot.distributed.sharding import Share
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows, Step
 

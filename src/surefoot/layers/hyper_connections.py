@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from surefoot.backends.ops.streams import HyperGates
 from surefoot.checkpoint.configs.sparse import SparseDecoderConfig
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.residual import Residual
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer
+from surefoot.ops.hyper_connections import HyperGates
 
 
 class _Reader:

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from surefoot.backends.ops.attention import PagedCacheSpec
-from surefoot.backends.ranks import Share
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import LatentConfig
 from surefoot.checkpoint.configs.rope import YarnScaling
+from surefoot.distributed.sharding import Share
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part, StackedLinear
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
+from surefoot.ops.paged_attention import PagedCacheSpec
 
 # transformers gives the two inner norms this, whatever rms_norm_eps is.
 _INNER_EPSILON = 1e-6

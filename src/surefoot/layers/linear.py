@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot.backends.hollow import rows_of
-from surefoot.backends.ops.matmul import Weight
-from surefoot.backends.scaled import Matrix, join
 from surefoot.layers.adapters import Cut, Shape
 from surefoot.layers.gathering import Gather
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
+from surefoot.quantization.block_scaled import Matrix, join
+from surefoot.quantization.shape_only import rows_of
+from surefoot.quantization.weight import Weight
 
 
 class Part(NamedTuple):

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from surefoot.backends.ops.rowwise import Bounds
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part, PartsReader
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
+from surefoot.ops.activation import Bounds
 
 
 class GatedMLP:

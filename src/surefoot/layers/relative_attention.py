@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from surefoot.backends.ops.attention import AttentionMask, PagedCacheSpec, RelativeBias
 from surefoot.checkpoint.configs.inkling import InklingConfig, RelativeAttentionConfig
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part
@@ -11,6 +10,7 @@ from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.short_convolution import ShortConvolution
 from surefoot.layers.step import Step
+from surefoot.ops.paged_attention import AttentionMask, PagedCacheSpec, RelativeBias
 
 
 def residual_taps(scope: Scope, part: Part, count: int) -> Tensor:

@@ -7,19 +7,18 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from surefoot.backends.attention import AttentionBackend
-from surefoot.backends.interface import Backend
-from surefoot.backends.needs import Needs, Scratch
-from surefoot.backends.ops.attention import PagedCacheSpec
-from surefoot.backends.ops.matmul import Weight
-from surefoot.backends.ops.state import StateSpec
-from surefoot.backends.quantization import TABLE_BITS
-from surefoot.backends.ranks import Ranks
-from surefoot.backends.scaled import Matrix, ScaledMatrix, expanded, format_of
+from surefoot.backends.interface import AttentionBackend, Backend
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.weights import Weights
+from surefoot.distributed.sharding import Ranks
 from surefoot.errors import CheckpointError
 from surefoot.layers.adapters import AdapterBank, AdapterSite, Cut, Shape, uncut
+from surefoot.ops.linear_attention import StateSpec
+from surefoot.ops.needs import Needs, Scratch
+from surefoot.ops.paged_attention import PagedCacheSpec
+from surefoot.quantization.block_scaled import Matrix, ScaledMatrix, expanded, format_of
+from surefoot.quantization.integer import TABLE_BITS
+from surefoot.quantization.weight import Weight
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from surefoot.backends.ops.state import StateSpec
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
+from surefoot.ops.linear_attention import StateSpec
 
 
 class ShortConvolution:

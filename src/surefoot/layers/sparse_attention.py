@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from surefoot.backends.ops.state import StateSpec
-from surefoot.backends.ops.summaries import Window
-from surefoot.backends.ranks import Share
 from surefoot.checkpoint.configs.sparse import Compression, SparseDecoderConfig
+from surefoot.distributed.sharding import Share
 from surefoot.errors import ConfigError
 from surefoot.layers.compressor import Compressor, Indexer
 from surefoot.layers.gathering import Gather
@@ -14,6 +12,8 @@ from surefoot.layers.linear import GatheredLinear, Linear, Part, StackedLinear
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
+from surefoot.ops.linear_attention import StateSpec
+from surefoot.ops.sparse_attention import Window
 
 
 class SparseAttention:

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from surefoot.backends.needs import Scratch
-from surefoot.backends.ops import Ops
-from surefoot.backends.ops.adapters import AdaptedRows
-from surefoot.backends.ops.attention import PagedCache
-from surefoot.backends.ops.requests import StepLayout
-from surefoot.backends.ops.state import State
-from surefoot.backends.support import Breakable
+from surefoot.ops import Ops
+from surefoot.ops.input_batch import StepLayout
+from surefoot.ops.linear_attention import State
+from surefoot.ops.lora import AdaptedRows
+from surefoot.ops.needs import Breakable, Scratch
+from surefoot.ops.paged_attention import PagedCache
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from surefoot.backends.hollow import is_hollow
-from surefoot.backends.ranks import Share
 from surefoot.checkpoint.weights import EMBEDDINGS, HEAD
+from surefoot.distributed.sharding import Share
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import Part
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows, Step
+from surefoot.quantization.shape_only import is_hollow
 
 
 class Vocabulary:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from surefoot.backends.ops.attention import PagedCacheSpec
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.layers.audio_encoder import AudioEncoder, Projector
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.models.decoder import Decoder, DecoderLayer
+from surefoot.ops.paged_attention import PagedCacheSpec
 
 
 class AudioDecoder(Decoder):

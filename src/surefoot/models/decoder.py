@@ -5,7 +5,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-from surefoot.backends.needs import Scratch
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.weights import EMBEDDINGS, HEAD
 from surefoot.layers.norm import RMSNorm
@@ -13,6 +12,7 @@ from surefoot.layers.residual import Residual
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.layers.vocabulary import Embedding, Head, Vocabulary, tied_vocabularies
+from surefoot.ops.needs import Scratch
 
 
 class DecoderLayer(Protocol):

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from surefoot.backends.ops.experts import Routing, Score
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import ExpertsConfig, LatentConfig, layer_kinds
@@ -13,6 +12,7 @@ from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder
 from surefoot.models.family import Family
 from surefoot.models.pre_norm import pre_norm_decoder
+from surefoot.ops.moe import Routing, Score
 
 
 def read_deepseek(config: Config) -> DecoderConfig:

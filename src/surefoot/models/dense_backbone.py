@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from surefoot.backends.ops.attention import AttentionMask
 from surefoot.checkpoint.configs.block import BlockDrafterConfig, LayerMask
 from surefoot.layers.attention import ContextAttention
 from surefoot.layers.block_convolution import Convolved
@@ -13,6 +12,7 @@ from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer
 from surefoot.models.block_drafter import Backbone
+from surefoot.ops.paged_attention import AttentionMask
 
 
 class BlockLayer:

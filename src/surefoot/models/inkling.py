@@ -5,8 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from surefoot.backends.hollow import rows_of
-from surefoot.backends.scaled import Matrix, expanded
 from surefoot.checkpoint.configs.inkling import InklingConfig, read_inkling
 from surefoot.checkpoint.configs.layers import ExpertsConfig
 from surefoot.checkpoint.names.inkling import NAMES
@@ -22,6 +20,8 @@ from surefoot.layers.short_convolution import ShortConvolution
 from surefoot.layers.step import Step, Sublayer
 from surefoot.models.decoder import Decoder
 from surefoot.models.family import Family
+from surefoot.quantization.block_scaled import Matrix, expanded
+from surefoot.quantization.shape_only import rows_of
 
 
 def _read_w13(scope: Scope, name: str, part: Part, inputs: int, *stack: int, index: int | None = None) -> Tensor:

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from surefoot.backends.ops.experts import Routing
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import ExpertsConfig
 from surefoot.models import llama
 from surefoot.models.family import Family
+from surefoot.ops.moe import Routing
 
 
 def _read_shared(config: Config, by_layer: bool = True) -> DecoderConfig:

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from surefoot.backends.ops.experts import Routing
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import DeltaConfig, ExpertsConfig, layer_kinds
@@ -15,6 +14,7 @@ from surefoot.layers.step import Sublayer
 from surefoot.models.decoder import Decoder
 from surefoot.models.family import Family
 from surefoot.models.pre_norm import pre_norm_decoder
+from surefoot.ops.moe import Routing
 
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768}
 _KINDS = ("linear_attention", "full_attention")

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.interface import Backend
-from surefoot.backends.needs import Needs
-from surefoot.backends.ops.attention import PagedCache
-from surefoot.backends.ops.requests import NO_SLOT, StepLayout
 from surefoot.graphs.capture import Break
 from surefoot.layers.step import Rows, Step
 from surefoot.models.audio_decoder import AudioDecoder
+from surefoot.ops.input_batch import NO_SLOT, StepLayout
+from surefoot.ops.needs import Needs
+from surefoot.ops.paged_attention import PagedCache
 from surefoot.runner.plan import Encoding
 
 _BLOCK_SIZE = 64

@@ -8,7 +8,7 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.backends.rank_group import RankGroup
+from surefoot.distributed.group import RankGroup
 from surefoot.errors import EngineError
 from surefoot.runner import wire
 from surefoot.runner.plan import StepPlan

@@ -5,10 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from surefoot.backends.interface import Backend
-from surefoot.backends.needs import Scratch
-from surefoot.backends.ops.adapters import AdaptedRows
-from surefoot.backends.request_rows import RequestRows
-from surefoot.backends.support import Breakable
+from surefoot.backends.request_table import RequestRows
 from surefoot.graphs.buffers import SLAB_ROWS, SamplingNeeds, StepBuffers
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity, StepShapes
@@ -16,6 +13,8 @@ from surefoot.graphs.program import Program
 from surefoot.layers.step import Rows, Step
 from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.decoder import Decoder
+from surefoot.ops.lora import AdaptedRows
+from surefoot.ops.needs import Breakable, Scratch
 
 _TOKEN_REQUESTS = Scratch("token requests", 1)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.backends.request_rows import RowContents
+from surefoot.backends.request_table import RowContents
 from surefoot.graphs.batch import Batch
 from surefoot.layers.adapters import Factors
 from surefoot.speculation.drafter import DraftOrder

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from surefoot.backends.interface import Download
-from surefoot.backends.ops.requests import NO_TOKEN
+from surefoot.ops.input_batch import NO_TOKEN
 
 
 class SampledToken(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.backends.needs import Scratch
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.layers.adapters import AdapterBank
+from surefoot.ops.needs import Scratch
 from surefoot.runner.audio import AudioRunner
 from surefoot.runner.plan import StateCopy, StepPlan
 from surefoot.runner.results import PendingScores, PendingStep

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from surefoot.backends.interface import Download
-from surefoot.backends.ops.adapters import AdaptedRows
-from surefoot.backends.ops.requests import Samples
 from surefoot.graphs.buffers import StepBuffers
 from surefoot.graphs.capture import Break
 from surefoot.layers.step import Rows
 from surefoot.models.decoder import Decoder
+from surefoot.ops.input_batch import Samples
+from surefoot.ops.lora import AdaptedRows
 from surefoot.runner.plan import ScoredSpan
 
 

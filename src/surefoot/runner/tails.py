@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from surefoot.backends.interface import Backend
-from surefoot.backends.request_rows import RequestRows
+from surefoot.backends.request_table import RequestRows
 
 
 class TailSpan(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefoot.backends.request_rows import RowContents
+from surefoot.backends.request_table import RowContents
 from surefoot.graphs.batch import Batch
 from surefoot.runner.plan import AdapterLoad, Admission, BlockGrant, Encoding, ScoredSpan, StateCopy, StepPlan
 from surefoot.speculation.drafter import DraftOrder

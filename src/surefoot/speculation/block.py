@@ -4,8 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from surefoot.backends.needs import Scratch
-from surefoot.backends.support import Breakable
 from surefoot.config.graphs import GraphSettings
 from surefoot.graphs.batch import Batch
 from surefoot.graphs.buffers import NO_SAMPLING, StepBuffers
@@ -14,6 +12,7 @@ from surefoot.graphs.key import GraphKey
 from surefoot.graphs.program import Program
 from surefoot.layers.step import Step
 from surefoot.models.block_drafter import BlockDrafterModel
+from surefoot.ops.needs import Breakable, Scratch
 from surefoot.speculation.block_choice import BlockChoice, ChoiceBuffers
 from surefoot.speculation.drafter import DraftOrder
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.interface import Backend
-from surefoot.backends.ops import Ops
-from surefoot.backends.ops.blocks import BlockLayout, DraftCursors
-from surefoot.backends.ops.requests import RequestTable, Samples
-from surefoot.backends.support import Breakable
 from surefoot.graphs.buffers import SLAB_ROWS
 from surefoot.graphs.limits import Capacity
 from surefoot.layers.step import Rows
 from surefoot.models.block_drafter import BlockDrafterModel, BlockStates
+from surefoot.ops import Ops
+from surefoot.ops.input_batch import RequestTable, Samples
+from surefoot.ops.needs import Breakable
+from surefoot.ops.spec_decode import BlockLayout, DraftCursors
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from surefoot.backends.interface import Backend
-from surefoot.backends.ops.matmul import Weight
+from surefoot.quantization.weight import Weight
 from surefoot.speculation.corrections import Corrections
 
 Floats = NDArray[np.float64]

@@ -2,8 +2,6 @@
 
 import torch
 
-from surefoot.backends.needs import Needs
-from surefoot.backends.support import Breakable, CaptureSupport, Support
 from surefoot.config.graphs import GraphSettings
 from surefoot.config.speculative import SpeculativeConfig
 from surefoot.graphs.batch import Batch
@@ -12,6 +10,7 @@ from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import StepShapes
 from surefoot.graphs.program import Program
+from surefoot.ops.needs import Breakable, CaptureSupport, Needs, Support
 from surefoot.speculation.drafter import DraftOrder
 
 

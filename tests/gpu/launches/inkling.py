@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 from gpu.recorder import Recorder
 
-from surefoot.backends.ops.attention import AttentionMask, PagedCacheSpec, RelativeBias
+from surefoot.ops.paged_attention import AttentionMask, PagedCacheSpec, RelativeBias
 
 
 def launches():

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import torch
 from gpu.recorder import Recorder
 
-from surefoot.backends.ops.adapters import AdaptedRows, AdapterStack
-from surefoot.backends.ops.attention import PagedCacheSpec
-from surefoot.backends.ops.experts import Routing, Score
-from surefoot.backends.ops.state import DeltaGates, State, StateMarks
+from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
+from surefoot.ops.lora import AdaptedRows, AdapterStack
+from surefoot.ops.moe import Routing, Score
+from surefoot.ops.paged_attention import PagedCacheSpec
 
 
 def launches():

@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from gpu.recorder import Recorder
 
-from surefoot.backends.ops.matmul import Weight
-from surefoot.backends.quantization import row_bytes
-from surefoot.backends.scaled import MXFP4, ScaledFormat
+from surefoot.quantization.block_scaled import MXFP4, ScaledFormat
+from surefoot.quantization.integer import row_bytes
+from surefoot.quantization.weight import Weight
 
 
 def launches():

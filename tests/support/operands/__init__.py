@@ -12,7 +12,7 @@ from support.operands import (
     stream_ops,
     summary_ops,
 )
-from surefoot.backends.request_rows import RowContents, RowOptions
+from surefoot.backends.request_table import RowContents, RowOptions
 
 
 def valid_operands(backend, op):

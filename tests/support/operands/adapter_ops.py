@@ -1,7 +1,7 @@
 import torch
 
 from support.kernels import ints, random_rows
-from surefoot.backends.ops.adapters import AdaptedRows, AdapterStack
+from surefoot.ops.lora import AdaptedRows, AdapterStack
 
 
 def operands(_backend, _requests, step):

@@ -1,7 +1,7 @@
 import torch
 
 from support.kernels import random_rows
-from surefoot.backends.ops.attention import CAUSAL, PagedCacheSpec
+from surefoot.ops.paged_attention import CAUSAL, PagedCacheSpec
 
 
 def operands(backend, requests, step):

@@ -1,7 +1,7 @@
 import torch
 
 from support.kernels import ints, random_rows
-from surefoot.backends.ops.blocks import BlockLayout, DraftCursors
+from surefoot.ops.spec_decode import BlockLayout, DraftCursors
 
 
 def operands(backend, requests, step):

@@ -1,7 +1,7 @@
 import torch
 
 from support.kernels import ints, random_rows
-from surefoot.backends.ops.experts import Routing
+from surefoot.ops.moe import Routing
 
 
 def operands(backend, _requests, _step):

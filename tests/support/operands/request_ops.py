@@ -1,7 +1,7 @@
 import torch
 
 from support.kernels import blank_samples, ints, random_rows
-from surefoot.backends.ops.attention import PagedCacheSpec
+from surefoot.ops.paged_attention import PagedCacheSpec
 
 
 def operands(backend, requests, step):

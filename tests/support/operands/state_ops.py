@@ -1,7 +1,7 @@
 import torch
 
 from support.kernels import ints, random_rows
-from surefoot.backends.ops.state import DeltaGates, State, StateMarks
+from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
 
 
 def operands(_backend, requests, step):

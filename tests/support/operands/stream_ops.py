@@ -1,7 +1,7 @@
 import torch
 
 from support.kernels import ints, random_rows
-from surefoot.backends.ops.streams import HyperGates
+from surefoot.ops.hyper_connections import HyperGates
 
 
 def operands(_backend, _requests, _step):

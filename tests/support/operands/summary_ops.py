@@ -1,9 +1,9 @@
 import torch
 
 from support.kernels import ints, random_rows
-from surefoot.backends.ops.attention import PagedCacheSpec
-from surefoot.backends.ops.state import State, StateMarks
-from surefoot.backends.ops.summaries import Pooling, Summaries, SummaryCache, Window
+from surefoot.ops.linear_attention import State, StateMarks
+from surefoot.ops.paged_attention import PagedCacheSpec
+from surefoot.ops.sparse_attention import Pooling, Summaries, SummaryCache, Window
 
 
 def operands(backend, requests, step):

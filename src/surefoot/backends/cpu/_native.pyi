@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surefoot.backends.ops.matmul import Weight
+from surefoot.quantization.weight import Weight
 
 class Graph:
     def __len__(self) -> int: ...

@@ -15,14 +15,14 @@ from torch import Tensor
 from surefoot.backends.cpu import _native, layouts
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
 from surefoot.backends.interface import Graph, refusal_in_capture
-from surefoot.backends.ops import OP_NAMES, Ops
-from surefoot.backends.ops.attention import PagedCache, PagedCacheSpec
-from surefoot.backends.ops.matmul import Weight
 from surefoot.backends.profiling import OpTime, OpTimes
-from surefoot.backends.scaled import Matrix, ScaledMatrix
 from surefoot.errors import ConfigError
 from surefoot.host import machine
 from surefoot.host.torch_threads import single_threaded
+from surefoot.ops import OP_NAMES, Ops
+from surefoot.ops.paged_attention import PagedCache, PagedCacheSpec
+from surefoot.quantization.block_scaled import Matrix, ScaledMatrix
+from surefoot.quantization.weight import Weight
 
 ISA_VARIABLE = "SUREFOOT_ISA"
 # Python handles signals only between waits, so this bounds the delay of Ctrl-C.

@@ -3,9 +3,9 @@
 import torch
 
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
-from surefoot.backends.ops.attention import PagedCache, PagedCacheSpec
-from surefoot.backends.ops.matmul import Weight
-from surefoot.backends.quantization import row_bytes
+from surefoot.ops.paged_attention import PagedCache, PagedCacheSpec
+from surefoot.quantization.integer import row_bytes
+from surefoot.quantization.weight import Weight
 
 _PANEL_WIDTH = 16
 _PANEL_MULTIPLE = 4

@@ -5,8 +5,8 @@ from triton import cdiv
 
 from surefoot.backends.cuda.kernels import adapters
 from surefoot.backends.cuda.launch import Launcher
-from surefoot.backends.ops.adapters import AdaptedRows, AdapterStack
-from surefoot.backends.ops.requests import StepLayout
+from surefoot.ops.input_batch import StepLayout
+from surefoot.ops.lora import AdaptedRows, AdapterStack
 
 _BLOCK = 512
 

@@ -7,8 +7,8 @@ from triton import cdiv, next_power_of_2
 
 from surefoot.backends.cuda.kernels import attention, rope
 from surefoot.backends.cuda.launch import SMALLEST_TILE, Launcher, require_shape, tile_side
-from surefoot.backends.ops.attention import CAUSAL, AttentionMask, PagedCache, RelativeBias
-from surefoot.backends.ops.requests import StepLayout
+from surefoot.ops.input_batch import StepLayout
+from surefoot.ops.paged_attention import CAUSAL, AttentionMask, PagedCache, RelativeBias
 
 _ATTENTION_ROWS = 32
 _KEY_TILE_BYTES = 16384

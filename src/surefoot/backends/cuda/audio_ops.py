@@ -5,8 +5,8 @@ from triton import cdiv
 
 from surefoot.backends.cuda.kernels import audio
 from surefoot.backends.cuda.launch import Launcher, require_shape
-from surefoot.backends.ops.attention import PagedCache
-from surefoot.backends.ops.requests import StepLayout
+from surefoot.ops.input_batch import StepLayout
+from surefoot.ops.paged_attention import PagedCache
 
 _BLOCK = 256
 

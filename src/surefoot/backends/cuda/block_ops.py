@@ -6,9 +6,9 @@ from triton import next_power_of_2
 from surefoot.backends.cuda.kernels import blocks as kernels
 from surefoot.backends.cuda.launch import Launcher, require_shape
 from surefoot.backends.cuda.request_ops import LIST_BLOCK, MOST_SAMPLES, vocabulary_block
-from surefoot.backends.ops.blocks import BlockLayout, DraftCursors
-from surefoot.backends.ops.matmul import Weight
-from surefoot.backends.ops.requests import RequestTable, StepLayout
+from surefoot.ops.input_batch import RequestTable, StepLayout
+from surefoot.ops.spec_decode import BlockLayout, DraftCursors
+from surefoot.quantization.weight import Weight
 
 
 class BlockOps(Launcher):

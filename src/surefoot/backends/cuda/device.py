@@ -18,11 +18,11 @@ from surefoot.backends.cuda.rowwise_ops import RowwiseOps
 from surefoot.backends.cuda.state_ops import StateOps
 from surefoot.backends.cuda.stream_ops import StreamOps
 from surefoot.backends.cuda.summary_ops import SummaryOps
-from surefoot.backends.ops import Ops
-from surefoot.backends.ops.attention import PagedCache, PagedCacheSpec
-from surefoot.backends.ops.matmul import Weight
-from surefoot.backends.quantization import as_rows
-from surefoot.backends.scaled import Matrix
+from surefoot.ops import Ops
+from surefoot.ops.paged_attention import PagedCache, PagedCacheSpec
+from surefoot.quantization.block_scaled import Matrix
+from surefoot.quantization.integer import as_rows
+from surefoot.quantization.weight import Weight
 
 
 class TritonOps(

@@ -5,7 +5,7 @@ from triton import next_power_of_2
 
 from surefoot.backends.cuda.kernels import experts
 from surefoot.backends.cuda.launch import Launcher, require_shape
-from surefoot.backends.ops.experts import Routing
+from surefoot.ops.moe import Routing
 
 
 class ExpertOps(Launcher):

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from surefoot.backends.ops.matmul import Weight
-from surefoot.backends.quantization import GROUP
 from surefoot.errors import ConfigError
+from surefoot.quantization.integer import GROUP
+from surefoot.quantization.weight import Weight
 
 WORKSPACE_FLOATS = 1 << 26
 SMALLEST_TILE = 16  # Of a matrix product, on each side.

@@ -8,7 +8,7 @@ from triton import cdiv, next_power_of_2
 
 from surefoot.backends.cuda.kernels import grouped, linear, quantized, rowwise
 from surefoot.backends.cuda.launch import Launcher, require_shape, tile_depth, triton_dtype
-from surefoot.backends.ops.matmul import Weight
+from surefoot.quantization.weight import Weight
 
 _TILE_ROWS = _TILE_COLUMNS = 64
 # A matmul with few rows is split until it has about this many programs, or its splits would be shallower than this.

@@ -6,7 +6,7 @@ from triton import next_power_of_2
 from surefoot.backends.cuda.kernels import requests as kernels
 from surefoot.backends.cuda.kernels.sample import sample
 from surefoot.backends.cuda.launch import Launcher
-from surefoot.backends.ops.requests import RequestTable, Samples, StepLayout
+from surefoot.ops.input_batch import RequestTable, Samples, StepLayout
 
 LIST_BLOCK = 256
 MOST_SAMPLES = 32  # For one request in one step: its drafts, and one more.

@@ -5,7 +5,7 @@ from triton import next_power_of_2
 
 from surefoot.backends.cuda.kernels import rowwise
 from surefoot.backends.cuda.launch import Launcher, require_shape
-from surefoot.backends.ops.rowwise import Bounds
+from surefoot.ops.activation import Bounds
 
 
 class RowwiseOps(Launcher):

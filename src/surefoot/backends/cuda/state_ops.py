@@ -5,8 +5,8 @@ from triton import cdiv, next_power_of_2
 
 from surefoot.backends.cuda.kernels import recurrent
 from surefoot.backends.cuda.launch import Launcher, require_shape
-from surefoot.backends.ops.requests import RequestTable, StepLayout
-from surefoot.backends.ops.state import DeltaGates, State, StateMarks
+from surefoot.ops.input_batch import RequestTable, StepLayout
+from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
 
 # Narrow strips, so that one request has enough programs to fill the GPU.
 _CONV_STRIP = 64

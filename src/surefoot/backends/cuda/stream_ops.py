@@ -5,7 +5,7 @@ from triton import next_power_of_2
 
 from surefoot.backends.cuda.kernels import streams as kernels
 from surefoot.backends.cuda.launch import Launcher, require_shape
-from surefoot.backends.ops.streams import HyperGates
+from surefoot.ops.hyper_connections import HyperGates
 
 
 class StreamOps(Launcher):

@@ -7,9 +7,9 @@ from triton import cdiv, next_power_of_2
 
 from surefoot.backends.cuda.kernels import indexer, sparse_attention, summarize
 from surefoot.backends.cuda.launch import SMALLEST_TILE, Launcher, require_shape, tile_side, triton_dtype
-from surefoot.backends.ops.requests import StepLayout
-from surefoot.backends.ops.state import State
-from surefoot.backends.ops.summaries import Pooling, Summaries, Window
+from surefoot.ops.input_batch import StepLayout
+from surefoot.ops.linear_attention import State
+from surefoot.ops.sparse_attention import Pooling, Summaries, Window
 
 _SCORED_KEYS = 64
 _FULL_GRID = 256

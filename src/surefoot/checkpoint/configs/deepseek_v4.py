@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from surefoot.backends.ops.experts import Routing, Score
-from surefoot.backends.ops.rowwise import Bounds
-from surefoot.backends.ops.streams import MOST_HYPER_STREAMS
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.block import BlockDrafterConfig, LayerMask
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import ExpertsConfig, layer_kinds
 from surefoot.checkpoint.configs.rope import RopeConfig, YarnScaling, read_rope_scaling, read_rope_theta
 from surefoot.checkpoint.configs.sparse import Compression, HyperConfig, IndexerConfig, SparseDecoderConfig
+from surefoot.ops.activation import Bounds
+from surefoot.ops.hyper_connections import MOST_HYPER_STREAMS
+from surefoot.ops.moe import Routing, Score
 
 _SLIDING, _INDEXED, _HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 _KIND_OF_RATIO = {0: _SLIDING, 4: _INDEXED, 128: _HEAVY}

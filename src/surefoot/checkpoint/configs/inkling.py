@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from surefoot.backends.ops.experts import Routing, Score
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import ExpertsConfig, layer_kinds
+from surefoot.ops.moe import Routing, Score
 
 # Those of transformers.
 _DEFAULTS = {

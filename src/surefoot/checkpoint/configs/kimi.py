@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 
-from surefoot.backends.ops.experts import Routing, Score
-from surefoot.backends.ops.rowwise import Bounds
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import DeltaConfig, ExpertsConfig, LatentConfig, layer_kinds, spelling
+from surefoot.ops.activation import Bounds
+from surefoot.ops.moe import Routing, Score
 
 _KINDS = {"linear_attention": "kda_layers", "full_attention": "full_attn_layers"}
 # Those that are read here, and those that the models' own code ignores.

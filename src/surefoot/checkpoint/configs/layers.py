@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from surefoot.backends.ops.experts import Routing
-from surefoot.backends.ops.rowwise import Bounds
 from surefoot.checkpoint.config import Config
+from surefoot.ops.activation import Bounds
+from surefoot.ops.moe import Routing
 
 
 @dataclass(frozen=True)

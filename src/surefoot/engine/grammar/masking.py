@@ -6,12 +6,12 @@ from concurrent.futures import Future, wait
 
 import numpy as np
 
-from surefoot.backends.ops.requests import NO_TOKEN
 from surefoot.engine.grammar.cursor import Mask
 from surefoot.engine.grammar.guide import Guide
 from surefoot.engine.request import Request
 from surefoot.engine.seats import Turn
 from surefoot.engine.stats import Counters
+from surefoot.ops.input_batch import NO_TOKEN
 from surefoot.runner.runner import Runner
 from surefoot.runner.tails import PendingTails, Tail, TailSpan
 

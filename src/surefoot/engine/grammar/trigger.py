@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.backends.request_rows import mask_bits
+from surefoot.backends.request_table import mask_bits
 
 
 class Trigger:

@@ -5,9 +5,9 @@ from dataclasses import asdict
 from typing import Any
 
 from surefoot.backends.interface import Backend
-from surefoot.backends.ranks import Ranks
 from surefoot.checkpoint.checksums import tensor_name, whole_checksums
 from surefoot.config.options import EngineOptions
+from surefoot.distributed.sharding import Ranks
 from surefoot.engine.drafter_source import DrafterSource
 from surefoot.engine.fingerprint import fingerprint
 from surefoot.engine.loading import ModelSource, WeightSource

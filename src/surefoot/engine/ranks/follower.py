@@ -26,9 +26,9 @@ def main() -> NoReturn:
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     collect_rarely()
     from surefoot.backends.devices import open_backend
-    from surefoot.backends.links import Place
-    from surefoot.backends.rank_group import RankGroup
     from surefoot.config.options import EngineOptions
+    from surefoot.distributed.group import RankGroup
+    from surefoot.distributed.rendezvous import Place
     from surefoot.engine.assembly import Sources, assemble_on
     from surefoot.runner.mirror import follow
 

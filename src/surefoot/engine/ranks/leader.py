@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from surefoot.backends.links import Place, listen
-from surefoot.backends.mailboxes import make_descriptors
-from surefoot.backends.rank_group import RankGroup
 from surefoot.config.options import EngineOptions
+from surefoot.distributed.group import RankGroup
+from surefoot.distributed.rendezvous import Place, listen
+from surefoot.distributed.shm import make_descriptors
 from surefoot.engine.ranks.processes import Followers, secret_for
 from surefoot.errors import ConfigError
 

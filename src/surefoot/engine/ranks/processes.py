@@ -13,8 +13,8 @@ from dataclasses import asdict, replace
 from multiprocessing.connection import Connection, Pipe
 
 from surefoot.backends.devices import environment_of_rank
-from surefoot.backends.links import SECRET_VARIABLE, Place
 from surefoot.config.options import EngineOptions
+from surefoot.distributed.rendezvous import SECRET_VARIABLE, Place
 from surefoot.errors import ConfigError, EngineError
 
 _EXIT_SECONDS = 5

@@ -6,7 +6,7 @@ import triton.language as tl
 from surefoot.backends.cuda.kernels.ranking import keep_best, ranks_ahead
 from surefoot.backends.cuda.kernels.requests import NO_TOKEN, pad_after, place_tokens, store_slab_counts
 from surefoot.backends.cuda.kernels.rowwise import overwrite, row_piece, soft_bound
-from surefoot.backends.ops import blocks as block_ops
+from surefoot.ops import spec_decode as block_ops
 
 EXCLUDED = tl.constexpr(block_ops.EXCLUDED)
 _CANDIDATES = tl.constexpr(16)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from surefoot.backends.cuda.kernels.rowwise import overwrite, row_piece, sigmoid, softplus
-from surefoot.backends.ops.experts import Score
+from surefoot.ops.moe import Score
 
 _SIGMOID = tl.constexpr(int(Score.SIGMOID))
 _SQRT_SOFTPLUS = tl.constexpr(int(Score.SQRT_SOFTPLUS))

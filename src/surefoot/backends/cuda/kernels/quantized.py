@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from surefoot.backends import quantization
 from surefoot.backends.cuda.kernels.rowwise import row_piece, within
+from surefoot.quantization import integer
 
-_GROUP = tl.constexpr(quantization.GROUP)
-_STRIP = tl.constexpr(quantization.STRIP)
-_LEAST_PEAK = tl.constexpr(quantization.LEAST_PEAK)
+_GROUP = tl.constexpr(integer.GROUP)
+_STRIP = tl.constexpr(integer.STRIP)
+_LEAST_PEAK = tl.constexpr(integer.LEAST_PEAK)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding it rounds a small float to an integer, ties to even.
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from surefoot.backends.cuda.kernels.rowwise import overwrite
-from surefoot.backends.ops import requests as request_ops
+from surefoot.ops import input_batch as request_ops
 
 NO_SLOT = tl.constexpr(request_ops.NO_SLOT)
 NO_TOKEN = tl.constexpr(request_ops.NO_TOKEN)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from surefoot.backends.cuda.kernels.ranking import best_behind, best_of, keep_best, ranks_ahead
 from surefoot.backends.cuda.kernels.rowwise import overwrite
-from surefoot.backends.ops import requests as request_ops
+from surefoot.ops import input_batch as request_ops
 
 NO_TOKEN = tl.constexpr(request_ops.NO_TOKEN)
 _LIST_BLOCK = tl.constexpr(256)

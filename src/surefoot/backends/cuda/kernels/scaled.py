@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from surefoot.backends import scaled
+from surefoot.quantization import block_scaled
 
-_STRIP = tl.constexpr(scaled.STRIP)
+_STRIP = tl.constexpr(block_scaled.STRIP)
 
 
 @triton.jit

@@ -1,0 +1,191 @@
+"""Owns the request table, and writes a request into a row of it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from surefoot.backends.interface import Backend
+from surefoot.ops.input_batch import NO_TOKEN, RequestTable
+from surefoot.ops.lora import NO_ADAPTER
+
+MOST_BIASES = 1024
+MOST_STOPS = 1024
+BAD_WORDS_ROOM = 4096
+
+# A row's scalars lie side by side, so that one upload writes them all.
+_INTEGERS = (
+    *("num_tokens", "num_drafts", "prompt_len", "min_len", "max_len", "top_k", "num_logprobs"),
+    *("seed_low", "seed_high", "num_biases", "num_stops", "masked", "bad_words_len"),
+    *("num_prompt_logprobs", "drafts_masked", "adapter", "audio_end"),
+)
+_FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowOptions:
+    prompt_len: int
+    max_len: int
+    min_len: int = 0
+    seed: int = 0  # 64 bits, unsigned.
+    adapter: int = NO_ADAPTER  # Its slot.
+    audio_end: int = 0  # The position after its last audio.
+    top_k: int = 0
+    num_logprobs: int = -1
+    num_prompt_logprobs: int = -1
+    masks_vary: bool = False  # Whether the host writes its masks anew for every sample.
+    temperature: float = 0.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+
+
+def allowed_tokens(token_ids: Sequence[int] | None, vocab_size: int) -> NDArray[np.bool_]:
+    """None allows all."""
+    allowed = np.zeros(vocab_size, bool)
+    allowed[slice(None) if token_ids is None else list(token_ids)] = True
+    return allowed
+
+
+def mask_bits(allowed: NDArray[np.bool_]) -> NDArray[np.int32]:
+    return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.int32)
+
+
+@dataclass(frozen=True)
+class RowContents:
+    """A request as flat arrays."""
+
+    scalars: NDArray[np.int32]
+    tokens: NDArray[np.int32]
+    bias_ids: NDArray[np.int32]
+    bias_values: NDArray[np.float32]
+    stop_ids: NDArray[np.int32]
+    bad_words: NDArray[np.int32]
+    mask: NDArray[np.int32]  # Empty if every token is allowed.
+
+    @property
+    def num_logprobs(self) -> int:
+        return int(self.scalars[_INTEGERS.index("num_logprobs")])
+
+    @property
+    def num_prompt_logprobs(self) -> int:
+        return int(self.scalars[_INTEGERS.index("num_prompt_logprobs")])
+
+    @classmethod
+    def of(
+        cls,
+        tokens: Sequence[int],
+        options: RowOptions,
+        biases: Mapping[int, float] | None = None,
+        stop_ids: Collection[int] = (),
+        allowed: NDArray[np.bool_] | None = None,
+        drafts: Sequence[int] = (),
+        bad_words: Sequence[Sequence[int]] = (),
+    ) -> "RowContents":
+        mask = None if allowed is None else mask_bits(allowed)
+        return RowRules.of(biases or {}, stop_ids, mask, bad_words).contents(tokens, options, drafts)
+
+
+@dataclass(frozen=True)
+class RowRules:
+    """The arrays of `RowContents` that all the choices of a request share."""
+
+    bias_ids: NDArray[np.int32]
+    bias_values: NDArray[np.float32]
+    stop_ids: NDArray[np.int32]
+    bad_words: NDArray[np.int32]
+    mask: NDArray[np.int32]
+
+    @classmethod
+    def of(
+        cls,
+        biases: Mapping[int, float],
+        stop_ids: Collection[int],
+        mask: NDArray[np.int32] | None,
+        bad_words: Sequence[Sequence[int]],
+    ) -> "RowRules":
+        return cls(
+            bias_ids=np.array(list(biases), np.int32),
+            bias_values=np.array(list(biases.values()), np.float32),
+            stop_ids=np.array(sorted(stop_ids), np.int32),
+            bad_words=np.array([token for word in bad_words for token in (*reversed(word), NO_TOKEN)], np.int32),
+            mask=np.zeros(0, np.int32) if mask is None else mask,
+        )
+
+    def contents(self, tokens: Sequence[int], options: RowOptions, drafts: Sequence[int] = ()) -> RowContents:
+        values = vars(options) | {
+            "num_tokens": len(tokens),
+            "num_drafts": len(drafts),
+            "seed_low": options.seed,
+            "seed_high": options.seed >> 32,
+            "num_biases": len(self.bias_ids),
+            "num_stops": len(self.stop_ids),
+            "bad_words_len": len(self.bad_words),
+            "masked": len(self.mask) > 0 or options.masks_vary,
+            "drafts_masked": len(self.mask) > 0 and not options.masks_vary,
+        }
+        integers = np.array([values[name] & 0xFFFFFFFF for name in _INTEGERS], np.uint32)
+        floats = np.array([values[name] for name in _FLOATS], np.float32)
+        scalars = np.concatenate([integers.view(np.int32), floats.view(np.int32)])
+        return RowContents(scalars, np.array([*tokens, *drafts], np.int32), **vars(self))
+
+
+class RequestRows:
+    def __init__(
+        self, backend: Backend, rows: int, max_len: int, max_blocks: int, vocab_size: int, num_drafts: int
+    ) -> None:
+        def integers(columns: int) -> torch.Tensor:
+            return backend.zeros((rows, columns), torch.int32)
+
+        self._backend = backend
+        self._verified_positions = 1 + num_drafts
+        self.scalars = integers(len(_INTEGERS) + len(_FLOATS))
+        columns = dict(zip(_INTEGERS + _FLOATS, self.scalars.unbind(1), strict=True))
+        columns |= {name: columns[name].view(torch.float32) for name in _FLOATS}
+        num_prompt_logprobs, drafts_masked = columns.pop("num_prompt_logprobs"), columns.pop("drafts_masked")
+        self.adapter_slots = columns.pop("adapter")
+        self.audio_ends = columns.pop("audio_end")
+        self.table = RequestTable(
+            tokens=integers(max_len),
+            block_table=integers(max_blocks),
+            bias_ids=integers(MOST_BIASES),
+            bias_values=backend.zeros((rows, MOST_BIASES), torch.float32),
+            survival=backend.zeros((rows, num_drafts), torch.float32),
+            stop_ids=integers(MOST_STOPS),
+            bad_words=integers(BAD_WORDS_ROOM),
+            masks=integers(self._verified_positions * -(-vocab_size // 32)),
+            **columns,
+        )
+        # The same table, as the sampler reads it for a prompt, and for a drafter, to which varying masks are stale.
+        self.scoring_table = replace(self.table, num_logprobs=num_prompt_logprobs)
+        self.drafting_table = replace(self.table, masked=drafts_masked)
+
+    @staticmethod
+    def lengths_in(scalars: NDArray[np.int32]) -> tuple[int, int]:
+        """The numbers of tokens and of drafts, from a row of `scalars`."""
+        return int(scalars[_INTEGERS.index("num_tokens")]), int(scalars[_INTEGERS.index("num_drafts")])
+
+    def write(self, row: int, contents: RowContents) -> None:
+        self._write(self.scalars, row, contents.scalars)
+        self._write(self.table.tokens, row, contents.tokens)
+        self._write(self.table.bias_ids, row, contents.bias_ids)
+        self._write(self.table.bias_values, row, contents.bias_values)
+        self._write(self.table.stop_ids, row, contents.stop_ids)
+        self._write(self.table.bad_words, row, contents.bad_words)
+        self.write_masks(row, [contents.mask] * self._verified_positions)
+
+    def write_masks(self, row: int, masks: Sequence[NDArray[np.int32]]) -> None:
+        """For the next sample, and those after its drafts."""
+        self._write(self.table.masks, row, np.concatenate(masks))
+
+    def write_blocks(self, row: int, first: int, blocks: NDArray[np.int32]) -> None:
+        self._write(self.table.block_table, row, blocks, first)
+
+    def _write(self, matrix: torch.Tensor, row: int, values: NDArray[Any], first: int = 0) -> None:
+        if len(values):
+            self._backend.upload(matrix[row, first : first + len(values)], values)

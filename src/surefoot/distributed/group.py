@@ -1,0 +1,222 @@
+"""Several ranks: their all-gather, rank 0's orders to the rest, and a pulse that notices when one is lost."""
+
+import json
+import math
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from itertools import pairwise
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import HashStore
+
+from surefoot.distributed.rendezvous import JOIN_SECONDS, Links, Meeting, Mesh, Place, socket_of
+from surefoot.distributed.sharding import Ranks, Share
+from surefoot.distributed.shm import BOX_FLOATS, Mailboxes
+from surefoot.errors import EngineError
+from surefoot.ops.needs import CaptureSupport, Support
+
+# Ranks are never more than a matmul apart, so one that takes this long is gone.
+_STEP_SECONDS = 20
+_PULSE_SECONDS = 0.5
+_PULSE_LIMIT_SECONDS = 15
+_VERDICT_SECONDS = 2  # For the pulse to learn why a link has broken.
+
+
+class RankGroup(Ranks):
+    """Any wait on a link ends when the pulse does, as that cuts them all."""
+
+    def __init__(
+        self, place: Place, listener: socket.socket | None, device: torch.device, on_lost: Callable[[EngineError], None]
+    ) -> None:
+        """Rank 0 has the `listener`. `on_lost` is called from another thread."""
+        self.rank, self.size, self.local_size = place.rank, place.size, place.local_size
+        self.report: Callable[[], Any] = dict  # What this rank tells rank 0 with each pulse.
+        self.closed = False  # By rank 0, in good order.
+        # NCCL's. Rank 0 puts in it the random id without which nobody can join, and the pulse copies that to the rest.
+        self.store: Any = HashStore()
+        self.store.set_timeout(timedelta(seconds=JOIN_SECONDS))
+        self._reports: list[Any] = []
+        self._collective_seconds = 0.0  # Measured only on a CPU. It includes the wait for the slowest rank.
+        self._on_host = device.type == "cpu"
+        self._device = device
+        self._rows: Mailboxes | Mesh | None = Mailboxes(place.mailboxes, self.rank) if place.mailboxes else None
+        self._nccl: Any = None
+        self.support = CaptureSupport(Support.NEVER if self._on_host else Support.ALWAYS, "the ranks' all-gather")
+        self._cause: str | None = None
+        self._ending, self._ended = threading.Event(), threading.Event()
+        self._links: list[Connection] = []
+        meeting = Meeting(place, listener, self._check_meeting)
+        try:
+            pulse = self._keep(meeting.with_rank_0("pulse"))
+        except OSError as error:
+            raise self.give_up(self._cause_of_loss()) from error
+        threading.Thread(target=self._beat, args=(pulse, on_lost), name="surefoot-pulse", daemon=True).start()
+        try:
+            with self._noticing_loss():
+                self._orders = self._keep(meeting.with_rank_0("orders"))
+                if not self._on_host:
+                    self._nccl = vars(dist)["ProcessGroupNCCL"](self.store, self.rank, self.size)  # RCCL's name too.
+                elif not self._rows:
+                    self._rows = Mesh(self._keep(meeting.with_everyone(self._orders, self.exchange)), self.rank)
+        except BaseException as error:
+            self.tell_failure(str(error))
+            raise
+
+    def all_gather(self, own: Tensor, whole: Tensor, share: Share, live: Tensor) -> None:
+        began, ranges = time.perf_counter(), list(pairwise(share.bounds))
+        widest = max(end - begin for begin, end in ranges)
+        # A GPU sends the padding too, as only the device knows how many rows are live.
+        # numpy copies on one thread, where torch would wake its own to spin against the kernels'.
+        arrays: list[Any] = [each.numpy()[: int(live)] if self._on_host else each for each in (own, whole)]
+        source, target = arrays
+        rows_at_once = BOX_FLOATS // (math.prod(source.shape[1:-1]) * widest) if self._on_host else len(whole)
+        for first in range(0, len(source), rows_at_once):
+            rows = slice(first, first + rows_at_once)
+            for part, (begin, end) in zip(self._exchange_rows(source[rows], widest), ranges, strict=True):
+                target[rows, ..., begin:end] = part[..., : end - begin]
+        self._collective_seconds += (time.perf_counter() - began) * self._on_host
+
+    def exchange(self, value: Any) -> list[Any]:
+        with self._noticing_loss():
+            if self.rank:
+                _tell(self._orders[0], value)
+                return list(_hear(self._orders[0]))
+            values = [json.loads(json.dumps(value)), *map(_hear, self._orders.values())]
+        self.send(json.dumps(values).encode())
+        return values
+
+    def send(self, order: bytes) -> None:
+        with self._noticing_loss():
+            for link in self._orders.values():
+                link.send_bytes(order)
+
+    def receive(self) -> bytes:
+        with self._noticing_loss():
+            return self._orders[0].recv_bytes()
+
+    def reports(self) -> list[Any]:
+        return [self._own_report(), *self._reports]
+
+    def give_up(self, cause: str) -> EngineError:
+        """The pulse tells the other ranks."""
+        if not self.lost:
+            self._cause = cause
+            self.lost = EngineError(f"The engine has stopped: {cause} Start it again, on every node.")
+        self._ending.set()
+        return self.lost
+
+    def tell_failure(self, message: str) -> None:
+        """Returns once the others have heard."""
+        self.give_up(f"rank {self.rank}: {message}")
+        self._ended.wait(_VERDICT_SECONDS)
+
+    def close(self) -> None:
+        """On rank 0."""
+        self.closed = True
+        self._ending.set()
+        self._ended.wait(_PULSE_LIMIT_SECONDS)
+
+    def _exchange_rows(self, own: Any, widest: int) -> Any:
+        with self._noticing_loss():
+            if self._rows:
+                return self._rows.exchange(own, widest, self._check_wait)
+            parts = torch.empty(self.size + 1, *own.shape[:-1], widest, device=self._device)
+            parts[-1][..., : own.shape[-1]] = own
+            self._nccl._allgather_base(parts[:-1].view(-1), parts[-1].view(-1)).wait()
+            return [parts[rank] for rank in range(self.size)]
+
+    def _check_meeting(self) -> None:
+        self._check_wait(0)
+
+    def _check_wait(self, seconds: float) -> None:
+        if seconds > _STEP_SECONDS or self._ended.is_set():
+            raise self._note_loss()
+
+    def _own_report(self) -> dict[str, Any]:
+        seconds = self._collective_seconds if self._on_host else None
+        return {"rank": self.rank, **self.report(), "collective_seconds": seconds}
+
+    def _keep(self, links: Links) -> Links:
+        self._links += links.values()
+        return links
+
+    def _beat(self, links: Links, on_lost: Callable[[EngineError], None]) -> None:
+        for link in links.values():
+            with socket_of(link) as own:
+                own.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _PULSE_LIMIT_SECONDS, 0))
+        try:
+            self._answer(links[0]) if self.rank else self._ask(links)
+        except (OSError, EOFError):
+            if not self.closed:
+                self.give_up(self._cause_of_loss())
+        lost, cause = self.lost, self._cause
+        for link in links.values():
+            with suppress(OSError):
+                _tell(link, {"end": cause})
+        for link in self._links:
+            with suppress(OSError), socket_of(link) as own:
+                own.shutdown(socket.SHUT_RDWR)
+        self._ended.set()
+        if lost:
+            on_lost(lost)
+            if self._nccl:
+                self._nccl.abort()
+
+    def _ask(self, links: Links) -> None:
+        while not self._ending.is_set():
+            store = {key: self.store.get(key).hex() for key in self.store.list_keys()}
+            for link in links.values():
+                _tell(link, {"store": store})
+            answers = [_hear(link) for link in links.values()]
+            if causes := [answer["end"] for answer in answers if "end" in answer]:
+                self.give_up(causes[0])
+            else:
+                self._reports = answers
+            self._ending.wait(_PULSE_SECONDS)
+
+    def _answer(self, link: Connection) -> None:
+        while "end" not in (message := _hear(link)):
+            if self._ending.is_set():
+                return
+            for key, value in message["store"].items():
+                self.store.set(key, bytes.fromhex(value))
+            _tell(link, self._own_report())
+        if message["end"]:
+            self.give_up(message["end"])
+        else:
+            self.closed = True
+
+    @contextmanager
+    def _noticing_loss(self) -> Iterator[None]:
+        if self.lost:
+            raise self.lost
+        try:
+            yield
+        except EngineError:
+            raise
+        except (OSError, EOFError, RuntimeError) as error:
+            raise self._note_loss() from error
+
+    def _note_loss(self) -> EngineError:
+        self._ended.wait(_VERDICT_SECONDS)
+        return self.lost or self.give_up("rank 0 has ended." if self.closed else self._cause_of_loss())
+
+    def _cause_of_loss(self) -> str:
+        return "a rank has died or cannot be reached."
+
+
+def _tell(link: Connection, value: Any) -> None:
+    link.send_bytes(json.dumps(value).encode())
+
+
+def _hear(link: Connection) -> Any:
+    return json.loads(link.recv_bytes())

@@ -1,0 +1,79 @@
+"""Attention over a window of recent tokens and over summaries of all the rest, as DeepSeek-V4 has it.
+
+What only recent tokens need lies in a ring for each request, a `State` of one part that is indexed by position. Ops
+read this step's rows from the step and older ones from the ring, so `remember` comes after them.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from surefoot.ops.input_batch import StepLayout
+from surefoot.ops.linear_attention import State
+from surefoot.ops.paged_attention import PagedCache
+
+
+@dataclass(frozen=True)
+class SummaryCache(PagedCache):
+    """A vector for each finished group of `ratio` tokens, in the block of the group's last token."""
+
+    ratio: int
+    block_size: int  # In tokens
+
+
+class Summaries(NamedTuple):
+    cache: SummaryCache
+    block_table: Tensor
+
+
+class Pooling(NamedTuple):
+    """All float32. If `bias` is twice a summary's width, a group also pools the first halves of the one before."""
+
+    bias: Tensor  # [ratio, width], on the gates
+    norm: Tensor  # The weight of the summary's RMS norm
+    epsilon: float
+    rope_table: Tensor  # For the end of the summary, at the position of the group's first token
+
+
+class Window(NamedTuple):
+    entries: Tensor  # [tokens, width], float32: each token's key, which is also its value
+    recent: State
+    size: int
+    causal: bool  # If not, a query sees all its request's tokens in this step, and `size` more before them.
+    precision: torch.dtype  # To which a device may round the factors of its products
+
+
+class SummaryOps(Protocol):
+    def rotate_pairs(self, heads: Tensor, rope_table: Tensor, backwards: bool, step: StepLayout) -> None:
+        """Rotates the adjacent pairs of [tokens, heads, width] in place."""
+
+    def remember(self, rows: Tensor, recent: State, step: StepLayout) -> None:
+        """Writes each request's last rows into its ring.
+
+        It reads no further into `step` than the live tokens: a drafter gives it the target's, under a key of its own.
+        """
+
+    def summarize(
+        self, inputs: Tensor, recent: State, pooling: Pooling, summaries: Summaries, step: StepLayout
+    ) -> None:
+        """Writes the summary of each group that ends in this step. A row of `inputs` is values, then their gates."""
+
+    def pick_summaries(
+        self, queries: Tensor, weights: Tensor, summaries: Summaries, step: StepLayout, picks: Tensor
+    ) -> None:
+        """Lists each token's best summaries, the oldest first. A score sums weight * relu(query . summary) by head."""
+
+    def sparse_attention(
+        self,
+        queries: Tensor,
+        window: Window,
+        summaries: Summaries | None,
+        picks: Tensor | None,
+        sinks: Tensor,
+        scale: float,
+        step: StepLayout,
+        out: Tensor,
+    ) -> None:
+        """One softmax over each head's sink, the window, and the picked summaries or, without `picks`, all of them."""

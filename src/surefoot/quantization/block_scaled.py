@@ -1,0 +1,128 @@
+"""Matrices that a checkpoint stores as small floats with scales: FP8 (e4m3) and MXFP4 (e2m1). They are never rounded.
+
+The GPU and the reference ops hold one as a row of bytes for each output: its codes, and then its scales.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from surefoot.quantization.shape_only import hollow, is_hollow, join_rows, rows_of
+
+STRIP = 128  # Rows are padded with zeros to a multiple of this.
+FP8_GROUPS = (32, 64, 128)
+_ROW_ALIGNMENT = 16  # Bytes, which a GPU loads at once.
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class ScaledFormat(NamedTuple):
+    bits: int  # 8 is FP8, with float32 scales. 4 is MXFP4: two codes to a byte, the first below, and e8m0 scales.
+    group: int  # The inputs that share a scale.
+
+    @property
+    def name(self) -> str:
+        return "FP8" if self.bits == 8 else "MXFP4"
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return torch.float32 if self.bits == 8 else torch.uint8
+
+    def code_bytes(self, inputs: int) -> int:
+        return -(-inputs * self.bits // 8)
+
+    def groups(self, inputs: int) -> int:
+        return -(-inputs // self.group)
+
+    def row_bytes(self, inputs: int) -> int:
+        inputs += -inputs % STRIP
+        return self.code_bytes(inputs) + self.groups(inputs) * self.scale_dtype.itemsize
+
+
+MXFP4 = ScaledFormat(4, 32)
+
+
+@dataclass(frozen=True)
+class ScaledMatrix:
+    """Every output has scales of its own, so that rows can be cut, reordered and joined anywhere."""
+
+    codes: Tensor  # [outputs, bytes]
+    scales: Tensor  # [outputs, groups]
+    inputs: int
+    format: ScaledFormat
+
+    @classmethod
+    def hollow(cls, outputs: int, inputs: int, format: ScaledFormat) -> "ScaledMatrix":
+        codes = hollow((outputs, format.code_bytes(inputs)), torch.uint8)
+        return cls(codes, hollow((outputs, format.groups(inputs)), format.scale_dtype), inputs, format)
+
+    @classmethod
+    def from_rows(cls, rows: Tensor, inputs: int, format: ScaledFormat) -> "ScaledMatrix":
+        scales = rows[:, format.code_bytes(inputs + -inputs % STRIP) :].view(format.scale_dtype)
+        return cls(rows[:, : format.code_bytes(inputs)], scales[:, : format.groups(inputs)], inputs, format)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.inputs
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, picks: Tensor | slice) -> "ScaledMatrix":
+        return replace(self, codes=rows_of(self.codes, picks), scales=rows_of(self.scales, picks))
+
+    def float(self) -> Tensor:
+        if is_hollow(self.codes):
+            return hollow(self.shape)
+        if self.format.bits == 8:
+            values, scales = self.codes.view(torch.float8_e4m3fn).float(), self.scales
+        else:
+            nibbles = torch.stack([self.codes & 15, self.codes >> 4], dim=2).flatten(1)[:, : self.inputs]
+            values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=nibbles.device)[nibbles.int()]
+            scales = self.scales.view(torch.float8_e8m0fnu).float()
+        return values.mul_(scales.repeat_interleave(self.format.group, dim=1)[:, : self.inputs])
+
+    def as_rows(self) -> Tensor:
+        codes, scales = self._padded_bytes()
+        return torch.cat([codes, pad(scales, (0, -scales.shape[1] % _ROW_ALIGNMENT))], dim=1)
+
+    def as_strips(self) -> Tensor:
+        """A row of bytes for each output, in which each strip's scales precede its codes."""
+        codes, scales = (part.reshape(len(self), -(-self.inputs // STRIP), -1) for part in self._padded_bytes())
+        return torch.cat([scales, codes], dim=2).flatten(1)
+
+    def _padded_bytes(self) -> tuple[Tensor, Tensor]:
+        codes, scales, inputs = self.codes, self.scales, self.inputs + -self.inputs % STRIP
+        if self.format.bits == 8:
+            # The kernels would read a NaN code as a number, so its row's scales stand in for it.
+            spoiled = (codes.amax(1) == 0xFF) | (codes.view(torch.int8).amax(1) == 0x7F)
+            scales = torch.where(spoiled[:, None], torch.nan, scales)
+        if inputs > self.inputs:
+            codes = pad(codes, (0, self.format.code_bytes(inputs) - codes.shape[1]))
+            scales = pad(scales, (0, self.format.groups(inputs) - scales.shape[1]))
+        return codes, scales.flatten().view(torch.uint8).view(len(self), -1)
+
+
+Matrix = Tensor | ScaledMatrix
+
+
+def format_of(matrix: Matrix) -> ScaledFormat | None:
+    return matrix.format if isinstance(matrix, ScaledMatrix) else None
+
+
+def expanded(matrix: Matrix) -> Tensor:
+    return matrix.float() if isinstance(matrix, ScaledMatrix) else matrix
+
+
+def join(matrices: Sequence[Matrix]) -> Matrix:
+    """Along their outputs. Unless they are all in one format, the result is floats."""
+    if len(matrices) == 1:
+        return matrices[0]
+    scaled = [matrix for matrix in matrices if isinstance(matrix, ScaledMatrix)]
+    if len(scaled) < len(matrices) or len({matrix.format for matrix in scaled}) > 1:
+        return join_rows([expanded(matrix) for matrix in matrices])
+    codes, scales = join_rows([each.codes for each in scaled]), join_rows([each.scales for each in scaled])
+    return replace(scaled[0], codes=codes, scales=scales)
