@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from surefoot.audio.decoding import decode
-from surefoot.audio.mel import SAMPLE_RATE, log_mel
 from surefoot.backends.devices import open_backend
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.distributed.sharding import Ranks
 from surefoot.engine.loading import DummySource, Placement
+from surefoot.multimodal.audio.decoding import decode
+from surefoot.multimodal.audio.mel import SAMPLE_RATE, log_mel
 from surefoot.runner.audio import AudioRunner
 from surefoot.runner.plan import Encoding
 

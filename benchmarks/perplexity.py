@@ -9,8 +9,8 @@ import statistics
 from pathlib import Path
 
 from surefoot import LLM, SamplingParams
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.config.options import DTYPES, QUANTIZATION_BITS
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 
 def losses(model: str, dtype: str, quantization: str, windows: list[list[int]]) -> list[float]:

@@ -9,7 +9,7 @@ from support.adapters import write_adapter
 from support.engines import params
 from support.tiny import write_tiny_llama
 from surefoot import LLM, LoRARequest, RequestError
-from surefoot.checkpoint.adapter import MAX_CONFIG_BYTES
+from surefoot.checkpoint.lora import MAX_CONFIG_BYTES
 from surefoot.checkpoint.patterns import first_matches
 
 QUERIES = "base_model.model.model.layers.0.self_attn.q_proj"

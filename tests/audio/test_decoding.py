@@ -11,8 +11,8 @@ import pytest
 import soxr
 
 from support.audio import as_file, sound
-from surefoot.audio import decoding
-from surefoot.audio.decoding import BadAudioError, Budget, TooLongError, decode
+from surefoot.multimodal.audio import decoding
+from surefoot.multimodal.audio.decoding import BadAudioError, Budget, TooLongError, decode
 
 RATE = 16000
 WAV = as_file(sound(1), subtype="PCM_16")

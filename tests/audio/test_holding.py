@@ -10,7 +10,7 @@ from support.audio import as_file, saying, sound
 from support.families import tiny_family
 from support.families.voxtral import VOXTRAL
 from support.serving import connect_and_send, serving, wait_until
-from surefoot.audio.decoding import decode
+from surefoot.multimodal.audio.decoding import decode
 from surefoot.runner import wire
 
 FILE = as_file(sound(1, rate=192000), 192000)

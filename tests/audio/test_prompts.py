@@ -16,11 +16,11 @@ from support.families import tiny_family
 from support.families.voxtral import VOXTRAL, write_tekken
 from surefoot import LLM, ConfigError, RequestError, SamplingParams
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.audio import AudioConfig
-from surefoot.checkpoint.text.chat import Clip
-from surefoot.checkpoint.text.mistral_chat import transcription
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.engine.hearing import Hearing
+from surefoot.multimodal.audio.config import AudioConfig
+from surefoot.multimodal.inputs import Clip
+from surefoot.tokenizer.mistral import transcription
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 WORDS = 20_000  # Of its 130,000, which take seconds to load.
 SHORT, LONG = as_file(sound(0.2)), as_file(sound(30.1, rate=8000), 8000)

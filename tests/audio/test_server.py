@@ -12,7 +12,8 @@ from support.families import tiny_family
 from support.families.voxtral import VOXTRAL, WINDOW_TOKENS
 from support.serving import events, serving
 from surefoot import SamplingParams
-from surefoot.checkpoint.text.chat import Chat, Clip, Marker
+from surefoot.multimodal.inputs import Clip
+from surefoot.tokenizer.chat import Chat, Marker
 
 ROUTE = "/v1/audio/transcriptions"
 FILE = as_file(sound(1.2, rate=44100), 44100, "FLAC")

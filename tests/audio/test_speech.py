@@ -13,8 +13,8 @@ from support.audio import saying, sound
 from support.engines import engine_for, params, play
 from support.families.building import BASE, noisy_model
 from support.families.voxtral import VOXTRAL, write_tiny_tekken
-from surefoot.audio.decoding import decode
-from surefoot.audio.mel import log_mel
+from surefoot.multimodal.audio.decoding import decode
+from surefoot.multimodal.audio.mel import log_mel
 from surefoot.ops.needs import Scratch
 
 WHISPER = "openai/whisper-tiny"

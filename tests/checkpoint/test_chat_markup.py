@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 
 from support.tiny import EOS, SMOLLM, TURN, write_tiny_llama
 from surefoot import LLM, SamplingParams
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import RequestError
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 ADDED = ["<|user|>", "<|tool|>", "<|assistant|>", "<think>", "</think>", "<tool_response>", "<table>", "   "]
 EACH = "{%% for m in messages %%}%s{{ eos_token }}{%% endfor %%}"

@@ -4,8 +4,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from support.tiny import CHAT_TEMPLATE
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import RequestError
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 EMPTY = [{"role": "user", "content": ""}]

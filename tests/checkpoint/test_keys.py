@@ -22,7 +22,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.block_formats import read_block_drafter
 from surefoot.checkpoint.configs.keys import is_harmless
 from surefoot.checkpoint.generation_config import read_eos_token_ids
-from surefoot.checkpoint.scaling import read_scaling
+from surefoot.checkpoint.quant_methods import read_scaling
 from surefoot.engine.loading import ModelSource
 from surefoot.errors import CheckpointError
 from surefoot.models import FAMILIES

@@ -4,7 +4,7 @@ from base64 import b64encode
 
 import pytest
 
-from surefoot.checkpoint.text.tokenizer import Tokenizer
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 # No merges lead to "xyz", and "oD", "34" and the last one lie across the places where text is split.
 MERGED = ["bc", "ab", "abc", "aa", "xyz", " a", "oD", "34", "12", "'S", "T'S", "\n\n", "  ", "ä"]

@@ -29,10 +29,10 @@ from surefoot import LLM
 from surefoot.backends.devices import open_backend
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import whole_checksums
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.distributed.sharding import Ranks
 from surefoot.engine.loading import ModelSource, Placement
 from surefoot.models import FAMILIES
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 MOE, STACKS = "Qwen3MoeForCausalLM", r"experts\.(gate_up|down)_proj$"

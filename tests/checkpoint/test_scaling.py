@@ -18,7 +18,7 @@ from support.scaled_weights import (
 from surefoot import LLM
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import whole_checksums
-from surefoot.checkpoint.names.renaming import Renaming
+from surefoot.checkpoint.weights import Renaming
 from surefoot.quantization.block_scaled import join
 
 NAME, SHAPE = "w1.weight", (40, 70)

@@ -5,8 +5,8 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from support.tiny import EOS, SMOLLM, TURN
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import RequestError
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 TEXTS = [
     "",

@@ -3,9 +3,9 @@
 import pytest
 
 from support.tiny import SMOLLM
-from surefoot.checkpoint.text import chat_template
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import RequestError
+from surefoot.tokenizer import chat_template
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 EACH = "{%% for m in messages %s %%}[%s]{%% endfor %%}"
 PLAIN = EACH % ("", "{{ m.role }}: {{ m.content }}")

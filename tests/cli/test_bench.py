@@ -8,9 +8,9 @@ from support.serving import serving
 from support.tiny import write_tiny_llama
 from surefoot.bench.figures import Latency, Trace, summarize
 from surefoot.bench.workloads import WorkloadName, built_in
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.cli.bench import bench
 from surefoot.errors import ConfigError
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 LIGHT = ["--max-num-seqs=4", "--max-num-batched-tokens=64"]
 FIXED = ["--num-prompts=4", "--output-len=7", "--ignore-eos"]

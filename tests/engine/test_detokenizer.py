@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers
 
 from support.tiny import write_tiny_llama
-from surefoot.checkpoint.text.tokenizer import Tokenizer
-from surefoot.engine.detokenizer import Detokenizer
+from surefoot.tokenizer.detokenizer import Detokenizer
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 MARK = "\u2581"  # how SentencePiece spells a space
 LLAMA_STEPS = [decoders.Replace(MARK, " "), decoders.ByteFallback(), decoders.Fuse()]

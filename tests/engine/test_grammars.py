@@ -14,7 +14,6 @@ import pytest
 from jsonschema import Draft202012Validator, FormatChecker
 
 from surefoot import RequestError, StructuredOutputsParams
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.engine.grammar import compiler as compiling
 from surefoot.engine.grammar.compiler import GrammarCompiler
 from surefoot.engine.grammar.cursor import Cursor
@@ -22,6 +21,7 @@ from surefoot.engine.grammar.guide import Guide, MaskThreads
 from surefoot.engine.grammar.lark import MAX_COPIED_RULES, rewrite
 from surefoot.engine.grammar.trial import MAX_GRAMMAR_BYTES, TRIAL_SECONDS
 from surefoot.sampling_params import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_DEPTH, grammar_source
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 EOS, VOCAB = 1, 320
 ALL = np.full(VOCAB // 32, -1, np.int32)

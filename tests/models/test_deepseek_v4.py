@@ -20,7 +20,7 @@ from support.scaled_weights import (
     write_scaled,
 )
 from surefoot import LLM, ConfigError, RequestError
-from surefoot.checkpoint.text.tokenizer import Tokenizer
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 VARIANTS = {
     "released groups and window": {"compress_rate_hca": 128, "sliding_window": 128, "rope_scaling": None},

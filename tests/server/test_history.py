@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import RequestError
 from surefoot.server.conversation import Conversation
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 HELLO = {"role": "user", "content": "Hello"}
 

@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.tiny import write_tiny_llama
-from surefoot.checkpoint.text.tokenizer import Tokenizer
+from surefoot.tokenizer.tokenizer import Tokenizer
 from surefoot.training import trainer
 from surefoot.training.recipe import Recipe
 from surefoot.training.run import Run

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from support.engines import FIXED_DRAFTS, engine_for, play, reference
 from surefoot import SamplingParams
-from surefoot.checkpoint.text.tokenizer import Tokenizer
+from surefoot.tokenizer.tokenizer import Tokenizer
 from surefoot.training.loss import sampling_chances
 from surefoot.training.prompts import encode_prompt
 from surefoot.training.recipe import Recipe

@@ -5,8 +5,8 @@ import pytest
 from support.fixed_model import edit_json, write_fixed_model
 from support.tiny import write_tiny_llama
 from surefoot.bulk.prompt_file import PromptFile
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import ConfigError
+from surefoot.tokenizer.tokenizer import Tokenizer
 from surefoot.training import writing
 from surefoot.training.invention import whole_sentences
 from surefoot.training.prompts import read_prompts

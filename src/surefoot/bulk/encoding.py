@@ -7,7 +7,7 @@ from surefoot.errors import RequestError
 
 if TYPE_CHECKING:
     from surefoot.engine.core import Engine
-    from surefoot.engine.prompt import Prompt as Encoded
+    from surefoot.multimodal.inputs import Prompt as Encoded
 
 
 def as_messages(prompt: Prompt) -> list[Any]:

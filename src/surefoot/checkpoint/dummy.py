@@ -6,7 +6,7 @@ import zlib
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.scaling import Scaling
+from surefoot.checkpoint.quant_methods import Scaling
 from surefoot.quantization.block_scaled import MXFP4, Matrix, ScaledFormat, ScaledMatrix
 from surefoot.quantization.shape_only import hollow
 

@@ -1,12 +1,15 @@
 """Where a model's files are: in a folder, or on the hub."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from contextlib import closing
 from pathlib import Path
 
 from surefoot.checkpoint.safetensors_file import SafetensorsFile, TensorHeader
 from surefoot.errors import CheckpointError
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 class ModelFiles(ABC):
@@ -54,3 +57,20 @@ class FolderFiles(ModelFiles):
 
     def fetch(self, file: str) -> Path:
         return self._folder / file
+
+
+def locate(model: str, revision: str | None) -> ModelFiles:
+    """A folder wins over a hub repository of the same name. Only the hub has revisions."""
+    # Unlike pathlib's, these functions do not raise on a name that is too long or an unknown ~user.
+    path = os.path.expanduser(model)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
+        return FolderFiles(model, Path(path))
+    if os.path.lexists(path):
+        raise CheckpointError(f"{model} is not a folder. Give the folder with config.json and the safetensors files.")
+    if not _HUB_NAME.fullmatch(model):
+        raise CheckpointError(
+            f"There is no folder {model!r}. Give a model's folder, or a hub name such as owner/model."
+        )
+    from surefoot.checkpoint.hub import HubFiles  # slow to import, and a folder does not need it
+
+    return HubFiles(model, revision)

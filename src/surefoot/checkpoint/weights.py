@@ -1,6 +1,7 @@
 """A model's tensors by name, with a check that the model and the checkpoint agree on all of them."""
 
 import math
+import re
 from collections.abc import Container, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from surefoot.checkpoint.checksums import ReadLog, piece_checksum, tensor_name
 from surefoot.checkpoint.dummy import counting_ids
-from surefoot.checkpoint.names.renaming import Renaming
+from surefoot.checkpoint.quant_methods import Scaling
 from surefoot.checkpoint.reading import collector_paused
 from surefoot.checkpoint.safetensors_file import (
     CODE_DTYPES,
@@ -23,15 +24,36 @@ from surefoot.checkpoint.safetensors_file import (
     SafetensorsFile,
     TensorHeader,
 )
-from surefoot.checkpoint.scaling import Scaling
 from surefoot.errors import CheckpointError
 from surefoot.quantization.block_scaled import MXFP4, Matrix, ScaledFormat, ScaledMatrix
 
 EMBEDDINGS, HEAD = "model.embed_tokens", "lm_head"
-
 _hollow_scaled = lru_cache(64)(ScaledMatrix.hollow)  # Thousands of experts have one shape.
 _MISMATCH = "Check that config.json belongs to these weights, or download the model again."
 _USE_FLOATS = "Use a checkpoint in bfloat16, float16 or float32."
+
+
+class Renaming:
+    def __init__(self, *rules: tuple[str, str]) -> None:
+        """Each is a pattern and its replacement, applied in order. A matrix and its scales must stay siblings."""
+        self._rules = [(re.compile(pattern), replacement) for pattern, replacement in rules]
+        self._remembered = lru_cache(4096)(self._apply)
+
+    def __call__(self, name: str) -> str:
+        """Nearly all tensors are experts', so one expert's result serves the others. No rule may tell them apart."""
+        block, _, inside = name.partition(".experts.")
+        expert, _, rest = inside.partition(".")
+        if not (rest and expert.isdigit()):
+            return self._apply(name)
+        return self._remembered(f"{block}.experts.0.{rest}").replace(".experts.0.", f".experts.{expert}.", 1)
+
+    def _apply(self, name: str) -> str:
+        for pattern, replacement in self._rules:
+            name = pattern.sub(replacement, name)
+        return name
+
+
+AS_STORED = Renaming()
 
 
 def text_model_name(stored: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections import Counter, OrderedDict
 
-from surefoot.checkpoint.adapter import Adapter
+from surefoot.checkpoint.lora import Adapter
 from surefoot.ops.lora import NO_ADAPTER
 from surefoot.runner.plan import AdapterLoad
 

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from surefoot.checkpoint.adapter import Adapter, read_adapter
+from surefoot.checkpoint.lora import Adapter, read_adapter
 from surefoot.engine.loading import ModelSource
 from surefoot.errors import CheckpointError, RequestError
 from surefoot.layers.adapters import AdapterBank

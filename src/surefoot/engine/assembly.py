@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from surefoot.audio.extra import missing_extra
 from surefoot.backends.devices import open_backend
 from surefoot.backends.interface import Backend
 from surefoot.checkpoint.checkpoint import Checkpoint
-from surefoot.checkpoint.configs.audio import AudioConfig
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.config.options import EngineOptions
 from surefoot.distributed.group import RankGroup
 from surefoot.distributed.sharding import Ranks
@@ -28,6 +25,8 @@ from surefoot.graphs.limits import Capacity
 from surefoot.layers.adapters import AdapterBank
 from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.decoder import Decoder
+from surefoot.multimodal.audio.config import AudioConfig
+from surefoot.multimodal.audio.decoding import missing_extra
 from surefoot.ops.needs import Scratch
 from surefoot.runner.audio import AudioRunner
 from surefoot.runner.mirror import LeadingRunner
@@ -36,6 +35,7 @@ from surefoot.runner.runner import Runner
 from surefoot.runner.scoring import PromptScorer
 from surefoot.speculation.costs import RowCurve, StepCosts
 from surefoot.speculation.policy import DraftPolicy
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.backends.request_table import BAD_WORDS_ROOM, mask_bits
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import RequestError
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 Begun = tuple[bytes, ...]  # The ends of a text that could still grow into a bad word.
 

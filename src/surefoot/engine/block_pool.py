@@ -5,7 +5,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from surefoot.engine.prompt import AudioWindow
+from surefoot.multimodal.inputs import AudioWindow
 
 
 def extend_block_hashes(

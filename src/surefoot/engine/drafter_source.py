@@ -4,7 +4,6 @@ from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.configs.block import BlockDrafterConfig
 from surefoot.checkpoint.configs.block_formats import is_block_drafter, read_block_drafter, refuse_drafter_side_files
 from surefoot.checkpoint.configs.keys import report_unread
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.config.graphs import GraphSettings
 from surefoot.config.speculative import MAX_DRAFTS, SpeculativeConfig
 from surefoot.engine.drafting import DrafterTraits
@@ -23,6 +22,7 @@ from surefoot.speculation.costs import Effort
 from surefoot.speculation.draft_model import DraftModelDrafter, draft_model_shapes
 from surefoot.speculation.drafter import Drafter
 from surefoot.speculation.ngram import NgramDrafter
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 _REMEDY = "Pick a drafter made for this target, or use the ngram method."
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.audio.decoding import BadAudioError, Budget, TooLongError, decode
-from surefoot.audio.mel import HOP, SAMPLE_RATE, log_mel
-from surefoot.checkpoint.configs.audio import AudioConfig
-from surefoot.checkpoint.text.chat import Clip, Piece
-from surefoot.checkpoint.text.tokenizer import Tokenizer
-from surefoot.engine.prompt import AudioWindow, Prompt
 from surefoot.errors import RequestError
+from surefoot.multimodal.audio.config import AudioConfig
+from surefoot.multimodal.audio.decoding import BadAudioError, Budget, TooLongError, decode
+from surefoot.multimodal.audio.mel import HOP, SAMPLE_RATE, log_mel
+from surefoot.multimodal.inputs import AudioWindow, Clip, Prompt
+from surefoot.tokenizer.chat import Piece
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 MAX_SECONDS = 40 * 60  # In one prompt.
 

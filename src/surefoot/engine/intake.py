@@ -7,24 +7,24 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
-from surefoot.checkpoint.adapter import Adapter
-from surefoot.checkpoint.configs.audio import AudioConfig
 from surefoot.checkpoint.generation_config import GenerationDefaults
-from surefoot.checkpoint.text.audio_parts import no_audio_encoder
-from surefoot.checkpoint.text.chat import Chat
-from surefoot.checkpoint.text.tokenizer import Tokenizer
+from surefoot.checkpoint.lora import Adapter
 from surefoot.config.checks import Checks
 from surefoot.engine.bad_words import BadWords, TokenIndex
-from surefoot.engine.detokenizer import last_spelled
 from surefoot.engine.grammar.guides import Guides
 from surefoot.engine.hearing import Hearing
-from surefoot.engine.prompt import Prompt
 from surefoot.engine.reply import Reply
 from surefoot.engine.request import Request
 from surefoot.engine.token_rules import TokenRules
 from surefoot.errors import RequestError
+from surefoot.multimodal.audio.config import AudioConfig
+from surefoot.multimodal.audio.parts import no_audio_encoder
+from surefoot.multimodal.inputs import Prompt
 from surefoot.outputs import FlatLogprobs, PromptLogprobs
 from surefoot.sampling_params import Default, SamplingParams, checked_copy
+from surefoot.tokenizer.chat import Chat
+from surefoot.tokenizer.detokenizer import last_spelled
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 MAX_CACHE_SALT_LENGTH = 1024
 MAX_SEEDED_SALTS = 1024

@@ -5,7 +5,7 @@ import time
 from functools import lru_cache
 from pathlib import Path
 
-from surefoot.checkpoint.adapter import Adapter
+from surefoot.checkpoint.lora import Adapter
 from surefoot.engine.adapters import AdapterReader
 
 MOST_REMEMBERED = 16

@@ -15,9 +15,8 @@ from surefoot.checkpoint.checksums import Piece
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.keys import report_unread
 from surefoot.checkpoint.dummy import DummyWeights
-from surefoot.checkpoint.names.renaming import AS_STORED, Renaming
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
-from surefoot.checkpoint.weights import Weights
+from surefoot.checkpoint.weights import AS_STORED, Renaming, Weights
 from surefoot.config.options import QUANTIZATION_BITS
 from surefoot.distributed.sharding import Ranks
 from surefoot.engine.weight_sizes import Tally, TallyScope

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from surefoot.checkpoint.text.tokenizer import Tokenizer
-from surefoot.engine.detokenizer import Detokenizer
 from surefoot.engine.stop_strings import StopStrings
 from surefoot.outputs import CompletionOutput, FlatLogprobs
 from surefoot.runner.results import SampledToken
 from surefoot.sampling_params import SamplingParams
+from surefoot.tokenizer.detokenizer import Detokenizer
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 
 class Reply:

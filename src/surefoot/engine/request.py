@@ -8,12 +8,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from surefoot.backends.request_table import RowRules
-from surefoot.checkpoint.adapter import Adapter
+from surefoot.checkpoint.lora import Adapter
 from surefoot.engine.grammar.guide import Guide
-from surefoot.engine.prompt import AudioWindow
 from surefoot.engine.reply import Reply
 from surefoot.engine.token_rules import RuleCursor
 from surefoot.errors import EngineError, RequestError
+from surefoot.multimodal.inputs import AudioWindow
 from surefoot.outputs import CompletionOutput, PromptLogprobs
 from surefoot.runner.results import SampledToken
 from surefoot.sampling_params import SamplingParams

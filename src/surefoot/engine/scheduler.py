@@ -14,7 +14,6 @@ from surefoot.engine.adapter_slots import AdapterSlots
 from surefoot.engine.admission import row_contents
 from surefoot.engine.block_pool import BlockPool, extend_block_hashes
 from surefoot.engine.drafting import Drafting
-from surefoot.engine.prompt import AudioWindow
 from surefoot.engine.request import Request
 from surefoot.engine.seats import Seat, Turn
 from surefoot.engine.snapshots import Snapshots
@@ -22,6 +21,7 @@ from surefoot.engine.stats import Counters
 from surefoot.engine.waiting import WaitingLine, rank
 from surefoot.graphs.batch import Batch, Entry
 from surefoot.graphs.limits import Capacity
+from surefoot.multimodal.inputs import AudioWindow
 from surefoot.ops.input_batch import NO_SLOT
 from surefoot.runner.plan import AdapterLoad, Admission, BlockGrant, Encoding, ScoredSpan, StateCopy, StepPlan
 

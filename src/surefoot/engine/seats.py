@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from surefoot.engine.prompt import AudioWindow
 from surefoot.engine.request import Request
+from surefoot.multimodal.inputs import AudioWindow
 
 
 @dataclass(eq=False)

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.configs.audio import AudioConfig
 from surefoot.layers.gathering import Gather
 from surefoot.layers.linear import GatheredLinear, Linear, Part
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows, Step
+from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.ops.needs import Needs
 from surefoot.ops.paged_attention import AttentionMask, PagedCacheSpec
 

@@ -8,7 +8,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.block import BlockDrafterConfig
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.keys import refuse_common_options
-from surefoot.checkpoint.names.renaming import AS_STORED, Renaming
+from surefoot.checkpoint.weights import AS_STORED, Renaming
 from surefoot.layers.scope import Scope
 from surefoot.models.block_drafter import BackboneBuilder
 from surefoot.models.decoder import Decoder

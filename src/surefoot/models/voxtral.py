@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.audio import AudioConfig
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.names.voxtral import NAMES
 from surefoot.layers.attention import Attention
@@ -14,6 +13,7 @@ from surefoot.models import llama
 from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.family import Family
 from surefoot.models.pre_norm import PreNormLayer
+from surefoot.multimodal.audio.config import AudioConfig
 
 _DEFAULTS = {
     **{"vocab_size": 131072, "hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 30},

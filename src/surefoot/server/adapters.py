@@ -13,7 +13,7 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from surefoot.checkpoint.adapter import Adapter
+from surefoot.checkpoint.lora import Adapter
 from surefoot.engine.core import Engine
 from surefoot.errors import RequestError
 from surefoot.server.auth import FIRST_KEY

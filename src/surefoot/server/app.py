@@ -14,10 +14,10 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
 from surefoot import __version__
-from surefoot.audio.extra import require_extra
-from surefoot.checkpoint.text.audio_parts import no_audio_encoder
 from surefoot.engine.background import BackgroundEngine
 from surefoot.engine.core import Engine
+from surefoot.multimodal.audio.decoding import require_extra
+from surefoot.multimodal.audio.parts import no_audio_encoder
 from surefoot.server import reply_forms, tokenizing
 from surefoot.server.adapters import ServedModels, add_adapter_routes
 from surefoot.server.answer import MAX_PROMPT_TOKENS, Answer, Caller

@@ -7,10 +7,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.server.parsing.calls import CLOSER, OPENER
 from surefoot.server.tools import Function, ToolUse
 from surefoot.server.wire import Json
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 # As chat templates write earlier calls. With free spacing, a weak model could fill its reply with blanks.
 _SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}

@@ -5,11 +5,10 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from surefoot.checkpoint.text.chat import Clip
-from surefoot.checkpoint.text.messages import normalize_messages
 from surefoot.engine.core import Engine
 from surefoot.engine.request import Request
 from surefoot.errors import RequestError
+from surefoot.multimodal.inputs import Clip
 from surefoot.outputs import CompletionOutput
 from surefoot.server.answer import Answer, Caller
 from surefoot.server.chat_plan import plan_chat
@@ -19,6 +18,7 @@ from surefoot.server.parsing.calls import CallPiece
 from surefoot.server.parsing.message import MessageParser, Parts
 from surefoot.server.tools import ToolUse
 from surefoot.server.wire import Json
+from surefoot.tokenizer.messages import normalize_messages
 
 
 class ChatAnswer(Answer):

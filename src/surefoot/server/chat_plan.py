@@ -3,8 +3,6 @@
 import json
 from dataclasses import dataclass, replace
 
-from surefoot.checkpoint.text.messages import normalize_messages
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import ConfigError, RequestError
 from surefoot.sampling_params import StructuredOutputsParams, grammar_source
 from surefoot.server.call_grammar import CallGrammars
@@ -17,6 +15,8 @@ from surefoot.server.parsing.hermes import HERMES
 from surefoot.server.parsing.message import Layout
 from surefoot.server.parsing.reasoning import ReasoningFormat
 from surefoot.server.tools import ToolUse
+from surefoot.tokenizer.messages import normalize_messages
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from surefoot.checkpoint.text.chat import Chat
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.server.schemas import described_as
 from surefoot.server.tools import MAX_TOOLS, Tool
 from surefoot.server.wire import Json, WireObject
+from surefoot.tokenizer.chat import Chat
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 
 class TextPart(BaseModel):

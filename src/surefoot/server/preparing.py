@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
-from surefoot.checkpoint.text.audio_parts import has_audio, names_audio
+from surefoot.multimodal.audio.parts import has_audio, names_audio
 from surefoot.server.body import parse_object
 
 _LARGE_BODY_BYTES = 256 << 10

@@ -6,9 +6,9 @@ Their lists are iterators, as a logprob takes dozens of times more memory in the
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, tee
 
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.outputs import Logprob
 from surefoot.server.wire import Json
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 _FEW_TOKENS = 64

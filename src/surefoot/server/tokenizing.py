@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from surefoot.checkpoint.text.chat import Chat
 from surefoot.engine.core import Engine
 from surefoot.errors import RequestError
 from surefoot.server.answer import Caller
 from surefoot.server.conversation import Conversation
 from surefoot.server.wire import Json, WireObject
+from surefoot.tokenizer.chat import Chat
 
 # Clients count tokens to learn whether a text fits, so a text may be well past the context.
 _MOST_CHARACTERS = 1 << 20

@@ -9,15 +9,15 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt
 from pydantic_core import to_json
 
-from surefoot.checkpoint.text.chat import Clip
-from surefoot.checkpoint.text.mistral_chat import transcription
 from surefoot.engine.core import Engine
 from surefoot.engine.request import Request, Update
 from surefoot.errors import RequestError
+from surefoot.multimodal.inputs import Clip
 from surefoot.outputs import CompletionOutput
 from surefoot.server.answer import Answer, Caller
 from surefoot.server.fields import Fields
 from surefoot.server.wire import Json, WireObject
+from surefoot.tokenizer.mistral import transcription
 
 _LANGUAGE = re.compile(r"([a-z]{2})([-_][a-z0-9]{2,8})*", re.IGNORECASE | re.ASCII)
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from surefoot.bulk.encoding import as_messages, as_raw_text, chat_arguments
 from surefoot.bulk.prompt_file import Prompt, PromptFile, blaming, without_last_reply
 from surefoot.bulk.settings import digest
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.errors import ConfigError, RequestError
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 MAX_FILE_BYTES = 64 << 20
 MAX_PROMPT_TOKENS = 2048

@@ -15,11 +15,11 @@ from surefoot.backends.devices import resolve_device
 from surefoot.bulk.prompt_file import PromptFile
 from surefoot.bulk.settings import model_digests
 from surefoot.checkpoint.checkpoint import Checkpoint
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.config.options import EngineOptions
 from surefoot.engine.core import Engine
 from surefoot.engine.loading import ModelSource
 from surefoot.errors import ConfigError
+from surefoot.tokenizer.tokenizer import Tokenizer
 from surefoot.training.folder import (
     claimed,
     has_former_digest,

@@ -1,6 +1,6 @@
 """The tensor names of DeepSeek-V4's releases, and of the blend that transformers saves."""
 
-from surefoot.checkpoint.names.renaming import Renaming
+from surefoot.checkpoint.weights import Renaming
 
 _LAYERS = (
     (r"^(model\.)?embed\.", "model.embed_tokens."),

@@ -1,6 +1,6 @@
 """The tensor names of Inkling's releases."""
 
-from surefoot.checkpoint.names.renaming import Renaming
+from surefoot.checkpoint.weights import Renaming
 
 # The tensors called w13, whose gate and up rows alternate, have no counterpart.
 NAMES = Renaming(

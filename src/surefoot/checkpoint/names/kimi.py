@@ -1,6 +1,6 @@
 """The tensor names of Kimi's releases."""
 
-from surefoot.checkpoint.names.renaming import Renaming
+from surefoot.checkpoint.weights import Renaming
 
 NAMES = Renaming(
     (r"^language_model\.", ""),

@@ -6,11 +6,11 @@ import time
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
 
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.engine.grammar.cursor import Mask, cause_of
 from surefoot.engine.grammar.trial import Passed, Trials, Vocabulary
 from surefoot.errors import RequestError
 from surefoot.sampling_params import PARAM, GrammarSource
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 32
 CACHED_BYTES = 512 << 20

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from surefoot.checkpoint.text.tokenizer import Tokenizer
 from surefoot.engine.grammar.cursor import Cursor, Mask
 from surefoot.engine.grammar.guide import Guide, MaskSource, MaskThreads
 from surefoot.engine.grammar.trigger import Trigger
 from surefoot.sampling_params import StructuredOutputsParams, grammar_source
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from surefoot.engine.grammar.compiler import GrammarCompiler

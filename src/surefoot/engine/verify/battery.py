@@ -8,7 +8,7 @@ import numpy as np
 
 from surefoot.engine.core import Engine
 from surefoot.engine.hearing import Hearing
-from surefoot.engine.prompt import Prompt
+from surefoot.multimodal.inputs import Prompt
 from surefoot.sampling_params import SamplingParams
 
 _REPLY_TOKENS = 24

@@ -1,19 +1,58 @@
-"""The prompts of Mistral's tokenizer version 7, which Voxtral has in place of a chat template."""
+"""Mistral's tokenizer file, tekken.json, and the prompts of its version 7, which has no chat template."""
 
+import base64
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
-from surefoot.checkpoint.text.chat import Chat, Clip, Marker, Piece
-from surefoot.errors import RequestError
+import tokenizers
 
+from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.reading import one_line, read_json
+from surefoot.errors import CheckpointError, RequestError
+from surefoot.multimodal.inputs import Clip
+from surefoot.tokenizer.chat import Chat, Marker, Piece
+from surefoot.tokenizer.tiktoken import ranked_tokenizer
+
+TEKKEN = "tekken.json"
+TEKKEN_ROLES = {"bos_token": "<s>", "eos_token": "</s>"}
+
+_MOST_SPECIALS = 1 << 16
 BEGIN_AUDIO = Marker("[BEGIN_AUDIO]")
 _BEGIN, _END = Marker("<s>"), Marker("</s>")
 _ROLES = {"developer": "system", "function": "tool", **{role: role for role in ("system", "user", "assistant", "tool")}}
-
 _Message = Mapping[str, Any]
+
+
+def load_tekken(path: Path, _settings: Config) -> tokenizers.Tokenizer:
+    """The special tokens have the first ids. The file lists more ordinary ones than the model has."""
+    content = read_json(path)
+    config = Config(content, str(path)).section("config")
+    config.require("version", "v7")  # The others lay a conversation out differently.
+    size, reserved = config.integer("default_vocab_size"), config.integer("default_num_special_tokens")
+    if reserved > min(size, _MOST_SPECIALS):
+        raise config.error("default_num_special_tokens", "which is too many. Download the file again.")
+    try:
+        named = {entry["rank"]: entry["token_str"] for entry in content["special_tokens"]}
+        names = [named.get(rank, f"<SPECIAL_{rank}>") for rank in range(reserved)]
+        specials = [tokenizers.AddedToken(name, special=True, normalized=False) for name in names]
+        tokens = [
+            base64.b64decode(entry["token_bytes"], validate=True) for entry in content["vocab"][: size - reserved]
+        ]
+        backend = ranked_tokenizer(tokens, config.text("pattern"), specials, specials_first=True)
+        first = TEKKEN_ROLES["bos_token"]
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=f"{first} $A", special_tokens=[(first, names.index(first))]
+        )
+    except CheckpointError:
+        raise
+    except Exception as error:  # the library raises nothing more specific
+        fault = f"it lacks the field {error}" if isinstance(error, KeyError) else one_line(error)
+        raise CheckpointError(f"{path} is not a valid tokenizer: {fault}. Download it again.") from error
+    return backend
 
 
 def transcription(clip: Clip, language: str | None, context: str) -> Chat:

@@ -1,10 +1,18 @@
-"""A prompt as the model takes it."""
+"""A prompt as the model takes it, and the media in it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Clip:
+    """An audio file."""
+
+    data: bytes = field(repr=False)
+    where: str  # Its place in the request, for an error to name.
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,24 +3,25 @@
 import io
 import threading
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.audio.extra import require_extra
-from surefoot.audio.framing import CUT_OFF, find_fault, mp3_frame_size
+from surefoot.errors import RequestError
+from surefoot.multimodal.audio.framing import CUT_OFF, find_fault, mp3_frame_size
 
 if TYPE_CHECKING:
     from av import AudioFrame
     from av.container import InputContainer
 
+_MODULES = ("av", "soxr", "python_multipart")
 RATES = range(1_000, 768_001)
 MOST_CHANNELS = 32
 # These two bound the time that the small files of one prompt can take together.
 MOST_SAMPLES = 1 << 28  # Of all channels, at the file's own rate.
 MOST_PACKETS = 1 << 18
-
 # FFmpeg also knows playlists, which name other files and URLs, and it would decode a cover picture.
 _ONLY_AUDIO = {
     "protocol_whitelist": "none",
@@ -30,6 +31,18 @@ _ONLY_AUDIO = {
 }
 _PIECE = 1 << 15
 _SEND = "Send WAV, FLAC, MP3 or Ogg."
+
+
+def missing_extra() -> str | None:
+    """What to tell the user, if one is missing."""
+    if all(map(find_spec, _MODULES)):
+        return None
+    return "Audio needs the extra `audio`, which is not installed. Run: pip install 'surefoot[audio]'"
+
+
+def require_extra() -> None:
+    if message := missing_extra():
+        raise RequestError(message)
 
 
 class BadAudioError(Exception):

@@ -3,8 +3,8 @@
 import binascii
 from urllib.parse import unquote
 
-from surefoot.checkpoint.text.chat import Clip
 from surefoot.errors import RequestError
+from surefoot.multimodal.inputs import Clip
 
 _KINDS = ("input_audio", "audio_url")
 _PIECE = 1 << 20  # The decoder holds the GIL.

@@ -1,18 +1,20 @@
-"""Kimi's tiktoken.model. The file has only the ranks; the rest is in the checkpoint's code, and so is stated here."""
+"""Vocabularies of byte strings in order of rank, and Kimi's tiktoken.model, which holds only those."""
 
 from base64 import b64decode
+from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
+from tokenizers import AddedToken, decoders, pre_tokenizers
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.reading import one_line, read_text
-from surefoot.checkpoint.text.ranked_bytes import ranked_tokenizer
 from surefoot.errors import CheckpointError
+from surefoot.tokenizer.token_bytes import BYTE_OF_CHARACTER
 
+_CHARACTER_OF_BYTE = {byte: character for character, byte in BYTE_OF_CHARACTER.items()}
 _CLASS = "tokenization_kimi.TikTokenTokenizer"
 _SPECIAL_TOKENS = 256
-
 _LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _UPPER, _LOWER = (rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
 PATTERN = "|".join(
@@ -27,6 +29,36 @@ PATTERN = "|".join(
         r"\s+",
     )
 )
+
+
+def ranked_tokenizer(
+    tokens: Sequence[bytes], pattern: str, specials: Sequence[AddedToken], specials_first: bool = False
+) -> tokenizers.Tokenizer:
+    """`pattern` matches the pieces that merges stay within. A ValueError says what is wrong with the tokens."""
+    entries = [token.decode("latin-1").translate(_CHARACTER_OF_BYTE) for token in tokens]
+    names, known = [special.content for special in specials], set(entries)
+    ids = {entry: index for index, entry in enumerate(names + entries if specials_first else entries + names)}
+    if len(ids) < len(entries) + len(names):
+        raise ValueError("two tokens are the same")
+    if not known.issuperset(BYTE_OF_CHARACTER):
+        raise ValueError("some bytes have no token")
+    # tiktoken joins the two neighbours that make the token of the lowest rank, however they divide it.
+    merges = [
+        (entry[:cut], entry[cut:])
+        for entry in entries
+        for cut in range(1, len(entry))
+        if entry[:cut] in known and entry[cut:] in known
+    ]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, ignore_merges=True))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    backend.add_tokens(list(specials))
+    return backend
 
 
 def load_kimi_tokenizer(path: Path, settings: Config) -> tokenizers.Tokenizer:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from surefoot.checkpoint.text.chat_template import ChatTemplate, Messages, TemplateError
 from surefoot.errors import RequestError
+from surefoot.tokenizer.chat_template import ChatTemplate, Messages, TemplateError
 
 # A trial run has a numbered tag at the end of each text. Digits survive any filter.
 _TAG = "9071426385"

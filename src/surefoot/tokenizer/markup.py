@@ -15,9 +15,9 @@ from typing import Any
 
 import tokenizers
 
-from surefoot.checkpoint.text.chat import Chat, Marker
-from surefoot.checkpoint.text.chat_template import ChatTemplate, Messages
 from surefoot.errors import RequestError
+from surefoot.tokenizer.chat import Chat, Marker
+from surefoot.tokenizer.chat_template import ChatTemplate, Messages
 
 # A model writes these inside its own turn, and system messages teach them. Templates also look for them there.
 _WITHIN_A_TURN = ("<think>", "</think>", "<tool_call>", "</tool_call>")

@@ -13,12 +13,11 @@ from torch import Tensor
 
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.locate import locate
-from surefoot.checkpoint.names.renaming import Renaming
+from surefoot.checkpoint.files import locate
 from surefoot.checkpoint.patterns import Found, first_matches
 from surefoot.checkpoint.reading import read_json
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, SafetensorsFile
-from surefoot.checkpoint.weights import EMBEDDINGS, HEAD, text_model_name
+from surefoot.checkpoint.weights import EMBEDDINGS, HEAD, Renaming, text_model_name
 from surefoot.errors import CheckpointError
 from surefoot.host.torch_threads import single_threaded
 

@@ -5,9 +5,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from surefoot.checkpoint.text.audio_parts import is_audio, read_clip
-from surefoot.checkpoint.text.chat import Clip
 from surefoot.errors import RequestError
+from surefoot.multimodal.audio.parts import is_audio, read_clip
+from surefoot.multimodal.inputs import Clip
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 # Where clients of other APIs put content. Any other field that we do not know only describes the message.

@@ -10,19 +10,18 @@ from typing import Any
 import tokenizers
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.files import ModelFiles
-from surefoot.checkpoint.locate import locate
+from surefoot.checkpoint.files import ModelFiles, locate
 from surefoot.checkpoint.reading import one_line, read_text
-from surefoot.checkpoint.text.chat import Chat, Clip, Marker, Piece
-from surefoot.checkpoint.text.chat_format import ChatFormat, check_unicode
-from surefoot.checkpoint.text.chat_template import ChatTemplate
-from surefoot.checkpoint.text.kimi_tokenizer import load_kimi_tokenizer
-from surefoot.checkpoint.text.markup import Markup
-from surefoot.checkpoint.text.mistral_chat import BEGIN_AUDIO
-from surefoot.checkpoint.text.spelling import Spelling
-from surefoot.checkpoint.text.tekken import TEKKEN, TEKKEN_ROLES, load_tekken
-from surefoot.checkpoint.text.template_sources import find_chat_templates
-from surefoot.checkpoint.text.tokenizer_config import (
+from surefoot.errors import CheckpointError, RequestError
+from surefoot.multimodal.inputs import Clip
+from surefoot.tokenizer.chat import Chat, Marker, Piece
+from surefoot.tokenizer.chat_format import ChatFormat, check_unicode
+from surefoot.tokenizer.chat_template import ChatTemplate, find_chat_templates
+from surefoot.tokenizer.markup import Markup
+from surefoot.tokenizer.mistral import BEGIN_AUDIO, TEKKEN, TEKKEN_ROLES, load_tekken
+from surefoot.tokenizer.tiktoken import load_kimi_tokenizer
+from surefoot.tokenizer.token_bytes import Spelling
+from surefoot.tokenizer.tokenizer_config import (
     SPLITTING_KEYS,
     add_listed_tokens,
     add_named_tokens,
@@ -31,7 +30,6 @@ from surefoot.checkpoint.text.tokenizer_config import (
     read_listed_tokens,
     read_named_tokens,
 )
-from surefoot.errors import CheckpointError, RequestError
 
 
 class Tokenizer:

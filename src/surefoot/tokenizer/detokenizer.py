@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 from itertools import islice
 
-from surefoot.checkpoint.text.tokenizer import Tokenizer
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 _MAX_UNFINISHED_BYTES = 3  # of a UTF-8 character
 

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from surefoot.checkpoint.text import mistral_chat
-from surefoot.checkpoint.text.audio_parts import has_audio, no_audio_encoder
-from surefoot.checkpoint.text.chat import Chat
-from surefoot.checkpoint.text.chat_template import ChatTemplate, Messages
-from surefoot.checkpoint.text.markup import Markup
-from surefoot.checkpoint.text.messages import normalize_messages
-from surefoot.checkpoint.text.unprinted import describe, with_everything_printed
 from surefoot.errors import RequestError
+from surefoot.multimodal.audio.parts import has_audio, no_audio_encoder
+from surefoot.tokenizer import mistral
+from surefoot.tokenizer.chat import Chat
+from surefoot.tokenizer.chat_template import ChatTemplate, Messages
+from surefoot.tokenizer.markup import Markup
+from surefoot.tokenizer.messages import normalize_messages
+from surefoot.tokenizer.unprinted import describe, with_everything_printed
 
 _RESERVED_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message", "chat_template")
 _CONTINUING_FIELDS = ("prefix", "partial")  # How the APIs of Mistral, DeepSeek and Kimi ask to continue a message.
@@ -66,7 +66,7 @@ class ChatFormat:
                 raise RequestError(f"A message's {name} has no effect. Set continue_final_message.", "messages")
         if in_mistral_format:
             documents = describe((), variables.get("documents") or ())
-            chat = mistral_chat.conversation(normalized, variables.get("tools"), documents, continue_final_message)
+            chat = mistral.conversation(normalized, variables.get("tools"), documents, continue_final_message)
         else:
             variables = {**variables, "add_generation_prompt": add_generation_prompt}
             chat = self._render(normalized, variables, continue_final_message)

@@ -1,22 +1,16 @@
 """A conversation as a prompt, before it is tokenized."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from surefoot.multimodal.inputs import Clip
 
 
 class Marker(NamedTuple):
     """A special token, by its name."""
 
     name: str
-
-
-@dataclass(frozen=True)
-class Clip:
-    """An audio file."""
-
-    data: bytes = field(repr=False)
-    where: str  # Its place in the request, for an error to name.
 
 
 Piece = str | Marker | Clip
