@@ -15,11 +15,11 @@ import soundfile
 from surefoot.backends.devices import open_backend
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.distributed.sharding import Ranks
-from surefoot.engine.loading import DummySource, Placement
+from surefoot.models.loader import DummySource, Placement
 from surefoot.multimodal.audio.decoding import decode
 from surefoot.multimodal.audio.mel import SAMPLE_RATE, log_mel
-from surefoot.runner.audio import AudioRunner
-from surefoot.runner.plan import Encoding
+from surefoot.runner.encoder import AudioRunner
+from surefoot.runner.io import Encoding
 
 SECONDS, ROUNDS, ENCODER_LAYERS = 30, 3, 32
 

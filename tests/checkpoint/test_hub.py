@@ -16,7 +16,7 @@ from huggingface_hub.utils import _http
 
 from support.tiny import write_tiny_llama
 from surefoot.checkpoint.checkpoint import Checkpoint
-from surefoot.engine.loading import ModelSource
+from surefoot.models.loader import ModelSource
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 NAME = "owner/tiny"

@@ -23,9 +23,9 @@ from surefoot.checkpoint.configs.block_formats import read_block_drafter
 from surefoot.checkpoint.configs.keys import is_harmless
 from surefoot.checkpoint.generation_config import read_eos_token_ids
 from surefoot.checkpoint.quant_methods import read_scaling
-from surefoot.engine.loading import ModelSource
 from surefoot.errors import CheckpointError
 from surefoot.models import FAMILIES
+from surefoot.models.loader import ModelSource
 
 IN_TRANSFORMERS = [name for name in FAMILIES if name != K3]
 LLAMA, QWEN2, QWEN3, MOE = (f"{name}ForCausalLM" for name in ("Llama", "Qwen2", "Qwen3", "Qwen3Moe"))

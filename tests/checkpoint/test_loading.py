@@ -30,8 +30,8 @@ from surefoot.backends.devices import open_backend
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import whole_checksums
 from surefoot.distributed.sharding import Ranks
-from surefoot.engine.loading import ModelSource, Placement
 from surefoot.models import FAMILIES
+from surefoot.models.loader import ModelSource, Placement
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"

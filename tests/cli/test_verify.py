@@ -4,7 +4,7 @@ import re
 import pytest
 
 from surefoot.cli.app import app
-from surefoot.runner.runner import Runner
+from surefoot.runner.model_runner import Runner
 
 
 @pytest.fixture

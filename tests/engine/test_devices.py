@@ -11,7 +11,7 @@ from surefoot import LLM, ConfigError
 from surefoot.backends import devices
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.engine import assembly
-from surefoot.engine.loading import DummySource, ModelSource
+from surefoot.models.loader import DummySource, ModelSource
 
 
 @pytest.mark.cpu_backend

@@ -25,7 +25,7 @@ from surefoot import LLM, ConfigError
 from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.distributed.sharding import Ranks
-from surefoot.engine.loading import DummySource, ModelSource, Placement
+from surefoot.models.loader import DummySource, ModelSource, Placement
 from surefoot.quantization.integer import row_bytes
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_sizes": [4, 28]}

@@ -25,8 +25,8 @@ from support.scaled_weights import (
 )
 from surefoot import LLM, ConfigError
 from surefoot.checkpoint.checkpoint import Checkpoint
-from surefoot.engine.loading import DummySource, ModelSource
 from surefoot.errors import CheckpointError
+from surefoot.models.loader import DummySource, ModelSource
 
 MOE = "Qwen3MoeForCausalLM"
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_sizes": [4, 28]}

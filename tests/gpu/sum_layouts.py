@@ -27,7 +27,7 @@ from surefoot.graphs.capture import run_in_place
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity
 from surefoot.host.memory import collect_rarely
-from surefoot.layers.adapters import AdapterBank
+from surefoot.layers.lora import AdapterBank
 from surefoot.runner.model_program import target_program
 
 

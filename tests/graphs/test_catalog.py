@@ -1,9 +1,8 @@
 import pytest
 
 from surefoot.config.graphs import GraphMode, GraphSettings
-from surefoot.graphs.batch import Batch, Entry
 from surefoot.graphs.catalog import Catalog, keys_to_capture
-from surefoot.graphs.key import GraphKey
+from surefoot.graphs.key import Batch, Entry, GraphKey
 from surefoot.graphs.limits import StepShapes
 
 CAPTURING_MODES = [mode for mode in GraphMode if mode is not GraphMode.NONE]

@@ -10,7 +10,7 @@ from support.engines import FIXED_DRAFTS, MODES, crowd, engine_for, paths_taken,
 from surefoot import LLM
 from surefoot.backends import interface
 from surefoot.backends.devices import open_backend, resolve_device
-from surefoot.engine import loading
+from surefoot.models import loader
 from surefoot.ops.needs import CaptureSupport, Support
 
 LAYERS = 2
@@ -84,7 +84,7 @@ def test_torch_attention_gives_its_reason(tiny, caplog):
 def test_attention_of_a_middle_level_is_whole_only_where_it_may_be(tiny, monkeypatch, level, drafts, paths):
     expected = reference(tiny, crowd(3))
     monkeypatch.setattr(
-        loading,
+        loader,
         "attention_backend",
         lambda _, ops: interface.AttentionBackend(CaptureSupport(level, "weak"), ops),
     )

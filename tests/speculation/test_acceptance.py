@@ -20,7 +20,7 @@ from support.engines import (
 )
 from support.tiny import write_tiny_llama
 from surefoot import LLM, ConfigError
-from surefoot.speculation.acceptance import ALARM_WINDOW, Acceptance
+from surefoot.spec_decode.acceptance import ALARM_WINDOW, Acceptance
 
 
 def drafting(model, k=3, **keys):

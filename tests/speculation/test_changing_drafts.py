@@ -16,7 +16,7 @@ from support.engines import (
     runner_report,
 )
 from support.families import tiny_family
-from surefoot.speculation.costs import RowCurve, StepCosts
+from surefoot.spec_decode.costs import RowCurve, StepCosts
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32}
 # Long gaps, so that a draft model falls behind by more than a step can hold.

@@ -6,9 +6,8 @@ from itertools import count
 
 import pytest
 
-from surefoot.speculation.costs import Effort, RowCurve, StepCosts
-from surefoot.speculation.odds import Verification
-from surefoot.speculation.policy import Backlog, Choice, DraftPolicy
+from surefoot.spec_decode.costs import Effort, RowCurve, StepCosts
+from surefoot.spec_decode.policy import Backlog, Choice, DraftPolicy, Verification
 
 CURVE = RowCurve((1, 4, 8), (1.0, 1.1, 1.5))
 MOST = 7

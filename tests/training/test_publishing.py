@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from surefoot.checkpoint.checkpoint import Checkpoint
-from surefoot.engine.loading import ModelSource
+from surefoot.models.loader import ModelSource
 from surefoot.training.recipe import Recipe
 from surefoot.training.replies import ReplyStore
 from surefoot.training.target import Target

@@ -13,9 +13,9 @@ from support.tiny import write_tiny_llama
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.options import EngineOptions
 from surefoot.engine.core import Engine
-from surefoot.engine.loading import ModelSource
 from surefoot.engine.streaming import stream_updates
 from surefoot.models import FAMILIES
+from surefoot.models.loader import ModelSource
 from surefoot.training.target import Target
 
 

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 
 from surefoot.checkpoint.lora import Adapter
 from surefoot.ops.lora import NO_ADAPTER
-from surefoot.runner.plan import AdapterLoad
+from surefoot.runner.io import AdapterLoad
 
 
 class AdapterSlots:

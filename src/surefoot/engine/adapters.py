@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 
 from surefoot.checkpoint.lora import Adapter, read_adapter
-from surefoot.engine.loading import ModelSource
 from surefoot.errors import CheckpointError, RequestError
-from surefoot.layers.adapters import AdapterBank
+from surefoot.layers.lora import AdapterBank
+from surefoot.models.loader import ModelSource
 
 
 @dataclass(frozen=True)

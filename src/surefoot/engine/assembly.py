@@ -16,25 +16,25 @@ from surefoot.engine.adapters import AdapterReader
 from surefoot.engine.drafter_source import DrafterSource, open_drafter
 from surefoot.engine.drafting import Drafting
 from surefoot.engine.fingerprint import fingerprint, weights_digest
-from surefoot.engine.loading import DummySource, ModelSource, Placement
 from surefoot.engine.ranks import agreement
 from surefoot.engine.ranks.leader import Leader
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.limits import Capacity
-from surefoot.layers.adapters import AdapterBank
+from surefoot.layers.lora import AdapterBank
 from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.decoder import Decoder
+from surefoot.models.loader import DummySource, ModelSource, Placement
 from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.multimodal.audio.decoding import missing_extra
 from surefoot.ops.needs import Scratch
-from surefoot.runner.audio import AudioRunner
+from surefoot.runner.encoder import AudioRunner
 from surefoot.runner.mirror import LeadingRunner
 from surefoot.runner.model_program import target_program
-from surefoot.runner.runner import Runner
-from surefoot.runner.scoring import PromptScorer
-from surefoot.speculation.costs import RowCurve, StepCosts
-from surefoot.speculation.policy import DraftPolicy
+from surefoot.runner.model_runner import Runner
+from surefoot.runner.prompt_logprobs import PromptScorer
+from surefoot.spec_decode.costs import RowCurve, StepCosts
+from surefoot.spec_decode.policy import DraftPolicy
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)

@@ -19,10 +19,9 @@ from surefoot.engine.seats import Turn
 from surefoot.engine.stats import Counters, Stats
 from surefoot.errors import EngineError, RequestError, SurefootError
 from surefoot.outputs import CompletionOutput
-from surefoot.runner.plan import StepPlan
-from surefoot.runner.results import Outcome, PendingStep
+from surefoot.runner.io import Outcome, PendingStep, StepPlan
 from surefoot.sampling_params import Default
-from surefoot.speculation.acceptance import Acceptance
+from surefoot.spec_decode.acceptance import Acceptance
 
 _log = logging.getLogger(__name__)
 

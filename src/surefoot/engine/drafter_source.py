@@ -7,7 +7,6 @@ from surefoot.checkpoint.configs.keys import report_unread
 from surefoot.config.graphs import GraphSettings
 from surefoot.config.speculative import MAX_DRAFTS, SpeculativeConfig
 from surefoot.engine.drafting import DrafterTraits
-from surefoot.engine.loading import ModelSource, Placement, WeightSource
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.program import Program
@@ -16,12 +15,13 @@ from surefoot.models import family_of
 from surefoot.models.block_drafter import BackboneBuilder, BlockDrafterModel
 from surefoot.models.decoder import Decoder
 from surefoot.models.dense_backbone import dense_backbone
+from surefoot.models.loader import ModelSource, Placement, WeightSource
+from surefoot.runner.io import Drafter
 from surefoot.runner.model_program import draft_model_program
-from surefoot.speculation.block import BlockDrafter
-from surefoot.speculation.costs import Effort
-from surefoot.speculation.draft_model import DraftModelDrafter, draft_model_shapes
-from surefoot.speculation.drafter import Drafter
-from surefoot.speculation.ngram import NgramDrafter
+from surefoot.spec_decode.costs import Effort
+from surefoot.spec_decode.dflash import BlockDrafter
+from surefoot.spec_decode.draft_model import DraftModelDrafter, draft_model_shapes
+from surefoot.spec_decode.ngram import NgramDrafter
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 _REMEDY = "Pick a drafter made for this target, or use the ngram method."

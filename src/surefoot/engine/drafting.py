@@ -10,11 +10,9 @@ from numpy.typing import NDArray
 
 from surefoot.engine.seats import Turn
 from surefoot.graphs.limits import Capacity
-from surefoot.runner.results import Outcome
-from surefoot.speculation.draft_model import CATCH_UP_LEN, draft_model_shapes
-from surefoot.speculation.drafter import LEFT_OUT, DraftOrder
-from surefoot.speculation.odds import Verification
-from surefoot.speculation.policy import Backlog, DraftPolicy
+from surefoot.runner.io import LEFT_OUT, DraftOrder, Outcome
+from surefoot.spec_decode.draft_model import CATCH_UP_LEN, draft_model_shapes
+from surefoot.spec_decode.policy import Backlog, DraftPolicy, Verification
 
 # A draft model that lacks no more than this catches up at the cost of an ordinary pass.
 _SMALL_LAG = 4

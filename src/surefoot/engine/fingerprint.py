@@ -11,7 +11,7 @@ import torch
 
 from surefoot.backends.interface import Backend
 from surefoot.config.options import EngineOptions
-from surefoot.engine.loading import ModelSource
+from surefoot.models.loader import ModelSource
 from surefoot.version import __version__
 
 # The options that change the arithmetic, other than through the loaded model. No fast path belongs here.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from surefoot.engine.stop_strings import StopStrings
 from surefoot.outputs import CompletionOutput, FlatLogprobs
-from surefoot.runner.results import SampledToken
+from surefoot.runner.io import SampledToken
 from surefoot.sampling_params import SamplingParams
 from surefoot.tokenizer.detokenizer import Detokenizer
 from surefoot.tokenizer.tokenizer import Tokenizer

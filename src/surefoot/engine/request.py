@@ -15,7 +15,7 @@ from surefoot.engine.token_rules import RuleCursor
 from surefoot.errors import EngineError, RequestError
 from surefoot.multimodal.inputs import AudioWindow
 from surefoot.outputs import CompletionOutput, PromptLogprobs
-from surefoot.runner.results import SampledToken
+from surefoot.runner.io import SampledToken
 from surefoot.sampling_params import SamplingParams
 
 

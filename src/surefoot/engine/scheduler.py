@@ -19,11 +19,11 @@ from surefoot.engine.seats import Seat, Turn
 from surefoot.engine.snapshots import Snapshots
 from surefoot.engine.stats import Counters
 from surefoot.engine.waiting import WaitingLine, rank
-from surefoot.graphs.batch import Batch, Entry
+from surefoot.graphs.key import Batch, Entry
 from surefoot.graphs.limits import Capacity
 from surefoot.multimodal.inputs import AudioWindow
 from surefoot.ops.input_batch import NO_SLOT
-from surefoot.runner.plan import AdapterLoad, Admission, BlockGrant, Encoding, ScoredSpan, StateCopy, StepPlan
+from surefoot.runner.io import AdapterLoad, Admission, BlockGrant, Encoding, ScoredSpan, StateCopy, StepPlan
 
 # The host copies and hashes a prompt to admit it, cached or not. A step admits no more once it has done so many tokens.
 ADMITTED_TOKENS = 1 << 16

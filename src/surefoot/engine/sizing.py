@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from surefoot.backends.interface import Backend
 from surefoot.backends.request_table import BAD_WORDS_ROOM, MOST_BIASES, MOST_STOPS
 from surefoot.config.options import EngineOptions
-from surefoot.engine.loading import ModelSource
 from surefoot.errors import ConfigError
 from surefoot.graphs.buffers import SLAB_ROWS
 from surefoot.models.block_drafter import BlockDrafterModel
 from surefoot.models.decoder import Decoder
+from surefoot.models.loader import ModelSource
 
 _log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from surefoot.engine.drafting import DraftingStats
-from surefoot.speculation.acceptance import AcceptanceStats
+from surefoot.spec_decode.acceptance import AcceptanceStats
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Captures and replays steps. It knows no model."""

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from surefoot.backends.interface import Backend
 from surefoot.backends.request_table import RequestRows
-from surefoot.graphs.batch import Batch
-from surefoot.graphs.key import GraphKey
+from surefoot.graphs.key import Batch, GraphKey
 from surefoot.graphs.limits import Capacity, StepShapes
 from surefoot.ops.input_batch import NO_REQUEST, OutcomeColumn, Samples, StepLayout
 from surefoot.ops.linear_attention import State, StateMarks

@@ -9,11 +9,10 @@ from functools import partial
 
 from surefoot.config.graphs import GraphSettings, StepPath
 from surefoot.errors import CaptureError
-from surefoot.graphs.addresses import AddressWatch
-from surefoot.graphs.batch import Batch
 from surefoot.graphs.capture import Recording, capture
 from surefoot.graphs.catalog import Catalog, keys_to_capture, own_decode_lens
-from surefoot.graphs.key import GraphKey
+from surefoot.graphs.guard import AddressWatch
+from surefoot.graphs.key import Batch, GraphKey
 from surefoot.graphs.modes import resolve_mode
 from surefoot.graphs.program import Program
 from surefoot.graphs.report import RunnerReport

@@ -1,14 +1,18 @@
-"""Stops a capture at the first thing that a replay would not repeat."""
+"""Refuses what a graph would get wrong: host reads and unrecorded ops at capture, rebound buffers at replay."""
 
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from surefoot.backends.request_table import RequestRows
 from surefoot.errors import CaptureError
+from surefoot.ops.needs import Scratch
 
 _HOST_READS = {
     *("item", "tolist", "numpy", "cpu", "nonzero", "equal", "allclose", "is_nonzero", "data_ptr", "untyped_storage"),
@@ -77,3 +81,43 @@ def _refusal(name: str, fault: str) -> CaptureError:
     return CaptureError(
         f"`{name}` at {caller.filename}:{caller.lineno} {fault}. Use the backend's ops, or make the layer a break."
     )
+
+
+class _Place(NamedTuple):
+    name: str
+    holder: Any  # A dict or a tuple.
+    key: object
+    value: object
+
+
+class AddressWatch:
+    def __init__(self, root: object) -> None:
+        self._places = list(_places_in(root, ""))
+        self._holders = [(place.holder, place.key, place.value) for place in self._places]
+        self.tensors = [(place.name, place.value) for place in self._places if isinstance(place.value, Tensor)]
+        self._watched = [tensor for _, tensor in self.tensors]
+        self._addresses = list(map(Tensor.data_ptr, self._watched))
+
+    def moved(self) -> str | None:
+        """The name of a tensor, or of a group of them, that has been replaced or has other memory."""
+        for index, (holder, key, value) in enumerate(self._holders):
+            if holder[key] is not value:
+                return self._places[index].name
+        addresses = list(map(Tensor.data_ptr, self._watched))
+        if addresses == self._addresses:
+            return None
+        return next(
+            name for (name, _), now, then in zip(self.tensors, addresses, self._addresses, strict=True) if now != then
+        )
+
+
+def _places_in(group: object, name: str) -> Iterator[_Place]:
+    holder: Any = vars(group) if is_dataclass(group) or isinstance(group, RequestRows) else group
+    for key, value in enumerate(holder) if isinstance(holder, tuple) else holder.items():
+        own_name = key.name if isinstance(key, Scratch) else key if isinstance(key, str) else f"{name}[{key}]"
+        if isinstance(value, Tensor):
+            yield _Place(own_name, holder, key, value)
+        elif (is_dataclass(value) or isinstance(value, RequestRows | tuple | dict)) and (
+            inner := list(_places_in(value, own_name))
+        ):
+            yield from (_Place(own_name, holder, key, value), *inner)

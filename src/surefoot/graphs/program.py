@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from surefoot.graphs.batch import Batch
 from surefoot.graphs.buffers import StepBuffers
 from surefoot.graphs.capture import run_in_place
-from surefoot.graphs.key import GraphKey
+from surefoot.graphs.key import Batch, GraphKey
 from surefoot.graphs.limits import StepShapes
 from surefoot.ops.needs import Breakable, CaptureSupport
 

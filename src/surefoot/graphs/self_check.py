@@ -1,21 +1,180 @@
-"""Replays a graph on inputs unlike those of its capture, and compares it with the eager step bit for bit."""
+"""Replays a captured graph on made-up requests, and compares it with the eager step."""
 
+import math
+import random
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.backends.request_table import RowContents, RowOptions
 from surefoot.errors import CaptureError
-from surefoot.graphs.batch import Batch
-from surefoot.graphs.key import GraphKey
+from surefoot.graphs.buffers import StepBuffers
+from surefoot.graphs.key import Batch, Entry, GraphKey
 from surefoot.graphs.program import Program
-from surefoot.graphs.rehearsal import Rehearsal
+from surefoot.ops.lora import NO_ADAPTER
 
+_MIXED_LENS = (3, 1, 2)
+_MOST_REQUESTS = len(_MIXED_LENS)
 # A graph for this many has room for a few live requests and for padding.
 _ROOMY_REQUESTS = 4
 _ROOMY_TOKENS = 8
-
 Launch = Callable[[Batch, GraphKey], None]
+
+
+@dataclass(frozen=True)
+class _Actor:
+    entry: Entry
+    computed: int
+    blocks: list[int]
+    contents: RowContents
+
+
+class Rehearsal:
+    """A few requests that fit the key and leave padding where they can. They overwrite rows and cache blocks."""
+
+    def __init__(self, program: Program, key: GraphKey) -> None:
+        self._program = program
+        self._buffers = program.buffers
+        self._capacity = program.buffers.capacity
+        self._key = key
+        self._random = random.Random(key.tokens * 1000 + key.requests)
+        # The first and last blocks are where a stray slot of 0 or -1 would land, so they are used last.
+        count = self._capacity.num_blocks
+        self._spare_blocks = list(dict.fromkeys([*range(1, min(count - 1, 64)), count - 1, 0]))
+        self._actors: list[_Actor] = []
+        for length in self._lengths():
+            self._cast(length)
+        self._watched_blocks = sorted({0, count - 1}.union(*(actor.blocks for actor in self._actors)))
+        self._watched_rows = sorted({0}.union(actor.entry.row for actor in self._actors))
+        self.batch = replace(
+            Batch.of([actor.entry for actor in self._actors]), draft_budget=len(self._actors) + 1, adapted=True
+        )
+
+    def set_up(self) -> None:
+        """The same state every time, with poison wherever a step has no business reading."""
+        for actor in self._actors:
+            self._buffers.requests.write(actor.entry.row, actor.contents)
+            self._buffers.requests.write_blocks(actor.entry.row, 0, np.array(actor.blocks, np.int32))
+        self._reset(self._buffers)
+        if upstream := self._program.upstream:
+            self._reset(upstream.buffers)
+            upstream.run_eagerly(self.batch, GraphKey.exact(self.batch))
+
+    def observe(self) -> dict[str, Tensor]:
+        """Waits for the step, and copies all that it produced."""
+        buffers, table = self._buffers, self._buffers.requests.table
+        buffers.backend.synchronize()
+        rows = self.batch.rows.tolist()
+        tokens, logits = int(buffers.layout.query_starts[len(rows)]), int(buffers.layout.logit_starts[len(rows)])
+        seen = {f"the buffer {scratch.name}": buffer[:tokens] for scratch, buffer in buffers.scratch.items()}
+        seen |= {
+            f"cache tensor {index}": cache[self._watched_blocks] for index, cache in enumerate(_cache_tensors(buffers))
+        }
+        seen |= {f"state {index}": state.slots[self._watched_rows] for index, state in enumerate(buffers.states)}
+        seen |= {
+            "the sampled ids": buffers.samples.token_ids[:logits],
+            "the logprobs": buffers.samples.logprobs[:logits],
+            "the likeliest ids": buffers.samples.logprob_ids[:logits],
+            "the outcomes": buffers.outcomes[: len(rows)],
+            "the computed lengths": buffers.layout.computed[rows],
+            "the numbers of drafts": table.num_drafts[rows],
+            "the drafts' survival": table.survival[rows],
+        }
+        for row in rows:
+            seen[f"the tokens of row {row}"] = table.tokens[row, : table.num_tokens[row] + table.num_drafts[row]]
+        return {name: tensor.clone() for name, tensor in seen.items()}
+
+    def stray_slot(self) -> int | None:
+        """A watched cache slot that the step changed although none of its tokens lies there."""
+        block_size = self._capacity.block_size
+        own = {
+            actor.blocks[position // block_size] * block_size + position % block_size
+            for actor in self._actors
+            for position in range(actor.computed, actor.entry.slot_limit)
+        }
+        spans = [spec.tokens_per_entry for spec in self._buffers.cache_specs for _ in range(1 if spec.latent else 2)]
+        for (cache, initial), span in zip(self._initial_caches(self._buffers), spans, strict=True):
+            for index, entry in (cache[self._watched_blocks] != initial).flatten(2).any(2).nonzero().tolist():
+                first = self._watched_blocks[index] * block_size
+                if own.isdisjoint(range(first + entry * span, first + min(block_size, (entry + 1) * span))):
+                    return int(first + entry * span)
+        return None
+
+    def _reset(self, buffers: StepBuffers) -> None:
+        for actor in self._actors:
+            buffers.set_computed(actor.entry.row, actor.computed)
+        buffers.backend.synchronize()
+        for cache, contents in self._initial_caches(buffers):
+            cache[self._watched_blocks] = contents
+        noise = {shape: _noise(*shape) for shape in {state.slots.shape[1:] for state in buffers.states}}
+        for state in buffers.states:
+            state.slots[self._watched_rows] = noise[state.slots.shape[1:]].to(state.slots)
+        for scratch in buffers.scratch.values():
+            scratch[: max(self._key.tokens, self._key.requests * self._program.lookahead)].fill_(math.nan)
+        logit_rows = buffers.logit_rows(self._key)
+        buffers.samples.logprobs[:logit_rows].zero_()
+        buffers.samples.logprob_ids[:logit_rows].zero_()
+        # What a longer step might have left behind.
+        layout = buffers.layout_for(self._key)
+        for stale in (layout.slots, layout.token_ids, layout.request_rows, buffers.samples.token_ids[:logit_rows]):
+            stale.zero_()
+        layout.planned_lens.fill_(1)
+        layout.slot_limits.fill_(self._capacity.block_size)
+
+    def _lengths(self) -> list[int]:
+        count = max(1, min(self._key.requests - 1, _MOST_REQUESTS))
+        if self._key.query_len is not None:
+            return [self._key.query_len] * count
+        lengths = [1] * count
+        for index in range(count):
+            lengths[index] += max(0, min(_MIXED_LENS[index] - 1, self._key.tokens - 1 - sum(lengths)))
+        return lengths
+
+    def _cast(self, planned_len: int) -> None:
+        capacity, index = self._capacity, len(self._actors)
+        length = min(planned_len, capacity.max_model_len - 1)
+        # Near the end of a block, so that longer queries cross into the next.
+        computed = max(0, min(capacity.block_size - 2 + index, capacity.max_model_len - 1 - length))
+        slots = min(computed + length + self._program.lookahead, capacity.num_blocks * capacity.block_size)
+        block_count = capacity.blocks_for(slots)
+        if block_count > len(self._spare_blocks):
+            return
+        blocks, self._spare_blocks = self._spare_blocks[:block_count], self._spare_blocks[block_count:]
+        # Few distinct ids, so that prompt lookup has matches and the penalties have repeats.
+        ids = [self._random.randrange(capacity.vocab_size) for _ in range(2)]
+        tokens = [self._random.choice(ids) for _ in range(computed + length)]
+        decodes = self._key.query_len is not None
+        settled = computed + 1 if decodes and (self._program.upstream or self._program).verifies else len(tokens)
+        options = RowOptions(
+            prompt_len=1,
+            max_len=capacity.max_model_len,
+            seed=self._random.getrandbits(64),
+            adapter=0 if self._key.adapters and index != 1 else NO_ADAPTER,
+            temperature=0.9 * index,
+            frequency_penalty=0.5 * index,
+            num_logprobs=max(0, min(2, self._buffers.samples.logprobs.shape[1] - 1)),
+        )
+        # The rows run backwards, so that none equals its place in the batch by habit. Low ones will be used anyway.
+        entry = Entry(min(capacity.max_requests - 1, _MOST_REQUESTS) - index, planned_len, slots, not decodes, True)
+        contents = RowContents.of(tokens[:settled], options, drafts=tokens[settled:])
+        self._actors.append(_Actor(entry, computed, blocks[::-1], contents))
+
+    def _initial_caches(self, buffers: StepBuffers) -> list[tuple[Tensor, Tensor]]:
+        """Each cache tensor, with noise for its watched blocks in place of a prefill."""
+        caches = _cache_tensors(buffers)
+        noise = {shape: _noise(len(self._watched_blocks), *shape) for shape in {cache.shape[1:] for cache in caches}}
+        return [(cache, noise[cache.shape[1:]].to(cache)) for cache in caches]
+
+
+def _noise(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _cache_tensors(buffers: StepBuffers) -> list[Tensor]:
+    return [tensor for cache in buffers.caches for tensor in (cache.keys, cache.values) if tensor.numel()]
 
 
 def one_of_each_kind(keys: Iterable[GraphKey]) -> list[GraphKey]:

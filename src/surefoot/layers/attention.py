@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.layers.gathering import Gather
-from surefoot.layers.linear import GatheredLinear, Linear, Part
+from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step

@@ -5,8 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from surefoot.layers.gathering import Gather
-from surefoot.layers.linear import GatheredLinear, Linear, Part
+from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows, Step
 from surefoot.multimodal.audio.config import AudioConfig

@@ -3,11 +3,10 @@
 from torch import Tensor
 
 from surefoot.checkpoint.configs.layers import ExpertsConfig
-from surefoot.layers.experts import RoutedExperts
 from surefoot.layers.linear import GatheredLinear
 from surefoot.layers.mlp import GatedMLP
+from surefoot.layers.moe import RoutedExperts, Router
 from surefoot.layers.norm import HeadNorm
-from surefoot.layers.router import Router
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 

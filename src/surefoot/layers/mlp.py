@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from surefoot.layers.gathering import Gather
-from surefoot.layers.linear import GatheredLinear, Linear, Part, PartsReader
+from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, PartsReader
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.ops.activation import Bounds

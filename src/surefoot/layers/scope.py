@@ -12,7 +12,7 @@ from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.weights import Weights
 from surefoot.distributed.sharding import Ranks
 from surefoot.errors import CheckpointError
-from surefoot.layers.adapters import AdapterBank, AdapterSite, Cut, Shape, uncut
+from surefoot.layers.lora import AdapterBank, AdapterSite, Cut, Shape, uncut
 from surefoot.ops.linear_attention import StateSpec
 from surefoot.ops.needs import Needs, Scratch
 from surefoot.ops.paged_attention import PagedCacheSpec

@@ -7,8 +7,7 @@ from surefoot.checkpoint.configs.sparse import Compression, SparseDecoderConfig
 from surefoot.distributed.sharding import Share
 from surefoot.errors import ConfigError
 from surefoot.layers.compressor import Compressor, Indexer
-from surefoot.layers.gathering import Gather
-from surefoot.layers.linear import GatheredLinear, Linear, Part, StackedLinear
+from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, StackedLinear
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from surefoot.checkpoint.weights import EMBEDDINGS, HEAD
 from surefoot.distributed.sharding import Share
-from surefoot.layers.gathering import Gather
-from surefoot.layers.linear import Part
+from surefoot.layers.linear import Gather, Part
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows, Step
 from surefoot.quantization.shape_only import is_hollow

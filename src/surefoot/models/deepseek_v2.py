@@ -7,7 +7,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import ExpertsConfig, LatentConfig, layer_kinds
 from surefoot.checkpoint.configs.rope import YarnScaling
-from surefoot.layers.latent_attention import LatentAttention
+from surefoot.layers.mla import LatentAttention
 from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder
 from surefoot.models.family import Family

@@ -8,11 +8,10 @@ from surefoot.checkpoint.configs.block import BlockDrafterConfig
 from surefoot.checkpoint.configs.deepseek_v4 import read_decoder, read_dspark
 from surefoot.checkpoint.configs.sparse import SparseDecoderConfig
 from surefoot.checkpoint.names.deepseek_v4 import DRAFTER_NAMES, TARGET_NAMES
-from surefoot.layers.experts import Experts
 from surefoot.layers.hyper_connections import HyperConnected, HyperStreams
+from surefoot.layers.moe import Experts, TableRouter
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.rope import load_rope
-from surefoot.layers.router import TableRouter
 from surefoot.layers.scope import Scope
 from surefoot.layers.sparse_attention import SparseAttention, SparseContextAttention
 from surefoot.layers.step import Step

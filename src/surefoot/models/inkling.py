@@ -8,13 +8,12 @@ from torch import Tensor
 from surefoot.checkpoint.configs.inkling import InklingConfig, read_inkling
 from surefoot.checkpoint.configs.layers import ExpertsConfig
 from surefoot.checkpoint.names.inkling import NAMES
-from surefoot.layers.experts import RoutedExperts, read_expert
 from surefoot.layers.linear import Part
 from surefoot.layers.mlp import GatedMLP
+from surefoot.layers.moe import RoutedExperts, Router, read_expert
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.relative_attention import RelativeAttention, residual_taps
 from surefoot.layers.residual import Residual
-from surefoot.layers.router import Router
 from surefoot.layers.scope import Scope
 from surefoot.layers.short_convolution import ShortConvolution
 from surefoot.layers.step import Step, Sublayer

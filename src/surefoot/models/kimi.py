@@ -6,10 +6,10 @@ from surefoot.checkpoint.configs.kimi import KimiConfig, read_kimi
 from surefoot.checkpoint.names.kimi import NAMES
 from surefoot.layers.attention_residual import AttentionResidual, StreamMix, begin_block
 from surefoot.layers.delta_net import KimiDeltaAttention
-from surefoot.layers.experts import Experts
-from surefoot.layers.latent_attention import LatentAttention
 from surefoot.layers.latent_experts import LatentExperts
+from surefoot.layers.mla import LatentAttention
 from surefoot.layers.mlp import GatedMLP
+from surefoot.layers.moe import Experts
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer
 from surefoot.models.decoder import Decoder

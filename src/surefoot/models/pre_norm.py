@@ -5,8 +5,8 @@ from collections.abc import Callable
 from torch import Tensor
 
 from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.layers.experts import Experts
 from surefoot.layers.mlp import GatedMLP
+from surefoot.layers.moe import Experts
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from surefoot.distributed.group import RankGroup
 from surefoot.errors import EngineError
 from surefoot.runner import wire
-from surefoot.runner.plan import StepPlan
-from surefoot.runner.results import PendingStep
-from surefoot.runner.runner import Runner
+from surefoot.runner.io import PendingStep, StepPlan
+from surefoot.runner.model_runner import Runner
 
 _MOST_IN_FLIGHT = 2
 

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 from surefoot.backends.request_table import RowContents
-from surefoot.graphs.batch import Batch
-from surefoot.runner.plan import AdapterLoad, Admission, BlockGrant, Encoding, ScoredSpan, StateCopy, StepPlan
-from surefoot.speculation.drafter import DraftOrder
+from surefoot.graphs.key import Batch
+from surefoot.runner.io import AdapterLoad, Admission, BlockGrant, DraftOrder, Encoding, ScoredSpan, StateCopy, StepPlan
 
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from surefoot.engine.core import Engine
 from surefoot.engine.drafting import DraftingStats
 from surefoot.engine.stats import Stats
-from surefoot.speculation.acceptance import AcceptanceStats
+from surefoot.spec_decode.acceptance import AcceptanceStats
 
 # One value, or one for each combination of labels.
 _Values = float | Mapping[tuple[str, ...], float]

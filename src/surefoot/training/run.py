@@ -17,8 +17,8 @@ from surefoot.bulk.settings import model_digests
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.options import EngineOptions
 from surefoot.engine.core import Engine
-from surefoot.engine.loading import ModelSource
 from surefoot.errors import ConfigError
+from surefoot.models.loader import ModelSource
 from surefoot.tokenizer.tokenizer import Tokenizer
 from surefoot.training.folder import (
     claimed,

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from surefoot.checkpoint.weights import EMBEDDINGS, HEAD
-from surefoot.engine.loading import ModelSource
+from surefoot.models.loader import ModelSource
 
 
 class Target:

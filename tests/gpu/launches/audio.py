@@ -6,7 +6,7 @@ from pathlib import Path
 from gpu.recorder import MANY, Recorder, build, program_of
 
 from surefoot.graphs.capture import run_in_place
-from surefoot.runner.audio import AudioRunner
+from surefoot.runner.encoder import AudioRunner
 
 SHAPES = Path(__file__).parents[3] / "benchmarks" / "shapes" / "Voxtral-Mini-3B.json"
 

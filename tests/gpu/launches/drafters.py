@@ -9,7 +9,7 @@ from surefoot.config.graphs import GraphSettings
 from surefoot.graphs.capture import run_in_place
 from surefoot.models.block_drafter import BlockDrafterModel
 from surefoot.models.dense_backbone import dense_backbone
-from surefoot.speculation.block import BlockDrafter
+from surefoot.spec_decode.dflash import BlockDrafter
 
 
 def launches():

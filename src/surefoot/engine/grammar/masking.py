@@ -12,8 +12,7 @@ from surefoot.engine.request import Request
 from surefoot.engine.seats import Turn
 from surefoot.engine.stats import Counters
 from surefoot.ops.input_batch import NO_TOKEN
-from surefoot.runner.runner import Runner
-from surefoot.runner.tails import PendingTails, Tail, TailSpan
+from surefoot.runner.model_runner import PendingTails, Runner, Tail, TailSpan
 
 _log = logging.getLogger(__name__)
 

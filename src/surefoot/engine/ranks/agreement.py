@@ -10,9 +10,9 @@ from surefoot.config.options import EngineOptions
 from surefoot.distributed.sharding import Ranks
 from surefoot.engine.drafter_source import DrafterSource
 from surefoot.engine.fingerprint import fingerprint
-from surefoot.engine.loading import ModelSource, WeightSource
 from surefoot.errors import ConfigError
 from surefoot.graphs.limits import Capacity
+from surefoot.models.loader import ModelSource, WeightSource
 from surefoot.version import __version__
 
 # Files may lie elsewhere on each node, so what they hold is compared. Only rank 0 reads or writes text.

@@ -7,8 +7,7 @@ from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import LatentConfig
 from surefoot.checkpoint.configs.rope import YarnScaling
 from surefoot.distributed.sharding import Share
-from surefoot.layers.gathering import Gather
-from surefoot.layers.linear import GatheredLinear, Linear, Part, StackedLinear
+from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, StackedLinear
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step

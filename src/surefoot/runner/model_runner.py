@@ -1,19 +1,19 @@
 """Queues one step on the device: admit, run the target, start the download, draft."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from surefoot.backends.interface import Backend
+from surefoot.backends.request_table import RequestRows
 from surefoot.graphs.graph_runner import GraphRunner
-from surefoot.layers.adapters import AdapterBank
+from surefoot.layers.lora import AdapterBank
 from surefoot.ops.needs import Scratch
-from surefoot.runner.audio import AudioRunner
-from surefoot.runner.plan import StateCopy, StepPlan
-from surefoot.runner.results import PendingScores, PendingStep
-from surefoot.runner.scoring import PromptScorer
-from surefoot.speculation.drafter import Drafter
+from surefoot.runner.encoder import AudioRunner
+from surefoot.runner.io import Drafter, PendingScores, PendingStep, StateCopy, StepPlan
+from surefoot.runner.prompt_logprobs import PromptScorer
 
 
 class Runner:
@@ -110,3 +110,31 @@ class Runner:
         for copy in copies:
             for graphs in self.graph_runners:
                 graphs.buffers.copy_state(*copy)
+
+
+class TailSpan(NamedTuple):
+    row: int
+    first: int
+    most: int
+
+
+class Tail(NamedTuple):
+    tokens: list[int]
+    drafts: list[int]
+
+
+class PendingTails:
+    """As they are once all that has been queued so far has run."""
+
+    def __init__(self, backend: Backend, requests: RequestRows, spans: Sequence[TailSpan]) -> None:
+        self._spans = spans
+        tokens = [requests.table.tokens[row, first : first + most] for row, first, most in spans]
+        self._download = backend.download([requests.scalars[: 1 + max(span.row for span in spans)], *tokens])
+
+    def wait(self) -> list[Tail]:
+        scalars, *windows = self._download.wait()
+        tails = []
+        for (row, first, _), window in zip(self._spans, windows, strict=True):
+            length, drafts = RequestRows.lengths_in(scalars[row])
+            tails.append(Tail(window[: length - first].tolist(), window[length - first :][:drafts].tolist()))
+        return tails

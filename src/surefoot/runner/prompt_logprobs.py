@@ -12,7 +12,7 @@ from surefoot.layers.step import Rows
 from surefoot.models.decoder import Decoder
 from surefoot.ops.input_batch import Samples
 from surefoot.ops.lora import AdaptedRows
-from surefoot.runner.plan import ScoredSpan
+from surefoot.runner.io import ScoredSpan
 
 
 class PromptScorer:

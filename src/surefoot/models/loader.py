@@ -1,6 +1,7 @@
 """A model from its config to its weights on the device. All that can be refused without the weights comes first."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from functools import cached_property
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 
 from surefoot.backends.interface import Backend, attention_backend
 from surefoot.checkpoint.checkpoint import Checkpoint
@@ -19,16 +21,53 @@ from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
 from surefoot.checkpoint.weights import AS_STORED, Renaming, Weights
 from surefoot.config.options import QUANTIZATION_BITS
 from surefoot.distributed.sharding import Ranks
-from surefoot.engine.weight_sizes import Tally, TallyScope
 from surefoot.errors import ConfigError
 from surefoot.host.memory import reusing_memory
-from surefoot.layers.adapters import AdapterBank
+from surefoot.layers.lora import AdapterBank
 from surefoot.layers.scope import Scope
 from surefoot.models import family_of
 from surefoot.models.decoder import Decoder
+from surefoot.ops.reference import ReferenceOps
+from surefoot.quantization.block_scaled import Matrix, format_of
+from surefoot.quantization.integer import row_bytes
+from surefoot.quantization.shape_only import hollow
+from surefoot.quantization.weight import Weight
 
 _log = logging.getLogger(__name__)
 _Model = TypeVar("_Model")
+
+
+class Tally:
+    """As much of a backend as it takes to build a model. It keeps nothing but the size."""
+
+    device = torch.device("cpu")
+    ops = ReferenceOps()
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self.formats: set[str] = set()  # Of the scaled matrices.
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return hollow(shape, dtype)
+
+    def pack(self, matrix: Matrix, dtype: torch.dtype, bits: int | None) -> Weight:
+        return self.pack_stack([matrix], 1, dtype, bits)
+
+    def pack_stack(self, matrices: Iterable[Matrix], count: int, dtype: torch.dtype, bits: int | None) -> Weight:
+        (matrix,) = deque(matrices, maxlen=1)  # Reading each one checks it. They are all alike.
+        outputs, inputs = matrix.shape
+        if format := format_of(matrix):
+            self.formats.add(format.name)
+        width = format.row_bytes(inputs) if format else row_bytes(inputs, bits) if bits else inputs * dtype.itemsize
+        self.bytes += count * outputs * width
+        return Weight(hollow((outputs, width), torch.uint8), outputs, inputs)
+
+
+@dataclass(frozen=True)
+class TallyScope(Scope):
+    def constant(self, values: Tensor) -> Tensor:
+        cast(Tally, self.backend).bytes += values.numel() * torch.float32.itemsize
+        return hollow(values.shape)
 
 
 @dataclass(frozen=True)

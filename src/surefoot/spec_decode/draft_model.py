@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from surefoot.graphs.batch import Batch
 from surefoot.graphs.graph_runner import GraphRunner
+from surefoot.graphs.key import Batch
 from surefoot.graphs.limits import Capacity, StepShapes
-from surefoot.speculation.drafter import LEFT_OUT, DraftOrder
+from surefoot.runner.io import LEFT_OUT, DraftOrder
 
 # After a verification it lacks the target's new token and, if every draft was accepted, its own last draft.
 CATCH_UP_LEN = 2

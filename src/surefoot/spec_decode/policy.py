@@ -1,4 +1,4 @@
-"""Chooses the number of drafts for each step: the one that promises the most tokens a second, which may be none.
+"""Chooses the number of drafts that promises the most tokens a second.
 
 Two things cost time before they can save any: trying a drafter again that did not pay, and running a draft model
 over the tokens that it has missed. Both are paid from an account, which gets what drafts have saved and a small share
@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot.speculation.costs import Floats, StepCosts
-from surefoot.speculation.odds import Odds, Verification
+from surefoot.spec_decode.costs import Floats, StepCosts
 
+_DECAY = 0.95  # For each step.
+_FIRST_GUESS = 0.6
+_GUESS_WEIGHT = 3  # In verifications.
 _LEAST_SPEEDUP = 1.03
 _ALLOWANCE = 0.02  # Of every step.
 # In steps, so that the first request need not wait for the account to fill. It is risked only for a large gain.
@@ -23,6 +25,57 @@ _TRIAL_MARGIN = 1.5  # Starting and stopping a drafter costs more than its steps
 _BASELINE_STEPS = 2
 # Choosing takes the host's time too, which on a CPU is the model's. A choice of no drafts stands for these steps.
 _RESTING_STEPS = 4
+
+
+class Verification(NamedTuple):
+    asked: int  # The drafts that it was meant to have. Prompt lookup may find fewer.
+    drafted: int
+    accepted: int
+
+
+class _Chain:
+    """For each position, the chance of getting past it, having got that far."""
+
+    def __init__(self, length: int, first_guess: float) -> None:
+        self._rates = np.full(length, first_guess)
+        self._weights = np.zeros(length)
+
+    def record(self, limits: Sequence[int], passed: Sequence[int]) -> None:
+        """Each try got past `passed` positions, of at most `limits`."""
+        self._weights *= _DECAY
+        if not any(limits):
+            return
+        positions = np.arange(len(self._rates))
+        tries = (np.minimum(np.add(passed, 1), limits)[:, None] > positions).sum(0)
+        passes = (np.array(passed)[:, None] > positions).sum(0)
+        self._weights += tries
+        self._rates += (passes - tries * self._rates) / (self._weights + _GUESS_WEIGHT)
+
+    def survival(self) -> Floats:
+        rates, weights = self._rates.tolist(), self._weights.tolist()
+        # A position that has seldom been reached is taken to be like the one before it.
+        for position in range(1, len(rates)):
+            trust = weights[position] / (weights[position] + _GUESS_WEIGHT)
+            rates[position] = trust * rates[position] + (1 - trust) * rates[position - 1]
+        return np.cumprod(rates)
+
+
+class Odds:
+    def __init__(self, num_drafts: int) -> None:
+        self._made = _Chain(num_drafts, 1.0)
+        self._accepted = _Chain(num_drafts, _FIRST_GUESS)
+
+    def record(self, verifications: Sequence[Verification]) -> None:
+        asked, drafted, accepted = zip(*verifications, strict=True)
+        self._made.record(asked, drafted)
+        self._accepted.record(asked, accepted)
+
+    def made(self) -> Floats:
+        """For each position, the chance that there is a draft."""
+        return self._made.survival()
+
+    def accepted(self) -> Floats:
+        return self._accepted.survival()
 
 
 class Backlog(NamedTuple):

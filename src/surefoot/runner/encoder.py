@@ -14,7 +14,7 @@ from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.ops.input_batch import NO_SLOT, StepLayout
 from surefoot.ops.needs import Needs
 from surefoot.ops.paged_attention import PagedCache
-from surefoot.runner.plan import Encoding
+from surefoot.runner.io import Encoding
 
 _BLOCK_SIZE = 64
 # A prefix hit ends at a block's edge, so a second question about a clip usually lacks the end of its last window.

@@ -4,14 +4,13 @@ import torch
 
 from surefoot.config.graphs import GraphSettings
 from surefoot.config.speculative import SpeculativeConfig
-from surefoot.graphs.batch import Batch
 from surefoot.graphs.buffers import NO_SAMPLING, StepBuffers
 from surefoot.graphs.graph_runner import GraphRunner
-from surefoot.graphs.key import GraphKey
+from surefoot.graphs.key import Batch, GraphKey
 from surefoot.graphs.limits import StepShapes
 from surefoot.graphs.program import Program
 from surefoot.ops.needs import Breakable, CaptureSupport, Needs, Support
-from surefoot.speculation.drafter import DraftOrder
+from surefoot.runner.io import DraftOrder
 
 
 class NgramDrafter:

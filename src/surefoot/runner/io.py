@@ -1,0 +1,157 @@
+"""What goes into a step and what comes out. It is all flat arrays, with no reference to a request's objects."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice, takewhile
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.backends.interface import Download
+from surefoot.backends.request_table import RowContents
+from surefoot.graphs.graph_runner import GraphRunner
+from surefoot.graphs.key import Batch
+from surefoot.layers.lora import Factors
+from surefoot.ops.input_batch import NO_TOKEN
+
+# In `DraftOrder.catch_up`. With none to compute, a draft model only takes back the drafts that were rejected.
+LEFT_OUT = -1
+
+
+@dataclass(frozen=True)
+class DraftOrder:
+    """The drafts to make after a step, for the next one."""
+
+    num_drafts: int
+    drafting: NDArray[np.bool_]  # For each request of the batch, as is the next.
+    catch_up: NDArray[np.int32] | None = None  # The most tokens for a draft model to compute, if it may fall behind.
+
+
+class Drafter(Protocol):
+    """Writes drafts into the request table, behind each request's tokens. The host need not see them.
+
+    A drafter's cache, if it has one, uses the target's block tables. It covers every position that the target has
+    computed, so that a prefix hit serves both, unless its orders have told it to fall behind.
+    """
+
+    graphs: GraphRunner
+    lookahead: int  # The cache slots that it wants beyond the target's step.
+
+    def propose(self, batch: Batch, order: DraftOrder) -> None:
+        """Queues its work behind the target's step on `batch`."""
+
+
+class Admission(NamedTuple):
+    row: int
+    computed: int  # Positions found in the prefix cache.
+    drafter_computed: int
+    contents: RowContents
+
+
+class BlockGrant(NamedTuple):
+    row: int
+    first: int  # The place of the first of `blocks` in the row's table.
+    blocks: NDArray[np.int32]
+
+
+class StateCopy(NamedTuple):
+    destination: int
+    source: int
+
+
+class ScoredSpan(NamedTuple):
+    """Tokens of a prompt whose logits score the token after each."""
+
+    row: int
+    first_token: int  # In the step.
+    first_position: int
+    length: int
+
+
+class AdapterLoad(NamedTuple):
+    slot: int
+    factors: Mapping[str, Factors]
+
+
+class Encoding(NamedTuple):
+    """A window of audio, and the cache slot of each of its tokens: NO_SLOT for those that a prefix hit has."""
+
+    features: NDArray[np.float32]
+    slots: NDArray[np.int32]
+    key: str | None = None  # Windows with the same one may share their embeddings.
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    batch: Batch
+    admissions: list[Admission]
+    grants: list[BlockGrant]
+    drafts: DraftOrder | None
+    restores: list[StateCopy]  # From snapshots, before the step.
+    saves: list[StateCopy]  # Into snapshots, after it and the drafter's.
+    scored: list[ScoredSpan]  # One for each of the batch's first requests.
+    adapter_loads: list[AdapterLoad]
+    encodings: list[Encoding]
+
+
+class SampledToken(NamedTuple):
+    id: int
+    logprobs: Sequence[float] = ()  # Its row of `Samples`, as is the next. Empty unless asked for.
+    logprob_ids: Sequence[int] = ()
+
+
+class Outcome(NamedTuple):
+    """One request's share of a step."""
+
+    tokens: list[SampledToken]
+    drafted: int
+    accepted: int
+    broken: bool  # After `tokens` came logits that are not finite.
+    taps: NDArray[Any] | None = None  # A row for each token computed.
+    scores: Sequence[SampledToken] = ()  # Of its prompt. They end early at logits that are not finite.
+
+
+class PendingScores(NamedTuple):
+    slabs: list[Download]
+    spans: list[tuple[int, int]]  # The length of each, and its number of alternatives.
+
+    def wait(self) -> Iterator[list[SampledToken]]:
+        slabs = (slab.wait() for slab in self.slabs)
+        rows = ((token, row, arrays) for ids, *arrays in slabs for row, token in enumerate(ids.tolist()))
+        for length, count in self.spans:
+            finite = takewhile(lambda found: found[0] != NO_TOKEN, list(islice(rows, length)))
+            yield [_scored(token, row, count, arrays) for token, row, arrays in finite]
+
+
+@dataclass(frozen=True)
+class PendingStep:
+    download: Download
+    num_logprobs: list[int]  # For each request; -1 for none.
+    taps: Download | None
+    scores: PendingScores | None
+
+    def finished(self) -> bool:
+        return self.download.finished()
+
+    def wait(self) -> list[Outcome]:
+        outcomes, sampled, *logprob_arrays = self.download.wait()
+        token_ids = sampled.tolist()
+        results = []
+        for (first, emitted, drafted, accepted), count in zip(outcomes.tolist(), self.num_logprobs, strict=True):
+            tokens = [
+                _scored(token, row, count, logprob_arrays) if count >= 0 else SampledToken(token)
+                for row in range(first, first + emitted)
+                if (token := token_ids[row]) != NO_TOKEN
+            ]
+            results.append(Outcome(tokens, drafted, accepted, broken=len(tokens) < emitted))
+        for index, scores in enumerate(self.scores.wait() if self.scores else ()):
+            results[index] = results[index]._replace(scores=scores)
+        if self.taps is None:
+            return results
+        starts, taps = self.taps.wait()
+        return [result._replace(taps=taps[starts[i] : starts[i + 1]].copy()) for i, result in enumerate(results)]
+
+
+def _scored(token: int, row: int, count: int, arrays: Sequence[NDArray[Any]]) -> SampledToken:
+    return SampledToken(token, *(array[row, : 1 + count].tolist() for array in arrays))
