@@ -12,15 +12,14 @@ from tqdm import tqdm
 
 from surefoot.checkpoint.lora import Adapter
 from surefoot.config.options import EngineOptions
-from surefoot.engine.adapters import LoRARequest
 from surefoot.engine.core import Engine
-from surefoot.engine.known_adapters import KnownAdapters
-from surefoot.engine.request import Request
+from surefoot.engine.lora import KnownAdapters, LoRARequest
 from surefoot.engine.streaming import stream_updates
 from surefoot.errors import EngineError, RequestError
 from surefoot.multimodal.inputs import Prompt as EncodedPrompt
 from surefoot.outputs import CompletionOutput, RequestOutput, append_delta
 from surefoot.sampling_params import SamplingParams
+from surefoot.scheduler.request import Request
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]

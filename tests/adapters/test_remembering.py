@@ -5,7 +5,7 @@ import time
 from support.adapters import write_adapter
 from support.engines import params
 from surefoot import LLM, LoRARequest
-from surefoot.engine import known_adapters
+from surefoot.engine import lora
 
 
 def test_only_changed_files_are_read_again(tiny, tmp_path, monkeypatch):
@@ -15,9 +15,9 @@ def test_only_changed_files_are_read_again(tiny, tmp_path, monkeypatch):
         def read_and_reply():
             return llm._adapters(request, 1)[0], llm.generate("a", params(), lora_request=request)[0].outputs
 
-        monkeypatch.setattr(known_adapters, "_SETTLING_NANOSECONDS", 10**12)
+        monkeypatch.setattr(lora, "_SETTLING_NANOSECONDS", 10**12)
         assert read_and_reply()[0] is not read_and_reply()[0]  # So new that a change might not show.
-        monkeypatch.setattr(known_adapters, "_SETTLING_NANOSECONDS", 0)
+        monkeypatch.setattr(lora, "_SETTLING_NANOSECONDS", 0)
         first, reply = read_and_reply()
         assert read_and_reply() == (first, reply)
         time.sleep(0.05)

@@ -30,8 +30,8 @@ from support.serving import wait_until
 from support.tiny_drafters import write_tiny_drafter
 from surefoot import LLM, ConfigError
 from surefoot.config.options import EngineOptions
-from surefoot.engine.verify.verdict import verify
 from surefoot.multimodal.inputs import Prompt
+from surefoot.verify import verify
 
 # A chunk ends inside most windows.
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 17, "cudagraph_capture_sizes": [4, 21]}

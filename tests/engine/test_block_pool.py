@@ -1,6 +1,6 @@
 import pytest
 
-from surefoot.engine.block_pool import BlockPool, extend_block_hashes
+from surefoot.scheduler.block_pool import BlockPool, extend_block_hashes
 
 
 def cache_and_release(pool, *hashes):

@@ -10,7 +10,7 @@ from support.tiny import write_tiny_llama
 from surefoot import LLM, ConfigError
 from surefoot.backends import devices
 from surefoot.checkpoint.checkpoint import Checkpoint
-from surefoot.engine import assembly
+from surefoot.engine import startup
 from surefoot.models.loader import DummySource, ModelSource
 
 
@@ -49,7 +49,7 @@ def test_a_dummy_model_too_big_for_memory(tmp_path):
 
 @pytest.mark.parametrize("drafts", [0, 7])
 def test_weights_buffers_and_cache_together_fit_what_the_device_allows(tiny, monkeypatch, drafts):
-    allowed, real = 30 << 20, assembly.open_backend
+    allowed, real = 30 << 20, startup.open_backend
 
     def committing_backend(*arguments):
         backend = real(*arguments)
@@ -57,7 +57,7 @@ def test_weights_buffers_and_cache_together_fit_what_the_device_allows(tiny, mon
         backend.available_bytes = lambda utilization: int(allowed * utilization)
         return backend
 
-    monkeypatch.setattr(assembly, "open_backend", committing_backend)
+    monkeypatch.setattr(startup, "open_backend", committing_backend)
     drafter = {"model": tiny, "num_speculative_tokens": drafts} if drafts else None
     flags = {"max_num_batched_tokens": 512, "max_num_seqs": 64, "enforce_eager": True, "speculative_config": drafter}
     with engine_for(tiny, gpu_memory_utilization=0.5, **flags) as engine:

@@ -14,13 +14,13 @@ import pytest
 from jsonschema import Draft202012Validator, FormatChecker
 
 from surefoot import RequestError, StructuredOutputsParams
-from surefoot.engine.grammar import compiler as compiling
-from surefoot.engine.grammar.compiler import GrammarCompiler
-from surefoot.engine.grammar.cursor import Cursor
-from surefoot.engine.grammar.guide import Guide, MaskThreads
-from surefoot.engine.grammar.lark import MAX_COPIED_RULES, rewrite
-from surefoot.engine.grammar.trial import MAX_GRAMMAR_BYTES, TRIAL_SECONDS
 from surefoot.sampling_params import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_DEPTH, grammar_source
+from surefoot.structured_output import compiler as compiling
+from surefoot.structured_output.compiler import GrammarCompiler
+from surefoot.structured_output.grammar import Guide, MaskThreads
+from surefoot.structured_output.lark import MAX_COPIED_RULES, rewrite
+from surefoot.structured_output.matcher import Cursor
+from surefoot.structured_output.trial import MAX_GRAMMAR_BYTES, TRIAL_SECONDS
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 EOS, VOCAB = 1, 320

@@ -4,9 +4,10 @@ import pytest
 
 from support.engines import crowd, engine_for, make_requests, params, play, random_ids, reference, run_to_the_end
 from surefoot import LLM, RequestError, SamplingParams
-from surefoot.engine import intake, scheduler
+from surefoot.engine import intake
 from surefoot.engine.streaming import stream_updates
 from surefoot.outputs import CompletionOutput, append_delta
+from surefoot.scheduler import scheduler
 
 
 @pytest.fixture(scope="module")

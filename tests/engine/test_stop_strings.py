@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from surefoot.engine.stop_strings import StopStrings
 from surefoot.errors import RequestError
+from surefoot.scheduler.stop_checker import StopStrings
 
 COLOURS = [" red", " green", " blue", " amber"]
 

@@ -22,7 +22,7 @@ from support.engines import (
 )
 from support.tiny_drafters import write_tiny_drafter
 from surefoot import LLM, RequestError, SamplingParams, StructuredOutputsParams
-from surefoot.engine.grammar import masking
+from surefoot.engine import bitmasks
 from surefoot.engine.streaming import stream_updates
 from surefoot.outputs import CompletionOutput, append_delta
 
@@ -71,8 +71,8 @@ def llm(tiny):
 @pytest.fixture
 def patient(monkeypatch):
     """On a busy machine a mask may be late by chance, and its request would then take no drafts."""
-    monkeypatch.setattr(masking, "GRACE_SECONDS", 30)
-    monkeypatch.setattr(masking, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(bitmasks, "GRACE_SECONDS", 30)
+    monkeypatch.setattr(bitmasks, "PATIENCE_SECONDS", 60)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from support.engines import FIXED_DRAFTS, engine_for, hold_device_for_two_steps,
 from support.tiny import write_tiny_llama
 from surefoot import LLM, ConfigError, EngineError, RequestError, SamplingParams, StructuredOutputsParams
 from surefoot.checkpoint.checkpoint import Checkpoint
-from surefoot.engine.bad_words import BadWords, TokenIndex
+from surefoot.structured_output.bad_words import BadWords, TokenIndex
 from surefoot.tokenizer.token_bytes import BYTE_OF_CHARACTER
 from surefoot.tokenizer.tokenizer import Tokenizer
 

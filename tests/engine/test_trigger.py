@@ -4,8 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from surefoot.engine.grammar.cursor import Cursor
-from surefoot.engine.grammar.trigger import Trigger
+from surefoot.structured_output.matcher import Cursor, Trigger
 
 SPELLINGS = [b"</think>", b"</", b"think", b">", b">\n", b"yes"]
 ALL, BUT_RUNNING_ON, YES = 0b111111, 0b101111, 0b100000

@@ -18,7 +18,7 @@ from support.families import write_family
 from support.tiny import write_tiny_llama
 from support.tiny_drafters import write_tiny_drafter
 from support.triton_backends import interpreted_backend
-from surefoot.engine import assembly
+from surefoot.engine import startup
 
 pytestmark = [pytest.mark.triton, pytest.mark.cpu_backend]
 
@@ -36,7 +36,7 @@ def model(tmp_path_factory):
 def interpreted_reference(model):
     on_cpu = reference(model, PROMPTS)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(assembly, "open_backend", lambda *_: interpreted_backend())
+        patch.setattr(startup, "open_backend", lambda *_: interpreted_backend())
         with engine_for(model, **REFERENCE) as engine:
             replies = play(engine, PROMPTS)
         # The two backends sum in different orders, but draw the same noise.
@@ -95,7 +95,7 @@ def test_a_family_with_experts_drafts_for_itself(tmp_path, monkeypatch, architec
     model = write_family(tmp_path, architecture, hidden_size=32, num_attention_heads=2, **sizes)
     prompts = [(random_ids(2), params(1, max_tokens=4, logprobs=0))]
     (on_cpu,) = reference(model, prompts)
-    monkeypatch.setattr(assembly, "open_backend", lambda *_: interpreted_backend())
+    monkeypatch.setattr(startup, "open_backend", lambda *_: interpreted_backend())
     flags = {"max_num_seqs": 1, "max_num_batched_tokens": 3, "cudagraph_capture_sizes": [3], "max_model_len": 16}
     with engine_for(model, **REFERENCE | flags) as engine:
         (plain,) = play(engine, prompts)

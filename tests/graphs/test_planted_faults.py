@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.engines import crowd, engine_for, play, reference
-from surefoot.engine import assembly
+from surefoot.engine import startup
 from surefoot.errors import CaptureError, EngineError
 from surefoot.graphs.buffers import StepBuffers
 from surefoot.layers.attention import Attention
@@ -109,7 +109,7 @@ def test_a_kernel_that_bakes_in_query_starts(tiny, monkeypatch, mode):
 
 @not_recorded
 def test_a_fault_in_the_drafter_is_found_too(tiny, monkeypatch):
-    real = assembly.open_backend
+    real = startup.open_backend
 
     def with_baked_rows(*arguments):
         backend = real(*arguments)
@@ -117,7 +117,7 @@ def test_a_fault_in_the_drafter_is_found_too(tiny, monkeypatch):
         backend.ops.ngram = lambda table, rows, *lengths: ngram(table, frozen(rows), *lengths)
         return backend
 
-    monkeypatch.setattr(assembly, "open_backend", with_baked_rows)
+    monkeypatch.setattr(startup, "open_backend", with_baked_rows)
     with pytest.raises(CaptureError, match=r"drafter: the graph for .* failed its self-check"):
         start(tiny, "FULL", speculative_config={"method": "ngram", "num_speculative_tokens": 3})
 

@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 
 from support.engines import crowd, engine_for, make_requests, params, play, random_ids, reference
 from support.families import tiny_family, write_family
-from surefoot.engine import sizing
+from surefoot.engine import memory
 from surefoot.outputs import CompletionOutput, append_delta
 
 QWEN35 = "Qwen3_5ForCausalLM"
@@ -96,7 +96,7 @@ def test_the_choices_of_a_prompt_share_one_prefill(model, step_tokens):
 
 
 def test_the_oldest_snapshot_gives_way(model, monkeypatch):
-    monkeypatch.setattr(sizing, "_MOST_SNAPSHOTS", 2)
+    monkeypatch.setattr(memory, "_MOST_SNAPSHOTS", 2)
     prompts = [random_ids(20, seed) for seed in range(3)]
     with engine_for(model, **SMALL) as engine:
         assert cached_tokens(engine, model, *prompts) == 0

@@ -17,7 +17,7 @@ from surefoot.backends.devices import open_backend
 from surefoot.config.options import EngineOptions
 from surefoot.distributed.group import RankGroup
 from surefoot.distributed.rendezvous import Place, listen
-from surefoot.engine.assembly import Sources, assemble_on
+from surefoot.engine.startup import Sources, assemble_on
 
 pytestmark = pytest.mark.cpu_backend
 

@@ -17,7 +17,7 @@ from surefoot.distributed import rendezvous
 from surefoot.distributed.group import RankGroup
 from surefoot.distributed.rendezvous import MOST_UNPROVEN, SECRET_VARIABLE, Place, listen
 from surefoot.distributed.shm import make_descriptors
-from surefoot.engine.ranks.processes import secret_for
+from surefoot.engine.driver import secret_for
 
 SECRET, NONCE_BYTES = "what the nodes share", 32
 

@@ -12,8 +12,8 @@ from pydantic_core import to_json
 
 from support.engines import REFERENCE, engine_for
 from support.serving import ENDLESS, connect_and_send, events, joined, serving, status_of, wait_until
-from surefoot.engine.request import Update
 from surefoot.runner.io import SampledToken
+from surefoot.scheduler.request import Update
 from surefoot.server.adapters import Served
 from surefoot.server.answer import Caller
 from surefoot.server.body import MAX_VALUES

@@ -14,8 +14,8 @@ from surefoot.bulk.feeding import feed
 from surefoot.bulk.prompt_file import Prompt, blaming
 from surefoot.config.options import EngineOptions
 from surefoot.engine.core import Engine
-from surefoot.engine.request import Request
 from surefoot.sampling_params import SamplingParams
+from surefoot.scheduler.request import Request
 
 
 class LocalEngine:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 
 from surefoot.engine.core import Engine
-from surefoot.engine.request import Request, Update
 from surefoot.engine.streaming import stream_updates
+from surefoot.scheduler.request import Request, Update
 
 
 def feed(

@@ -15,7 +15,7 @@ from surefoot.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from surefoot.engine.core import Engine
-    from surefoot.engine.request import Request
+    from surefoot.scheduler.request import Request
 
 # Of finished replies that wait for an earlier, longer one. Past this no prompt is started.
 MAX_WAITING_BYTES = 64 << 20

@@ -11,7 +11,7 @@ from surefoot.outputs import CompletionOutput, append_delta
 
 if TYPE_CHECKING:
     from surefoot.engine.core import Engine
-    from surefoot.engine.request import Request
+    from surefoot.scheduler.request import Request
 
 _Item = TypeVar("_Item")
 _LOG_SECONDS = 30

@@ -54,7 +54,7 @@ def serve(
     """Serve a model over OpenAI's HTTP API."""
     signal.signal(signal.SIGTERM, exit_terminated)
     if options.node_rank:
-        from surefoot.engine.ranks.processes import serve_node
+        from surefoot.engine.driver import serve_node
 
         return serve_node(options)
     if lora_modules and not options.enable_lora:

@@ -11,7 +11,7 @@ from rich.table import Table
 from surefoot.config.options import EngineOptions
 
 if TYPE_CHECKING:
-    from surefoot.engine.verify.verdict import Difference, Verdict
+    from surefoot.verify import Difference, Verdict
 
 
 def verify(
@@ -22,7 +22,7 @@ def verify(
 
     Takes the flags of serve. Exits with 1 if any token id or logprob differs.
     """
-    from surefoot.engine.verify.verdict import verify as run_battery
+    from surefoot.verify import verify as run_battery
 
     verdict = run_battery(options)
     if as_json:

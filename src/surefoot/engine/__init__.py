@@ -1,0 +1,1 @@
+"""The engine core: start-up and the step loop."""

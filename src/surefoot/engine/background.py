@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from surefoot.engine.core import Engine, public_cause
-from surefoot.engine.request import Request, Update
 from surefoot.errors import EngineError
 from surefoot.outputs import CompletionOutput
+from surefoot.scheduler.request import Request, Update
 
 _log = logging.getLogger(__name__)
 

@@ -9,18 +9,17 @@ from typing import Any
 
 from surefoot.checkpoint.generation_config import GenerationDefaults
 from surefoot.config.options import EngineOptions
-from surefoot.engine.assembly import assemble
-from surefoot.engine.block_pool import BlockPool
-from surefoot.engine.grammar.masking import StepMasks
+from surefoot.engine.bitmasks import StepMasks
 from surefoot.engine.intake import Intake
-from surefoot.engine.request import Request, Update
-from surefoot.engine.scheduler import Scheduler
-from surefoot.engine.seats import Turn
-from surefoot.engine.stats import Counters, Stats
+from surefoot.engine.startup import assemble
 from surefoot.errors import EngineError, RequestError, SurefootError
 from surefoot.outputs import CompletionOutput
 from surefoot.runner.io import Outcome, PendingStep, StepPlan
 from surefoot.sampling_params import Default
+from surefoot.scheduler.block_pool import BlockPool
+from surefoot.scheduler.request import Request, Turn, Update
+from surefoot.scheduler.scheduler import Scheduler
+from surefoot.scheduler.stats import Counters, Stats
 from surefoot.spec_decode.acceptance import Acceptance
 
 _log = logging.getLogger(__name__)

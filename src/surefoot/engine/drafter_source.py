@@ -6,7 +6,6 @@ from surefoot.checkpoint.configs.block_formats import is_block_drafter, read_blo
 from surefoot.checkpoint.configs.keys import report_unread
 from surefoot.config.graphs import GraphSettings
 from surefoot.config.speculative import MAX_DRAFTS, SpeculativeConfig
-from surefoot.engine.drafting import DrafterTraits
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.program import Program
@@ -18,6 +17,7 @@ from surefoot.models.dense_backbone import dense_backbone
 from surefoot.models.loader import ModelSource, Placement, WeightSource
 from surefoot.runner.io import Drafter
 from surefoot.runner.model_program import draft_model_program
+from surefoot.scheduler.drafting import DrafterTraits
 from surefoot.spec_decode.costs import Effort
 from surefoot.spec_decode.dflash import BlockDrafter
 from surefoot.spec_decode.draft_model import DraftModelDrafter, draft_model_shapes

@@ -10,18 +10,18 @@ from functools import cached_property
 from surefoot.checkpoint.generation_config import GenerationDefaults
 from surefoot.checkpoint.lora import Adapter
 from surefoot.config.checks import Checks
-from surefoot.engine.bad_words import BadWords, TokenIndex
-from surefoot.engine.grammar.guides import Guides
 from surefoot.engine.hearing import Hearing
-from surefoot.engine.reply import Reply
-from surefoot.engine.request import Request
-from surefoot.engine.token_rules import TokenRules
 from surefoot.errors import RequestError
 from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.multimodal.audio.parts import no_audio_encoder
 from surefoot.multimodal.inputs import Prompt
 from surefoot.outputs import FlatLogprobs, PromptLogprobs
 from surefoot.sampling_params import Default, SamplingParams, checked_copy
+from surefoot.scheduler.request import Request
+from surefoot.scheduler.stop_checker import Reply
+from surefoot.structured_output.bad_words import BadWords, TokenIndex
+from surefoot.structured_output.grammar import Guides
+from surefoot.structured_output.token_rules import TokenRules
 from surefoot.tokenizer.chat import Chat
 from surefoot.tokenizer.detokenizer import last_spelled
 from surefoot.tokenizer.tokenizer import Tokenizer

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Sequence
 
 from surefoot.engine.core import Engine
-from surefoot.engine.request import Request, Update
+from surefoot.scheduler.request import Request, Update
 
 
 def stream_updates(engine: Engine, requests: Sequence[Request]) -> Generator[Update, None, None]:

@@ -16,11 +16,11 @@ from typing import ClassVar
 from pydantic_core import to_json
 
 from surefoot.engine.core import Engine
-from surefoot.engine.request import Request, Update
 from surefoot.errors import RequestError
 from surefoot.multimodal.inputs import Prompt
 from surefoot.outputs import CompletionOutput
 from surefoot.sampling_params import PARAM, SamplingParams
+from surefoot.scheduler.request import Request, Update
 from surefoot.server.adapters import Served
 from surefoot.server.fields import Fields
 from surefoot.server.formats import Constraint, blaming

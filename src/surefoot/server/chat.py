@@ -6,10 +6,10 @@ from itertools import takewhile
 from typing import Any
 
 from surefoot.engine.core import Engine
-from surefoot.engine.request import Request
 from surefoot.errors import RequestError
 from surefoot.multimodal.inputs import Clip
 from surefoot.outputs import CompletionOutput
+from surefoot.scheduler.request import Request
 from surefoot.server.answer import Answer, Caller
 from surefoot.server.chat_plan import plan_chat
 from surefoot.server.fields import ChatFields

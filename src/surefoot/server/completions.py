@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from surefoot.engine.core import Engine
-from surefoot.engine.request import Request
 from surefoot.errors import RequestError
 from surefoot.outputs import CompletionOutput
+from surefoot.scheduler.request import Request
 from surefoot.server.answer import Answer, Caller
 from surefoot.server.fields import CompletionFields
 from surefoot.server.wire import Json

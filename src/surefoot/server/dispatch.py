@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from surefoot.engine.background import BackgroundEngine
-from surefoot.engine.request import Request, Update
 from surefoot.outputs import append_delta
+from surefoot.scheduler.request import Request, Update
 from surefoot.server.places import server_full
 from surefoot.server.request_metrics import RequestMetrics
 from surefoot.server.scores import logprobs_per_token

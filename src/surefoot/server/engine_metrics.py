@@ -7,8 +7,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from surefoot.engine.core import Engine
-from surefoot.engine.drafting import DraftingStats
-from surefoot.engine.stats import Stats
+from surefoot.scheduler.drafting import DraftingStats
+from surefoot.scheduler.stats import Stats
 from surefoot.spec_decode.acceptance import AcceptanceStats
 
 # One value, or one for each combination of labels.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from surefoot.engine.request import Update
+from surefoot.scheduler.request import Update
 
 _FINISH_REASONS = ("stop", "length", "abort", "error")
 _BUCKETS = [float(f"{digits}e{power}") for power in range(-3, 4) for digits in (1, 1.5, 2.5, 4, 5, 7.5)]

@@ -5,7 +5,7 @@ import logging
 import time
 
 from surefoot.engine.core import Engine
-from surefoot.engine.stats import Stats
+from surefoot.scheduler.stats import Stats
 
 _log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt
 from pydantic_core import to_json
 
 from surefoot.engine.core import Engine
-from surefoot.engine.request import Request, Update
 from surefoot.errors import RequestError
 from surefoot.multimodal.inputs import Clip
 from surefoot.outputs import CompletionOutput
+from surefoot.scheduler.request import Request, Update
 from surefoot.server.answer import Answer, Caller
 from surefoot.server.fields import Fields
 from surefoot.server.wire import Json, WireObject

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from surefoot.bulk.prompt_file import Prompt
 from surefoot.engine.core import Engine
-from surefoot.engine.request import Request
 from surefoot.sampling_params import SamplingParams
+from surefoot.scheduler.request import Request
 from surefoot.training.invention import invention_params, pick_opening, whole_sentences
 from surefoot.training.prompts import encode_prompt
 from surefoot.training.replies import Reply

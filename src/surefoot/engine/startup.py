@@ -11,13 +11,11 @@ from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.options import EngineOptions
 from surefoot.distributed.group import RankGroup
 from surefoot.distributed.sharding import Ranks
-from surefoot.engine import sizing
-from surefoot.engine.adapters import AdapterReader
+from surefoot.engine import driver, memory
 from surefoot.engine.drafter_source import DrafterSource, open_drafter
-from surefoot.engine.drafting import Drafting
+from surefoot.engine.driver import Leader, LeadingRunner
 from surefoot.engine.fingerprint import fingerprint, weights_digest
-from surefoot.engine.ranks import agreement
-from surefoot.engine.ranks.leader import Leader
+from surefoot.engine.lora import AdapterReader
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.limits import Capacity
@@ -29,10 +27,10 @@ from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.multimodal.audio.decoding import missing_extra
 from surefoot.ops.needs import Scratch
 from surefoot.runner.encoder import AudioRunner
-from surefoot.runner.mirror import LeadingRunner
 from surefoot.runner.model_program import target_program
 from surefoot.runner.model_runner import Runner
 from surefoot.runner.prompt_logprobs import PromptScorer
+from surefoot.scheduler.drafting import Drafting
 from surefoot.spec_decode.costs import RowCurve, StepCosts
 from surefoot.spec_decode.policy import DraftPolicy
 from surefoot.tokenizer.tokenizer import Tokenizer
@@ -72,7 +70,7 @@ class Sources:
         speculation = options.speculation
         self.drafter = open_drafter(speculation, options.dtype, self.target, self.tokenizer) if speculation else None
         Ranks.require_heads(self.target.config.num_heads, options.tensor_parallel_size)
-        self.context = sizing.context_length(options, self.target)
+        self.context = memory.context_length(options, self.target)
 
 
 def assemble(options: EngineOptions, tap_ids: Sequence[int]) -> Parts:
@@ -93,18 +91,18 @@ def assemble(options: EngineOptions, tap_ids: Sequence[int]) -> Parts:
 def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Sequence[int] = ()) -> Parts:
     """On every rank, at the same time."""
     options, target, drafter, tokenizer = sources.options, sources.target, sources.drafter, sources.tokenizer
-    agreement.require_same_settings(ranks, options, backend, target, drafter)
+    driver.require_same_settings(ranks, options, backend, target, drafter)
     available = backend.available_bytes(options.gpu_memory_utilization)
 
     def spare_bytes() -> int:
-        return sizing.spare_bytes(target, drafter.weight_bytes if drafter else 0, available, ranks.size)
+        return memory.spare_bytes(target, drafter.weight_bytes if drafter else 0, available, ranks.size)
 
     spare_bytes()  # Refuses a model that cannot fit before it loads. Only loading shows whether a stored head is kept.
     bank = AdapterBank(backend, options.max_loras, options.max_lora_rank, target.dtype) if options.enable_lora else None
     placement = Placement(backend, ranks, sources.context)
     model = target.load(placement, options.attention_backend, bank)
     draft_model = drafter.load(placement, model) if drafter else None
-    agreement.require_same_weights(ranks, target, drafter)
+    driver.require_same_weights(ranks, target, drafter)
     taps = model.tap(tap_ids) if tap_ids else None
     models = [model, draft_model] if draft_model else [model]
     encoders = _audio_runners(models, backend)
@@ -112,7 +110,7 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
         spare_bytes() - (bank.total_bytes if bank else 0) - sum(encoder.buffer_bytes for encoder in encoders.values())
     )
     capacity, cache = _capacity(sources, backend, models, spare, ranks.size)
-    capacity = agreement.smallest_capacity(ranks, capacity)
+    capacity = driver.smallest_capacity(ranks, capacity)
     _log.info(
         "loaded %s in %s on %s (%s)%s; the cache holds %s tokens in up to %.2f GiB",
         options.model,
@@ -125,7 +123,7 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
     )
     if encoders and (remedy := missing_extra()):
         _log.warning("Only text will be taken. %s", remedy)
-    checksums = agreement.every_checksum(ranks, target)
+    checksums = driver.every_checksum(ranks, target)
     runner = _runner(sources, backend, ranks, model, capacity, taps, encoders)
     tokenizer_eos = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
     return Parts(
@@ -143,7 +141,7 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
     )
 
 
-def _audio_runners(models: sizing.Models, backend: Backend) -> dict[str, AudioRunner]:
+def _audio_runners(models: memory.Models, backend: Backend) -> dict[str, AudioRunner]:
     """A draft model with an encoder hears the audio too. One without drafts from the text around it."""
     named = zip(("target", "drafter"), models, strict=False)
     hearing = {name: model for name, model in named if isinstance(model, AudioDecoder)}
@@ -156,17 +154,17 @@ def _audio_runners(models: sizing.Models, backend: Backend) -> dict[str, AudioRu
 
 
 def _capacity(
-    sources: Sources, backend: Backend, models: sizing.Models, spare: int, ranks: int
-) -> tuple[Capacity, sizing.CacheSize]:
+    sources: Sources, backend: Backend, models: memory.Models, spare: int, ranks: int
+) -> tuple[Capacity, memory.CacheSize]:
     options, context, vocab_size = sources.options, sources.context, sources.target.config.vocab_size
     step_tokens = options.max_num_batched_tokens or backend.step_tokens
     requests, num_drafts = min(options.max_num_seqs, step_tokens), sources.drafter.num_drafts if sources.drafter else 0
     spare -= sum(model.needs.rope_bytes for model in models)
     if not backend.commits_lazily:
-        spare -= sizing.buffer_bytes(models, step_tokens, requests, num_drafts, context, vocab_size)
-    state = sizing.state_size(models, requests, num_drafts, options.enable_prefix_caching, spare)
+        spare -= memory.buffer_bytes(models, step_tokens, requests, num_drafts, context, vocab_size)
+    state = memory.state_size(models, requests, num_drafts, options.enable_prefix_caching, spare)
     weights = sources.target.weight_bytes // ranks
-    cache = sizing.cache_size(options, backend, models, context, max(0, spare - state.total_bytes), weights)
+    cache = memory.cache_size(options, backend, models, context, max(0, spare - state.total_bytes), weights)
     capacity = Capacity(
         max_requests=state.requests,
         max_tokens=step_tokens,

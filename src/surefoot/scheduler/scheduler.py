@@ -6,27 +6,54 @@ It plans from upper bounds, as the step before may still be running. The device 
 import heapq
 import itertools
 import time
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from surefoot.engine.adapter_slots import AdapterSlots
-from surefoot.engine.admission import row_contents
-from surefoot.engine.block_pool import BlockPool, extend_block_hashes
-from surefoot.engine.drafting import Drafting
-from surefoot.engine.request import Request
-from surefoot.engine.seats import Seat, Turn
-from surefoot.engine.snapshots import Snapshots
-from surefoot.engine.stats import Counters
-from surefoot.engine.waiting import WaitingLine, rank
+from surefoot.backends.request_table import RowContents, RowOptions
 from surefoot.graphs.key import Batch, Entry
 from surefoot.graphs.limits import Capacity
 from surefoot.multimodal.inputs import AudioWindow
 from surefoot.ops.input_batch import NO_SLOT
 from surefoot.runner.io import AdapterLoad, Admission, BlockGrant, Encoding, ScoredSpan, StateCopy, StepPlan
+from surefoot.scheduler.block_pool import BlockPool, extend_block_hashes
+from surefoot.scheduler.drafting import Drafting
+from surefoot.scheduler.kv_cache_manager import Snapshots
+from surefoot.scheduler.lora_slots import AdapterSlots
+from surefoot.scheduler.request import Request, Seat, Turn
+from surefoot.scheduler.stats import Counters
 
 # The host copies and hashes a prompt to admit it, cached or not. A step admits no more once it has done so many tokens.
 ADMITTED_TOKENS = 1 << 16
+
+
+def rank(request: Request) -> tuple[int, int]:
+    return request.priority, request.serial
+
+
+class WaitingLine:
+    def __init__(self) -> None:
+        self._requests: list[Request] = []
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def __iter__(self) -> Iterator[Request]:
+        """Requests may come and go meanwhile."""
+        place = 0
+        while place < len(self._requests):
+            yield (request := self._requests[place])
+            place = bisect_right(self._requests, rank(request), key=rank)
+
+    def add(self, request: Request) -> None:
+        insort(self._requests, request, key=rank)
+
+    def discard(self, request: Request) -> None:
+        place = bisect_left(self._requests, rank(request), key=rank)
+        if self._requests[place : place + 1] == [request]:
+            del self._requests[place]
 
 
 @dataclass
@@ -310,3 +337,27 @@ def _put_scored_first(turns: list[Turn]) -> list[ScoredSpan]:
         spans.append(ScoredSpan(turn.seat.row, place + turn.scored.start - start, turn.scored.start, len(turn.scored)))
         place += turn.tokens
     return spans
+
+
+def row_contents(request: Request, vocab_size: int, adapter_slot: int) -> RowContents:
+    params = request.params
+    prompt_len = len(request.prompt_token_ids)
+    options = RowOptions(
+        prompt_len=prompt_len,
+        min_len=prompt_len + request.min_tokens,
+        max_len=request.max_len,
+        seed=request.seed,
+        adapter=adapter_slot,
+        audio_end=request.audio[-1].positions.stop if request.audio else 0,
+        top_k=min(params.top_k, vocab_size),
+        num_logprobs=-1 if params.logprobs is None else params.logprobs,
+        num_prompt_logprobs=-1 if params.prompt_logprobs is None else params.prompt_logprobs,
+        masks_vary=request.guide is not None,
+        temperature=params.temperature,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+    )
+    return request.rules.contents(request.token_ids, options)

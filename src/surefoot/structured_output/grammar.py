@@ -1,14 +1,19 @@
-"""Has a request's masks made on other threads, and knows whether they can be relied on to come in time."""
+"""A request's grammar, and the threads that compute its masks."""
 
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
-from typing import Protocol
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Protocol
 
-from surefoot.engine.grammar.cursor import Mask
+from surefoot.sampling_params import StructuredOutputsParams, grammar_source
+from surefoot.structured_output.matcher import Cursor, Mask, Trigger
+from surefoot.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from surefoot.structured_output.compiler import GrammarCompiler
 
 _FIRST_SETBACK = 4
 _SETBACK_FACTOR = 4
@@ -126,3 +131,39 @@ class Guide:
         first = min(self._cursor.followed, len(token_ids) - self._prompt_len)
         tokens = [*token_ids[self._prompt_len + first :], *unsettled]
         return threads.submit(self._cursor.group, partial(self._cursor.masks, first, tokens, drafts))
+
+
+class Guides:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_token_ids = eos_token_ids
+        self._threads = MaskThreads()
+        self._first_use = threading.Lock()
+        self._triggers: dict[int, Trigger] = {}
+
+    def cursors(
+        self, params: StructuredOutputsParams, allowed: Mask, after_token: int | None, cache_salt: str | None
+    ) -> Callable[[], Cursor]:
+        """Compiles the grammar. The result makes a cursor for each reply."""
+        source = grammar_source(params)
+        with self._first_use:
+            compiler = self._compiler
+        grammar = compiler.compile(source, cache_salt)
+        trigger = None if after_token is None else self._trigger(after_token)
+        return lambda: Cursor(grammar, allowed, trigger)
+
+    def guide(self, cursor: MaskSource, prompt_len: int) -> Guide:
+        return Guide(cursor, self._threads, prompt_len)
+
+    def _trigger(self, token: int) -> Trigger:
+        if token not in self._triggers:
+            spellings = [self._tokenizer.token_bytes(each) for each in range(self._vocab_size)]
+            self._triggers[token] = Trigger(token, spellings)
+        return self._triggers[token]
+
+    @cached_property
+    def _compiler(self) -> "GrammarCompiler":
+        from surefoot.structured_output.compiler import GrammarCompiler
+
+        return GrammarCompiler(self._tokenizer, self._vocab_size, self._eos_token_ids)

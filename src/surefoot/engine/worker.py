@@ -6,12 +6,49 @@ import signal
 import sys
 import threading
 import traceback
+from collections import deque
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from surefoot.errors import SurefootError
+from surefoot.config.options import EngineOptions
+from surefoot.distributed.group import RankGroup
+from surefoot.distributed.rendezvous import Place
+from surefoot.errors import EngineError, SurefootError
 from surefoot.host.memory import collect_rarely
+from surefoot.runner import wire
+from surefoot.runner.io import PendingStep, StepPlan
+from surefoot.runner.model_runner import Runner
+
+_MOST_IN_FLIGHT = 2
+
+
+def follow(runner: Runner, group: RankGroup) -> None:
+    """Until rank 0 closes, which it may do in the middle of a step."""
+    try:
+        _take_orders(runner, group)
+    except Exception:
+        if not group.closed:
+            raise
+
+
+def _take_orders(runner: Runner, group: RankGroup) -> NoReturn:
+    def take_masks() -> None:
+        for row, masks in wire.decode(group.receive()):
+            runner.write_masks(row, masks)
+
+    in_flight: deque[PendingStep] = deque()
+    while True:
+        match wire.decode(group.receive()):
+            case ["step", StepPlan() as plan, bool(masked)]:
+                in_flight.append(runner.launch(plan, take_masks if masked else None))
+            case ["check"]:
+                runner.check_all()
+            case _:
+                raise EngineError("Rank 0 sent an order that this rank does not know. Run one version on every node.")
+        # Rank 0 has the result, so this is only to learn of a failure.
+        while len(in_flight) > _MOST_IN_FLIGHT or (in_flight and in_flight[0].finished()):
+            in_flight.popleft().download.wait()
 
 
 def main() -> NoReturn:
@@ -26,11 +63,8 @@ def main() -> NoReturn:
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     collect_rarely()
     from surefoot.backends.devices import open_backend
-    from surefoot.config.options import EngineOptions
     from surefoot.distributed.group import RankGroup
-    from surefoot.distributed.rendezvous import Place
-    from surefoot.engine.assembly import Sources, assemble_on
-    from surefoot.runner.mirror import follow
+    from surefoot.engine.startup import Sources, assemble_on
 
     place, group, failing = Place(**brief["place"]), None, threading.Lock()
 

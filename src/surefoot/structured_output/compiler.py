@@ -1,21 +1,67 @@
 """Compiles grammars for one model's vocabulary, or refuses them. Any thread may use it."""
 
+import json
 import threading
 import time
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher
+from llguidance import LLExecutor, LLMatcher, StructTag, grammar_from
 
-from surefoot.engine.grammar.cursor import Mask, cause_of
-from surefoot.engine.grammar.trial import Passed, Trials, Vocabulary
 from surefoot.errors import RequestError
 from surefoot.sampling_params import PARAM, GrammarSource
+from surefoot.structured_output import lark
+from surefoot.structured_output.matcher import Mask, cause_of
+from surefoot.structured_output.schema import enforceable
+from surefoot.structured_output.trial import Passed, Trials, Vocabulary
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 32
 CACHED_BYTES = 512 << 20
 CACHED_MASK_SECONDS = 1.0  # A lexer grows with the masks that it makes.
 _LONGEST_HOLD_SECONDS = 0.001
+
+
+def translate(kind: str, text: str, special_tokens: Collection[str]) -> str:
+    """Raises ValueError."""
+    match kind:
+        case "json":
+            schema = enforceable(json.loads(text))
+            return schema if isinstance(schema, str) else json.dumps({"grammars": [{"json_schema": schema}]})
+        case "regex":
+            return grammar_from("regex", text)
+        case "choice":
+            # As one terminal: the parser would hold an item for each string.
+            return f"start: CHOICE\nCHOICE: {' | '.join(map(lark.literal, json.loads(text)))}"
+        case "structural_tag":
+            return lark.rewrite(_structural_tags(json.loads(text), special_tokens), _in_lark)
+        case _:
+            return lark.rewrite(grammar_from("grammar", text), _in_lark)
+
+
+def _in_lark(given: Any) -> str:
+    schema = enforceable(given if isinstance(given, dict) else {"allOf": [given]})
+    return f"%lark {{\n{schema}\n}}" if isinstance(schema, str) else f"%json {json.dumps(schema)}"
+
+
+def _structural_tags(spec: dict[str, Any], special_tokens: Collection[str]) -> str:
+    match spec:
+        case {"structures": [_, *_] as structures, "triggers": [*triggers]}:
+            tags = [_tag(structure, triggers) for structure in structures]
+        case _:
+            raise ValueError("it needs the lists 'structures' and 'triggers'")
+    return StructTag.to_grammar(tags, assume_special=all(tag.trigger in special_tokens for tag in tags))
+
+
+def _tag(structure: object, triggers: list[object]) -> StructTag:
+    match structure:
+        case {"begin": str(begin), "schema": dict(schema), "end": str(end)}:
+            for trigger in triggers:
+                if isinstance(trigger, str) and trigger and begin.startswith(trigger):
+                    return StructTag(trigger=trigger, begin=begin, grammar=schema, end=end)
+            raise ValueError(f"{begin!r} begins with none of the triggers")
+    raise ValueError("each structure needs the strings 'begin' and 'end' and the object 'schema'")
 
 
 class Grammar:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from surefoot.engine.drafting import DraftingStats
+from surefoot.scheduler.drafting import DraftingStats
 from surefoot.spec_decode.acceptance import AcceptanceStats
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.engine.seats import Turn
 from surefoot.graphs.limits import Capacity
 from surefoot.runner.io import LEFT_OUT, DraftOrder, Outcome
+from surefoot.scheduler.request import Turn
 from surefoot.spec_decode.draft_model import CATCH_UP_LEN, draft_model_shapes
 from surefoot.spec_decode.policy import Backlog, DraftPolicy, Verification
 

@@ -3,20 +3,20 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from surefoot.backends.request_table import RowRules
 from surefoot.checkpoint.lora import Adapter
-from surefoot.engine.grammar.guide import Guide
-from surefoot.engine.reply import Reply
-from surefoot.engine.token_rules import RuleCursor
 from surefoot.errors import EngineError, RequestError
 from surefoot.multimodal.inputs import AudioWindow
 from surefoot.outputs import CompletionOutput, PromptLogprobs
 from surefoot.runner.io import SampledToken
 from surefoot.sampling_params import SamplingParams
+from surefoot.scheduler.stop_checker import Reply
+from surefoot.structured_output.grammar import Guide
+from surefoot.structured_output.token_rules import RuleCursor
 
 
 @dataclass(eq=False)
@@ -78,3 +78,31 @@ class Update:
     @property
     def final(self) -> bool:
         return self.error is not None or self.delta.finish_reason is not None
+
+
+@dataclass(eq=False)
+class Seat:
+    """A request's stay on the device. Preemption ends it, and a later admission makes a new one."""
+
+    request: Request
+    row: int
+    blocks: list[int]
+    prefill_len: int
+    computed: int  # Settled positions.
+    published_blocks: int
+    unheard: list[AudioWindow] = field(default_factory=list)  # Audio that has yet to be encoded, the last first.
+    tokens_in_flight: int = 0  # An upper bound.
+    samples_in_flight: int = 0  # A lower bound.
+    snapshots_due: list[int] = field(default_factory=list)  # Positions at which a chunk must end, the last first.
+    drafter_lag: int = 0  # At most this many positions are missing from a draft model's cache, once all queued has run.
+    drafted_blocks: int = 0  # Those that the pool knows the drafter to have filled.
+
+
+class Turn(NamedTuple):
+    """One seat's share of one step."""
+
+    seat: Seat
+    tokens: int
+    prefill: bool
+    samples: bool
+    scored: range = range(0)  # The positions whose logits score the prompt.

@@ -124,7 +124,7 @@ def _stop(helper: "subprocess.Popen[bytes]", control: socket.socket) -> None:
 
 def _serve(vocabulary_bytes: int) -> None:
     """Ends when the engine's process does."""
-    from surefoot.engine.grammar.translation import translate
+    from surefoot.structured_output.compiler import translate
 
     control = socket.socket(fileno=sys.stdin.fileno())
     tokens, special_token_ids, eos_token_ids = json.loads(control.recv(vocabulary_bytes, socket.MSG_WAITALL))

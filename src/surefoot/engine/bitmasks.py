@@ -6,13 +6,12 @@ from concurrent.futures import Future, wait
 
 import numpy as np
 
-from surefoot.engine.grammar.cursor import Mask
-from surefoot.engine.grammar.guide import Guide
-from surefoot.engine.request import Request
-from surefoot.engine.seats import Turn
-from surefoot.engine.stats import Counters
 from surefoot.ops.input_batch import NO_TOKEN
 from surefoot.runner.model_runner import PendingTails, Runner, Tail, TailSpan
+from surefoot.scheduler.request import Request, Turn
+from surefoot.scheduler.stats import Counters
+from surefoot.structured_output.grammar import Guide
+from surefoot.structured_output.matcher import Mask
 
 _log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from itertools import accumulate
 
 from surefoot.backends.request_table import BAD_WORDS_ROOM, RowRules, allowed_tokens, mask_bits
 from surefoot.checkpoint.generation_config import GenerationDefaults
-from surefoot.engine.bad_words import BadWords, Begun
-from surefoot.engine.grammar.cursor import Mask
-from surefoot.engine.grammar.guide import MaskSource
 from surefoot.errors import RequestError
 from surefoot.sampling_params import SamplingParams
+from surefoot.structured_output.bad_words import BadWords, Begun
+from surefoot.structured_output.grammar import MaskSource
+from surefoot.structured_output.matcher import Mask
 
 _RULES = ("structured_outputs", "allowed_token_ids", "bad_words", "min_tokens")
 

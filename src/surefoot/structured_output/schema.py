@@ -18,7 +18,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, specification_with
 
-from surefoot.engine.grammar.lark import literal
+from surefoot.structured_output.lark import literal
 
 Schema = dict[str, Any]
 

@@ -1,1 +1,0 @@
-"""Checks the promise for one model, set of options and machine, against the reference run."""

@@ -1,0 +1,1 @@
+"""Holds replies to grammars, with llguidance."""
