@@ -9,7 +9,7 @@ import pytest
 from support.adapters import write_adapter
 from support.engines import params, reference
 from support.serving import connect_and_send, events, serving, wait_until
-from surefoot.server.adapters import MOST_LOADS
+from surefoot.server.lora import MOST_LOADS
 
 # A folder is slow to read for as long as it has a file called `slow`.
 UPDATES = """

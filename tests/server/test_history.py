@@ -5,7 +5,7 @@ import json
 import pytest
 
 from surefoot.errors import RequestError
-from surefoot.server.conversation import Conversation
+from surefoot.server.openai.requests import Conversation
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 HELLO = {"role": "user", "content": "Hello"}

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from surefoot.server.preparing import Preparer
+from surefoot.server.limits import Preparer
 
 
 def body(**fields):

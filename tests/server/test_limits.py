@@ -14,16 +14,16 @@ from support.engines import REFERENCE, engine_for
 from support.serving import ENDLESS, connect_and_send, events, joined, serving, status_of, wait_until
 from surefoot.runner.io import SampledToken
 from surefoot.scheduler.request import Update
-from surefoot.server.adapters import Served
-from surefoot.server.answer import Caller
-from surefoot.server.body import MAX_VALUES
-from surefoot.server.completions import CompletionAnswer
 from surefoot.server.dispatch import TOKEN_BYTES, Inbox
+from surefoot.server.http import MAX_VALUES
+from surefoot.server.lora import Served
+from surefoot.server.openai.base import Caller
+from surefoot.server.openai.completions import CompletionAnswer
 from surefoot.server.wire import json_pieces
 
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
 SMALL = f"""
-import surefoot.server.answer as answer, surefoot.server.dispatch as dispatch
+import surefoot.server.openai.base as answer, surefoot.server.dispatch as dispatch
 answer.MAX_PROMPT_TOKENS, answer.MAX_REPLY_LOGPROBS = 1000, 840
 dispatch.MAX_BYTES_OF_ALL_REPLIES = 3000 * {TOKEN_BYTES}
 """

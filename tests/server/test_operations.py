@@ -14,7 +14,7 @@ from support.serving import ENDLESS, connect_and_send, run_surefoot, serving, wa
 
 IMPATIENT = """
 import os
-import surefoot.server.body as body, surefoot.server.connections as connections
+import surefoot.server.http as body, surefoot.server.connections as connections
 body.PATIENCE_SECONDS, connections.STALL_SECONDS = 3, 0.5
 body.MAX_BYTES_OF_ALL_BODIES = 1 << 20
 os.environ["VLLM_API_KEY"] = "overruled"

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from surefoot.server.parsing import REASONING_FORMATS, TOOL_FORMATS
-from surefoot.server.parsing.message import Layout, MessageParser
+from surefoot.frontend.parsers import REASONING_FORMATS, TOOL_FORMATS
+from surefoot.frontend.parsers.message import Layout, MessageParser
 
 SCHEMA = {
     "properties": {

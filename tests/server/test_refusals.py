@@ -5,7 +5,7 @@ from http.client import HTTPConnection
 import pytest
 
 from support.serving import route_for
-from surefoot.server.body import MAX_BODY_BYTES
+from surefoot.server.http import MAX_BODY_BYTES
 
 PROMPT = {"prompt": "a"}
 CHAT = {"messages": [{"role": "user", "content": "a"}]}

@@ -10,7 +10,7 @@ from support.serving import serving, wait_until
 from support.tiny import write_tiny_llama
 from surefoot.graphs.report import RunnerReport
 
-QUICK_STATUS = "import surefoot.server.status as status; status.INTERVAL_SECONDS = 0.05"
+QUICK_STATUS = "import surefoot.server.lifecycle as status; status.INTERVAL_SECONDS = 0.05"
 LONG_REPLY = {"prompt": "a", "seed": 1, "max_tokens": 201, "ignore_eos": True}
 
 

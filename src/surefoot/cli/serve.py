@@ -9,9 +9,8 @@ import typer
 from surefoot.cli.signals import exit_terminated
 from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
-from surefoot.server.options import ServerOptions, read_lora_module, read_names
-from surefoot.server.parsing import REASONING_FORMATS, TOOL_FORMATS
-from surefoot.server.port import claim_port
+from surefoot.frontend.parsers import REASONING_FORMATS, TOOL_FORMATS
+from surefoot.server.options import ServerOptions, claim_port, read_lora_module, read_names
 
 
 def serve(
@@ -77,7 +76,7 @@ def serve(
     )
     with claim_port(host, port) as listener:
         from surefoot.engine.core import Engine
-        from surefoot.server.running import run_server
+        from surefoot.server.lifecycle import run_server
 
         run_server(Engine(options), server_options, listener)
     return None

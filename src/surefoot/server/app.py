@@ -18,28 +18,32 @@ from surefoot.engine.background import BackgroundEngine
 from surefoot.engine.core import Engine
 from surefoot.multimodal.audio.decoding import require_extra
 from surefoot.multimodal.audio.parts import no_audio_encoder
-from surefoot.server import reply_forms, tokenizing
-from surefoot.server.adapters import ServedModels, add_adapter_routes
-from surefoot.server.answer import MAX_PROMPT_TOKENS, Answer, Caller
+from surefoot.server import tokenizing
 from surefoot.server.auth import RefuseWebPages, RequireKey, key_of
-from surefoot.server.body import MAX_AUDIO_BODY_BYTES, MAX_BODY_BYTES, MAX_BYTES_OF_ALL_BODIES, read_body
-from surefoot.server.chat import ChatAnswer
 from surefoot.server.chat_plan import check_reasoning_parser
-from surefoot.server.completions import CompletionAnswer
 from surefoot.server.dispatch import Dispatcher
-from surefoot.server.engine_metrics import EngineMetrics
-from surefoot.server.errors import add_error_handlers, error_response
-from surefoot.server.fields import ChatFields, CompletionFields
-from surefoot.server.form import parse_form
+from surefoot.server.http import (
+    MAX_AUDIO_BODY_BYTES,
+    MAX_BODY_BYTES,
+    MAX_BYTES_OF_ALL_BODIES,
+    add_error_handlers,
+    error_response,
+    parse_form,
+    read_body,
+)
+from surefoot.server.limits import Limits, Places, Preparer
+from surefoot.server.lora import ServedModels, add_adapter_routes
+from surefoot.server.metrics import EngineMetrics, RequestMetrics
+from surefoot.server.openai import responses
+from surefoot.server.openai.base import MAX_PROMPT_TOKENS, Answer, Caller
+from surefoot.server.openai.chat import ChatAnswer
+from surefoot.server.openai.completions import CompletionAnswer
+from surefoot.server.openai.requests import ChatFields, CompletionFields
+from surefoot.server.openai.transcriptions import TranscriptionAnswer, TranscriptionForm
 from surefoot.server.openapi import describe, takes, takes_form
 from surefoot.server.options import ServerOptions
 from surefoot.server.page import add_page
-from surefoot.server.places import Limits, Places
-from surefoot.server.preparing import Preparer
-from surefoot.server.presence import watching
-from surefoot.server.request_metrics import RequestMetrics
-from surefoot.server.responding import AnswerResponse, HeldResponse
-from surefoot.server.transcriptions import TranscriptionAnswer, TranscriptionForm
+from surefoot.server.streaming import AnswerResponse, HeldResponse, watching
 from surefoot.server.wire import Json
 
 MAX_BYTES_OF_ALL_AUDIO = 1 << 30  # The features of the requests that wait or run.
@@ -116,17 +120,17 @@ def _add_model_routes(
                     return await preparer.prepare_audio(key, lambda: in_its_turn(0, read_form(body)))
                 return await preparer.prepare(key, body, partial(in_its_turn, len(body)))
 
-    @app.post("/v1/completions", response_model=reply_forms.Completion, **takes(CompletionFields))
+    @app.post("/v1/completions", response_model=responses.Completion, **takes(CompletionFields))
     async def completions(request: Request) -> Response:
         """Continues one or more prompts."""
         return await prepare(request, partial(CompletionAnswer, engine))
 
-    @app.post("/v1/chat/completions", response_model=reply_forms.ChatCompletion, **takes(ChatFields))
+    @app.post("/v1/chat/completions", response_model=responses.ChatCompletion, **takes(ChatFields))
     async def chat_completions(request: Request) -> Response:
         """Replies to a conversation."""
         return await prepare(request, partial(ChatAnswer, engine, options), chat_limit)
 
-    @app.post("/v1/audio/transcriptions", response_model=reply_forms.Transcription, **takes_form(TranscriptionForm))
+    @app.post("/v1/audio/transcriptions", response_model=responses.Transcription, **takes_form(TranscriptionForm))
     async def transcriptions(request: Request) -> Response:
         """Writes down the speech in an audio file."""
 
@@ -138,12 +142,12 @@ def _add_model_routes(
 
         return await prepare(request, partial(TranscriptionAnswer, engine), MAX_AUDIO_BODY_BYTES, read_form)
 
-    @app.post("/tokenize", response_model=reply_forms.Tokens, **takes(tokenizing.TokenizeText, tokenizing.TokenizeChat))
+    @app.post("/tokenize", response_model=responses.Tokens, **takes(tokenizing.TokenizeText, tokenizing.TokenizeChat))
     async def tokenize(request: Request) -> Response:
         """The token ids of a prompt or a conversation."""
         return await prepare(request, partial(tokenizing.tokenize, engine), chat_limit)
 
-    @app.post("/detokenize", response_model=reply_forms.Text, **takes(tokenizing.Detokenize))
+    @app.post("/detokenize", response_model=responses.Text, **takes(tokenizing.Detokenize))
     async def detokenize(request: Request) -> Response:
         """The text of token ids."""
         return await prepare(request, lambda _, given: tokenizing.detokenize(engine, given))
@@ -154,7 +158,7 @@ def _add_status_routes(
 ) -> None:
     engine, started_at = background.engine, int(time.time())
 
-    @app.get("/v1/models", response_model=reply_forms.ModelList)
+    @app.get("/v1/models", response_model=responses.ModelList)
     async def models() -> Response:
         """The names that requests may use."""
         card = {"object": "model", "created": started_at, "owned_by": "surefoot", "max_model_len": engine.max_model_len}
@@ -173,7 +177,7 @@ def _add_status_routes(
             503, "The engine has stopped." if key_of(request.scope) is None else str(background.error)
         )
 
-    @app.get("/version", response_model=reply_forms.Version)
+    @app.get("/version", response_model=responses.Version)
     async def version() -> Response:
         return JSONResponse({"version": __version__})
 
@@ -182,7 +186,7 @@ def _add_status_routes(
         """In Prometheus's text format."""
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    @app.get("/graphs", response_model=reply_forms.GraphReport)
+    @app.get("/graphs", response_model=responses.GraphReport)
     async def graphs() -> Response:
         """What each runner captured and why, and by which path its steps ran."""
         return JSONResponse(engine.graph_report())

@@ -9,7 +9,7 @@ from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from surefoot.server.errors import error_response
+from surefoot.server.http import error_response
 from surefoot.server.options import ServerOptions
 
 OPEN_PATHS = ("/", "/health")

@@ -7,8 +7,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from surefoot.server.parsing.calls import CLOSER, OPENER
-from surefoot.server.tools import Function, ToolUse
+from surefoot.frontend.parsers.calls import CLOSER, OPENER
+from surefoot.server.openai.requests import Function, ToolUse
 from surefoot.server.wire import Json
 from surefoot.tokenizer.tokenizer import Tokenizer
 

@@ -4,17 +4,15 @@ import json
 from dataclasses import dataclass, replace
 
 from surefoot.errors import ConfigError, RequestError
+from surefoot.frontend.parsers import REASONING_FORMATS, TOOL_FORMATS
+from surefoot.frontend.parsers.calls import ToolFormat
+from surefoot.frontend.parsers.hermes import HERMES
+from surefoot.frontend.parsers.message import Layout
+from surefoot.frontend.parsers.reasoning import ReasoningFormat
 from surefoot.sampling_params import StructuredOutputsParams, grammar_source
 from surefoot.server.call_grammar import CallGrammars
-from surefoot.server.fields import ChatFields
-from surefoot.server.formats import Constraint, blaming
+from surefoot.server.openai.requests import ChatFields, Constraint, ToolUse, blaming
 from surefoot.server.options import ServerOptions
-from surefoot.server.parsing import REASONING_FORMATS, TOOL_FORMATS
-from surefoot.server.parsing.calls import ToolFormat
-from surefoot.server.parsing.hermes import HERMES
-from surefoot.server.parsing.message import Layout
-from surefoot.server.parsing.reasoning import ReasoningFormat
-from surefoot.server.tools import ToolUse
 from surefoot.tokenizer.messages import normalize_messages
 from surefoot.tokenizer.tokenizer import Tokenizer
 

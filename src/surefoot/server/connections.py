@@ -12,7 +12,7 @@ from typing import Any
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from surefoot.server.errors import error_response
+from surefoot.server.http import error_response
 
 _log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from itertools import islice
 from surefoot.engine.background import BackgroundEngine
 from surefoot.outputs import append_delta
 from surefoot.scheduler.request import Request, Update
-from surefoot.server.places import server_full
-from surefoot.server.request_metrics import RequestMetrics
-from surefoot.server.scores import logprobs_per_token
+from surefoot.server.limits import server_full
+from surefoot.server.metrics import RequestMetrics
+from surefoot.server.openai.responses import logprobs_per_token
 
 _log = logging.getLogger(__name__)
 

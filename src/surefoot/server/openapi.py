@@ -9,10 +9,9 @@ from pydantic import BaseModel
 from surefoot import __version__
 from surefoot.sampling_params import SamplingParams
 from surefoot.server.auth import OPEN_PATHS
-from surefoot.server.fields import Fields
-from surefoot.server.reply_forms import Error
-from surefoot.server.schemas import inline_schema
-from surefoot.server.wire import Json
+from surefoot.server.openai.requests import Fields
+from surefoot.server.openai.responses import Error
+from surefoot.server.wire import Json, inline_schema
 
 _ERROR = {"description": "An error.", "content": {"application/json": {"schema": inline_schema(Error)}}}
 _EVENTS = {"schema": {"type": "object", "description": "An event's data is a chunk in JSON, or [DONE] at the end."}}

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from surefoot.engine.core import Engine
 from surefoot.errors import RequestError
-from surefoot.server.answer import Caller
-from surefoot.server.conversation import Conversation
+from surefoot.server.openai.base import Caller
+from surefoot.server.openai.requests import Conversation
 from surefoot.server.wire import Json, WireObject
 from surefoot.tokenizer.chat import Chat
 

@@ -1,14 +1,16 @@
-"""JSON on the wire: checks an object against its declared form, and encodes a long one piece by piece."""
+"""Checks a JSON object against its declared form, and describes that form."""
 
 import reprlib
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, WithJsonSchema, model_validator
+from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from surefoot.errors import RequestError
+from surefoot.sampling_params import Default
 
 Json = dict[str, Any]
 
@@ -73,3 +75,29 @@ def _explain(error: ValidationError) -> RequestError:
     wanted = "must be an object" if first["type"] == "model_type" else f"must{first['msg'].partition(' should')[2]}"
     wanted = wanted.partition(" after validation")[0]
     return RequestError(f"{name or 'The body'} {wanted}, not {reprlib.repr(first['input'])}.", name or None)
+
+
+class _Generator(GenerateJsonSchema):
+    def encode_default(self, dft: Any) -> Any:
+        return int(dft) if isinstance(dft, Default) else super().encode_default(dft)
+
+
+def inline_schema(form: Any) -> dict[str, Any]:
+    """With no references, so it can stand anywhere in a document."""
+    schema = TypeAdapter(form).json_schema(schema_generator=_Generator)
+    definitions = schema.pop("$defs", {})
+
+    def inlined(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inlined(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        target = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else {}
+        return {key: inlined(value) for key, value in (target | node).items() if key != "$ref"}
+
+    return dict(inlined(schema))
+
+
+def described_as(form: Any) -> WithJsonSchema:
+    """For a field that is checked by hand, which gives a clearer message than a union's many failures."""
+    return WithJsonSchema(inline_schema(form))

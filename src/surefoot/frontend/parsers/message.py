@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from surefoot.server.parsing.calls import CallPiece, Calls, ToolFormat
-from surefoot.server.parsing.reader import Reader, Reading
-from surefoot.server.parsing.reasoning import ReasoningFormat
+from surefoot.frontend.parsers.calls import CallPiece, Calls, ToolFormat
+from surefoot.frontend.parsers.reader import Reader, Reading
+from surefoot.frontend.parsers.reasoning import ReasoningFormat
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,8 +3,8 @@
 import json
 import re
 
-from surefoot.server.parsing.calls import CLOSER, OPENER, Calls, ToolFormat
-from surefoot.server.parsing.reader import Reader, Reading, Sink
+from surefoot.frontend.parsers.calls import CLOSER, OPENER, Calls, ToolFormat
+from surefoot.frontend.parsers.reader import Reader, Reading, Sink
 
 _ARGUMENTS_KEY = '"arguments"'
 _USUAL_HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"arguments"\s*:\s*')

@@ -21,10 +21,9 @@ from surefoot.multimodal.inputs import Prompt
 from surefoot.outputs import CompletionOutput
 from surefoot.sampling_params import PARAM, SamplingParams
 from surefoot.scheduler.request import Request, Update
-from surefoot.server.adapters import Served
-from surefoot.server.fields import Fields
-from surefoot.server.formats import Constraint, blaming
-from surefoot.server.scores import ScoreWriter, logprobs_per_token, prompt_entries
+from surefoot.server.lora import Served
+from surefoot.server.openai.requests import Constraint, Fields, blaming
+from surefoot.server.openai.responses import ScoreWriter, logprobs_per_token, prompt_entries
 from surefoot.server.wire import Json, json_pieces
 
 _log = logging.getLogger(__name__)

@@ -4,9 +4,10 @@ Nothing is encoded before the client has taken what came earlier, so what it has
 """
 
 import asyncio
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 
 from fastapi import HTTPException, Response
@@ -14,19 +15,33 @@ from pydantic_core import to_json
 from starlette.types import Message, Receive, Scope, Send
 
 from surefoot.errors import EngineError, RequestError
-from surefoot.server.answer import Answer
 from surefoot.server.dispatch import Dispatcher, Inbox
-from surefoot.server.errors import body_for
-from surefoot.server.places import Limits, Places
-from surefoot.server.presence import watching
+from surefoot.server.http import body_for
+from surefoot.server.limits import Limits, Places
+from surefoot.server.openai.base import Answer
 from surefoot.server.wire import Json, json_pieces
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _DONE = b"data: [DONE]\n\n"
 _WRITE_BYTES = 64 << 10
 _SECONDS_TO_TAKE_AN_ERROR = 1
-
 _encoders = ThreadPoolExecutor(2, "surefoot-reply")  # More would only take the GIL from the engine's thread.
+
+
+@contextmanager
+def watching(receive: Receive, left: threading.Event) -> Iterator[asyncio.Task[None]]:
+    """For once the body has been read. When the connection ends, so does the task, and `left` is set."""
+
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        left.set()
+
+    gone = asyncio.create_task(disconnect())
+    try:
+        yield gone
+    finally:
+        gone.cancel()
 
 
 class AnswerResponse(Response):

@@ -7,8 +7,8 @@ from surefoot.engine.core import Engine
 from surefoot.errors import RequestError
 from surefoot.outputs import CompletionOutput
 from surefoot.scheduler.request import Request
-from surefoot.server.answer import Answer, Caller
-from surefoot.server.fields import CompletionFields
+from surefoot.server.openai.base import Answer, Caller
+from surefoot.server.openai.requests import CompletionFields
 from surefoot.server.wire import Json
 
 MAX_CHOICES_IN_ALL = 1024

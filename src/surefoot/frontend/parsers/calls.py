@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from surefoot.server.parsing.reader import Reader, Reading
+from surefoot.frontend.parsers.reader import Reader, Reading
 
 OPENER, CLOSER = "<tool_call>", "</tool_call>"
 

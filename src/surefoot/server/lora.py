@@ -17,11 +17,10 @@ from surefoot.checkpoint.lora import Adapter
 from surefoot.engine.core import Engine
 from surefoot.errors import RequestError
 from surefoot.server.auth import FIRST_KEY
-from surefoot.server.body import parse_object, read_body
-from surefoot.server.errors import UnknownModelError
+from surefoot.server.http import UnknownModelError, parse_object, read_body
+from surefoot.server.limits import Places, server_full
 from surefoot.server.openapi import takes
 from surefoot.server.options import ServerOptions
-from surefoot.server.places import Places, server_full
 from surefoot.server.wire import WireObject
 
 _log = logging.getLogger(__name__)

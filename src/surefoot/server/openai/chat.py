@@ -7,16 +7,15 @@ from typing import Any
 
 from surefoot.engine.core import Engine
 from surefoot.errors import RequestError
+from surefoot.frontend.parsers.calls import CallPiece
+from surefoot.frontend.parsers.message import MessageParser, Parts
 from surefoot.multimodal.inputs import Clip
 from surefoot.outputs import CompletionOutput
 from surefoot.scheduler.request import Request
-from surefoot.server.answer import Answer, Caller
 from surefoot.server.chat_plan import plan_chat
-from surefoot.server.fields import ChatFields
+from surefoot.server.openai.base import Answer, Caller
+from surefoot.server.openai.requests import ChatFields, ToolUse
 from surefoot.server.options import ServerOptions
-from surefoot.server.parsing.calls import CallPiece
-from surefoot.server.parsing.message import MessageParser, Parts
-from surefoot.server.tools import ToolUse
 from surefoot.server.wire import Json
 from surefoot.tokenizer.messages import normalize_messages
 

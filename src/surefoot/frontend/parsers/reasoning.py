@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from surefoot.server.parsing.reader import Reader, Reading, Sink
+from surefoot.frontend.parsers.reader import Reader, Reading, Sink
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ import uvicorn
 
 from surefoot.engine.background import BackgroundEngine
 from surefoot.engine.core import Engine
+from surefoot.scheduler.stats import Stats
 from surefoot.server.app import create_app
 from surefoot.server.connections import (
     KEEP_ALIVE_SECONDS,
@@ -26,9 +27,7 @@ from surefoot.server.connections import (
     ConnectionLimit,
     drop_stalled_clients,
 )
-from surefoot.server.options import ServerOptions
-from surefoot.server.port import url_of
-from surefoot.server.status import log_status
+from surefoot.server.options import ServerOptions, url_of
 
 _log = logging.getLogger(__name__)
 
@@ -36,6 +35,7 @@ _SECONDS_TO_REPORT_DEATH = 2  # For `/health` to be asked before the process end
 _SECONDS_TO_FLUSH = 1  # For clients to take their last bytes.
 _SPARE_FILES = 256  # For the server's own, and for connections that are accepted and not yet counted.
 _SPARE_CONNECTIONS = 16384  # Beside one for each request that may be queued.
+INTERVAL_SECONDS = 10
 
 
 def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) -> None:
@@ -131,3 +131,33 @@ async def _exit_on_death(server: uvicorn.Server, background: BackgroundEngine) -
         await asyncio.sleep(0.25)
     await asyncio.sleep(_SECONDS_TO_REPORT_DEATH)
     server.should_exit = True
+
+
+async def log_status(engine: Engine) -> None:
+    """Runs until it is cancelled. An idle server logs nothing."""
+    before, began = engine.stats(), time.monotonic()
+    while True:
+        await asyncio.sleep(INTERVAL_SECONDS)
+        after, now = engine.stats(), time.monotonic()
+        if after.running or after.waiting or after.counters != before.counters:
+            _log.info("%s", status_line(before, after, now - began))
+        before, began = after, now
+
+
+def status_line(before: Stats, after: Stats, seconds: float) -> str:
+    """Rates and means are those of the interval."""
+    old, new = before.counters, after.counters
+    parts = [
+        f"prompt {(new.prompt_tokens - old.prompt_tokens) / seconds:.1f} tokens/s",
+        f"generation {(new.generation_tokens - old.generation_tokens) / seconds:.1f} tokens/s",
+        f"{after.running} running",
+        f"{after.waiting} waiting",
+        f"cache {after.used_blocks / after.total_blocks:.1%} used",
+    ]
+    if queries := new.prefix_cache_queries - old.prefix_cache_queries:
+        parts.append(f"prefix hit rate {(new.prefix_cache_hits - old.prefix_cache_hits) / queries:.1%}")
+    if before.acceptance and after.acceptance:
+        drafts = after.acceptance.drafts - before.acceptance.drafts
+        accepted = after.acceptance.accepted_tokens - before.acceptance.accepted_tokens
+        parts.append(f"mean acceptance length {1 + accepted / drafts:.2f}" if drafts else "nothing drafted")
+    return f"status: {', '.join(parts)}"

@@ -1,8 +1,8 @@
 """Splits a chat reply's text into reasoning, content and tool calls. Whole and streamed replies share every line."""
 
-from surefoot.server.parsing.hermes import HERMES
-from surefoot.server.parsing.qwen3_coder import QWEN3_CODER
-from surefoot.server.parsing.reasoning import ReasoningFormat
+from surefoot.frontend.parsers.hermes import HERMES
+from surefoot.frontend.parsers.qwen3_coder import QWEN3_CODER
+from surefoot.frontend.parsers.reasoning import ReasoningFormat
 
 TOOL_FORMATS = {"hermes": HERMES, "qwen3_coder": QWEN3_CODER, "qwen3_xml": QWEN3_CODER}
 REASONING_FORMATS = {

@@ -14,8 +14,8 @@ from surefoot.errors import RequestError
 from surefoot.multimodal.inputs import Clip
 from surefoot.outputs import CompletionOutput
 from surefoot.scheduler.request import Request, Update
-from surefoot.server.answer import Answer, Caller
-from surefoot.server.fields import Fields
+from surefoot.server.openai.base import Answer, Caller
+from surefoot.server.openai.requests import Fields
 from surefoot.server.wire import Json, WireObject
 from surefoot.tokenizer.mistral import transcription
 

@@ -1,0 +1,113 @@
+"""Bounds what the open requests hold together, and prepares costly ones apart from the rest."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple, TypeVar
+
+from fastapi import HTTPException
+
+from surefoot.multimodal.audio.parts import has_audio, names_audio
+from surefoot.server.http import parse_object
+
+_LARGE_BODY_BYTES = 256 << 10
+_SMALL_BODY_BYTES = 8 << 10  # Parsed in less time than a change of threads takes.
+_GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools")
+_Prepared = TypeVar("_Prepared")
+
+
+class Places:
+    """Only the event loop uses it. Each API key can have its even share, whatever the others have taken."""
+
+    def __init__(self, limit: int, what: str, num_keys: int, on_refusal: Callable[[], None]) -> None:
+        self.limit = limit
+        self.description = f"{limit:,} {what}"
+        self._share = limit // num_keys if num_keys > 1 else 0
+        self._on_refusal = on_refusal
+        self._taken = 0
+        self._taken_by_key: Counter[int | None] = Counter()
+        self._shared: dict[object, ExitStack] = {}
+        self._sharers: Counter[object] = Counter()
+
+    @contextmanager
+    def holding(self, key: int | None, count: int) -> Iterator[Callable[[int], None]]:
+        """Gives a function that takes more. All come back at the end of the block."""
+        held = 0
+
+        def take(more: int) -> None:
+            nonlocal held
+            if more and self._taken + more > self.limit and self._taken_by_key[key] + more > self._share:
+                self._on_refusal()
+                raise server_full(self.description)
+            held += more
+            self._taken += more
+            self._taken_by_key[key] += more
+
+        try:
+            take(count)
+            yield take
+        finally:
+            self._taken -= held
+            self._taken_by_key[key] -= held
+
+    @contextmanager
+    def sharing(self, key: int | None, thing: object, count: int) -> Iterator[None]:
+        """As `holding`, but a thing counts once, however many requests hold it."""
+        if thing not in self._shared:
+            (held := ExitStack()).enter_context(self.holding(key, count))
+            self._shared[thing] = held
+        self._sharers[thing] += 1
+        try:
+            yield
+        finally:
+            self._sharers[thing] -= 1
+            if not self._sharers[thing]:
+                del self._sharers[thing]
+                self._shared.pop(thing).close()
+
+
+class Limits(NamedTuple):
+    choices: Places
+    body_bytes: Places
+    prompt_tokens: Places
+    audio_bytes: Places
+    grammar_bytes: Places
+
+
+def server_full(what_it_takes: str) -> HTTPException:
+    return HTTPException(429, f"The server is full: it takes {what_it_takes}. Retry later.", {"Retry-After": "1"})
+
+
+class _Lane:
+    """No API key has more work in the pool than there are threads, so a key's backlog keeps only that key waiting."""
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._pool = ThreadPoolExecutor(threads, f"surefoot-{name}")
+        self._turns: defaultdict[int | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(threads))
+
+    async def run(self, key: int | None, work: Callable[[], _Prepared]) -> _Prepared:
+        async with nullcontext() if key is None else self._turns[key]:
+            return await asyncio.get_running_loop().run_in_executor(self._pool, work)
+
+
+class Preparer:
+    def __init__(self) -> None:
+        self._plain = _Lane(2, "plain")
+        self._grammars = _Lane(4, "grammar")
+        self._large = _Lane(1, "large")  # One at a time, as each may need much memory.
+        self._audio = _Lane(2, "audio")  # A small file may take seconds to decode.
+
+    async def prepare(self, key: int | None, body: bytearray, make: Callable[[dict[str, Any]], _Prepared]) -> _Prepared:
+        if len(body) > _LARGE_BODY_BYTES:
+            return await (self._audio if names_audio(body) else self._large).run(key, lambda: make(parse_object(body)))
+        is_small = len(body) <= _SMALL_BODY_BYTES
+        given = parse_object(body) if is_small else await self._plain.run(key, lambda: parse_object(body))
+        if has_audio(given.get("messages")):
+            return await self._audio.run(key, lambda: make(given))
+        lane = self._grammars if any(map(given.get, _GRAMMAR_FIELDS)) else self._plain
+        return await lane.run(key, lambda: make(given))
+
+    async def prepare_audio(self, key: int | None, make: Callable[[], _Prepared]) -> _Prepared:
+        return await self._audio.run(key, make)

@@ -1,0 +1,327 @@
+"""The fields of a request: which are taken, which are ignored, and which are refused."""
+
+import dataclasses
+import json
+import re
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
+
+from surefoot.engine.intake import MAX_CACHE_SALT_LENGTH
+from surefoot.errors import RequestError
+from surefoot.sampling_params import PARAM, SamplingParams, StructuredOutputsParams
+from surefoot.server.wire import Json, WireObject, described_as, unsupported
+from surefoot.tokenizer.chat import Chat
+from surefoot.tokenizer.tokenizer import Tokenizer
+
+MAX_TOOLS = 512
+
+# Hints for other providers' caches and tool searches.
+_HARMLESS_FIELDS = ("cache_control", "defer_loading")
+# Where other APIs have the schema. It would not be enforced there.
+_MISPLACED_SCHEMAS = ("parameters", "input_schema", "inputSchema")
+# SamplingParams checks these itself.
+_SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams))
+# These cannot change an answer.
+_IGNORED = frozenset(
+    {
+        "metadata",
+        "parallel_tool_calls",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "request_id",
+        "safety_identifier",
+        "service_tier",
+        "session_id",
+        "store",
+        "user",
+    }
+)
+# Not implemented, so taken only with a value that asks for nothing. Any other field is taken only as null.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "best_of": (1,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "modalities": (["text"],),
+    "spaces_between_special_tokens": (True,),
+    "suffix": ("",),
+    "truncation_side": ("left",),
+    "use_beam_search": (False,),
+}
+
+
+class _ForTheTemplate(WireObject):
+    """As in vLLM, the template gets other fields too, such as a function's `return`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="after")
+    def _drop_harmless_fields(self) -> Self:
+        for name in _HARMLESS_FIELDS:
+            (self.model_extra or {}).pop(name, None)
+        return self
+
+
+def _fit_for_markup(name: str) -> str:
+    if not name.isprintable() or any(character in name for character in ' "\\<>'):
+        raise ValueError("It should have no space, quote, backslash or angle bracket")
+    return name
+
+
+class Function(_ForTheTemplate):
+    name: Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_fit_for_markup)]
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(_ForTheTemplate):
+    type: Literal["function"] = "function"
+    function: Function
+
+    @model_validator(mode="after")
+    def _refuse_misplaced_schema(self) -> Self:
+        others = {*(self.model_extra or ()), *(self.function.model_extra or ())}
+        if self.function.parameters is None and others.intersection(_MISPLACED_SCHEMAS):
+            raise ValueError("It should have its schema in function.parameters")
+        return self
+
+
+ToolChoice = Annotated[Any, described_as(Literal["none", "auto", "required"] | Tool)]
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    mode: Literal["none", "auto", "required", "named"]
+    functions: Sequence[Function] = ()  # Those that may be called.
+
+    @classmethod
+    def of(cls, tools: Sequence[Tool], choice: object) -> "ToolUse":
+        by_name = {tool.function.name: tool.function for tool in tools}
+        if len(by_name) < len(tools):
+            raise RequestError("Two tools have the same name. Give each its own.", "tools")
+        match choice:
+            case "none":
+                return cls("none")
+            case "auto":
+                return cls("auto" if tools else "none", list(by_name.values()))
+            case "required" if tools:
+                return cls("required", list(by_name.values()))
+            case "required":
+                raise RequestError('tool_choice is "required", but there are no tools. Give some.', "tool_choice")
+            case {"function": {"name": str(name)}} if name in by_name:
+                return cls("named", [by_name[name]])
+            case {"function": {"name": str(name)}}:
+                raise RequestError(f"tool_choice names {reprlib.repr(name)}, which is not in tools.", "tool_choice")
+        raise RequestError(
+            'tool_choice must be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}, '
+            f"not {reprlib.repr(choice)}.",
+            "tool_choice",
+        )
+
+
+class NamedSchema(WireObject):
+    """Only the schema has an effect. It is always enforced."""
+
+    json_schema: Json = Field(alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(WireObject):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: NamedSchema | None = None
+    structures: list[Json] = Field(default=[], fail_fast=True)
+    triggers: list[str] = Field(default=[], fail_fast=True)
+
+
+@dataclass(frozen=True)
+class Constraint:
+    field: str  # The one that asked for it, or "this or that".
+    params: StructuredOutputsParams
+    after_token: int | None = None  # The reply is free up to this token.
+
+
+def constraint_of(response_format: ResponseFormat | None, structured_outputs: Json) -> Constraint | None:
+    direct = _direct(structured_outputs)
+    if response_format is None or response_format.type == "text":
+        return direct
+    if direct:
+        raise RequestError(f"response_format and {PARAM} both constrain the reply. Give one.", "response_format")
+    with blaming("response_format"):
+        return Constraint("response_format", _from_format(response_format))
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """The engine knows every grammar as `structured_outputs`. Its refusals should name the field that was sent."""
+    try:
+        yield
+    except RequestError as error:
+        if field == PARAM or error.param not in (PARAM, "ignore_eos"):
+            raise
+        message = re.sub(rf"{PARAM}(\.\w+)?", field, str(error), count=1)
+        raise RequestError(message, field.split()[0] if error.param == PARAM else error.param) from None
+
+
+def _direct(given: Json) -> Constraint | None:
+    # vLLM's clients may send all of its switches, each turned off.
+    asked = {name: value for name, value in given.items() if value is not None and value is not False}
+    if unknown := asked.keys() - StructuredOutputsParams.__dataclass_fields__.keys():
+        raise unsupported(f"{PARAM}.{min(unknown)}")
+    return Constraint(PARAM, StructuredOutputsParams(**asked)) if asked else None
+
+
+def _from_format(given: ResponseFormat) -> StructuredOutputsParams:
+    if given.type == "json_object":
+        return StructuredOutputsParams(json_object=True)
+    if given.type == "structural_tag":
+        return StructuredOutputsParams(structural_tag={"structures": given.structures, "triggers": given.triggers})
+    if given.json_schema is None:
+        raise RequestError("response_format.json_schema is required for this type.", "response_format.json_schema")
+    return StructuredOutputsParams(json=given.json_schema.json_schema)
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class InputAudioPart(BaseModel):
+    type: Literal["input_audio"]
+    input_audio: dict[Literal["data", "format"], str] = Field(description="`data` is a file in base64.")
+
+
+class AudioUrlPart(BaseModel):
+    type: Literal["audio_url"]
+    audio_url: dict[Literal["url"], str] = Field(description="Only a data: URL is taken.")
+
+
+class Message(BaseModel):
+    """Fields of media, such as `images`, are refused. Others reach the chat template as they are."""
+
+    role: str = Field(examples=["system", "user", "assistant", "tool"])
+    content: str | list[TextPart | InputAudioPart | AudioUrlPart] | None = None
+    reasoning: str | None = None
+    tool_calls: list[Json] | None = None
+    tool_call_id: str | None = None
+
+
+class Conversation(WireObject):
+    messages: Annotated[Any, described_as(list[Message])]  # The tokenizer checks them, as it does for `LLM.chat`.
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    documents: list[Json] = Field(default=[], fail_fast=True)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    add_special_tokens: bool = False  # The template writes them.
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = Field(default={})
+
+    def template_variables(self) -> Json:
+        variables = dict(self.chat_template_kwargs)
+        if self.tools:
+            variables["tools"] = [tool.model_dump(exclude_none=True) for tool in self.tools]
+        if self.documents:
+            variables["documents"] = self.documents
+        if self.reasoning_effort:
+            variables["reasoning_effort"] = self.reasoning_effort
+            variables.setdefault("enable_thinking", self.reasoning_effort != "none")
+        return variables
+
+    def read(self, tokenizer: Tokenizer) -> Chat:
+        return tokenizer.read_chat(
+            self.messages, self.add_generation_prompt, self.continue_final_message, self.template_variables()
+        )
+
+
+class StreamOptions(WireObject):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False  # Padding, which cannot change an answer. None is sent.
+
+
+class Fields(WireObject):
+    """What both routes take, beside the fields of SamplingParams."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: NonNegativeInt | None = None
+    max_completion_tokens: NonNegativeInt | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: Annotated[Json, described_as(StructuredOutputsParams)] = Field(default={})
+    echo: bool = False
+    prompt_logprobs: NonNegativeInt | None = None
+    priority: int = 0
+    cache_salt: Annotated[str, Field(min_length=1, max_length=MAX_CACHE_SALT_LENGTH)] | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        fields = super().parse(given)
+        for name, value in (fields.model_extra or {}).items():
+            neutral = _NEUTRAL.get(name, ())
+            if name not in _SAMPLING and name not in _IGNORED and value not in neutral:
+                raise unsupported(
+                    name, f"Leave it out, or send {json.dumps(neutral[0])}" if neutral else "Leave it out"
+                )
+        if fields.stream and fields.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed. Leave out one of the two.", "prompt_logprobs")
+        return fields
+
+    @property
+    def asked_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def constraint(self) -> Constraint | None:
+        return constraint_of(self.response_format, self.structured_outputs)
+
+    def sampling_params(
+        self, defaults: Mapping[str, Any], constraint: Constraint | None, **decided: Any
+    ) -> SamplingParams:
+        """The request's fields win over `defaults`, and what the route has `decided` wins over both."""
+        given = {name: value for name, value in (self.model_extra or {}).items() if name in _SAMPLING}
+        if self.asked_tokens is not None:
+            given["max_tokens"] = self.asked_tokens
+        with blaming(constraint.field if constraint else PARAM):
+            return SamplingParams(
+                **{**defaults, **given, **decided}, structured_outputs=constraint.params if constraint else None
+            )
+
+    def check_room(self, prompt_tokens: int, max_model_len: int) -> None:
+        """A default length gives way to the context, but one that was asked for must fit."""
+        name = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        room = max_model_len - prompt_tokens
+        if (self.asked_tokens or 0) > room:
+            raise RequestError(
+                f"The maximum context length is {max_model_len:,} tokens and the prompt has {prompt_tokens:,}, "
+                f"so {name} can be at most {room:,}. Lower it, or shorten the prompt.",
+                name,
+            )
+
+
+class CompletionFields(Fields):
+    prompt: Annotated[Any, described_as(str | list[int] | list[str | list[int]])]
+    logprobs: NonNegativeInt | None = None
+    add_special_tokens: bool = True
+
+
+class ChatFields(Conversation, Fields):
+    model_config = ConfigDict(extra="allow")
+
+    logprobs: bool = False
+    top_logprobs: NonNegativeInt = 0
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
