@@ -67,7 +67,7 @@ test-sanitize-graphs: .venv/.installed-dev build-sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:$(REPORT_TRAPS) SUREFOOT_SANITIZED_BUILD=build/sanitize PYTHONPATH=tests \
 		nice $(BIN)/python -m pytest -p support.sanitized -p no:faulthandler -p no:cacheprovider --capture=sys \
-		tests/speculation/test_block_drafters.py -k context_limit
+		tests/spec_decode/test_block_drafters.py -k context_limit
 
 test-neon: .venv/.build-tools
 	@command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null || { \

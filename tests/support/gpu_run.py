@@ -14,10 +14,10 @@ NEEDS = {
     "backends": "surefoot.backends.cpu._native",
     "server": "fastapi",
     "cli/test_bad_starts.py": "fastapi",
-    "speculation/test_block_oracles.py": "dflash",
+    "spec_decode/test_block_oracles.py": "dflash",
     "training/test_publishing.py": "dflash",
 }
-NEED_THE_HUB = ("real", "server", "checkpoint")
+NEED_THE_HUB = ("real", "server", "checkpoint", "tokenizer")
 
 
 @cache
