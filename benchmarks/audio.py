@@ -19,7 +19,7 @@ from surefoot.models.loader import DummySource, Placement
 from surefoot.multimodal.audio.decoding import decode
 from surefoot.multimodal.audio.mel import SAMPLE_RATE, log_mel
 from surefoot.runner.encoder import AudioRunner
-from surefoot.runner.io import Encoding
+from surefoot.runner.io import EncoderInput
 
 SECONDS, ROUNDS, ENCODER_LAYERS = 30, 3, 32
 
@@ -47,17 +47,17 @@ def main() -> None:
             Placement(backend, Ranks(), 16), "native"
         )
     runner, config = AudioRunner(model, backend), model.encoder.config
-    runner.attach([backend.paged_cache(spec, 24, 16, model.dtype) for spec in model.needs.caches])
+    runner.attach([backend.kv_cache(spec, 24, 16, model.dtype) for spec in model.needs.caches])
 
     file = io.BytesIO()
     soundfile.write(file, np.random.default_rng(0).uniform(-0.3, 0.3, (SECONDS * 44100, 2)), 44100, format="MP3")
     samples = decode(file.getvalue(), SAMPLE_RATE, SECONDS * SAMPLE_RATE)
-    encoding = Encoding(log_mel(samples, config.columns, config.mel_bins), np.arange(config.tokens, dtype=np.int32))
+    encoding = EncoderInput(log_mel(samples, config.columns, config.mel_bins), np.arange(config.tokens, dtype=np.int32))
     print(f"{backend.description}; {runner.buffer_bytes / 2**20:.0f} MiB of buffers")
     for name, work in {
         "decoding": lambda: decode(file.getvalue(), SAMPLE_RATE, len(samples)),
         "features": lambda: log_mel(samples, config.columns, config.mel_bins),
-        "encoder": lambda: (runner.launch(encoding), backend.synchronize()),
+        "encoder": lambda: (runner.execute_model(encoding), backend.synchronize()),
     }.items():
         print(f"{name}: {median_seconds(work):.3f} s")
 

@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from surefoot.checkpoint.lora import Adapter
+from surefoot.checkpoint.lora import LoRAAdapter
 from surefoot.config.options import EngineOptions
-from surefoot.engine.core import Engine
-from surefoot.engine.lora import KnownAdapters, LoRARequest
+from surefoot.engine.core import EngineCore
+from surefoot.engine.lora import KnownLoRAs, LoRARequest
 from surefoot.engine.streaming import stream_updates
 from surefoot.errors import EngineError, RequestError
 from surefoot.multimodal.inputs import Prompt as EncodedPrompt
@@ -24,7 +24,7 @@ from surefoot.scheduler.request import Request
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
-Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+LoRAs = LoRARequest | Sequence[LoRARequest | None] | None
 _Encoded = Sequence[int] | EncodedPrompt
 
 
@@ -32,9 +32,9 @@ class LLM:
     """A loaded model. The keywords are the flags of `surefoot serve`, with underscores."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine = Engine(EngineOptions.from_keywords(model, options))
+        self._engine = EngineCore(EngineOptions.from_keywords(model, options))
         self._close = weakref.finalize(self, self._engine.close)
-        self._known_adapters = KnownAdapters(self._engine.adapters)
+        self._known_loras = KnownLoRAs(self._engine.loras)
         self._turn = threading.Lock()
         self._process = os.getpid()
 
@@ -45,7 +45,7 @@ class LLM:
         *,
         use_tqdm: bool = False,
         priority: Sequence[int] | None = None,
-        lora_request: Adapters = None,
+        lora_request: LoRAs = None,
     ) -> list[RequestOutput]:
         """Continues each prompt: a string, a list of ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`."""
         encoded = [self._encode(prompt) for prompt in _each_prompt(prompts)]
@@ -57,7 +57,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = False,
-        lora_request: Adapters = None,
+        lora_request: LoRAs = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -107,7 +107,7 @@ class LLM:
         prompts: Sequence[tuple[str | None, _Encoded]],
         params: Params,
         progress: bool,
-        lora_request: Adapters,
+        lora_request: LoRAs,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         if os.getpid() != self._process:
@@ -115,7 +115,7 @@ class LLM:
         results = []
         homes: dict[Request, RequestOutput] = {}
         requests = self._requests(
-            [ids for _, ids in prompts], params, priority, self._adapters(lora_request, len(prompts))
+            [ids for _, ids in prompts], params, priority, self._loras(lora_request, len(prompts))
         )
         for (text, _), choices in zip(prompts, requests, strict=True):
             outputs = [CompletionOutput(choice.reply.index) for choice in choices]
@@ -131,16 +131,14 @@ class LLM:
                 bar.update(update.final)
         return results
 
-    def _adapters(self, given: Adapters, count: int) -> list[Adapter | None]:
+    def _loras(self, given: LoRAs, count: int) -> list[LoRAAdapter | None]:
         each: Sequence[Any] = given if isinstance(given, list | tuple) else [given] * count
         if len(each) != count or not all(request is None or isinstance(request, LoRARequest) for request in each):
             raise RequestError(
                 f"lora_request must be a LoRARequest, or a list of {count} with None for the base.", "lora_request"
             )
         paths = [request.lora_path if request else None for request in each]
-        read = {
-            path: self._known_adapters.read(path, "lora_request") for path in dict.fromkeys(paths) if path is not None
-        }
+        read = {path: self._known_loras.read(path, "lora_request") for path in dict.fromkeys(paths) if path is not None}
         return [None if path is None else read[path] for path in paths]
 
     def _requests(
@@ -148,13 +146,13 @@ class LLM:
         prompts: Sequence[_Encoded],
         params: Params,
         priority: Sequence[int] | None,
-        adapters: Sequence[Adapter | None],
+        loras: Sequence[LoRAAdapter | None],
     ) -> Iterable[list[Request]]:
         if params is None:
             params = SamplingParams(**self._engine.sampling_defaults)
         if priority is None:
-            if not isinstance(params, Sequence) and len(set(adapters)) == 1:
-                return self._engine.intake.requests_for_each(prompts, params, adapter=adapters[0])
+            if not isinstance(params, Sequence) and len(set(loras)) == 1:
+                return self._engine.intake.requests_for_each(prompts, params, lora=loras[0])
             priority = [0] * len(prompts)
         if not isinstance(priority, Sequence) or len(priority) != len(prompts):
             raise RequestError(f"priority must be a list of {len(prompts)} integers, one for each prompt.", "priority")
@@ -166,8 +164,8 @@ class LLM:
                 "sampling_params",
             )
         return [
-            self._engine.intake.requests(prompt, own_params, priority=own_priority, adapter=adapter)
-            for prompt, own_params, own_priority, adapter in zip(prompts, params, priority, adapters, strict=True)
+            self._engine.intake.requests(prompt, own_params, priority=own_priority, lora=lora)
+            for prompt, own_params, own_priority, lora in zip(prompts, params, priority, loras, strict=True)
         ]
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from surefoot.config.options import EngineOptions
-from surefoot.engine.core import Engine
-from surefoot.engine.hearing import Hearing
+from surefoot.engine.core import EngineCore
+from surefoot.engine.hearing import AudioProcessor
 from surefoot.multimodal.inputs import Prompt
 from surefoot.outputs import CompletionOutput, append_delta
 from surefoot.sampling_params import SamplingParams
@@ -45,7 +45,7 @@ class Round:
     varies_drafts: bool = False  # If their number is adaptive. Other rounds take the most.
 
 
-def battery(engine: Engine) -> list[Round]:
+def battery(engine: EngineCore) -> list[Round]:
     options = engine.options
     room = max(1, engine.max_model_len - _REPLY_TOKENS)
 
@@ -64,7 +64,7 @@ def battery(engine: Engine) -> list[Round]:
         return token_ids[:room], params
 
     crowd = [prompt(text, index) for index, text in enumerate(_TEXTS)]
-    long_len = min(max(engine.runner.capacity.max_tokens, options.block_size) + 9, _LONGEST_PROMPT)
+    long_len = min(max(engine.runner.capacity.max_num_batched_tokens, options.block_size) + 9, _LONGEST_PROMPT)
     long_ids, greedy = prompt(" ".join(_TEXTS), length=long_len)
     rounds = [
         Round("alone", [prompt("It was the first warm day of the year, so we")]),
@@ -74,17 +74,17 @@ def battery(engine: Engine) -> list[Round]:
         Round("shared prefix", [(long_ids[: 2 * options.block_size + 1], replace(greedy, temperature=0.8))]),
         Round("preemption", crowd[:2], preempt_at=(2, 5), varies_drafts=True),
     ]
-    if hearing := engine.intake.hearing:
-        spoken = [(_with_noise(hearing, ids, params.seed), params) for ids, params in crowd[:2]]
+    if audio_processor := engine.intake.audio_processor:
+        spoken = [(_with_noise(audio_processor, ids, params.seed), params) for ids, params in crowd[:2]]
         if all(len(each) <= room for each, _ in spoken):
             rounds.append(Round("audio", spoken, preempt_at=(5,), varies_drafts=True))
     return rounds
 
 
-def _with_noise(hearing: Hearing, text_ids: list[int], seed: int | None) -> Prompt:
+def _with_noise(audio_processor: AudioProcessor, text_ids: list[int], seed: int | None) -> Prompt:
     """A short clip of it, after the first token."""
     token_ids, samples = text_ids[:1], np.random.default_rng(seed).random(4000, np.float32) - np.float32(0.5)
-    windows = hearing.append(samples, token_ids)
+    windows = audio_processor.append(samples, token_ids)
     return Prompt(token_ids + text_ids[1:], windows)
 
 
@@ -139,7 +139,7 @@ def reference_options(options: EngineOptions) -> EngineOptions:
 
 def verify(options: EngineOptions) -> Verdict:
     """Raises if any graph fails its self-check."""
-    with closing(Engine(options)) as engine:
+    with closing(EngineCore(options)) as engine:
         engine.runner.check_all()
         rounds = battery(engine)
         results = [_play(engine, round_) for round_ in rounds]
@@ -153,7 +153,7 @@ def verify(options: EngineOptions) -> Verdict:
     # Whole prompts in one step where the battery's are chunked, so that chunking is put to the test too.
     longest = max(len(token_ids) for round_ in rounds for token_ids, _ in round_.prompts)
     plain = replace(reference_options(options), max_model_len=context, max_num_batched_tokens=longest)
-    with closing(Engine(plain)) as reference:
+    with closing(EngineCore(plain)) as reference:
         differences = [
             _first_difference(round_.name, result.replies, _play(reference, replace(round_, preempt_at=())).replies)
             for round_, result in zip(rounds, results, strict=True)
@@ -175,7 +175,7 @@ def verify(options: EngineOptions) -> Verdict:
     )
 
 
-def _uses(engine: Engine) -> Counter[tuple[str, str]]:
+def _uses(engine: EngineCore) -> Counter[tuple[str, str]]:
     """How often each fast path has run so far, by its name and unit."""
     stats = engine.stats()
     uses = Counter[tuple[str, str]]()
@@ -195,7 +195,7 @@ def _uses(engine: Engine) -> Counter[tuple[str, str]]:
     return uses
 
 
-def _play(engine: Engine, round_: Round) -> _Result:
+def _play(engine: EngineCore, round_: Round) -> _Result:
     before = _uses(engine)
     if engine.drafting:
         # Left to itself, it might choose no drafts at all.

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from support.kernels import REFERENCE, UNTOUCHED, assert_same_bits, attention_step, ints, padded, untouched
-from surefoot.ops.lora import NO_ADAPTER, AdaptedRows, AdapterStack
+from surefoot.ops.lora import NO_LORA, AdaptedRows, LoRAStack
 
 RANKS = ints(5, 0, 1, 2, 3, 3, 3, 3, 0, 6, 0, 1).view(3, 4)
-SLOTS = ints(2, NO_ADAPTER, 0, 1, 0)  # Of five requests.
+SLOTS = ints(2, NO_LORA, 0, 1, 0)  # Of five requests.
 
 every_kind = pytest.mark.parametrize("kind", ["matrix", "stack", "embedding"])
 
@@ -21,7 +21,7 @@ def operands(kind, dtype, inputs, outputs, rows):
         factor[torch.arange(6) >= ranks.view(-1, 1)] = torch.nan
     values = None if kind == "embedding" else torch.randn(rows, parts, inputs) / inputs**0.5
     chosen = {"matrix": None, "stack": torch.randint(4, (rows, 2)), "embedding": torch.randint(inputs, (rows, 1))}[kind]
-    stack = AdapterStack(*(factor.to(dtype) for factor in factors), ranks)
+    stack = LoRAStack(*(factor.to(dtype) for factor in factors), ranks)
     chosen, requests = None if chosen is None else chosen.int(), torch.arange(rows).int() % 5
     return stack, (values, chosen, requests, torch.randn(rows, parts, outputs))
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from support.kernels import REFERENCE, WILD_INDEX, assert_same_bits, attention_step, every_dtype, run_on_rows
-from surefoot.ops.paged_attention import CAUSAL, AttentionMask, PagedCacheSpec
+from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCacheSpec
 
 # The lengths end on both sides of a page of 16 keys, of a segment of 256 and of a part of 512.
 every_shape = pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=Tru
     lengths = [len(request.keys) for request in requests]
     most_blocks = -(-max(lengths) // block_size)
     blocks = len(requests) * most_blocks
-    cache = backend.paged_cache(PagedCacheSpec(heads, head_dim), blocks, block_size, requests[0].keys.dtype)
+    cache = backend.kv_cache(KVCacheSpec(heads, head_dim), blocks, block_size, requests[0].keys.dtype)
     cache.keys[:] = cache.values[:] = torch.nan
     block_table = torch.randperm(blocks, dtype=torch.int32).view(len(requests), -1)
     block_table[torch.arange(most_blocks) * block_size >= torch.tensor(lengths)[:, None]] = WILD_INDEX

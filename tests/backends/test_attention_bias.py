@@ -6,7 +6,7 @@ from backends.test_attention import attend, random_requests
 from backends.test_rope_cache import rope_cache
 
 from support.kernels import REFERENCE, WILD_INDEX, assert_same_bits, attention_step, run_on_rows
-from surefoot.ops.paged_attention import CAUSAL, AttentionMask, PagedCacheSpec, RelativeBias
+from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCacheSpec, RelativeBias
 
 
 def random_bias(rank, extent, *log_scaling):
@@ -14,7 +14,7 @@ def random_bias(rank, extent, *log_scaling):
 
 
 def check_unrotated_cache(backend):
-    operands = (torch.randn(9, 96), None, torch.arange(9), torch.randperm(99)[:9], PagedCacheSpec(2, 24), 16)
+    operands = (torch.randn(9, 96), None, torch.arange(9), torch.randperm(99)[:9], KVCacheSpec(2, 24), 16)
     found, expected = (rope_cache(device, *operands, torch.float16) for device in (backend, REFERENCE))
     assert torch.equal(found[0][:9], operands[0])
     for found_part, expected_part in zip(found, expected, strict=True):
@@ -22,7 +22,7 @@ def check_unrotated_cache(backend):
 
 
 def check_blocks_before_a_window_are_not_read(backend):
-    cache = backend.paged_cache(PagedCacheSpec(1, 16), 20, 16, torch.float32)
+    cache = backend.kv_cache(KVCacheSpec(1, 16), 20, 16, torch.float32)
     cache.keys[:], cache.values[:] = torch.randn(2, 20, 16, 1, 16)
     block_table, queries = torch.arange(20, dtype=torch.int32)[None], torch.randn(2, 16)
 
@@ -75,7 +75,7 @@ def test_the_blocks_before_a_window_are_not_read(backend):
     ],
 )
 def test_a_misshapen_bias_is_refused(cpu, states, profiles, floor, message):
-    cache, rows = cpu.paged_cache(PagedCacheSpec(1, 8), 1, 16, torch.float32), torch.zeros(4, 16)
+    cache, rows = cpu.kv_cache(KVCacheSpec(1, 8), 1, 16, torch.float32), torch.zeros(4, 16)
     operands = (rows, cache, attention_step([(0, range(1))]), torch.zeros(1, 1, dtype=torch.int32), 1.0, CAUSAL, rows)
     with pytest.raises(ValueError, match=message):
         cpu.ops.attention(*operands, RelativeBias(torch.zeros(states), torch.zeros(profiles), floor))

@@ -16,7 +16,7 @@ from support.kernels import (
     untouched,
 )
 from surefoot.ops.input_batch import NO_SLOT
-from surefoot.ops.paged_attention import PagedCacheSpec
+from surefoot.ops.paged_attention import KVCacheSpec
 
 
 @pytest.mark.parametrize("width", [15, 1280])
@@ -56,7 +56,7 @@ def test_stored_audio_replaces_only_the_audio_tokens_of_a_prompt(backends, dtype
     expected = untouched(len(step.slots), 300)
     expected[[0, 2, 6]] = embeddings[[0, 3, 2]].to(dtype).float()
     for backend in (REFERENCE, *backends):
-        cache, out = backend.paged_cache(PagedCacheSpec(1, 300, latent=True), 2, 16, dtype), untouched(*expected.shape)
+        cache, out = backend.kv_cache(KVCacheSpec(1, 300, latent=True), 2, 16, dtype), untouched(*expected.shape)
         backend.ops.store_audio(embeddings, ints(31, NO_SLOT, 16, 3), cache)
         backend.ops.embed_audio(cache, step, ints(0, 4, 8), audio, out)
         backend.synchronize()

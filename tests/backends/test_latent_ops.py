@@ -16,13 +16,13 @@ from support.kernels import (
     step_layout,
 )
 from surefoot.ops.input_batch import NO_SLOT
-from surefoot.ops.paged_attention import PagedCacheSpec
+from surefoot.ops.paged_attention import KVCacheSpec
 
 
 def rope_latent(backend, rows, table, positions, slots, heads, pairs, dtype, rotates=True):
     """A row is the heads, each with 3 columns that are not rotated, and then the entry. Returns them and the cache."""
     query_width = heads * (3 + table.shape[1])
-    cache = backend.paged_cache(PagedCacheSpec(1, rows.shape[1] - query_width, latent=True), 2, 16, dtype)
+    cache = backend.kv_cache(KVCacheSpec(1, rows.shape[1] - query_width, latent=True), 2, 16, dtype)
     cache.keys[:] = UNTOUCHED
     step = step_layout(positions=padded(positions, 1), slots=padded(slots, 1), live_tokens=ints(len(rows)))
     rows = torch.cat([rows, torch.full_like(rows[:1], UNTOUCHED)])
@@ -69,7 +69,7 @@ class LatentRequests:
         """From blocks at random places. Slots past the step's tokens are NaN, and blocks past them are wild."""
         width, most_blocks = self.entries[0].shape[1], -(-max(map(len, self.entries)) // block_size)
         blocks = len(self.entries) * most_blocks
-        cache = backend.paged_cache(PagedCacheSpec(1, width, latent=True), blocks, block_size, self.entries[0].dtype)
+        cache = backend.kv_cache(KVCacheSpec(1, width, latent=True), blocks, block_size, self.entries[0].dtype)
         cache.keys[:] = torch.nan
         places = torch.randperm(blocks, dtype=torch.int32).view(len(self.entries), -1)
         block_table, step = torch.full_like(places, WILD_INDEX), attention_step(spans)

@@ -6,7 +6,7 @@ import torch
 
 from support.kernels import ints, step_layout
 from surefoot.errors import ConfigError
-from surefoot.ops.paged_attention import PagedCacheSpec
+from surefoot.ops.paged_attention import KVCacheSpec
 
 
 def resident_bytes(tensor):
@@ -18,7 +18,7 @@ def resident_bytes(tensor):
 
 def test_a_cache_commits_only_the_blocks_that_are_written(cpu):
     heads, head_dim, blocks, block_size = 8, 128, 4096, 16
-    cache = cpu.paged_cache(PagedCacheSpec(heads, head_dim), blocks, block_size, torch.float32)
+    cache = cpu.kv_cache(KVCacheSpec(heads, head_dim), blocks, block_size, torch.float32)
     assert resident_bytes(cache.keys) == resident_bytes(cache.values) == 0
 
     slots = (ints(0, 1000, blocks - 1)[:, None] * block_size + torch.arange(block_size)).flatten().int()

@@ -37,7 +37,7 @@ class DeltaRule:
         ops.delta_rule(qkv, gates, self._key_dim, state, step, out)
 
 
-class Turn(NamedTuple):
+class ScheduledRequest(NamedTuple):
     """What one request does in one step."""
 
     first: int
@@ -47,7 +47,9 @@ class Turn(NamedTuple):
 
 
 def in_chunks(rows, size):
-    return [Turn(index * size, chunk, len(rows), len(chunk)) for index, chunk in enumerate(rows.split(size))]
+    return [
+        ScheduledRequest(index * size, chunk, len(rows), len(chunk)) for index, chunk in enumerate(rows.split(size))
+    ]
 
 
 def _drafted(rows, first, drafts, accepted):
@@ -58,16 +60,19 @@ def verifying(rows, drafts, accepted_in_turn):
     """A target's turns: the newest token and its drafts."""
     turns, first = [], 0
     for accepted in accepted_in_turn:
-        turns.append(Turn(first, _drafted(rows, first, drafts, accepted), first + 1, 1 + accepted))
+        turns.append(ScheduledRequest(first, _drafted(rows, first, drafts, accepted), first + 1, 1 + accepted))
         first += 1 + accepted
-    return [*turns, Turn(first, rows[first:], len(rows), len(rows) - first)]
+    return [*turns, ScheduledRequest(first, rows[first:], len(rows), len(rows) - first)]
 
 
 def drafting(rows, drafts, accepted_in_turn):
     """A draft model's turns: the same tokens one at a time, with the newest of them given twice."""
     turns = []
     for first, together, num_tokens, right in verifying(rows, drafts, accepted_in_turn)[:-1]:
-        turns += [Turn(first + i, together[i : i + 1], num_tokens, int(i < right)) for i in (0, *range(1 + drafts))]
+        turns += [
+            ScheduledRequest(first + i, together[i : i + 1], num_tokens, int(i < right))
+            for i in (0, *range(1 + drafts))
+        ]
     return [*turns, verifying(rows, drafts, accepted_in_turn)[-1]]
 
 

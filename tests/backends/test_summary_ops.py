@@ -19,8 +19,8 @@ from support.kernels import (
     untouched,
 )
 from surefoot.ops.linear_attention import State, StateMarks
-from surefoot.ops.paged_attention import PagedCacheSpec
-from surefoot.ops.sparse_attention import Pooling, Summaries, SummaryCache, Window
+from surefoot.ops.paged_attention import KVCacheSpec
+from surefoot.ops.sparse_attention import CompressedKVCache, Pooling, Summaries, Window
 
 DRAFTS = 2
 
@@ -34,11 +34,11 @@ class Shelf:
     """The summaries of request 1, in blocks at random places of a cache that is NaN elsewhere."""
 
     def __init__(self, backend, width, ratio, tokens, dtype, contents=None, block_size=16):
-        spec, blocks = PagedCacheSpec(1, width, latent=True, tokens_per_entry=ratio), tokens // block_size + 1
-        cache = backend.paged_cache(spec, blocks, spec.entries(block_size), dtype)
+        spec, blocks = KVCacheSpec(1, width, latent=True, tokens_per_entry=ratio), tokens // block_size + 1
+        cache = backend.kv_cache(spec, blocks, spec.entries(block_size), dtype)
         cache.keys[:] = torch.nan
         table, ends = torch.randperm(blocks).int().repeat(2, 1), torch.arange(ratio - 1, tokens, ratio)
-        self.summaries = Summaries(SummaryCache(cache.keys, cache.values, ratio, block_size), table)
+        self.summaries = Summaries(CompressedKVCache(cache.keys, cache.values, ratio, block_size), table)
         self._places = (table[1, ends // block_size], ends % block_size // ratio, 0)
         if contents is not None:
             cache.keys[self._places] = contents

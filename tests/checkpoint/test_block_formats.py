@@ -76,7 +76,7 @@ def test_absent_layer_fields_take_the_defaults_of_qwen3():
 def test_dflash_config_wins_over_the_top_level():
     options = {"block_size": 4, "input_embedding_scale": 2, "final_logit_softcapping": 30, "target_layer_ids": [7, 2]}
     drafter = read(dflash(options, block_size=10, output_multiplier=0.5, target_layer_ids=[1], target_hidden_size=96))
-    assert (drafter.block_size, drafter.tap_ids, drafter.target_hidden_size) == (4, (7, 2), 96)
+    assert (drafter.block_size, drafter.aux_layers, drafter.target_hidden_size) == (4, (7, 2), 96)
     assert (drafter.embedding_scale, drafter.logit_multiplier, drafter.logit_cap) == (2, 0.5, 30)
     assert read(dflash(logit_scale=0.25)).logit_multiplier == 0.25
     assert read(dflash(final_logit_softcapping=0)).logit_cap is None
@@ -88,13 +88,13 @@ def test_default_taps_are_those_of_the_dflash_package():
     for depth in range(4, 65):
         for count in range(1, 9):
             expected = tuple(build_target_layer_ids(depth, count))
-            assert read(dflash(num_hidden_layers=count), depth).tap_ids == expected
-            assert read(dflash(num_hidden_layers=count, num_target_layers=depth), 99).tap_ids == expected
+            assert read(dflash(num_hidden_layers=count), depth).aux_layers == expected
+            assert read(dflash(num_hidden_layers=count, num_target_layers=depth), 99).aux_layers == expected
 
 
 def test_taps_that_count_inputs_are_shifted():
-    assert read(speculators()).tap_ids == read(dflash(eagle_aux_hidden_state_layer_ids=[0, 5])).tap_ids == (-1, 4)
-    assert read(speculators(aux_hidden_state_layer_ids=[12])).tap_ids == (11,)
+    assert read(speculators()).aux_layers == read(dflash(eagle_aux_hidden_state_layer_ids=[0, 5])).aux_layers == (-1, 4)
+    assert read(speculators(aux_hidden_state_layer_ids=[12])).aux_layers == (11,)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_dflash2():
 
 def test_dspark():
     drafter = read(dspark(enable_confidence_head=True, confidence_head_with_markov=True))
-    assert (drafter.method, drafter.most_drafts, drafter.tap_ids, drafter.markov_rank) == ("dspark", 7, (-1, 4), 8)
+    assert (drafter.method, drafter.most_drafts, drafter.aux_layers, drafter.markov_rank) == ("dspark", 7, (-1, 4), 8)
     assert (drafter.confidence_head, drafter.confidence_with_markov) == (True, True)
     assert read(dspark(architectures=["DSparkDraftModel"])) == read(dspark())
     assert not read(dspark(confidence_head_with_markov=True)).confidence_with_markov

@@ -18,7 +18,7 @@ from support.scaled_weights import (
 from surefoot import LLM
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import whole_checksums
-from surefoot.checkpoint.weights import Renaming
+from surefoot.checkpoint.weights import WeightsMapper
 from surefoot.quantization.block_scaled import join
 
 NAME, SHAPE = "w1.weight", (40, 70)
@@ -40,10 +40,10 @@ def holding(folder, edit):
 def test_any_rows_in_any_order_after_a_renaming(holding, style):
     tensors, values = style(f"old.{NAME}", torch.randn(SHAPE))
     whole, cut, order = holding(tensors), holding(tensors), torch.randperm(40)
-    with whole.weights(Renaming((r"^old\.", ""))) as weights:
+    with whole.weights(WeightsMapper((r"^old\.", ""))) as weights:
         assert torch.equal(weights.read(NAME, SHAPE), values)
         weights.finish()
-    with cut.weights(Renaming((r"^old\.", ""))) as weights:
+    with cut.weights(WeightsMapper((r"^old\.", ""))) as weights:
         parts = [weights.read_matrix(NAME, SHAPE, rows) for rows in (slice(0, 7), slice(7, 21), slice(21, 40))]
     assert torch.equal(join(parts)[order].float(), values[order])
     assert whole_checksums(cut.tensor_checksums) == whole_checksums(whole.tensor_checksums)
@@ -52,7 +52,7 @@ def test_any_rows_in_any_order_after_a_renaming(holding, style):
 def test_the_dtype_is_that_of_the_other_tensors_and_skipping_takes_the_scales_along(holding):
     checkpoint = holding(QWEN_FP8(NAME, torch.randn(SHAPE))[0] | {"bias": torch.ones(1).half()})
     assert checkpoint.stored_dtype() == torch.float16
-    weights = checkpoint.hollow_weights()
+    weights = checkpoint.shape_only_weights()
     weights.skip(NAME)
     weights.skip("bias")
     weights.finish()

@@ -33,7 +33,7 @@ def test_tensors_and_ranges_of_rows(tmp_path, dtype, shard_bytes):
     expected = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
     checkpoint = Checkpoint.open(str(folder))
     assert checkpoint.stored_dtype() == dtype
-    assert all(checkpoint.hollow_weights().shape(name) == tensor.shape for name, tensor in expected.items())
+    assert all(checkpoint.shape_only_weights().shape(name) == tensor.shape for name, tensor in expected.items())
     with checkpoint.weights() as weights:
         for name, tensor in expected.items():
             assert name in weights
@@ -122,7 +122,7 @@ def test_damaged_file(folder, refused, damage, message):
     with refused(f"model.safetensors .*{message}"):
         open_weights(folder)
     with refused(message):
-        Checkpoint.open(str(folder)).hollow_weights()
+        Checkpoint.open(str(folder)).shape_only_weights()
 
 
 def test_file_cut_off_while_open(folder, refused):

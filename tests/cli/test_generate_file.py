@@ -21,7 +21,7 @@ from surefoot.bulk.reply_file import open_reply_file
 from surefoot.bulk.settings import Settings
 from surefoot.cli.generate import generate
 from surefoot.config.options import EngineOptions
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.errors import ConfigError
 
 TEXTS = [f"Café number {number}" + " and more" * (number % 5) for number in range(12)]
@@ -122,14 +122,14 @@ def test_the_fields_of_a_chat_reach_the_template(answer, cli_llm):
 
 @pytest.fixture
 def at_the_first_step(monkeypatch):
-    actions, step = [], Engine.step
+    actions, step = [], EngineCore.step
 
     def acting(engine):
         if actions:
             actions.pop()()
         return step(engine)
 
-    monkeypatch.setattr(Engine, "step", acting)
+    monkeypatch.setattr(EngineCore, "step", acting)
     return actions.append
 
 
@@ -148,13 +148,13 @@ def test_an_output_that_is_deleted_fails_the_run(answer, output, at_the_first_st
 
 
 def test_the_output_is_as_private_as_the_input(answer, output, tmp_path, monkeypatch):
-    modes, start, umask = [], Engine.__init__, os.umask(0o022)
+    modes, start, umask = [], EngineCore.__init__, os.umask(0o022)
 
     def watched(*arguments):
         modes.append(stat.S_IMODE(output.stat().st_mode))
         start(*arguments)
 
-    monkeypatch.setattr(Engine, "__init__", watched)
+    monkeypatch.setattr(EngineCore, "__init__", watched)
     try:
         answer(lines=TEXTS[:1])
         (tmp_path / "prompts.txt").chmod(0o600)
@@ -282,13 +282,13 @@ def test_no_prompts_a_table_and_half_the_flags_are_refused(answer, in_process):
 @pytest.fixture
 def loads(monkeypatch):
     """For each step, how many requests the engine held."""
-    held, step = [], Engine.step
+    held, step = [], EngineCore.step
 
     def watched(engine):
         held.append(engine.stats().running + engine.stats().waiting)
         return step(engine)
 
-    monkeypatch.setattr(Engine, "step", watched)
+    monkeypatch.setattr(EngineCore, "step", watched)
     return held
 
 

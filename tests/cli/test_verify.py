@@ -4,7 +4,7 @@ import re
 import pytest
 
 from surefoot.cli.app import app
-from surefoot.runner.model_runner import Runner
+from surefoot.runner.model_runner import ModelRunner
 
 
 @pytest.fixture
@@ -45,15 +45,15 @@ def test_paths_that_did_not_run_are_not_vouched_for(verify):
 
 
 def test_a_difference_is_traced_to_its_path_and_token(verify, monkeypatch):
-    real = Runner._write_rows
+    real = ModelRunner._write_rows
 
     def spoil_cached_blocks(self, plan):
         real(self, plan)
-        if len(plan.batch) == 1 and any(admission.computed for admission in plan.admissions):
+        if len(plan.batch) == 1 and any(admission.computed for admission in plan.new_requests):
             self.backend.synchronize()
             self.graph_runners[0].buffers.caches[0].values[:64].mul_(1.5)
 
-    monkeypatch.setattr(Runner, "_write_rows", spoil_cached_blocks)
+    monkeypatch.setattr(ModelRunner, "_write_rows", spoil_cached_blocks)
     status, output = verify("--json")
     paths = by_name(output)
     assert (status, json.loads(output)["same"], paths["prefix cache"]["same"]) == (1, False, False)

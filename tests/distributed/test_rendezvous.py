@@ -63,28 +63,28 @@ def all_that_comes(connection):
 
 
 def test_a_rank_with_another_secret_is_refused_and_the_real_one_joins(nodes, caplog):
-    leader = nodes.start(0)
+    driver = nodes.start(0)
     for _ in range(2):
         with pytest.raises(ConfigError, match=f"the same {SECRET_VARIABLE}"):
             nodes.start(1, secret="the secret of another engine").result()
-    nodes.joined(leader, nodes.start(1))
+    nodes.joined(driver, nodes.start(1))
     assert caplog.text.count("refused a caller at 127.0.0.1") == 1
 
 
 def test_strangers_learn_nothing_and_hold_up_nobody(nodes):
-    leader = nodes.start(0)
+    driver = nodes.start(0)
     said = [b"", b"half", b"GET /health HTTP/1.1\r\n" + b"Accept: */*\r\n" * 20]
     strangers = [nodes.stranger() for _ in said]
     for stranger, words in zip(strangers, said, strict=True):
         assert len(stranger.recv(NONCE_BYTES)) == NONCE_BYTES
         stranger.sendall(words)
     nodes.stranger().close()
-    nodes.joined(leader, nodes.start(1))
+    nodes.joined(driver, nodes.start(1))
     assert [all_that_comes(stranger).strip(b"\0") for stranger in strangers] == [b""] * len(said)
 
 
 def test_past_the_limit_the_oldest_silent_caller_is_dropped(nodes):
-    leader = nodes.start(0)
+    driver = nodes.start(0)
     oldest, *others = [nodes.stranger() for _ in range(MOST_UNPROVEN)]
     assert all(each.recv(NONCE_BYTES) for each in (oldest, *others))
     oldest.setblocking(False)
@@ -93,33 +93,33 @@ def test_past_the_limit_the_oldest_silent_caller_is_dropped(nodes):
     oldest.settimeout(PATIENCE_SECONDS)
     nodes.stranger()
     assert all_that_comes(oldest) == b""
-    nodes.joined(leader, nodes.start(1))
+    nodes.joined(driver, nodes.start(1))
 
 
 def test_a_listener_without_the_secret_is_refused_and_cannot_reuse_what_it_heard(nodes):
-    follower = nodes.start(1)
+    worker = nodes.start(1)
     with nodes.listener.accept()[0] as caller:
         caller.sendall(bytes(NONCE_BYTES))
         hello = caller.recv(4096)
         caller.sendall(hello[-NONCE_BYTES:])  # The caller's own proof.
         with pytest.raises(ConfigError, match="does not have this node's secret"):
-            follower.result()
+            worker.result()
         assert SECRET.encode() not in hello and all_that_comes(caller) == b""
-    leader, stranger = nodes.start(0), nodes.stranger()
+    driver, stranger = nodes.start(0), nodes.stranger()
     stranger.recv(NONCE_BYTES)
     stranger.sendall(hello)
     assert all_that_comes(stranger).strip(b"\0") == b""
-    nodes.joined(leader, nodes.start(1))
+    nodes.joined(driver, nodes.start(1))
 
 
 def test_a_rank_that_is_taken_or_of_another_size_is_told_so(nodes):
-    leader, twins = nodes.start(0, 3), [nodes.start(1, 3), nodes.start(1, 3)]
+    driver, twins = nodes.start(0, 3), [nodes.start(1, 3), nodes.start(1, 3)]
     (refused,) = wait_until(lambda: [twin for twin in twins if twin.done()])
     assert "Rank 1 has joined already" in str(refused.exception())
     with pytest.raises(ConfigError, match="tensor_parallel_size: 3 and 4"):
         nodes.start(2, 4).result()
     twins.remove(refused)
-    nodes.joined(leader, *twins, nodes.start(2, 3))
+    nodes.joined(driver, *twins, nodes.start(2, 3))
 
 
 def test_four_nodes_gather_more_rows_than_a_socket_holds_and_share_rank_0s_store(nodes):

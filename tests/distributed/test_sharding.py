@@ -24,13 +24,13 @@ def test_a_ranks_heads_divide_evenly_among_its_key_heads(heads, key_heads):
     for size in range(1, heads + 1):
         owned = []
         for rank in ranks_of(size):
-            share = rank.share_heads(heads, key_heads)
+            share = rank.shard_heads(heads, key_heads)
             own, keys = range(heads)[share.heads.own], range(key_heads)[share.shared]
             assert [head * key_heads // heads for head in own] == [key for key in keys for _ in own[:: len(keys)]] != []
             owned += own
         assert owned == list(range(heads))
     with pytest.raises(ConfigError, match=f"only {heads} heads"):
-        ranks_of(heads + 1)[0].share_heads(heads, key_heads)
+        ranks_of(heads + 1)[0].shard_heads(heads, key_heads)
 
 
 def test_the_checksum_of_a_tensor_is_that_of_its_pieces():

@@ -27,7 +27,7 @@ from surefoot.graphs.capture import run_in_place
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity
 from surefoot.host.memory import collect_rarely
-from surefoot.layers.lora import AdapterBank
+from surefoot.layers.lora import LoRABank
 from surefoot.runner.model_program import target_program
 
 
@@ -65,10 +65,10 @@ class LastRank(Ranks):
 
 def launches_of(model, setting):
     device, everything = Recorder(), model == WITH_ADAPTERS_AND_SAMPLER
-    bank = AdapterBank(device, 1, 16, torch.bfloat16) if everything else None
+    bank = LoRABank(device, 1, 16, torch.bfloat16) if everything else None
     built = build(device, MODELS[model], ranks=LastRank(setting.ranks), adapters=bank)
     limits = (128, 128, setting.context, built.config.vocab_size, 16, 4096, setting.drafts)
-    program = target_program(built, device, Capacity(*limits, max_adapters=everything), 20)
+    program = target_program(built, device, Capacity(*limits, max_loras=everything), 20)
     for stage in program.stages[: 1 + everything]:
         stage(program.buffers, GraphKey(setting.rows, setting.rows, None, everything), run_in_place)
     return device.launches

@@ -10,7 +10,7 @@ from backends.test_rowwise import add_norm, embed, gated_silu, gather
 from support.kernels import REFERENCE, assert_same_bits
 from support.triton_backends import DTYPES, attention_tolerance
 from surefoot.ops.input_batch import NO_SLOT
-from surefoot.ops.paged_attention import CAUSAL, AttentionMask, PagedCacheSpec
+from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCacheSpec
 
 pytestmark = pytest.mark.triton
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -71,7 +71,7 @@ def test_rope_cache_equals_the_reference(backend, dtype, heads, group, head_dim,
     slots = torch.randperm(14 * 16)[:9]
     slots[3::5] = NO_SLOT
     qkv, table = torch.randn(9, (group + 2) * heads * head_dim), torch.randn(90, rotated)
-    operands = (qkv, table, torch.randint(90, (9,)), slots, PagedCacheSpec(heads, head_dim), 16, dtype)
+    operands = (qkv, table, torch.randint(90, (9,)), slots, KVCacheSpec(heads, head_dim), 16, dtype)
     for found, expected in zip(rope_cache(backend, *operands), rope_cache(REFERENCE, *operands), strict=True):
         assert_same_bits(found, expected)
 

@@ -6,13 +6,13 @@ from backends.test_state_ops import DeltaRule, play, verifying
 
 from support.kernels import assert_same_bits, attention_step
 from support.triton_backends import KernelRunner
-from surefoot.ops.paged_attention import CAUSAL, PagedCacheSpec
+from surefoot.ops.paged_attention import CAUSAL, KVCacheSpec
 
 pytestmark = pytest.mark.triton
 
 
 def test_only_the_requests_past_the_room_for_segments_take_the_loop(backend):
-    cache, queries = backend.paged_cache(PagedCacheSpec(1, 16), 48, 16, torch.float32), torch.randn(2, 16)
+    cache, queries = backend.kv_cache(KVCacheSpec(1, 16), 48, 16, torch.float32), torch.randn(2, 16)
     cache.keys.normal_(), cache.values.normal_()
     step = attention_step([(0, range(511, 512)), (1, range(512, 513))])
     block_table = torch.arange(48, dtype=torch.int32).expand(2, -1)

@@ -12,8 +12,8 @@ def key_of(lens, prefill=()):
     return GraphKey.exact(Batch.of([Entry(row, n, 99, row in prefill, True) for row, n in enumerate(lens)]))
 
 
-def catalog(mode, decode_len=1, max_requests=20, **settings):
-    shapes = StepShapes(100, max_requests, (decode_len,), range(1, decode_len + 1))
+def catalog(mode, decode_len=1, max_num_seqs=20, **settings):
+    shapes = StepShapes(100, max_num_seqs, (decode_len,), range(1, decode_len + 1))
     return Catalog(keys_to_capture(mode, GraphSettings(**settings), shapes))
 
 

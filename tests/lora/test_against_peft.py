@@ -72,7 +72,7 @@ def test_the_config_picks_and_scales_the_tensors_as_in_peft(tiny, engine, tmp_pa
     write_adapter(tmp_path, tiny, modules=("_proj", "embed_tokens", "lm_head"), **fields)
     oracle = peft.PeftModel.from_pretrained(load_oracle(tiny), tmp_path).base_model.model
     layers = {name: layer for name, layer in oracle.named_modules() if hasattr(layer, "lora_A")}
-    factors = engine.adapters.read(tmp_path, "adapter").factors
+    factors = engine.loras.read(tmp_path, "adapter").factors
     assert factors.keys() == layers.keys()
     assert ("they have no effect" in caplog.text) == (len(factors) < 16)
     for name, (down, up) in factors.items():
@@ -103,4 +103,4 @@ def test_an_adapter_of_each_expert_equals_the_merged_weights(tmp_path):
             up = factors[name.replace("lora_A", "lora_B")]
             weights[name.removeprefix("base_model.model.").replace("lora_A.", "")] += 2 * up @ down
     save_file(weights, merged / "model.safetensors", metadata={"format": "pt"})
-    assert largest_error(model, adapter=adapter, oracle=load_oracle(merged), **FLAGS) < 1e-4
+    assert largest_error(model, lora=adapter, oracle=load_oracle(merged), **FLAGS) < 1e-4

@@ -13,7 +13,7 @@ def test_only_changed_files_are_read_again(tiny, tmp_path, monkeypatch):
     with LLM(tiny, enable_lora=True, enforce_eager=True) as llm:
 
         def read_and_reply():
-            return llm._adapters(request, 1)[0], llm.generate("a", params(), lora_request=request)[0].outputs
+            return llm._loras(request, 1)[0], llm.generate("a", params(), lora_request=request)[0].outputs
 
         monkeypatch.setattr(lora, "_SETTLING_NANOSECONDS", 10**12)
         assert read_and_reply()[0] is not read_and_reply()[0]  # So new that a change might not show.

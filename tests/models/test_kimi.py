@@ -28,7 +28,7 @@ from support.plain_kimi import PlainKimi
 from support.scaled_weights import MXFP4_CONFIG, ROUTED_EXPERTS, compressed_mxfp4, write_scaled
 from surefoot import LLM, ConfigError
 from surefoot.config.options import EngineOptions
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.engine.streaming import stream_updates
 
 QUICK = {"dtype": "float32", "prompt_len": 70, "cudagraph_capture_sizes": [64]}
@@ -142,12 +142,12 @@ def test_rejected_drafts_and_prefix_hits_change_no_bit(tmp_path, architecture, q
 
 
 def test_a_tap_of_k3_is_the_running_sum_of_its_block():
-    engine = Engine(EngineOptions(model=tiny_family(K3), dtype="float32", **REFERENCE), (1, 2))
+    engine = EngineCore(EngineOptions(model=tiny_family(K3), dtype="float32", **REFERENCE), (1, 2))
     (request,) = make_requests(engine, [(random_ids(9), params(max_tokens=3))])
     list(stream_updates(engine, [request]))
     engine.close()
     sums = PlainKimi(tiny_family(K3))(torch.tensor([request.token_ids[:-1]])).sums
-    assert np.concatenate(request.taps) == pytest.approx(torch.cat(sums[1:], 1).numpy(), abs=1e-4)
+    assert np.concatenate(request.aux_hidden_states) == pytest.approx(torch.cat(sums[1:], 1).numpy(), abs=1e-4)
 
 
 @pytest.mark.parametrize(

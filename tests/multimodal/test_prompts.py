@@ -16,7 +16,7 @@ from support.families import tiny_family
 from support.families.voxtral import VOXTRAL, write_tekken
 from surefoot import LLM, ConfigError, RequestError, SamplingParams
 from surefoot.checkpoint.config import Config
-from surefoot.engine.hearing import Hearing
+from surefoot.engine.hearing import AudioProcessor
 from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.multimodal.inputs import Clip
 from surefoot.tokenizer.mistral import transcription
@@ -43,7 +43,7 @@ def both(tmp_path_factory):
 
 
 def ids_of(tokenizer, chat):
-    return Hearing(AudioConfig.read(Config({}), 24), tokenizer, 32768).prompt(chat.pieces, "messages").token_ids
+    return AudioProcessor(AudioConfig.read(Config({}), 24), tokenizer, 32768).prompt(chat.pieces, "messages").token_ids
 
 
 def test_text(both):
@@ -90,9 +90,9 @@ def test_transcriptions(both, language):
 
 
 def test_a_prompt_has_at_most_forty_minutes(both):
-    hearing = Hearing(AudioConfig.read(Config({}), 24), both[0], 1 << 17)
+    audio_processor = AudioProcessor(AudioConfig.read(Config({}), 24), both[0], 1 << 17)
     with pytest.raises(RequestError, match="a prompt may have 2,400 s"):
-        hearing.prompt([Clip(as_file(sound(2401, rate=1000), 1000, "FLAC"), "file")], "file")
+        audio_processor.prompt([Clip(as_file(sound(2401, rate=1000), 1000, "FLAC"), "file")], "file")
 
 
 def test_a_released_folder_and_a_fine_tune_with_a_template(tmp_path):

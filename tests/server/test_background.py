@@ -6,12 +6,12 @@ import pytest
 from surefoot import EngineError, SamplingParams
 from surefoot.config.options import EngineOptions
 from surefoot.engine.background import BackgroundEngine
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 
 
 @pytest.fixture
 def background(long_model):
-    with closing(BackgroundEngine(Engine(EngineOptions(model=str(long_model))))) as background:
+    with closing(BackgroundEngine(EngineCore(EngineOptions(model=str(long_model))))) as background:
         yield background
 
 

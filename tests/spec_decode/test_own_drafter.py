@@ -63,7 +63,7 @@ def test_output_and_acceptance_are_the_same_in_every_mode(model):
 
 
 def test_drafts_and_confidences_match_the_plain_drafter_after_a_prefix_hit(model, answers, plain):
-    states = plain.states(answers[:1], plain.taps(answers[:1]), torch.arange(answers.shape[1]))[0]
+    states = plain.states(answers[:1], plain.aux_hidden_states(answers[:1]), torch.arange(answers.shape[1]))[0]
     with engine_for(model, speculative_config={"method": "dspark"}, async_scheduling=False, **SMALL) as engine:
         engine.drafting.dictate([BLOCK])
         play(engine, [(PROMPTS[0][0], params(max_tokens=2)), PROMPTS[1]])

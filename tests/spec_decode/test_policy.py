@@ -6,17 +6,17 @@ from itertools import count
 
 import pytest
 
-from surefoot.spec_decode.costs import Effort, RowCurve, StepCosts
+from surefoot.spec_decode.costs import DrafterCost, RowCurve, StepCosts
 from surefoot.spec_decode.policy import Backlog, Choice, DraftPolicy, Verification
 
 CURVE = RowCurve((1, 4, 8), (1.0, 1.1, 1.5))
 MOST = 7
-DRAFT_MODEL, BLOCK = Effort(0.08), Effort(0.2, block_rows=8)
+DRAFT_MODEL, BLOCK = DrafterCost(0.08), DrafterCost(0.2, block_rows=8)
 
 
 @dataclass
 class Machine:
-    effort: Effort
+    effort: DrafterCost
     acceptance: float
     requests: int = 1
     prompt: int = 40
@@ -72,7 +72,7 @@ def policy_for(machine, choices=range(MOST + 1)):
     return DraftPolicy(StepCosts(CURVE, machine.effort), choices)
 
 
-@pytest.mark.parametrize("effort", [Effort(), DRAFT_MODEL, BLOCK], ids=["lookup", "draft model", "block"])
+@pytest.mark.parametrize("effort", [DrafterCost(), DRAFT_MODEL, BLOCK], ids=["lookup", "draft model", "block"])
 @pytest.mark.parametrize(
     "load", [{}, {"requests": 8}, {"requests": 32}, {"prompt": 2000, "reply": 8}, {"prompt": 500}], ids=str
 )
@@ -82,7 +82,7 @@ def test_a_useless_drafter_costs_less_than_a_twentieth(effort, load):
     assert machine.speedup(policy_for(machine)) > 0.95
 
 
-@pytest.mark.parametrize("effort", [Effort(), DRAFT_MODEL, BLOCK], ids=["lookup", "draft model", "block"])
+@pytest.mark.parametrize("effort", [DrafterCost(), DRAFT_MODEL, BLOCK], ids=["lookup", "draft model", "block"])
 @pytest.mark.parametrize("acceptance", [0.5, 0.9])
 def test_a_good_drafter_comes_near_the_best_fixed_number(effort, acceptance):
     machine = Machine(effort, acceptance, reply=300)
@@ -112,5 +112,5 @@ def test_a_drafter_is_taken_up_again_when_the_text_changes():
 
 
 def test_only_the_numbers_that_have_graphs_are_chosen():
-    policy = policy_for(Machine(Effort(), 0), choices=[0, 1, 3, 7])
+    policy = policy_for(Machine(DrafterCost(), 0), choices=[0, 1, 3, 7])
     assert [policy.choose(1, 1, [], most).drafts for most in (0, 2, 6)] == [0, 1, 3]

@@ -17,9 +17,9 @@ from surefoot import RequestError, StructuredOutputsParams
 from surefoot.sampling_params import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_DEPTH, grammar_source
 from surefoot.structured_output import compiler as compiling
 from surefoot.structured_output.compiler import GrammarCompiler
-from surefoot.structured_output.grammar import Guide, MaskThreads
+from surefoot.structured_output.grammar import Grammar, MaskThreads
 from surefoot.structured_output.lark import MAX_COPIED_RULES, rewrite
-from surefoot.structured_output.matcher import Cursor
+from surefoot.structured_output.matcher import GrammarMatcher
 from surefoot.structured_output.trial import MAX_GRAMMAR_BYTES, TRIAL_SECONDS
 from surefoot.tokenizer.tokenizer import Tokenizer
 
@@ -44,7 +44,7 @@ class Masks:
         return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
 
     def takes(self, grammar, text):
-        cursor, rest, tokens = Cursor(grammar, ALL, None), text.encode(), []
+        cursor, rest, tokens = GrammarMatcher(grammar, ALL, None), text.encode(), []
         while rest:
             allowed = self.allowed(cursor, tokens)
             tokens = [token for size in (2, 1) if (token := self.ids.get(rest[:size])) in allowed][:1]
@@ -55,7 +55,7 @@ class Masks:
 
     def walk(self, grammar, generator, wishes):
         """A reply that follows one wish after another as far as the masks let it. None if it grows too long."""
-        cursor, text, tokens, wish = Cursor(grammar, ALL, None), b"", [], b""
+        cursor, text, tokens, wish = GrammarMatcher(grammar, ALL, None), b"", [], b""
         for _ in range(250):
             allowed = self.allowed(cursor, tokens)
             assert allowed, text
@@ -309,7 +309,7 @@ def test_a_longer_cycle_is_left_as_it_is():
 
 def test_right_recursion_that_stays_is_named(masks):
     tails = " | ".join(f'"a" start "b{index}"?' for index in range(100))
-    cursor = Cursor(masks.compile(grammar=f'start: {tails} | "a"'), ALL, None)
+    cursor = GrammarMatcher(masks.compile(grammar=f'start: {tails} | "a"'), ALL, None)
     while cursor.failure is None and cursor.followed < 100:
         cursor.masks(cursor.followed, masks.encode("a"), ())
     assert "right recursion" in cursor.failure
@@ -339,8 +339,8 @@ def test_a_rewritten_grammar_has_the_same_language(masks):
 def test_a_rejected_draft_leaves_no_mask_behind(masks):
     grammar = masks.compile(grammar='start: "1" X "b" | "2" X "c"\nX: /a+/')
     one, two, a = (masks.ids[each] for each in (b"1", b"2", b"a"))
-    (expected,) = Cursor(grammar, ALL, None).masks(0, [two, a], ())
-    drafted, preempted = Cursor(grammar, ALL, None), Cursor(grammar, ALL, None)
+    (expected,) = GrammarMatcher(grammar, ALL, None).masks(0, [two, a], ())
+    drafted, preempted = GrammarMatcher(grammar, ALL, None), GrammarMatcher(grammar, ALL, None)
     assert len(drafted.masks(0, [], [one, a])) == 3
     preempted.masks(0, [one, a], ())
     assert (drafted.masks(0, [two, a], ())[0] == expected).all()
@@ -404,7 +404,7 @@ def test_the_cache_is_bounded_in_count_memory_and_use(masks):
 
 def test_a_grammar_that_failed_is_compiled_afresh(masks):
     endless = 'start: /[a-c]/ /[0-9]/ rest\nrest: "a" rest'
-    cursor = Cursor(failed := masks.compile(grammar=endless), ALL, None)
+    cursor = GrammarMatcher(failed := masks.compile(grammar=endless), ALL, None)
     assert not cursor.masks(0, masks.encode("a1"), masks.encode("a"))[-1].any()
     assert "right recursion" in cursor.failure
     assert masks.compile(grammar=endless) is not failed
@@ -434,9 +434,9 @@ def test_the_choices_of_one_request_do_not_hold_up_another(masks):
     threads, released, made = MaskThreads(), threading.Event(), []
 
     def job(grammar, work):
-        cursor = Cursor(grammar, ALL, None)
+        cursor = GrammarMatcher(grammar, ALL, None)
         cursor.masks = lambda *_: work()
-        return Guide(cursor, threads, 0).masks([], (), ())
+        return Grammar(cursor, threads, 0).masks([], (), ())
 
     costly = masks.compile(regex="costly")
     jobs = [job(costly, lambda: made.append(released.wait(20))) for _ in range(128)]

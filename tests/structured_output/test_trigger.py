@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from surefoot.structured_output.matcher import Cursor, Trigger
+from surefoot.structured_output.matcher import GrammarMatcher, Trigger
 
 SPELLINGS = [b"</think>", b"</", b"think", b">", b">\n", b"yes"]
 ALL, BUT_RUNNING_ON, YES = 0b111111, 0b101111, 0b100000
@@ -12,7 +12,7 @@ ALL, BUT_RUNNING_ON, YES = 0b111111, 0b101111, 0b100000
 
 def test_a_trigger_in_pieces():
     grammar = SimpleNamespace(first_mask=np.array([YES], np.int32), eos_token_ids=frozenset())
-    cursor = Cursor(grammar, np.array([ALL], np.int32), Trigger(0, SPELLINGS))
+    cursor = GrammarMatcher(grammar, np.array([ALL], np.int32), Trigger(0, SPELLINGS))
 
     def masks(*drafts):
         return [int(mask[0]) for mask in cursor.masks(0, [5], drafts)]

@@ -8,7 +8,7 @@ import torch
 
 from surefoot import SamplingParams
 from surefoot.config.options import EngineOptions
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.engine.streaming import stream_updates
 from surefoot.outputs import CompletionOutput, append_delta
 
@@ -39,7 +39,7 @@ _reference_replies = {}
 def engine_for(model, mode=None, **flags):
     if mode is not None:
         flags["compilation_config"] = {"cudagraph_mode": mode}
-    return closing(Engine(EngineOptions.from_keywords(model, flags)))
+    return closing(EngineCore(EngineOptions.from_keywords(model, flags)))
 
 
 def params(index=0, **overrides):
@@ -61,8 +61,8 @@ def make_requests(engine, prompts):
     requests = []
     for prompt, own_params, *adapter_folder in prompts:
         token_ids = engine.intake.encode(prompt) if isinstance(prompt, str) else prompt
-        adapter = engine.adapters.read(*adapter_folder, "adapter") if any(adapter_folder) else None
-        requests += engine.intake.requests(token_ids, own_params, adapter=adapter)
+        adapter = engine.loras.read(*adapter_folder, "adapter") if any(adapter_folder) else None
+        requests += engine.intake.requests(token_ids, own_params, lora=adapter)
     return requests
 
 

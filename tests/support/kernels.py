@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from surefoot.backends.request_table import RequestRows
-from surefoot.ops.input_batch import NO_REQUEST, Samples, StepLayout
-from surefoot.ops.paged_attention import PagedCache
+from surefoot.ops.input_batch import NO_REQUEST, InputBatch, Samples
+from surefoot.ops.paged_attention import KVCache
 from surefoot.ops.reference import ReferenceOps
 from surefoot.quantization.integer import as_rows
 
@@ -33,8 +33,8 @@ class _Reference:
         weights = [self.pack(matrix, dtype) for matrix in matrices]
         return replace(weights[0], data=torch.stack([weight.data for weight in weights]))
 
-    def paged_cache(self, spec, blocks, block_size, dtype):
-        return PagedCache(*torch.zeros(2, blocks, block_size, spec.heads, spec.head_dim, dtype=dtype))
+    def kv_cache(self, spec, blocks, block_size, dtype):
+        return KVCache(*torch.zeros(2, blocks, block_size, spec.heads, spec.head_dim, dtype=dtype))
 
     def synchronize(self):
         pass
@@ -124,7 +124,7 @@ def step_layout(requests=1, tokens=1, table_rows=1, slabs=1, **given):
         "live_tokens": 1,
         "live_logits": slabs,
     }
-    return StepLayout(**{name: torch.zeros(size, dtype=torch.int32) for name, size in sizes.items()} | given)
+    return InputBatch(**{name: torch.zeros(size, dtype=torch.int32) for name, size in sizes.items()} | given)
 
 
 def attention_step(spans):

@@ -65,7 +65,7 @@ def interpreted_backend():
 
     backend = CpuBackend(threads=1)
     device = TritonDevice(HOST, lambda launch: backend._issue(_native.callback(lambda: run_on_host_tensors(launch))))
-    backend.ops, backend.paged_cache = device.ops, device.paged_cache
+    backend.ops, backend.kv_cache = device.ops, device.kv_cache
     backend.pack, backend.pack_stack = device.pack, device.pack_stack
     backend.description = "Triton's interpreter"
     return backend

@@ -31,7 +31,7 @@ def test_the_dflash_package_loads_the_drafter_and_agrees_with_it(cycling, traine
     oracle, loading = getattr(dflash, architecture).from_pretrained(folder, output_loading_info=True)
     assert not any(loading.values()), loading
     drafter, taps, token_ids, anchors = reopen(cycling, method, folder)
-    assert oracle.target_layer_ids == list(drafter.target.tap_ids)
+    assert oracle.target_layer_ids == list(drafter.target.aux_layers)
     ours = drafter(taps, token_ids, anchors)
     for index in (0, 7, -1):
         anchor = int(anchors[index])

@@ -12,7 +12,7 @@ from support.fixed_model import edit_json
 from support.tiny import write_tiny_llama
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.options import EngineOptions
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.engine.streaming import stream_updates
 from surefoot.models import FAMILIES
 from surefoot.models.loader import ModelSource
@@ -27,10 +27,10 @@ def test_the_last_stream_gives_the_engines_logprobs(architecture, tmp_path):
         model = str(write_tiny_llama(tmp_path))
         edit_json(tmp_path / "config.json", tie_word_embeddings=True)
     target = Target(ModelSource(Checkpoint.open(model), "auto"), torch.device("cpu"))
-    with closing(Engine(EngineOptions(model=model, **REFERENCE), [target.last_tap_id])) as engine:
+    with closing(EngineCore(EngineOptions(model=model, **REFERENCE), [target.last_aux_layer])) as engine:
         (request,) = make_requests(engine, [(random_ids(9), params(0, max_tokens=1))])
         (update,) = stream_updates(engine, [request])
-    stream = torch.from_numpy(np.concatenate(request.taps))[-1]
+    stream = torch.from_numpy(np.concatenate(request.aux_hidden_states))[-1]
     found = (target.final_norm(stream) @ target.head.T).log_softmax(0)
     (expected,) = update.delta.logprobs
     assert {token: float(found[token]) for token in expected} == pytest.approx(

@@ -11,7 +11,7 @@ from torch import Tensor
 from surefoot.errors import CaptureError
 from surefoot.ops import Ops
 from surefoot.ops.needs import CaptureSupport, Support
-from surefoot.ops.paged_attention import PagedCache, PagedCacheSpec
+from surefoot.ops.paged_attention import KVCache, KVCacheSpec
 from surefoot.ops.reference import ReferenceOps
 from surefoot.quantization.block_scaled import Matrix
 from surefoot.quantization.weight import Weight
@@ -54,7 +54,7 @@ class Backend(Protocol):
     def pack_stack(self, matrices: Iterable[Matrix], count: int, dtype: torch.dtype, bits: int | None = None) -> Weight:
         """Takes them one at a time, so that they need never be in memory together. They have one format."""
 
-    def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache: ...
+    def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache: ...
 
     def upload(self, destination: Tensor, values: NDArray[Any]) -> None:
         """Queues a copy of `values` as they are now into a contiguous tensor of their size."""

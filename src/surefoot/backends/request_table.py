@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from surefoot.backends.interface import Backend
 from surefoot.ops.input_batch import NO_TOKEN, RequestTable
-from surefoot.ops.lora import NO_ADAPTER
+from surefoot.ops.lora import NO_LORA
 
 MOST_BIASES = 1024
 MOST_STOPS = 1024
@@ -20,7 +20,7 @@ BAD_WORDS_ROOM = 4096
 _INTEGERS = (
     *("num_tokens", "num_drafts", "prompt_len", "min_len", "max_len", "top_k", "num_logprobs"),
     *("seed_low", "seed_high", "num_biases", "num_stops", "masked", "bad_words_len"),
-    *("num_prompt_logprobs", "drafts_masked", "adapter", "audio_end"),
+    *("num_prompt_logprobs", "drafts_masked", "lora", "audio_end"),
 )
 _FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 
@@ -31,7 +31,7 @@ class RowOptions:
     max_len: int
     min_len: int = 0
     seed: int = 0  # 64 bits, unsigned.
-    adapter: int = NO_ADAPTER  # Its slot.
+    lora: int = NO_LORA  # Its slot.
     audio_end: int = 0  # The position after its last audio.
     top_k: int = 0
     num_logprobs: int = -1
@@ -148,7 +148,7 @@ class RequestRows:
         columns = dict(zip(_INTEGERS + _FLOATS, self.scalars.unbind(1), strict=True))
         columns |= {name: columns[name].view(torch.float32) for name in _FLOATS}
         num_prompt_logprobs, drafts_masked = columns.pop("num_prompt_logprobs"), columns.pop("drafts_masked")
-        self.adapter_slots = columns.pop("adapter")
+        self.lora_slots = columns.pop("lora")
         self.audio_ends = columns.pop("audio_end")
         self.table = RequestTable(
             tokens=integers(max_len),

@@ -13,14 +13,14 @@ from surefoot.bulk.encoding import encode
 from surefoot.bulk.feeding import feed
 from surefoot.bulk.prompt_file import Prompt, blaming
 from surefoot.config.options import EngineOptions
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.sampling_params import SamplingParams
 from surefoot.scheduler.request import Request
 
 
 class LocalEngine:
     def __init__(self, options: EngineOptions) -> None:
-        self._engine = Engine(options)
+        self._engine = EngineCore(options)
         backend = self._engine.runner.backend
         self.description = f"{backend.device.type} ({backend.description})"
 

@@ -6,7 +6,7 @@ from surefoot.bulk.prompt_file import Prompt
 from surefoot.errors import RequestError
 
 if TYPE_CHECKING:
-    from surefoot.engine.core import Engine
+    from surefoot.engine.core import EngineCore
     from surefoot.multimodal.inputs import Prompt as Encoded
 
 
@@ -33,7 +33,7 @@ def as_raw_text(prompt: Prompt, remedy: str = "Leave out --raw, or give only tex
     return prompt.content
 
 
-def encode(engine: "Engine", prompt: Prompt, raw: bool) -> "list[int] | Encoded":
+def encode(engine: "EngineCore", prompt: Prompt, raw: bool) -> "list[int] | Encoded":
     if raw:
         return engine.intake.encode(as_raw_text(prompt))
     if not engine.tokenizer.has_chat_template:

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.engine.streaming import stream_updates
 from surefoot.scheduler.request import Request, Update
 
 
 def feed(
-    engine: Engine, requests: Iterator[Request], width: int, has_room: Callable[[], bool] = lambda: True
+    engine: EngineCore, requests: Iterator[Request], width: int, has_room: Callable[[], bool] = lambda: True
 ) -> Generator[Update, None, None]:
     """Keeps `width` requests in the engine, taking the next from `requests` only when one has ended.
 

@@ -14,7 +14,7 @@ from surefoot.outputs import CompletionOutput, append_delta
 from surefoot.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from surefoot.engine.core import Engine
+    from surefoot.engine.core import EngineCore
     from surefoot.scheduler.request import Request
 
 # Of finished replies that wait for an earlier, longer one. Past this no prompt is started.
@@ -50,13 +50,13 @@ class Job:
             raise ConfigError(f"{path} holds no prompts. Give a file with one on each line.")
         return total
 
-    def check(self, engine: "Engine", params: SamplingParams, start: int) -> Iterator[None]:
+    def check(self, engine: "EngineCore", params: SamplingParams, start: int) -> Iterator[None]:
         """Refuses now a prompt that would stop the run hours later. Yields for each."""
         for _ in self._requests(engine, params, start):
             yield
 
     def answer(
-        self, engine: "Engine", params: SamplingParams, start: int, output: ReplyFile
+        self, engine: "EngineCore", params: SamplingParams, start: int, output: ReplyFile
     ) -> Iterator[CompletionOutput]:
         """Yields each reply as it ends, which may be before its turn to be written."""
         from surefoot.bulk.feeding import feed
@@ -95,7 +95,7 @@ class Job:
         self.source.check_unchanged()
 
     def _requests(
-        self, engine: "Engine", params: SamplingParams, start: int
+        self, engine: "EngineCore", params: SamplingParams, start: int
     ) -> Iterator[tuple[int, Prompt, "Request"]]:
         for index, prompt in islice(enumerate(self.source), start, None):
             # By position, so that a resumed run samples as an unbroken one, and a repeated prompt gets a new reply.

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from surefoot.config.options import EngineOptions
 
 if TYPE_CHECKING:
-    from surefoot.engine.core import Engine
+    from surefoot.engine.core import EngineCore
 
 # By the promise these change no reply, so a run may be resumed with others. Any option not listed counts.
 _SPEED_OPTIONS = {
@@ -34,7 +34,7 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def model_digests(engine: "Engine") -> dict[str, str]:
+def model_digests(engine: "EngineCore") -> dict[str, str]:
     config = engine.checkpoint.config
     return {
         "weights": engine.weights_digest,
@@ -63,7 +63,7 @@ class Settings:
     def __str__(self) -> str:
         return ".".join(self._parts.values())
 
-    def add_model(self, engine: "Engine") -> None:
+    def add_model(self, engine: "EngineCore") -> None:
         model = model_digests(engine)
         defaults = {name: value for name, value in _defaults(engine).items() if name not in self._sampling}
         digests = {
@@ -90,7 +90,7 @@ class Settings:
         return digest([asked, {"seed": None, "stop": None, **self._sampling}, self._raw])[:12]
 
 
-def _defaults(engine: "Engine") -> dict[str, Any]:
+def _defaults(engine: "EngineCore") -> dict[str, Any]:
     """All that the checkpoint sets for a request, by the names of the flags or else of generation_config.json."""
     if engine.options.generation_config != "auto":
         return {}

@@ -13,10 +13,10 @@ from surefoot.checkpoint.checksums import Piece, ReadLog
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles, locate
 from surefoot.checkpoint.generation_config import read_eos_token_ids, read_generation_defaults
-from surefoot.checkpoint.quant_methods import Scaling, read_scaling
+from surefoot.checkpoint.quant_methods import QuantConfig, read_quant_config
 from surefoot.checkpoint.reading import collector_paused
-from surefoot.checkpoint.safetensors_file import CODE_DTYPES, FLOAT_DTYPES, HollowFile, SafetensorsFile, TensorHeader
-from surefoot.checkpoint.weights import AS_STORED, Renaming, Weights, scaled_name
+from surefoot.checkpoint.safetensors_file import CODE_DTYPES, FLOAT_DTYPES, SafetensorsFile, ShapeOnlyFile, TensorHeader
+from surefoot.checkpoint.weights import AS_STORED, Weights, WeightsMapper, scaled_name
 from surefoot.errors import CheckpointError
 
 _SINGLE = "model.safetensors"
@@ -85,9 +85,9 @@ class Checkpoint:
         return cls(locate(model, revision), only_drafts)
 
     @cached_property
-    def scaling(self) -> Scaling | None:
+    def scaling(self) -> QuantConfig | None:
         """Read on first use, so that a model of an unknown architecture is refused for that."""
-        return read_scaling(self.name, self.config)
+        return read_quant_config(self.name, self.config)
 
     @property
     def tensor_checksums(self) -> set[Piece]:
@@ -113,7 +113,7 @@ class Checkpoint:
             )
         return FLOAT_DTYPES[stored]
 
-    def weights(self, names: Renaming = AS_STORED) -> Weights:
+    def weights(self, names: WeightsMapper = AS_STORED) -> Weights:
         """Open the weights, downloading those that are not cached."""
         paths = [self.files.fetch(shard) for shard in self._shards]
         with ExitStack() as files:
@@ -122,9 +122,9 @@ class Checkpoint:
             files.pop_all()
         return weights
 
-    def hollow_weights(self, names: Renaming = AS_STORED) -> Weights:
+    def shape_only_weights(self, names: WeightsMapper = AS_STORED) -> Weights:
         """Checked as the real ones are, from the headers alone."""
-        return Weights(self.name, self._hollow_shards, self.scaling, ReadLog(), names)
+        return Weights(self.name, self._shape_only_shards, self.scaling, ReadLog(), names)
 
     @cached_property
     def _shards(self) -> list[str]:
@@ -132,9 +132,9 @@ class Checkpoint:
 
     @cached_property
     @collector_paused()
-    def _hollow_shards(self) -> list[HollowFile]:
-        return [HollowFile(Path(self.name, shard), self.files.tensor_headers(shard)) for shard in self._shards]
+    def _shape_only_shards(self) -> list[ShapeOnlyFile]:
+        return [ShapeOnlyFile(Path(self.name, shard), self.files.tensor_headers(shard)) for shard in self._shards]
 
     @cached_property
     def headers(self) -> dict[str, TensorHeader]:
-        return {name: header for shard in self._hollow_shards for name, header in shard.tensors.items()}
+        return {name: header for shard in self._shape_only_shards for name, header in shard.tensors.items()}

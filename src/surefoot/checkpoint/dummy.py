@@ -6,9 +6,9 @@ import zlib
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.quant_methods import Scaling
+from surefoot.checkpoint.quant_methods import QuantConfig
 from surefoot.quantization.block_scaled import MXFP4, Matrix, ScaledFormat, ScaledMatrix
-from surefoot.quantization.shape_only import hollow
+from surefoot.quantization.shape_only import shape_only
 
 # Clearing the top bit of each FP8 exponent leaves no NaN. The codes of either format then have about this RMS.
 _FP8_MASK = 0xBF
@@ -35,7 +35,7 @@ def random_scaled(outputs: int, inputs: int, format: ScaledFormat, generator: to
 class DummyWeights:
     """A tensor's values depend only on its name and the kind of device. Without a device they are hollow."""
 
-    def __init__(self, device: torch.device | None, scaling: Scaling | None = None) -> None:
+    def __init__(self, device: torch.device | None, scaling: QuantConfig | None = None) -> None:
         self._device = device
         self._scaling = scaling
 
@@ -46,7 +46,7 @@ class DummyWeights:
         return None
 
     def read(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
-        tensor = torch.empty(shape, device=self._device) if self._device else hollow(shape)
+        tensor = torch.empty(shape, device=self._device) if self._device else shape_only(shape)
         if self._device and not tensor.is_meta:
             # Scaled so that activations stay near 1, and so finite in every dtype.
             bound = (3 / shape[-1]) ** 0.5 if len(shape) > 1 else 1
@@ -63,7 +63,7 @@ class DummyWeights:
         if not format:
             return self.read(name, shape, rows)
         if not self._device:
-            return ScaledMatrix.hollow(shape[0], shape[1], format)[rows or slice(None)]
+            return ScaledMatrix.shape_only(shape[0], shape[1], format)[rows or slice(None)]
         return random_scaled(shape[0], shape[1], format, _generator(name, torch.device("cpu")))[rows or slice(None)]
 
     def read_ids(self, name: str, *shape: int) -> Tensor:

@@ -17,7 +17,7 @@ from surefoot.checkpoint.files import locate
 from surefoot.checkpoint.patterns import Found, first_matches
 from surefoot.checkpoint.reading import read_json
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, SafetensorsFile
-from surefoot.checkpoint.weights import EMBEDDINGS, HEAD, Renaming, text_model_name
+from surefoot.checkpoint.weights import EMBEDDINGS, HEAD, WeightsMapper, text_model_name
 from surefoot.errors import CheckpointError
 from surefoot.host.torch_threads import single_threaded
 
@@ -43,16 +43,16 @@ _SHORTENED_FROM = 20  # PEFT cuts a list of this many whole names down to their 
 
 
 @dataclass(frozen=True, eq=False)
-class Adapter:
+class LoRAAdapter:
     # For each module: [rank, inputs], and [outputs, rank] with the scale multiplied in.
     factors: Mapping[str, tuple[Tensor, Tensor]]
     digest: str  # Of those, whatever the adapter is called.
 
 
 @single_threaded()
-def read_adapter(
-    name: str, base: Checkpoint, shapes: Mapping[str, tuple[int, int]], max_rank: int, rename: Renaming, tied: bool
-) -> Adapter:
+def read_lora(
+    name: str, base: Checkpoint, shapes: Mapping[str, tuple[int, int]], max_rank: int, rename: WeightsMapper, tied: bool
+) -> LoRAAdapter:
     """`name` is a folder or a hub name. `shapes` has the outputs and inputs of each module that can be adapted.
 
     `rename` takes the names in a checkpoint's files to those. `tied` says that the model's head is its embeddings.
@@ -90,7 +90,7 @@ def read_adapter(
     digest = hashlib.sha256()
     for module, (down, up) in factors.items():
         digest.update(f"{module} {len(down)}".encode() + down.numpy().tobytes() + up.numpy().tobytes())
-    return Adapter(factors, digest.hexdigest())
+    return LoRAAdapter(factors, digest.hexdigest())
 
 
 def _refuse_variants(config: Config) -> None:
@@ -192,7 +192,7 @@ class _Reader:
         base: Checkpoint,
         shapes: Mapping[str, tuple[int, int]],
         max_rank: int,
-        rename: Renaming,
+        rename: WeightsMapper,
     ) -> None:
         self._name = name
         self._file = file

@@ -16,7 +16,7 @@ _REMEDY = (
 
 
 @dataclass(frozen=True)
-class Scaling:
+class QuantConfig:
     tile: tuple[int, int] | None  # The outputs and inputs of FP8 that share a scale. None if nothing is FP8.
     mxfp4_experts: bool  # Only for dummy weights, which have no dtypes to go by.
 
@@ -25,7 +25,7 @@ class Scaling:
         return ScaledFormat(8, self.tile[1]) if self.tile else None
 
 
-def read_scaling(model: str, config: Config) -> Scaling | None:
+def read_quant_config(model: str, config: Config) -> QuantConfig | None:
     text = config.text_model()
     holder = config if _SECTION in config else text
     if _SECTION not in holder:
@@ -35,7 +35,7 @@ def read_scaling(model: str, config: Config) -> Scaling | None:
     if method == "compressed-tensors":
         if others := _compressed_formats(section) - {_MXFP4_FORMAT}:
             raise _unsupported(model, f"{method} in the format {min(others)!r}")
-        return Scaling(None, mxfp4_experts=True)
+        return QuantConfig(None, mxfp4_experts=True)
     if method not in ("fp8", "deepseek_v4_fp8"):
         raise _unsupported(model, method)
     if "weight_block_size" not in section:
@@ -50,7 +50,7 @@ def read_scaling(model: str, config: Config) -> Scaling | None:
     usual = "fp4" if text.text("model_type", "") == "deepseek_v4" else "fp8"
     experts = text if "expert_dtype" in text else section
     experts.require("expert_dtype", "fp4", "fp8")
-    return Scaling((tile[0], tile[1]), experts.text("expert_dtype", usual) == "fp4")
+    return QuantConfig((tile[0], tile[1]), experts.text("expert_dtype", usual) == "fp4")
 
 
 def _compressed_formats(section: Config) -> set[str]:

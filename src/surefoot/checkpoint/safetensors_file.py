@@ -16,7 +16,7 @@ from torch import Tensor
 
 from surefoot.checkpoint.reading import collector_paused, one_line, open_binary
 from surefoot.errors import CheckpointError
-from surefoot.quantization.shape_only import hollow
+from surefoot.quantization.shape_only import shape_only
 
 FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 ID_DTYPES = {"I32": torch.int32, "I64": torch.int64}
@@ -28,7 +28,7 @@ DTYPES = ID_DTYPES | CODE_DTYPES | SCALE_DTYPES
 LENGTH_BYTES = 8  # A file opens with the length of its header.
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
-_hollow = lru_cache(64)(hollow)  # Thousands of experts have one shape.
+_shape_only = lru_cache(64)(shape_only)  # Thousands of experts have one shape.
 
 
 class TensorHeader(NamedTuple):
@@ -60,7 +60,7 @@ def parse_header(text: bytes) -> dict[str, TensorHeader]:
 
 
 @dataclass(frozen=True)
-class HollowFile:
+class ShapeOnlyFile:
     """Stands in for a file of which only the header is at hand."""
 
     path: Path
@@ -68,7 +68,7 @@ class HollowFile:
 
     def read(self, name: str, rows: slice | None, index: int | None = None) -> Tensor:
         header = self.tensors[name]
-        return _hollow(header.locate(rows, index)[1], FLOAT_DTYPES.get(header.dtype, torch.uint8))
+        return _shape_only(header.locate(rows, index)[1], FLOAT_DTYPES.get(header.dtype, torch.uint8))
 
 
 class SafetensorsFile:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from surefoot.checkpoint.checksums import ReadLog, piece_checksum, tensor_name
 from surefoot.checkpoint.dummy import counting_ids
-from surefoot.checkpoint.quant_methods import Scaling
+from surefoot.checkpoint.quant_methods import QuantConfig
 from surefoot.checkpoint.reading import collector_paused
 from surefoot.checkpoint.safetensors_file import (
     CODE_DTYPES,
@@ -20,20 +20,20 @@ from surefoot.checkpoint.safetensors_file import (
     FP8_DTYPE,
     ID_DTYPES,
     SCALE_DTYPES,
-    HollowFile,
     SafetensorsFile,
+    ShapeOnlyFile,
     TensorHeader,
 )
 from surefoot.errors import CheckpointError
 from surefoot.quantization.block_scaled import MXFP4, Matrix, ScaledFormat, ScaledMatrix
 
 EMBEDDINGS, HEAD = "model.embed_tokens", "lm_head"
-_hollow_scaled = lru_cache(64)(ScaledMatrix.hollow)  # Thousands of experts have one shape.
+_shape_only_scaled = lru_cache(64)(ScaledMatrix.shape_only)  # Thousands of experts have one shape.
 _MISMATCH = "Check that config.json belongs to these weights, or download the model again."
 _USE_FLOATS = "Use a checkpoint in bfloat16, float16 or float32."
 
 
-class Renaming:
+class WeightsMapper:
     def __init__(self, *rules: tuple[str, str]) -> None:
         """Each is a pattern and its replacement, applied in order. A matrix and its scales must stay siblings."""
         self._rules = [(re.compile(pattern), replacement) for pattern, replacement in rules]
@@ -53,7 +53,7 @@ class Renaming:
         return name
 
 
-AS_STORED = Renaming()
+AS_STORED = WeightsMapper()
 
 
 def text_model_name(stored: str) -> str:
@@ -74,7 +74,7 @@ def scaled_name(name: str) -> str:
 
 
 class _Place(NamedTuple):
-    shard: SafetensorsFile | HollowFile
+    shard: SafetensorsFile | ShapeOnlyFile
     stored_name: str
     header: TensorHeader
 
@@ -84,10 +84,10 @@ class Weights:
     def __init__(
         self,
         model: str,
-        shards: Sequence[SafetensorsFile | HollowFile],
-        scaling: Scaling | None,
+        shards: Sequence[SafetensorsFile | ShapeOnlyFile],
+        scaling: QuantConfig | None,
         log: ReadLog,
-        names: Renaming,
+        names: WeightsMapper,
     ) -> None:
         """`log` gets a checksum for each tensor as it is read, which spares a second pass over the files."""
         self._model = model
@@ -140,7 +140,7 @@ class Weights:
     def read_ids(self, name: str, *shape: int) -> Tensor:
         """Return whole numbers as int64."""
         shard = self._claim(name, shape, ID_DTYPES, "Store it as int64 or int32.").shard
-        return counting_ids(shape) if isinstance(shard, HollowFile) else self._read_piece(name, None).long()
+        return counting_ids(shape) if isinstance(shard, ShapeOnlyFile) else self._read_piece(name, None).long()
 
     def table(self, module: str) -> str:
         """`EMBEDDINGS` or `HEAD`, or the other if only that is stored. Tied, either stands in for both."""
@@ -202,8 +202,8 @@ class Weights:
         height = self._scaling.tile[0] if self._scaling and self._scaling.tile and format.bits == 8 else 1
         scale_shape = (*stack, -(-outputs // height), format.groups(inputs))
         self._claim(scale_name, scale_shape, SCALE_DTYPES, "Scales must be floats or e8m0.")
-        if isinstance(place.shard, HollowFile):
-            return _hollow_scaled(math.prod(place.header.locate(rows, index)[1][:-1]), inputs, format)
+        if isinstance(place.shard, ShapeOnlyFile):
+            return _shape_only_scaled(math.prod(place.header.locate(rows, index)[1][:-1]), inputs, format)
 
         # Ranges of rows may share a tile, and the pieces of a checksum must not overlap.
         cut_first = height == 1 or (bool(stack) and index is None)

@@ -16,7 +16,7 @@ from surefoot.outputs import CompletionOutput
 from surefoot.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from surefoot.engine.core import Engine
+    from surefoot.engine.core import EngineCore
 
 _ROOM_FOR_A_REPLY = 256
 
@@ -35,9 +35,9 @@ def chat(
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     SamplingParams(**given)  # A bad value is refused before the wait for the model.
 
-    from surefoot.engine.core import Engine
+    from surefoot.engine.core import EngineCore
 
-    with closing(Engine(options)) as engine:
+    with closing(EngineCore(options)) as engine:
         if not engine.tokenizer.has_chat_template:
             raise ConfigError(f"{options.model} has no chat template. Give one with --chat-template.")
         params = SamplingParams(**{"max_tokens": None, **engine.sampling_defaults, **given})
@@ -51,7 +51,7 @@ def chat(
 
 
 class _Conversation:
-    def __init__(self, engine: "Engine", system: str | None, params: SamplingParams) -> None:
+    def __init__(self, engine: "EngineCore", system: str | None, params: SamplingParams) -> None:
         self._engine = engine
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []

@@ -21,7 +21,7 @@ from surefoot.outputs import CompletionOutput
 from surefoot.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from surefoot.engine.core import Engine
+    from surefoot.engine.core import EngineCore
 
 DEFAULT_MAX_TOKENS = 1024
 
@@ -65,9 +65,9 @@ def generate(
 
 
 def _print_one(options: EngineOptions, prompt: str, given: Mapping[str, Any], raw: bool) -> None:
-    from surefoot.engine.core import Engine
+    from surefoot.engine.core import EngineCore
 
-    with closing(Engine(options)) as engine:
+    with closing(EngineCore(options)) as engine:
         (request,) = engine.intake.requests(encode(engine, Prompt(prompt, "PROMPT"), raw), _params(engine, given))
         reply = CompletionOutput(0)
         began = time.perf_counter()
@@ -81,10 +81,10 @@ def _answer_file(options: EngineOptions, job: Job, given: Mapping[str, Any], pat
     with open_reply_file(path, settings, job.source.is_private) as output:
         start = output.count_finished(iter(job.source))
 
-        from surefoot.engine.core import Engine
+        from surefoot.engine.core import EngineCore
 
         # Even for a finished file, which may hold the replies of other weights.
-        with closing(Engine(options)) as engine:
+        with closing(EngineCore(options)) as engine:
             settings.add_model(engine)
             output.begin(job.source.is_private)
             if start:
@@ -107,11 +107,11 @@ def _answer_file(options: EngineOptions, job: Job, given: Mapping[str, Any], pat
     print(f"Wrote {total - start:,} replies to {path}, {cut_off:,} cut off at the limit; {summary}", file=sys.stderr)
 
 
-def _params(engine: "Engine", given: Mapping[str, Any]) -> SamplingParams:
+def _params(engine: "EngineCore", given: Mapping[str, Any]) -> SamplingParams:
     return SamplingParams(**{"max_tokens": DEFAULT_MAX_TOKENS, **engine.sampling_defaults, **given})
 
 
-def _summary(engine: "Engine", seconds: float, cut_off: str = "") -> str:
+def _summary(engine: "EngineCore", seconds: float, cut_off: str = "") -> str:
     stats = engine.stats()
     tokens = stats.counters.generation_tokens
     parts = [

@@ -10,14 +10,14 @@ from tqdm import tqdm
 from surefoot.outputs import CompletionOutput, append_delta
 
 if TYPE_CHECKING:
-    from surefoot.engine.core import Engine
+    from surefoot.engine.core import EngineCore
     from surefoot.scheduler.request import Request
 
 _Item = TypeVar("_Item")
 _LOG_SECONDS = 30
 
 
-def print_reply(engine: "Engine", request: "Request", reply: CompletionOutput) -> None:
+def print_reply(engine: "EngineCore", request: "Request", reply: CompletionOutput) -> None:
     """Fills `reply` on the way, so that the caller has what was printed even after an interruption."""
     from surefoot.engine.streaming import stream_updates
 

@@ -72,11 +72,11 @@ def serve(
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
         lora_modules=[read_lora_module(text) for text in lora_modules or ()],
-        allow_adapter_updates=options.enable_lora and updates,
+        allow_lora_updates=options.enable_lora and updates,
     )
     with claim_port(host, port) as listener:
-        from surefoot.engine.core import Engine
+        from surefoot.engine.core import EngineCore
         from surefoot.server.lifecycle import run_server
 
-        run_server(Engine(options), server_options, listener)
+        run_server(EngineCore(options), server_options, listener)
     return None

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import HashStore
 
 from surefoot.distributed.rendezvous import JOIN_SECONDS, Links, Meeting, Mesh, Place, socket_of
-from surefoot.distributed.sharding import Ranks, Share
+from surefoot.distributed.sharding import Ranks, Shard
 from surefoot.distributed.shm import BOX_FLOATS, Mailboxes
 from surefoot.errors import EngineError
 from surefoot.ops.needs import CaptureSupport, Support
@@ -71,7 +71,7 @@ class RankGroup(Ranks):
             self.tell_failure(str(error))
             raise
 
-    def all_gather(self, own: Tensor, whole: Tensor, share: Share, live: Tensor) -> None:
+    def all_gather(self, own: Tensor, whole: Tensor, share: Shard, live: Tensor) -> None:
         began, ranges = time.perf_counter(), list(pairwise(share.bounds))
         widest = max(end - begin for begin, end in ranges)
         # A GPU sends the padding too, as only the device knows how many rows are live.

@@ -11,7 +11,7 @@ from surefoot.ops.needs import CaptureSupport
 _ALIGNMENT = 16
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """A width cut into a range for each rank."""
 
     bounds: tuple[int, ...]
@@ -29,12 +29,12 @@ class Share(NamedTuple):
     def total(self) -> int:
         return self.bounds[-1]
 
-    def times(self, factor: int) -> "Share":
-        return Share(tuple(bound * factor for bound in self.bounds), self.rank)
+    def times(self, factor: int) -> "Shard":
+        return Shard(tuple(bound * factor for bound in self.bounds), self.rank)
 
 
-class HeadShare(NamedTuple):
-    heads: Share
+class HeadShard(NamedTuple):
+    heads: Shard
     shared: slice  # Those heads' key heads, which other ranks may hold too.
 
     def shared_columns(self, head_dim: int, offset: int = 0) -> slice:
@@ -57,24 +57,24 @@ class Ranks:
                 f"tensor_parallel_size is {ranks}, but a layer has only {heads} heads. Give that or less."
             )
 
-    def share(self, width: int) -> Share:
+    def share(self, width: int) -> Shard:
         if width < self.size:
             raise ConfigError(f"A layer of {width} outputs cannot be cut among {self.size} ranks. Use fewer.")
         unit = _ALIGNMENT if width >= _ALIGNMENT * self.size else 1
-        return Share(tuple(min(width, unit * bound) for bound in _cuts(-(-width // unit), self.size)), self.rank)
+        return Shard(tuple(min(width, unit * bound) for bound in _cuts(-(-width // unit), self.size)), self.rank)
 
-    def share_heads(self, heads: int, key_heads: int) -> HeadShare:
+    def shard_heads(self, heads: int, key_heads: int) -> HeadShard:
         """A rank gets whole key heads with all their heads or, where those are too few, a part of one's."""
         self.require_heads(heads, self.size)
         group = heads // key_heads
         if key_heads >= self.size:
-            share = Share(_cuts(key_heads, self.size), self.rank).times(group)
+            share = Shard(_cuts(key_heads, self.size), self.rank).times(group)
         else:
             sizes = [size for ranks in _sizes(self.size, key_heads) for size in _sizes(group, ranks)]
-            share = Share((0, *accumulate(sizes)), self.rank)
-        return HeadShare(share, slice(share.own.start // group, -(-share.own.stop // group)))
+            share = Shard((0, *accumulate(sizes)), self.rank)
+        return HeadShard(share, slice(share.own.start // group, -(-share.own.stop // group)))
 
-    def all_gather(self, own: Tensor, whole: Tensor, share: Share, live: Tensor) -> None:
+    def all_gather(self, own: Tensor, whole: Tensor, share: Shard, live: Tensor) -> None:
         """Puts each rank's `own` into its range of the last axis of `whole`, of which it may be a view."""
         raise NotImplementedError
 

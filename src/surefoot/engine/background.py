@@ -5,7 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from surefoot.engine.core import Engine, public_cause
+from surefoot.engine.core import EngineCore, public_cause
 from surefoot.errors import EngineError
 from surefoot.outputs import CompletionOutput
 from surefoot.scheduler.request import Request, Update
@@ -19,7 +19,7 @@ Listener = Callable[[list[Update]], None]
 class BackgroundEngine:
     """Any thread may use it. Every request that is not aborted gets a final update, whatever happens to the engine."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: EngineCore) -> None:
         self.engine = engine
         self.error: EngineError | None = None  # Why it has stopped, once it has.
         self._changed = threading.Condition()

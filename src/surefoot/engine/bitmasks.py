@@ -7,10 +7,10 @@ from concurrent.futures import Future, wait
 import numpy as np
 
 from surefoot.ops.input_batch import NO_TOKEN
-from surefoot.runner.model_runner import PendingTails, Runner, Tail, TailSpan
-from surefoot.scheduler.request import Request, Turn
+from surefoot.runner.model_runner import ModelRunner, PendingTails, Tail, TailSpan
+from surefoot.scheduler.request import Request, ScheduledRequest
 from surefoot.scheduler.stats import Counters
-from surefoot.structured_output.grammar import Guide
+from surefoot.structured_output.grammar import Grammar
 from surefoot.structured_output.matcher import Mask
 
 _log = logging.getLogger(__name__)
@@ -24,22 +24,32 @@ _POLL_SECONDS = 0.001
 class StepMasks:
     """Make it just before the step is queued."""
 
-    def __init__(self, runner: Runner, guided: Sequence[tuple[Turn, Guide]], counters: Counters) -> None:
+    def __init__(
+        self, runner: ModelRunner, guided: Sequence[tuple[ScheduledRequest, Grammar]], counters: Counters
+    ) -> None:
         # They sample with whatever mask was there, so their results must be dropped.
         self.abandoned: list[Request] = []
         self._runner = runner
         self._guided = guided
         self._counters = counters
         self._spans = [
-            TailSpan(turn.seat.row, len(turn.seat.request.token_ids), turn.seat.tokens_in_flight)
-            for turn, _ in guided
-            if not turn.prefill and turn.seat.tokens_in_flight > 1
+            TailSpan(
+                scheduled.running.row, len(scheduled.running.request.token_ids), scheduled.running.tokens_in_flight
+            )
+            for scheduled, _ in guided
+            if not scheduled.prefill and scheduled.running.tokens_in_flight > 1
         ]
         self._tails = PendingTails(runner.backend, runner.requests, self._spans) if self._spans else None
 
     @classmethod
-    def of(cls, runner: Runner, turns: Sequence[Turn], counters: Counters) -> "StepMasks | None":
-        guided = [(turn, guide) for turn in turns if (guide := turn.seat.request.guide) and turn.samples]
+    def of(
+        cls, runner: ModelRunner, scheduled_reqs: Sequence[ScheduledRequest], counters: Counters
+    ) -> "StepMasks | None":
+        guided = [
+            (scheduled, guide)
+            for scheduled in scheduled_reqs
+            if (guide := scheduled.running.request.guide) and scheduled.samples
+        ]
         return cls(runner, guided, counters) if guided else None
 
     def write(self) -> None:
@@ -51,26 +61,29 @@ class StepMasks:
         late = wait(outstanding, GRACE_SECONDS).not_done
         missing = wait(late, PATIENCE_SECONDS - GRACE_SECONDS).not_done
         self._counters.late_masks += len(late)
-        for job, (turn, guide) in jobs.items():
+        for job, (scheduled, guide) in jobs.items():
             guide.note_arrival(late=job in late)
             if job in missing:
                 job.cancel()
-                self.abandoned.append(turn.seat.request)
+                self.abandoned.append(scheduled.running.request)
             else:
-                self._runner.write_masks(turn.seat.row, masks := self._result(job))
+                self._runner.write_masks(scheduled.running.row, masks := self._result(job))
                 self._counters.grammar_masks += len(masks)
 
-    def _begin(self) -> dict[Future[list[Mask]], tuple[Turn, Guide]]:
+    def _begin(self) -> dict[Future[list[Mask]], tuple[ScheduledRequest, Grammar]]:
         try:
             arrived = self._tails.wait() if self._tails else []
         except Exception:
             return {}  # The step ahead has failed, as its own result will show, and this one goes with it.
         tails = {span.row: tail for span, tail in zip(self._spans, arrived, strict=True)}
         jobs = {}
-        for turn, guide in self._guided:
-            tokens, drafts = tails.get(turn.seat.row, Tail([], []))
+        for scheduled, guide in self._guided:
+            tokens, drafts = tails.get(scheduled.running.row, Tail([], []))
             if NO_TOKEN not in tokens:
-                jobs[guide.masks(turn.seat.request.token_ids, tokens, drafts[: turn.tokens - 1])] = turn, guide
+                jobs[guide.masks(scheduled.running.request.token_ids, tokens, drafts[: scheduled.tokens - 1])] = (
+                    scheduled,
+                    guide,
+                )
         return jobs
 
     def _result(self, job: Future[list[Mask]]) -> list[Mask]:

@@ -14,10 +14,10 @@ from surefoot.engine.intake import Intake
 from surefoot.engine.startup import assemble
 from surefoot.errors import EngineError, RequestError, SurefootError
 from surefoot.outputs import CompletionOutput
-from surefoot.runner.io import Outcome, PendingStep, StepPlan
+from surefoot.runner.io import Outcome, PendingStep, SchedulerOutput
 from surefoot.sampling_params import Default
 from surefoot.scheduler.block_pool import BlockPool
-from surefoot.scheduler.request import Request, Turn, Update
+from surefoot.scheduler.request import Request, ScheduledRequest, Update
 from surefoot.scheduler.scheduler import Scheduler
 from surefoot.scheduler.stats import Counters, Stats
 from surefoot.spec_decode.acceptance import Acceptance
@@ -34,22 +34,22 @@ _NOT_FINITE = (
 
 @dataclass
 class _InFlight:
-    plan: StepPlan
-    turns: list[Turn]
+    scheduler_output: SchedulerOutput
+    scheduled_reqs: list[ScheduledRequest]
     pending: PendingStep | None = None  # None while it is being queued.
 
 
-class Engine:
+class EngineCore:
     """One thread drives it. Others may use `intake` and `tokenizer`, and read `stats` and `graph_report`."""
 
-    def __init__(self, options: EngineOptions, tap_ids: Sequence[int] = ()) -> None:
-        """With `tap_ids`, each request's `taps` gets the streams that leave those layers."""
-        parts = assemble(options, tap_ids)
+    def __init__(self, options: EngineOptions, aux_layers: Sequence[int] = ()) -> None:
+        """With `aux_layers`, each request's `aux_hidden_states` gets the streams that leave those layers."""
+        parts = assemble(options, aux_layers)
         capacity = parts.runner.capacity
         self.options = options
         self.runner = parts.runner
         self.drafting = parts.drafting
-        self.adapters = parts.adapters
+        self.loras = parts.loras
         self._ranks = parts.ranks
         self.fingerprint = parts.fingerprint
         self.checkpoint = parts.checkpoint
@@ -115,12 +115,12 @@ class Engine:
         """
         if self.fatal_error:
             raise self.fatal_error
-        while len(self._in_flight) < self._depth and (scheduled := self._scheduler.schedule()):
-            plan, turns = scheduled
+        while len(self._in_flight) < self._depth and (planned := self._scheduler.schedule()):
+            scheduler_output, scheduled_reqs = planned
             ahead = self._in_flight[-1].pending if self._in_flight else None
-            self._in_flight.append(step := _InFlight(plan, turns))
+            self._in_flight.append(step := _InFlight(scheduler_output, scheduled_reqs))
             try:
-                step.pending = self._launch(plan, turns, ahead)
+                step.pending = self._launch(scheduler_output, scheduled_reqs, ahead)
             except Exception as error:
                 return self._recover(step, error)
         if self._in_flight:
@@ -167,25 +167,29 @@ class Engine:
         self._ranks.close()
         self.runner.backend.close()
 
-    def _launch(self, plan: StepPlan, turns: list[Turn], ahead: PendingStep | None) -> PendingStep:
-        if (masks := StepMasks.of(self.runner, turns, self._counters)) is None:
-            pending = self.runner.launch(plan)
-            self._count_step(turns, ahead)
+    def _launch(
+        self, scheduler_output: SchedulerOutput, scheduled_reqs: list[ScheduledRequest], ahead: PendingStep | None
+    ) -> PendingStep:
+        if (masks := StepMasks.of(self.runner, scheduled_reqs, self._counters)) is None:
+            pending = self.runner.execute_model(scheduler_output)
+            self._count_step(scheduled_reqs, ahead)
             return pending
 
         def before_sampling() -> None:
-            self._count_step(turns, ahead)  # Now, as the masks wait for the step ahead while this one's pass runs.
+            self._count_step(
+                scheduled_reqs, ahead
+            )  # Now, as the masks wait for the step ahead while this one's pass runs.
             masks.write()
 
-        pending = self.runner.launch(plan, before_sampling)
+        pending = self.runner.execute_model(scheduler_output, before_sampling)
         for request in masks.abandoned:
             self._scheduler.preempt(request)
         return pending
 
-    def _count_step(self, turns: list[Turn], ahead: PendingStep | None) -> None:
+    def _count_step(self, scheduled_reqs: list[ScheduledRequest], ahead: PendingStep | None) -> None:
         self._counters.overlapped_steps += ahead is not None and not ahead.finished()
         self._counters.steps += 1
-        self._counters.batched_steps += len(turns) > 1
+        self._counters.batched_steps += len(scheduled_reqs) > 1
 
     def _settle_oldest(self) -> list[Update]:
         step = self._in_flight[0]
@@ -196,27 +200,27 @@ class Engine:
             return self._recover(step, error)
         self._in_flight.popleft()
         self._failures_in_a_row = 0
-        if self.drafting and step.plan.drafts:
-            self.drafting.settle(step.plan.drafts, step.turns, outcomes)
+        if self.drafting and step.scheduler_output.drafts:
+            self.drafting.settle(step.scheduler_output.drafts, step.scheduled_reqs, outcomes)
         updates = []
-        for turn, outcome in zip(step.turns, outcomes, strict=True):
-            if not self._scheduler.is_current(turn):
+        for scheduled, outcome in zip(step.scheduled_reqs, outcomes, strict=True):
+            if not self._scheduler.is_current(scheduled):
                 continue
-            if outcome.taps is not None:
-                turn.seat.request.taps.append(outcome.taps)
-            if turn.scored:
-                turn.seat.request.add_scores(turn.scored.start, outcome.scores)
+            if outcome.aux_hidden_states is not None:
+                scheduled.running.request.aux_hidden_states.append(outcome.aux_hidden_states)
+            if scheduled.scored:
+                scheduled.running.request.add_scores(scheduled.scored.start, outcome.scores)
                 self._counters.scored_tokens += len(outcome.scores)
-            if len(outcome.scores) < len(turn.scored):
-                updates.append(self._fail(turn.seat.request, EngineError(_NOT_FINITE)))
-            elif turn.samples:
-                updates.append(self._take_tokens(turn, outcome))
+            if len(outcome.scores) < len(scheduled.scored):
+                updates.append(self._fail(scheduled.running.request, EngineError(_NOT_FINITE)))
+            elif scheduled.samples:
+                updates.append(self._take_tokens(scheduled, outcome))
             else:
-                self._scheduler.settle(turn)
+                self._scheduler.update_from_output(scheduled)
         return updates
 
-    def _take_tokens(self, turn: Turn, outcome: Outcome) -> Update:
-        request = turn.seat.request
+    def _take_tokens(self, scheduled: ScheduledRequest, outcome: Outcome) -> Update:
+        request = scheduled.running.request
         delta = request.reply.extend(outcome.tokens)
         if outcome.broken and delta.finish_reason is None:
             position = len(request.token_ids) - len(request.prompt_token_ids) + len(outcome.tokens)
@@ -231,7 +235,7 @@ class Engine:
             # Drafts that lie past the reply's end were neither right nor wrong.
             drafted = min(outcome.drafted, kept) if delta.finish_reason else outcome.drafted
             self._acceptance.record(drafted, min(outcome.accepted, kept), constrained=request.guide is not None)
-        self._scheduler.settle(turn)
+        self._scheduler.update_from_output(scheduled)
         if delta.finish_reason:
             self._scheduler.remove(request)
         return Update(request, delta)
@@ -257,9 +261,9 @@ class Engine:
                 f"The engine has stopped after {FAILURES_BEFORE_GIVING_UP} failed steps in a row. The last: {cause}"
             )
         updates = [
-            self._fail(turn.seat.request, EngineError(f"A step of this request failed: {cause}"))
-            for turn in failed.turns
-            if self._scheduler.is_current(turn)
+            self._fail(scheduled.running.request, EngineError(f"A step of this request failed: {cause}"))
+            for scheduled in failed.scheduled_reqs
+            if self._scheduler.is_current(scheduled)
         ]
         while self._scheduler.running:
             self._scheduler.preempt_newest()

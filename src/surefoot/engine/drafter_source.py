@@ -18,7 +18,7 @@ from surefoot.models.loader import ModelSource, Placement, WeightSource
 from surefoot.runner.io import Drafter
 from surefoot.runner.model_program import draft_model_program
 from surefoot.scheduler.drafting import DrafterTraits
-from surefoot.spec_decode.costs import Effort
+from surefoot.spec_decode.costs import DrafterCost
 from surefoot.spec_decode.dflash import BlockDrafter
 from surefoot.spec_decode.draft_model import DraftModelDrafter, draft_model_shapes
 from surefoot.spec_decode.ngram import NgramDrafter
@@ -35,7 +35,7 @@ class DrafterSource:
     weight_bytes = 0
     # Both are known once it has been loaded.
     traits = DrafterTraits(may_pass=True)
-    effort = Effort()
+    effort = DrafterCost()
 
     def __init__(self, config: SpeculativeConfig, default_drafts: int | None = None) -> None:
         num_drafts = config.num_speculative_tokens or default_drafts
@@ -80,7 +80,7 @@ class _DraftModelSource(DrafterSource):
     def load(self, placement: Placement, target: Decoder) -> Decoder:
         self._model = self.source.load(placement, self.config.attention_backend)
         self.weight_bytes = self.source.weight_bytes
-        self.effort = Effort(self.weight_bytes / self._target.weight_bytes)
+        self.effort = DrafterCost(self.weight_bytes / self._target.weight_bytes)
         self.traits = DrafterTraits(may_lag=True, has_state=bool(self._model.needs.states))
         return self._model
 
@@ -116,21 +116,21 @@ class _BlockSource(DrafterSource):
             )
         self.source, self._target = source, target
         self.model_config = block
-        self.weight_bytes = source.tally(lambda scope: self._build(scope, target.hollow))[1].bytes
+        self.weight_bytes = source.tally(lambda scope: self._build(scope, target.shape_only))[1].bytes
 
     def load(self, placement: Placement, target: Decoder) -> BlockDrafterModel:
-        self._taps = target.tap(self._block.tap_ids)
+        self._aux_hidden_states = target.tap(self._block.aux_layers)
         with self.source.scope(placement, self.config.attention_backend) as scope:
             self._model = self._build(scope, target)
         self.traits = DrafterTraits(shares_out=self.config.enable_adaptive_verification and self._block.confidence_head)
         read = self.weight_bytes
         if (head := target.lm_head.vocabulary) is self._model.lm_head.vocabulary:
             read += head.weight.data.nbytes * placement.ranks.size
-        self.effort = Effort(read / self._target.weight_bytes, self._model.block_rows)
+        self.effort = DrafterCost(read / self._target.weight_bytes, self._model.block_rows)
         return self._model
 
     def build(self, target: Program, settings: GraphSettings) -> Drafter:
-        return BlockDrafter(self._model, target, self._taps, settings, self.traits.shares_out)
+        return BlockDrafter(self._model, target, self._aux_hidden_states, settings, self.traits.shares_out)
 
     def _build(self, scope: Scope, target: Decoder) -> BlockDrafterModel:
         return BlockDrafterModel(scope, self._block, self._backbone, target, self.num_drafts)

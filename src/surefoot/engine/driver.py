@@ -33,8 +33,8 @@ from surefoot.errors import ConfigError, EngineError
 from surefoot.graphs.limits import Capacity
 from surefoot.models.loader import ModelSource, WeightSource
 from surefoot.runner import wire
-from surefoot.runner.io import PendingStep, StepPlan
-from surefoot.runner.model_runner import Runner
+from surefoot.runner.io import PendingStep, SchedulerOutput
+from surefoot.runner.model_runner import ModelRunner
 from surefoot.version import __version__
 
 _EXIT_SECONDS = 5
@@ -58,7 +58,7 @@ def secret_for(options: EngineOptions) -> str:
     return secret
 
 
-class Followers:
+class Workers:
     """A rank's standard input is a link to this process. It brings the secret, and takes back the rank's last words."""
 
     def __init__(self, options: EngineOptions, first: Place) -> None:
@@ -142,14 +142,14 @@ def serve_node(options: EngineOptions) -> None:
     """On a node other than 0: runs its ranks until rank 0 stops them."""
     size, local_size, secret = options.tensor_parallel_size, options.local_ranks, secret_for(options)
     place = Place(options.master_addr, options.master_port, options.node_rank * local_size, size, local_size, secret)
-    followers = Followers(options, place)
+    workers = Workers(options, place)
     try:
-        followers.wait()
+        workers.wait()
     finally:
-        followers.end()
+        workers.end()
 
 
-class Leader(RankGroup):
+class Driver(RankGroup):
     def __init__(self, options: EngineOptions, device: torch.device) -> None:
         if options.node_rank:
             raise ConfigError(
@@ -160,25 +160,25 @@ class Leader(RankGroup):
         with listen(address, port) as listener:
             mailboxes = make_descriptors(size) if alone and device.type == "cpu" else ()
             place = Place(address, listener.getsockname()[1], 0, size, options.local_ranks, secret, mailboxes)
-            self._followers = Followers(options, replace(place, rank=1))
+            self._workers = Workers(options, replace(place, rank=1))
             if not alone:
                 _log.info("waiting at %s:%d for the other nodes", address, port)
             try:
-                super().__init__(place, listener, device, lambda _: self._followers.end())
+                super().__init__(place, listener, device, lambda _: self._workers.end())
             except BaseException:
-                self._followers.end()
+                self._workers.end()
                 raise
 
     def close(self) -> None:
         super().close()
-        self._followers.end()
+        self._workers.end()
 
     def _check_meeting(self) -> None:
         super()._check_meeting()
-        self._followers.check()
+        self._workers.check()
 
     def _cause_of_loss(self) -> str:
-        killed = self._followers.killed(_DYING_SECONDS)
+        killed = self._workers.killed(_DYING_SECONDS)
         return f"a rank has died: {killed}." if killed else super()._cause_of_loss()
 
 
@@ -202,12 +202,12 @@ def _model_facts(whose: str, source: WeightSource, config: object) -> dict[str, 
 
 
 def _require_same(ranks: Ranks, facts: Mapping[str, Any]) -> None:
-    leaders, *others = ranks.exchange(facts)
+    drivers, *others = ranks.exchange(facts)
     for rank, theirs in enumerate(others, 1):
-        for name in leaders | theirs:
-            if leaders.get(name) != theirs.get(name):
+        for name in drivers | theirs:
+            if drivers.get(name) != theirs.get(name):
                 raise ConfigError(
-                    f"Ranks 0 and {rank} differ in {name}: {leaders.get(name)!r:.200} and {theirs.get(name)!r:.200}. "
+                    f"Ranks 0 and {rank} differ in {name}: {drivers.get(name)!r:.200} and {theirs.get(name)!r:.200}. "
                     "Give every node the same flags, files and kind of machine."
                 )
 
@@ -245,7 +245,7 @@ def every_checksum(ranks: Ranks, target: ModelSource) -> list[tuple[str, int]]:
     return whole_checksums(pieces)
 
 
-class LeadingRunner(Runner):
+class DriverRunner(ModelRunner):
     """Rank 0's."""
 
     def lead(self, group: RankGroup) -> None:
@@ -253,7 +253,7 @@ class LeadingRunner(Runner):
         self._masks: list[tuple[int, Sequence[NDArray[np.int32]]]] = []
         self._in_step = True
 
-    def launch(self, plan: StepPlan, before_sampling: Callable[[], None] | None = None) -> PendingStep:
+    def execute_model(self, plan: SchedulerOutput, before_sampling: Callable[[], None] | None = None) -> PendingStep:
         def pass_masks_on() -> None:
             assert before_sampling is not None
             before_sampling()
@@ -262,7 +262,7 @@ class LeadingRunner(Runner):
 
         self._in_step = False
         self._group.send(wire.encode(["step", plan, before_sampling is not None]))
-        pending = super().launch(plan, before_sampling and pass_masks_on)
+        pending = super().execute_model(plan, before_sampling and pass_masks_on)
         self._in_step = True
         return pending
 

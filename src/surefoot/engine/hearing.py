@@ -12,14 +12,14 @@ from surefoot.errors import RequestError
 from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.multimodal.audio.decoding import BadAudioError, Budget, TooLongError, decode
 from surefoot.multimodal.audio.mel import HOP, SAMPLE_RATE, log_mel
-from surefoot.multimodal.inputs import AudioWindow, Clip, Prompt
+from surefoot.multimodal.inputs import Clip, MultiModalFeature, Prompt
 from surefoot.tokenizer.chat import Piece
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 MAX_SECONDS = 40 * 60  # In one prompt.
 
 
-class Hearing:
+class AudioProcessor:
     def __init__(self, config: AudioConfig, tokenizer: Tokenizer, max_model_len: int) -> None:
         self._config = config
         self._tokenizer = tokenizer
@@ -32,7 +32,7 @@ class Hearing:
         fitting = max(0, (self._max_model_len - 1 - text_tokens) // self._config.tokens)
         most = min(fitting, int(MAX_SECONDS / self._window_seconds))
         token_ids: list[int] = []
-        windows: list[AudioWindow] = []
+        windows: list[MultiModalFeature] = []
         seconds, budget = 0.0, Budget(cancelled)
         for each in spelled:
             if isinstance(each, list):
@@ -48,7 +48,7 @@ class Hearing:
             windows += self.append(samples, token_ids)
         return Prompt(token_ids, windows, seconds)
 
-    def append(self, samples: NDArray[np.float32], token_ids: list[int]) -> list[AudioWindow]:
+    def append(self, samples: NDArray[np.float32], token_ids: list[int]) -> list[MultiModalFeature]:
         """Adds a clip's tokens to `token_ids`, and returns its windows."""
         config = self._config
         count = math.ceil(len(samples) / (config.columns * HOP))
@@ -56,7 +56,7 @@ class Hearing:
         starts = range(len(token_ids), len(token_ids) + count * config.tokens, config.tokens)
         token_ids += [config.token_id] * (count * config.tokens)
         return [
-            AudioWindow(range(start, start + config.tokens), window, hashlib.sha256(window.data).digest())
+            MultiModalFeature(range(start, start + config.tokens), window, hashlib.sha256(window.data).digest())
             for start, window in zip(starts, features, strict=True)
         ]
 

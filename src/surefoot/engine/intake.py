@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from surefoot.checkpoint.generation_config import GenerationDefaults
-from surefoot.checkpoint.lora import Adapter
+from surefoot.checkpoint.lora import LoRAAdapter
 from surefoot.config.checks import Checks
-from surefoot.engine.hearing import Hearing
+from surefoot.engine.hearing import AudioProcessor
 from surefoot.errors import RequestError
 from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.multimodal.audio.parts import no_audio_encoder
@@ -18,9 +18,9 @@ from surefoot.multimodal.inputs import Prompt
 from surefoot.outputs import FlatLogprobs, PromptLogprobs
 from surefoot.sampling_params import Default, SamplingParams, checked_copy
 from surefoot.scheduler.request import Request
-from surefoot.scheduler.stop_checker import Reply
+from surefoot.scheduler.stop_checker import StopChecker
 from surefoot.structured_output.bad_words import BadWords, TokenIndex
-from surefoot.structured_output.grammar import Guides
+from surefoot.structured_output.grammar import Grammars
 from surefoot.structured_output.token_rules import TokenRules
 from surefoot.tokenizer.chat import Chat
 from surefoot.tokenizer.detokenizer import last_spelled
@@ -44,7 +44,7 @@ class Intake:
         audio: AudioConfig | None,
         defaults: GenerationDefaults,
     ) -> None:
-        self.hearing = Hearing(audio, tokenizer, max_model_len) if audio else None
+        self.audio_processor = AudioProcessor(audio, tokenizer, max_model_len) if audio else None
         self._tokenizer = tokenizer
         self._eos_token_ids = frozenset(token for token in eos_token_ids if 0 <= token < vocab_size)
         self._vocab_size = vocab_size
@@ -54,7 +54,7 @@ class Intake:
         self._indexing = threading.Lock()
         self._seed = seed
         self._seeds = {"": random.Random(seed)}  # By cache salt.
-        self._guides = Guides(tokenizer, vocab_size, self._eos_token_ids)
+        self._guides = Grammars(tokenizer, vocab_size, self._eos_token_ids)
 
     def encode(self, text: str, add_special_tokens: bool = True, param: str = "prompt") -> list[int]:
         self._check_characters(text, param)
@@ -71,9 +71,9 @@ class Intake:
         self._check_characters(chat.text, param)
         if not chat.has_audio:
             return Prompt(self._tokenizer.encode_prompt(chat, add_special_tokens))
-        if self.hearing is None:
+        if self.audio_processor is None:
             raise no_audio_encoder(param)
-        return self.hearing.prompt(chat.pieces, param, cancelled)
+        return self.audio_processor.prompt(chat.pieces, param, cancelled)
 
     def requests(
         self,
@@ -84,7 +84,7 @@ class Intake:
         priority: int = 0,
         cache_salt: str | None = None,
         grammar_after_token: int | None = None,
-        adapter: Adapter | None = None,
+        lora: LoRAAdapter | None = None,
     ) -> list[Request]:
         """One for each of the `n` choices. A reply ends at the context's limit whatever `max_tokens` says."""
         each = self.requests_for_each(
@@ -94,7 +94,7 @@ class Intake:
             priority=priority,
             cache_salt=cache_salt,
             grammar_after_token=grammar_after_token,
-            adapter=adapter,
+            lora=lora,
         )
         return next(each)
 
@@ -107,7 +107,7 @@ class Intake:
         priority: int = 0,
         cache_salt: str | None = None,
         grammar_after_token: int | None = None,
-        adapter: Adapter | None = None,
+        lora: LoRAAdapter | None = None,
     ) -> Iterator[list[Request]]:
         """The options are checked once, as their lists of ids may be long. Compiling a grammar may take seconds.
 
@@ -149,10 +149,10 @@ class Intake:
                     max_len=len(prompt) + max(1, max_tokens),
                     min_tokens=min(max_tokens, self._min_tokens(params, len(prompt))),
                     rules=rules.row,
-                    reply=Reply(index, self._tokenizer, prompt_end, params, eos_token_ids, max_tokens),
+                    reply=StopChecker(index, self._tokenizer, prompt_end, params, eos_token_ids, max_tokens),
                     priority=priority,
                     cache_salt=cache_salt,
-                    adapter=adapter,
+                    lora=lora,
                     audio=audio,
                     guide=self._guides.guide(cursor, len(prompt)) if cursor else None,
                     cursor=cursor,

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from surefoot.checkpoint.lora import Adapter, read_adapter
+from surefoot.checkpoint.lora import LoRAAdapter, read_lora
 from surefoot.errors import CheckpointError, RequestError
-from surefoot.layers.lora import AdapterBank
+from surefoot.layers.lora import LoRABank
 from surefoot.models.loader import ModelSource
 
 MOST_REMEMBERED = 16
@@ -25,31 +25,31 @@ class LoRARequest:
     lora_path: str | os.PathLike[str]
 
 
-class AdapterReader:
-    def __init__(self, base: ModelSource, bank: AdapterBank | None) -> None:
+class LoRAReader:
+    def __init__(self, base: ModelSource, bank: LoRABank | None) -> None:
         self._base = base
         self._bank = bank
 
-    def read(self, path: object, param: str) -> Adapter:
+    def read(self, path: object, param: str) -> LoRAAdapter:
         if self._bank is None:
             raise RequestError("Adapters are off. Start the engine with enable_lora.", param)
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
             raise RequestError("An adapter's path must be a folder or a hub name.", param)
         base, bank = self._base, self._bank
         try:
-            return read_adapter(
+            return read_lora(
                 os.fspath(path), base.checkpoint, bank.shapes, bank.max_rank, base.names, base.config.tie_embeddings
             )
         except CheckpointError as error:
             raise RequestError(str(error), param) from None
 
 
-class KnownAdapters:
-    def __init__(self, reader: AdapterReader) -> None:
+class KnownLoRAs:
+    def __init__(self, reader: LoRAReader) -> None:
         self._reader = reader
         self._remembered = lru_cache(MOST_REMEMBERED)(lambda path, param, _stamps: reader.read(path, param))
 
-    def read(self, path: object, param: str) -> Adapter:
+    def read(self, path: object, param: str) -> LoRAAdapter:
         if not isinstance(path, str | os.PathLike) or (stamps := _stamps(path)) is None:
             return self._reader.read(path, param)
         return self._remembered(os.fspath(path), param, stamps)

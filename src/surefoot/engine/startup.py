@@ -13,13 +13,13 @@ from surefoot.distributed.group import RankGroup
 from surefoot.distributed.sharding import Ranks
 from surefoot.engine import driver, memory
 from surefoot.engine.drafter_source import DrafterSource, open_drafter
-from surefoot.engine.driver import Leader, LeadingRunner
+from surefoot.engine.driver import Driver, DriverRunner
 from surefoot.engine.fingerprint import fingerprint, weights_digest
-from surefoot.engine.lora import AdapterReader
+from surefoot.engine.lora import LoRAReader
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.limits import Capacity
-from surefoot.layers.lora import AdapterBank
+from surefoot.layers.lora import LoRABank
 from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.decoder import Decoder
 from surefoot.models.loader import DummySource, ModelSource, Placement
@@ -28,8 +28,8 @@ from surefoot.multimodal.audio.decoding import missing_extra
 from surefoot.ops.needs import Scratch
 from surefoot.runner.encoder import AudioRunner
 from surefoot.runner.model_program import target_program
-from surefoot.runner.model_runner import Runner
-from surefoot.runner.prompt_logprobs import PromptScorer
+from surefoot.runner.model_runner import ModelRunner
+from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
 from surefoot.scheduler.drafting import Drafting
 from surefoot.spec_decode.costs import RowCurve, StepCosts
 from surefoot.spec_decode.policy import DraftPolicy
@@ -40,10 +40,10 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Parts:
-    runner: Runner
+    runner: ModelRunner
     ranks: Ranks
     drafting: Drafting | None  # Only on rank 0, which makes the choices that depend on timing.
-    adapters: AdapterReader
+    loras: LoRAReader
     tokenizer: Tokenizer
     audio: AudioConfig | None
     eos_token_ids: frozenset[int]
@@ -73,22 +73,22 @@ class Sources:
         self.context = memory.context_length(options, self.target)
 
 
-def assemble(options: EngineOptions, tap_ids: Sequence[int]) -> Parts:
+def assemble(options: EngineOptions, aux_layers: Sequence[int]) -> Parts:
     """On rank 0."""
-    if tap_ids and (options.speculation or options.enable_prefix_caching):
+    if aux_layers and (options.speculation or options.enable_prefix_caching):
         raise ConfigError("Taps are recorded only without a drafter and without prefix caching.")
     with ExitStack() as on_failure:
         backend = open_backend(options.device, options.local_ranks)
         on_failure.callback(backend.close)
         sources = Sources(options)
-        ranks = Leader(options, backend.device) if options.tensor_parallel_size > 1 else Ranks()
+        ranks = Driver(options, backend.device) if options.tensor_parallel_size > 1 else Ranks()
         on_failure.callback(ranks.close)
-        parts = assemble_on(backend, ranks, sources, tap_ids)
+        parts = assemble_on(backend, ranks, sources, aux_layers)
         on_failure.pop_all()
     return parts
 
 
-def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Sequence[int] = ()) -> Parts:
+def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Sequence[int] = ()) -> Parts:
     """On every rank, at the same time."""
     options, target, drafter, tokenizer = sources.options, sources.target, sources.drafter, sources.tokenizer
     driver.require_same_settings(ranks, options, backend, target, drafter)
@@ -98,12 +98,12 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
         return memory.spare_bytes(target, drafter.weight_bytes if drafter else 0, available, ranks.size)
 
     spare_bytes()  # Refuses a model that cannot fit before it loads. Only loading shows whether a stored head is kept.
-    bank = AdapterBank(backend, options.max_loras, options.max_lora_rank, target.dtype) if options.enable_lora else None
+    bank = LoRABank(backend, options.max_loras, options.max_lora_rank, target.dtype) if options.enable_lora else None
     placement = Placement(backend, ranks, sources.context)
     model = target.load(placement, options.attention_backend, bank)
     draft_model = drafter.load(placement, model) if drafter else None
     driver.require_same_weights(ranks, target, drafter)
-    taps = model.tap(tap_ids) if tap_ids else None
+    aux_hidden_states = model.tap(aux_layers) if aux_layers else None
     models = [model, draft_model] if draft_model else [model]
     encoders = _audio_runners(models, backend)
     spare = (
@@ -124,13 +124,13 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
     if encoders and (remedy := missing_extra()):
         _log.warning("Only text will be taken. %s", remedy)
     checksums = driver.every_checksum(ranks, target)
-    runner = _runner(sources, backend, ranks, model, capacity, taps, encoders)
+    runner = _runner(sources, backend, ranks, model, capacity, aux_hidden_states, encoders)
     tokenizer_eos = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
     return Parts(
         runner=runner,
         ranks=ranks,
         drafting=_drafting(runner, model, drafter) if drafter and ranks.rank == 0 else None,
-        adapters=AdapterReader(target, bank),
+        loras=LoRAReader(target, bank),
         tokenizer=tokenizer,
         audio=encoders["target"].config if encoders else None,
         eos_token_ids=target.checkpoint.eos_token_ids.union(tokenizer_eos),
@@ -144,13 +144,13 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, tap_ids: Seque
 def _audio_runners(models: memory.Models, backend: Backend) -> dict[str, AudioRunner]:
     """A draft model with an encoder hears the audio too. One without drafts from the text around it."""
     named = zip(("target", "drafter"), models, strict=False)
-    hearing = {name: model for name, model in named if isinstance(model, AudioDecoder)}
-    if len({model.encoder.config.interface for model in hearing.values()}) > 1:
+    audio_processor = {name: model for name, model in named if isinstance(model, AudioDecoder)}
+    if len({model.encoder.config.interface for model in audio_processor.values()}) > 1:
         raise ConfigError(
             "The drafter and the target cut audio into tokens in different ways. "
             "Pick a drafter made for this target, or use the ngram method."
         )
-    return {name: AudioRunner(model, backend) for name, model in hearing.items() if "target" in hearing}
+    return {name: AudioRunner(model, backend) for name, model in audio_processor.items() if "target" in audio_processor}
 
 
 def _capacity(
@@ -166,8 +166,8 @@ def _capacity(
     weights = sources.target.weight_bytes // ranks
     cache = memory.cache_size(options, backend, models, context, max(0, spare - state.total_bytes), weights)
     capacity = Capacity(
-        max_requests=state.requests,
-        max_tokens=step_tokens,
+        max_num_seqs=state.requests,
+        max_num_batched_tokens=step_tokens,
         max_model_len=cache.max_model_len,
         vocab_size=vocab_size,
         block_size=options.block_size,
@@ -175,7 +175,7 @@ def _capacity(
         num_drafts=num_drafts,
         num_snapshots=state.snapshots,
         drafts_vary=options.speculation is not None and options.speculation.enable_adaptive_verification,
-        max_adapters=options.max_loras * options.enable_lora,
+        max_loras=options.max_loras * options.enable_lora,
     )
     return capacity, cache
 
@@ -186,17 +186,19 @@ def _runner(
     ranks: Ranks,
     model: Decoder,
     capacity: Capacity,
-    taps: Scratch | None,
+    aux_hidden_states: Scratch | None,
     encoders: dict[str, AudioRunner],
-) -> Runner:
+) -> ModelRunner:
     settings, source = sources.options.graphs, sources.drafter
-    if model.adapters:
-        model.adapters.load_noise()
+    if model.loras:
+        model.loras.load_noise()
     program = target_program(model, backend, capacity, sources.options.max_logprobs)
     target = GraphRunner("target", program, settings)
     drafter = source.build(program, replace(settings, enforce_eager=source.config.enforce_eager)) if source else None
-    kind = LeadingRunner if isinstance(ranks, Leader) else Runner
-    runner = kind(target, PromptScorer(model, program.buffers), drafter, model.adapters, taps, encoders)
+    kind = DriverRunner if isinstance(ranks, Driver) else ModelRunner
+    runner = kind(
+        target, PromptLogprobsRunner(model, program.buffers), drafter, model.loras, aux_hidden_states, encoders
+    )
     for graphs in runner.graph_runners:
         if encoder := encoders.get(graphs.name):
             encoder.attach(graphs.buffers.caches)
@@ -204,12 +206,12 @@ def _runner(
             _log.info("%s: its audio encoder runs outside graphs, in %.0f MiB of buffers", graphs.name, size)
     if isinstance(ranks, RankGroup):
         ranks.report = runner.report
-        if isinstance(runner, LeadingRunner):
+        if isinstance(runner, DriverRunner):
             runner.lead(ranks)
     return runner
 
 
-def _drafting(runner: Runner, model: Decoder, drafter: DrafterSource) -> Drafting:
+def _drafting(runner: ModelRunner, model: Decoder, drafter: DrafterSource) -> Drafting:
     policy = None
     if runner.capacity.drafts_vary:
         lengths = runner.graph_runners[0].decode_lens or range(1, drafter.num_drafts + 2)

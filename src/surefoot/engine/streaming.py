@@ -2,11 +2,11 @@
 
 from collections.abc import Generator, Sequence
 
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.scheduler.request import Request, Update
 
 
-def stream_updates(engine: Engine, requests: Sequence[Request]) -> Generator[Update, None, None]:
+def stream_updates(engine: EngineCore, requests: Sequence[Request]) -> Generator[Update, None, None]:
     """Runs the requests to their ends. An error, Ctrl-C or closing the iterator leaves the engine idle and usable."""
     try:
         for request in requests:

@@ -17,13 +17,13 @@ from surefoot.distributed.rendezvous import Place
 from surefoot.errors import EngineError, SurefootError
 from surefoot.host.memory import collect_rarely
 from surefoot.runner import wire
-from surefoot.runner.io import PendingStep, StepPlan
-from surefoot.runner.model_runner import Runner
+from surefoot.runner.io import PendingStep, SchedulerOutput
+from surefoot.runner.model_runner import ModelRunner
 
 _MOST_IN_FLIGHT = 2
 
 
-def follow(runner: Runner, group: RankGroup) -> None:
+def follow(runner: ModelRunner, group: RankGroup) -> None:
     """Until rank 0 closes, which it may do in the middle of a step."""
     try:
         _take_orders(runner, group)
@@ -32,7 +32,7 @@ def follow(runner: Runner, group: RankGroup) -> None:
             raise
 
 
-def _take_orders(runner: Runner, group: RankGroup) -> NoReturn:
+def _take_orders(runner: ModelRunner, group: RankGroup) -> NoReturn:
     def take_masks() -> None:
         for row, masks in wire.decode(group.receive()):
             runner.write_masks(row, masks)
@@ -40,8 +40,8 @@ def _take_orders(runner: Runner, group: RankGroup) -> NoReturn:
     in_flight: deque[PendingStep] = deque()
     while True:
         match wire.decode(group.receive()):
-            case ["step", StepPlan() as plan, bool(masked)]:
-                in_flight.append(runner.launch(plan, take_masks if masked else None))
+            case ["step", SchedulerOutput() as plan, bool(masked)]:
+                in_flight.append(runner.execute_model(plan, take_masks if masked else None))
             case ["check"]:
                 runner.check_all()
             case _:

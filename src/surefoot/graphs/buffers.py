@@ -10,11 +10,11 @@ from surefoot.backends.interface import Backend
 from surefoot.backends.request_table import RequestRows
 from surefoot.graphs.key import Batch, GraphKey
 from surefoot.graphs.limits import Capacity, StepShapes
-from surefoot.ops.input_batch import NO_REQUEST, OutcomeColumn, Samples, StepLayout
+from surefoot.ops.input_batch import NO_REQUEST, InputBatch, OutcomeColumn, Samples
 from surefoot.ops.linear_attention import State, StateMarks
 from surefoot.ops.needs import Needs, Scratch
-from surefoot.ops.paged_attention import PagedCache, PagedCacheSpec
-from surefoot.ops.sparse_attention import SummaryCache
+from surefoot.ops.paged_attention import KVCache, KVCacheSpec
+from surefoot.ops.sparse_attention import CompressedKVCache
 
 # Logits are made this many rows at a time, which bounds their memory.
 SLAB_ROWS = 96
@@ -39,10 +39,10 @@ class StepBuffers:
     requests: RequestRows  # Shared by the target and its drafter.
     plan: Tensor  # All that the host writes, for one upload: the draft budget, then three fields for each request.
     draft_budget: Tensor
-    layout: StepLayout
+    layout: InputBatch
     scratch: dict[Scratch, Tensor]
-    cache_specs: tuple[PagedCacheSpec, ...]
-    caches: tuple[PagedCache, ...]
+    cache_specs: tuple[KVCacheSpec, ...]
+    caches: tuple[KVCache, ...]
     states: tuple[State, ...]
     state_marks: StateMarks
     logit_rows_per_request: int
@@ -69,15 +69,15 @@ class StepBuffers:
         def floats(*shape: int) -> Tensor:
             return backend.zeros(shape, torch.float32)
 
-        tokens, entries = shapes.max_tokens, shapes.max_requests
+        tokens, entries = shapes.max_num_batched_tokens, shapes.max_num_seqs
         logit_rows = min(tokens, entries * sampling.rows_per_request)
         slab_rows = min(tokens, SLAB_ROWS) if logit_rows else 0  # A prompt may have every token scored.
         plan = integers(1 + entries, 3)
-        layout = StepLayout(
+        layout = InputBatch(
             request_rows=plan[1:, 0],
             planned_lens=plan[1:, 1],
             slot_limits=plan[1:, 2],
-            computed=integers(capacity.max_requests),
+            computed=integers(capacity.max_num_seqs),
             live_tokens=integers(1),
             live_logits=integers(-(-logit_rows // SLAB_ROWS)),
             **{name: integers(entries + 1) for name in ("query_starts", "logit_starts")},
@@ -85,8 +85,8 @@ class StepBuffers:
             **{name: integers(logit_rows) for name in ("logit_tokens", "logit_requests", "logit_positions")},
         )
         logprobs = (logit_rows, sampling.logprob_columns)
-        marks = StateMarks(integers(capacity.max_requests), integers(capacity.max_requests))
-        state_slots = capacity.max_requests + capacity.num_snapshots
+        marks = StateMarks(integers(capacity.max_num_seqs), integers(capacity.max_num_seqs))
+        state_slots = capacity.max_num_seqs + capacity.num_snapshots
         return cls(
             backend=backend,
             capacity=capacity,
@@ -129,7 +129,7 @@ class StepBuffers:
     def logit_rows(self, key: GraphKey) -> int:
         return min(key.tokens, key.requests * self.logit_rows_per_request)
 
-    def layout_for(self, key: GraphKey) -> StepLayout:
+    def layout_for(self, key: GraphKey) -> InputBatch:
         logit_rows = self.logit_rows(key)
         lengths = {
             **dict.fromkeys(("request_rows", "planned_lens", "slot_limits"), key.requests),
@@ -143,8 +143,8 @@ class StepBuffers:
         return {scratch: buffer[: key.tokens] for scratch, buffer in self.scratch.items()}
 
 
-def _cache(backend: Backend, spec: PagedCacheSpec, capacity: Capacity, dtype: torch.dtype) -> PagedCache:
-    cache = backend.paged_cache(spec, capacity.num_blocks, spec.entries(capacity.block_size), dtype)
+def _cache(backend: Backend, spec: KVCacheSpec, capacity: Capacity, dtype: torch.dtype) -> KVCache:
+    cache = backend.kv_cache(spec, capacity.num_blocks, spec.entries(capacity.block_size), dtype)
     if spec.tokens_per_entry == 1:
         return cache
-    return SummaryCache(cache.keys, cache.values, spec.tokens_per_entry, capacity.block_size)
+    return CompressedKVCache(cache.keys, cache.values, spec.tokens_per_entry, capacity.block_size)

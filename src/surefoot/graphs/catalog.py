@@ -9,7 +9,7 @@ from surefoot.graphs.limits import StepShapes
 
 
 def keys_to_capture(mode: GraphMode, settings: GraphSettings, shapes: StepShapes) -> dict[GraphKey, StepPath]:
-    largest = min(settings.largest_size or shapes.max_tokens, shapes.max_tokens)
+    largest = min(settings.largest_size or shapes.max_num_batched_tokens, shapes.max_num_batched_tokens)
     sizes = sorted({min(size, largest) for size in settings.sizes or _doublings(largest)})
     keys: dict[GraphKey, StepPath] = {}
     if mode.decode_path is not StepPath.EAGER:
@@ -19,7 +19,7 @@ def keys_to_capture(mode: GraphMode, settings: GraphSettings, shapes: StepShapes
     if mode.mixed_path is not StepPath.EAGER and shapes.mixed:
         keys |= dict.fromkeys(_mixed_keys(sizes, shapes), mode.mixed_path)
     # Steps without an adapter keep graphs that have no op for one.
-    return keys | {replace(key, adapters=shapes.max_adapters): path for key, path in keys.items()}
+    return keys | {replace(key, loras=shapes.max_loras): path for key, path in keys.items()}
 
 
 def own_decode_lens(mode: GraphMode, shapes: StepShapes) -> tuple[int, ...] | None:
@@ -35,13 +35,13 @@ def _doublings(limit: int) -> list[int]:
 def _decode_keys(sizes: list[int], shapes: StepShapes, lengths: Iterable[int]) -> Iterator[GraphKey]:
     for length in lengths:
         for size in sizes:
-            if requests := min(-(-size // length), shapes.max_requests, shapes.max_tokens // length):
+            if requests := min(-(-size // length), shapes.max_num_seqs, shapes.max_num_batched_tokens // length):
                 yield GraphKey(requests * length, requests, length)
 
 
 def _mixed_keys(sizes: list[int], shapes: StepShapes) -> Iterator[GraphKey]:
     for size in sizes:
-        for requests in _doublings(min(size, shapes.max_requests)):
+        for requests in _doublings(min(size, shapes.max_num_seqs)):
             yield GraphKey(size, requests, None)
 
 
@@ -51,12 +51,12 @@ class Catalog:
     def __init__(self, keys: Iterable[GraphKey]) -> None:
         self._by_kind: dict[tuple[int | None, int], list[GraphKey]] = {}
         for key in sorted(keys, key=lambda key: (key.tokens, key.requests)):
-            self._by_kind.setdefault((key.query_len, key.adapters), []).append(key)
+            self._by_kind.setdefault((key.query_len, key.loras), []).append(key)
 
     def find(self, step: GraphKey) -> GraphKey | None:
         """The smallest that holds the step. A decode with no graph of its own length may take a mixed one."""
         for query_len in (step.query_len, None):
-            for key in self._by_kind.get((query_len, step.adapters), ()):
+            for key in self._by_kind.get((query_len, step.loras), ()):
                 if key.tokens >= step.tokens and key.requests >= step.requests:
                     return key
         return None

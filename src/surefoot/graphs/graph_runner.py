@@ -52,7 +52,7 @@ class GraphRunner:
 
     def run(self, batch: Batch, between_stages: Callable[[], None] | None = None) -> GraphKey:
         """Queues the step, and returns the key that it runs under."""
-        exact = GraphKey.exact(batch, self._program.shapes.max_adapters)
+        exact = GraphKey.exact(batch, self._program.shapes.max_loras)
         if (key := self._catalog.find(exact)) is None:
             self._program.run_eagerly(batch, exact, between_stages)
             self._steps[StepPath.EAGER] += 1

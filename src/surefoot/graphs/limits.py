@@ -7,8 +7,8 @@ from dataclasses import dataclass
 class Capacity:
     """The engine's."""
 
-    max_requests: int
-    max_tokens: int  # In one of the target's steps.
+    max_num_seqs: int
+    max_num_batched_tokens: int  # In one of the target's steps.
     max_model_len: int
     vocab_size: int
     block_size: int
@@ -16,7 +16,7 @@ class Capacity:
     num_drafts: int
     num_snapshots: int = 0  # Of recurrent state, for prefix hits.
     drafts_vary: bool = False  # Whether the host chooses their number for each step.
-    max_adapters: int = 0
+    max_loras: int = 0
 
     def blocks_for(self, slots: int) -> int:
         return -(-slots // self.block_size)
@@ -26,11 +26,11 @@ class Capacity:
 class StepShapes:
     """The steps that one runner may be given."""
 
-    max_tokens: int
-    max_requests: int
+    max_num_batched_tokens: int
+    max_num_seqs: int
     decode_lens: tuple[int, ...]  # The tokens planned for each request of a decode step.
     live_lens: range  # What the device may cut them to.
     mixed: bool = True  # Whether there are steps other than those.
     # Further lengths of decodes. They get graphs of their own only in a mode where a mixed step's would be slower.
     spare_decode_lens: tuple[int, ...] = ()
-    max_adapters: int = 0
+    max_loras: int = 0

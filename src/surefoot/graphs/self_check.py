@@ -14,7 +14,7 @@ from surefoot.errors import CaptureError
 from surefoot.graphs.buffers import StepBuffers
 from surefoot.graphs.key import Batch, Entry, GraphKey
 from surefoot.graphs.program import Program
-from surefoot.ops.lora import NO_ADAPTER
+from surefoot.ops.lora import NO_LORA
 
 _MIXED_LENS = (3, 1, 2)
 _MOST_REQUESTS = len(_MIXED_LENS)
@@ -32,7 +32,7 @@ class _Actor:
     contents: RowContents
 
 
-class Rehearsal:
+class DummyBatch:
     """A few requests that fit the key and leave padding where they can. They overwrite rows and cache blocks."""
 
     def __init__(self, program: Program, key: GraphKey) -> None:
@@ -152,13 +152,13 @@ class Rehearsal:
             prompt_len=1,
             max_len=capacity.max_model_len,
             seed=self._random.getrandbits(64),
-            adapter=0 if self._key.adapters and index != 1 else NO_ADAPTER,
+            lora=0 if self._key.loras and index != 1 else NO_LORA,
             temperature=0.9 * index,
             frequency_penalty=0.5 * index,
             num_logprobs=max(0, min(2, self._buffers.samples.logprobs.shape[1] - 1)),
         )
         # The rows run backwards, so that none equals its place in the batch by habit. Low ones will be used anyway.
-        entry = Entry(min(capacity.max_requests - 1, _MOST_REQUESTS) - index, planned_len, slots, not decodes, True)
+        entry = Entry(min(capacity.max_num_seqs - 1, _MOST_REQUESTS) - index, planned_len, slots, not decodes, True)
         contents = RowContents.of(tokens[:settled], options, drafts=tokens[settled:])
         self._actors.append(_Actor(entry, computed, blocks[::-1], contents))
 
@@ -185,12 +185,12 @@ def one_of_each_kind(keys: Iterable[GraphKey]) -> list[GraphKey]:
 
     chosen: dict[tuple[int | None, int], GraphKey] = {}
     for key in sorted(keys, key=preference):
-        chosen.setdefault((key.query_len, key.adapters), key)
+        chosen.setdefault((key.query_len, key.loras), key)
     return list(chosen.values())
 
 
 def check_graph(name: str, program: Program, key: GraphKey, replay: Launch) -> None:
-    rehearsal = Rehearsal(program, key)
+    dummy = DummyBatch(program, key)
 
     def fault(description: str) -> CaptureError:
         return CaptureError(
@@ -199,14 +199,14 @@ def check_graph(name: str, program: Program, key: GraphKey, replay: Launch) -> N
         )
 
     def outcome(launch: Launch, launch_key: GraphKey) -> Mapping[str, Tensor]:
-        rehearsal.set_up()
-        launch(rehearsal.batch, launch_key)
-        seen = rehearsal.observe()
-        if (slot := rehearsal.stray_slot()) is not None:
+        dummy.set_up()
+        launch(dummy.batch, launch_key)
+        seen = dummy.observe()
+        if (slot := dummy.stray_slot()) is not None:
             raise fault(f"cache slot {slot} was written, which belongs to no live token")
         return seen
 
-    expected = outcome(program.run_eagerly, GraphKey.exact(rehearsal.batch, key.adapters))
+    expected = outcome(program.run_eagerly, GraphKey.exact(dummy.batch, key.loras))
     replayed = outcome(replay, key)
     differing = [what for what in expected if not _same_bits(expected[what], replayed[what])]
     if differing:

@@ -8,14 +8,14 @@ from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
-from surefoot.ops.paged_attention import CAUSAL, AttentionMask, PagedCacheSpec
+from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCacheSpec
 
 
 class _PagedAttention:
     """All but the projections into heads, which a subclass supplies. A rank has only its own heads."""
 
     def __init__(self, scope: Scope, config: DecoderConfig, rope_table: Tensor, mask: AttentionMask) -> None:
-        share, dim = scope.ranks.share_heads(config.num_heads, config.num_kv_heads), config.head_dim
+        share, dim = scope.ranks.shard_heads(config.num_heads, config.num_kv_heads), config.head_dim
         self._gather = Gather(scope, share.heads.times(dim))
         self._queries = Part("q_proj", config.num_heads * dim, self._gather.share.own)
         self._keys, self._values = (
@@ -27,7 +27,7 @@ class _PagedAttention:
         self._mask = mask
         self._scale = dim**-0.5
         self._kernel = scope.attention.ops.attention
-        self._cache = scope.cache(PagedCacheSpec(self._keys.width // dim, dim))
+        self._cache = scope.cache(KVCacheSpec(self._keys.width // dim, dim))
         self._attended = scope.scratch("attended", self._queries.outputs)
         scope.needs.supports.add(scope.attention.support)
 

@@ -18,7 +18,7 @@ class StreamMix:
         gains = scope.constant(scope.read(f"{name}_res_norm.weight", (width,)))
         self.probe = gains * scope.constant(scope.read(f"{name}_res_proj.weight", (1, width))[0])
         # An adapter of all linear layers has this one too, to no effect: the model's own code reads only its weight.
-        scope.adapter_site([f"{name}_res_proj"], (1, width), (1, width))
+        scope.lora_site([f"{name}_res_proj"], (1, width), (1, width))
         self.count = count
         self._epsilon = epsilon
         self._weights = scope.scratch("streams' weights", count)

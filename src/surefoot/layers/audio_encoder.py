@@ -10,7 +10,7 @@ from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows, Step
 from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.ops.needs import Needs
-from surefoot.ops.paged_attention import AttentionMask, PagedCacheSpec
+from surefoot.ops.paged_attention import AttentionMask, KVCacheSpec
 
 _EPSILON = 1e-5
 _TAPS = 3
@@ -19,7 +19,7 @@ _EVERY_FRAME = AttentionMask(causal=False, window=None)
 
 
 def _apart(scope: Scope, needs: Needs) -> Scope:
-    return replace(scope, needs=needs, adapters=None, bits=scope.bits and _FEWEST_BITS)
+    return replace(scope, needs=needs, loras=None, bits=scope.bits and _FEWEST_BITS)
 
 
 class AudioEncoder:
@@ -92,14 +92,14 @@ class _LayerNorm:
 class _Attention:
     def __init__(self, scope: Scope, config: AudioConfig) -> None:
         width, dim = config.hidden_size, config.hidden_size // config.num_heads
-        heads = scope.ranks.share_heads(config.num_heads, config.num_heads).heads
+        heads = scope.ranks.shard_heads(config.num_heads, config.num_heads).heads
         self._gather = Gather(scope, heads.times(dim))
         queries, keys, values = (Part(f"{name}_proj", width, self._gather.share.own) for name in "qkv")
         self.qkv_proj = Linear(scope, width, queries, keys, values)
         query_bias, value_bias = (scope.constant(part.read(scope, "bias")) for part in (queries, values))
         self.qkv_proj.bias = torch.cat([query_bias, torch.zeros_like(query_bias), value_bias])  # Keys have none.
         self.out_proj = GatheredLinear(scope, width, "out_proj", width, bias=True)
-        self.cache_spec = PagedCacheSpec(heads.size, dim)
+        self.cache_spec = KVCacheSpec(heads.size, dim)
         self._scale = dim**-0.5
         self._kernel = scope.attention.ops.attention
         self._attended = scope.scratch("attended", width)

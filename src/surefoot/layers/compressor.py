@@ -10,8 +10,8 @@ from surefoot.layers.linear import Linear, Part
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.ops.linear_attention import StateSpec
-from surefoot.ops.paged_attention import PagedCacheSpec
-from surefoot.ops.sparse_attention import Pooling, Summaries, SummaryCache
+from surefoot.ops.paged_attention import KVCacheSpec
+from surefoot.ops.sparse_attention import CompressedKVCache, Pooling, Summaries
 
 
 class Compressor:
@@ -25,12 +25,12 @@ class Compressor:
         self.pooling = Pooling(
             bias, scope.constant(scope.read("kv_norm.weight", (width,))), config.norm_eps, rope_table
         )
-        self._cache = scope.cache(PagedCacheSpec(1, width, latent=True, tokens_per_entry=ratio))
+        self._cache = scope.cache(KVCacheSpec(1, width, latent=True, tokens_per_entry=ratio))
         row = 2 * groups * width
         self._recent = scope.state(StateSpec(1, groups * ratio * row, per_token=row))
 
     def __call__(self, hidden: Tensor, step: Step) -> Summaries:
-        summaries = Summaries(cast(SummaryCache, step.caches[self._cache]), step.block_table)
+        summaries = Summaries(cast(CompressedKVCache, step.caches[self._cache]), step.block_table)
         inputs, recent = self.projection(hidden, step), step.states[self._recent]
         step.ops.summarize(inputs, recent, self.pooling, summaries, step.layout)
         step.ops.remember(inputs, recent, step.layout)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from surefoot.checkpoint.configs.layers import DeltaConfig
-from surefoot.distributed.sharding import Share
+from surefoot.distributed.sharding import Shard
 from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
@@ -17,7 +17,7 @@ class _DeltaRule:
     """The matrices of this rank's heads. What they recall is normalised, gated and gathered."""
 
     def __init__(
-        self, scope: Scope, config: DeltaConfig, heads: Share, log_rates: Tensor, bias: Tensor, norm: HeadNorm
+        self, scope: Scope, config: DeltaConfig, heads: Shard, log_rates: Tensor, bias: Tensor, norm: HeadNorm
     ) -> None:
         # In float64, as the last bit of torch's float32 exp depends on where an element falls among vectors.
         self.decay_rates = scope.constant(log_rates.double().exp())
@@ -42,7 +42,7 @@ class _DeltaRule:
 
 class GatedDeltaNet:
     def __init__(self, scope: Scope, config: DeltaConfig, hidden_size: int, epsilon: float) -> None:
-        share = scope.ranks.share_heads(config.value_heads, config.key_heads)
+        share = scope.ranks.shard_heads(config.value_heads, config.key_heads)
         heads, values, keys = share.heads, share.heads.times(config.value_dim), config.key_heads * config.key_dim
         own_values = slice(2 * keys + values.own.start, 2 * keys + values.own.stop)
         ranges = (share.shared_columns(config.key_dim), share.shared_columns(config.key_dim, keys), own_values)
@@ -69,7 +69,7 @@ class KimiDeltaAttention:
     def __init__(
         self, scope: Scope, config: DeltaConfig, hidden_size: int, epsilon: float, full_rank_gate: bool
     ) -> None:
-        heads, rank = scope.ranks.share_heads(config.value_heads, config.key_heads).heads, config.key_dim
+        heads, rank = scope.ranks.shard_heads(config.value_heads, config.key_heads).heads, config.key_dim
         columns, forget_gate = heads.times(config.key_dim), scope / "forget_gate"
 
         def by_head(name: str) -> Part:

@@ -49,7 +49,7 @@ class HyperConnected:
         step.ops.hyper_write(self._sublayer(self._norm(None, read, step), step), weights, streams, step.live)
 
 
-class HyperStreams(Residual):
+class HyperConnections(Residual):
     """The layers are given [tokens, streams, hidden_size], and leave nothing to be added."""
 
     def __init__(self, scope: Scope, config: SparseDecoderConfig) -> None:

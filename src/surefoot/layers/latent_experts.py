@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from surefoot.checkpoint.configs.layers import ExpertsConfig
+from surefoot.checkpoint.configs.layers import MoEConfig
 from surefoot.layers.linear import GatheredLinear
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.moe import RoutedExperts, Router
@@ -11,10 +11,8 @@ from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 
 
-class LatentExperts:
-    def __init__(
-        self, scope: Scope, config: ExpertsConfig, hidden_size: int, width: int, epsilon: float | None
-    ) -> None:
+class LatentMoE:
+    def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int, width: int, epsilon: float | None) -> None:
         """`epsilon` is that of the norm of the experts' sum, if there is one."""
         self.router = Router(scope, config, hidden_size)
         self.down_proj = GatheredLinear(scope, hidden_size, "routed_expert_down_proj", width)

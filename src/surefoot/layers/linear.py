@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot.distributed.sharding import Share
+from surefoot.distributed.sharding import Shard
 from surefoot.layers.lora import Cut, Shape
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows, Step
@@ -18,7 +18,7 @@ from surefoot.quantization.weight import Weight
 class Gather:
     """With one rank it does nothing."""
 
-    def __init__(self, scope: Scope, share: Share) -> None:
+    def __init__(self, scope: Scope, share: Shard) -> None:
         self.share = share
         self._ranks = scope.ranks
         if scope.ranks.support:
@@ -89,7 +89,7 @@ class Linear:
         self.bias = scope.constant(torch.cat([part.read(scope, "bias") for part in parts])) if bias else None
         self.widths = [part.width for part in parts]
         self._sites = [
-            scope.adapter_site([part.name], (part.outputs, inputs), (part.width, inputs), part.cut) for part in parts
+            scope.lora_site([part.name], (part.outputs, inputs), (part.width, inputs), part.cut) for part in parts
         ]
         self._out = scope.scratch("+".join(part.name for part in parts), self._out_width())
 
@@ -127,7 +127,7 @@ class StackedLinear:
     def __init__(self, scope: Scope, stack: Weight, modules: Sequence[str], shape: Shape, cut: Cut) -> None:
         """`modules` names each matrix for an adapter, to which it has this `shape`."""
         self.stack = stack
-        self._site = scope.adapter_site(modules, shape, (stack.outputs, stack.inputs), cut)
+        self._site = scope.lora_site(modules, shape, (stack.outputs, stack.inputs), cut)
 
     def __call__(self, inputs: Tensor, chosen: Tensor, out: Tensor, step: Step) -> None:
         step.ops.grouped_linear(inputs, self.stack, chosen, out, step.live)

@@ -9,7 +9,7 @@ from torch import Tensor
 from surefoot.backends.interface import Backend
 from surefoot.host.torch_threads import single_threaded
 from surefoot.layers.step import Rows, Step
-from surefoot.ops.lora import AdapterStack
+from surefoot.ops.lora import LoRAStack
 
 _LANES = 16
 
@@ -24,15 +24,15 @@ def uncut(_matrix: int, down: Tensor, up: Tensor) -> Factors:
     return down, up
 
 
-class AdapterSite:
+class LoRASite:
     """This one belongs to a model without adapters."""
 
     def __call__(self, inputs: Tensor | None, chosen: Tensor | None, out: Tensor, rows: Rows | Step) -> None:
         """Adds to `out`, which was just computed from `inputs`. See `Ops.adapt`."""
 
 
-class _Site(AdapterSite):
-    def __init__(self, modules: Sequence[str], cut: Cut, stack: AdapterStack) -> None:
+class _Site(LoRASite):
+    def __init__(self, modules: Sequence[str], cut: Cut, stack: LoRAStack) -> None:
         self.modules = modules
         self.cut = cut
         self.stack = stack
@@ -42,7 +42,7 @@ class _Site(AdapterSite):
             rows.ops.adapt(inputs, self.stack, rows.adapted, chosen, out, rows.live)
 
 
-class AdapterBank:
+class LoRABank:
     def __init__(self, backend: Backend, slots: int, max_rank: int, dtype: torch.dtype) -> None:
         self.slots = slots
         self.shapes: dict[str, Shape] = {}  # Of every module that can be adapted.
@@ -55,12 +55,12 @@ class AdapterBank:
     def total_bytes(self) -> int:
         return sum(site.stack.down.nbytes + site.stack.up.nbytes for site in self._sites)
 
-    def add_site(self, modules: Sequence[str], shape: Shape, own_shape: Shape, cut: Cut) -> AdapterSite:
+    def add_site(self, modules: Sequence[str], shape: Shape, own_shape: Shape, cut: Cut) -> LoRASite:
         """`modules` has a name for each matrix of a stack."""
         self.shapes |= dict.fromkeys(modules, shape)
         count, zeros = self.slots * len(modules), self._backend.zeros
         up, down = (zeros((count, self.max_rank, size + -size % _LANES), self._dtype) for size in own_shape)
-        self._sites.append(_Site(modules, cut, AdapterStack(down, up, zeros((self.slots, len(modules)), torch.int32))))
+        self._sites.append(_Site(modules, cut, LoRAStack(down, up, zeros((self.slots, len(modules)), torch.int32))))
         return self._sites[-1]
 
     @single_threaded()

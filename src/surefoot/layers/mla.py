@@ -4,23 +4,23 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.layers import LatentConfig
+from surefoot.checkpoint.configs.layers import MLAConfig
 from surefoot.checkpoint.configs.rope import YarnScaling
-from surefoot.distributed.sharding import Share
+from surefoot.distributed.sharding import Shard
 from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, StackedLinear
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
-from surefoot.ops.paged_attention import PagedCacheSpec
+from surefoot.ops.paged_attention import KVCacheSpec
 
 # transformers gives the two inner norms this, whatever rms_norm_eps is.
 _INNER_EPSILON = 1e-6
 
 
-class LatentAttention:
-    def __init__(self, scope: Scope, config: DecoderConfig, latent: LatentConfig, rope_table: Tensor | None) -> None:
+class MLA:
+    def __init__(self, scope: Scope, config: DecoderConfig, latent: MLAConfig, rope_table: Tensor | None) -> None:
         """Without a table, the part of a key that the heads share is not rotated."""
-        share = scope.ranks.share_heads(config.num_heads, config.num_heads).heads
+        share = scope.ranks.shard_heads(config.num_heads, config.num_heads).heads
         heads, width, bias = share.size, config.hidden_size, config.attention_bias
         query_dim, entry_width = latent.plain_dim + config.head_dim, latent.rank + config.head_dim
         self.q_a_proj = self.q_a_layernorm = None
@@ -44,7 +44,7 @@ class LatentAttention:
         self._latent = latent
         self._rope_table = rope_table
         self._kernel = scope.attention.ops.latent_attention
-        self._cache = scope.cache(PagedCacheSpec(1, entry_width, latent=True))
+        self._cache = scope.cache(KVCacheSpec(1, entry_width, latent=True))
         self._heads = torch.arange(heads, dtype=torch.int32, device=scope.backend.device)
         self._folded = scope.scratch("folded queries", heads * latent.rank)
         self._latents = scope.scratch("attended latents", heads * latent.rank)
@@ -78,7 +78,7 @@ class LatentAttention:
         return self.q_proj(hidden, step)
 
 
-def _split_expansion(scope: Scope, latent: LatentConfig, heads: Share) -> tuple[StackedLinear, StackedLinear]:
+def _split_expansion(scope: Scope, latent: MLAConfig, heads: Shard) -> tuple[StackedLinear, StackedLinear]:
     """kv_b_proj has each head's keys and values. The first, transposed, take a query to the latent; the rest, back."""
     plain, each = latent.plain_dim, latent.plain_dim + latent.value_dim
     shape, own, modules = (heads.total * each, latent.rank), heads.times(each).own, ["kv_b_proj"] * heads.size

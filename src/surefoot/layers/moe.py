@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.configs.layers import ExpertsConfig
-from surefoot.distributed.sharding import Share
+from surefoot.checkpoint.configs.layers import MoEConfig
+from surefoot.distributed.sharding import Shard
 from surefoot.errors import CheckpointError
 from surefoot.layers.linear import Gather, Linear, Part, StackedLinear
 from surefoot.layers.mlp import GatedMLP
@@ -25,7 +25,7 @@ class Choice(NamedTuple):
 
 
 class Router:
-    def __init__(self, scope: Scope, config: ExpertsConfig, hidden_size: int) -> None:
+    def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int) -> None:
         self._routing = config.routing
         self.gate = Linear(scope, hidden_size, Part("gate", config.count + config.routing.always), exact=True)
         self.choice_bias = None
@@ -42,7 +42,7 @@ class Router:
 class TableRouter(Router):
     """A token's id fixes its experts, and the gate only weighs them."""
 
-    def __init__(self, scope: Scope, config: ExpertsConfig, hidden_size: int, vocab_size: int) -> None:
+    def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int, vocab_size: int) -> None:
         super().__init__(scope, config, hidden_size)
         self._routing = config.routing._replace(preset=True)
         table = scope.weights.read_ids(f"{scope.prefix}gate.tid2eid", vocab_size, config.per_token)
@@ -73,10 +73,10 @@ def read_expert(block: Scope, count: int, expert: int, part: Part, inputs: int) 
 class RoutedExperts:
     """Every rank has a range of the outputs of every expert."""
 
-    def __init__(self, scope: Scope, config: ExpertsConfig, width: int, read: ExpertReader = read_expert) -> None:
+    def __init__(self, scope: Scope, config: MoEConfig, width: int, read: ExpertReader = read_expert) -> None:
         """`width` is that of their inputs and outputs."""
 
-        def stacked(name: str, share: Share, inputs: int) -> StackedLinear:
+        def stacked(name: str, share: Shard, inputs: int) -> StackedLinear:
             part, experts = Part(name, share.total, share.own), range(config.count + config.routing.always)
             stack = scope.stack((read(scope, config.count, expert, part, inputs) for expert in experts), len(experts))
             modules = [f"experts.{expert}.{name}" for expert in experts]
@@ -112,11 +112,11 @@ class RoutedExperts:
         return self._gather_outer(mixed, step)
 
 
-class Experts:
+class MoE:
     """A router, the experts that it chooses from, and those that every token shares."""
 
     def __init__(
-        self, scope: Scope, config: ExpertsConfig, hidden_size: int, bias: bool, router: Router | None = None
+        self, scope: Scope, config: MoEConfig, hidden_size: int, bias: bool, router: Router | None = None
     ) -> None:
         self.router = router or Router(scope, config, hidden_size)
         self.routed = RoutedExperts(scope, config, hidden_size)

@@ -9,7 +9,7 @@ from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.short_convolution import ShortConvolution
 from surefoot.layers.step import Step
-from surefoot.ops.paged_attention import AttentionMask, PagedCacheSpec, RelativeBias
+from surefoot.ops.paged_attention import AttentionMask, KVCacheSpec, RelativeBias
 
 
 def residual_taps(scope: Scope, part: Part, count: int) -> Tensor:
@@ -22,7 +22,7 @@ class RelativeAttention:
     """A rank has only its own heads."""
 
     def __init__(self, scope: Scope, config: InklingConfig, shape: RelativeAttentionConfig) -> None:
-        share, dim = scope.ranks.share_heads(shape.heads, shape.kv_heads), shape.head_dim
+        share, dim = scope.ranks.shard_heads(shape.heads, shape.kv_heads), shape.head_dim
         self._gather = Gather(scope, share.heads.times(dim))
         queries = Part("q_proj", shape.heads * dim, self._gather.share.own)
         states = Part("r_proj", shape.heads * shape.rank, share.heads.times(shape.rank).own)
@@ -40,7 +40,7 @@ class RelativeAttention:
         self._shape = shape
         self._widths = [queries.width, states.width, 2 * keys.width]
         self._kernel = scope.attention.ops.attention
-        self._cache = scope.cache(PagedCacheSpec(keys.width // dim, dim))
+        self._cache = scope.cache(KVCacheSpec(keys.width // dim, dim))
         self._attended = scope.scratch("attended", queries.outputs)
         scope.needs.supports.add(scope.attention.support)
 

@@ -12,10 +12,10 @@ from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.weights import Weights
 from surefoot.distributed.sharding import Ranks
 from surefoot.errors import CheckpointError
-from surefoot.layers.lora import AdapterBank, AdapterSite, Cut, Shape, uncut
+from surefoot.layers.lora import Cut, LoRABank, LoRASite, Shape, uncut
 from surefoot.ops.linear_attention import StateSpec
 from surefoot.ops.needs import Needs, Scratch
-from surefoot.ops.paged_attention import PagedCacheSpec
+from surefoot.ops.paged_attention import KVCacheSpec
 from surefoot.quantization.block_scaled import Matrix, ScaledMatrix, expanded, format_of
 from surefoot.quantization.integer import TABLE_BITS
 from surefoot.quantization.weight import Weight
@@ -32,7 +32,7 @@ class Scope:
     needs: Needs = field(default_factory=Needs)
     prefix: str = ""
     ranks: Ranks = field(default_factory=Ranks)
-    adapters: AdapterBank | None = None
+    loras: LoRABank | None = None
 
     def __truediv__(self, name: str) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -67,10 +67,10 @@ class Scope:
         first = next(held)
         return self.backend.pack_stack(self._alike(first, held), count, self.dtype, self._bits_for(first, exact))
 
-    def adapter_site(self, modules: Sequence[str], shape: Shape, own_shape: Shape, cut: Cut = uncut) -> AdapterSite:
-        if self.adapters is None:
-            return AdapterSite()
-        return self.adapters.add_site([self.prefix + module for module in modules], shape, own_shape, cut)
+    def lora_site(self, modules: Sequence[str], shape: Shape, own_shape: Shape, cut: Cut = uncut) -> LoRASite:
+        if self.loras is None:
+            return LoRASite()
+        return self.loras.add_site([self.prefix + module for module in modules], shape, own_shape, cut)
 
     def constant(self, values: Tensor) -> Tensor:
         """Small tensors stay in float32."""
@@ -80,7 +80,7 @@ class Scope:
         self.needs.scratch.add(scratch := Scratch(name, width))
         return scratch
 
-    def cache(self, spec: PagedCacheSpec) -> int:
+    def cache(self, spec: KVCacheSpec) -> int:
         """Returns the cache's index in `Step.caches`."""
         self.needs.caches.append(spec)
         return len(self.needs.caches) - 1

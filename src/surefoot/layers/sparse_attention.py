@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint.configs.sparse import Compression, SparseDecoderConfig
-from surefoot.distributed.sharding import Share
+from surefoot.distributed.sharding import Shard
 from surefoot.errors import ConfigError
 from surefoot.layers.compressor import Compressor, Indexer
 from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, StackedLinear
@@ -99,13 +99,13 @@ class SparseContextAttention(SparseAttention):
         step.ops.remember(self._entries(features, step), step.states[self._recent], step.layout)
 
 
-def _share_groups(scope: Scope, groups: int) -> Share:
+def _share_groups(scope: Scope, groups: int) -> Shard:
     if groups < scope.ranks.size:
         raise ConfigError(f"tensor_parallel_size is {scope.ranks.size}, but o_groups is {groups}. Give that or less.")
-    return scope.ranks.share_heads(groups, groups).heads
+    return scope.ranks.shard_heads(groups, groups).heads
 
 
-def _by_group(scope: Scope, groups: Share, outputs: int, inputs: int) -> StackedLinear:
+def _by_group(scope: Scope, groups: Shard, outputs: int, inputs: int) -> StackedLinear:
     """o_a_proj has a matrix for each group, one below the other."""
     starts = range(groups.own.start * outputs, groups.own.stop * outputs, outputs)
     parts = [Part("o_a_proj", groups.total * outputs, slice(start, start + outputs)) for start in starts]

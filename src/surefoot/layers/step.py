@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from surefoot.ops import Ops
-from surefoot.ops.input_batch import StepLayout
+from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.linear_attention import State
 from surefoot.ops.lora import AdaptedRows
 from surefoot.ops.needs import Breakable, Scratch
-from surefoot.ops.paged_attention import PagedCache
+from surefoot.ops.paged_attention import KVCache
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Rows:
 @dataclass(frozen=True)
 class Step:
     ops: Ops
-    layout: StepLayout
+    layout: InputBatch
     block_table: Tensor
-    caches: Sequence[PagedCache]
+    caches: Sequence[KVCache]
     scratch: Mapping[Scratch, Tensor]  # Each is [tokens, width].
     breakable: Breakable
     states: Sequence[State] = ()

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint.weights import EMBEDDINGS, HEAD
-from surefoot.distributed.sharding import Share
+from surefoot.distributed.sharding import Shard
 from surefoot.layers.linear import Gather, Part
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows, Step
-from surefoot.quantization.shape_only import is_hollow
+from surefoot.quantization.shape_only import is_shape_only
 
 
 class Vocabulary:
@@ -28,7 +28,7 @@ def tied_vocabularies(scope: Scope, size: int, width: int, padding: int) -> tupl
     own = scope.ranks.share(size).own
     names = dict.fromkeys(map(scope.weights.table, stored))
     table, *heads = (scope.read(f"{name}.weight", (size + padding, width), own) for name in names)
-    differs = any(not is_hollow(head) and not torch.equal(table, head) for head in heads)
+    differs = any(not is_shape_only(head) and not torch.equal(table, head) for head in heads)
     embeddings = Vocabulary(scope, EMBEDDINGS, size, width, padding, table)
     if any(scope.ranks.exchange(differs)):  # Each rank has seen only its own rows.
         return embeddings, Vocabulary(scope, HEAD, size, width, padding, heads[0] if heads else table)
@@ -41,7 +41,7 @@ class Head:
     def __init__(self, scope: Scope, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         own_shape = (vocabulary.part.width, vocabulary.shape[1])
-        self._site = scope.adapter_site([HEAD], vocabulary.shape, own_shape, vocabulary.part.cut)
+        self._site = scope.lora_site([HEAD], vocabulary.shape, own_shape, vocabulary.part.cut)
 
     def __call__(self, hidden: Tensor, logits: Tensor, rows: Rows) -> None:
         own = self.vocabulary.gather.own(logits)
@@ -54,10 +54,10 @@ class Embedding:
     def __init__(self, scope: Scope, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         size, width = vocabulary.shape
-        self._site = scope.adapter_site([vocabulary.part.name], (width, size), (width, size))
+        self._site = scope.lora_site([vocabulary.part.name], (width, size), (width, size))
         self._ranks = scope.ranks
         if scope.ranks.size > 1:
-            self._gather = Gather(scope, Share(tuple(range(scope.ranks.size + 1)), scope.ranks.rank).times(width))
+            self._gather = Gather(scope, Shard(tuple(range(scope.ranks.size + 1)), scope.ranks.rank).times(width))
             self._ends = torch.tensor(vocabulary.gather.share.bounds[1:-1], device=scope.backend.device).int()
             self._own_ids = scope.scratch("own token ids", 1)
             self._offered = scope.scratch("offered embeddings", scope.ranks.size * width)

@@ -9,7 +9,7 @@ from surefoot.layers.audio_encoder import AudioEncoder, Projector
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.models.decoder import Decoder, DecoderLayer
-from surefoot.ops.paged_attention import PagedCacheSpec
+from surefoot.ops.paged_attention import KVCacheSpec
 
 
 class AudioDecoder(Decoder):
@@ -29,7 +29,7 @@ class AudioDecoder(Decoder):
         super().__init__(scope, config, build_layer)
         self.encoder = encoder
         self.projector = projector
-        self.audio_cache = scope.cache(PagedCacheSpec(1, config.hidden_size, latent=True))
+        self.audio_cache = scope.cache(KVCacheSpec(1, config.hidden_size, latent=True))
 
     def embed_audio(self, embeddings: Tensor, audio_ends: Tensor, step: Step) -> None:
         token_id = self.encoder.config.token_id

@@ -74,7 +74,7 @@ class BlockDrafterModel:
         self.dtype = scope.dtype
         self.block_rows = num_drafts + (not config.sample_from_anchor)
         self.backbone = build_backbone(scope, config, self.block_rows)
-        self.fc = GatheredLinear(scope, len(config.tap_ids) * config.target_hidden_size, "fc", width)
+        self.fc = GatheredLinear(scope, len(config.aux_layers) * config.target_hidden_size, "fc", width)
         self.hidden_norm = RMSNorm(scope / "hidden_norm", width, decoder.norm_eps)
         self.norm = RMSNorm(scope / "norm", width, decoder.norm_eps)
         self.embed_tokens = Embedding(

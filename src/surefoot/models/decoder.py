@@ -32,7 +32,7 @@ class Decoder:
         self.config = config
         self.needs = scope.needs
         self.dtype = scope.dtype
-        self.adapters = scope.adapters
+        self.loras = scope.loras
         if config.tie_embeddings:
             table, head = tied_vocabularies(scope, *shape)
         else:
@@ -47,7 +47,7 @@ class Decoder:
         self.output = self.norm.out
         self._residual = residual or Residual()
         self._embeddings = scope.scratch("residual", config.hidden_size)
-        self._tap_ids: Sequence[int] = ()
+        self._aux_layers: Sequence[int] = ()
         self._taps = Scratch("taps", 0)
 
     def tap(self, layer_ids: Sequence[int]) -> Scratch:
@@ -55,7 +55,7 @@ class Decoder:
 
         -1 is the embeddings, and the number of layers is what the final norm takes.
         """
-        self._tap_ids = layer_ids
+        self._aux_layers = layer_ids
         self._taps = Scratch("taps", len(layer_ids) * self.config.hidden_size)
         self.needs.scratch.add(self._taps)
         return self._taps
@@ -77,6 +77,6 @@ class Decoder:
         return self.norm(hidden, residual, step)
 
     def _copy_taps(self, layer_id: int, kind: Residual, hidden: Tensor | None, residual: Tensor, step: Step) -> None:
-        for place, tapped in enumerate(self._tap_ids):
+        for place, tapped in enumerate(self._aux_layers):
             if tapped == layer_id:
-                kind.tap(hidden, residual, step.scratch[self._taps].chunk(len(self._tap_ids), 1)[place], step)
+                kind.tap(hidden, residual, step.scratch[self._taps].chunk(len(self._aux_layers), 1)[place], step)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.layers import ExpertsConfig, LatentConfig, layer_kinds
+from surefoot.checkpoint.configs.layers import MLAConfig, MoEConfig, layer_kinds
 from surefoot.checkpoint.configs.rope import YarnScaling
-from surefoot.layers.mla import LatentAttention
+from surefoot.layers.mla import MLA
 from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder
 from surefoot.models.family import Family
@@ -55,18 +55,16 @@ def _read_shared(config: Config, layers: Iterable[int], routing: Routing, rotate
         rope = config.section("rope_scaling") or config.section("rope_parameters")
         rope.refuse("mscale_all_dim")
     config.require("num_key_value_heads", decoder.num_heads)
-    experts = ExpertsConfig.read(config, layers, routing)
+    experts = MoEConfig.read(config, layers, routing)
     shared_width = experts.width * config.integer("n_shared_experts", minimum=0)
     experts = replace(experts, shared_width=shared_width, biased_choice=routing.score == Score.SIGMOID)
-    return replace(decoder, experts=experts, latent=LatentConfig.read(config, rotates_pairs))
+    return replace(decoder, experts=experts, latent=MLAConfig.read(config, rotates_pairs))
 
 
 def build(scope: Scope, config: DecoderConfig) -> Decoder:
     latent = config.latent
     assert latent is not None
-    return pre_norm_decoder(
-        scope, config, lambda layer, _, rope: LatentAttention(layer / "self_attn", config, latent, rope)
-    )
+    return pre_norm_decoder(scope, config, lambda layer, _, rope: MLA(layer / "self_attn", config, latent, rope))
 
 
 def build_glm(scope: Scope, config: DecoderConfig) -> Decoder:

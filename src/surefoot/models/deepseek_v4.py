@@ -8,8 +8,8 @@ from surefoot.checkpoint.configs.block import BlockDrafterConfig
 from surefoot.checkpoint.configs.deepseek_v4 import read_decoder, read_dspark
 from surefoot.checkpoint.configs.sparse import SparseDecoderConfig
 from surefoot.checkpoint.names.deepseek_v4 import DRAFTER_NAMES, TARGET_NAMES
-from surefoot.layers.hyper_connections import HyperConnected, HyperStreams
-from surefoot.layers.moe import Experts, TableRouter
+from surefoot.layers.hyper_connections import HyperConnected, HyperConnections
+from surefoot.layers.moe import MoE, TableRouter
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
@@ -26,7 +26,7 @@ class HyperLayer:
         assert experts is not None
         if index in config.table_routed:
             router = TableRouter(scope / "mlp", replace(experts, biased_choice=False), width, config.vocab_size)
-        mlp = Experts(scope / "mlp", experts, width, config.mlp_bias, router)
+        mlp = MoE(scope / "mlp", experts, width, config.mlp_bias, router)
         self.sublayers = [
             HyperConnected(scope / connection, config, RMSNorm(scope / norm, width, config.norm_eps), sublayer)
             for connection, norm, sublayer in (
@@ -49,7 +49,7 @@ def build(scope: Scope, config: SparseDecoderConfig) -> Decoder:
         attention = SparseAttention(scope / "self_attn", config, config.compressions[index], tables[ropes[index]])
         return HyperLayer(scope, config, index, attention)
 
-    return Decoder(scope, config, layer, HyperStreams(scope / "model.hc_head", config))
+    return Decoder(scope, config, layer, HyperConnections(scope / "model.hc_head", config))
 
 
 def build_dspark(scope: Scope, drafter: BlockDrafterConfig, block_rows: int) -> Backbone:
@@ -60,7 +60,7 @@ def build_dspark(scope: Scope, drafter: BlockDrafterConfig, block_rows: int) -> 
     scopes = [scope / f"layers.{index}" for index in range(config.num_layers)]
     attentions = [SparseContextAttention(layer / "self_attn", config, None, table) for layer in scopes]
     layers = [HyperLayer(layer, config, index, attentions[index]) for index, layer in enumerate(scopes)]
-    return Backbone(attentions, layers, HyperStreams(scope / "hc_head", config), raw_confidence=True)
+    return Backbone(attentions, layers, HyperConnections(scope / "hc_head", config), raw_confidence=True)
 
 
 FAMILIES = {

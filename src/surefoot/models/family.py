@@ -8,7 +8,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.block import BlockDrafterConfig
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.keys import refuse_common_options
-from surefoot.checkpoint.weights import AS_STORED, Renaming
+from surefoot.checkpoint.weights import AS_STORED, WeightsMapper
 from surefoot.layers.scope import Scope
 from surefoot.models.block_drafter import BackboneBuilder
 from surefoot.models.decoder import Decoder
@@ -22,7 +22,7 @@ class OwnDrafter:
 
     read_config: Callable[[Config], BlockDrafterConfig | None]  # None if this checkpoint lacks it.
     build: BackboneBuilder
-    names: Renaming
+    names: WeightsMapper
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Family(Generic[_Shape]):
     read_config: Callable[[Config], _Shape]
     build: Callable[[Scope, _Shape], Decoder]
     model_types: tuple[str, ...]  # transformers picks its code by this, and vLLM by the architecture.
-    names: Renaming = AS_STORED
+    names: WeightsMapper = AS_STORED
     drafter: OwnDrafter | None = None
 
     def read(self, config: Config) -> _Shape:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint.configs.inkling import InklingConfig, read_inkling
-from surefoot.checkpoint.configs.layers import ExpertsConfig
+from surefoot.checkpoint.configs.layers import MoEConfig
 from surefoot.checkpoint.names.inkling import NAMES
 from surefoot.layers.linear import Part
 from surefoot.layers.mlp import GatedMLP
@@ -58,7 +58,7 @@ class _ExpertReader:
 
 
 class _Experts:
-    def __init__(self, scope: Scope, config: ExpertsConfig, hidden_size: int) -> None:
+    def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int) -> None:
         self.router = Router(scope, config, hidden_size)
         self.routed = RoutedExperts(scope, config, hidden_size, _ExpertReader(config.routing.always))
 

@@ -6,10 +6,10 @@ from surefoot.checkpoint.configs.kimi import KimiConfig, read_kimi
 from surefoot.checkpoint.names.kimi import NAMES
 from surefoot.layers.attention_residual import AttentionResidual, StreamMix, begin_block
 from surefoot.layers.delta_net import KimiDeltaAttention
-from surefoot.layers.latent_experts import LatentExperts
-from surefoot.layers.mla import LatentAttention
+from surefoot.layers.latent_experts import LatentMoE
+from surefoot.layers.mla import MLA
 from surefoot.layers.mlp import GatedMLP
-from surefoot.layers.moe import Experts
+from surefoot.layers.moe import MoE
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer
 from surefoot.models.decoder import Decoder
@@ -45,7 +45,7 @@ def _sublayers(layer: Scope, config: KimiConfig, index: int) -> tuple[Sublayer, 
     return (
         KimiDeltaAttention(mixer, config.delta, width, config.norm_eps, config.full_rank_gate)
         if index in config.delta.layers
-        else LatentAttention(mixer, config, config.latent, None)
+        else MLA(mixer, config, config.latent, None)
     ), _mlp(layer / "mlp", config, index)
 
 
@@ -53,9 +53,9 @@ def _mlp(scope: Scope, config: KimiConfig, index: int) -> Sublayer:
     if not config.experts or index not in config.experts.layers:
         return GatedMLP(scope, config.hidden_size, config.intermediate_size, False, config.bounds)
     if config.experts_hidden_size is None:
-        return Experts(scope, config.experts, config.hidden_size, False)
+        return MoE(scope, config.experts, config.hidden_size, False)
     epsilon = config.norm_eps if config.norms_experts else None
-    return LatentExperts(scope, config.experts, config.hidden_size, config.experts_hidden_size, epsilon)
+    return LatentMoE(scope, config.experts, config.hidden_size, config.experts_hidden_size, epsilon)
 
 
 def build(scope: Scope, config: KimiConfig) -> Decoder:

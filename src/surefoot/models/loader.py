@@ -18,26 +18,26 @@ from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.keys import report_unread
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
-from surefoot.checkpoint.weights import AS_STORED, Renaming, Weights
+from surefoot.checkpoint.weights import AS_STORED, Weights, WeightsMapper
 from surefoot.config.options import QUANTIZATION_BITS
 from surefoot.distributed.sharding import Ranks
 from surefoot.errors import ConfigError
 from surefoot.host.memory import reusing_memory
-from surefoot.layers.lora import AdapterBank
+from surefoot.layers.lora import LoRABank
 from surefoot.layers.scope import Scope
 from surefoot.models import family_of
 from surefoot.models.decoder import Decoder
 from surefoot.ops.reference import ReferenceOps
 from surefoot.quantization.block_scaled import Matrix, format_of
 from surefoot.quantization.integer import row_bytes
-from surefoot.quantization.shape_only import hollow
+from surefoot.quantization.shape_only import shape_only
 from surefoot.quantization.weight import Weight
 
 _log = logging.getLogger(__name__)
 _Model = TypeVar("_Model")
 
 
-class Tally:
+class MemoryCounter:
     """As much of a backend as it takes to build a model. It keeps nothing but the size."""
 
     device = torch.device("cpu")
@@ -48,7 +48,7 @@ class Tally:
         self.formats: set[str] = set()  # Of the scaled matrices.
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return hollow(shape, dtype)
+        return shape_only(shape, dtype)
 
     def pack(self, matrix: Matrix, dtype: torch.dtype, bits: int | None) -> Weight:
         return self.pack_stack([matrix], 1, dtype, bits)
@@ -60,14 +60,14 @@ class Tally:
             self.formats.add(format.name)
         width = format.row_bytes(inputs) if format else row_bytes(inputs, bits) if bits else inputs * dtype.itemsize
         self.bytes += count * outputs * width
-        return Weight(hollow((outputs, width), torch.uint8), outputs, inputs)
+        return Weight(shape_only((outputs, width), torch.uint8), outputs, inputs)
 
 
 @dataclass(frozen=True)
-class TallyScope(Scope):
+class CountingScope(Scope):
     def constant(self, values: Tensor) -> Tensor:
-        cast(Tally, self.backend).bytes += values.numel() * torch.float32.itemsize
-        return hollow(values.shape)
+        cast(MemoryCounter, self.backend).bytes += values.numel() * torch.float32.itemsize
+        return shape_only(values.shape)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Placement:
 
 
 class WeightSource:
-    def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str, names: Renaming = AS_STORED) -> None:
+    def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str, names: WeightsMapper = AS_STORED) -> None:
         scaling = checkpoint.scaling
         if quantization == "fp8" and not (scaling and scaling.fp8):
             raise ConfigError(
@@ -110,11 +110,11 @@ class WeightSource:
         with self.weights() as weights:
             return weights.first_differing(ordered)
 
-    def tally(self, build: Callable[[Scope], _Model]) -> tuple[_Model, Tally]:
+    def tally(self, build: Callable[[Scope], _Model]) -> tuple[_Model, MemoryCounter]:
         """Builds a hollow model from the headers, which refuses any tensor that loading would."""
-        tally, weights = Tally(), self._hollow_weights()
+        tally, weights = MemoryCounter(), self._shape_only_weights()
         kernel = attention_backend("torch", tally.ops)
-        model = build(TallyScope(cast(Backend, tally), kernel, weights, self.dtype, positions=1, bits=self.bits))
+        model = build(CountingScope(cast(Backend, tally), kernel, weights, self.dtype, positions=1, bits=self.bits))
         weights.finish()
         return model, tally
 
@@ -125,8 +125,8 @@ class WeightSource:
             yield self._scope_on(weights, placement, attention)
             weights.finish()
 
-    def _hollow_weights(self) -> Weights | DummyWeights:
-        return self.checkpoint.hollow_weights(self.names)
+    def _shape_only_weights(self) -> Weights | DummyWeights:
+        return self.checkpoint.shape_only_weights(self.names)
 
     def _scope_on(self, weights: Weights | DummyWeights, placement: Placement, attention: str) -> Scope:
         backend, kernel = placement.backend, attention_backend(attention, placement.backend.ops)
@@ -143,7 +143,7 @@ class ModelSource(WeightSource):
         report_unread(self.name, checkpoint.config)
 
     @property
-    def hollow(self) -> Decoder:
+    def shape_only(self) -> Decoder:
         """For a block drafter's tally."""
         return self._tallied[0]
 
@@ -157,10 +157,10 @@ class ModelSource(WeightSource):
         plain = f"int{self.bits}" if self.bits else str(self.dtype).removeprefix("torch.")
         return " and ".join([*sorted(self._tallied[1].formats), plain])
 
-    def load(self, placement: Placement, attention: str, adapters: AdapterBank | None = None) -> Decoder:
+    def load(self, placement: Placement, attention: str, loras: LoRABank | None = None) -> Decoder:
         """Only the values show whether a stored head is tied, so `config` and `weight_bytes` may change here."""
         with self.scope(placement, attention) as scope:
-            model = self._family.build(replace(scope, adapters=adapters), self.config)
+            model = self._family.build(replace(scope, loras=loras), self.config)
         if self.config.tie_embeddings and model.lm_head.vocabulary is not model.embed_tokens.vocabulary:
             _log.warning("%s has tie_word_embeddings, but its lm_head.weight differs, so that is used.", self.name)
             model.config = self.config = replace(self.config, tie_embeddings=False)
@@ -168,7 +168,7 @@ class ModelSource(WeightSource):
         return model
 
     @cached_property
-    def _tallied(self) -> tuple[Decoder, Tally]:
+    def _tallied(self) -> tuple[Decoder, MemoryCounter]:
         return self.tally(lambda scope: self._family.build(scope, self.config))
 
 
@@ -191,5 +191,5 @@ class DummySource(ModelSource):
         with reusing_memory():
             yield self._scope_on(DummyWeights(placement.backend.device, self.checkpoint.scaling), placement, attention)
 
-    def _hollow_weights(self) -> DummyWeights:
+    def _shape_only_weights(self) -> DummyWeights:
         return DummyWeights(None, self.checkpoint.scaling)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.layers.mlp import GatedMLP
-from surefoot.layers.moe import Experts
+from surefoot.layers.moe import MoE
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
@@ -23,7 +23,7 @@ class PreNormLayer:
         self.mixer = mixer
         self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", *norm)
         self.mlp: Sublayer = mlp or (
-            Experts(scope / "mlp", config.experts, width, config.mlp_bias)
+            MoE(scope / "mlp", config.experts, width, config.mlp_bias)
             if config.experts and index in config.experts.layers
             else GatedMLP(scope / "mlp", width, config.intermediate_size, config.mlp_bias)
         )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.layers import ExpertsConfig
+from surefoot.checkpoint.configs.layers import MoEConfig
 from surefoot.models import llama
 from surefoot.models.family import Family
 from surefoot.ops.moe import Routing
@@ -32,7 +32,7 @@ def read_moe(config: Config) -> DecoderConfig:
     decoder, step = _read_shared(config, by_layer=False), config.integer("decoder_sparse_step", 1)
     dense = config.integers("mlp_only_layers", minimum=0) if config.raw("mlp_only_layers") else []
     layers = set(range(step - 1, decoder.num_layers, step)).difference(dense)
-    experts = ExpertsConfig.read(config, layers, Routing(renormalize=config.flag("norm_topk_prob", False)))
+    experts = MoEConfig.read(config, layers, Routing(renormalize=config.flag("norm_topk_prob", False)))
     return replace(decoder, norms_heads=True, experts=experts)
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.layers import DeltaConfig, ExpertsConfig, layer_kinds
+from surefoot.checkpoint.configs.layers import DeltaConfig, MoEConfig, layer_kinds
 from surefoot.layers.attention import Attention
 from surefoot.layers.delta_net import GatedDeltaNet
 from surefoot.layers.scope import Scope
@@ -45,7 +45,7 @@ def read_moe(config: Config) -> DecoderConfig:
     decoder, text = read_dense(config), config.text_model()
     text.require("norm_topk_prob", True)
     text.require("decoder_sparse_step", 1)
-    experts = ExpertsConfig.read(text, range(decoder.num_layers), Routing(renormalize=True))
+    experts = MoEConfig.read(text, range(decoder.num_layers), Routing(renormalize=True))
     shared_width = text.integer("shared_expert_intermediate_size")
     return replace(decoder, experts=replace(experts, shared_width=shared_width, gated_shared=True))
 

@@ -16,7 +16,7 @@ class Clip:
 
 
 @dataclass(frozen=True, eq=False)
-class AudioWindow:
+class MultiModalFeature:
     positions: range  # Of its tokens in the prompt.
     features: NDArray[np.float32] = field(repr=False)
     digest: bytes  # Of those.
@@ -25,7 +25,7 @@ class AudioWindow:
 @dataclass(frozen=True)
 class Prompt:
     token_ids: Sequence[int]
-    audio: Sequence[AudioWindow] = ()  # In the order of their positions.
+    audio: Sequence[MultiModalFeature] = ()  # In the order of their positions.
     audio_seconds: float = 0.0  # Without the silence that fills each clip's last window.
 
     def __len__(self) -> int:

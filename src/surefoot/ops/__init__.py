@@ -8,7 +8,7 @@ from surefoot.ops.gemm import MatmulOps
 from surefoot.ops.hyper_connections import StreamOps
 from surefoot.ops.input_batch import RequestOps
 from surefoot.ops.linear_attention import StateOps
-from surefoot.ops.lora import AdapterOps
+from surefoot.ops.lora import LoRAOps
 from surefoot.ops.mla import LatentOps
 from surefoot.ops.moe import ExpertOps
 from surefoot.ops.paged_attention import AttentionOps
@@ -25,7 +25,7 @@ class Ops(
     StateOps,
     StreamOps,
     SummaryOps,
-    AdapterOps,
+    LoRAOps,
     RequestOps,
     BlockOps,
     AudioOps,

@@ -45,7 +45,7 @@ class RequestTable:
 
 
 @dataclass(frozen=True)
-class StepLayout:
+class InputBatch:
     """Where each request's tokens lie in one step. The host writes the first three; `prepare` derives the rest."""
 
     request_rows: Tensor  # [requests]; NO_REQUEST for padding
@@ -86,7 +86,7 @@ class OutcomeColumn(IntEnum):
 
 
 class RequestOps(Protocol):
-    def prepare(self, requests: RequestTable, step: StepLayout, block_size: int, slab_rows: int, verify: bool) -> None:
+    def prepare(self, requests: RequestTable, step: InputBatch, block_size: int, slab_rows: int, verify: bool) -> None:
         """Lays the step out, padding included.
 
         Logits are wanted from each request's last token, and with `verify` also from the tokens before its drafts.
@@ -103,10 +103,10 @@ class RequestOps(Protocol):
     ) -> None:
         """At a position inside the prompt it takes the token that is there, and so scores it."""
 
-    def accept(self, requests: RequestTable, step: StepLayout, sampled: Tensor, outcomes: Tensor) -> None:
+    def accept(self, requests: RequestTable, step: InputBatch, sampled: Tensor, outcomes: Tensor) -> None:
         """Appends each request's samples, going on to the next only while they equal its drafts."""
 
-    def append_draft(self, requests: RequestTable, step: StepLayout, sampled: Tensor) -> None:
+    def append_draft(self, requests: RequestTable, step: InputBatch, sampled: Tensor) -> None:
         """Appends each request's sample as a draft."""
 
     def ngram(self, requests: RequestTable, request_rows: Tensor, shortest: int, longest: int, num_drafts: int) -> None:

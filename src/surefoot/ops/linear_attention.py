@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from surefoot.ops.input_batch import RequestTable, StepLayout
+from surefoot.ops.input_batch import InputBatch, RequestTable
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,16 @@ class DeltaGates(NamedTuple):
 
 
 class StateOps(Protocol):
-    def mark_state(self, requests: RequestTable, step: StepLayout, marks: StateMarks, lag: int) -> None:
+    def mark_state(self, requests: RequestTable, step: InputBatch, marks: StateMarks, lag: int) -> None:
         """Lets the state take in this step's tokens, except drafts and the last `lag` tokens before them."""
 
     def causal_conv(
-        self, inputs: Tensor, taps: Tensor, silu: bool, state: State, step: StepLayout, out: Tensor
+        self, inputs: Tensor, taps: Tensor, silu: bool, state: State, step: InputBatch, out: Tensor
     ) -> None:
         """A convolution of each channel along the request, or its SiLU. The last of `taps` is for the token itself."""
 
     def delta_rule(
-        self, qkv: Tensor, gates: DeltaGates, key_dim: int, state: State, step: StepLayout, out: Tensor
+        self, qkv: Tensor, gates: DeltaGates, key_dim: int, state: State, step: InputBatch, out: Tensor
     ) -> None:
         """The gated delta rule, token by token, with queries and keys normalised.
 

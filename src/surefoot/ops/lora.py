@@ -5,13 +5,13 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from surefoot.ops.input_batch import StepLayout
+from surefoot.ops.input_batch import InputBatch
 
-NO_ADAPTER = -1
+NO_LORA = -1
 
 
 @dataclass(frozen=True)
-class AdapterStack:
+class LoRAStack:
     """A matmul's LoRA factors, for each slot and then each of its matrices. Widths are rounded up to 16."""
 
     down: Tensor  # [slots * matrices, most ranks, inputs], in the model's dtype
@@ -24,14 +24,14 @@ class AdaptedRows(NamedTuple):
     slots: Tensor  # [rows of the table]: their adapters' slots, or NO_ADAPTER
 
 
-class AdapterOps(Protocol):
-    def token_requests(self, step: StepLayout, out: Tensor) -> None:
+class LoRAOps(Protocol):
+    def token_requests(self, step: InputBatch, out: Tensor) -> None:
         """Writes each live token's row in the request table."""
 
     def adapt(
         self,
         inputs: Tensor | None,
-        stack: AdapterStack,
+        stack: LoRAStack,
         rows: AdaptedRows,
         chosen: Tensor | None,
         out: Tensor,

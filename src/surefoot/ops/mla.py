@@ -4,8 +4,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from surefoot.ops.input_batch import StepLayout
-from surefoot.ops.paged_attention import PagedCache
+from surefoot.ops.input_batch import InputBatch
+from surefoot.ops.paged_attention import KVCache
 
 
 class LatentOps(Protocol):
@@ -15,8 +15,8 @@ class LatentOps(Protocol):
         entries: Tensor,
         rope_table: Tensor | None,
         pairs: bool,
-        cache: PagedCache,
-        step: StepLayout,
+        cache: KVCache,
+        step: InputBatch,
     ) -> None:
         """Rotates [tokens, heads, width] and the end of each entry in place, and writes the entries to their slots.
 
@@ -27,8 +27,8 @@ class LatentOps(Protocol):
         self,
         folded: Tensor,
         rotated: Tensor,
-        cache: PagedCache,
-        step: StepLayout,
+        cache: KVCache,
+        step: InputBatch,
         block_table: Tensor,
         scale: float,
         out: Tensor,

@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from surefoot.ops.linear_attention import StateSpec
-from surefoot.ops.paged_attention import PagedCacheSpec
+from surefoot.ops.paged_attention import KVCacheSpec
 
 # Runs the named work of a layer that not every graph can hold. In a piecewise graph it becomes a break, so the work
 # must write into buffers and return nothing.
@@ -37,7 +37,7 @@ class Scratch(NamedTuple):
 @dataclass
 class Needs:
     scratch: set[Scratch] = field(default_factory=set)
-    caches: list[PagedCacheSpec] = field(default_factory=list)
+    caches: list[KVCacheSpec] = field(default_factory=list)
     states: list[StateSpec] = field(default_factory=list)
     supports: set[CaptureSupport] = field(default_factory=set)
     rope_bytes: int = 0  # Taken already. They grow with the context, so the count of the weights leaves them out.

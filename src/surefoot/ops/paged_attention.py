@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from surefoot.ops.input_batch import StepLayout
+from surefoot.ops.input_batch import InputBatch
 
 
 class AttentionMask(NamedTuple):
@@ -29,7 +29,7 @@ class RelativeBias(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PagedCacheSpec:
+class KVCacheSpec:
     """What an attention layer keeps for each token."""
 
     heads: int
@@ -47,7 +47,7 @@ class PagedCacheSpec:
 
 
 @dataclass(frozen=True)
-class PagedCache:
+class KVCache:
     """Both are [blocks, block_size, heads, head_dim] in the model's dtype, with strides of the backend's choice."""
 
     keys: Tensor
@@ -55,7 +55,7 @@ class PagedCache:
 
 
 class AttentionOps(Protocol):
-    def rope_cache(self, qkv: Tensor, rope_table: Tensor | None, cache: PagedCache, step: StepLayout) -> None:
+    def rope_cache(self, qkv: Tensor, rope_table: Tensor | None, cache: KVCache, step: InputBatch) -> None:
         """Rotates queries and keys in place, and writes keys and values to their slots.
 
         A table narrower than a head rotates only the start of it. Without one, nothing is rotated.
@@ -64,8 +64,8 @@ class AttentionOps(Protocol):
     def attention(
         self,
         queries: Tensor,
-        cache: PagedCache,
-        step: StepLayout,
+        cache: KVCache,
+        step: InputBatch,
         block_table: Tensor,
         scale: float,
         mask: AttentionMask,

@@ -10,13 +10,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from surefoot.ops.input_batch import StepLayout
+from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.linear_attention import State
-from surefoot.ops.paged_attention import PagedCache
+from surefoot.ops.paged_attention import KVCache
 
 
 @dataclass(frozen=True)
-class SummaryCache(PagedCache):
+class CompressedKVCache(KVCache):
     """A vector for each finished group of `ratio` tokens, in the block of the group's last token."""
 
     ratio: int
@@ -24,7 +24,7 @@ class SummaryCache(PagedCache):
 
 
 class Summaries(NamedTuple):
-    cache: SummaryCache
+    cache: CompressedKVCache
     block_table: Tensor
 
 
@@ -46,22 +46,22 @@ class Window(NamedTuple):
 
 
 class SummaryOps(Protocol):
-    def rotate_pairs(self, heads: Tensor, rope_table: Tensor, backwards: bool, step: StepLayout) -> None:
+    def rotate_pairs(self, heads: Tensor, rope_table: Tensor, backwards: bool, step: InputBatch) -> None:
         """Rotates the adjacent pairs of [tokens, heads, width] in place."""
 
-    def remember(self, rows: Tensor, recent: State, step: StepLayout) -> None:
+    def remember(self, rows: Tensor, recent: State, step: InputBatch) -> None:
         """Writes each request's last rows into its ring.
 
         It reads no further into `step` than the live tokens: a drafter gives it the target's, under a key of its own.
         """
 
     def summarize(
-        self, inputs: Tensor, recent: State, pooling: Pooling, summaries: Summaries, step: StepLayout
+        self, inputs: Tensor, recent: State, pooling: Pooling, summaries: Summaries, step: InputBatch
     ) -> None:
         """Writes the summary of each group that ends in this step. A row of `inputs` is values, then their gates."""
 
     def pick_summaries(
-        self, queries: Tensor, weights: Tensor, summaries: Summaries, step: StepLayout, picks: Tensor
+        self, queries: Tensor, weights: Tensor, summaries: Summaries, step: InputBatch, picks: Tensor
     ) -> None:
         """Lists each token's best summaries, the oldest first. A score sums weight * relu(query . summary) by head."""
 
@@ -73,7 +73,7 @@ class SummaryOps(Protocol):
         picks: Tensor | None,
         sinks: Tensor,
         scale: float,
-        step: StepLayout,
+        step: InputBatch,
         out: Tensor,
     ) -> None:
         """One softmax over each head's sink, the window, and the picked summaries or, without `picks`, all of them."""

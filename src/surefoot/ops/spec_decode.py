@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from surefoot.ops.input_batch import RequestTable, StepLayout
+from surefoot.ops.input_batch import InputBatch, RequestTable
 from surefoot.quantization.weight import Weight
 
 EXCLUDED = -1e30  # The logit of a token that cannot be drafted.
@@ -60,7 +60,7 @@ class BlockOps(Protocol):
     def prepare_blocks(
         self,
         requests: RequestTable,
-        step: StepLayout,
+        step: InputBatch,
         blocks: BlockLayout,
         block_size: int,
         mask_token: int,

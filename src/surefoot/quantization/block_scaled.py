@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surefoot.quantization.shape_only import hollow, is_hollow, join_rows, rows_of
+from surefoot.quantization.shape_only import is_shape_only, join_rows, rows_of, shape_only
 
 STRIP = 128  # Rows are padded with zeros to a multiple of this.
 FP8_GROUPS = (32, 64, 128)
@@ -55,9 +55,9 @@ class ScaledMatrix:
     format: ScaledFormat
 
     @classmethod
-    def hollow(cls, outputs: int, inputs: int, format: ScaledFormat) -> "ScaledMatrix":
-        codes = hollow((outputs, format.code_bytes(inputs)), torch.uint8)
-        return cls(codes, hollow((outputs, format.groups(inputs)), format.scale_dtype), inputs, format)
+    def shape_only(cls, outputs: int, inputs: int, format: ScaledFormat) -> "ScaledMatrix":
+        codes = shape_only((outputs, format.code_bytes(inputs)), torch.uint8)
+        return cls(codes, shape_only((outputs, format.groups(inputs)), format.scale_dtype), inputs, format)
 
     @classmethod
     def from_rows(cls, rows: Tensor, inputs: int, format: ScaledFormat) -> "ScaledMatrix":
@@ -75,8 +75,8 @@ class ScaledMatrix:
         return replace(self, codes=rows_of(self.codes, picks), scales=rows_of(self.scales, picks))
 
     def float(self) -> Tensor:
-        if is_hollow(self.codes):
-            return hollow(self.shape)
+        if is_shape_only(self.codes):
+            return shape_only(self.shape)
         if self.format.bits == 8:
             values, scales = self.codes.view(torch.float8_e4m3fn).float(), self.scales
         else:

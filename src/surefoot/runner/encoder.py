@@ -11,10 +11,10 @@ from surefoot.backends.interface import Backend
 from surefoot.graphs.capture import Break
 from surefoot.layers.step import Rows, Step
 from surefoot.models.audio_decoder import AudioDecoder
-from surefoot.ops.input_batch import NO_SLOT, StepLayout
+from surefoot.ops.input_batch import NO_SLOT, InputBatch
 from surefoot.ops.needs import Needs
-from surefoot.ops.paged_attention import PagedCache
-from surefoot.runner.io import Encoding
+from surefoot.ops.paged_attention import KVCache
+from surefoot.runner.io import EncoderInput
 
 _BLOCK_SIZE = 64
 # A prefix hit ends at a block's edge, so a second question about a clip usually lacks the end of its last window.
@@ -42,12 +42,12 @@ class AudioRunner:
         self._tokens = self._step_of(config.tokens, model.projector.needs)
         self._slots = self._integers([NO_SLOT] * config.tokens)
 
-    def attach(self, caches: Sequence[PagedCache]) -> None:
+    def attach(self, caches: Sequence[KVCache]) -> None:
         """The model's caches are sized from the memory that these buffers leave, so they come later."""
         self._cache = caches[self._model.audio_cache]
         self._backend.warm_up(self._warm_up)
 
-    def launch(self, encoding: Encoding) -> None:
+    def launch(self, encoding: EncoderInput) -> None:
         if (embeddings := self._recent.pop(encoding.key, None)) is not None:
             self._reused += 1
         else:
@@ -85,13 +85,13 @@ class AudioRunner:
     def _step_of(self, rows: int, needs: Needs) -> Step:
         """Of one request that has all the rows, and the cache blocks in their order."""
         order, blocks = self._integers(list(range(rows))), -(-rows // _BLOCK_SIZE)
-        layout = dict.fromkeys((field.name for field in fields(StepLayout)), self._integers([0]))
+        layout = dict.fromkeys((field.name for field in fields(InputBatch)), self._integers([0]))
         layout |= {"query_starts": self._integers([0, rows]), "live_tokens": self._integers([rows])}
         layout |= {"positions": order, "slots": order}
-        caches = [self._backend.paged_cache(spec, blocks, _BLOCK_SIZE, self._model.dtype) for spec in needs.caches]
+        caches = [self._backend.kv_cache(spec, blocks, _BLOCK_SIZE, self._model.dtype) for spec in needs.caches]
         self.buffer_bytes += sum(cache.keys.nbytes + cache.values.nbytes for cache in caches)
         scratch = {scratch: self._zeros(rows, scratch.width) for scratch in needs.scratch}
-        return Step(self._backend.ops, StepLayout(**layout), order[None, :blocks], caches, scratch, self._queue)
+        return Step(self._backend.ops, InputBatch(**layout), order[None, :blocks], caches, scratch, self._queue)
 
     def _zeros(self, rows: int, width: int) -> Tensor:
         self.buffer_bytes += 4 * rows * width

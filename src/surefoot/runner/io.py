@@ -42,14 +42,14 @@ class Drafter(Protocol):
         """Queues its work behind the target's step on `batch`."""
 
 
-class Admission(NamedTuple):
+class NewRequestData(NamedTuple):
     row: int
     computed: int  # Positions found in the prefix cache.
     drafter_computed: int
     contents: RowContents
 
 
-class BlockGrant(NamedTuple):
+class NewBlocks(NamedTuple):
     row: int
     first: int  # The place of the first of `blocks` in the row's table.
     blocks: NDArray[np.int32]
@@ -60,7 +60,7 @@ class StateCopy(NamedTuple):
     source: int
 
 
-class ScoredSpan(NamedTuple):
+class PromptLogprobsSpan(NamedTuple):
     """Tokens of a prompt whose logits score the token after each."""
 
     row: int
@@ -69,12 +69,12 @@ class ScoredSpan(NamedTuple):
     length: int
 
 
-class AdapterLoad(NamedTuple):
+class LoRALoad(NamedTuple):
     slot: int
     factors: Mapping[str, Factors]
 
 
-class Encoding(NamedTuple):
+class EncoderInput(NamedTuple):
     """A window of audio, and the cache slot of each of its tokens: NO_SLOT for those that a prefix hit has."""
 
     features: NDArray[np.float32]
@@ -83,16 +83,16 @@ class Encoding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StepPlan:
+class SchedulerOutput:
     batch: Batch
-    admissions: list[Admission]
-    grants: list[BlockGrant]
+    new_requests: list[NewRequestData]
+    new_blocks: list[NewBlocks]
     drafts: DraftOrder | None
     restores: list[StateCopy]  # From snapshots, before the step.
     saves: list[StateCopy]  # Into snapshots, after it and the drafter's.
-    scored: list[ScoredSpan]  # One for each of the batch's first requests.
-    adapter_loads: list[AdapterLoad]
-    encodings: list[Encoding]
+    scored: list[PromptLogprobsSpan]  # One for each of the batch's first requests.
+    lora_loads: list[LoRALoad]
+    encoder_inputs: list[EncoderInput]
 
 
 class SampledToken(NamedTuple):
@@ -108,11 +108,11 @@ class Outcome(NamedTuple):
     drafted: int
     accepted: int
     broken: bool  # After `tokens` came logits that are not finite.
-    taps: NDArray[Any] | None = None  # A row for each token computed.
+    aux_hidden_states: NDArray[Any] | None = None  # A row for each token computed.
     scores: Sequence[SampledToken] = ()  # Of its prompt. They end early at logits that are not finite.
 
 
-class PendingScores(NamedTuple):
+class PendingPromptLogprobs(NamedTuple):
     slabs: list[Download]
     spans: list[tuple[int, int]]  # The length of each, and its number of alternatives.
 
@@ -128,8 +128,8 @@ class PendingScores(NamedTuple):
 class PendingStep:
     download: Download
     num_logprobs: list[int]  # For each request; -1 for none.
-    taps: Download | None
-    scores: PendingScores | None
+    aux_hidden_states: Download | None
+    scores: PendingPromptLogprobs | None
 
     def finished(self) -> bool:
         return self.download.finished()
@@ -147,10 +147,13 @@ class PendingStep:
             results.append(Outcome(tokens, drafted, accepted, broken=len(tokens) < emitted))
         for index, scores in enumerate(self.scores.wait() if self.scores else ()):
             results[index] = results[index]._replace(scores=scores)
-        if self.taps is None:
+        if self.aux_hidden_states is None:
             return results
-        starts, taps = self.taps.wait()
-        return [result._replace(taps=taps[starts[i] : starts[i + 1]].copy()) for i, result in enumerate(results)]
+        starts, aux_hidden_states = self.aux_hidden_states.wait()
+        return [
+            result._replace(aux_hidden_states=aux_hidden_states[starts[i] : starts[i + 1]].copy())
+            for i, result in enumerate(results)
+        ]
 
 
 def _scored(token: int, row: int, count: int, arrays: Sequence[NDArray[Any]]) -> SampledToken:

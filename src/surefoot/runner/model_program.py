@@ -34,9 +34,9 @@ class _Stages:
             # A drafter that could not draft from a request's newest token is given that token again.
             ops.mark_state(table, layout, buffers.state_marks, int(not self.is_target))
         step = Step(ops, layout, table.block_table, buffers.caches, buffers.scratch_for(key), breakable, buffers.states)
-        if key.adapters:
+        if key.loras:
             ops.token_requests(layout, requests := step.scratch[_TOKEN_REQUESTS].view(torch.int32)[:, 0])
-            step = replace(step, adapted=AdaptedRows(requests, buffers.requests.adapter_slots))
+            step = replace(step, adapted=AdaptedRows(requests, buffers.requests.lora_slots))
         embeddings = self.model.embed(step)
         if isinstance(self.model, AudioDecoder):
             self.model.embed_audio(embeddings, buffers.requests.audio_ends, step)
@@ -52,7 +52,7 @@ class _Stages:
             hidden, logits = buffers.slab_hidden[:size], buffers.slab_logits[:size]
             ops.gather(buffers.scratch[self.model.output], layout.logit_tokens[rows], hidden, live)
             requests, positions = layout.logit_requests[rows], layout.logit_positions[rows]
-            adapted = AdaptedRows(requests, buffers.requests.adapter_slots) if key.adapters else None
+            adapted = AdaptedRows(requests, buffers.requests.lora_slots) if key.loras else None
             self.model.lm_head(hidden, logits, Rows(ops, live, breakable, adapted))
             ops.sample(logits, options, requests, positions, buffers.samples[rows], live)
         if self.is_target:
@@ -65,7 +65,7 @@ def target_program(model: Decoder, backend: Backend, capacity: Capacity, max_log
     verified = 1 + capacity.num_drafts
     requests = RequestRows(
         backend,
-        rows=capacity.max_requests,
+        rows=capacity.max_num_seqs,
         max_len=capacity.max_model_len,
         # A drafter's lookahead may reach past the context.
         max_blocks=capacity.blocks_for(capacity.max_model_len + verified),
@@ -74,14 +74,14 @@ def target_program(model: Decoder, backend: Backend, capacity: Capacity, max_log
     )
     shorter = tuple(1 << power for power in range(capacity.num_drafts.bit_length())) if capacity.drafts_vary else ()
     shapes = StepShapes(
-        capacity.max_tokens,
-        capacity.max_requests,
+        capacity.max_num_batched_tokens,
+        capacity.max_num_seqs,
         (verified,),
         range(1, verified + 1),
         spare_decode_lens=shorter,
-        max_adapters=capacity.max_adapters,
+        max_loras=capacity.max_loras,
     )
-    if capacity.max_adapters:
+    if capacity.max_loras:
         model.needs.scratch.add(_TOKEN_REQUESTS)
     sampling = SamplingNeeds(verified, model.config.hidden_size, 1 + max_logprobs)
     buffers = StepBuffers.allocate(backend, capacity, shapes, requests, model.needs, sampling, model.dtype)

@@ -9,24 +9,24 @@ from numpy.typing import NDArray
 from surefoot.backends.interface import Backend
 from surefoot.backends.request_table import RequestRows
 from surefoot.graphs.graph_runner import GraphRunner
-from surefoot.layers.lora import AdapterBank
+from surefoot.layers.lora import LoRABank
 from surefoot.ops.needs import Scratch
 from surefoot.runner.encoder import AudioRunner
-from surefoot.runner.io import Drafter, PendingScores, PendingStep, StateCopy, StepPlan
-from surefoot.runner.prompt_logprobs import PromptScorer
+from surefoot.runner.io import Drafter, PendingPromptLogprobs, PendingStep, SchedulerOutput, StateCopy
+from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self,
         target: GraphRunner,
-        scorer: PromptScorer,
+        scorer: PromptLogprobsRunner,
         drafter: Drafter | None,
-        adapters: AdapterBank | None,
-        taps: Scratch | None,
+        loras: LoRABank | None,
+        aux_hidden_states: Scratch | None,
         encoders: Mapping[str, AudioRunner],
     ) -> None:
-        """`taps` are sent to the host with each step's result. `encoders` go by the names of their graph runners."""
+        """`aux_hidden_states` go to the host with each result. `encoders` go by the names of their graph runners."""
         self.backend = target.buffers.backend
         self.capacity = target.buffers.capacity
         self.requests = target.buffers.requests
@@ -35,16 +35,16 @@ class Runner:
         self._target = target
         self._scorer = scorer
         self._drafter = drafter
-        self._adapters = adapters
-        self._taps = taps
+        self._loras = loras
+        self._aux_hidden_states = aux_hidden_states
         self._encoders = encoders
         self._num_logprobs: dict[int, int] = {}  # By row, as is the next.
         self._num_prompt_logprobs: dict[int, int] = {}
 
-    def launch(self, plan: StepPlan, before_sampling: Callable[[], None] | None = None) -> PendingStep:
+    def execute_model(self, plan: SchedulerOutput, before_sampling: Callable[[], None] | None = None) -> PendingStep:
         """`before_sampling` is called once the forward pass is queued."""
         self._write_rows(plan)
-        for encoding in plan.encodings:
+        for encoding in plan.encoder_inputs:
             for encoder in self._encoders.values():
                 encoder.launch(encoding)
         buffers = self._target.buffers
@@ -52,17 +52,19 @@ class Runner:
         scores = None
         if plan.scored:
             spans = [(span.length, self._num_prompt_logprobs[span.row]) for span in plan.scored]
-            scores = PendingScores(self._scorer.launch(plan.scored), spans)
+            scores = PendingPromptLogprobs(self._scorer.launch(plan.scored), spans)
         num_logprobs = [self._num_logprobs[row] for row in plan.batch.rows.tolist()]
         samples = buffers.samples[: buffers.logit_rows(key)]
         wanted = [buffers.outcomes[: len(plan.batch)], samples.token_ids]
         if max(num_logprobs) >= 0:
             wanted += [samples.logprobs, samples.logprob_ids]
-        taps = None
-        if self._taps:
-            taps = self.backend.download([buffers.layout.query_starts, buffers.scratch[self._taps][: key.tokens]])
+        aux_hidden_states = None
+        if self._aux_hidden_states:
+            aux_hidden_states = self.backend.download(
+                [buffers.layout.query_starts, buffers.scratch[self._aux_hidden_states][: key.tokens]]
+            )
         # Before the drafter, so that no token waits for drafts.
-        pending = PendingStep(self.backend.download(wanted), num_logprobs, taps, scores)
+        pending = PendingStep(self.backend.download(wanted), num_logprobs, aux_hidden_states, scores)
         if self._drafter and plan.drafts:
             self._drafter.propose(plan.batch, plan.drafts)
         self._copy_states(plan.saves)
@@ -91,20 +93,20 @@ class Runner:
         for encoder in self._encoders.values():
             encoder.forget()
 
-    def _write_rows(self, plan: StepPlan) -> None:
-        for row, computed, drafter_computed, contents in plan.admissions:
+    def _write_rows(self, plan: SchedulerOutput) -> None:
+        for row, computed, drafter_computed, contents in plan.new_requests:
             self.requests.write(row, contents)
             self._num_logprobs[row] = contents.num_logprobs
             self._num_prompt_logprobs[row] = contents.num_prompt_logprobs
             self._target.buffers.set_computed(row, computed)
             if self._drafter:
                 self._drafter.graphs.buffers.set_computed(row, drafter_computed)
-        for grant in plan.grants:
+        for grant in plan.new_blocks:
             self.requests.write_blocks(*grant)
         self._copy_states(plan.restores)
-        for load in plan.adapter_loads:
-            assert self._adapters is not None
-            self._adapters.load(*load)
+        for load in plan.lora_loads:
+            assert self._loras is not None
+            self._loras.load(*load)
 
     def _copy_states(self, copies: list[StateCopy]) -> None:
         for copy in copies:

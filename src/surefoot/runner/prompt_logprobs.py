@@ -12,10 +12,10 @@ from surefoot.layers.step import Rows
 from surefoot.models.decoder import Decoder
 from surefoot.ops.input_batch import Samples
 from surefoot.ops.lora import AdaptedRows
-from surefoot.runner.io import ScoredSpan
+from surefoot.runner.io import PromptLogprobsSpan
 
 
-class PromptScorer:
+class PromptLogprobsRunner:
     """It is three ops a slab, queued only when there is a prompt to score, so it has no graphs."""
 
     def __init__(self, model: Decoder, buffers: StepBuffers) -> None:
@@ -31,7 +31,7 @@ class PromptScorer:
             backend.zeros(columns, torch.int32),
         )
 
-    def launch(self, spans: Sequence[ScoredSpan]) -> list[Download]:
+    def launch(self, spans: Sequence[PromptLogprobsSpan]) -> list[Download]:
         """Queues the work behind the step. The downloads hold the spans' rows end to end."""
         rows = [
             (span.first_token + offset, span.row, span.first_position + offset + 1)
@@ -48,7 +48,7 @@ class PromptScorer:
         backend.upload(self._inputs, inputs)
         (tokens, requests, positions), live = self._inputs[:3], self._inputs[3, :1]
         backend.ops.gather(buffers.scratch[self._model.output], tokens, buffers.slab_hidden, live)
-        adapted = AdaptedRows(requests, buffers.requests.adapter_slots) if buffers.capacity.max_adapters else None
+        adapted = AdaptedRows(requests, buffers.requests.lora_slots) if buffers.capacity.max_loras else None
         slab = Rows(backend.ops, live, lambda layer, work: backend.run_eagerly(Break(layer, work).run), adapted)
         self._model.lm_head(buffers.slab_hidden, buffers.slab_logits, slab)
         backend.ops.sample(

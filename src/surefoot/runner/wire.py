@@ -9,13 +9,22 @@ import torch
 
 from surefoot.backends.request_table import RowContents
 from surefoot.graphs.key import Batch
-from surefoot.runner.io import AdapterLoad, Admission, BlockGrant, DraftOrder, Encoding, ScoredSpan, StateCopy, StepPlan
+from surefoot.runner.io import (
+    DraftOrder,
+    EncoderInput,
+    LoRALoad,
+    NewBlocks,
+    NewRequestData,
+    PromptLogprobsSpan,
+    SchedulerOutput,
+    StateCopy,
+)
 
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
-        *(StepPlan, Batch, Admission, RowContents, BlockGrant),
-        *(StateCopy, ScoredSpan, AdapterLoad, Encoding, DraftOrder),
+        *(SchedulerOutput, Batch, NewRequestData, RowContents, NewBlocks),
+        *(StateCopy, PromptLogprobsSpan, LoRALoad, EncoderInput, DraftOrder),
     )
 }
 _DTYPES = {name: np.dtype(name) for name in ("int32", "int64", "float32", "bool")}

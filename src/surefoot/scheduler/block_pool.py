@@ -5,11 +5,15 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from surefoot.multimodal.inputs import AudioWindow
+from surefoot.multimodal.inputs import MultiModalFeature
 
 
 def extend_block_hashes(
-    hashes: list[bytes], token_ids: Sequence[int], block_size: int, salt: str = "", audio: Sequence[AudioWindow] = ()
+    hashes: list[bytes],
+    token_ids: Sequence[int],
+    block_size: int,
+    salt: str = "",
+    audio: Sequence[MultiModalFeature] = (),
 ) -> None:
     """Appends the hash of each further full block. A hash covers the salt, and all tokens and audio to its end."""
     for start in range(len(hashes) * block_size, len(token_ids) - block_size + 1, block_size):

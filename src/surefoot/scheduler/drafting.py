@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from surefoot.graphs.limits import Capacity
 from surefoot.runner.io import LEFT_OUT, DraftOrder, Outcome
-from surefoot.scheduler.request import Turn
+from surefoot.scheduler.request import ScheduledRequest
 from surefoot.spec_decode.draft_model import CATCH_UP_LEN, draft_model_shapes
 from surefoot.spec_decode.policy import Backlog, DraftPolicy, Verification
 
@@ -42,7 +42,7 @@ class Drafting:
         self._capacity = capacity
         self._policy = policy
         self._traits = traits
-        self._catch_up_room = draft_model_shapes(capacity).max_tokens
+        self._catch_up_room = draft_model_shapes(capacity).max_num_batched_tokens
         self._dictated: Iterator[int] | None = None
         self._latest = 0
         self._steps_by_drafts = [0] * (1 + capacity.num_drafts)
@@ -58,29 +58,33 @@ class Drafting:
         fixed = self._policy is None or (self._traits.shares_out and self._latest > 0)
         return room if fixed else min(room, self._latest)
 
-    def order(self, turns: Sequence[Turn], room: int) -> DraftOrder:
-        samples = np.array([turn.samples for turn in turns])
+    def order(self, scheduled_reqs: Sequence[ScheduledRequest], room: int) -> DraftOrder:
+        samples = np.array([scheduled.samples for scheduled in scheduled_reqs])
         order = (
-            self._choose(self._policy, turns, samples, room) if self._policy else DraftOrder(room, samples & (room > 0))
+            self._choose(self._policy, scheduled_reqs, samples, room)
+            if self._policy
+            else DraftOrder(room, samples & (room > 0))
         )
         if samples.any():
             self._latest = order.num_drafts
             self._steps_by_drafts[order.num_drafts] += 1
         return order
 
-    def settle(self, order: DraftOrder, turns: Sequence[Turn], outcomes: Sequence[Outcome]) -> None:
+    def settle(
+        self, order: DraftOrder, scheduled_reqs: Sequence[ScheduledRequest], outcomes: Sequence[Outcome]
+    ) -> None:
         """Call as soon as a step's result has come. The time between two results is a drafter's work and a step's."""
         if self._policy is None:
             return
         now, began, made = time.perf_counter(), self._routine_since, self._settled
         verifications = [
             Verification(
-                turn.tokens - 1 if self._traits.may_pass else outcome.drafted, outcome.drafted, outcome.accepted
+                scheduled.tokens - 1 if self._traits.may_pass else outcome.drafted, outcome.drafted, outcome.accepted
             )
-            for turn, outcome in zip(turns, outcomes, strict=True)
-            if outcome.tokens and not turn.prefill
+            for scheduled, outcome in zip(scheduled_reqs, outcomes, strict=True)
+            if outcome.tokens and not scheduled.prefill
         ]
-        only_decodes = len(verifications) == len(turns)
+        only_decodes = len(verifications) == len(scheduled_reqs)
         if verifications:
             drafting = min(int(made.drafting.sum()), len(verifications))
             seconds = now - began if began is not None and only_decodes else None
@@ -92,46 +96,48 @@ class Drafting:
         adaptive = self._policy is not None
         return DraftingStats(adaptive, self._capacity.num_drafts, self._latest, list(self._steps_by_drafts))
 
-    def _choose(self, policy: DraftPolicy, turns: Sequence[Turn], samples: NDArray[np.bool_], room: int) -> DraftOrder:
-        backlogs = _backlogs(turns) if self.may_lag else {}
+    def _choose(
+        self, policy: DraftPolicy, scheduled_reqs: Sequence[ScheduledRequest], samples: NDArray[np.bool_], room: int
+    ) -> DraftOrder:
+        backlogs = _backlogs(scheduled_reqs) if self.may_lag else {}
         behind = sorted(backlogs, key=backlogs.__getitem__)
         if self._dictated:
             drafts, caught_up = min(room, next(self._dictated)), len(behind)
         else:
-            ready, tokens = int(samples.sum()) - len(behind), sum(turn.tokens for turn in turns)
+            ready, tokens = int(samples.sum()) - len(behind), sum(scheduled.tokens for scheduled in scheduled_reqs)
             drafts, caught_up = policy.choose(tokens, ready, [backlogs[index] for index in behind], room)
         drafting = samples & (drafts > 0)
         if not self.may_lag:
             return DraftOrder(drafts, drafting)
         drafting[behind[caught_up:]] = False
-        catch_up = self._catch_up(turns, drafting)
+        catch_up = self._catch_up(scheduled_reqs, drafting)
         if caught_up:
             policy.charge_catching_up(int(catch_up[behind[:caught_up]].sum()))
         return DraftOrder(drafts, drafting, catch_up)
 
-    def _catch_up(self, turns: Sequence[Turn], drafting: NDArray[np.bool_]) -> NDArray[np.int32]:
+    def _catch_up(self, scheduled_reqs: Sequence[ScheduledRequest], drafting: NDArray[np.bool_]) -> NDArray[np.int32]:
         """Also notes how far each seat is left behind, and clears `drafting` for those that still are."""
         lengths = []
-        spare = self._catch_up_room - CATCH_UP_LEN * len(turns)
-        for index, (turn, wanted) in enumerate(zip(turns, drafting.tolist(), strict=True)):
-            seat = turn.seat
-            added = turn.tokens + turn.samples if turn.prefill else min(turn.tokens, CATCH_UP_LEN)
+        spare = self._catch_up_room - CATCH_UP_LEN * len(scheduled_reqs)
+        for index, (scheduled, wanted) in enumerate(zip(scheduled_reqs, drafting.tolist(), strict=True)):
+            running = scheduled.running
+            added = scheduled.tokens + scheduled.samples if scheduled.prefill else min(scheduled.tokens, CATCH_UP_LEN)
             # An upper bound, which must not outgrow the request.
-            lacking = min(seat.drafter_lag + added, seat.computed + seat.tokens_in_flight + 1)
+            lacking = min(running.drafter_lag + added, running.computed + running.tokens_in_flight + 1)
             length = min(max(lacking, CATCH_UP_LEN), CATCH_UP_LEN + spare) if wanted else 0
             spare -= max(0, length - CATCH_UP_LEN)
-            lengths.append(length or (0 if seat.drafter_lag == 0 and not turn.prefill else LEFT_OUT))
-            seat.drafter_lag = max(0, lacking - length)
-            if wanted and seat.drafter_lag:
+            lengths.append(length or (0 if running.drafter_lag == 0 and not scheduled.prefill else LEFT_OUT))
+            running.drafter_lag = max(0, lacking - length)
+            if wanted and running.drafter_lag:
                 drafting[index] = False
         return np.array(lengths, np.int32)
 
 
-def _backlogs(turns: Sequence[Turn]) -> dict[int, Backlog]:
+def _backlogs(scheduled_reqs: Sequence[ScheduledRequest]) -> dict[int, Backlog]:
     """By the turn's index."""
     backlogs = {}
-    for index, turn in enumerate(turns):
-        seat, request = turn.seat, turn.seat.request
-        if turn.samples and (lag := seat.drafter_lag + turn.prefill * turn.tokens) > _SMALL_LAG:
-            backlogs[index] = Backlog(lag, request.max_len - len(request.token_ids) - seat.samples_in_flight)
+    for index, scheduled in enumerate(scheduled_reqs):
+        running, request = scheduled.running, scheduled.running.request
+        if scheduled.samples and (lag := running.drafter_lag + scheduled.prefill * scheduled.tokens) > _SMALL_LAG:
+            backlogs[index] = Backlog(lag, request.max_len - len(request.token_ids) - running.samples_in_flight)
     return backlogs

@@ -2,12 +2,12 @@
 
 from collections import Counter, OrderedDict
 
-from surefoot.checkpoint.lora import Adapter
-from surefoot.ops.lora import NO_ADAPTER
-from surefoot.runner.io import AdapterLoad
+from surefoot.checkpoint.lora import LoRAAdapter
+from surefoot.ops.lora import NO_LORA
+from surefoot.runner.io import LoRALoad
 
 
-class AdapterSlots:
+class LoRASlots:
     def __init__(self, count: int) -> None:
         self._count = count
         self.clear()
@@ -16,23 +16,23 @@ class AdapterSlots:
         self._slot_of: OrderedDict[str, int] = OrderedDict()  # The least recently used first.
         self._holders = Counter[str]()
 
-    def has_room_for(self, adapter: Adapter | None) -> bool:
-        return adapter is None or adapter.digest in self._holders or len(self._holders) < self._count
+    def has_room_for(self, lora: LoRAAdapter | None) -> bool:
+        return lora is None or lora.digest in self._holders or len(self._holders) < self._count
 
-    def hold(self, adapter: Adapter | None, loads: list[AdapterLoad]) -> int:
+    def hold(self, lora: LoRAAdapter | None, loads: list[LoRALoad]) -> int:
         """Returns its slot, and adds to `loads` if it is not there yet."""
-        if adapter is None:
-            return NO_ADAPTER
-        if adapter.digest not in self._slot_of:
+        if lora is None:
+            return NO_LORA
+        if lora.digest not in self._slot_of:
             slot = len(self._slot_of)
             if slot == self._count:
                 slot = self._slot_of.pop(next(digest for digest in self._slot_of if digest not in self._holders))
-            self._slot_of[adapter.digest] = slot
-            loads.append(AdapterLoad(slot, adapter.factors))
-        self._slot_of.move_to_end(adapter.digest)
-        self._holders[adapter.digest] += 1
-        return self._slot_of[adapter.digest]
+            self._slot_of[lora.digest] = slot
+            loads.append(LoRALoad(slot, lora.factors))
+        self._slot_of.move_to_end(lora.digest)
+        self._holders[lora.digest] += 1
+        return self._slot_of[lora.digest]
 
-    def release(self, adapter: Adapter | None) -> None:
-        if adapter is not None:
-            self._holders -= Counter([adapter.digest])
+    def release(self, lora: LoRAAdapter | None) -> None:
+        if lora is not None:
+            self._holders -= Counter([lora.digest])

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from surefoot.backends.request_table import RowRules
-from surefoot.checkpoint.lora import Adapter
+from surefoot.checkpoint.lora import LoRAAdapter
 from surefoot.errors import EngineError, RequestError
-from surefoot.multimodal.inputs import AudioWindow
+from surefoot.multimodal.inputs import MultiModalFeature
 from surefoot.outputs import CompletionOutput, PromptLogprobs
 from surefoot.runner.io import SampledToken
 from surefoot.sampling_params import SamplingParams
-from surefoot.scheduler.stop_checker import Reply
-from surefoot.structured_output.grammar import Guide
+from surefoot.scheduler.stop_checker import StopChecker
+from surefoot.structured_output.grammar import Grammar
 from surefoot.structured_output.token_rules import RuleCursor
 
 
@@ -27,12 +27,12 @@ class Request:
     max_len: int  # Of prompt and reply together.
     min_tokens: int  # Its own, or the checkpoint's.
     rules: RowRules
-    reply: Reply
+    reply: StopChecker
     priority: int = 0  # Lower goes first.
     cache_salt: str = ""  # Only requests with the same one share prefixes.
-    adapter: Adapter | None = None
-    audio: Sequence[AudioWindow] = ()
-    guide: Guide | None = None  # If its masks change from token to token, as is the next.
+    lora: LoRAAdapter | None = None
+    audio: Sequence[MultiModalFeature] = ()
+    guide: Grammar | None = None  # If its masks change from token to token, as is the next.
     cursor: RuleCursor | None = None
     # If asked for. The choices of a prompt fill one list together, which is complete before any has an update.
     prompt_logprobs: PromptLogprobs | None = None
@@ -42,7 +42,9 @@ class Request:
     first_scheduled_at: float | None = None
     cached_tokens: int = 0  # Of the prompt, when it was first scheduled.
     block_hashes: list[bytes] = field(default_factory=list)
-    taps: list[NDArray[Any]] = field(default_factory=list)  # If the engine records them: a row for each position.
+    aux_hidden_states: list[NDArray[Any]] = field(
+        default_factory=list
+    )  # If the engine records them: a row for each position.
     token_ids: list[int] = field(init=False)  # The prompt, then the settled tokens of the reply.
 
     def __post_init__(self) -> None:
@@ -81,7 +83,7 @@ class Update:
 
 
 @dataclass(eq=False)
-class Seat:
+class RunningRequest:
     """A request's stay on the device. Preemption ends it, and a later admission makes a new one."""
 
     request: Request
@@ -90,7 +92,9 @@ class Seat:
     prefill_len: int
     computed: int  # Settled positions.
     published_blocks: int
-    unheard: list[AudioWindow] = field(default_factory=list)  # Audio that has yet to be encoded, the last first.
+    unencoded: list[MultiModalFeature] = field(
+        default_factory=list
+    )  # Audio that has yet to be encoded, the last first.
     tokens_in_flight: int = 0  # An upper bound.
     samples_in_flight: int = 0  # A lower bound.
     snapshots_due: list[int] = field(default_factory=list)  # Positions at which a chunk must end, the last first.
@@ -98,10 +102,10 @@ class Seat:
     drafted_blocks: int = 0  # Those that the pool knows the drafter to have filled.
 
 
-class Turn(NamedTuple):
+class ScheduledRequest(NamedTuple):
     """One seat's share of one step."""
 
-    seat: Seat
+    running: RunningRequest
     tokens: int
     prefill: bool
     samples: bool

@@ -55,7 +55,7 @@ class StopStrings:
         return len(window)
 
 
-class Reply:
+class StopChecker:
     def __init__(
         self,
         index: int,

@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from surefoot import __version__
 from surefoot.engine.background import BackgroundEngine
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.multimodal.audio.decoding import require_extra
 from surefoot.multimodal.audio.parts import no_audio_encoder
 from surefoot.server import tokenizing
@@ -31,8 +31,8 @@ from surefoot.server.http import (
     parse_form,
     read_body,
 )
-from surefoot.server.limits import Limits, Places, Preparer
-from surefoot.server.lora import ServedModels, add_adapter_routes
+from surefoot.server.limits import ConcurrencyLimit, Limits, Preparer
+from surefoot.server.lora import ServedModels, add_lora_routes
 from surefoot.server.metrics import EngineMetrics, RequestMetrics
 from surefoot.server.openai import responses
 from surefoot.server.openai.base import MAX_PROMPT_TOKENS, Answer, Caller
@@ -66,8 +66,8 @@ def create_app(background: BackgroundEngine, options: ServerOptions, on_loopback
     models = ServedModels(background.engine, options)
     metrics = RequestMetrics(registry, options.model_names[0])
     limits = _limits(options, metrics)
-    if options.allow_adapter_updates:
-        add_adapter_routes(app, models, limits.body_bytes)
+    if options.allow_lora_updates:
+        add_lora_routes(app, models, limits.body_bytes)
     _add_model_routes(app, background.engine, options, models, Dispatcher(background, metrics), limits)
     _add_status_routes(app, background, models, registry)
     add_page(app)
@@ -81,7 +81,7 @@ def create_app(background: BackgroundEngine, options: ServerOptions, on_loopback
 
 
 def _limits(options: ServerOptions, metrics: RequestMetrics) -> Limits:
-    places = partial(Places, num_keys=len(options.api_keys), on_refusal=metrics.count_refusal)
+    places = partial(ConcurrencyLimit, num_keys=len(options.api_keys), on_refusal=metrics.count_refusal)
     return Limits(
         choices=places(options.max_num_queued_reqs, "choices at once (see --max-num-queued-reqs)"),
         body_bytes=places(MAX_BYTES_OF_ALL_BODIES, "bytes of bodies at once"),
@@ -92,9 +92,14 @@ def _limits(options: ServerOptions, metrics: RequestMetrics) -> Limits:
 
 
 def _add_model_routes(
-    app: FastAPI, engine: Engine, options: ServerOptions, models: ServedModels, dispatcher: Dispatcher, limits: Limits
+    app: FastAPI,
+    engine: EngineCore,
+    options: ServerOptions,
+    models: ServedModels,
+    dispatcher: Dispatcher,
+    limits: Limits,
 ) -> None:
-    chat_limit = MAX_AUDIO_BODY_BYTES if engine.intake.hearing else MAX_BODY_BYTES
+    chat_limit = MAX_AUDIO_BODY_BYTES if engine.intake.audio_processor else MAX_BODY_BYTES
     preparer = Preparer()
 
     async def prepare(
@@ -135,7 +140,7 @@ def _add_model_routes(
         """Writes down the speech in an audio file."""
 
         def read_form(body: bytearray) -> Json:
-            if not engine.intake.hearing:
+            if not engine.intake.audio_processor:
                 raise no_audio_encoder("file")
             require_extra()
             return parse_form(request.headers.get("content-type", ""), body)
@@ -163,7 +168,7 @@ def _add_status_routes(
         """The names that requests may use."""
         card = {"object": "model", "created": started_at, "owned_by": "surefoot", "max_model_len": engine.max_model_len}
         cards = [
-            {"id": name, **card, "root": model.path, "parent": served.find(None).name if model.adapter else None}
+            {"id": name, **card, "root": model.path, "parent": served.find(None).name if model.lora else None}
             for name, model in served
         ]
         return JSONResponse({"object": "list", "data": cards})

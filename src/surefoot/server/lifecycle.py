@@ -17,7 +17,7 @@ from typing import cast
 import uvicorn
 
 from surefoot.engine.background import BackgroundEngine
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.scheduler.stats import Stats
 from surefoot.server.app import create_app
 from surefoot.server.connections import (
@@ -38,7 +38,7 @@ _SPARE_CONNECTIONS = 16384  # Beside one for each request that may be queued.
 INTERVAL_SECONDS = 10
 
 
-def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) -> None:
+def run_server(engine: EngineCore, options: ServerOptions, listener: socket.socket) -> None:
     """Closes the engine at the end. If the engine has died, this raises its error."""
     with closing(BackgroundEngine(engine)) as background:
         asyncio.run(_serve(background, options, listener))
@@ -133,7 +133,7 @@ async def _exit_on_death(server: uvicorn.Server, background: BackgroundEngine) -
     server.should_exit = True
 
 
-async def log_status(engine: Engine) -> None:
+async def log_status(engine: EngineCore) -> None:
     """Runs until it is cancelled. An idle server logs nothing."""
     before, began = engine.stats(), time.monotonic()
     while True:

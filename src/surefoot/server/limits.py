@@ -18,7 +18,7 @@ _GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools")
 _Prepared = TypeVar("_Prepared")
 
 
-class Places:
+class ConcurrencyLimit:
     """Only the event loop uses it. Each API key can have its even share, whatever the others have taken."""
 
     def __init__(self, limit: int, what: str, num_keys: int, on_refusal: Callable[[], None]) -> None:
@@ -69,11 +69,11 @@ class Places:
 
 
 class Limits(NamedTuple):
-    choices: Places
-    body_bytes: Places
-    prompt_tokens: Places
-    audio_bytes: Places
-    grammar_bytes: Places
+    choices: ConcurrencyLimit
+    body_bytes: ConcurrencyLimit
+    prompt_tokens: ConcurrencyLimit
+    audio_bytes: ConcurrencyLimit
+    grammar_bytes: ConcurrencyLimit
 
 
 def server_full(what_it_takes: str) -> HTTPException:

@@ -13,19 +13,19 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from surefoot.checkpoint.lora import Adapter
-from surefoot.engine.core import Engine
+from surefoot.checkpoint.lora import LoRAAdapter
+from surefoot.engine.core import EngineCore
 from surefoot.errors import RequestError
 from surefoot.server.auth import FIRST_KEY
 from surefoot.server.http import UnknownModelError, parse_object, read_body
-from surefoot.server.limits import Places, server_full
+from surefoot.server.limits import ConcurrencyLimit, server_full
 from surefoot.server.openapi import takes
 from surefoot.server.options import ServerOptions
 from surefoot.server.wire import WireObject
 
 _log = logging.getLogger(__name__)
 
-MOST_ADAPTERS = 1024  # Each is held in the host's memory.
+MOST_LORAS = 1024  # Each is held in the host's memory.
 MOST_LOADS = 16  # At once.
 
 _MAX_BODY_BYTES = 1 << 20
@@ -37,15 +37,15 @@ class Served(NamedTuple):
 
     name: str
     path: str
-    adapter: Adapter | None
+    lora: LoRAAdapter | None
 
 
-class UnloadAdapter(WireObject):
+class UnloadLoRA(WireObject):
     lora_name: Annotated[str, Field(min_length=1, max_length=256)]
     lora_int_id: int | None = None
 
 
-class LoadAdapter(WireObject):
+class LoadLoRA(WireObject):
     lora_name: Annotated[str, Field(min_length=1, max_length=256)]
     lora_path: Annotated[str, Field(min_length=1, max_length=4096)]
     load_inplace: bool = False
@@ -54,7 +54,7 @@ class LoadAdapter(WireObject):
 class ServedModels:
     """Any thread may look a name up. A request keeps its adapter, so unloading one ends no request."""
 
-    def __init__(self, engine: Engine, options: ServerOptions) -> None:
+    def __init__(self, engine: EngineCore, options: ServerOptions) -> None:
         self._engine = engine
         self._base = {name: Served(options.model_names[0], engine.options.model, None) for name in options.model_names}
         self._models: Mapping[str, Served] = self._base  # Replaced whole, never changed.
@@ -80,11 +80,11 @@ class ServedModels:
             raise RequestError(
                 f"The name {name!r} is taken. Choose another, or set load_inplace for an adapter.", "lora_name"
             )
-        if name not in self._models and len(self._models) - len(self._base) >= MOST_ADAPTERS:
-            raise RequestError(f"{MOST_ADAPTERS:,} adapters are loaded, which is the limit. Unload one.", "lora_name")
+        if name not in self._models and len(self._models) - len(self._base) >= MOST_LORAS:
+            raise RequestError(f"{MOST_LORAS:,} adapters are loaded, which is the limit. Unload one.", "lora_name")
 
     def read(self, name: str, path: str) -> Served:
-        return Served(name, path, self._engine.adapters.read(path, "lora_path"))
+        return Served(name, path, self._engine.loras.read(path, "lora_path"))
 
     def add(self, served: Served, replace: bool) -> None:
         self.check_name(served.name, replace)
@@ -104,7 +104,7 @@ class _Load:
     is_overtaken: bool = False  # By a later change of the same name, which it must not undo.
 
 
-def add_adapter_routes(app: FastAPI, models: ServedModels, body_bytes: Places) -> None:
+def add_lora_routes(app: FastAPI, models: ServedModels, body_bytes: ConcurrencyLimit) -> None:
     """Only the event loop changes `models`. No request waits for another."""
     loads: list[_Load] = []  # Under way, the oldest first.
 
@@ -117,10 +117,10 @@ def add_adapter_routes(app: FastAPI, models: ServedModels, body_bytes: Places) -
         for load in earlier:
             load.is_overtaken |= load.name == name
 
-    @app.post("/v1/load_lora_adapter", response_class=PlainTextResponse, **takes(LoadAdapter))
+    @app.post("/v1/load_lora_adapter", response_class=PlainTextResponse, **takes(LoadLoRA))
     async def load_lora_adapter(request: Request) -> Response:
         """Reads an adapter from a folder of the server's, or from the hub."""
-        fields = await read_fields(request, LoadAdapter)
+        fields = await read_fields(request, LoadLoRA)
         models.check_name(name := fields.lora_name, fields.load_inplace)
         if len(loads) >= MOST_LOADS:
             raise server_full(f"{MOST_LOADS} loads of adapters at once")
@@ -135,10 +135,10 @@ def add_adapter_routes(app: FastAPI, models: ServedModels, body_bytes: Places) -
             loads.remove(load)
         return PlainTextResponse(f"Loaded the adapter {name!r}.")
 
-    @app.post("/v1/unload_lora_adapter", response_class=PlainTextResponse, **takes(UnloadAdapter))
+    @app.post("/v1/unload_lora_adapter", response_class=PlainTextResponse, **takes(UnloadLoRA))
     async def unload_lora_adapter(request: Request) -> Response:
         """Its requests run to their ends."""
-        models.unload(name := (await read_fields(request, UnloadAdapter)).lora_name)
+        models.unload(name := (await read_fields(request, UnloadLoRA)).lora_name)
         overtake(loads, name)
         return PlainTextResponse(f"Unloaded the adapter {name!r}.")
 

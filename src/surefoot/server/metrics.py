@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.scheduler.drafting import DraftingStats
 from surefoot.scheduler.request import Update
 from surefoot.scheduler.stats import Stats
@@ -64,7 +64,7 @@ class RequestMetrics:
 
 
 class EngineMetrics(Collector):
-    def __init__(self, engine: Engine, model_name: str) -> None:
+    def __init__(self, engine: EngineCore, model_name: str) -> None:
         self._engine = engine
         self._model_name = model_name
 

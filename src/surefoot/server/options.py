@@ -24,7 +24,7 @@ class ServerOptions:
     tool_call_parser: str | None
     reasoning_parser: str | None
     lora_modules: Sequence[tuple[str, str]]  # Names and paths.
-    allow_adapter_updates: bool
+    allow_lora_updates: bool
 
     def __post_init__(self) -> None:
         if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in self.api_keys):

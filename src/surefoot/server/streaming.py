@@ -17,7 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 from surefoot.errors import EngineError, RequestError
 from surefoot.server.dispatch import Dispatcher, Inbox
 from surefoot.server.http import body_for
-from surefoot.server.limits import Limits, Places
+from surefoot.server.limits import ConcurrencyLimit, Limits
 from surefoot.server.openai.base import Answer
 from surefoot.server.wire import Json, json_pieces
 
@@ -114,7 +114,7 @@ class AnswerResponse(Response):
 class HeldResponse(Response):
     """JSON that is already encoded. It counts among the bodies until its client has taken it."""
 
-    def __init__(self, body_bytes: Places, key: int | None, content: bytes) -> None:
+    def __init__(self, body_bytes: ConcurrencyLimit, key: int | None, content: bytes) -> None:
         super().__init__(content, media_type="application/json")
         self._holding = body_bytes.holding(key, len(content))
 

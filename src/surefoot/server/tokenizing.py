@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.errors import RequestError
 from surefoot.server.openai.base import Caller
 from surefoot.server.openai.requests import Conversation
@@ -37,7 +37,7 @@ class Detokenize(WireObject):
     tokens: list[Annotated[int, Field(ge=0)]] = Field(fail_fast=True)
 
 
-def tokenize(engine: Engine, caller: Caller, given: Mapping[str, Any]) -> Json:
+def tokenize(engine: EngineCore, caller: Caller, given: Mapping[str, Any]) -> Json:
     fields = TokenizeChat.parse(given) if given.get("messages") is not None else TokenizeText.parse(given)
     if isinstance(fields, TokenizeChat):
         chat, param = fields.read(engine.tokenizer), "messages"
@@ -53,7 +53,7 @@ def tokenize(engine: Engine, caller: Caller, given: Mapping[str, Any]) -> Json:
     return {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": entries}
 
 
-def detokenize(engine: Engine, given: Mapping[str, Any]) -> Json:
+def detokenize(engine: EngineCore, given: Mapping[str, Any]) -> Json:
     tokens = Detokenize.parse(given).tokens
     if len(tokens) > (most := max(_MOST_IDS, engine.max_model_len)):
         raise RequestError(f"tokens has {len(tokens):,} ids, and the limit is {most:,}. Split it.", "tokens")

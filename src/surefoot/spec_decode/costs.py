@@ -39,7 +39,7 @@ _COMPUTE_BOUND = 3
 _LEAST_SHARE_OF_GUESS = 0.5
 
 
-class Corrections:
+class CostCalibration:
     def __init__(self) -> None:
         self._clock = 0
         self._recent: deque[tuple[int, float]] = deque(maxlen=_NEIGHBOURS)  # Levels and paces.
@@ -131,7 +131,7 @@ def _matmul_seconds(backend: Backend, weight: Weight, rows: int) -> float:
 
 
 @dataclass(frozen=True)
-class Effort:
+class DrafterCost:
     """The work of a drafter."""
 
     share: float = 0.0  # The weights that one of its passes reads, over those of the target.
@@ -141,10 +141,10 @@ class Effort:
 class StepCosts:
     """Guessed from the curve, and corrected by the times of real steps, which hold all that the guess leaves out."""
 
-    def __init__(self, curve: RowCurve, effort: Effort) -> None:
+    def __init__(self, curve: RowCurve, effort: DrafterCost) -> None:
         self.curve = curve
         self.effort = effort
-        self._corrections: defaultdict[int, Corrections] = defaultdict(Corrections)
+        self._corrections: defaultdict[int, CostCalibration] = defaultdict(CostCalibration)
 
     def relative(self, requests: int, drafting: int, most: int) -> Floats:
         """The cost with 0 to `most` drafts for each of the `drafting` requests, over that with none."""
@@ -166,7 +166,7 @@ class StepCosts:
     def of_catching_up(self, tokens: Counts) -> Floats:
         return self.effort.share * self.curve(tokens) * np.sign(tokens)
 
-    def _corrections_of(self, requests: int) -> Corrections:
+    def _corrections_of(self, requests: int) -> CostCalibration:
         return self._corrections[(requests - 1).bit_length()]
 
     def _guess(self, requests: int, verified: Counts, drafting: int, drafts: Counts) -> Floats:

@@ -47,7 +47,7 @@ class ChoiceBuffers:
         def floats(*shape: int) -> Tensor:
             return backend.zeros(shape, torch.float32)
 
-        config, requests = model.config, capacity.max_requests
+        config, requests = model.config, capacity.max_num_seqs
         blocks = min(requests, max(1, SLAB_ROWS // capacity.num_drafts))
         drafts, slabs = blocks * capacity.num_drafts, -(-requests // blocks)
         cursors = DraftCursors(integers(requests), integers(requests), integers(requests))
@@ -133,21 +133,28 @@ class BlockDrafter:
     """
 
     def __init__(
-        self, model: BlockDrafterModel, target: Program, taps: Scratch, settings: GraphSettings, shares_out: bool
+        self,
+        model: BlockDrafterModel,
+        target: Program,
+        aux_hidden_states: Scratch,
+        settings: GraphSettings,
+        shares_out: bool,
     ) -> None:
         """With `shares_out`, the drafts that were ordered go to the requests that the confidence head favours."""
         backend, capacity, requests = target.buffers.backend, target.buffers.capacity, target.buffers.requests
         self.lookahead = model.block_rows
         self._model = model
         self._target = target.buffers
-        self._taps = taps
+        self._aux_hidden_states = aux_hidden_states
         choice_buffers = ChoiceBuffers.allocate(backend, capacity, model)
         self._choice = BlockChoice(
             model, choice_buffers, backend.ops, requests.drafting_table, capacity.num_drafts, shares_out
         )
 
-        shapes = replace(target.shapes, live_lens=range(model.block_rows, model.block_rows + 1), max_adapters=0)
-        rows = replace(shapes, max_tokens=max(shapes.max_tokens, shapes.max_requests * model.block_rows))
+        shapes = replace(target.shapes, live_lens=range(model.block_rows, model.block_rows + 1), max_loras=0)
+        rows = replace(
+            shapes, max_num_batched_tokens=max(shapes.max_num_batched_tokens, shapes.max_num_seqs * model.block_rows)
+        )
         buffers = StepBuffers.allocate(backend, capacity, rows, requests, model.needs, NO_SAMPLING, model.dtype)
         program = Program(
             replace(buffers, extra=choice_buffers),
@@ -175,7 +182,7 @@ class BlockDrafter:
             breakable,
             buffers.states,
         )
-        self._model.write_context(self._target.scratch[self._taps][: key.tokens], context)
+        self._model.write_context(self._target.scratch[self._aux_hidden_states][: key.tokens], context)
 
         block_key = GraphKey(key.requests * self.lookahead, key.requests, self.lookahead)
         step = replace(context, layout=buffers.layout_for(block_key), scratch=buffers.scratch_for(block_key))

@@ -15,9 +15,9 @@ CATCH_UP_LEN = 2
 
 def draft_model_shapes(capacity: Capacity) -> StepShapes:
     # Its first pass covers the target's tokens, and the one that the target sampled for each request.
-    tokens = capacity.max_tokens + capacity.max_requests
+    tokens = capacity.max_num_batched_tokens + capacity.max_num_seqs
     decode_lens = (1, CATCH_UP_LEN) if capacity.num_drafts > 1 else (CATCH_UP_LEN,)
-    return StepShapes(tokens, capacity.max_requests, decode_lens, live_lens=range(1, CATCH_UP_LEN + 1))
+    return StepShapes(tokens, capacity.max_num_seqs, decode_lens, live_lens=range(1, CATCH_UP_LEN + 1))
 
 
 class DraftModelDrafter:

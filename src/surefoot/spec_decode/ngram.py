@@ -24,7 +24,7 @@ class NgramDrafter:
             lengths = (config.prompt_lookup_min, config.prompt_lookup_max, num_drafts)
             buffers.backend.ops.ngram(buffers.requests.table, rows, *lengths)
 
-        requests = target.capacity.max_requests
+        requests = target.capacity.max_num_seqs
         shapes = StepShapes(requests, requests, decode_lens=(1,), live_lens=range(1, 2), mixed=False)
         buffers = StepBuffers.allocate(
             target.backend, target.capacity, shapes, target.requests, Needs(), NO_SAMPLING, torch.float32

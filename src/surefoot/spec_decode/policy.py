@@ -60,7 +60,7 @@ class _Chain:
         return np.cumprod(rates)
 
 
-class Odds:
+class AcceptanceEstimator:
     def __init__(self, num_drafts: int) -> None:
         self._made = _Chain(num_drafts, 1.0)
         self._accepted = _Chain(num_drafts, _FIRST_GUESS)
@@ -95,7 +95,7 @@ class DraftPolicy:
         """`choices` are the numbers of drafts for which the target has its fastest graphs, ascending from 0."""
         self._costs = costs
         self._choices = np.array(choices)
-        self._odds = Odds(choices[-1])
+        self._odds = AcceptanceEstimator(choices[-1])
         self._balance = 0.0
         self._allowance = 0.0  # Since the last drafts.
         self._trial_steps = 0

@@ -64,7 +64,7 @@ def _tag(structure: object, triggers: list[object]) -> StructTag:
     raise ValueError("each structure needs the strings 'begin' and 'end' and the object 'schema'")
 
 
-class Grammar:
+class CompiledGrammar:
     """Shared by requests, which copy the matcher and never advance it.
 
     The copies share one lexer, and llguidance would wait for that without giving up the GIL. Hold `lock` to use them.
@@ -116,10 +116,10 @@ class GrammarCompiler:
         self._trials = Trials(tokens, special, ends)
         self._vocabulary = Vocabulary(tokens, special, ends, lambda text: tokenizer.encode(text, False))
         self._eos_token_ids = eos_token_ids
-        self._cache: dict[tuple[str | None, GrammarSource], Grammar] = {}  # The last one used comes last.
+        self._cache: dict[tuple[str | None, GrammarSource], CompiledGrammar] = {}  # The last one used comes last.
         self._lock = threading.Lock()
 
-    def compile(self, source: GrammarSource, cache_salt: str | None) -> Grammar:
+    def compile(self, source: GrammarSource, cache_salt: str | None) -> CompiledGrammar:
         """A quick answer would show that someone has sent this grammar before, so only equal salts share one."""
         key = cache_salt, source
         with self._lock:
@@ -134,9 +134,9 @@ class GrammarCompiler:
             self._cache = kept
         return grammar
 
-    def _compile(self, source: GrammarSource) -> Grammar:
+    def _compile(self, source: GrammarSource) -> CompiledGrammar:
         try:
-            grammar = Grammar(self._vocabulary, self._trials.run(*source), self._eos_token_ids)
+            grammar = CompiledGrammar(self._vocabulary, self._trials.run(*source), self._eos_token_ids)
             if grammar.matcher.is_error():
                 raise ValueError(grammar.matcher.get_error())
         except ValueError as error:

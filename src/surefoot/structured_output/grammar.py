@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Protocol
 
 from surefoot.sampling_params import StructuredOutputsParams, grammar_source
-from surefoot.structured_output.matcher import Cursor, Mask, Trigger
+from surefoot.structured_output.matcher import GrammarMatcher, Mask, Trigger
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _SETBACK_FACTOR = 4
 
 
 class MaskSource(Protocol):
-    """What `Cursor` is to a guide."""
+    """What `GrammarMatcher` is to a guide."""
 
     @property
     def followed(self) -> int: ...
@@ -80,7 +80,7 @@ class MaskThreads:
         self.slow = _FairPool(2, "surefoot-slow-masks")
 
 
-class Guide:
+class Grammar:
     """Only the engine's thread uses it.
 
     A request is put into a step before its masks exist, as they depend on the step that is still running. After they
@@ -133,7 +133,7 @@ class Guide:
         return threads.submit(self._cursor.group, partial(self._cursor.masks, first, tokens, drafts))
 
 
-class Guides:
+class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
@@ -144,17 +144,17 @@ class Guides:
 
     def cursors(
         self, params: StructuredOutputsParams, allowed: Mask, after_token: int | None, cache_salt: str | None
-    ) -> Callable[[], Cursor]:
+    ) -> Callable[[], GrammarMatcher]:
         """Compiles the grammar. The result makes a cursor for each reply."""
         source = grammar_source(params)
         with self._first_use:
             compiler = self._compiler
         grammar = compiler.compile(source, cache_salt)
         trigger = None if after_token is None else self._trigger(after_token)
-        return lambda: Cursor(grammar, allowed, trigger)
+        return lambda: GrammarMatcher(grammar, allowed, trigger)
 
-    def guide(self, cursor: MaskSource, prompt_len: int) -> Guide:
-        return Guide(cursor, self._threads, prompt_len)
+    def guide(self, cursor: MaskSource, prompt_len: int) -> Grammar:
+        return Grammar(cursor, self._threads, prompt_len)
 
     def _trigger(self, token: int) -> Trigger:
         if token not in self._triggers:

@@ -11,7 +11,7 @@ from surefoot.backends.request_table import mask_bits
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from surefoot.structured_output.compiler import Grammar
+    from surefoot.structured_output.compiler import CompiledGrammar
 
 
 Mask = NDArray[np.int32]  # A bit for each token.
@@ -57,13 +57,13 @@ def cause_of(error: object) -> str:
     return cause if len(cause) <= _LONGEST_CAUSE else f"{cause[: _LONGEST_CAUSE // 2]}…{cause[-_LONGEST_CAUSE // 2 :]}"
 
 
-class Cursor:
+class GrammarMatcher:
     """Where the grammar fails, the mask is empty. The request fails only if it gets there: a draft may be rejected.
 
     It never rolls a matcher back, as llguidance may then answer with the mask that it made for the dropped tokens.
     """
 
-    def __init__(self, grammar: "Grammar", allowed: Mask, trigger: Trigger | None) -> None:
+    def __init__(self, grammar: "CompiledGrammar", allowed: Mask, trigger: Trigger | None) -> None:
         """With a `trigger`, the reply is free up to and including that."""
         self.failure: str | None = None
         self._grammar = grammar

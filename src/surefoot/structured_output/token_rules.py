@@ -65,7 +65,7 @@ class TokenRules:
 
 
 class RuleCursor:
-    """Follows one reply as a grammar's `Cursor` does, and narrows that one's masks if there is one."""
+    """Follows one reply as a grammar's `GrammarMatcher` does, and narrows that one's masks if there is one."""
 
     def __init__(self, rules: TokenRules, grammar: MaskSource | None) -> None:
         self._rules = rules

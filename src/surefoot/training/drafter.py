@@ -30,7 +30,7 @@ class Drafter(nn.Module):
         positions = MAX_PROMPT_TOKENS + MAX_REPLY_TOKENS + recipe.block_size
         self._rope = rope_table(RopeConfig(ROPE_THETA), head_dim, positions).to(target.device)
         # A few channels of a residual stream dwarf the rest. This evens them out, and is folded into fc on publishing.
-        self.register_buffer("tap_scale", torch.ones(len(target.tap_ids) * size))
+        self.register_buffer("tap_scale", torch.ones(len(target.aux_layers) * size))
         self.fc = nn.Linear(len(self.tap_scale), size, bias=False)
         self.hidden_norm = nn.RMSNorm(size, NORM_EPS)
         dflash2, dspark = recipe.method == "dflash2", recipe.method == "dspark"

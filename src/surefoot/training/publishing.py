@@ -61,7 +61,7 @@ def _backbone_config(drafter: Drafter) -> dict[str, Any]:
 
 def _method_config(drafter: Drafter, draft_vocab_size: int) -> dict[str, Any]:
     target = drafter.target
-    fields: dict[str, Any] = {"target_layer_ids": list(target.tap_ids), "mask_token_id": drafter.mask_token_id}
+    fields: dict[str, Any] = {"target_layer_ids": list(target.aux_layers), "mask_token_id": drafter.mask_token_id}
     if draft_vocab_size < target.config.vocab_size:
         fields["draft_vocab_size"] = draft_vocab_size
     if drafter.markov_head:

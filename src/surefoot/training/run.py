@@ -16,7 +16,7 @@ from surefoot.bulk.prompt_file import PromptFile
 from surefoot.bulk.settings import model_digests
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.options import EngineOptions
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.errors import ConfigError
 from surefoot.models.loader import ModelSource
 from surefoot.tokenizer.tokenizer import Tokenizer
@@ -91,7 +91,7 @@ class Run:
             enable_prefix_caching=False,
         )
         self._target = Target(source, torch.device(resolve_device("auto")))
-        self._tap_ids = (*self._target.tap_ids, self._target.last_tap_id)
+        self._aux_layers = (*self._target.aux_layers, self._target.last_aux_layer)
         self._recipe = recipe
         self._output = output
         self._state_file = output / "training" / "state.safetensors"
@@ -114,7 +114,7 @@ class Run:
             replaceable_digests(self._output, published_digests(self._state_file))
             store = ReplyStore(self._output / "training" / "replies")
             # Even if no reply is needed, as it takes the digests while it reads the model.
-            with closing(Engine(self._options, tap_ids=self._tap_ids)) as engine:
+            with closing(EngineCore(self._options, aux_layers=self._aux_layers)) as engine:
                 digests = {f"{name}_digest": value for name, value in model_digests(engine).items()}
                 record_run(self._output, asked | digests, self._private)
                 if _needs_replies(store, writing_seconds):
@@ -125,7 +125,7 @@ class Run:
                 _log.info("The replies have reached their limit of %d GiB.", MAX_STORED_BYTES >> 30)
             return self._train(store, 60 * minutes - min(store.seconds, writing_seconds))
 
-    def _write(self, engine: Engine, store: ReplyStore, seconds: float) -> None:
+    def _write(self, engine: EngineCore, store: ReplyStore, seconds: float) -> None:
         prompts = self._prompts.token_ids if self._prompts else None
         with progress("writing replies", seconds) as show:
             writer = ReplyWriter(engine, prompts, self._recipe.seed, {reply.number for reply in store.replies})
@@ -135,7 +135,7 @@ class Run:
                 if wanted:
                     writer.top_up()
                 for reply, taps in writer.step():
-                    store.add(reply, taps.view(-1, len(self._tap_ids), self._target.config.hidden_size))
+                    store.add(reply, taps.view(-1, len(self._aux_layers), self._target.config.hidden_size))
                     store.seconds = self._clock() - began
                     show(store.seconds, f"{len(store.replies):,} replies, {store.reply_tokens:,} tokens")
                 if store.seconds - saved_at >= SECONDS_PER_SHARD or store.unsaved_bytes >= _SHARD_BYTES:

@@ -34,8 +34,8 @@ class Target:
         # The embeddings let a drafter find the anchor's earlier uses, and late layers know most about what comes next.
         # The last layer is left out, because engines disagree on whether its tap comes before the final norm.
         depth = config.num_layers
-        self.tap_ids = tuple(sorted({min(layer, depth - 2) for layer in (-1, depth // 2, depth * 3 // 4, depth)}))
-        self.last_tap_id = depth  # For `final_norm`. The drafter does not see it.
+        self.aux_layers = tuple(sorted({min(layer, depth - 2) for layer in (-1, depth // 2, depth * 3 // 4, depth)}))
+        self.last_aux_layer = depth  # For `final_norm`. The drafter does not see it.
 
     def final_norm(self, stream: Tensor) -> Tensor:
         return functional.rms_norm(stream, self._norm.shape, self._norm, self.config.norm_eps)

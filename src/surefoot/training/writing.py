@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from surefoot.bulk.prompt_file import Prompt
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.sampling_params import SamplingParams
 from surefoot.scheduler.request import Request
 from surefoot.training.invention import invention_params, pick_opening, whole_sentences
@@ -32,7 +32,9 @@ class _Job:
 class ReplyWriter:
     """A reply depends only on its number and the seed, so a resumed run writes just those that are missing."""
 
-    def __init__(self, engine: Engine, prompts: Sequence[Sequence[int]] | None, seed: int, written: set[int]) -> None:
+    def __init__(
+        self, engine: EngineCore, prompts: Sequence[Sequence[int]] | None, seed: int, written: set[int]
+    ) -> None:
         self._engine = engine
         self._prompts = random.Random(seed).sample(prompts, len(prompts)) if prompts else None
         self._seed = seed
@@ -72,7 +74,7 @@ class ReplyWriter:
             else:
                 held_out = job.number in _HELD_OUT and self._first_use(job.number)
                 reply = Reply(job.number, held_out, len(request.prompt_token_ids), torch.tensor(request.token_ids))
-                yield reply, torch.from_numpy(np.concatenate(request.taps))
+                yield reply, torch.from_numpy(np.concatenate(request.aux_hidden_states))
 
     def _first_use(self, number: int) -> bool:
         return not self._prompts or number < len(self._prompts)

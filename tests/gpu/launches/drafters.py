@@ -24,7 +24,7 @@ def launches():
         masks=(LayerMask(causal=False, window=2048),),
         target_hidden_size=4096,
         num_target_layers=1,
-        tap_ids=(-1, 0),
+        aux_layers=(-1, 0),
         block_size=8,
         mask_token_id=0,
         sample_from_anchor=False,

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 from gpu.recorder import Recorder
 
-from surefoot.ops.paged_attention import AttentionMask, PagedCacheSpec, RelativeBias
+from surefoot.ops.paged_attention import AttentionMask, KVCacheSpec, RelativeBias
 
 
 def launches():
@@ -14,7 +14,7 @@ def launches():
     floats, integers = (partial(device.zeros, dtype=dtype) for dtype in (torch.float32, torch.int32))
     sizes = {"request_rows": 4, "query_starts": 5, "positions": 2048, "slots": 2048, "live_tokens": 1}
     step = SimpleNamespace(**{name: integers((size,)) for name, size in sizes.items()})
-    cache, heads = device.paged_cache(PagedCacheSpec(16, 128), 4096, 16, torch.bfloat16), floats((2048, 64 * 128))
+    cache, heads = device.kv_cache(KVCacheSpec(16, 128), 4096, 16, torch.bfloat16), floats((2048, 64 * 128))
     bias = RelativeBias(floats((2048, 64 * 16)), floats((16, 512)))
     device.ops.rope_cache(floats((2048, 2 * 16 * 128)), None, cache, step)
     device.ops.attention(heads, cache, step, integers((4, 512)), 1 / 128, AttentionMask(True, 512), heads, bias)

@@ -7,9 +7,9 @@ import torch
 from gpu.recorder import Recorder
 
 from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
-from surefoot.ops.lora import AdaptedRows, AdapterStack
+from surefoot.ops.lora import AdaptedRows, LoRAStack
 from surefoot.ops.moe import Routing, Score
-from surefoot.ops.paged_attention import PagedCacheSpec
+from surefoot.ops.paged_attention import KVCacheSpec
 
 
 def launches():
@@ -21,12 +21,12 @@ def launches():
     )
     factor, rows = device.zeros((32, 16, 4096), torch.bfloat16), AdaptedRows(integers((8,)), live)
     for inputs, choices in ((floats((8, 8, 4096)), chosen), (floats((8, 8, 4096)), None), (None, chosen)):
-        ops.adapt(inputs, AdapterStack(factor, factor, integers((4, 8))), rows, choices, floats((8, 8, 4096)), live)
+        ops.adapt(inputs, LoRAStack(factor, factor, integers((4, 8))), rows, choices, floats((8, 8, 4096)), live)
     gates = DeltaGates(floats((8, 32)), floats((8, 4096)), floats((4096,)), floats((32,)), -5.0)
     state = State(floats((1, 32, 128 * 128)), StateMarks(live, live))
     step = SimpleNamespace(request_rows=live, query_starts=integers((2,)), positions=integers((8,)))
     ops.delta_rule(floats((8, 3 * 4096)), gates, 128, state, step, floats((8, 4096)))
-    cache = device.paged_cache(PagedCacheSpec(1, 576, latent=True), 4, 16, torch.bfloat16)
+    cache = device.kv_cache(KVCacheSpec(1, 576, latent=True), 4, 16, torch.bfloat16)
     places = SimpleNamespace(positions=step.positions, slots=step.positions, live_tokens=live)
     ops.rope_latent(floats((8, 96, 64)), floats((8, 576)), None, False, cache, places)
     ops.weigh_streams(floats((8, 9, 7168)), floats((7168,)), 1e-5, floats((8, 9)), live)

@@ -1,12 +1,12 @@
 import torch
 
 from support.kernels import ints, random_rows
-from surefoot.ops.lora import AdaptedRows, AdapterStack
+from surefoot.ops.lora import AdaptedRows, LoRAStack
 
 
 def operands(_backend, _requests, step):
     """One slot, with a rank of 2 in each of four matrices."""
-    stack = AdapterStack(torch.randn(4, 3, 16), torch.randn(4, 3, 32), torch.full((1, 4), 2, dtype=torch.int32))
+    stack = LoRAStack(torch.randn(4, 3, 16), torch.randn(4, 3, 32), torch.full((1, 4), 2, dtype=torch.int32))
     rows = {"rows": AdaptedRows(ints(0, 0), ints(0)), "chosen": torch.zeros(2, 3, dtype=torch.int32)}
     return {
         "token_requests": {"step": step, "out": ints(0, 0)},

@@ -1,13 +1,13 @@
 import torch
 
 from support.kernels import random_rows
-from surefoot.ops.paged_attention import CAUSAL, PagedCacheSpec
+from surefoot.ops.paged_attention import CAUSAL, KVCacheSpec
 
 
 def operands(backend, requests, step):
     paged, latent = (
-        {"cache": backend.paged_cache(spec, 2, 16, torch.bfloat16), "step": step}
-        for spec in (PagedCacheSpec(2, 8), PagedCacheSpec(1, 12, latent=True))
+        {"cache": backend.kv_cache(spec, 2, 16, torch.bfloat16), "step": step}
+        for spec in (KVCacheSpec(2, 8), KVCacheSpec(1, 12, latent=True))
     )
     keys = {"block_table": requests.block_table, "scale": 1.0}
     return {

@@ -1,7 +1,7 @@
 import torch
 
 from support.kernels import blank_samples, ints, random_rows
-from surefoot.ops.paged_attention import PagedCacheSpec
+from surefoot.ops.paged_attention import KVCacheSpec
 
 
 def operands(backend, requests, step):
@@ -10,7 +10,7 @@ def operands(backend, requests, step):
         {"logit_requests": ints(0, 0), "logit_positions": ints(2, 2)},
     )
     samples = {"samples": blank_samples(2, 3), "live": ints(2)}
-    cache = backend.paged_cache(PagedCacheSpec(1, 8, latent=True), 2, 16, torch.bfloat16)
+    cache = backend.kv_cache(KVCacheSpec(1, 8, latent=True), 2, 16, torch.bfloat16)
     return {
         "store_audio": {"embeddings": random_rows(8), "slots": ints(0, 31), "cache": cache},
         "embed_audio": {"cache": cache, "step": step, "audio_ends": ints(2), "audio_token": 0, "out": random_rows(8)},

@@ -2,14 +2,14 @@ import torch
 
 from support.kernels import ints, random_rows
 from surefoot.ops.linear_attention import State, StateMarks
-from surefoot.ops.paged_attention import PagedCacheSpec
-from surefoot.ops.sparse_attention import Pooling, Summaries, SummaryCache, Window
+from surefoot.ops.paged_attention import KVCacheSpec
+from surefoot.ops.sparse_attention import CompressedKVCache, Pooling, Summaries, Window
 
 
 def operands(backend, requests, step):
     """Three heads of 8, a summary for each token, and rings of two rows."""
-    cache = backend.paged_cache(PagedCacheSpec(1, 8, latent=True), 2, 16, torch.bfloat16)
-    summaries = {"summaries": Summaries(SummaryCache(cache.keys, cache.values, 1, 16), requests.block_table)}
+    cache = backend.kv_cache(KVCacheSpec(1, 8, latent=True), 2, 16, torch.bfloat16)
+    summaries = {"summaries": Summaries(CompressedKVCache(cache.keys, cache.values, 1, 16), requests.block_table)}
     recent, step = State(torch.zeros(1, 1, 32), StateMarks(ints(0), ints(0))), {"step": step}
     pooling = Pooling(torch.randn(1, 8), torch.randn(8), 1e-6, random_rows(4))
     queries, picks = {"queries": random_rows(3, 8)}, {"picks": torch.zeros(2, 1, dtype=torch.int32)}

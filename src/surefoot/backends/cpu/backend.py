@@ -20,7 +20,7 @@ from surefoot.errors import ConfigError
 from surefoot.host import machine
 from surefoot.host.torch_threads import single_threaded
 from surefoot.ops import OP_NAMES, Ops
-from surefoot.ops.paged_attention import PagedCache, PagedCacheSpec
+from surefoot.ops.paged_attention import KVCache, KVCacheSpec
 from surefoot.quantization.block_scaled import Matrix, ScaledMatrix
 from surefoot.quantization.weight import Weight
 
@@ -115,8 +115,8 @@ class CpuBackend:
             return Weight(stack.data.view(torch.uint8), *matrix.shape, scaled=matrix.format, input_dtype=dtype)
         return stack
 
-    def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:
-        return layouts.paged_cache(spec, blocks, block_size, dtype)
+    def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
+        return layouts.kv_cache(spec, blocks, block_size, dtype)
 
     def upload(self, destination: Tensor, values: NDArray[Any]) -> None:
         self._refuse_in_capture("An upload")

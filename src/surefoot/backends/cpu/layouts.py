@@ -3,7 +3,7 @@
 import torch
 
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
-from surefoot.ops.paged_attention import PagedCache, PagedCacheSpec
+from surefoot.ops.paged_attention import KVCache, KVCacheSpec
 from surefoot.quantization.integer import row_bytes
 from surefoot.quantization.weight import Weight
 
@@ -22,9 +22,9 @@ def blank_stack(
     return Weight(data, outputs, inputs, bits)
 
 
-def paged_cache(spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:
+def kv_cache(spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
     width = spec.head_dim + -spec.head_dim % _PANEL_WIDTH
     by_token = lazy_zeros((blocks, spec.heads, block_size, width), dtype).transpose(1, 2)[..., : spec.head_dim]
     if spec.latent:
-        return PagedCache(by_token, by_token[..., :0])
-    return PagedCache(lazy_zeros((blocks, spec.heads, spec.head_dim, block_size), dtype).permute(0, 3, 1, 2), by_token)
+        return KVCache(by_token, by_token[..., :0])
+    return KVCache(lazy_zeros((blocks, spec.heads, spec.head_dim, block_size), dtype).permute(0, 3, 1, 2), by_token)

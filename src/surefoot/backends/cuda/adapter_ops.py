@@ -3,22 +3,22 @@
 from torch import Tensor
 from triton import cdiv
 
-from surefoot.backends.cuda.kernels import adapters
+from surefoot.backends.cuda.kernels import lora
 from surefoot.backends.cuda.launch import Launcher
-from surefoot.ops.input_batch import StepLayout
-from surefoot.ops.lora import AdaptedRows, AdapterStack
+from surefoot.ops.input_batch import InputBatch
+from surefoot.ops.lora import AdaptedRows, LoRAStack
 
 _BLOCK = 512
 
 
-class AdapterOps(Launcher):
-    def token_requests(self, step: StepLayout, out: Tensor) -> None:
-        self._launch(adapters.token_requests, (len(step.request_rows),), step, out=out, BLOCK=_BLOCK)
+class LoRAOps(Launcher):
+    def token_requests(self, step: InputBatch, out: Tensor) -> None:
+        self._launch(lora.token_requests, (len(step.request_rows),), step, out=out, BLOCK=_BLOCK)
 
     def adapt(
         self,
         inputs: Tensor | None,
-        stack: AdapterStack,
+        stack: LoRAStack,
         rows: AdaptedRows,
         chosen: Tensor | None,
         out: Tensor,
@@ -32,7 +32,7 @@ class AdapterOps(Launcher):
             **{"PARTS": parts, "MATRICES": stack.ranks.shape[1], "MAX_RANK": max_rank},
         }
         self._launch(
-            adapters.shrink,
+            lora.shrink,
             (len(out) * parts, max_rank),
             stack,
             inputs=inputs,
@@ -42,7 +42,7 @@ class AdapterOps(Launcher):
             **shared,
         )
         self._launch(
-            adapters.expand,
+            lora.expand,
             (len(out) * parts, cdiv(outputs, _BLOCK)),
             stack,
             out=out,

@@ -7,8 +7,8 @@ from triton import cdiv, next_power_of_2
 
 from surefoot.backends.cuda.kernels import attention, rope
 from surefoot.backends.cuda.launch import SMALLEST_TILE, Launcher, require_shape, tile_side
-from surefoot.ops.input_batch import StepLayout
-from surefoot.ops.paged_attention import CAUSAL, AttentionMask, PagedCache, RelativeBias
+from surefoot.ops.input_batch import InputBatch
+from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCache, RelativeBias
 
 _ATTENTION_ROWS = 32
 _KEY_TILE_BYTES = 16384
@@ -17,7 +17,7 @@ _SEGMENT_PROGRAMS = 16
 
 
 class AttentionOps(Launcher):
-    def rope_cache(self, qkv: Tensor, rope_table: Tensor | None, cache: PagedCache, step: StepLayout) -> None:
+    def rope_cache(self, qkv: Tensor, rope_table: Tensor | None, cache: KVCache, step: InputBatch) -> None:
         _, _, cached_heads, head_dim = cache.keys.shape
         query_heads = qkv.shape[1] // head_dim - 2 * cached_heads
         self._launch(
@@ -38,8 +38,8 @@ class AttentionOps(Launcher):
         entries: Tensor,
         rope_table: Tensor | None,
         pairs: bool,
-        cache: PagedCache,
-        step: StepLayout,
+        cache: KVCache,
+        step: InputBatch,
     ) -> None:
         require_shape("entries", entries, len(queries), cache.keys.shape[3])
         if rope_table is not None:
@@ -60,8 +60,8 @@ class AttentionOps(Launcher):
     def attention(
         self,
         queries: Tensor,
-        cache: PagedCache,
-        step: StepLayout,
+        cache: KVCache,
+        step: InputBatch,
         block_table: Tensor,
         scale: float,
         mask: AttentionMask,
@@ -87,8 +87,8 @@ class AttentionOps(Launcher):
         self,
         folded: Tensor,
         rotated: Tensor,
-        cache: PagedCache,
-        step: StepLayout,
+        cache: KVCache,
+        step: InputBatch,
         block_table: Tensor,
         scale: float,
         out: Tensor,
@@ -106,8 +106,8 @@ class AttentionOps(Launcher):
         self,
         queries: Tensor,
         rotated: Tensor | None,
-        cache: PagedCache,
-        step: StepLayout,
+        cache: KVCache,
+        step: InputBatch,
         block_table: Tensor,
         scale: float,
         mask: AttentionMask,
@@ -173,7 +173,7 @@ def _relative(bias: RelativeBias | None, distances: int) -> dict[str, Any]:
     return bias._asdict() | sizes
 
 
-def _rotation(rope_table: Tensor | None, cache: PagedCache) -> dict[str, Any]:
+def _rotation(rope_table: Tensor | None, cache: KVCache) -> dict[str, Any]:
     blocks, block_size, _, width = cache.keys.shape
     rows, rotary = (0, 0) if rope_table is None else rope_table.shape
     if rotary % 2 or rotary > width:

@@ -5,14 +5,14 @@ from triton import cdiv
 
 from surefoot.backends.cuda.kernels import audio
 from surefoot.backends.cuda.launch import Launcher, require_shape
-from surefoot.ops.input_batch import StepLayout
-from surefoot.ops.paged_attention import PagedCache
+from surefoot.ops.input_batch import InputBatch
+from surefoot.ops.paged_attention import KVCache
 
 _BLOCK = 256
 
 
 class AudioOps(Launcher):
-    def store_audio(self, embeddings: Tensor, slots: Tensor, cache: PagedCache) -> None:
+    def store_audio(self, embeddings: Tensor, slots: Tensor, cache: KVCache) -> None:
         blocks, block_size, _, width = cache.keys.shape
         require_shape("embeddings", embeddings, len(slots), width)
         self._launch_on_rows(
@@ -24,9 +24,7 @@ class AudioOps(Launcher):
             cache_slots=blocks * block_size,
         )
 
-    def embed_audio(
-        self, cache: PagedCache, step: StepLayout, audio_ends: Tensor, audio_token: int, out: Tensor
-    ) -> None:
+    def embed_audio(self, cache: KVCache, step: InputBatch, audio_ends: Tensor, audio_token: int, out: Tensor) -> None:
         blocks, block_size, _, width = cache.keys.shape
         require_shape("out", out, len(step.token_ids), width)
         grid = (len(step.request_rows), cdiv(width, _BLOCK))

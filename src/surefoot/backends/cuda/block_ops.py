@@ -6,7 +6,7 @@ from triton import next_power_of_2
 from surefoot.backends.cuda.kernels import blocks as kernels
 from surefoot.backends.cuda.launch import Launcher, require_shape
 from surefoot.backends.cuda.request_ops import LIST_BLOCK, MOST_SAMPLES, vocabulary_block
-from surefoot.ops.input_batch import RequestTable, StepLayout
+from surefoot.ops.input_batch import InputBatch, RequestTable
 from surefoot.ops.spec_decode import BlockLayout, DraftCursors
 from surefoot.quantization.weight import Weight
 
@@ -60,7 +60,7 @@ class BlockOps(Launcher):
     def prepare_blocks(
         self,
         requests: RequestTable,
-        step: StepLayout,
+        step: InputBatch,
         blocks: BlockLayout,
         block_size: int,
         mask_token: int,
@@ -98,7 +98,7 @@ class BlockOps(Launcher):
         workspace = self._room_for(len(request_rows) * MOST_SAMPLES, "The list of drafts")
         shared = {"request_rows": request_rows, "workspace": workspace, "MOST_DRAFTS": MOST_SAMPLES}
         self._launch(kernels.list_survival, (len(request_rows),), requests, **shared, warps=1)
-        self._launch(kernels.keep_share, (len(request_rows),), requests, **shared, budget=budget, BLOCK=LIST_BLOCK)
+        self._launch(kernels.keep_shard, (len(request_rows),), requests, **shared, budget=budget, BLOCK=LIST_BLOCK)
 
 
 def _named(cursors: DraftCursors) -> dict[str, Tensor]:

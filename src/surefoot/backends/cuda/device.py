@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from surefoot.backends.cuda.adapter_ops import AdapterOps
+from surefoot.backends.cuda.adapter_ops import LoRAOps
 from surefoot.backends.cuda.attention_ops import AttentionOps
 from surefoot.backends.cuda.audio_ops import AudioOps
 from surefoot.backends.cuda.block_ops import BlockOps
@@ -19,7 +19,7 @@ from surefoot.backends.cuda.state_ops import StateOps
 from surefoot.backends.cuda.stream_ops import StreamOps
 from surefoot.backends.cuda.summary_ops import SummaryOps
 from surefoot.ops import Ops
-from surefoot.ops.paged_attention import PagedCache, PagedCacheSpec
+from surefoot.ops.paged_attention import KVCache, KVCacheSpec
 from surefoot.quantization.block_scaled import Matrix
 from surefoot.quantization.integer import as_rows
 from surefoot.quantization.weight import Weight
@@ -35,7 +35,7 @@ class TritonOps(
     SummaryOps,
     RequestOps,
     BlockOps,
-    AdapterOps,
+    LoRAOps,
     AudioOps,
 ):
     pass
@@ -62,6 +62,6 @@ class TritonDevice:
             data[index] = weight.data
         return replace(weight, data=data)
 
-    def paged_cache(self, spec: PagedCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:
+    def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         keys = self.zeros((blocks, block_size, spec.heads, spec.head_dim), dtype)
-        return PagedCache(keys, keys[..., :0] if spec.latent else torch.zeros_like(keys))
+        return KVCache(keys, keys[..., :0] if spec.latent else torch.zeros_like(keys))

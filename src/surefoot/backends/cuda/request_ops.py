@@ -6,7 +6,7 @@ from triton import next_power_of_2
 from surefoot.backends.cuda.kernels import requests as kernels
 from surefoot.backends.cuda.kernels.sample import sample
 from surefoot.backends.cuda.launch import Launcher
-from surefoot.ops.input_batch import RequestTable, Samples, StepLayout
+from surefoot.ops.input_batch import InputBatch, RequestTable, Samples
 
 LIST_BLOCK = 256
 MOST_SAMPLES = 32  # For one request in one step: its drafts, and one more.
@@ -19,7 +19,7 @@ def vocabulary_block(size: int) -> dict[str, int]:
 
 
 class RequestOps(Launcher):
-    def prepare(self, requests: RequestTable, step: StepLayout, block_size: int, slab_rows: int, verify: bool) -> None:
+    def prepare(self, requests: RequestTable, step: InputBatch, block_size: int, slab_rows: int, verify: bool) -> None:
         entries = len(step.request_rows)
         sizes = {"entries": entries, "padded_tokens": len(step.token_ids), "slabs": len(step.live_logits)}
         self._launch(
@@ -52,13 +52,13 @@ class RequestOps(Launcher):
             **vocabulary_block(logits.shape[1]),
         )
 
-    def accept(self, requests: RequestTable, step: StepLayout, sampled: Tensor, outcomes: Tensor) -> None:
+    def accept(self, requests: RequestTable, step: InputBatch, sampled: Tensor, outcomes: Tensor) -> None:
         grid = (len(step.request_rows),)
         self._launch(
             kernels.accept, grid, requests, step, sampled=sampled, outcomes=outcomes, MOST_SAMPLES=MOST_SAMPLES, warps=1
         )
 
-    def append_draft(self, requests: RequestTable, step: StepLayout, sampled: Tensor) -> None:
+    def append_draft(self, requests: RequestTable, step: InputBatch, sampled: Tensor) -> None:
         self._launch(kernels.append_draft, (len(step.request_rows),), requests, step, sampled=sampled, warps=1)
 
     def ngram(self, requests: RequestTable, request_rows: Tensor, shortest: int, longest: int, num_drafts: int) -> None:

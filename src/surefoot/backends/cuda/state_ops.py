@@ -5,7 +5,7 @@ from triton import cdiv, next_power_of_2
 
 from surefoot.backends.cuda.kernels import recurrent
 from surefoot.backends.cuda.launch import Launcher, require_shape
-from surefoot.ops.input_batch import RequestTable, StepLayout
+from surefoot.ops.input_batch import InputBatch, RequestTable
 from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
 
 # Narrow strips, so that one request has enough programs to fill the GPU.
@@ -15,12 +15,12 @@ _CONV_TOKENS = 16
 
 
 class StateOps(Launcher):
-    def mark_state(self, requests: RequestTable, step: StepLayout, marks: StateMarks, lag: int) -> None:
+    def mark_state(self, requests: RequestTable, step: InputBatch, marks: StateMarks, lag: int) -> None:
         given = {**marks._asdict(), "table_rows": len(marks.held), "lag": lag}
         self._launch(recurrent.mark_state, (len(step.request_rows),), requests, step, **given, warps=1)
 
     def causal_conv(
-        self, inputs: Tensor, taps: Tensor, silu: bool, state: State, step: StepLayout, out: Tensor
+        self, inputs: Tensor, taps: Tensor, silu: bool, state: State, step: InputBatch, out: Tensor
     ) -> None:
         channels = inputs.shape[1]
         require_shape("taps", taps, len(taps), channels)
@@ -46,7 +46,7 @@ class StateOps(Launcher):
         )
 
     def delta_rule(
-        self, qkv: Tensor, gates: DeltaGates, key_dim: int, state: State, step: StepLayout, out: Tensor
+        self, qkv: Tensor, gates: DeltaGates, key_dim: int, state: State, step: InputBatch, out: Tensor
     ) -> None:
         """As many requests at a time as the workspace has room for the updates of their drafts."""
         entries, heads = len(step.request_rows), len(gates.decay_rates)

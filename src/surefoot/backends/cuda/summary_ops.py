@@ -7,7 +7,7 @@ from triton import cdiv, next_power_of_2
 
 from surefoot.backends.cuda.kernels import indexer, sparse_attention, summarize
 from surefoot.backends.cuda.launch import SMALLEST_TILE, Launcher, require_shape, tile_side, triton_dtype
-from surefoot.ops.input_batch import StepLayout
+from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.linear_attention import State
 from surefoot.ops.sparse_attention import Pooling, Summaries, Window
 
@@ -17,7 +17,7 @@ _BLOCK = 1024
 
 
 class SummaryOps(Launcher):
-    def rotate_pairs(self, heads: Tensor, rope_table: Tensor, backwards: bool, step: StepLayout) -> None:
+    def rotate_pairs(self, heads: Tensor, rope_table: Tensor, backwards: bool, step: InputBatch) -> None:
         tokens, count, width = heads.shape
         require_shape("rope_table", rope_table, len(rope_table), width)
         given = {"heads": heads, "rope_table": rope_table, "rope_rows": len(rope_table)}
@@ -26,14 +26,14 @@ class SummaryOps(Launcher):
             summarize.rotate_pairs, (tokens, count), step, **given, WIDTH=width, BLOCK=next_power_of_2(width), warps=1
         )
 
-    def remember(self, rows: Tensor, recent: State, step: StepLayout) -> None:
+    def remember(self, rows: Tensor, recent: State, step: InputBatch) -> None:
         grid = (len(rows), cdiv(rows.shape[1], _BLOCK))
         self._launch(
             summarize.remember, grid, step, **_history(rows, recent, step, 0), WIDTH=rows.shape[1], BLOCK=_BLOCK
         )
 
     def summarize(
-        self, inputs: Tensor, recent: State, pooling: Pooling, summaries: Summaries, step: StepLayout
+        self, inputs: Tensor, recent: State, pooling: Pooling, summaries: Summaries, step: InputBatch
     ) -> None:
         width, gates = summaries.cache.keys.shape[3], pooling.bias.shape[1]
         require_shape("bias", pooling.bias, summaries.cache.ratio, gates if gates == width else 2 * width)
@@ -53,7 +53,7 @@ class SummaryOps(Launcher):
         )
 
     def pick_summaries(
-        self, queries: Tensor, weights: Tensor, summaries: Summaries, step: StepLayout, picks: Tensor
+        self, queries: Tensor, weights: Tensor, summaries: Summaries, step: InputBatch, picks: Tensor
     ) -> None:
         """As many tokens at a time as the workspace has room to score."""
         tokens, heads, width = len(queries), queries.shape[1], summaries.cache.keys.shape[3]
@@ -91,7 +91,7 @@ class SummaryOps(Launcher):
         picks: Tensor | None,
         sinks: Tensor,
         scale: float,
-        step: StepLayout,
+        step: InputBatch,
         out: Tensor,
     ) -> None:
         tokens, heads, width = queries.shape
@@ -121,7 +121,7 @@ class SummaryOps(Launcher):
         )
 
 
-def _history(rows: Tensor, recent: State, step: StepLayout, reach: int) -> dict[str, Any]:
+def _history(rows: Tensor, recent: State, step: InputBatch, reach: int) -> dict[str, Any]:
     """`reach` is how many positions before the step a kernel may read."""
     ring_rows = recent.slots.shape[2] // rows.shape[1]
     if ring_rows < max(1, reach):

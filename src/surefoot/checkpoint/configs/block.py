@@ -31,7 +31,7 @@ class BlockDrafterConfig:
     masks: tuple[LayerMask, ...]  # One for each layer.
     target_hidden_size: int
     num_target_layers: int | None  # None if the config does not say.
-    tap_ids: tuple[int, ...]  # The stream that leaves each of these layers of the target; -1 is its embeddings.
+    aux_layers: tuple[int, ...]  # The stream that leaves each of these layers of the target; -1 is its embeddings.
     block_size: int  # The rows that it was trained on.
     mask_token_id: int
     sample_from_anchor: bool  # Whether a row predicts the next token, rather than the one at its own position.

@@ -182,7 +182,7 @@ def _assemble(
         masks=masks,
         target_hidden_size=fields.integer("target_hidden_size") if "target_hidden_size" in fields else width,
         num_target_layers=depth,
-        tap_ids=taps,
+        aux_layers=taps,
         block_size=fields.integer("block_size", minimum=1 if sample_from_anchor else 2),
         mask_token_id=fields.integer("mask_token_id", minimum=0),
         sample_from_anchor=sample_from_anchor,

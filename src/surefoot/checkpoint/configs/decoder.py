@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.layers import DeltaConfig, ExpertsConfig, LatentConfig, layer_kinds
+from surefoot.checkpoint.configs.layers import DeltaConfig, MLAConfig, MoEConfig, layer_kinds
 from surefoot.checkpoint.configs.rope import RopeConfig
 
 
@@ -28,8 +28,8 @@ class DecoderConfig:
     norm_offset: float = 0.0  # Added to the weights of the norms.
     norms_heads: bool = False  # Of queries and keys.
     gates_attention: bool = False
-    experts: ExpertsConfig | None = None
-    latent: LatentConfig | None = None  # With it, `head_dim` is the rotated part of a head.
+    experts: MoEConfig | None = None
+    latent: MLAConfig | None = None  # With it, `head_dim` is the rotated part of a head.
     delta: DeltaConfig | None = None
 
     @property

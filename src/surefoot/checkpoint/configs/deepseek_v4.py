@@ -5,7 +5,7 @@ from dataclasses import replace
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.block import BlockDrafterConfig, LayerMask
 from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.layers import ExpertsConfig, layer_kinds
+from surefoot.checkpoint.configs.layers import MoEConfig, layer_kinds
 from surefoot.checkpoint.configs.rope import RopeConfig, YarnScaling, read_rope_scaling, read_rope_theta
 from surefoot.checkpoint.configs.sparse import Compression, HyperConfig, IndexerConfig, SparseDecoderConfig
 from surefoot.ops.activation import Bounds
@@ -70,7 +70,7 @@ def read_dspark(config: Config) -> BlockDrafterConfig | None:
         masks=(LayerMask(causal=False, window=target.window),) * layers,
         target_hidden_size=target.hidden_size,
         num_target_layers=target.num_layers,
-        tap_ids=tuple(taps),
+        aux_layers=tuple(taps),
         block_size=config.integer("dspark_block_size"),
         mask_token_id=mask,
         sample_from_anchor=True,
@@ -81,9 +81,9 @@ def read_dspark(config: Config) -> BlockDrafterConfig | None:
     )
 
 
-def _read_experts(config: Config, layers: int) -> ExpertsConfig:
+def _read_experts(config: Config, layers: int) -> MoEConfig:
     routing = Routing(Score.SQRT_SOFTPLUS, renormalize=True, scale=config.number("routed_scaling_factor", 1.5))
-    experts, limit = ExpertsConfig.read(config, range(layers), routing), config.number("swiglu_limit", 10.0)
+    experts, limit = MoEConfig.read(config, range(layers), routing), config.number("swiglu_limit", 10.0)
     return replace(experts, shared_width=experts.width, biased_choice=True, bounds=Bounds(limit, limit))
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.layers import ExpertsConfig, layer_kinds
+from surefoot.checkpoint.configs.layers import MoEConfig, layer_kinds
 from surefoot.ops.moe import Routing, Score
 
 # Those of transformers.
@@ -96,12 +96,12 @@ def _read_heads(text: Config, prefix: str, extent: int) -> RelativeAttentionConf
     return RelativeAttentionConfig(heads, kv_heads, head_dim, text.integer("d_rel", 16), extent)
 
 
-def _read_experts(text: Config, num_layers: int) -> ExpertsConfig:
+def _read_experts(text: Config, num_layers: int) -> MoEConfig:
     dense = text.integer("dense_mlp_idx", 0, minimum=0)
     usual = ["dense" if index < dense else "sparse" for index in range(num_layers)]
     kinds = layer_kinds(text, "mlp_layer_types", ("dense", "sparse"), usual)
     scale, shared = text.number("route_scale", 8.0), text.integer("n_shared_experts", 2)
-    experts = ExpertsConfig.read(
+    experts = MoEConfig.read(
         text.with_defaults({"num_local_experts": 256}),
         (index for index, kind in enumerate(kinds) if kind == "sparse"),
         Routing(Score.SIGMOID, renormalize=True, scale=scale, always=shared),

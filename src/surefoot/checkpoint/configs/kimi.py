@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.layers import DeltaConfig, ExpertsConfig, LatentConfig, layer_kinds, spelling
+from surefoot.checkpoint.configs.layers import DeltaConfig, MLAConfig, MoEConfig, layer_kinds, spelling
 from surefoot.ops.activation import Bounds
 from surefoot.ops.moe import Routing, Score
 
@@ -49,7 +49,7 @@ def read_kimi(config: Config) -> KimiConfig:
         decoder,
         tie_embeddings=config.flag("tie_word_embeddings", decoder.tie_embeddings),
         gates_attention=text.flag("mla_use_output_gate", False),
-        latent=LatentConfig.read(text, rotates_pairs=False),
+        latent=MLAConfig.read(text, rotates_pairs=False),
         delta=_read_delta(text, decoder.num_layers),
         experts=replace(_read_experts(text, decoder.num_layers), bounds=bounds),
         bounds=bounds,
@@ -92,7 +92,7 @@ def _listed_kinds(section: Config, num_layers: int) -> list[str]:
     return kinds
 
 
-def _read_experts(config: Config, num_layers: int) -> ExpertsConfig:
+def _read_experts(config: Config, num_layers: int) -> MoEConfig:
     config.require("moe_router_activation_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
     config.require("moe_layer_freq", 1)
@@ -110,8 +110,6 @@ def _read_experts(config: Config, num_layers: int) -> ExpertsConfig:
     usual = ["dense" if index < dense else "sparse" for index in range(num_layers)]
     kinds = layer_kinds(config, "mlp_layer_types", ("dense", "sparse"), usual)
     layers = (index for index, kind in enumerate(kinds) if kind == "sparse")
-    experts = ExpertsConfig.read(
-        config, layers, routing, spelling(config, "num_experts_per_token", "num_experts_per_tok")
-    )
+    experts = MoEConfig.read(config, layers, routing, spelling(config, "num_experts_per_token", "num_experts_per_tok"))
     shared = config.integer(spelling(config, "num_shared_experts", "n_shared_experts"), 1, minimum=0)
     return replace(experts, shared_width=shared * experts.width, biased_choice=True)

@@ -9,7 +9,7 @@ from surefoot.ops.moe import Routing
 
 
 @dataclass(frozen=True)
-class ExpertsConfig:
+class MoEConfig:
     layers: frozenset[int]  # The others have a dense MLP.
     count: int
     per_token: int
@@ -27,7 +27,7 @@ class ExpertsConfig:
     @classmethod
     def read(
         cls, config: Config, layers: Iterable[int], routing: Routing, per_token_field: str = "num_experts_per_tok"
-    ) -> "ExpertsConfig":
+    ) -> "MoEConfig":
         """Any spelling of the count will do, as the tensors bear it out."""
         count = config.integer(spelling(config, "n_routed_experts", "num_local_experts", "num_experts"))
         per_token = config.integer(per_token_field)
@@ -42,7 +42,7 @@ class ExpertsConfig:
 
 
 @dataclass(frozen=True)
-class LatentConfig:
+class MLAConfig:
     query_rank: int | None
     rank: int
     plain_dim: int  # The part of a query or key that is not rotated.
@@ -50,7 +50,7 @@ class LatentConfig:
     rotates_pairs: bool
 
     @classmethod
-    def read(cls, config: Config, rotates_pairs: bool) -> "LatentConfig":
+    def read(cls, config: Config, rotates_pairs: bool) -> "MLAConfig":
         return cls(
             query_rank=config.integer("q_lora_rank") if "q_lora_rank" in config else None,
             rank=config.integer("kv_lora_rank"),

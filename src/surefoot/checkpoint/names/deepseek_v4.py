@@ -1,6 +1,6 @@
 """The tensor names of DeepSeek-V4's releases, and of the blend that transformers saves."""
 
-from surefoot.checkpoint.weights import Renaming
+from surefoot.checkpoint.weights import WeightsMapper
 
 _LAYERS = (
     (r"^(model\.)?embed\.", "model.embed_tokens."),
@@ -24,9 +24,9 @@ _LAYERS = (
     (r"\.w3\.", ".up_proj."),
     (r"\.w2\.", ".down_proj."),
 )
-TARGET_NAMES = Renaming(*_LAYERS)
+TARGET_NAMES = WeightsMapper(*_LAYERS)
 # The mtp layers get the names that other block drafters have, and all else goes under `target.`.
-DRAFTER_NAMES = Renaming(
+DRAFTER_NAMES = WeightsMapper(
     (r"^(?!mtp\.)", "target."),
     *_LAYERS,
     (r"^mtp\.0\.main_proj\.", "fc."),

@@ -1,9 +1,9 @@
 """The tensor names of Inkling's releases."""
 
-from surefoot.checkpoint.weights import Renaming
+from surefoot.checkpoint.weights import WeightsMapper
 
 # The tensors called w13, whose gate and up rows alternate, have no counterpart.
-NAMES = Renaming(
+NAMES = WeightsMapper(
     (r"^model\.llm\.unembed\b", "lm_head"),
     (r"^model\.llm\.", "model."),
     (r"^model\.embed\b", "model.embed_tokens"),

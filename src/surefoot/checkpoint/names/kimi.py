@@ -1,8 +1,8 @@
 """The tensor names of Kimi's releases."""
 
-from surefoot.checkpoint.weights import Renaming
+from surefoot.checkpoint.weights import WeightsMapper
 
-NAMES = Renaming(
+NAMES = WeightsMapper(
     (r"^language_model\.", ""),
     (r"^(?=vision_tower\.|mm_projector\.)", "model.visual."),
     (r"\.block_sparse_moe\.", ".mlp."),

@@ -1,6 +1,6 @@
 """Every op in plain torch, computed at once. Kernels are tested against these."""
 
-from surefoot.ops.reference.adapter_ops import AdapterOps
+from surefoot.ops.reference.adapter_ops import LoRAOps
 from surefoot.ops.reference.attention_ops import AttentionOps
 from surefoot.ops.reference.audio_ops import AudioOps
 from surefoot.ops.reference.block_ops import BlockOps
@@ -24,7 +24,7 @@ class ReferenceOps(
     StateOps,
     StreamOps,
     SummaryOps,
-    AdapterOps,
+    LoRAOps,
     RequestOps,
     SamplingOps,
     BlockOps,

@@ -2,27 +2,27 @@
 
 from torch import Tensor
 
-from surefoot.ops.input_batch import StepLayout
-from surefoot.ops.lora import NO_ADAPTER, AdaptedRows, AdapterStack
+from surefoot.ops.input_batch import InputBatch
+from surefoot.ops.lora import NO_LORA, AdaptedRows, LoRAStack
 from surefoot.ops.reference.attention_ops import request_spans
 
 
-class AdapterOps:
-    def token_requests(self, step: StepLayout, out: Tensor) -> None:
+class LoRAOps:
+    def token_requests(self, step: InputBatch, out: Tensor) -> None:
         for row, tokens in request_spans(step):
             out[tokens.start : tokens.stop] = row
 
     def adapt(
         self,
         inputs: Tensor | None,
-        stack: AdapterStack,
+        stack: LoRAStack,
         rows: AdaptedRows,
         chosen: Tensor | None,
         out: Tensor,
         live: Tensor,
     ) -> None:
         for row, slot in enumerate(rows.slots[rows.requests[: int(live)]].tolist()):
-            for part in range(out.shape[1] * (slot != NO_ADAPTER)):
+            for part in range(out.shape[1] * (slot != NO_LORA)):
                 index = 0 if chosen is None else int(chosen[row, part])
                 matrix = 0 if inputs is None else index
                 place = (slot * stack.ranks.shape[1] + matrix, slice(int(stack.ranks[slot, matrix])))

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from surefoot.host.torch_threads import single_threaded
-from surefoot.ops.input_batch import StepLayout
-from surefoot.ops.paged_attention import AttentionMask, PagedCache, RelativeBias
+from surefoot.ops.input_batch import InputBatch
+from surefoot.ops.paged_attention import AttentionMask, KVCache, RelativeBias
 
 
 class AttentionOps:
-    def rope_cache(self, qkv: Tensor, rope_table: Tensor | None, cache: PagedCache, step: StepLayout) -> None:
+    def rope_cache(self, qkv: Tensor, rope_table: Tensor | None, cache: KVCache, step: InputBatch) -> None:
         live = int(step.live_tokens)
         _, block_size, cached_heads, head_dim = cache.keys.shape
         heads = torch.unflatten(qkv[:live], 1, (-1, head_dim))
@@ -28,8 +28,8 @@ class AttentionOps:
     def attention(
         self,
         queries: Tensor,
-        cache: PagedCache,
-        step: StepLayout,
+        cache: KVCache,
+        step: InputBatch,
         block_table: Tensor,
         scale: float,
         mask: AttentionMask,
@@ -50,7 +50,7 @@ class AttentionOps:
                     out[token] = attend(queries[token], keys[seen], values[seen], scale * gain, biases)
 
 
-def request_spans(step: StepLayout) -> Iterator[tuple[int, range]]:
+def request_spans(step: InputBatch) -> Iterator[tuple[int, range]]:
     """The row and the tokens of each request that has any."""
     starts = step.query_starts.tolist()
     for row, start, end in zip(step.request_rows.tolist(), starts, starts[1:], strict=False):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surefoot.ops.input_batch import NO_REQUEST, NO_SLOT, NO_TOKEN, RequestTable, StepLayout
+from surefoot.ops.input_batch import NO_REQUEST, NO_SLOT, NO_TOKEN, InputBatch, RequestTable
 from surefoot.ops.spec_decode import EXCLUDED, BlockLayout, DraftCursors
 from surefoot.quantization.weight import Weight
 
@@ -45,7 +45,7 @@ class BlockOps:
     def prepare_blocks(
         self,
         requests: RequestTable,
-        step: StepLayout,
+        step: InputBatch,
         blocks: BlockLayout,
         block_size: int,
         mask_token: int,

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from surefoot.host.torch_threads import single_threaded
-from surefoot.ops.input_batch import StepLayout
-from surefoot.ops.paged_attention import PagedCache
+from surefoot.ops.input_batch import InputBatch
+from surefoot.ops.paged_attention import KVCache
 from surefoot.ops.reference.attention_ops import attend, request_spans, rotate
 
 
@@ -16,8 +16,8 @@ class LatentOps:
         entries: Tensor,
         rope_table: Tensor | None,
         pairs: bool,
-        cache: PagedCache,
-        step: StepLayout,
+        cache: KVCache,
+        step: InputBatch,
     ) -> None:
         live, block_size = int(step.live_tokens), cache.keys.shape[1]
         if rope_table is not None:
@@ -31,8 +31,8 @@ class LatentOps:
         self,
         folded: Tensor,
         rotated: Tensor,
-        cache: PagedCache,
-        step: StepLayout,
+        cache: KVCache,
+        step: InputBatch,
         block_table: Tensor,
         scale: float,
         out: Tensor,

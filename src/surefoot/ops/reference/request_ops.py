@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from surefoot.ops.input_batch import NO_REQUEST, NO_SLOT, NO_TOKEN, RequestTable, StepLayout
+from surefoot.ops.input_batch import NO_REQUEST, NO_SLOT, NO_TOKEN, InputBatch, RequestTable
 
 
 class RequestOps:
-    def prepare(self, requests: RequestTable, step: StepLayout, block_size: int, slab_rows: int, verify: bool) -> None:
+    def prepare(self, requests: RequestTable, step: InputBatch, block_size: int, slab_rows: int, verify: bool) -> None:
         step.token_ids[:], step.positions[:], step.slots[:] = 0, 0, NO_SLOT
         tokens = logits = step.query_starts[0] = step.logit_starts[0] = 0
         for entry, row in enumerate(step.request_rows.tolist()):
@@ -32,7 +32,7 @@ class RequestOps:
         step.live_tokens[0] = tokens
         step.live_logits[:] = (logits - slab_rows * torch.arange(len(step.live_logits))).clamp(0, slab_rows)
 
-    def accept(self, requests: RequestTable, step: StepLayout, sampled: Tensor, outcomes: Tensor) -> None:
+    def accept(self, requests: RequestTable, step: InputBatch, sampled: Tensor, outcomes: Tensor) -> None:
         for entry, row, samples in _advance(step, sampled):
             length = int(requests.num_tokens[row])
             drafts = requests.tokens[row, length : length + len(samples) - 1].tolist() if samples else []
@@ -51,7 +51,7 @@ class RequestOps:
                 step.computed[row] = length + emitted - 1
             outcomes[entry] = torch.tensor([int(step.logit_starts[entry]), emitted, len(drafts), accepted])
 
-    def append_draft(self, requests: RequestTable, step: StepLayout, sampled: Tensor) -> None:
+    def append_draft(self, requests: RequestTable, step: InputBatch, sampled: Tensor) -> None:
         for _, row, samples in _advance(step, sampled):
             if samples and samples[0] != NO_TOKEN:
                 requests.tokens[row, requests.num_tokens[row] + requests.num_drafts[row]] = samples[0]
@@ -74,7 +74,7 @@ class RequestOps:
             requests.num_drafts[row] = count
 
 
-def _advance(step: StepLayout, sampled: Tensor) -> Iterator[tuple[int, int, list[int]]]:
+def _advance(step: InputBatch, sampled: Tensor) -> Iterator[tuple[int, int, list[int]]]:
     """Counts each request's tokens as computed, and yields its entry, row and samples."""
     for entry, row in enumerate(step.request_rows.tolist()):
         if row != NO_REQUEST:

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from surefoot.ops.input_batch import RequestTable, StepLayout
+from surefoot.ops.input_batch import InputBatch, RequestTable
 from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
 from surefoot.ops.reference.attention_ops import request_spans
 
 
 class StateOps:
-    def mark_state(self, requests: RequestTable, step: StepLayout, marks: StateMarks, lag: int) -> None:
+    def mark_state(self, requests: RequestTable, step: InputBatch, marks: StateMarks, lag: int) -> None:
         for row, tokens in request_spans(step):
             held = marks.held[row] = int(marks.settled[row])
             marks.settled[row] = max(
@@ -18,7 +18,7 @@ class StateOps:
             )
 
     def causal_conv(
-        self, inputs: Tensor, taps: Tensor, silu: bool, state: State, step: StepLayout, out: Tensor
+        self, inputs: Tensor, taps: Tensor, silu: bool, state: State, step: InputBatch, out: Tensor
     ) -> None:
         for row, tokens in request_spans(step):
             ring = state.slots[row].view(-1, inputs.shape[1])
@@ -31,7 +31,7 @@ class StateOps:
                 ring[position % len(ring)] = inputs[token]
 
     def delta_rule(
-        self, qkv: Tensor, gates: DeltaGates, key_dim: int, state: State, step: StepLayout, out: Tensor
+        self, qkv: Tensor, gates: DeltaGates, key_dim: int, state: State, step: InputBatch, out: Tensor
     ) -> None:
         heads = len(gates.decay_rates)
         sizes = (key_dim, out.shape[1] // heads, len(gates.decay_bias) // heads, 1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from surefoot.host.torch_threads import single_threaded
-from surefoot.ops.input_batch import StepLayout
+from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.linear_attention import State
 from surefoot.ops.reference.attention_ops import request_spans, rotate
 from surefoot.ops.sparse_attention import Pooling, Summaries, Window
@@ -36,7 +36,7 @@ class _Token:
         return summaries.cache.keys[self.places(summaries)][:, 0].float()
 
 
-def _tokens(step: StepLayout) -> Iterator[_Token]:
+def _tokens(step: InputBatch) -> Iterator[_Token]:
     positions = step.positions.tolist()
     for row, tokens in request_spans(step):
         stretch = range(positions[tokens[0]], positions[tokens[-1]] + 1)
@@ -44,18 +44,18 @@ def _tokens(step: StepLayout) -> Iterator[_Token]:
 
 
 class SummaryOps:
-    def rotate_pairs(self, heads: Tensor, rope_table: Tensor, backwards: bool, step: StepLayout) -> None:
+    def rotate_pairs(self, heads: Tensor, rope_table: Tensor, backwards: bool, step: InputBatch) -> None:
         live = int(step.live_tokens)
         cosines, sines = rope_table[step.positions[:live], None].chunk(2, dim=2)
         rotate(heads[:live], torch.cat([cosines, -sines if backwards else sines], dim=2), pairs=True)
 
-    def remember(self, rows: Tensor, recent: State, step: StepLayout) -> None:
+    def remember(self, rows: Tensor, recent: State, step: InputBatch) -> None:
         for token in _tokens(step):
             ring = recent.slots[token.row].view(-1, rows.shape[1])
             ring[token.position % len(ring)] = rows[token.index]
 
     def summarize(
-        self, inputs: Tensor, recent: State, pooling: Pooling, summaries: Summaries, step: StepLayout
+        self, inputs: Tensor, recent: State, pooling: Pooling, summaries: Summaries, step: InputBatch
     ) -> None:
         ratio, width = summaries.cache.ratio, len(pooling.norm)
         biases = pooling.bias.view(ratio, -1, width)
@@ -77,7 +77,7 @@ class SummaryOps:
             summaries.cache.keys[blocks[-1], offsets[-1], 0] = summary.to(summaries.cache.keys.dtype)
 
     def pick_summaries(
-        self, queries: Tensor, weights: Tensor, summaries: Summaries, step: StepLayout, picks: Tensor
+        self, queries: Tensor, weights: Tensor, summaries: Summaries, step: InputBatch, picks: Tensor
     ) -> None:
         for token in _tokens(step):
             scores = (token.seen(summaries) @ queries[token.index].T).relu() @ weights[token.index]
@@ -92,7 +92,7 @@ class SummaryOps:
         picks: Tensor | None,
         sinks: Tensor,
         scale: float,
-        step: StepLayout,
+        step: InputBatch,
         out: Tensor,
     ) -> None:
         """Row-invariant, as `attention` is."""

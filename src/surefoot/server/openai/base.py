@@ -15,7 +15,7 @@ from typing import ClassVar
 
 from pydantic_core import to_json
 
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.errors import RequestError
 from surefoot.multimodal.inputs import Prompt
 from surefoot.outputs import CompletionOutput
@@ -71,7 +71,7 @@ class Answer(ABC):
 
     def __init__(
         self,
-        engine: Engine,
+        engine: EngineCore,
         caller: Caller,
         fields: Fields,
         prompts: Iterable[Sequence[int] | Prompt],
@@ -92,7 +92,7 @@ class Answer(ABC):
             priority=caller.priority(fields.priority),
             cache_salt=caller.cache_salt(fields.cache_salt),
             grammar_after_token=constraint.after_token if constraint else None,
-            adapter=caller.served.adapter,
+            lora=caller.served.lora,
         )
         self.prompt_tokens = 0  # Each choice has a copy of its prompt.
         with self.blaming():

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.errors import RequestError
 from surefoot.frontend.parsers.calls import CallPiece
 from surefoot.frontend.parsers.message import MessageParser, Parts
@@ -27,7 +27,7 @@ class ChatAnswer(Answer):
     prompt_field = "messages"
     fields: ChatFields
 
-    def __init__(self, engine: Engine, options: ServerOptions, caller: Caller, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: EngineCore, options: ServerOptions, caller: Caller, given: Mapping[str, Any]) -> None:
         fields = ChatFields.parse(given)
         self._tool_use = ToolUse.of(fields.tools, fields.tool_choice)
         chat = fields.read(engine.tokenizer)

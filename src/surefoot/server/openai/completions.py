@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.errors import RequestError
 from surefoot.outputs import CompletionOutput
 from surefoot.scheduler.request import Request
@@ -20,7 +20,7 @@ class CompletionAnswer(Answer):
     prompt_field = "prompt"
     fields: CompletionFields
 
-    def __init__(self, engine: Engine, caller: Caller, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: EngineCore, caller: Caller, given: Mapping[str, Any]) -> None:
         fields = CompletionFields.parse(given)
         constraint = fields.constraint()
         wanted = [

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt
 from pydantic_core import to_json
 
-from surefoot.engine.core import Engine
+from surefoot.engine.core import EngineCore
 from surefoot.errors import RequestError
 from surefoot.multimodal.inputs import Clip
 from surefoot.outputs import CompletionOutput
@@ -57,7 +57,7 @@ class TranscriptionAnswer(Answer):
     chunk_object = "transcription.chunk"
     prompt_field = "file"
 
-    def __init__(self, engine: Engine, caller: Caller, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: EngineCore, caller: Caller, given: Mapping[str, Any]) -> None:
         form = TranscriptionForm.parse(given)
         usage = {
             "include_usage": form.stream_include_usage,

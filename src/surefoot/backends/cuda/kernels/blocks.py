@@ -252,7 +252,7 @@ def list_survival(
 
 
 @triton.jit
-def keep_share(
+def keep_shard(
     request_rows,
     request_rows_stride,
     num_drafts,
