@@ -66,7 +66,7 @@ class LastRank(Ranks):
 def launches_of(model, setting):
     device, everything = Recorder(), model == WITH_ADAPTERS_AND_SAMPLER
     bank = LoRABank(device, 1, 16, torch.bfloat16) if everything else None
-    built = build(device, MODELS[model], ranks=LastRank(setting.ranks), adapters=bank)
+    built = build(device, MODELS[model], ranks=LastRank(setting.ranks), loras=bank)
     limits = (128, 128, setting.context, built.config.vocab_size, 16, 4096, setting.drafts)
     program = target_program(built, device, Capacity(*limits, max_loras=everything), 20)
     for stage in program.stages[: 1 + everything]:
