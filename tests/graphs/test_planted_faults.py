@@ -181,7 +181,7 @@ def test_padding_that_writes_to_the_cache(tiny, monkeypatch, slot):
 
     def attend(self, hidden, step):
         def write_every_row():
-            keys = step.caches[0].keys
+            keys = step.kv_caches[0].cache.keys
             for padded in step.layout.slots[step.layout.slots < 0]:
                 keys[slot // 16, slot % 16] = padded
 
@@ -202,7 +202,7 @@ def test_a_captured_kernel_that_writes_padding_to_slot_zero(tiny, monkeypatch):
         # Only a padded step has the fault, so the eager step is clean. Its last row is never live.
         if len(hidden) in (4, 8):
             padding = replace(step.layout, live_tokens=one_row, slots=slot_zero, positions=slot_zero)
-            step.ops.rope_cache(self.qkv_proj(hidden, step)[-1:], self._rope_table, step.caches[0], padding)
+            step.ops.rope_cache(self.qkv_proj(hidden, step)[-1:], self._rope_table, step.kv_caches[0].cache, padding)
         return real(self, hidden, step)
 
     monkeypatch.setattr(Attention, "__call__", attend)

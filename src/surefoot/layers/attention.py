@@ -32,12 +32,12 @@ class _PagedAttention:
         scope.needs.supports.add(scope.attention.support)
 
     def _attend(self, qkv: Tensor, step: Step, gates: Tensor | None = None) -> Tensor:
-        cache, attended = step.caches[self._cache], step.scratch[self._attended]
-        step.ops.rope_cache(qkv, self._rope_table, cache, step.layout)
+        cache, block_table, batch = step.kv_caches[self._cache]
+        attended = step.scratch[self._attended]
+        step.ops.rope_cache(qkv, self._rope_table, cache, batch)
         queries, out = qkv[:, : self._queries.width], self._gather.own(attended)
         step.breakable(
-            "attention",
-            lambda: self._kernel(queries, cache, step.layout, step.block_table, self._scale, self._mask, out),
+            "attention", lambda: self._kernel(queries, cache, batch, block_table, self._scale, self._mask, out)
         )
         if gates is not None:
             step.ops.gate(out, gates, False, step.live)
@@ -78,9 +78,8 @@ class ContextAttention(_PagedAttention):
         self._qkv = scope.scratch("qkv", self._queries.width + 2 * self._keys.width)
 
     def write_context(self, features: Tensor, step: Step) -> None:
-        step.ops.rope_cache(
-            self._keys_and_values(features, step), self._rope_table, step.caches[self._cache], step.layout
-        )
+        cache, _, batch = step.kv_caches[self._cache]
+        step.ops.rope_cache(self._keys_and_values(features, step), self._rope_table, cache, batch)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         qkv = step.scratch[self._qkv]

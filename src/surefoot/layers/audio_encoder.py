@@ -105,12 +105,12 @@ class _Attention:
         self._attended = scope.scratch("attended", width)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
-        (cache,), qkv, attended = step.caches, self.qkv_proj(hidden, step), step.scratch[self._attended]
-        step.ops.rope_cache(qkv, None, cache, step.layout)
+        ((cache, block_table, batch),) = step.kv_caches
+        qkv, attended = self.qkv_proj(hidden, step), step.scratch[self._attended]
+        step.ops.rope_cache(qkv, None, cache, batch)
         queries, out = qkv[:, : self._gather.share.size], self._gather.own(attended)
         step.breakable(
-            "attention",
-            lambda: self._kernel(queries, cache, step.layout, step.block_table, self._scale, _EVERY_FRAME, out),
+            "attention", lambda: self._kernel(queries, cache, batch, block_table, self._scale, _EVERY_FRAME, out)
         )
         return self.out_proj(self._gather(attended, step), step)
 

@@ -30,9 +30,10 @@ class Compressor:
         self._recent = scope.state(StateSpec(1, groups * ratio * row, per_token=row))
 
     def __call__(self, hidden: Tensor, step: Step) -> Summaries:
-        summaries = Summaries(cast(CompressedKVCache, step.caches[self._cache]), step.block_table)
+        cache, block_table, batch = step.kv_caches[self._cache]
+        summaries = Summaries(cast(CompressedKVCache, cache), block_table)
         inputs, recent = self.projection(hidden, step), step.states[self._recent]
-        step.ops.summarize(inputs, recent, self.pooling, summaries, step.layout)
+        step.ops.summarize(inputs, recent, self.pooling, summaries, batch)
         step.ops.remember(inputs, recent, step.layout)
         return summaries
 

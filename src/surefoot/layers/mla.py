@@ -55,16 +55,17 @@ class MLA:
         def by_head(rows: Tensor) -> Tensor:
             return torch.unflatten(rows, 1, (len(self._heads), -1))
 
-        latent, cache, heads = self._latent, step.caches[self._cache], self._heads.expand(len(hidden), -1)
+        cache, block_table, batch = step.kv_caches[self._cache]
+        latent, heads = self._latent, self._heads.expand(len(hidden), -1)
         folded, latents = by_head(step.scratch[self._folded]), by_head(step.scratch[self._latents])
         queries, entries = by_head(self._queries(hidden, step)), self.kv_a_proj(hidden, step)
         rotated = queries[..., latent.plain_dim :]
         self.kv_a_layernorm(entries[:, : latent.rank], step)
-        step.ops.rope_latent(rotated, entries, self._rope_table, latent.rotates_pairs, cache, step.layout)
+        step.ops.rope_latent(rotated, entries, self._rope_table, latent.rotates_pairs, cache, batch)
         self.fold(queries[..., : latent.plain_dim], heads, folded, step)
         step.breakable(
             "attention",
-            lambda: self._kernel(folded, rotated, cache, step.layout, step.block_table, self._scale, latents),
+            lambda: self._kernel(folded, rotated, cache, batch, block_table, self._scale, latents),
         )
         attended = step.scratch[self._attended]
         self.unfold(latents, heads, by_head(self._gather.own(attended)), step)

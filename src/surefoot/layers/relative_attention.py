@@ -45,15 +45,14 @@ class RelativeAttention:
         scope.needs.supports.add(scope.attention.support)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
-        shape, cache, attended = self._shape, step.caches[self._cache], step.scratch[self._attended]
+        cache, block_table, batch = step.kv_caches[self._cache]
+        shape, attended = self._shape, step.scratch[self._attended]
         queries, states, unconvolved = self.qrkv_proj(hidden, step).split_with_sizes(self._widths, 1)
         keys_and_values = self.kv_sconv(unconvolved, step)
         self.q_norm(queries, step)
         self.k_norm(keys_and_values.chunk(2, dim=1)[0], step)
-        step.ops.rope_cache(keys_and_values, None, cache, step.layout)
+        step.ops.rope_cache(keys_and_values, None, cache, batch)
         scale, mask, out = 1 / shape.head_dim, AttentionMask(True, shape.window), self._gather.own(attended)
         bias = RelativeBias(states, self.profiles, shape.log_floor, shape.log_alpha)
-        step.breakable(
-            "attention", lambda: self._kernel(queries, cache, step.layout, step.block_table, scale, mask, out, bias)
-        )
+        step.breakable("attention", lambda: self._kernel(queries, cache, batch, block_table, scale, mask, out, bias))
         return self.o_proj(self._gather(attended, step), step)

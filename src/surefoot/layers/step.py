@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -23,16 +24,23 @@ class Rows:
     adapted: AdaptedRows | None = None
 
 
+class KVCacheView(NamedTuple):
+    """One KV cache, and where the step's requests lie in it. Caches of different groups have different blocks."""
+
+    cache: KVCache
+    block_table: Tensor
+    batch: InputBatch  # The step's, with this cache's slots.
+
+
 @dataclass(frozen=True)
 class Step:
     ops: Ops
     layout: InputBatch
-    block_table: Tensor
-    caches: Sequence[KVCache]
+    kv_caches: Sequence[KVCacheView]
     scratch: Mapping[Scratch, Tensor]  # Each is [tokens, width].
     breakable: Breakable
     states: Sequence[State] = ()
-    adapted: AdaptedRows | None = None  # None under a key without adapters.
+    adapted: AdaptedRows | None = None  # None under a key without LoRAs.
 
     @property
     def live(self) -> Tensor:

@@ -32,5 +32,5 @@ class AudioDecoder(Decoder):
         self.audio_cache = scope.cache(KVCacheSpec(1, config.hidden_size, latent=True))
 
     def embed_audio(self, embeddings: Tensor, audio_ends: Tensor, step: Step) -> None:
-        token_id = self.encoder.config.token_id
-        step.ops.embed_audio(step.caches[self.audio_cache], step.layout, audio_ends, token_id, embeddings)
+        cache, _, batch = step.kv_caches[self.audio_cache]
+        step.ops.embed_audio(cache, batch, audio_ends, self.encoder.config.token_id, embeddings)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from surefoot.backends.interface import Backend
 from surefoot.graphs.capture import Break
-from surefoot.layers.step import Rows, Step
+from surefoot.layers.step import KVCacheView, Rows, Step
 from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.ops.input_batch import NO_SLOT, InputBatch
 from surefoot.ops.needs import Needs
@@ -91,7 +91,9 @@ class AudioRunner:
         caches = [self._backend.kv_cache(spec, blocks, _BLOCK_SIZE, self._model.dtype) for spec in needs.caches]
         self.buffer_bytes += sum(cache.keys.nbytes + cache.values.nbytes for cache in caches)
         scratch = {scratch: self._zeros(rows, scratch.width) for scratch in needs.scratch}
-        return Step(self._backend.ops, InputBatch(**layout), order[None, :blocks], caches, scratch, self._queue)
+        batch = InputBatch(**layout)
+        views = [KVCacheView(cache, order[None, :blocks], batch) for cache in caches]
+        return Step(self._backend.ops, batch, views, scratch, self._queue)
 
     def _zeros(self, rows: int, width: int) -> Tensor:
         self.buffer_bytes += 4 * rows * width

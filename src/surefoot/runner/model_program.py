@@ -10,13 +10,21 @@ from surefoot.graphs.buffers import SLAB_ROWS, SamplingNeeds, StepBuffers
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity, StepShapes
 from surefoot.graphs.program import Program
-from surefoot.layers.step import Rows, Step
+from surefoot.layers.step import KVCacheView, Rows, Step
 from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.decoder import Decoder
+from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.lora import AdaptedRows
 from surefoot.ops.needs import Breakable, Scratch
 
 _TOKEN_REQUESTS = Scratch("token requests", 1)
+
+
+def build_step(buffers: StepBuffers, batch: InputBatch, key: GraphKey, breakable: Breakable) -> Step:
+    """What the layers get. Every KV cache is in the full-attention group, so all have its block table and slots."""
+    block_table = buffers.requests.table.block_table
+    kv_caches = [KVCacheView(cache, block_table, batch) for cache in buffers.caches]
+    return Step(buffers.backend.ops, batch, kv_caches, buffers.scratch_for(key), breakable, buffers.states)
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,7 @@ class _Stages:
         if buffers.states:
             # A drafter that could not draft from a request's newest token is given that token again.
             ops.mark_state(table, layout, buffers.state_marks, int(not self.is_target))
-        step = Step(ops, layout, table.block_table, buffers.caches, buffers.scratch_for(key), breakable, buffers.states)
+        step = build_step(buffers, layout, key, breakable)
         if key.loras:
             ops.token_requests(layout, requests := step.scratch[_TOKEN_REQUESTS].view(torch.int32)[:, 0])
             step = replace(step, adapted=AdaptedRows(requests, buffers.requests.lora_slots))

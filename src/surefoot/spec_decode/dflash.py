@@ -16,13 +16,14 @@ from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.key import Batch, GraphKey
 from surefoot.graphs.limits import Capacity
 from surefoot.graphs.program import Program
-from surefoot.layers.step import Rows, Step
+from surefoot.layers.step import Rows
 from surefoot.models.block_drafter import BlockDrafterModel, BlockStates
 from surefoot.ops import Ops
 from surefoot.ops.input_batch import RequestTable, Samples
 from surefoot.ops.needs import Breakable, Scratch
 from surefoot.ops.spec_decode import BlockLayout, DraftCursors
 from surefoot.runner.io import DraftOrder
+from surefoot.runner.model_program import build_step
 
 
 @dataclass(frozen=True)
@@ -173,19 +174,11 @@ class BlockDrafter:
 
     def _step(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
         ops, table, choice = buffers.backend.ops, buffers.requests.table, self._choice
-        context = Step(
-            ops,
-            self._target.layout_for(key),
-            table.block_table,
-            buffers.caches,
-            buffers.scratch_for(key),
-            breakable,
-            buffers.states,
-        )
+        context = build_step(buffers, self._target.layout_for(key), key, breakable)
         self._model.write_context(self._target.scratch[self._aux_hidden_states][: key.tokens], context)
 
         block_key = GraphKey(key.requests * self.lookahead, key.requests, self.lookahead)
-        step = replace(context, layout=buffers.layout_for(block_key), scratch=buffers.scratch_for(block_key))
+        step = build_step(buffers, buffers.layout_for(block_key), block_key, breakable)
         whole = choice.buffers.layout
         blocks = replace(
             whole,
