@@ -11,7 +11,6 @@ from support.families import tiny_family
 from support.families.voxtral import VOXTRAL
 from support.serving import connect_and_send, serving, wait_until
 from surefoot.multimodal.audio.decoding import decode
-from surefoot.runner import wire
 
 FILE = as_file(sound(1, rate=192000), 192000)
 # Cycles are never collected. SIGUSR1 logs the files and features that are held, and SIGUSR2 stops or resumes decoding.
@@ -87,9 +86,9 @@ def test_decoding_stops_when_its_client_leaves(server, route):
     assert server.log.count("decoding") == before + 3
 
 
-def test_decoding_and_the_ranks_messages_leave_no_cycles():
+def test_decoding_leaves_no_cycles():
     def work():
-        wire.decode(wire.encode([decode(FILE, 16000, 16000)]))
+        decode(FILE, 16000, 16000)
 
     work()
     gc.collect()

@@ -15,6 +15,7 @@ from dataclasses import asdict, replace
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ from numpy.typing import NDArray
 from surefoot.backends.devices import environment_of_rank
 from surefoot.backends.interface import Backend
 from surefoot.checkpoint.checksums import tensor_name, whole_checksums
+from surefoot.codec import Codec
 from surefoot.config.options import EngineOptions
 from surefoot.distributed.group import RankGroup
 from surefoot.distributed.rendezvous import SECRET_VARIABLE, Place, listen
@@ -32,7 +34,6 @@ from surefoot.engine.fingerprint import fingerprint
 from surefoot.errors import ConfigError, EngineError
 from surefoot.graphs.limits import Capacity
 from surefoot.models.loader import ModelSource, WeightSource
-from surefoot.runner import wire
 from surefoot.runner.io import PendingStep, SchedulerOutput
 from surefoot.runner.model_runner import ModelRunner
 from surefoot.version import __version__
@@ -245,6 +246,23 @@ def every_checksum(ranks: Ranks, target: ModelSource) -> list[tuple[str, int]]:
     return whole_checksums(pieces)
 
 
+class ExecuteModel(msgspec.Struct, tag=True):
+    scheduler_output: SchedulerOutput
+    masked: bool  # Whether `WriteMasks` follows, once the forward pass is queued.
+
+
+class WriteMasks(msgspec.Struct, tag=True):
+    rows: list[tuple[int, Sequence[NDArray[np.int32]]]]
+
+
+class CheckAll(msgspec.Struct, tag=True):
+    pass
+
+
+Call = ExecuteModel | WriteMasks | CheckAll
+CALLS = Codec[Call](Call)
+
+
 class DriverRunner(ModelRunner):
     """Rank 0's."""
 
@@ -258,10 +276,10 @@ class DriverRunner(ModelRunner):
             assert before_sampling is not None
             before_sampling()
             masks, self._masks = self._masks, []
-            self._group.send(wire.encode(masks))
+            self._group.send(CALLS.encode(WriteMasks(masks)))
 
         self._in_step = False
-        self._group.send(wire.encode(["step", plan, before_sampling is not None]))
+        self._group.send(CALLS.encode(ExecuteModel(plan, before_sampling is not None)))
         pending = super().execute_model(plan, before_sampling and pass_masks_on)
         self._in_step = True
         return pending
@@ -271,7 +289,7 @@ class DriverRunner(ModelRunner):
         super().write_masks(row, masks)
 
     def check_all(self) -> None:
-        self._group.send(wire.encode(["check"]))
+        self._group.send(CALLS.encode(CheckAll()))
         super().check_all()
 
     def drain(self) -> None:

@@ -14,10 +14,10 @@ from typing import NoReturn
 from surefoot.config.options import EngineOptions
 from surefoot.distributed.group import RankGroup
 from surefoot.distributed.rendezvous import Place
+from surefoot.engine.driver import CALLS, CheckAll, ExecuteModel, WriteMasks
 from surefoot.errors import EngineError, SurefootError
 from surefoot.host.memory import collect_rarely
-from surefoot.runner import wire
-from surefoot.runner.io import PendingStep, SchedulerOutput
+from surefoot.runner.io import PendingStep
 from surefoot.runner.model_runner import ModelRunner
 
 _MOST_IN_FLIGHT = 2
@@ -34,15 +34,17 @@ def follow(runner: ModelRunner, group: RankGroup) -> None:
 
 def _take_orders(runner: ModelRunner, group: RankGroup) -> NoReturn:
     def take_masks() -> None:
-        for row, masks in wire.decode(group.receive()):
+        call = CALLS.decode(group.receive())
+        assert isinstance(call, WriteMasks)
+        for row, masks in call.rows:
             runner.write_masks(row, masks)
 
     in_flight: deque[PendingStep] = deque()
     while True:
-        match wire.decode(group.receive()):
-            case ["step", SchedulerOutput() as plan, bool(masked)]:
+        match CALLS.decode(group.receive()):
+            case ExecuteModel(plan, masked):
                 in_flight.append(runner.execute_model(plan, take_masks if masked else None))
-            case ["check"]:
+            case CheckAll():
                 runner.check_all()
             case _:
                 raise EngineError("Rank 0 sent an order that this rank does not know. Run one version on every node.")
