@@ -22,7 +22,7 @@ SHAPES = Path(__file__).with_name("shapes")
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 24
 TURNS = 3
-MATMULS = ("linear", "grouped_linear")
+MATMULS = ("linear", "grouped_gemm")
 
 
 def decode(llm: LLM, tokens: int) -> float:
@@ -42,7 +42,7 @@ def bytes_a_token(llm: LLM) -> int:
     with (
         patch.object(runner.graph_runners[0]._catalog, "find", lambda key: None),
         patch.object(runner.backend.ops, "linear", lambda _, weight, *rest: note(weight)),
-        patch.object(runner.backend.ops, "grouped_linear", lambda _, stack, chosen, *rest: note(stack, chosen.numel())),
+        patch.object(runner.backend.ops, "grouped_gemm", lambda _, stack, chosen, *rest: note(stack, chosen.numel())),
     ):
         decode(llm, 1)
     return sum(sizes)

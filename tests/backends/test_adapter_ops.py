@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.kernels import REFERENCE, UNTOUCHED, assert_same_bits, attention_step, ints, padded, untouched
-from surefoot.ops.lora import NO_LORA, AdaptedRows, LoRAStack
+from surefoot.ops.lora import NO_LORA, LoRARows, LoRAStack
 
 RANKS = ints(5, 0, 1, 2, 3, 3, 3, 3, 0, 6, 0, 1).view(3, 4)
 SLOTS = ints(2, NO_LORA, 0, 1, 0)  # Of five requests.
@@ -29,7 +29,7 @@ def operands(kind, dtype, inputs, outputs, rows):
 def adapt(backend, stack, rows, picks=slice(None)):
     values, chosen, requests, out = (None if each is None else padded(each[picks], 1) for each in rows)
     out[-1] = UNTOUCHED
-    backend.ops.adapt(values, stack, AdaptedRows(requests, SLOTS), chosen, out, ints(len(out) - 1))
+    backend.ops.lora(values, stack, LoRARows(requests, SLOTS), chosen, out, ints(len(out) - 1))
     backend.synchronize()
     assert (out[-1] == UNTOUCHED).all()
     return out[:-1]

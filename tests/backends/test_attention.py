@@ -58,7 +58,9 @@ def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=Tru
 
         def issue(queries, out, _):
             own = bias and bias._replace(states=queries[:, : queries.shape[1] // head_dim * len(bias.profiles)])
-            backend.ops.attention(queries, cache, attention_step(spans), block_table, head_dim**-0.5, mask, out, own)
+            backend.ops.paged_attention(
+                queries, cache, attention_step(spans), block_table, head_dim**-0.5, mask, out, own
+            )
 
         queries = torch.cat([requests[row].queries[span.start : span.stop] for row, span in spans])
         return run_on_rows(backend, issue, queries, queries.shape[1]).split([len(span) for _, span in spans])

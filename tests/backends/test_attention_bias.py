@@ -28,7 +28,7 @@ def check_blocks_before_a_window_are_not_read(backend):
 
     def issue(inputs, out, _):
         step = attention_step([(0, range(300, 302))])
-        backend.ops.attention(inputs, cache, step, block_table, 0.25, AttentionMask(True, 61), out)
+        backend.ops.paged_attention(inputs, cache, step, block_table, 0.25, AttentionMask(True, 61), out)
 
     clean = run_on_rows(backend, issue, queries, 16)
     block_table[0, :15] = WILD_INDEX
@@ -78,4 +78,4 @@ def test_a_misshapen_bias_is_refused(cpu, states, profiles, floor, message):
     cache, rows = cpu.kv_cache(KVCacheSpec(1, 8), 1, 16, torch.float32), torch.zeros(4, 16)
     operands = (rows, cache, attention_step([(0, range(1))]), torch.zeros(1, 1, dtype=torch.int32), 1.0, CAUSAL, rows)
     with pytest.raises(ValueError, match=message):
-        cpu.ops.attention(*operands, RelativeBias(torch.zeros(states), torch.zeros(profiles), floor))
+        cpu.ops.paged_attention(*operands, RelativeBias(torch.zeros(states), torch.zeros(profiles), floor))

@@ -28,7 +28,9 @@ def test_add_layer_norm(backends, batch_sizes, width):
 
         def issue(inputs, out, live):
             out[: len(rows), :width] = rows[:, width:]
-            backend.ops.add_layer_norm(inputs[:, :width], out[:, :width], weight, bias, 1e-5, out[:, width:], live)
+            backend.ops.fused_add_layer_norm(
+                inputs[:, :width], out[:, :width], weight, bias, 1e-5, out[:, width:], live
+            )
 
         return run_on_rows(backend, issue, rows, 2 * width)
 
@@ -57,8 +59,8 @@ def test_stored_audio_replaces_only_the_audio_tokens_of_a_prompt(backends, dtype
     expected[[0, 2, 6]] = embeddings[[0, 3, 2]].to(dtype).float()
     for backend in (REFERENCE, *backends):
         cache, out = backend.kv_cache(KVCacheSpec(1, 300, latent=True), 2, 16, dtype), untouched(*expected.shape)
-        backend.ops.store_audio(embeddings, ints(31, NO_SLOT, 16, 3), cache)
-        backend.ops.embed_audio(cache, step, ints(0, 4, 8), audio, out)
+        backend.ops.store_mm_embeddings(embeddings, ints(31, NO_SLOT, 16, 3), cache)
+        backend.ops.merge_mm_embeddings(cache, step, ints(0, 4, 8), audio, out)
         backend.synchronize()
         assert_same_bits(out, expected)
         assert cache.keys.flatten(0, 1).any(2).nonzero()[:, 0].tolist() == [3, 16, 31]

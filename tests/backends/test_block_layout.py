@@ -17,7 +17,7 @@ from support.kernels import (
 )
 from surefoot.backends.request_table import RowContents, RowOptions
 from surefoot.ops.input_batch import NO_REQUEST, NO_TOKEN
-from surefoot.ops.spec_decode import BlockLayout, DraftCursors
+from surefoot.ops.spec_decode import DraftBlockLayout, DraftCursors
 
 
 def random_table(cpu, generator, num_drafts):
@@ -50,8 +50,8 @@ def test_blocks_are_laid_out_extended_and_cut_as_the_reference_does(cpu, seed):
         requests = cloned(table)
         step = step_layout(entries, entries * block_rows, 6, request_rows=rows, slot_limits=limits)
         cursors = DraftCursors(*torch.zeros(3, entries, dtype=torch.int32))
-        blocks = BlockLayout(cursors, torch.zeros(entries * num_drafts, dtype=torch.int32), ints(9, 9), ints(9, 9))
-        backend.ops.prepare_blocks(requests, step, blocks, 16, 49, 4)
+        blocks = DraftBlockLayout(cursors, torch.zeros(entries * num_drafts, dtype=torch.int32), ints(9, 9), ints(9, 9))
+        backend.ops.prepare_draft_blocks(requests, step, blocks, 16, 49, 4)
         backend.synchronize()
         live = ints(int(blocks.live_blocks.sum()))
         for tokens, confidence in zip(sampled, confidences, strict=True):
@@ -69,6 +69,6 @@ def test_blocks_are_laid_out_extended_and_cut_as_the_reference_does(cpu, seed):
 
 
 def test_an_id_outside_the_vocabulary_is_an_error(cpu):
-    cpu.ops.spread(padded(torch.zeros(1, 2)), ints(0, 9), torch.zeros(4, 9), ints(1))
+    cpu.ops.scatter_logits(padded(torch.zeros(1, 2)), ints(0, 9), torch.zeros(4, 9), ints(1))
     with pytest.raises(RuntimeError, match=r"the token id 9 is outside 0\.\.8"):
         cpu.synchronize()

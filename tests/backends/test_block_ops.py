@@ -25,7 +25,7 @@ def in_place(op):
 @pytest.mark.parametrize("head_dim", [8, 24, 128])
 def test_head_norm(backends, batch_sizes, head_dim):
     weight = torch.randn(head_dim)
-    compute = in_place(lambda backend, out, _, live: backend.ops.head_norm(out, weight, 1e-5, live))
+    compute = in_place(lambda backend, out, _, live: backend.ops.head_rms_norm(out, weight, 1e-5, live))
     check_rows(backends, compute, torch.randn(9, 3 * head_dim), 2e-6, batch_sizes)
 
 
@@ -52,7 +52,9 @@ def test_spread(backends, batch_sizes):
     ids = torch.randperm(100, dtype=torch.int32)[:37]
 
     def compute(backend, rows):
-        return run_on_rows(backend, lambda inputs, out, live: backend.ops.spread(inputs, ids, out, live), rows, 100)
+        return run_on_rows(
+            backend, lambda inputs, out, live: backend.ops.scatter_logits(inputs, ids, out, live), rows, 100
+        )
 
     check_rows(backends, compute, torch.randn(9, 37), 0, batch_sizes)
 
@@ -64,7 +66,7 @@ def test_select(backends, batch_sizes, dtype, top_k):
     def select(backend, logits, inputs, live):
         previous = inputs[:, -1].nan_to_num(1e9).int()
         packed = (backend.pack(codebook, dtype) for codebook in codebooks)
-        backend.ops.select(logits, inputs[:, 70:81], previous, *packed, top_k, live)
+        backend.ops.select_candidates(logits, inputs[:, 70:81], previous, *packed, top_k, live)
 
     rows = torch.cat([torch.randn(9, 70).round(decimals=1), torch.randn(9, 11), torch.randint(70, (9, 1))], dim=1)
     check_rows(backends, lambda backend, picked: in_place(select)(backend, picked, 70), rows, 1e-5, batch_sizes)
@@ -77,7 +79,7 @@ def test_block_conv_keeps_each_block_to_itself(backends, batch_sizes, taps, grou
 
     def compute(backend, blocks):
         def issue(inputs, out, live):
-            backend.ops.block_conv(inputs[:, :width], inputs[:, width:], base, block_rows, out, live)
+            backend.ops.draft_block_conv(inputs[:, :width], inputs[:, width:], base, block_rows, out, live)
 
         return run_on_rows(backend, issue, blocks.flatten(0, 1), width).view(len(blocks), block_rows, width)
 

@@ -13,10 +13,10 @@ from support.kernels import (
     run_on_rows,
 )
 from surefoot.ops.activation import Bounds
-from surefoot.ops.moe import Routing, Score
+from surefoot.ops.moe import Routing, ScoringFunc
 
 BY_BEST = Routing(scale=16.0, groups=4, kept_groups=2)
-BY_BEST_TWO = Routing(Score.SIGMOID, renormalize=True, scale=1.8, groups=3, kept_groups=2, group_best=2)
+BY_BEST_TWO = Routing(ScoringFunc.SIGMOID, renormalize=True, scale=1.8, groups=3, kept_groups=2, group_best=2)
 
 
 def route(backend, logits, routing, choices, bias=None):
@@ -24,7 +24,7 @@ def route(backend, logits, routing, choices, bias=None):
 
     def issue(inputs, out, live):
         ids = out[:, :choices].view(torch.int32)
-        backend.ops.route(inputs, bias, routing, ids, out[:, choices:], live)
+        backend.ops.moe_topk(inputs, bias, routing, ids, out[:, choices:], live)
 
     both = run_on_rows(backend, issue, logits, 2 * choices)
     return torch.cat([both[:, :choices].view(torch.int32).float(), both[:, choices:]], dim=1)
@@ -36,7 +36,7 @@ def grouped_linear(backend, inputs, stack, chosen):
 
     def issue(rows, out, live):
         slices = rows.expand(-1, choices, -1), out.unflatten(1, (choices, -1))
-        backend.ops.grouped_linear(slices[0], stack, padded(chosen).expand(-1, choices), slices[1], live)
+        backend.ops.grouped_gemm(slices[0], stack, padded(chosen).expand(-1, choices), slices[1], live)
 
     return run_on_rows(backend, issue, inputs, choices * stack.outputs).unflatten(1, (choices, -1))
 
@@ -56,9 +56,9 @@ def test_gate(backends, batch_sizes, width, gates, silu):
     [
         (1, 1, Routing(), False),
         (37, 5, Routing(renormalize=True), False),
-        (256, 3, Routing(Score.SIGMOID), True),
-        (40, 3, Routing(Score.SQRT_SOFTPLUS, True, 1.5), True),
-        (18, 5, Routing(Score.SIGMOID, True, always=2), True),
+        (256, 3, Routing(ScoringFunc.SIGMOID), True),
+        (40, 3, Routing(ScoringFunc.SQRT_SOFTPLUS, True, 1.5), True),
+        (18, 5, Routing(ScoringFunc.SIGMOID, True, always=2), True),
         (20, 3, BY_BEST, False),
         (21, 4, BY_BEST_TWO, True),
     ],
@@ -77,7 +77,7 @@ def test_route(backends, batch_sizes, experts, choices, routing, biased):
     ("routing", "raised", "expected"),
     [
         (Routing(), [], [0, 1, 2]),
-        (Routing(Score.SIGMOID), [35, 17], [17, 35, 0]),
+        (Routing(ScoringFunc.SIGMOID), [35, 17], [17, 35, 0]),
         (BY_BEST, [35, 20, 10], [10, 20, 9]),
         (BY_BEST_TWO, [35, 30, 13, 5], [5, 30, 35]),
     ],
@@ -90,8 +90,8 @@ def test_ties_go_to_the_lowest_expert_and_group(backends, routing, raised, expec
 
 def test_a_preset_choice_is_only_weighed_and_may_name_an_expert_twice(backends):
     logits, chosen, weights = 8 * torch.randn(3, 21), torch.tensor([[20, 0], [7, 7], [3, 5]]).int(), torch.zeros(3, 2)
-    routing = Routing(Score.SQRT_SOFTPLUS, renormalize=True, preset=True)
-    backends[0].ops.route(logits, None, routing, chosen, weights, torch.tensor([3]).int())
+    routing = Routing(ScoringFunc.SQRT_SOFTPLUS, renormalize=True, preset=True)
+    backends[0].ops.moe_topk(logits, None, routing, chosen, weights, torch.tensor([3]).int())
     backends[0].synchronize()
     scores = torch.nn.functional.softplus(logits).sqrt().gather(1, chosen.long())
     assert chosen.tolist() == [[20, 0], [7, 7], [3, 5]]
@@ -101,7 +101,9 @@ def test_a_preset_choice_is_only_weighed_and_may_name_an_expert_twice(backends):
 @pytest.mark.parametrize("bounds", [Bounds(2.0, 1.5), Bounds(4.0, 25.0, soft=True)], ids=["clamped", "soft"])
 def test_bounded_swiglu(backends, batch_sizes, bounds):
     def compute(device, rows):
-        return run_on_rows(device, lambda inputs, out, live: device.ops.gated_silu(inputs, bounds, out, live), rows, 33)
+        return run_on_rows(
+            device, lambda inputs, out, live: device.ops.silu_and_mul(inputs, bounds, out, live), rows, 33
+        )
 
     rows = 3 * torch.randn(4, 66)
     rows[:2, :2], rows[0, 33], rows[1, 33] = torch.tensor([[1e4], [-1e4]]), -1e4, 1e4
@@ -142,7 +144,7 @@ def test_rows_may_share_their_choices_and_one_that_is_nan_spoils_no_other(backen
     stack, chosen = backends[-1].pack_stack(matrices, 2, torch.float32), torch.tensor([[1, 1]], dtype=torch.int32)
 
     def issue(picked, out, live):
-        backends[-1].ops.grouped_linear(picked, stack, chosen.expand(len(out), -1), out.unflatten(1, (2, 9)), live)
+        backends[-1].ops.grouped_gemm(picked, stack, chosen.expand(len(out), -1), out.unflatten(1, (2, 9)), live)
 
     clean = run_on_rows(backends[-1], issue, inputs, 18)
     assert_same_bits(clean, grouped_linear(backends[-1], inputs, stack, chosen.repeat(rows, 1)).flatten(1))
@@ -156,7 +158,7 @@ def test_mix(backends, batch_sizes, parts, width, has_shared):
     def compute(device, rows):
         def issue(inputs, out, live):
             slices, weights, shared = inputs.split([parts * width, parts, width], dim=1)
-            device.ops.mix(slices.unflatten(1, (parts, width)), weights, shared if has_shared else None, out, live)
+            device.ops.moe_sum(slices.unflatten(1, (parts, width)), weights, shared if has_shared else None, out, live)
 
         return run_on_rows(device, issue, rows, width)
 

@@ -27,7 +27,7 @@ def rope_latent(backend, rows, table, positions, slots, heads, pairs, dtype, rot
     step = step_layout(positions=padded(positions, 1), slots=padded(slots, 1), live_tokens=ints(len(rows)))
     rows = torch.cat([rows, torch.full_like(rows[:1], UNTOUCHED)])
     queries = rows[:, :query_width].unflatten(1, (heads, -1))[..., 3:]
-    backend.ops.rope_latent(queries, rows[:, query_width:], table if rotates else None, pairs, cache, step)
+    backend.ops.mla_rope_cache(queries, rows[:, query_width:], table if rotates else None, pairs, cache, step)
     backend.synchronize()
     return rows, cache.keys
 
@@ -88,7 +88,7 @@ class LatentRequests:
         def issue(rows, out, _):
             folded, rotated = rows[..., : self.rank].contiguous(), rows[..., self.rank :]
             out = out.unflatten(1, (heads, -1))
-            backend.ops.latent_attention(folded, rotated, cache, step, block_table, width**-0.5, out)
+            backend.ops.mla_attention(folded, rotated, cache, step, block_table, width**-0.5, out)
 
         found = run_on_rows(backend, issue, padded(queries, padding), heads * self.rank)
         assert (found[live:] == UNTOUCHED).all()

@@ -98,11 +98,11 @@ def test_a_stack_gives_the_bits_of_its_matrices(backends, bits):
     live = torch.tensor([23], dtype=torch.int32)
     for backend in backends:
         out = torch.zeros_like(expected)
-        backend.ops.grouped_linear(rows, backend.pack_stack(matrices, 5, torch.bfloat16, bits), chosen, out, live)
+        backend.ops.grouped_gemm(rows, backend.pack_stack(matrices, 5, torch.bfloat16, bits), chosen, out, live)
         backend.synchronize()
         assert_same_bits(out, expected)
     stack = Weight(torch.stack([quantized(REFERENCE, matrix, bits).data for matrix in matrices]), 70, 99, bits)
-    REFERENCE.ops.grouped_linear(rows, stack, chosen, out := torch.zeros_like(expected), live)
+    REFERENCE.ops.grouped_gemm(rows, stack, chosen, out := torch.zeros_like(expected), live)
     torch.testing.assert_close(out, expected, rtol=0, atol=4e-5)
 
 

@@ -54,7 +54,7 @@ def test_prepare_equals_the_reference(cpu, verify):
     rng, logit_counts = random.Random(0), set()
     for _ in range(STATES):
         table, step = random_state(cpu, rng)
-        run_both(cpu, lambda ops, *state: ops.prepare(*state, BLOCK_SIZE, SLAB_ROWS, verify), table, step)
+        run_both(cpu, lambda ops, *state: ops.prepare_inputs(*state, BLOCK_SIZE, SLAB_ROWS, verify), table, step)
         logit_counts.update(step.logit_starts.diff().tolist())
     assert logit_counts == set(range(5 if verify else 2))
 
@@ -68,7 +68,7 @@ def test_accept_equals_the_reference(cpu):
     rng, accepted = random.Random(1), Counter()
     for _ in range(STATES):
         (table, step), sampled = random_state(cpu, rng), random_samples(rng)
-        REFERENCE.ops.prepare(table, step, BLOCK_SIZE, SLAB_ROWS, verify=True)
+        REFERENCE.ops.prepare_inputs(table, step, BLOCK_SIZE, SLAB_ROWS, verify=True)
         actual, expected = run_both(cpu, accept, table, step)
         assert actual.tolist() == expected.tolist()
         accepted.update(actual[:, OutcomeColumn.ACCEPTED].tolist())
@@ -79,7 +79,7 @@ def test_append_draft_equals_the_reference(cpu):
     rng, appended = random.Random(2), 0
     for _ in range(STATES):
         (table, step), sampled = random_state(cpu, rng), random_samples(rng)
-        REFERENCE.ops.prepare(table, step, BLOCK_SIZE, SLAB_ROWS, verify=False)
+        REFERENCE.ops.prepare_inputs(table, step, BLOCK_SIZE, SLAB_ROWS, verify=False)
         before = table.num_drafts.sum()
         run_both(cpu, lambda ops, *state, sampled=sampled: ops.append_draft(*state, sampled), table, step)
         appended += table.num_drafts.sum() - before

@@ -18,7 +18,7 @@ def gather(backend, indices, source):
 
 def gated_silu(backend, gate_up):
     def issue(inputs, out, live):
-        backend.ops.gated_silu(inputs, None, out, live)
+        backend.ops.silu_and_mul(inputs, None, out, live)
 
     return run_on_rows(backend, issue, gate_up, gate_up.shape[1] // 2)
 
@@ -29,7 +29,9 @@ def add_norm(backend, rows, weight, adds):
 
     def issue(inputs, out, live):
         out[: len(rows), :width] = rows[:, width:]
-        backend.ops.add_norm(inputs[:, :width] if adds else None, out[:, :width], weight, 1e-5, out[:, width:], live)
+        backend.ops.fused_add_rms_norm(
+            inputs[:, :width] if adds else None, out[:, :width], weight, 1e-5, out[:, width:], live
+        )
 
     return run_on_rows(backend, issue, rows, 2 * width)
 

@@ -66,7 +66,7 @@ def test_a_stack_and_a_range_of_outputs_give_the_bits_of_the_whole_matrix(backen
     whole = linear(backends[0], rows.flatten(0, 1), backends[0].pack(matrix, torch.bfloat16)).view(18, 3, 70)
     for backend in backends:
         stack = backend.pack_stack((matrix[first : first + 70] for first in (0, 70, 140)), 3, torch.bfloat16)
-        backend.ops.grouped_linear(rows, stack, chosen, out := torch.zeros(9, 2, 70), ints(9))
+        backend.ops.grouped_gemm(rows, stack, chosen, out := torch.zeros(9, 2, 70), ints(9))
         backend.synchronize()
         assert_same_bits(out.flatten(0, 1), whole[torch.arange(18), chosen.flatten()])
 

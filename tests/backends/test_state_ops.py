@@ -19,7 +19,7 @@ class Convolution:
         self._taps, self._silu = torch.randn(taps, channels) / 2, silu
 
     def issue(self, ops, rows, state, step, out):
-        ops.causal_conv(rows, self._taps, self._silu, state, step, out)
+        ops.causal_conv1d(rows, self._taps, self._silu, state, step, out)
 
 
 class DeltaRule:
@@ -34,7 +34,7 @@ class DeltaRule:
     def issue(self, ops, rows, state, step, out):
         qkv, betas, decays = rows.split(self._widths, dim=1)
         gates = DeltaGates(betas, decays, self._bias, self._rates, self._bound)
-        ops.delta_rule(qkv, gates, self._key_dim, state, step, out)
+        ops.gated_delta_rule(qkv, gates, self._key_dim, state, step, out)
 
 
 class ScheduledRequest(NamedTuple):

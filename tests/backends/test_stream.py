@@ -34,7 +34,9 @@ def record(backend, work):
 
 
 def add(backend, addend, total):
-    backend.ops.add_norm(addend, total, torch.ones(total.shape[1]), 1.0, torch.empty_like(total), ints(len(total)))
+    backend.ops.fused_add_rms_norm(
+        addend, total, torch.ones(total.shape[1]), 1.0, torch.empty_like(total), ints(len(total))
+    )
 
 
 def test_uploads_ops_callbacks_replays_and_downloads_run_in_order(cpu):

@@ -15,7 +15,7 @@ def test_weigh_streams(backends, batch_sizes, count, width):
 
     def compute(device, rows):
         def issue(streams, out, live):
-            device.ops.weigh_streams(streams, probe, 1e-5, out, live)
+            device.ops.weigh_residuals(streams, probe, 1e-5, out, live)
 
         return run_on_rows(device, issue, rows, count)
 

@@ -20,7 +20,7 @@ from support.kernels import (
 )
 from surefoot.ops.linear_attention import State, StateMarks
 from surefoot.ops.paged_attention import KVCacheSpec
-from surefoot.ops.sparse_attention import CompressedKVCache, Pooling, Summaries, Window
+from surefoot.ops.sparse_attention import CompressedKV, CompressedKVCache, Pooling, Window
 
 DRAFTS = 2
 
@@ -38,7 +38,7 @@ class Shelf:
         cache = backend.kv_cache(spec, blocks, spec.entries(block_size), dtype)
         cache.keys[:] = torch.nan
         table, ends = torch.randperm(blocks).int().repeat(2, 1), torch.arange(ratio - 1, tokens, ratio)
-        self.summaries = Summaries(CompressedKVCache(cache.keys, cache.values, ratio, block_size), table)
+        self.summaries = CompressedKV(CompressedKVCache(cache.keys, cache.values, ratio, block_size), table)
         self._places = (table[1, ends // block_size], ends % block_size // ratio, 0)
         if contents is not None:
             cache.keys[self._places] = contents
@@ -70,8 +70,8 @@ def test_summaries_do_not_depend_on_chunks_or_on_rejected_drafts(backends, dtype
         for start, end in zip([0, *ends], ends, strict=False):
             rows = padded(torch.cat([inputs[start:end], torch.randn(rejected, inputs.shape[1])]))
             step = attention_step([(1, range(start, end + rejected))])
-            backend.ops.summarize(rows, recent, pooling, shelf.summaries, step)
-            backend.ops.remember(rows, recent, replace(step, live_tokens=step.query_starts[-1:]))
+            backend.ops.compress_kv(rows, recent, pooling, shelf.summaries, step)
+            backend.ops.cache_window(rows, recent, replace(step, live_tokens=step.query_starts[-1:]))
             backend.synchronize()
         assert recent.slots[0].isnan().all()
         return shelf.contents()[: tokens // ratio]
@@ -84,7 +84,7 @@ def test_summaries_do_not_depend_on_chunks_or_on_rejected_drafts(backends, dtype
 def pick(backend, queries, weights, contents, span, count):
     shelf = Shelf(backend, contents.shape[1], 2, 2 * len(contents), contents.dtype, contents)
     picks = untouched(len(span) + 3, count, dtype=torch.int32)
-    backend.ops.pick_summaries(padded(queries), padded(weights), shelf.summaries, attention_step([(1, span)]), picks)
+    backend.ops.indexer_topk(padded(queries), padded(weights), shelf.summaries, attention_step([(1, span)]), picks)
     backend.synchronize()
     assert (picks[len(span) :] == UNTOUCHED).all()
     return picks[: len(span)].tolist()

@@ -98,7 +98,7 @@ def test_a_profile_counts_every_op_and_adds_up(runs, model, eager):
     profile = run["profile"]
     calls = {op["op"]: op["calls"] for op in profile["ops"]}
     assert profile["steps"] == 4 * 7
-    assert (calls["attention"], calls["embed"], calls["sample"]) == (2, 1, 1)  # The model has two layers.
+    assert (calls["paged_attention"], calls["embed"], calls["sample"]) == (2, 1, 1)  # The model has two layers.
     assert (profile["python_ms"] > 0) == eager
     assert all(op["working_ms"] > 0 and op["waiting_ms"] >= 0 for op in profile["ops"])
     assert 0 < profile["host_ms"] < profile["step_ms"]  # It is the rest, so no time was counted twice.
@@ -112,7 +112,7 @@ def test_the_table_of_a_prompts_file(in_process, model, tmp_path, capsys):
     printed = capsys.readouterr().out
     rows = {cells[1]: cells[2:-1] for line in printed.splitlines() if (cells := re.split(r" *\| *", line))[1:]}
     assert (rows[prompts.name], rows["Requests"], rows["Output tokens"]) == (["1 at once"], ["3"], ["15"])
-    assert rows["attention"][0] == "2.0" and rows["Mean of 15 steps"][-1] == "100.0%"
+    assert rows["paged_attention"][0] == "2.0" and rows["Mean of 15 steps"][-1] == "100.0%"
     assert "Acceptance length" not in rows
 
 

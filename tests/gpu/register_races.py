@@ -23,7 +23,7 @@ from gpu.recorder import Recorder
 from surefoot.backends.cuda.launch import Launch
 from surefoot.host.memory import collect_rarely
 from surefoot.ops.paged_attention import CAUSAL, KVCacheSpec
-from surefoot.ops.sparse_attention import CompressedKVCache, Summaries
+from surefoot.ops.sparse_attention import CompressedKV, CompressedKVCache
 from surefoot.quantization.block_scaled import MXFP4, ScaledFormat
 from surefoot.quantization.integer import row_bytes
 from surefoot.quantization.weight import Weight
@@ -86,17 +86,17 @@ def cases():
         yield f"matmul of {rows} rows in {name}", latest("matmul")
     for name, rows in (("bfloat16", 8), ("bfloat16", 128), ("int4", 8), ("MXFP4", 128)):
         values = floats((rows, 8, 4096))
-        ops.grouped_linear(values, weight(formats[name], 16), integers((rows, 8)), values, live)
+        ops.grouped_gemm(values, weight(formats[name], 16), integers((rows, 8)), values, live)
         yield f"grouped_matmul of {rows} rows in {name}", latest("grouped_matmul")
 
     step = SimpleNamespace(request_rows=live, query_starts=integers((2,)), positions=integers((128,)))
     cache, heads = device.kv_cache(KVCacheSpec(1, 64), 64, 16, torch.bfloat16), floats((128, 64 * 64))
-    ops.attention(heads, cache, step, integers((1, 512)), 0.125, CAUSAL, heads)
+    ops.paged_attention(heads, cache, step, integers((1, 512)), 0.125, CAUSAL, heads)
     yield "attend with 64 heads to a key head", latest("attend")
 
     keys = device.zeros((64, 4, 1, 128), torch.bfloat16)
-    summaries = Summaries(CompressedKVCache(keys, keys, ratio=4, block_size=16), integers((1, 512)))
-    ops.pick_summaries(floats((128, 64, 128)), floats((128, 64)), summaries, step, integers((128, 512)))
+    summaries = CompressedKV(CompressedKVCache(keys, keys, ratio=4, block_size=16), integers((1, 512)))
+    ops.indexer_topk(floats((128, 64, 128)), floats((128, 64)), summaries, step, integers((128, 512)))
     yield "score_summaries", latest("score_summaries")
 
 

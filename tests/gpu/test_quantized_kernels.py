@@ -44,5 +44,5 @@ def test_a_stack_gives_the_bits_of_its_matrices(backend, bits, count):
     matrices, rows, chosen = torch.randn(3, 10, 70), torch.randn(count, 2, 70), torch.randint(3, (count, 2)).int()
     alone = [linear(backend, rows.flatten(0, 1), backend.pack(matrix, torch.bfloat16, bits)) for matrix in matrices]
     stack, out = backend.pack_stack(matrices, 3, torch.bfloat16, bits), torch.zeros(count, 2, 10)
-    backend.ops.grouped_linear(rows, stack, chosen, out, ints(count))
+    backend.ops.grouped_gemm(rows, stack, chosen, out, ints(count))
     assert_same_bits(out.flatten(0, 1), torch.stack(alone)[chosen.flatten(), torch.arange(2 * count)])

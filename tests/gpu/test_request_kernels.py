@@ -54,7 +54,10 @@ def test_prepare_and_then_advance(backend, verify):
     for _ in range(20):
         table, step = ops.random_state(backend, rng)
         ops.run_both(
-            backend, lambda device, *state: device.prepare(*state, ops.BLOCK_SIZE, ops.SLAB_ROWS, verify), table, step
+            backend,
+            lambda device, *state: device.prepare_inputs(*state, ops.BLOCK_SIZE, ops.SLAB_ROWS, verify),
+            table,
+            step,
         )
         sampled = ops.random_samples(rng)
 

@@ -38,5 +38,5 @@ def test_a_stack_gives_the_bits_of_its_matrices(backend, format):
     (matrix, _), rows, chosen = random_matrix(20, 70, format), torch.randn(2, 2, 70), ints(1, 0, 1, 1)
     whole = linear(backend, rows.flatten(0, 1), backend.pack(matrix, DTYPES[-1])).view(4, 2, 10)
     stack, out = backend.pack_stack([matrix[:10], matrix[10:]], 2, DTYPES[-1]), torch.zeros(2, 2, 10)
-    backend.ops.grouped_linear(rows, stack, chosen.view(2, 2), out, ints(2))
+    backend.ops.grouped_gemm(rows, stack, chosen.view(2, 2), out, ints(2))
     assert_same_bits(out.flatten(0, 1), whole[torch.arange(4), chosen])

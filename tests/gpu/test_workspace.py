@@ -19,7 +19,7 @@ def test_only_the_requests_past_the_room_for_segments_take_the_loop(backend):
 
     def attend(device):
         out = torch.full_like(queries, torch.nan)
-        device.ops.attention(queries, cache, step, block_table, 0.25, CAUSAL, out)
+        device.ops.paged_attention(queries, cache, step, block_table, 0.25, CAUSAL, out)
         return out
 
     two_segments = KernelRunner(workspace_floats=2 * len(queries) * (16 + 2))

@@ -97,7 +97,7 @@ def refusal_in_capture(action: str) -> CaptureError:
 @dataclass(frozen=True)
 class AttentionBackend:
     support: CaptureSupport
-    ops: Ops  # For `attention`, `latent_attention` and `sparse_attention`.
+    ops: Ops  # For `paged_attention`, `mla_attention` and `sparse_attention`.
 
 
 def attention_backend(name: str, ops: Ops) -> AttentionBackend:

@@ -26,7 +26,7 @@ class _PagedAttention:
         self._rope_table = rope_table
         self._mask = mask
         self._scale = dim**-0.5
-        self._kernel = scope.attention.ops.attention
+        self._kernel = scope.attention.ops.paged_attention
         self._cache = scope.cache(KVCacheSpec(self._keys.width // dim, dim))
         self._attended = scope.scratch("attended", self._queries.outputs)
         scope.needs.supports.add(scope.attention.support)

@@ -29,8 +29,8 @@ class StreamMix:
         if hidden is not None:
             step.ops.add(hidden, streams[:, 0], 1, streams[:, 0], step.live)
         weights, mixed = step.scratch[self._weights], step.scratch[self._mixed]
-        step.ops.weigh_streams(streams[:, : self.count], self.probe, self._epsilon, weights, step.live)
-        step.ops.mix(streams[:, : self.count], weights, None, mixed, step.live)
+        step.ops.weigh_residuals(streams[:, : self.count], self.probe, self._epsilon, weights, step.live)
+        step.ops.moe_sum(streams[:, : self.count], weights, None, mixed, step.live)
         return mixed
 
 

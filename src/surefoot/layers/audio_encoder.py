@@ -85,7 +85,7 @@ class _LayerNorm:
     def __call__(self, hidden: Tensor, residual: Tensor, step: Step) -> Tensor:
         """First adds `hidden` into `residual`."""
         out = step.scratch[self._out]
-        step.ops.add_layer_norm(hidden, residual, self.weight, self.bias, _EPSILON, out, step.live)
+        step.ops.fused_add_layer_norm(hidden, residual, self.weight, self.bias, _EPSILON, out, step.live)
         return out
 
 
@@ -101,7 +101,7 @@ class _Attention:
         self.out_proj = GatheredLinear(scope, width, "out_proj", width, bias=True)
         self.cache_spec = KVCacheSpec(heads.size, dim)
         self._scale = dim**-0.5
-        self._kernel = scope.attention.ops.attention
+        self._kernel = scope.attention.ops.paged_attention
         self._attended = scope.scratch("attended", width)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:

@@ -22,7 +22,7 @@ class Convolved:
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         before, after = self.kernel_projection(hidden, step).chunk(2, dim=1)
         convolved = step.scratch[self._convolved]
-        step.ops.block_conv(hidden, before, self.base_kernel[0], self._block_rows, convolved, step.live)
+        step.ops.draft_block_conv(hidden, before, self.base_kernel[0], self._block_rows, convolved, step.live)
         result = self._sublayer(convolved, step)
-        step.ops.block_conv(result, after, self.base_kernel[1], self._block_rows, convolved, step.live)
+        step.ops.draft_block_conv(result, after, self.base_kernel[1], self._block_rows, convolved, step.live)
         return convolved

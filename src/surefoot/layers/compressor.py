@@ -11,7 +11,7 @@ from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.ops.linear_attention import StateSpec
 from surefoot.ops.paged_attention import KVCacheSpec
-from surefoot.ops.sparse_attention import CompressedKVCache, Pooling, Summaries
+from surefoot.ops.sparse_attention import CompressedKV, CompressedKVCache, Pooling
 
 
 class Compressor:
@@ -29,12 +29,12 @@ class Compressor:
         row = 2 * groups * width
         self._recent = scope.state(StateSpec(1, groups * ratio * row, per_token=row))
 
-    def __call__(self, hidden: Tensor, step: Step) -> Summaries:
+    def __call__(self, hidden: Tensor, step: Step) -> CompressedKV:
         cache, block_table, batch = step.kv_caches[self._cache]
-        summaries = Summaries(cast(CompressedKVCache, cache), block_table)
+        summaries = CompressedKV(cast(CompressedKVCache, cache), block_table)
         inputs, recent = self.projection(hidden, step), step.states[self._recent]
-        step.ops.summarize(inputs, recent, self.pooling, summaries, batch)
-        step.ops.remember(inputs, recent, step.layout)
+        step.ops.compress_kv(inputs, recent, self.pooling, summaries, batch)
+        step.ops.cache_window(inputs, recent, step.layout)
         return summaries
 
 
@@ -57,5 +57,5 @@ class Indexer:
         step.ops.rotate_pairs(queries[..., -self._rope_table.shape[1] :], self._rope_table, False, step.layout)
         picks = step.scratch[self._picks].view(torch.int32)
         weights, summaries = self.weights_proj(hidden, step), self.compressor(hidden, step)
-        step.ops.pick_summaries(queries, weights, summaries, step.layout, picks)
+        step.ops.indexer_topk(queries, weights, summaries, step.layout, picks)
         return picks

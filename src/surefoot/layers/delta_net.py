@@ -34,7 +34,7 @@ class _DeltaRule:
     ) -> Tensor:
         recalled = self._gather.own(step.scratch[self._recalled])
         gates = DeltaGates(betas, decays, self.dt_bias, self.decay_rates, self._config.decay_bound)
-        step.ops.delta_rule(qkv, gates, self._config.key_dim, step.states[self._matrices], step.layout, recalled)
+        step.ops.gated_delta_rule(qkv, gates, self._config.key_dim, step.states[self._matrices], step.layout, recalled)
         self.norm(recalled, step)
         step.ops.gate(recalled, output_gates, silu, step.live)
         return self._gather(step.scratch[self._recalled], step)

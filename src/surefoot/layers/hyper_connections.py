@@ -31,7 +31,7 @@ class _Reader:
         weights, read = step.scratch[self._weights], step.scratch[self._read]
         step.ops.linear(streams.flatten(1), self.projection, None, weights, step.live)
         step.ops.hyper_gates(streams, self.gates, weights, step.live)
-        step.ops.mix(streams, weights[:, : streams.shape[1]], None, read, step.live)
+        step.ops.moe_sum(streams, weights[:, : streams.shape[1]], None, read, step.live)
         return read, weights
 
 
@@ -65,7 +65,7 @@ class HyperConnections(Residual):
         return streams
 
     def tap(self, hidden: Tensor | None, residual: Tensor, out: Tensor, step: Step) -> None:
-        step.ops.mix(residual, self._mean.expand(len(out), -1), None, out, step.live)
+        step.ops.moe_sum(residual, self._mean.expand(len(out), -1), None, out, step.live)
 
     def leave(self, hidden: Tensor | None, residual: Tensor, step: Step) -> tuple[None, Tensor]:
         return None, self._head(residual, step)[0]

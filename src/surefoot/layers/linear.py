@@ -130,5 +130,5 @@ class StackedLinear:
         self._site = scope.lora_site(modules, shape, (stack.outputs, stack.inputs), cut)
 
     def __call__(self, inputs: Tensor, chosen: Tensor, out: Tensor, step: Step) -> None:
-        step.ops.grouped_linear(inputs, self.stack, chosen, out, step.live)
+        step.ops.grouped_gemm(inputs, self.stack, chosen, out, step.live)
         self._site(inputs, chosen, out, step)

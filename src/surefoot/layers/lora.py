@@ -28,7 +28,7 @@ class LoRASite:
     """This one belongs to a model without adapters."""
 
     def __call__(self, inputs: Tensor | None, chosen: Tensor | None, out: Tensor, rows: Rows | Step) -> None:
-        """Adds to `out`, which was just computed from `inputs`. See `Ops.adapt`."""
+        """Adds to `out`, which was just computed from `inputs`. See `Ops.lora`."""
 
 
 class _Site(LoRASite):
@@ -39,7 +39,7 @@ class _Site(LoRASite):
 
     def __call__(self, inputs: Tensor | None, chosen: Tensor | None, out: Tensor, rows: Rows | Step) -> None:
         if rows.adapted:
-            rows.ops.adapt(inputs, self.stack, rows.adapted, chosen, out, rows.live)
+            rows.ops.lora(inputs, self.stack, rows.adapted, chosen, out, rows.live)
 
 
 class LoRABank:

@@ -43,7 +43,7 @@ class MLA:
         self._scale = query_dim**-0.5 * (scaling.all_dim_gain**2 if isinstance(scaling, YarnScaling) else 1)
         self._latent = latent
         self._rope_table = rope_table
-        self._kernel = scope.attention.ops.latent_attention
+        self._kernel = scope.attention.ops.mla_attention
         self._cache = scope.cache(KVCacheSpec(1, entry_width, latent=True))
         self._heads = torch.arange(heads, dtype=torch.int32, device=scope.backend.device)
         self._folded = scope.scratch("folded queries", heads * latent.rank)
@@ -61,7 +61,7 @@ class MLA:
         queries, entries = by_head(self._queries(hidden, step)), self.kv_a_proj(hidden, step)
         rotated = queries[..., latent.plain_dim :]
         self.kv_a_layernorm(entries[:, : latent.rank], step)
-        step.ops.rope_latent(rotated, entries, self._rope_table, latent.rotates_pairs, cache, batch)
+        step.ops.mla_rope_cache(rotated, entries, self._rope_table, latent.rotates_pairs, cache, batch)
         self.fold(queries[..., : latent.plain_dim], heads, folded, step)
         step.breakable(
             "attention",

@@ -28,5 +28,5 @@ class GatedMLP:
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         activated = step.scratch[self._activated]
-        step.ops.gated_silu(self.gate_up_proj(hidden, step), self._bounds, self._gather.own(activated), step.live)
+        step.ops.silu_and_mul(self.gate_up_proj(hidden, step), self._bounds, self._gather.own(activated), step.live)
         return self.down_proj(self._gather(activated, step), step)

@@ -35,7 +35,7 @@ class Router:
 
     def __call__(self, hidden: Tensor, step: Step) -> Choice:
         choice = Choice(step.scratch[self._ids].view(torch.int32), step.scratch[self._weights])
-        step.ops.route(self.gate(hidden, step), self.choice_bias, self._routing, *choice, step.live)
+        step.ops.moe_topk(self.gate(hidden, step), self.choice_bias, self._routing, *choice, step.live)
         return choice
 
 
@@ -105,10 +105,10 @@ class RoutedExperts:
         own_activated, activated, outputs = (torch.unflatten(rows, 1, each) for rows in by_expert)
         for projection, half in zip((self.gate_proj, self.up_proj), gate_up.chunk(2, dim=1), strict=True):
             projection(hidden[:, None].expand(-1, *each), choice.experts, torch.unflatten(half, 1, each), step)
-        step.ops.gated_silu(gate_up, self._bounds, by_expert[0], step.live)
+        step.ops.silu_and_mul(gate_up, self._bounds, by_expert[0], step.live)
         self.down_proj(self._gather_inner(activated, step, own_activated), choice.experts, outputs, step)
         mixed, own = step.scratch[self._mixed], self._gather_outer.own
-        step.ops.mix(outputs, choice.weights, None if shared is None else own(shared), own(mixed), step.live)
+        step.ops.moe_sum(outputs, choice.weights, None if shared is None else own(shared), own(mixed), step.live)
         return self._gather_outer(mixed, step)
 
 

@@ -15,7 +15,7 @@ class RMSNorm:
     def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor:
         """First adds `hidden`, if there is one, into `residual`."""
         out = step.scratch[self.out]
-        step.ops.add_norm(hidden, residual, self.weight, self._epsilon, out, step.live)
+        step.ops.fused_add_rms_norm(hidden, residual, self.weight, self._epsilon, out, step.live)
         return out
 
 
@@ -25,4 +25,4 @@ class HeadNorm:
         self._epsilon = epsilon
 
     def __call__(self, heads: Tensor, step: Step) -> None:
-        step.ops.head_norm(heads, self.weight, self._epsilon, step.live)
+        step.ops.head_rms_norm(heads, self.weight, self._epsilon, step.live)

@@ -39,7 +39,7 @@ class RelativeAttention:
 
         self._shape = shape
         self._widths = [queries.width, states.width, 2 * keys.width]
-        self._kernel = scope.attention.ops.attention
+        self._kernel = scope.attention.ops.paged_attention
         self._cache = scope.cache(KVCacheSpec(keys.width // dim, dim))
         self._attended = scope.scratch("attended", queries.outputs)
         scope.needs.supports.add(scope.attention.support)

@@ -58,7 +58,7 @@ class SparseAttention:
         self.q_a_norm(latents := self.q_a_proj(hidden, step), step)
         picks = self.indexer(hidden, latents, step) if self.indexer else None
         summaries = self.compressor(hidden, step) if self.compressor else None
-        step.ops.head_norm(queries := self.q_b_proj(latents, step), self._ones, config.norm_eps, step.live)
+        step.ops.head_rms_norm(queries := self.q_b_proj(latents, step), self._ones, config.norm_eps, step.live)
         queries, attended = (self._by_head(rows) for rows in (queries, step.scratch[self._attended]))
         self._rotate(queries, step)
         window = Window(entries, step.states[self._recent], config.window, self.causal, self._dtype)
@@ -68,7 +68,7 @@ class SparseAttention:
             lambda: self._kernel(queries, window, summaries, picks, self.sinks, scale, step.layout, attended),
         )
         if self.causal:
-            step.ops.remember(entries, window.recent, step.layout)
+            step.ops.cache_window(entries, window.recent, step.layout)
         self._rotate(attended, step, backwards=True)
         return self._project(step.scratch[self._attended], step)
 
@@ -96,7 +96,7 @@ class SparseContextAttention(SparseAttention):
     causal = False
 
     def write_context(self, features: Tensor, step: Step) -> None:
-        step.ops.remember(self._entries(features, step), step.states[self._recent], step.layout)
+        step.ops.cache_window(self._entries(features, step), step.states[self._recent], step.layout)
 
 
 def _share_groups(scope: Scope, groups: int) -> Shard:

@@ -9,7 +9,7 @@ from torch import Tensor
 from surefoot.ops import Ops
 from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.linear_attention import State
-from surefoot.ops.lora import AdaptedRows
+from surefoot.ops.lora import LoRARows
 from surefoot.ops.needs import Breakable, Scratch
 from surefoot.ops.paged_attention import KVCache
 
@@ -21,7 +21,7 @@ class Rows:
     ops: Ops
     live: Tensor
     breakable: Breakable
-    adapted: AdaptedRows | None = None
+    adapted: LoRARows | None = None
 
 
 class KVCacheView(NamedTuple):
@@ -40,7 +40,7 @@ class Step:
     scratch: Mapping[Scratch, Tensor]  # Each is [tokens, width].
     breakable: Breakable
     states: Sequence[State] = ()
-    adapted: AdaptedRows | None = None  # None under a key without LoRAs.
+    adapted: LoRARows | None = None  # None under a key without LoRAs.
 
     @property
     def live(self) -> Tensor:

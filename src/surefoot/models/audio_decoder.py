@@ -33,4 +33,4 @@ class AudioDecoder(Decoder):
 
     def embed_audio(self, embeddings: Tensor, audio_ends: Tensor, step: Step) -> None:
         cache, _, batch = step.kv_caches[self.audio_cache]
-        step.ops.embed_audio(cache, batch, audio_ends, self.encoder.config.token_id, embeddings)
+        step.ops.merge_mm_embeddings(cache, batch, audio_ends, self.encoder.config.token_id, embeddings)

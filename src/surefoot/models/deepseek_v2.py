@@ -12,7 +12,7 @@ from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder
 from surefoot.models.family import Family
 from surefoot.models.pre_norm import pre_norm_decoder
-from surefoot.ops.moe import Routing, Score
+from surefoot.ops.moe import Routing, ScoringFunc
 
 
 def read_deepseek(config: Config) -> DecoderConfig:
@@ -32,7 +32,7 @@ def read_glm(config: Config) -> DecoderConfig:
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
     routing = Routing(
-        Score.SIGMOID,
+        ScoringFunc.SIGMOID,
         renormalize=config.flag("norm_topk_prob", True),
         scale=config.number("routed_scaling_factor", 1.8),
         groups=config.integer("n_group", 1),
@@ -57,7 +57,7 @@ def _read_shared(config: Config, layers: Iterable[int], routing: Routing, rotate
     config.require("num_key_value_heads", decoder.num_heads)
     experts = MoEConfig.read(config, layers, routing)
     shared_width = experts.width * config.integer("n_shared_experts", minimum=0)
-    experts = replace(experts, shared_width=shared_width, biased_choice=routing.score == Score.SIGMOID)
+    experts = replace(experts, shared_width=shared_width, biased_choice=routing.score == ScoringFunc.SIGMOID)
     return replace(decoder, experts=experts, latent=MLAConfig.read(config, rotates_pairs))
 
 

@@ -14,23 +14,23 @@ class Bounds(NamedTuple):
 
 
 class RowwiseOps(Protocol):
-    def add_norm(
+    def fused_add_rms_norm(
         self, hidden: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, out: Tensor, live: Tensor
     ) -> None:
         """Adds `hidden` into `residual`, and writes the RMS norm of the sum."""
 
-    def add_layer_norm(
+    def fused_add_layer_norm(
         self, hidden: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor, live: Tensor
     ) -> None:
-        """As `add_norm`, with the mean taken away first and `bias` added last."""
+        """As `fused_add_rms_norm`, with the mean taken away first and `bias` added last."""
 
-    def head_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
+    def head_rms_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
         """The RMS norm of each head, in place."""
 
     def add(self, first: Tensor | None, second: Tensor, scale: float, out: Tensor, live: Tensor) -> None:
         """Their sum times `scale`. `out` may be one of them."""
 
-    def gated_silu(self, gate_up: Tensor, bounds: Bounds | None, out: Tensor, live: Tensor) -> None: ...
+    def silu_and_mul(self, gate_up: Tensor, bounds: Bounds | None, out: Tensor, live: Tensor) -> None: ...
 
     def gate(self, values: Tensor, gates: Tensor, silu: bool, live: Tensor) -> None:
         """Multiplies in place by the sigmoid or the SiLU of `gates`, which may have just one column."""

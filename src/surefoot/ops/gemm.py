@@ -12,5 +12,5 @@ class MatmulOps(Protocol):
 
     def linear(self, inputs: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, live: Tensor) -> None: ...
 
-    def grouped_linear(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
+    def grouped_gemm(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
         """out[row, i] = stack[chosen[row, i]] @ inputs[row, i]. A matrix that no row chose is not read."""

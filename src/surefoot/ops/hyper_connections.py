@@ -1,10 +1,10 @@
-"""The ops of a residual that is several streams, [rows, streams, width]. `mix` reads a sublayer's input from them."""
+"""The ops of hyper-connections, which keep several residuals: [rows, residuals, width]."""
 
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-MOST_HYPER_STREAMS = 8
+MOST_RESIDUALS = 8
 
 
 class HyperGates(NamedTuple):
@@ -18,7 +18,7 @@ class HyperGates(NamedTuple):
 
 
 class StreamOps(Protocol):
-    def weigh_streams(self, streams: Tensor, probe: Tensor, epsilon: float, weights: Tensor, live: Tensor) -> None:
+    def weigh_residuals(self, streams: Tensor, probe: Tensor, epsilon: float, weights: Tensor, live: Tensor) -> None:
         """A softmax over the streams, of each one's RMS norm dotted with `probe`."""
 
     def hyper_gates(self, streams: Tensor, gates: HyperGates, logits: Tensor, live: Tensor) -> None:

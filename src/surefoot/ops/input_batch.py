@@ -46,7 +46,7 @@ class RequestTable:
 
 @dataclass(frozen=True)
 class InputBatch:
-    """Where each request's tokens lie in one step. The host writes the first three; `prepare` derives the rest."""
+    """Where each request's tokens lie in a step. The host writes the first three, `prepare_inputs` the rest."""
 
     request_rows: Tensor  # [requests]; NO_REQUEST for padding
     planned_lens: Tensor  # [requests]: at most this many tokens
@@ -86,7 +86,9 @@ class OutcomeColumn(IntEnum):
 
 
 class RequestOps(Protocol):
-    def prepare(self, requests: RequestTable, step: InputBatch, block_size: int, slab_rows: int, verify: bool) -> None:
+    def prepare_inputs(
+        self, requests: RequestTable, step: InputBatch, block_size: int, slab_rows: int, verify: bool
+    ) -> None:
         """Lays the step out, padding included.
 
         Logits are wanted from each request's last token, and with `verify` also from the tokens before its drafts.

@@ -47,12 +47,12 @@ class StateOps(Protocol):
     def mark_state(self, requests: RequestTable, step: InputBatch, marks: StateMarks, lag: int) -> None:
         """Lets the state take in this step's tokens, except drafts and the last `lag` tokens before them."""
 
-    def causal_conv(
+    def causal_conv1d(
         self, inputs: Tensor, taps: Tensor, silu: bool, state: State, step: InputBatch, out: Tensor
     ) -> None:
         """A convolution of each channel along the request, or its SiLU. The last of `taps` is for the token itself."""
 
-    def delta_rule(
+    def gated_delta_rule(
         self, qkv: Tensor, gates: DeltaGates, key_dim: int, state: State, step: InputBatch, out: Tensor
     ) -> None:
         """The gated delta rule, token by token, with queries and keys normalised.

@@ -19,7 +19,7 @@ class LoRAStack:
     ranks: Tensor  # [slots, matrices]; 0 where an adapter leaves the matrix alone
 
 
-class AdaptedRows(NamedTuple):
+class LoRARows(NamedTuple):
     requests: Tensor  # [rows of the activations]: their rows in the request table
     slots: Tensor  # [rows of the table]: their adapters' slots, or NO_ADAPTER
 
@@ -28,16 +28,16 @@ class LoRAOps(Protocol):
     def token_requests(self, step: InputBatch, out: Tensor) -> None:
         """Writes each live token's row in the request table."""
 
-    def adapt(
+    def lora(
         self,
         inputs: Tensor | None,
         stack: LoRAStack,
-        rows: AdaptedRows,
+        rows: LoRARows,
         chosen: Tensor | None,
         out: Tensor,
         live: Tensor,
     ) -> None:
-        """Adds the update of each row's adapter to what `grouped_linear` gave. Other rows are not touched.
+        """Adds the update of each row's adapter to what `grouped_gemm` gave. Other rows are not touched.
 
         Without `chosen` there is one matrix. Without `inputs`, `chosen` has token ids, for which an input is one-hot.
         """

@@ -9,7 +9,7 @@ from surefoot.ops.paged_attention import KVCache
 
 
 class LatentOps(Protocol):
-    def rope_latent(
+    def mla_rope_cache(
         self,
         queries: Tensor,
         entries: Tensor,
@@ -23,7 +23,7 @@ class LatentOps(Protocol):
         It rotates adjacent `pairs`, or else the two halves. Without a table it only writes.
         """
 
-    def latent_attention(
+    def mla_attention(
         self,
         folded: Tensor,
         rotated: Tensor,

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 
-class Score(IntEnum):
+class ScoringFunc(IntEnum):
     SOFTMAX = 0
     SIGMOID = 1
     SQRT_SOFTPLUS = 2
@@ -15,7 +15,7 @@ class Score(IntEnum):
 class Routing(NamedTuple):
     """How a token chooses its experts."""
 
-    score: Score = Score.SOFTMAX
+    score: ScoringFunc = ScoringFunc.SOFTMAX
     renormalize: bool = False
     scale: float = 1.0
     groups: int = 1
@@ -26,10 +26,10 @@ class Routing(NamedTuple):
 
 
 class ExpertOps(Protocol):
-    def route(
+    def moe_topk(
         self, logits: Tensor, bias: Tensor | None, routing: Routing, chosen: Tensor, weights: Tensor, live: Tensor
     ) -> None:
         """Writes each row's experts, the best first, and their weights. `bias` sways only the choice."""
 
-    def mix(self, parts: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor, live: Tensor) -> None:
+    def moe_sum(self, parts: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor, live: Tensor) -> None:
         """`shared` plus each of [rows, parts, width] times its weight, in order."""

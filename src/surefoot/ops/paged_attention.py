@@ -61,7 +61,7 @@ class AttentionOps(Protocol):
         A table narrower than a head rotates only the start of it. Without one, nothing is rotated.
         """
 
-    def attention(
+    def paged_attention(
         self,
         queries: Tensor,
         cache: KVCache,

@@ -1,7 +1,7 @@
 """Attention over a window of recent tokens and over summaries of all the rest, as DeepSeek-V4 has it.
 
 What only recent tokens need lies in a ring for each request, a `State` of one part that is indexed by position. Ops
-read this step's rows from the step and older ones from the ring, so `remember` comes after them.
+read this step's rows from the step and older ones from the ring, so `cache_window` comes after them.
 """
 
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class CompressedKVCache(KVCache):
     block_size: int  # In tokens
 
 
-class Summaries(NamedTuple):
+class CompressedKV(NamedTuple):
     cache: CompressedKVCache
     block_table: Tensor
 
@@ -49,19 +49,19 @@ class SummaryOps(Protocol):
     def rotate_pairs(self, heads: Tensor, rope_table: Tensor, backwards: bool, step: InputBatch) -> None:
         """Rotates the adjacent pairs of [tokens, heads, width] in place."""
 
-    def remember(self, rows: Tensor, recent: State, step: InputBatch) -> None:
+    def cache_window(self, rows: Tensor, recent: State, step: InputBatch) -> None:
         """Writes each request's last rows into its ring.
 
         It reads no further into `step` than the live tokens: a drafter gives it the target's, under a key of its own.
         """
 
-    def summarize(
-        self, inputs: Tensor, recent: State, pooling: Pooling, summaries: Summaries, step: InputBatch
+    def compress_kv(
+        self, inputs: Tensor, recent: State, pooling: Pooling, summaries: CompressedKV, step: InputBatch
     ) -> None:
         """Writes the summary of each group that ends in this step. A row of `inputs` is values, then their gates."""
 
-    def pick_summaries(
-        self, queries: Tensor, weights: Tensor, summaries: Summaries, step: InputBatch, picks: Tensor
+    def indexer_topk(
+        self, queries: Tensor, weights: Tensor, summaries: CompressedKV, step: InputBatch, picks: Tensor
     ) -> None:
         """Lists each token's best summaries, the oldest first. A score sums weight * relu(query . summary) by head."""
 
@@ -69,7 +69,7 @@ class SummaryOps(Protocol):
         self,
         queries: Tensor,
         window: Window,
-        summaries: Summaries | None,
+        summaries: CompressedKV | None,
         picks: Tensor | None,
         sinks: Tensor,
         scale: float,

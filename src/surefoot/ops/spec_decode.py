@@ -24,7 +24,7 @@ class DraftCursors:
 
 
 @dataclass(frozen=True)
-class BlockLayout:
+class DraftBlockLayout:
     """Where the drafts of a block drafter's pass come from. The live blocks come first."""
 
     cursors: DraftCursors  # [requests]
@@ -34,7 +34,7 @@ class BlockLayout:
 
 
 class BlockOps(Protocol):
-    def block_conv(
+    def draft_block_conv(
         self, inputs: Tensor, dynamic: Tensor, base: Tensor, block_rows: int, out: Tensor, live: Tensor
     ) -> None:
         """Causal within each block. A tap's weight is `base` [taps, width] plus `dynamic` [rows, taps * groups]."""
@@ -42,10 +42,10 @@ class BlockOps(Protocol):
     def soft_cap(self, logits: Tensor, multiplier: float, cap: float, live: Tensor) -> None:
         """Multiplies in place, and then bounds by cap * tanh(x / cap) unless `cap` is 0."""
 
-    def spread(self, logits: Tensor, token_ids: Tensor, out: Tensor, live: Tensor) -> None:
+    def scatter_logits(self, logits: Tensor, token_ids: Tensor, out: Tensor, live: Tensor) -> None:
         """Puts the logits of a reduced vocabulary at their ids, and excludes the other tokens."""
 
-    def select(
+    def select_candidates(
         self,
         logits: Tensor,
         projected: Tensor,
@@ -57,11 +57,11 @@ class BlockOps(Protocol):
     ) -> None:
         """Excludes all but the best `top_k`, and adds to those the score of following the previous token."""
 
-    def prepare_blocks(
+    def prepare_draft_blocks(
         self,
         requests: RequestTable,
         step: InputBatch,
-        blocks: BlockLayout,
+        blocks: DraftBlockLayout,
         block_size: int,
         mask_token: int,
         slab_blocks: int,

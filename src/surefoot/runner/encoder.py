@@ -57,7 +57,7 @@ class AudioRunner:
             self._windows += 1
         self._recent[encoding.key or object()] = embeddings
         self._backend.upload(self._slots, encoding.slots)
-        self._backend.ops.store_audio(embeddings, self._slots, self._cache)
+        self._backend.ops.store_mm_embeddings(embeddings, self._slots, self._cache)
 
     def forget(self) -> None:
         """For when what was queued may not have run."""
@@ -73,7 +73,7 @@ class AudioRunner:
 
     def _warm_up(self) -> None:
         self._encode(self._embeddings[0])
-        self._backend.ops.store_audio(self._embeddings[0], self._slots, self._cache)
+        self._backend.ops.store_mm_embeddings(self._embeddings[0], self._slots, self._cache)
 
     def _encode(self, out: Tensor) -> None:
         frames = self._model.encoder(self._features, self._convolved, self._columns, self._frames)

@@ -14,7 +14,7 @@ from surefoot.layers.step import KVCacheView, Rows, Step
 from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.decoder import Decoder
 from surefoot.ops.input_batch import InputBatch
-from surefoot.ops.lora import AdaptedRows
+from surefoot.ops.lora import LoRARows
 from surefoot.ops.needs import Breakable, Scratch
 
 _TOKEN_REQUESTS = Scratch("token requests", 1)
@@ -37,14 +37,14 @@ class _Stages:
 
     def forward(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
         ops, table, layout = buffers.backend.ops, buffers.requests.table, buffers.layout_for(key)
-        ops.prepare(table, layout, buffers.capacity.block_size, SLAB_ROWS, self.is_target)
+        ops.prepare_inputs(table, layout, buffers.capacity.block_size, SLAB_ROWS, self.is_target)
         if buffers.states:
             # A drafter that could not draft from a request's newest token is given that token again.
             ops.mark_state(table, layout, buffers.state_marks, int(not self.is_target))
         step = build_step(buffers, layout, key, breakable)
         if key.loras:
             ops.token_requests(layout, requests := step.scratch[_TOKEN_REQUESTS].view(torch.int32)[:, 0])
-            step = replace(step, adapted=AdaptedRows(requests, buffers.requests.lora_slots))
+            step = replace(step, adapted=LoRARows(requests, buffers.requests.lora_slots))
         embeddings = self.model.embed(step)
         if isinstance(self.model, AudioDecoder):
             self.model.embed_audio(embeddings, buffers.requests.audio_ends, step)
@@ -60,7 +60,7 @@ class _Stages:
             hidden, logits = buffers.slab_hidden[:size], buffers.slab_logits[:size]
             ops.gather(buffers.scratch[self.model.output], layout.logit_tokens[rows], hidden, live)
             requests, positions = layout.logit_requests[rows], layout.logit_positions[rows]
-            adapted = AdaptedRows(requests, buffers.requests.lora_slots) if key.loras else None
+            adapted = LoRARows(requests, buffers.requests.lora_slots) if key.loras else None
             self.model.lm_head(hidden, logits, Rows(ops, live, breakable, adapted))
             ops.sample(logits, options, requests, positions, buffers.samples[rows], live)
         if self.is_target:

@@ -11,7 +11,7 @@ from surefoot.graphs.capture import Break
 from surefoot.layers.step import Rows
 from surefoot.models.decoder import Decoder
 from surefoot.ops.input_batch import Samples
-from surefoot.ops.lora import AdaptedRows
+from surefoot.ops.lora import LoRARows
 from surefoot.runner.io import PromptLogprobsSpan
 
 
@@ -48,7 +48,7 @@ class PromptLogprobsRunner:
         backend.upload(self._inputs, inputs)
         (tokens, requests, positions), live = self._inputs[:3], self._inputs[3, :1]
         backend.ops.gather(buffers.scratch[self._model.output], tokens, buffers.slab_hidden, live)
-        adapted = AdaptedRows(requests, buffers.requests.lora_slots) if buffers.capacity.max_loras else None
+        adapted = LoRARows(requests, buffers.requests.lora_slots) if buffers.capacity.max_loras else None
         slab = Rows(backend.ops, live, lambda layer, work: backend.run_eagerly(Break(layer, work).run), adapted)
         self._model.lm_head(buffers.slab_hidden, buffers.slab_logits, slab)
         backend.ops.sample(

@@ -21,7 +21,7 @@ from surefoot.models.block_drafter import BlockDrafterModel, BlockStates
 from surefoot.ops import Ops
 from surefoot.ops.input_batch import RequestTable, Samples
 from surefoot.ops.needs import Breakable, Scratch
-from surefoot.ops.spec_decode import BlockLayout, DraftCursors
+from surefoot.ops.spec_decode import DraftBlockLayout, DraftCursors
 from surefoot.runner.io import DraftOrder
 from surefoot.runner.model_program import build_step
 
@@ -30,7 +30,7 @@ from surefoot.runner.model_program import build_step
 class ChoiceBuffers:
     """All but the layout hold one slab of blocks."""
 
-    layout: BlockLayout
+    layout: DraftBlockLayout
     hidden: Tensor  # A row for each draft, as the next two have.
     logits: Tensor
     projected: Tensor
@@ -53,7 +53,9 @@ class ChoiceBuffers:
         drafts, slabs = blocks * capacity.num_drafts, -(-requests // blocks)
         cursors = DraftCursors(integers(requests), integers(requests), integers(requests))
         return cls(
-            layout=BlockLayout(cursors, integers(requests * capacity.num_drafts), integers(slabs), integers(slabs)),
+            layout=DraftBlockLayout(
+                cursors, integers(requests * capacity.num_drafts), integers(slabs), integers(slabs)
+            ),
             hidden=floats(drafts, config.decoder.hidden_size),
             logits=floats(drafts, config.draft_vocab_size),
             projected=floats(drafts, config.selector.rank if config.selector else 0),
@@ -78,7 +80,7 @@ class BlockChoice:
     num_drafts: int
     with_confidence: bool
 
-    def choose(self, states: BlockStates, layout: BlockLayout, breakable: Breakable) -> None:
+    def choose(self, states: BlockStates, layout: DraftBlockLayout, breakable: Breakable) -> None:
         blocks, slab_blocks = len(layout.cursors.request_rows), self.buffers.slab_blocks
         for slab, first in enumerate(range(0, blocks, slab_blocks)):
             end = min(blocks, first + slab_blocks)
@@ -112,10 +114,10 @@ class BlockChoice:
             ops.linear(features[:, width:], markov.projection, None, buffers.markov_bias[blocks], live)
             ops.add(buffers.markov_bias[blocks], logits, 1, logits, live)
         if model.draft_token_ids is not None:
-            ops.spread(logits, model.draft_token_ids, logits := buffers.spread_logits[blocks], live)
+            ops.scatter_logits(logits, model.draft_token_ids, logits := buffers.spread_logits[blocks], live)
         if selector := model.selector:
             codebooks = (selector.predecessors, selector.successors)
-            ops.select(logits, buffers.projected[rows], cursors.previous, *codebooks, selector.top_k, live)
+            ops.select_candidates(logits, buffers.projected[rows], cursors.previous, *codebooks, selector.top_k, live)
         confidence = None
         if self.with_confidence and (head := model.confidence_head):
             ops.linear(
@@ -186,7 +188,7 @@ class BlockDrafter:
             draft_rows=whole.draft_rows[: key.requests * choice.num_drafts],
         )
         mask_token = self._model.config.mask_token_id
-        ops.prepare_blocks(
+        ops.prepare_draft_blocks(
             table, step.layout, blocks, buffers.capacity.block_size, mask_token, choice.buffers.slab_blocks
         )
         choice.choose(self._model.forward(step), blocks, breakable)

@@ -52,5 +52,5 @@ def launches():
     ops.append_draft(table, layout, target.buffers.samples.token_ids)
     ops.ngram(table, layout.request_rows, 3, 8, DRAFTS)
     ops.share_drafts(table, layout.request_rows, layout.live_tokens)
-    ops.spread(logits[:, :32000], device.zeros((32000,), torch.int32), logits, layout.live_tokens)
+    ops.scatter_logits(logits[:, :32000], device.zeros((32000,), torch.int32), logits, layout.live_tokens)
     return device.launches

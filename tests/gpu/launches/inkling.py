@@ -17,5 +17,5 @@ def launches():
     cache, heads = device.kv_cache(KVCacheSpec(16, 128), 4096, 16, torch.bfloat16), floats((2048, 64 * 128))
     bias = RelativeBias(floats((2048, 64 * 16)), floats((16, 512)))
     device.ops.rope_cache(floats((2048, 2 * 16 * 128)), None, cache, step)
-    device.ops.attention(heads, cache, step, integers((4, 512)), 1 / 128, AttentionMask(True, 512), heads, bias)
+    device.ops.paged_attention(heads, cache, step, integers((4, 512)), 1 / 128, AttentionMask(True, 512), heads, bias)
     return device.launches

@@ -18,12 +18,12 @@ def launches():
     stack = Weight(device.zeros((128, 768, row_bytes(2048, 4)), torch.uint8), 768, 2048, 4)
     ops.embed(chosen[0], table, floats((8, 4096)), live)
     ops.linear(floats((128, 4096)), table, None, floats((128, 4096)), live)
-    ops.grouped_linear(floats((8, 8, 2048)), stack, chosen, floats((8, 8, 768)), live)
+    ops.grouped_gemm(floats((8, 8, 2048)), stack, chosen, floats((8, 8, 768)), live)
 
     def scaled(format, *shape):
         data = device.zeros((*shape[:-1], format.row_bytes(shape[-1])), torch.uint8)
         return Weight(data, *shape[-2:], scaled=format, input_dtype=torch.bfloat16)
 
     ops.linear(floats((128, 4096)), scaled(ScaledFormat(8, 128), 4096, 4096), None, floats((128, 4096)), live)
-    ops.grouped_linear(floats((8, 8, 2048)), scaled(MXFP4, 128, 768, 2048), chosen, floats((8, 8, 768)), live)
+    ops.grouped_gemm(floats((8, 8, 2048)), scaled(MXFP4, 128, 768, 2048), chosen, floats((8, 8, 768)), live)
     return device.launches

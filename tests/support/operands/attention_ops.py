@@ -12,15 +12,15 @@ def operands(backend, requests, step):
     keys = {"block_table": requests.block_table, "scale": 1.0}
     return {
         "rope_cache": {"qkv": random_rows(48), "rope_table": random_rows(8), **paged},
-        "attention": {"queries": random_rows(16), **paged, **keys, "mask": CAUSAL, "out": random_rows(16)},
-        "rope_latent": {
+        "paged_attention": {"queries": random_rows(16), **paged, **keys, "mask": CAUSAL, "out": random_rows(16)},
+        "mla_rope_cache": {
             "queries": random_rows(3, 4),
             "entries": random_rows(12),
             "rope_table": random_rows(4),
             "pairs": True,
             **latent,
         },
-        "latent_attention": {
+        "mla_attention": {
             "folded": random_rows(3, 8),
             "rotated": random_rows(3, 4),
             **latent,

@@ -15,6 +15,6 @@ def operands(_backend, requests, step):
     )
     return {
         "mark_state": {"requests": requests, "step": step, "marks": marks, "lag": 0},
-        "causal_conv": {"inputs": random_rows(8), "taps": torch.randn(3, 8), "silu": True, **recent},
-        "delta_rule": {"qkv": random_rows(16), "gates": gates, "key_dim": 4, **matrices},
+        "causal_conv1d": {"inputs": random_rows(8), "taps": torch.randn(3, 8), "silu": True, **recent},
+        "gated_delta_rule": {"qkv": random_rows(16), "gates": gates, "key_dim": 4, **matrices},
     }

@@ -27,6 +27,32 @@ from surefoot.quantization.weight import Weight
 ISA_VARIABLE = "SUREFOOT_ISA"
 # Python handles signals only between waits, so this bounds the delay of Ctrl-C.
 _WAIT_MILLISECONDS = 100
+_BOUND_AS = {
+    "grouped_gemm": "grouped_linear",
+    "fused_add_rms_norm": "add_norm",
+    "fused_add_layer_norm": "add_layer_norm",
+    "head_rms_norm": "head_norm",
+    "silu_and_mul": "gated_silu",
+    "store_mm_embeddings": "store_audio",
+    "merge_mm_embeddings": "embed_audio",
+    "paged_attention": "attention",
+    "mla_rope_cache": "rope_latent",
+    "mla_attention": "latent_attention",
+    "cache_window": "remember",
+    "compress_kv": "summarize",
+    "indexer_topk": "pick_summaries",
+    "causal_conv1d": "causal_conv",
+    "gated_delta_rule": "delta_rule",
+    "moe_topk": "route",
+    "moe_sum": "mix",
+    "weigh_residuals": "weigh_streams",
+    "lora": "adapt",
+    "prepare_inputs": "prepare",
+    "draft_block_conv": "block_conv",
+    "scatter_logits": "spread",
+    "select_candidates": "select",
+    "prepare_draft_blocks": "prepare_blocks",
+}
 
 
 def supported_isas() -> list[str]:
@@ -38,14 +64,17 @@ class _NativeOps:
     def __init__(self, kernels: _native.KernelSet, issue: Callable[[_native.Graph], None]) -> None:
         def issuing(name: str, record: Callable[..., _native.Graph]) -> Callable[..., None]:
             def op(*operands: object) -> None:
-                graph = record(*operands)
+                try:
+                    graph = record(*operands)
+                except ValueError as error:
+                    raise ValueError(f"{name}:{str(error).partition(':')[2]}") from None
                 graph.name_kernels(name)
                 issue(graph)
 
             return op
 
         for name in OP_NAMES:
-            setattr(self, name, issuing(name, getattr(kernels, name)))
+            setattr(self, name, issuing(name, getattr(kernels, _BOUND_AS.get(name, name))))
 
 
 @dataclass(frozen=True)

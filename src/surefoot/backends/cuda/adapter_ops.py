@@ -6,7 +6,7 @@ from triton import cdiv
 from surefoot.backends.cuda.kernels import lora
 from surefoot.backends.cuda.launch import Launcher
 from surefoot.ops.input_batch import InputBatch
-from surefoot.ops.lora import AdaptedRows, LoRAStack
+from surefoot.ops.lora import LoRARows, LoRAStack
 
 _BLOCK = 512
 
@@ -15,11 +15,11 @@ class LoRAOps(Launcher):
     def token_requests(self, step: InputBatch, out: Tensor) -> None:
         self._launch(lora.token_requests, (len(step.request_rows),), step, out=out, BLOCK=_BLOCK)
 
-    def adapt(
+    def lora(
         self,
         inputs: Tensor | None,
         stack: LoRAStack,
-        rows: AdaptedRows,
+        rows: LoRARows,
         chosen: Tensor | None,
         out: Tensor,
         live: Tensor,

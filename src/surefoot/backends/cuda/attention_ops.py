@@ -32,7 +32,7 @@ class AttentionOps(Launcher):
             **_rotation(rope_table, cache),
         )
 
-    def rope_latent(
+    def mla_rope_cache(
         self,
         queries: Tensor,
         entries: Tensor,
@@ -57,7 +57,7 @@ class AttentionOps(Launcher):
             **_rotation(rope_table, cache),
         )
 
-    def attention(
+    def paged_attention(
         self,
         queries: Tensor,
         cache: KVCache,
@@ -83,7 +83,7 @@ class AttentionOps(Launcher):
             require_shape("states", bias.states, len(queries), heads * len(bias.profiles))
         self._attend(queries, None, cache, step, block_table, scale, mask, out, tile, bias)
 
-    def latent_attention(
+    def mla_attention(
         self,
         folded: Tensor,
         rotated: Tensor,

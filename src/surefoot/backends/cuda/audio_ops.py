@@ -12,7 +12,7 @@ _BLOCK = 256
 
 
 class AudioOps(Launcher):
-    def store_audio(self, embeddings: Tensor, slots: Tensor, cache: KVCache) -> None:
+    def store_mm_embeddings(self, embeddings: Tensor, slots: Tensor, cache: KVCache) -> None:
         blocks, block_size, _, width = cache.keys.shape
         require_shape("embeddings", embeddings, len(slots), width)
         self._launch_on_rows(
@@ -24,7 +24,9 @@ class AudioOps(Launcher):
             cache_slots=blocks * block_size,
         )
 
-    def embed_audio(self, cache: KVCache, step: InputBatch, audio_ends: Tensor, audio_token: int, out: Tensor) -> None:
+    def merge_mm_embeddings(
+        self, cache: KVCache, step: InputBatch, audio_ends: Tensor, audio_token: int, out: Tensor
+    ) -> None:
         blocks, block_size, _, width = cache.keys.shape
         require_shape("out", out, len(step.token_ids), width)
         grid = (len(step.request_rows), cdiv(width, _BLOCK))

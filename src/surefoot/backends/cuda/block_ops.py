@@ -7,12 +7,12 @@ from surefoot.backends.cuda.kernels import blocks as kernels
 from surefoot.backends.cuda.launch import Launcher, require_shape
 from surefoot.backends.cuda.request_ops import LIST_BLOCK, MOST_SAMPLES, vocabulary_block
 from surefoot.ops.input_batch import InputBatch, RequestTable
-from surefoot.ops.spec_decode import BlockLayout, DraftCursors
+from surefoot.ops.spec_decode import DraftBlockLayout, DraftCursors
 from surefoot.quantization.weight import Weight
 
 
 class BlockOps(Launcher):
-    def block_conv(
+    def draft_block_conv(
         self, inputs: Tensor, dynamic: Tensor, base: Tensor, block_rows: int, out: Tensor, live: Tensor
     ) -> None:
         require_shape("inputs", inputs, len(out), base.shape[1])
@@ -25,12 +25,12 @@ class BlockOps(Launcher):
             kernels.soft_cap, logits, logits=logits, multiplier=float(multiplier), live=live, CAP=float(cap)
         )
 
-    def spread(self, logits: Tensor, token_ids: Tensor, out: Tensor, live: Tensor) -> None:
+    def scatter_logits(self, logits: Tensor, token_ids: Tensor, out: Tensor, live: Tensor) -> None:
         require_shape("logits", logits, len(out), len(token_ids))
         self._launch_on_rows(kernels.exclude_all, out, out=out, live=live)
         self._launch_on_rows(kernels.scatter, logits, logits=logits, token_ids=token_ids, out=out, live=live)
 
-    def select(
+    def select_candidates(
         self,
         logits: Tensor,
         projected: Tensor,
@@ -57,11 +57,11 @@ class BlockOps(Launcher):
             **vocabulary_block(logits.shape[1]),
         )
 
-    def prepare_blocks(
+    def prepare_draft_blocks(
         self,
         requests: RequestTable,
         step: InputBatch,
-        blocks: BlockLayout,
+        blocks: DraftBlockLayout,
         block_size: int,
         mask_token: int,
         slab_blocks: int,

@@ -9,7 +9,7 @@ from surefoot.ops.moe import Routing
 
 
 class ExpertOps(Launcher):
-    def route(
+    def moe_topk(
         self, logits: Tensor, bias: Tensor | None, routing: Routing, chosen: Tensor, weights: Tensor, live: Tensor
     ) -> None:
         rows, count, choices = len(logits), logits.shape[1] - routing.always, chosen.shape[1] - routing.always
@@ -22,7 +22,7 @@ class ExpertOps(Launcher):
         sizes = {"EXPERTS": count, "CHOICES": choices, "BLOCK": next_power_of_2(logits.shape[1])}
         self._launch(experts.route, (rows,), **tensors, **options, **sizes, scale=float(routing.scale), warps=1)
 
-    def mix(self, parts: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor, live: Tensor) -> None:
+    def moe_sum(self, parts: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor, live: Tensor) -> None:
         require_shape("parts", parts, len(out), weights.shape[1], out.shape[1])
         require_shape("weights", weights, len(out), parts.shape[1])
         require_shape("shared", shared, *out.shape)

@@ -72,7 +72,7 @@ class MatmulOps(Launcher):
         if apart:
             self._launch_on_rows(linear.add_splits, out, partials=self._workspace, **shared)
 
-    def grouped_linear(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
+    def grouped_gemm(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
         require_shape("inputs", inputs, *chosen.shape, stack.inputs)
         require_shape("out", out, *chosen.shape, stack.outputs)
         pairs, matrices = chosen.numel(), len(stack.data)

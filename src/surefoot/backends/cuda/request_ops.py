@@ -19,7 +19,9 @@ def vocabulary_block(size: int) -> dict[str, int]:
 
 
 class RequestOps(Launcher):
-    def prepare(self, requests: RequestTable, step: InputBatch, block_size: int, slab_rows: int, verify: bool) -> None:
+    def prepare_inputs(
+        self, requests: RequestTable, step: InputBatch, block_size: int, slab_rows: int, verify: bool
+    ) -> None:
         entries = len(step.request_rows)
         sizes = {"entries": entries, "padded_tokens": len(step.token_ids), "slabs": len(step.live_logits)}
         self._launch(

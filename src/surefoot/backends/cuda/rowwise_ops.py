@@ -9,18 +9,18 @@ from surefoot.ops.activation import Bounds
 
 
 class RowwiseOps(Launcher):
-    def add_norm(
+    def fused_add_rms_norm(
         self, hidden: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, out: Tensor, live: Tensor
     ) -> None:
         self._add_norm(hidden, residual, weight, None, epsilon, out, live)
 
-    def add_layer_norm(
+    def fused_add_layer_norm(
         self, hidden: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor, live: Tensor
     ) -> None:
         require_shape("bias", bias, len(weight))
         self._add_norm(hidden, residual, weight, bias, epsilon, out, live)
 
-    def head_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
+    def head_rms_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
         grid, block = (len(heads), heads.shape[1] // len(weight)), next_power_of_2(len(weight))
         tensors = {"heads": heads, "weight": weight, "live": live}
         self._launch(rowwise.head_norm, grid, **tensors, epsilon=epsilon, WIDTH=len(weight), BLOCK=block, warps=1)
@@ -30,7 +30,7 @@ class RowwiseOps(Launcher):
             require_shape(name, tensor, *out.shape)
         self._launch_on_rows(rowwise.add, out, first=first, second=second, scale=float(scale), out=out, live=live)
 
-    def gated_silu(self, gate_up: Tensor, bounds: Bounds | None, out: Tensor, live: Tensor) -> None:
+    def silu_and_mul(self, gate_up: Tensor, bounds: Bounds | None, out: Tensor, live: Tensor) -> None:
         require_shape("gate_up", gate_up, len(out), 2 * out.shape[1])
         limits = dict(zip(("GATE_BOUND", "UP_BOUND", "SOFT"), bounds or (None, None, False), strict=True))
         self._launch_on_rows(rowwise.gated_silu, out, gate_up=gate_up, out=out, live=live, **limits)

@@ -19,7 +19,7 @@ class StateOps(Launcher):
         given = {**marks._asdict(), "table_rows": len(marks.held), "lag": lag}
         self._launch(recurrent.mark_state, (len(step.request_rows),), requests, step, **given, warps=1)
 
-    def causal_conv(
+    def causal_conv1d(
         self, inputs: Tensor, taps: Tensor, silu: bool, state: State, step: InputBatch, out: Tensor
     ) -> None:
         channels = inputs.shape[1]
@@ -45,7 +45,7 @@ class StateOps(Launcher):
             STRIP=_CONV_STRIP,
         )
 
-    def delta_rule(
+    def gated_delta_rule(
         self, qkv: Tensor, gates: DeltaGates, key_dim: int, state: State, step: InputBatch, out: Tensor
     ) -> None:
         """As many requests at a time as the workspace has room for the updates of their drafts."""

@@ -9,7 +9,7 @@ from surefoot.ops.hyper_connections import HyperGates
 
 
 class StreamOps(Launcher):
-    def weigh_streams(self, streams: Tensor, probe: Tensor, epsilon: float, weights: Tensor, live: Tensor) -> None:
+    def weigh_residuals(self, streams: Tensor, probe: Tensor, epsilon: float, weights: Tensor, live: Tensor) -> None:
         require_shape("streams", streams, *weights.shape, len(probe))
         given = {"probe": probe, "epsilon": epsilon, "weights": weights, "live": live, **_described(streams)}
         self._launch(kernels.weigh_streams, (len(streams),), **given, BLOCK=next_power_of_2(len(probe)), warps=8)

@@ -9,7 +9,7 @@ from surefoot.backends.cuda.kernels import indexer, sparse_attention, summarize
 from surefoot.backends.cuda.launch import SMALLEST_TILE, Launcher, require_shape, tile_side, triton_dtype
 from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.linear_attention import State
-from surefoot.ops.sparse_attention import Pooling, Summaries, Window
+from surefoot.ops.sparse_attention import CompressedKV, Pooling, Window
 
 _SCORED_KEYS = 64
 _FULL_GRID = 256
@@ -26,14 +26,14 @@ class SummaryOps(Launcher):
             summarize.rotate_pairs, (tokens, count), step, **given, WIDTH=width, BLOCK=next_power_of_2(width), warps=1
         )
 
-    def remember(self, rows: Tensor, recent: State, step: InputBatch) -> None:
+    def cache_window(self, rows: Tensor, recent: State, step: InputBatch) -> None:
         grid = (len(rows), cdiv(rows.shape[1], _BLOCK))
         self._launch(
             summarize.remember, grid, step, **_history(rows, recent, step, 0), WIDTH=rows.shape[1], BLOCK=_BLOCK
         )
 
-    def summarize(
-        self, inputs: Tensor, recent: State, pooling: Pooling, summaries: Summaries, step: InputBatch
+    def compress_kv(
+        self, inputs: Tensor, recent: State, pooling: Pooling, summaries: CompressedKV, step: InputBatch
     ) -> None:
         width, gates = summaries.cache.keys.shape[3], pooling.bias.shape[1]
         require_shape("bias", pooling.bias, summaries.cache.ratio, gates if gates == width else 2 * width)
@@ -52,8 +52,8 @@ class SummaryOps(Launcher):
             BLOCK=next_power_of_2(width),
         )
 
-    def pick_summaries(
-        self, queries: Tensor, weights: Tensor, summaries: Summaries, step: InputBatch, picks: Tensor
+    def indexer_topk(
+        self, queries: Tensor, weights: Tensor, summaries: CompressedKV, step: InputBatch, picks: Tensor
     ) -> None:
         """As many tokens at a time as the workspace has room to score."""
         tokens, heads, width = len(queries), queries.shape[1], summaries.cache.keys.shape[3]
@@ -87,7 +87,7 @@ class SummaryOps(Launcher):
         self,
         queries: Tensor,
         window: Window,
-        summaries: Summaries | None,
+        summaries: CompressedKV | None,
         picks: Tensor | None,
         sinks: Tensor,
         scale: float,
@@ -130,7 +130,7 @@ def _history(rows: Tensor, recent: State, step: InputBatch, reach: int) -> dict[
     return {"rows": rows, "recent": recent.slots, **sizes}
 
 
-def _cached(summaries: Summaries | None) -> dict[str, Any]:
+def _cached(summaries: CompressedKV | None) -> dict[str, Any]:
     if summaries is None:
         return dict.fromkeys(("keys", "block_table", "RATIO", "BLOCK_SIZE")) | {"cache_blocks": 0, "table_blocks": 0}
     keys, table = summaries.cache.keys, summaries.block_table

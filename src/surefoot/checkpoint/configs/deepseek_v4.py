@@ -9,8 +9,8 @@ from surefoot.checkpoint.configs.layers import MoEConfig, layer_kinds
 from surefoot.checkpoint.configs.rope import RopeConfig, YarnScaling, read_rope_scaling, read_rope_theta
 from surefoot.checkpoint.configs.sparse import Compression, HyperConfig, IndexerConfig, SparseDecoderConfig
 from surefoot.ops.activation import Bounds
-from surefoot.ops.hyper_connections import MOST_HYPER_STREAMS
-from surefoot.ops.moe import Routing, Score
+from surefoot.ops.hyper_connections import MOST_RESIDUALS
+from surefoot.ops.moe import Routing, ScoringFunc
 
 _SLIDING, _INDEXED, _HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 _KIND_OF_RATIO = {0: _SLIDING, 4: _INDEXED, 128: _HEAVY}
@@ -31,8 +31,8 @@ def read_decoder(config: Config) -> SparseDecoderConfig:
     groups, streams = config.integer("o_groups", 8), config.integer("hc_mult", 4)
     if decoder.num_heads % groups:
         raise config.error("o_groups", f"which does not divide the {decoder.num_heads} heads. Fix the file.")
-    if streams > MOST_HYPER_STREAMS:
-        raise config.error("hc_mult", f"but at most {MOST_HYPER_STREAMS} streams are supported. Use another model.")
+    if streams > MOST_RESIDUALS:
+        raise config.error("hc_mult", f"but at most {MOST_RESIDUALS} streams are supported. Use another model.")
     hashed = config.integer("num_hash_layers", 3, minimum=0)
     usual = ["hash_moe" if index < hashed else "moe" for index in range(decoder.num_layers)]
     routers = layer_kinds(config, "mlp_layer_types", ("hash_moe", "moe"), usual)
@@ -82,7 +82,7 @@ def read_dspark(config: Config) -> BlockDrafterConfig | None:
 
 
 def _read_experts(config: Config, layers: int) -> MoEConfig:
-    routing = Routing(Score.SQRT_SOFTPLUS, renormalize=True, scale=config.number("routed_scaling_factor", 1.5))
+    routing = Routing(ScoringFunc.SQRT_SOFTPLUS, renormalize=True, scale=config.number("routed_scaling_factor", 1.5))
     experts, limit = MoEConfig.read(config, range(layers), routing), config.number("swiglu_limit", 10.0)
     return replace(experts, shared_width=experts.width, biased_choice=True, bounds=Bounds(limit, limit))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import MoEConfig, layer_kinds
-from surefoot.ops.moe import Routing, Score
+from surefoot.ops.moe import Routing, ScoringFunc
 
 # Those of transformers.
 _DEFAULTS = {
@@ -104,7 +104,7 @@ def _read_experts(text: Config, num_layers: int) -> MoEConfig:
     experts = MoEConfig.read(
         text.with_defaults({"num_local_experts": 256}),
         (index for index, kind in enumerate(kinds) if kind == "sparse"),
-        Routing(Score.SIGMOID, renormalize=True, scale=scale, always=shared),
+        Routing(ScoringFunc.SIGMOID, renormalize=True, scale=scale, always=shared),
     )
     width = text.integer("intermediate_size") if "dense_intermediate_size" in text else experts.width
     return replace(experts, width=width, biased_choice=True)

@@ -7,7 +7,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.checkpoint.configs.layers import DeltaConfig, MLAConfig, MoEConfig, layer_kinds, spelling
 from surefoot.ops.activation import Bounds
-from surefoot.ops.moe import Routing, Score
+from surefoot.ops.moe import Routing, ScoringFunc
 
 _KINDS = {"linear_attention": "kda_layers", "full_attention": "full_attn_layers"}
 # Those that are read here, and those that the models' own code ignores.
@@ -97,7 +97,7 @@ def _read_experts(config: Config, num_layers: int) -> MoEConfig:
     config.require("topk_method", "noaux_tc")
     config.require("moe_layer_freq", 1)
     routing = Routing(
-        Score.SIGMOID,
+        ScoringFunc.SIGMOID,
         renormalize=config.flag(spelling(config, "moe_renormalize", "norm_topk_prob"), True),
         scale=config.number("routed_scaling_factor", 2.446),
         groups=config.integer(spelling(config, "num_expert_group", "n_group"), 1),

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from surefoot.ops.input_batch import InputBatch
-from surefoot.ops.lora import NO_LORA, AdaptedRows, LoRAStack
+from surefoot.ops.lora import NO_LORA, LoRARows, LoRAStack
 from surefoot.ops.reference.attention_ops import request_spans
 
 
@@ -12,11 +12,11 @@ class LoRAOps:
         for row, tokens in request_spans(step):
             out[tokens.start : tokens.stop] = row
 
-    def adapt(
+    def lora(
         self,
         inputs: Tensor | None,
         stack: LoRAStack,
-        rows: AdaptedRows,
+        rows: LoRARows,
         chosen: Tensor | None,
         out: Tensor,
         live: Tensor,

@@ -25,7 +25,7 @@ class AttentionOps:
         cache.keys[place] = heads[written, -2 * cached_heads : -cached_heads].to(cache.keys.dtype)
         cache.values[place] = heads[written, -cached_heads:].to(cache.values.dtype)
 
-    def attention(
+    def paged_attention(
         self,
         queries: Tensor,
         cache: KVCache,

@@ -8,11 +8,13 @@ from surefoot.ops.reference.attention_ops import request_spans
 
 
 class AudioOps:
-    def store_audio(self, embeddings: Tensor, slots: Tensor, cache: KVCache) -> None:
+    def store_mm_embeddings(self, embeddings: Tensor, slots: Tensor, cache: KVCache) -> None:
         block_size, kept = cache.keys.shape[1], slots != NO_SLOT
         cache.keys[slots[kept] // block_size, slots[kept] % block_size, 0] = embeddings[kept].to(cache.keys.dtype)
 
-    def embed_audio(self, cache: KVCache, step: InputBatch, audio_ends: Tensor, audio_token: int, out: Tensor) -> None:
+    def merge_mm_embeddings(
+        self, cache: KVCache, step: InputBatch, audio_ends: Tensor, audio_token: int, out: Tensor
+    ) -> None:
         for row, tokens in request_spans(step):
             for token in tokens:
                 if step.positions[token] < audio_ends[row] and step.token_ids[token] == audio_token:

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from surefoot.ops.input_batch import NO_REQUEST, NO_SLOT, NO_TOKEN, InputBatch, RequestTable
-from surefoot.ops.spec_decode import EXCLUDED, BlockLayout, DraftCursors
+from surefoot.ops.spec_decode import EXCLUDED, DraftBlockLayout, DraftCursors
 from surefoot.quantization.weight import Weight
 
 
 class BlockOps:
-    def block_conv(
+    def draft_block_conv(
         self, inputs: Tensor, dynamic: Tensor, base: Tensor, block_rows: int, out: Tensor, live: Tensor
     ) -> None:
         taps, width = base.shape
@@ -21,11 +21,11 @@ class BlockOps:
         scaled = logits[: int(live)] * multiplier
         logits[: int(live)] = cap * (scaled / cap).tanh() if cap else scaled
 
-    def spread(self, logits: Tensor, token_ids: Tensor, out: Tensor, live: Tensor) -> None:
+    def scatter_logits(self, logits: Tensor, token_ids: Tensor, out: Tensor, live: Tensor) -> None:
         out[: int(live)] = EXCLUDED
         out[: int(live), token_ids] = logits[: int(live)]
 
-    def select(
+    def select_candidates(
         self,
         logits: Tensor,
         projected: Tensor,
@@ -42,11 +42,11 @@ class BlockOps:
             logits[row] = EXCLUDED
             logits[row, candidates] = scores
 
-    def prepare_blocks(
+    def prepare_draft_blocks(
         self,
         requests: RequestTable,
         step: InputBatch,
-        blocks: BlockLayout,
+        blocks: DraftBlockLayout,
         block_size: int,
         mask_token: int,
         slab_blocks: int,

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from surefoot.ops.moe import Routing, Score
+from surefoot.ops.moe import Routing, ScoringFunc
 
-_SCORES: dict[Score, Callable[[Tensor], Tensor]] = {
-    Score.SOFTMAX: lambda logits: logits.softmax(0),
-    Score.SIGMOID: Tensor.sigmoid,
-    Score.SQRT_SOFTPLUS: lambda logits: softplus(logits).sqrt(),
+_SCORES: dict[ScoringFunc, Callable[[Tensor], Tensor]] = {
+    ScoringFunc.SOFTMAX: lambda logits: logits.softmax(0),
+    ScoringFunc.SIGMOID: Tensor.sigmoid,
+    ScoringFunc.SQRT_SOFTPLUS: lambda logits: softplus(logits).sqrt(),
 }
 
 
 class ExpertOps:
-    def route(
+    def moe_topk(
         self, logits: Tensor, bias: Tensor | None, routing: Routing, chosen: Tensor, weights: Tensor, live: Tensor
     ) -> None:
         for row in range(int(live)):
@@ -27,7 +27,7 @@ class ExpertOps:
             best = chosen[row]
             weights[row] = scores[best] / (scores[best].sum() + 1e-20 if routing.renormalize else 1) * routing.scale
 
-    def mix(self, parts: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor, live: Tensor) -> None:
+    def moe_sum(self, parts: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor, live: Tensor) -> None:
         rows = slice(int(live))
         out[rows] = (parts[rows] * weights[rows, :, None]).sum(1) + (0 if shared is None else shared[rows])
 

@@ -10,7 +10,7 @@ from surefoot.ops.reference.attention_ops import attend, request_spans, rotate
 
 
 class LatentOps:
-    def rope_latent(
+    def mla_rope_cache(
         self,
         queries: Tensor,
         entries: Tensor,
@@ -27,7 +27,7 @@ class LatentOps:
         slots = step.slots[:live][written]
         cache.keys[slots // block_size, slots % block_size, 0] = entries[:live][written].to(cache.keys.dtype)
 
-    def latent_attention(
+    def mla_attention(
         self,
         folded: Tensor,
         rotated: Tensor,
@@ -37,7 +37,7 @@ class LatentOps:
         scale: float,
         out: Tensor,
     ) -> None:
-        """Row-invariant, as `attention` is."""
+        """Row-invariant, as `paged_attention` is."""
         block_size, positions = cache.keys.shape[1], step.positions.tolist()
         with single_threaded():
             for row, tokens in request_spans(step):

@@ -15,6 +15,6 @@ class MatmulOps:
         rows = slice(int(live))
         out[rows] = torch.nn.functional.linear(as_multiplied(inputs[rows], weight), as_floats(weight), bias)
 
-    def grouped_linear(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
+    def grouped_gemm(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
         for row in range(int(live)):
             out[row] = torch.einsum("ci,coi->co", as_multiplied(inputs[row], stack), as_floats(stack, chosen[row]))

@@ -9,7 +9,9 @@ from surefoot.ops.input_batch import NO_REQUEST, NO_SLOT, NO_TOKEN, InputBatch, 
 
 
 class RequestOps:
-    def prepare(self, requests: RequestTable, step: InputBatch, block_size: int, slab_rows: int, verify: bool) -> None:
+    def prepare_inputs(
+        self, requests: RequestTable, step: InputBatch, block_size: int, slab_rows: int, verify: bool
+    ) -> None:
         step.token_ids[:], step.positions[:], step.slots[:] = 0, 0, NO_SLOT
         tokens = logits = step.query_starts[0] = step.logit_starts[0] = 0
         for entry, row in enumerate(step.request_rows.tolist()):

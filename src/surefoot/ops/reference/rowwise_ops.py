@@ -7,7 +7,7 @@ from surefoot.ops.activation import Bounds
 
 
 class RowwiseOps:
-    def add_norm(
+    def fused_add_rms_norm(
         self, hidden: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, out: Tensor, live: Tensor
     ) -> None:
         rows = slice(int(live))
@@ -15,14 +15,14 @@ class RowwiseOps:
             residual[rows] += hidden[rows]
         out[rows] = torch.nn.functional.rms_norm(residual[rows].float(), weight.shape, weight, epsilon)
 
-    def add_layer_norm(
+    def fused_add_layer_norm(
         self, hidden: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor, live: Tensor
     ) -> None:
         rows = slice(int(live))
         residual[rows] += hidden[rows]
         out[rows] = torch.nn.functional.layer_norm(residual[rows], weight.shape, weight, bias, epsilon)
 
-    def head_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
+    def head_rms_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
         each = torch.unflatten(heads[: int(live)], 1, (-1, len(weight)))
         each[:] = torch.nn.functional.rms_norm(each.float(), weight.shape, weight, epsilon)
 
@@ -30,7 +30,7 @@ class RowwiseOps:
         rows = slice(int(live))
         out[rows] = (second[rows] if first is None else first[rows] + second[rows]) * scale
 
-    def gated_silu(self, gate_up: Tensor, bounds: Bounds | None, out: Tensor, live: Tensor) -> None:
+    def silu_and_mul(self, gate_up: Tensor, bounds: Bounds | None, out: Tensor, live: Tensor) -> None:
         gate, up = gate_up[: int(live)].float().chunk(2, dim=1)
         if bounds and bounds.soft:
             out[: int(live)] = (

@@ -17,7 +17,7 @@ class StateOps:
                 held, min(int(step.positions[tokens[-1]]) + 1, int(requests.num_tokens[row]) - lag)
             )
 
-    def causal_conv(
+    def causal_conv1d(
         self, inputs: Tensor, taps: Tensor, silu: bool, state: State, step: InputBatch, out: Tensor
     ) -> None:
         for row, tokens in request_spans(step):
@@ -30,7 +30,7 @@ class StateOps:
                 out[token] = total * total.sigmoid() if silu else total
                 ring[position % len(ring)] = inputs[token]
 
-    def delta_rule(
+    def gated_delta_rule(
         self, qkv: Tensor, gates: DeltaGates, key_dim: int, state: State, step: InputBatch, out: Tensor
     ) -> None:
         heads = len(gates.decay_rates)

@@ -8,7 +8,7 @@ from surefoot.ops.hyper_connections import HyperGates
 
 
 class StreamOps:
-    def weigh_streams(self, streams: Tensor, probe: Tensor, epsilon: float, weights: Tensor, live: Tensor) -> None:
+    def weigh_residuals(self, streams: Tensor, probe: Tensor, epsilon: float, weights: Tensor, live: Tensor) -> None:
         weights[: int(live)] = (rms_norm(streams[: int(live)], probe.shape, eps=epsilon) @ probe).softmax(1)
 
     def hyper_gates(self, streams: Tensor, gates: HyperGates, logits: Tensor, live: Tensor) -> None:

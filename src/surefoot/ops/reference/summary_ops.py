@@ -10,7 +10,7 @@ from surefoot.host.torch_threads import single_threaded
 from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.linear_attention import State
 from surefoot.ops.reference.attention_ops import request_spans, rotate
-from surefoot.ops.sparse_attention import Pooling, Summaries, Window
+from surefoot.ops.sparse_attention import CompressedKV, Pooling, Window
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ class _Token:
             [rows[self.index + at - self.position] if at in self.stretch else ring[at % len(ring)] for at in positions]
         )
 
-    def places(self, summaries: Summaries) -> tuple[Tensor, Tensor]:
+    def places(self, summaries: CompressedKV) -> tuple[Tensor, Tensor]:
         """In the cache, of each summary that it can see."""
         block_size, ratio = summaries.cache.block_size, summaries.cache.ratio
         ends = torch.arange(1, (self.position + 1) // ratio + 1, device=summaries.block_table.device) * ratio - 1
         return summaries.block_table[self.row, ends // block_size], ends % block_size // ratio
 
-    def seen(self, summaries: Summaries) -> Tensor:
+    def seen(self, summaries: CompressedKV) -> Tensor:
         return summaries.cache.keys[self.places(summaries)][:, 0].float()
 
 
@@ -49,13 +49,13 @@ class SummaryOps:
         cosines, sines = rope_table[step.positions[:live], None].chunk(2, dim=2)
         rotate(heads[:live], torch.cat([cosines, -sines if backwards else sines], dim=2), pairs=True)
 
-    def remember(self, rows: Tensor, recent: State, step: InputBatch) -> None:
+    def cache_window(self, rows: Tensor, recent: State, step: InputBatch) -> None:
         for token in _tokens(step):
             ring = recent.slots[token.row].view(-1, rows.shape[1])
             ring[token.position % len(ring)] = rows[token.index]
 
-    def summarize(
-        self, inputs: Tensor, recent: State, pooling: Pooling, summaries: Summaries, step: InputBatch
+    def compress_kv(
+        self, inputs: Tensor, recent: State, pooling: Pooling, summaries: CompressedKV, step: InputBatch
     ) -> None:
         ratio, width = summaries.cache.ratio, len(pooling.norm)
         biases = pooling.bias.view(ratio, -1, width)
@@ -76,8 +76,8 @@ class SummaryOps:
             blocks, offsets = token.places(summaries)
             summaries.cache.keys[blocks[-1], offsets[-1], 0] = summary.to(summaries.cache.keys.dtype)
 
-    def pick_summaries(
-        self, queries: Tensor, weights: Tensor, summaries: Summaries, step: InputBatch, picks: Tensor
+    def indexer_topk(
+        self, queries: Tensor, weights: Tensor, summaries: CompressedKV, step: InputBatch, picks: Tensor
     ) -> None:
         for token in _tokens(step):
             scores = (token.seen(summaries) @ queries[token.index].T).relu() @ weights[token.index]
@@ -88,14 +88,14 @@ class SummaryOps:
         self,
         queries: Tensor,
         window: Window,
-        summaries: Summaries | None,
+        summaries: CompressedKV | None,
         picks: Tensor | None,
         sinks: Tensor,
         scale: float,
         step: InputBatch,
         out: Tensor,
     ) -> None:
-        """Row-invariant, as `attention` is."""
+        """Row-invariant, as `paged_attention` is."""
         with single_threaded():
             for token in _tokens(step):
                 first, end = token.position + 1 - window.size, token.position + 1

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from surefoot.backends.cuda.kernels.rowwise import overwrite, row_piece, sigmoid, softplus
-from surefoot.ops.moe import Score
+from surefoot.ops.moe import ScoringFunc
 
-_SIGMOID = tl.constexpr(int(Score.SIGMOID))
-_SQRT_SOFTPLUS = tl.constexpr(int(Score.SQRT_SOFTPLUS))
+_SIGMOID = tl.constexpr(int(ScoringFunc.SIGMOID))
+_SQRT_SOFTPLUS = tl.constexpr(int(ScoringFunc.SQRT_SOFTPLUS))
 
 
 @triton.jit
