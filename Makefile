@@ -9,11 +9,16 @@ export PATH := $(PATH):$(CURDIR)/$(BIN)
 # The tests start Python about a hundred times, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test prepare-tests run-tests lint test-python build-sanitize test-sanitize test-sanitize-kernels test-sanitize-graphs
+.PHONY: run check test prepare-tests run-tests lint test-python build-sanitize test-sanitize test-sanitize-kernels test-sanitize-graphs
 .PHONY: test-neon test-gpu bench-gpu compiler
 
 run: .venv/.installed
-	@$(BIN)/surefoot generate "$(MODEL)" "$(PROMPT)"
+	@$(BIN)/surefoot generate "$(MODEL)" "$(PROMPT)" --temperature 0
+
+# Quick enough for every commit: the linters, the pins, and each family against its reference run.
+check: lint
+	$(BIN)/python -m pytest -q --numprocesses 2 tests/pins tests/models/test_every_path.py \
+		-k 'pins or (four_concurrent and FULL and not FULL_)'
 
 test:
 	$(MAKE) prepare-tests
@@ -76,27 +81,35 @@ test-neon: .venv/.build-tools
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
 	qemu-aarch64 build/neon/kernel_check
 
+# Says $(1), runs $(2), and shows its output only if it fails.
+define quietly
+	@echo "$(1)" >&2
+	@{ $(2); } >$@.log 2>&1 || { cat $@.log >&2; exit 1; }
+endef
+
 # Without isolation the build tools keep their paths, so build/editable compiles only what has changed.
 INSTALL_EDITABLE := $(INSTALL) --no-build-isolation --config-settings build-dir=build/editable --editable
 BUILD_INPUTS := .venv/.build-tools CMakeLists.txt $(shell find csrc)
 
 .venv/.installed: $(BUILD_INPUTS) | compiler
-	$(INSTALL_EDITABLE) .
+	$(call quietly,Installing Surefoot and compiling its kernels. The first time takes a few minutes.,$(INSTALL_EDITABLE) .)
 	@touch $@
 
 # The tests import a small part of these packages, which Python compiles as it goes.
+# dflash's dependencies serve only its benchmarks.
 .venv/.installed-dev: $(BUILD_INPUTS) | compiler
-	$(INSTALL_EDITABLE) '.[dev]' --no-compile
-	$(INSTALL) --no-deps dflash  # Its dependencies serve only its benchmarks.
+	$(call quietly,Installing Surefoot and what its tests need.,\
+		$(INSTALL_EDITABLE) '.[dev]' --no-compile && $(INSTALL) --no-deps dflash)
 	@touch .venv/.installed $@
 
 # The Triton that torch 2.11 brings, beside the pinned one. tests/gpu/test_compiles.py reads the code that it makes.
 .venv/oldest-triton: | .venv/.build-tools
-	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target $@.partial triton==3.6.0
-	mv $@.partial $@
+	$(call quietly,Installing Triton 3.6.,\
+		$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target $@.partial triton==3.6.0)
+	@mv $@.partial $@
 
 .venv/.build-tools: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) scikit-build-core nanobind cmake ninja
+	$(call quietly,Installing the build tools in .venv.,$(INSTALL) scikit-build-core nanobind cmake ninja)
 	@touch $@
 
 $(BIN)/pip:
@@ -104,7 +117,7 @@ $(BIN)/pip:
 		echo "Surefoot needs Python 3.11 or newer, which '$(PYTHON)' is not. Name one: make PYTHON=python3.11" >&2; exit 1; }
 	@$(PYTHON) -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null || { \
 		echo "'$(PYTHON)' lacks its headers or its venv module. On Debian, install python3-dev and python3-venv." >&2; exit 1; }
-	$(PYTHON) -m venv .venv
+	@$(PYTHON) -m venv .venv
 
 compiler:
 	@echo 'auto bits = std::bit_cast<int>(1.0f);' | $(CXX) -std=c++20 -include bit -fsyntax-only -x c++ - 2>/dev/null || { \
