@@ -1,10 +1,16 @@
 """Checks of single values, for options and requests alike."""
 
+import difflib
+import json
 import math
+import os
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
+
+from surefoot.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,10 @@ class Checks:
             return value
         raise self.refuse(name, value, "a string that is not empty")
 
+    def name(self, name: str, value: object) -> str:
+        """A text or a path."""
+        return self.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
     def choice(self, name: str, value: object, allowed: Sequence[str]) -> str:
         """Ignores case."""
         for option in allowed:
@@ -55,3 +65,26 @@ class Checks:
         if isinstance(value, list | tuple | set | frozenset | range) and len(value) <= most:
             return list(value)
         raise self.refuse(name, value, f"a list of at most {most:,} items")
+
+    def known(self, kind: str, given: Iterable[str], allowed: Sequence[str]) -> None:
+        for name in given:
+            if name not in allowed:
+                near = difflib.get_close_matches(str(name), allowed, 1)
+                guess = f" Did you mean {near[0]}?" if near else ""
+                raise self.error(f"The {kind} {name!r} is not supported.{guess} Allowed: {', '.join(allowed)}.", name)
+
+    def json_object(self, name: str, value: object, keys: Sequence[str]) -> dict[str, Any]:
+        """From a mapping or its JSON. A key whose value is None is left out."""
+        wanted = f"object with some of the keys {', '.join(keys)}"
+        if isinstance(value, str):
+            try:
+                value = json.loads(value)
+            except (ValueError, RecursionError) as error:
+                raise self.error(f"{name} is not valid JSON ({error}). Give an {wanted}.", name) from None
+        if not isinstance(value, Mapping):
+            raise self.refuse(name, value, f"a JSON {wanted}")
+        self.known(f"{name} key", value, keys)
+        return {key: item for key, item in value.items() if item is not None}
+
+
+OPTION_CHECKS = Checks(lambda message, _name: ConfigError(message))

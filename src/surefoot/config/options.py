@@ -1,6 +1,5 @@
 """The engine's options, spelled as vLLM's flags are. Importing this does not import torch."""
 
-import difflib
 import json
 import logging
 import os
@@ -10,21 +9,19 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any
 
-from surefoot.config.checks import Checks
+from surefoot.config.checks import OPTION_CHECKS as _check
 from surefoot.config.graphs import GraphMode, GraphSettings
-from surefoot.config.speculative import DRAFT_METHODS, MAX_DRAFTS, MAX_NGRAM, SpeculativeConfig
+from surefoot.config.model import ATTENTION_BACKENDS, QUANTIZATIONS
+from surefoot.config.speculative import SpeculativeConfig, parse_speculative_config
 from surefoot.errors import ConfigError
 
 DEVICES = ("auto", "cpu", "cuda")
 
 
 _log = logging.getLogger(__name__)
-_check = Checks(lambda message, _name: ConfigError(message))
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 QUANTIZATION_BITS = {"none": None, "int8": 8, "int4": 4}
-QUANTIZATIONS = [*QUANTIZATION_BITS, "fp8"]  # fp8 only states what the checkpoint is.
-ATTENTION_BACKENDS = ("native", "torch")
 _COMPILER_KEYS = ("mode", "splitting_ops")
 _COMPILER_VARIABLE = "VLLM_USE_BREAKABLE_CUDAGRAPH"
 _MOST_CAPTURE_SIZES = 1024
@@ -125,9 +122,9 @@ class EngineOptions:
     def from_keywords(cls, model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> "EngineOptions":
         """An option given as None keeps its default."""
         keywords = without_parallelism(keywords)
-        _refuse_unknown("option", keywords, [option.name for option in fields(cls) if option.metadata])
+        _check.known("option", keywords, [option.name for option in fields(cls) if option.metadata])
         given = {name: value for name, value in keywords.items() if value is not None}
-        return cls(model=_name("model", model), **given)
+        return cls(model=_check.name("model", model), **given)
 
     @property
     def local_ranks(self) -> int:
@@ -141,7 +138,7 @@ class EngineOptions:
     def __post_init__(self) -> None:
         for name in ("model", "revision", "tokenizer", "chat_template", "master_addr"):
             if getattr(self, name) is not None:
-                setattr(self, name, _name(name, getattr(self, name)))
+                setattr(self, name, _check.name(name, getattr(self, name)))
         for option in fields(self):
             if option.type is bool:
                 _check.flag(option.name, getattr(self, option.name))
@@ -180,7 +177,8 @@ class EngineOptions:
         self.generation_config = _check.choice("generation_config", self.generation_config, ("auto", "vllm"))
         self.attention_backend = _check.choice("attention_backend", self.attention_backend, ATTENTION_BACKENDS)
         self.graphs = _graph_settings(self)
-        self.speculation = _speculation(self)
+        given = self.speculative_config
+        self.speculation = None if given is None else parse_speculative_config(given, vars(self))
 
 
 def _plain(value: Any) -> object:
@@ -189,36 +187,10 @@ def _plain(value: Any) -> object:
     return int(value) if isinstance(value, Integral) else dict(value) if isinstance(value, Mapping) else list(value)
 
 
-def _name(option: str, value: object) -> str:
-    return _check.text(option, os.fspath(value) if isinstance(value, os.PathLike) else value)
-
-
-def _refuse_unknown(kind: str, given: Mapping[str, Any], allowed: Sequence[str]) -> None:
-    for name in given:
-        if name not in allowed:
-            near = difflib.get_close_matches(str(name), allowed, 1)
-            guess = f" Did you mean {near[0]}?" if near else ""
-            raise ConfigError(f"The {kind} {name!r} is not supported.{guess} Allowed: {', '.join(allowed)}.")
-
-
-def _json_object(name: str, value: object, keys: Sequence[str]) -> dict[str, Any]:
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(
-                f"{name} is not valid JSON ({error}). Give an object with some of the keys {', '.join(keys)}."
-            ) from None
-    if not isinstance(value, Mapping):
-        raise _check.refuse(name, value, f"a JSON object with some of the keys {', '.join(keys)}")
-    _refuse_unknown(f"{name} key", value, keys)
-    return {key: item for key, item in value.items() if item is not None}
-
-
 def _graph_settings(options: EngineOptions) -> GraphSettings:
     keys = ("cudagraph_mode", "cudagraph_capture_sizes", "max_cudagraph_capture_size", *_COMPILER_KEYS)
     given = options.compilation_config
-    config = {} if given is None else _json_object("compilation_config", given, keys)
+    config = {} if given is None else _check.json_object("compilation_config", given, keys)
     idle = [key for key in _COMPILER_KEYS if key in config] + [_COMPILER_VARIABLE] * (_COMPILER_VARIABLE in os.environ)
     if idle:
         _log.warning("No effect, as Surefoot has no compiler: %s.", ", ".join(idle))
@@ -250,70 +222,3 @@ def _capture_sizes(value: object) -> tuple[int, ...]:
     if not sizes:
         raise ConfigError(f"{name} is empty. Give token counts of 1 or more, or cudagraph_mode NONE for no graphs.")
     return tuple(sorted(sizes))
-
-
-def _speculation(options: EngineOptions) -> SpeculativeConfig | None:
-    if options.speculative_config is None:
-        return None
-    keys = [option.name for option in fields(SpeculativeConfig)]
-    config = _json_object("speculative_config", options.speculative_config, keys)
-    method, model = _method_and_model(config)
-    revision = _name("speculative_config's revision", config["revision"]) if "revision" in config else None
-    if method == "dspark" and model is None:  # It is in the target's checkpoint.
-        model, revision = options.model, revision or options.revision
-    shortest, longest = _ngram_lengths(config)
-    if (drafts := config.get("num_speculative_tokens")) is not None:
-        drafts = _check.integer("num_speculative_tokens", drafts, 1, MAX_DRAFTS)
-    inherited = {
-        "enable_adaptive_verification": True,
-        "quantization": options.quantization if options.quantization in QUANTIZATION_BITS else "none",
-        "enforce_eager": options.enforce_eager,
-        "attention_backend": options.attention_backend,
-    }
-    config = inherited | config
-    return SpeculativeConfig(
-        method=method,
-        model=model,
-        revision=revision,
-        num_speculative_tokens=drafts,
-        prompt_lookup_min=shortest,
-        prompt_lookup_max=longest,
-        enable_adaptive_verification=_check.flag(
-            "enable_adaptive_verification", config["enable_adaptive_verification"]
-        ),
-        quantization=_check.choice("speculative_config's quantization", config["quantization"], QUANTIZATIONS),
-        enforce_eager=_check.flag("enforce_eager", config["enforce_eager"]),
-        attention_backend=_check.choice("attention_backend", config["attention_backend"], ATTENTION_BACKENDS),
-    )
-
-
-def _method_and_model(config: Mapping[str, Any]) -> tuple[str | None, str | None]:
-    """Refuses the keys that the method has no use for."""
-    model = _name("speculative_config's model", config["model"]) if "model" in config else None
-    # vLLM also takes the method's name in place of a model.
-    method = config.get("method", "ngram" if model == "ngram" else None)
-    if method is not None or model is None:
-        method = _check.choice("speculative_config's method", method, DRAFT_METHODS)
-    if method == "ngram":
-        unused = [key for key in ("revision", "quantization") if key in config]
-        if model not in (None, "ngram"):
-            unused.insert(0, "model")
-    else:
-        unused = [key for key in config if key.startswith("prompt_lookup")]
-    if unused:
-        raise ConfigError(
-            f"The method {method or 'of a model'} has no use for speculative_config's {unused[0]}. Remove one of them."
-        )
-    if method not in ("ngram", "dspark") and model is None:
-        raise ConfigError(f"The method {method} needs speculative_config's model: a hub name or a folder.")
-    return method, None if method == "ngram" else model
-
-
-def _ngram_lengths(config: Mapping[str, Any]) -> tuple[int, int]:
-    shortest, longest = config.get("prompt_lookup_min"), config.get("prompt_lookup_max")
-    if shortest is not None:
-        shortest = _check.integer("prompt_lookup_min", shortest, 1, MAX_NGRAM)
-    if longest is None:
-        longest = max(SpeculativeConfig.prompt_lookup_max, shortest or 1)
-    longest = _check.integer("prompt_lookup_max", longest, shortest or 1, MAX_NGRAM)
-    return shortest or SpeculativeConfig.prompt_lookup_min, longest
