@@ -1,9 +1,8 @@
 import pytest
-import typer
 
 from support.tiny import write_tiny_llama
 from surefoot import LLM
-from surefoot.cli.engine_flags import add_model_command
+from surefoot.cli.app import build_parser
 
 
 @pytest.fixture(scope="session")
@@ -30,11 +29,10 @@ def endless_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def in_process():
-    """Runs a model command without the seconds that a new process needs to import torch. Errors are raised."""
+    """Runs a command without the seconds that a new process needs to import torch. Errors are raised."""
 
-    def run(command, *arguments):
-        app = typer.Typer()
-        add_model_command(app, command)
-        return app(list(map(str, arguments)), standalone_mode=False)
+    def run(*arguments):
+        args = build_parser().parse_args(list(map(str, arguments)))
+        return args.run(args)
 
     return run

@@ -8,7 +8,6 @@ from support.serving import serving
 from support.tiny import write_tiny_llama
 from surefoot.bench.figures import Latency, Trace, summarize
 from surefoot.bench.workloads import WorkloadName, built_in
-from surefoot.cli.bench import bench
 from surefoot.errors import ConfigError
 from surefoot.tokenizer.tokenizer import Tokenizer
 
@@ -38,7 +37,7 @@ def server(model, drafter):
 @pytest.fixture
 def runs(in_process, capsys):
     def runs(*arguments):
-        in_process(bench, *arguments, "--json")
+        in_process("bench", *arguments, "--json")
         return json.loads(capsys.readouterr().out)["runs"]
 
     return runs
@@ -108,7 +107,7 @@ def test_a_profile_counts_every_op_and_adds_up(runs, model, eager):
 def test_the_table_of_a_prompts_file(in_process, model, tmp_path, capsys):
     prompts = tmp_path / "[bold]mine:smile:.txt"
     prompts.write_text("One\nTwo\nThree\n")
-    in_process(bench, model, "--prompts", prompts, "--raw", "--output-len=5", "--ignore-eos", "--profile", *LIGHT)
+    in_process("bench", model, "--prompts", prompts, "--raw", "--output-len=5", "--ignore-eos", "--profile", *LIGHT)
     printed = capsys.readouterr().out
     rows = {cells[1]: cells[2:-1] for line in printed.splitlines() if (cells := re.split(r" *\| *", line))[1:]}
     assert (rows[prompts.name], rows["Requests"], rows["Output tokens"]) == (["1 at once"], ["3"], ["15"])

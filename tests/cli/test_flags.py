@@ -1,13 +1,13 @@
+import re
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
-import typer
 
 from support.serving import run_surefoot
 from surefoot import LLM, __version__
-from surefoot.cli.engine_flags import add_model_command
-from surefoot.cli.serve import serve
+from surefoot.cli.app import build_parser
+from surefoot.cli.args import UsageError, engine_options
 from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
 
@@ -18,16 +18,9 @@ atexit.register(lambda: print("imported:", *sorted({"torch", "fastapi", "uvicorn
 """
 
 
-def parsed(*arguments, ignoring=None):
-    calls = []
-
-    def probe(options: EngineOptions, note: str = "") -> None:
-        calls.append((options, note))
-
-    app = typer.Typer()
-    add_model_command(app, probe, ignoring)
-    app(list(arguments), standalone_mode=False)
-    return calls[0]
+def parsed(*arguments, command="generate"):
+    args = build_parser().parse_args([command, *arguments])
+    return engine_options(args), args
 
 
 @pytest.mark.parametrize(
@@ -88,21 +81,43 @@ def test_parallelism_is_refused_by_name(line, keyword, value):
         LLM("m", **{keyword: value})
 
 
-def test_a_command_can_take_the_flags_of_serve():
+def test_verify_takes_the_flags_of_serve():
     line = "m --port 1 --served-model-name a b --max-num-seqs 3"
-    assert parsed(*line.split(), ignoring=serve)[0] == EngineOptions(model="m", max_num_seqs=3)
+    assert parsed(*line.split(), command="verify")[0] == EngineOptions(model="m", max_num_seqs=3)
 
 
 def test_values_are_never_respelled():
-    options, note = parsed("--note", "--max_num_seqs", "--revision=a_b", "--", "-cc.a_b")
-    assert (options.model, options.revision, note) == ("-cc.a_b", "a_b", "--max_num_seqs")
+    options, args = parsed(
+        "--stop", "--max_num_seqs", "--stop", "--", "--stop=", "--revision=a_b", "--", "-cc.a_b", "-h"
+    )
+    assert (options.model, options.revision, args.prompt) == ("-cc.a_b", "a_b", "-h")
+    assert args.stop == ["--max_num_seqs", "--", ""]
+
+
+@pytest.mark.parametrize("line", ["m --raw --seed 1 hi", "--raw m hi --seed 1", "hi --seed 1 --model m --raw"])
+def test_flags_may_stand_anywhere(line):
+    options, args = parsed(*line.split())
+    assert (options.model, options.seed, args.prompt, args.raw) == ("m", 1, "hi", True)
+
+
+def test_no_flag_is_abbreviated_and_all_unknown_ones_are_named():
+    with pytest.raises(UsageError, match=r"No such option: --enforce, -t, --seed.a, - a list\. See surefoot generate"):
+        parsed("m", "--enforce", "-t", "2", "--seed.a=1", "- a list")
+
+
+@pytest.mark.parametrize(
+    "line", ["serve", "serve m n", "serve m --port", "serve m --port x", "chat m --enforce-eager=1"]
+)
+def test_a_line_that_cannot_be_parsed_gives_status_2(line):
+    done = run_surefoot(*line.split())
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
 
 
 @pytest.mark.parametrize("name", ["generate", "chat", "serve", "bench"])
 def test_help_lists_every_engine_flag_and_imports_nothing_heavy(name):
     done = run_surefoot(name, "--help", prelude=LIST_HEAVY_IMPORTS)
     assert done.returncode == 0
-    assert [flag for flag in FLAGS if f"--{flag} " not in done.stdout] == []
+    assert [flag for flag in FLAGS if not re.search(f"\n  --{flag}[ ,]", done.stdout)] == []
     assert done.stdout.endswith("imported:\n")
 
 
@@ -115,7 +130,7 @@ def test_the_docs_list_every_engine_flag():
     ("line", "cause"),
     [
         ("serve", "MODEL"),
-        ("server m", "No such command"),
+        ("server m", "invalid choice: 'server'"),
         ("serve m --pipeline_parallel_size 2", "--pipeline-parallel-size"),
         ("serve m --port 70000", "--port"),
         ("serve m --max-model-len 1.5K", "not a size"),

@@ -7,7 +7,6 @@ import pytest
 from support.fixed_model import edit_json, write_fixed_model
 from support.serving import run_surefoot, started
 from surefoot import SamplingParams
-from surefoot.cli.generate import generate
 
 LIST_WEB_IMPORTS = """
 import atexit, sys
@@ -69,5 +68,5 @@ def test_the_checkpoints_defaults_apply_until_a_flag_replaces_them(in_process, t
     model = write_fixed_model(tmp_path / "model")
     edit_json(model / "generation_config.json", do_sample=False, stop_strings=["y"])
     for flags, reply in [([], "ea\n"), (["--stop=i"], "eay\n")]:  # The greedy reply is "eayi".
-        in_process(generate, model, "one", "--max-tokens=4", "--max-num-seqs=1", "--enforce-eager", *flags)
+        in_process("generate", model, "one", "--max-tokens=4", "--max-num-seqs=1", "--enforce-eager", *flags)
         assert capsys.readouterr().out == reply

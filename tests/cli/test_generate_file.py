@@ -7,7 +7,6 @@ import stat
 from subprocess import PIPE
 
 import pytest
-import typer
 
 from support.audio import saying, sound
 from support.families import tiny_family
@@ -19,7 +18,7 @@ from surefoot.bulk import job
 from surefoot.bulk.prompt_file import PromptFile
 from surefoot.bulk.reply_file import open_reply_file
 from surefoot.bulk.settings import Settings
-from surefoot.cli.generate import generate
+from surefoot.cli.args import UsageError
 from surefoot.config.options import EngineOptions
 from surefoot.engine.core import EngineCore
 from surefoot.errors import ConfigError
@@ -43,7 +42,7 @@ def finished(in_process, cli_model, tmp_path_factory):
     """The bytes of an unbroken run."""
     folder = tmp_path_factory.mktemp("finished")
     (folder / "in.txt").write_text("\n".join(TEXTS), encoding="utf-8")
-    in_process(generate, cli_model, "--input", folder / "in.txt", "--output", folder / "out", *FLAGS, *LIGHT)
+    in_process("generate", cli_model, "--input", folder / "in.txt", "--output", folder / "out", *FLAGS, *LIGHT)
     return (folder / "out").read_bytes()
 
 
@@ -56,7 +55,7 @@ def output(tmp_path):
 def answer(in_process, cli_model, tmp_path, output):
     def answer(*flags, lines=TEXTS, name="prompts.txt"):
         (tmp_path / name).write_text("\n".join(lines), encoding="utf-8")
-        in_process(generate, cli_model, "--input", tmp_path / name, "--output", output, *FLAGS, *LIGHT, *flags)
+        in_process("generate", cli_model, "--input", tmp_path / name, "--output", output, *FLAGS, *LIGHT, *flags)
         return output.read_bytes()
 
     return answer
@@ -275,8 +274,8 @@ def test_no_prompts_a_table_and_half_the_flags_are_refused(answer, in_process):
     with pytest.raises(ConfigError, match="is a table"):
         answer(name="prompts.CSV")
     for arguments in ([], ["--input", "a"], ["Hello", "--output", "b"]):
-        with pytest.raises(typer.BadParameter, match="either PROMPT"):
-            in_process(generate, "m", *arguments)
+        with pytest.raises(UsageError, match="either PROMPT"):
+            in_process("generate", "m", *arguments)
 
 
 @pytest.fixture
@@ -306,7 +305,7 @@ def test_no_prompt_starts_while_too_many_replies_wait(answer, finished, loads, m
 def test_no_prompt_starts_while_too_much_audio_is_held(in_process, tmp_path, output, loads, monkeypatch):
     (source := tmp_path / "in.jsonl").write_text(6 * (json.dumps({"messages": saying(sound(0.1))}) + "\n"))
     monkeypatch.setattr(job, "MAX_AUDIO_BYTES", 2 * 80 * 20 * 4)  # Two windows.
-    in_process(generate, tiny_family(VOXTRAL), "--input", source, "--output", output, *FLAGS, *LIGHT)
+    in_process("generate", tiny_family(VOXTRAL), "--input", source, "--output", output, *FLAGS, *LIGHT)
     assert max(loads) == 2 and len(records(output.read_bytes())) == 6
 
 

@@ -8,7 +8,6 @@ import pytest
 from support.fixed_model import CHANGES, edit_json, write_fixed_model
 from support.tiny import SMOLLM
 from surefoot.bulk.settings import Settings
-from surefoot.cli.generate import generate
 from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
 
@@ -57,7 +56,7 @@ def resume(in_process, tmp_path):
         output.write_text("".join(written))
         usual = ["--temperature=0", "--max-tokens=4", "--max-model-len=48", "--max-num-seqs=2", "--enforce-eager"]
         try:
-            in_process(generate, model, "--input", source, "--output", output, *usual, *flags)
+            in_process("generate", model, "--input", source, "--output", output, *usual, *flags)
         except ConfigError:
             assert output.read_text() == "".join(written)
             raise

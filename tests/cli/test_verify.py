@@ -3,19 +3,16 @@ import re
 
 import pytest
 
-from surefoot.cli.app import app
 from surefoot.runner.model_runner import ModelRunner
 
 
 @pytest.fixture
-def verify(tiny, capsys, monkeypatch):
+def verify(in_process, tiny, capsys, monkeypatch):
     """Runs the command in this process, so that a fault can be planted."""
     monkeypatch.setenv("COLUMNS", "250")
-    monkeypatch.setattr(app, "registered_callback", None)  # It would take over the log for the tests that follow.
 
     def run(*flags):
-        arguments = ["verify", str(tiny), "--max-num-batched-tokens", "32", *flags]
-        return app(arguments, standalone_mode=False) or 0, capsys.readouterr().out
+        return in_process("verify", tiny, "--max-num-batched-tokens", 32, *flags), capsys.readouterr().out
 
     return run
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 _context = multiprocessing.get_context("forkserver")
 # None of Surefoot's own, so that a prelude can set a constant before another module copies it.
-_context.set_forkserver_preload(["torch", "fastapi", "uvicorn", "typer", "rich.table", "jinja2", "prometheus_client"])
+_context.set_forkserver_preload(["torch", "fastapi", "uvicorn", "rich.table", "jinja2", "prometheus_client"])
 
 
 class _Fork(_context.Process):

@@ -1,66 +1,53 @@
 """The list of commands, and what they share: the log, and errors as one line."""
 
 import errno
+import inspect
 import io
 import logging
 import os
 import sys
-from typing import Annotated
-
-import typer
 
 from surefoot import __version__
-from surefoot.cli.bench import bench
-from surefoot.cli.chat import chat
-from surefoot.cli.engine_flags import add_model_command
-from surefoot.cli.generate import generate
-from surefoot.cli.serve import serve
-from surefoot.cli.train_drafter import train_drafter
-from surefoot.cli.verify import verify
+from surefoot.cli import bench, chat, generate, serve, train_drafter, verify
+from surefoot.cli.args import CommandParser, Parser, UsageError
 from surefoot.errors import SurefootError
 
+# Each has `add_arguments(parser)`, and `run(args)`, whose docstring is its help and which returns the exit status.
+_COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "verify": verify,
+    "bench": bench,
+    "train-drafter": train_drafter,
+}
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
-# Plain help, as the tables of the rich kind cut long flags short.
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-add_model_command(app, generate)
-add_model_command(app, chat)
-add_model_command(app, serve)
-add_model_command(app, verify, ignoring=serve)  # A line that serves can be verified by changing one word.
-add_model_command(app, bench)
-app.command("train-drafter")(train_drafter)
 
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"surefoot {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _before_any_command(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """A language-model server whose fast paths never change the answer."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    log = logging.getLogger("surefoot")
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A reply may hold characters that the locale lacks.
+def build_parser() -> Parser:
+    parser = Parser(prog="surefoot", description="A language-model server whose fast paths never change the answer.")
+    parser.add_argument("--version", action="version", version=f"surefoot {__version__}", help="Print the version.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, parser_class=CommandParser)
+    for name, module in _COMMANDS.items():
+        about = inspect.getdoc(module.run) or ""
+        usage = "%(prog)s MODEL [options]"
+        command = commands.add_parser(name, help=about.partition("\n")[0], description=about, usage=usage)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
 
 
 def run(arguments: list[str]) -> int:
     """Returns the exit status."""
+    _set_up_output()
     try:
         try:
-            return int(app(arguments or ["--help"], prog_name="surefoot", standalone_mode=False) or 0)
+            args = build_parser().parse_args(arguments or ["--help"])
+            return int(args.run(args))
         finally:
             print(end="", flush=True)  # At Python's exit it would be too late to report a failure.
-    except typer.TyperException as error:
-        message, status = error.format_message(), error.exit_code
+    except UsageError as error:
+        message, status = str(error), 2
     except SurefootError as error:
         message, status = str(error), 1
     except OSError as error:
@@ -72,3 +59,14 @@ def run(arguments: list[str]) -> int:
         message, status = f"Cannot write {error.filename or 'the output'}: {error.strerror}. Make room for it.", 1
     print("error:", *message.splitlines(), file=sys.stderr)
     return status
+
+
+def _set_up_output() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log = logging.getLogger("surefoot")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A reply may hold characters that the locale lacks.

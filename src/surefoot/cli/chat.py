@@ -1,16 +1,17 @@
 """`surefoot chat`: a conversation, one line of input a turn."""
 
+import argparse
 import io
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+from rich.console import Console
 
+from surefoot.cli.args import add_engine_arguments, engine_options
 from surefoot.cli.printing import print_reply
 from surefoot.cli.signals import interruptible
-from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError, RequestError
 from surefoot.outputs import CompletionOutput
 from surefoot.sampling_params import SamplingParams
@@ -21,17 +22,21 @@ if TYPE_CHECKING:
 _ROOM_FOR_A_REPLY = 256
 
 
-def chat(
-    options: EngineOptions,
-    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="The longest reply. Default: the room left.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the checkpoint's, or 1.")] = None,
-) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--system", help="The system message.")
+    add("--max-tokens", type=int, help="The longest reply. Default: the room left.")
+    add("--temperature", type=float, help="0 is greedy. Default: the checkpoint's, or 1.")
+    add_engine_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
     """Talk to a model. Each line of input is one turn.
 
     Ctrl-C stops a reply. At the prompt, Ctrl-D or Ctrl-C leaves.
     """
-    flags = {"max_tokens": max_tokens, "temperature": temperature}
+    options = engine_options(args)
+    flags = {"max_tokens": args.max_tokens, "temperature": args.temperature}
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     SamplingParams(**given)  # A bad value is refused before the wait for the model.
 
@@ -41,13 +46,14 @@ def chat(
         if not engine.tokenizer.has_chat_template:
             raise ConfigError(f"{options.model} has no chat template. Give one with --chat-template.")
         params = SamplingParams(**{"max_tokens": None, **engine.sampling_defaults, **given})
-        conversation = _Conversation(engine, system, params)
+        conversation = _Conversation(engine, args.system, params)
         for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
             if line.strip():
                 try:
                     conversation.reply_to(line)
                 except RequestError as error:
                     _tell(f"That message was left out. {error}")
+    return 0
 
 
 class _Conversation:
@@ -109,4 +115,4 @@ def _piped_lines() -> Iterator[str]:
 
 
 def _tell(notice: str) -> None:
-    typer.secho(notice, err=True, dim=True)
+    Console(stderr=True).out(notice, style="dim", highlight=False)

@@ -1,19 +1,19 @@
 """`surefoot generate`: the reply to one prompt, or to each in a file."""
 
+import argparse
 import sys
 import time
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from surefoot.bulk.encoding import encode
 from surefoot.bulk.job import Job
 from surefoot.bulk.prompt_file import Prompt, PromptFile
 from surefoot.bulk.reply_file import open_reply_file
 from surefoot.bulk.settings import Settings
+from surefoot.cli.args import UsageError, add_engine_arguments, engine_options
 from surefoot.cli.printing import print_reply, progress_bar
 from surefoot.cli.signals import interruptible
 from surefoot.config.options import EngineOptions
@@ -26,42 +26,38 @@ if TYPE_CHECKING:
 DEFAULT_MAX_TOKENS = 1024
 
 
-def generate(
-    options: EngineOptions,
-    prompt: Annotated[
-        str | None, typer.Argument(metavar="[PROMPT]", help="The user's message, or with --raw the whole text.")
-    ] = None,
-    source: Annotated[
-        Path | None, typer.Option("--input", metavar="FILE", help="A prompt on each line, as text or JSON.")
-    ] = None,
-    output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Gets a JSON line for each prompt of --input, in order.")
-    ] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
-    max_tokens: Annotated[
-        int | None, typer.Option(help=f"The longest reply. Default: the checkpoint's, or {DEFAULT_MAX_TOKENS}.")
-    ] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the checkpoint's, or 1.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Keep the likeliest tokens that add up to this share.")] = None,
-    top_k: Annotated[int | None, typer.Option(help="Keep this many of the likeliest tokens.")] = None,
-    min_p: Annotated[float | None, typer.Option(help="Drop tokens below this share of the likeliest one.")] = None,
-    stop: Annotated[list[str] | None, typer.Option(help="End the reply before this text. May be repeated.")] = None,
-) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL (PROMPT | --input FILE --output FILE) [options]"
+    add_engine_arguments(parser)
+    add = parser.add_argument
+    add("prompt", nargs="?", metavar="PROMPT", help="The user's message, or with --raw the whole text.")
+    add("--input", type=Path, metavar="FILE", help="A prompt on each line, as text or JSON.")
+    add("--output", type=Path, metavar="FILE", help="Gets a JSON line for each prompt of --input, in order.")
+    add("--raw", action="store_true", help="Continue the prompt as it is, with no chat template.")
+    add("--max-tokens", type=int, help=f"The longest reply. Default: the checkpoint's, or {DEFAULT_MAX_TOKENS}.")
+    add("--temperature", type=float, help="0 is greedy. Default: the checkpoint's, or 1.")
+    add("--top-p", type=float, help="Keep the likeliest tokens whose probabilities add up to this.")
+    add("--top-k", type=int, help="Keep this many of the likeliest tokens.")
+    add("--min-p", type=float, help="Drop tokens below this fraction of the likeliest one's probability.")
+    add("--stop", action="append", help="End the reply before this text. May be repeated.")
+
+
+def run(args: argparse.Namespace) -> int:
     """Print the reply to one prompt, or write the replies to a file of them.
 
     Standard output gets only the reply. Here --seed is the seed of the request itself. With --input, the same
     command resumes an interrupted run.
     """
-    flags: dict[str, Any] = {"max_tokens": max_tokens, "stop": stop, "seed": options.seed}
-    flags |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
-    given = {name: value for name, value in flags.items() if value is not None}
+    options = engine_options(args)
+    names = ("max_tokens", "stop", "seed", "temperature", "top_p", "top_k", "min_p")
+    given = {name: value for name in names if (value := getattr(args, name)) is not None}
     SamplingParams(**given)  # A bad value is refused before the wait for the model.
-    if prompt is not None and source is None and output is None:
-        _print_one(options, prompt, given, raw)
-    elif prompt is None and source is not None and output is not None:
-        _answer_file(options, Job(PromptFile(source), raw), given, output)
-    else:
-        raise typer.BadParameter("Give either PROMPT, or both --input and --output.")
+    if args.prompt is not None and args.input is None and args.output is None:
+        _print_one(options, args.prompt, given, args.raw)
+        return 0
+    if args.prompt is None and args.input is not None and args.output is not None:
+        return _answer_file(options, Job(PromptFile(args.input), args.raw), given, args.output)
+    raise UsageError("Give either PROMPT, or both --input and --output.")
 
 
 def _print_one(options: EngineOptions, prompt: str, given: Mapping[str, Any], raw: bool) -> None:
@@ -76,7 +72,7 @@ def _print_one(options: EngineOptions, prompt: str, given: Mapping[str, Any], ra
         print(_summary(engine, time.perf_counter() - began, cut_off), file=sys.stderr)
 
 
-def _answer_file(options: EngineOptions, job: Job, given: Mapping[str, Any], path: Path) -> None:
+def _answer_file(options: EngineOptions, job: Job, given: Mapping[str, Any], path: Path) -> int:
     total, settings = job.count_prompts(), Settings(options, given, job.raw)
     with open_reply_file(path, settings, job.source.is_private) as output:
         start = output.count_finished(iter(job.source))
@@ -91,7 +87,7 @@ def _answer_file(options: EngineOptions, job: Job, given: Mapping[str, Any], pat
                 print(f"{path} already has {start:,} of the {total:,} replies.", file=sys.stderr)
             if start == total:
                 job.source.check_unchanged()
-                return
+                return 0
             params = _params(engine, given)
             for _ in progress_bar(job.check(engine, params, start), "Checking prompts", total, start):
                 pass
@@ -102,9 +98,10 @@ def _answer_file(options: EngineOptions, job: Job, given: Mapping[str, Any], pat
                     cut_off = sum(reply.finish_reason == "length" for reply in replies)
             except KeyboardInterrupt:
                 print(f"Stopped. The same command resumes {path}.", file=sys.stderr)
-                raise typer.Exit(130) from None
+                return 130
             summary = _summary(engine, time.perf_counter() - began)
     print(f"Wrote {total - start:,} replies to {path}, {cut_off:,} cut off at the limit; {summary}", file=sys.stderr)
+    return 0
 
 
 def _params(engine: "EngineCore", given: Mapping[str, Any]) -> SamplingParams:

@@ -1,13 +1,13 @@
 """`surefoot train-drafter`: a block drafter for any model."""
 
+import argparse
 import json
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import get_args
 
-import typer
-
+from surefoot.cli.args import add_model_argument, integer
 from surefoot.cli.signals import on_first_signal
 from surefoot.config.speculative import MAX_DRAFTS
 from surefoot.errors import ConfigError
@@ -16,49 +16,69 @@ from surefoot.training.recipe import Method, Recipe
 _MOST_MINUTES = 1_000_000
 
 
-def train_drafter(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face hub.")],
-    method: Annotated[Method, typer.Option(help="The kind of drafter. dspark learns most in a short run.")],
-    output: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or that of a run to resume.")],
-    prompts: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="A prompt on each line, as text or JSON. Default: the model invents them."),
-    ] = None,
-    minutes: Annotated[float, typer.Option(help="The time to spend, earlier runs in this folder included.")] = 30,
-    num_speculative_tokens: Annotated[
-        int, typer.Option(min=1, max=MAX_DRAFTS, help="The drafts in a block.")
-    ] = Recipe.num_speculative_tokens,
-    layers: Annotated[int, typer.Option(min=1, max=16, help="The drafter's depth.")] = Recipe.layers,
-    draft_vocab_size: Annotated[
-        int | None,
-        typer.Option(min=1, help="dspark only: draft just this many of the commonest tokens, which is faster."),
-    ] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seeds prompts, replies and weights.")] = Recipe.seed,
-    revision: Annotated[str | None, typer.Option(help="The branch, tag or commit of a hub model.")] = None,
-) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL --method METHOD --output DIR [options]"
+    add_model_argument(parser)
+    add = parser.add_argument
+    add("--method", required=True, choices=get_args(Method), help="The kind. dspark learns most in a short run.")
+    add("--output", required=True, type=Path, metavar="DIR", help="A new or empty folder, or that of a run to resume.")
+    add(
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="A prompt on each line, as text or JSON. Default: the model invents them.",
+    )
+    add("--minutes", type=float, default=30, help="The time to spend, earlier runs in this folder included.")
+    add(
+        "--num-speculative-tokens",
+        type=integer(1, MAX_DRAFTS),
+        default=Recipe.num_speculative_tokens,
+        help="The tokens in a draft block.",
+    )
+    add("--layers", type=integer(1, 16), default=Recipe.layers, help="The drafter's depth.")
+    add(
+        "--draft-vocab-size",
+        type=integer(1),
+        help="dspark only: draft just this many of the commonest tokens, which is faster.",
+    )
+    add("--seed", type=integer(0, 2**63 - 1), default=Recipe.seed, help="Seeds prompts, replies and weights.")
+    add("--revision", help="The branch, tag or commit of a hub model.")
+
+
+def run(args: argparse.Namespace) -> int:
     """Train a drafter for a model, on replies that the model writes.
 
     The same command resumes an interrupted run, and with more --minutes it trains further.
     """
-    if not 0 < minutes <= _MOST_MINUTES:
-        raise ConfigError(f"--minutes must be above 0 and at most {_MOST_MINUTES:,}, not {minutes:g}.")
+    if not 0 < args.minutes <= _MOST_MINUTES:
+        raise ConfigError(f"--minutes must be above 0 and at most {_MOST_MINUTES:,}, not {args.minutes:g}.")
 
     from surefoot.host.torch_threads import use_every_core
     from surefoot.training.run import Run
 
     use_every_core()
-    recipe = Recipe(method=method, num_speculative_tokens=num_speculative_tokens, layers=layers, seed=seed)
-    run = Run(model, recipe, output, revision=revision, prompts_file=prompts, draft_vocab_size=draft_vocab_size)
-    with on_first_signal(run.stop) as signals:
-        outcome = run.go(minutes)
+    recipe = Recipe(
+        method=args.method, num_speculative_tokens=args.num_speculative_tokens, layers=args.layers, seed=args.seed
+    )
+    training = Run(
+        args.model,
+        recipe,
+        args.output,
+        revision=args.revision,
+        prompts_file=args.prompts,
+        draft_vocab_size=args.draft_vocab_size,
+    )
+    with on_first_signal(training.stop) as signals:
+        outcome = training.go(args.minutes)
     if outcome is None:
-        print(f"Stopped, and saved in {output}. The same command resumes.", file=sys.stderr)
-        raise typer.Exit(128 + signals[0])
+        print(f"Stopped, and saved in {args.output}. The same command resumes.", file=sys.stderr)
+        return 128 + signals[0]
     print(
         f"Trained for {outcome.steps:,} steps on {outcome.reply_tokens:,} tokens of replies. "
         f"Held-out acceptance length: {outcome.acceptance_length:.2f}. To use the drafter:\n\n"
-        f"  {_serving_line(model, revision, recipe, output)}"
+        f"  {_serving_line(args.model, args.revision, recipe, args.output)}"
     )
+    return 0
 
 
 def _serving_line(model: str, revision: str | None, recipe: Recipe, output: Path) -> str:

@@ -1,36 +1,42 @@
 """`surefoot verify`: the promise, checked on the operator's own model, flags and machine."""
 
+import argparse
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
 from rich.console import Console
 from rich.table import Table
 
-from surefoot.config.options import EngineOptions
+from surefoot.cli.args import add_engine_arguments, engine_options
+from surefoot.cli.serve import add_server_arguments
 
 if TYPE_CHECKING:
     from surefoot.verify import Difference, Verdict
 
 
-def verify(
-    options: EngineOptions,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
-) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    add_engine_arguments(parser)
+    # A line that serves can be verified by changing one word.
+    add_server_arguments(parser, "server options, which have no effect here")
+
+
+def run(args: argparse.Namespace) -> int:
     """Check that these flags give the answers of the reference run, and show which fast paths ran.
 
     Takes the flags of serve. Exits with 1 if any token id or logprob differs.
     """
-    from surefoot.verify import verify as run_battery
+    options = engine_options(args)
 
-    verdict = run_battery(options)
-    if as_json:
+    from surefoot.verify import verify
+
+    verdict = verify(options)
+    if args.json:
         print(json.dumps(asdict(verdict), indent=2))
     else:
         _print_table(verdict)
-    if not verdict.same:
-        raise typer.Exit(1)
+    return 0 if verdict.same else 1
 
 
 def _print_table(verdict: "Verdict") -> None:
