@@ -22,7 +22,7 @@ if(SUREFOOT_SANITIZE)
 endif()
 
 add_library(baseline OBJECT
-  csrc/kernels/blocks.cpp csrc/kernels/isa.cpp csrc/kernels/ngram.cpp csrc/kernels/requests.cpp
+  csrc/ops/spec_decode.cpp csrc/dispatch.cpp csrc/ops/ngram.cpp csrc/ops/input_batch.cpp
   csrc/runtime/kernel.cpp csrc/runtime/pool.cpp csrc/runtime/stream.cpp)
 set(core_objects $<TARGET_OBJECTS:baseline>)
 
@@ -36,11 +36,11 @@ macro(add_isa name sources)
 endmacro()
 
 # Only the kernels that read weights gain from a bfloat16 dot product. Its set takes the others from avx512.
-set(weight_kernels csrc/kernels/kernel_set.cpp csrc/kernels/linear.cpp)
+set(weight_kernels csrc/ops/kernel_set.cpp csrc/ops/gemm.cpp)
 set(float_kernels
-  ${weight_kernels} csrc/kernels/attention.cpp csrc/kernels/latent_attention.cpp
-  csrc/kernels/adapt.cpp csrc/kernels/recurrent.cpp csrc/kernels/sparse_attention.cpp)
-set(integer_kernels csrc/kernels/quantized_linear.cpp)
+  ${weight_kernels} csrc/ops/paged_attention.cpp csrc/ops/mla.cpp
+  csrc/ops/lora.cpp csrc/ops/linear_attention.cpp csrc/ops/sparse_attention.cpp)
+set(integer_kernels csrc/ops/integer_gemm.cpp)
 
 add_isa(portable "${float_kernels};${integer_kernels}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/isa.h"
+#include "dispatch.h"
 #include "runtime/stream.h"
 
 namespace surefoot {

@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-#include "simd/narrow.h"
+#include "simd/float16.h"
 
 namespace surefoot::SUREFOOT_ISA {
 

@@ -9,7 +9,7 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
-#include "simd/narrow.h"
+#include "simd/float16.h"
 
 namespace surefoot::SUREFOOT_ISA {
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "simd/narrow.h"
+#include "simd/float16.h"
 
 namespace surefoot::SUREFOOT_ISA {
 

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "harness.h"
-#include "kernels/noise.h"
+#include "ops/noise.h"
 
 namespace surefoot::check {
 namespace {

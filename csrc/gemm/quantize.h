@@ -1,0 +1,129 @@
+// Rounds weights to a few bits. backends/quantization.py has the same arithmetic, step for step.
+// Nothing is fused and each output has a lane of its own, so the bits are the same on every processor.
+#pragma once
+
+#include <limits>
+#include <span>
+
+#include "gemm/packed_weight.h"
+#include "simd/vec.h"
+
+namespace surefoot::SUREFOOT_ISA {
+
+// Each is tried as the level of a group's peak, its weight of the largest magnitude. The negative end is the longer.
+constexpr float kPeakLevels8[] = {-128, -127, -126, -125};
+constexpr float kPeakLevels4[] = {-7, -7.4f, -7.7f, -8, -8.3f, -8.6f};
+
+// One group of as many outputs as a register has lanes.
+template <int Bits>
+class GroupQuantizer {
+ public:
+  // `weights` is [kGroupInputs][kPanelWidth].
+  explicit GroupQuantizer(const float* weights) : weights_(weights) {
+    Register peak = broadcast(0), spoiled = broadcast(0);
+    for (int i = 0; i < kGroupInputs; ++i) {
+      peak = magnitude(weight(i)) > magnitude(peak) ? weight(i) : peak;
+      spoiled += weight(i) * broadcast(0);
+    }
+    peak = magnitude(peak) > broadcast(kLeastPeak) ? peak : broadcast(kLeastPeak);
+    Register least_cost = broadcast(std::numeric_limits<float>::infinity());
+    for (const float peak_level : Bits == 8 ? std::span<const float>(kPeakLevels8) : kPeakLevels4) {
+      const auto [scale, cost] = Bits == 8 ? divide(peak, peak_level) : fit(peak, peak_level);
+      scale_ = cost < least_cost ? scale : scale_;
+      least_cost = cost < least_cost ? cost : least_cost;
+    }
+    inverse_ = broadcast(1) / scale_;
+    // A weight that is not finite must show in the outputs.
+    scale_ = spoiled == spoiled ? scale_ : broadcast(std::numeric_limits<float>::quiet_NaN());
+  }
+
+  // As bfloat16, in the low half of each lane.
+  RegisterBits scale() const { return (RegisterBits)scale_ >> 16; }
+
+  // As it is stored, in the low bits of each lane.
+  RegisterBits level(int input) const {
+    const Register excess = broadcast(kRounder + (Bits == 4 ? 8 : 0));
+    return (RegisterBits)(clamped(weight(input) * inverse_) + excess) & ((1u << Bits) - 1);
+  }
+
+ private:
+  static constexpr float kLeastPeak = 0x1p-100f;  // Keeps a scale's reciprocal finite.
+  static constexpr float kLowest = -(1 << (Bits - 1));
+
+  struct Trial {
+    Register scale;
+    Register cost;
+  };
+
+  static Register magnitude(Register value) { return (Register)((RegisterBits)value & 0x7fffffff); }
+
+  static Register to_bfloat16(Register value) {
+    const RegisterBits bits = (RegisterBits)value;
+    return (Register)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+  }
+
+  static Register clamped(Register level) {
+    level = level > broadcast(kLowest) ? level : broadcast(kLowest);
+    return level < broadcast(-kLowest - 1) ? level : broadcast(-kLowest - 1);
+  }
+
+  Register weight(int input) const {
+    return *reinterpret_cast<const UnalignedRegister*>(weights_ + input * kPanelWidth);
+  }
+
+  static Register level_near(Register value) { return clamped(value) + broadcast(kRounder) - broadcast(kRounder); }
+
+  // With 8 bits, rounding the scale moves the levels, so each scale is judged as it will be stored.
+  Trial divide(Register peak, float peak_level) const {
+    const Register scale = to_bfloat16(peak / broadcast(peak_level)), inverse = broadcast(1) / scale;
+    Register cost = broadcast(0);
+    for (int i = 0; i < kGroupInputs; ++i) {
+      const Register exact = weight(i) * inverse, miss = level_near(exact) - exact;
+      cost += miss * miss;
+    }
+    return {scale, cost};
+  }
+
+  // With 4 bits, the scale is fitted to the levels by least squares. A miss counts by the square of its weight, as a
+  // model suffers most from errors in its large weights.
+  Trial fit(Register peak, float peak_level) const {
+    const Register inverse = broadcast(1) / peak;
+    Register overlap = broadcast(0), energy = broadcast(0);
+    for (int i = 0; i < kGroupInputs; ++i) {
+      const Register share = weight(i) * inverse, level = level_near(share * broadcast(peak_level));
+      const Register counted = share * share * level;
+      overlap += counted * share;
+      energy += counted * level;
+    }
+    const Register ratio = overlap / energy;
+    return {to_bfloat16(ratio * peak), -(ratio * overlap)};
+  }
+
+  const float* const weights_;
+  Register scale_ = broadcast(kLeastPeak);  // Stays if no trial has a cost, as when every weight is zero.
+  Register inverse_;
+};
+
+// Writes one strip from `weights`, which is [kStripInputs][kPanelWidth].
+template <int Bits>
+void quantize_strip(const float* weights, char* strip) {
+  constexpr int kLineInputs = 32 / Bits;
+  for (int lane = 0; lane < kPanelWidth; lane += kRegisterLanes) {
+    const auto write = [&](int line, RegisterBits bits) {
+      std::memcpy(strip + line * kLineBytes + lane * sizeof(float), &bits, sizeof bits);
+    };
+    RegisterBits scales = {};
+    for (int first = 0; first < kStripInputs; first += kGroupInputs) {
+      const GroupQuantizer<Bits> group(weights + first * kPanelWidth + lane);
+      scales |= group.scale() << (first / kGroupInputs * 16);
+      for (int input = 0; input < kGroupInputs; input += kLineInputs) {
+        RegisterBits levels = {};
+        for (int i = 0; i < kLineInputs; ++i) levels |= group.level(input + i) << (i % 4 * 8 + i / 4 * 4);
+        write(1 + (first + input) / kLineInputs, levels);
+      }
+    }
+    write(0, scales);
+  }
+}
+
+}  // namespace surefoot::SUREFOOT_ISA

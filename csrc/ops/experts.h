@@ -1,0 +1,115 @@
+// Chooses each row's experts, and sums what they give.
+#pragma once
+
+#include <limits>
+#include <span>
+#include <utility>
+
+#include "ops/common/rowwise.h"
+#include "ops/moe.h"
+
+namespace surefoot::SUREFOOT_ISA {
+
+class Route final : public Kernel {
+ public:
+  explicit Route(const RouteArgs& args) : args_(args), experts_(args.logits.columns - args.always) {}
+
+  int plan(int) override {
+    rows_ = args_.live.read();
+    return ceil_div(rows_, kTaskRows);
+  }
+
+  void run(int task, Scratch& scratch) const override {
+    const int padded = round_up(args_.logits.columns, kLanes);
+    float* scores = scratch.take<float>(padded);
+    float* ranks = scratch.take<float>(padded);
+    float* group_ranks = scratch.take<float>(args_.groups);
+    for (int row = task * kTaskRows; row < std::min(rows_, (task + 1) * kTaskRows); ++row) {
+      score(args_.logits[row], scores, padded);
+      for (int i = 0; i < experts_; ++i) ranks[i] = args_.bias ? scores[i] + args_.bias[i] : scores[i];
+      if (args_.kept_groups < args_.groups) drop_groups(ranks, group_ranks);
+      choose(row, scores, ranks);
+    }
+  }
+
+ private:
+  static constexpr int kTaskRows = 16;
+  static constexpr float kOut = -std::numeric_limits<float>::infinity();
+
+  // Ties go to the lowest index. Among NaN it is still an index, so that only that row's result is spoilt.
+  static int best_of(const float* ranks, int count) {
+    return static_cast<int>(std::max_element(ranks, ranks + count) - ranks);
+  }
+
+  void score(const float* logits, float* scores, int padded) const {
+    std::fill(std::copy_n(logits, args_.logits.columns, scores), scores + padded, kOut);
+    if (args_.score == Score::kSqrtSoftplus) {
+      for (float& x : std::span(scores, args_.logits.columns)) x = std::sqrt(x > 20 ? x : std::log1p(std::exp(x)));
+      return;
+    }
+    if (args_.score == Score::kSigmoid) {
+      for (int i = 0; i < padded; i += kLanes) store(scores + i, sigmoid(load(scores + i)));
+      return;
+    }
+    const Vec peak = splat(max_of(scores, padded));
+    Vec totals = splat(0);
+    for (int i = 0; i < padded; i += kLanes) {
+      store(scores + i, exp(load(scores + i) - peak));
+      totals = totals + load(scores + i);
+    }
+    const Vec total = splat(sum_lanes(totals));
+    for (int i = 0; i < padded; i += kLanes) store(scores + i, load(scores + i) / total);
+  }
+
+  void drop_groups(float* ranks, float* group_ranks) const {
+    const int size = experts_ / args_.groups;
+    for (int group = 0; group < args_.groups; ++group) {
+      float* members = ranks + group * size;
+      float& best = members[best_of(members, size)];
+      const float first = std::exchange(best, kOut);
+      group_ranks[group] = args_.group_best == 1 ? first : first + members[best_of(members, size)];
+      best = first;
+    }
+    for (int kept = 0; kept < args_.kept_groups; ++kept) group_ranks[best_of(group_ranks, args_.groups)] = kOut;
+    for (int group = 0; group < args_.groups; ++group) {
+      if (group_ranks[group] != kOut) std::fill_n(ranks + group * size, size, kOut);
+    }
+  }
+
+  void choose(int row, const float* scores, float* ranks) const {
+    float* weights = args_.weights[row];
+    const int free_choices = args_.chosen.columns - args_.always;
+    float total = 0;
+    for (int i = 0; i < args_.chosen.columns; ++i) {
+      int32_t& expert = args_.chosen[row][i];
+      if (!args_.preset) expert = i < free_choices ? best_of(ranks, experts_) : experts_ + i - free_choices;
+      ranks[checked("the preset expert", expert, args_.logits.columns)] = kOut;
+      total += weights[i] = scores[expert];
+    }
+    const float divisor = args_.renormalize ? total + 1e-20f : 1;
+    for (int i = 0; i < args_.chosen.columns; ++i) weights[i] = weights[i] / divisor * args_.scale;
+  }
+
+  const RouteArgs args_;
+  const int experts_;  // To choose from.
+  int rows_ = 0;
+};
+
+inline void mix_row(const MixArgs& args, int row) {
+  const int width = args.out.columns;
+  for (int i = 0; i < width; i += kLanes) {
+    Vec sum = args.shared.data ? load(args.shared[row] + i, width - i) : splat(0);
+    for (int part = 0; part < args.parts.count; ++part) {
+      sum = fma(splat(args.weights[row][part]), load(args.parts.at(row, part) + i, width - i), sum);
+    }
+    store(args.out[row] + i, sum, width - i);
+  }
+}
+
+inline KernelPtr make_route(const RouteArgs& args) { return std::make_unique<Route>(args); }
+
+inline KernelPtr make_mix(const MixArgs& args) {
+  return std::make_unique<Rowwise<MixArgs, mix_row>>(args, args.out.columns * args.parts.count);
+}
+
+}  // namespace surefoot::SUREFOOT_ISA

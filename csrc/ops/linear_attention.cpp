@@ -1,0 +1,206 @@
+// The kernels that carry state from token to token. Both go one token at a time, so chunking cannot change a bit.
+#include "ops/linear_attention.h"
+
+#include <cmath>
+
+#include "ops/makers.h"
+#include "simd/vec.h"
+
+namespace surefoot::SUREFOOT_ISA {
+namespace {
+
+class CausalConv final : public Kernel {
+ public:
+  explicit CausalConv(const CausalConvArgs& args) : args_(args), strips_(ceil_div(args.inputs.columns, kStrip)) {}
+
+  int plan(int) override { return args_.step.live_entries() * strips_; }
+
+  void run(int task, Scratch& scratch) const override {
+    const Stretch stretch = args_.step.at(task / strips_, args_.state.rows);
+    const int first = task % strips_ * kStrip, count = std::min(kStrip, args_.inputs.columns - first);
+    const int taps = args_.taps.rows, ring = args_.ring(), end = stretch.position + stretch.tokens.size();
+    const auto kept = [&](int position) {
+      return args_.state.at(stretch.row, 0) + position % ring * args_.inputs.columns;
+    };
+    const auto input = [&](int position) {
+      return position < stretch.position ? kept(position)
+                                         : args_.inputs[stretch.tokens.begin + position - stretch.position];
+    };
+    const float** window = scratch.take<const float*>(taps);
+    for (int position = stretch.position; position < end; ++position) {
+      const int first_tap = std::max(0, taps - 1 - position);
+      for (int tap = first_tap; tap < taps; ++tap) window[tap] = input(position - (taps - 1 - tap)) + first;
+      float* out = args_.out[stretch.tokens.begin + position - stretch.position] + first;
+      for (int i = 0; i < count; i += kLanes) {
+        Vec sum = splat(0);
+        for (int tap = first_tap; tap < taps; ++tap) {
+          sum = fma(load(args_.taps[tap] + first + i, count - i), load(window[tap] + i, count - i), sum);
+        }
+        store(out + i, args_.silu ? silu(sum) : sum, count - i);
+      }
+    }
+    for (int position = std::max(stretch.position, end - ring); position < end; ++position) {
+      std::copy_n(input(position) + first, count, kept(position) + first);
+    }
+  }
+
+ private:
+  static constexpr int kStrip = 1024;
+
+  const CausalConvArgs args_;
+  const int strips_;
+};
+
+// log(1 + small) is 2 atanh(small / (2 + small)), whose series keeps the digits that 1 + small would round away.
+SUREFOOT_INLINE Vec softplus(const Vec& vec) {
+  const Vec small = exp(min(vec, splat(0) - vec)), ratio = small / (splat(2) + small), square = ratio * ratio;
+  Vec series = splat(2.0f / 15);
+  SUREFOOT_UNROLL
+  for (int odd = 13; odd > 0; odd -= 2) series = fma(series, square, splat(2.0f / static_cast<float>(odd)));
+  return fma(series, ratio, max(splat(0), vec));
+}
+
+// One head of one request.
+class HeadRecurrence {
+ public:
+  HeadRecurrence(const DeltaRuleArgs& args, Stretch stretch, int head, Scratch& scratch)
+      : args_(args),
+        stretch_(stretch),
+        head_(head),
+        key_dim_(args.key_dim),
+        value_dim_(args.value_dim()),
+        settled_(args.marks.settled[stretch.row]),
+        stored_(args.state.at(stretch.row, head)),
+        current_(stored_),
+        tentative_(scratch.take<float>(key_dim_ * value_dim_)),
+        query_(scratch.take<float>(key_dim_)),
+        fresh_(scratch.take<float>(args.update_size())) {}
+
+  void run() {
+    const int held = args_.marks.held[stretch_.row], end = stretch_.position + stretch_.tokens.size();
+    checked("the count of updates to replay", stretch_.position - held, args_.ring() + 1);
+    checked("the count of unsettled updates", end - settled_, args_.ring() + 1);
+    if (held == 0) std::fill_n(stored_, key_dim_ * value_dim_, 0.0f);
+    // Accepted drafts of earlier steps. Their outputs are not needed again.
+    for (int position = held; position < stretch_.position; ++position) {
+      apply(position, kept(position), kept(position), nullptr);
+    }
+    for (int position = stretch_.position; position < end; ++position) {
+      const int token = stretch_.tokens.begin + position - stretch_.position;
+      float* update = position < settled_ ? fresh_ : kept(position);
+      read_token(token, update);
+      apply(position, update, query_, args_.out[token] + head_ * value_dim_);
+    }
+  }
+
+ private:
+  static constexpr int kStripVecs = kTileVecs >= 8 ? 4 : 2;
+
+  float* kept(int position) const {
+    return stored_ + key_dim_ * value_dim_ + position % args_.ring() * args_.update_size();
+  }
+
+  void normalize(const float* from, float scale, float* to) const {
+    Vec squares = splat(0);
+    for (int i = 0; i < key_dim_; i += kLanes) {
+      const Vec value = load(from + i, key_dim_ - i);
+      squares = fma(value, value, squares);
+    }
+    const Vec factor = splat(scale / std::sqrt(sum_lanes(squares) + 1e-6f));
+    for (int i = 0; i < key_dim_; i += kLanes) store(to + i, load(from + i, key_dim_ - i) * factor, key_dim_ - i);
+  }
+
+  SUREFOOT_INLINE Vec log_decay(const Vec& logits) const {
+    const float rate = args_.decay_rates[head_];
+    return args_.decay_bound ? splat(*args_.decay_bound) * sigmoid(splat(rate) * logits)
+                             : splat(-rate) * softplus(logits);
+  }
+
+  void read_token(int token, float* update) const {
+    const int keys = args_.key_heads() * key_dim_, decays = args_.decays();
+    const float* query = args_.qkv[token] + head_ / (args_.heads() / args_.key_heads()) * key_dim_;
+    normalize(query, 1 / std::sqrt(static_cast<float>(key_dim_)), query_);
+    normalize(query + keys, 1, update);
+    float* rest = std::copy_n(args_.qkv[token] + 2 * keys + head_ * value_dim_, value_dim_, update + key_dim_);
+    const float *logits = args_.decay_logits[token] + head_ * decays, *biases = args_.decay_bias + head_ * decays;
+    for (int i = 0; i < decays; i += kLanes) {
+      store(rest + i, exp(log_decay(load(logits + i, decays - i) + load(biases + i, decays - i))), decays - i);
+    }
+    rest[decays] = 1 / (1 + std::exp(-args_.beta_logits[token][head_]));
+  }
+
+  // The stored matrix takes only settled tokens. The rest go into a copy, which is thrown away.
+  void apply(int position, const float* update, const float* query, float* out) {
+    float* next = position < settled_ ? stored_ : tentative_;
+    int column = 0;
+    for (; column + kStripVecs * kLanes <= value_dim_; column += kStripVecs * kLanes) {
+      apply_to_strip<kStripVecs>(column, kLanes, update, query, next, out);
+    }
+    for (; column < value_dim_; column += kLanes)
+      apply_to_strip<1>(column, value_dim_ - column, update, query, next, out);
+    current_ = next;
+  }
+
+  // Columns are independent, and a strip of them stays in the cache between the two passes.
+  template <int Vecs>
+  SUREFOOT_INLINE void apply_to_strip(int column, int lanes, const float* update, const float* query, float* next,
+                                      float* out) const {
+    const float *key = update, *value = key + key_dim_, *decays = value + value_dim_;
+    const ptrdiff_t decay_step = args_.decays() > 1, width = value_dim_;
+    const float* current = current_ + column;
+    Vec deltas[Vecs], sums[Vecs];
+    for (int v = 0; v < Vecs; ++v) deltas[v] = sums[v] = splat(0);
+    for (ptrdiff_t i = 0; i < key_dim_; ++i) {
+      const Vec factor = splat(key[i] * decays[i * decay_step]);
+      SUREFOOT_UNROLL
+      for (int v = 0; v < Vecs; ++v) deltas[v] = fma(factor, load(current + i * width + v * kLanes, lanes), deltas[v]);
+    }
+    const Vec beta = splat(decays[args_.decays()]);
+    for (int v = 0; v < Vecs; ++v) deltas[v] = (load(value + column + v * kLanes, lanes) - deltas[v]) * beta;
+    for (ptrdiff_t i = 0; i < key_dim_; ++i) {
+      const Vec decay = splat(decays[i * decay_step]), own_key = splat(key[i]), own_query = splat(query[i]);
+      SUREFOOT_UNROLL
+      for (int v = 0; v < Vecs; ++v) {
+        const Vec cell = fma(own_key, deltas[v], decay * load(current + i * width + v * kLanes, lanes));
+        store(next + column + i * width + v * kLanes, cell, lanes);
+        sums[v] = fma(own_query, cell, sums[v]);
+      }
+    }
+    for (int v = 0; v < Vecs && out; ++v) store(out + column + v * kLanes, sums[v], lanes);
+  }
+
+  const DeltaRuleArgs& args_;
+  const Stretch stretch_;
+  const int head_;
+  const int key_dim_;
+  const int value_dim_;
+  const int settled_;
+  float* const stored_;
+  const float* current_;
+  float* const tentative_;
+  float* const query_;
+  float* const fresh_;
+};
+
+class DeltaRule final : public Kernel {
+ public:
+  explicit DeltaRule(const DeltaRuleArgs& args) : args_(args) {}
+
+  int plan(int) override { return args_.step.live_entries() * args_.heads(); }
+
+  void run(int task, Scratch& scratch) const override {
+    const Stretch stretch = args_.step.at(task / args_.heads(), args_.marks.held.size);
+    if (stretch.tokens.size() > 0) HeadRecurrence(args_, stretch, task % args_.heads(), scratch).run();
+  }
+
+ private:
+  const DeltaRuleArgs args_;
+};
+
+}  // namespace
+
+KernelPtr make_causal_conv(const CausalConvArgs& args) { return std::make_unique<CausalConv>(args); }
+
+KernelPtr make_delta_rule(const DeltaRuleArgs& args) { return std::make_unique<DeltaRule>(args); }
+
+}  // namespace surefoot::SUREFOOT_ISA

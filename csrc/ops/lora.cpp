@@ -1,0 +1,133 @@
+// Adds to each row the update of its adapter. A task is a few rows that share their factors, and so one read of them.
+#include "ops/lora.h"
+
+#include <vector>
+
+#include "gemm/microkernel.h"
+#include "ops/makers.h"
+
+namespace surefoot::SUREFOOT_ISA {
+namespace {
+
+template <class Element>
+class Adapt final : public Kernel {
+ public:
+  explicit Adapt(const AdaptArgs& args) : args_(args) {}
+
+  int plan(int) override {
+    list_rows();
+    std::sort(rows_.begin(), rows_.end(), [](const Row& a, const Row& b) { return a.place < b.place; });
+    tasks_.clear();
+    for (int row = 0; row < static_cast<int>(rows_.size()); ++row) {
+      const bool joins = row > 0 && rows_[row].place == rows_[row - 1].place && tasks_.back().size() < kTaskRows;
+      if (!joins) tasks_.push_back({row, row});
+      ++tasks_.back().end;
+    }
+    return static_cast<int>(tasks_.size());
+  }
+
+  void run(int task, Scratch& scratch) const override {
+    const Row* rows = &rows_[tasks_[task].begin];
+    if (task == 0 || rows[-1].place != rows->place) {
+      fetch(args_.down, *rows, args_.input.columns);
+      fetch(args_.up, *rows, args_.out.columns);
+    }
+    float* shrunk = scratch.take<float>(kTaskRows * (args_.down.lines + kLinesAtOnce));
+    with_tile_shape<kTaskRows>(tasks_[task].size(), 1, [&]<int Rows, int> {
+      shrink<Rows>(rows, shrunk);
+      expand<Rows>(rows, shrunk);
+    });
+  }
+
+ private:
+  static constexpr int kTaskRows = 4;
+  static constexpr int kLinesAtOnce = kTileVecs >= 16 ? 4 : 1;
+
+  struct Row {
+    int place;  // In the stack.
+    int rank;
+    int token;  // If there is no input.
+    const float* input;
+    float* out;
+  };
+
+  void list_rows() {
+    rows_.clear();
+    const int live = args_.live.read(), matrices = args_.ranks.columns;
+    for (int row = 0; row < live; ++row) {
+      const int slot = args_.slots.at("the request row", args_.requests[row]);
+      for (int part = 0; part < args_.out.count && slot >= 0; ++part) {
+        const int index = args_.chosen.data ? args_.chosen[row][part] : 0;
+        const int matrix = args_.input.data ? checked("the chosen matrix", index, matrices) : 0;
+        const int token = args_.input.data ? 0 : checked("the token id", index, args_.down.width);
+        const int rank = checked("the rank", args_.ranks.at("the adapter's slot", slot)[matrix], args_.down.lines + 1);
+        if (rank > 0)
+          rows_.push_back({slot * matrices + matrix, rank, token, args_.input.at(row, part), args_.out.at(row, part)});
+      }
+    }
+  }
+
+  // Memory is read fastest in order, and the loops below jump from line to line.
+  static SUREFOOT_INLINE void fetch(const Factor& factor, const Row& row, int columns) {
+    const Element* first = factor.line<Element>(row.place, 0);
+    const int size = row.rank * round_up(columns, kLanes);
+    for (int i = 0; i < size; i += kLineBytes / sizeof(Element)) __builtin_prefetch(first + i, 0, 2);
+  }
+
+  // Into [rank][kTaskRows].
+  template <int Rows>
+  void shrink(const Row* rows, float* shrunk) const {
+    const int rank = rows->rank, inputs = args_.input.columns;
+    for (int first = 0; first < rank; first += kLinesAtOnce) {
+      const Element* lines[kLinesAtOnce];
+      for (int i = 0; i < kLinesAtOnce; ++i)
+        lines[i] = args_.down.line<Element>(rows->place, std::min(first + i, rank - 1));
+      Tile<Rows, kLinesAtOnce> tile(nullptr, 0);
+      for (int column = 0; column < inputs; column += kLanes) {
+        SUREFOOT_UNROLL
+        for (int i = 0; i < kLinesAtOnce; ++i) {
+          const Vec factors = load(lines[i] + column);
+          SUREFOOT_UNROLL
+          for (int row = 0; row < Rows; ++row) {
+            tile.sums[row][i] = fma(load(rows[row].input + column, inputs - column), factors, tile.sums[row][i]);
+          }
+        }
+      }
+      for (int i = 0; i < kLinesAtOnce; ++i) {
+        for (int row = 0; row < Rows; ++row) {
+          shrunk[(first + i) * kTaskRows + row] =
+              inputs ? sum_lanes(tile.sums[row][i]) : widen(lines[i][rows[row].token]);
+        }
+      }
+    }
+  }
+
+  template <int Rows>
+  void expand(const Row* rows, const float* shrunk) const {
+    const int outputs = args_.out.columns;
+    for (int column = 0; column < outputs; column += kLanes) {
+      Tile<Rows, 1> tile(nullptr, 0);
+      const Element* factors = args_.up.line<Element>(rows->place, 0) + column;
+      for (int line = 0; line < rows->rank; ++line, factors += args_.up.width) {
+        tile.add(shrunk + line * kTaskRows, 1, [&](int) { return load(factors); });
+      }
+      for (int row = 0; row < Rows; ++row) {
+        float* out = rows[row].out + column;
+        store(out, load(out, outputs - column) + tile.sums[row][0], outputs - column);
+      }
+    }
+  }
+
+  const AdaptArgs args_;
+  std::vector<Row> rows_;
+  std::vector<Range> tasks_;
+};
+
+}  // namespace
+
+KernelPtr make_adapt(const AdaptArgs& args) {
+  return with_element_type(args.down.dtype,
+                           [&]<class Element>(Element) -> KernelPtr { return std::make_unique<Adapt<Element>>(args); });
+}
+
+}  // namespace surefoot::SUREFOOT_ISA

@@ -1,0 +1,361 @@
+// Attention over the paged cache, with one formula for prefill, decode and verify.
+//
+// Keys come in parts fixed by absolute position. Each part's softmax starts afresh and runs over its segments, and the
+// parts are merged in order, so threads can share a long context. A query never multiplies a value that it may not see,
+// not even by zero, so its result cannot depend on the queries beside it.
+#include "ops/paged_attention.h"
+
+#include <atomic>
+#include <limits>
+#include <vector>
+
+#include "gemm/microkernel.h"
+#include "ops/attention_bias.h"
+#include "ops/makers.h"
+#include "ops/partial_softmax.h"
+
+namespace surefoot::SUREFOOT_ISA {
+namespace {
+
+constexpr int kPartKeys = 512;
+
+// Consecutive tokens of one request.
+struct QuerySpan {
+  int request_row;
+  Range tokens;
+  int last_token;  // Of the request in this step.
+
+  Range context_of(const AttentionArgs& args, int token) const {
+    const int slots = args.block_table.columns * args.cache.block_size;
+    const int position = checked("the position", args.positions[token], slots);
+    const int end = checked("the position", args.positions[args.causal ? token : last_token], slots) + 1;
+    const int window = args.window > 0 ? std::min(args.window, slots) : slots;
+    return {std::max(0, position - window + 1), std::min(end, position + window)};
+  }
+
+  // The parts that hold a key that one of the tokens sees.
+  Range parts(const AttentionArgs& args) const {
+    const int begin = context_of(args, tokens.begin).begin / kPartKeys;
+    return {begin, std::max(begin + 1, ceil_div(context_of(args, tokens.end - 1).end, kPartKeys))};
+  }
+};
+
+// Its rows are the span's tokens times the query heads that share one cached head.
+template <class Element>
+class SpanAttention {
+ public:
+  SpanAttention(const AttentionArgs& args, QuerySpan span, int head, Scratch& scratch)
+      : args_(args),
+        span_(span),
+        head_(head),
+        dim_(args.cache.head_dim),
+        width_(args.cache.value_width()),
+        group_(args.queries.columns / dim_ / args.cache.heads),
+        tiling_{span.tokens.size() * group_},
+        queries_(scratch.take<float>(tiling_.rows * width_)),
+        scores_(scratch.take<float>(tiling_.rows * kScoreStride)),
+        sums_(scratch.take<float>(tiling_.rows * width_)),
+        states_(scratch.take<float>(tiling_.rows * args.bias.rank())),
+        rows_(scratch.take<Row>(tiling_.rows)) {}
+
+  // Writes each row's softmax over one part of the keys.
+  void run(int part, const Softmaxes& result) {
+    const Range context = start_rows();
+    const int begin = std::max(part * kPartKeys, context.begin - context.begin % kSegmentKeys);
+    const int end = std::min((part + 1) * kPartKeys, context.end);
+    for (int first_key = begin; first_key < end; first_key += kSegmentKeys) {
+      find_pages(first_key, {std::max(context.begin, first_key), std::min(end, first_key + kSegmentKeys)});
+      score_keys();
+      if (args_.bias.rank() > 0) add_biases(first_key);
+      for (int row = 0; row < tiling_.rows; ++row) weigh_scores(row, first_key);
+      add_values();
+    }
+    for (int row = 0; row < tiling_.rows; ++row) {
+      std::copy_n(sums_ + row * width_, width_, result.sums(row));
+      result.peak(row) = rows_[row].peak;
+      result.total(row) = sum_lanes(rows_[row].totals);
+    }
+  }
+
+  void write_out(const Softmaxes& result) const {
+    for (int row = 0; row < tiling_.rows; ++row) {
+      const Vec total = splat(result.total(row));
+      float* out = head_in(args_.out, row);
+      for (int i = 0; i < dim_; i += kLanes) store(out + i, load(result.sums(row) + i) / total, dim_ - i);
+    }
+  }
+
+ private:
+  static constexpr int kSegmentPages = 16;  // A page is the 16 tokens of one vector of keys.
+  static constexpr int kSegmentKeys = kSegmentPages * kLanes;
+  static constexpr int kScoreStride = kSegmentKeys + (kWidestTile - 1) * kLanes;  // A tile may start at the last page.
+  static constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+  struct Row {
+    Vec totals;  // The softmax's denominator, by lane.
+    float peak;
+    Range context;
+    Range visible;  // The part of the context in this segment, counted from its start.
+  };
+
+  float* head_in(const Matrix<float>& matrix, int row) const {
+    return matrix[span_.tokens.begin + row / group_] + (head_ * group_ + row % group_) * dim_;
+  }
+
+  // Returns the keys that any row sees.
+  Range start_rows() {
+    Range all = span_.context_of(args_, span_.tokens.begin);
+    for (int row = 0; row < tiling_.rows; ++row) {
+      const int token = span_.tokens.begin + row / group_, rank = args_.bias.rank();
+      const Range context = span_.context_of(args_, token);
+      const float gain = score_gain(args_.bias, args_.positions[token]);
+      rows_[row] = {splat(0), kMinusInfinity, context, {}};
+      all = {std::min(all.begin, context.begin), std::max(all.end, context.end)};
+      const float* query = head_in(args_.queries, row);
+      for (int i = 0; i < dim_; i += kLanes) {
+        store(queries_ + row * width_ + i, load(query + i, dim_ - i) * splat(args_.scale * gain));
+        store(sums_ + row * width_ + i, splat(0));
+      }
+      for (int i = 0; i < rank; ++i) {
+        states_[row * rank + i] = args_.bias.states[token][(head_ * group_ + row % group_) * rank + i] * gain;
+      }
+    }
+    return all;
+  }
+
+  void find_pages(int first_key, Range seen) {
+    const PagedCache& cache = args_.cache;
+    const int32_t* blocks = args_.block_table.at("the request row", span_.request_row);
+    pages_ = {(seen.begin - first_key) / kLanes, ceil_div(seen.end - first_key, kLanes)};
+    for (int page = pages_.begin; page < pages_.end; ++page) {
+      const int key = first_key + page * kLanes;
+      const int block = checked("the cache block", blocks[key / cache.block_size], cache.blocks);
+      const int token = key % cache.block_size;
+      keys_[page] = static_cast<const Element*>(cache.keys) + cache.key_offset(block, head_, token);
+      values_[page] = static_cast<const Element*>(cache.values) + cache.value_offset(block, head_, token);
+    }
+    // A wide tile and its prefetch run past the last page, and meet that page again.
+    std::fill_n(keys_ + pages_.end, 2 * kWidestTile, keys_[pages_.end - 1]);
+    std::fill_n(values_ + pages_.end, 2 * kWidestTile, values_[pages_.end - 1]);
+  }
+
+  void score_keys() const {
+    for (int page = pages_.begin; page < pages_.end; page += tiling_.width) {
+      for (int tile = 0; tile < tiling_.count; ++tile) {
+        with_tile_shape(tiling_.height(tile), tiling_.width,
+                        [&]<int Rows, int Width> { score_tile<Rows, Width>(tiling_.first_row(tile), page); });
+      }
+    }
+  }
+
+  template <int Rows, int Width>
+  [[gnu::noinline]] void score_tile(int row, int page) const {
+    Tile<Rows, Width> tile(nullptr, 0);
+    const float* queries = queries_ + row * width_;
+    const ptrdiff_t key_stride = args_.cache.block_size;
+    for (ptrdiff_t d = 0; d < dim_; ++d) {
+      SUREFOOT_UNROLL
+      for (int i = 0; i < Width; ++i) {
+        __builtin_prefetch(keys_[page + Width + i] + d * key_stride);
+        __builtin_prefetch(values_[page + i] + d * kLanes);
+      }
+      tile.add(queries + d, width_, [&](int i) { return load(keys_[page + i] + d * key_stride); });
+    }
+    tile.save(scores_ + row * kScoreStride + page * kLanes, kScoreStride);
+  }
+
+  void add_biases(int first_key) const {
+    for (int row = 0; row < tiling_.rows; row += group_) {
+      const Matrix<float> scores = {scores_ + row * kScoreStride, group_, kSegmentKeys, kScoreStride};
+      const int position = args_.positions[span_.tokens.begin + row / group_];
+      BiasedHeads{args_.bias, states_ + row * args_.bias.rank(), scores, position}.add(first_key);
+    }
+  }
+
+  // Turns a row's scores into weights against its running peak, and rescales what it has summed so far.
+  void weigh_scores(int index, int first_key) {
+    Row& row = rows_[index];
+    row.visible = {std::clamp(row.context.begin - first_key, 0, kSegmentKeys),
+                   std::clamp(row.context.end - first_key, 0, kSegmentKeys)};
+    if (row.visible.size() <= 0) return;
+    float* scores = scores_ + index * kScoreStride;
+    const int padded = round_up(row.visible.end, kLanes);
+    std::fill_n(scores, row.visible.begin, kMinusInfinity);
+    store(scores + row.visible.end, splat(kMinusInfinity));
+    const float peak = std::max(row.peak, max_of(scores, padded));
+    const Vec decay = exp(splat(row.peak - peak));
+    Vec totals = row.totals * decay;
+    for (int i = 0; i < padded; i += kLanes) {
+      const Vec weights = exp(load(scores + i) - splat(peak));
+      store(scores + i, weights);
+      totals = totals + weights;
+    }
+    row.totals = totals;
+    row.peak = peak;
+    float* sums = sums_ + index * width_;
+    for (int i = 0; i < width_; i += kLanes) store(sums + i, load(sums + i) * decay);
+  }
+
+  void add_values() const {
+    for (int tile = 0; tile < tiling_.count; ++tile) {
+      const Range rows = {tiling_.first_row(tile), tiling_.first_row(tile + 1)};
+      // The keys that all these rows see go through one tile, and those before and after them row by row.
+      Range shared = {0, kSegmentKeys};
+      for (int row = rows.begin; row < rows.end; ++row) {
+        shared = {std::max(shared.begin, rows_[row].visible.begin), std::min(shared.end, rows_[row].visible.end)};
+      }
+      if (shared.size() <= 0) shared = {0, 0};
+      for (int row = rows.begin; row < rows.end; ++row)
+        add_values({row, row + 1}, {rows_[row].visible.begin, shared.begin});
+      add_values(rows, shared);
+      for (int row = rows.begin; row < rows.end; ++row) {
+        add_values({row, row + 1}, {std::max(shared.end, rows_[row].visible.begin), rows_[row].visible.end});
+      }
+    }
+  }
+
+  void add_values(Range rows, Range keys) const {
+    if (keys.size() <= 0) return;
+    for (int column = 0; column < width_;) {
+      const int vecs_left = (width_ - column) / kLanes;
+      with_tile_shape(rows.size(), vecs_left, [&]<int Rows, int Width> {
+        value_tile<Rows, Width>(rows.begin, column, keys);
+        column += Width * kLanes;
+      });
+    }
+  }
+
+  template <int Rows, int Width>
+  [[gnu::noinline]] void value_tile(int row, int column, Range keys) const {
+    const ptrdiff_t width = width_;
+    float* sums = sums_ + row * width + column;
+    const float* weights = scores_ + row * kScoreStride;
+    Tile<Rows, Width> tile(sums, width);
+    for (ptrdiff_t key = keys.begin; key < keys.end;) {
+      const Element* value = values_[key / kLanes] + key % kLanes * width + column;
+      const ptrdiff_t page_end = std::min<ptrdiff_t>(keys.end, (key / kLanes + 1) * kLanes);
+      for (; key < page_end; ++key) {
+        tile.add(weights + key, kScoreStride, [&](int i) { return load(value + i * kLanes); });
+        value += width;
+      }
+    }
+    tile.save(sums, width);
+  }
+
+  const AttentionArgs& args_;
+  const QuerySpan span_;
+  const int head_;
+  const int dim_;
+  const int width_;
+  const int group_;
+  const Tiling tiling_;
+  float* const queries_;
+  float* const scores_;
+  float* const sums_;
+  float* const states_;
+  Row* const rows_;
+  Range pages_ = {};  // Those of the segment that hold a key that a row sees.
+  const Element* keys_[kSegmentPages + 2 * kWidestTile];
+  const Element* values_[kSegmentPages + 2 * kWidestTile];
+};
+
+// A task is a span and a cached head, with all its parts. If that would leave threads idle it is one part, and
+// whichever finishes last merges them. The bits are the same.
+template <class Element>
+class Attention final : public Kernel {
+ public:
+  explicit Attention(const AttentionArgs& args)
+      : args_(args), group_(args.queries.columns / args.cache.head_dim / args.cache.heads) {}
+
+  int plan(int threads) override {
+    list_spans();
+    const int heads = args_.cache.heads, wholes = static_cast<int>(spans_.size()) * heads;
+    shared_ = nullptr;
+    if (threads == 1 || wholes >= threads * kFewestTasksPerThread) return wholes;
+    // Kernels run one at a time on the thread that plans them, so they can all use one.
+    thread_local SharedParts shared;
+    shared.tasks.clear();
+    size_t floats = 0;
+    for (int whole = 0; whole < wholes; ++whole) {
+      const QuerySpan& span = spans_[whole / heads];
+      const Range parts = span.parts(args_);
+      for (int part = parts.begin; part < parts.end; ++part) shared.tasks.push_back({whole, part, floats});
+      floats += parts.size() * softmaxes(span, nullptr).size();
+    }
+    if (static_cast<int>(shared.tasks.size()) == wholes) return wholes;
+    shared.results.resize(std::max(floats, shared.results.size()));
+    shared.finished.assign(wholes, 0);
+    shared_ = &shared;
+    return static_cast<int>(shared.tasks.size());
+  }
+
+  void run(int task, Scratch& scratch) const override {
+    const int whole = shared_ ? shared_->tasks[task].whole : task;
+    const QuerySpan& span = spans_[whole / args_.cache.heads];
+    const Range parts = span.parts(args_);
+    const size_t size = softmaxes(span, nullptr).size();
+    SpanAttention<Element> attention(args_, span, whole % args_.cache.heads, scratch);
+    float* results = shared_ ? &shared_->results[shared_->tasks[task].offset] : scratch.take<float>(2 * size);
+    const Softmaxes merged = softmaxes(span, results);
+    if (shared_) {
+      const int part = shared_->tasks[task].part;
+      attention.run(part, softmaxes(span, results + (part - parts.begin) * size));
+      if (++std::atomic_ref(shared_->finished[whole]) < parts.size()) return;
+      for (int i = 1; i < parts.size(); ++i) merged.take_in(softmaxes(span, results + i * size));
+    } else {
+      attention.run(parts.begin, merged);
+      for (int part = parts.begin + 1; part < parts.end; ++part) {
+        attention.run(part, softmaxes(span, results + size));
+        merged.take_in(softmaxes(span, results + size));
+      }
+    }
+    attention.write_out(merged);
+  }
+
+ private:
+  static constexpr int kSpanRows = 48;
+  static constexpr int kFewestTasksPerThread = 8;
+
+  struct SharedParts {
+    struct Task {
+      int whole;
+      int part;
+      size_t offset;  // Of the whole's results.
+    };
+    std::vector<Task> tasks;
+    std::vector<float> results;
+    std::vector<int> finished;
+  };
+
+  void list_spans() {
+    const int span_tokens = ceil_div(kSpanRows, group_);
+    spans_.clear();
+    for (int request = 0; request < args_.request_rows.size; ++request) {
+      const int end = checked("the query end", args_.query_starts[request + 1], args_.queries.rows + 1);
+      const int begin = checked("the query start", args_.query_starts[request], end + 1);
+      // Later tokens see more keys, so they go first and the short tasks fill the gaps at the end.
+      for (int last = end; last > begin; last -= span_tokens) {
+        spans_.push_back({args_.request_rows[request], {std::max(begin, last - span_tokens), last}, end - 1});
+      }
+    }
+  }
+
+  Softmaxes softmaxes(const QuerySpan& span, float* data) const {
+    return {data, span.tokens.size() * group_, args_.cache.value_width()};
+  }
+
+  const AttentionArgs args_;
+  const int group_;
+  std::vector<QuerySpan> spans_;
+  SharedParts* shared_ = nullptr;
+};
+
+}  // namespace
+
+KernelPtr make_attention(const AttentionArgs& args) {
+  return with_element_type(args.cache.dtype, [&]<class Element>(Element) -> KernelPtr {
+    return std::make_unique<Attention<Element>>(args);
+  });
+}
+
+}  // namespace surefoot::SUREFOOT_ISA

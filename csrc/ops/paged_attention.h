@@ -1,0 +1,62 @@
+// The paged cache, and the arguments of its kernels. backends/ops/attention.py says what each computes.
+#pragma once
+
+#include "runtime/views.h"
+#include "simd/dtype.h"
+
+namespace surefoot {
+
+// Keys are [blocks][heads][head_dim][block_size], so that a vector holds 16 tokens.
+// Values are [blocks][heads][block_size][head_dim rounded up to 16]. The block size is a multiple of 16.
+struct PagedCache {
+  void* keys;
+  void* values;
+  Dtype dtype;
+  int blocks;
+  int block_size;
+  int heads;
+  int head_dim;
+
+  int value_width() const { return round_up(head_dim, kPanelWidth); }
+  ptrdiff_t key_offset(int block, int head, int token) const {
+    return (ptrdiff_t{block} * heads + head) * head_dim * block_size + token;
+  }
+  ptrdiff_t value_offset(int block, int head, int token) const {
+    return ((ptrdiff_t{block} * heads + head) * block_size + token) * value_width();
+  }
+};
+
+struct RopeCacheArgs {
+  Matrix<float> qkv;
+  Matrix<float> rope_table;
+  Column<int32_t> positions;
+  Column<int32_t> slots;
+  PagedCache cache;
+  LiveRows live;
+};
+
+struct RelativeBias {
+  Matrix<float> states;
+  Matrix<float> profiles;  // With no rows, there is no bias.
+  float log_floor = 1;
+  float log_alpha = 0;
+
+  int rank() const { return profiles.rows; }
+  int extent() const { return profiles.columns; }
+};
+
+struct AttentionArgs {
+  Matrix<float> queries;
+  PagedCache cache;
+  Column<int32_t> request_rows;
+  Column<int32_t> query_starts;
+  Column<int32_t> positions;
+  Matrix<int32_t> block_table;
+  float scale;
+  bool causal;  // If not, a query sees up to the last token of its request in this step.
+  int window;   // If positive, a query sees only keys less than this far from it.
+  Matrix<float> out;
+  RelativeBias bias = {};
+};
+
+}  // namespace surefoot

@@ -1,0 +1,76 @@
+// The arguments of the kernels that only block drafters call.
+#pragma once
+
+#include "gemm/packed_weight.h"
+#include "ops/input_batch.h"
+
+namespace surefoot {
+
+// The logit of a token that cannot be drafted. It is finite, as the sampler takes any other for a fault.
+constexpr float kExcluded = -1e30f;
+
+struct BlockConvArgs {
+  Matrix<float> input;
+  Matrix<float> dynamic;  // [rows][taps][groups]
+  Matrix<float> base;     // [taps][width]
+  int block_rows;
+  Matrix<float> out;
+  LiveRows live;
+};
+
+struct SoftCapArgs {
+  Matrix<float> logits;
+  float multiplier;
+  float cap;  // 0 for none.
+  LiveRows live;
+};
+
+struct SpreadArgs {
+  Matrix<float> logits;
+  Column<int32_t> token_ids;
+  Matrix<float> out;
+  LiveRows live;
+};
+
+struct SelectArgs {
+  Matrix<float> logits;
+  Matrix<float> projected;
+  Column<int32_t> previous;
+  PackedWeight predecessors;
+  PackedWeight successors;
+  int top_k;
+  LiveRows live;
+};
+
+// The blocks whose drafts are being chosen.
+struct DraftCursors {
+  Column<int32_t> request_rows, positions, previous;
+};
+
+struct PrepareBlocksArgs {
+  RequestTable requests;
+  StepLayout step;
+  DraftCursors cursors;
+  Column<int32_t> draft_rows, live_blocks, live_drafts;
+  int block_size;
+  int mask_token;
+  int block_rows;
+  int num_drafts;
+  int slab_blocks;
+};
+
+struct ExtendDraftsArgs {
+  RequestTable requests;
+  DraftCursors cursors;
+  Column<int32_t> sampled;
+  Column<float> confidence_logits;  // May be empty.
+  LiveRows live;
+};
+
+struct ShareDraftsArgs {
+  RequestTable requests;
+  Column<int32_t> request_rows;
+  const int32_t* budget;
+};
+
+}  // namespace surefoot

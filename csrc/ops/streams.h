@@ -1,0 +1,74 @@
+// The kernels of a residual that is several streams.
+#pragma once
+
+#include "ops/common/rowwise.h"
+#include "ops/hyper_connections.h"
+
+namespace surefoot::SUREFOOT_ISA {
+
+inline void softmax(float* values, int count) {
+  const float peak = *std::max_element(values, values + count);
+  float total = 0;
+  for (int i = 0; i < count; ++i) total += values[i] = std::exp(values[i] - peak);
+  for (int i = 0; i < count; ++i) values[i] /= total;
+}
+
+inline void weigh_streams_row(const WeighStreamsArgs& args, int row) {
+  const int width = args.streams.columns;
+  for (int stream = 0; stream < args.streams.count; ++stream) {
+    const float* values = args.streams.at(row, stream);
+    const float norm = inverse_rms(dot(values, values, width), width, args.epsilon);
+    args.weights[row][stream] = dot(values, args.probe, width) * norm;
+  }
+  softmax(args.weights[row], args.streams.count);
+}
+
+// Makes each line of a square matrix sum to about one.
+inline void balance(float* mix, int count, int line_stride, int cell_stride, float epsilon) {
+  for (int line = 0; line < count; ++line) {
+    float total = 0;
+    for (int i = 0; i < count; ++i) total += mix[line * line_stride + i * cell_stride];
+    for (int i = 0; i < count; ++i) mix[line * line_stride + i * cell_stride] /= total + epsilon;
+  }
+}
+
+inline void hyper_gates_row(const HyperGatesArgs& args, int row) {
+  const int count = args.streams.count, width = args.streams.columns;
+  float squares = 0;
+  for (int i = 0; i < count; ++i) squares += dot(args.streams.at(row, i), args.streams.at(row, i), width);
+  const float norm = inverse_rms(squares, count * width, args.norm_epsilon);
+  float* logits = args.logits[row];
+  for (int i = 0; i < args.logits.columns; ++i) logits[i] = logits[i] * norm * args.scales[i] + args.biases[i];
+  store(logits, sigmoid(load(logits, count)) + splat(args.epsilon), count);
+  if (args.logits.columns == count) return;
+
+  store(logits + count, sigmoid(load(logits + count, count)) * splat(2), count);
+  float* mix = logits + 2 * count;
+  for (int source = 0; source < count; ++source) softmax(mix + source * count, count);
+  for (int i = 0; i < count * count; ++i) mix[i] += args.epsilon;
+  for (int round = 0; round < args.rounds; ++round) {
+    if (round > 0) balance(mix, count, count, 1, args.epsilon);
+    balance(mix, count, 1, count, args.epsilon);
+  }
+}
+
+inline void hyper_write_row(const HyperWriteArgs& args, int row) {
+  const int count = args.streams.count, width = args.streams.columns;
+  const float *writes = args.weights[row] + count, *mix = writes + count;
+  for (int i = 0; i < width; i += kLanes) {
+    Vec before[kMostHyperStreams];
+    for (int from = 0; from < count; ++from) before[from] = load(args.streams.at(row, from) + i, width - i);
+    for (int to = 0; to < count; ++to) {
+      Vec sum = load(args.hidden[row] + i, width - i) * splat(writes[to]);
+      for (int from = 0; from < count; ++from) sum = fma(splat(mix[from * count + to]), before[from], sum);
+      store(args.streams.at(row, to) + i, sum, width - i);
+    }
+  }
+}
+
+template <class Args, void (*ComputeRow)(const Args&, int)>
+KernelPtr make_on_streams(const Args& args) {
+  return std::make_unique<Rowwise<Args, ComputeRow>>(args, args.streams.count * args.streams.columns);
+}
+
+}  // namespace surefoot::SUREFOOT_ISA
