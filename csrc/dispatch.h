@@ -23,41 +23,41 @@ struct KernelSet {
   KernelPtr (*pack)(const PackArgs&);
   KernelPtr (*embed)(const EmbedArgs&);
   KernelPtr (*linear)(const LinearArgs&);
-  KernelPtr (*add_norm)(const AddNormArgs&);
-  KernelPtr (*head_norm)(const HeadNormArgs&);
+  KernelPtr (*fused_add_rms_norm)(const FusedAddNormArgs&);
+  KernelPtr (*head_rms_norm)(const HeadRmsNormArgs&);
   KernelPtr (*add)(const AddArgs&);
-  KernelPtr (*gated_silu)(const GatedSiluArgs&);
+  KernelPtr (*silu_and_mul)(const SiluAndMulArgs&);
   KernelPtr (*gather)(const GatherArgs&);
   KernelPtr (*rope_cache)(const RopeCacheArgs&);
-  KernelPtr (*attention)(const AttentionArgs&);
+  KernelPtr (*paged_attention)(const PagedAttentionArgs&);
   KernelPtr (*gate)(const GateArgs&);
-  KernelPtr (*grouped_linear)(const GroupedLinearArgs&);
-  KernelPtr (*route)(const RouteArgs&);
-  KernelPtr (*mix)(const MixArgs&);
-  KernelPtr (*rope_latent)(const RopeLatentArgs&);
-  KernelPtr (*latent_attention)(const LatentAttentionArgs&);
-  KernelPtr (*causal_conv)(const CausalConvArgs&);
-  KernelPtr (*delta_rule)(const DeltaRuleArgs&);
-  KernelPtr (*weigh_streams)(const WeighStreamsArgs&);
+  KernelPtr (*grouped_gemm)(const GroupedGemmArgs&);
+  KernelPtr (*moe_topk)(const MoeTopkArgs&);
+  KernelPtr (*moe_sum)(const MoeSumArgs&);
+  KernelPtr (*mla_rope_cache)(const MlaRopeCacheArgs&);
+  KernelPtr (*mla_attention)(const MlaAttentionArgs&);
+  KernelPtr (*causal_conv1d)(const CausalConv1dArgs&);
+  KernelPtr (*gated_delta_rule)(const GatedDeltaRuleArgs&);
+  KernelPtr (*weigh_residuals)(const WeighResidualsArgs&);
   KernelPtr (*hyper_gates)(const HyperGatesArgs&);
   KernelPtr (*hyper_write)(const HyperWriteArgs&);
   KernelPtr (*rotate_pairs)(const RotatePairsArgs&);
-  KernelPtr (*remember)(const RememberArgs&);
-  KernelPtr (*summarize)(const SummarizeArgs&);
-  KernelPtr (*pick_summaries)(const PickSummariesArgs&);
+  KernelPtr (*cache_window)(const CacheWindowArgs&);
+  KernelPtr (*compress_kv)(const CompressKVArgs&);
+  KernelPtr (*indexer_topk)(const IndexerTopkArgs&);
   KernelPtr (*sparse_attention)(const SparseAttentionArgs&);
-  KernelPtr (*adapt)(const AdaptArgs&);
+  KernelPtr (*lora)(const LoraArgs&);
   KernelPtr (*sample)(const SampleArgs&);
-  KernelPtr (*block_conv)(const BlockConvArgs&);
+  KernelPtr (*draft_block_conv)(const DraftBlockConvArgs&);
   KernelPtr (*soft_cap)(const SoftCapArgs&);
-  KernelPtr (*spread)(const SpreadArgs&);
-  KernelPtr (*select)(const SelectArgs&);
+  KernelPtr (*scatter_logits)(const ScatterLogitsArgs&);
+  KernelPtr (*select_candidates)(const SelectCandidatesArgs&);
 };
 
 // The matmuls of quantized weights, as compiled for one kind of integer dot product.
 struct IntegerKernels {
   KernelPtr (*linear)(const LinearArgs&);
-  KernelPtr (*grouped_linear)(const GroupedLinearArgs&);
+  KernelPtr (*grouped_gemm)(const GroupedGemmArgs&);
 };
 
 // Those that this processor can run, the fastest first.

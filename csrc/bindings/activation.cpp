@@ -6,9 +6,9 @@ namespace {
 
 using nb::handle;
 
-AddNormArgs norm_args(Operands& op, handle hidden, handle residual, handle weight, float epsilon, handle out,
-                      handle live) {
-  AddNormArgs args;
+FusedAddNormArgs norm_args(Operands& op, handle hidden, handle residual, handle weight, float epsilon, handle out,
+                           handle live) {
+  FusedAddNormArgs args;
   args.residual = op.activations("residual", residual);
   const int rows = args.residual.rows, width = args.residual.columns;
   if (!hidden.is_none()) args.hidden = op.matrix<float>("hidden", hidden, rows, width);
@@ -19,30 +19,30 @@ AddNormArgs norm_args(Operands& op, handle hidden, handle residual, handle weigh
   return args;
 }
 
-Graph add_norm(const KernelSet& kernels, handle hidden, handle residual, handle weight, float epsilon, handle out,
-               handle live) {
+Graph fused_add_rms_norm(const KernelSet& kernels, handle hidden, handle residual, handle weight, float epsilon,
+                         handle out, handle live) {
   Operands op("add_norm");
-  return op.finish(kernels.add_norm(norm_args(op, hidden, residual, weight, epsilon, out, live)));
+  return op.finish(kernels.fused_add_rms_norm(norm_args(op, hidden, residual, weight, epsilon, out, live)));
 }
 
-Graph add_layer_norm(const KernelSet& kernels, handle hidden, handle residual, handle weight, handle bias,
-                     float epsilon, handle out, handle live) {
+Graph fused_add_layer_norm(const KernelSet& kernels, handle hidden, handle residual, handle weight, handle bias,
+                           float epsilon, handle out, handle live) {
   Operands op("add_layer_norm");
-  AddNormArgs args = norm_args(op, hidden, residual, weight, epsilon, out, live);
+  FusedAddNormArgs args = norm_args(op, hidden, residual, weight, epsilon, out, live);
   args.bias = op.vector("bias", bias, args.out.columns);
-  return op.finish(kernels.add_norm(args));
+  return op.finish(kernels.fused_add_rms_norm(args));
 }
 
-Graph head_norm(const KernelSet& kernels, handle heads, handle weight, float epsilon, handle live) {
+Graph head_rms_norm(const KernelSet& kernels, handle heads, handle weight, float epsilon, handle live) {
   Operands op("head_norm");
-  HeadNormArgs args;
+  HeadRmsNormArgs args;
   args.heads = op.activations("heads", heads);
   args.head_dim = op.column<float>("weight", weight).size;
   op.require(args.head_dim > 0 && args.heads.columns % args.head_dim == 0, "heads", "must hold whole heads");
   args.weight = op.vector("weight", weight, args.head_dim);
   args.epsilon = epsilon;
   args.live = op.live_rows(live, args.heads.rows);
-  return op.finish(kernels.head_norm(args));
+  return op.finish(kernels.head_rms_norm(args));
 }
 
 Graph add(const KernelSet& kernels, handle first, handle second, float scale, handle out, handle live) {
@@ -56,9 +56,9 @@ Graph add(const KernelSet& kernels, handle first, handle second, float scale, ha
   return op.finish(kernels.add(args));
 }
 
-Graph gated_silu(const KernelSet& kernels, handle gate_up, handle bounds, handle out, handle live) {
+Graph silu_and_mul(const KernelSet& kernels, handle gate_up, handle bounds, handle out, handle live) {
   Operands op("gated_silu");
-  GatedSiluArgs args;
+  SiluAndMulArgs args;
   args.out = op.activations("out", out);
   args.gate_up = op.matrix<float>("gate_up", gate_up, args.out.rows, 2 * args.out.columns);
   if (!bounds.is_none()) {
@@ -66,7 +66,7 @@ Graph gated_silu(const KernelSet& kernels, handle gate_up, handle bounds, handle
                    nb::cast<float>(bounds.attr("gate")), nb::cast<float>(bounds.attr("up"))};
   }
   args.live = op.live_rows(live, args.out.rows);
-  return op.finish(kernels.gated_silu(args));
+  return op.finish(kernels.silu_and_mul(args));
 }
 
 Graph gate(const KernelSet& kernels, handle values, handle gates, bool silu, handle live) {
@@ -100,11 +100,11 @@ Graph gather(const KernelSet& kernels, handle source, handle indices, handle out
 }  // namespace
 
 void bind_rowwise_ops(nb::class_<KernelSet>& kernels) {
-  kernels.def("add_norm", add_norm, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
-      .def("add_layer_norm", add_layer_norm)
-      .def("head_norm", head_norm)
+  kernels.def("add_norm", fused_add_rms_norm, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("add_layer_norm", fused_add_layer_norm)
+      .def("head_norm", head_rms_norm)
       .def("add", add, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
-      .def("gated_silu", gated_silu, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("gated_silu", silu_and_mul, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("gate", gate)
       .def("gelu", gelu)
       .def("gather", gather);

@@ -35,16 +35,16 @@ Graph linear(const KernelSet& kernels, handle input, handle weight, handle bias,
   return op.finish(kernels.linear(args));
 }
 
-Graph grouped_linear(const KernelSet& kernels, handle input, handle stack, handle chosen, handle out, handle live) {
+Graph grouped_gemm(const KernelSet& kernels, handle input, handle stack, handle chosen, handle out, handle live) {
   Operands op("grouped_linear");
-  GroupedLinearArgs args;
+  GroupedGemmArgs args;
   args.stack = op.stack(stack);
   args.chosen = op.matrix<int32_t>("chosen", chosen);
   args.input = op.slices("input", input, args.chosen.rows, args.chosen.columns, args.stack.inputs);
   args.out = op.slices("out", out, args.chosen.rows, args.chosen.columns, args.stack.outputs);
   op.require(args.out.data != args.input.data, "out", "must not be the input");
   args.live = op.live_rows(live, args.out.rows);
-  return op.finish(kernels.grouped_linear(args));
+  return op.finish(kernels.grouped_gemm(args));
 }
 
 }  // namespace
@@ -53,7 +53,7 @@ void bind_matmul_ops(nb::class_<KernelSet>& kernels) {
   kernels.def("pack", pack)
       .def("embed", embed)
       .def("linear", linear, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
-      .def("grouped_linear", grouped_linear);
+      .def("grouped_linear", grouped_gemm);
 }
 
 }  // namespace surefoot

@@ -7,11 +7,11 @@ namespace {
 
 using nb::handle;
 
-Graph prepare(const KernelSet&, handle requests, handle step, int block_size, int slab_rows, bool verify) {
+Graph prepare_inputs(const KernelSet&, handle requests, handle step, int block_size, int slab_rows, bool verify) {
   Operands op("prepare");
   op.require(block_size > 0 && slab_rows > 0, "block_size and slab_rows", "must be positive");
   const RequestTable table = request_table(op, requests);
-  return op.finish(make_prepare({table, step_layout(op, step, table), block_size, slab_rows, verify}));
+  return op.finish(make_prepare_inputs({table, input_batch(op, step, table), block_size, slab_rows, verify}));
 }
 
 Graph sample(const KernelSet& kernels, handle logits, handle requests, handle logit_requests, handle logit_positions,
@@ -33,7 +33,7 @@ Graph sample(const KernelSet& kernels, handle logits, handle requests, handle lo
 
 AdvanceArgs advance_args(Operands& op, handle requests, handle step, handle sampled) {
   const RequestTable table = request_table(op, requests);
-  return {table, step_layout(op, step, table), op.column<int32_t>("sampled", sampled)};
+  return {table, input_batch(op, step, table), op.column<int32_t>("sampled", sampled)};
 }
 
 Graph accept(const KernelSet&, handle requests, handle step, handle sampled, handle outcomes) {
@@ -58,7 +58,7 @@ Graph ngram(const KernelSet&, handle requests, handle request_rows, int shortest
 }  // namespace
 
 void bind_request_ops(nb::class_<KernelSet>& kernels) {
-  kernels.def("prepare", prepare)
+  kernels.def("prepare", prepare_inputs)
       .def("sample", sample)
       .def("accept", accept)
       .def("append_draft", append_draft)

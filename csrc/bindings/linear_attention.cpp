@@ -32,32 +32,32 @@ StateMarks state_marks(Operands& op, handle marks) {
 Graph mark_state(const KernelSet&, handle requests, handle step, handle marks, int lag) {
   Operands op("mark_state");
   MarkStateArgs args;
-  args.step = op.stretches(step, kAny);
+  args.step = op.ragged_batch(step, kAny);
   args.marks = state_marks(op, marks);
   args.num_tokens = op.column<int32_t>("num_tokens", requests.attr("num_tokens"), args.marks.held.size);
   args.lag = lag;
   return op.finish(std::make_unique<MarkState>(args));
 }
 
-Graph causal_conv(const KernelSet& kernels, handle inputs, handle taps, bool silu, handle state, handle step,
-                  handle out) {
+Graph causal_conv1d(const KernelSet& kernels, handle inputs, handle taps, bool silu, handle state, handle step,
+                    handle out) {
   Operands op("causal_conv");
-  CausalConvArgs args;
+  CausalConv1dArgs args;
   args.inputs = op.activations("inputs", inputs);
   args.taps = op.matrix<float>("taps", taps, kAny, args.inputs.columns);
   args.silu = silu;
   args.state = op.slices("state", state.attr("slots"), kAny, 1);
   op.require(args.taps.rows > 1 && args.ring() >= args.taps.rows - 1, "state", "must hold the inputs of every tap");
-  args.step = op.stretches(step, args.inputs.rows);
+  args.step = op.ragged_batch(step, args.inputs.rows);
   args.out = op.matrix<float>("out", out, args.inputs.rows, args.inputs.columns);
   op.require(args.out.data != args.inputs.data, "out", "must not be the input");
-  return op.finish(kernels.causal_conv(args));
+  return op.finish(kernels.causal_conv1d(args));
 }
 
-Graph delta_rule(const KernelSet& kernels, handle qkv, handle gates, int key_dim, handle state, handle step,
-                 handle out) {
+Graph gated_delta_rule(const KernelSet& kernels, handle qkv, handle gates, int key_dim, handle state, handle step,
+                       handle out) {
   Operands op("delta_rule");
-  DeltaRuleArgs args;
+  GatedDeltaRuleArgs args;
   args.qkv = op.activations("qkv", qkv);
   const int rows = args.qkv.rows;
   args.beta_logits = op.matrix<float>("beta_logits", gates.attr("beta_logits"), rows);
@@ -77,14 +77,14 @@ Graph delta_rule(const KernelSet& kernels, handle qkv, handle gates, int key_dim
   args.marks = state_marks(op, state.attr("marks"));
   op.require(args.state.columns >= key_dim * args.value_dim() && args.state.rows >= args.marks.held.size, "state",
              "must hold a matrix for each head of each request");
-  args.step = op.stretches(step, rows);
-  return op.finish(kernels.delta_rule(args));
+  args.step = op.ragged_batch(step, rows);
+  return op.finish(kernels.gated_delta_rule(args));
 }
 
 }  // namespace
 
 void bind_state_ops(nb::class_<KernelSet>& kernels) {
-  kernels.def("mark_state", mark_state).def("causal_conv", causal_conv).def("delta_rule", delta_rule);
+  kernels.def("mark_state", mark_state).def("causal_conv", causal_conv1d).def("delta_rule", gated_delta_rule);
 }
 
 }  // namespace surefoot

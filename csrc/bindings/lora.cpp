@@ -9,29 +9,29 @@ constexpr int kAny = Operands::kAny;
 
 class TokenRequests final : public Kernel {
  public:
-  TokenRequests(const Stretches& step, Column<int32_t> out) : step_(step), out_(out) {}
+  TokenRequests(const RaggedBatch& step, Column<int32_t> out) : step_(step), out_(out) {}
 
   void run(int, Scratch&) const override {
     for (int entry = 0; entry < step_.request_rows.size; ++entry) {
-      const Stretch stretch = step_.at(entry, INT32_MAX);
-      for (int token = stretch.tokens.begin; token < stretch.tokens.end; ++token) out_[token] = stretch.row;
+      const Sequence sequence = step_.at(entry, INT32_MAX);
+      for (int token = sequence.tokens.begin; token < sequence.tokens.end; ++token) out_[token] = sequence.row;
     }
   }
 
  private:
-  const Stretches step_;
+  const RaggedBatch step_;
   const Column<int32_t> out_;
 };
 
 Graph token_requests(const KernelSet&, handle step, handle out) {
   Operands op("token_requests");
   const auto requests = op.column<int32_t>("out", out);
-  return op.finish(std::make_unique<TokenRequests>(op.stretches(step, requests.size), requests));
+  return op.finish(std::make_unique<TokenRequests>(op.ragged_batch(step, requests.size), requests));
 }
 
-Graph adapt(const KernelSet& kernels, handle input, handle stack, handle rows, handle chosen, handle out, handle live) {
+Graph lora(const KernelSet& kernels, handle input, handle stack, handle rows, handle chosen, handle out, handle live) {
   Operands op("adapt");
-  AdaptArgs args;
+  LoraArgs args;
   args.out = op.slices("out", out);
   args.ranks = op.matrix<int32_t>("ranks", stack.attr("ranks"));
   const int matrices = args.ranks.rows * args.ranks.columns;
@@ -44,14 +44,14 @@ Graph adapt(const KernelSet& kernels, handle input, handle stack, handle rows, h
   args.slots = op.column<int32_t>("slots", rows.attr("slots"));
   if (!chosen.is_none()) args.chosen = op.matrix<int32_t>("chosen", chosen, args.out.rows, args.out.count);
   args.live = op.live_rows(live, args.out.rows);
-  return op.finish(kernels.adapt(args));
+  return op.finish(kernels.lora(args));
 }
 
 }  // namespace
 
 void bind_adapter_ops(nb::class_<KernelSet>& kernels) {
   kernels.def("token_requests", token_requests)
-      .def("adapt", adapt, nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+      .def("adapt", lora, nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
 }
 
 }  // namespace surefoot

@@ -7,10 +7,10 @@ namespace {
 using nb::handle;
 constexpr int kAny = Operands::kAny;
 
-Graph rope_latent(const KernelSet& kernels, handle queries, handle entries, handle rope_table, bool pairs, handle cache,
-                  handle step) {
+Graph mla_rope_cache(const KernelSet& kernels, handle queries, handle entries, handle rope_table, bool pairs,
+                     handle cache, handle step) {
   Operands op("rope_latent");
-  RopeLatentArgs args = {};
+  MlaRopeCacheArgs args = {};
   args.cache = op.latent_cache(cache);
   args.entries = op.matrix<float>("entries", entries, kAny, args.cache.width);
   args.queries = op.slices("queries", queries, args.entries.rows);
@@ -21,16 +21,16 @@ Graph rope_latent(const KernelSet& kernels, handle queries, handle entries, hand
   args.positions = op.column<int32_t>("positions", step.attr("positions"), args.entries.rows);
   args.slots = op.column<int32_t>("slots", step.attr("slots"), args.entries.rows);
   args.live = op.live_rows(step.attr("live_tokens"), args.entries.rows);
-  return op.finish(kernels.rope_latent(args));
+  return op.finish(kernels.mla_rope_cache(args));
 }
 
-Graph latent_attention(const KernelSet& kernels, handle folded, handle rotated, handle cache, handle step,
-                       handle block_table, float scale, handle out) {
+Graph mla_attention(const KernelSet& kernels, handle absorbed, handle rotated, handle cache, handle step,
+                    handle block_table, float scale, handle out) {
   Operands op("latent_attention");
-  LatentAttentionArgs args;
+  MlaAttentionArgs args;
   args.cache = op.latent_cache(cache);
-  args.folded = op.slices("folded", folded);
-  const int rows = args.folded.rows, heads = args.folded.count, rank = args.folded.columns;
+  args.absorbed = op.slices("folded", absorbed);
+  const int rows = args.absorbed.rows, heads = args.absorbed.count, rank = args.absorbed.columns;
   op.require(rank < args.cache.width, "folded", "must be narrower than the cache");
   args.rotated = op.slices("rotated", rotated, rows, heads, args.cache.width - rank);
   args.request_rows = op.column<int32_t>("request_rows", step.attr("request_rows"));
@@ -39,14 +39,14 @@ Graph latent_attention(const KernelSet& kernels, handle folded, handle rotated, 
   args.block_table = op.matrix<int32_t>("block_table", block_table);
   args.scale = scale;
   args.out = op.slices("out", out, rows, heads, rank);
-  return op.finish(kernels.latent_attention(args));
+  return op.finish(kernels.mla_attention(args));
 }
 
 }  // namespace
 
 void bind_latent_ops(nb::class_<KernelSet>& kernels) {
-  kernels.def("rope_latent", rope_latent, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
-      .def("latent_attention", latent_attention);
+  kernels.def("rope_latent", mla_rope_cache, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+      .def("latent_attention", mla_attention);
 }
 
 }  // namespace surefoot

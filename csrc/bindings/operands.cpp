@@ -142,33 +142,33 @@ LatentCache Operands::latent_cache(nb::handle cache) {
   return view;
 }
 
-PagedCache Operands::cache(nb::handle cache) {
+KVCache Operands::cache(nb::handle cache) {
   const Array keys = take("keys", cache.attr("keys")), values = take("values", cache.attr("values"));
   check_shape("keys", keys, {kAny, kAny, kAny, kAny});
   const int64_t blocks = keys.shape(0), block_size = keys.shape(1), heads = keys.shape(2), dim = keys.shape(3);
   require(keys.size() > 0 && block_size % kPanelWidth == 0, "keys", "must have blocks of a multiple of 16 tokens");
   require(values.dtype() == keys.dtype(), "values", "must have the dtype of the keys");
   check_shape("values", values, {blocks, block_size, heads, dim});
-  const PagedCache view = {keys.data(),
-                           values.data(),
-                           float_dtype("keys", keys),
-                           static_cast<int>(blocks),
-                           static_cast<int>(block_size),
-                           static_cast<int>(heads),
-                           static_cast<int>(dim)};
+  const KVCache view = {keys.data(),
+                        values.data(),
+                        float_dtype("keys", keys),
+                        static_cast<int>(blocks),
+                        static_cast<int>(block_size),
+                        static_cast<int>(heads),
+                        static_cast<int>(dim)};
   const int64_t width = view.value_width();
   check_strides("keys", keys, {heads * dim * block_size, 1, dim * block_size, block_size});
   check_strides("values", values, {heads * block_size * width, width, block_size * width, 1});
   return view;
 }
 
-Stretches Operands::stretches(nb::handle step, int tokens) {
+RaggedBatch Operands::ragged_batch(nb::handle step, int tokens) {
   const auto request_rows = column<int32_t>("request_rows", step.attr("request_rows"));
   return {request_rows, column<int32_t>("query_starts", step.attr("query_starts"), request_rows.size + 1),
           column<int32_t>("positions", step.attr("positions"), tokens)};
 }
 
-Factor Operands::factor(const char* name, nb::handle tensor, int matrices, int lines, int width) {
+LoraWeights Operands::factor(const char* name, nb::handle tensor, int matrices, int lines, int width) {
   const Array array = take(name, tensor);
   check_shape(name, array, {matrices, lines, width});
   const auto size = [&](int axis) { return static_cast<int>(array.shape(axis)); };

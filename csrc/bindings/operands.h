@@ -45,10 +45,10 @@ class Operands {
   PackedWeight stack(nb::handle weights);
   PackArgs packing(nb::handle source, nb::handle weights, int matrix);
   LatentCache latent_cache(nb::handle cache);
-  Summaries summaries(nb::handle summaries);
-  Stretches stretches(nb::handle step, int tokens);
-  Factor factor(const char* name, nb::handle tensor, int matrices, int lines, int width);
-  PagedCache cache(nb::handle cache);
+  CompressedKV compressed(nb::handle compressed);
+  RaggedBatch ragged_batch(nb::handle step, int tokens);
+  LoraWeights factor(const char* name, nb::handle tensor, int matrices, int lines, int width);
+  KVCache cache(nb::handle cache);
 
   void require(bool holds, const char* name, const char* requirement) const;
   // A graph of this one kernel, which takes over the tensors.

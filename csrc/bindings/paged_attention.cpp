@@ -37,10 +37,10 @@ RelativeBias relative_bias(Operands& op, handle given, int tokens, int heads) {
   return bias;
 }
 
-Graph attention(const KernelSet& kernels, handle queries, handle cache, handle step, handle block_table, float scale,
-                handle mask, handle out, handle bias) {
+Graph paged_attention(const KernelSet& kernels, handle queries, handle cache, handle step, handle block_table,
+                      float scale, handle mask, handle out, handle bias) {
   Operands op("attention");
-  AttentionArgs args;
+  PagedAttentionArgs args;
   args.cache = op.cache(cache);
   args.queries = op.activations("queries", queries);
   op.require(args.queries.columns % (args.cache.heads * args.cache.head_dim) == 0, "queries",
@@ -54,14 +54,14 @@ Graph attention(const KernelSet& kernels, handle queries, handle cache, handle s
   args.window = mask.attr("window").is_none() ? 0 : nb::cast<int>(mask.attr("window"));
   args.out = op.matrix<float>("out", out, args.queries.rows, args.queries.columns);
   if (!bias.is_none()) args.bias = relative_bias(op, bias, args.out.rows, args.out.columns / args.cache.head_dim);
-  return op.finish(kernels.attention(args));
+  return op.finish(kernels.paged_attention(args));
 }
 
 }  // namespace
 
 void bind_attention_ops(nb::class_<KernelSet>& kernels) {
   kernels.def("rope_cache", rope_cache, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
-      .def("attention", attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+      .def("attention", paged_attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg("bias").none() = nb::none());
 }
 

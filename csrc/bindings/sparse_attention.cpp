@@ -3,9 +3,9 @@
 
 namespace surefoot {
 
-Summaries Operands::summaries(nb::handle summaries) {
-  const nb::object cache = summaries.attr("cache");
-  Summaries view;
+CompressedKV Operands::compressed(nb::handle compressed) {
+  const nb::object cache = compressed.attr("cache");
+  CompressedKV view;
   view.ratio = nb::cast<int>(cache.attr("ratio"));
   view.block_tokens = nb::cast<int>(cache.attr("block_size"));
   require(view.ratio > 0 && view.block_tokens > 0, "summaries", "must have a positive ratio and block size");
@@ -16,7 +16,7 @@ Summaries Operands::summaries(nb::handle summaries) {
   view.cache = {entries.data(), float_dtype("keys", entries), static_cast<int>(entries.shape(0)), each,
                 static_cast<int>(entries.shape(3))};
   check_strides("keys", entries, {int64_t{each} * view.cache.stride(), view.cache.stride(), 0, 1});
-  view.block_table = matrix<int32_t>("block_table", summaries.attr("block_table"));
+  view.block_table = matrix<int32_t>("block_table", compressed.attr("block_table"));
   return view;
 }
 
@@ -26,8 +26,8 @@ using nb::handle;
 constexpr int kAny = Operands::kAny;
 
 // `reach` is how many positions before the step an op may read.
-History history(Operands& op, const Matrix<float>& rows, handle recent, int reach) {
-  const History view = {rows, op.slices("recent", recent.attr("slots"), kAny, 1)};
+RingBuffer history(Operands& op, const Matrix<float>& rows, handle recent, int reach) {
+  const RingBuffer view = {rows, op.slices("recent", recent.attr("slots"), kAny, 1)};
   op.require(view.ring() >= std::max(1, reach), "recent", "must hold every row that is read");
   return view;
 }
@@ -44,20 +44,21 @@ Graph rotate_pairs(const KernelSet& kernels, handle heads, handle rope_table, bo
   return op.finish(kernels.rotate_pairs(args));
 }
 
-Graph remember(const KernelSet& kernels, handle rows, handle recent, handle step) {
+Graph cache_window(const KernelSet& kernels, handle rows, handle recent, handle step) {
   Operands op("remember");
-  RememberArgs args;
+  CacheWindowArgs args;
   args.history = history(op, op.activations("rows", rows), recent, 0);
-  args.step = op.stretches(step, args.history.rows.rows);
+  args.step = op.ragged_batch(step, args.history.rows.rows);
   args.live = op.live_rows(step.attr("live_tokens"), args.history.rows.rows);
-  return op.finish(kernels.remember(args));
+  return op.finish(kernels.cache_window(args));
 }
 
-Graph summarize(const KernelSet& kernels, handle inputs, handle recent, handle pooling, handle summaries, handle step) {
+Graph compress_kv(const KernelSet& kernels, handle inputs, handle recent, handle pooling, handle compressed,
+                  handle step) {
   Operands op("summarize");
-  SummarizeArgs args;
-  args.summaries = op.summaries(summaries);
-  const int ratio = args.summaries.ratio, width = args.summaries.cache.width;
+  CompressKVArgs args;
+  args.compressed = op.compressed(compressed);
+  const int ratio = args.compressed.ratio, width = args.compressed.cache.width;
   args.bias = op.matrix<float>("bias", pooling.attr("bias"), ratio);
   op.require(args.bias.columns == width || args.bias.columns == 2 * width, "bias",
              "must be as wide as a summary, or twice");
@@ -68,23 +69,23 @@ Graph summarize(const KernelSet& kernels, handle inputs, handle recent, handle p
   args.rope_table = op.matrix<float>("rope_table", pooling.attr("rope_table"));
   op.require(args.rope_table.columns % 2 == 0 && args.rope_table.columns <= width, "rope_table",
              "must have an even width, at most that of a summary");
-  args.step = op.stretches(step, rows.rows);
-  return op.finish(kernels.summarize(args));
+  args.step = op.ragged_batch(step, rows.rows);
+  return op.finish(kernels.compress_kv(args));
 }
 
-Graph pick_summaries(const KernelSet& kernels, handle queries, handle weights, handle summaries, handle step,
-                     handle picks) {
+Graph indexer_topk(const KernelSet& kernels, handle queries, handle weights, handle compressed, handle step,
+                   handle topk_indices) {
   Operands op("pick_summaries");
-  PickSummariesArgs args;
-  args.summaries = op.summaries(summaries);
-  args.queries = op.slices("queries", queries, kAny, kAny, args.summaries.cache.width);
+  IndexerTopkArgs args;
+  args.compressed = op.compressed(compressed);
+  args.queries = op.slices("queries", queries, kAny, kAny, args.compressed.cache.width);
   args.weights = op.matrix<float>("weights", weights, args.queries.rows, args.queries.count);
-  args.step = op.stretches(step, args.queries.rows);
-  args.picks = op.matrix<int32_t>("picks", picks, args.queries.rows);
-  return op.finish(kernels.pick_summaries(args));
+  args.step = op.ragged_batch(step, args.queries.rows);
+  args.topk_indices = op.matrix<int32_t>("picks", topk_indices, args.queries.rows);
+  return op.finish(kernels.indexer_topk(args));
 }
 
-Graph sparse_attention(const KernelSet& kernels, handle queries, handle window, handle summaries, handle picks,
+Graph sparse_attention(const KernelSet& kernels, handle queries, handle window, handle compressed, handle topk_indices,
                        handle sinks, float scale, handle step, handle out) {
   Operands op("sparse_attention");
   SparseAttentionArgs args;
@@ -95,14 +96,14 @@ Graph sparse_attention(const KernelSet& kernels, handle queries, handle window, 
   op.require(args.window_size > 0, "window", "must have a positive size");
   const Matrix<float> entries = op.matrix<float>("entries", window.attr("entries"), rows, width);
   args.window = history(op, entries, window.attr("recent"), args.window_size - args.causal);
-  if (!summaries.is_none()) {
-    args.summaries = op.summaries(summaries);
-    op.require(args.summaries.cache.width == width, "summaries", "must be as wide as the queries");
+  if (!compressed.is_none()) {
+    args.compressed = op.compressed(compressed);
+    op.require(args.compressed.cache.width == width, "summaries", "must be as wide as the queries");
   }
-  if (!picks.is_none()) args.picks = op.matrix<int32_t>("picks", picks, rows);
+  if (!topk_indices.is_none()) args.topk_indices = op.matrix<int32_t>("picks", topk_indices, rows);
   args.sinks = op.vector("sinks", sinks, heads);
   args.scale = scale;
-  args.step = op.stretches(step, rows);
+  args.step = op.ragged_batch(step, rows);
   args.out = op.slices("out", out, rows, heads, width);
   return op.finish(kernels.sparse_attention(args));
 }
@@ -111,9 +112,9 @@ Graph sparse_attention(const KernelSet& kernels, handle queries, handle window, 
 
 void bind_summary_ops(nb::class_<KernelSet>& kernels) {
   kernels.def("rotate_pairs", rotate_pairs)
-      .def("remember", remember)
-      .def("summarize", summarize)
-      .def("pick_summaries", pick_summaries)
+      .def("remember", cache_window)
+      .def("summarize", compress_kv)
+      .def("pick_summaries", indexer_topk)
       .def("sparse_attention", sparse_attention, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg());
 }

@@ -8,10 +8,10 @@ namespace {
 using nb::handle;
 constexpr int kAny = Operands::kAny;
 
-Graph block_conv(const KernelSet& kernels, handle input, handle dynamic, handle base, int block_rows, handle out,
-                 handle live) {
+Graph draft_block_conv(const KernelSet& kernels, handle input, handle dynamic, handle base, int draft_block, handle out,
+                       handle live) {
   Operands op("block_conv");
-  BlockConvArgs args;
+  DraftBlockConvArgs args;
   args.input = op.activations("input", input);
   const int rows = args.input.rows, width = args.input.columns;
   args.dynamic = op.matrix<float>("dynamic", dynamic, rows);
@@ -19,12 +19,12 @@ Graph block_conv(const KernelSet& kernels, handle input, handle dynamic, handle 
   const int taps = args.base.rows, groups = taps > 0 ? args.dynamic.columns / taps : 0;
   op.require(groups > 0 && groups * taps == args.dynamic.columns && width % groups == 0, "dynamic",
              "must have a column for each tap and each of some equal groups");
-  op.require(block_rows > 0, "block_rows", "must be positive");
-  args.block_rows = block_rows;
+  op.require(draft_block > 0, "block_rows", "must be positive");
+  args.draft_block = draft_block;
   args.out = op.matrix<float>("out", out, rows, width);
   op.require(args.out.data != args.input.data, "out", "must not be the input");
   args.live = op.live_rows(live, rows);
-  return op.finish(kernels.block_conv(args));
+  return op.finish(kernels.draft_block_conv(args));
 }
 
 Graph soft_cap(const KernelSet& kernels, handle logits, float multiplier, float cap, handle live) {
@@ -33,20 +33,20 @@ Graph soft_cap(const KernelSet& kernels, handle logits, float multiplier, float 
   return op.finish(kernels.soft_cap({view, multiplier, cap, op.live_rows(live, view.rows)}));
 }
 
-Graph spread(const KernelSet& kernels, handle logits, handle token_ids, handle out, handle live) {
+Graph scatter_logits(const KernelSet& kernels, handle logits, handle token_ids, handle out, handle live) {
   Operands op("spread");
-  SpreadArgs args;
+  ScatterLogitsArgs args;
   args.out = op.activations("out", out);
   args.token_ids = op.column<int32_t>("token_ids", token_ids);
   args.logits = op.matrix<float>("logits", logits, args.out.rows, args.token_ids.size);
   args.live = op.live_rows(live, args.out.rows);
-  return op.finish(kernels.spread(args));
+  return op.finish(kernels.scatter_logits(args));
 }
 
 Graph select_candidates(const KernelSet& kernels, handle logits, handle projected, handle previous, handle predecessors,
                         handle successors, int top_k, handle live) {
   Operands op("select");
-  SelectArgs args;
+  SelectCandidatesArgs args;
   args.predecessors = op.weight(predecessors);
   args.successors = op.weight(successors);
   op.require(args.predecessors.dtype == args.successors.dtype && args.predecessors.inputs == args.successors.inputs,
@@ -58,7 +58,7 @@ Graph select_candidates(const KernelSet& kernels, handle logits, handle projecte
   op.require(0 < top_k && top_k <= args.logits.columns, "top_k", "must be from 1 to the vocabulary's size");
   args.top_k = top_k;
   args.live = op.live_rows(live, args.logits.rows);
-  return op.finish(kernels.select(args));
+  return op.finish(kernels.select_candidates(args));
 }
 
 DraftCursors draft_cursors(Operands& op, handle cursors, int size) {
@@ -70,12 +70,12 @@ DraftCursors draft_cursors(Operands& op, handle cursors, int size) {
   return views;
 }
 
-Graph prepare_blocks(const KernelSet&, handle requests, handle step, handle blocks, int block_size, int mask_token,
-                     int slab_blocks) {
+Graph prepare_draft_blocks(const KernelSet&, handle requests, handle step, handle blocks, int block_size,
+                           int mask_token, int slab_blocks) {
   Operands op("prepare_blocks");
-  PrepareBlocksArgs args;
+  PrepareDraftBlocksArgs args;
   args.requests = request_table(op, requests);
-  args.step = step_layout(op, step, args.requests);
+  args.step = input_batch(op, step, args.requests);
   const int entries = args.step.request_rows.size;
   const Fields fields{op, blocks};
   args.cursors = draft_cursors(op, blocks.attr("cursors"), entries);
@@ -83,13 +83,13 @@ Graph prepare_blocks(const KernelSet&, handle requests, handle step, handle bloc
   fields.read(args.live_blocks, "live_blocks", kAny);
   fields.read(args.live_drafts, "live_drafts", args.live_blocks.size);
   op.require(entries > 0 && block_size > 0 && slab_blocks > 0, "the sizes", "must be positive");
-  args.block_rows = args.step.token_ids.size / entries;
+  args.draft_block = args.step.token_ids.size / entries;
   args.num_drafts = args.draft_rows.size / entries;
-  op.require(0 < args.num_drafts && args.num_drafts <= args.block_rows, "step", "must have a token for each draft");
+  op.require(0 < args.num_drafts && args.num_drafts <= args.draft_block, "step", "must have a token for each draft");
   args.block_size = block_size;
   args.mask_token = mask_token;
   args.slab_blocks = slab_blocks;
-  return op.finish(make_prepare_blocks(args));
+  return op.finish(make_prepare_draft_blocks(args));
 }
 
 Graph extend_drafts(const KernelSet&, handle requests, handle cursors, handle sampled, handle confidence_logits,
@@ -115,11 +115,11 @@ Graph share_drafts(const KernelSet&, handle requests, handle request_rows, handl
 }  // namespace
 
 void bind_block_ops(nb::class_<KernelSet>& kernels) {
-  kernels.def("block_conv", block_conv)
+  kernels.def("block_conv", draft_block_conv)
       .def("soft_cap", soft_cap)
-      .def("spread", spread)
+      .def("spread", scatter_logits)
       .def("select", select_candidates)
-      .def("prepare_blocks", prepare_blocks)
+      .def("prepare_blocks", prepare_draft_blocks)
       .def("extend_drafts", extend_drafts, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("share_drafts", share_drafts);
 }

@@ -38,9 +38,9 @@ RequestTable request_table(Operands& op, nb::handle requests) {
   return table;
 }
 
-StepLayout step_layout(Operands& op, nb::handle layout, const RequestTable& table) {
+InputBatch input_batch(Operands& op, nb::handle layout, const RequestTable& table) {
   const Fields fields{op, layout};
-  StepLayout step;
+  InputBatch step;
   fields.read(step.request_rows, "request_rows", kAny);
   fields.read(step.planned_lens, "planned_lens", step.request_rows.size);
   fields.read(step.slot_limits, "slot_limits", step.request_rows.size);

@@ -22,6 +22,6 @@ struct Fields {
 };
 
 RequestTable request_table(Operands& op, nb::handle requests);
-StepLayout step_layout(Operands& op, nb::handle layout, const RequestTable& table);
+InputBatch input_batch(Operands& op, nb::handle layout, const RequestTable& table);
 
 }  // namespace surefoot

@@ -26,25 +26,25 @@ SUREFOOT_INLINE void prefetch_outputs(std::span<const RowEnds> rows, Range colum
   }
 }
 
-inline void write_out(std::span<const RowEnds> rows, Range columns, const float* bias, const float* sums) {
+inline void write_out(std::span<const RowEnds> rows, Range columns, const float* bias, const float* acc) {
   for (const RowEnds& row : rows) {
     for (int column = columns.begin; column < columns.end; column += kLanes) {
-      Vec result = load(sums + column - columns.begin);
+      Vec result = load(acc + column - columns.begin);
       if (bias) result = result + load(bias + column, columns.end - column);
       store(row.out + column, result, columns.end - column);
     }
-    sums += kSumStride;
+    acc += kAccStride;
   }
 }
 
 template <class Format>
-class PanelProduct {
+class BlockedGemm {
  public:
-  using Staged = Format::Staged;
+  using PackedRow = Format::PackedRow;
   using Tiling = TilingOf<Format::kTileRows>;
   static constexpr int kTileRows = Format::kTileRows;
 
-  explicit PanelProduct(const PackedWeight& weight)
+  explicit BlockedGemm(const PackedWeight& weight)
       : weight_(weight),
         panel_bytes_(ptrdiff_t{weight.lines()} * kLineBytes),
         steps_(weight.lines() / Format::kStepLines),
@@ -55,21 +55,21 @@ class PanelProduct {
 
   // One task's working memory.
   struct Room {
-    Staged* staged;  // [chunk][row][kStride]
-    float* sums;
+    PackedRow* packed;  // [chunk][row][kStride]
+    float* acc;
   };
 
   Room take_room(int rows, Scratch& scratch) const {
-    return {scratch.take<Staged>(size_t{kStride} * chunks_ * rows), scratch.take<float>(rows * kSumStride)};
+    return {scratch.take<PackedRow>(size_t{kStride} * chunks_ * rows), scratch.take<float>(rows * kAccStride)};
   }
 
-  void stage(std::span<const RowEnds> rows, const Room& room) const {
+  void pack_activations(std::span<const RowEnds> rows, const Room& room) const {
     const int chunk_inputs = chunk_steps_ * Format::kStepInputs;
     for (size_t row = 0; row < rows.size(); ++row) {
       for (int chunk = 0; chunk < chunks_; ++chunk) {
         const int first = chunk * chunk_inputs;
-        Format::stage(rows[row].input + first, std::min(chunk_inputs, weight_.inputs - first),
-                      room.staged + (chunk * rows.size() + row) * kStride);
+        Format::pack_activations(rows[row].input + first, std::min(chunk_inputs, weight_.inputs - first),
+                                 room.packed + (chunk * rows.size() + row) * kStride);
       }
     }
   }
@@ -81,7 +81,7 @@ class PanelProduct {
     for (int panel = panels.begin; panel < panels.end; panel += tiling.width) {
       const Range columns = {panel * kPanelWidth, std::min(weight_.outputs, (panel + tiling.width) * kPanelWidth)};
       multiply_panels(weights + panel * panel_bytes_, rows, tiling, columns, room);
-      write_out(rows, columns, bias, room.sums);
+      write_out(rows, columns, bias, room.acc);
     }
   }
 
@@ -100,15 +100,15 @@ class PanelProduct {
         if (chunk + 1 == chunks_) prefetch_outputs(rows.subspan(row, tiling.height(tile)), columns);
         const uintptr_t prefetch =
             reinterpret_cast<uintptr_t>(start) + next + tile * steps * Format::kStepLines * prefetch_step;
-        const Pass<Staged> pass = {
-            .staged = room.staged + (chunk * tiling.rows + row) * kStride,
+        const KBlock<PackedRow> block = {
+            .packed = room.packed + (chunk * tiling.rows + row) * kStride,
             .lines = {start + chunk * chunk_bytes, panel_bytes_, prefetch, prefetch_step},
             .steps = steps,
             .first = chunk == 0,
-            .sums = room.sums + row * kSumStride,
+            .acc = room.acc + row * kAccStride,
         };
         with_tile_shape<Format::kTileRows>(tiling.height(tile), tiling.width,
-                                           [&]<int Rows, int Width> { Format::template multiply<Rows, Width>(pass); });
+                                           [&]<int Rows, int Width> { Format::template multiply<Rows, Width>(block); });
       }
     }
   }

@@ -12,11 +12,11 @@
 namespace surefoot::SUREFOOT_ISA {
 
 // A unit of work is a block of rows that share a matrix, times a few of its panels. A subclass lists the rows.
-// `Product` is a PanelProduct or a ScaledProduct.
+// `Product` is a BlockedGemm or a ScaledProduct.
 template <class Product>
-class Matmul : public Kernel {
+class Gemm : public Kernel {
  public:
-  Matmul(const PackedWeight& weight, const float* bias) : weight_(weight), bias_(bias), product_(weight) {}
+  Gemm(const PackedWeight& weight, const float* bias) : weight_(weight), bias_(bias), product_(weight) {}
 
   int plan(int threads) final {
     blocks_.clear();
@@ -34,12 +34,12 @@ class Matmul : public Kernel {
 
   void run(int task, Scratch& scratch) const final {
     const auto room = product_.take_room(most_rows_, scratch);
-    const Block* staged = nullptr;
+    const Block* packed = nullptr;
     ranges_.for_each(task, [&](int unit) {
       const Block& block = blocks_[unit / block_units_];
       const std::span rows(&rows_[block.rows.begin], block.rows.size());
       const int panel = unit % block_units_ * unit_panels_;
-      if (std::exchange(staged, &block) != &block) product_.stage(rows, room);
+      if (std::exchange(packed, &block) != &block) product_.pack_activations(rows, room);
       product_.multiply(block.matrix, rows, {panel, panel + unit_panels_}, bias_, room);
     });
   }
@@ -84,9 +84,9 @@ class Matmul : public Kernel {
 };
 
 template <class Product>
-class Linear final : public Matmul<Product> {
+class Linear final : public Gemm<Product> {
  public:
-  explicit Linear(const LinearArgs& args) : Matmul<Product>(args.weight, args.bias), args_(args) {}
+  explicit Linear(const LinearArgs& args) : Gemm<Product>(args.weight, args.bias), args_(args) {}
 
  private:
   void list_rows() override {
@@ -100,9 +100,9 @@ class Linear final : public Matmul<Product> {
 };
 
 template <class Product>
-class GroupedLinear final : public Matmul<Product> {
+class GroupedGemm final : public Gemm<Product> {
  public:
-  explicit GroupedLinear(const GroupedLinearArgs& args) : Matmul<Product>(args.stack, nullptr), args_(args) {}
+  explicit GroupedGemm(const GroupedGemmArgs& args) : Gemm<Product>(args.stack, nullptr), args_(args) {}
 
  private:
   // A counting sort by matrix, so that each is read once, and only if some row chose it.
@@ -124,7 +124,7 @@ class GroupedLinear final : public Matmul<Product> {
     }
   }
 
-  const GroupedLinearArgs args_;
+  const GroupedGemmArgs args_;
   std::vector<int> starts_;
 };
 

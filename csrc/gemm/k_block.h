@@ -1,8 +1,8 @@
 // What the matmul asks of a format of packed weight.
 //
 // A format walks the inputs in steps of `kStepInputs`, each `kStepLines` lines of a panel, and at most `kChunkSteps`
-// in one pass. `stage` copies part of a row as `kStagedPerStep` of `Staged` for each step, padded with zeros.
-// `multiply<Rows, Width>` makes a pass, with a tile of at most `kTileRows`.
+// in one pass. `pack_activations` copies part of a row as `kStagedPerStep` of `PackedRow` for each step, padded with
+// zeros. `multiply<Rows, Width>` makes a pass, with a tile of at most `kTileRows`.
 #pragma once
 
 #include "gemm/microkernel.h"
@@ -10,7 +10,7 @@
 
 namespace surefoot::SUREFOOT_ISA {
 
-constexpr int kSumStride = kWidestTile * kLanes;
+constexpr int kAccStride = kWidestTile * kLanes;
 
 // The distance between staged rows. It is fixed, so that a tile finds them all from one pointer.
 template <class Format>
@@ -36,13 +36,13 @@ struct Lines {
 };
 
 // One tile going over one chunk of the inputs.
-template <class Staged>
-struct Pass {
-  const Staged* staged;
+template <class PackedRow>
+struct KBlock {
+  const PackedRow* packed;
   Lines lines;
   int steps;
-  bool first;  // If not, `sums` has those of the chunks before.
-  float* sums;
+  bool first;  // If not, `acc` has those of the chunks before.
+  float* acc;
 };
 
 }  // namespace surefoot::SUREFOOT_ISA

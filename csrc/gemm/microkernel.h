@@ -16,15 +16,15 @@ constexpr int kWidestTile = 4;
 constexpr int tile_width(int rows) { return rows <= 2 ? 2 : kTileVecs / kTileRows; }
 
 template <int Rows, int Width>
-struct Tile {
-  Vec sums[Rows][Width];
+struct MicroKernel {
+  Vec acc[Rows][Width];
 
   // Starts from zero if `from` is null.
-  SUREFOOT_INLINE Tile(const float* from, ptrdiff_t stride) {
+  SUREFOOT_INLINE MicroKernel(const float* from, ptrdiff_t stride) {
     SUREFOOT_UNROLL
     for (int row = 0; row < Rows; ++row) {
       SUREFOOT_UNROLL
-      for (int i = 0; i < Width; ++i) sums[row][i] = from ? load(from + row * stride + i * kLanes) : splat(0);
+      for (int i = 0; i < Width; ++i) acc[row][i] = from ? load(from + row * stride + i * kLanes) : splat(0);
     }
   }
 
@@ -38,7 +38,7 @@ struct Tile {
     for (int row = 0; row < Rows; ++row) {
       const Vec factor = splat(factors[row * stride]);
       SUREFOOT_UNROLL
-      for (int i = 0; i < Width; ++i) sums[row][i] = map(accumulate, factor, vectors[i], sums[row][i]);
+      for (int i = 0; i < Width; ++i) acc[row][i] = map(accumulate, factor, vectors[i], acc[row][i]);
     }
   }
 
@@ -51,7 +51,7 @@ struct Tile {
     SUREFOOT_UNROLL
     for (int row = 0; row < Rows; ++row) {
       SUREFOOT_UNROLL
-      for (int i = 0; i < Width; ++i) store(to + row * stride + i * kLanes, sums[row][i]);
+      for (int i = 0; i < Width; ++i) store(to + row * stride + i * kLanes, acc[row][i]);
     }
   }
 };

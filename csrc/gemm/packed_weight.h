@@ -81,8 +81,8 @@ struct PackedWeight {
     const char* strip = panel + input / kStripInputs * strip_lines(Bits) * kLineBytes;
     const int place = input % kStripInputs;
     const int byte = static_cast<int8_t>(strip[(1 + place * Bits / 32) * kLineBytes + lane * 4 + place % 4]);
-    const int level = Bits == 8 ? byte : (byte >> (place & 4) & 15) - 8;
-    return static_cast<float>(level) * read(BFloat16{}, strip, lane, place / kGroupInputs);
+    const int quant = Bits == 8 ? byte : (byte >> (place & 4) & 15) - 8;
+    return static_cast<float>(quant) * read(BFloat16{}, strip, lane, place / kGroupInputs);
   }
 };
 
@@ -117,7 +117,7 @@ struct LinearArgs {
   LiveRows live;
 };
 
-struct GroupedLinearArgs {
+struct GroupedGemmArgs {
   Slices<float> input;
   PackedWeight stack;
   Matrix<int32_t> chosen;

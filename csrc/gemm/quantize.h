@@ -11,8 +11,8 @@
 namespace surefoot::SUREFOOT_ISA {
 
 // Each is tried as the level of a group's peak, its weight of the largest magnitude. The negative end is the longer.
-constexpr float kPeakLevels8[] = {-128, -127, -126, -125};
-constexpr float kPeakLevels4[] = {-7, -7.4f, -7.7f, -8, -8.3f, -8.6f};
+constexpr float kAmaxQuants8[] = {-128, -127, -126, -125};
+constexpr float kAmaxQuants4[] = {-7, -7.4f, -7.7f, -8, -8.3f, -8.6f};
 
 // One group of as many outputs as a register has lanes.
 template <int Bits>
@@ -20,15 +20,15 @@ class GroupQuantizer {
  public:
   // `weights` is [kGroupInputs][kPanelWidth].
   explicit GroupQuantizer(const float* weights) : weights_(weights) {
-    Register peak = broadcast(0), spoiled = broadcast(0);
+    Register amax = broadcast(0), spoiled = broadcast(0);
     for (int i = 0; i < kGroupInputs; ++i) {
-      peak = magnitude(weight(i)) > magnitude(peak) ? weight(i) : peak;
+      amax = magnitude(weight(i)) > magnitude(amax) ? weight(i) : amax;
       spoiled += weight(i) * broadcast(0);
     }
-    peak = magnitude(peak) > broadcast(kLeastPeak) ? peak : broadcast(kLeastPeak);
+    amax = magnitude(amax) > broadcast(kLeastAmax) ? amax : broadcast(kLeastAmax);
     Register least_cost = broadcast(std::numeric_limits<float>::infinity());
-    for (const float peak_level : Bits == 8 ? std::span<const float>(kPeakLevels8) : kPeakLevels4) {
-      const auto [scale, cost] = Bits == 8 ? divide(peak, peak_level) : fit(peak, peak_level);
+    for (const float amax_quant : Bits == 8 ? std::span<const float>(kAmaxQuants8) : kAmaxQuants4) {
+      const auto [scale, cost] = Bits == 8 ? divide(amax, amax_quant) : fit(amax, amax_quant);
       scale_ = cost < least_cost ? scale : scale_;
       least_cost = cost < least_cost ? cost : least_cost;
     }
@@ -41,13 +41,13 @@ class GroupQuantizer {
   RegisterBits scale() const { return (RegisterBits)scale_ >> 16; }
 
   // As it is stored, in the low bits of each lane.
-  RegisterBits level(int input) const {
+  RegisterBits quant(int input) const {
     const Register excess = broadcast(kRounder + (Bits == 4 ? 8 : 0));
     return (RegisterBits)(clamped(weight(input) * inverse_) + excess) & ((1u << Bits) - 1);
   }
 
  private:
-  static constexpr float kLeastPeak = 0x1p-100f;  // Keeps a scale's reciprocal finite.
+  static constexpr float kLeastAmax = 0x1p-100f;  // Keeps a scale's reciprocal finite.
   static constexpr float kLowest = -(1 << (Bits - 1));
 
   struct Trial {
@@ -62,23 +62,23 @@ class GroupQuantizer {
     return (Register)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
   }
 
-  static Register clamped(Register level) {
-    level = level > broadcast(kLowest) ? level : broadcast(kLowest);
-    return level < broadcast(-kLowest - 1) ? level : broadcast(-kLowest - 1);
+  static Register clamped(Register quant) {
+    quant = quant > broadcast(kLowest) ? quant : broadcast(kLowest);
+    return quant < broadcast(-kLowest - 1) ? quant : broadcast(-kLowest - 1);
   }
 
   Register weight(int input) const {
     return *reinterpret_cast<const UnalignedRegister*>(weights_ + input * kPanelWidth);
   }
 
-  static Register level_near(Register value) { return clamped(value) + broadcast(kRounder) - broadcast(kRounder); }
+  static Register quant_near(Register value) { return clamped(value) + broadcast(kRounder) - broadcast(kRounder); }
 
   // With 8 bits, rounding the scale moves the levels, so each scale is judged as it will be stored.
-  Trial divide(Register peak, float peak_level) const {
-    const Register scale = to_bfloat16(peak / broadcast(peak_level)), inverse = broadcast(1) / scale;
+  Trial divide(Register amax, float amax_quant) const {
+    const Register scale = to_bfloat16(amax / broadcast(amax_quant)), inverse = broadcast(1) / scale;
     Register cost = broadcast(0);
     for (int i = 0; i < kGroupInputs; ++i) {
-      const Register exact = weight(i) * inverse, miss = level_near(exact) - exact;
+      const Register exact = weight(i) * inverse, miss = quant_near(exact) - exact;
       cost += miss * miss;
     }
     return {scale, cost};
@@ -86,21 +86,21 @@ class GroupQuantizer {
 
   // With 4 bits, the scale is fitted to the levels by least squares. A miss counts by the square of its weight, as a
   // model suffers most from errors in its large weights.
-  Trial fit(Register peak, float peak_level) const {
-    const Register inverse = broadcast(1) / peak;
+  Trial fit(Register amax, float amax_quant) const {
+    const Register inverse = broadcast(1) / amax;
     Register overlap = broadcast(0), energy = broadcast(0);
     for (int i = 0; i < kGroupInputs; ++i) {
-      const Register share = weight(i) * inverse, level = level_near(share * broadcast(peak_level));
-      const Register counted = share * share * level;
+      const Register share = weight(i) * inverse, quant = quant_near(share * broadcast(amax_quant));
+      const Register counted = share * share * quant;
       overlap += counted * share;
-      energy += counted * level;
+      energy += counted * quant;
     }
     const Register ratio = overlap / energy;
-    return {to_bfloat16(ratio * peak), -(ratio * overlap)};
+    return {to_bfloat16(ratio * amax), -(ratio * overlap)};
   }
 
   const float* const weights_;
-  Register scale_ = broadcast(kLeastPeak);  // Stays if no trial has a cost, as when every weight is zero.
+  Register scale_ = broadcast(kLeastAmax);  // Stays if no trial has a cost, as when every weight is zero.
   Register inverse_;
 };
 
@@ -117,9 +117,9 @@ void quantize_strip(const float* weights, char* strip) {
       const GroupQuantizer<Bits> group(weights + first * kPanelWidth + lane);
       scales |= group.scale() << (first / kGroupInputs * 16);
       for (int input = 0; input < kGroupInputs; input += kLineInputs) {
-        RegisterBits levels = {};
-        for (int i = 0; i < kLineInputs; ++i) levels |= group.level(input + i) << (i % 4 * 8 + i / 4 * 4);
-        write(1 + (first + input) / kLineInputs, levels);
+        RegisterBits quants = {};
+        for (int i = 0; i < kLineInputs; ++i) quants |= group.quant(input + i) << (i % 4 * 8 + i / 4 * 4);
+        write(1 + (first + input) / kLineInputs, quants);
       }
     }
     write(0, scales);

@@ -5,7 +5,7 @@
 
 namespace surefoot {
 
-struct AddNormArgs {
+struct FusedAddNormArgs {
   Matrix<float> hidden;  // May be empty.
   Matrix<float> residual;
   const float* weight;
@@ -15,7 +15,7 @@ struct AddNormArgs {
   const float* bias = nullptr;  // With one it is a layer norm, which first takes the mean away.
 };
 
-struct HeadNormArgs {
+struct HeadRmsNormArgs {
   Matrix<float> heads;
   const float* weight;
   int head_dim;
@@ -37,7 +37,7 @@ struct Bounds {
   float up = 0;
 };
 
-struct GatedSiluArgs {
+struct SiluAndMulArgs {
   Matrix<float> gate_up;
   Bounds bounds;
   Matrix<float> out;

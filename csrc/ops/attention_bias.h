@@ -39,7 +39,7 @@ struct BiasedHeads {
   template <int Rows, int Width>
   [[gnu::noinline]] void add_tile(int row, int key, int column) const {
     const int rank = bias.rank(), left = bias.extent() - column;
-    Tile<Rows, Width> tile(scores[row] + key, scores.stride);
+    MicroKernel<Rows, Width> tile(scores[row] + key, scores.stride);
     for (int line = 0; line < rank; ++line) {
       const float* profile = bias.profiles[line] + column;
       tile.add(states + row * rank + line, rank, [&](int i) { return load(profile + i * kLanes, left - i * kLanes); });

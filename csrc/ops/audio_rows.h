@@ -20,7 +20,7 @@ inline void exchange_with_slot(const LatentCache& cache, int slot, float* row, b
   });
 }
 
-struct StoreAudio final : Kernel {
+struct StoreMmEmbeddings final : Kernel {
   Matrix<float> embeddings;
   Column<int32_t> slots;
   LatentCache cache;
@@ -32,19 +32,19 @@ struct StoreAudio final : Kernel {
   }
 };
 
-struct EmbedAudio final : Kernel {
+struct MergeMmEmbeddings final : Kernel {
   LatentCache cache;
-  Stretches step;
-  Column<int32_t> token_ids, slots, audio_ends;
-  int audio_token;
+  RaggedBatch step;
+  Column<int32_t> token_ids, slots, mm_ends;
+  int placeholder;
   Matrix<float> out;
 
   void run(int, Scratch&) const override {
     for (int entry = 0, entries = step.live_entries(); entry < entries; ++entry) {
-      const Stretch stretch = step.at(entry, audio_ends.size);
-      for (int token = stretch.tokens.begin; token < stretch.tokens.end; ++token) {
-        if (step.positions[token] >= audio_ends[stretch.row]) break;
-        if (token_ids[token] == audio_token) exchange_with_slot(cache, slots[token], out[token], false);
+      const Sequence sequence = step.at(entry, mm_ends.size);
+      for (int token = sequence.tokens.begin; token < sequence.tokens.end; ++token) {
+        if (step.positions[token] >= mm_ends[sequence.row]) break;
+        if (token_ids[token] == placeholder) exchange_with_slot(cache, slots[token], out[token], false);
       }
     }
   }

@@ -8,10 +8,10 @@
 namespace surefoot::SUREFOOT_ISA {
 
 // Rows before the block's first count as zero, so nothing carries over between requests.
-inline void block_conv_row(const BlockConvArgs& args, int row) {
+inline void draft_block_conv_row(const DraftBlockConvArgs& args, int row) {
   const int groups = args.dynamic.columns / args.base.rows;
   const int group_size = args.out.columns / groups;
-  const int taps = std::min(args.base.rows, row % args.block_rows + 1);
+  const int taps = std::min(args.base.rows, row % args.draft_block + 1);
   for (int group = 0; group < groups; ++group) {
     const int end = (group + 1) * group_size;
     for (int i = group * group_size; i < end; i += kLanes) {
@@ -34,7 +34,7 @@ inline void soft_cap_row(const SoftCapArgs& args, int row) {
   }
 }
 
-inline void spread_row(const SpreadArgs& args, int row) {
+inline void scatter_logits_row(const ScatterLogitsArgs& args, int row) {
   std::fill_n(args.out[row], args.out.columns, kExcluded);
   for (int i = 0; i < args.token_ids.size; ++i) {
     args.out[row][checked("the token id", args.token_ids[i], args.out.columns)] = args.logits[row][i];
@@ -42,9 +42,9 @@ inline void spread_row(const SpreadArgs& args, int row) {
 }
 
 template <class Element>
-class Select final : public Kernel {
+class SelectCandidates final : public Kernel {
  public:
-  explicit Select(const SelectArgs& args) : args_(args) {}
+  explicit SelectCandidates(const SelectCandidatesArgs& args) : args_(args) {}
 
   int plan(int) override { return args_.live.read(); }
 
@@ -56,7 +56,7 @@ class Select final : public Kernel {
     args_.predecessors.read_row<Element>(previous, query);
     for (int i = 0; i < rank; ++i) query[i] *= args_.projected[row][i];
     float* logits = args_.logits[row];
-    const std::span<Candidate> candidates = best_scores(logits, args_.logits.columns, args_.top_k, scratch);
+    const std::span<Candidate> candidates = top_k_of(logits, args_.logits.columns, args_.top_k, scratch);
     std::fill_n(logits, args_.logits.columns, kExcluded);
     for (const Candidate& candidate : candidates) {
       float pair_score = 0;
@@ -67,24 +67,24 @@ class Select final : public Kernel {
   }
 
  private:
-  const SelectArgs args_;
+  const SelectCandidatesArgs args_;
 };
 
-inline KernelPtr make_block_conv(const BlockConvArgs& args) {
-  return std::make_unique<Rowwise<BlockConvArgs, block_conv_row>>(args, args.out.columns);
+inline KernelPtr make_draft_block_conv(const DraftBlockConvArgs& args) {
+  return std::make_unique<Rowwise<DraftBlockConvArgs, draft_block_conv_row>>(args, args.out.columns);
 }
 
 inline KernelPtr make_soft_cap(const SoftCapArgs& args) {
   return std::make_unique<Rowwise<SoftCapArgs, soft_cap_row>>(args, args.logits.columns);
 }
 
-inline KernelPtr make_spread(const SpreadArgs& args) {
-  return std::make_unique<Rowwise<SpreadArgs, spread_row>>(args, args.out.columns);
+inline KernelPtr make_scatter_logits(const ScatterLogitsArgs& args) {
+  return std::make_unique<Rowwise<ScatterLogitsArgs, scatter_logits_row>>(args, args.out.columns);
 }
 
-inline KernelPtr make_select(const SelectArgs& args) {
+inline KernelPtr make_select_candidates(const SelectCandidatesArgs& args) {
   return with_element_type(args.successors.dtype, [&]<class Element>(Element) -> KernelPtr {
-    return std::make_unique<Select<Element>>(args);
+    return std::make_unique<SelectCandidates<Element>>(args);
   });
 }
 

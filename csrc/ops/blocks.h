@@ -6,7 +6,7 @@
 
 namespace surefoot {
 
-KernelPtr make_prepare_blocks(const PrepareBlocksArgs& args);
+KernelPtr make_prepare_draft_blocks(const PrepareDraftBlocksArgs& args);
 KernelPtr make_extend_drafts(const ExtendDraftsArgs& args);
 KernelPtr make_share_drafts(const ShareDraftsArgs& args);
 

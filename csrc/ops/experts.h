@@ -10,9 +10,9 @@
 
 namespace surefoot::SUREFOOT_ISA {
 
-class Route final : public Kernel {
+class MoeTopk final : public Kernel {
  public:
-  explicit Route(const RouteArgs& args) : args_(args), experts_(args.logits.columns - args.always) {}
+  explicit MoeTopk(const MoeTopkArgs& args) : args_(args), experts_(args.logits.columns - args.always) {}
 
   int plan(int) override {
     rows_ = args_.live.read();
@@ -43,11 +43,11 @@ class Route final : public Kernel {
 
   void score(const float* logits, float* scores, int padded) const {
     std::fill(std::copy_n(logits, args_.logits.columns, scores), scores + padded, kOut);
-    if (args_.score == Score::kSqrtSoftplus) {
+    if (args_.score == ScoringFunc::kSqrtSoftplus) {
       for (float& x : std::span(scores, args_.logits.columns)) x = std::sqrt(x > 20 ? x : std::log1p(std::exp(x)));
       return;
     }
-    if (args_.score == Score::kSigmoid) {
+    if (args_.score == ScoringFunc::kSigmoid) {
       for (int i = 0; i < padded; i += kLanes) store(scores + i, sigmoid(load(scores + i)));
       return;
     }
@@ -90,12 +90,12 @@ class Route final : public Kernel {
     for (int i = 0; i < args_.chosen.columns; ++i) weights[i] = weights[i] / divisor * args_.scale;
   }
 
-  const RouteArgs args_;
+  const MoeTopkArgs args_;
   const int experts_;  // To choose from.
   int rows_ = 0;
 };
 
-inline void mix_row(const MixArgs& args, int row) {
+inline void moe_sum_row(const MoeSumArgs& args, int row) {
   const int width = args.out.columns;
   for (int i = 0; i < width; i += kLanes) {
     Vec sum = args.shared.data ? load(args.shared[row] + i, width - i) : splat(0);
@@ -106,10 +106,10 @@ inline void mix_row(const MixArgs& args, int row) {
   }
 }
 
-inline KernelPtr make_route(const RouteArgs& args) { return std::make_unique<Route>(args); }
+inline KernelPtr make_moe_topk(const MoeTopkArgs& args) { return std::make_unique<MoeTopk>(args); }
 
-inline KernelPtr make_mix(const MixArgs& args) {
-  return std::make_unique<Rowwise<MixArgs, mix_row>>(args, args.out.columns * args.parts.count);
+inline KernelPtr make_moe_sum(const MoeSumArgs& args) {
+  return std::make_unique<Rowwise<MoeSumArgs, moe_sum_row>>(args, args.out.columns * args.parts.count);
 }
 
 }  // namespace surefoot::SUREFOOT_ISA

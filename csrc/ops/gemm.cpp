@@ -21,7 +21,7 @@ KernelPtr make_for(const PackedWeight& weight, const Args& args) {
     return std::make_unique<Op<ScaledProduct<FloatTerms>>>(args);
   }
   return with_element_type(weight.dtype, [&]<class Element>(Element) -> KernelPtr {
-    return std::make_unique<Op<PanelProduct<WeightFormat<Element>>>>(args);
+    return std::make_unique<Op<BlockedGemm<WeightFormat<Element>>>>(args);
   });
 }
 
@@ -32,9 +32,9 @@ KernelPtr make_linear(const LinearArgs& args) {
   return make_for<Linear>(args.weight, args);
 }
 
-KernelPtr make_grouped_linear(const GroupedLinearArgs& args) {
-  if (args.stack.has_integers()) return integer_kernels(kKernelSet).grouped_linear(args);
-  return make_for<GroupedLinear>(args.stack, args);
+KernelPtr make_grouped_gemm(const GroupedGemmArgs& args) {
+  if (args.stack.has_integers()) return integer_kernels(kKernelSet).grouped_gemm(args);
+  return make_for<GroupedGemm>(args.stack, args);
 }
 
 }  // namespace surefoot::SUREFOOT_ISA

@@ -5,10 +5,10 @@
 
 namespace surefoot {
 
-constexpr int kMostHyperStreams = 8;
+constexpr int kMostResiduals = 8;
 
-struct WeighStreamsArgs {
-  Slices<float> streams;
+struct WeighResidualsArgs {
+  Slices<float> residuals;
   const float* probe;
   float epsilon;
   Matrix<float> weights;
@@ -17,7 +17,7 @@ struct WeighStreamsArgs {
 
 // A row of weights has one for reading each stream, one for writing each, and then [source][destination].
 struct HyperGatesArgs {
-  Slices<float> streams;
+  Slices<float> residuals;
   const float* scales;
   const float* biases;
   float norm_epsilon;
@@ -30,7 +30,7 @@ struct HyperGatesArgs {
 struct HyperWriteArgs {
   Matrix<float> hidden;
   Matrix<float> weights;
-  Slices<float> streams;
+  Slices<float> residuals;
   LiveRows live;
 };
 

@@ -3,9 +3,9 @@
 namespace surefoot {
 namespace {
 
-class Prepare final : public Kernel {
+class PrepareInputs final : public Kernel {
  public:
-  explicit Prepare(const PrepareArgs& args) : args_(args), requests_(args_.requests), step_(args_.step) {}
+  explicit PrepareInputs(const PrepareInputsArgs& args) : args_(args), requests_(args_.requests), step_(args_.step) {}
 
   void run(int, Scratch&) const override {
     Totals totals;
@@ -48,9 +48,9 @@ class Prepare final : public Kernel {
     }
   }
 
-  const PrepareArgs args_;
+  const PrepareInputsArgs args_;
   const RequestTable& requests_;
-  const StepLayout& step_;
+  const InputBatch& step_;
 };
 
 // Counts each request's tokens as computed, and leaves to a subclass what to do with its samples.
@@ -73,7 +73,7 @@ class Advance : public Kernel {
   int32_t sample(int logit) const { return sampled_.at("the logit row", logit); }
 
   const RequestTable requests_;
-  const StepLayout step_;
+  const InputBatch step_;
   const Column<int32_t> sampled_;
 };
 
@@ -126,7 +126,7 @@ class AppendDraft final : public Advance {
 
 }  // namespace
 
-KernelPtr make_prepare(const PrepareArgs& args) { return std::make_unique<Prepare>(args); }
+KernelPtr make_prepare_inputs(const PrepareInputsArgs& args) { return std::make_unique<PrepareInputs>(args); }
 
 KernelPtr make_accept(const AdvanceArgs& args, Matrix<int32_t> outcomes) {
   return std::make_unique<Accept>(args, outcomes);

@@ -24,7 +24,7 @@ struct RequestTable {
   }
 };
 
-struct StepLayout {
+struct InputBatch {
   Column<int32_t> request_rows, planned_lens, slot_limits;
   Column<int32_t> computed;
   Column<int32_t> token_ids, positions, slots, query_starts, live_tokens;
@@ -39,9 +39,9 @@ struct StepLayout {
   }
 };
 
-struct PrepareArgs {
+struct PrepareInputsArgs {
   RequestTable requests;
-  StepLayout step;
+  InputBatch step;
   int block_size;
   int slab_rows;
   bool verify;
@@ -60,7 +60,7 @@ struct SampleArgs {
 
 struct AdvanceArgs {
   RequestTable requests;
-  StepLayout step;
+  InputBatch step;
   Column<int32_t> sampled;
 };
 

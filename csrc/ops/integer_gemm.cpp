@@ -8,8 +8,8 @@ namespace {
 
 template <template <class> class Op, class Args>
 KernelPtr make_for_bits(int bits, const Args& args) {
-  if (bits == 8) return std::make_unique<Op<PanelProduct<QuantizedFormat<8>>>>(args);
-  return std::make_unique<Op<PanelProduct<QuantizedFormat<4>>>>(args);
+  if (bits == 8) return std::make_unique<Op<BlockedGemm<QuantizedFormat<8>>>>(args);
+  return std::make_unique<Op<BlockedGemm<QuantizedFormat<4>>>>(args);
 }
 
 }  // namespace
@@ -17,7 +17,7 @@ KernelPtr make_for_bits(int bits, const Args& args) {
 extern const IntegerKernels kIntegerKernels;
 constinit const IntegerKernels kIntegerKernels = {
     .linear = [](const LinearArgs& args) { return make_for_bits<Linear>(args.weight.bits, args); },
-    .grouped_linear = [](const GroupedLinearArgs& args) { return make_for_bits<GroupedLinear>(args.stack.bits, args); },
+    .grouped_gemm = [](const GroupedGemmArgs& args) { return make_for_bits<GroupedGemm>(args.stack.bits, args); },
 };
 
 }  // namespace surefoot::SUREFOOT_ISA

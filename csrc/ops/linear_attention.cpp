@@ -9,28 +9,28 @@
 namespace surefoot::SUREFOOT_ISA {
 namespace {
 
-class CausalConv final : public Kernel {
+class CausalConv1d final : public Kernel {
  public:
-  explicit CausalConv(const CausalConvArgs& args) : args_(args), strips_(ceil_div(args.inputs.columns, kStrip)) {}
+  explicit CausalConv1d(const CausalConv1dArgs& args) : args_(args), strips_(ceil_div(args.inputs.columns, kStrip)) {}
 
   int plan(int) override { return args_.step.live_entries() * strips_; }
 
   void run(int task, Scratch& scratch) const override {
-    const Stretch stretch = args_.step.at(task / strips_, args_.state.rows);
+    const Sequence sequence = args_.step.at(task / strips_, args_.state.rows);
     const int first = task % strips_ * kStrip, count = std::min(kStrip, args_.inputs.columns - first);
-    const int taps = args_.taps.rows, ring = args_.ring(), end = stretch.position + stretch.tokens.size();
+    const int taps = args_.taps.rows, ring = args_.ring(), end = sequence.position + sequence.tokens.size();
     const auto kept = [&](int position) {
-      return args_.state.at(stretch.row, 0) + position % ring * args_.inputs.columns;
+      return args_.state.at(sequence.row, 0) + position % ring * args_.inputs.columns;
     };
     const auto input = [&](int position) {
-      return position < stretch.position ? kept(position)
-                                         : args_.inputs[stretch.tokens.begin + position - stretch.position];
+      return position < sequence.position ? kept(position)
+                                          : args_.inputs[sequence.tokens.begin + position - sequence.position];
     };
     const float** window = scratch.take<const float*>(taps);
-    for (int position = stretch.position; position < end; ++position) {
+    for (int position = sequence.position; position < end; ++position) {
       const int first_tap = std::max(0, taps - 1 - position);
       for (int tap = first_tap; tap < taps; ++tap) window[tap] = input(position - (taps - 1 - tap)) + first;
-      float* out = args_.out[stretch.tokens.begin + position - stretch.position] + first;
+      float* out = args_.out[sequence.tokens.begin + position - sequence.position] + first;
       for (int i = 0; i < count; i += kLanes) {
         Vec sum = splat(0);
         for (int tap = first_tap; tap < taps; ++tap) {
@@ -39,7 +39,7 @@ class CausalConv final : public Kernel {
         store(out + i, args_.silu ? silu(sum) : sum, count - i);
       }
     }
-    for (int position = std::max(stretch.position, end - ring); position < end; ++position) {
+    for (int position = std::max(sequence.position, end - ring); position < end; ++position) {
       std::copy_n(input(position) + first, count, kept(position) + first);
     }
   }
@@ -47,7 +47,7 @@ class CausalConv final : public Kernel {
  private:
   static constexpr int kStrip = 1024;
 
-  const CausalConvArgs args_;
+  const CausalConv1dArgs args_;
   const int strips_;
 };
 
@@ -63,30 +63,30 @@ SUREFOOT_INLINE Vec softplus(const Vec& vec) {
 // One head of one request.
 class HeadRecurrence {
  public:
-  HeadRecurrence(const DeltaRuleArgs& args, Stretch stretch, int head, Scratch& scratch)
+  HeadRecurrence(const GatedDeltaRuleArgs& args, Sequence sequence, int head, Scratch& scratch)
       : args_(args),
-        stretch_(stretch),
+        sequence_(sequence),
         head_(head),
         key_dim_(args.key_dim),
         value_dim_(args.value_dim()),
-        settled_(args.marks.settled[stretch.row]),
-        stored_(args.state.at(stretch.row, head)),
+        settled_(args.marks.settled[sequence.row]),
+        stored_(args.state.at(sequence.row, head)),
         current_(stored_),
         tentative_(scratch.take<float>(key_dim_ * value_dim_)),
         query_(scratch.take<float>(key_dim_)),
         fresh_(scratch.take<float>(args.update_size())) {}
 
   void run() {
-    const int held = args_.marks.held[stretch_.row], end = stretch_.position + stretch_.tokens.size();
-    checked("the count of updates to replay", stretch_.position - held, args_.ring() + 1);
+    const int held = args_.marks.held[sequence_.row], end = sequence_.position + sequence_.tokens.size();
+    checked("the count of updates to replay", sequence_.position - held, args_.ring() + 1);
     checked("the count of unsettled updates", end - settled_, args_.ring() + 1);
     if (held == 0) std::fill_n(stored_, key_dim_ * value_dim_, 0.0f);
     // Accepted drafts of earlier steps. Their outputs are not needed again.
-    for (int position = held; position < stretch_.position; ++position) {
+    for (int position = held; position < sequence_.position; ++position) {
       apply(position, kept(position), kept(position), nullptr);
     }
-    for (int position = stretch_.position; position < end; ++position) {
-      const int token = stretch_.tokens.begin + position - stretch_.position;
+    for (int position = sequence_.position; position < end; ++position) {
+      const int token = sequence_.tokens.begin + position - sequence_.position;
       float* update = position < settled_ ? fresh_ : kept(position);
       read_token(token, update);
       apply(position, update, query_, args_.out[token] + head_ * value_dim_);
@@ -169,8 +169,8 @@ class HeadRecurrence {
     for (int v = 0; v < Vecs && out; ++v) store(out + column + v * kLanes, sums[v], lanes);
   }
 
-  const DeltaRuleArgs& args_;
-  const Stretch stretch_;
+  const GatedDeltaRuleArgs& args_;
+  const Sequence sequence_;
   const int head_;
   const int key_dim_;
   const int value_dim_;
@@ -182,25 +182,25 @@ class HeadRecurrence {
   float* const fresh_;
 };
 
-class DeltaRule final : public Kernel {
+class GatedDeltaRule final : public Kernel {
  public:
-  explicit DeltaRule(const DeltaRuleArgs& args) : args_(args) {}
+  explicit GatedDeltaRule(const GatedDeltaRuleArgs& args) : args_(args) {}
 
   int plan(int) override { return args_.step.live_entries() * args_.heads(); }
 
   void run(int task, Scratch& scratch) const override {
-    const Stretch stretch = args_.step.at(task / args_.heads(), args_.marks.held.size);
-    if (stretch.tokens.size() > 0) HeadRecurrence(args_, stretch, task % args_.heads(), scratch).run();
+    const Sequence sequence = args_.step.at(task / args_.heads(), args_.marks.held.size);
+    if (sequence.tokens.size() > 0) HeadRecurrence(args_, sequence, task % args_.heads(), scratch).run();
   }
 
  private:
-  const DeltaRuleArgs args_;
+  const GatedDeltaRuleArgs args_;
 };
 
 }  // namespace
 
-KernelPtr make_causal_conv(const CausalConvArgs& args) { return std::make_unique<CausalConv>(args); }
+KernelPtr make_causal_conv1d(const CausalConv1dArgs& args) { return std::make_unique<CausalConv1d>(args); }
 
-KernelPtr make_delta_rule(const DeltaRuleArgs& args) { return std::make_unique<DeltaRule>(args); }
+KernelPtr make_gated_delta_rule(const GatedDeltaRuleArgs& args) { return std::make_unique<GatedDeltaRule>(args); }
 
 }  // namespace surefoot::SUREFOOT_ISA

@@ -8,16 +8,16 @@
 namespace surefoot {
 
 // One request's tokens in a step.
-struct Stretch {
+struct Sequence {
   int row;
   Range tokens;
   int position;  // Of the first.
 };
 
-struct Stretches {
+struct RaggedBatch {
   Column<int32_t> request_rows, query_starts, positions;
 
-  Stretch at(int entry, int table_rows) const {
+  Sequence at(int entry, int table_rows) const {
     const int end = checked("the query end", query_starts[entry + 1], positions.size + 1);
     const int begin = checked("the query start", query_starts[entry], end + 1);
     if (begin == end) return {0, {0, 0}, 0};
@@ -38,19 +38,19 @@ struct StateMarks {
 };
 
 struct MarkStateArgs {
-  Stretches step;
+  RaggedBatch step;
   Column<int32_t> num_tokens;
   int lag;
   StateMarks marks;
 };
 
 // A slot of `state` is a ring of the latest inputs: [ring][channels], indexed by position.
-struct CausalConvArgs {
+struct CausalConv1dArgs {
   Matrix<float> inputs;
   Matrix<float> taps;
   bool silu;
   Slices<float> state;
-  Stretches step;
+  RaggedBatch step;
   Matrix<float> out;
 
   int ring() const { return state.columns / inputs.columns; }
@@ -58,7 +58,7 @@ struct CausalConvArgs {
 
 // A head's part of a slot is its matrix [key_dim][value_dim], then a ring of unsettled updates, indexed by position.
 // An update is a key, a value, the decays and beta.
-struct DeltaRuleArgs {
+struct GatedDeltaRuleArgs {
   Matrix<float> qkv;
   Matrix<float> beta_logits;
   Matrix<float> decay_logits;
@@ -68,7 +68,7 @@ struct DeltaRuleArgs {
   int key_dim;
   Slices<float> state;
   StateMarks marks;
-  Stretches step;
+  RaggedBatch step;
   Matrix<float> out;
 
   int heads() const { return beta_logits.columns; }

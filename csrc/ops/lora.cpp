@@ -10,9 +10,9 @@ namespace surefoot::SUREFOOT_ISA {
 namespace {
 
 template <class Element>
-class Adapt final : public Kernel {
+class Lora final : public Kernel {
  public:
-  explicit Adapt(const AdaptArgs& args) : args_(args) {}
+  explicit Lora(const LoraArgs& args) : args_(args) {}
 
   int plan(int) override {
     list_rows();
@@ -68,7 +68,7 @@ class Adapt final : public Kernel {
   }
 
   // Memory is read fastest in order, and the loops below jump from line to line.
-  static SUREFOOT_INLINE void fetch(const Factor& factor, const Row& row, int columns) {
+  static SUREFOOT_INLINE void fetch(const LoraWeights& factor, const Row& row, int columns) {
     const Element* first = factor.line<Element>(row.place, 0);
     const int size = row.rank * round_up(columns, kLanes);
     for (int i = 0; i < size; i += kLineBytes / sizeof(Element)) __builtin_prefetch(first + i, 0, 2);
@@ -82,21 +82,21 @@ class Adapt final : public Kernel {
       const Element* lines[kLinesAtOnce];
       for (int i = 0; i < kLinesAtOnce; ++i)
         lines[i] = args_.down.line<Element>(rows->place, std::min(first + i, rank - 1));
-      Tile<Rows, kLinesAtOnce> tile(nullptr, 0);
+      MicroKernel<Rows, kLinesAtOnce> tile(nullptr, 0);
       for (int column = 0; column < inputs; column += kLanes) {
         SUREFOOT_UNROLL
         for (int i = 0; i < kLinesAtOnce; ++i) {
           const Vec factors = load(lines[i] + column);
           SUREFOOT_UNROLL
           for (int row = 0; row < Rows; ++row) {
-            tile.sums[row][i] = fma(load(rows[row].input + column, inputs - column), factors, tile.sums[row][i]);
+            tile.acc[row][i] = fma(load(rows[row].input + column, inputs - column), factors, tile.acc[row][i]);
           }
         }
       }
       for (int i = 0; i < kLinesAtOnce; ++i) {
         for (int row = 0; row < Rows; ++row) {
           shrunk[(first + i) * kTaskRows + row] =
-              inputs ? sum_lanes(tile.sums[row][i]) : widen(lines[i][rows[row].token]);
+              inputs ? sum_lanes(tile.acc[row][i]) : widen(lines[i][rows[row].token]);
         }
       }
     }
@@ -106,28 +106,28 @@ class Adapt final : public Kernel {
   void expand(const Row* rows, const float* shrunk) const {
     const int outputs = args_.out.columns;
     for (int column = 0; column < outputs; column += kLanes) {
-      Tile<Rows, 1> tile(nullptr, 0);
+      MicroKernel<Rows, 1> tile(nullptr, 0);
       const Element* factors = args_.up.line<Element>(rows->place, 0) + column;
       for (int line = 0; line < rows->rank; ++line, factors += args_.up.width) {
         tile.add(shrunk + line * kTaskRows, 1, [&](int) { return load(factors); });
       }
       for (int row = 0; row < Rows; ++row) {
         float* out = rows[row].out + column;
-        store(out, load(out, outputs - column) + tile.sums[row][0], outputs - column);
+        store(out, load(out, outputs - column) + tile.acc[row][0], outputs - column);
       }
     }
   }
 
-  const AdaptArgs args_;
+  const LoraArgs args_;
   std::vector<Row> rows_;
   std::vector<Range> tasks_;
 };
 
 }  // namespace
 
-KernelPtr make_adapt(const AdaptArgs& args) {
+KernelPtr make_lora(const LoraArgs& args) {
   return with_element_type(args.down.dtype,
-                           [&]<class Element>(Element) -> KernelPtr { return std::make_unique<Adapt<Element>>(args); });
+                           [&]<class Element>(Element) -> KernelPtr { return std::make_unique<Lora<Element>>(args); });
 }
 
 }  // namespace surefoot::SUREFOOT_ISA

@@ -7,7 +7,7 @@
 namespace surefoot {
 
 // [matrices][lines][width], where the width is a multiple of 16.
-struct Factor {
+struct LoraWeights {
   const void* data;
   Dtype dtype;
   int matrices;
@@ -20,9 +20,9 @@ struct Factor {
   }
 };
 
-struct AdaptArgs {
+struct LoraArgs {
   Slices<float> input;  // May be empty.
-  Factor down, up;
+  LoraWeights down, up;
   Matrix<int32_t> ranks;
   Column<int32_t> requests, slots;
   Matrix<int32_t> chosen;  // May be empty.

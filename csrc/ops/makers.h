@@ -6,19 +6,19 @@
 namespace surefoot {
 
 struct LinearArgs;
-struct GroupedLinearArgs;
-struct AttentionArgs;
-struct LatentAttentionArgs;
-struct CausalConvArgs;
-struct DeltaRuleArgs;
-struct AdaptArgs;
-struct PickSummariesArgs;
+struct GroupedGemmArgs;
+struct PagedAttentionArgs;
+struct MlaAttentionArgs;
+struct CausalConv1dArgs;
+struct GatedDeltaRuleArgs;
+struct LoraArgs;
+struct IndexerTopkArgs;
 struct SparseAttentionArgs;
 
 namespace SUREFOOT_ISA {
 
 KernelPtr make_linear(const LinearArgs& args);
-KernelPtr make_grouped_linear(const GroupedLinearArgs& args);
+KernelPtr make_grouped_gemm(const GroupedGemmArgs& args);
 
 }  // namespace SUREFOOT_ISA
 
@@ -29,13 +29,13 @@ KernelPtr make_grouped_linear(const GroupedLinearArgs& args);
 
 namespace SUREFOOT_BASE_ISA {
 
-KernelPtr make_attention(const AttentionArgs& args);
-KernelPtr make_latent_attention(const LatentAttentionArgs& args);
-KernelPtr make_pick_summaries(const PickSummariesArgs& args);
+KernelPtr make_paged_attention(const PagedAttentionArgs& args);
+KernelPtr make_mla_attention(const MlaAttentionArgs& args);
+KernelPtr make_indexer_topk(const IndexerTopkArgs& args);
 KernelPtr make_sparse_attention(const SparseAttentionArgs& args);
-KernelPtr make_adapt(const AdaptArgs& args);
-KernelPtr make_causal_conv(const CausalConvArgs& args);
-KernelPtr make_delta_rule(const DeltaRuleArgs& args);
+KernelPtr make_lora(const LoraArgs& args);
+KernelPtr make_causal_conv1d(const CausalConv1dArgs& args);
+KernelPtr make_gated_delta_rule(const GatedDeltaRuleArgs& args);
 
 }  // namespace SUREFOOT_BASE_ISA
 }  // namespace surefoot

@@ -10,10 +10,9 @@
 namespace surefoot::SUREFOOT_ISA {
 namespace {
 
-class LatentAttention final : public Kernel {
+class MlaAttention final : public Kernel {
  public:
-  explicit LatentAttention(const LatentAttentionArgs& args)
-      : args_(args), head_groups_(ceil_div(args.out.count, kLanes)) {}
+  explicit MlaAttention(const MlaAttentionArgs& args) : args_(args), head_groups_(ceil_div(args.out.count, kLanes)) {}
 
   int plan(int) override {
     request_of_.clear();
@@ -31,13 +30,13 @@ class LatentAttention final : public Kernel {
         checked("the position", args_.positions[token], args_.block_table.columns * args_.cache.block_size);
     const int32_t* blocks = args_.block_table.at("the request row", request_of_[token]);
     const Range heads = share(args_.out.count, head_groups_, task % head_groups_);
-    const float* queries = staged_queries({args_.folded, args_.rotated}, token, heads, args_.scale, scratch);
-    RunningAttention attention(queries, heads.size(), args_.out.columns, nullptr, scratch);
+    const float* queries = pack_queries({args_.absorbed, args_.rotated}, token, heads, args_.scale, scratch);
+    OnlineSoftmax attention(queries, heads.size(), args_.out.columns, nullptr, scratch);
     KeyPage page(args_.cache.width, scratch);
     for (int first = 0; first <= position; first += kPageKeys) {
       with_element_type(args_.cache.dtype,
                         [&]<class Element>(Element) { fill<Element>(page, blocks, first, position + 1); });
-      attention.take_in(page);
+      attention.attend(page);
     }
     attention.write_out(args_.out, token, heads.begin);
   }
@@ -54,13 +53,13 @@ class LatentAttention final : public Kernel {
     page.expect(first + kPageKeys < keys ? entry(first + kPageKeys) : entries);
   }
 
-  const LatentAttentionArgs args_;
+  const MlaAttentionArgs args_;
   const int head_groups_;
   std::vector<int> request_of_;
 };
 
 }  // namespace
 
-KernelPtr make_latent_attention(const LatentAttentionArgs& args) { return std::make_unique<LatentAttention>(args); }
+KernelPtr make_mla_attention(const MlaAttentionArgs& args) { return std::make_unique<MlaAttention>(args); }
 
 }  // namespace surefoot::SUREFOOT_ISA

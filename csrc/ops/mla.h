@@ -22,7 +22,7 @@ struct LatentCache {
   }
 };
 
-struct RopeLatentArgs {
+struct MlaRopeCacheArgs {
   Slices<float> queries;
   Matrix<float> entries;
   Matrix<float> rope_table;  // May be empty.
@@ -33,8 +33,8 @@ struct RopeLatentArgs {
   LiveRows live;
 };
 
-struct LatentAttentionArgs {
-  Slices<float> folded;
+struct MlaAttentionArgs {
+  Slices<float> absorbed;
   Slices<float> rotated;
   LatentCache cache;
   Column<int32_t> request_rows;

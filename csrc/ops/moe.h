@@ -5,12 +5,12 @@
 
 namespace surefoot {
 
-enum class Score { kSoftmax, kSigmoid, kSqrtSoftplus };
+enum class ScoringFunc { kSoftmax, kSigmoid, kSqrtSoftplus };
 
-struct RouteArgs {
+struct MoeTopkArgs {
   Matrix<float> logits;
   const float* bias;  // May be null.
-  Score score;
+  ScoringFunc score;
   int groups;
   int kept_groups;
   int group_best;
@@ -23,7 +23,7 @@ struct RouteArgs {
   bool preset = false;
 };
 
-struct MixArgs {
+struct MoeSumArgs {
   Slices<float> parts;
   Matrix<float> weights;
   Matrix<float> shared;  // May be empty.

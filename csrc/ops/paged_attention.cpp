@@ -17,7 +17,7 @@
 namespace surefoot::SUREFOOT_ISA {
 namespace {
 
-constexpr int kPartKeys = 512;
+constexpr int kSplitKeys = 512;
 
 // Consecutive tokens of one request.
 struct QuerySpan {
@@ -25,7 +25,7 @@ struct QuerySpan {
   Range tokens;
   int last_token;  // Of the request in this step.
 
-  Range context_of(const AttentionArgs& args, int token) const {
+  Range context_of(const PagedAttentionArgs& args, int token) const {
     const int slots = args.block_table.columns * args.cache.block_size;
     const int position = checked("the position", args.positions[token], slots);
     const int end = checked("the position", args.positions[args.causal ? token : last_token], slots) + 1;
@@ -34,9 +34,9 @@ struct QuerySpan {
   }
 
   // The parts that hold a key that one of the tokens sees.
-  Range parts(const AttentionArgs& args) const {
-    const int begin = context_of(args, tokens.begin).begin / kPartKeys;
-    return {begin, std::max(begin + 1, ceil_div(context_of(args, tokens.end - 1).end, kPartKeys))};
+  Range splits(const PagedAttentionArgs& args) const {
+    const int begin = context_of(args, tokens.begin).begin / kSplitKeys;
+    return {begin, std::max(begin + 1, ceil_div(context_of(args, tokens.end - 1).end, kSplitKeys))};
   }
 };
 
@@ -44,7 +44,7 @@ struct QuerySpan {
 template <class Element>
 class SpanAttention {
  public:
-  SpanAttention(const AttentionArgs& args, QuerySpan span, int head, Scratch& scratch)
+  SpanAttention(const PagedAttentionArgs& args, QuerySpan span, int head, Scratch& scratch)
       : args_(args),
         span_(span),
         head_(head),
@@ -54,15 +54,15 @@ class SpanAttention {
         tiling_{span.tokens.size() * group_},
         queries_(scratch.take<float>(tiling_.rows * width_)),
         scores_(scratch.take<float>(tiling_.rows * kScoreStride)),
-        sums_(scratch.take<float>(tiling_.rows * width_)),
+        acc_(scratch.take<float>(tiling_.rows * width_)),
         states_(scratch.take<float>(tiling_.rows * args.bias.rank())),
         rows_(scratch.take<Row>(tiling_.rows)) {}
 
   // Writes each row's softmax over one part of the keys.
-  void run(int part, const Softmaxes& result) {
+  void run(int split, const PartialSoftmax& result) {
     const Range context = start_rows();
-    const int begin = std::max(part * kPartKeys, context.begin - context.begin % kSegmentKeys);
-    const int end = std::min((part + 1) * kPartKeys, context.end);
+    const int begin = std::max(split * kSplitKeys, context.begin - context.begin % kSegmentKeys);
+    const int end = std::min((split + 1) * kSplitKeys, context.end);
     for (int first_key = begin; first_key < end; first_key += kSegmentKeys) {
       find_pages(first_key, {std::max(context.begin, first_key), std::min(end, first_key + kSegmentKeys)});
       score_keys();
@@ -71,17 +71,17 @@ class SpanAttention {
       add_values();
     }
     for (int row = 0; row < tiling_.rows; ++row) {
-      std::copy_n(sums_ + row * width_, width_, result.sums(row));
+      std::copy_n(acc_ + row * width_, width_, result.acc(row));
       result.peak(row) = rows_[row].peak;
       result.total(row) = sum_lanes(rows_[row].totals);
     }
   }
 
-  void write_out(const Softmaxes& result) const {
+  void write_out(const PartialSoftmax& result) const {
     for (int row = 0; row < tiling_.rows; ++row) {
       const Vec total = splat(result.total(row));
       float* out = head_in(args_.out, row);
-      for (int i = 0; i < dim_; i += kLanes) store(out + i, load(result.sums(row) + i) / total, dim_ - i);
+      for (int i = 0; i < dim_; i += kLanes) store(out + i, load(result.acc(row) + i) / total, dim_ - i);
     }
   }
 
@@ -114,7 +114,7 @@ class SpanAttention {
       const float* query = head_in(args_.queries, row);
       for (int i = 0; i < dim_; i += kLanes) {
         store(queries_ + row * width_ + i, load(query + i, dim_ - i) * splat(args_.scale * gain));
-        store(sums_ + row * width_ + i, splat(0));
+        store(acc_ + row * width_ + i, splat(0));
       }
       for (int i = 0; i < rank; ++i) {
         states_[row * rank + i] = args_.bias.states[token][(head_ * group_ + row % group_) * rank + i] * gain;
@@ -124,7 +124,7 @@ class SpanAttention {
   }
 
   void find_pages(int first_key, Range seen) {
-    const PagedCache& cache = args_.cache;
+    const KVCache& cache = args_.cache;
     const int32_t* blocks = args_.block_table.at("the request row", span_.request_row);
     pages_ = {(seen.begin - first_key) / kLanes, ceil_div(seen.end - first_key, kLanes)};
     for (int page = pages_.begin; page < pages_.end; ++page) {
@@ -150,7 +150,7 @@ class SpanAttention {
 
   template <int Rows, int Width>
   [[gnu::noinline]] void score_tile(int row, int page) const {
-    Tile<Rows, Width> tile(nullptr, 0);
+    MicroKernel<Rows, Width> tile(nullptr, 0);
     const float* queries = queries_ + row * width_;
     const ptrdiff_t key_stride = args_.cache.block_size;
     for (ptrdiff_t d = 0; d < dim_; ++d) {
@@ -192,8 +192,8 @@ class SpanAttention {
     }
     row.totals = totals;
     row.peak = peak;
-    float* sums = sums_ + index * width_;
-    for (int i = 0; i < width_; i += kLanes) store(sums + i, load(sums + i) * decay);
+    float* acc = acc_ + index * width_;
+    for (int i = 0; i < width_; i += kLanes) store(acc + i, load(acc + i) * decay);
   }
 
   void add_values() const {
@@ -228,9 +228,9 @@ class SpanAttention {
   template <int Rows, int Width>
   [[gnu::noinline]] void value_tile(int row, int column, Range keys) const {
     const ptrdiff_t width = width_;
-    float* sums = sums_ + row * width + column;
+    float* acc = acc_ + row * width + column;
     const float* weights = scores_ + row * kScoreStride;
-    Tile<Rows, Width> tile(sums, width);
+    MicroKernel<Rows, Width> tile(acc, width);
     for (ptrdiff_t key = keys.begin; key < keys.end;) {
       const Element* value = values_[key / kLanes] + key % kLanes * width + column;
       const ptrdiff_t page_end = std::min<ptrdiff_t>(keys.end, (key / kLanes + 1) * kLanes);
@@ -239,10 +239,10 @@ class SpanAttention {
         value += width;
       }
     }
-    tile.save(sums, width);
+    tile.save(acc, width);
   }
 
-  const AttentionArgs& args_;
+  const PagedAttentionArgs& args_;
   const QuerySpan span_;
   const int head_;
   const int dim_;
@@ -251,7 +251,7 @@ class SpanAttention {
   const Tiling tiling_;
   float* const queries_;
   float* const scores_;
-  float* const sums_;
+  float* const acc_;
   float* const states_;
   Row* const rows_;
   Range pages_ = {};  // Those of the segment that hold a key that a row sees.
@@ -262,9 +262,9 @@ class SpanAttention {
 // A task is a span and a cached head, with all its parts. If that would leave threads idle it is one part, and
 // whichever finishes last merges them. The bits are the same.
 template <class Element>
-class Attention final : public Kernel {
+class PagedAttention final : public Kernel {
  public:
-  explicit Attention(const AttentionArgs& args)
+  explicit PagedAttention(const PagedAttentionArgs& args)
       : args_(args), group_(args.queries.columns / args.cache.head_dim / args.cache.heads) {}
 
   int plan(int threads) override {
@@ -273,14 +273,14 @@ class Attention final : public Kernel {
     shared_ = nullptr;
     if (threads == 1 || wholes >= threads * kFewestTasksPerThread) return wholes;
     // Kernels run one at a time on the thread that plans them, so they can all use one.
-    thread_local SharedParts shared;
+    thread_local SharedSplits shared;
     shared.tasks.clear();
     size_t floats = 0;
     for (int whole = 0; whole < wholes; ++whole) {
       const QuerySpan& span = spans_[whole / heads];
-      const Range parts = span.parts(args_);
-      for (int part = parts.begin; part < parts.end; ++part) shared.tasks.push_back({whole, part, floats});
-      floats += parts.size() * softmaxes(span, nullptr).size();
+      const Range splits = span.splits(args_);
+      for (int split = splits.begin; split < splits.end; ++split) shared.tasks.push_back({whole, split, floats});
+      floats += splits.size() * partial_softmax(span, nullptr).size();
     }
     if (static_cast<int>(shared.tasks.size()) == wholes) return wholes;
     shared.results.resize(std::max(floats, shared.results.size()));
@@ -292,21 +292,21 @@ class Attention final : public Kernel {
   void run(int task, Scratch& scratch) const override {
     const int whole = shared_ ? shared_->tasks[task].whole : task;
     const QuerySpan& span = spans_[whole / args_.cache.heads];
-    const Range parts = span.parts(args_);
-    const size_t size = softmaxes(span, nullptr).size();
+    const Range splits = span.splits(args_);
+    const size_t size = partial_softmax(span, nullptr).size();
     SpanAttention<Element> attention(args_, span, whole % args_.cache.heads, scratch);
     float* results = shared_ ? &shared_->results[shared_->tasks[task].offset] : scratch.take<float>(2 * size);
-    const Softmaxes merged = softmaxes(span, results);
+    const PartialSoftmax merged = partial_softmax(span, results);
     if (shared_) {
-      const int part = shared_->tasks[task].part;
-      attention.run(part, softmaxes(span, results + (part - parts.begin) * size));
-      if (++std::atomic_ref(shared_->finished[whole]) < parts.size()) return;
-      for (int i = 1; i < parts.size(); ++i) merged.take_in(softmaxes(span, results + i * size));
+      const int split = shared_->tasks[task].split;
+      attention.run(split, partial_softmax(span, results + (split - splits.begin) * size));
+      if (++std::atomic_ref(shared_->finished[whole]) < splits.size()) return;
+      for (int i = 1; i < splits.size(); ++i) merged.merge(partial_softmax(span, results + i * size));
     } else {
-      attention.run(parts.begin, merged);
-      for (int part = parts.begin + 1; part < parts.end; ++part) {
-        attention.run(part, softmaxes(span, results + size));
-        merged.take_in(softmaxes(span, results + size));
+      attention.run(splits.begin, merged);
+      for (int split = splits.begin + 1; split < splits.end; ++split) {
+        attention.run(split, partial_softmax(span, results + size));
+        merged.merge(partial_softmax(span, results + size));
       }
     }
     attention.write_out(merged);
@@ -316,10 +316,10 @@ class Attention final : public Kernel {
   static constexpr int kSpanRows = 48;
   static constexpr int kFewestTasksPerThread = 8;
 
-  struct SharedParts {
+  struct SharedSplits {
     struct Task {
       int whole;
-      int part;
+      int split;
       size_t offset;  // Of the whole's results.
     };
     std::vector<Task> tasks;
@@ -340,21 +340,21 @@ class Attention final : public Kernel {
     }
   }
 
-  Softmaxes softmaxes(const QuerySpan& span, float* data) const {
+  PartialSoftmax partial_softmax(const QuerySpan& span, float* data) const {
     return {data, span.tokens.size() * group_, args_.cache.value_width()};
   }
 
-  const AttentionArgs args_;
+  const PagedAttentionArgs args_;
   const int group_;
   std::vector<QuerySpan> spans_;
-  SharedParts* shared_ = nullptr;
+  SharedSplits* shared_ = nullptr;
 };
 
 }  // namespace
 
-KernelPtr make_attention(const AttentionArgs& args) {
+KernelPtr make_paged_attention(const PagedAttentionArgs& args) {
   return with_element_type(args.cache.dtype, [&]<class Element>(Element) -> KernelPtr {
-    return std::make_unique<Attention<Element>>(args);
+    return std::make_unique<PagedAttention<Element>>(args);
   });
 }
 

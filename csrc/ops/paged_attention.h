@@ -8,7 +8,7 @@ namespace surefoot {
 
 // Keys are [blocks][heads][head_dim][block_size], so that a vector holds 16 tokens.
 // Values are [blocks][heads][block_size][head_dim rounded up to 16]. The block size is a multiple of 16.
-struct PagedCache {
+struct KVCache {
   void* keys;
   void* values;
   Dtype dtype;
@@ -31,7 +31,7 @@ struct RopeCacheArgs {
   Matrix<float> rope_table;
   Column<int32_t> positions;
   Column<int32_t> slots;
-  PagedCache cache;
+  KVCache cache;
   LiveRows live;
 };
 
@@ -45,9 +45,9 @@ struct RelativeBias {
   int extent() const { return profiles.columns; }
 };
 
-struct AttentionArgs {
+struct PagedAttentionArgs {
   Matrix<float> queries;
-  PagedCache cache;
+  KVCache cache;
   Column<int32_t> request_rows;
   Column<int32_t> query_starts;
   Column<int32_t> positions;

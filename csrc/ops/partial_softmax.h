@@ -5,21 +5,21 @@
 
 namespace surefoot::SUREFOOT_ISA {
 
-struct Softmaxes {
+struct PartialSoftmax {
   float* data;
   int rows;
   int width;  // A multiple of the lanes.
 
   size_t size() const { return size_t{1} * rows * (width + kLanes); }
-  float* sums(int row) const { return data + row * (width + kLanes); }
-  float& peak(int row) const { return sums(row)[width]; }
-  float& total(int row) const { return sums(row)[width + 1]; }
+  float* acc(int row) const { return data + row * (width + kLanes); }
+  float& peak(int row) const { return acc(row)[width]; }
+  float& total(int row) const { return acc(row)[width + 1]; }
 
   // A row that saw none of one side's keys keeps the other's bits.
-  void take_in(const Softmaxes& later) const {
+  void merge(const PartialSoftmax& later) const {
     for (int row = 0; row < rows; ++row) {
       if (total(row) == 0) {
-        std::copy_n(later.sums(row), width + 2, sums(row));
+        std::copy_n(later.acc(row), width + 2, acc(row));
       } else if (later.total(row) != 0) {
         merge_row(row, later);
       }
@@ -27,11 +27,11 @@ struct Softmaxes {
   }
 
  private:
-  void merge_row(int row, const Softmaxes& later) const {
+  void merge_row(int row, const PartialSoftmax& later) const {
     const float highest = std::max(peak(row), later.peak(row));
     const Vec decay = exp(splat(peak(row) - highest)), later_decay = exp(splat(later.peak(row) - highest));
     for (int i = 0; i < width; i += kLanes) {
-      store(sums(row) + i, fma(load(sums(row) + i), decay, load(later.sums(row) + i) * later_decay));
+      store(acc(row) + i, fma(load(acc(row) + i), decay, load(later.acc(row) + i) * later_decay));
     }
     store(&total(row), fma(splat(total(row)), decay, splat(later.total(row)) * later_decay), 1);
     peak(row) = highest;

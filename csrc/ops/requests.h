@@ -6,7 +6,7 @@
 
 namespace surefoot {
 
-KernelPtr make_prepare(const PrepareArgs& args);
+KernelPtr make_prepare_inputs(const PrepareInputsArgs& args);
 KernelPtr make_accept(const AdvanceArgs& args, Matrix<int32_t> outcomes);
 KernelPtr make_append_draft(const AdvanceArgs& args);
 KernelPtr make_ngram(const NgramArgs& args);

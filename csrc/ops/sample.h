@@ -69,7 +69,7 @@ class RowSampler {
     log_total_ = std::log(sum_lanes(totals));
     const int count = checked("the number of logprobs", requests_.num_logprobs[request_],
                               std::min(args_.logprobs.columns, vocab_ + 1));
-    const std::span<Candidate> best = best_scores(scores_, vocab_, count, scratch_);
+    const std::span<Candidate> best = top_k_of(scores_, vocab_, count, scratch_);
     std::sort_heap(best.begin(), best.end());
     for (int i = 0; i < count; ++i) {
       args_.logprob_ids[row_][i + 1] = best[i].token;
@@ -159,7 +159,7 @@ class RowSampler {
   void keep_top_k() {
     const int top_k = requests_.top_k[request_];
     if (top_k <= 0 || top_k >= vocab_) return;
-    const std::span<Candidate> best = best_scores(scores_, vocab_, top_k, scratch_);
+    const std::span<Candidate> best = top_k_of(scores_, vocab_, top_k, scratch_);
     std::fill_n(scores_, vocab_, kMinusInfinity);
     for (const Candidate& candidate : best) scores_[candidate.token] = candidate.score;
   }

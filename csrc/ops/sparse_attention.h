@@ -8,38 +8,38 @@
 
 namespace surefoot {
 
-struct StepToken {
-  Stretch stretch;
+struct BatchToken {
+  Sequence sequence;
   int index;
 
-  int position() const { return stretch.position + index - stretch.tokens.begin; }
+  int position() const { return sequence.position + index - sequence.tokens.begin; }
 };
 
 // A kernel keeps the list between runs, for its memory.
-inline void list_tokens(const Stretches& step, int table_rows, std::vector<StepToken>& tokens) {
+inline void list_tokens(const RaggedBatch& step, int table_rows, std::vector<BatchToken>& tokens) {
   tokens.clear();
   for (int entry = 0; entry < step.request_rows.size; ++entry) {
-    const Stretch stretch = step.at(entry, table_rows);
-    for (int index = stretch.tokens.begin; index < stretch.tokens.end; ++index) tokens.push_back({stretch, index});
+    const Sequence sequence = step.at(entry, table_rows);
+    for (int index = sequence.tokens.begin; index < sequence.tokens.end; ++index) tokens.push_back({sequence, index});
   }
 }
 
 // A row for each position of a request: this step's from `rows`, and older ones from its ring in `recent`.
-struct History {
+struct RingBuffer {
   Matrix<float> rows;
   Slices<float> recent;
 
   int ring() const { return recent.columns / rows.columns; }
-  float* kept(const Stretch& stretch, int position) const {
-    return recent.at(stretch.row, 0) + ptrdiff_t{position % ring()} * rows.columns;
+  float* kept(const Sequence& sequence, int position) const {
+    return recent.at(sequence.row, 0) + ptrdiff_t{position % ring()} * rows.columns;
   }
-  const float* at(const Stretch& stretch, int position) const {
-    return position < stretch.position ? kept(stretch, position)
-                                       : rows[stretch.tokens.begin + position - stretch.position];
+  const float* at(const Sequence& sequence, int position) const {
+    return position < sequence.position ? kept(sequence, position)
+                                        : rows[sequence.tokens.begin + position - sequence.position];
   }
 };
 
-struct Summaries {
+struct CompressedKV {
   LatentCache cache{};
   int ratio = 0;  // 0 if there are none.
   int block_tokens = 0;
@@ -49,8 +49,8 @@ struct Summaries {
     return ratio ? (checked("the position", position, block_table.columns * block_tokens) + 1) / ratio : 0;
   }
   template <class Element>
-  Element* entry(int row, int summary) const {
-    const int last = (summary + 1) * ratio - 1;
+  Element* entry(int row, int index) const {
+    const int last = (index + 1) * ratio - 1;
     return cache.entry<Element>(block_table.at("the request row", row)[last / block_tokens],
                                 last % block_tokens / ratio);
   }
@@ -64,40 +64,40 @@ struct RotatePairsArgs {
   LiveRows live;
 };
 
-struct RememberArgs {
-  History history;
-  Stretches step;
+struct CacheWindowArgs {
+  RingBuffer history;
+  RaggedBatch step;
   LiveRows live;
 };
 
-struct SummarizeArgs {
-  History inputs;
+struct CompressKVArgs {
+  RingBuffer inputs;
   Matrix<float> bias;
   const float* norm;
   float epsilon;
   Matrix<float> rope_table;
-  Summaries summaries;
-  Stretches step;
+  CompressedKV compressed;
+  RaggedBatch step;
 };
 
-struct PickSummariesArgs {
+struct IndexerTopkArgs {
   Slices<float> queries;
   Matrix<float> weights;
-  Summaries summaries;
-  Stretches step;
-  Matrix<int32_t> picks;
+  CompressedKV compressed;
+  RaggedBatch step;
+  Matrix<int32_t> topk_indices;
 };
 
 struct SparseAttentionArgs {
   Slices<float> queries;
-  History window;
+  RingBuffer window;
   int window_size;
   bool causal;
-  Summaries summaries;
-  Matrix<int32_t> picks;  // May be empty.
+  CompressedKV compressed;
+  Matrix<int32_t> topk_indices;  // May be empty.
   const float* sinks;
   float scale;
-  Stretches step;
+  RaggedBatch step;
   Slices<float> out;
 };
 

@@ -6,18 +6,19 @@
 namespace surefoot {
 namespace {
 
-class PrepareBlocks final : public Kernel {
+class PrepareDraftBlocks final : public Kernel {
  public:
-  explicit PrepareBlocks(const PrepareBlocksArgs& args) : args_(args), requests_(args_.requests), step_(args_.step) {}
+  explicit PrepareDraftBlocks(const PrepareDraftBlocksArgs& args)
+      : args_(args), requests_(args_.requests), step_(args_.step) {}
 
   void run(int, Scratch&) const override {
     int blocks = 0;
     step_.query_starts[0] = 0;
     for (int entry = 0; entry < step_.request_rows.size; ++entry) {
       if (step_.request_rows[entry] >= 0) blocks += lay_out(entry, blocks);
-      step_.query_starts[entry + 1] = blocks * args_.block_rows;
+      step_.query_starts[entry + 1] = blocks * args_.draft_block;
     }
-    step_.pad_after(blocks * args_.block_rows);
+    step_.pad_after(blocks * args_.draft_block);
     for (int slab = 0; slab < args_.live_blocks.size; ++slab) {
       args_.live_blocks[slab] = std::clamp(blocks - slab * args_.slab_blocks, 0, args_.slab_blocks);
       args_.live_drafts[slab] = args_.live_blocks[slab] * args_.num_drafts;
@@ -32,15 +33,15 @@ class PrepareBlocks final : public Kernel {
     requests_.num_drafts[row] = 0;
     std::fill_n(requests_.survival[row], requests_.survival.columns, 0.0f);
     const bool wants_drafts = anchor + 2 < requests_.max_len[row];
-    if (!wants_drafts || anchor + args_.block_rows > step_.slot_limits[entry]) return false;
-    const int first = block * args_.block_rows;
-    for (int i = 0; i < args_.block_rows; ++i) {
+    if (!wants_drafts || anchor + args_.draft_block > step_.slot_limits[entry]) return false;
+    const int first = block * args_.draft_block;
+    for (int i = 0; i < args_.draft_block; ++i) {
       step_.token_ids[first + i] = i == 0 ? requests_.token(row, anchor) : args_.mask_token;
       step_.positions[first + i] = anchor + i;
       step_.slots[first + i] = requests_.slot(row, anchor + i, args_.block_size);
     }
     for (int i = 0; i < args_.num_drafts; ++i) {
-      args_.draft_rows[block * args_.num_drafts + i] = first + args_.block_rows - args_.num_drafts + i;
+      args_.draft_rows[block * args_.num_drafts + i] = first + args_.draft_block - args_.num_drafts + i;
     }
     args_.cursors.request_rows[block] = row;
     args_.cursors.positions[block] = anchor + 1;
@@ -48,9 +49,9 @@ class PrepareBlocks final : public Kernel {
     return true;
   }
 
-  const PrepareBlocksArgs args_;
+  const PrepareDraftBlocksArgs args_;
   const RequestTable& requests_;
-  const StepLayout& step_;
+  const InputBatch& step_;
 };
 
 class ExtendDrafts final : public Kernel {
@@ -103,7 +104,9 @@ class ShareDrafts final : public Kernel {
 
 }  // namespace
 
-KernelPtr make_prepare_blocks(const PrepareBlocksArgs& args) { return std::make_unique<PrepareBlocks>(args); }
+KernelPtr make_prepare_draft_blocks(const PrepareDraftBlocksArgs& args) {
+  return std::make_unique<PrepareDraftBlocks>(args);
+}
 
 KernelPtr make_extend_drafts(const ExtendDraftsArgs& args) { return std::make_unique<ExtendDrafts>(args); }
 

@@ -9,11 +9,11 @@ namespace surefoot {
 // The logit of a token that cannot be drafted. It is finite, as the sampler takes any other for a fault.
 constexpr float kExcluded = -1e30f;
 
-struct BlockConvArgs {
+struct DraftBlockConvArgs {
   Matrix<float> input;
   Matrix<float> dynamic;  // [rows][taps][groups]
   Matrix<float> base;     // [taps][width]
-  int block_rows;
+  int draft_block;
   Matrix<float> out;
   LiveRows live;
 };
@@ -25,14 +25,14 @@ struct SoftCapArgs {
   LiveRows live;
 };
 
-struct SpreadArgs {
+struct ScatterLogitsArgs {
   Matrix<float> logits;
   Column<int32_t> token_ids;
   Matrix<float> out;
   LiveRows live;
 };
 
-struct SelectArgs {
+struct SelectCandidatesArgs {
   Matrix<float> logits;
   Matrix<float> projected;
   Column<int32_t> previous;
@@ -47,14 +47,14 @@ struct DraftCursors {
   Column<int32_t> request_rows, positions, previous;
 };
 
-struct PrepareBlocksArgs {
+struct PrepareDraftBlocksArgs {
   RequestTable requests;
-  StepLayout step;
+  InputBatch step;
   DraftCursors cursors;
   Column<int32_t> draft_rows, live_blocks, live_drafts;
   int block_size;
   int mask_token;
-  int block_rows;
+  int draft_block;
   int num_drafts;
   int slab_blocks;
 };

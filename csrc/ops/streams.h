@@ -13,14 +13,14 @@ inline void softmax(float* values, int count) {
   for (int i = 0; i < count; ++i) values[i] /= total;
 }
 
-inline void weigh_streams_row(const WeighStreamsArgs& args, int row) {
-  const int width = args.streams.columns;
-  for (int stream = 0; stream < args.streams.count; ++stream) {
-    const float* values = args.streams.at(row, stream);
+inline void weigh_residuals_row(const WeighResidualsArgs& args, int row) {
+  const int width = args.residuals.columns;
+  for (int residual = 0; residual < args.residuals.count; ++residual) {
+    const float* values = args.residuals.at(row, residual);
     const float norm = inverse_rms(dot(values, values, width), width, args.epsilon);
-    args.weights[row][stream] = dot(values, args.probe, width) * norm;
+    args.weights[row][residual] = dot(values, args.probe, width) * norm;
   }
-  softmax(args.weights[row], args.streams.count);
+  softmax(args.weights[row], args.residuals.count);
 }
 
 // Makes each line of a square matrix sum to about one.
@@ -33,9 +33,9 @@ inline void balance(float* mix, int count, int line_stride, int cell_stride, flo
 }
 
 inline void hyper_gates_row(const HyperGatesArgs& args, int row) {
-  const int count = args.streams.count, width = args.streams.columns;
+  const int count = args.residuals.count, width = args.residuals.columns;
   float squares = 0;
-  for (int i = 0; i < count; ++i) squares += dot(args.streams.at(row, i), args.streams.at(row, i), width);
+  for (int i = 0; i < count; ++i) squares += dot(args.residuals.at(row, i), args.residuals.at(row, i), width);
   const float norm = inverse_rms(squares, count * width, args.norm_epsilon);
   float* logits = args.logits[row];
   for (int i = 0; i < args.logits.columns; ++i) logits[i] = logits[i] * norm * args.scales[i] + args.biases[i];
@@ -53,22 +53,22 @@ inline void hyper_gates_row(const HyperGatesArgs& args, int row) {
 }
 
 inline void hyper_write_row(const HyperWriteArgs& args, int row) {
-  const int count = args.streams.count, width = args.streams.columns;
+  const int count = args.residuals.count, width = args.residuals.columns;
   const float *writes = args.weights[row] + count, *mix = writes + count;
   for (int i = 0; i < width; i += kLanes) {
-    Vec before[kMostHyperStreams];
-    for (int from = 0; from < count; ++from) before[from] = load(args.streams.at(row, from) + i, width - i);
+    Vec before[kMostResiduals];
+    for (int from = 0; from < count; ++from) before[from] = load(args.residuals.at(row, from) + i, width - i);
     for (int to = 0; to < count; ++to) {
       Vec sum = load(args.hidden[row] + i, width - i) * splat(writes[to]);
       for (int from = 0; from < count; ++from) sum = fma(splat(mix[from * count + to]), before[from], sum);
-      store(args.streams.at(row, to) + i, sum, width - i);
+      store(args.residuals.at(row, to) + i, sum, width - i);
     }
   }
 }
 
 template <class Args, void (*ComputeRow)(const Args&, int)>
-KernelPtr make_on_streams(const Args& args) {
-  return std::make_unique<Rowwise<Args, ComputeRow>>(args, args.streams.count * args.streams.columns);
+KernelPtr make_on_residuals(const Args& args) {
+  return std::make_unique<Rowwise<Args, ComputeRow>>(args, args.residuals.count * args.residuals.columns);
 }
 
 }  // namespace surefoot::SUREFOOT_ISA

@@ -6,9 +6,9 @@
 
 namespace surefoot::SUREFOOT_ISA {
 
-class Remember final : public Kernel {
+class CacheWindow final : public Kernel {
  public:
-  explicit Remember(const RememberArgs& args) : args_(args) {}
+  explicit CacheWindow(const CacheWindowArgs& args) : args_(args) {}
 
   int plan(int) override {
     const int live = args_.live.read();
@@ -18,39 +18,39 @@ class Remember final : public Kernel {
   }
 
   void run(int entry, Scratch&) const override {
-    const History& history = args_.history;
-    const Stretch stretch = args_.step.at(entry, history.recent.rows);
-    const int end = stretch.position + stretch.tokens.size();
-    for (int position = std::max(stretch.position, end - history.ring()); position < end; ++position) {
-      std::copy_n(history.at(stretch, position), history.rows.columns, history.kept(stretch, position));
+    const RingBuffer& history = args_.history;
+    const Sequence sequence = args_.step.at(entry, history.recent.rows);
+    const int end = sequence.position + sequence.tokens.size();
+    for (int position = std::max(sequence.position, end - history.ring()); position < end; ++position) {
+      std::copy_n(history.at(sequence, position), history.rows.columns, history.kept(sequence, position));
     }
   }
 
  private:
-  const RememberArgs args_;
+  const CacheWindowArgs args_;
 };
 
 // A task is a token that ends a group.
-class Summarize final : public Kernel {
+class CompressKV final : public Kernel {
  public:
-  explicit Summarize(const SummarizeArgs& args)
-      : args_(args), ratio_(args.summaries.ratio), width_(args.summaries.cache.width) {}
+  explicit CompressKV(const CompressKVArgs& args)
+      : args_(args), ratio_(args.compressed.ratio), width_(args.compressed.cache.width) {}
 
   int plan(int) override {
     list_tokens(args_.step, args_.inputs.recent.rows, ends_);
-    std::erase_if(ends_, [&](const StepToken& token) { return (token.position() + 1) % ratio_ != 0; });
+    std::erase_if(ends_, [&](const BatchToken& token) { return (token.position() + 1) % ratio_ != 0; });
     return static_cast<int>(ends_.size());
   }
 
   void run(int task, Scratch& scratch) const override {
-    const StepToken last = ends_[task];
-    const int group = args_.summaries.seen_from(last.position()) - 1, turned = args_.rope_table.columns;
-    float* summary = scratch.take<float>(width_);
-    pool(last.stretch, group * ratio_, summary, scratch);
-    rms_norm(summary, args_.norm, width_, args_.epsilon, summary);
-    rotate_pairs(summary + width_ - turned, args_.rope_table.at("the position", group * ratio_), turned / 2);
-    with_element_type(args_.summaries.cache.dtype, [&]<class Element>(Element) {
-      std::transform(summary, summary + width_, args_.summaries.entry<Element>(last.stretch.row, group),
+    const BatchToken last = ends_[task];
+    const int group = args_.compressed.seen_from(last.position()) - 1, turned = args_.rope_table.columns;
+    float* entry = scratch.take<float>(width_);
+    pool(last.sequence, group * ratio_, entry, scratch);
+    rms_norm(entry, args_.norm, width_, args_.epsilon, entry);
+    rotate_pairs(entry + width_ - turned, args_.rope_table.at("the position", group * ratio_), turned / 2);
+    with_element_type(args_.compressed.cache.dtype, [&]<class Element>(Element) {
+      std::transform(entry, entry + width_, args_.compressed.entry<Element>(last.sequence.row, group),
                      [](float value) { return narrow<Element>(value); });
     });
   }
@@ -62,13 +62,13 @@ class Summarize final : public Kernel {
   };
 
   // Each channel has a softmax of its own over the members.
-  void pool(const Stretch& stretch, int start, float* summary, Scratch& scratch) const {
+  void pool(const Sequence& sequence, int start, float* entry, Scratch& scratch) const {
     const int gates = args_.bias.columns, first = gates > width_ ? std::max(0, start - ratio_) : start;
     const int count = start + ratio_ - first;
     Member* members = scratch.take<Member>(count);
     for (int position = first; position < first + count; ++position) {
       const int half = position < start ? 0 : gates - width_;
-      members[position - first] = {args_.inputs.at(stretch, position) + half, args_.bias[position % ratio_] + half};
+      members[position - first] = {args_.inputs.at(sequence, position) + half, args_.bias[position % ratio_] + half};
     }
     for (int i = 0; i < width_; i += kLanes) {
       const int lanes = width_ - i;
@@ -82,14 +82,14 @@ class Summarize final : public Kernel {
         total = total + weight;
         sum = fma(weight, load(members[m].values + i, lanes), sum);
       }
-      store(summary + i, sum / total, lanes);
+      store(entry + i, sum / total, lanes);
     }
   }
 
-  const SummarizeArgs args_;
+  const CompressKVArgs args_;
   const int ratio_;
   const int width_;
-  std::vector<StepToken> ends_;
+  std::vector<BatchToken> ends_;
 };
 
 inline void rotate_pairs_row(const RotatePairsArgs& args, int row) {
@@ -103,8 +103,8 @@ inline KernelPtr make_rotate_pairs(const RotatePairsArgs& args) {
   return std::make_unique<Rowwise<RotatePairsArgs, rotate_pairs_row>>(args, args.heads.count * args.heads.columns);
 }
 
-inline KernelPtr make_remember(const RememberArgs& args) { return std::make_unique<Remember>(args); }
+inline KernelPtr make_cache_window(const CacheWindowArgs& args) { return std::make_unique<CacheWindow>(args); }
 
-inline KernelPtr make_summarize(const SummarizeArgs& args) { return std::make_unique<Summarize>(args); }
+inline KernelPtr make_compress_kv(const CompressKVArgs& args) { return std::make_unique<CompressKV>(args); }
 
 }  // namespace surefoot::SUREFOOT_ISA

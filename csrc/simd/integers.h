@@ -8,7 +8,7 @@
 
 namespace surefoot::SUREFOOT_ISA {
 
-// The dot product of at most 32 inputs from -127 to 127 and as many weights, each `kExcess` above its value.
+// The dot product of at most 32 inputs from -127 to 127 and as many weights, each `kZeroPoint` above its value.
 // `sums` begins as `start(correction)`, where the correction is -kExcess times the sum of the inputs.
 template <int Bits>
 struct IntegerDot;
@@ -17,9 +17,9 @@ struct IntegerDot;
 
 template <int Bits>
 struct IntegerDot {
-  static constexpr int kExcess = Bits == 4 ? 8 : kDotTakesUnsigned ? 128 : 0;
+  static constexpr int kZeroPoint = Bits == 4 ? 8 : kDotTakesUnsigned ? 128 : 0;
 
-  static SUREFOOT_INLINE Integers start(int32_t correction) { return Integers{} + (kExcess ? correction : 0); }
+  static SUREFOOT_INLINE Integers start(int32_t correction) { return Integers{} + (kZeroPoint ? correction : 0); }
   static SUREFOOT_INLINE Integers add(Integers weights, Integers inputs, Integers sums) {
     return dot_quads(weights, inputs, sums);
   }
@@ -30,7 +30,7 @@ struct IntegerDot {
 
 template <>
 struct IntegerDot<8> {
-  static constexpr int kExcess = 0;
+  static constexpr int kZeroPoint = 0;
 
   static SUREFOOT_INLINE Integers start(int32_t) { return Integers{}; }
   static SUREFOOT_INLINE Integers add(Integers weights, Integers inputs, Integers sums) {
@@ -42,7 +42,7 @@ struct IntegerDot<8> {
 // Sixteen products of 15 and 127 fit in 16 bits, so the sums stay in pairs until the end.
 template <>
 struct IntegerDot<4> {
-  static constexpr int kExcess = 8;
+  static constexpr int kZeroPoint = 8;
 
   static SUREFOOT_INLINE Integers start(int32_t) { return Integers{}; }
   static SUREFOOT_INLINE Integers add(Integers weights, Integers inputs, Integers sums) {

@@ -11,8 +11,8 @@ void check_head_norm(const KernelSet& kernels) {
   constexpr float kEpsilon = 0.01f;
   for (int dim : {8, 24, 64}) {
     const Floats rows = random_floats(kRows, 3 * dim), weight = random_floats(1, dim);
-    const auto head_norm = [&](Floats heads, int threads) {
-      run(kernels.head_norm({heads.view(), weight[0], dim, kEpsilon, heads.all_live()}), threads);
+    const auto head_rms_norm = [&](Floats heads, int threads) {
+      run(kernels.head_rms_norm({heads.view(), weight[0], dim, kEpsilon, heads.all_live()}), threads);
       return heads;
     };
     Table<double> expected(kRows, 3 * dim);
@@ -21,9 +21,9 @@ void check_head_norm(const KernelSet& kernels) {
       for (int i = 0; i < dim; ++i) squares += std::pow(rows.cells[cell - cell % dim + i], 2);
       expected.cells[cell] = rows.cells[cell] / std::sqrt(squares / dim + kEpsilon) * weight[0][cell % dim];
     }
-    const Floats whole = head_norm(rows, 1);
+    const Floats whole = head_rms_norm(rows, 1);
     expect_close(whole, expected, 1e-6, describe(Dtype::kFloat32, {dim}));
-    expect_row_invariant(head_norm, rows, whole, describe(Dtype::kFloat32, {dim}));
+    expect_row_invariant(head_rms_norm, rows, whole, describe(Dtype::kFloat32, {dim}));
   }
 }
 
@@ -33,7 +33,8 @@ void check_block_conv(const KernelSet& kernels) {
     const int width = kGroups * group_size;
     Floats input = random_floats(kRows, width), dynamic = random_floats(kRows, kTaps * kGroups);
     Floats base = random_floats(kTaps, width), out(kRows, width, kNan);
-    run(kernels.block_conv({input.view(), dynamic.view(), base.view(), kBlockRows, out.view(), out.all_live()}), 2);
+    run(kernels.draft_block_conv({input.view(), dynamic.view(), base.view(), kBlockRows, out.view(), out.all_live()}),
+        2);
     Table<double> expected(kRows, width);
     for (int row = 0; row < kRows; ++row) {
       for (int tap = 0; tap < kTaps && tap <= row % kBlockRows; ++tap) {

@@ -33,7 +33,7 @@ class Cache {
     block_table_.cells = random_permutation(block_table_.columns);
   }
 
-  const PagedCache& view() const { return view_; }
+  const KVCache& view() const { return view_; }
   Matrix<int32_t> block_table() { return block_table_.view(); }
   int slot(int position) const { return block(position) * view_.block_size + position % view_.block_size; }
 
@@ -60,7 +60,7 @@ class Cache {
   Table<int32_t> block_table_;
   Elements keys_;
   Elements values_;
-  const PagedCache view_;
+  const KVCache view_;
 };
 
 struct Request {
@@ -127,8 +127,8 @@ Floats attend(const KernelSet& kernels, const Request& request, int block_size, 
     Floats queries = request.queries.pick(positions), out(count, whole.columns, kNan);
     Floats states = request.states.pick(positions), profiles = request.profiles;
     const RelativeBias bias = {states.view(), profiles.view(), request.log_floor, request.log_alpha};
-    run(kernels.attention({queries.view(), cache.view(), column(request_rows), column(starts), column(positions),
-                           cache.block_table(), request.scale, true, request.window, out.view(), bias}),
+    run(kernels.paged_attention({queries.view(), cache.view(), column(request_rows), column(starts), column(positions),
+                                 cache.block_table(), request.scale, true, request.window, out.view(), bias}),
         threads);
     std::copy(out.cells.begin(), out.cells.end(), whole[done]);
     done += count;

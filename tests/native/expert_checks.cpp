@@ -78,12 +78,12 @@ void check_route(const KernelSet& kernels) {
     Floats rows = random_floats(kRows, router.experts, 4), biases = random_floats(1, router.experts);
     std::fill_n(rows[0], router.experts, 0.0f);  // Ties.
     const float* bias = router.sigmoid ? biases[0] : nullptr;
-    const auto route = [&](Floats logits, int threads) {
+    const auto moe_topk = [&](Floats logits, int threads) {
       Table<int32_t> chosen(logits.rows, router.choices);
       Floats weights(logits.rows, router.choices, kNan), both(logits.rows, 2 * router.choices);
-      run(kernels.route({logits.view(), bias, router.sigmoid ? Score::kSigmoid : Score::kSoftmax, router.groups,
-                         router.kept_groups, 1 + router.sigmoid, router.sigmoid, kRouteScale, chosen.view(),
-                         weights.view(), logits.all_live()}),
+      run(kernels.moe_topk({logits.view(), bias, router.sigmoid ? ScoringFunc::kSigmoid : ScoringFunc::kSoftmax,
+                            router.groups, router.kept_groups, 1 + router.sigmoid, router.sigmoid, kRouteScale,
+                            chosen.view(), weights.view(), logits.all_live()}),
           threads);
       for (int row = 0; row < both.rows; ++row) {
         std::copy_n(weights[row], router.choices, std::copy_n(chosen[row], router.choices, both[row]));
@@ -92,9 +92,9 @@ void check_route(const KernelSet& kernels) {
     };
     Table<double> expected(kRows, 2 * router.choices);
     for (int row = 0; row < kRows; ++row) route_plainly(router, rows[row], bias, expected[row]);
-    const Floats whole = route(rows, 1);
+    const Floats whole = moe_topk(rows, 1);
     expect_close(whole, expected, 1e-6, describe(Dtype::kFloat32, {router.experts}));
-    expect_row_invariant(route, rows, whole, describe(Dtype::kFloat32, {router.experts}));
+    expect_row_invariant(moe_topk, rows, whole, describe(Dtype::kFloat32, {router.experts}));
   }
 }
 
@@ -104,8 +104,8 @@ void check_mix(const KernelSet& kernels) {
     Floats parts = random_floats(kRows, kParts * width), weights = random_floats(kRows, kParts);
     Floats shared = random_floats(kRows, width), out(kRows, width, kNan);
     const bool has_shared = width % 2;
-    run(kernels.mix({parts.slices(kParts), weights.view(), has_shared ? shared.view() : Matrix<float>{}, out.view(),
-                     out.all_live()}),
+    run(kernels.moe_sum({parts.slices(kParts), weights.view(), has_shared ? shared.view() : Matrix<float>{}, out.view(),
+                         out.all_live()}),
         2);
     Table<double> expected(kRows, width);
     for (int row = 0; row < kRows; ++row) {

@@ -86,9 +86,9 @@ Floats attend(const KernelSet& kernels, const Request& request, int block_size, 
     Floats folded = request.folded.pick(positions), rotated = request.rotated.pick(positions);
     Floats out(folded.rows, folded.columns, kNan);
     std::vector<int32_t> request_rows = {0}, starts = {0, out.rows};
-    run(kernels.latent_attention({folded.slices(heads), rotated.slices(heads), cache.view, column(request_rows),
-                                  column(starts), column(positions), cache.block_table.view(), request.scale,
-                                  out.slices(heads)}),
+    run(kernels.mla_attention({folded.slices(heads), rotated.slices(heads), cache.view, column(request_rows),
+                               column(starts), column(positions), cache.block_table.view(), request.scale,
+                               out.slices(heads)}),
         threads);
     std::copy(out.cells.begin(), out.cells.end(), whole[done]);
   }
@@ -106,8 +106,8 @@ void check_rope_latent(const KernelSet& kernels) {
         Cache cache(shape, dtype, 16);
         std::vector<int32_t> positions = random_permutation(shape.tokens), slots;
         for (int position : positions) slots.push_back(cache.slot(position));
-        run(kernels.rope_latent({queries.slices(shape.heads), entries.view(), table.view(), pairs, column(positions),
-                                 column(slots), cache.view, entries.all_live()}),
+        run(kernels.mla_rope_cache({queries.slices(shape.heads), entries.view(), table.view(), pairs, column(positions),
+                                    column(slots), cache.view, entries.all_live()}),
             2);
         Request expected = given;
         for (int row = 0; row < shape.tokens; ++row) {

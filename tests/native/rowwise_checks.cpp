@@ -21,10 +21,11 @@ void check_add_norm(const KernelSet& kernels) {
     for (bool adds : {false, true}) {
       const Floats rows = random_floats(kRows, 2 * width), weight = random_floats(1, width);
       // Takes hidden beside residual, and returns the norm beside the new residual.
-      const auto add_norm = [&](Floats input, int threads) {
+      const auto fused_add_rms_norm = [&](Floats input, int threads) {
         Floats out = input;
         const Matrix<float> hidden = adds ? half(input, 0) : Matrix<float>{};
-        run(kernels.add_norm({hidden, half(out, 1), weight[0], kEpsilon, half(out, 0), out.all_live()}), threads);
+        run(kernels.fused_add_rms_norm({hidden, half(out, 1), weight[0], kEpsilon, half(out, 0), out.all_live()}),
+            threads);
         return out;
       };
       Table<double> expected(kRows, 2 * width);
@@ -38,9 +39,9 @@ void check_add_norm(const KernelSet& kernels) {
         for (int i = 0; i < width; ++i)
           expected[row][i] = sums[i] / std::sqrt(squares / width + kEpsilon) * weight[0][i];
       }
-      const Floats whole = add_norm(rows, 1);
+      const Floats whole = fused_add_rms_norm(rows, 1);
       expect_close(whole, expected, 5e-7, describe(Dtype::kFloat32, {width}));
-      expect_row_invariant(add_norm, rows, whole, describe(Dtype::kFloat32, {width}));
+      expect_row_invariant(fused_add_rms_norm, rows, whole, describe(Dtype::kFloat32, {width}));
     }
   }
 }
@@ -50,9 +51,9 @@ void check_gated_silu(const KernelSet& kernels) {
     // The larger gates overflow a plain exponential.
     for (float scale : {4, 200}) {
       const Floats rows = random_floats(kRows, 2 * width, scale);
-      const auto gated_silu = [&](Floats gate_up, int threads) {
+      const auto silu_and_mul = [&](Floats gate_up, int threads) {
         Floats out(gate_up.rows, width, kNan);
-        run(kernels.gated_silu({gate_up.view(), {}, out.view(), out.all_live()}), threads);
+        run(kernels.silu_and_mul({gate_up.view(), {}, out.view(), out.all_live()}), threads);
         return out;
       };
       Table<double> expected(kRows, width);
@@ -62,9 +63,9 @@ void check_gated_silu(const KernelSet& kernels) {
           expected[row][i] = gate / (1 + std::exp(-gate)) * rows[row][width + i];
         }
       }
-      const Floats whole = gated_silu(rows, 1);
+      const Floats whole = silu_and_mul(rows, 1);
       expect_close(whole, expected, 5e-7, describe(Dtype::kFloat32, {width}));
-      expect_row_invariant(gated_silu, rows, whole, describe(Dtype::kFloat32, {width}));
+      expect_row_invariant(silu_and_mul, rows, whole, describe(Dtype::kFloat32, {width}));
     }
   }
 }

@@ -15,7 +15,7 @@ struct Turn {
   int right;  // The tokens after this many are drafts that will be rejected.
   std::vector<int32_t> request_rows = {0}, starts = {0, static_cast<int>(positions.size())};
 
-  Stretches step() { return {column(request_rows), column(starts), column(positions)}; }
+  RaggedBatch step() { return {column(request_rows), column(starts), column(positions)}; }
 
   Floats rows_of(const Floats& all) const {
     Floats rows = random_floats(starts[1], all.columns);
@@ -123,7 +123,8 @@ void check_causal_conv(const KernelSet& kernels) {
     }
     const auto convolve = [&](Turn& turn, int threads) {
       Floats rows = turn.rows_of(inputs), out(rows.rows, rows.columns, kNan);
-      run(kernels.causal_conv({rows.view(), weights.view(), silu, state.slices(1), turn.step(), out.view()}), threads);
+      run(kernels.causal_conv1d({rows.view(), weights.view(), silu, state.slices(1), turn.step(), out.view()}),
+          threads);
       return out;
     };
     check_every_way(convolve, expected, describe(Dtype::kFloat32, {taps, channels}));
@@ -141,8 +142,9 @@ void check_delta_rule(const KernelSet& kernels) {
       Floats qkv = turn.rows_of(request.qkv), betas = turn.rows_of(request.betas);
       Floats logits = turn.rows_of(request.decay_logits), out(qkv.rows, request.values, kNan);
       const StateMarks marks{column(turn.held), column(turn.settled)};
-      run(kernels.delta_rule({qkv.view(), betas.view(), logits.view(), request.rates[0], request.bias[0], shape.bound,
-                              shape.key_dim, state.slices(shape.heads), marks, turn.step(), out.view()}),
+      run(kernels.gated_delta_rule({qkv.view(), betas.view(), logits.view(), request.rates[0], request.bias[0],
+                                    shape.bound, shape.key_dim, state.slices(shape.heads), marks, turn.step(),
+                                    out.view()}),
           threads);
       return out;
     };

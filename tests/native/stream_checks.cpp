@@ -27,7 +27,7 @@ void check_weigh_streams(const KernelSet& kernels) {
     }
     for (int stream = 0; stream < kStreams; ++stream) expected[row][stream] /= total;
   }
-  run(kernels.weigh_streams({streams.slices(kStreams), probe[0], 0, out.view(), out.all_live()}), 2);
+  run(kernels.weigh_residuals({streams.slices(kStreams), probe[0], 0, out.view(), out.all_live()}), 2);
   expect_close(out, expected, 2e-6, "the weights");
 }
 

@@ -18,8 +18,8 @@ struct Past {
     for (int at = kFirst - reach; at < kFirst; ++at) std::copy_n(all[at], width, ring[0] + at % reach * width);
   }
 
-  History history() { return {fresh.view(), ring.slices(1)}; }
-  Stretches step() { return {column(request_rows), column(query_starts), column(positions)}; }
+  RingBuffer history() { return {fresh.view(), ring.slices(1)}; }
+  RaggedBatch step() { return {column(request_rows), column(query_starts), column(positions)}; }
 };
 
 struct Shelf {
@@ -33,7 +33,7 @@ struct Shelf {
     const int last = (summary + 1) * ratio - 1;
     return (blocks[last / kBlockSize] * each + last % kBlockSize / ratio) * round_up(width, kPanelWidth) + i;
   }
-  Summaries filled() {
+  CompressedKV filled() {
     for (int i = 0; i < contents.rows * width; ++i) cells.set(cell(i / width, i % width), contents.cells[i]);
     return {{cells.data(), dtype, kBlocks, each, width}, ratio, kBlockSize, {blocks.data(), 1, kBlocks, kBlocks}};
   }
@@ -65,11 +65,11 @@ void check_summarize(const KernelSet& kernels) {
   }
   const double norm = std::sqrt(dot(plain[0], plain[0], kWidth) / kWidth);
   rotate(plain[0] + kWidth - 6, angles[kGroup * kRatio], 3, true);
-  run(kernels.summarize({past.history(), bias.view(), ones[0], 0, angles.view(), shelf.filled(), past.step()}), 2);
+  run(kernels.compress_kv({past.history(), bias.view(), ones[0], 0, angles.view(), shelf.filled(), past.step()}), 2);
   for (int i = 0; i < kWidth; ++i) {
     expect(std::abs(shelf.cells.get(shelf.cell(kGroup, i)) - plain[0][i] / norm) < 1e-5, "the summary");
   }
-  run(kernels.remember({past.history(), past.step(), past.fresh.all_live()}), 2);
+  run(kernels.cache_window({past.history(), past.step(), past.fresh.all_live()}), 2);
   const int last = kTokens - 1, width = past.all.columns;
   expect(std::equal(past.all[last], past.all[last] + width, past.ring[0] + last % 7 * width), "the ring");
 }
@@ -82,8 +82,8 @@ void check_sparse_attention(const KernelSet& kernels) {
     Floats queries = random_floats(kFresh, kHeads * kWidth), weights = random_floats(kFresh, kHeads);
     Floats sinks = random_floats(1, kHeads), out(kFresh, kHeads * kWidth, kNan);
     Table<int32_t> picks(kFresh, kPicks), picks_in_parts(kFresh, kPicks);
-    run(kernels.pick_summaries({queries.slices(kHeads), weights.view(), shelf.filled(), past.step(), picks.view()}), 1);
-    run(kernels.pick_summaries(
+    run(kernels.indexer_topk({queries.slices(kHeads), weights.view(), shelf.filled(), past.step(), picks.view()}), 1);
+    run(kernels.indexer_topk(
             {queries.slices(kHeads), weights.view(), shelf.filled(), past.step(), picks_in_parts.view()}),
         6);
     expect(picks.cells == picks_in_parts.cells, "the picks of several threads");

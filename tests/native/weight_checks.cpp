@@ -152,7 +152,7 @@ void check_scaled(const KernelSet& kernels, Format format, int group, Shape shap
                format.describe(shape));
   expect_row_invariant(linear, rows, whole, format.describe(shape));
   Table<int32_t> chosen(rows.rows, 1, 1);
-  run(kernels.grouped_linear({rows.slices(1), stack.view, chosen.view(), grouped.slices(1), grouped.all_live()}), 2);
+  run(kernels.grouped_gemm({rows.slices(1), stack.view, chosen.view(), grouped.slices(1), grouped.all_live()}), 2);
   expect_same_bits(grouped, whole, format.describe(shape));
 }
 
@@ -209,7 +209,7 @@ void check_grouped_linear(const KernelSet& kernels) {
       rows.cells = pairs.cells;
       for (int threads : kThreadCounts) {
         Floats out(kRows, kChoices * shape.outputs, kNan);
-        run(kernels.grouped_linear(
+        run(kernels.grouped_gemm(
                 {rows.slices(kChoices), stack.view, chosen.view(), out.slices(kChoices), out.all_live()}),
             threads);
         expect_same_bits(out, expected, format.describe(shape));

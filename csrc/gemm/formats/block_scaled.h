@@ -1,4 +1,4 @@
-// A block of rows times a range of panels of FP8 or MXFP4 weights: what PanelProduct is to the other formats.
+// A block of rows times a range of panels of FP8 or MXFP4 weights: what BlockedGemm is to the other formats.
 //
 // An output's products with the codes of one group are summed from zero, and that sum times the group's scale is added
 // to its total. A few rows expand the codes in registers. More rows share a copy of each strip, expanded into the
@@ -46,23 +46,23 @@ class ScaledProduct {
   static constexpr int tile_panels(int rows) { return std::max(tile_width(rows), kSharedWidth); }
 
   struct Room {
-    float* staged;    // [strip][row][kStripTerms]
+    float* packed;    // [strip][row][kStripTerms]
     float* expanded;  // For each panel, a line for each group's scales and then one for each term.
-    float* sums;
+    float* acc;
   };
 
   Room take_room(int rows, Scratch& scratch) const {
     return {scratch.take<float>(size_t{kStripTerms} * strips_ * rows),
-            scratch.take<float>(kSharedWidth * kExpandedLines * kLanes), scratch.take<float>(rows * kSumStride)};
+            scratch.take<float>(kSharedWidth * kExpandedLines * kLanes), scratch.take<float>(rows * kAccStride)};
   }
 
-  void stage(std::span<const RowEnds> rows, const Room& room) const {
+  void pack_activations(std::span<const RowEnds> rows, const Room& room) const {
     for (size_t row = 0; row < rows.size(); ++row) {
       for (int strip = 0; strip < strips_; ++strip) {
         const int first = strip * kScaledStripInputs, count = std::min(kScaledStripInputs, weight_.inputs - first);
-        float* staged = room.staged + (strip * rows.size() + row) * kStripTerms;
-        if (count < kScaledStripInputs) std::fill_n(staged, kStripTerms, 0.0f);
-        Terms::stage(rows[row].input + first, count, staged);
+        float* packed = room.packed + (strip * rows.size() + row) * kStripTerms;
+        if (count < kScaledStripInputs) std::fill_n(packed, kStripTerms, 0.0f);
+        Terms::pack_activations(rows[row].input + first, count, packed);
       }
     }
   }
@@ -71,7 +71,7 @@ class ScaledProduct {
     const int width = tile_panels(static_cast<int>(rows.size()));
     for (int panel = panels.begin; panel < panels.end; panel += width) {
       const Range columns = {panel * kPanelWidth, std::min(weight_.outputs, (panel + width) * kPanelWidth)};
-      for (size_t row = 0; row < rows.size(); ++row) std::fill_n(room.sums + row * kSumStride, width * kLanes, 0.0f);
+      for (size_t row = 0; row < rows.size(); ++row) std::fill_n(room.acc + row * kAccStride, width * kLanes, 0.0f);
       prefetch_outputs(rows, columns);
       const char* start = weight_.panel(panel, matrix);
       if (weight_.bits == 8) {
@@ -79,7 +79,7 @@ class ScaledProduct {
       } else {
         multiply_panels<Codes<4>>(start, static_cast<int>(rows.size()), room);
       }
-      write_out(rows, columns, bias, room.sums);
+      write_out(rows, columns, bias, room.acc);
     }
   }
 
@@ -122,18 +122,18 @@ class ScaledProduct {
       const ptrdiff_t ahead = later / strips_ * width * panel_bytes_ + later % strips_ * strip_bytes_;
       const Strips stored = {start + strip * strip_bytes_, panel_bytes_, scale_bytes_,
                              reinterpret_cast<uintptr_t>(start) + ahead, strip_bytes_};
-      const float* staged = room.staged + ptrdiff_t{strip} * rows * kStripTerms;
+      const float* packed = room.packed + ptrdiff_t{strip} * rows * kStripTerms;
       if (rows <= kDirectRows) {
-        add_tile<1, kDirectRows, Stored<Codes>>(rows, stored, staged, room.sums);
+        add_tile<1, kDirectRows, Stored<Codes>>(rows, stored, packed, room.acc);
       } else {
-        share_strips<Stored<Codes>>(stored, staged, rows, room);
+        share_strips<Stored<Codes>>(stored, packed, rows, room);
       }
     }
   }
 
   // The expansion and each tile take equal parts of the prefetching.
   template <class Source>
-  void share_strips(Strips strips, const float* staged, int rows, const Room& room) const {
+  void share_strips(Strips strips, const float* packed, int rows, const Room& room) const {
     const Tiling tiling{rows};
     strips.prefetch_bytes = ceil_div(strips.prefetch_bytes, 1 + tiling.count);
     expand<Source>(strips, room.expanded);
@@ -143,8 +143,8 @@ class ScaledProduct {
     for (int tile = 0; tile < tiling.count; ++tile) {
       const int row = tiling.first_row(tile);
       strips.prefetch += strips.prefetch_bytes;
-      add_tile<kShortestShared, kTileRows, Expanded>(tiling.height(tile), strips, staged + row * kStripTerms,
-                                                     room.sums + row * kSumStride);
+      add_tile<kShortestShared, kTileRows, Expanded>(tiling.height(tile), strips, packed + row * kStripTerms,
+                                                     room.acc + row * kAccStride);
     }
   }
 
@@ -171,15 +171,15 @@ class ScaledProduct {
   }
 
   template <int FewestRows, int Rows, class Source>
-  void add_tile(int rows, const Strips& strips, const float* staged, float* sums) const {
+  void add_tile(int rows, const Strips& strips, const float* packed, float* acc) const {
     if constexpr (Rows > FewestRows) {
-      if (rows < Rows) return add_tile<FewestRows, Rows - 1, Source>(rows, strips, staged, sums);
+      if (rows < Rows) return add_tile<FewestRows, Rows - 1, Source>(rows, strips, packed, acc);
     }
-    add_strips<Rows, tile_panels(Rows), Source>(strips, staged, sums);
+    add_strips<Rows, tile_panels(Rows), Source>(strips, packed, acc);
   }
 
   template <int Rows, int Width, class Source>
-  [[gnu::noinline]] void add_strips(const Strips& strips, const float* staged, float* sums) const {
+  [[gnu::noinline]] void add_strips(const Strips& strips, const float* packed, float* acc) const {
     constexpr int kLines = kStripTerms / Source::kLineTerms;
     const ptrdiff_t stride = std::is_same_v<Source, Expanded> ? kExpandedLines * kLineBytes : panel_bytes_;
     const ptrdiff_t panel_bytes = panel_bytes_;
@@ -187,13 +187,13 @@ class ScaledProduct {
     const char* line = strips.start + strips.scale_bytes;
     uintptr_t prefetch = strips.prefetch;
     for (int group = 0; group < groups; ++group) {
-      Tile<Rows, Width> tile(nullptr, 0);
+      MicroKernel<Rows, Width> tile(nullptr, 0);
       SUREFOOT_KEEP_LOOP
       for (int left = group_lines; left > 0; --left) {
         SUREFOOT_UNROLL
         for (int term = 0; term < Source::kLineTerms; ++term) {
           tile.add(
-              staged++, kStripTerms,
+              packed++, kStripTerms,
               [&](int i) __attribute__((always_inline)) { return Source::term(line + i * stride, term); },
               [](Register a, Register b, Register c) { return Terms::accumulate(a, b, c); });
         }
@@ -207,8 +207,8 @@ class ScaledProduct {
         const Vec scales = Source::scales(strips.start + i * stride, group);
         SUREFOOT_UNROLL
         for (int row = 0; row < Rows; ++row) {
-          float* sum = sums + row * kSumStride + i * kLanes;
-          store(sum, fma(tile.sums[row][i], scales, load(sum)));
+          float* sum = acc + row * kAccStride + i * kLanes;
+          store(sum, fma(tile.acc[row][i], scales, load(sum)));
         }
       }
     }

@@ -15,20 +15,20 @@ namespace surefoot::SUREFOOT_ISA {
 constexpr int kPageKeys = 16;
 
 // Up to 16 heads, as [width][16].
-inline const float* staged_queries(std::initializer_list<Slices<float>> parts, int token, Range heads, float scale,
-                                   Scratch& scratch) {
+inline const float* pack_queries(std::initializer_list<Slices<float>> parts, int token, Range heads, float scale,
+                                 Scratch& scratch) {
   int width = 0;
   for (const Slices<float>& part : parts) width += part.columns;
-  float* staged = scratch.take<float>(width * kLanes);
-  std::fill_n(staged, width * kLanes, 0.0f);
+  float* packed = scratch.take<float>(width * kLanes);
+  std::fill_n(packed, width * kLanes, 0.0f);
   for (int lane = 0; lane < heads.size(); ++lane) {
-    float* to = staged + lane;
+    float* to = packed + lane;
     for (const Slices<float>& part : parts) {
       const float* query = part.at(token, heads.begin + lane);
       for (int i = 0; i < part.columns; ++i, to += kLanes) *to = query[i] * scale;
     }
   }
-  return staged;
+  return packed;
 }
 
 // Keys as floats.
@@ -61,7 +61,7 @@ class KeyPage {
   // As [kPageKeys][16 heads].
   [[gnu::noinline]] void score(const float* queries, float* scores) const {
     for (int first = 0; first < count_; first += kKeyRows) {
-      Tile<kKeyRows, 1> tile(nullptr, 0);
+      MicroKernel<kKeyRows, 1> tile(nullptr, 0);
       const char* upcoming = upcoming_ + first * stride_ * upcoming_bytes_;
       for (ptrdiff_t i = 0; i < width_; ++i) {
         __builtin_prefetch(upcoming + i * kKeyRows * upcoming_bytes_);
@@ -92,20 +92,20 @@ class KeyPage {
 };
 
 // A softmax over pages, for up to 16 heads.
-class RunningAttention {
+class OnlineSoftmax {
  public:
   // `sinks`, unless it is null, has a logit for each of the heads, with no value.
-  RunningAttention(const float* queries, int heads, int value_width, const float* sinks, Scratch& scratch)
+  OnlineSoftmax(const float* queries, int heads, int value_width, const float* sinks, Scratch& scratch)
       : queries_(queries),
         heads_(heads),
-        sum_width_(round_up(value_width, kLanes)),
-        sums_(scratch.take<float>(sum_width_ * kLanes)),
+        acc_width_(round_up(value_width, kLanes)),
+        acc_(scratch.take<float>(acc_width_ * kLanes)),
         peaks_(sinks ? load(sinks, heads) : splat(-std::numeric_limits<float>::infinity())),
         totals_(splat(sinks != nullptr)) {
-    std::fill_n(sums_, sum_width_ * heads, 0.0f);
+    std::fill_n(acc_, acc_width_ * heads, 0.0f);
   }
 
-  void take_in(const KeyPage& page) {
+  void attend(const KeyPage& page) {
     page.score(queries_, scores_);
     weigh_scores(page.count());
     add_values(page);
@@ -117,7 +117,7 @@ class RunningAttention {
     for (int lane = 0; lane < heads_; ++lane) {
       float* to = out.at(token, first_head + lane);
       for (int i = 0; i < out.columns; i += kLanes) {
-        store(to + i, load(sums_ + lane * sum_width_ + i) / splat(totals[lane]), out.columns - i);
+        store(to + i, load(acc_ + lane * acc_width_ + i) / splat(totals[lane]), out.columns - i);
       }
     }
   }
@@ -138,16 +138,16 @@ class RunningAttention {
     }
     for (int lane = 0; lane < heads_; ++lane) {
       if (decays[lane] == 1) continue;
-      float* sums = sums_ + lane * sum_width_;
-      for (int i = 0; i < sum_width_; i += kLanes) store(sums + i, load(sums + i) * splat(decays[lane]));
+      float* acc = acc_ + lane * acc_width_;
+      for (int i = 0; i < acc_width_; i += kLanes) store(acc + i, load(acc + i) * splat(decays[lane]));
     }
   }
 
   void add_values(const KeyPage& page) const {
     const Tiling tiling{heads_};
     for (int tile = 0; tile < tiling.count; ++tile) {
-      for (int column = 0; column < sum_width_;) {
-        with_tile_shape(tiling.height(tile), (sum_width_ - column) / kLanes, [&]<int Rows, int Width> {
+      for (int column = 0; column < acc_width_;) {
+        with_tile_shape(tiling.height(tile), (acc_width_ - column) / kLanes, [&]<int Rows, int Width> {
           value_tile<Rows, Width>(tiling.first_row(tile), column, page);
           column += Width * kLanes;
         });
@@ -157,19 +157,19 @@ class RunningAttention {
 
   template <int Rows, int Width>
   [[gnu::noinline]] void value_tile(int lane, int column, const KeyPage& page) const {
-    float* sums = sums_ + lane * sum_width_ + column;
-    Tile<Rows, Width> tile(sums, sum_width_);
+    float* acc = acc_ + lane * acc_width_ + column;
+    MicroKernel<Rows, Width> tile(acc, acc_width_);
     for (ptrdiff_t key = 0; key < page.count(); ++key) {
       const float* value = page.key(key) + column;
       tile.add(scores_ + key * kLanes + lane, 1, [&](int i) { return load(value + i * kLanes); });
     }
-    tile.save(sums, sum_width_);
+    tile.save(acc, acc_width_);
   }
 
   const float* const queries_;
   const int heads_;
-  const int sum_width_;
-  float* const sums_;
+  const int acc_width_;
+  float* const acc_;
   Vec peaks_;
   Vec totals_;
   float scores_[kPageKeys * kLanes];

@@ -19,7 +19,7 @@ inline void rotate_halves(float* head, const float* cosines, int half) {
 
 template <class Element>
 void rope_cache_row(const RopeCacheArgs& args, int row) {
-  const PagedCache cache = args.cache;
+  const KVCache cache = args.cache;
   const int dim = cache.head_dim;
   const int half = args.rope_table.columns / 2;
   float* values = args.qkv[row] + args.qkv.columns - cache.heads * dim;
@@ -49,7 +49,7 @@ inline void turn_pairs(float* head, const float* cosines, int half, float direct
 inline void rotate_pairs(float* head, const float* cosines, int half) { turn_pairs(head, cosines, half, 1); }
 
 template <class Element>
-void rope_latent_row(const RopeLatentArgs& args, int row) {
+void mla_rope_cache_row(const MlaRopeCacheArgs& args, int row) {
   const LatentCache& cache = args.cache;
   if (args.rope_table.data) {
     const auto rotate = args.pairs ? rotate_pairs : rotate_halves;
@@ -70,9 +70,9 @@ inline KernelPtr make_rope_cache(const RopeCacheArgs& args) {
   });
 }
 
-inline KernelPtr make_rope_latent(const RopeLatentArgs& args) {
+inline KernelPtr make_mla_rope_cache(const MlaRopeCacheArgs& args) {
   return with_element_type(args.cache.dtype, [&]<class Element>(Element) -> KernelPtr {
-    return std::make_unique<Rowwise<RopeLatentArgs, rope_latent_row<Element>>>(
+    return std::make_unique<Rowwise<MlaRopeCacheArgs, mla_rope_cache_row<Element>>>(
         args, args.cache.width + args.queries.count * args.queries.columns);
   });
 }

@@ -72,7 +72,7 @@ inline void add_row(const AddArgs& args, int row) {
   }
 }
 
-inline void add_norm_row(const AddNormArgs& args, int row) {
+inline void fused_add_rms_norm_row(const FusedAddNormArgs& args, int row) {
   if (args.hidden.data) add_row({args.hidden, args.residual, 1, args.residual, args.live}, row);
   if (args.bias) {
     return layer_norm(args.residual[row], args.weight, args.bias, args.out.columns, args.epsilon, args.out[row]);
@@ -80,7 +80,7 @@ inline void add_norm_row(const AddNormArgs& args, int row) {
   rms_norm(args.residual[row], args.weight, args.out.columns, args.epsilon, args.out[row]);
 }
 
-inline void head_norm_row(const HeadNormArgs& args, int row) {
+inline void head_rms_norm_row(const HeadRmsNormArgs& args, int row) {
   for (float* head = args.heads[row]; head < args.heads[row] + args.heads.columns; head += args.head_dim) {
     rms_norm(head, args.weight, args.head_dim, args.epsilon, head);
   }
@@ -92,7 +92,7 @@ SUREFOOT_INLINE Vec swiglu(const Vec& gate, const Vec& up, const Bounds& bounds)
   return silu(min(splat(bounds.gate), gate)) * max(splat(-bounds.up), min(splat(bounds.up), up));
 }
 
-inline void gated_silu_row(const GatedSiluArgs& args, int row) {
+inline void silu_and_mul_row(const SiluAndMulArgs& args, int row) {
   const int width = args.out.columns;
   for (int i = 0; i < width; i += kLanes) {
     const Vec gate = load(args.gate_up[row] + i, width - i);
@@ -129,20 +129,20 @@ inline void gather_row(const GatherArgs& args, int row) {
   std::copy_n(args.source.at("the gathered row", args.indices[row]), args.out.columns, args.out[row]);
 }
 
-inline KernelPtr make_add_norm(const AddNormArgs& args) {
-  return std::make_unique<Rowwise<AddNormArgs, add_norm_row>>(args, args.out.columns);
+inline KernelPtr make_fused_add_rms_norm(const FusedAddNormArgs& args) {
+  return std::make_unique<Rowwise<FusedAddNormArgs, fused_add_rms_norm_row>>(args, args.out.columns);
 }
 
-inline KernelPtr make_head_norm(const HeadNormArgs& args) {
-  return std::make_unique<Rowwise<HeadNormArgs, head_norm_row>>(args, args.heads.columns);
+inline KernelPtr make_head_rms_norm(const HeadRmsNormArgs& args) {
+  return std::make_unique<Rowwise<HeadRmsNormArgs, head_rms_norm_row>>(args, args.heads.columns);
 }
 
 inline KernelPtr make_add(const AddArgs& args) {
   return std::make_unique<Rowwise<AddArgs, add_row>>(args, args.out.columns);
 }
 
-inline KernelPtr make_gated_silu(const GatedSiluArgs& args) {
-  return std::make_unique<Rowwise<GatedSiluArgs, gated_silu_row>>(args, args.gate_up.columns);
+inline KernelPtr make_silu_and_mul(const SiluAndMulArgs& args) {
+  return std::make_unique<Rowwise<SiluAndMulArgs, silu_and_mul_row>>(args, args.gate_up.columns);
 }
 
 inline KernelPtr make_gather(const GatherArgs& args) {

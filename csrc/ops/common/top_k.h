@@ -18,7 +18,7 @@ struct Candidate {
 };
 
 // The best `count` of `size` scores, as a heap with the worst of them in front.
-inline std::span<Candidate> best_scores(const float* scores, int size, int count, Scratch& scratch) {
+inline std::span<Candidate> top_k_of(const float* scores, int size, int count, Scratch& scratch) {
   const std::span<Candidate> heap(scratch.take<Candidate>(count), count);
   for (int token = 0; token < count; ++token) heap[token] = {scores[token], token};
   std::make_heap(heap.begin(), heap.end());
