@@ -3,7 +3,7 @@ project(surefoot LANGUAGES CXX)
 
 option(SUREFOOT_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
 option(SUREFOOT_EXTENSION "Build the Python extension" ON)
-option(SUREFOOT_KERNEL_CHECK "Build kernel_check, which tests the kernels without Python" OFF)
+option(SUREFOOT_KERNEL_CHECK "Build kernel_check, which replays recorded calls of the ops without Python" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -21,63 +21,65 @@ if(SUREFOOT_SANITIZE)
   add_compile_options(-fsanitize-undefined-trap-on-error)
 endif()
 
-add_library(baseline OBJECT
-  csrc/ops/spec_decode.cpp csrc/dispatch.cpp csrc/ops/ngram.cpp csrc/ops/input_batch.cpp
-  csrc/runtime/kernel.cpp csrc/runtime/pool.cpp csrc/runtime/stream.cpp)
-set(core_objects $<TARGET_OBJECTS:baseline>)
+# For a target of many small files, most of whose time goes on its headers. A compiler cache would not take the result.
+function(share_headers target)
+  if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+    target_precompile_headers(${target} PRIVATE ${ARGN})
+  endif()
+endfunction()
+
+# What every processor runs. Only module.cpp needs Python.
+file(GLOB baseline_sources CONFIGURE_DEPENDS csrc/dispatch.cpp csrc/runtime/*.cpp csrc/bindings/*.cpp)
+list(FILTER baseline_sources EXCLUDE REGEX "/module.cpp$")
+add_library(baseline OBJECT ${baseline_sources})
+share_headers(baseline csrc/bindings/operands.h)
 
 # Call this from the oldest instruction set to the newest. Of several copies of an inline library function the
 # linker keeps the first, which must be one that every caller's processor can run.
 macro(add_isa name sources)
-  add_library(${name} OBJECT ${sources})
+  add_library(${name} OBJECT ${${sources}})
   target_compile_definitions(${name} PRIVATE SUREFOOT_ISA=${name} SUREFOOT_SIMD_HEADER="simd/${name}.h")
   target_compile_options(${name} PRIVATE ${ARGN})
-  list(APPEND core_objects $<TARGET_OBJECTS:${name}>)
+  if("${sources}" STREQUAL "all_ops")
+    share_headers(${name} csrc/ops/common/rowwise.h)
+  endif()
+  list(APPEND isa_objects $<TARGET_OBJECTS:${name}>)
 endmacro()
 
-# Only the kernels that read weights gain from a bfloat16 dot product. Its set takes the others from avx512.
-set(weight_kernels csrc/ops/kernel_set.cpp csrc/ops/gemm.cpp)
-set(float_kernels
-  ${weight_kernels} csrc/ops/paged_attention.cpp csrc/ops/mla.cpp
-  csrc/ops/lora.cpp csrc/ops/linear_attention.cpp csrc/ops/sparse_attention.cpp)
-set(integer_kernels csrc/ops/integer_gemm.cpp)
+file(GLOB all_ops CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/gemm/*.cpp)
+# For an instruction set that only adds a dot product to another.
+set(gemms_only csrc/ops/gemm.cpp)
 
-add_isa(portable "${float_kernels};${integer_kernels}")
+add_isa(portable all_ops)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_isa(avx2 "${float_kernels};${integer_kernels}" ${avx2_flags})
-  add_isa(avx512 "${float_kernels}" ${avx512_flags})
-  add_isa(avx512_vnni "${integer_kernels}" ${avx512_flags} -mavx512vnni)
-  add_isa(avx512_bf16 "${weight_kernels}" ${avx512_flags} -mavx512bf16 -DSUREFOOT_BASE_ISA=avx512)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_isa(neon "${float_kernels};${integer_kernels}")
-  add_isa(neon_dot "${integer_kernels}" -march=armv8.2-a+dotprod)
-endif()
-add_library(core STATIC ${core_objects})
-target_link_libraries(core PUBLIC Threads::Threads)
-
-# For a target of many small files, most of whose time goes on one header. A compiler cache would not take the result.
-function(share_header target header)
-  if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
-    target_precompile_headers(${target} PRIVATE ${header})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # GCC 12 warns about the deliberately undefined values inside its own AVX-512 headers.
+    list(APPEND avx512_flags -Wno-uninitialized -Wno-maybe-uninitialized)
   endif()
-endfunction()
+  add_isa(avx2 all_ops ${avx2_flags})
+  add_isa(avx512 all_ops ${avx512_flags})
+  add_isa(avx512_vnni gemms_only ${avx512_flags} -mavx512vnni)
+  add_isa(avx512_bf16 gemms_only ${avx512_flags} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon all_ops)
+  add_isa(neon_dot gemms_only -march=armv8.2-a+dotprod)
+endif()
+# A library, so that it is linked after the baseline's objects and a program's own.
+add_library(kernels STATIC ${isa_objects})
+target_link_libraries(kernels PUBLIC Threads::Threads)
 
 if(SUREFOOT_EXTENSION)
   find_package(Python 3.11 COMPONENTS Interpreter Development.Module REQUIRED)
   find_package(nanobind CONFIG REQUIRED)
-  file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
-  nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP ${bindings})
-  target_link_libraries(_native PRIVATE core)
-  share_header(_native csrc/bindings/operands.h)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP csrc/bindings/module.cpp)
+  target_link_libraries(_native PRIVATE baseline kernels)
   set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   install(TARGETS _native LIBRARY DESTINATION surefoot/backends/cpu)
 endif()
 
 if(SUREFOOT_KERNEL_CHECK)
-  file(GLOB checks CONFIGURE_DEPENDS tests/native/*.cpp)
-  add_executable(kernel_check ${checks})
-  target_link_libraries(kernel_check PRIVATE core)
-  share_header(kernel_check tests/native/harness.h)
+  add_executable(kernel_check tests/native/kernel_check.cpp)
+  target_link_libraries(kernel_check PRIVATE baseline kernels)
 endif()

@@ -4,53 +4,105 @@
 #include <sys/auxv.h>
 #endif
 
-#define SUREFOOT_DECLARE_ISA(name)             \
-  namespace name {                             \
-  extern const KernelSet kKernelSet;           \
-  extern const IntegerKernels kIntegerKernels; \
+#define SUREFOOT_DECLARATION(op, Args, python_name) KernelPtr make_##op(const Args&);
+#define SUREFOOT_ENTRY(op, Args, python_name) make_##op,
+
+// An instruction set for which all of ops/ is compiled.
+#define SUREFOOT_FULL_ISA(isa)                                         \
+  namespace isa {                                                      \
+  SUREFOOT_OPS(SUREFOOT_DECLARATION)                                   \
+  constexpr KernelSet kKernels = {#isa, SUREFOOT_OPS(SUREFOOT_ENTRY)}; \
+  }
+
+// One that only adds a dot product to another. Nothing but the GEMMs gains from that.
+#define SUREFOOT_GEMM_ISA(isa)                         \
+  namespace isa {                                      \
+  KernelPtr make_linear(const LinearArgs&);            \
+  KernelPtr make_grouped_gemm(const GroupedGemmArgs&); \
+  constexpr KernelSet kKernels = [] {                  \
+    KernelSet kernels = {};                            \
+    kernels.linear = make_linear;                      \
+    kernels.grouped_gemm = make_grouped_gemm;          \
+    return kernels;                                    \
+  }();                                                 \
   }
 
 namespace surefoot {
 
-SUREFOOT_DECLARE_ISA(portable)
-SUREFOOT_DECLARE_ISA(avx2)
-SUREFOOT_DECLARE_ISA(avx512)
-SUREFOOT_DECLARE_ISA(avx512_bf16)
-SUREFOOT_DECLARE_ISA(avx512_vnni)
-SUREFOOT_DECLARE_ISA(neon)
-SUREFOOT_DECLARE_ISA(neon_dot)
-
-std::vector<const KernelSet*> supported_kernel_sets() {
-  std::vector<const KernelSet*> sets;
+SUREFOOT_FULL_ISA(portable)
 #if defined(__x86_64__)
+SUREFOOT_FULL_ISA(avx2)
+SUREFOOT_FULL_ISA(avx512)
+SUREFOOT_GEMM_ISA(avx512_vnni)
+SUREFOOT_GEMM_ISA(avx512_bf16)
+#elif defined(__aarch64__)
+SUREFOOT_FULL_ISA(neon)
+SUREFOOT_GEMM_ISA(neon_dot)
+#endif
+
+namespace {
+
+// The kernels of `Base`, but for the GEMMs that are built on a bfloat16 or an integer dot product.
+template <const KernelSet& Base, const KernelSet& ForBFloat16, const KernelSet& ForIntegers>
+KernelSet combine(const char* name) {
+  static constexpr auto serving = [](const PackedWeight& weight) -> const KernelSet& {
+    return weight.dot() == Dot::kInteger ? ForIntegers : weight.dot() == Dot::kBFloat16 ? ForBFloat16 : Base;
+  };
+  KernelSet kernels = Base;
+  kernels.name = name;
+  kernels.linear = [](const LinearArgs& args) { return serving(args.weight).linear(args); };
+  kernels.grouped_gemm = [](const GroupedGemmArgs& args) { return serving(args.weight).grouped_gemm(args); };
+  return kernels;
+}
+
+// Integer dot products are exact, so the choice among them changes no bit and has no name.
+#if defined(__x86_64__)
+
+template <const KernelSet& ForBFloat16>
+KernelSet avx512_with(const char* name) {
+  return __builtin_cpu_supports("avx512vnni") ? combine<avx512::kKernels, ForBFloat16, avx512_vnni::kKernels>(name)
+                                              : combine<avx512::kKernels, ForBFloat16, avx2::kKernels>(name);
+}
+
+std::vector<KernelSet> find_kernel_sets() {
   // Every processor with AVX2 and FMA has F16C too.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) sets.push_back(&avx512_bf16::kKernelSet);
-  if (has_avx512) sets.push_back(&avx512::kKernelSet);
-  if (has_avx2) sets.push_back(&avx2::kKernelSet);
-#elif defined(__aarch64__)
-  sets.push_back(&neon::kKernelSet);
-#endif
-  sets.push_back(&portable::kKernelSet);
+  std::vector<KernelSet> sets;
+  if (has_avx512 && __builtin_cpu_supports("avx512bf16"))
+    sets.push_back(avx512_with<avx512_bf16::kKernels>("avx512_bf16"));
+  if (has_avx512) sets.push_back(avx512_with<avx512::kKernels>("avx512"));
+  if (has_avx2) sets.push_back(avx2::kKernels);
+  sets.push_back(portable::kKernels);
   return sets;
 }
 
-const IntegerKernels& integer_kernels(const KernelSet& kernels) {
-  if (&kernels == &portable::kKernelSet) return portable::kIntegerKernels;
-#if defined(__x86_64__)
-  const bool vnni = &kernels != &avx2::kKernelSet && __builtin_cpu_supports("avx512vnni");
-  return vnni ? avx512_vnni::kIntegerKernels : avx2::kIntegerKernels;
-#elif defined(__ARM_FEATURE_DOTPROD)
-  return neon_dot::kIntegerKernels;
-#elif defined(__aarch64__) && defined(__linux__)
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? neon_dot::kIntegerKernels : neon::kIntegerKernels;
 #elif defined(__aarch64__)
-  return neon::kIntegerKernels;
+
+std::vector<KernelSet> find_kernel_sets() {
+#if defined(__ARM_FEATURE_DOTPROD)
+  const bool has_dot = true;
+#elif defined(__linux__)
+  const bool has_dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #else
-  return portable::kIntegerKernels;
+  const bool has_dot = false;
 #endif
+  return {has_dot ? combine<neon::kKernels, neon::kKernels, neon_dot::kKernels>("neon") : neon::kKernels,
+          portable::kKernels};
+}
+
+#else
+
+std::vector<KernelSet> find_kernel_sets() { return {portable::kKernels}; }
+
+#endif
+
+}  // namespace
+
+const std::vector<KernelSet>& supported_kernel_sets() {
+  static const std::vector<KernelSet> sets = find_kernel_sets();
+  return sets;
 }
 
 }  // namespace surefoot

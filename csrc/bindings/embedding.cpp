@@ -1,38 +1,49 @@
-// The ops that move the embeddings of audio.
+
 #include "bindings/operands.h"
-#include "ops/audio_rows.h"
 
 namespace surefoot {
-namespace {
 
-using nb::handle;
-
-Graph store_mm_embeddings(const KernelSet&, handle embeddings, handle slots, handle cache) {
-  Operands op("store_audio");
-  auto kernel = std::make_unique<StoreMmEmbeddings>();
-  kernel->cache = op.latent_cache(cache);
-  kernel->embeddings = op.matrix<float>("embeddings", embeddings, Operands::kAny, kernel->cache.width);
-  kernel->slots = op.column<int32_t>("slots", slots, kernel->embeddings.rows);
-  return op.finish(std::move(kernel));
+EmbedArgs bind_embed(Operands& op) {
+  const auto [token_ids, table, out, live] = op.arguments<4>();
+  EmbedArgs args;
+  args.token_ids = op.column<int32_t>("token_ids", token_ids);
+  args.table = packed_weight(op, table);
+  op.require(!args.table.scaled_group, "table", "must not be FP8 or MXFP4");
+  args.out = op.matrix<float>("out", out, args.token_ids.size, args.table.inputs);
+  args.live = op.live_rows(live, args.out.rows);
+  return args;
 }
 
-Graph merge_mm_embeddings(const KernelSet&, handle cache, handle step, handle mm_ends, int placeholder, handle out) {
-  Operands op("embed_audio");
-  auto kernel = std::make_unique<MergeMmEmbeddings>();
-  kernel->cache = op.latent_cache(cache);
-  kernel->out = op.matrix<float>("out", out, Operands::kAny, kernel->cache.width);
-  kernel->step = op.ragged_batch(step, kernel->out.rows);
-  kernel->token_ids = op.column<int32_t>("token_ids", step.attr("token_ids"), kernel->out.rows);
-  kernel->slots = op.column<int32_t>("slots", step.attr("slots"), kernel->out.rows);
-  kernel->mm_ends = op.column<int32_t>("audio_ends", mm_ends);
-  kernel->placeholder = placeholder;
-  return op.finish(std::move(kernel));
+GatherArgs bind_gather(Operands& op) {
+  const auto [source, indices, out, live] = op.arguments<4>();
+  GatherArgs args;
+  args.source = op.activations("source", source);
+  args.indices = op.column<int32_t>("indices", indices);
+  args.out = op.matrix<float>("out", out, args.indices.size, args.source.columns);
+  args.live = op.live_rows(live, args.out.rows);
+  return args;
 }
 
-}  // namespace
+StoreMmEmbeddingsArgs bind_store_mm_embeddings(Operands& op) {
+  const auto [embeddings, slots, cache] = op.arguments<3>();
+  StoreMmEmbeddingsArgs args;
+  args.cache = latent_cache(op, cache);
+  args.embeddings = op.matrix<float>("embeddings", embeddings, kAny, args.cache.width);
+  args.slots = op.column<int32_t>("slots", slots, args.embeddings.rows);
+  return args;
+}
 
-void bind_audio_ops(nb::class_<KernelSet>& kernels) {
-  kernels.def("store_audio", store_mm_embeddings).def("embed_audio", merge_mm_embeddings);
+MergeMmEmbeddingsArgs bind_merge_mm_embeddings(Operands& op) {
+  const auto [cache, step, mm_ends, placeholder, out] = op.arguments<5>();
+  MergeMmEmbeddingsArgs args;
+  args.cache = latent_cache(op, cache);
+  args.out = op.matrix<float>("out", out, kAny, args.cache.width);
+  args.step = ragged_batch(op, step, args.out.rows);
+  args.token_ids = op.column<int32_t>("token_ids", step.attr("token_ids"), args.out.rows);
+  args.slots = op.column<int32_t>("slots", step.attr("slots"), args.out.rows);
+  args.mm_ends = op.column<int32_t>("audio_ends", mm_ends);
+  args.placeholder = placeholder.as_int();
+  return args;
 }
 
 }  // namespace surefoot

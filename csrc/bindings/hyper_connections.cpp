@@ -1,31 +1,30 @@
-// The ops of a residual that is several streams.
+
 #include "bindings/operands.h"
 
 namespace surefoot {
 namespace {
 
-using nb::handle;
-
-Slices<float> hyper_residuals(Operands& op, handle tensor) {
+Slices<float> hyper_residuals(Operands& op, const Operand& tensor) {
   const Slices<float> residuals = op.slices("streams", tensor);
   op.require(residuals.count <= kMostResiduals, "streams", "must be at most 8");
   return residuals;
 }
 
-Graph weigh_residuals(const KernelSet& kernels, handle residuals, handle probe, float epsilon, handle weights,
-                      handle live) {
-  Operands op("weigh_streams");
+}  // namespace
+
+WeighResidualsArgs bind_weigh_residuals(Operands& op) {
+  const auto [residuals, probe, epsilon, weights, live] = op.arguments<5>();
   WeighResidualsArgs args;
   args.residuals = op.slices("streams", residuals);
   args.probe = op.vector("probe", probe, args.residuals.columns);
-  args.epsilon = epsilon;
+  args.epsilon = epsilon.as_float();
   args.weights = op.matrix<float>("weights", weights, args.residuals.rows, args.residuals.count);
   args.live = op.live_rows(live, args.residuals.rows);
-  return op.finish(kernels.weigh_residuals(args));
+  return args;
 }
 
-Graph hyper_gates(const KernelSet& kernels, handle residuals, handle gates, handle logits, handle live) {
-  Operands op("hyper_gates");
+HyperGatesArgs bind_hyper_gates(Operands& op) {
+  const auto [residuals, gates, logits, live] = op.arguments<4>();
   HyperGatesArgs args;
   args.residuals = hyper_residuals(op, residuals);
   args.logits = op.matrix<float>("logits", logits, args.residuals.rows);
@@ -33,28 +32,22 @@ Graph hyper_gates(const KernelSet& kernels, handle residuals, handle gates, hand
   op.require(width == count || width == count * (2 + count), "logits", "must have the reads alone, or all the weights");
   args.scales = op.vector("scales", gates.attr("scales"), width);
   args.biases = op.vector("biases", gates.attr("biases"), width);
-  args.norm_epsilon = nb::cast<float>(gates.attr("norm_epsilon"));
-  args.epsilon = nb::cast<float>(gates.attr("epsilon"));
-  args.rounds = nb::cast<int>(gates.attr("rounds"));
+  args.norm_epsilon = gates.attr("norm_epsilon").as_float();
+  args.epsilon = gates.attr("epsilon").as_float();
+  args.rounds = gates.attr("rounds").as_int();
   args.live = op.live_rows(live, args.residuals.rows);
-  return op.finish(kernels.hyper_gates(args));
+  return args;
 }
 
-Graph hyper_write(const KernelSet& kernels, handle hidden, handle weights, handle residuals, handle live) {
-  Operands op("hyper_write");
+HyperWriteArgs bind_hyper_write(Operands& op) {
+  const auto [hidden, weights, residuals, live] = op.arguments<4>();
   HyperWriteArgs args;
   args.residuals = hyper_residuals(op, residuals);
   const int rows = args.residuals.rows, count = args.residuals.count;
   args.hidden = op.matrix<float>("hidden", hidden, rows, args.residuals.columns);
   args.weights = op.matrix<float>("weights", weights, rows, count * (2 + count));
   args.live = op.live_rows(live, rows);
-  return op.finish(kernels.hyper_write(args));
-}
-
-}  // namespace
-
-void bind_stream_ops(nb::class_<KernelSet>& kernels) {
-  kernels.def("weigh_streams", weigh_residuals).def("hyper_gates", hyper_gates).def("hyper_write", hyper_write);
+  return args;
 }
 
 }  // namespace surefoot

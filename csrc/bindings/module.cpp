@@ -1,4 +1,6 @@
-// The Python module: graphs, the stream, and the commands that are not kernels of a model.
+// The Python module: the ops, graphs, the stream, and the commands that are not kernels of a model.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -7,6 +9,8 @@
 #include <cstring>
 
 #include "bindings/operands.h"
+
+namespace nb = nanobind;
 
 namespace surefoot {
 namespace {
@@ -51,7 +55,49 @@ class Callback final : public Kernel {
   nb::object function_;
 };
 
+// An Operand lasts only while its op is being bound, and so is freed with the GIL held.
+Operand operand_of(nb::handle object) {
+  if (object.is_none()) return {};
+  return {{object.inc_ref().ptr(), [](PyObject* held) { Py_DECREF(held); }}};
+}
+
+nb::handle object_of(const Operand& operand) {
+  return operand.is_none() ? Py_None : static_cast<PyObject*>(operand.object.get());
+}
+
+Dtype dtype_of(nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const auto is = [&](Code code, uint8_t bits) {
+    return dtype == nb::dlpack::dtype{static_cast<uint8_t>(code), bits, 1};
+  };
+  if (is(Code::Float, 32)) return Dtype::kFloat32;
+  if (is(Code::Bfloat, 16)) return Dtype::kBFloat16;
+  if (is(Code::Float, 16)) return Dtype::kFloat16;
+  if (is(Code::Int, 32)) return Dtype::kInt32;
+  return is(Code::UInt, 8) ? Dtype::kUInt8 : Dtype::kOther;
+}
+
 }  // namespace
+
+Operand Operand::attr(const char* name) const { return operand_of(nb::getattr(object_of(*this), name)); }
+int Operand::as_int() const { return nb::cast<int>(object_of(*this)); }
+float Operand::as_float() const { return nb::cast<float>(object_of(*this)); }
+bool Operand::as_bool() const { return nb::cast<bool>(object_of(*this)); }
+std::string Operand::as_text() const { return nb::str(object_of(*this)).c_str(); }
+
+std::optional<Tensor> Operand::as_tensor() const {
+  // Several times faster than Tensor.__dlpack__, and not mistaken by the capture guard for a host read.
+  static const nb::handle to_dlpack =
+      nb::object(nb::module_::import_("torch.utils.dlpack").attr("to_dlpack")).release();
+  const auto array = std::make_shared<nb::ndarray<nb::device::cpu>>();
+  if (!nb::try_cast(to_dlpack(object_of(*this)), *array)) return std::nullopt;
+  return Tensor{array->data(),
+                dtype_of(array->dtype()),
+                {array->shape_ptr(), array->ndim()},
+                {array->stride_ptr(), array->ndim()},
+                array};
+}
+
 }  // namespace surefoot
 
 NB_MODULE(_native, module) {
@@ -78,18 +124,14 @@ NB_MODULE(_native, module) {
 
   nb::class_<KernelSet> kernels(module, "KernelSet");
   kernels.def_ro("name", &KernelSet::name);
-  bind_matmul_ops(kernels);
-  bind_rowwise_ops(kernels);
-  bind_attention_ops(kernels);
-  bind_expert_ops(kernels);
-  bind_latent_ops(kernels);
-  bind_state_ops(kernels);
-  bind_stream_ops(kernels);
-  bind_summary_ops(kernels);
-  bind_adapter_ops(kernels);
-  bind_request_ops(kernels);
-  bind_block_ops(kernels);
-  bind_audio_ops(kernels);
+  for (const Op& op : all_ops()) {
+    kernels.def(op.name, [&op](const KernelSet& set, nb::args objects) {
+      std::vector<Operand> arguments;
+      arguments.reserve(objects.size());
+      for (const nb::handle object : objects) arguments.push_back(operand_of(object));
+      return op.record(set, arguments);
+    });
+  }
   module.def("supported_kernel_sets", supported_kernel_sets, nb::rv_policy::reference);
 
   nb::class_<OpTime>(module, "OpTime")

@@ -1,9 +1,11 @@
+// Turns the operands of an op into its arguments, checking each tensor's dtype, shape and strides. Nothing but
+// module.cpp knows Python, so kernel_check runs these bindings too.
 #pragma once
 
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-
+#include <array>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -12,75 +14,123 @@
 
 namespace surefoot {
 
-namespace nb = nanobind;
+// As a size, accepts whatever the tensor has.
+constexpr int kAny = -1;
 
-// Turns the tensors of one op into views, checking dtype, shape and strides, and keeps their memory alive.
-// A size of kAny accepts whatever the tensor has.
+struct Tensor {
+  void* data;
+  Dtype dtype;
+  std::span<const int64_t> shape, strides;
+  std::shared_ptr<const void> owner;  // Of all the above.
+
+  int size(int axis) const { return static_cast<int>(shape[axis]); }
+  bool empty() const { return std::ranges::count(shape, 0) > 0; }
+};
+
+// A tensor, a scalar, None, or an object with attributes. module.cpp defines the methods over Python's objects, and
+// kernel_check over recorded ones.
+struct Operand {
+  std::shared_ptr<void> object;  // Null for None.
+
+  bool is_none() const { return !object; }
+  Operand attr(const char* name) const;
+  int as_int() const;
+  float as_float() const;
+  bool as_bool() const;
+  std::string as_text() const;
+  std::optional<Tensor> as_tensor() const;  // Empty unless it is one on the CPU.
+};
+
+// Those of one call. Each tensor that is read through this is kept alive with the kernel.
 class Operands {
  public:
-  static constexpr int kAny = -1;
+  using Sizes = std::initializer_list<int64_t>;
 
-  explicit Operands(const char* op) : op_(op) {}
+  Operands(const char* op, std::span<const Operand> arguments) : op_(op), arguments_(arguments) {}
 
-  template <class T>
-  Column<T> column(const char* name, nb::handle tensor, int size = kAny) {
-    const Array array = take(name, tensor, nb::dtype<T>(), {size});
-    return {static_cast<T*>(array.data()), static_cast<int>(array.shape(0)), array.stride(0)};
+  // The last `optional` of them are None if the call left them out.
+  template <size_t Count>
+  std::array<Operand, Count> arguments(size_t optional = 0) const {
+    require(Count - optional <= arguments_.size() && arguments_.size() <= Count, "the call",
+            "must have one argument for each operand");
+    std::array<Operand, Count> all;
+    std::copy(arguments_.begin(), arguments_.end(), all.begin());
+    return all;
   }
 
   template <class T>
-  Matrix<T> matrix(const char* name, nb::handle tensor, int rows = kAny, int columns = kAny) {
-    const Array array = take(name, tensor, nb::dtype<T>(), {rows, columns});
-    require(array.shape(1) <= 1 || array.stride(1) == 1, name, "must have contiguous rows");
-    return {static_cast<T*>(array.data()), static_cast<int>(array.shape(0)), static_cast<int>(array.shape(1)),
-            array.stride(0)};
+  Column<T> column(const char* name, const Operand& operand, int size = kAny) {
+    const Tensor view = tensor(name, operand, kDtypeOf<T>, {size});
+    return {static_cast<T*>(view.data), view.size(0), view.strides[0]};
+  }
+
+  template <class T>
+  Matrix<T> matrix(const char* name, const Operand& operand, int rows = kAny, int columns = kAny) {
+    const Tensor view = tensor(name, operand, kDtypeOf<T>, {rows, columns});
+    require(view.size(1) <= 1 || view.strides[1] == 1, name, "must have contiguous rows");
+    return {static_cast<T*>(view.data), view.size(0), view.size(1), view.strides[0]};
   }
 
   // A matrix of floats with at least one column.
-  Matrix<float> activations(const char* name, nb::handle tensor);
-  Slices<float> slices(const char* name, nb::handle tensor, int rows = kAny, int count = kAny, int columns = kAny);
-  const float* vector(const char* name, nb::handle tensor, int size);
-  LiveRows live_rows(nb::handle tensor, int capacity);
-  PackedWeight weight(nb::handle weight);
-  PackedWeight stack(nb::handle weights);
-  PackArgs packing(nb::handle source, nb::handle weights, int matrix);
-  LatentCache latent_cache(nb::handle cache);
-  CompressedKV compressed(nb::handle compressed);
-  RaggedBatch ragged_batch(nb::handle step, int tokens);
-  LoraWeights factor(const char* name, nb::handle tensor, int matrices, int lines, int width);
-  KVCache cache(nb::handle cache);
+  Matrix<float> activations(const char* name, const Operand& operand);
+  Slices<float> slices(const char* name, const Operand& operand, int rows = kAny, int count = kAny, int columns = kAny);
+  const float* vector(const char* name, const Operand& operand, int size);
+  LiveRows live_rows(const Operand& operand, int capacity);
 
+  // For any other layout.
+  Tensor tensor(const char* name, const Operand& operand);
+  void check_shape(const char* name, const Tensor& view, Sizes shape) const;
+  void check_strides(const char* name, const Tensor& view, Sizes strides) const;
+  Dtype float_dtype(const char* name, const Tensor& view) const;
   void require(bool holds, const char* name, const char* requirement) const;
+
   // A graph of this one kernel, which takes over the tensors.
   Graph finish(KernelPtr kernel);
 
  private:
-  using Array = nb::ndarray<nb::device::cpu>;
-  using Sizes = std::initializer_list<int64_t>;
+  template <class T>
+  static constexpr Dtype kDtypeOf = std::is_same_v<T, float> ? Dtype::kFloat32 : Dtype::kInt32;
 
-  Array take(const char* name, nb::handle tensor);
-  Array take(const char* name, nb::handle tensor, nb::dlpack::dtype dtype, Sizes shape);
-  void check_shape(const char* name, const Array& array, Sizes shape) const;
-  void check_strides(const char* name, const Array& array, Sizes strides) const;
-  PackedWeight packed(nb::handle weight, bool stacked);
-  Dtype float_dtype(const char* name, const Array& array) const;
+  Tensor tensor(const char* name, const Operand& operand, Dtype dtype, Sizes shape);
 
   const char* op_;
-  std::vector<Array> arrays_;
+  std::span<const Operand> arguments_;
+  std::vector<std::shared_ptr<const void>> owners_;
 };
 
-// Each op checks its operands and returns a graph of one kernel call. It computes nothing.
-void bind_matmul_ops(nb::class_<KernelSet>& kernels);
-void bind_rowwise_ops(nb::class_<KernelSet>& kernels);
-void bind_attention_ops(nb::class_<KernelSet>& kernels);
-void bind_expert_ops(nb::class_<KernelSet>& kernels);
-void bind_latent_ops(nb::class_<KernelSet>& kernels);
-void bind_state_ops(nb::class_<KernelSet>& kernels);
-void bind_stream_ops(nb::class_<KernelSet>& kernels);
-void bind_summary_ops(nb::class_<KernelSet>& kernels);
-void bind_adapter_ops(nb::class_<KernelSet>& kernels);
-void bind_block_ops(nb::class_<KernelSet>& kernels);
-void bind_request_ops(nb::class_<KernelSet>& kernels);
-void bind_audio_ops(nb::class_<KernelSet>& kernels);
+// Reads the tensor attributes of an object into views.
+struct Fields {
+  Operands& op;
+  Operand owner;
+
+  template <class T>
+  void read(Column<T>& view, const char* name, int size) const {
+    view = op.column<T>(name, owner.attr(name), size);
+  }
+
+  template <class T>
+  void read(Matrix<T>& view, const char* name, int rows, int columns = kAny) const {
+    view = op.matrix<T>(name, owner.attr(name), rows, columns);
+  }
+};
+
+// What the bindings of several topics read. Each is defined with its own.
+PackedWeight packed_weight(Operands& op, const Operand& weight, bool stacked = false);
+LatentCache latent_cache(Operands& op, const Operand& cache);
+RequestTable request_table(Operands& op, const Operand& requests);
+InputBatch input_batch(Operands& op, const Operand& batch, const RequestTable& table);
+RaggedBatch ragged_batch(Operands& op, const Operand& batch, int tokens);
+
+#define SUREFOOT_DECLARATION(op, Args, python_name) Args bind_##op(Operands&);
+SUREFOOT_OPS(SUREFOOT_DECLARATION)
+#undef SUREFOOT_DECLARATION
+
+struct Op {
+  const char* name;
+  // Checks the operands, and returns a graph of the one call. It computes nothing.
+  Graph (*record)(const KernelSet& kernels, std::span<const Operand> arguments);
+};
+
+std::span<const Op> all_ops();
 
 }  // namespace surefoot

@@ -1,4 +1,3 @@
-// The ops of attention over the paged cache.
 #include <limits>
 
 #include "bindings/operands.h"
@@ -6,12 +5,37 @@
 namespace surefoot {
 namespace {
 
-using nb::handle;
+KVCache kv_cache(Operands& op, const Operand& cache) {
+  const Tensor keys = op.tensor("keys", cache.attr("keys")), values = op.tensor("values", cache.attr("values"));
+  op.check_shape("keys", keys, {kAny, kAny, kAny, kAny});
+  const int64_t blocks = keys.size(0), block_size = keys.size(1), heads = keys.size(2), dim = keys.size(3);
+  op.require(!keys.empty() && block_size % kLanes == 0, "keys", "must have blocks of a multiple of 16 tokens");
+  op.require(values.dtype == keys.dtype, "values", "must have the dtype of the keys");
+  op.check_shape("values", values, {blocks, block_size, heads, dim});
+  const KVCache view = {keys.data,    values.data, op.float_dtype("keys", keys), keys.size(0), keys.size(1),
+                        keys.size(2), keys.size(3)};
+  const int64_t width = view.value_width();
+  op.check_strides("keys", keys, {heads * dim * block_size, 1, dim * block_size, block_size});
+  op.check_strides("values", values, {heads * block_size * width, width, block_size * width, 1});
+  return view;
+}
 
-Graph rope_cache(const KernelSet& kernels, handle qkv, handle rope_table, handle cache, handle step) {
-  Operands op("rope_cache");
+RelativeBias relative_bias(Operands& op, const Operand& given, int tokens, int heads) {
+  RelativeBias bias;
+  bias.profiles = op.activations("profiles", given.attr("profiles"));
+  bias.states = op.matrix<float>("states", given.attr("states"), tokens, heads * bias.rank());
+  bias.log_floor = given.attr("log_floor").as_float();
+  bias.log_alpha = given.attr("log_alpha").as_float();
+  op.require(bias.log_floor > 0, "log_floor", "must be positive");
+  return bias;
+}
+
+}  // namespace
+
+RopeCacheArgs bind_rope_cache(Operands& op) {
+  const auto [qkv, rope_table, cache, step] = op.arguments<4>();
   RopeCacheArgs args;
-  args.cache = op.cache(cache);
+  args.cache = kv_cache(op, cache);
   const int dim = args.cache.head_dim;
   op.require(dim % 2 == 0, "cache", "must have an even head size");
   args.qkv = op.activations("qkv", qkv);
@@ -24,45 +48,24 @@ Graph rope_cache(const KernelSet& kernels, handle qkv, handle rope_table, handle
   args.positions = op.column<int32_t>("positions", step.attr("positions"), args.qkv.rows);
   args.slots = op.column<int32_t>("slots", step.attr("slots"), args.qkv.rows);
   args.live = op.live_rows(step.attr("live_tokens"), args.qkv.rows);
-  return op.finish(kernels.rope_cache(args));
+  return args;
 }
 
-RelativeBias relative_bias(Operands& op, handle given, int tokens, int heads) {
-  RelativeBias bias;
-  bias.profiles = op.activations("profiles", given.attr("profiles"));
-  bias.states = op.matrix<float>("states", given.attr("states"), tokens, heads * bias.rank());
-  bias.log_floor = nb::cast<float>(given.attr("log_floor"));
-  bias.log_alpha = nb::cast<float>(given.attr("log_alpha"));
-  op.require(bias.log_floor > 0, "log_floor", "must be positive");
-  return bias;
-}
-
-Graph paged_attention(const KernelSet& kernels, handle queries, handle cache, handle step, handle block_table,
-                      float scale, handle mask, handle out, handle bias) {
-  Operands op("attention");
+PagedAttentionArgs bind_paged_attention(Operands& op) {
+  const auto [queries, cache, step, block_table, scale, mask, out, bias] = op.arguments<8>(/*optional=*/1);
   PagedAttentionArgs args;
-  args.cache = op.cache(cache);
+  args.cache = kv_cache(op, cache);
   args.queries = op.activations("queries", queries);
   op.require(args.queries.columns % (args.cache.heads * args.cache.head_dim) == 0, "queries",
              "must have a whole number of heads for each cached head");
-  args.request_rows = op.column<int32_t>("request_rows", step.attr("request_rows"));
-  args.query_starts = op.column<int32_t>("query_starts", step.attr("query_starts"), args.request_rows.size + 1);
-  args.positions = op.column<int32_t>("positions", step.attr("positions"), args.queries.rows);
+  args.step = ragged_batch(op, step, args.queries.rows);
   args.block_table = op.matrix<int32_t>("block_table", block_table);
-  args.scale = scale;
-  args.causal = nb::cast<bool>(mask.attr("causal"));
-  args.window = mask.attr("window").is_none() ? 0 : nb::cast<int>(mask.attr("window"));
+  args.scale = scale.as_float();
+  args.causal = mask.attr("causal").as_bool();
+  args.window = mask.attr("window").is_none() ? 0 : mask.attr("window").as_int();
   args.out = op.matrix<float>("out", out, args.queries.rows, args.queries.columns);
   if (!bias.is_none()) args.bias = relative_bias(op, bias, args.out.rows, args.out.columns / args.cache.head_dim);
-  return op.finish(kernels.paged_attention(args));
-}
-
-}  // namespace
-
-void bind_attention_ops(nb::class_<KernelSet>& kernels) {
-  kernels.def("rope_cache", rope_cache, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
-      .def("attention", paged_attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg("bias").none() = nb::none());
+  return args;
 }
 
 }  // namespace surefoot

@@ -1,67 +1,10 @@
-// The ops of block drafters.
-#include "bindings/tables.h"
-#include "ops/blocks.h"
+
+#include "bindings/operands.h"
 
 namespace surefoot {
 namespace {
 
-using nb::handle;
-constexpr int kAny = Operands::kAny;
-
-Graph draft_block_conv(const KernelSet& kernels, handle input, handle dynamic, handle base, int draft_block, handle out,
-                       handle live) {
-  Operands op("block_conv");
-  DraftBlockConvArgs args;
-  args.input = op.activations("input", input);
-  const int rows = args.input.rows, width = args.input.columns;
-  args.dynamic = op.matrix<float>("dynamic", dynamic, rows);
-  args.base = op.matrix<float>("base", base, kAny, width);
-  const int taps = args.base.rows, groups = taps > 0 ? args.dynamic.columns / taps : 0;
-  op.require(groups > 0 && groups * taps == args.dynamic.columns && width % groups == 0, "dynamic",
-             "must have a column for each tap and each of some equal groups");
-  op.require(draft_block > 0, "block_rows", "must be positive");
-  args.draft_block = draft_block;
-  args.out = op.matrix<float>("out", out, rows, width);
-  op.require(args.out.data != args.input.data, "out", "must not be the input");
-  args.live = op.live_rows(live, rows);
-  return op.finish(kernels.draft_block_conv(args));
-}
-
-Graph soft_cap(const KernelSet& kernels, handle logits, float multiplier, float cap, handle live) {
-  Operands op("soft_cap");
-  const Matrix<float> view = op.activations("logits", logits);
-  return op.finish(kernels.soft_cap({view, multiplier, cap, op.live_rows(live, view.rows)}));
-}
-
-Graph scatter_logits(const KernelSet& kernels, handle logits, handle token_ids, handle out, handle live) {
-  Operands op("spread");
-  ScatterLogitsArgs args;
-  args.out = op.activations("out", out);
-  args.token_ids = op.column<int32_t>("token_ids", token_ids);
-  args.logits = op.matrix<float>("logits", logits, args.out.rows, args.token_ids.size);
-  args.live = op.live_rows(live, args.out.rows);
-  return op.finish(kernels.scatter_logits(args));
-}
-
-Graph select_candidates(const KernelSet& kernels, handle logits, handle projected, handle previous, handle predecessors,
-                        handle successors, int top_k, handle live) {
-  Operands op("select");
-  SelectCandidatesArgs args;
-  args.predecessors = op.weight(predecessors);
-  args.successors = op.weight(successors);
-  op.require(args.predecessors.dtype == args.successors.dtype && args.predecessors.inputs == args.successors.inputs,
-             "the codebooks", "must have one dtype and one rank");
-  op.require(!args.predecessors.bits && !args.successors.bits, "the codebooks", "must not be quantized");
-  args.logits = op.matrix<float>("logits", logits, kAny, args.successors.outputs);
-  args.projected = op.matrix<float>("projected", projected, args.logits.rows, args.successors.inputs);
-  args.previous = op.column<int32_t>("previous", previous, args.logits.rows);
-  op.require(0 < top_k && top_k <= args.logits.columns, "top_k", "must be from 1 to the vocabulary's size");
-  args.top_k = top_k;
-  args.live = op.live_rows(live, args.logits.rows);
-  return op.finish(kernels.select_candidates(args));
-}
-
-DraftCursors draft_cursors(Operands& op, handle cursors, int size) {
+DraftCursors draft_cursors(Operands& op, const Operand& cursors, int size) {
   const Fields fields{op, cursors};
   DraftCursors views;
   fields.read(views.request_rows, "request_rows", size);
@@ -70,9 +13,70 @@ DraftCursors draft_cursors(Operands& op, handle cursors, int size) {
   return views;
 }
 
-Graph prepare_draft_blocks(const KernelSet&, handle requests, handle step, handle blocks, int block_size,
-                           int mask_token, int slab_blocks) {
-  Operands op("prepare_blocks");
+}  // namespace
+
+AppendDraftArgs bind_append_draft(Operands& op) {
+  const auto [requests, step, sampled] = op.arguments<3>();
+  const RequestTable table = request_table(op, requests);
+  return {table, input_batch(op, step, table), op.column<int32_t>("sampled", sampled)};
+}
+
+NgramArgs bind_ngram(Operands& op) {
+  const auto [requests, request_rows, shortest, longest, num_drafts] = op.arguments<5>();
+  const NgramArgs args = {request_table(op, requests), op.column<int32_t>("request_rows", request_rows),
+                          shortest.as_int(), longest.as_int(), num_drafts.as_int()};
+  op.require(0 < args.shortest && args.shortest <= args.longest && args.num_drafts > 0, "the lengths",
+             "must be positive and in order");
+  return args;
+}
+
+DraftBlockConvArgs bind_draft_block_conv(Operands& op) {
+  const auto [input, dynamic, base, draft_block, out, live] = op.arguments<6>();
+  DraftBlockConvArgs args;
+  args.input = op.activations("input", input);
+  const int rows = args.input.rows, width = args.input.columns;
+  args.dynamic = op.matrix<float>("dynamic", dynamic, rows);
+  args.base = op.matrix<float>("base", base, kAny, width);
+  const int kernel_size = args.base.rows, groups = kernel_size > 0 ? args.dynamic.columns / kernel_size : 0;
+  op.require(groups > 0 && groups * kernel_size == args.dynamic.columns && width % groups == 0, "dynamic",
+             "must have a column for each tap and each of some equal groups");
+  args.draft_block = draft_block.as_int();
+  op.require(args.draft_block > 0, "block_rows", "must be positive");
+  args.out = op.matrix<float>("out", out, rows, width);
+  op.require(args.out.data != args.input.data, "out", "must not be the input");
+  args.live = op.live_rows(live, rows);
+  return args;
+}
+
+ScatterLogitsArgs bind_scatter_logits(Operands& op) {
+  const auto [logits, token_ids, out, live] = op.arguments<4>();
+  ScatterLogitsArgs args;
+  args.out = op.activations("out", out);
+  args.token_ids = op.column<int32_t>("token_ids", token_ids);
+  args.logits = op.matrix<float>("logits", logits, args.out.rows, args.token_ids.size);
+  args.live = op.live_rows(live, args.out.rows);
+  return args;
+}
+
+SelectCandidatesArgs bind_select_candidates(Operands& op) {
+  const auto [logits, projected, previous, predecessors, successors, top_k, live] = op.arguments<7>();
+  SelectCandidatesArgs args;
+  args.predecessors = packed_weight(op, predecessors);
+  args.successors = packed_weight(op, successors);
+  op.require(args.predecessors.dtype == args.successors.dtype && args.predecessors.inputs == args.successors.inputs,
+             "the codebooks", "must have one dtype and one rank");
+  op.require(!args.predecessors.bits && !args.successors.bits, "the codebooks", "must not be quantized");
+  args.logits = op.matrix<float>("logits", logits, kAny, args.successors.outputs);
+  args.projected = op.matrix<float>("projected", projected, args.logits.rows, args.successors.inputs);
+  args.previous = op.column<int32_t>("previous", previous, args.logits.rows);
+  args.top_k = top_k.as_int();
+  op.require(0 < args.top_k && args.top_k <= args.logits.columns, "top_k", "must be from 1 to the vocabulary's size");
+  args.live = op.live_rows(live, args.logits.rows);
+  return args;
+}
+
+PrepareDraftBlocksArgs bind_prepare_draft_blocks(Operands& op) {
+  const auto [requests, step, blocks, block_size, mask_token, slab_blocks] = op.arguments<6>();
   PrepareDraftBlocksArgs args;
   args.requests = request_table(op, requests);
   args.step = input_batch(op, step, args.requests);
@@ -82,19 +86,18 @@ Graph prepare_draft_blocks(const KernelSet&, handle requests, handle step, handl
   fields.read(args.draft_rows, "draft_rows", kAny);
   fields.read(args.live_blocks, "live_blocks", kAny);
   fields.read(args.live_drafts, "live_drafts", args.live_blocks.size);
-  op.require(entries > 0 && block_size > 0 && slab_blocks > 0, "the sizes", "must be positive");
+  args.block_size = block_size.as_int();
+  args.mask_token = mask_token.as_int();
+  args.slab_blocks = slab_blocks.as_int();
+  op.require(entries > 0 && args.block_size > 0 && args.slab_blocks > 0, "the sizes", "must be positive");
   args.draft_block = args.step.token_ids.size / entries;
   args.num_drafts = args.draft_rows.size / entries;
   op.require(0 < args.num_drafts && args.num_drafts <= args.draft_block, "step", "must have a token for each draft");
-  args.block_size = block_size;
-  args.mask_token = mask_token;
-  args.slab_blocks = slab_blocks;
-  return op.finish(make_prepare_draft_blocks(args));
+  return args;
 }
 
-Graph extend_drafts(const KernelSet&, handle requests, handle cursors, handle sampled, handle confidence_logits,
-                    handle live) {
-  Operands op("extend_drafts");
+ExtendDraftsArgs bind_extend_drafts(Operands& op) {
+  const auto [requests, cursors, sampled, confidence_logits, live] = op.arguments<5>();
   ExtendDraftsArgs args;
   args.requests = request_table(op, requests);
   args.sampled = op.column<int32_t>("sampled", sampled);
@@ -103,25 +106,13 @@ Graph extend_drafts(const KernelSet&, handle requests, handle cursors, handle sa
     args.confidence_logits = op.column<float>("confidence_logits", confidence_logits, args.sampled.size);
   }
   args.live = op.live_rows(live, args.sampled.size);
-  return op.finish(make_extend_drafts(args));
+  return args;
 }
 
-Graph share_drafts(const KernelSet&, handle requests, handle request_rows, handle budget) {
-  Operands op("share_drafts");
-  return op.finish(make_share_drafts({request_table(op, requests), op.column<int32_t>("request_rows", request_rows),
-                                      op.column<int32_t>("budget", budget, 1).data}));
-}
-
-}  // namespace
-
-void bind_block_ops(nb::class_<KernelSet>& kernels) {
-  kernels.def("block_conv", draft_block_conv)
-      .def("soft_cap", soft_cap)
-      .def("spread", scatter_logits)
-      .def("select", select_candidates)
-      .def("prepare_blocks", prepare_draft_blocks)
-      .def("extend_drafts", extend_drafts, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
-      .def("share_drafts", share_drafts);
+ShareDraftsArgs bind_share_drafts(Operands& op) {
+  const auto [requests, request_rows, budget] = op.arguments<3>();
+  return {request_table(op, requests), op.column<int32_t>("request_rows", request_rows),
+          op.column<int32_t>("budget", budget, 1).data};
 }
 
 }  // namespace surefoot

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "gemm/blocked_gemm.h"
+#include "ops/gemm.h"
 #include "runtime/work_ranges.h"
 
 namespace surefoot::SUREFOOT_ISA {
@@ -102,12 +103,12 @@ class Linear final : public Gemm<Product> {
 template <class Product>
 class GroupedGemm final : public Gemm<Product> {
  public:
-  explicit GroupedGemm(const GroupedGemmArgs& args) : Gemm<Product>(args.stack, nullptr), args_(args) {}
+  explicit GroupedGemm(const GroupedGemmArgs& args) : Gemm<Product>(args.weight, nullptr), args_(args) {}
 
  private:
   // A counting sort by matrix, so that each is read once, and only if some row chose it.
   void list_rows() override {
-    const int live = args_.live.read(), choices = args_.chosen.columns, matrices = args_.stack.matrices;
+    const int live = args_.live.read(), choices = args_.chosen.columns, matrices = args_.weight.matrices;
     starts_.assign(matrices + 1, 0);
     for (int row = 0; row < live; ++row) {
       for (const int matrix : std::span(args_.chosen[row], choices)) {

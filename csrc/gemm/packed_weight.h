@@ -1,13 +1,14 @@
-// Packed weights, and the arguments of the kernels that read them. backends/ops/matmul.py says what each computes.
+// The layouts of packed weights.
 #pragma once
 
 #include <type_traits>
 
 #include "runtime/views.h"
-#include "simd/dtype.h"
+#include "simd/float16.h"
 
 namespace surefoot {
 
+constexpr int kPanelWidth = kLanes;
 constexpr int kPanelMultiple = 4;
 
 // Each group of 32 quantized weights along the inputs has a scale, and two groups make a strip.
@@ -18,6 +19,9 @@ constexpr int kStripInputs = 2 * kGroupInputs;
 constexpr int kScaledStripInputs = 128;
 
 constexpr int strip_lines(int bits) { return 1 + kStripInputs * kPanelWidth * bits / 8 / kLineBytes; }
+
+// The dot product that a GEMM is built on.
+enum class Dot { kFloat, kBFloat16, kInteger };
 
 template <int Bits>
 struct Quantized {
@@ -44,6 +48,7 @@ struct PackedWeight {
   int matrices = 1;      // A stack has several, one after the other.
 
   bool has_integers() const { return bits && !scaled_group; }
+  Dot dot() const { return has_integers() ? Dot::kInteger : dtype == Dtype::kBFloat16 ? Dot::kBFloat16 : Dot::kFloat; }
 
   // Of each strip of FP8 or MXFP4.
   int scale_lines() const { return bits == 8 ? kScaledStripInputs / scaled_group : 1; }
@@ -93,36 +98,5 @@ auto with_weight_type(const PackedWeight& weight, Function function) {
   if (weight.bits == 4) return function(Quantized<4>{});
   return with_element_type(weight.dtype, function);
 }
-
-// Fills one matrix of `weight`, which holds zeros, from contiguous [outputs][inputs].
-struct PackArgs {
-  const void* source;
-  Dtype source_dtype;  // The weight's own, unless that is quantized.
-  PackedWeight weight;
-  int matrix;
-};
-
-struct EmbedArgs {
-  Column<int32_t> token_ids;
-  PackedWeight table;
-  Matrix<float> out;
-  LiveRows live;
-};
-
-struct LinearArgs {
-  Matrix<float> input;
-  PackedWeight weight;
-  const float* bias;  // May be null.
-  Matrix<float> out;
-  LiveRows live;
-};
-
-struct GroupedGemmArgs {
-  Slices<float> input;
-  PackedWeight stack;
-  Matrix<int32_t> chosen;
-  Slices<float> out;
-  LiveRows live;
-};
 
 }  // namespace surefoot

@@ -1,35 +1,9 @@
-// The arguments of the kernels that go row by row. backends/ops/rowwise.py says what each computes.
+// Activations, and the other ops that go element by element.
 #pragma once
 
 #include "runtime/views.h"
 
 namespace surefoot {
-
-struct FusedAddNormArgs {
-  Matrix<float> hidden;  // May be empty.
-  Matrix<float> residual;
-  const float* weight;
-  float epsilon;
-  Matrix<float> out;
-  LiveRows live;
-  const float* bias = nullptr;  // With one it is a layer norm, which first takes the mean away.
-};
-
-struct HeadRmsNormArgs {
-  Matrix<float> heads;
-  const float* weight;
-  int head_dim;
-  float epsilon;
-  LiveRows live;
-};
-
-struct AddArgs {
-  Matrix<float> first;  // May be empty.
-  Matrix<float> second;
-  float scale;
-  Matrix<float> out;
-  LiveRows live;
-};
 
 struct Bounds {
   enum Kind { kNone, kClamp, kSoft } kind = kNone;
@@ -46,14 +20,27 @@ struct SiluAndMulArgs {
 
 struct GateArgs {
   Matrix<float> values;
-  Matrix<float> gates;                          // As wide as the values, or one column.
-  enum Kind { kSigmoid, kSilu, kNormal } kind;  // The last is the standard normal distribution function.
+  Matrix<float> gates;  // As wide as the values, or one column.
+  bool silu;            // Or else the sigmoid.
   LiveRows live;
 };
 
-struct GatherArgs {
-  Matrix<float> source;
-  Column<int32_t> indices;
+struct GeluArgs {
+  Matrix<float> values;
+  LiveRows live;
+};
+
+struct SoftCapArgs {
+  Matrix<float> logits;
+  float multiplier;
+  float cap;  // 0 for none.
+  LiveRows live;
+};
+
+struct AddArgs {
+  Matrix<float> first;  // May be empty.
+  Matrix<float> second;
+  float scale;
   Matrix<float> out;
   LiveRows live;
 };

@@ -1,4 +1,5 @@
-// The arguments of the kernels of a residual of several streams. backends/ops/streams.py says what each computes.
+// Hyper-connections: a token has several residuals, [rows][residuals][width]. moe_sum reads a sublayer's input from
+// them.
 #pragma once
 
 #include "runtime/views.h"
@@ -15,7 +16,7 @@ struct WeighResidualsArgs {
   LiveRows live;
 };
 
-// A row of weights has one for reading each stream, one for writing each, and then [source][destination].
+// A row of weights has one for reading each residual, one for writing each, and then [source][destination].
 struct HyperGatesArgs {
   Slices<float> residuals;
   const float* scales;

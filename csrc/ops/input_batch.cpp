@@ -1,6 +1,9 @@
-#include "ops/requests.h"
 
-namespace surefoot {
+#include "ops/input_batch.h"
+
+#include "runtime/kernel.h"
+
+namespace surefoot::SUREFOOT_ISA {
 namespace {
 
 class PrepareInputs final : public Kernel {
@@ -53,85 +56,39 @@ class PrepareInputs final : public Kernel {
   const InputBatch& step_;
 };
 
-// Counts each request's tokens as computed, and leaves to a subclass what to do with its samples.
-class Advance : public Kernel {
- public:
-  explicit Advance(const AdvanceArgs& args) : requests_(args.requests), step_(args.step), sampled_(args.sampled) {}
-
-  void run(int, Scratch&) const final {
-    for (int entry = 0; entry < step_.request_rows.size; ++entry) {
-      if (step_.request_rows[entry] < 0) continue;
-      const int row = requests_.row(step_.request_rows[entry]);
-      step_.computed[row] += step_.query_starts[entry + 1] - step_.query_starts[entry];
-      take_samples(entry, row, {step_.logit_starts[entry], step_.logit_starts[entry + 1]});
-    }
-  }
-
- protected:
-  virtual void take_samples(int entry, int row, Range logits) const = 0;
-
-  int32_t sample(int logit) const { return sampled_.at("the logit row", logit); }
-
-  const RequestTable requests_;
-  const InputBatch step_;
-  const Column<int32_t> sampled_;
-};
-
-class Accept final : public Advance {
- public:
-  Accept(const AdvanceArgs& args, Matrix<int32_t> outcomes) : Advance(args), outcomes_(outcomes) {}
-
- private:
-  void take_samples(int entry, int row, Range logits) const override {
-    int32_t& length = requests_.num_tokens[row];
+void accept(const AcceptArgs& args) {
+  const RequestTable& requests = args.requests;
+  const auto is_stop = [&](int row, int token) {
+    return std::count(requests.stop_ids[row], requests.stop_ids[row] + requests.stop_count(row), token) > 0;
+  };
+  args.step.advance(requests, [&](int entry, int row, Range logits) {
+    int32_t& length = requests.num_tokens[row];
     int emitted = 0, accepted = 0;
     for (bool going = logits.size() > 0; going;) {
-      const int token = sample(logits.begin + emitted++);
-      const bool matches = emitted < logits.size() && requests_.token(row, length) == token;
-      requests_.token(row, length++) = token;
+      const int token = args.sampled.at("the logit row", logits.begin + emitted++);
+      const bool matches = emitted < logits.size() && requests.token(row, length) == token;
+      requests.token(row, length++) = token;
       accepted += matches;
       // The step already queued behind this one then finds nothing to do for the request.
-      if (token == kNoToken || is_stop(row, token)) requests_.max_len[row] = length;
-      going = matches && length < requests_.max_len[row];
+      if (token == kNoToken || is_stop(row, token)) requests.max_len[row] = length;
+      going = matches && length < requests.max_len[row];
     }
     if (emitted > 0) {
-      step_.computed[row] = length - 1;
-      requests_.num_drafts[row] = 0;
+      args.step.computed[row] = length - 1;
+      requests.num_drafts[row] = 0;
     }
-    int32_t* outcome = outcomes_[entry];
+    int32_t* outcome = args.outcomes[entry];
     outcome[kFirstLogit] = logits.begin;
     outcome[kEmitted] = emitted;
     outcome[kDrafted] = std::max(0, logits.size() - 1);
     outcome[kAccepted] = accepted;
-  }
-
-  bool is_stop(int row, int token) const {
-    const int32_t* stops = requests_.stop_ids[row];
-    return std::count(stops, stops + requests_.stop_count(row), token) > 0;
-  }
-
-  const Matrix<int32_t> outcomes_;
-};
-
-class AppendDraft final : public Advance {
- public:
-  using Advance::Advance;
-
- private:
-  void take_samples(int, int row, Range logits) const override {
-    if (logits.size() == 0 || sample(logits.begin) == kNoToken) return;
-    requests_.token(row, requests_.num_tokens[row] + requests_.num_drafts[row]++) = sample(logits.begin);
-  }
-};
+  });
+}
 
 }  // namespace
 
 KernelPtr make_prepare_inputs(const PrepareInputsArgs& args) { return std::make_unique<PrepareInputs>(args); }
 
-KernelPtr make_accept(const AdvanceArgs& args, Matrix<int32_t> outcomes) {
-  return std::make_unique<Accept>(args, outcomes);
-}
+KernelPtr make_accept(const AcceptArgs& args) { return single_task<accept>(args); }
 
-KernelPtr make_append_draft(const AdvanceArgs& args) { return std::make_unique<AppendDraft>(args); }
-
-}  // namespace surefoot
+}  // namespace surefoot::SUREFOOT_ISA

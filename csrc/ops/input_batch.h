@@ -1,5 +1,7 @@
-// The state of requests and of one step. The fields are described in backends/ops/requests.py.
+// The request table and the batch of one step. Both live on the device, so the host need not wait for a token.
 #pragma once
+
+#include <vector>
 
 #include "runtime/views.h"
 
@@ -24,6 +26,51 @@ struct RequestTable {
   }
 };
 
+// One request's tokens in a step.
+struct Sequence {
+  int row;  // In the request table.
+  Range tokens;
+  int position;  // Of the first.
+
+  int end() const { return position + tokens.size(); }
+};
+
+struct BatchToken {
+  Sequence sequence;
+  int index;
+
+  int position() const { return sequence.position + index - sequence.tokens.begin; }
+};
+
+// The part of an InputBatch that says which tokens are whose. Each entry is a request, or padding.
+struct RaggedBatch {
+  Column<int32_t> request_rows, query_starts, positions;
+
+  Sequence at(int entry, int table_rows) const {
+    const int end = checked("the query end", query_starts[entry + 1], positions.size + 1);
+    const int begin = checked("the query start", query_starts[entry], end + 1);
+    if (begin == end) return {0, {0, 0}, 0};
+    const int position = checked("the position", positions[begin], INT32_MAX - positions.size);
+    return {checked("the request row", request_rows[entry], table_rows), {begin, end}, position};
+  }
+
+  // Padding comes last.
+  int live_entries() const {
+    int count = request_rows.size;
+    while (count > 0 && query_starts[count - 1] == query_starts[count]) --count;
+    return count;
+  }
+
+  // A kernel keeps the list between runs, for its memory.
+  void list_tokens(int table_rows, std::vector<BatchToken>& tokens) const {
+    tokens.clear();
+    for (int entry = 0; entry < request_rows.size; ++entry) {
+      const Sequence sequence = at(entry, table_rows);
+      for (int index = sequence.tokens.begin; index < sequence.tokens.end; ++index) tokens.push_back({sequence, index});
+    }
+  }
+};
+
 struct InputBatch {
   Column<int32_t> request_rows, planned_lens, slot_limits;
   Column<int32_t> computed;
@@ -37,6 +84,17 @@ struct InputBatch {
       slots[token] = kNoSlot;
     }
   }
+
+  // Counts each request's tokens as computed, and then calls `take_samples(entry, row, logits)` for it.
+  template <class TakeSamples>
+  void advance(const RequestTable& requests, TakeSamples take_samples) const {
+    for (int entry = 0; entry < request_rows.size; ++entry) {
+      if (request_rows[entry] < 0) continue;
+      const int row = requests.row(request_rows[entry]);
+      computed[row] += query_starts[entry + 1] - query_starts[entry];
+      take_samples(entry, row, Range{logit_starts[entry], logit_starts[entry + 1]});
+    }
+  }
 };
 
 struct PrepareInputsArgs {
@@ -47,31 +105,13 @@ struct PrepareInputsArgs {
   bool verify;
 };
 
-struct SampleArgs {
-  Matrix<float> logits;
-  RequestTable requests;
-  Column<int32_t> logit_requests, logit_positions;
-  Column<int32_t> token_ids;
-  // Column 0 is about the sampled token (its logprob, its rank), the rest about the likeliest. Both may be empty.
-  Matrix<float> logprobs;
-  Matrix<int32_t> logprob_ids;
-  LiveRows live;
-};
+enum OutcomeColumn { kFirstLogit, kEmitted, kDrafted, kAccepted, kOutcomeColumns };
 
-struct AdvanceArgs {
+struct AcceptArgs {
   RequestTable requests;
   InputBatch step;
   Column<int32_t> sampled;
-};
-
-enum OutcomeColumn { kFirstLogit, kEmitted, kDrafted, kAccepted, kOutcomeColumns };
-
-struct NgramArgs {
-  RequestTable requests;
-  Column<int32_t> request_rows;
-  int shortest;
-  int longest;
-  int num_drafts;
+  Matrix<int32_t> outcomes;  // [entries][kOutcomeColumns]
 };
 
 }  // namespace surefoot

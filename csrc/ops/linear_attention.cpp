@@ -1,47 +1,48 @@
-// The kernels that carry state from token to token. Both go one token at a time, so chunking cannot change a bit.
+// Both layers go one token at a time, so chunking cannot change a bit.
 #include "ops/linear_attention.h"
 
 #include <cmath>
 
-#include "ops/makers.h"
+#include "runtime/kernel.h"
 #include "simd/vec.h"
 
 namespace surefoot::SUREFOOT_ISA {
 namespace {
 
+void mark_state(const MarkStateArgs& args) {
+  for (int entry = 0; entry < args.step.request_rows.size; ++entry) {
+    const Sequence sequence = args.step.at(entry, args.num_tokens.size);
+    if (sequence.tokens.size() == 0) continue;
+    const int row = sequence.row, held = args.marks.held[row] = args.marks.settled[row];
+    args.marks.settled[row] = std::max(held, std::min(sequence.end(), args.num_tokens[row] - args.lag));
+  }
+}
+
+// A task is a strip of one request's channels.
 class CausalConv1d final : public Kernel {
  public:
-  explicit CausalConv1d(const CausalConv1dArgs& args) : args_(args), strips_(ceil_div(args.inputs.columns, kStrip)) {}
+  explicit CausalConv1d(const CausalConv1dArgs& args) : args_(args), strips_(ceil_div(args.out.columns, kStrip)) {}
 
   int plan(int) override { return args_.step.live_entries() * strips_; }
 
   void run(int task, Scratch& scratch) const override {
-    const Sequence sequence = args_.step.at(task / strips_, args_.state.rows);
-    const int first = task % strips_ * kStrip, count = std::min(kStrip, args_.inputs.columns - first);
-    const int taps = args_.taps.rows, ring = args_.ring(), end = sequence.position + sequence.tokens.size();
-    const auto kept = [&](int position) {
-      return args_.state.at(sequence.row, 0) + position % ring * args_.inputs.columns;
-    };
-    const auto input = [&](int position) {
-      return position < sequence.position ? kept(position)
-                                          : args_.inputs[sequence.tokens.begin + position - sequence.position];
-    };
-    const float** window = scratch.take<const float*>(taps);
-    for (int position = sequence.position; position < end; ++position) {
-      const int first_tap = std::max(0, taps - 1 - position);
-      for (int tap = first_tap; tap < taps; ++tap) window[tap] = input(position - (taps - 1 - tap)) + first;
+    const Sequence sequence = args_.step.at(task / strips_, args_.inputs.rings.rows);
+    const int first = task % strips_ * kStrip, count = std::min(kStrip, args_.out.columns - first);
+    const int kernel_size = args_.weight.rows;
+    const float** window = scratch.take<const float*>(kernel_size);
+    for (int position = sequence.position; position < sequence.end(); ++position) {
+      const int start = position + 1 - kernel_size, skipped = std::max(0, -start);
+      for (int k = skipped; k < kernel_size; ++k) window[k] = args_.inputs.at(sequence, start + k) + first;
       float* out = args_.out[sequence.tokens.begin + position - sequence.position] + first;
       for (int i = 0; i < count; i += kLanes) {
         Vec sum = splat(0);
-        for (int tap = first_tap; tap < taps; ++tap) {
-          sum = fma(load(args_.taps[tap] + first + i, count - i), load(window[tap] + i, count - i), sum);
+        for (int k = skipped; k < kernel_size; ++k) {
+          sum = fma(load(args_.weight[k] + first + i, count - i), load(window[k] + i, count - i), sum);
         }
         store(out + i, args_.silu ? silu(sum) : sum, count - i);
       }
     }
-    for (int position = std::max(sequence.position, end - ring); position < end; ++position) {
-      std::copy_n(input(position) + first, count, kept(position) + first);
-    }
+    args_.inputs.save(sequence, {first, first + count});
   }
 
  private:
@@ -77,7 +78,7 @@ class HeadRecurrence {
         fresh_(scratch.take<float>(args.update_size())) {}
 
   void run() {
-    const int held = args_.marks.held[sequence_.row], end = sequence_.position + sequence_.tokens.size();
+    const int held = args_.marks.held[sequence_.row], end = sequence_.end();
     checked("the count of updates to replay", sequence_.position - held, args_.ring() + 1);
     checked("the count of unsettled updates", end - settled_, args_.ring() + 1);
     if (held == 0) std::fill_n(stored_, key_dim_ * value_dim_, 0.0f);
@@ -198,6 +199,8 @@ class GatedDeltaRule final : public Kernel {
 };
 
 }  // namespace
+
+KernelPtr make_mark_state(const MarkStateArgs& args) { return single_task<mark_state>(args); }
 
 KernelPtr make_causal_conv1d(const CausalConv1dArgs& args) { return std::make_unique<CausalConv1d>(args); }
 

@@ -1,38 +1,13 @@
-// The arguments of the recurrent kernels. backends/ops/state.py says what each computes.
+// The layers that keep a recurrent state for each request: the short convolution and the gated delta rule.
 #pragma once
 
 #include <optional>
 
-#include "runtime/views.h"
+#include "ops/common/ring_buffer.h"
 
 namespace surefoot {
 
-// One request's tokens in a step.
-struct Sequence {
-  int row;
-  Range tokens;
-  int position;  // Of the first.
-};
-
-struct RaggedBatch {
-  Column<int32_t> request_rows, query_starts, positions;
-
-  Sequence at(int entry, int table_rows) const {
-    const int end = checked("the query end", query_starts[entry + 1], positions.size + 1);
-    const int begin = checked("the query start", query_starts[entry], end + 1);
-    if (begin == end) return {0, {0, 0}, 0};
-    const int position = checked("the position", positions[begin], INT32_MAX - positions.size);
-    return {checked("the request row", request_rows[entry], table_rows), {begin, end}, position};
-  }
-
-  // Padding comes last.
-  int live_entries() const {
-    int count = request_rows.size;
-    while (count > 0 && query_starts[count - 1] == query_starts[count]) --count;
-    return count;
-  }
-};
-
+// For each request, the positions that its state had taken in before this step, and will have taken in after it.
 struct StateMarks {
   Column<int32_t> held, settled;
 };
@@ -44,16 +19,12 @@ struct MarkStateArgs {
   StateMarks marks;
 };
 
-// A slot of `state` is a ring of the latest inputs: [ring][channels], indexed by position.
 struct CausalConv1dArgs {
-  Matrix<float> inputs;
-  Matrix<float> taps;
+  RingBuffer inputs;
+  Matrix<float> weight;  // [conv_kernel_size][channels]. The last row is for the token itself.
   bool silu;
-  Slices<float> state;
   RaggedBatch step;
   Matrix<float> out;
-
-  int ring() const { return state.columns / inputs.columns; }
 };
 
 // A head's part of a slot is its matrix [key_dim][value_dim], then a ring of unsettled updates, indexed by position.

@@ -1,12 +1,12 @@
-// The arguments of the kernel that applies LoRA adapters. backends/ops/adapters.py says what it computes.
+// LoRA: adds to each row the update of its request's adapter.
 #pragma once
 
-#include "runtime/views.h"
-#include "simd/dtype.h"
+#include "ops/input_batch.h"
+#include "simd/float16.h"
 
 namespace surefoot {
 
-// [matrices][lines][width], where the width is a multiple of 16.
+// The A or the B matrices of all slots, as [matrices][lines][width], where the width is a multiple of 16.
 struct LoraWeights {
   const void* data;
   Dtype dtype;
@@ -20,10 +20,15 @@ struct LoraWeights {
   }
 };
 
+struct TokenRequestsArgs {
+  RaggedBatch step;
+  Column<int32_t> out;
+};
+
 struct LoraArgs {
   Slices<float> input;  // May be empty.
-  LoraWeights down, up;
-  Matrix<int32_t> ranks;
+  LoraWeights lora_a, lora_b;
+  Matrix<int32_t> lora_ranks;
   Column<int32_t> requests, slots;
   Matrix<int32_t> chosen;  // May be empty.
   Slices<float> out;

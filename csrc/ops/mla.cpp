@@ -1,36 +1,44 @@
-// Attention in which all heads share one cached entry for each token, whose first part is also the value.
-// A task is one token and up to 16 heads. Its pages are fixed by absolute position.
 #include "ops/mla.h"
 
 #include <vector>
 
 #include "ops/common/mqa.h"
-#include "ops/makers.h"
+#include "ops/common/rope.h"
+#include "ops/common/rowwise.h"
 
 namespace surefoot::SUREFOOT_ISA {
 namespace {
 
+void mla_rope_cache_row(const MlaRopeCacheArgs& args, int row) {
+  if (args.rope_table.data) {
+    const float* cosines = args.rope_table.at("the position", args.positions[row]);
+    const int half = args.queries.columns / 2;
+    const auto rotate = [&](float* head) {
+      args.pairs ? rotate_pairs(head, cosines, half) : rotate_halves(head, cosines, half);
+    };
+    for (int head = 0; head < args.queries.count; ++head) rotate(args.queries.at(row, head));
+    rotate(args.entries[row] + args.cache.width - 2 * half);
+  }
+  if (args.slots[row] >= 0) args.cache.write(args.slots[row], args.entries[row]);
+}
+
+// A task is one token and up to 16 heads. Its pages are fixed by absolute position.
 class MlaAttention final : public Kernel {
  public:
   explicit MlaAttention(const MlaAttentionArgs& args) : args_(args), head_groups_(ceil_div(args.out.count, kLanes)) {}
 
   int plan(int) override {
-    request_of_.clear();
-    for (int request = 0; request < args_.request_rows.size; ++request) {
-      const int end = checked("the query end", args_.query_starts[request + 1], args_.out.rows + 1);
-      request_of_.resize(end, args_.request_rows[request]);
-    }
-    return static_cast<int>(request_of_.size()) * head_groups_;
+    args_.step.list_tokens(args_.block_table.rows, tokens_);
+    return static_cast<int>(tokens_.size()) * head_groups_;
   }
 
   void run(int task, Scratch& scratch) const override {
     // Later tokens see more keys, so they go first.
-    const int token = static_cast<int>(request_of_.size()) - 1 - task / head_groups_;
-    const int position =
-        checked("the position", args_.positions[token], args_.block_table.columns * args_.cache.block_size);
-    const int32_t* blocks = args_.block_table.at("the request row", request_of_[token]);
+    const BatchToken token = tokens_[tokens_.size() - 1 - task / head_groups_];
+    const int position = checked("the position", token.position(), args_.block_table.columns * args_.cache.block_size);
+    const int32_t* blocks = args_.block_table[token.sequence.row];
     const Range heads = share(args_.out.count, head_groups_, task % head_groups_);
-    const float* queries = pack_queries({args_.absorbed, args_.rotated}, token, heads, args_.scale, scratch);
+    const float* queries = pack_queries({args_.absorbed, args_.rotated}, token.index, heads, args_.scale, scratch);
     OnlineSoftmax attention(queries, heads.size(), args_.out.columns, nullptr, scratch);
     KeyPage page(args_.cache.width, scratch);
     for (int first = 0; first <= position; first += kPageKeys) {
@@ -38,7 +46,7 @@ class MlaAttention final : public Kernel {
                         [&]<class Element>(Element) { fill<Element>(page, blocks, first, position + 1); });
       attention.attend(page);
     }
-    attention.write_out(args_.out, token, heads.begin);
+    attention.write_out(args_.out, token.index, heads.begin);
   }
 
  private:
@@ -55,10 +63,14 @@ class MlaAttention final : public Kernel {
 
   const MlaAttentionArgs args_;
   const int head_groups_;
-  std::vector<int> request_of_;
+  std::vector<BatchToken> tokens_;
 };
 
 }  // namespace
+
+KernelPtr make_mla_rope_cache(const MlaRopeCacheArgs& args) {
+  return rowwise<mla_rope_cache_row>(args, args.cache.width + args.queries.count * args.queries.columns);
+}
 
 KernelPtr make_mla_attention(const MlaAttentionArgs& args) { return std::make_unique<MlaAttention>(args); }
 

@@ -1,12 +1,12 @@
-// The arguments of the kernels of latent attention. backends/ops/latent.py says what each computes.
+// Multi-head latent attention, always in its absorbed form: all heads share one cached entry for each token.
 #pragma once
 
-#include "runtime/views.h"
-#include "simd/dtype.h"
+#include "ops/input_batch.h"
+#include "simd/float16.h"
 
 namespace surefoot {
 
-// [blocks][block_size][width rounded up to 16]. A token's entry is its latent, then its rotated key.
+// [blocks][block_size][width rounded up to 16]. With MLA an entry is a token's latent, then its rotated key.
 struct LatentCache {
   void* entries;
   Dtype dtype;
@@ -14,11 +14,31 @@ struct LatentCache {
   int block_size;
   int width;
 
-  int stride() const { return round_up(width, kPanelWidth); }
+  int stride() const { return round_up(width, kLanes); }
   template <class Element>
   Element* entry(int block, int token) const {
     const ptrdiff_t slot = ptrdiff_t{checked("the cache block", block, blocks)} * block_size + token;
     return static_cast<Element*>(entries) + slot * stride();
+  }
+
+  void write(int slot, const float* row) const {
+    with_element_type(dtype, [&]<class Element>(Element) {
+      std::transform(row, row + width, in_slot<Element>(slot), [](float value) { return narrow<Element>(value); });
+    });
+  }
+
+  void read(int slot, float* row) const {
+    with_element_type(dtype, [&]<class Element>(Element) {
+      const Element* from = in_slot<Element>(slot);
+      std::transform(from, from + width, row, [](Element value) { return widen(value); });
+    });
+  }
+
+ private:
+  template <class Element>
+  Element* in_slot(int slot) const {
+    checked("the cache slot", slot, INT32_MAX);
+    return entry<Element>(slot / block_size, slot % block_size);
   }
 };
 
@@ -37,9 +57,7 @@ struct MlaAttentionArgs {
   Slices<float> absorbed;
   Slices<float> rotated;
   LatentCache cache;
-  Column<int32_t> request_rows;
-  Column<int32_t> query_starts;
-  Column<int32_t> positions;
+  RaggedBatch step;
   Matrix<int32_t> block_table;
   float scale;
   Slices<float> out;

@@ -1,4 +1,5 @@
-// The arguments of the kernels around a mixture of experts. backends/ops/experts.py says what each computes.
+// The ops around a mixture of experts: choosing each row's experts, and summing what they give. Between the two comes
+// grouped_gemm.
 #pragma once
 
 #include "runtime/views.h"
@@ -10,7 +11,7 @@ enum class ScoringFunc { kSoftmax, kSigmoid, kSqrtSoftplus };
 struct MoeTopkArgs {
   Matrix<float> logits;
   const float* bias;  // May be null.
-  ScoringFunc score;
+  ScoringFunc scoring_func;
   int groups;
   int kept_groups;
   int group_best;
@@ -19,8 +20,8 @@ struct MoeTopkArgs {
   Matrix<int32_t> chosen;
   Matrix<float> weights;
   LiveRows live;
-  int always = 0;
-  bool preset = false;
+  int always = 0;       // This many experts, the last ones, are among every row's choices.
+  bool preset = false;  // If so, `chosen` is given and only the weights are wanted.
 };
 
 struct MoeSumArgs {

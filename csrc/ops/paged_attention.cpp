@@ -1,21 +1,116 @@
-// Attention over the paged cache, with one formula for prefill, decode and verify.
+// One formula serves prefill, decode and verify.
 //
-// Keys come in parts fixed by absolute position. Each part's softmax starts afresh and runs over its segments, and the
-// parts are merged in order, so threads can share a long context. A query never multiplies a value that it may not see,
-// not even by zero, so its result cannot depend on the queries beside it.
+// The keys are cut into KV splits, fixed by absolute position. Each split's softmax starts afresh and runs over its
+// segments, and the splits are merged in order, so threads can share a long context. A query never multiplies a value
+// that it may not see, not even by zero, so its result cannot depend on the queries beside it.
 #include "ops/paged_attention.h"
 
 #include <atomic>
+#include <cmath>
 #include <limits>
 #include <vector>
 
 #include "gemm/microkernel.h"
-#include "ops/attention_bias.h"
-#include "ops/makers.h"
-#include "ops/partial_softmax.h"
+#include "ops/common/rope.h"
+#include "ops/common/rowwise.h"
 
 namespace surefoot::SUREFOOT_ISA {
 namespace {
+
+template <class Element>
+void rope_cache_row(const RopeCacheArgs& args, int row) {
+  const KVCache cache = args.cache;
+  const int dim = cache.head_dim;
+  const int half = args.rope_table.columns / 2;
+  float* values = args.qkv[row] + args.qkv.columns - cache.heads * dim;
+  const float* keys = values - cache.heads * dim;
+  const float* cosines = args.rope_table.at("the position", args.positions[row]);
+  for (float* head = args.qkv[row]; head < values; head += dim) rotate_halves(head, cosines, half);
+
+  if (args.slots[row] < 0) return;
+  const int block = checked("the cache block", args.slots[row] / cache.block_size, cache.blocks);
+  const int token = args.slots[row] % cache.block_size;
+  for (int head = 0; head < cache.heads; ++head) {
+    Element* key = static_cast<Element*>(cache.keys) + cache.key_offset(block, head, token);
+    Element* value = static_cast<Element*>(cache.values) + cache.value_offset(block, head, token);
+    for (int i = 0; i < dim; ++i) key[i * cache.block_size] = narrow<Element>(keys[head * dim + i]);
+    for (int i = 0; i < dim; ++i) value[i] = narrow<Element>(values[head * dim + i]);
+  }
+}
+
+float score_gain(const RelativeBias& bias, int position) {
+  if (bias.log_alpha == 0) return 1;
+  return 1 + bias.log_alpha * std::log(std::max(1.0f, static_cast<float>(position + 1) / bias.log_floor));
+}
+
+// Adds the relative bias for some heads of one token, whose scores for the keys from `first_key` on are in `scores`.
+struct BiasedHeads {
+  const RelativeBias& bias;
+  const float* states;  // Times the gain.
+  Matrix<float> scores;
+  int position;
+
+  // It may add to the 15 floats after a row of scores too.
+  void add(int first_key) const {
+    const int shift = bias.extent() - 1 - position + first_key;  // From a score's column to its profiles'.
+    const int end = std::min(scores.columns, bias.extent() - shift);
+    const Tiling tiling{scores.rows};
+    for (int tile = 0; tile < tiling.count; ++tile) {
+      for (int key = std::max(0, -shift); key < end;) {
+        with_tile_shape(tiling.height(tile), ceil_div(end - key, kLanes), [&]<int Rows, int Width> {
+          add_tile<Rows, Width>(tiling.first_row(tile), key, key + shift);
+          key += Width * kLanes;
+        });
+      }
+    }
+  }
+
+ private:
+  template <int Rows, int Width>
+  [[gnu::noinline]] void add_tile(int row, int key, int column) const {
+    const int rank = bias.rank(), left = bias.extent() - column;
+    MicroKernel<Rows, Width> tile(scores[row] + key, scores.stride);
+    for (int line = 0; line < rank; ++line) {
+      const float* profile = bias.profiles[line] + column;
+      tile.add(states + row * rank + line, rank, [&](int i) { return load(profile + i * kLanes, left - i * kLanes); });
+    }
+    tile.save(scores[row] + key, scores.stride);
+  }
+};
+
+// The softmax over some KV splits: for each row, the weighted sum of the values, and the peak and total of the weights.
+struct PartialSoftmax {
+  float* data;
+  int rows;
+  int width;  // A multiple of the lanes.
+
+  size_t size() const { return size_t{1} * rows * (width + kLanes); }
+  float* acc(int row) const { return data + row * (width + kLanes); }
+  float& peak(int row) const { return acc(row)[width]; }
+  float& total(int row) const { return acc(row)[width + 1]; }
+
+  // A row that saw none of one side's keys keeps the other's bits.
+  void merge(const PartialSoftmax& later) const {
+    for (int row = 0; row < rows; ++row) {
+      if (total(row) == 0) {
+        std::copy_n(later.acc(row), width + 2, acc(row));
+      } else if (later.total(row) != 0) {
+        merge_row(row, later);
+      }
+    }
+  }
+
+ private:
+  void merge_row(int row, const PartialSoftmax& later) const {
+    const float highest = std::max(peak(row), later.peak(row));
+    const Vec decay = exp(splat(peak(row) - highest)), later_decay = exp(splat(later.peak(row) - highest));
+    for (int i = 0; i < width; i += kLanes) {
+      store(acc(row) + i, fma(load(acc(row) + i), decay, load(later.acc(row) + i) * later_decay));
+    }
+    store(&total(row), fma(splat(total(row)), decay, splat(later.total(row)) * later_decay), 1);
+    peak(row) = highest;
+  }
+};
 
 constexpr int kSplitKeys = 512;
 
@@ -27,20 +122,20 @@ struct QuerySpan {
 
   Range context_of(const PagedAttentionArgs& args, int token) const {
     const int slots = args.block_table.columns * args.cache.block_size;
-    const int position = checked("the position", args.positions[token], slots);
-    const int end = checked("the position", args.positions[args.causal ? token : last_token], slots) + 1;
+    const int position = checked("the position", args.step.positions[token], slots);
+    const int end = checked("the position", args.step.positions[args.causal ? token : last_token], slots) + 1;
     const int window = args.window > 0 ? std::min(args.window, slots) : slots;
     return {std::max(0, position - window + 1), std::min(end, position + window)};
   }
 
-  // The parts that hold a key that one of the tokens sees.
+  // The splits that hold a key that one of the tokens sees.
   Range splits(const PagedAttentionArgs& args) const {
     const int begin = context_of(args, tokens.begin).begin / kSplitKeys;
     return {begin, std::max(begin + 1, ceil_div(context_of(args, tokens.end - 1).end, kSplitKeys))};
   }
 };
 
-// Its rows are the span's tokens times the query heads that share one cached head.
+// Its rows are the span's tokens times the query heads that share one KV head.
 template <class Element>
 class SpanAttention {
  public:
@@ -58,7 +153,7 @@ class SpanAttention {
         states_(scratch.take<float>(tiling_.rows * args.bias.rank())),
         rows_(scratch.take<Row>(tiling_.rows)) {}
 
-  // Writes each row's softmax over one part of the keys.
+  // Writes each row's softmax over one KV split.
   void run(int split, const PartialSoftmax& result) {
     const Range context = start_rows();
     const int begin = std::max(split * kSplitKeys, context.begin - context.begin % kSegmentKeys);
@@ -108,7 +203,7 @@ class SpanAttention {
     for (int row = 0; row < tiling_.rows; ++row) {
       const int token = span_.tokens.begin + row / group_, rank = args_.bias.rank();
       const Range context = span_.context_of(args_, token);
-      const float gain = score_gain(args_.bias, args_.positions[token]);
+      const float gain = score_gain(args_.bias, args_.step.positions[token]);
       rows_[row] = {splat(0), kMinusInfinity, context, {}};
       all = {std::min(all.begin, context.begin), std::max(all.end, context.end)};
       const float* query = head_in(args_.queries, row);
@@ -125,7 +220,7 @@ class SpanAttention {
 
   void find_pages(int first_key, Range seen) {
     const KVCache& cache = args_.cache;
-    const int32_t* blocks = args_.block_table.at("the request row", span_.request_row);
+    const int32_t* blocks = args_.block_table[span_.request_row];
     pages_ = {(seen.begin - first_key) / kLanes, ceil_div(seen.end - first_key, kLanes)};
     for (int page = pages_.begin; page < pages_.end; ++page) {
       const int key = first_key + page * kLanes;
@@ -167,7 +262,7 @@ class SpanAttention {
   void add_biases(int first_key) const {
     for (int row = 0; row < tiling_.rows; row += group_) {
       const Matrix<float> scores = {scores_ + row * kScoreStride, group_, kSegmentKeys, kScoreStride};
-      const int position = args_.positions[span_.tokens.begin + row / group_];
+      const int position = args_.step.positions[span_.tokens.begin + row / group_];
       BiasedHeads{args_.bias, states_ + row * args_.bias.rank(), scores, position}.add(first_key);
     }
   }
@@ -259,7 +354,7 @@ class SpanAttention {
   const Element* values_[kSegmentPages + 2 * kWidestTile];
 };
 
-// A task is a span and a cached head, with all its parts. If that would leave threads idle it is one part, and
+// A task is a span and a KV head, with all its splits. If that would leave threads idle it is one split, and
 // whichever finishes last merges them. The bits are the same.
 template <class Element>
 class PagedAttention final : public Kernel {
@@ -330,12 +425,11 @@ class PagedAttention final : public Kernel {
   void list_spans() {
     const int span_tokens = ceil_div(kSpanRows, group_);
     spans_.clear();
-    for (int request = 0; request < args_.request_rows.size; ++request) {
-      const int end = checked("the query end", args_.query_starts[request + 1], args_.queries.rows + 1);
-      const int begin = checked("the query start", args_.query_starts[request], end + 1);
+    for (int entry = 0; entry < args_.step.request_rows.size; ++entry) {
+      const auto [row, tokens, position] = args_.step.at(entry, args_.block_table.rows);
       // Later tokens see more keys, so they go first and the short tasks fill the gaps at the end.
-      for (int last = end; last > begin; last -= span_tokens) {
-        spans_.push_back({args_.request_rows[request], {std::max(begin, last - span_tokens), last}, end - 1});
+      for (int last = tokens.end; last > tokens.begin; last -= span_tokens) {
+        spans_.push_back({row, {std::max(tokens.begin, last - span_tokens), last}, tokens.end - 1});
       }
     }
   }
@@ -351,6 +445,12 @@ class PagedAttention final : public Kernel {
 };
 
 }  // namespace
+
+KernelPtr make_rope_cache(const RopeCacheArgs& args) {
+  return with_element_type(args.cache.dtype, [&]<class Element>(Element) {
+    return rowwise<rope_cache_row<Element>>(args, args.qkv.columns);
+  });
+}
 
 KernelPtr make_paged_attention(const PagedAttentionArgs& args) {
   return with_element_type(args.cache.dtype, [&]<class Element>(Element) -> KernelPtr {

@@ -1,8 +1,8 @@
-// The paged cache, and the arguments of its kernels. backends/ops/attention.py says what each computes.
+// The paged KV cache: writing it with RoPE, and attention over it.
 #pragma once
 
-#include "runtime/views.h"
-#include "simd/dtype.h"
+#include "ops/input_batch.h"
+#include "simd/float16.h"
 
 namespace surefoot {
 
@@ -17,7 +17,7 @@ struct KVCache {
   int heads;
   int head_dim;
 
-  int value_width() const { return round_up(head_dim, kPanelWidth); }
+  int value_width() const { return round_up(head_dim, kLanes); }
   ptrdiff_t key_offset(int block, int head, int token) const {
     return (ptrdiff_t{block} * heads + head) * head_dim * block_size + token;
   }
@@ -48,9 +48,7 @@ struct RelativeBias {
 struct PagedAttentionArgs {
   Matrix<float> queries;
   KVCache cache;
-  Column<int32_t> request_rows;
-  Column<int32_t> query_starts;
-  Column<int32_t> positions;
+  RaggedBatch step;
   Matrix<int32_t> block_table;
   float scale;
   bool causal;  // If not, a query sees up to the last token of its request in this step.

@@ -1,5 +1,3 @@
-// Chooses among a request's summaries, and attends to them and to its window.
-// The pages of a token's keys depend on its position alone.
 #include "ops/sparse_attention.h"
 
 #include <atomic>
@@ -7,63 +5,152 @@
 #include <vector>
 
 #include "ops/common/mqa.h"
+#include "ops/common/rope.h"
+#include "ops/common/rowwise.h"
 #include "ops/common/top_k.h"
-#include "ops/makers.h"
 
 namespace surefoot::SUREFOOT_ISA {
 namespace {
 
-// `index_at(index)` names each of the page's summaries.
-template <class SummaryAt>
-void fill_with_compressed(KeyPage& page, int count, const CompressedKV& compressed, int row, SummaryAt index_at) {
+void rotate_pairs_row(const RotatePairsArgs& args, int row) {
+  const float* cosines = args.rope_table.at("the position", args.positions[row]);
+  for (int head = 0; head < args.heads.count; ++head) {
+    rotate_pairs(args.heads.at(row, head), cosines, args.heads.columns / 2, args.backwards ? -1 : 1);
+  }
+}
+
+class CacheWindow final : public Kernel {
+ public:
+  explicit CacheWindow(const CacheWindowArgs& args) : args_(args) {}
+
+  int plan(int) override {
+    const int live = args_.live.read();
+    int entries = 0;
+    while (entries < args_.step.request_rows.size && args_.step.query_starts[entries] < live) ++entries;
+    return entries;
+  }
+
+  void run(int entry, Scratch&) const override {
+    args_.window.save(args_.step.at(entry, args_.window.rings.rows), {0, args_.window.rows.columns});
+  }
+
+ private:
+  const CacheWindowArgs args_;
+};
+
+// A task is a token that ends a group.
+class CompressKV final : public Kernel {
+ public:
+  explicit CompressKV(const CompressKVArgs& args)
+      : args_(args), ratio_(args.compressed.ratio), width_(args.compressed.cache.width) {}
+
+  int plan(int) override {
+    args_.step.list_tokens(args_.inputs.rings.rows, ends_);
+    std::erase_if(ends_, [&](const BatchToken& token) { return (token.position() + 1) % ratio_ != 0; });
+    return static_cast<int>(ends_.size());
+  }
+
+  void run(int task, Scratch& scratch) const override {
+    const BatchToken last = ends_[task];
+    const int group = args_.compressed.seen_from(last.position()) - 1, rotated = args_.rope_table.columns;
+    float* entry = scratch.take<float>(width_);
+    pool(last.sequence, group * ratio_, entry, scratch);
+    rms_norm(entry, args_.norm, width_, args_.epsilon, entry);
+    rotate_pairs(entry + width_ - rotated, args_.rope_table.at("the position", group * ratio_), rotated / 2);
+    with_element_type(args_.compressed.cache.dtype, [&]<class Element>(Element) {
+      std::transform(entry, entry + width_, args_.compressed.entry<Element>(last.sequence.row, group),
+                     [](float value) { return narrow<Element>(value); });
+    });
+  }
+
+ private:
+  struct Member {
+    const float* values;
+    const float* bias;
+  };
+
+  // Each channel has a softmax of its own over the members.
+  void pool(const Sequence& sequence, int start, float* entry, Scratch& scratch) const {
+    const int gates = args_.bias.columns, first = gates > width_ ? std::max(0, start - ratio_) : start;
+    const int count = start + ratio_ - first;
+    Member* members = scratch.take<Member>(count);
+    for (int position = first; position < first + count; ++position) {
+      const int half = position < start ? 0 : gates - width_;
+      members[position - first] = {args_.inputs.at(sequence, position) + half, args_.bias[position % ratio_] + half};
+    }
+    for (int i = 0; i < width_; i += kLanes) {
+      const int lanes = width_ - i;
+      const auto gate = [&](int m) {
+        return load(members[m].values + gates + i, lanes) + load(members[m].bias + i, lanes);
+      };
+      Vec peak = gate(0), total = splat(0), sum = splat(0);
+      for (int m = 1; m < count; ++m) peak = max(peak, gate(m));
+      for (int m = 0; m < count; ++m) {
+        const Vec weight = exp(gate(m) - peak);
+        total = total + weight;
+        sum = fma(weight, load(members[m].values + i, lanes), sum);
+      }
+      store(entry + i, sum / total, lanes);
+    }
+  }
+
+  const CompressKVArgs args_;
+  const int ratio_;
+  const int width_;
+  std::vector<BatchToken> ends_;
+};
+
+// `index_at(i)` is the entry that becomes the page's key `i`.
+template <class IndexAt>
+void fill_with_compressed(KeyPage& page, int count, const CompressedKV& compressed, int row, IndexAt index_at) {
   with_element_type(compressed.cache.dtype, [&]<class Element>(Element) {
-    page.fill(count, [&](int index) { return compressed.entry<Element>(row, index_at(index)); });
+    page.fill(count, [&](int i) { return compressed.entry<Element>(row, index_at(i)); });
   });
 }
 
-// With fewer tokens than threads a token's summaries are scored in parts, and the last part to finish does the picking.
+// With fewer tokens than threads a token's entries are scored in splits, and the last split to finish takes the top k.
 class IndexerTopk final : public Kernel {
  public:
   explicit IndexerTopk(const IndexerTopkArgs& args) : args_(args) {}
 
   int plan(int threads) override {
-    list_tokens(args_.step, args_.compressed.block_table.rows, tokens_);
+    args_.step.list_tokens(args_.compressed.block_table.rows, tokens_);
     const int count = static_cast<int>(tokens_.size());
-    parts_ = count < threads ? threads : 1;
-    if (parts_ > 1) {
+    splits_ = count < threads ? threads : 1;
+    if (splits_ > 1) {
       if (static_cast<int>(shared_.size()) < count) shared_ = std::vector<Shared>(threads);
       for (int i = 0; i < count; ++i) {
         shared_[i].scores.resize(args_.compressed.seen_from(tokens_[i].position()));
-        shared_[i].parts_left = parts_;
+        shared_[i].splits_left = splits_;
       }
     }
-    return count * parts_;
+    return count * splits_;
   }
 
   void run(int task, Scratch& scratch) const override {
-    const int index = task / parts_, part = task % parts_, wanted = args_.topk_indices.columns;
+    const int index = task / splits_, split = task % splits_, wanted = args_.topk_indices.columns;
     const BatchToken token = tokens_[index];
     const int seen = args_.compressed.seen_from(token.position());
     int32_t* topk_indices = args_.topk_indices[token.index];
     if (seen <= wanted) {
-      for (int i = 0; i < seen && part == 0; ++i) topk_indices[i] = i;
+      for (int i = 0; i < seen && split == 0; ++i) topk_indices[i] = i;
       return;
     }
-    float* scores = parts_ > 1 ? shared_[index].scores.data() : scratch.take<float>(seen);
-    score(token, share(seen, parts_, part), scores, scratch);
-    if (parts_ > 1 && --shared_[index].parts_left > 0) return;
-    const std::span<Candidate> best = top_k_of(scores, seen, wanted, scratch);
-    for (int i = 0; i < wanted; ++i) topk_indices[i] = best[i].token;
+    float* scores = splits_ > 1 ? shared_[index].scores.data() : scratch.take<float>(seen);
+    score(token, share(seen, splits_, split), scores, scratch);
+    if (splits_ > 1 && --shared_[index].splits_left > 0) return;
+    const std::span<Candidate> best = find_top_k(scores, seen, wanted, scratch);
+    for (int i = 0; i < wanted; ++i) topk_indices[i] = best[i].index;
     std::sort(topk_indices, topk_indices + wanted);
   }
 
  private:
   struct Shared {
     std::vector<float> scores;
-    std::atomic<int> parts_left;
+    std::atomic<int> splits_left;
   };
 
-  void score(const BatchToken& token, Range compressed, float* scores, Scratch& scratch) const {
+  void score(const BatchToken& token, Range entries, float* scores, Scratch& scratch) const {
     const int heads = args_.queries.count, groups = ceil_div(heads, kLanes);
     const float** queries = scratch.take<const float*>(groups);
     for (int group = 0; group < groups; ++group) {
@@ -71,8 +158,8 @@ class IndexerTopk final : public Kernel {
       queries[group] = pack_queries({args_.queries}, token.index, own, 1, scratch);
     }
     KeyPage page(args_.queries.columns, scratch);
-    for (int first = compressed.begin; first < compressed.end; first += kPageKeys) {
-      const int count = std::min(kPageKeys, compressed.end - first);
+    for (int first = entries.begin; first < entries.end; first += kPageKeys) {
+      const int count = std::min(kPageKeys, entries.end - first);
       fill_with_compressed(page, count, args_.compressed, token.sequence.row, [&](int i) { return first + i; });
       float products[kPageKeys * kLanes];
       Vec sums[kPageKeys] = {};
@@ -91,18 +178,18 @@ class IndexerTopk final : public Kernel {
 
   const IndexerTopkArgs args_;
   std::vector<BatchToken> tokens_;
-  int parts_ = 1;
+  int splits_ = 1;
   mutable std::vector<Shared> shared_;
 };
 
-// A task is one token and up to 16 heads.
+// A task is one token and up to 16 heads. The pages of its keys depend on its position alone.
 class SparseAttention final : public Kernel {
  public:
   explicit SparseAttention(const SparseAttentionArgs& args)
       : args_(args), head_groups_(ceil_div(args.out.count, kLanes)) {}
 
   int plan(int) override {
-    list_tokens(args_.step, args_.window.recent.rows, tokens_);
+    args_.step.list_tokens(args_.window.rings.rows, tokens_);
     return static_cast<int>(tokens_.size()) * head_groups_;
   }
 
@@ -123,7 +210,7 @@ class SparseAttention final : public Kernel {
     const int count = args_.topk_indices.data ? std::min(seen, args_.topk_indices.columns) : seen;
     for (int first = 0; first < count; first += kPageKeys) {
       fill_with_compressed(page, std::min(kPageKeys, count - first), args_.compressed, token.sequence.row, [&](int i) {
-        return args_.topk_indices.data ? checked("the picked summary", args_.topk_indices[token.index][first + i], seen)
+        return args_.topk_indices.data ? checked("the top-k index", args_.topk_indices[token.index][first + i], seen)
                                        : first + i;
       });
       attention.attend(page);
@@ -135,7 +222,7 @@ class SparseAttention final : public Kernel {
   Range window_of(const BatchToken& token) const {
     const Sequence& sequence = token.sequence;
     if (args_.causal) return {std::max(0, token.position() + 1 - args_.window_size), token.position() + 1};
-    return {std::max(0, sequence.position - args_.window_size), sequence.position + sequence.tokens.size()};
+    return {std::max(0, sequence.position - args_.window_size), sequence.end()};
   }
 
   const SparseAttentionArgs args_;
@@ -144,6 +231,14 @@ class SparseAttention final : public Kernel {
 };
 
 }  // namespace
+
+KernelPtr make_rotate_pairs(const RotatePairsArgs& args) {
+  return rowwise<rotate_pairs_row>(args, args.heads.count * args.heads.columns);
+}
+
+KernelPtr make_cache_window(const CacheWindowArgs& args) { return std::make_unique<CacheWindow>(args); }
+
+KernelPtr make_compress_kv(const CompressKVArgs& args) { return std::make_unique<CompressKV>(args); }
 
 KernelPtr make_indexer_topk(const IndexerTopkArgs& args) { return std::make_unique<IndexerTopk>(args); }
 

@@ -1,50 +1,19 @@
-// The arguments of the kernels of attention over a window and summaries. backends/ops/summaries.py describes each.
+// DeepSeek-V4's attention: over a sliding window, and over compressed KV from which an indexer may choose.
 #pragma once
 
-#include <vector>
-
-#include "ops/linear_attention.h"
+#include "ops/common/ring_buffer.h"
 #include "ops/mla.h"
 
 namespace surefoot {
 
-struct BatchToken {
-  Sequence sequence;
-  int index;
-
-  int position() const { return sequence.position + index - sequence.tokens.begin; }
-};
-
-// A kernel keeps the list between runs, for its memory.
-inline void list_tokens(const RaggedBatch& step, int table_rows, std::vector<BatchToken>& tokens) {
-  tokens.clear();
-  for (int entry = 0; entry < step.request_rows.size; ++entry) {
-    const Sequence sequence = step.at(entry, table_rows);
-    for (int index = sequence.tokens.begin; index < sequence.tokens.end; ++index) tokens.push_back({sequence, index});
-  }
-}
-
-// A row for each position of a request: this step's from `rows`, and older ones from its ring in `recent`.
-struct RingBuffer {
-  Matrix<float> rows;
-  Slices<float> recent;
-
-  int ring() const { return recent.columns / rows.columns; }
-  float* kept(const Sequence& sequence, int position) const {
-    return recent.at(sequence.row, 0) + ptrdiff_t{position % ring()} * rows.columns;
-  }
-  const float* at(const Sequence& sequence, int position) const {
-    return position < sequence.position ? kept(sequence, position)
-                                        : rows[sequence.tokens.begin + position - sequence.position];
-  }
-};
-
+// An entry for each finished group of `ratio` tokens, in the block of the last of them.
 struct CompressedKV {
   LatentCache cache{};
-  int ratio = 0;  // 0 if there are none.
+  int ratio = 0;  // 0 if the layer has none.
   int block_tokens = 0;
   Matrix<int32_t> block_table;
 
+  // How many entries a token sees.
   int seen_from(int position) const {
     return ratio ? (checked("the position", position, block_table.columns * block_tokens) + 1) / ratio : 0;
   }
@@ -65,7 +34,7 @@ struct RotatePairsArgs {
 };
 
 struct CacheWindowArgs {
-  RingBuffer history;
+  RingBuffer window;
   RaggedBatch step;
   LiveRows live;
 };

@@ -1,10 +1,121 @@
+#include "ops/spec_decode.h"
+
 #include <cmath>
 
-#include "ops/blocks.h"
+#include "ops/common/rowwise.h"
 #include "ops/common/top_k.h"
 
-namespace surefoot {
+namespace surefoot::SUREFOOT_ISA {
 namespace {
+
+void append_draft(const AppendDraftArgs& args) {
+  const RequestTable& requests = args.requests;
+  args.step.advance(requests, [&](int, int row, Range logits) {
+    const int token = logits.size() > 0 ? args.sampled.at("the logit row", logits.begin) : kNoToken;
+    if (token != kNoToken) requests.token(row, requests.num_tokens[row] + requests.num_drafts[row]++) = token;
+  });
+}
+
+// Prompt lookup: finds where a request's last tokens occurred before, and drafts what followed there.
+class Ngram final : public Kernel {
+ public:
+  explicit Ngram(const NgramArgs& args) : args_(args) {}
+
+  int plan(int) override { return args_.request_rows.size; }
+
+  void run(int entry, Scratch&) const override {
+    if (args_.request_rows[entry] < 0) return;
+    const RequestTable& requests = args_.requests;
+    const int row = requests.row(args_.request_rows[entry]);
+    int32_t* tokens = requests.tokens[row];
+    const int length = checked("the request's length", requests.num_tokens[row], requests.tokens.columns + 1);
+    const int room = std::min(requests.max_len[row], requests.tokens.columns) - length;
+    const auto [source, matched] = best_match(tokens, length);
+    // A short match is weak evidence, and every draft costs the target a row.
+    const int earned = matched == args_.longest ? args_.num_drafts : std::min(args_.num_drafts, 1 + matched);
+    const int count = source == 0 ? 0 : std::clamp(room, 0, earned);
+    // The copy may run into its own output, which continues a short cycle.
+    for (int i = 0; i < count; ++i) tokens[length + i] = tokens[source + i];
+    requests.num_drafts[row] = count;
+  }
+
+ private:
+  struct Match {
+    int end;  // 0 if there is none.
+    int length;
+  };
+
+  // The longest, and of equals the latest.
+  Match best_match(const int32_t* tokens, int length) const {
+    int best_length = args_.shortest - 1, best_end = 0;
+    for (int end = length - 1; end > 0 && best_length < args_.longest; --end) {
+      const int limit = std::min(end, args_.longest);
+      int matched = 0;
+      while (matched < limit && tokens[end - 1 - matched] == tokens[length - 1 - matched]) ++matched;
+      if (matched <= best_length) continue;
+      best_length = matched;
+      best_end = end;
+    }
+    return {best_end, best_length};
+  }
+
+  const NgramArgs args_;
+};
+
+// Rows before the block's first count as zero, so nothing carries over between requests.
+void draft_block_conv_row(const DraftBlockConvArgs& args, int row) {
+  const int groups = args.dynamic.columns / args.base.rows;
+  const int group_size = args.out.columns / groups;
+  const int kernel_size = std::min(args.base.rows, row % args.draft_block + 1);
+  for (int group = 0; group < groups; ++group) {
+    const int end = (group + 1) * group_size;
+    for (int i = group * group_size; i < end; i += kLanes) {
+      Vec sum = splat(0);
+      for (int back = 0; back < kernel_size; ++back) {
+        const Vec weight = load(args.base[back] + i, end - i) + splat(args.dynamic[row][back * groups + group]);
+        sum = fma(weight, load(args.input[row - back] + i, end - i), sum);
+      }
+      store(args.out[row] + i, sum, end - i);
+    }
+  }
+}
+
+void scatter_logits_row(const ScatterLogitsArgs& args, int row) {
+  std::fill_n(args.out[row], args.out.columns, kExcluded);
+  for (int i = 0; i < args.token_ids.size; ++i) {
+    args.out[row][checked("the token id", args.token_ids[i], args.out.columns)] = args.logits[row][i];
+  }
+}
+
+class SelectCandidates final : public Kernel {
+ public:
+  explicit SelectCandidates(const SelectCandidatesArgs& args) : args_(args) {}
+
+  int plan(int) override { return args_.live.read(); }
+
+  void run(int row, Scratch& scratch) const override {
+    const int width = args_.projected.columns;
+    const int previous = checked("the token id", args_.previous[row], args_.predecessors.outputs);
+    float* query = scratch.take<float>(width);
+    float* successor = scratch.take<float>(width);
+    with_weight_type(args_.predecessors,
+                     [&]<class Element>(Element) { args_.predecessors.read_row<Element>(previous, query); });
+    for (int i = 0; i < width; ++i) query[i] *= args_.projected[row][i];
+    float* logits = args_.logits[row];
+    const std::span<Candidate> candidates = find_top_k(logits, args_.logits.columns, args_.top_k, scratch);
+    std::fill_n(logits, args_.logits.columns, kExcluded);
+    for (const Candidate& candidate : candidates) {
+      float pair_score = 0;
+      with_weight_type(args_.successors,
+                       [&]<class Element>(Element) { args_.successors.read_row<Element>(candidate.index, successor); });
+      for (int i = 0; i < width; ++i) pair_score += query[i] * successor[i];
+      logits[candidate.index] = candidate.score + pair_score;
+    }
+  }
+
+ private:
+  const SelectCandidatesArgs args_;
+};
 
 class PrepareDraftBlocks final : public Kernel {
  public:
@@ -54,28 +165,20 @@ class PrepareDraftBlocks final : public Kernel {
   const InputBatch& step_;
 };
 
-class ExtendDrafts final : public Kernel {
- public:
-  explicit ExtendDrafts(const ExtendDraftsArgs& args) : args_(args) {}
-
-  void run(int, Scratch&) const override {
-    const RequestTable& requests = args_.requests;
-    for (int block = 0, live = args_.live.read(); block < live; ++block) {
-      const int row = requests.row(args_.cursors.request_rows[block]);
-      int32_t& position = args_.cursors.positions[block];
-      // The target samples a request's last token itself, and never verifies a draft of it.
-      if (args_.sampled[block] == kNoToken || position + 1 >= requests.max_len[row]) continue;
-      requests.token(row, position++) = args_.cursors.previous[block] = args_.sampled[block];
-      const int draft = checked("the draft", requests.num_drafts[row]++, requests.survival.columns);
-      const float odds_against = args_.confidence_logits.data ? std::exp(-args_.confidence_logits[block]) : 0;
-      const float survival = (draft == 0 ? 1 : requests.survival[row][draft - 1]) / (1 + odds_against);
-      requests.survival[row][draft] = std::isnan(survival) ? 0 : survival;
-    }
+void extend_drafts(const ExtendDraftsArgs& args) {
+  const RequestTable& requests = args.requests;
+  for (int block = 0, live = args.live.read(); block < live; ++block) {
+    const int row = requests.row(args.cursors.request_rows[block]);
+    int32_t& position = args.cursors.positions[block];
+    // The target samples a request's last token itself, and never verifies a draft of it.
+    if (args.sampled[block] == kNoToken || position + 1 >= requests.max_len[row]) continue;
+    requests.token(row, position++) = args.cursors.previous[block] = args.sampled[block];
+    const int draft = checked("the draft", requests.num_drafts[row]++, requests.survival.columns);
+    const float odds_against = args.confidence_logits.data ? std::exp(-args.confidence_logits[block]) : 0;
+    const float survival = (draft == 0 ? 1 : requests.survival[row][draft - 1]) / (1 + odds_against);
+    requests.survival[row][draft] = std::isnan(survival) ? 0 : survival;
   }
-
- private:
-  const ExtendDraftsArgs args_;
-};
+}
 
 class ShareDrafts final : public Kernel {
  public:
@@ -95,7 +198,7 @@ class ShareDrafts final : public Kernel {
     }
     const int kept = std::clamp(*args_.budget, 0, count);
     std::nth_element(drafts, drafts + kept, drafts + count);
-    for (int i = kept; i < count; ++i) --requests.num_drafts[args_.request_rows[drafts[i].token / width]];
+    for (int i = kept; i < count; ++i) --requests.num_drafts[args_.request_rows[drafts[i].index / width]];
   }
 
  private:
@@ -104,12 +207,26 @@ class ShareDrafts final : public Kernel {
 
 }  // namespace
 
+KernelPtr make_append_draft(const AppendDraftArgs& args) { return single_task<append_draft>(args); }
+
+KernelPtr make_ngram(const NgramArgs& args) { return std::make_unique<Ngram>(args); }
+
+KernelPtr make_draft_block_conv(const DraftBlockConvArgs& args) {
+  return rowwise<draft_block_conv_row>(args, args.out.columns);
+}
+
+KernelPtr make_scatter_logits(const ScatterLogitsArgs& args) {
+  return rowwise<scatter_logits_row>(args, args.out.columns);
+}
+
+KernelPtr make_select_candidates(const SelectCandidatesArgs& args) { return std::make_unique<SelectCandidates>(args); }
+
 KernelPtr make_prepare_draft_blocks(const PrepareDraftBlocksArgs& args) {
   return std::make_unique<PrepareDraftBlocks>(args);
 }
 
-KernelPtr make_extend_drafts(const ExtendDraftsArgs& args) { return std::make_unique<ExtendDrafts>(args); }
+KernelPtr make_extend_drafts(const ExtendDraftsArgs& args) { return single_task<extend_drafts>(args); }
 
 KernelPtr make_share_drafts(const ShareDraftsArgs& args) { return std::make_unique<ShareDrafts>(args); }
 
-}  // namespace surefoot
+}  // namespace surefoot::SUREFOOT_ISA

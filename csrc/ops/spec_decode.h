@@ -1,4 +1,4 @@
-// The arguments of the kernels that only block drafters call.
+// The ops of drafters: a draft model, prompt lookup, and those that draft a whole block in one pass.
 #pragma once
 
 #include "gemm/packed_weight.h"
@@ -9,19 +9,26 @@ namespace surefoot {
 // The logit of a token that cannot be drafted. It is finite, as the sampler takes any other for a fault.
 constexpr float kExcluded = -1e30f;
 
-struct DraftBlockConvArgs {
-  Matrix<float> input;
-  Matrix<float> dynamic;  // [rows][taps][groups]
-  Matrix<float> base;     // [taps][width]
-  int draft_block;
-  Matrix<float> out;
-  LiveRows live;
+struct AppendDraftArgs {
+  RequestTable requests;
+  InputBatch step;
+  Column<int32_t> sampled;
 };
 
-struct SoftCapArgs {
-  Matrix<float> logits;
-  float multiplier;
-  float cap;  // 0 for none.
+struct NgramArgs {
+  RequestTable requests;
+  Column<int32_t> request_rows;
+  int shortest;
+  int longest;
+  int num_drafts;
+};
+
+struct DraftBlockConvArgs {
+  Matrix<float> input;
+  Matrix<float> dynamic;  // [rows][conv_kernel_size][groups]
+  Matrix<float> base;     // [conv_kernel_size][width]
+  int draft_block;
+  Matrix<float> out;
   LiveRows live;
 };
 
@@ -42,7 +49,7 @@ struct SelectCandidatesArgs {
   LiveRows live;
 };
 
-// The blocks whose drafts are being chosen.
+// The draft blocks whose drafts are being chosen.
 struct DraftCursors {
   Column<int32_t> request_rows, positions, previous;
 };
@@ -54,7 +61,7 @@ struct PrepareDraftBlocksArgs {
   Column<int32_t> draft_rows, live_blocks, live_drafts;
   int block_size;
   int mask_token;
-  int draft_block;
+  int draft_block;  // The tokens in one.
   int num_drafts;
   int slab_blocks;
 };

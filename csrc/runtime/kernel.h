@@ -42,4 +42,15 @@ class Kernel {
 
 using KernelPtr = std::unique_ptr<Kernel>;
 
+// A kernel that calls `Function(args)`, for work too small to share between threads.
+template <auto Function, class Args>
+KernelPtr single_task(const Args& args) {
+  struct SingleTask final : Kernel {
+    explicit SingleTask(const Args& args) : args(args) {}
+    void run(int, Scratch&) const override { Function(args); }
+    const Args args;
+  };
+  return std::make_unique<SingleTask>(args);
+}
+
 }  // namespace surefoot

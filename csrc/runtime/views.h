@@ -9,6 +9,10 @@
 
 namespace surefoot {
 
+// The floats in a vector, on every instruction set. Weights and caches are laid out in multiples of it.
+constexpr int kLanes = 16;
+constexpr int kLineBytes = 64;
+
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int multiple) { return ceil_div(a, multiple) * multiple; }
 

@@ -41,6 +41,8 @@ inline Register look_up_nibbles(const char* from, int half, bool high, ByteTable
 }
 
 // The rest serves quantized weights, as simd/integers.h describes.
+#define SUREFOOT_INTEGERS
+
 using Integers = int32_t __attribute__((vector_size(32)));
 using Pairs = int16_t __attribute__((vector_size(32)));
 

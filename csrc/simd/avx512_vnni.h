@@ -3,6 +3,7 @@
 
 #include "simd/avx512.h"
 
+#define SUREFOOT_INTEGERS
 #define SUREFOOT_QUAD_DOT
 
 namespace surefoot::SUREFOOT_ISA {

@@ -1,4 +1,4 @@
-// The 16-bit float formats, and their scalar conversions. Narrowing rounds to nearest, ties to even.
+// The 16-bit floats, their scalar conversions, and the dtypes of tensors. Narrowing rounds to nearest, ties to even.
 #pragma once
 
 #include <bit>
@@ -13,6 +13,16 @@ struct BFloat16 {
 struct Float16 {
   uint16_t bits;
 };
+
+enum class Dtype { kFloat32, kBFloat16, kFloat16, kInt32, kUInt8, kOther };
+
+// Calls `function` with a value of the type that `dtype` names, which is one of the floats.
+template <class Function>
+auto with_element_type(Dtype dtype, Function function) {
+  if (dtype == Dtype::kBFloat16) return function(BFloat16{});
+  if (dtype == Dtype::kFloat16) return function(Float16{});
+  return function(float{});
+}
 
 inline float widen(float value) { return value; }
 

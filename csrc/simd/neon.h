@@ -20,6 +20,8 @@ inline Register load_widened(const BFloat16* from) {
 inline Register load_widened(const Float16* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits))); }
 
 // The rest serves quantized weights, as simd/integers.h describes.
+#define SUREFOOT_INTEGERS
+
 using Integers = int32x4_t;
 using Pairs = int16x8_t;
 

@@ -22,6 +22,8 @@ Register load_widened(const Narrow* from) {
 }
 
 // The rest serves quantized weights, as simd/integers.h describes.
+#define SUREFOOT_INTEGERS
+
 using Integers = int32_t __attribute__((vector_size(16)));
 using Pairs = int16_t __attribute__((vector_size(16)));
 

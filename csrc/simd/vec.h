@@ -6,6 +6,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "runtime/views.h"
 #include SUREFOOT_SIMD_HEADER
 
 #define SUREFOOT_INLINE inline __attribute__((always_inline))
@@ -18,7 +19,6 @@
 
 namespace surefoot::SUREFOOT_ISA {
 
-constexpr int kLanes = 16;
 constexpr int kRegisterLanes = sizeof(Register) / sizeof(float);
 constexpr int kRegisters = kLanes / kRegisterLanes;
 typedef uint32_t RegisterBits __attribute__((vector_size(sizeof(Register))));

@@ -1,49 +1,188 @@
-// Checks the vector kernels against scalar loops. It needs no Python, so it runs under sanitizers and emulators.
+// Replays the calls that record.py wrote, on every instruction set and with several numbers of threads, and requires
+// the recorded bits. It needs no Python, so it runs under sanitizers and emulators.
+//
+// usage: kernel_check RECORDING
 #include <cstdio>
-#include <utility>
+#include <fstream>
+#include <map>
 
-#include "harness.h"
+#include "bindings/operands.h"
 
-int main() {
-  using namespace surefoot::check;
-  const std::pair<const char*, void (*)(const surefoot::KernelSet&)> checks[] = {
-      {"embed", check_embed},
-      {"linear", check_linear},
-      {"add_norm", check_add_norm},
-      {"gated_silu", check_gated_silu},
-      {"gather", check_gather},
-      {"rope_cache", check_rope_cache},
-      {"attention", check_attention},
-      {"sample", check_sample},
-      {"head_norm", check_head_norm},
-      {"block_conv", check_block_conv},
-      {"soft_cap", check_soft_cap},
-      {"gate", check_gate},
-      {"route", check_route},
-      {"grouped_linear", check_grouped_linear},
-      {"mix", check_mix},
-      {"rope_latent", check_rope_latent},
-      {"latent_attention", check_latent_attention},
-      {"causal_conv", check_causal_conv},
-      {"delta_rule", check_delta_rule},
-      {"weigh_streams", check_weigh_streams},
-      {"hyper_connection", check_hyper_connection},
-      {"summarize", check_summarize},
-      {"sparse_attention", check_sparse_attention},
-  };
-  bool failed = false;
-  for (const surefoot::KernelSet* kernels : surefoot::supported_kernel_sets()) {
-    for (const auto& [name, check] : checks) {
-      std::printf("%-12s %-16s ", kernels->name, name);
-      std::fflush(stdout);
-      try {
-        check(*kernels);
-        std::puts("ok");
-      } catch (const std::exception& error) {
-        std::printf("FAILED: %s\n", error.what());
-        failed = true;
+namespace surefoot {
+namespace {
+
+using Bytes = std::vector<char>;
+
+// What an Operand stands for.
+struct Recorded {
+  std::string text;
+  Tensor tensor = {};
+  std::vector<int64_t> shape, strides;
+  std::map<std::string, Operand> attributes;
+};
+
+const Recorded& recorded(const Operand& operand) {
+  if (operand.is_none()) throw std::invalid_argument("an operand is None");
+  return *static_cast<const Recorded*>(operand.object.get());
+}
+
+struct Call {
+  std::string op;
+  std::string description;
+  // Each is a heap block of exactly its size, so that a sanitizer sees any overrun.
+  std::vector<Bytes> storages;
+  std::vector<Operand> arguments;
+  // The blob that each storage holds: before the call, and after it with each kind of arithmetic.
+  std::vector<int> before;
+  std::map<std::string, std::vector<int>> after;
+};
+
+// record.py describes the format.
+class Recording {
+ public:
+  explicit Recording(const char* path) : file_(path, std::ios::binary) {}
+
+  const Bytes& blob(int index) const { return blobs_.at(index); }
+
+  std::optional<Call> next_call() {
+    std::string word;
+    while ((word = read<std::string>()) == "blob") {
+      Bytes& bytes = blobs_.emplace_back(read<size_t>());
+      file_.ignore().read(bytes.data(), static_cast<std::streamsize>(bytes.size()));
+    }
+    if (word == "end") return std::nullopt;
+    Call call;
+    call.op = read<std::string>();
+    call.description = read<std::string>();
+    call.before = read_list<int>();
+    for (const int index : call.before) call.storages.push_back(blob(index));
+    for (int left = read<int>(); left > 0; --left) call.arguments.push_back(read_operand(call));
+    for (int left = read<int>(); left > 0; --left) {
+      const std::string arithmetic = read<std::string>();
+      call.after[arithmetic] = read_list<int>();
+    }
+    return call;
+  }
+
+ private:
+  template <class T>
+  T read() {
+    T value;
+    if (!(file_ >> value)) throw std::runtime_error("the recording is missing or cut short");
+    return value;
+  }
+
+  template <class T>
+  std::vector<T> read_list() {
+    std::vector<T> values(read<size_t>());
+    for (T& value : values) value = read<T>();
+    return values;
+  }
+
+  Operand read_operand(Call& call) {
+    static const std::map<std::string, Dtype> kDtypes = {{"torch.float32", Dtype::kFloat32},
+                                                         {"torch.bfloat16", Dtype::kBFloat16},
+                                                         {"torch.float16", Dtype::kFloat16},
+                                                         {"torch.int32", Dtype::kInt32},
+                                                         {"torch.uint8", Dtype::kUInt8}};
+    const std::string kind = read<std::string>();
+    if (kind == "none") return {};
+    const auto value = std::make_shared<Recorded>();
+    if (kind == "scalar") {
+      value->text = read<std::string>();
+    } else if (kind == "tensor") {
+      const Dtype dtype = kDtypes.at(read<std::string>());
+      char* const storage = call.storages.at(read<size_t>()).data();
+      char* const data = storage + read<size_t>();
+      value->shape = read_list<int64_t>();
+      value->strides = read_list<int64_t>();
+      value->tensor = {data, dtype, value->shape, value->strides, nullptr};
+    } else {
+      for (int left = read<int>(); left > 0; --left) {
+        const std::string name = read<std::string>();
+        value->attributes[name] = read_operand(call);
+      }
+    }
+    return {value};
+  }
+
+  std::ifstream file_;
+  std::vector<Bytes> blobs_;
+};
+
+// The kernel sets that must give the same bits have the same arithmetic.
+std::string arithmetic_of(const std::string& kernel_set, const Call& call) {
+  if (kernel_set == "portable") return "unfused";
+  return kernel_set == "avx512_bf16" && call.after.contains("bfloat16_dot") ? "bfloat16_dot" : "fused";
+}
+
+// Throws unless every storage ends with the recorded bits, those that the op should not have written included.
+void replay(const Recording& recording, Call& call, const Op& op, const KernelSet& kernels, int threads) {
+  const std::string arithmetic = arithmetic_of(kernels.name, call);
+  if (!call.after.contains(arithmetic)) throw std::runtime_error("the recording has no " + arithmetic + " results");
+  for (size_t i = 0; i < call.storages.size(); ++i)
+    std::ranges::copy(recording.blob(call.before[i]), call.storages[i].begin());
+  // A new pool, whose scratch is then no larger than this kernel asks for.
+  Pool(threads).run(*op.record(kernels, call.arguments).kernels.at(0));
+  for (size_t i = 0; i < call.storages.size(); ++i) {
+    const Bytes &found = call.storages[i], &expected = recording.blob(call.after[arithmetic].at(i));
+    if (found == expected) continue;
+    const ptrdiff_t byte = std::ranges::mismatch(found, expected).in1 - found.begin();
+    throw std::runtime_error("storage " + std::to_string(i) + " differs from byte " + std::to_string(byte) + " on");
+  }
+}
+
+// Returns the number of failures.
+int replay_all(Recording& recording) {
+  int failures = 0;
+  std::map<std::string, int> calls;
+  while (std::optional<Call> call = recording.next_call()) {
+    const auto op = std::ranges::find(all_ops(), call->op, &Op::name);
+    if (op == all_ops().end()) throw std::runtime_error("there is no op named " + call->op);
+    ++calls[call->op];
+    for (const KernelSet& kernels : supported_kernel_sets()) {
+      for (const int threads : {1, 2, 5}) {
+        try {
+          replay(recording, *call, *op, kernels, threads);
+        } catch (const std::exception& error) {
+          std::printf("FAILED %s(%s) on %s with %d threads: %s\n", op->name, call->description.c_str(), kernels.name,
+                      threads, error.what());
+          ++failures;
+        }
       }
     }
   }
-  return failed;
+  for (const Op& op : all_ops()) {
+    if (calls[op.name] > 0) continue;
+    std::printf("FAILED %s: the recording has no call of it\n", op.name);
+    ++failures;
+  }
+  int total = 0;
+  for (const auto& [name, count] : calls) total += count;
+  std::printf("%d failures in %d calls of %zu ops, on", failures, total, all_ops().size());
+  for (const KernelSet& kernels : supported_kernel_sets()) std::printf(" %s", kernels.name);
+  std::puts("");
+  return failures;
+}
+
+}  // namespace
+
+Operand Operand::attr(const char* name) const { return recorded(*this).attributes.at(name); }
+int Operand::as_int() const { return std::stoi(as_text()); }
+float Operand::as_float() const { return static_cast<float>(std::stod(as_text())); }
+bool Operand::as_bool() const { return as_int() != 0; }
+std::string Operand::as_text() const { return recorded(*this).text; }
+std::optional<Tensor> Operand::as_tensor() const { return recorded(*this).tensor; }
+
+}  // namespace surefoot
+
+int main(int argc, char** argv) {
+  try {
+    if (argc != 2) throw std::invalid_argument("name one recording, which tests/native/record.py writes");
+    surefoot::Recording recording(argv[1]);
+    return surefoot::replay_all(recording) > 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "kernel_check: %s\n", error.what());
+    return 2;
+  }
 }

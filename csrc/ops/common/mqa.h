@@ -1,4 +1,5 @@
-// The arithmetic of one token whose heads all share each key, and whose values are the first parts of the keys.
+// Multi-query attention of one token, under both MLA and sparse attention: its heads all share each key, and a value is
+// the first part of its key.
 //
 // The lanes of a score are heads, so a cache needs only the one layout. Keys come a page at a time.
 #pragma once

@@ -1,3 +1,4 @@
+// The k best of some scores, for the sampler, the indexer and the drafters.
 #pragma once
 
 #include <algorithm>
@@ -9,23 +10,23 @@ namespace surefoot {
 
 struct Candidate {
   float score;
-  int token;
+  int index;
 
-  // The better comes first, and ties go to the lowest id.
+  // The better comes first, and ties go to the lowest index.
   bool operator<(const Candidate& other) const {
-    return score > other.score || (score == other.score && token < other.token);
+    return score > other.score || (score == other.score && index < other.index);
   }
 };
 
 // The best `count` of `size` scores, as a heap with the worst of them in front.
-inline std::span<Candidate> top_k_of(const float* scores, int size, int count, Scratch& scratch) {
+inline std::span<Candidate> find_top_k(const float* scores, int size, int count, Scratch& scratch) {
   const std::span<Candidate> heap(scratch.take<Candidate>(count), count);
-  for (int token = 0; token < count; ++token) heap[token] = {scores[token], token};
+  for (int index = 0; index < count; ++index) heap[index] = {scores[index], index};
   std::make_heap(heap.begin(), heap.end());
-  for (int token = count; token < size && count > 0; ++token) {
-    if (scores[token] <= heap.front().score) continue;
+  for (int index = count; index < size && count > 0; ++index) {
+    if (scores[index] <= heap.front().score) continue;
     std::pop_heap(heap.begin(), heap.end());
-    heap.back() = {scores[token], token};
+    heap.back() = {scores[index], index};
     std::push_heap(heap.begin(), heap.end());
   }
   return heap;

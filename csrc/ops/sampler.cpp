@@ -1,17 +1,36 @@
 // One task samples one row, from that row's logits, its request's options and its position alone.
-#pragma once
+#include "ops/sampler.h"
 
 #include <cmath>
 #include <limits>
 #include <span>
 
 #include "ops/common/top_k.h"
-#include "ops/input_batch.h"
-#include "ops/noise.h"
 #include "runtime/kernel.h"
 #include "simd/vec.h"
 
 namespace surefoot::SUREFOOT_ISA {
+namespace {
+
+// Counter-based: SplitMix64, keyed by seed and position and counted by token id.
+class Noise {
+ public:
+  Noise(uint64_t seed, int position) : key_(draw(draw(seed, 0), position)) {}
+
+  // In (0, 1), and finest near 0, where a draw lets an unlikely token win.
+  double uniform(int token) const { return (static_cast<double>(draw(key_, token) >> 32) + 0.5) * 0x1p-32; }
+  static constexpr double kSmallestUniform = 0x1p-33;
+
+ private:
+  static uint64_t draw(uint64_t key, int counter) {
+    uint64_t z = key + (static_cast<uint64_t>(counter) + 1) * 0x9e3779b97f4a7c15u;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9u;
+    z = (z ^ z >> 27) * 0x94d049bb133111ebu;
+    return z ^ z >> 31;
+  }
+
+  uint64_t key_;
+};
 
 class RowSampler {
  public:
@@ -69,11 +88,11 @@ class RowSampler {
     log_total_ = std::log(sum_lanes(totals));
     const int count = checked("the number of logprobs", requests_.num_logprobs[request_],
                               std::min(args_.logprobs.columns, vocab_ + 1));
-    const std::span<Candidate> best = top_k_of(scores_, vocab_, count, scratch_);
+    const std::span<Candidate> best = find_top_k(scores_, vocab_, count, scratch_);
     std::sort_heap(best.begin(), best.end());
     for (int i = 0; i < count; ++i) {
-      args_.logprob_ids[row_][i + 1] = best[i].token;
-      args_.logprobs[row_][i + 1] = logprob(best[i].token);
+      args_.logprob_ids[row_][i + 1] = best[i].index;
+      args_.logprobs[row_][i + 1] = logprob(best[i].index);
     }
   }
 
@@ -159,9 +178,9 @@ class RowSampler {
   void keep_top_k() {
     const int top_k = requests_.top_k[request_];
     if (top_k <= 0 || top_k >= vocab_) return;
-    const std::span<Candidate> best = top_k_of(scores_, vocab_, top_k, scratch_);
+    const std::span<Candidate> best = find_top_k(scores_, vocab_, top_k, scratch_);
     std::fill_n(scores_, vocab_, kMinusInfinity);
-    for (const Candidate& candidate : best) scores_[candidate.token] = candidate.score;
+    for (const Candidate& candidate : best) scores_[candidate.index] = candidate.score;
   }
 
   // Gumbel-max, with the scores now weights: the winner has the largest weight / -log(1 - u).
@@ -234,6 +253,8 @@ class Sample final : public Kernel {
   const SampleArgs args_;
 };
 
-inline KernelPtr make_sample(const SampleArgs& args) { return std::make_unique<Sample>(args); }
+}  // namespace
+
+KernelPtr make_sample(const SampleArgs& args) { return std::make_unique<Sample>(args); }
 
 }  // namespace surefoot::SUREFOOT_ISA

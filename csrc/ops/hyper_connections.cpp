@@ -1,19 +1,19 @@
-// The kernels of a residual that is several streams.
-#pragma once
 
-#include "ops/common/rowwise.h"
 #include "ops/hyper_connections.h"
 
-namespace surefoot::SUREFOOT_ISA {
+#include "ops/common/rowwise.h"
 
-inline void softmax(float* values, int count) {
+namespace surefoot::SUREFOOT_ISA {
+namespace {
+
+void softmax(float* values, int count) {
   const float peak = *std::max_element(values, values + count);
   float total = 0;
   for (int i = 0; i < count; ++i) total += values[i] = std::exp(values[i] - peak);
   for (int i = 0; i < count; ++i) values[i] /= total;
 }
 
-inline void weigh_residuals_row(const WeighResidualsArgs& args, int row) {
+void weigh_residuals_row(const WeighResidualsArgs& args, int row) {
   const int width = args.residuals.columns;
   for (int residual = 0; residual < args.residuals.count; ++residual) {
     const float* values = args.residuals.at(row, residual);
@@ -23,8 +23,8 @@ inline void weigh_residuals_row(const WeighResidualsArgs& args, int row) {
   softmax(args.weights[row], args.residuals.count);
 }
 
-// Makes each line of a square matrix sum to about one.
-inline void balance(float* mix, int count, int line_stride, int cell_stride, float epsilon) {
+// Half a round of Sinkhorn's balancing: makes each line of a square matrix sum to about one.
+void balance(float* mix, int count, int line_stride, int cell_stride, float epsilon) {
   for (int line = 0; line < count; ++line) {
     float total = 0;
     for (int i = 0; i < count; ++i) total += mix[line * line_stride + i * cell_stride];
@@ -32,7 +32,7 @@ inline void balance(float* mix, int count, int line_stride, int cell_stride, flo
   }
 }
 
-inline void hyper_gates_row(const HyperGatesArgs& args, int row) {
+void hyper_gates_row(const HyperGatesArgs& args, int row) {
   const int count = args.residuals.count, width = args.residuals.columns;
   float squares = 0;
   for (int i = 0; i < count; ++i) squares += dot(args.residuals.at(row, i), args.residuals.at(row, i), width);
@@ -52,7 +52,7 @@ inline void hyper_gates_row(const HyperGatesArgs& args, int row) {
   }
 }
 
-inline void hyper_write_row(const HyperWriteArgs& args, int row) {
+void hyper_write_row(const HyperWriteArgs& args, int row) {
   const int count = args.residuals.count, width = args.residuals.columns;
   const float *writes = args.weights[row] + count, *mix = writes + count;
   for (int i = 0; i < width; i += kLanes) {
@@ -66,9 +66,18 @@ inline void hyper_write_row(const HyperWriteArgs& args, int row) {
   }
 }
 
-template <class Args, void (*ComputeRow)(const Args&, int)>
-KernelPtr make_on_residuals(const Args& args) {
-  return std::make_unique<Rowwise<Args, ComputeRow>>(args, args.residuals.count * args.residuals.columns);
+}  // namespace
+
+KernelPtr make_weigh_residuals(const WeighResidualsArgs& args) {
+  return rowwise<weigh_residuals_row>(args, args.residuals.count * args.residuals.columns);
+}
+
+KernelPtr make_hyper_gates(const HyperGatesArgs& args) {
+  return rowwise<hyper_gates_row>(args, args.residuals.count * args.residuals.columns);
+}
+
+KernelPtr make_hyper_write(const HyperWriteArgs& args) {
+  return rowwise<hyper_write_row>(args, args.residuals.count * args.residuals.columns);
 }
 
 }  // namespace surefoot::SUREFOOT_ISA

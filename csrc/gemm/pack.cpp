@@ -1,11 +1,12 @@
 // Turns a matrix as a checkpoint has it into the panels of a PackedWeight.
-#pragma once
 
 #include "gemm/quantize.h"
+#include "ops/gemm.h"
 #include "runtime/kernel.h"
 #include "simd/transpose.h"
 
 namespace surefoot::SUREFOOT_ISA {
+namespace {
 
 template <class Source>
 class Pack final : public Kernel {
@@ -97,7 +98,9 @@ class Pack final : public Kernel {
   int tasks_ = 0;
 };
 
-inline KernelPtr make_pack(const PackArgs& args) {
+}  // namespace
+
+KernelPtr make_pack(const PackArgs& args) {
   return with_element_type(args.source_dtype,
                            [&]<class Source>(Source) -> KernelPtr { return std::make_unique<Pack<Source>>(args); });
 }

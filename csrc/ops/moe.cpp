@@ -1,14 +1,13 @@
-// Chooses each row's experts, and sums what they give.
-#pragma once
+#include "ops/moe.h"
 
 #include <limits>
 #include <span>
 #include <utility>
 
 #include "ops/common/rowwise.h"
-#include "ops/moe.h"
 
 namespace surefoot::SUREFOOT_ISA {
+namespace {
 
 class MoeTopk final : public Kernel {
  public:
@@ -22,13 +21,13 @@ class MoeTopk final : public Kernel {
   void run(int task, Scratch& scratch) const override {
     const int padded = round_up(args_.logits.columns, kLanes);
     float* scores = scratch.take<float>(padded);
-    float* ranks = scratch.take<float>(padded);
-    float* group_ranks = scratch.take<float>(args_.groups);
+    float* sort_keys = scratch.take<float>(padded);
+    float* group_keys = scratch.take<float>(args_.groups);
     for (int row = task * kTaskRows; row < std::min(rows_, (task + 1) * kTaskRows); ++row) {
       score(args_.logits[row], scores, padded);
-      for (int i = 0; i < experts_; ++i) ranks[i] = args_.bias ? scores[i] + args_.bias[i] : scores[i];
-      if (args_.kept_groups < args_.groups) drop_groups(ranks, group_ranks);
-      choose(row, scores, ranks);
+      for (int i = 0; i < experts_; ++i) sort_keys[i] = args_.bias ? scores[i] + args_.bias[i] : scores[i];
+      if (args_.kept_groups < args_.groups) drop_groups(sort_keys, group_keys);
+      choose(row, scores, sort_keys);
     }
   }
 
@@ -37,17 +36,17 @@ class MoeTopk final : public Kernel {
   static constexpr float kOut = -std::numeric_limits<float>::infinity();
 
   // Ties go to the lowest index. Among NaN it is still an index, so that only that row's result is spoilt.
-  static int best_of(const float* ranks, int count) {
-    return static_cast<int>(std::max_element(ranks, ranks + count) - ranks);
+  static int best_of(const float* sort_keys, int count) {
+    return static_cast<int>(std::max_element(sort_keys, sort_keys + count) - sort_keys);
   }
 
   void score(const float* logits, float* scores, int padded) const {
     std::fill(std::copy_n(logits, args_.logits.columns, scores), scores + padded, kOut);
-    if (args_.score == ScoringFunc::kSqrtSoftplus) {
+    if (args_.scoring_func == ScoringFunc::kSqrtSoftplus) {
       for (float& x : std::span(scores, args_.logits.columns)) x = std::sqrt(x > 20 ? x : std::log1p(std::exp(x)));
       return;
     }
-    if (args_.score == ScoringFunc::kSigmoid) {
+    if (args_.scoring_func == ScoringFunc::kSigmoid) {
       for (int i = 0; i < padded; i += kLanes) store(scores + i, sigmoid(load(scores + i)));
       return;
     }
@@ -61,29 +60,29 @@ class MoeTopk final : public Kernel {
     for (int i = 0; i < padded; i += kLanes) store(scores + i, load(scores + i) / total);
   }
 
-  void drop_groups(float* ranks, float* group_ranks) const {
+  void drop_groups(float* sort_keys, float* group_keys) const {
     const int size = experts_ / args_.groups;
     for (int group = 0; group < args_.groups; ++group) {
-      float* members = ranks + group * size;
+      float* members = sort_keys + group * size;
       float& best = members[best_of(members, size)];
       const float first = std::exchange(best, kOut);
-      group_ranks[group] = args_.group_best == 1 ? first : first + members[best_of(members, size)];
+      group_keys[group] = args_.group_best == 1 ? first : first + members[best_of(members, size)];
       best = first;
     }
-    for (int kept = 0; kept < args_.kept_groups; ++kept) group_ranks[best_of(group_ranks, args_.groups)] = kOut;
+    for (int kept = 0; kept < args_.kept_groups; ++kept) group_keys[best_of(group_keys, args_.groups)] = kOut;
     for (int group = 0; group < args_.groups; ++group) {
-      if (group_ranks[group] != kOut) std::fill_n(ranks + group * size, size, kOut);
+      if (group_keys[group] != kOut) std::fill_n(sort_keys + group * size, size, kOut);
     }
   }
 
-  void choose(int row, const float* scores, float* ranks) const {
+  void choose(int row, const float* scores, float* sort_keys) const {
     float* weights = args_.weights[row];
     const int free_choices = args_.chosen.columns - args_.always;
     float total = 0;
     for (int i = 0; i < args_.chosen.columns; ++i) {
       int32_t& expert = args_.chosen[row][i];
-      if (!args_.preset) expert = i < free_choices ? best_of(ranks, experts_) : experts_ + i - free_choices;
-      ranks[checked("the preset expert", expert, args_.logits.columns)] = kOut;
+      if (!args_.preset) expert = i < free_choices ? best_of(sort_keys, experts_) : experts_ + i - free_choices;
+      sort_keys[checked("the preset expert", expert, args_.logits.columns)] = kOut;
       total += weights[i] = scores[expert];
     }
     const float divisor = args_.renormalize ? total + 1e-20f : 1;
@@ -95,7 +94,7 @@ class MoeTopk final : public Kernel {
   int rows_ = 0;
 };
 
-inline void moe_sum_row(const MoeSumArgs& args, int row) {
+void moe_sum_row(const MoeSumArgs& args, int row) {
   const int width = args.out.columns;
   for (int i = 0; i < width; i += kLanes) {
     Vec sum = args.shared.data ? load(args.shared[row] + i, width - i) : splat(0);
@@ -106,10 +105,12 @@ inline void moe_sum_row(const MoeSumArgs& args, int row) {
   }
 }
 
-inline KernelPtr make_moe_topk(const MoeTopkArgs& args) { return std::make_unique<MoeTopk>(args); }
+}  // namespace
 
-inline KernelPtr make_moe_sum(const MoeSumArgs& args) {
-  return std::make_unique<Rowwise<MoeSumArgs, moe_sum_row>>(args, args.out.columns * args.parts.count);
+KernelPtr make_moe_topk(const MoeTopkArgs& args) { return std::make_unique<MoeTopk>(args); }
+
+KernelPtr make_moe_sum(const MoeSumArgs& args) {
+  return rowwise<moe_sum_row>(args, args.out.columns * args.parts.count);
 }
 
 }  // namespace surefoot::SUREFOOT_ISA

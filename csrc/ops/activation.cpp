@@ -1,0 +1,83 @@
+
+#include "ops/activation.h"
+
+#include "ops/common/rowwise.h"
+
+namespace surefoot::SUREFOOT_ISA {
+namespace {
+
+SUREFOOT_INLINE Vec swiglu(const Vec& gate, const Vec& up, const Bounds& bounds) {
+  if (bounds.kind == Bounds::kNone) return silu(gate) * up;
+  if (bounds.kind == Bounds::kSoft) return soft_bound(gate, bounds.gate) * sigmoid(gate) * soft_bound(up, bounds.up);
+  return silu(min(splat(bounds.gate), gate)) * max(splat(-bounds.up), min(splat(bounds.up), up));
+}
+
+void silu_and_mul_row(const SiluAndMulArgs& args, int row) {
+  const int width = args.out.columns;
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec gate = load(args.gate_up[row] + i, width - i);
+    const Vec up = load(args.gate_up[row] + width + i, width - i);
+    store(args.out[row] + i, swiglu(gate, up, args.bounds), width - i);
+  }
+}
+
+void gate_row(const GateArgs& args, int row) {
+  const int width = args.values.columns;
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec gate = args.gates.columns == 1 ? splat(*args.gates[row]) : load(args.gates[row] + i, width - i);
+    const Vec factor = args.silu ? silu(gate) : sigmoid(gate);
+    store(args.values[row] + i, load(args.values[row] + i, width - i) * factor, width - i);
+  }
+}
+
+// Abramowitz and Stegun's formula 26.2.17, which is within 1e-7.
+SUREFOOT_INLINE Vec normal_cdf(const Vec& vec) {
+  constexpr float kSeries[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+  const Vec t = splat(1) / fma(max(vec, splat(0) - vec), splat(0.2316419f), splat(1));
+  Vec series = splat(1.330274429f);
+  for (float coefficient : kSeries) series = fma(series, t, splat(coefficient));
+  const Vec tail = series * t * exp(vec * vec * splat(-0.5f)) * splat(0.39894228f);
+  return map([](Register x, Register beyond) { return x < broadcast(0) ? beyond : broadcast(1) - beyond; }, vec, tail);
+}
+
+void gelu_row(const GeluArgs& args, int row) {
+  const int width = args.values.columns;
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec values = load(args.values[row] + i, width - i);
+    store(args.values[row] + i, values * normal_cdf(values), width - i);
+  }
+}
+
+void soft_cap_row(const SoftCapArgs& args, int row) {
+  const int width = args.logits.columns;
+  for (int i = 0; i < width; i += kLanes) {
+    Vec logits = load(args.logits[row] + i, width - i) * splat(args.multiplier);
+    if (args.cap > 0) logits = soft_bound(logits, args.cap);
+    store(args.logits[row] + i, logits, width - i);
+  }
+}
+
+void add_row(const AddArgs& args, int row) {
+  const int width = args.out.columns;
+  for (int i = 0; i < width; i += kLanes) {
+    Vec sum = load(args.second[row] + i, width - i);
+    if (args.first.data) sum = sum + load(args.first[row] + i, width - i);
+    store(args.out[row] + i, sum * splat(args.scale), width - i);
+  }
+}
+
+}  // namespace
+
+KernelPtr make_silu_and_mul(const SiluAndMulArgs& args) {
+  return rowwise<silu_and_mul_row>(args, args.gate_up.columns);
+}
+
+KernelPtr make_gate(const GateArgs& args) { return rowwise<gate_row>(args, args.values.columns); }
+
+KernelPtr make_gelu(const GeluArgs& args) { return rowwise<gelu_row>(args, args.values.columns); }
+
+KernelPtr make_soft_cap(const SoftCapArgs& args) { return rowwise<soft_cap_row>(args, args.logits.columns); }
+
+KernelPtr make_add(const AddArgs& args) { return rowwise<add_row>(args, args.out.columns); }
+
+}  // namespace surefoot::SUREFOOT_ISA

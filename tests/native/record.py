@@ -1,0 +1,109 @@
+"""Records calls of every op, with what the installed extension makes of them, for kernel_check to replay.
+
+tests/backends holds the extension to the reference ops. kernel_check then holds every other build to these bits.
+
+usage: PYTHONPATH=tests python tests/native/record.py RECORDING
+
+A recording is words between spaces. A list is its length and then its items, and blobs count from 0.
+
+    blob SIZE, a newline, and the bytes
+    call OP DESCRIPTION [the blob in each storage] [OPERAND] [ARITHMETIC [the blob in each storage afterwards]]
+    end
+    OPERAND: none | scalar TEXT | tensor DTYPE STORAGE OFFSET [shape] [strides] | object [NAME OPERAND]
+"""
+
+import hashlib
+import sys
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from native.edge_cases import edge_cases
+
+from support.operands import valid_operands
+from surefoot.backends.cpu import _native
+from surefoot.backends.cpu.backend import CpuBackend
+from surefoot.backends.ops import OP_NAMES
+
+# The kernel set that stands for each kind of arithmetic is the first of these that the machine has.
+ARITHMETIC = {"unfused": ["portable"], "fused": ["avx2", "neon"], "bfloat16_dot": ["avx512_bf16"]}
+
+
+def listed(items):
+    items = [str(item) for item in items]
+    return " ".join([str(len(items)), *items])
+
+
+def encode(operand, storages):
+    """Adds the bytes under each tensor to `storages`, by address."""
+    if operand is None:
+        return "none"
+    if isinstance(operand, torch.Tensor):
+        storage = operand.untyped_storage()
+        storages.setdefault(storage.data_ptr(), torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
+        place = f"{list(storages).index(storage.data_ptr())} {operand.storage_offset() * operand.itemsize}"
+        return f"tensor {operand.dtype} {place} {listed(operand.shape)} {listed(operand.stride())}"
+    if isinstance(operand, int | float | str | torch.dtype):
+        return f"scalar {int(operand) if isinstance(operand, int) else operand}"
+    fields = operand._asdict() if isinstance(operand, tuple) else vars(operand)
+    return "object " + listed(f"{name} {encode(field, storages)}" for name, field in fields.items())
+
+
+def rounds_to_bfloat16(op, operands):
+    """Whether a dot product of bfloat16 may change this call's bits. No other call's may differ for it."""
+    if op not in ("linear", "grouped_linear"):
+        return False
+    weight = operands[1]
+    return torch.bfloat16 in (weight.data.dtype, weight.input_dtype)
+
+
+class Recorder:
+    def __init__(self, file):
+        self._file, self._blobs, self._stream = file, {}, _native.Stream(1)
+        supported = {kernels.name: kernels for kernels in _native.supported_kernel_sets()}
+        self._kernels = {kind: supported[isa] for kind, isas in ARITHMETIC.items() for isa in isas if isa in supported}
+
+    def record(self, op, operands):
+        storages, results = {}, []
+        encoded = listed(encode(operand, storages) for operand in operands)
+        originals = [storage.copy() for storage in storages.values()]
+        for kind, kernels in self._kernels.items():
+            if kind == "bfloat16_dot" and not rounds_to_bfloat16(op, operands):
+                continue
+            assert self._stream.wait(self._stream.submit(getattr(kernels, op)(*operands)), 600_000)
+            results.append(f"{kind} {listed(map(self._blob, storages.values()))}")
+            for storage, original in zip(storages.values(), originals, strict=True):
+                storage[:] = original
+        shapes = ",".join("x".join(map(str, each.shape)) for each in operands if isinstance(each, torch.Tensor))
+        before = listed(map(self._blob, originals))
+        self._file.write(f"call {op} {shapes or '-'} {before} {encoded} {listed(results)}\n".encode())
+
+    def close(self):
+        self._file.write(b"end\n")
+        self._stream.close()
+
+    def _blob(self, data):
+        digest = hashlib.sha256(data).digest()
+        if digest not in self._blobs:
+            self._blobs[digest] = len(self._blobs)
+            self._file.write(b"blob %d\n%b" % (len(data), data.tobytes()))
+        return self._blobs[digest]
+
+
+def main(path):
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    with Path(path).open("wb") as file, closing(CpuBackend(threads=1)) as backend:
+        # Each weight gets a storage of just its own size.
+        backend._arena = SimpleNamespace(zeros=lambda shape, dtype: torch.zeros(shape, dtype=dtype))
+        recorder = Recorder(file)
+        for op in OP_NAMES:
+            recorder.record(op, list(valid_operands(backend, op).values()))
+        for op, *operands in edge_cases(backend):
+            recorder.record(op, operands)
+        recorder.close()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
