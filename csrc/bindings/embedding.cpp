@@ -8,7 +8,7 @@ EmbedArgs bind_embed(Operands& op) {
   EmbedArgs args;
   args.token_ids = op.column<int32_t>("token_ids", token_ids);
   args.table = packed_weight(op, table);
-  op.require(!args.table.scaled_group, "table", "must not be FP8 or MXFP4");
+  op.require(!args.table.is_block_scaled(), "table", "must not be FP8 or MXFP4");
   args.out = op.matrix<float>("out", out, args.token_ids.size, args.table.inputs);
   args.live = op.live_rows(live, args.out.rows);
   return args;

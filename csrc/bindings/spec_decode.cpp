@@ -63,9 +63,9 @@ SelectCandidatesArgs bind_select_candidates(Operands& op) {
   SelectCandidatesArgs args;
   args.predecessors = packed_weight(op, predecessors);
   args.successors = packed_weight(op, successors);
-  op.require(args.predecessors.dtype == args.successors.dtype && args.predecessors.inputs == args.successors.inputs,
+  op.require(args.predecessors.format == args.successors.format && args.predecessors.inputs == args.successors.inputs,
              "the codebooks", "must have one dtype and one rank");
-  op.require(!args.predecessors.bits && !args.successors.bits, "the codebooks", "must not be quantized");
+  op.require(!args.successors.is_quantized(), "the codebooks", "must not be quantized");
   args.logits = op.matrix<float>("logits", logits, kAny, args.successors.outputs);
   args.projected = op.matrix<float>("projected", projected, args.logits.rows, args.successors.inputs);
   args.previous = op.column<int32_t>("previous", previous, args.logits.rows);

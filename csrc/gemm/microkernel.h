@@ -1,4 +1,4 @@
-// The register tile under both matmul and attention.
+// The tile of accumulators in registers, under the GEMMs, attention and LoRA.
 // Each sum has a lane of its own and takes its terms in order, so a tile's shape never changes a result.
 #pragma once
 

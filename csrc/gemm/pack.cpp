@@ -1,14 +1,13 @@
 // Turns a matrix as a checkpoint has it into the panels of a PackedWeight.
 
-#include "gemm/quantize.h"
+#include "gemm/formats.h"
 #include "ops/gemm.h"
 #include "runtime/kernel.h"
-#include "simd/transpose.h"
 
 namespace surefoot::SUREFOOT_ISA {
 namespace {
 
-template <class Source>
+template <class Format, class Source>
 class Pack final : public Kernel {
  public:
   explicit Pack(const PackArgs& args) : args_(args), panels_(ceil_div(args.weight.outputs, kPanelWidth)) {}
@@ -22,75 +21,42 @@ class Pack final : public Kernel {
 
   void run(int task, Scratch&) const override {
     const Range panels = share(panels_, tasks_, task);
+    const FormatTraits& traits = args_.weight.traits();
+    const int packed_bytes = kPackInputs / traits.strip_inputs * traits.strip_lines * kLineBytes;
     for (int panel = panels.begin; panel < panels.end; ++panel) {
       char* line = args_.weight.panel(panel, args_.matrix);
-      for (int first = 0; first < args_.weight.inputs; first += kStripInputs) {
-        const int count = std::min(kStripInputs, args_.weight.inputs - first);
-        Strip strip;
-        read_strip(panel, first, count, strip);
-        line += kLineBytes * (args_.weight.bits ? write_quantized(strip, line) : write_floats(strip, count, line));
+      for (int first = 0; first < args_.weight.inputs; first += kPackInputs) {
+        const int count = std::min(kPackInputs, args_.weight.inputs - first);
+        SourceRows<Source> source;
+        read_source(panel, first, count, source);
+        Format::pack_weights(source, count, line);
+        line += packed_bytes;
       }
     }
   }
 
  private:
-  using Strip = Source[kPanelWidth][kStripInputs];
-  static constexpr int kLineInputs = sizeof(float) / sizeof(Source);
   static constexpr int kFewestTaskWeights = 1 << 16;
   static constexpr int kTasksPerThread = 4;
 
   // Pads with zeros.
-  void read_strip(int panel, int first, int count, Strip& strip) const {
+  void read_source(int panel, int first, int count, SourceRows<Source>& source) const {
     const int rows = std::min(kPanelWidth, args_.weight.outputs - panel * kPanelWidth);
-    if (rows < kPanelWidth || count < kStripInputs) std::memset(strip, 0, sizeof strip);
+    if (rows < kPanelWidth || count < kPackInputs) std::memset(source, 0, sizeof source);
     for (int row = 0; row < rows; ++row) {
       const Source* start =
           static_cast<const Source*>(args_.source) + ptrdiff_t{panel * kPanelWidth + row} * args_.weight.inputs + first;
       // The processor follows too few streams to find these by itself.
       const uintptr_t below = reinterpret_cast<uintptr_t>(start) + sizeof(Source) * kPanelWidth * args_.weight.inputs;
-      for (size_t byte = 0; byte < sizeof strip[row]; byte += kLineBytes) {
+      for (size_t byte = 0; byte < sizeof source[row]; byte += kLineBytes) {
         __builtin_prefetch(reinterpret_cast<const void*>(below + byte));
       }
-      if (count == kStripInputs) {  // A copy of a constant size is inlined.
-        std::memcpy(strip[row], start, sizeof strip[row]);
+      if (count == kPackInputs) {  // A copy of a constant size is inlined.
+        std::memcpy(source[row], start, sizeof source[row]);
       } else {
-        std::memcpy(strip[row], start, count * sizeof(Source));
+        std::memcpy(source[row], start, count * sizeof(Source));
       }
     }
-  }
-
-  // Both return how many lines they wrote.
-  static int write_floats(const Strip& strip, int count, char* line) {
-    alignas(kLineBytes) Source lanes[kStripInputs / kLineInputs][kPanelWidth][kLineInputs];
-    for (int first = 0; first < kStripInputs; first += kLanes * kLineInputs) {
-      transpose(
-          [&](int row, int lane) -> Register {
-            return *reinterpret_cast<const UnalignedRegister*>(strip[row] + first + lane * kLineInputs);
-          },
-          lanes[first / kLineInputs]);
-    }
-    const int lines = ceil_div(count, kLineInputs);
-    for (int i = 0; i < lines; ++i, line += kLineBytes) {
-      if constexpr (std::is_same_v<Source, Float16>) {
-        for (int lane = 0; lane < kPanelWidth; ++lane) {
-          reinterpret_cast<Source*>(line)[lane].bits = lanes[i][lane][0].bits;
-          reinterpret_cast<Source*>(line)[kPanelWidth + lane].bits = lanes[i][lane][1].bits;
-        }
-      } else {
-        std::memcpy(line, lanes[i], kLineBytes);
-      }
-    }
-    return lines;
-  }
-
-  int write_quantized(const Strip& strip, char* line) const {
-    alignas(kLineBytes) float weights[kStripInputs][kPanelWidth];
-    for (int first = 0; first < kStripInputs; first += kLanes) {
-      transpose([&](int row, int lane) { return load(strip[row] + first).parts[lane / kRegisterLanes]; },
-                weights[first]);
-    }
-    (args_.weight.bits == 8 ? quantize_strip<8> : quantize_strip<4>)(weights[0], line);
-    return strip_lines(args_.weight.bits);
   }
 
   const PackArgs args_;
@@ -101,8 +67,14 @@ class Pack final : public Kernel {
 }  // namespace
 
 KernelPtr make_pack(const PackArgs& args) {
-  return with_element_type(args.source_dtype,
-                           [&]<class Source>(Source) -> KernelPtr { return std::make_unique<Pack<Source>>(args); });
+  return with_format(args.weight.format, [&]<class Format>(Format) {
+    return with_element_type(args.source_dtype, [&]<class Source>(Source) -> KernelPtr {
+      if constexpr (requires(const SourceRows<Source>& source) { Format::pack_weights(source, 0, nullptr); }) {
+        return std::make_unique<Pack<Format, Source>>(args);
+      }
+      throw std::logic_error("this format is not packed from that dtype");
+    });
+  });
 }
 
 }  // namespace surefoot::SUREFOOT_ISA

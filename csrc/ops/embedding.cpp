@@ -1,6 +1,7 @@
 
 #include "ops/embedding.h"
 
+#include "gemm/formats.h"
 #include "ops/common/rowwise.h"
 
 namespace surefoot::SUREFOOT_ISA {
@@ -8,7 +9,7 @@ namespace {
 
 void embed_row(const EmbedArgs& args, int row) {
   const int token = checked("the token id", args.token_ids[row], args.table.outputs);
-  with_weight_type(args.table, [&]<class Element>(Element) { args.table.read_row<Element>(token, args.out[row]); });
+  read_row(args.table, token, args.out[row]);
 }
 
 void gather_row(const GatherArgs& args, int row) {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "gemm/formats.h"
 #include "ops/common/rowwise.h"
 #include "ops/common/top_k.h"
 
@@ -98,16 +99,14 @@ class SelectCandidates final : public Kernel {
     const int previous = checked("the token id", args_.previous[row], args_.predecessors.outputs);
     float* query = scratch.take<float>(width);
     float* successor = scratch.take<float>(width);
-    with_weight_type(args_.predecessors,
-                     [&]<class Element>(Element) { args_.predecessors.read_row<Element>(previous, query); });
+    read_row(args_.predecessors, previous, query);
     for (int i = 0; i < width; ++i) query[i] *= args_.projected[row][i];
     float* logits = args_.logits[row];
     const std::span<Candidate> candidates = find_top_k(logits, args_.logits.columns, args_.top_k, scratch);
     std::fill_n(logits, args_.logits.columns, kExcluded);
     for (const Candidate& candidate : candidates) {
       float pair_score = 0;
-      with_weight_type(args_.successors,
-                       [&]<class Element>(Element) { args_.successors.read_row<Element>(candidate.index, successor); });
+      read_row(args_.successors, candidate.index, successor);
       for (int i = 0; i < width; ++i) pair_score += query[i] * successor[i];
       logits[candidate.index] = candidate.score + pair_score;
     }

@@ -1,10 +1,13 @@
 // Integer dot products. A lane of `Integers` holds a sum, or a quad: four weights or four inputs of a byte each.
 //
-// An instruction set supplies `dot_quads`, which adds the four products of a lane to its sum. Failing that, it supplies
-// `byte_pairs` and `add_nibble_pairs`, which add them two by two into 16 bits, and `add_pairs`. Nothing is rounded.
+// An instruction set that defines SUREFOOT_INTEGERS supplies `dot_quads`, which adds the four products of a lane to its
+// sum. Failing that, it supplies `byte_pairs` and `add_nibble_pairs`, which add them two by two into 16 bits, and
+// `add_pairs`. Nothing is rounded.
 #pragma once
 
 #include "simd/vec.h"
+
+#ifdef SUREFOOT_INTEGERS
 
 namespace surefoot::SUREFOOT_ISA {
 
@@ -56,3 +59,5 @@ struct IntegerDot<4> {
 #endif
 
 }  // namespace surefoot::SUREFOOT_ISA
+
+#endif

@@ -1,168 +1,144 @@
-// A block of rows times a range of panels of FP8 or MXFP4 weights: what BlockedGemm is to the other formats.
+// Weights that a checkpoint stores as FP8 (e4m3) or MXFP4 (e2m1), with a scale for each group of inputs.
+//
+// A strip is 128 inputs, in one to four groups. An output's part of it is its scales (float32 with FP8, e8m0 with
+// MXFP4) and then its codes, in the checkpoint's order. Those bytes are cut into 16-bit words and laid out as float16
+// is, so Python packs such a weight as float16.
 //
 // An output's products with the codes of one group are summed from zero, and that sum times the group's scale is added
-// to its total. A few rows expand the codes in registers. More rows share a copy of each strip, expanded into the
-// first-level cache. The arithmetic is the same either way.
+// to its total.
 #pragma once
 
-#include "gemm/blocked_gemm.h"
+#include "gemm/format.h"
 #include "gemm/formats/float.h"
-#include "gemm/formats/scaled_codes.h"
 
 namespace surefoot::SUREFOOT_ISA {
 
-// What one instruction adds to a sum: the product of an input, or those of a pair in bfloat16.
-struct FloatTerms : ExactInputs<1> {
-  template <class Codes>
-  static SUREFOOT_INLINE Vec expand(const char* line, int term) {
-    return Codes::floats(line, term);
+// Decodes the codes, without their scales.
+//
+// A code becomes a float16 by a shift and a mask, which is exact for subnormal codes too, and the processor widens
+// that. The exponent keeps its bias, so every value comes out `kUnit` times too small, and its scale makes up for it.
+// An instruction set that can look values up in a register gets the same numbers faster that way.
+template <int Bits>
+class Codes {
+ public:
+  static constexpr int kLineInputs = 32 / Bits;
+
+  // The weights of one of a line's inputs.
+  static SUREFOOT_INLINE Vec floats(const char* line, int input) {
+    const char* run = line + input / kWordInputs * kRunBytes;
+    const int shift = input % kWordInputs * Bits;
+#ifdef SUREFOOT_TABLES
+    if constexpr (Bits == 4) return {look_up_floats(load_words(run) >> shift, kValues)};
+#elif defined(SUREFOOT_BYTE_TABLES)
+    if constexpr (Bits == 4) {
+      // The two bytes of each value as bfloat16.
+      constexpr ByteTable kLow = {0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0, 0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0};
+      constexpr ByteTable kHigh = {0, 0x38, 0x38, 0x38, 0x39, 0x39, 0x39, 0x39,
+                                   0, 0xb8, 0xb8, 0xb8, 0xb9, 0xb9, 0xb9, 0xb9};
+      const auto half = [&](int index) __attribute__((always_inline)) {
+        const RegisterBits both = (RegisterBits)look_up_nibbles(run, index, shift % 8 != 0, kLow, kHigh);
+        return (Register)(shift < 8 ? both << 16 : both & 0xffff0000);
+      };
+      return {half(0), half(1)};
+    }
+#endif
+    typedef uint16_t Words __attribute__((vector_size(kRunBytes)));
+    typedef int16_t SignedWords __attribute__((vector_size(kRunBytes)));
+    Words words;
+    std::memcpy(&words, run, kRunBytes);
+    words = (Words)((SignedWords)(words << (16 - Bits - shift)) >> (Bits == 8 ? 1 : 3)) & kHalfMask;
+    Float16 halves[kLanes];
+    std::memcpy(halves, &words, kRunBytes);
+    return load(halves);
   }
-  static SUREFOOT_INLINE Register accumulate(Register a, Register b, Register c) { return multiply_add(a, b, c); }
-};
 
 #ifdef SUREFOOT_BF16_DOT
-struct PairTerms : FloatLines<BFloat16> {
-  template <class Codes>
-  static SUREFOOT_INLINE Vec expand(const char* line, int term) {
-    return Codes::pairs(line, term);
-  }
-  static SUREFOOT_INLINE Register accumulate(Register a, Register b, Register c) { return dot_pairs(a, b, c); }
-};
-#endif
-
-template <class Terms>
-class ScaledProduct {
- public:
-  static constexpr int kTileRows = SUREFOOT_ISA::kTileRows;
-
-  explicit ScaledProduct(const PackedWeight& weight)
-      : weight_(weight),
-        strips_(ceil_div(weight.inputs, kScaledStripInputs)),
-        groups_(kScaledStripInputs / weight.scaled_group),
-        strip_bytes_(weight.lines() / strips_ * kLineBytes),
-        scale_bytes_(weight.scale_lines() * kLineBytes),
-        panel_bytes_(ptrdiff_t{strips_} * strip_bytes_) {}
-
-  static constexpr int tile_panels(int rows) { return std::max(tile_width(rows), kSharedWidth); }
-
-  struct Room {
-    float* packed;    // [strip][row][kStripTerms]
-    float* expanded;  // For each panel, a line for each group's scales and then one for each term.
-    float* acc;
-  };
-
-  Room take_room(int rows, Scratch& scratch) const {
-    return {scratch.take<float>(size_t{kStripTerms} * strips_ * rows),
-            scratch.take<float>(kSharedWidth * kExpandedLines * kLanes), scratch.take<float>(rows * kAccStride)};
-  }
-
-  void pack_activations(std::span<const RowEnds> rows, const Room& room) const {
-    for (size_t row = 0; row < rows.size(); ++row) {
-      for (int strip = 0; strip < strips_; ++strip) {
-        const int first = strip * kScaledStripInputs, count = std::min(kScaledStripInputs, weight_.inputs - first);
-        float* packed = room.packed + (strip * rows.size() + row) * kStripTerms;
-        if (count < kScaledStripInputs) std::fill_n(packed, kStripTerms, 0.0f);
-        Terms::pack_activations(rows[row].input + first, count, packed);
-      }
+  // Those of two inputs, as a pair of bfloat16 in each lane. Every code fits in one.
+  static SUREFOOT_INLINE Vec pairs(const char* line, int pair) {
+    if constexpr (Bits == 4) {
+      const RegisterBits codes = load_words(line + pair / 2 * kRunBytes);
+      const RegisterBits values = (RegisterBits)kValues >> 16;
+      return {look_up_pairs((codes | codes << 12) >> pair % 2 * 8, values)};
+    } else {
+      return {load_e4m3_pairs(line + pair * kRunBytes)};
     }
   }
+#endif
 
-  void multiply(int matrix, std::span<const RowEnds> rows, Range panels, const float* bias, const Room& room) const {
-    const int width = tile_panels(static_cast<int>(rows.size()));
-    for (int panel = panels.begin; panel < panels.end; panel += width) {
-      const Range columns = {panel * kPanelWidth, std::min(weight_.outputs, (panel + width) * kPanelWidth)};
-      for (size_t row = 0; row < rows.size(); ++row) std::fill_n(room.acc + row * kAccStride, width * kLanes, 0.0f);
-      prefetch_outputs(rows, columns);
-      const char* start = weight_.panel(panel, matrix);
-      if (weight_.bits == 8) {
-        multiply_panels<Codes<8>>(start, static_cast<int>(rows.size()), room);
-      } else {
-        multiply_panels<Codes<4>>(start, static_cast<int>(rows.size()), room);
-      }
-      write_out(rows, columns, bias, room.acc);
+  // Of one of a strip's groups.
+  static SUREFOOT_INLINE Vec scales(const char* strip, int group) {
+    // Loading a run as bfloat16 puts its words at the top of the lanes.
+    const auto run = [&](int index) { return load(reinterpret_cast<const BFloat16*>(strip + index * kRunBytes)); };
+    if constexpr (Bits == 8) {
+      return map([](Register low, Register high) { return (Register)((RegisterBits)low >> 16 | (RegisterBits)high); },
+                 run(2 * group), run(2 * group + 1)) *
+             splat(kUnit);
+    } else {
+      const int shift = group % 2 ? 0 : 8;
+      return map([&](Register both) { return (Register)((RegisterBits)both << shift >> 24 << 23); }, run(group / 2)) *
+             splat(kUnit);
     }
   }
 
  private:
-  static constexpr int kStripTerms = kScaledStripInputs / Terms::kStepInputs;
-  static constexpr int kMostGroups = kScaledStripInputs / kGroupInputs;
-  static constexpr int kExpandedLines = kMostGroups + kStripTerms;
+  static constexpr int kWordInputs = 16 / Bits;
+  static constexpr int kRunBytes = kLineBytes / 2;
+  static constexpr uint16_t kHalfMask = Bits == 8 ? 0xbf80 : 0x8e00;
+  static constexpr float kUnit = Bits == 8 ? 0x1p8f : 0x1p14f;
+#ifdef SUREFOOT_TABLES
+  static constexpr Register kValues =
+      Register{0, 0.5f, 1, 1.5f, 2, 3, 4, 6, 0, -0.5f, -1, -1.5f, -2, -3, -4, -6} / kUnit;
+#endif
+};
+
+template <int Bits>
+class BlockScaledFormat {
+  using Terms = BFloat16Terms;
+  static constexpr int kStripInputs = traits_of(WeightFormat::kMxfp4).strip_inputs;
+  static constexpr int kStripTerms = kStripInputs / Terms::kInputs;
+  static constexpr int kMostGroups = 4;
+  static constexpr int kDecodedLines = kMostGroups + kStripTerms;
+
+ public:
+  static constexpr Dot kDot = Terms::kDot;
+  static constexpr int kTileRows = SUREFOOT_ISA::kTileRows;
+  static constexpr int kLeastWidth = tile_width(kTileRows);
+  static constexpr int kBlockStrips = 1;
+  static constexpr int kPrefetchBytes = 8192;
   static constexpr int kDirectRows = 4;
-  static constexpr int kShortestShared = (kTileRows + 1) / 2;  // As the rows are cut into tiles of nearly one height.
-  static constexpr int kSharedWidth = tile_width(kTileRows);
-  static constexpr int kBytesAhead = 8192;  // Of all the panels of a tile together.
+  using PackedRow = float[kStripTerms];
+  // For each panel, a line for each group's scales and then one for each term.
+  using Decoded = float[kLeastWidth * kDecodedLines * kLanes];
 
-  // The two places from which a tile reads weights.
-  template <class Codes>
-  struct Stored : Codes {
-    static constexpr int kLineTerms = Codes::kLineInputs / Terms::kStepInputs;
-    static SUREFOOT_INLINE Vec term(const char* line, int index) { return Terms::template expand<Codes>(line, index); }
-  };
+  static void pack_activations(const float* inputs, int count, PackedRow& row) {
+    if (count < kStripInputs) std::fill_n(row, kStripTerms, 0.0f);
+    Terms::pack(inputs, count, row);
+  }
 
-  struct Expanded {
-    static constexpr int kLineTerms = 1;
-    static SUREFOOT_INLINE Vec term(const char* line, int) { return load(reinterpret_cast<const float*>(line)); }
-    static SUREFOOT_INLINE Vec scales(const char* strip, int group) { return term(strip + group * kLineBytes, 0); }
-  };
-
-  // One strip of each of a tile's panels, and the bytes of a later one that are fetched meanwhile.
-  struct Strips {
-    const char* start;
-    ptrdiff_t stride;
-    int scale_bytes;
-    uintptr_t prefetch;  // An integer, as it may point past the weights.
-    int prefetch_bytes;
-  };
-
-  template <class Codes>
-  void multiply_panels(const char* start, int rows, const Room& room) const {
-    const int width = tile_panels(rows), strips_ahead = ceil_div(kBytesAhead, width * strip_bytes_);
-    for (int strip = 0; strip < strips_; ++strip) {
-      const int later = strip + strips_ahead;
-      const ptrdiff_t ahead = later / strips_ * width * panel_bytes_ + later % strips_ * strip_bytes_;
-      const Strips stored = {start + strip * strip_bytes_, panel_bytes_, scale_bytes_,
-                             reinterpret_cast<uintptr_t>(start) + ahead, strip_bytes_};
-      const float* packed = room.packed + ptrdiff_t{strip} * rows * kStripTerms;
-      if (rows <= kDirectRows) {
-        add_tile<1, kDirectRows, Stored<Codes>>(rows, stored, packed, room.acc);
-      } else {
-        share_strips<Stored<Codes>>(stored, packed, rows, room);
+  static void multiply(int rows, int /*width*/, const KBlock<PackedRow>& block) {
+    with_tile_shape(rows, 1, [&]<int Rows, int> {
+      constexpr int kWidth = std::max(tile_width(Rows), kLeastWidth);
+      // Rows are cut into tiles of nearly one height, so those that share a copy are at least half the most.
+      if constexpr (2 * Rows >= kTileRows) {
+        if (block.decoded) return micro_kernel<Rows, kWidth, FromCopy>(block);
       }
-    }
+      if constexpr (Rows <= kDirectRows) micro_kernel<Rows, kWidth, FromCodes>(block);
+    });
   }
 
-  // The expansion and each tile take equal parts of the prefetching.
-  template <class Source>
-  void share_strips(Strips strips, const float* packed, int rows, const Room& room) const {
-    const Tiling tiling{rows};
-    strips.prefetch_bytes = ceil_div(strips.prefetch_bytes, 1 + tiling.count);
-    expand<Source>(strips, room.expanded);
-    strips.start = reinterpret_cast<const char*>(room.expanded);
-    strips.stride = kExpandedLines * kLineBytes;
-    strips.scale_bytes = kMostGroups * kLineBytes;
-    for (int tile = 0; tile < tiling.count; ++tile) {
-      const int row = tiling.first_row(tile);
-      strips.prefetch += strips.prefetch_bytes;
-      add_tile<kShortestShared, kTileRows, Expanded>(tiling.height(tile), strips, packed + row * kStripTerms,
-                                                     room.acc + row * kAccStride);
-    }
-  }
-
-  template <class Source>
-  [[gnu::noinline]] void expand(const Strips& strips, float* expanded) const {
-    constexpr int kLines = kStripTerms / Source::kLineTerms;
-    const int prefetch_step = ceil_div(strips.prefetch_bytes, kLines);
-    for (int panel = 0; panel < kSharedWidth; ++panel, expanded += kExpandedLines * kLanes) {
-      const char* strip = strips.start + panel * strips.stride;
-      for (int group = 0; group < groups_; ++group) store(expanded + group * kLanes, Source::scales(strip, group));
-      const char* line = strip + strips.scale_bytes;
-      uintptr_t prefetch = strips.prefetch + panel * panel_bytes_;
+  [[gnu::noinline]] static void decode(const KBlock<PackedRow>& block, float* decoded) {
+    const int groups = kStripInputs / block.group_inputs, prefetch_step = prefetch_step_of<FromCodes>(block, groups);
+    for (int panel = 0; panel < kLeastWidth; ++panel, decoded += kDecodedLines * kLanes) {
+      const char* strip = block.lines.of_panel(panel);
+      for (int group = 0; group < groups; ++group) store(decoded + group * kLanes, FromCodes::scales(strip, group));
+      const char* line = strip + FromCodes::scale_lines(groups) * kLineBytes;
+      uintptr_t prefetch = block.lines.prefetch + panel * block.lines.panel_bytes;
       SUREFOOT_KEEP_LOOP
-      for (int first = 0; first < kStripTerms; first += Source::kLineTerms) {
+      for (int first = 0; first < kStripTerms; first += FromCodes::kLineTerms) {
         __builtin_prefetch(reinterpret_cast<const void*>(prefetch));
         SUREFOOT_UNROLL
-        for (int i = 0; i < Source::kLineTerms; ++i) {
-          store(expanded + (kMostGroups + first + i) * kLanes, Source::term(line, i));
+        for (int i = 0; i < FromCodes::kLineTerms; ++i) {
+          store(decoded + (kMostGroups + first + i) * kLanes, FromCodes::term(line, i));
         }
         line += kLineBytes;
         prefetch += prefetch_step;
@@ -170,22 +146,48 @@ class ScaledProduct {
     }
   }
 
-  template <int FewestRows, int Rows, class Source>
-  void add_tile(int rows, const Strips& strips, const float* packed, float* acc) const {
-    if constexpr (Rows > FewestRows) {
-      if (rows < Rows) return add_tile<FewestRows, Rows - 1, Source>(rows, strips, packed, acc);
+ private:
+  // The two places from which a tile reads weights.
+  struct FromCodes : Codes<Bits> {
+    static constexpr int kLineTerms = Codes<Bits>::kLineInputs / Terms::kInputs;
+    static int scale_lines(int groups) { return Bits == 8 ? groups : 1; }
+    static SUREFOOT_INLINE Vec term(const char* line, int index) {
+      if constexpr (kDot == Dot::kBFloat16) {
+        return Codes<Bits>::pairs(line, index);
+      } else {
+        return Codes<Bits>::floats(line, index);
+      }
     }
-    add_strips<Rows, tile_panels(Rows), Source>(strips, packed, acc);
+  };
+
+  struct FromCopy {
+    static constexpr int kLineTerms = 1;
+    static int scale_lines(int) { return kMostGroups; }
+    static SUREFOOT_INLINE Vec term(const char* line, int) { return load(reinterpret_cast<const float*>(line)); }
+    static SUREFOOT_INLINE Vec scales(const char* strip, int group) { return term(strip + group * kLineBytes, 0); }
+  };
+
+  // The driver's step is for each line of the packed strip, and the loops here go over the source's lines of terms.
+  template <class Source>
+  static int prefetch_step_of(const KBlock<PackedRow>& block, int groups) {
+    const int packed_lines = FromCodes::scale_lines(groups) + kStripTerms / FromCodes::kLineTerms;
+    return ceil_div(block.lines.prefetch_step * packed_lines, kStripTerms / Source::kLineTerms);
   }
 
   template <int Rows, int Width, class Source>
-  [[gnu::noinline]] void add_strips(const Strips& strips, const float* packed, float* acc) const {
-    constexpr int kLines = kStripTerms / Source::kLineTerms;
-    const ptrdiff_t stride = std::is_same_v<Source, Expanded> ? kExpandedLines * kLineBytes : panel_bytes_;
-    const ptrdiff_t panel_bytes = panel_bytes_;
-    const int groups = groups_, group_lines = kLines / groups, prefetch_step = ceil_div(strips.prefetch_bytes, kLines);
-    const char* line = strips.start + strips.scale_bytes;
-    uintptr_t prefetch = strips.prefetch;
+  [[gnu::noinline]] static void micro_kernel(const KBlock<PackedRow>& block) {
+    constexpr bool kFromCopy = std::is_same_v<Source, FromCopy>;
+    const ptrdiff_t panel_bytes = block.lines.panel_bytes,
+                    stride = kFromCopy ? kDecodedLines * kLineBytes : panel_bytes;
+    const int groups = kStripInputs / block.group_inputs,
+              group_lines = block.group_inputs / Terms::kInputs / Source::kLineTerms;
+    const int prefetch_step = prefetch_step_of<Source>(block, groups);
+    const char* const strip = kFromCopy ? reinterpret_cast<const char*>(block.decoded) : block.lines.line;
+    const char* line = strip + Source::scale_lines(groups) * kLineBytes;
+    const float* packed = *block.rows;
+    float* const acc = block.acc;
+    uintptr_t prefetch = block.lines.prefetch;
+    if (block.first) MicroKernel<Rows, Width>(nullptr, 0).save(acc, kAccStride);
     for (int group = 0; group < groups; ++group) {
       MicroKernel<Rows, Width> tile(nullptr, 0);
       SUREFOOT_KEEP_LOOP
@@ -204,7 +206,7 @@ class ScaledProduct {
       }
       SUREFOOT_UNROLL
       for (int i = 0; i < Width; ++i) {
-        const Vec scales = Source::scales(strips.start + i * stride, group);
+        const Vec scales = Source::scales(strip + i * stride, group);
         SUREFOOT_UNROLL
         for (int row = 0; row < Rows; ++row) {
           float* sum = acc + row * kAccStride + i * kLanes;
@@ -213,13 +215,6 @@ class ScaledProduct {
       }
     }
   }
-
-  const PackedWeight weight_;
-  const int strips_;
-  const int groups_;  // In a strip.
-  const int strip_bytes_;
-  const int scale_bytes_;
-  const ptrdiff_t panel_bytes_;
 };
 
 }  // namespace surefoot::SUREFOOT_ISA
