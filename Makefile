@@ -64,8 +64,13 @@ REPORT_TRAPS := handle_sigill=1:handle_sigtrap=1
 
 test-sanitize: test-sanitize-kernels test-sanitize-graphs
 
-test-sanitize-kernels: build-sanitize
-	ASAN_OPTIONS=$(REPORT_TRAPS) nice build/sanitize/kernel_check
+# Calls of every op, with the results of the installed extension, for kernel_check to replay.
+build/kernel-calls: .venv/.installed-dev $(shell find src/surefoot/ops tests/native tests/support tests/backends -name '*.py')
+	PYTHONPATH=tests nice $(BIN)/python tests/native/record.py $@.partial
+	mv $@.partial $@
+
+test-sanitize-kernels: build-sanitize build/kernel-calls
+	ASAN_OPTIONS=$(REPORT_TRAPS) nice build/sanitize/kernel_check build/kernel-calls
 
 # Whole graphs, at the limits of the context and the cache.
 test-sanitize-graphs: .venv/.installed-dev build-sanitize
@@ -74,12 +79,14 @@ test-sanitize-graphs: .venv/.installed-dev build-sanitize
 		nice $(BIN)/python -m pytest -p support.sanitized -p no:faulthandler -p no:cacheprovider --capture=sys \
 		tests/spec_decode/test_block_drafters.py -k context_limit
 
-test-neon: .venv/.build-tools
+# The first processor has the integer dot product, and the second lacks it.
+test-neon: build/kernel-calls
 	@command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null || { \
 		echo "This needs a cross compiler and qemu. On Debian, install g++-aarch64-linux-gnu and qemu-user." >&2; exit 1; }
 	$(call build_kernel_check,neon,-DSUREFOOT_EXTENSION=OFF -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
-	qemu-aarch64 build/neon/kernel_check
+	qemu-aarch64 -cpu max build/neon/kernel_check $<
+	qemu-aarch64 -cpu cortex-a72 build/neon/kernel_check $<
 
 # Says $(1), runs $(2), and shows its output only if it fails.
 define quietly

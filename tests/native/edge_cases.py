@@ -13,14 +13,14 @@ from backends.test_sampler import ALTERNATIVES, any_features, random_batch
 from backends.test_scaled import random_matrix
 
 from support.kernels import REFERENCE, blank_samples, ints, step_layout
-from surefoot.backends.ops.adapters import AdaptedRows, AdapterStack
-from surefoot.backends.ops.attention import CAUSAL, AttentionMask, PagedCacheSpec, RelativeBias
-from surefoot.backends.ops.experts import Routing, Score
-from surefoot.backends.ops.rowwise import Bounds
-from surefoot.backends.ops.state import DeltaGates, State, StateMarks
-from surefoot.backends.ops.streams import HyperGates
-from surefoot.backends.ops.summaries import Pooling, Summaries, SummaryCache, Window
-from surefoot.backends.scaled import MXFP4, ScaledFormat
+from surefoot.ops.activation import Bounds
+from surefoot.ops.hyper_connections import HyperGates
+from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
+from surefoot.ops.lora import AdaptedRows, LoRAStack
+from surefoot.ops.moe import Routing, Score
+from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCacheSpec, RelativeBias
+from surefoot.ops.sparse_attention import CompressedKVCache, Pooling, Summaries, Window
+from surefoot.quantization.block_scaled import MXFP4, ScaledFormat
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # As the dtype of the matrix, and the bits to which it is quantized.
@@ -51,7 +51,7 @@ def batch_of(*spans):
 def filled_cache(backend, spec, entries, block_size, dtype, capacity=None):
     """And the block table of its one request, in a random order. The slots after its entries are NaN."""
     blocks = -(-(capacity or entries) // block_size)
-    cache, table = backend.paged_cache(spec, blocks, block_size, dtype), torch.randperm(blocks, dtype=torch.int32)
+    cache, table = backend.kv_cache(spec, blocks, block_size, dtype), torch.randperm(blocks, dtype=torch.int32)
     places = table[torch.arange(entries) // block_size], torch.arange(entries) % block_size
     for part in (cache.keys, cache.values):
         part[:] = torch.nan
@@ -128,7 +128,7 @@ def embedding(backend):
     for width in WIDTHS:
         yield "gather", torch.randn(20, width), indices(20, 101), blank(101, width), ints(101)
     for width, dtype in product((15, 33), DTYPES):
-        cache, _ = filled_cache(backend, PagedCacheSpec(1, width, latent=True), 32, 16, dtype)
+        cache, _ = filled_cache(backend, KVCacheSpec(1, width, latent=True), 32, 16, dtype)
         step = replace(batch_of(range(3)), token_ids=ints(9, 1, 9), slots=ints(31, 5, 0))
         yield "store_audio", torch.randn(3, width), ints(31, -1, 0), cache
         yield "embed_audio", cache, step, ints(3), 9, blank(3, width)
@@ -137,7 +137,7 @@ def embedding(backend):
 def paged_attention(backend):
     def attend(shape, dtype, spans, block_size, mask=CAUSAL, extent=None):
         heads, group, head_dim = shape
-        cache, table = filled_cache(backend, PagedCacheSpec(heads, head_dim), spans[-1].stop, block_size, dtype)
+        cache, table = filled_cache(backend, KVCacheSpec(heads, head_dim), spans[-1].stop, block_size, dtype)
         queries = 2 * torch.randn(sum(map(len, spans)), heads * group * head_dim)
         bias = extent and RelativeBias(torch.randn(len(queries), heads * group * 5), torch.randn(5, extent), 20.0, 0.1)
         return "attention", queries, cache, batch_of(*spans), table, head_dim**-0.5, mask, blank(*queries.shape), bias
@@ -154,7 +154,7 @@ def paged_attention(backend):
     for (shape, tokens), dtype in product(shapes.items(), DTYPES):
         heads, group, head_dim = shape
         for rotated, block_size in ((head_dim, 16), (head_dim // 4, 48)):
-            cache, _ = filled_cache(backend, PagedCacheSpec(heads, head_dim), tokens, block_size, dtype)
+            cache, _ = filled_cache(backend, KVCacheSpec(heads, head_dim), tokens, block_size, dtype)
             qkv = torch.randn(tokens, (group + 2) * heads * head_dim)
             yield "rope_cache", qkv, torch.randn(tokens, rotated), cache, scattered(tokens, cache)
         yield from (attend(shape, dtype, *chunk) for chunk in chunks(tokens))
@@ -166,7 +166,7 @@ def mla(backend):
     # Heads end on both sides of a vector's lanes, and contexts on both sides of a page of 16 keys.
     shapes = ((1, 1, 2, 1), (3, 21, 6, 49), (16, 32, 38, 16), (20, 512, 64, 17))
     for (heads, rank, rotary, tokens), dtype in product(shapes, DTYPES):
-        spec = PagedCacheSpec(1, rank + rotary, latent=True)
+        spec = KVCacheSpec(1, rank + rotary, latent=True)
         for pairs, block_size, span in ((False, 16, range(tokens)), (True, 48, range(tokens)[-7:])):
             cache, table = filled_cache(backend, spec, tokens, block_size, dtype)
             rows = torch.randn(tokens, heads, rotary), torch.randn(tokens, rank + rotary), torch.randn(tokens, rotary)
@@ -179,9 +179,9 @@ def sparse_attention(backend):
     tokens, heads, window = 43, 18, 19
 
     def compressed(width, ratio, dtype):
-        spec = PagedCacheSpec(1, width, latent=True, tokens_per_entry=ratio)
+        spec = KVCacheSpec(1, width, latent=True, tokens_per_entry=ratio)
         cache, table = filled_cache(backend, spec, tokens // ratio, 16 // ratio, dtype, capacity=48 // ratio)
-        return Summaries(SummaryCache(cache.keys, cache.values, ratio, 16), table)
+        return Summaries(CompressedKVCache(cache.keys, cache.values, ratio, 16), table)
 
     # The indexer shares one token between the threads.
     for dtype, span in product(DTYPES, (range(tokens), range(38, tokens), range(39, 40))):
@@ -251,7 +251,7 @@ def hyper_connections(_backend):
 def lora(_backend):
     for (width, outputs), dtype, rows in product(((7, 33), (64, 16), (530, 515)), DTYPES, (1, 2, 3, 4, 23)):
         a, b = (torch.randn(4, 6, size + -size % 16).to(dtype) for size in (width, outputs))
-        stack, dense = AdapterStack(a, b, ints(5, 0, 1, 6).view(2, 2)), AdapterStack(a[2:], b[2:], ints(1, 6)[:, None])
+        stack, dense = LoRAStack(a, b, ints(5, 0, 1, 6).view(2, 2)), LoRAStack(a[2:], b[2:], ints(1, 6)[:, None])
         requests, live = AdaptedRows(torch.arange(rows).int() // 8, ints(1, -1, 0)), ints(rows)
         yield (
             "adapt",

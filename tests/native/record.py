@@ -24,7 +24,7 @@ from native.edge_cases import edge_cases
 from support.operands import valid_operands
 from surefoot.backends.cpu import _native
 from surefoot.backends.cpu.backend import CpuBackend
-from surefoot.backends.ops import OP_NAMES
+from surefoot.ops import OP_NAMES
 
 # The kernel set that stands for each kind of arithmetic is the first of these that the machine has.
 ARITHMETIC = {"unfused": ["portable"], "fused": ["avx2", "neon"], "bfloat16_dot": ["avx512_bf16"]}
