@@ -6,8 +6,8 @@ from transformers import AutoConfig
 from support.tiny import SMOLLM
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.rope import LinearScaling, RopeConfig
+from surefoot.layers.config import DecoderConfig
+from surefoot.layers.rope import LinearScaling, RopeConfig
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 

@@ -19,15 +19,15 @@ from support.scaled_weights import fp8_config
 from support.tiny import CONFIG, write_tiny_llama
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.block_formats import read_block_drafter
-from surefoot.checkpoint.configs.keys import is_harmless
 from surefoot.checkpoint.generation_config import read_eos_token_ids
+from surefoot.checkpoint.keys import is_harmless
 from surefoot.checkpoint.quant_methods import read_quant_config
 from surefoot.errors import CheckpointError
-from surefoot.models import FAMILIES
+from surefoot.models.dflash.config import read_block_drafter
 from surefoot.models.loader import ModelSource
+from surefoot.models.registry import ARCHITECTURES, load_family
 
-IN_TRANSFORMERS = [name for name in FAMILIES if name != K3]
+IN_TRANSFORMERS = [name for name in ARCHITECTURES if name != K3]
 LLAMA, QWEN2, QWEN3, MOE = (f"{name}ForCausalLM" for name in ("Llama", "Qwen2", "Qwen3", "Qwen3Moe"))
 DEEPSEEK, V4, VOXTRAL = "DeepseekV2ForCausalLM", "DeepseekV4ForCausalLM", "VoxtralForConditionalGeneration"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -38,7 +38,7 @@ def fields_of(architecture):
 
 
 def read(fields):
-    return FAMILIES[fields["architectures"][0]].read(Config(fields))
+    return load_family(fields["architectures"][0]).read(Config(fields))
 
 
 def sections(architecture, theirs):
@@ -90,7 +90,7 @@ def unknown(keys, config):
 @pytest.mark.parametrize("architecture", IN_TRANSFORMERS)
 def test_each_key_that_transformers_knows_is_read_or_harmless(architecture, monkeypatch):
     theirs, looked_up = looked_up_keys(architecture, monkeypatch)
-    FAMILIES[architecture].read(ours := Config(fields_of(architecture)))
+    load_family(architecture).read(ours := Config(fields_of(architecture)))
     read_quant_config("model", ours)
     read_eos_token_ids(ours, Config({}))
     keys = {
@@ -107,7 +107,7 @@ def test_so_is_each_key_of_rope(kind):
     source = inspect.getsource(modeling_rope_utils.ROPE_INIT_FUNCTIONS[kind])
     keys = {f"rope_scaling.{name}" for name in re.findall(r'rope_parameters\w*(?:\[|\.get\()"(\w+)"', source)}
     config = Config(CONFIG | {"rope_scaling": YARN | {"rope_type": kind, "low_freq_factor": 1, "high_freq_factor": 4}})
-    FAMILIES[LLAMA].read(config)
+    load_family(LLAMA).read(config)
     assert "rope_scaling.factor" in keys
     assert unknown(keys, config) == []
 
@@ -160,7 +160,7 @@ def with_text_fields(architecture, fields):
     return config
 
 
-@pytest.mark.parametrize("architecture", FAMILIES)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_options_of_every_family_are_refused_by_name(architecture, refused):
     options = {"is_causal": False, "attention_chunk_size": 8, "per_layer_config": {"0": {"rms_norm_eps": 1.0}}}
     for name, value in options.items():

@@ -30,8 +30,8 @@ from surefoot.backends.devices import open_backend
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import whole_checksums
 from surefoot.distributed.sharding import Ranks
-from surefoot.models import FAMILIES
 from surefoot.models.loader import ModelSource, Placement
+from surefoot.models.registry import ARCHITECTURES
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -79,7 +79,7 @@ def assert_is_read_once(model, backend):
 
 
 @counts_bytes
-@pytest.mark.parametrize("architecture", FAMILIES)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_each_byte_is_read_once_and_a_rank_reads_its_share(architecture, backend):
     assert_is_read_once(tiny_family(architecture), backend)
 

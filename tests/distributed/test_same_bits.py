@@ -11,7 +11,7 @@ from support.serving import wait_until
 from support.tiny import SMOLLM
 from support.tiny_drafters import write_tiny_drafter
 from surefoot import LLM, StructuredOutputsParams
-from surefoot.models import FAMILIES
+from surefoot.models.registry import ARCHITECTURES
 
 pytestmark = pytest.mark.cpu_backend
 
@@ -34,7 +34,7 @@ def assert_every_rank_ran_the_same_steps(engine, size):
     assert all(rank["collective_seconds"] > 0 for rank in engine.graph_report()["ranks"])
 
 
-@pytest.mark.parametrize("architecture", [name for name in FAMILIES if name not in RENAMED])
+@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name not in RENAMED])
 def test_two_ranks_with_an_adapter_and_a_drafter(architecture, tmp_path):
     model = tiny_family(architecture)
     adapter = write_adapter(tmp_path, model, modules=("_proj", "_mqa", "_qkv", "_z", "_b", "lm_head", "embed_tokens"))

@@ -15,7 +15,7 @@ from surefoot.graphs.capture import run_in_place
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity
 from surefoot.layers.scope import Scope
-from surefoot.models import family_of
+from surefoot.models.registry import family_of
 from surefoot.runner.model_program import target_program
 
 DRAFTS = 7

@@ -6,9 +6,8 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.rope import RopeConfig
-from surefoot.layers.rope import rope_table
+from surefoot.layers.config import DecoderConfig
+from surefoot.layers.rope import RopeConfig, rope_table
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
 SCALINGS = {

@@ -4,11 +4,11 @@ import pytest
 
 from support.engines import MODES, PATHS, crowd, engine_for, hold_device_for_two_steps, paths_taken, play, reference
 from support.families import tiny_family
-from surefoot.models import FAMILIES
+from surefoot.models.registry import ARCHITECTURES
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_sizes": [4, 28]}
 
-pytestmark = [pytest.mark.parametrize("mode", MODES), pytest.mark.parametrize("architecture", FAMILIES)]
+pytestmark = [pytest.mark.parametrize("mode", MODES), pytest.mark.parametrize("architecture", ARCHITECTURES)]
 
 
 @pytest.mark.parametrize("depth", [1, 2])

@@ -10,7 +10,7 @@ from support.engines import params, reference
 from support.families import tiny_family, write_family
 from support.oracle import largest_error
 from surefoot import LLM, ConfigError, RequestError
-from surefoot.models import FAMILIES
+from surefoot.models.registry import ARCHITECTURES
 
 QWEN3, QWEN3_MOE, DEEPSEEK, GLM = (f"{name}ForCausalLM" for name in ("Qwen3", "Qwen3Moe", "DeepseekV2", "Glm4MoeLite"))
 QWEN35, QWEN35_MOE = "Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"
@@ -38,7 +38,7 @@ def edit_config(folder, edit):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-@pytest.mark.parametrize("architecture", FAMILIES)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_float32_matches_transformers(architecture):
     assert largest_error(tiny_family(architecture), dtype="float32") < 1e-4
 

@@ -14,14 +14,14 @@ from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.options import EngineOptions
 from surefoot.engine.core import EngineCore
 from surefoot.engine.streaming import stream_updates
-from surefoot.models import FAMILIES
 from surefoot.models.loader import ModelSource
+from surefoot.models.registry import ARCHITECTURES
 from surefoot.training.target import Target
 
 
-@pytest.mark.parametrize("architecture", [*FAMILIES, "tied, with a head that differs"])
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "tied, with a head that differs"])
 def test_the_last_stream_gives_the_engines_logprobs(architecture, tmp_path):
-    if architecture in FAMILIES:
+    if architecture in ARCHITECTURES:
         model = str(write_family(tmp_path, architecture))
     else:
         model = str(write_tiny_llama(tmp_path))

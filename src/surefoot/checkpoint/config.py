@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import EllipsisType
 from typing import Any
@@ -121,6 +121,20 @@ class Config:
     def refuse(self, name: str) -> None:
         if self.raw(name):
             raise self.error(name, "which is not supported. Use another model.")
+
+    def spelling(self, *names: str) -> str:
+        """The first of a field's names that the file uses, or else the last. In transformers an alias wins."""
+        given = [name for name in names if name in self]
+        return given[0] if given else names[-1]
+
+    def layer_kinds(self, name: str, allowed: Sequence[str], default: list[str]) -> list[str]:
+        """A list with a kind for each layer, as `default` is."""
+        kinds = self.raw(name) or default
+        if not isinstance(kinds, list) or len(kinds) != len(default):
+            raise self.error(name, f"but it must list a kind for each of the {len(default)} layers. Fix the file.")
+        if any(kind not in allowed for kind in kinds):
+            raise self.error(name, f"but only {' and '.join(allowed)} layers are supported. Use another model.")
+        return kinds
 
     def raw(self, name: str) -> object:
         """The field as JSON gave it, or None, for a field that has several forms."""

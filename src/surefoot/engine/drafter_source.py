@@ -1,20 +1,24 @@
 """The drafter that `speculative_config` names: checked against the target before any weights load, then built."""
 
 from surefoot.checkpoint.checkpoint import Checkpoint
-from surefoot.checkpoint.configs.block import BlockDrafterConfig
-from surefoot.checkpoint.configs.block_formats import is_block_drafter, read_block_drafter, refuse_drafter_side_files
-from surefoot.checkpoint.configs.keys import report_unread
+from surefoot.checkpoint.keys import report_unread
 from surefoot.config.graphs import GraphSettings
 from surefoot.config.speculative import MAX_DRAFTS, SpeculativeConfig
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.program import Program
 from surefoot.layers.scope import Scope
-from surefoot.models import family_of
-from surefoot.models.block_drafter import BackboneBuilder, BlockDrafterModel
 from surefoot.models.decoder import Decoder
-from surefoot.models.dense_backbone import dense_backbone
+from surefoot.models.dflash.backbone import dense_backbone
+from surefoot.models.dflash.config import (
+    BlockDrafterConfig,
+    is_block_drafter,
+    read_block_drafter,
+    refuse_drafter_side_files,
+)
+from surefoot.models.dflash.model import BackboneBuilder, BlockDrafterModel
 from surefoot.models.loader import ModelSource, Placement, WeightSource
+from surefoot.models.registry import family_of
 from surefoot.runner.io import Drafter
 from surefoot.runner.model_program import draft_model_program
 from surefoot.scheduler.drafting import DrafterTraits
@@ -147,9 +151,9 @@ def open_drafter(config: SpeculativeConfig, dtype: str, target: ModelSource, tok
         report_unread(checkpoint.name, checkpoint.config)
         return _BlockSource(config, source, block, dense_backbone, target)
     if config.method == "dspark":
-        own = family_of(checkpoint).drafter
+        own = family_of(checkpoint).drafters.get("dspark")
         if own and (inner := own.read_config(checkpoint.config)):
-            source = WeightSource(checkpoint, dtype, config.quantization, own.names)
+            source = WeightSource(checkpoint, dtype, config.quantization, own.weights_mapper)
             return _BlockSource(config, source, inner, own.build, target)
         raise ConfigError(
             f"The method is dspark, but {checkpoint.name} is no DSpark drafter and holds none. "

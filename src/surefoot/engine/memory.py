@@ -9,8 +9,8 @@ from surefoot.backends.request_table import BAD_WORDS_ROOM, MOST_BIASES, MOST_ST
 from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
 from surefoot.graphs.buffers import SLAB_ROWS
-from surefoot.models.block_drafter import BlockDrafterModel
 from surefoot.models.decoder import Decoder
+from surefoot.models.dflash.model import BlockDrafterModel
 from surefoot.models.loader import ModelSource
 
 _log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.configs.decoder import DecoderConfig
+from surefoot.layers.config import DecoderConfig
 from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope

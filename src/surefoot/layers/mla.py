@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.layers import MLAConfig
-from surefoot.checkpoint.configs.rope import YarnScaling
 from surefoot.distributed.sharding import Shard
+from surefoot.layers.config import DecoderConfig, MLAConfig
 from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, StackedLinear
 from surefoot.layers.norm import HeadNorm
+from surefoot.layers.rope import YarnScaling
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.ops.paged_attention import KVCacheSpec

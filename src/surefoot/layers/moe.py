@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.configs.layers import MoEConfig
 from surefoot.distributed.sharding import Shard
 from surefoot.errors import CheckpointError
+from surefoot.layers.config import MoEConfig
 from surefoot.layers.linear import Gather, Linear, Part, StackedLinear
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.scope import Scope

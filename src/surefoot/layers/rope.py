@@ -1,13 +1,135 @@
 """The table of cosines and sines that rotary position embeddings read."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.configs.rope import LinearScaling, Llama3Scaling, RopeConfig, YarnScaling
+from surefoot.checkpoint.config import Config
 from surefoot.layers.scope import Scope
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    factor: float
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    original_positions: int
+    low_freq_factor: float
+    high_freq_factor: float
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    factor: float
+    original_positions: int
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+    attention_factor: float
+    all_dim_gain: float = 1.0  # Latent attention multiplies its scores by the square of this.
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    theta: float = 10000.0
+    scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
+    share: float = 1.0  # Of a head that is rotated.
+
+    @classmethod
+    def read(cls, config: Config, trained_positions: int, partial: bool = False) -> "RopeConfig":
+        """`trained_positions` is max_position_embeddings, whose default depends on the family."""
+        # A file with both has had `rope_scaling` added by hand, as model cards advise, so that one wins.
+        parameters = config.section("rope_parameters")
+        section = config.section("rope_scaling") or parameters
+        for name, value in section.fields.items():
+            if isinstance(value, dict):
+                raise section.error(name, "but RoPE that differs by layer is not supported. Use another model.")
+        for source in (section, config):
+            if source.number("partial_rotary_factor", 1.0) != 1.0 and not partial:
+                raise source.error("partial_rotary_factor", "but this family has no partial RoPE. Use another model.")
+        theta = read_rope_theta(section, config, parameters)
+        shares = (each for each in (section, parameters) if "partial_rotary_factor" in each)
+        share = next(shares, config).number("partial_rotary_factor", 1.0) if partial else 1.0
+        return cls(theta, read_rope_scaling(config, section, trained_positions), share)
+
+    def usable_positions(self, trained_positions: int) -> int:
+        match self.scaling:
+            case LinearScaling(factor):
+                return int(trained_positions * factor)
+            case YarnScaling(factor, original_positions):
+                return int(original_positions * factor)
+            case _:
+                return trained_positions
+
+
+def read_rope_theta(*sources: Config) -> float:
+    """From the first that has it."""
+    source, *_ = [each for each in sources if "rope_theta" in each] or sources
+    theta = source.number("rope_theta", RopeConfig.theta)
+    if theta <= 1:
+        raise source.error("rope_theta", "but it must be above 1. Fix the file or download it again.")
+    return theta
+
+
+def read_rope_scaling(
+    config: Config, section: Config, trained_positions: int
+) -> LinearScaling | Llama3Scaling | YarnScaling | None:
+    section.refuse("rope_dim")  # These two are vLLM's alone.
+    section.refuse("use_fope")
+    type_field = "type" if "type" in section and "rope_type" not in section else "rope_type"
+    if "factor" in section and type_field not in section:
+        raise section.error(type_field, "so it is not known what the factor scales. Add it.")
+    original = "original_max_position_embeddings"
+    original_positions = config.integer(original, section.integer(original, trained_positions))
+    match section.text(type_field, "default"):
+        case "default":
+            return None
+        # Dynamic scaling starts only past max_position_embeddings, where it makes a key depend on how long the sequence
+        # was when the key was computed. The context ends before that.
+        case "dynamic":
+            # With either of these, vLLM scales from the start.
+            section.without("factor").refuse("alpha")
+            section.require("max_trained_positions", trained_positions)
+            return None
+        case "linear":
+            return LinearScaling(section.number("factor"))
+        case "llama3":
+            low, high = section.number("low_freq_factor"), section.number("high_freq_factor")
+            if high < low:
+                raise section.error("high_freq_factor", "which is below low_freq_factor. Fix the file.")
+            return Llama3Scaling(section.number("factor"), original_positions, low, high)
+        case "yarn":
+            factor = section.number("factor", trained_positions / original_positions)
+            return YarnScaling(
+                factor,
+                original_positions,
+                beta_fast=section.number("beta_fast", 32.0),
+                beta_slow=section.number("beta_slow", 1.0),
+                truncate=section.flag("truncate", True),
+                attention_factor=section.number("attention_factor", _yarn_attention_factor(section, factor)),
+                all_dim_gain=_yarn_gain(factor, section.number("mscale_all_dim", 0.0, allow_zero=True)),
+            )
+        case _:
+            raise section.error(
+                type_field, "which is not supported. Use a model with default, linear, dynamic, llama3 or yarn RoPE."
+            )
+
+
+def _yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * math.log(max(factor, 1.0)) * strength
+
+
+def _yarn_attention_factor(section: Config, factor: float) -> float:
+    above = section.number("mscale", 0.0, allow_zero=True)
+    below = section.number("mscale_all_dim", 0.0, allow_zero=True)
+    return _yarn_gain(factor, above) / _yarn_gain(factor, below) if above and below else _yarn_gain(factor, 1)
+
 
 _ROWS_AT_ONCE = 4096  # bounds the float64 scratch
 

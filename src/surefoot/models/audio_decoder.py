@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.layers.audio_encoder import AudioEncoder, Projector
+from surefoot.layers.config import DecoderConfig
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.models.decoder import Decoder, DecoderLayer

@@ -4,14 +4,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.layers import MLAConfig, MoEConfig, layer_kinds
-from surefoot.checkpoint.configs.rope import YarnScaling
+from surefoot.layers.config import DecoderConfig, MLAConfig, MoEConfig
 from surefoot.layers.mla import MLA
+from surefoot.layers.rope import YarnScaling
 from surefoot.layers.scope import Scope
-from surefoot.models.decoder import Decoder
-from surefoot.models.family import Family
-from surefoot.models.pre_norm import pre_norm_decoder
+from surefoot.models.decoder import Decoder, pre_norm_decoder
+from surefoot.models.registry import Family
 from surefoot.ops.moe import Routing, ScoringFunc
 
 
@@ -41,7 +39,7 @@ def read_glm(config: Config) -> DecoderConfig:
     )
     dense = config.integer("first_k_dense_replace", 1, minimum=0)
     usual = ["dense" if index < dense else "sparse" for index in range(config.integer("num_hidden_layers"))]
-    kinds = layer_kinds(config, "mlp_layer_types", ("dense", "sparse"), usual)
+    kinds = config.layer_kinds("mlp_layer_types", ("dense", "sparse"), usual)
     config = config.with_defaults({"n_shared_experts": 1, "rms_norm_eps": 1e-5, "max_position_embeddings": 202752})
     layers = [index for index, kind in enumerate(kinds) if kind == "sparse"]
     return _read_shared(config.without("mlp_bias"), layers, routing, config.flag("rope_interleave", True))
@@ -72,7 +70,5 @@ def build_glm(scope: Scope, config: DecoderConfig) -> Decoder:
     return build(scope, config)
 
 
-FAMILIES = {
-    "DeepseekV2ForCausalLM": Family(read_deepseek, build, ("deepseek_v2",)),
-    "Glm4MoeLiteForCausalLM": Family(read_glm, build_glm, ("glm4_moe_lite",)),
-}
+DEEPSEEK_V2 = Family(read_deepseek, build, ("deepseek_v2",))
+GLM4_MOE_LITE = Family(read_glm, build_glm, ("glm4_moe_lite",))

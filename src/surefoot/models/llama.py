@@ -1,12 +1,11 @@
 """The Llama family."""
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.decoder import DecoderConfig
 from surefoot.layers.attention import Attention
+from surefoot.layers.config import DecoderConfig
 from surefoot.layers.scope import Scope
-from surefoot.models.decoder import Decoder
-from surefoot.models.family import Family
-from surefoot.models.pre_norm import pre_norm_decoder
+from surefoot.models.decoder import Decoder, pre_norm_decoder
+from surefoot.models.registry import Family
 
 
 def read_config(config: Config) -> DecoderConfig:
@@ -20,6 +19,4 @@ def build(scope: Scope, config: DecoderConfig) -> Decoder:
     return pre_norm_decoder(scope, config, lambda layer, _, rope: Attention(layer / "self_attn", config, rope))
 
 
-FAMILIES = {
-    "LlamaForCausalLM": Family(read_config, build, ("llama", "mistral")),
-}
+LLAMA = Family(read_config, build, ("llama", "mistral"))

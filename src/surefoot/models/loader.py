@@ -14,19 +14,19 @@ from torch import Tensor
 from surefoot.backends.interface import Backend, attention_backend
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import Piece
-from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.keys import report_unread
 from surefoot.checkpoint.dummy import DummyWeights
+from surefoot.checkpoint.keys import report_unread
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
 from surefoot.checkpoint.weights import AS_STORED, Weights, WeightsMapper
 from surefoot.config.options import QUANTIZATION_BITS
 from surefoot.distributed.sharding import Ranks
 from surefoot.errors import ConfigError
 from surefoot.host.memory import reusing_memory
+from surefoot.layers.config import DecoderConfig
 from surefoot.layers.lora import LoRABank
 from surefoot.layers.scope import Scope
-from surefoot.models import family_of
 from surefoot.models.decoder import Decoder
+from surefoot.models.registry import family_of
 from surefoot.ops.reference import ReferenceOps
 from surefoot.quantization.block_scaled import Matrix, format_of
 from surefoot.quantization.integer import row_bytes
@@ -136,7 +136,7 @@ class WeightSource:
 class ModelSource(WeightSource):
     def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str = "none") -> None:
         self._family = family_of(checkpoint)
-        super().__init__(checkpoint, dtype, quantization, self._family.names)
+        super().__init__(checkpoint, dtype, quantization, self._family.weights_mapper)
         self.config: DecoderConfig = self._family.read(checkpoint.config)
         if checkpoint.files.at_hand("adapter_config.json"):
             _log.warning("%s also holds a LoRA adapter. As in vLLM, only a request for it applies it.", self.name)

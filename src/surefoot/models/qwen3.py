@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.layers import MoEConfig
+from surefoot.layers.config import DecoderConfig, MoEConfig
 from surefoot.models import llama
-from surefoot.models.family import Family
+from surefoot.models.registry import Family
 from surefoot.ops.moe import Routing
 
 
@@ -36,8 +35,6 @@ def read_moe(config: Config) -> DecoderConfig:
     return replace(decoder, norms_heads=True, experts=experts)
 
 
-FAMILIES = {
-    "Qwen2ForCausalLM": Family(read_qwen2, llama.build, ("qwen2",)),
-    "Qwen3ForCausalLM": Family(read_dense, llama.build, ("qwen3",)),
-    "Qwen3MoeForCausalLM": Family(read_moe, llama.build, ("qwen3_moe",)),
-}
+QWEN2 = Family(read_qwen2, llama.build, ("qwen2",))
+QWEN3 = Family(read_dense, llama.build, ("qwen3",))
+QWEN3_MOE = Family(read_moe, llama.build, ("qwen3_moe",))

@@ -5,15 +5,13 @@ from dataclasses import replace
 from torch import Tensor
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.layers import DeltaConfig, MoEConfig, layer_kinds
 from surefoot.layers.attention import Attention
-from surefoot.layers.delta_net import GatedDeltaNet
+from surefoot.layers.config import DecoderConfig, DeltaConfig, MoEConfig
+from surefoot.layers.linear_attention import GatedDeltaNet
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Sublayer
-from surefoot.models.decoder import Decoder
-from surefoot.models.family import Family
-from surefoot.models.pre_norm import pre_norm_decoder
+from surefoot.models.decoder import Decoder, pre_norm_decoder
+from surefoot.models.registry import Family
 from surefoot.ops.moe import Routing
 
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768}
@@ -28,7 +26,7 @@ def read_dense(config: Config) -> DecoderConfig:
     decoder = DecoderConfig.read(text.without("layer_types", "mlp_bias"), partial_rope=True)
     interval = text.integer("full_attention_interval", 4)
     usual = [_KINDS[(index + 1) % interval == 0] for index in range(decoder.num_layers)]
-    kinds = layer_kinds(text, "layer_types", _KINDS, usual)
+    kinds = text.layer_kinds("layer_types", _KINDS, usual)
     if "full_attention" not in kinds:
         raise text.error("layer_types", "but at least one layer must have full attention. Use another model.")
     return replace(
@@ -61,11 +59,5 @@ def build(scope: Scope, config: DecoderConfig) -> Decoder:
     return pre_norm_decoder(scope, config, mixer)
 
 
-_DENSE = Family(read_dense, build, ("qwen3_5", "qwen3_5_text"))
-_MOE = Family(read_moe, build, ("qwen3_5_moe", "qwen3_5_moe_text"))
-FAMILIES = {
-    "Qwen3_5ForCausalLM": _DENSE,
-    "Qwen3_5ForConditionalGeneration": _DENSE,
-    "Qwen3_5MoeForCausalLM": _MOE,
-    "Qwen3_5MoeForConditionalGeneration": _MOE,
-}
+QWEN3_5 = Family(read_dense, build, ("qwen3_5", "qwen3_5_text"))
+QWEN3_5_MOE = Family(read_moe, build, ("qwen3_5_moe", "qwen3_5_moe_text"))

@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.names.voxtral import NAMES
+from surefoot.checkpoint.weights import WeightsMapper
 from surefoot.layers.attention import Attention
 from surefoot.layers.audio_encoder import AudioEncoder, Projector
+from surefoot.layers.config import DecoderConfig
 from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.models import llama
 from surefoot.models.audio_decoder import AudioDecoder
-from surefoot.models.family import Family
-from surefoot.models.pre_norm import PreNormLayer
+from surefoot.models.decoder import PreNormLayer
+from surefoot.models.registry import Family
 from surefoot.multimodal.audio.config import AudioConfig
+
+# The released files nest the decoder, and transformers' memory nests the rest.
+NAMES = WeightsMapper((r"^language_model\.|^model\.(?=audio_tower\.|multi_modal_projector\.)", ""))
 
 _DEFAULTS = {
     **{"vocab_size": 131072, "hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 30},
@@ -46,4 +49,4 @@ def build(scope: Scope, config: VoxtralConfig) -> AudioDecoder:
     return AudioDecoder(scope, config, build_layer, encoder, projector)
 
 
-FAMILIES = {"VoxtralForConditionalGeneration": Family(read_config, build, ("voxtral",), NAMES)}
+VOXTRAL = Family(read_config, build, ("voxtral",), NAMES)

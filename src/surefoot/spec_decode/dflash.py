@@ -17,7 +17,7 @@ from surefoot.graphs.key import Batch, GraphKey
 from surefoot.graphs.limits import Capacity
 from surefoot.graphs.program import Program
 from surefoot.layers.step import Rows
-from surefoot.models.block_drafter import BlockDrafterModel, BlockStates
+from surefoot.models.dflash.model import BlockDrafterModel, BlockStates
 from surefoot.ops import Ops
 from surefoot.ops.input_batch import RequestTable, Samples
 from surefoot.ops.needs import Breakable, Scratch

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from surefoot.checkpoint.configs.rope import RopeConfig
-from surefoot.layers.rope import rope_table
+from surefoot.layers.rope import RopeConfig, rope_table
 from surefoot.training.heads import CandidateSelector, ConfidenceHead, MarkovHead
 from surefoot.training.layers import NORM_EPS, Context, Layer
 from surefoot.training.prompts import MAX_PROMPT_TOKENS

@@ -4,11 +4,11 @@ import torch
 from gpu.recorder import DRAFTS, FEW, MANY, Recorder, build, program_of
 
 from support import real_shapes
-from surefoot.checkpoint.configs.block import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
 from surefoot.config.graphs import GraphSettings
 from surefoot.graphs.capture import run_in_place
-from surefoot.models.block_drafter import BlockDrafterModel
-from surefoot.models.dense_backbone import dense_backbone
+from surefoot.models.dflash.backbone import dense_backbone
+from surefoot.models.dflash.config import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
+from surefoot.models.dflash.model import BlockDrafterModel
 from surefoot.spec_decode.dflash import BlockDrafter
 
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.layers import spelling
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,10 @@ class AudioConfig:
         config.require("is_causal", False)
         config.refuse("per_layer_config")
         config = config.without("vocab_size", "head_dim", "num_key_value_heads")  # Saved, and never used.
-        width_field = spelling(config, "d_model", "hidden_size")
-        inner_field = spelling(config, "encoder_ffn_dim", "intermediate_size")
+        width_field = config.spelling("d_model", "hidden_size")
+        inner_field = config.spelling("encoder_ffn_dim", "intermediate_size")
         width, inner = config.integer(width_field, 1280), config.integer(inner_field, 5120)
-        heads = config.integer(spelling(config, "encoder_attention_heads", "num_attention_heads"), 20)
+        heads = config.integer(config.spelling("encoder_attention_heads", "num_attention_heads"), 20)
         frames = config.integer("max_source_positions", 1500)
         if width % (2 * heads):
             raise config.error(width_field, f"which does not make {heads} heads of an even width. Fix the file.")
@@ -57,6 +56,6 @@ class AudioConfig:
             frames_per_token=inner // width,
             hidden_size=width,
             intermediate_size=inner,
-            num_layers=config.integer(spelling(config, "encoder_layers", "num_hidden_layers"), 32),
+            num_layers=config.integer(config.spelling("encoder_layers", "num_hidden_layers"), 32),
             num_heads=heads,
         )

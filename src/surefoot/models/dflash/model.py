@@ -7,7 +7,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.configs.block import BlockDrafterConfig
 from surefoot.errors import CheckpointError
 from surefoot.layers.linear import GatheredLinear
 from surefoot.layers.norm import RMSNorm
@@ -16,6 +15,7 @@ from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.layers.vocabulary import Embedding, Head, Vocabulary
 from surefoot.models.decoder import Decoder, DecoderLayer
+from surefoot.models.dflash.config import BlockDrafterConfig
 from surefoot.quantization.weight import Weight
 
 

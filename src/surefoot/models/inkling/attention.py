@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.configs.inkling import InklingConfig, RelativeAttentionConfig
 from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.short_convolution import ShortConvolution
 from surefoot.layers.step import Step
+from surefoot.models.inkling.config import InklingConfig, RelativeAttentionConfig
 from surefoot.ops.paged_attention import AttentionMask, KVCacheSpec, RelativeBias
 
 

@@ -9,8 +9,14 @@ from support.tiny import CONFIG, write_tiny_llama
 from support.tiny_drafters import KINDS, write_tiny_drafter
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.block import ConvolutionConfig, LayerMask, SelectorConfig
-from surefoot.checkpoint.configs.block_formats import is_block_drafter, read_block_drafter, refuse_drafter_side_files
+from surefoot.models.dflash.config import (
+    ConvolutionConfig,
+    LayerMask,
+    SelectorConfig,
+    is_block_drafter,
+    read_block_drafter,
+    refuse_drafter_side_files,
+)
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 LAYERS = {"model_type": "qwen3", "vocab_size": 320, "hidden_size": 64, "num_hidden_layers": 2}

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from surefoot.checkpoint.configs.layers import DeltaConfig
 from surefoot.distributed.sharding import Shard
+from surefoot.layers.config import DeltaConfig
 from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope

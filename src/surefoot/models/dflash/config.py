@@ -4,15 +4,59 @@ All of them name their tensors alike. To open a drafter, call `read_block_drafte
 `refuse_drafter_side_files` on its checkpoint; neither downloads weights.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.block import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
-from surefoot.checkpoint.configs.block_masks import read_native_masks, read_speculators_masks
-from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.keys import refuse_common_options
+from surefoot.checkpoint.keys import refuse_common_options
 from surefoot.errors import CheckpointError
+from surefoot.layers.config import DecoderConfig
+
+
+@dataclass(frozen=True)
+class LayerMask:
+    causal: bool
+    window: int | None  # A query sees the keys less than this far from it.
+
+
+@dataclass(frozen=True)
+class ConvolutionConfig:
+    kernel_size: int
+    group_size: int
+
+
+@dataclass(frozen=True)
+class SelectorConfig:
+    rank: int
+    top_k: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockDrafterConfig:
+    method: Literal["dflash", "dspark"]  # DFlash2 is a dflash with a convolution and a selector.
+    decoder: DecoderConfig  # The drafter's own layers. Its vocabulary is the target's.
+    masks: tuple[LayerMask, ...]  # One for each layer.
+    target_hidden_size: int
+    num_target_layers: int | None  # None if the config does not say.
+    aux_layers: tuple[int, ...]  # The stream that leaves each of these layers of the target; -1 is its embeddings.
+    block_size: int  # The rows that it was trained on.
+    mask_token_id: int
+    sample_from_anchor: bool  # Whether a row predicts the next token, rather than the one at its own position.
+    draft_vocab_size: int  # The rows of its head. If fewer than the vocabulary, the tensor d2t maps them.
+    embedding_scale: float = 1.0
+    logit_multiplier: float = 1.0
+    logit_cap: float | None = None
+    convolution: ConvolutionConfig | None = None
+    selector: SelectorConfig | None = None
+    markov_rank: int = 0
+    confidence_head: bool = False
+    confidence_with_markov: bool = False
+
+    @property
+    def most_drafts(self) -> int:
+        return self.block_size - (not self.sample_from_anchor)
+
 
 _KINDS = {
     "DFlashDraftModel": "dflash",
@@ -228,3 +272,46 @@ def _with_dspark_heads(drafter: BlockDrafterConfig, fields: _Fields) -> BlockDra
     if with_markov and not rank:
         raise fields.error("confidence_head_with_markov", "but markov_rank is 0. Fix the file.")
     return replace(drafter, markov_rank=rank, confidence_head=confidence, confidence_with_markov=with_markov)
+
+
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+
+
+def read_native_masks(config: Config, num_layers: int) -> tuple[LayerMask, ...]:
+    """Unless the config sets it for all layers, those that layer_types calls sliding are causal, and no others."""
+    options = config.section("dflash_config")
+    listed = _read_sliding(config, num_layers)
+    field = options.spelling("causal", "causal_head")
+    causal = [config.flag("is_causal", options.flag(field, sliding)) for sliding in listed]
+    windowed = [True] * num_layers if options.flag("use_swa", False) and not any(listed) else listed
+    window = None
+    if any(windowed):
+        window = options.integer("swa_window_size") if "swa_window_size" in options else _read_window(config)
+    return tuple(LayerMask(causal[index], window if windowed[index] else None) for index in range(num_layers))
+
+
+def read_speculators_masks(layers: Config, num_layers: int, *, sliding_is_causal: bool) -> tuple[LayerMask, ...]:
+    """A full layer is never causal in the library that trains these drafters."""
+    return tuple(
+        LayerMask(sliding_is_causal, _read_window(layers)) if sliding else LayerMask(False, None)
+        for sliding in _read_sliding(layers, num_layers)
+    )
+
+
+def _read_sliding(layers: Config, num_layers: int) -> list[bool]:
+    types = layers.raw("layer_types")
+    if types is None:
+        enabled = layers.flag("use_sliding_window", False) and "sliding_window" in layers
+        return [enabled and index >= layers.integer("max_window_layers", 28, minimum=0) for index in range(num_layers)]
+    if not isinstance(types, list) or len(types) != num_layers or any(kind not in (_FULL, _SLIDING) for kind in types):
+        raise layers.error(
+            "layer_types", f"but it must list {_FULL} or {_SLIDING} for each of the {num_layers} layers. Fix the file."
+        )
+    return [kind == _SLIDING for kind in types]
+
+
+def _read_window(layers: Config) -> int:
+    # Without this flag transformers drops a Qwen3's window, so it is not known what the drafter was trained with.
+    if not layers.flag("use_sliding_window", layers.text("model_type", "qwen3") != "qwen3"):
+        raise layers.error("use_sliding_window", "but some layers have a sliding window. Set it to true.")
+    return layers.integer("sliding_window")

@@ -1,10 +1,84 @@
 """The shape of a decoder. What Llama lacks is off by default, for a family to turn on."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.layers import DeltaConfig, MLAConfig, MoEConfig, layer_kinds
-from surefoot.checkpoint.configs.rope import RopeConfig
+from surefoot.layers.rope import RopeConfig
+from surefoot.ops.activation import Bounds
+from surefoot.ops.moe import Routing
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    layers: frozenset[int]  # The others have a dense MLP.
+    count: int
+    per_token: int
+    width: int
+    routing: Routing
+    shared_width: int = 0
+    gated_shared: bool = False
+    biased_choice: bool = False
+    bounds: Bounds | None = None
+
+    @property
+    def choices(self) -> int:
+        return self.per_token + self.routing.always
+
+    @classmethod
+    def read(
+        cls, config: Config, layers: Iterable[int], routing: Routing, per_token_field: str = "num_experts_per_tok"
+    ) -> "MoEConfig":
+        """Any spelling of the count will do, as the tensors bear it out."""
+        count = config.integer(config.spelling("n_routed_experts", "num_local_experts", "num_experts"))
+        per_token = config.integer(per_token_field)
+        if count % routing.groups or count // routing.groups < routing.group_best:
+            groups_field = config.spelling("num_expert_group", "n_group")
+            raise config.error(groups_field, f"which does not cut the {count} experts into equal groups. Fix the file.")
+        if routing.kept_groups > routing.groups:
+            raise config.error("topk_group", f"but there are only {routing.groups} groups. Fix the file.")
+        if per_token > (choices := count // routing.groups * routing.kept_groups):
+            raise config.error(per_token_field, f"but there are {choices} experts to choose from. Fix the file.")
+        return cls(frozenset(layers), count, per_token, config.integer("moe_intermediate_size"), routing)
+
+
+@dataclass(frozen=True)
+class MLAConfig:
+    query_rank: int | None
+    rank: int
+    plain_dim: int  # The part of a query or key that is not rotated.
+    value_dim: int
+    rotates_pairs: bool
+
+    @classmethod
+    def read(cls, config: Config, rotates_pairs: bool) -> "MLAConfig":
+        return cls(
+            query_rank=config.integer("q_lora_rank") if "q_lora_rank" in config else None,
+            rank=config.integer("kv_lora_rank"),
+            plain_dim=config.integer("qk_nope_head_dim"),
+            value_dim=config.integer("v_head_dim"),
+            rotates_pairs=rotates_pairs,
+        )
+
+
+@dataclass(frozen=True)
+class DeltaConfig:
+    layers: frozenset[int]  # The others have attention.
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    decay_bound: float | None = None  # See `DeltaGates`.
+
+    @classmethod
+    def read(cls, config: Config, layers: Iterable[int]) -> "DeltaConfig":
+        key_heads, value_heads = config.integer("linear_num_key_heads"), config.integer("linear_num_value_heads")
+        if value_heads % key_heads:
+            raise config.error("linear_num_key_heads", f"which does not divide {value_heads} heads. Fix the file.")
+        dims = config.integer("linear_key_head_dim"), config.integer("linear_value_head_dim")
+        taps = config.integer("linear_conv_kernel_dim", 4, minimum=2)
+        return cls(frozenset(layers), key_heads, value_heads, *dims, taps)
 
 
 @dataclass(frozen=True)
@@ -55,7 +129,7 @@ class DecoderConfig:
             raise config.error("sliding_window", "but windowed attention is not supported. Use another model.")
         num_layers = config.integer("num_hidden_layers", 32)
         if "layer_types" in config:
-            layer_kinds(config, "layer_types", ["full_attention"], ["full_attention"] * num_layers)
+            config.layer_kinds("layer_types", ["full_attention"], ["full_attention"] * num_layers)
         head_dim = _read_head_dim(config, hidden_size, num_heads)
         if int(head_dim * rope.share) not in range(2, head_dim + 1, 2):
             raise config.error(

@@ -1,16 +1,49 @@
 """Reads DeepSeek-V4's config.json, as released and as transformers saves it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.block import BlockDrafterConfig, LayerMask
-from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.layers import MoEConfig, layer_kinds
-from surefoot.checkpoint.configs.rope import RopeConfig, YarnScaling, read_rope_scaling, read_rope_theta
-from surefoot.checkpoint.configs.sparse import Compression, HyperConfig, IndexerConfig, SparseDecoderConfig
+from surefoot.layers.config import DecoderConfig, MoEConfig
+from surefoot.layers.rope import RopeConfig, YarnScaling, read_rope_scaling, read_rope_theta
+from surefoot.models.dflash.config import BlockDrafterConfig, LayerMask
 from surefoot.ops.activation import Bounds
 from surefoot.ops.hyper_connections import MOST_RESIDUALS
 from surefoot.ops.moe import Routing, ScoringFunc
+
+
+@dataclass(frozen=True)
+class IndexerConfig:
+    heads: int
+    head_dim: int
+    picks: int
+
+
+@dataclass(frozen=True)
+class Compression:
+    ratio: int
+    indexer: IndexerConfig | None  # With one, groups overlap and a query sees only the summaries that it picks.
+
+
+@dataclass(frozen=True)
+class HyperConfig:
+    streams: int
+    rounds: int
+    epsilon: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseDecoderConfig(DecoderConfig):
+    """`rope` is that of the layers without summaries."""
+
+    query_rank: int
+    output_groups: int
+    output_rank: int  # Of each group.
+    window: int
+    compressions: tuple[Compression | None, ...]  # For each layer.
+    compressed_rope: RopeConfig
+    hyper: HyperConfig
+    table_routed: frozenset[int]  # The layers in which a token's id fixes its experts.
+
 
 _SLIDING, _INDEXED, _HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 _KIND_OF_RATIO = {0: _SLIDING, 4: _INDEXED, 128: _HEAVY}
@@ -35,7 +68,7 @@ def read_decoder(config: Config) -> SparseDecoderConfig:
         raise config.error("hc_mult", f"but at most {MOST_RESIDUALS} streams are supported. Use another model.")
     hashed = config.integer("num_hash_layers", 3, minimum=0)
     usual = ["hash_moe" if index < hashed else "moe" for index in range(decoder.num_layers)]
-    routers = layer_kinds(config, "mlp_layer_types", ("hash_moe", "moe"), usual)
+    routers = config.layer_kinds("mlp_layer_types", ("hash_moe", "moe"), usual)
     return SparseDecoderConfig(
         **vars(decoder),
         query_rank=config.integer("q_lora_rank", 1024),
@@ -126,7 +159,7 @@ def _read_compressions(config: Config, decoder: DecoderConfig) -> tuple[Compress
         if len(ratios) < len(usual) or not _KIND_OF_RATIO.keys() >= set(ratios):
             raise config.error("compress_ratios", f"but each of {len(usual)} layers needs 0, 4 or 128. Fix the file.")
         usual = [_KIND_OF_RATIO[ratio] for ratio in ratios[: len(usual)]]
-    kinds = layer_kinds(config, "layer_types", list(_KIND_OF_RATIO.values()), usual)
+    kinds = config.layer_kinds("layer_types", list(_KIND_OF_RATIO.values()), usual)
     if set(kinds) == {_SLIDING}:
         name = "layer_types" if "layer_types" in config else "compress_ratios"
         raise config.error(name, "but at least one layer must have summaries. Use another model.")

@@ -2,19 +2,52 @@
 
 from torch import Tensor
 
-from surefoot.checkpoint.configs.kimi import KimiConfig, read_kimi
-from surefoot.checkpoint.names.kimi import NAMES
-from surefoot.layers.attention_residual import AttentionResidual, StreamMix, begin_block
-from surefoot.layers.delta_net import KimiDeltaAttention
-from surefoot.layers.latent_experts import LatentMoE
+from surefoot.checkpoint.weights import WeightsMapper
+from surefoot.layers.config import MoEConfig
+from surefoot.layers.linear import GatheredLinear
+from surefoot.layers.linear_attention import KimiDeltaAttention
 from surefoot.layers.mla import MLA
 from surefoot.layers.mlp import GatedMLP
-from surefoot.layers.moe import MoE
+from surefoot.layers.moe import MoE, RoutedExperts, Router
+from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer
-from surefoot.models.decoder import Decoder
-from surefoot.models.family import Family
-from surefoot.models.pre_norm import PreNormLayer
+from surefoot.models.decoder import Decoder, PreNormLayer
+from surefoot.models.kimi.attention_residual import AttentionResidual, StreamMix, begin_block
+from surefoot.models.kimi.config import KimiConfig, read_kimi
+from surefoot.models.registry import Family
+
+NAMES = WeightsMapper(
+    (r"^language_model\.", ""),
+    (r"^(?=vision_tower\.|mm_projector\.)", "model.visual."),
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"\.w1\b", ".gate_proj"),
+    (r"\.w2\b", ".down_proj"),
+    (r"\.w3\b", ".up_proj"),
+    (r"self_attn\.(?=f_[ab]_proj|dt_bias|A_log)", "self_attn.forget_gate."),
+)
+
+
+class LatentMoE:
+    def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int, width: int, epsilon: float | None) -> None:
+        """`epsilon` is that of the norm of the experts' sum, if there is one."""
+        self.router = Router(scope, config, hidden_size)
+        self.down_proj = GatheredLinear(scope, hidden_size, "routed_expert_down_proj", width)
+        self.routed = RoutedExperts(scope, config, width)
+        self.norm = None if epsilon is None else HeadNorm(scope / "routed_expert_norm", width, epsilon)
+        self.up_proj = GatheredLinear(scope, width, "routed_expert_up_proj", hidden_size)
+        self.shared = None
+        if config.shared_width:
+            self.shared = GatedMLP(scope / "shared_experts", hidden_size, config.shared_width, False, config.bounds)
+
+    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
+        mixed = self.routed(self.down_proj(hidden, step), self.router(hidden, step), None, step)
+        if self.norm:
+            self.norm(mixed, step)
+        out = self.up_proj(mixed, step)
+        if self.shared:
+            step.ops.add(self.shared(hidden, step), out, 1, out, step.live)
+        return out
 
 
 class AttentionResidualLayer(PreNormLayer):
@@ -69,5 +102,4 @@ def build(scope: Scope, config: KimiConfig) -> Decoder:
     return Decoder(scope, config, lambda layer, index: AttentionResidualLayer(layer, config, index), residual)
 
 
-_FAMILY = Family(read_kimi, build, ("kimi_linear", "kimi_k3"), NAMES)
-FAMILIES = dict.fromkeys(("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration"), _FAMILY)
+KIMI = Family(read_kimi, build, ("kimi_linear", "kimi_k3"), NAMES)

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, replace
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.layers import MoEConfig, layer_kinds
+from surefoot.layers.config import DecoderConfig, MoEConfig
 from surefoot.ops.moe import Routing, ScoringFunc
 
 # Those of transformers.
@@ -82,7 +81,7 @@ def _read_attention(text: Config, num_layers: int) -> tuple[RelativeAttentionCon
     if "local_layer_ids" in text:
         sliding = [] if text.raw("local_layer_ids") == [] else text.integers("local_layer_ids", minimum=0)
     usual = ["hybrid_sliding" if index in sliding else "hybrid" for index in range(num_layers)]
-    return tuple(by_kind[kind] for kind in layer_kinds(text, "layer_types", list(by_kind), usual))
+    return tuple(by_kind[kind] for kind in text.layer_kinds("layer_types", list(by_kind), usual))
 
 
 def _read_heads(text: Config, prefix: str, extent: int) -> RelativeAttentionConfig:
@@ -99,7 +98,7 @@ def _read_heads(text: Config, prefix: str, extent: int) -> RelativeAttentionConf
 def _read_experts(text: Config, num_layers: int) -> MoEConfig:
     dense = text.integer("dense_mlp_idx", 0, minimum=0)
     usual = ["dense" if index < dense else "sparse" for index in range(num_layers)]
-    kinds = layer_kinds(text, "mlp_layer_types", ("dense", "sparse"), usual)
+    kinds = text.layer_kinds("mlp_layer_types", ("dense", "sparse"), usual)
     scale, shared = text.number("route_scale", 8.0), text.integer("n_shared_experts", 2)
     experts = MoEConfig.read(
         text.with_defaults({"num_local_experts": 256}),

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.configs.decoder import DecoderConfig
-from surefoot.checkpoint.configs.layers import DeltaConfig, MLAConfig, MoEConfig, layer_kinds, spelling
+from surefoot.layers.config import DecoderConfig, DeltaConfig, MLAConfig, MoEConfig
 from surefoot.ops.activation import Bounds
 from surefoot.ops.moe import Routing, ScoringFunc
 
@@ -33,7 +32,7 @@ def read_kimi(config: Config) -> KimiConfig:
     text.refuse("dsa_config")
     usual = {
         "head_dim": text.integer("qk_rope_head_dim"),
-        "max_position_embeddings": text.integer(spelling(text, "model_max_length", "max_position_embeddings"), 1 << 20),
+        "max_position_embeddings": text.integer(text.spelling("model_max_length", "max_position_embeddings"), 1 << 20),
     }
     decoder = KimiConfig.read(text.without(*_OWN_FIELDS, *_IDLE_FIELDS).with_defaults(usual))
     assert isinstance(decoder, KimiConfig)
@@ -62,7 +61,7 @@ def read_kimi(config: Config) -> KimiConfig:
 
 def _read_delta(config: Config, num_layers: int) -> DeltaConfig:
     section = config.section("linear_attn_config")
-    kinds = layer_kinds(config, "layer_types", list(_KINDS), _listed_kinds(section, num_layers))
+    kinds = config.layer_kinds("layer_types", list(_KINDS), _listed_kinds(section, num_layers))
     if "full_attention" not in kinds:
         source, name = (config, "layer_types") if "layer_types" in config else (section, "full_attn_layers")
         raise source.error(name, "but at least one layer must have full attention. Use another model.")
@@ -98,9 +97,9 @@ def _read_experts(config: Config, num_layers: int) -> MoEConfig:
     config.require("moe_layer_freq", 1)
     routing = Routing(
         ScoringFunc.SIGMOID,
-        renormalize=config.flag(spelling(config, "moe_renormalize", "norm_topk_prob"), True),
+        renormalize=config.flag(config.spelling("moe_renormalize", "norm_topk_prob"), True),
         scale=config.number("routed_scaling_factor", 2.446),
-        groups=config.integer(spelling(config, "num_expert_group", "n_group"), 1),
+        groups=config.integer(config.spelling("num_expert_group", "n_group"), 1),
         kept_groups=config.integer("topk_group", 1),
         group_best=2,
     )
@@ -108,8 +107,8 @@ def _read_experts(config: Config, num_layers: int) -> MoEConfig:
         config.require("use_grouped_topk", True)  # Its implementations disagree on what false means.
     dense = config.integer("first_k_dense_replace", 1, minimum=0)
     usual = ["dense" if index < dense else "sparse" for index in range(num_layers)]
-    kinds = layer_kinds(config, "mlp_layer_types", ("dense", "sparse"), usual)
+    kinds = config.layer_kinds("mlp_layer_types", ("dense", "sparse"), usual)
     layers = (index for index, kind in enumerate(kinds) if kind == "sparse")
-    experts = MoEConfig.read(config, layers, routing, spelling(config, "num_experts_per_token", "num_experts_per_tok"))
-    shared = config.integer(spelling(config, "num_shared_experts", "n_shared_experts"), 1, minimum=0)
+    experts = MoEConfig.read(config, layers, routing, config.spelling("num_experts_per_token", "num_experts_per_tok"))
+    shared = config.integer(config.spelling("num_shared_experts", "n_shared_experts"), 1, minimum=0)
     return replace(experts, shared_width=shared * experts.width, biased_choice=True)

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.configs.sparse import SparseDecoderConfig
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.residual import Residual
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer
+from surefoot.models.deepseek_v4.config import SparseDecoderConfig
 from surefoot.ops.hyper_connections import HyperGates
 
 

@@ -4,20 +4,52 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from surefoot.checkpoint.configs.block import BlockDrafterConfig
-from surefoot.checkpoint.configs.deepseek_v4 import read_decoder, read_dspark
-from surefoot.checkpoint.configs.sparse import SparseDecoderConfig
-from surefoot.checkpoint.names.deepseek_v4 import DRAFTER_NAMES, TARGET_NAMES
-from surefoot.layers.hyper_connections import HyperConnected, HyperConnections
+from surefoot.checkpoint.weights import WeightsMapper
 from surefoot.layers.moe import MoE, TableRouter
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
-from surefoot.layers.sparse_attention import SparseAttention, SparseContextAttention
 from surefoot.layers.step import Step
-from surefoot.models.block_drafter import Backbone
 from surefoot.models.decoder import Decoder
-from surefoot.models.family import Family, OwnDrafter
+from surefoot.models.deepseek_v4.attention import SparseAttention, SparseContextAttention
+from surefoot.models.deepseek_v4.config import SparseDecoderConfig, read_decoder, read_dspark
+from surefoot.models.deepseek_v4.hyper_connections import HyperConnected, HyperConnections
+from surefoot.models.dflash.config import BlockDrafterConfig
+from surefoot.models.dflash.model import Backbone
+from surefoot.models.registry import Family, OwnDrafter
+
+_LAYERS = (
+    (r"^(model\.)?embed\.", "model.embed_tokens."),
+    (r"^(model\.)?head\.", "lm_head."),
+    (r"^(layers|norm|hc_head)(?=[._])", r"model.\1"),
+    (r"\.hc_head_", ".hc_head.hc_"),
+    (r"\.hc_(attn|ffn)_", r".\1_hc."),
+    (r"\.attn_norm\.", ".input_layernorm."),
+    (r"\.ffn_norm\.", ".post_attention_layernorm."),
+    (r"\.attn\.", ".self_attn."),
+    (r"\.attn_sink$", ".sinks"),
+    (r"(attn|compressor)\.norm\.", r"\1.kv_norm."),
+    (r"attn\.indexer\.(compressor\.)?", "attn.compressor.indexer."),
+    (r"indexer\.weights_proj\.", "indexer.scorer.weights_proj."),
+    (r"\.ape$", ".position_bias"),
+    (r"\.q_norm\.", ".q_a_norm."),
+    (r"\.w([qo]_[ab]|kv|gate)\.", r".\1_proj."),
+    (r"\.ffn\.", ".mlp."),
+    (r"\.gate\.bias$", ".gate.e_score_correction_bias"),
+    (r"\.w1\.", ".gate_proj."),
+    (r"\.w3\.", ".up_proj."),
+    (r"\.w2\.", ".down_proj."),
+)
+TARGET_NAMES = WeightsMapper(*_LAYERS)
+# The mtp layers get the names that other block drafters have, and all else goes under `target.`.
+DRAFTER_NAMES = WeightsMapper(
+    (r"^(?!mtp\.)", "target."),
+    *_LAYERS,
+    (r"^mtp\.0\.main_proj\.", "fc."),
+    (r"^mtp\.0\.main_norm\.", "hidden_norm."),
+    (r"^mtp\.\d+\.(?=(norm|hc_head|markov_head|confidence_head)\.)", ""),
+    (r"^mtp\.", "layers."),
+)
 
 
 class HyperLayer:
@@ -63,12 +95,10 @@ def build_dspark(scope: Scope, drafter: BlockDrafterConfig, block_rows: int) -> 
     return Backbone(attentions, layers, HyperConnections(scope / "hc_head", config), raw_confidence=True)
 
 
-FAMILIES = {
-    "DeepseekV4ForCausalLM": Family(
-        read_decoder,
-        build,
-        ("deepseek_v4", "deepseek_ref"),
-        TARGET_NAMES,
-        OwnDrafter(read_dspark, build_dspark, DRAFTER_NAMES),
-    )
-}
+DEEPSEEK_V4 = Family(
+    read_decoder,
+    build,
+    ("deepseek_v4", "deepseek_ref"),
+    TARGET_NAMES,
+    drafters={"dspark": OwnDrafter(read_dspark, build_dspark, DRAFTER_NAMES)},
+)

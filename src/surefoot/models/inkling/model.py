@@ -5,22 +5,41 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.configs.inkling import InklingConfig, read_inkling
-from surefoot.checkpoint.configs.layers import MoEConfig
-from surefoot.checkpoint.names.inkling import NAMES
+from surefoot.checkpoint.weights import WeightsMapper
+from surefoot.layers.config import MoEConfig
 from surefoot.layers.linear import Part
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.moe import RoutedExperts, Router, read_expert
 from surefoot.layers.norm import RMSNorm
-from surefoot.layers.relative_attention import RelativeAttention, residual_taps
 from surefoot.layers.residual import Residual
 from surefoot.layers.scope import Scope
 from surefoot.layers.short_convolution import ShortConvolution
 from surefoot.layers.step import Step, Sublayer
 from surefoot.models.decoder import Decoder
-from surefoot.models.family import Family
+from surefoot.models.inkling.attention import RelativeAttention, residual_taps
+from surefoot.models.inkling.config import InklingConfig, read_inkling
+from surefoot.models.registry import Family
 from surefoot.quantization.block_scaled import Matrix, expanded
 from surefoot.quantization.shape_only import rows_of
+
+# The tensors called w13, whose gate and up rows alternate, have no counterpart.
+NAMES = WeightsMapper(
+    (r"^model\.llm\.unembed\b", "lm_head"),
+    (r"^model\.llm\.", "model."),
+    (r"^model\.embed\b", "model.embed_tokens"),
+    (r"^model\.embed_norm\.", "model.embed_tokens.embed_norm."),
+    (r"^model\.visual\.", "model.vision_tower."),
+    (r"^model\.audio\.", "model.audio_tower."),
+    (r"\.attn_norm\.", ".input_layernorm."),
+    (r"\.mlp_norm\.", ".post_attention_layernorm."),
+    (r"\.attn\.", ".self_attn."),
+    (r"\.w([qkvro])_(?:du|dv|ud)\b", r".\1_proj"),
+    (r"_sconv\.weight$", "_sconv.conv1d.weight"),
+    (r"\.w2_md\b", ".down_proj"),
+    (r"\.(?:shared_)?w2_weight$", ".down_proj"),
+    (r"\.shared_w13_weight$", ".w13_weight"),
+    (r"\.gate\.bias$", ".gate.e_score_correction_bias"),
+)
 
 
 def _read_w13(scope: Scope, name: str, part: Part, inputs: int, *stack: int, index: int | None = None) -> Tensor:
@@ -106,5 +125,4 @@ def build(scope: Scope, config: InklingConfig) -> Decoder:
     return Decoder(scope, config, lambda layer, index: InklingLayer(layer, config, index), residual)
 
 
-_FAMILY = Family(read_inkling, build, ("inkling_text", "inkling_model", "inkling_mm_model"), NAMES)
-FAMILIES = dict.fromkeys(("InklingForCausalLM", "InklingForConditionalGeneration"), _FAMILY)
+INKLING = Family(read_inkling, build, ("inkling_text", "inkling_model", "inkling_mm_model"), NAMES)

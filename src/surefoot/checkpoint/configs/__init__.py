@@ -1,1 +1,0 @@
-"""The shape of a model, read from its config.json."""

@@ -1,1 +1,0 @@
-"""The names under which a family's files hold its tensors."""

@@ -1,0 +1,1 @@
+"""The block drafters: DFlash, DFlash2 and DSpark."""

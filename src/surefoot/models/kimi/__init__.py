@@ -1,0 +1,1 @@
+"""Kimi-Linear and the text model of Kimi-K3."""

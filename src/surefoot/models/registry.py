@@ -1,0 +1,76 @@
+"""The architectures that are served, and what a family's module gives for each. It is imported on first use."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import Any, Generic, TypeVar, cast
+
+from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.keys import refuse_common_options
+from surefoot.checkpoint.weights import AS_STORED, WeightsMapper
+from surefoot.errors import CheckpointError
+from surefoot.layers.config import DecoderConfig
+from surefoot.layers.scope import Scope
+from surefoot.models.decoder import Decoder
+from surefoot.models.dflash.config import BlockDrafterConfig
+from surefoot.models.dflash.model import BackboneBuilder
+
+# By the name in config.json: a module of this package, and its Family.
+ARCHITECTURES = {
+    "LlamaForCausalLM": "llama:LLAMA",
+    "Qwen2ForCausalLM": "qwen3:QWEN2",
+    "Qwen3ForCausalLM": "qwen3:QWEN3",
+    "Qwen3MoeForCausalLM": "qwen3:QWEN3_MOE",
+    "DeepseekV2ForCausalLM": "deepseek_v2:DEEPSEEK_V2",
+    "Glm4MoeLiteForCausalLM": "deepseek_v2:GLM4_MOE_LITE",
+    "Qwen3_5ForCausalLM": "qwen3_5:QWEN3_5",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5:QWEN3_5",
+    "Qwen3_5MoeForCausalLM": "qwen3_5:QWEN3_5_MOE",
+    "Qwen3_5MoeForConditionalGeneration": "qwen3_5:QWEN3_5_MOE",
+    "VoxtralForConditionalGeneration": "voxtral:VOXTRAL",
+    "KimiLinearForCausalLM": "kimi.model:KIMI",
+    "KimiK3ForConditionalGeneration": "kimi.model:KIMI",
+    "InklingForCausalLM": "inkling.model:INKLING",
+    "InklingForConditionalGeneration": "inkling.model:INKLING",
+    "DeepseekV4ForCausalLM": "deepseek_v4.model:DEEPSEEK_V4",
+}
+
+_Config = TypeVar("_Config", bound=DecoderConfig)
+
+
+@dataclass(frozen=True)
+class OwnDrafter:
+    """A block drafter inside the target's checkpoint."""
+
+    read_config: Callable[[Config], BlockDrafterConfig | None]  # None if this checkpoint lacks it.
+    build: BackboneBuilder
+    weights_mapper: WeightsMapper
+
+
+@dataclass(frozen=True)
+class Family(Generic[_Config]):
+    read_config: Callable[[Config], _Config]
+    build: Callable[[Scope, _Config], Decoder]
+    model_types: tuple[str, ...]  # transformers picks its code by this, and vLLM by the architecture.
+    weights_mapper: WeightsMapper = AS_STORED
+    drafters: Mapping[str, OwnDrafter] = field(default_factory=dict)  # By the method of speculative_config.
+
+    def read(self, config: Config) -> _Config:
+        config.require("model_type", *self.model_types)
+        refuse_common_options(config)
+        return self.read_config(config)
+
+
+def load_family(architecture: str) -> Family[Any]:
+    return cast(Family[Any], resolve_name(f"{__package__}.{ARCHITECTURES[architecture]}"))
+
+
+def family_of(checkpoint: Checkpoint) -> Family[Any]:
+    architecture = checkpoint.config.architecture
+    if architecture not in ARCHITECTURES:
+        raise CheckpointError(
+            f"{checkpoint.name} has the architecture {architecture!r}, which is not supported. "
+            f"Use a model of {', '.join(ARCHITECTURES)}."
+        )
+    return load_family(architecture)

@@ -1,0 +1,1 @@
+from support.files import edit, folder, refused  # noqa: F401
