@@ -46,6 +46,8 @@ def run(arguments: list[str]) -> int:
             return int(args.run(args))
         finally:
             print(end="", flush=True)  # At Python's exit it would be too late to report a failure.
+    except KeyboardInterrupt:
+        return 130
     except UsageError as error:
         message, status = str(error), 2
     except SurefootError as error:
