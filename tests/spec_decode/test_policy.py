@@ -11,12 +11,12 @@ from surefoot.spec_decode.policy import Backlog, Choice, DraftPolicy, Verificati
 
 CURVE = RowCurve((1, 4, 8), (1.0, 1.1, 1.5))
 MOST = 7
-DRAFT_MODEL, BLOCK = DrafterCost(0.08), DrafterCost(0.2, block_rows=8)
+DRAFT_MODEL, BLOCK = DrafterCost(0.08), DrafterCost(0.2, draft_block_size=8)
 
 
 @dataclass
 class Machine:
-    effort: DrafterCost
+    drafter: DrafterCost
     acceptance: float
     requests: int = 1
     prompt: int = 40
@@ -31,7 +31,7 @@ class Machine:
 
     def _seconds(self, policy, rounds):
         rng, adaptive, total, steps = random.Random(0), isinstance(policy, DraftPolicy), 0, count()
-        lags = self.effort.share > 0 and self.effort.block_rows is None
+        lags = self.drafter.weight_ratio > 0 and self.drafter.draft_block_size is None
         for _ in range(rounds):
             total += CURVE(self.requests * self.prompt)
             length, lag, rows = 1, self.prompt * lags, self.requests * self.prompt
@@ -45,14 +45,16 @@ class Machine:
                 )
                 drafting = (ready + caught_up) * (drafts > 0)
                 if caught_up:
-                    total += self.effort.share * CURVE(caught_up * lag)
+                    total += self.drafter.weight_ratio * CURVE(caught_up * lag)
                     if adaptive:
                         policy.charge_catching_up(caught_up * lag)
                 lag = 0 if drafting == self.requests else lag + lags
                 verifications = [self._verify(rng, drafts * (index < drafting)) for index in range(self.requests)]
                 rows = self.requests + drafting * drafts
-                passes = drafts if self.effort.block_rows is None else drafts > 0
-                seconds = CURVE(rows) + passes * self.effort.share * CURVE(drafting * (self.effort.block_rows or 1))
+                passes = drafts if self.drafter.draft_block_size is None else drafts > 0
+                seconds = CURVE(rows) + passes * self.drafter.weight_ratio * CURVE(
+                    drafting * (self.drafter.draft_block_size or 1)
+                )
                 total += (seconds := seconds + self.hidden_cost * drafts)
                 length += 1 + sum(each.accepted for each in verifications) / self.requests
                 if adaptive:
@@ -69,23 +71,23 @@ class Machine:
 
 
 def policy_for(machine, choices=range(MOST + 1)):
-    return DraftPolicy(StepCosts(CURVE, machine.effort), choices)
+    return DraftPolicy(StepCosts(CURVE, machine.drafter), choices)
 
 
-@pytest.mark.parametrize("effort", [DrafterCost(), DRAFT_MODEL, BLOCK], ids=["lookup", "draft model", "block"])
+@pytest.mark.parametrize("drafter", [DrafterCost(), DRAFT_MODEL, BLOCK], ids=["lookup", "draft model", "block"])
 @pytest.mark.parametrize(
     "load", [{}, {"requests": 8}, {"requests": 32}, {"prompt": 2000, "reply": 8}, {"prompt": 500}], ids=str
 )
-def test_a_useless_drafter_costs_less_than_a_twentieth(effort, load):
-    machine = Machine(effort, acceptance=0.0, **load)
+def test_a_useless_drafter_costs_less_than_a_twentieth(drafter, load):
+    machine = Machine(drafter, acceptance=0.0, **load)
     assert machine.speedup(MOST) < 0.95 or machine.reply == 8
     assert machine.speedup(policy_for(machine)) > 0.95
 
 
-@pytest.mark.parametrize("effort", [DrafterCost(), DRAFT_MODEL, BLOCK], ids=["lookup", "draft model", "block"])
+@pytest.mark.parametrize("drafter", [DrafterCost(), DRAFT_MODEL, BLOCK], ids=["lookup", "draft model", "block"])
 @pytest.mark.parametrize("acceptance", [0.5, 0.9])
-def test_a_good_drafter_comes_near_the_best_fixed_number(effort, acceptance):
-    machine = Machine(effort, acceptance, reply=300)
+def test_a_good_drafter_comes_near_the_best_fixed_number(drafter, acceptance):
+    machine = Machine(drafter, acceptance, reply=300)
     best = max(machine.speedup(drafts) for drafts in (2, 3, 5, MOST))
     assert machine.speedup(policy_for(machine)) > 0.92 * best > 1.1
 

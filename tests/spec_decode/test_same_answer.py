@@ -51,8 +51,8 @@ def test_a_prompt_of_one_plus_k_tokens_beside_verifications(tiny, drafter, mode)
     # With two seats, the third prompt is admitted while the second request is verifying.
     prompts = [(random_ids(5), params(0, max_tokens=3)), REPETITIVE[1], (random_ids(4, 2), params(2))]
     with engine_for(tiny, mode, max_num_seqs=2, speculative_config=drafter(3)) as engine:
-        planned, launch = [], engine.runner.launch
-        engine.runner.launch = lambda plan: (planned.append(plan.batch), launch(plan))[1]
+        planned, launch = [], engine.runner.execute_model
+        engine.runner.execute_model = lambda plan: (planned.append(plan.batch), launch(plan))[1]
         assert play(engine, prompts) == reference(tiny, prompts)
     assert ([4, 4], [False, True]) in [(batch.planned_lens.tolist(), batch.prefill.tolist()) for batch in planned]
 

@@ -7,7 +7,7 @@ from support.engines import play
 
 def drafts_by_anchor(engine, prompts):
     """Plays, copying the request table in the stream's order after each step. Keyed by the tokens before them."""
-    table, launch, copies = engine.runner.graph_runners[1].buffers.requests.table, engine.runner.launch, []
+    table, launch, copies = engine.runner.graph_runners[1].buffers.requests.table, engine.runner.execute_model, []
 
     def copy(rows):
         copies.extend(
@@ -19,10 +19,10 @@ def drafts_by_anchor(engine, prompts):
         engine.runner.backend.run_eagerly(lambda: copy(plan.batch.rows.tolist()))
         return pending
 
-    engine.runner.launch = launch_and_copy
+    engine.runner.execute_model = launch_and_copy
     replies = play(engine, prompts)
     engine.runner.backend.synchronize()
-    engine.runner.launch = launch
+    engine.runner.execute_model = launch
     drafts = defaultdict(set)
     for tokens, length, count in copies:
         if count:

@@ -29,13 +29,13 @@ from surefoot.distributed.group import RankGroup
 from surefoot.distributed.rendezvous import SECRET_VARIABLE, Place, listen
 from surefoot.distributed.sharding import Ranks
 from surefoot.distributed.shm import make_descriptors
-from surefoot.engine.drafter_source import DrafterSource
 from surefoot.engine.fingerprint import fingerprint
 from surefoot.errors import ConfigError, EngineError
 from surefoot.graphs.limits import Capacity
 from surefoot.models.loader import ModelSource, WeightSource
 from surefoot.runner.io import PendingStep, SchedulerOutput
 from surefoot.runner.model_runner import ModelRunner
+from surefoot.spec_decode.drafter import DrafterSpec
 from surefoot.version import __version__
 
 _EXIT_SECONDS = 5
@@ -184,15 +184,15 @@ class Driver(RankGroup):
 
 
 def require_same_settings(
-    ranks: Ranks, options: EngineOptions, backend: Backend, target: ModelSource, drafter: DrafterSource | None
+    ranks: Ranks, options: EngineOptions, backend: Backend, target: ModelSource, drafter: DrafterSpec | None
 ) -> None:
     facts: dict[str, Any] = {"Surefoot's version": __version__, "the kind of processor": backend.kernel_set}
     facts |= {name: value for name, value in options.as_keywords().items() if name not in _OWN_OPTIONS}
     speculation = asdict(options.speculation) if options.speculation else {}
     facts["speculative_config"] = {name: speculation[name] for name in speculation.keys() - {"model", "revision"}}
     facts |= _model_facts("the model's", target, target.config)
-    if drafter and drafter.source:
-        facts |= _model_facts("the drafter's", drafter.source, drafter.model_config)
+    if drafter and drafter.weights:
+        facts |= _model_facts("the drafter's", drafter.weights, drafter.model_config)
     _require_same(ranks, facts | {"the fingerprint without the weights": fingerprint(options, target, backend, [])})
 
 
@@ -219,9 +219,9 @@ def smallest_capacity(ranks: Ranks, own: Capacity) -> Capacity:
     return Capacity(**{name: min(each[name] for each in capacities) for name in capacities[0]})
 
 
-def require_same_weights(ranks: Ranks, target: ModelSource, drafter: DrafterSource | None) -> None:
+def require_same_weights(ranks: Ranks, target: ModelSource, drafter: DrafterSpec | None) -> None:
     """Once they have been read."""
-    for source in (target, drafter and drafter.source):
+    for source in (target, drafter and drafter.weights):
         if source and ranks.size > 1 and (name := _first_differing(ranks, source)):
             raise ConfigError(
                 f"The ranks have read different weights for {source.name}, at {name}. Give every node the same files."

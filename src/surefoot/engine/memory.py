@@ -9,9 +9,8 @@ from surefoot.backends.request_table import BAD_WORDS_ROOM, MOST_BIASES, MOST_ST
 from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
 from surefoot.graphs.buffers import SLAB_ROWS
-from surefoot.models.decoder import Decoder
-from surefoot.models.dflash.model import BlockDrafterModel
 from surefoot.models.loader import ModelSource
+from surefoot.spec_decode.drafter import DrafterModel
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ _STATE_SHARE = 0.4
 _SNAPSHOT_SHARE = 0.1
 _MOST_SNAPSHOTS = 64
 
-Models = Sequence[Decoder | BlockDrafterModel]
+Models = Sequence[DrafterModel]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from surefoot.config.options import EngineOptions
 from surefoot.distributed.group import RankGroup
 from surefoot.distributed.sharding import Ranks
 from surefoot.engine import driver, memory
-from surefoot.engine.drafter_source import DrafterSource, open_drafter
 from surefoot.engine.driver import Driver, DriverRunner
 from surefoot.engine.fingerprint import fingerprint, weights_digest
 from surefoot.engine.lora import LoRAReader
@@ -32,7 +31,9 @@ from surefoot.runner.model_runner import ModelRunner
 from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
 from surefoot.scheduler.drafting import Drafting
 from surefoot.spec_decode.costs import RowCurve, StepCosts
+from surefoot.spec_decode.drafter import DrafterSpec, Target
 from surefoot.spec_decode.policy import DraftPolicy
+from surefoot.spec_decode.registry import open_drafter
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
@@ -68,7 +69,9 @@ class Sources:
             options.allow_special_tokens_in_messages,
         )
         speculation = options.speculation
-        self.drafter = open_drafter(speculation, options.dtype, self.target, self.tokenizer) if speculation else None
+        self.drafter = (
+            open_drafter(speculation, Target(self.target, self.tokenizer, options.dtype)) if speculation else None
+        )
         Ranks.require_heads(self.target.config.num_heads, options.tensor_parallel_size)
         self.context = memory.context_length(options, self.target)
 
@@ -104,7 +107,7 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Se
     draft_model = drafter.load(placement, model) if drafter else None
     driver.require_same_weights(ranks, target, drafter)
     aux_hidden_states = model.tap(aux_layers) if aux_layers else None
-    models = [model, draft_model] if draft_model else [model]
+    models: memory.Models = [model, draft_model] if draft_model else [model]
     encoders = _audio_runners(models, backend)
     spare = (
         spare_bytes() - (bank.total_bytes if bank else 0) - sum(encoder.buffer_bytes for encoder in encoders.values())
@@ -189,12 +192,15 @@ def _runner(
     aux_hidden_states: Scratch | None,
     encoders: dict[str, AudioRunner],
 ) -> ModelRunner:
-    settings, source = sources.options.graphs, sources.drafter
+    settings, spec = sources.options.graphs, sources.drafter
     if model.loras:
         model.loras.load_noise()
     program = target_program(model, backend, capacity, sources.options.max_logprobs)
     target = GraphRunner("target", program, settings)
-    drafter = source.build(program, replace(settings, enforce_eager=source.config.enforce_eager)) if source else None
+    drafter = None
+    if spec:
+        settings = replace(settings, enforce_eager=spec.config.enforce_eager)
+        drafter = spec.build(GraphRunner("drafter", spec.allocate(program), settings))
     kind = DriverRunner if isinstance(ranks, Driver) else ModelRunner
     runner = kind(
         target, PromptLogprobsRunner(model, program.buffers), drafter, model.loras, aux_hidden_states, encoders
@@ -211,16 +217,11 @@ def _runner(
     return runner
 
 
-def _drafting(runner: ModelRunner, model: Decoder, drafter: DrafterSource) -> Drafting:
+def _drafting(runner: ModelRunner, model: Decoder, drafter: DrafterSpec) -> Drafting:
     policy = None
     if runner.capacity.drafts_vary:
         lengths = runner.graph_runners[0].decode_lens or range(1, drafter.num_drafts + 2)
-        costs = StepCosts(RowCurve.profile(runner.backend, model.lm_head.vocabulary.weight), drafter.effort)
+        costs = StepCosts(RowCurve.profile(runner.backend, model.lm_head.vocabulary.weight), drafter.cost)
         policy = DraftPolicy(costs, [length - 1 for length in lengths])
-        if drafter.effort.share and not policy.could_pay(1, drafter.num_drafts):
-            _log.warning(
-                "drafter: a pass of it reads %.0f%% of what the target does, so its drafts cannot pay and none will be "
-                "made. Use a smaller one, or set enable_adaptive_verification to false.",
-                100 * drafter.effort.share,
-            )
-    return Drafting(runner.capacity, policy, drafter.traits)
+        policy.warn_if_futile(drafter.num_drafts)
+    return Drafting(runner.capacity, policy, drafter.traits(runner.capacity))

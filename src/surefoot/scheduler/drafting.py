@@ -11,19 +11,11 @@ from numpy.typing import NDArray
 from surefoot.graphs.limits import Capacity
 from surefoot.runner.io import LEFT_OUT, DraftOrder, Outcome
 from surefoot.scheduler.request import ScheduledRequest
-from surefoot.spec_decode.draft_model import CATCH_UP_LEN, draft_model_shapes
+from surefoot.spec_decode.drafter import DrafterTraits
 from surefoot.spec_decode.policy import Backlog, DraftPolicy, Verification
 
 # A draft model that lacks no more than this catches up at the cost of an ordinary pass.
 _SMALL_LAG = 4
-
-
-@dataclass(frozen=True)
-class DrafterTraits:
-    may_lag: bool = False  # Whether it can compute later what it has left out.
-    has_state: bool = False  # A snapshot of that is of no use if it was taken while the drafter lagged.
-    may_pass: bool = False  # Whether it may make fewer drafts than it was asked for.
-    shares_out: bool = False  # Whether it gives some requests more drafts than the mean, and others fewer.
 
 
 @dataclass(frozen=True)
@@ -37,12 +29,12 @@ class DraftingStats:
 class Drafting:
     def __init__(self, capacity: Capacity, policy: DraftPolicy | None, traits: DrafterTraits) -> None:
         """With no policy the number of drafts is fixed, and the drafter keeps up with the target."""
-        self.may_lag = policy is not None and traits.may_lag
-        self.starts_cold = self.may_lag and traits.has_state
+        self.may_lag = policy is not None and traits.catch_up is not None
+        self.starts_cold = policy is not None and traits.catch_up is not None and traits.catch_up.has_state
         self._capacity = capacity
         self._policy = policy
         self._traits = traits
-        self._catch_up_room = draft_model_shapes(capacity).max_num_batched_tokens
+        self._decode_len, self._catch_up_room, _ = traits.catch_up or (0, 0, False)
         self._dictated: Iterator[int] | None = None
         self._latest = 0
         self._steps_by_drafts = [0] * (1 + capacity.num_drafts)
@@ -55,7 +47,7 @@ class Drafting:
 
     def to_verify(self, room: int) -> int:
         """The most drafts that a request may have in the next step, if there is room for so many."""
-        fixed = self._policy is None or (self._traits.shares_out and self._latest > 0)
+        fixed = self._policy is None or (self._traits.splits_budget and self._latest > 0)
         return room if fixed else min(room, self._latest)
 
     def order(self, scheduled_reqs: Sequence[ScheduledRequest], room: int) -> DraftOrder:
@@ -79,7 +71,9 @@ class Drafting:
         now, began, made = time.perf_counter(), self._routine_since, self._settled
         verifications = [
             Verification(
-                scheduled.tokens - 1 if self._traits.may_pass else outcome.drafted, outcome.drafted, outcome.accepted
+                scheduled.tokens - 1 if self._traits.may_draft_fewer else outcome.drafted,
+                outcome.drafted,
+                outcome.accepted,
             )
             for scheduled, outcome in zip(scheduled_reqs, outcomes, strict=True)
             if outcome.tokens and not scheduled.prefill
@@ -89,7 +83,7 @@ class Drafting:
             drafting = min(int(made.drafting.sum()), len(verifications))
             seconds = now - began if began is not None and only_decodes else None
             self._policy.record(verifications, drafting, made.num_drafts if drafting else 0, seconds)
-        small_catch_up = order.catch_up is None or order.catch_up.max() <= CATCH_UP_LEN + _SMALL_LAG
+        small_catch_up = order.catch_up is None or order.catch_up.max() <= self._decode_len + _SMALL_LAG
         self._settled, self._routine_since = order, now if only_decodes and small_catch_up else None
 
     def stats(self) -> DraftingStats:
@@ -118,14 +112,16 @@ class Drafting:
     def _catch_up(self, scheduled_reqs: Sequence[ScheduledRequest], drafting: NDArray[np.bool_]) -> NDArray[np.int32]:
         """Also notes how far each seat is left behind, and clears `drafting` for those that still are."""
         lengths = []
-        spare = self._catch_up_room - CATCH_UP_LEN * len(scheduled_reqs)
+        spare = self._catch_up_room - self._decode_len * len(scheduled_reqs)
         for index, (scheduled, wanted) in enumerate(zip(scheduled_reqs, drafting.tolist(), strict=True)):
             running = scheduled.running
-            added = scheduled.tokens + scheduled.samples if scheduled.prefill else min(scheduled.tokens, CATCH_UP_LEN)
+            added = (
+                scheduled.tokens + scheduled.samples if scheduled.prefill else min(scheduled.tokens, self._decode_len)
+            )
             # An upper bound, which must not outgrow the request.
             lacking = min(running.drafter_lag + added, running.computed + running.tokens_in_flight + 1)
-            length = min(max(lacking, CATCH_UP_LEN), CATCH_UP_LEN + spare) if wanted else 0
-            spare -= max(0, length - CATCH_UP_LEN)
+            length = min(max(lacking, self._decode_len), self._decode_len + spare) if wanted else 0
+            spare -= max(0, length - self._decode_len)
             lengths.append(length or (0 if running.drafter_lag == 0 and not scheduled.prefill else LEFT_OUT))
             running.drafter_lag = max(0, lacking - length)
             if wanted and running.drafter_lag:

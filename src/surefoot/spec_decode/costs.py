@@ -134,43 +134,45 @@ def _matmul_seconds(backend: Backend, weight: Weight, rows: int) -> float:
 class DrafterCost:
     """The work of a drafter."""
 
-    share: float = 0.0  # The weights that one of its passes reads, over those of the target.
-    block_rows: int | None = None  # For each request, if one pass makes all drafts. Otherwise each takes a pass.
+    weight_ratio: float = 0.0  # The weights that one of its passes reads, over those of the target.
+    draft_block_size: int | None = None  # For each request, if one pass makes all drafts. Otherwise each takes a pass.
 
 
 class StepCosts:
     """Guessed from the curve, and corrected by the times of real steps, which hold all that the guess leaves out."""
 
-    def __init__(self, curve: RowCurve, effort: DrafterCost) -> None:
+    def __init__(self, curve: RowCurve, drafter: DrafterCost) -> None:
         self.curve = curve
-        self.effort = effort
-        self._corrections: defaultdict[int, CostCalibration] = defaultdict(CostCalibration)
+        self.drafter = drafter
+        self._calibrations: defaultdict[int, CostCalibration] = defaultdict(CostCalibration)
 
     def relative(self, requests: int, drafting: int, most: int) -> Floats:
         """The cost with 0 to `most` drafts for each of the `drafting` requests, over that with none."""
         drafts = np.arange(most + 1)
         guess = self._guess(requests, drafting * drafts, drafting, drafts)
         guess /= guess[0]
-        by_level = self._corrections_of(requests).factors(1 + most.bit_length())
+        by_level = self._calibration_for(requests).factors(1 + most.bit_length())
         corrected = guess * [by_level[count.bit_length()] for count in range(most + 1)]
         return np.maximum.accumulate(np.maximum(corrected, 1 + _LEAST_SHARE_OF_GUESS * (guess - 1)))
 
     def record(self, requests: int, verified: int, drafting: int, drafts: int, seconds: float) -> None:
         """A step of decodes with `verified` drafts in all, after `drafts` were ordered for `drafting` of them."""
-        level = (drafts if self.effort.share else -(-verified // requests)).bit_length()
-        self._corrections_of(requests).record(level, seconds / float(self._guess(requests, verified, drafting, drafts)))
+        level = (drafts if self.drafter.weight_ratio else -(-verified // requests)).bit_length()
+        self._calibration_for(requests).record(
+            level, seconds / float(self._guess(requests, verified, drafting, drafts))
+        )
 
     def wants_baseline(self, requests: int) -> bool:
-        return self._corrections_of(requests).wants_baseline()
+        return self._calibration_for(requests).wants_baseline()
 
     def of_catching_up(self, tokens: Counts) -> Floats:
-        return self.effort.share * self.curve(tokens) * np.sign(tokens)
+        return self.drafter.weight_ratio * self.curve(tokens) * np.sign(tokens)
 
-    def _corrections_of(self, requests: int) -> CostCalibration:
-        return self._corrections[(requests - 1).bit_length()]
+    def _calibration_for(self, requests: int) -> CostCalibration:
+        return self._calibrations[(requests - 1).bit_length()]
 
     def _guess(self, requests: int, verified: Counts, drafting: int, drafts: Counts) -> Floats:
-        passes = drafts if self.effort.block_rows is None else np.sign(drafts)
-        each_pass = self.effort.share * self.curve(drafting * (self.effort.block_rows or 1))
+        passes = drafts if self.drafter.draft_block_size is None else np.sign(drafts)
+        each_pass = self.drafter.weight_ratio * self.curve(drafting * (self.drafter.draft_block_size or 1))
         costs: Floats = self.curve(np.add(requests, verified)) + each_pass * passes
         return costs

@@ -1,6 +1,6 @@
-"""Turns the hidden states of blocks into drafts: one pass of the head, then the tokens from left to right.
+"""DFlash, DFlash2 and DSpark: one pass over a draft block of mask tokens makes all of a request's drafts.
 
-Each token goes through the target's sampler with the target's noise, so its penalties count the drafts before it.
+The drafter's context is the target's aux hidden states, which it projects into its own KV cache.
 """
 
 from dataclasses import dataclass, replace
@@ -10,38 +10,165 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.interface import Backend
-from surefoot.config.graphs import GraphSettings
+from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.checkpoint.keys import report_unread
+from surefoot.config.speculative import MAX_DRAFTS, SpeculativeConfig
+from surefoot.errors import ConfigError
 from surefoot.graphs.buffers import NO_SAMPLING, SLAB_ROWS, StepBuffers
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.key import Batch, GraphKey
 from surefoot.graphs.limits import Capacity
 from surefoot.graphs.program import Program
+from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows
-from surefoot.models.dflash.model import BlockDrafterModel, BlockStates
+from surefoot.models.decoder import Decoder
+from surefoot.models.dflash.backbone import dense_backbone
+from surefoot.models.dflash.config import is_block_drafter, read_block_drafter, refuse_drafter_side_files
+from surefoot.models.dflash.model import BackboneBuilder, BlockDrafterModel, BlockStates
+from surefoot.models.loader import Placement, WeightSource
+from surefoot.models.registry import family_of
 from surefoot.ops import Ops
 from surefoot.ops.input_batch import RequestTable, Samples
 from surefoot.ops.needs import Breakable, Scratch
 from surefoot.ops.spec_decode import DraftBlockLayout, DraftCursors
-from surefoot.runner.io import DraftOrder
+from surefoot.runner.io import Drafter, DraftOrder
 from surefoot.runner.model_program import build_step
+from surefoot.spec_decode.costs import DrafterCost
+from surefoot.spec_decode.drafter import DrafterSpec, DrafterTraits, Target, require_equal
+
+
+class DFlashSpec(DrafterSpec):
+    weights: WeightSource
+
+    @staticmethod
+    def declared_method(checkpoint: Checkpoint, target: Target) -> str | None:
+        if not is_block_drafter(checkpoint.config):
+            return None
+        refuse_drafter_side_files(checkpoint)
+        return read_block_drafter(checkpoint.config, target.source.config.num_layers).method
+
+    def __init__(self, config: SpeculativeConfig, checkpoint: Checkpoint | None, target: Target) -> None:
+        super().__init__(config, checkpoint, target)
+        assert checkpoint is not None
+        self._target = target.source
+        self._backbone: BackboneBuilder = dense_backbone
+        if is_block_drafter(checkpoint.config):
+            self._config = read_block_drafter(checkpoint.config, target.source.config.num_layers)
+            self.weights = WeightSource(checkpoint, target.dtype, config.quantization)
+            report_unread(checkpoint.name, checkpoint.config)
+        elif (own := family_of(checkpoint).drafters.get("dspark")) and (inner := own.read_config(checkpoint.config)):
+            self._config, self._backbone = inner, own.build
+            self.weights = WeightSource(checkpoint, target.dtype, config.quantization, own.weights_mapper)
+        else:
+            raise ConfigError(
+                f"The method is dspark, but {checkpoint.name} is no DSpark drafter and holds none. "
+                "Give one as speculative_config's model, or use another method."
+            )
+        self.num_drafts = config.num_speculative_tokens or min(self._config.most_drafts, MAX_DRAFTS)
+        self._require_fit(target)
+        self.model_config = self._config
+        self.weight_bytes = self.weights.tally(lambda scope: self._build(scope, target.source.shape_only))[1].bytes
+        # The drafts that were ordered then go to the requests that the confidence head favours.
+        self._splits_budget = config.enable_adaptive_verification and self._config.confidence_head
+
+    def load(self, placement: Placement, target: Decoder) -> BlockDrafterModel:
+        self._aux_hidden_states = target.tap(self._config.aux_layers)
+        with self.weights.scope(placement, self.config.attention_backend) as scope:
+            self._model = self._build(scope, target)
+        read = self.weight_bytes
+        if (head := target.lm_head.vocabulary) is self._model.lm_head.vocabulary:
+            read += head.weight.data.nbytes * placement.ranks.size
+        self.cost = DrafterCost(read / self._target.weight_bytes, self._model.block_rows)
+        return self._model
+
+    def allocate(self, target: Program) -> Program:
+        return dflash_program(self._model, target, self._aux_hidden_states, self._splits_budget)
+
+    def build(self, graphs: GraphRunner) -> Drafter:
+        return DFlashDrafter(graphs, lookahead=self._model.block_rows)
+
+    def traits(self, capacity: Capacity) -> DrafterTraits:
+        return DrafterTraits(splits_budget=self._splits_budget)
+
+    def _require_fit(self, target: Target) -> None:
+        own, targets, weights = self._config, target.source.config, self.weights
+        require_equal("vocab_size {:,}", weights, own.decoder.vocab_size, target, targets.vocab_size)
+        require_equal("a target hidden_size of {:,}", weights, own.target_hidden_size, target, targets.hidden_size)
+        if own.num_target_layers:
+            require_equal("num_target_layers {:,}", weights, own.num_target_layers, target, targets.num_layers)
+        if self.num_drafts > own.most_drafts:
+            raise ConfigError(
+                f"num_speculative_tokens is {self.num_drafts}, but {weights.name} was trained to draft "
+                f"{own.most_drafts} (block_size {own.block_size}). Give that many or fewer."
+            )
+
+    def _build(self, scope: Scope, target: Decoder) -> BlockDrafterModel:
+        return BlockDrafterModel(scope, self._config, self._backbone, target, self.num_drafts)
+
+
+@dataclass
+class DFlashDrafter:
+    graphs: GraphRunner
+    lookahead: int
+
+    def propose(self, batch: Batch, order: DraftOrder) -> None:
+        # With no slots, a request gets only its context written: the next step overwrites the aux hidden states.
+        limits = np.where(order.drafting, batch.slot_limits, 0)
+        self.graphs.run(replace(batch, slot_limits=limits, draft_budget=order.num_drafts * int(order.drafting.sum())))
+
+
+def dflash_program(
+    model: BlockDrafterModel, target: Program, aux_hidden_states: Scratch, splits_budget: bool
+) -> Program:
+    """Its steps have the keys of the target's, whose tokens it writes into its own KV cache as context.
+
+    Rejected rows are written too. The draft block, and then the next step's context, overwrite them before any is read.
+    """
+    backend, capacity, requests = target.buffers.backend, target.buffers.capacity, target.buffers.requests
+    block_len, own = model.block_rows, SamplerBuffers.allocate(backend, capacity, model)
+    sampler = DraftSampler(model, own, backend.ops, requests.drafting_table, capacity.num_drafts, splits_budget)
+
+    def draft(buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
+        ops, table = backend.ops, requests.table
+        context = build_step(buffers, target.buffers.layout_for(key), key, breakable)
+        model.write_context(target.buffers.scratch[aux_hidden_states][: key.tokens], context)
+
+        block_key = GraphKey(key.requests * block_len, key.requests, block_len)
+        step = build_step(buffers, buffers.layout_for(block_key), block_key, breakable)
+        draft_blocks = replace(
+            own.layout,
+            cursors=own.layout.cursors[: key.requests],
+            draft_rows=own.layout.draft_rows[: key.requests * capacity.num_drafts],
+        )
+        mask_token = model.config.mask_token_id
+        ops.prepare_draft_blocks(table, step.layout, draft_blocks, capacity.block_size, mask_token, own.slab_blocks)
+        sampler.sample(model.forward(step), draft_blocks, breakable)
+        if splits_budget:
+            ops.share_drafts(table, step.layout.request_rows, buffers.draft_budget)
+
+    shapes = replace(target.shapes, live_lens=range(block_len, block_len + 1), max_loras=0)
+    rows = replace(shapes, max_num_batched_tokens=max(shapes.max_num_batched_tokens, shapes.max_num_seqs * block_len))
+    buffers = StepBuffers.allocate(backend, capacity, rows, requests, model.needs, NO_SAMPLING, model.dtype)
+    weakest = min(model.needs.supports)
+    return Program(replace(buffers, extra=own), (draft,), shapes, weakest, upstream=target, lookahead=block_len)
 
 
 @dataclass(frozen=True)
-class ChoiceBuffers:
-    """All but the layout hold one slab of blocks."""
+class SamplerBuffers:
+    """All but the layout hold one slab of draft blocks."""
 
     layout: DraftBlockLayout
     hidden: Tensor  # A row for each draft, as the next two have.
     logits: Tensor
     projected: Tensor
-    features: Tensor  # A row for each block, as the rest have: a draft's hidden state, then its Markov embedding.
+    features: Tensor  # A row for each draft block, as the rest have: a draft's hidden state, then its Markov embedding.
     markov_bias: Tensor
-    spread_logits: Tensor
+    target_logits: Tensor
     confidence: Tensor
     samples: Samples
 
     @classmethod
-    def allocate(cls, backend: Backend, capacity: Capacity, model: BlockDrafterModel) -> "ChoiceBuffers":
+    def allocate(cls, backend: Backend, capacity: Capacity, model: BlockDrafterModel) -> "SamplerBuffers":
         def integers(*shape: int) -> Tensor:
             return backend.zeros(shape, torch.int32)
 
@@ -61,7 +188,7 @@ class ChoiceBuffers:
             projected=floats(drafts, config.selector.rank if config.selector else 0),
             features=floats(blocks, config.decoder.hidden_size + config.markov_rank),
             markov_bias=floats(blocks, config.draft_vocab_size),
-            spread_logits=floats(blocks, capacity.vocab_size),
+            target_logits=floats(blocks, capacity.vocab_size),
             confidence=floats(blocks, 1),
             samples=Samples(integers(blocks), floats(blocks, 0), integers(blocks, 0)),
         )
@@ -72,15 +199,20 @@ class ChoiceBuffers:
 
 
 @dataclass(frozen=True)
-class BlockChoice:
+class DraftSampler:
+    """From the hidden states of draft blocks to drafts: one pass of the head, then the tokens from left to right.
+
+    Each token goes through the target's sampler with the target's noise, so its penalties count the drafts before it.
+    """
+
     model: BlockDrafterModel
-    buffers: ChoiceBuffers
+    buffers: SamplerBuffers
     ops: Ops
     table: RequestTable
     num_drafts: int
     with_confidence: bool
 
-    def choose(self, states: BlockStates, layout: DraftBlockLayout, breakable: Breakable) -> None:
+    def sample(self, states: BlockStates, layout: DraftBlockLayout, breakable: Breakable) -> None:
         blocks, slab_blocks = len(layout.cursors.request_rows), self.buffers.slab_blocks
         for slab, first in enumerate(range(0, blocks, slab_blocks)):
             end = min(blocks, first + slab_blocks)
@@ -92,20 +224,20 @@ class BlockChoice:
                 if self.with_confidence:
                     features = self.buffers.features[: end - first, : states.for_confidence.shape[1]]
                     self.ops.gather(states.for_confidence, draft_rows[rows], features, live)
-                self._choose_one(rows, layout.cursors[first:end], live)
+                self._sample_one(rows, layout.cursors[first:end], live)
 
-    def _run_head(self, block_hidden: Tensor, draft_rows: Tensor, live: Tensor, breakable: Breakable) -> None:
+    def _run_head(self, states: Tensor, draft_rows: Tensor, live: Tensor, breakable: Breakable) -> None:
         model, config, rows = self.model, self.model.config, slice(len(draft_rows))
         hidden, logits = self.buffers.hidden[rows], self.buffers.logits[rows]
-        self.ops.gather(block_hidden, draft_rows, hidden, live)
+        self.ops.gather(states, draft_rows, hidden, live)
         model.lm_head(hidden, logits, Rows(self.ops, live, breakable))
         if config.logit_multiplier != 1 or config.logit_cap:
             self.ops.soft_cap(logits, config.logit_multiplier, config.logit_cap or 0, live)
         if model.selector:
             self.ops.linear(hidden, model.selector.hidden_projection, None, self.buffers.projected[rows], live)
 
-    def _choose_one(self, rows: slice, cursors: DraftCursors, live: Tensor) -> None:
-        """The same draft of every block in the slab."""
+    def _sample_one(self, rows: slice, cursors: DraftCursors, live: Tensor) -> None:
+        """The same draft of every draft block in the slab."""
         model, buffers, ops = self.model, self.buffers, self.ops
         blocks, width = slice(len(cursors.request_rows)), model.config.decoder.hidden_size
         logits, features = buffers.logits[rows], buffers.features[blocks]
@@ -114,7 +246,7 @@ class BlockChoice:
             ops.linear(features[:, width:], markov.projection, None, buffers.markov_bias[blocks], live)
             ops.add(buffers.markov_bias[blocks], logits, 1, logits, live)
         if model.draft_token_ids is not None:
-            ops.scatter_logits(logits, model.draft_token_ids, logits := buffers.spread_logits[blocks], live)
+            ops.scatter_logits(logits, model.draft_token_ids, logits := buffers.target_logits[blocks], live)
         if selector := model.selector:
             codebooks = (selector.predecessors, selector.successors)
             ops.select_candidates(logits, buffers.projected[rows], cursors.previous, *codebooks, selector.top_k, live)
@@ -127,70 +259,3 @@ class BlockChoice:
         samples = buffers.samples[blocks]
         ops.sample(logits, self.table, cursors.request_rows, cursors.positions, samples, live)
         ops.extend_drafts(self.table, cursors, samples.token_ids, confidence, live)
-
-
-class BlockDrafter:
-    """Its steps have the keys of the target's, whose tokens it writes into its own cache as context.
-
-    Rejected rows are written too. The block, and then the next step's context, overwrite them before any is read.
-    """
-
-    def __init__(
-        self,
-        model: BlockDrafterModel,
-        target: Program,
-        aux_hidden_states: Scratch,
-        settings: GraphSettings,
-        shares_out: bool,
-    ) -> None:
-        """With `shares_out`, the drafts that were ordered go to the requests that the confidence head favours."""
-        backend, capacity, requests = target.buffers.backend, target.buffers.capacity, target.buffers.requests
-        self.lookahead = model.block_rows
-        self._model = model
-        self._target = target.buffers
-        self._aux_hidden_states = aux_hidden_states
-        choice_buffers = ChoiceBuffers.allocate(backend, capacity, model)
-        self._choice = BlockChoice(
-            model, choice_buffers, backend.ops, requests.drafting_table, capacity.num_drafts, shares_out
-        )
-
-        shapes = replace(target.shapes, live_lens=range(model.block_rows, model.block_rows + 1), max_loras=0)
-        rows = replace(
-            shapes, max_num_batched_tokens=max(shapes.max_num_batched_tokens, shapes.max_num_seqs * model.block_rows)
-        )
-        buffers = StepBuffers.allocate(backend, capacity, rows, requests, model.needs, NO_SAMPLING, model.dtype)
-        program = Program(
-            replace(buffers, extra=choice_buffers),
-            (self._step,),
-            shapes,
-            min(model.needs.supports),
-            upstream=target,
-            lookahead=self.lookahead,
-        )
-        self.graphs = GraphRunner("drafter", program, settings)
-
-    def propose(self, batch: Batch, order: DraftOrder) -> None:
-        # With no slots, a request gets its context written and no block. The taps will not be there to do it later.
-        limits = np.where(order.drafting, batch.slot_limits, 0)
-        self.graphs.run(replace(batch, slot_limits=limits, draft_budget=order.num_drafts * int(order.drafting.sum())))
-
-    def _step(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
-        ops, table, choice = buffers.backend.ops, buffers.requests.table, self._choice
-        context = build_step(buffers, self._target.layout_for(key), key, breakable)
-        self._model.write_context(self._target.scratch[self._aux_hidden_states][: key.tokens], context)
-
-        block_key = GraphKey(key.requests * self.lookahead, key.requests, self.lookahead)
-        step = build_step(buffers, buffers.layout_for(block_key), block_key, breakable)
-        whole = choice.buffers.layout
-        blocks = replace(
-            whole,
-            cursors=whole.cursors[: key.requests],
-            draft_rows=whole.draft_rows[: key.requests * choice.num_drafts],
-        )
-        mask_token = self._model.config.mask_token_id
-        ops.prepare_draft_blocks(
-            table, step.layout, blocks, buffers.capacity.block_size, mask_token, choice.buffers.slab_blocks
-        )
-        choice.choose(self._model.forward(step), blocks, breakable)
-        if choice.with_confidence:
-            ops.share_drafts(table, step.layout.request_rows, buffers.draft_budget)

@@ -4,16 +4,81 @@ from dataclasses import replace
 
 import numpy as np
 
+from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.config.speculative import SpeculativeConfig
+from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.key import Batch
 from surefoot.graphs.limits import Capacity, StepShapes
-from surefoot.runner.io import LEFT_OUT, DraftOrder
+from surefoot.graphs.program import Program
+from surefoot.models.decoder import Decoder
+from surefoot.models.loader import ModelSource, Placement
+from surefoot.runner.io import LEFT_OUT, Drafter, DraftOrder
+from surefoot.runner.model_program import draft_model_program
+from surefoot.spec_decode.costs import DrafterCost
+from surefoot.spec_decode.drafter import (
+    PICK_ANOTHER,
+    CatchUp,
+    DrafterSpec,
+    DrafterTraits,
+    Target,
+    num_drafts_of,
+    require_equal,
+)
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 # After a verification it lacks the target's new token and, if every draft was accepted, its own last draft.
 CATCH_UP_LEN = 2
 
 
-def draft_model_shapes(capacity: Capacity) -> StepShapes:
+class DraftModelSpec(DrafterSpec):
+    weights: ModelSource
+
+    def __init__(self, config: SpeculativeConfig, checkpoint: Checkpoint | None, target: Target) -> None:
+        super().__init__(config, checkpoint, target)
+        assert checkpoint is not None
+        self.weights = ModelSource(checkpoint, target.dtype, config.quantization)
+        self.num_drafts = num_drafts_of(config)
+        _require_same_vocabulary(self.weights, config.revision, target)
+        self.model_config = self.weights.config
+        self.weight_bytes = self.weights.weight_bytes
+        self._target = target.source
+
+    def load(self, placement: Placement, target: Decoder) -> Decoder:
+        self._model = self.weights.load(placement, self.config.attention_backend)
+        self.weight_bytes = self.weights.weight_bytes
+        self.cost = DrafterCost(self.weight_bytes / self._target.weight_bytes)
+        return self._model
+
+    def allocate(self, target: Program) -> Program:
+        return draft_model_program(self._model, target.buffers, _step_shapes(target.buffers.capacity))
+
+    def build(self, graphs: GraphRunner) -> Drafter:
+        return DraftModelDrafter(graphs)
+
+    def traits(self, capacity: Capacity) -> DrafterTraits:
+        tokens = _step_shapes(capacity).max_num_batched_tokens
+        return DrafterTraits(CatchUp(CATCH_UP_LEN, tokens, has_state=bool(self._model.needs.states)))
+
+
+def _require_same_vocabulary(drafter: ModelSource, revision: str | None, target: Target) -> None:
+    require_equal(
+        "a vocabulary of {:,} tokens", drafter, drafter.config.vocab_size, target, target.source.config.vocab_size
+    )
+    own, targets = (
+        {token_id: token for token, token_id in each.vocabulary().items()}
+        for each in (Tokenizer.open(drafter.name, revision), target.tokenizer)
+    )
+    # Fine-tunes add a few special tokens in spare ids, which does no harm.
+    for token_id in sorted(own.keys() & targets.keys()):
+        if own[token_id] != targets[token_id]:
+            raise ConfigError(
+                f"The drafter {drafter.name} has another vocabulary: its token {token_id} is {own[token_id]!r} "
+                f"where the target {target.source.name} has {targets[token_id]!r}. {PICK_ANOTHER}"
+            )
+
+
+def _step_shapes(capacity: Capacity) -> StepShapes:
     # Its first pass covers the target's tokens, and the one that the target sampled for each request.
     tokens = capacity.max_num_batched_tokens + capacity.max_num_seqs
     decode_lens = (1, CATCH_UP_LEN) if capacity.num_drafts > 1 else (CATCH_UP_LEN,)

@@ -5,12 +5,15 @@ over the tokens that it has missed. Both are paid from an account, which gets wh
 of every step. That share bounds what a useless drafter can cost.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from surefoot.spec_decode.costs import Floats, StepCosts
+
+_log = logging.getLogger(__name__)
 
 _DECAY = 0.95  # For each step.
 _FIRST_GUESS = 0.6
@@ -95,7 +98,7 @@ class DraftPolicy:
         """`choices` are the numbers of drafts for which the target has its fastest graphs, ascending from 0."""
         self._costs = costs
         self._choices = np.array(choices)
-        self._odds = AcceptanceEstimator(choices[-1])
+        self._estimator = AcceptanceEstimator(choices[-1])
         self._balance = 0.0
         self._allowance = 0.0  # Since the last drafts.
         self._trial_steps = 0
@@ -124,6 +127,14 @@ class DraftPolicy:
         """If every draft were accepted."""
         return bool(self._speedups(requests, requests, np.ones(most), np.ones(most)).max() >= _LEAST_SPEEDUP)
 
+    def warn_if_futile(self, most: int) -> None:
+        if (ratio := self._costs.drafter.weight_ratio) and not self.could_pay(1, most):
+            _log.warning(
+                "drafter: a pass of it reads %.0f%% of what the target does, so its drafts cannot pay and none will be "
+                "made. Use a smaller one, or set enable_adaptive_verification to false.",
+                100 * ratio,
+            )
+
     def charge_catching_up(self, tokens: int) -> None:
         self._balance -= float(self._costs.of_catching_up(tokens))
 
@@ -131,18 +142,22 @@ class DraftPolicy:
         """The decodes of a step, for `drafting` of which `drafts` were ordered. `seconds` if it did nothing else."""
         requests = len(verifications)
         verified = sum(each.drafted for each in verifications)
-        self._odds.record(verifications)
+        self._estimator.record(verifications)
         if seconds is not None:
             self._costs.record(requests, verified, drafting, drafts, seconds)
         if drafts:
             costs = self._costs.relative(requests, drafting, drafts)
-            spent = costs[-1] if self._costs.effort.share else np.interp(verified / drafting, range(drafts + 1), costs)
+            spent = (
+                costs[-1]
+                if self._costs.drafter.weight_ratio
+                else np.interp(verified / drafting, range(drafts + 1), costs)
+            )
             gained = 1 + sum(each.accepted for each in verifications) / requests
             self._balance += float(self._costs.curve(requests) * (gained - spent))
 
     def _best(self, requests: int, drafting: int, most: int) -> tuple[int, float]:
         """The number of drafts, and the speed that it promises over that of none."""
-        speedups = self._speedups(requests, drafting, self._odds.made()[:most], self._odds.accepted()[:most])
+        speedups = self._speedups(requests, drafting, self._estimator.made()[:most], self._estimator.accepted()[:most])
         choices = self._choices[self._choices <= most]
         best = int(choices[speedups[choices].argmax()])
         return (best, float(speedups[best])) if speedups[best] >= _LEAST_SPEEDUP else (0, 1.0)
@@ -175,7 +190,7 @@ class DraftPolicy:
         requests, drafting = ready + len(backlogs), ready or 1
         if self._trial_steps == 0:
             price = float(self._costs.of_catching_up(0 if ready else backlogs[0].tokens))
-            extra = (self._costs.relative(requests, drafting, 1)[1] - 1) * self._odds.made()[0]
+            extra = (self._costs.relative(requests, drafting, 1)[1] - 1) * self._estimator.made()[0]
             price += _TRIAL_STEPS * extra * float(self._costs.curve(requests))
             if _TRIAL_MARGIN * price > min(self._allowance, self._balance) or not self.could_pay(requests, most):
                 return Choice()

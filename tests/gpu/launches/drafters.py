@@ -4,19 +4,18 @@ import torch
 from gpu.recorder import DRAFTS, FEW, MANY, Recorder, build, program_of
 
 from support import real_shapes
-from surefoot.config.graphs import GraphSettings
 from surefoot.graphs.capture import run_in_place
 from surefoot.models.dflash.backbone import dense_backbone
 from surefoot.models.dflash.config import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
 from surefoot.models.dflash.model import BlockDrafterModel
-from surefoot.spec_decode.dflash import BlockDrafter
+from surefoot.spec_decode.dflash import dflash_program
 
 
 def launches():
     device = Recorder()
     model = build(device, real_shapes.LLAMA_8B)
     config = model.config
-    taps = model.tap((-1, 0))
+    aux_hidden_states = model.tap((-1, 0))
     # Every head and option of the three block drafters at once.
     block = BlockDrafterConfig(
         method="dspark",
@@ -37,11 +36,11 @@ def launches():
     )
     target = program_of(model, device)
     drafter_model = BlockDrafterModel(device.scope(), block, dense_backbone, model, DRAFTS)
-    drafter = BlockDrafter(drafter_model, target, taps, GraphSettings(enforce_eager=True), shares_out=True)
+    drafter = dflash_program(drafter_model, target, aux_hidden_states, splits_budget=True)
     for key in (FEW, MANY):
         for stage in target.stages:
             stage(target.buffers, key, run_in_place)
-    drafter._step(drafter.graphs.buffers, FEW, run_in_place)
+    drafter.stages[0](drafter.buffers, FEW, run_in_place)
 
     ops, table, layout, logits = (
         device.ops,
