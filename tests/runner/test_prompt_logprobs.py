@@ -64,7 +64,7 @@ def test_scores_equal_the_logprobs_of_decoding(tiny, decoded, flags):
         assert scores == [[], [], [], logprobs, [], logprobs[:23], [None]]
         assert replies == reference(tiny, prompts)
         counters = engine.stats().counters
-        assert counters.scored_tokens == LENGTH - 1 + 22
+        assert counters.prompt_logprob_tokens == LENGTH - 1 + 22
         assert (counters.chunked_prefills > 0) == ("max_num_batched_tokens" in flags)
 
 
@@ -76,7 +76,7 @@ def test_a_cached_prefix_is_scored_all_the_same(tiny, decoded):
         assert engine.stats().counters.prefix_cache_hits == 0
         run(engine, [(text, params())])
         counters = engine.stats().counters
-        assert (counters.prefix_cache_hits, counters.scored_tokens) == (192, 2 * (149 + 199))
+        assert (counters.prefix_cache_hits, counters.prompt_logprob_tokens) == (192, 2 * (149 + 199))
 
 
 @pytest.mark.parametrize("caching", [False, True])
@@ -85,7 +85,7 @@ def test_preemption_loses_and_repeats_no_score(tiny, decoded, caching):
     with engine_for(tiny, max_num_seqs=2, max_num_batched_tokens=40, enable_prefix_caching=caching) as engine:
         assert run(engine, [(text, scoring())], preempt_at=(2, 12))[1] == [logprobs]
         counters = engine.stats().counters
-        assert (counters.preemptions, counters.scored_tokens) == (2, LENGTH - 1)
+        assert (counters.preemptions, counters.prompt_logprob_tokens) == (2, LENGTH - 1)
         assert (counters.prefix_cache_hits, counters.chunked_prefills > 0) == (0, True)
 
 
@@ -93,7 +93,7 @@ def test_choices_share_their_scores(tiny, decoded):
     text, logprobs = decoded
     with engine_for(tiny, max_num_seqs=2, max_num_batched_tokens=128) as engine:
         assert run(engine, [(text, scoring(n=5))])[1] == [logprobs] * 5
-        assert engine.stats().counters.scored_tokens < 2 * LENGTH
+        assert engine.stats().counters.prompt_logprob_tokens < 2 * LENGTH
 
 
 def test_a_prompt_can_be_scored_without_a_reply(tiny, decoded):

@@ -1,25 +1,14 @@
 import pytest
 
-from surefoot.scheduler.block_pool import BlockPool, extend_block_hashes
+from surefoot.scheduler.block_pool import BlockPool
 
 
 def cache_and_release(pool, *hashes):
     blocks = pool.allocate(len(hashes))
     for block, block_hash in zip(blocks, hashes, strict=True):
-        pool.publish(block, block_hash)
+        pool.cache_block(block, block_hash)
     pool.release(blocks)
     return blocks
-
-
-def test_hashes_cover_full_blocks_and_all_before_them():
-    first, second, grown = [], [], []
-    extend_block_hashes(first, [1, 2, 3, 4, 5], 2)
-    extend_block_hashes(second, [9, 2, 3, 4], 2)
-    extend_block_hashes(grown, [1, 2, 3], 2)
-    extend_block_hashes(grown, [1, 2, 3, 4], 2)
-    assert len(first) == 2
-    assert grown == first
-    assert not set(first) & set(second)
 
 
 def test_used_memory_is_preferred_to_untouched():
@@ -46,7 +35,7 @@ def test_idle_prefixes_commit_no_more_than_their_limit():
 def test_a_shared_block_is_free_once_all_have_released_it():
     pool = BlockPool(2, idle_limit=2)
     blocks = cache_and_release(pool, b"a")
-    assert pool.free_after_holding(blocks) == 1
+    assert pool.num_idle(blocks) == 1
     pool.hold(blocks)
     pool.hold(blocks)
     pool.release(blocks)

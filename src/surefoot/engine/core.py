@@ -16,7 +16,7 @@ from surefoot.errors import EngineError, RequestError, SurefootError
 from surefoot.outputs import CompletionOutput
 from surefoot.runner.io import Outcome, PendingStep, SchedulerOutput
 from surefoot.sampling_params import Default
-from surefoot.scheduler.block_pool import BlockPool
+from surefoot.scheduler.kv_cache_manager import KVCacheManager
 from surefoot.scheduler.request import Request, ScheduledRequest, Update
 from surefoot.scheduler.scheduler import Scheduler
 from surefoot.scheduler.stats import Counters, Stats
@@ -78,15 +78,14 @@ class EngineCore:
         )
         self._depth = 2 if options.async_scheduling else 1
         self._counters = Counters()
-        self._pool = BlockPool(capacity.num_blocks, parts.idle_blocks)
-        self._scheduler = Scheduler(
+        self._kv_cache_manager = KVCacheManager(
             capacity,
-            self._pool,
-            self._counters,
-            self.drafting,
-            self.runner.draft_lookahead,
+            parts.idle_blocks,
             options.enable_prefix_caching,
+            self.runner.draft_lookahead,
+            drafter_starts_cold=self.drafting is not None and self.drafting.starts_cold,
         )
+        self._scheduler = Scheduler(capacity, self._kv_cache_manager, self._counters, self.drafting)
         speculation = options.speculation
         self._acceptance = Acceptance(capacity.num_drafts, speculation.model) if speculation else None
         self._in_flight: deque[_InFlight] = deque()
@@ -144,8 +143,8 @@ class EngineCore:
         return Stats(
             running=len(self._scheduler.running),
             waiting=len(self._scheduler.waiting),
-            used_blocks=self._pool.used,
-            total_blocks=self._pool.size,
+            used_blocks=self._kv_cache_manager.block_pool.used,
+            total_blocks=self._kv_cache_manager.block_pool.size,
             counters=replace(self._counters),
             acceptance=self._acceptance.stats() if self._acceptance else None,
             drafting=self.drafting.stats() if self.drafting else None,
@@ -208,10 +207,10 @@ class EngineCore:
                 continue
             if outcome.aux_hidden_states is not None:
                 scheduled.running.request.aux_hidden_states.append(outcome.aux_hidden_states)
-            if scheduled.scored:
-                scheduled.running.request.add_scores(scheduled.scored.start, outcome.scores)
-                self._counters.scored_tokens += len(outcome.scores)
-            if len(outcome.scores) < len(scheduled.scored):
+            if scheduled.prompt_logprobs:
+                scheduled.running.request.add_prompt_logprobs(scheduled.prompt_logprobs.start, outcome.prompt_logprobs)
+                self._counters.prompt_logprob_tokens += len(outcome.prompt_logprobs)
+            if len(outcome.prompt_logprobs) < len(scheduled.prompt_logprobs):
                 updates.append(self._fail(scheduled.running.request, EngineError(_NOT_FINITE)))
             elif scheduled.samples:
                 updates.append(self._take_tokens(scheduled, outcome))
@@ -267,7 +266,7 @@ class EngineCore:
         ]
         while self._scheduler.running:
             self._scheduler.preempt_newest()
-        self._scheduler.forget_prefixes()
+        self._scheduler.reset_prefix_cache()
         return updates
 
 

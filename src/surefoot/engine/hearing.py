@@ -56,7 +56,9 @@ class AudioProcessor:
         starts = range(len(token_ids), len(token_ids) + count * config.tokens, config.tokens)
         token_ids += [config.token_id] * (count * config.tokens)
         return [
-            MultiModalFeature(range(start, start + config.tokens), window, hashlib.sha256(window.data).digest())
+            MultiModalFeature(
+                "audio", range(start, start + config.tokens), window, hashlib.sha256(window.data).digest()
+            )
             for start, window in zip(starts, features, strict=True)
         ]
 

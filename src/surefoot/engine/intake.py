@@ -153,7 +153,7 @@ class Intake:
                     priority=priority,
                     cache_salt=cache_salt,
                     lora=lora,
-                    audio=audio,
+                    mm_features=audio,
                     guide=self._guides.guide(cursor, len(prompt)) if cursor else None,
                     cursor=cursor,
                     prompt_logprobs=prompt_logprobs,

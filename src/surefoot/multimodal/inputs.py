@@ -17,9 +17,10 @@ class Clip:
 
 @dataclass(frozen=True, eq=False)
 class MultiModalFeature:
+    modality: str
     positions: range  # Of its tokens in the prompt.
-    features: NDArray[np.float32] = field(repr=False)
-    digest: bytes  # Of those.
+    data: NDArray[np.float32] = field(repr=False)
+    hash: bytes  # Of the data.
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ class StateCopy(NamedTuple):
 
 
 class PromptLogprobsSpan(NamedTuple):
-    """Tokens of a prompt whose logits score the token after each."""
+    """Tokens of a prompt whose logits give the logprob of the token after each."""
 
     row: int
     first_token: int  # In the step.
@@ -75,11 +75,11 @@ class LoRALoad(NamedTuple):
 
 
 class EncoderInput(NamedTuple):
-    """A window of audio, and the cache slot of each of its tokens: NO_SLOT for those that a prefix hit has."""
+    """A multimodal feature, and the KV cache slot of each of its tokens: NO_SLOT for those that a prefix hit has."""
 
     features: NDArray[np.float32]
     slots: NDArray[np.int32]
-    key: str | None = None  # Windows with the same one may share their embeddings.
+    key: str | None = None  # Features with the same one may share their embeddings.
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class SchedulerOutput:
     drafts: DraftOrder | None
     restores: list[StateCopy]  # From snapshots, before the step.
     saves: list[StateCopy]  # Into snapshots, after it and the drafter's.
-    scored: list[PromptLogprobsSpan]  # One for each of the batch's first requests.
+    prompt_logprobs: list[PromptLogprobsSpan]  # One for each of the batch's first requests.
     lora_loads: list[LoRALoad]
     encoder_inputs: list[EncoderInput]
 
@@ -102,14 +102,14 @@ class SampledToken(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """One request's share of a step."""
+    """What a step gave one request."""
 
     tokens: list[SampledToken]
     drafted: int
     accepted: int
     broken: bool  # After `tokens` came logits that are not finite.
     aux_hidden_states: NDArray[Any] | None = None  # A row for each token computed.
-    scores: Sequence[SampledToken] = ()  # Of its prompt. They end early at logits that are not finite.
+    prompt_logprobs: Sequence[SampledToken] = ()  # They end early at logits that are not finite.
 
 
 class PendingPromptLogprobs(NamedTuple):
@@ -121,7 +121,7 @@ class PendingPromptLogprobs(NamedTuple):
         rows = ((token, row, arrays) for ids, *arrays in slabs for row, token in enumerate(ids.tolist()))
         for length, count in self.spans:
             finite = takewhile(lambda found: found[0] != NO_TOKEN, list(islice(rows, length)))
-            yield [_scored(token, row, count, arrays) for token, row, arrays in finite]
+            yield [_with_logprobs(token, row, count, arrays) for token, row, arrays in finite]
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class PendingStep:
     download: Download
     num_logprobs: list[int]  # For each request; -1 for none.
     aux_hidden_states: Download | None
-    scores: PendingPromptLogprobs | None
+    prompt_logprobs: PendingPromptLogprobs | None
 
     def finished(self) -> bool:
         return self.download.finished()
@@ -140,13 +140,13 @@ class PendingStep:
         results = []
         for (first, emitted, drafted, accepted), count in zip(outcomes.tolist(), self.num_logprobs, strict=True):
             tokens = [
-                _scored(token, row, count, logprob_arrays) if count >= 0 else SampledToken(token)
+                _with_logprobs(token, row, count, logprob_arrays) if count >= 0 else SampledToken(token)
                 for row in range(first, first + emitted)
                 if (token := token_ids[row]) != NO_TOKEN
             ]
             results.append(Outcome(tokens, drafted, accepted, broken=len(tokens) < emitted))
-        for index, scores in enumerate(self.scores.wait() if self.scores else ()):
-            results[index] = results[index]._replace(scores=scores)
+        for index, tokens in enumerate(self.prompt_logprobs.wait() if self.prompt_logprobs else ()):
+            results[index] = results[index]._replace(prompt_logprobs=tokens)
         if self.aux_hidden_states is None:
             return results
         starts, aux_hidden_states = self.aux_hidden_states.wait()
@@ -156,5 +156,5 @@ class PendingStep:
         ]
 
 
-def _scored(token: int, row: int, count: int, arrays: Sequence[NDArray[Any]]) -> SampledToken:
+def _with_logprobs(token: int, row: int, count: int, arrays: Sequence[NDArray[Any]]) -> SampledToken:
     return SampledToken(token, *(array[row, : 1 + count].tolist() for array in arrays))

@@ -20,7 +20,7 @@ class ModelRunner:
     def __init__(
         self,
         target: GraphRunner,
-        scorer: PromptLogprobsRunner,
+        prompt_logprobs: PromptLogprobsRunner,
         drafter: Drafter | None,
         loras: LoRABank | None,
         aux_hidden_states: Scratch | None,
@@ -33,7 +33,7 @@ class ModelRunner:
         self.graph_runners = [target, drafter.graphs] if drafter else [target]
         self.draft_lookahead = drafter.lookahead if drafter else 0
         self._target = target
-        self._scorer = scorer
+        self._prompt_logprobs = prompt_logprobs
         self._drafter = drafter
         self._loras = loras
         self._aux_hidden_states = aux_hidden_states
@@ -49,10 +49,10 @@ class ModelRunner:
                 encoder.launch(encoding)
         buffers = self._target.buffers
         key = self._target.run(plan.batch, before_sampling)
-        scores = None
-        if plan.scored:
-            spans = [(span.length, self._num_prompt_logprobs[span.row]) for span in plan.scored]
-            scores = PendingPromptLogprobs(self._scorer.launch(plan.scored), spans)
+        prompt_logprobs = None
+        if plan.prompt_logprobs:
+            spans = [(span.length, self._num_prompt_logprobs[span.row]) for span in plan.prompt_logprobs]
+            prompt_logprobs = PendingPromptLogprobs(self._prompt_logprobs.launch(plan.prompt_logprobs), spans)
         num_logprobs = [self._num_logprobs[row] for row in plan.batch.rows.tolist()]
         samples = buffers.samples[: buffers.logit_rows(key)]
         wanted = [buffers.outcomes[: len(plan.batch)], samples.token_ids]
@@ -64,7 +64,7 @@ class ModelRunner:
                 [buffers.layout.query_starts, buffers.scratch[self._aux_hidden_states][: key.tokens]]
             )
         # Before the drafter, so that no token waits for drafts.
-        pending = PendingStep(self.backend.download(wanted), num_logprobs, aux_hidden_states, scores)
+        pending = PendingStep(self.backend.download(wanted), num_logprobs, aux_hidden_states, prompt_logprobs)
         if self._drafter and plan.drafts:
             self._drafter.propose(plan.batch, plan.drafts)
         self._copy_states(plan.saves)

@@ -1,29 +1,7 @@
-"""The cache's blocks: who holds them, and which finished ones can be found again by their tokens."""
+"""The KV cache's blocks: who holds them, and which full ones can be found again by their hashes."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-
-from surefoot.multimodal.inputs import MultiModalFeature
-
-
-def extend_block_hashes(
-    hashes: list[bytes],
-    token_ids: Sequence[int],
-    block_size: int,
-    salt: str = "",
-    audio: Sequence[MultiModalFeature] = (),
-) -> None:
-    """Appends the hash of each further full block. A hash covers the salt, and all tokens and audio to its end."""
-    for start in range(len(hashes) * block_size, len(token_ids) - block_size + 1, block_size):
-        tokens = array("i", token_ids[start : start + block_size]).tobytes()
-        for window in audio:
-            if start <= window.positions.start < start + block_size:
-                tokens += array("i", [window.positions.start]).tobytes() + window.digest
-        # Longer than a hash, so that no salt can pass for a prefix.
-        parent = hashes[-1] if hashes else hashlib.sha512(salt.encode(errors="surrogatepass")).digest()
-        hashes.append(hashlib.sha256(parent + tokens).digest())
 
 
 class BlockPool:
@@ -44,7 +22,6 @@ class BlockPool:
         self._holders: dict[int, int] = {}
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self.drafted: set[int] = set()  # The full blocks that a drafter which may lag has filled too.
 
     @property
     def used(self) -> int:
@@ -62,8 +39,8 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def free_after_holding(self, blocks: Iterable[int]) -> int:
-        return self.free - sum(block in self._idle for block in blocks)
+    def num_idle(self, blocks: Iterable[int]) -> int:
+        return sum(block in self._idle for block in blocks)
 
     def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:
@@ -72,7 +49,6 @@ class BlockPool:
 
     def allocate(self, count: int) -> list[int]:
         blocks = [self._take() for _ in range(count)]
-        self.drafted.difference_update(blocks)
         self.hold(blocks)
         return blocks
 
@@ -88,14 +64,14 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def publish(self, block: int, block_hash: bytes) -> None:
+    def cache_block(self, block: int, block_hash: bytes) -> None:
         """Makes a full, settled block findable. Of two with the same tokens, the first stays."""
         if self._block_of.setdefault(block_hash, block) == block:
             self._hash_of[block] = block_hash
 
     def check_nothing_held(self) -> None:
         if self._holders or len(self._empty) + len(self._idle) != self._touched:
-            raise AssertionError(f"No request is running, yet cache blocks are held or lost: {sorted(self._holders)}")
+            raise AssertionError(f"No request is running, yet blocks are held or lost: {sorted(self._holders)}")
 
     def _take(self) -> int:
         if self._empty:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from surefoot.backends.request_table import RowRules
+from surefoot.backends.request_table import RowContents, RowOptions, RowRules
 from surefoot.checkpoint.lora import LoRAAdapter
 from surefoot.errors import EngineError, RequestError
 from surefoot.multimodal.inputs import MultiModalFeature
@@ -31,7 +31,7 @@ class Request:
     priority: int = 0  # Lower goes first.
     cache_salt: str = ""  # Only requests with the same one share prefixes.
     lora: LoRAAdapter | None = None
-    audio: Sequence[MultiModalFeature] = ()
+    mm_features: Sequence[MultiModalFeature] = ()
     guide: Grammar | None = None  # If its masks change from token to token, as is the next.
     cursor: RuleCursor | None = None
     # If asked for. The choices of a prompt fill one list together, which is complete before any has an update.
@@ -53,20 +53,44 @@ class Request:
     @property
     def audio_bytes(self) -> int:
         """The choices of a prompt share them."""
-        return sum(window.features.nbytes for window in self.audio)
+        return sum(feature.data.nbytes for feature in self.mm_features)
 
     @property
-    def unscored(self) -> range:
-        """The positions whose logits have yet to score the prompt token after them."""
+    def missing_prompt_logprobs(self) -> range:
+        """The positions whose logits have yet to give the logprob of the prompt token after them."""
         if self.prompt_logprobs is None:
             return range(0)
         return range(len(self.prompt_logprobs) - 1, len(self.prompt_token_ids) - 1)
 
-    def add_scores(self, first: int, scores: Sequence[SampledToken]) -> None:
+    def add_prompt_logprobs(self, first: int, tokens: Sequence[SampledToken]) -> None:
         """Those that the logits from position `first` on gave. Another choice may have brought some already."""
         if self.prompt_logprobs is not None:
-            for token in scores[self.unscored.start - first :]:
+            for token in tokens[self.missing_prompt_logprobs.start - first :]:
                 self.prompt_logprobs.add(*token)
+
+    def row_contents(self, vocab_size: int, lora_slot: int) -> RowContents:
+        """Its row of the request table."""
+        params = self.params
+        prompt_len = len(self.prompt_token_ids)
+        options = RowOptions(
+            prompt_len=prompt_len,
+            min_len=prompt_len + self.min_tokens,
+            max_len=self.max_len,
+            seed=self.seed,
+            lora=lora_slot,
+            audio_end=self.mm_features[-1].positions.stop if self.mm_features else 0,
+            top_k=min(params.top_k, vocab_size),
+            num_logprobs=-1 if params.logprobs is None else params.logprobs,
+            num_prompt_logprobs=-1 if params.prompt_logprobs is None else params.prompt_logprobs,
+            masks_vary=self.guide is not None,
+            temperature=params.temperature,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+        )
+        return self.rules.contents(self.token_ids, options)
 
 
 @dataclass(frozen=True)
@@ -88,25 +112,20 @@ class RunningRequest:
 
     request: Request
     row: int
-    blocks: list[int]
     prefill_len: int
     computed: int  # Settled positions.
-    published_blocks: int
-    unencoded: list[MultiModalFeature] = field(
-        default_factory=list
-    )  # Audio that has yet to be encoded, the last first.
+    num_slots: int = 0  # In the KV cache, as of its latest step.
+    unencoded: list[MultiModalFeature] = field(default_factory=list)  # The last first.
     tokens_in_flight: int = 0  # An upper bound.
     samples_in_flight: int = 0  # A lower bound.
-    snapshots_due: list[int] = field(default_factory=list)  # Positions at which a chunk must end, the last first.
     drafter_lag: int = 0  # At most this many positions are missing from a draft model's cache, once all queued has run.
-    drafted_blocks: int = 0  # Those that the pool knows the drafter to have filled.
 
 
 class ScheduledRequest(NamedTuple):
-    """One seat's share of one step."""
+    """A running request's part in one step."""
 
     running: RunningRequest
     tokens: int
     prefill: bool
     samples: bool
-    scored: range = range(0)  # The positions whose logits score the prompt.
+    prompt_logprobs: range = range(0)  # The positions whose logits give them.

@@ -18,7 +18,7 @@ class Counters:
     batched_steps: int = 0  # With more than one request.
     overlapped_steps: int = 0  # Queued before the step ahead had finished.
     failed_steps: int = 0
-    scored_tokens: int = 0  # Of prompts.
+    prompt_logprob_tokens: int = 0
     grammar_masks: int = 0
     late_masks: int = 0  # Times that a step had to wait for a request's masks.
 
