@@ -9,7 +9,7 @@ from backends.test_sampler import ALTERNATIVES, FEATURES, any_features, assert_m
 
 from support.kernels import assert_same_buffers, sample_rows, untouched
 from surefoot.ops.input_batch import NO_TOKEN, OutcomeColumn
-from surefoot.ops.reference.sampling import gumbel_noise
+from surefoot.ops.sampler import gumbel_noise
 
 pytestmark = pytest.mark.triton
 

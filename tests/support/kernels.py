@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from surefoot.backends.request_table import RequestRows
+from surefoot.ops import ReferenceOps
 from surefoot.ops.input_batch import NO_REQUEST, InputBatch, Samples
 from surefoot.ops.paged_attention import KVCache
-from surefoot.ops.reference import ReferenceOps
 from surefoot.quantization.integer import as_rows
 
 UNTOUCHED = -77  # Fills outputs beforehand.

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.errors import CaptureError
-from surefoot.ops import Ops
+from surefoot.ops import Ops, ReferenceOps
 from surefoot.ops.needs import CaptureSupport, Support
 from surefoot.ops.paged_attention import KVCache, KVCacheSpec
-from surefoot.ops.reference import ReferenceOps
 from surefoot.quantization.block_scaled import Matrix
 from surefoot.quantization.weight import Weight
 

@@ -27,7 +27,7 @@ from surefoot.layers.lora import LoRABank
 from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder
 from surefoot.models.registry import family_of
-from surefoot.ops.reference import ReferenceOps
+from surefoot.ops import ReferenceOps
 from surefoot.quantization.block_scaled import Matrix, format_of
 from surefoot.quantization.integer import row_bytes
 from surefoot.quantization.shape_only import shape_only

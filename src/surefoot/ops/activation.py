@@ -1,7 +1,8 @@
-"""The ops that make each row from that row alone."""
+"""Activations, and the other ops that go element by element."""
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 
@@ -13,29 +14,33 @@ class Bounds(NamedTuple):
     soft: bool = False  # If so each is bound * tanh(x / bound) instead, and the sigmoid sees the gate as it came.
 
 
-class RowwiseOps(Protocol):
-    def fused_add_rms_norm(
-        self, hidden: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, out: Tensor, live: Tensor
-    ) -> None:
-        """Adds `hidden` into `residual`, and writes the RMS norm of the sum."""
-
-    def fused_add_layer_norm(
-        self, hidden: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor, live: Tensor
-    ) -> None:
-        """As `fused_add_rms_norm`, with the mean taken away first and `bias` added last."""
-
-    def head_rms_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:
-        """The RMS norm of each head, in place."""
-
-    def add(self, first: Tensor | None, second: Tensor, scale: float, out: Tensor, live: Tensor) -> None:
-        """Their sum times `scale`. `out` may be one of them."""
-
-    def silu_and_mul(self, gate_up: Tensor, bounds: Bounds | None, out: Tensor, live: Tensor) -> None: ...
+class ActivationOps(Protocol):
+    def silu_and_mul(self, gate_up: Tensor, bounds: Bounds | None, out: Tensor, live: Tensor) -> None:
+        gate, up = gate_up[: int(live)].float().chunk(2, dim=1)
+        if bounds and bounds.soft:
+            out[: int(live)] = (
+                (gate / bounds.gate).tanh() * gate.sigmoid() * (up / bounds.up).tanh() * (bounds.gate * bounds.up)
+            )
+            return
+        if bounds:
+            gate, up = gate.clamp(max=bounds.gate), up.clamp(-bounds.up, bounds.up)
+        out[: int(live)] = torch.nn.functional.silu(gate) * up
 
     def gate(self, values: Tensor, gates: Tensor, silu: bool, live: Tensor) -> None:
         """Multiplies in place by the sigmoid or the SiLU of `gates`, which may have just one column."""
+        rows = slice(int(live))
+        values[rows] *= torch.nn.functional.silu(gates[rows]) if silu else gates[rows].sigmoid()
 
     def gelu(self, values: Tensor, live: Tensor) -> None:
         """In place, and not the approximation by tanh."""
+        values[: int(live)] = torch.nn.functional.gelu(values[: int(live)])
 
-    def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None: ...
+    def soft_cap(self, logits: Tensor, multiplier: float, cap: float, live: Tensor) -> None:
+        """Multiplies in place, and then bounds by cap * tanh(x / cap) unless `cap` is 0."""
+        scaled = logits[: int(live)] * multiplier
+        logits[: int(live)] = cap * (scaled / cap).tanh() if cap else scaled
+
+    def add(self, first: Tensor | None, second: Tensor, scale: float, out: Tensor, live: Tensor) -> None:
+        """Their sum times `scale`. `out` may be one of them."""
+        rows = slice(int(live))
+        out[rows] = (second[rows] if first is None else first[rows] + second[rows]) * scale

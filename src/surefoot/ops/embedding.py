@@ -1,21 +1,35 @@
-"""The way of audio's embeddings into their cache slots, and from there into a step."""
+"""The ops that look rows up: by token id, by index, or from the cache of multimodal embeddings."""
 
 from typing import Protocol
 
 from torch import Tensor
 
-from surefoot.ops.input_batch import InputBatch
+from surefoot.ops.input_batch import NO_SLOT, InputBatch, request_spans
 from surefoot.ops.paged_attention import KVCache
+from surefoot.quantization.integer import as_floats
+from surefoot.quantization.weight import Weight
 
 
-class AudioOps(Protocol):
+class EmbeddingOps(Protocol):
+    def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
+        out[: int(live)] = as_floats(table, token_ids[: int(live)])
+
+    def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
+        out[: int(live)] = source[indices[: int(live)]]
+
     def store_mm_embeddings(self, embeddings: Tensor, slots: Tensor, cache: KVCache) -> None:
-        """Writes each row to its slot of a latent cache, unless that is NO_SLOT."""
+        """Writes each row to its slot of a cache that has only keys, unless that is NO_SLOT."""
+        block_size, kept = cache.keys.shape[1], slots != NO_SLOT
+        cache.keys[slots[kept] // block_size, slots[kept] % block_size, 0] = embeddings[kept].to(cache.keys.dtype)
 
     def merge_mm_embeddings(
-        self, cache: KVCache, step: InputBatch, audio_ends: Tensor, audio_token: int, out: Tensor
+        self, cache: KVCache, step: InputBatch, mm_ends: Tensor, placeholder: int, out: Tensor
     ) -> None:
-        """Replaces the embedding of each `audio_token` by what its slot holds.
+        """Replaces the embedding of each `placeholder` token by what its slot holds.
 
-        From its request's `audio_ends` on it is a token like any other: a reply or a prompt of ids may have it too.
+        From its request's `mm_ends` on it is a token like any other: a reply or a prompt of ids may have it too.
         """
+        for row, tokens in request_spans(step):
+            for token in tokens:
+                if step.positions[token] < mm_ends[row] and step.token_ids[token] == placeholder:
+                    out[token] = cache.keys[divmod(int(step.slots[token]), cache.keys.shape[1])][0]

@@ -1,16 +1,20 @@
-"""Matmuls."""
+"""Matrix products with packed weights."""
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from surefoot.quantization.integer import as_floats, as_multiplied
 from surefoot.quantization.weight import Weight
 
 
-class MatmulOps(Protocol):
-    def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None: ...
-
-    def linear(self, inputs: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, live: Tensor) -> None: ...
+class GemmOps(Protocol):
+    def linear(self, inputs: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
+        rows = slice(int(live))
+        out[rows] = torch.nn.functional.linear(as_multiplied(inputs[rows], weight), as_floats(weight), bias)
 
     def grouped_gemm(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
         """out[row, i] = stack[chosen[row, i]] @ inputs[row, i]. A matrix that no row chose is not read."""
+        for row in range(int(live)):
+            out[row] = torch.einsum("ci,coi->co", as_multiplied(inputs[row], stack), as_floats(stack, chosen[row]))

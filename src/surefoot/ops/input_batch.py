@@ -1,9 +1,11 @@
 """The requests on the device, the layout of a step, and the ops that advance them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 NO_REQUEST = -1
@@ -85,7 +87,7 @@ class OutcomeColumn(IntEnum):
     ACCEPTED = 3
 
 
-class RequestOps(Protocol):
+class InputBatchOps(Protocol):
     def prepare_inputs(
         self, requests: RequestTable, step: InputBatch, block_size: int, slab_rows: int, verify: bool
     ) -> None:
@@ -93,26 +95,60 @@ class RequestOps(Protocol):
 
         Logits are wanted from each request's last token, and with `verify` also from the tokens before its drafts.
         """
-
-    def sample(
-        self,
-        logits: Tensor,
-        requests: RequestTable,
-        logit_requests: Tensor,
-        logit_positions: Tensor,
-        samples: Samples,
-        live: Tensor,
-    ) -> None:
-        """At a position inside the prompt it takes the token that is there, and so scores it."""
+        step.token_ids[:], step.positions[:], step.slots[:] = 0, 0, NO_SLOT
+        tokens = logits = step.query_starts[0] = step.logit_starts[0] = 0
+        for entry, row in enumerate(step.request_rows.tolist()):
+            if row != NO_REQUEST:
+                settled = int(requests.num_tokens[row])
+                known = settled + int(requests.num_drafts[row])
+                begin = step.computed[row] = min(int(step.computed[row]), known - 1)
+                limits = (begin + step.planned_lens[entry], step.slot_limits[entry], requests.max_len[row] - 1)
+                for position in range(begin, min(known, *map(int, limits))):
+                    step.token_ids[tokens] = requests.tokens[row, position]
+                    step.positions[tokens] = position
+                    block = requests.block_table[row, position // block_size]
+                    step.slots[tokens] = block * block_size + position % block_size
+                    if position + 1 >= (settled if verify else known):
+                        step.logit_tokens[logits], step.logit_requests[logits] = tokens, row
+                        step.logit_positions[logits] = position + 1
+                        logits += 1
+                    tokens += 1
+            step.query_starts[entry + 1], step.logit_starts[entry + 1] = tokens, logits
+        step.live_tokens[0] = tokens
+        step.live_logits[:] = (logits - slab_rows * torch.arange(len(step.live_logits))).clamp(0, slab_rows)
 
     def accept(self, requests: RequestTable, step: InputBatch, sampled: Tensor, outcomes: Tensor) -> None:
         """Appends each request's samples, going on to the next only while they equal its drafts."""
+        for entry, row, samples in advance(step, sampled):
+            length = int(requests.num_tokens[row])
+            drafts = requests.tokens[row, length : length + len(samples) - 1].tolist() if samples else []
+            stops = {NO_TOKEN, *requests.stop_ids[row, : requests.num_stops[row]].tolist()}
+            emitted = accepted = 0
+            for token, draft in zip(samples, [*drafts, None], strict=False):
+                requests.tokens[row, length + emitted] = token
+                emitted += 1
+                accepted += token == draft
+                if token in stops:
+                    requests.max_len[row] = length + emitted
+                if token != draft or length + emitted >= requests.max_len[row]:
+                    break
+            if emitted:
+                requests.num_tokens[row], requests.num_drafts[row] = length + emitted, 0
+                step.computed[row] = length + emitted - 1
+            outcomes[entry] = torch.tensor([int(step.logit_starts[entry]), emitted, len(drafts), accepted])
 
-    def append_draft(self, requests: RequestTable, step: InputBatch, sampled: Tensor) -> None:
-        """Appends each request's sample as a draft."""
 
-    def ngram(self, requests: RequestTable, request_rows: Tensor, shortest: int, longest: int, num_drafts: int) -> None:
-        """Drafts what followed the longest earlier match of each request's last tokens; of equals, the latest.
+def request_spans(step: InputBatch) -> Iterator[tuple[int, range]]:
+    """The row and the tokens of each request that has any."""
+    starts = step.query_starts.tolist()
+    for row, start, end in zip(step.request_rows.tolist(), starts, starts[1:], strict=False):
+        if start < end:
+            yield row, range(start, end)
 
-        A match of n tokens earns at most n + 1 drafts, unless n is `longest`.
-        """
+
+def advance(step: InputBatch, sampled: Tensor) -> Iterator[tuple[int, int, list[int]]]:
+    """Counts each request's tokens as computed, and yields its entry, row and samples."""
+    for entry, row in enumerate(step.request_rows.tolist()):
+        if row != NO_REQUEST:
+            step.computed[row] += step.query_starts[entry + 1] - step.query_starts[entry]
+            yield entry, row, sampled[step.logit_starts[entry] : step.logit_starts[entry + 1]].tolist()

@@ -1,11 +1,11 @@
-"""The ops of LoRA adapters."""
+"""LoRA: adds to each row the update of its request's adapter."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from surefoot.ops.input_batch import InputBatch
+from surefoot.ops.input_batch import InputBatch, request_spans
 
 NO_LORA = -1
 
@@ -21,12 +21,14 @@ class LoRAStack:
 
 class LoRARows(NamedTuple):
     requests: Tensor  # [rows of the activations]: their rows in the request table
-    slots: Tensor  # [rows of the table]: their adapters' slots, or NO_ADAPTER
+    slots: Tensor  # [rows of the table]: their adapters' slots, or NO_LORA
 
 
 class LoRAOps(Protocol):
     def token_requests(self, step: InputBatch, out: Tensor) -> None:
         """Writes each live token's row in the request table."""
+        for row, tokens in request_spans(step):
+            out[tokens.start : tokens.stop] = row
 
     def lora(
         self,
@@ -41,3 +43,11 @@ class LoRAOps(Protocol):
 
         Without `chosen` there is one matrix. Without `inputs`, `chosen` has token ids, for which an input is one-hot.
         """
+        for row, slot in enumerate(rows.slots[rows.requests[: int(live)]].tolist()):
+            for part in range(out.shape[1] * (slot != NO_LORA)):
+                index = 0 if chosen is None else int(chosen[row, part])
+                matrix = 0 if inputs is None else index
+                place = (slot * stack.ranks.shape[1] + matrix, slice(int(stack.ranks[slot, matrix])))
+                down, up = stack.down[place].float(), stack.up[place].float()
+                shrunk = down[:, index] if inputs is None else down[:, : inputs.shape[2]] @ inputs[row, part]
+                out[row, part] += shrunk @ up[:, : out.shape[2]]

@@ -1,14 +1,16 @@
-"""Latent attention, whose cache holds one short vector for each token."""
+"""Multi-head latent attention in its absorbed form: all heads share one cached entry for each token."""
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from surefoot.ops.input_batch import InputBatch
-from surefoot.ops.paged_attention import KVCache
+from surefoot.host.torch_threads import single_threaded
+from surefoot.ops.input_batch import InputBatch, request_spans
+from surefoot.ops.paged_attention import KVCache, attend, rotate
 
 
-class LatentOps(Protocol):
+class MLAOps(Protocol):
     def mla_rope_cache(
         self,
         queries: Tensor,
@@ -22,10 +24,17 @@ class LatentOps(Protocol):
 
         It rotates adjacent `pairs`, or else the two halves. Without a table it only writes.
         """
+        live, block_size = int(step.live_tokens), cache.keys.shape[1]
+        if rope_table is not None:
+            for heads in (queries[:live], entries[:live, None, -queries.shape[2] :]):
+                rotate(heads, rope_table[step.positions[:live], None], pairs)
+        written = step.slots[:live] >= 0
+        slots = step.slots[:live][written]
+        cache.keys[slots // block_size, slots % block_size, 0] = entries[:live][written].to(cache.keys.dtype)
 
     def mla_attention(
         self,
-        folded: Tensor,
+        absorbed: Tensor,
         rotated: Tensor,
         cache: KVCache,
         step: InputBatch,
@@ -33,4 +42,11 @@ class LatentOps(Protocol):
         scale: float,
         out: Tensor,
     ) -> None:
-        """Causal. A head's query is its `folded` and its `rotated` part, and `out` is shaped as `folded` is."""
+        """Causal. A head's query is its `absorbed` and its `rotated` part, and `out` is shaped as `absorbed` is."""
+        block_size, positions = cache.keys.shape[1], step.positions.tolist()
+        with single_threaded():
+            for row, tokens in request_spans(step):
+                keys = cache.keys[block_table[row, : positions[tokens[-1]] // block_size + 1]].flatten(0, 1).float()
+                for token in tokens:
+                    query, seen = torch.cat([absorbed[token], rotated[token]], 1), keys[: positions[token] + 1]
+                    out[token] = attend(query, seen, seen[..., : out.shape[2]], scale).view(out.shape[1:])

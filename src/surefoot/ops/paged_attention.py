@@ -1,11 +1,14 @@
-"""Attention over the paged cache."""
+"""The paged KV cache, RoPE, and attention over that cache."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-from surefoot.ops.input_batch import InputBatch
+from surefoot.host.torch_threads import single_threaded
+from surefoot.ops.input_batch import InputBatch, request_spans
 
 
 class AttentionMask(NamedTuple):
@@ -54,12 +57,23 @@ class KVCache:
     values: Tensor
 
 
-class AttentionOps(Protocol):
+class PagedAttentionOps(Protocol):
     def rope_cache(self, qkv: Tensor, rope_table: Tensor | None, cache: KVCache, step: InputBatch) -> None:
         """Rotates queries and keys in place, and writes keys and values to their slots.
 
         A table narrower than a head rotates only the start of it. Without one, nothing is rotated.
         """
+        live = int(step.live_tokens)
+        _, block_size, cached_heads, head_dim = cache.keys.shape
+        heads = torch.unflatten(qkv[:live], 1, (-1, head_dim))
+        if rope_table is not None:
+            angles = rope_table[step.positions[:live], None]
+            rotate(heads[:, :-cached_heads, : rope_table.shape[1]], angles, pairs=False)
+        written = step.slots[:live] >= 0
+        slots = step.slots[:live][written]
+        place = (slots // block_size, slots % block_size)
+        cache.keys[place] = heads[written, -2 * cached_heads : -cached_heads].to(cache.keys.dtype)
+        cache.values[place] = heads[written, -cached_heads:].to(cache.values.dtype)
 
     def paged_attention(
         self,
@@ -73,3 +87,39 @@ class AttentionOps(Protocol):
         bias: RelativeBias | None = None,
     ) -> None:
         """Every key comes from the cache, this step's too."""
+        block_size, positions = cache.keys.shape[1], step.positions.tolist()
+        with single_threaded():
+            for row, tokens in request_spans(step):
+                blocks = block_table[row, : max(positions[token] for token in tokens) // block_size + 1]
+                keys, values = (part[blocks].flatten(0, 1).float() for part in (cache.keys, cache.values))
+                for token in tokens:
+                    position, reach = positions[token], mask.window or len(keys)
+                    last = min(position if mask.causal else positions[tokens[-1]], position + reach - 1)
+                    seen = slice(max(0, position - reach + 1), last + 1)
+                    gain, biases = _bias_terms(bias, token, position, seen) if bias else (1.0, None)
+                    out[token] = attend(queries[token], keys[seen], values[seen], scale * gain, biases)
+
+
+def rotate(heads: Tensor, angles: Tensor, pairs: bool) -> None:
+    cosines, sines = angles.chunk(2, dim=2)
+    first, second = (heads[..., 0::2], heads[..., 1::2]) if pairs else heads.chunk(2, dim=2)
+    first[:], second[:] = first * cosines - second * sines, second * cosines + first * sines
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, biases: Tensor | None = None) -> Tensor:
+    # Fresh copies, as torch's bits also vary with strides and alignment.
+    keys, values = (part.transpose(0, 1).clone(memory_format=torch.contiguous_format) for part in (keys, values))
+    groups = (query.float() * scale).view(len(keys), -1, keys.shape[2])
+    scores = groups @ keys.transpose(1, 2)
+    if biases is not None:
+        scores += biases.view(scores.shape)
+    return (scores.softmax(dim=2) @ values).flatten()
+
+
+def _bias_terms(bias: RelativeBias, token: int, position: int, seen: slice) -> tuple[float, Tensor]:
+    """The gain on the token's scores, and its biases of [heads, keys], which have that gain already."""
+    rank, extent = bias.profiles.shape
+    gain = 1 + bias.log_alpha * math.log(max(1, (position + 1) / bias.log_floor))
+    columns = torch.arange(seen.start, seen.stop, device=bias.profiles.device) + (extent - 1 - position)
+    profiles = bias.profiles[:, columns.clamp(0, extent - 1)] * ((columns >= 0) & (columns < extent))
+    return gain, (bias.states[token] * gain).view(-1, rank) @ profiles

@@ -1,11 +1,12 @@
-"""The ops of block drafters."""
+"""The ops of drafters: a draft model, prompt lookup, and those that draft a whole block in one pass."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from surefoot.ops.input_batch import InputBatch, RequestTable
+from surefoot.ops.input_batch import NO_REQUEST, NO_SLOT, NO_TOKEN, InputBatch, RequestTable, advance
 from surefoot.quantization.weight import Weight
 
 EXCLUDED = -1e30  # The logit of a token that cannot be drafted.
@@ -13,7 +14,7 @@ EXCLUDED = -1e30  # The logit of a token that cannot be drafted.
 
 @dataclass(frozen=True)
 class DraftCursors:
-    """For each block whose drafts are being chosen."""
+    """For each draft block whose drafts are being chosen."""
 
     request_rows: Tensor
     positions: Tensor  # Of the next draft
@@ -33,17 +34,54 @@ class DraftBlockLayout:
     live_drafts: Tensor  # [slabs]
 
 
-class BlockOps(Protocol):
-    def draft_block_conv(
-        self, inputs: Tensor, dynamic: Tensor, base: Tensor, block_rows: int, out: Tensor, live: Tensor
-    ) -> None:
-        """Causal within each block. A tap's weight is `base` [taps, width] plus `dynamic` [rows, taps * groups]."""
+class SpecDecodeOps(Protocol):
+    def append_draft(self, requests: RequestTable, step: InputBatch, sampled: Tensor) -> None:
+        """Appends each request's sample as a draft."""
+        for _, row, samples in advance(step, sampled):
+            if samples and samples[0] != NO_TOKEN:
+                requests.tokens[row, requests.num_tokens[row] + requests.num_drafts[row]] = samples[0]
+                requests.num_drafts[row] += 1
 
-    def soft_cap(self, logits: Tensor, multiplier: float, cap: float, live: Tensor) -> None:
-        """Multiplies in place, and then bounds by cap * tanh(x / cap) unless `cap` is 0."""
+    def ngram(self, requests: RequestTable, request_rows: Tensor, shortest: int, longest: int, num_drafts: int) -> None:
+        """Drafts what followed the longest earlier match of each request's last tokens; of equals, the latest.
+
+        A match of n tokens earns at most n + 1 drafts, unless n is `longest`.
+        """
+        for row in request_rows[request_rows != NO_REQUEST].tolist():
+            history = requests.tokens[row, : requests.num_tokens[row]].tolist()
+            ends = (
+                (end, size)
+                for size in range(longest, shortest - 1, -1)
+                for end in range(len(history) - 1, size - 1, -1)
+                if history[end - size : end] == history[-size:]
+            )
+            source, matched = next(ends, (0, 0))
+            earned = num_drafts if matched == longest else min(num_drafts, 1 + matched)
+            count = min(earned, int(requests.max_len[row]) - len(history)) if source else 0
+            for index in range(count):
+                requests.tokens[row, len(history) + index] = requests.tokens[row, source + index]
+            requests.num_drafts[row] = count
+
+    def draft_block_conv(
+        self, inputs: Tensor, dynamic: Tensor, base: Tensor, draft_block: int, out: Tensor, live: Tensor
+    ) -> None:
+        """A convolution that is causal within each draft block, of `draft_block` tokens.
+
+        A row's weights are `base` [kernel_size, width] plus its own of `dynamic` [rows, kernel_size * groups].
+        """
+        kernel_size, width = base.shape
+        for row in range(int(live)):
+            weights = base + dynamic[row].view(kernel_size, -1).repeat_interleave(
+                width * kernel_size // dynamic.shape[1], dim=1
+            )
+            out[row] = sum(
+                weights[back] * inputs[row - back] for back in range(min(kernel_size, row % draft_block + 1))
+            )
 
     def scatter_logits(self, logits: Tensor, token_ids: Tensor, out: Tensor, live: Tensor) -> None:
         """Puts the logits of a reduced vocabulary at their ids, and excludes the other tokens."""
+        out[: int(live)] = EXCLUDED
+        out[: int(live), token_ids] = logits[: int(live)]
 
     def select_candidates(
         self,
@@ -56,6 +94,12 @@ class BlockOps(Protocol):
         live: Tensor,
     ) -> None:
         """Excludes all but the best `top_k`, and adds to those the score of following the previous token."""
+        for row in range(int(live)):
+            candidates = logits[row].argsort(descending=True, stable=True)[:top_k]
+            query = predecessors.data[previous[row]].float() * projected[row]
+            scores = logits[row, candidates] + successors.data[candidates].float() @ query
+            logits[row] = EXCLUDED
+            logits[row, candidates] = scores
 
     def prepare_draft_blocks(
         self,
@@ -67,6 +111,33 @@ class BlockOps(Protocol):
         slab_blocks: int,
     ) -> None:
         """Lays out the newest token and masks, for each request that has room for a draft and slots for a block."""
+        entries = len(step.request_rows)
+        draft_block, num_drafts = len(step.token_ids) // entries, len(blocks.draft_rows) // entries
+        step.token_ids[:], step.positions[:], step.slots[:] = 0, 0, NO_SLOT
+        count = step.query_starts[0] = 0
+        for entry, row in enumerate(step.request_rows.tolist()):
+            anchor = int(requests.num_tokens[row]) - 1
+            if row != NO_REQUEST:
+                requests.num_drafts[row], requests.survival[row] = 0, 0
+            if (
+                row != NO_REQUEST
+                and anchor + 2 < requests.max_len[row]
+                and anchor + draft_block <= step.slot_limits[entry]
+            ):
+                tokens = torch.arange(count * draft_block, (count + 1) * draft_block, dtype=torch.int32)
+                step.token_ids[tokens] = mask_token
+                step.token_ids[tokens[0]] = blocks.cursors.previous[count] = requests.tokens[row, anchor]
+                positions = step.positions[tokens] = tokens - tokens[0] + anchor
+                step.slots[tokens] = (
+                    requests.block_table[row, positions // block_size] * block_size + positions % block_size
+                )
+                blocks.draft_rows[count * num_drafts : (count + 1) * num_drafts] = tokens[-num_drafts:]
+                blocks.cursors.request_rows[count], blocks.cursors.positions[count] = row, anchor + 1
+                count += 1
+            step.query_starts[entry + 1] = count * draft_block
+        step.live_tokens[0] = count * draft_block
+        blocks.live_blocks[:] = (count - slab_blocks * torch.arange(len(blocks.live_blocks))).clamp(0, slab_blocks)
+        blocks.live_drafts[:] = blocks.live_blocks * num_drafts
 
     def extend_drafts(
         self,
@@ -77,6 +148,19 @@ class BlockOps(Protocol):
         live: Tensor,
     ) -> None:
         """Appends each block's sample as a draft, notes its survival, and moves the cursor on."""
+        for block, row in enumerate(cursors.request_rows[: int(live)].tolist()):
+            if sampled[block] == NO_TOKEN or cursors.positions[block] + 1 >= requests.max_len[row]:
+                continue
+            requests.tokens[row, cursors.positions[block]] = cursors.previous[block] = sampled[block]
+            draft = int(requests.num_drafts[row])
+            confidence = 1 if confidence_logits is None else confidence_logits[block].sigmoid().nan_to_num(0)
+            requests.survival[row, draft] = confidence * (requests.survival[row, draft - 1] if draft else 1)
+            cursors.positions[block] += 1
+            requests.num_drafts[row] += 1
 
     def share_drafts(self, requests: RequestTable, request_rows: Tensor, budget: Tensor) -> None:
         """Keeps the `budget` drafts with the best survival among all these requests."""
+        rows = request_rows[request_rows != NO_REQUEST].tolist()
+        drafts = [(row, draft) for row in rows for draft in range(int(requests.num_drafts[row]))]
+        for row, _ in sorted(drafts, key=lambda place: -float(requests.survival[place]))[int(budget) :]:
+            requests.num_drafts[row] -= 1

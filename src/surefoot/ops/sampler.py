@@ -1,7 +1,8 @@
-"""The sampler, by sorting and plain Gumbel-max."""
+"""The sampler: constraints, penalties, top-k, top-p, min-p and Gumbel-max. Here it sorts, which the kernels avoid."""
 
 import math
 from itertools import groupby
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from surefoot.ops.input_batch import NO_TOKEN, RequestTable, Samples
 
 
-class SamplingOps:
+class SamplerOps(Protocol):
     def sample(
         self,
         logits: Tensor,
@@ -21,6 +22,7 @@ class SamplingOps:
         samples: Samples,
         live: Tensor,
     ) -> None:
+        """At a position inside the prompt it takes the token that is there, and so scores it."""
         for index in range(int(live)):
             row, position, raw = int(logit_requests[index]), int(logit_positions[index]), logits[index].float()
             given = bool(position < requests.prompt_len[row])
