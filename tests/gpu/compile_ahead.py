@@ -49,7 +49,7 @@ def source_of(launch):
 
 def without_sizes(launch):
     """Matmuls whose tiles are cut off at the same edges, and whose loops are alike, differ only in some constants."""
-    if launch.kernel.__name__ != "matmul":
+    if launch.kernel.__name__ != "gemm":
         return launch
     given = launch.arguments
     sizes = {

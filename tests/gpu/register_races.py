@@ -83,21 +83,21 @@ def cases():
     formats = {"bfloat16": None, "int8": 8, "FP8": ScaledFormat(8, 128), "int4": 4, "MXFP4": MXFP4}
     for name, rows in (("bfloat16", 8), ("bfloat16", 128), ("int8", 128), ("FP8", 8)):
         ops.linear(floats((rows, 4096)), weight(formats[name]), None, floats((rows, 4096)), live)
-        yield f"matmul of {rows} rows in {name}", latest("matmul")
+        yield f"gemm of {rows} rows in {name}", latest("gemm")
     for name, rows in (("bfloat16", 8), ("bfloat16", 128), ("int4", 8), ("MXFP4", 128)):
         values = floats((rows, 8, 4096))
         ops.grouped_gemm(values, weight(formats[name], 16), integers((rows, 8)), values, live)
-        yield f"grouped_matmul of {rows} rows in {name}", latest("grouped_matmul")
+        yield f"grouped_gemm of {rows} rows in {name}", latest("grouped_gemm")
 
     step = SimpleNamespace(request_rows=live, query_starts=integers((2,)), positions=integers((128,)))
     cache, heads = device.kv_cache(KVCacheSpec(1, 64), 64, 16, torch.bfloat16), floats((128, 64 * 64))
     ops.paged_attention(heads, cache, step, integers((1, 512)), 0.125, CAUSAL, heads)
-    yield "attend with 64 heads to a key head", latest("attend")
+    yield "paged_attention with 64 heads to a key head", latest("paged_attention")
 
     keys = device.zeros((64, 4, 1, 128), torch.bfloat16)
     summaries = CompressedKV(CompressedKVCache(keys, keys, ratio=4, block_size=16), integers((1, 512)))
     ops.indexer_topk(floats((128, 64, 128)), floats((128, 64)), summaries, step, integers((128, 512)))
-    yield "score_summaries", latest("score_summaries")
+    yield "indexer_scores", latest("indexer_scores")
 
 
 @triton.jit

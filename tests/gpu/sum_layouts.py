@@ -48,7 +48,7 @@ MODELS = {
     | {"num_attention_heads": 66, "num_key_value_heads": 1, "head_dim": 72, "num_experts": 16},
 }
 WITH_ADAPTERS_AND_SAMPLER = "one key head"  # These kernels are the same in every family.
-SUM_ONLY_INTEGERS = {"measure_step", "list_pairs", "grouped_matmul", "pick_best"}
+SUM_ONLY_INTEGERS = {"measure_step", "list_pairs", "grouped_gemm", "indexer_topk"}
 
 _REDUCE = re.compile(
     r'"tt\.reduce".*?axis = (\d).*?\(\{(.*?)\}\) : \(tensor<([\dx]+)xf\d+, (.*?)>\) ->.*?loc\((#\w+)\)', re.S
@@ -100,7 +100,8 @@ def float_sums(ttgir):
 
     for axis, body, shape, layout, place in _REDUCE.findall(ttgir):
         if "arith.addf" in body:
-            lines = re.findall(r'"([^"]*/kernels/[^"]*)":(\d+)', spelled_out(place))
+            lines = re.findall(r'"([^"]*/backends/cuda/[^"]*)":(\d+)', spelled_out(place))
+            assert lines, f"No line of ours in {spelled_out(place)}"
             where = " from ".join(f"{Path(path).name}:{line}" for path, line in lines)
             yield f"{shape.split('x')[int(axis)]} terms at {where}", f"{shape} {spelled_out(layout)}"
 

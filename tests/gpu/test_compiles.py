@@ -17,8 +17,8 @@ OLDEST_TRITON = Path(sys.prefix, "oldest-triton")
 
 
 def launched_kernels():
-    launchers = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*_ops.py"))
-    return set(re.findall(r"self\._launch(?:_on_rows)?\(\s*(?:\w+\.)?(\w+),", launchers))
+    launchers = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("ops/*.py"))
+    return set(re.findall(r"self\._launch(?:_on_rows)?\(\s*(\w+),", launchers))
 
 
 def output_of(module, *arguments, oldest_triton=False):
@@ -52,7 +52,8 @@ def test_no_register_is_overwritten_while_a_product_reads_it():
     (found,) = output_of("register_races", oldest_triton=True)
     assert found["triton"] == "3.6.0" or torch.cuda.is_available()
     assert {name: case["races"] for name, case in found["cases"].items() if case["races"]} == {}
-    assert all(case["products"] for name, case in found["cases"].items() if "matmul" in name)
+    products = [case["products"] for name, case in found["cases"].items() if "gemm" in name]
+    assert len(products) == 8 and all(products)
     assert found["known race"] or found["triton"] != "3.6.0"
 
 
@@ -61,6 +62,6 @@ def test_drafts_ranks_contexts_and_rows_change_the_order_of_no_sum():
     (layouts,) = output_of("sum_layouts", "sm_90", oldest_triton=True)
     assert {name: found for name, found in layouts.items() if len(found) > 1} == {}
     assert {name.split(", ")[1] for name in layouts} == {
-        *("add_norm", "head_norm", "attend", "route", "shrink", "sample"),
-        *("delta_rule", "weigh_streams", "hyper_gates", "sparse_attention", "summarize", "score_summaries"),
+        *("fused_add_norm", "head_rms_norm", "paged_attention", "moe_topk", "lora_shrink", "sample"),
+        *("gated_delta_rule", "weigh_residuals", "hyper_gates", "sparse_attention", "compress_kv", "indexer_scores"),
     }

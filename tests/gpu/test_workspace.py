@@ -25,7 +25,11 @@ def test_only_the_requests_past_the_room_for_segments_take_the_loop(backend):
     two_segments = KernelRunner(workspace_floats=2 * len(queries) * (16 + 2))
     assert_same_bits(found := attend(two_segments), attend(backend))
     assert found.isfinite().all()
-    assert two_segments.kernels == ["attend", "merge_segments", "attend"] == [*backend.kernels, "attend"]
+    assert (
+        two_segments.kernels
+        == ["paged_attention", "merge_segments", "paged_attention"]
+        == [*backend.kernels, "paged_attention"]
+    )
 
 
 def test_the_delta_rule_takes_as_many_requests_at_a_time_as_fit(backend):
@@ -33,4 +37,4 @@ def test_the_delta_rule_takes_as_many_requests_at_a_time_as_fit(backend):
     scripts = [verifying(torch.randn(3, layer.inputs), 1, [accepted]) for accepted in (1, 0)]
     two_requests = KernelRunner(workspace_floats=2 * 2 * layer.spec.per_token)
     assert_same_bits(*(play(device, layer, scripts, drafts=1)[0] for device in (two_requests, backend)))
-    assert two_requests.kernels.count("delta_rule") > backend.kernels.count("delta_rule")
+    assert two_requests.kernels.count("gated_delta_rule") > backend.kernels.count("gated_delta_rule")

@@ -17,7 +17,7 @@ def launches():
     model = build(device, json.loads(SHAPES.read_text()))
     target = program_of(model, device)
     target.stages[0](target.buffers, MANY, run_in_place)
-    embedding = [launch for launch in device.launches if launch.kernel.__name__ == "embed_audio"]
+    embedding = [launch for launch in device.launches if launch.kernel.__name__ == "merge_mm_embeddings"]
     device.launches.clear()
     AudioRunner(model, device).attach(target.buffers.caches)
-    return embedding + [launch for launch in device.launches if "matmul" not in launch.kernel.__name__]
+    return embedding + [launch for launch in device.launches if "gemm" not in launch.kernel.__name__]

@@ -6,39 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from surefoot.backends.cuda.adapter_ops import LoRAOps
-from surefoot.backends.cuda.attention_ops import AttentionOps
-from surefoot.backends.cuda.audio_ops import AudioOps
-from surefoot.backends.cuda.block_ops import BlockOps
-from surefoot.backends.cuda.expert_ops import ExpertOps
 from surefoot.backends.cuda.launch import WORKSPACE_FLOATS, Launch
-from surefoot.backends.cuda.matmul_ops import MatmulOps
-from surefoot.backends.cuda.request_ops import RequestOps
-from surefoot.backends.cuda.rowwise_ops import RowwiseOps
-from surefoot.backends.cuda.state_ops import StateOps
-from surefoot.backends.cuda.stream_ops import StreamOps
-from surefoot.backends.cuda.summary_ops import SummaryOps
+from surefoot.backends.cuda.ops import TritonOps
 from surefoot.ops import Ops
 from surefoot.ops.paged_attention import KVCache, KVCacheSpec
 from surefoot.quantization.block_scaled import Matrix
 from surefoot.quantization.integer import as_rows
 from surefoot.quantization.weight import Weight
-
-
-class TritonOps(
-    MatmulOps,
-    RowwiseOps,
-    AttentionOps,
-    ExpertOps,
-    StateOps,
-    StreamOps,
-    SummaryOps,
-    RequestOps,
-    BlockOps,
-    LoRAOps,
-    AudioOps,
-):
-    pass
 
 
 class TritonDevice:

@@ -77,7 +77,7 @@ def tile_side(size: int) -> int:
 
 
 def tile_depth(weight: Weight) -> int:
-    """How many inputs a matmul takes at a time."""
+    """How many inputs a GEMM takes at a time."""
     if weight.bits:
         return GROUP
     # Float32 has no tensor cores to feed, and its tiles would not fit in shared memory at the same depth.

@@ -1,16 +1,20 @@
-"""The kernels of a residual that is several streams. `SLOTS` is their count, rounded up to a power of two."""
+"""Hyper-connections. `SLOTS` is the number of residuals, rounded up to a power of two."""
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton import next_power_of_2
 
-from surefoot.backends.cuda.kernels.rowwise import overwrite, row_piece, sigmoid
+from surefoot.backends.cuda.common import overwrite, row_piece, sigmoid
+from surefoot.backends.cuda.launch import Launcher, require_shape
+from surefoot.ops.hyper_connections import HyperGates
 
 
 @triton.jit(do_not_specialize=["count"])
-def weigh_streams(
-    streams,
-    streams_stride,
-    streams_slice_stride,
+def weigh_residuals(
+    residuals,
+    residuals_stride,
+    residuals_slice_stride,
     count,
     width,
     probe,
@@ -26,11 +30,11 @@ def weigh_streams(
         return
     probes = tl.load(probe + columns, mask=columns < width, other=0.0)
     scores = tl.full((SLOTS,), float("-inf"), tl.float32)
-    for stream in range(count):
-        cells = streams + row * streams_stride + stream * streams_slice_stride + columns
+    for residual in range(count):
+        cells = residuals + row * residuals_stride + residual * residuals_slice_stride + columns
         values = tl.load(cells, mask=columns < width, other=0.0)
         score = tl.sum(values * probes, axis=0) / tl.sqrt_rn(tl.sum(values * values, axis=0) / width + epsilon)
-        scores = tl.where(slots == stream, score, scores)
+        scores = tl.where(slots == residual, score, scores)
     shares = tl.exp(scores - tl.max(scores, axis=0))
     tl.store(weights + row * weights_stride + slots, shares / tl.sum(shares, axis=0), mask=slots < count)
 
@@ -43,9 +47,9 @@ def _scaled(logits, norm, scales, biases, places, mask):
 
 @triton.jit
 def hyper_gates(
-    streams,
-    streams_stride,
-    streams_slice_stride,
+    residuals,
+    residuals_stride,
+    residuals_slice_stride,
     count,
     width,
     scales,
@@ -64,8 +68,8 @@ def hyper_gates(
     if row >= tl.load(live):
         return
     squares = tl.zeros((BLOCK,), tl.float32)
-    for stream in range(count):
-        cells = streams + row * streams_stride + stream * streams_slice_stride + columns
+    for residual in range(count):
+        cells = residuals + row * residuals_stride + residual * residuals_slice_stride + columns
         values = tl.load(cells, mask=columns < width, other=0.0)
         squares += values * values
     norm = 1.0 / tl.sqrt_rn(tl.sum(squares, axis=0) / (count * width) + norm_epsilon)
@@ -91,9 +95,9 @@ def hyper_write(
     hidden_stride,
     weights,
     weights_stride,
-    streams,
-    streams_stride,
-    streams_slice_stride,
+    residuals,
+    residuals_stride,
+    residuals_slice_stride,
     count,
     live,
     SLOTS: tl.constexpr,
@@ -103,10 +107,36 @@ def hyper_write(
     row, columns, mask = row_piece(live, WIDTH, BLOCK)
     slots = tl.arange(0, SLOTS)
     real = slots < count
-    weights, cells = weights + row * weights_stride + slots, streams + row * streams_stride + columns
+    weights, cells = weights + row * weights_stride + slots, residuals + row * residuals_stride + columns
     added = tl.load(hidden + row * hidden_stride + columns, mask=mask, other=0.0)
     sums = tl.load(weights + count, mask=real, other=0.0)[:, None] * added[None, :]
     for source in range(count):
-        values = tl.load(cells + source * streams_slice_stride, mask=mask, other=0.0)
+        values = tl.load(cells + source * residuals_slice_stride, mask=mask, other=0.0)
         sums += tl.load(weights + (2 + source) * count, mask=real, other=0.0)[:, None] * values[None, :]
-    overwrite(cells[None, :] + slots[:, None] * streams_slice_stride, sums, real[:, None] & mask[None, :])
+    overwrite(cells[None, :] + slots[:, None] * residuals_slice_stride, sums, real[:, None] & mask[None, :])
+
+
+class HyperConnectionOps(Launcher):
+    def weigh_residuals(self, residuals: Tensor, probe: Tensor, epsilon: float, weights: Tensor, live: Tensor) -> None:
+        require_shape("residuals", residuals, *weights.shape, len(probe))
+        given = {"probe": probe, "epsilon": epsilon, "weights": weights, "live": live, **_described(residuals)}
+        self._launch(weigh_residuals, (len(residuals),), **given, BLOCK=next_power_of_2(len(probe)), warps=8)
+
+    def hyper_gates(self, residuals: Tensor, gates: HyperGates, logits: Tensor, live: Tensor) -> None:
+        rows, count, width = residuals.shape
+        writes = len(gates.biases) != count
+        require_shape("logits", logits, rows, count * (2 + count) if writes else count)
+        given = {**gates._asdict(), "logits": logits, "live": live, **_described(residuals), "WRITES": writes}
+        self._launch(hyper_gates, (rows,), **given, BLOCK=next_power_of_2(width))
+
+    def hyper_write(self, hidden: Tensor, weights: Tensor, residuals: Tensor, live: Tensor) -> None:
+        rows, count, width = residuals.shape
+        require_shape("hidden", hidden, rows, width)
+        require_shape("weights", weights, rows, count * (2 + count))
+        given = {"hidden": hidden, "weights": weights, "live": live, **_described(residuals)}
+        self._launch_on_rows(hyper_write, hidden, **given)
+
+
+def _described(residuals: Tensor) -> dict[str, object]:
+    _, count, width = residuals.shape
+    return {"residuals": residuals, "count": count, "width": width, "SLOTS": next_power_of_2(count)}

@@ -2,8 +2,15 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton import cdiv
 
-from surefoot.backends.cuda.kernels.rowwise import overwrite
+from surefoot.backends.cuda.common import overwrite
+from surefoot.backends.cuda.launch import Launcher
+from surefoot.ops.input_batch import InputBatch
+from surefoot.ops.lora import LoRARows, LoRAStack
+
+_BLOCK = 512
 
 
 @triton.jit
@@ -30,7 +37,7 @@ def _find_factors(requests, requests_stride, slots, slots_stride, chosen, chosen
 
 
 @triton.jit(do_not_specialize=["inputs_stride", "input_part_step"])
-def shrink(
+def lora_shrink(
     inputs,
     inputs_stride,
     input_part_step,
@@ -73,7 +80,7 @@ def shrink(
 
 
 @triton.jit
-def expand(
+def lora_expand(
     shrunk,
     up,
     ranks,
@@ -107,3 +114,45 @@ def expand(
         sums += tl.load(shrunk + tl.program_id(0) * MAX_RANK + line) * factors.to(tl.float32)
     cells = out + row * out_stride + part * out_part_step + columns
     overwrite(cells, tl.load(cells, mask=columns < OUTPUTS, other=0.0) + sums, columns < OUTPUTS)
+
+
+class LoRAOps(Launcher):
+    def token_requests(self, step: InputBatch, out: Tensor) -> None:
+        self._launch(token_requests, (len(step.request_rows),), step, out=out, BLOCK=_BLOCK)
+
+    def lora(
+        self,
+        inputs: Tensor | None,
+        stack: LoRAStack,
+        rows: LoRARows,
+        chosen: Tensor | None,
+        out: Tensor,
+        live: Tensor,
+    ) -> None:
+        (_, parts, outputs), (_, max_rank, padded_inputs) = out.shape, stack.down.shape
+        shared = {
+            **rows._asdict(),
+            "shrunk": self._room_for(len(out) * parts * max_rank, "An adapter's rank"),
+            **{"chosen": chosen, "live": live, "BLOCK": _BLOCK},
+            **{"PARTS": parts, "MATRICES": stack.ranks.shape[1], "MAX_RANK": max_rank},
+        }
+        self._launch(
+            lora_shrink,
+            (len(out) * parts, max_rank),
+            stack,
+            inputs=inputs,
+            input_part_step=0 if inputs is None else inputs.stride(1),
+            INPUTS=0 if inputs is None else inputs.shape[2],
+            PADDED_INPUTS=padded_inputs,
+            **shared,
+        )
+        self._launch(
+            lora_expand,
+            (len(out) * parts, cdiv(outputs, _BLOCK)),
+            stack,
+            out=out,
+            out_part_step=out.stride(1),
+            OUTPUTS=outputs,
+            PADDED_OUTPUTS=stack.up.shape[2],
+            **shared,
+        )

@@ -1,13 +1,23 @@
 """The kernels that carry state from token to token. Axis 0 of the grid is a request of the step.
 
-A slot is laid out as csrc/kernels/state_args.h says. A request with a wild row or wild marks gets NaN, and no slot is
-touched for it.
+A slot is laid out as csrc/ops/linear_attention.h says. A request with a wild row or wild marks gets NaN, and no slot
+is touched for it.
 """
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
 
-from surefoot.backends.cuda.kernels.rowwise import overwrite, sigmoid, silu, within
+from surefoot.backends.cuda.common import overwrite, sigmoid, silu, within
+from surefoot.backends.cuda.launch import Launcher, require_shape
+from surefoot.ops.input_batch import InputBatch, RequestTable
+from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
+
+# Narrow strips, so that one request has enough programs to fill the GPU.
+_CONV_STRIP = 64
+_DELTA_STRIP = 16
+_CONV_TOKENS = 16
 
 
 @triton.jit
@@ -45,11 +55,11 @@ def mark_state(
 
 
 @triton.jit(do_not_specialize=["table_rows"])
-def causal_conv(
+def causal_conv1d(
     inputs,
     inputs_stride,
-    taps,
-    taps_stride,
+    weight,
+    weight_stride,
     state,
     state_stride,
     request_rows,
@@ -59,7 +69,7 @@ def causal_conv(
     table_rows,
     out,
     out_stride,
-    TAPS: tl.constexpr,
+    KERNEL_SIZE: tl.constexpr,
     SILU: tl.constexpr,
     RING: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -74,12 +84,12 @@ def causal_conv(
         own = (start + tl.arange(0, TILE_TOKENS))[:, None]
         mask = (own < end) & real
         total = tl.zeros((TILE_TOKENS, STRIP), tl.float32) + tl.where(known, 0.0, float("nan"))
-        for tap in tl.static_range(TAPS):
-            seen = own - (TAPS - 1 - tap)
+        for tap in tl.static_range(KERNEL_SIZE):
+            seen = own - (KERNEL_SIZE - 1 - tap)
             fresh = inputs + (token + seen - first) * inputs_stride + channels
             values = tl.load(fresh, mask=mask & (seen >= first), other=0.0)
             kept = tl.load(ring + seen % RING * CHANNELS, mask=mask & within(seen, first), other=0.0)
-            weights = tl.load(taps + tap * taps_stride + channels, mask=real, other=0.0)
+            weights = tl.load(weight + tap * weight_stride + channels, mask=real, other=0.0)
             total += weights * tl.where(seen >= first, values, kept)
         if SILU:
             total = silu(total)
@@ -124,7 +134,7 @@ def _staged_ring(staged, RING: tl.constexpr, UPDATE: tl.constexpr):
         *("state_stride", "state_slice_stride", "staged", "table_rows"),
     ]
 )
-def delta_rule(
+def gated_delta_rule(
     qkv,
     qkv_stride,
     beta_logits,
@@ -247,3 +257,77 @@ def keep_updates(
         cells = position % RING * UPDATE + lanes
         update = tl.load(_staged_ring(staged, RING, UPDATE) + cells, mask=lanes < UPDATE, other=0.0)
         tl.store(ring + cells, update, mask=lanes < UPDATE)
+
+
+class LinearAttentionOps(Launcher):
+    def mark_state(self, requests: RequestTable, step: InputBatch, marks: StateMarks, lag: int) -> None:
+        given = {**marks._asdict(), "table_rows": len(marks.held), "lag": lag}
+        self._launch(mark_state, (len(step.request_rows),), requests, step, **given, warps=1)
+
+    def causal_conv1d(
+        self, inputs: Tensor, weight: Tensor, silu: bool, state: State, step: InputBatch, out: Tensor
+    ) -> None:
+        channels = inputs.shape[1]
+        require_shape("weight", weight, len(weight), channels)
+        require_shape("out", out, *inputs.shape)
+        ring = state.slots.shape[2] // channels
+        if not 0 < len(weight) - 1 <= ring:
+            raise ValueError("state must hold the inputs that the convolution reads")
+        self._launch(
+            causal_conv1d,
+            (len(step.request_rows), cdiv(channels, _CONV_STRIP)),
+            step,
+            inputs=inputs,
+            weight=weight,
+            state=state.slots,
+            table_rows=len(state.slots),
+            out=out,
+            KERNEL_SIZE=len(weight),
+            SILU=silu,
+            RING=ring,
+            CHANNELS=channels,
+            TILE_TOKENS=_CONV_TOKENS,
+            STRIP=_CONV_STRIP,
+        )
+
+    def gated_delta_rule(
+        self, qkv: Tensor, gates: DeltaGates, key_dim: int, state: State, step: InputBatch, out: Tensor
+    ) -> None:
+        """As many requests at a time as the workspace has room for the updates of their drafts."""
+        entries, heads = len(step.request_rows), len(gates.decay_rates)
+        value_dim, key_heads = out.shape[1] // heads, (qkv.shape[1] - out.shape[1]) // (2 * key_dim)
+        decays = 1 if len(gates.decay_bias) == heads else key_dim
+        require_shape("out", out, len(qkv), heads * value_dim)
+        require_shape("qkv", qkv, len(out), 2 * key_heads * key_dim + heads * value_dim)
+        require_shape("beta_logits", gates.beta_logits, len(qkv), heads)
+        require_shape("decay_logits", gates.decay_logits, len(qkv), heads * decays)
+        require_shape("decay_bias", gates.decay_bias, heads * decays)
+        update = key_dim + value_dim + decays + 1
+        ring = (state.slots.shape[2] - key_dim * value_dim) // update
+        if ring < 0 or state.slots.shape[1] != heads or len(state.slots) < len(state.marks.held):
+            raise ValueError("state must hold a matrix for each head of each request")
+        shared = {"state": state.slots, **state.marks._asdict(), "table_rows": len(state.marks.held)}
+        shared |= {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "UPDATE": update, "RING": ring}
+        each = heads * ring * update
+        shared["staged"] = staged = self._room_for(each, "The state of a request's drafts")
+        at_once = len(staged) // max(1, each)
+        for first in range(0, entries, at_once):
+            count = min(at_once, entries - first)
+            shared |= {"request_rows": step.request_rows[first:], "query_starts": step.query_starts[first:]}
+            self._launch(
+                gated_delta_rule,
+                (count, heads, cdiv(value_dim, _DELTA_STRIP)),
+                step,
+                qkv=qkv,
+                **gates._asdict(),
+                out=out,
+                KEY_HEADS=key_heads,
+                DECAYS=decays,
+                KEY_BLOCK=next_power_of_2(key_dim),
+                DECAY_BLOCK=next_power_of_2(decays),
+                STRIP=_DELTA_STRIP,
+                warps=1,
+                **shared,
+            )
+            if ring:
+                self._launch(keep_updates, (count, heads), step, **shared, BLOCK=next_power_of_2(update))

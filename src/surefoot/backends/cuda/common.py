@@ -1,11 +1,62 @@
-"""Passes of one program over a row of scores in memory. Ties go to the lowest id."""
+"""The Triton functions that several topics call: on a piece of a row, and to find the best of a row of scores.
+
+The search is made by one program, in passes over scores that lie in memory. Ties go to the lowest id.
+"""
 
 import triton
 import triton.language as tl
 
-from surefoot.backends.cuda.kernels.rowwise import overwrite
-
 _DIGITS = tl.constexpr(16)
+
+
+@triton.jit
+def overwrite(pointers, values, mask):
+    """For memory that this program has read. Several threads may each load one element, so all must be done first."""
+    tl.debug_barrier()
+    tl.store(pointers, values, mask=mask)
+
+
+@triton.jit
+def within(index, size):
+    """A wild index gives NaN, which fails its request. A wild read would take the whole process with it."""
+    return (index >= 0) & (index < size)
+
+
+@triton.jit
+def row_piece(live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """This program's row, its columns, and which of them are real. None are in a padding row."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    return row, columns, columns < tl.where(row < tl.load(live), WIDTH, 0)
+
+
+@triton.jit
+def _one_plus_exp(values):
+    """Finite, unless it is NaN."""
+    return 1.0 + tl.exp(tl.where(values > 88.0, 88.0, values))
+
+
+@triton.jit
+def sigmoid(values):
+    return 1.0 / _one_plus_exp(-values)
+
+
+@triton.jit
+def silu(values):
+    return values / _one_plus_exp(-values)
+
+
+@triton.jit
+def soft_bound(values, BOUND: tl.constexpr):
+    return (1.0 - 2.0 / _one_plus_exp(values * (2.0 / BOUND))) * BOUND
+
+
+@triton.jit
+def softplus(values):
+    """log(1 + e) loses a small e, so that takes its series."""
+    small = tl.exp(-tl.abs(values))
+    series = small * (1.0 - small * (0.5 - small * (1.0 / 3.0 - small * 0.25)))
+    return tl.where(values < 0.0, 0.0, values) + tl.where(small < 0.03, series, tl.log(1.0 + small))
 
 
 @triton.jit

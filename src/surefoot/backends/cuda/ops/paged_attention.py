@@ -1,22 +1,100 @@
-"""Attention over the paged cache, with one formula for prefill, decode and verify.
+"""Attention over the paged KV cache, with one formula for prefill, decode and verify.
 
 Keys come in segments fixed by absolute position. Each segment's softmax starts afresh, and the segments are merged in
 order. With few tokens the segments have programs of their own so that the GPU is full, and `merge_segments` merges
 them. With many, or past the segments that the workspace has `room` for, one program does the same in a loop. A segment
 that a query cannot see leaves its bits as they were.
 
-Latent attention is the case in which all heads share one cached entry: its first part is both key and value, and the
-rest is a key for the `rotated` part of the query.
+MLA is the case in which all heads share one cached entry: its first part is both key and value, and the rest is a key
+for the `rotated` part of the query.
 """
+
+from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
 
-from surefoot.backends.cuda.kernels.rowwise import within
+from surefoot.backends.cuda.common import (
+    overwrite,
+    within,
+)
+from surefoot.backends.cuda.launch import SMALLEST_TILE, Launcher, require_shape, tile_side
+from surefoot.ops.input_batch import InputBatch
+from surefoot.ops.paged_attention import AttentionMask, KVCache, RelativeBias
 
-SEGMENT_KEYS = tl.constexpr(256)
+_SEGMENT_KEYS = tl.constexpr(256)
 # Stands in for minus infinity, whose differences are NaN.
 _NO_PEAK = tl.constexpr(-1e30)
+_ATTENTION_ROWS = 32
+_KEY_TILE_BYTES = 16384
+_FEW_TOKENS = 64
+_SEGMENT_PROGRAMS = 16
+
+
+@triton.jit
+def rotate(
+    vector,
+    rope_table,
+    table_rows,
+    position,
+    PAIRS: tl.constexpr,
+    START: tl.constexpr,
+    ROTARY: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """If there is a table, rotates ROTARY of the vector's elements from START on, in place. Returns them all."""
+    lanes = tl.arange(0, BLOCK)
+    own = tl.load(vector + lanes, mask=lanes < WIDTH, other=0.0)
+    if rope_table is not None:
+        half: tl.constexpr = ROTARY // 2
+        places = lanes - START
+        rotates = within(places, ROTARY)
+        if PAIRS:
+            leads, angles, distance = places % 2 == 0, places // 2, 1
+        else:
+            leads, angles, distance = places < half, places % half, half
+        known = within(places, tl.where(within(position, table_rows), ROTARY, 0))
+        cosines = tl.load(rope_table + position.to(tl.int64) * ROTARY + angles, mask=known, other=float("nan"))
+        sines = tl.load(rope_table + position.to(tl.int64) * ROTARY + half + angles, mask=known, other=float("nan"))
+        crossed = tl.load(vector + tl.where(leads, lanes + distance, lanes - distance), mask=rotates, other=0.0) * sines
+        own = tl.where(rotates, tl.where(leads, own * cosines - crossed, own * cosines + crossed), own)
+        overwrite(vector + lanes, own, rotates)
+    return lanes, own
+
+
+@triton.jit(do_not_specialize=["table_rows", "cache_slots"])
+def rope_cache(
+    qkv,
+    qkv_stride,
+    rope_table,
+    table_rows,
+    keys,
+    values,
+    cache_slots,
+    positions,
+    slots,
+    live_tokens,
+    QUERY_HEADS: tl.constexpr,
+    CACHED_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Axis 1 is a head of the queries or the keys. A key's program also writes the value."""
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    if row >= tl.load(live_tokens):
+        return
+    source = qkv + row * qkv_stride + head * HEAD_DIM
+    lanes, rotated = rotate(source, rope_table, table_rows, tl.load(positions + row), False, 0, ROTARY, HEAD_DIM, BLOCK)
+    slot = tl.load(slots + row).to(tl.int64)
+    if (head >= QUERY_HEADS) & within(slot, cache_slots):
+        place, mask = (slot * CACHED_HEADS + head - QUERY_HEADS) * HEAD_DIM + lanes, lanes < HEAD_DIM
+        value = tl.load(source + CACHED_HEADS * HEAD_DIM + lanes, mask=mask, other=0.0)
+        tl.store(keys + place, rotated.to(keys.dtype.element_ty), mask=mask)
+        tl.store(values + place, value.to(values.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -58,14 +136,14 @@ def _tile_rows(
     if WINDOW is not None:
         starts, stops = tl.maximum(0, own - WINDOW + 1), tl.minimum(stops, own + WINDOW)
     # A row at a wild position sees nothing, which makes it 0 / 0.
-    known = within(own, segments * SEGMENT_KEYS) & (stops <= segments * SEGMENT_KEYS)
+    known = within(own, segments * _SEGMENT_KEYS) & (stops <= segments * _SEGMENT_KEYS)
     return tokens.to(tl.int64), heads, real, tl.where(known, starts, 0), tl.where(known, stops, 0)
 
 
 @triton.jit
 def _has_room(stops, room):
     """Whether this tile's segments have programs of their own."""
-    return tl.maximum(1, tl.max(stops, axis=0)) <= room * SEGMENT_KEYS
+    return tl.maximum(1, tl.max(stops, axis=0)) <= room * _SEGMENT_KEYS
 
 
 @triton.jit
@@ -105,7 +183,7 @@ def _partial_rows(partials, tokens, heads, segment, room, GROUP: tl.constexpr, W
 @triton.jit(
     do_not_specialize=["cache_blocks", "cached_heads", "entries", "table_rows", "table_blocks", "segments", "room"]
 )
-def attend(
+def paged_attention(
     queries,
     queries_stride,
     rotated,
@@ -183,13 +261,13 @@ def attend(
 
     peak, total, sums = _nothing_yet(TILE_ROWS, WIDTH)
     for segment in range(
-        first_key // SEGMENT_KEYS + tl.program_id(2), tl.cdiv(end_key, SEGMENT_KEYS), tl.num_programs(2)
+        first_key // _SEGMENT_KEYS + tl.program_id(2), tl.cdiv(end_key, _SEGMENT_KEYS), tl.num_programs(2)
     ):
         own_peak, own_total, own_sums = _nothing_yet(TILE_ROWS, WIDTH)
-        begin = segment * SEGMENT_KEYS
+        begin = segment * _SEGMENT_KEYS
         if WINDOW is not None:
             begin = tl.maximum(begin, first_key // TILE_KEYS * TILE_KEYS)
-        for offset in range(begin, tl.minimum((segment + 1) * SEGMENT_KEYS, end_key), TILE_KEYS):
+        for offset in range(begin, tl.minimum((segment + 1) * _SEGMENT_KEYS, end_key), TILE_KEYS):
             places = offset + tl.arange(0, TILE_KEYS)
             listed = (places >= first_key) & (places < listed_end)
             blocks = tl.load(block_table + row * block_table_stride + places // BLOCK_SIZE, mask=listed, other=-1)
@@ -257,7 +335,7 @@ def merge_segments(
         return
     lanes = tl.arange(0, WIDTH)[None, :]
     peak, total, sums = _nothing_yet(TILE_ROWS, WIDTH)
-    for segment in range(tl.min(starts, axis=0) // SEGMENT_KEYS, tl.cdiv(tl.max(stops, axis=0), SEGMENT_KEYS)):
+    for segment in range(tl.min(starts, axis=0) // _SEGMENT_KEYS, tl.cdiv(tl.max(stops, axis=0), _SEGMENT_KEYS)):
         partial = _partial_rows(partials, tokens, heads, segment, room, GROUP, WIDTH)
         own_sums = tl.load(partial[:, None] + lanes, mask=real[:, None], other=0.0)
         own_peak = tl.load(partial + WIDTH, mask=real, other=0.0)
@@ -265,3 +343,127 @@ def merge_segments(
         peak, total, sums = _merge(peak, total, sums, own_peak, own_total, own_sums)
     cells = tokens[:, None] * out_stride + heads[:, None] * HEAD_DIM + lanes
     tl.store(out + cells, sums / total[:, None], mask=real[:, None] & (lanes < HEAD_DIM))
+
+
+class AttentionLauncher(Launcher):
+    def _attend(
+        self,
+        queries: Tensor,
+        rotated: Tensor | None,
+        cache: KVCache,
+        step: InputBatch,
+        block_table: Tensor,
+        scale: float,
+        mask: AttentionMask,
+        out: Tensor,
+        tile: dict[str, int],
+        bias: RelativeBias | None = None,
+    ) -> None:
+        cache_blocks, block_size, cached_heads, key_width = cache.keys.shape
+        heads, entries = queries.shape[1] // tile["HEAD_DIM"], len(step.request_rows)
+        width, rotary = tile_side(tile["HEAD_DIM"]), key_width - tile["HEAD_DIM"]
+        segments = cdiv(block_table.shape[1] * block_size, _SEGMENT_KEYS.value)
+        # The segments whose sums the workspace can hold for every token. A long context may have more.
+        room = min(segments, len(self._workspace) // (len(queries) * heads * (width + 2)))
+        if room < 2 or len(queries) > _FEW_TOKENS:
+            room = 0
+        tile_keys = max(SMALLEST_TILE, min(64, _KEY_TILE_BYTES // (width * cache.keys.element_size())))
+        grid = (len(queries) // tile["TILE_TOKENS"] + entries, heads // tile["GROUP"])
+        shared = {"entries": entries, "out": out, "segments": segments, "room": room, **tile}
+        shared |= {"CAUSAL": mask.causal, "WINDOW": mask.window, "WIDTH": width}
+
+        def launch(programs: int, partials: Tensor | None) -> None:
+            self._launch(
+                paged_attention,
+                (*grid, programs),
+                cache,
+                step,
+                queries=queries,
+                rotated=rotated,
+                cache_blocks=cache_blocks,
+                cached_heads=cached_heads,
+                block_table=block_table,
+                table_rows=len(block_table),
+                table_blocks=block_table.shape[1],
+                scale=scale,
+                partials=partials,
+                BLOCK_SIZE=block_size,
+                TILE_KEYS=tile_keys,
+                ROTARY=rotary,
+                ROTARY_WIDTH=tile_side(rotary),
+                warps=8 if width > 128 else 4,
+                stages=2,
+                **_relative(bias, tile_keys + tile["TILE_TOKENS"] - 1),
+                **shared,
+            )
+
+        if room:
+            launch(min(room, _SEGMENT_PROGRAMS), self._workspace)
+            self._launch(merge_segments, grid, step, partials=self._workspace, **shared)
+        if room < segments:
+            launch(1, None)
+
+
+class PagedAttentionOps(AttentionLauncher):
+    def rope_cache(self, qkv: Tensor, rope_table: Tensor | None, cache: KVCache, step: InputBatch) -> None:
+        _, _, cached_heads, head_dim = cache.keys.shape
+        query_heads = qkv.shape[1] // head_dim - 2 * cached_heads
+        self._launch(
+            rope_cache,
+            (len(qkv), query_heads + cached_heads),
+            cache,
+            step,
+            qkv=qkv,
+            QUERY_HEADS=query_heads,
+            CACHED_HEADS=cached_heads,
+            HEAD_DIM=head_dim,
+            **rotation(rope_table, cache),
+        )
+
+    def paged_attention(
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        step: InputBatch,
+        block_table: Tensor,
+        scale: float,
+        mask: AttentionMask,
+        out: Tensor,
+        bias: RelativeBias | None = None,
+    ) -> None:
+        require_shape("out", out, *queries.shape)
+        _, _, cached_heads, head_dim = cache.keys.shape
+        heads = queries.shape[1] // head_dim
+        # A tile's height decides the order of its sums, so it must not follow the number of heads that a rank has.
+        group = largest_divisor(heads // cached_heads, _ATTENTION_ROWS)
+        tile = {
+            "GROUP": group,
+            "HEAD_DIM": head_dim,
+            "TILE_TOKENS": _ATTENTION_ROWS // group,
+            "TILE_ROWS": _ATTENTION_ROWS,
+        }
+        if bias:
+            require_shape("states", bias.states, len(queries), heads * len(bias.profiles))
+        self._attend(queries, None, cache, step, block_table, scale, mask, out, tile, bias)
+
+
+def largest_divisor(number: int, most: int) -> int:
+    return max(size for size in range(1, most + 1) if number % size == 0)
+
+
+def _relative(bias: RelativeBias | None, distances: int) -> dict[str, Any]:
+    """`distances` is how many there can be between a tile of queries and one of keys."""
+    if bias is None:
+        return dict.fromkeys((*RelativeBias._fields, "RANK", "RANK_WIDTH", "EXTENT", "BAND"))
+    rank, extent = bias.profiles.shape
+    sizes = {"RANK": rank, "RANK_WIDTH": tile_side(rank), "EXTENT": extent, "BAND": tile_side(distances)}
+    return bias._asdict() | sizes
+
+
+def rotation(rope_table: Tensor | None, cache: KVCache) -> dict[str, Any]:
+    blocks, block_size, _, width = cache.keys.shape
+    rows, rotary = (0, 0) if rope_table is None else rope_table.shape
+    if rotary % 2 or rotary > width:
+        raise ValueError("rope_table must have an even width, at most that of a head")
+    sizes = {"table_rows": rows, "cache_slots": blocks * block_size, "ROTARY": rotary}
+    return {"rope_table": rope_table, **sizes, "BLOCK": next_power_of_2(width), "warps": 1}

@@ -2,12 +2,17 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from surefoot.backends.cuda.kernels.rowwise import overwrite
-from surefoot.ops import input_batch as request_ops
+from surefoot.backends.cuda.common import overwrite
+from surefoot.backends.cuda.launch import Launcher
+from surefoot.ops import input_batch
+from surefoot.ops.input_batch import InputBatch, RequestTable
 
-NO_SLOT = tl.constexpr(request_ops.NO_SLOT)
-NO_TOKEN = tl.constexpr(request_ops.NO_TOKEN)
+NO_SLOT = tl.constexpr(input_batch.NO_SLOT)
+NO_TOKEN = tl.constexpr(input_batch.NO_TOKEN)
+LIST_BLOCK = 256
+MOST_SAMPLES = 32  # For one request in one step: its drafts, and one more.
 
 
 @triton.jit
@@ -131,7 +136,7 @@ def fill_step(
 
 
 @triton.jit
-def _advance(request_rows, request_rows_stride, computed, query_starts, logit_starts):
+def advance(request_rows, request_rows_stride, computed, query_starts, logit_starts):
     """This program's row, its computed length after the step, its first logit row, and how many it has."""
     entry = tl.program_id(0)
     row, first = tl.load(request_rows + entry * request_rows_stride).to(tl.int64), tl.load(logit_starts + entry)
@@ -164,7 +169,7 @@ def accept(
     max_len,
     MOST_SAMPLES: tl.constexpr,
 ):
-    row, advanced, first, count = _advance(request_rows, request_rows_stride, computed, query_starts, logit_starts)
+    row, advanced, first, count = advance(request_rows, request_rows_stride, computed, query_starts, logit_starts)
     if row < 0:
         return
     own, each = row * num_tokens_stride, tl.arange(0, MOST_SAMPLES)
@@ -190,66 +195,17 @@ def accept(
     tl.store(outcome + 3, tl.sum((matches & (each < emitted)).to(tl.int32), axis=0))
 
 
-@triton.jit
-def append_draft(
-    request_rows,
-    request_rows_stride,
-    computed,
-    query_starts,
-    logit_starts,
-    sampled,
-    tokens,
-    tokens_stride,
-    num_tokens,
-    num_tokens_stride,
-    num_drafts,
-):
-    row, advanced, first, count = _advance(request_rows, request_rows_stride, computed, query_starts, logit_starts)
-    if row < 0:
-        return
-    own, token = row * num_tokens_stride, tl.load(sampled + first, mask=count > 0, other=NO_TOKEN)
-    drafts = tl.load(num_drafts + own)
-    overwrite(num_drafts + own, drafts + 1, token != NO_TOKEN)
-    tl.store(computed + row, advanced)
-    tl.store(tokens + row * tokens_stride + tl.load(num_tokens + own) + drafts, token, mask=token != NO_TOKEN)
+class InputBatchOps(Launcher):
+    def prepare_inputs(
+        self, requests: RequestTable, step: InputBatch, block_size: int, slab_rows: int, verify: bool
+    ) -> None:
+        entries = len(step.request_rows)
+        sizes = {"entries": entries, "padded_tokens": len(step.token_ids), "slabs": len(step.live_logits)}
+        self._launch(measure_step, (1,), requests, step, **sizes, slab_rows=slab_rows, VERIFY=verify, BLOCK=LIST_BLOCK)
+        self._launch(fill_step, (entries,), requests, step, BLOCK_SIZE=block_size, BLOCK=LIST_BLOCK)
 
-
-@triton.jit
-def ngram(
-    request_rows,
-    request_rows_stride,
-    tokens,
-    tokens_stride,
-    num_tokens,
-    num_tokens_stride,
-    num_drafts,
-    max_len,
-    SHORTEST: tl.constexpr,
-    LONGEST: tl.constexpr,
-    DRAFTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    row = tl.load(request_rows + tl.program_id(0) * request_rows_stride).to(tl.int64)
-    if row < 0:
-        return
-    own, history = row * num_tokens_stride, tokens + row * tokens_stride
-    length = tl.load(num_tokens + own)
-    # A match's length above the position after it, so the largest is the longest and then the latest.
-    best = tl.zeros((BLOCK,), tl.int64)
-    for offset in range(1, length, BLOCK):
-        ends = offset + tl.arange(0, BLOCK)
-        matching, matched = ends < length, tl.zeros((BLOCK,), tl.int64)
-        for back in range(1, tl.minimum(length, LONGEST) + 1):
-            matching &= ends >= back
-            matching &= tl.load(history + ends - back, mask=matching, other=0) == tl.load(history + length - back)
-            matched += matching.to(tl.int64)
-        best = tl.maximum(best, tl.where(matched >= SHORTEST, matched << 32 | ends, 0))
-    match = tl.max(best, axis=0)
-    source, match_len = match.to(tl.int32), (match >> 32).to(tl.int32)
-    earned = tl.where(match_len == LONGEST, DRAFTS, tl.minimum(1 + match_len, DRAFTS))
-    count = tl.where(source == 0, 0, tl.maximum(tl.minimum(tl.load(max_len + own) - length, earned), 0))
-    each = tl.arange(0, BLOCK)
-    # Past the history's end the copy starts again, which continues a short cycle.
-    drafts = tl.load(history + source + each % (length - source), mask=each < count, other=0)
-    tl.store(history + length + each, drafts, mask=each < count)
-    tl.store(num_drafts + own, count)
+    def accept(self, requests: RequestTable, step: InputBatch, sampled: Tensor, outcomes: Tensor) -> None:
+        grid = (len(step.request_rows),)
+        self._launch(
+            accept, grid, requests, step, sampled=sampled, outcomes=outcomes, MOST_SAMPLES=MOST_SAMPLES, warps=1
+        )

@@ -1,16 +1,18 @@
-"""One program samples one row, by the steps and with the noise of csrc/kernels/sample.h.
+"""One program samples one row, by the steps and with the noise of csrc/ops/sampler.cpp.
 
 The row's scores live in a workspace. A barrier follows each pass that writes them.
 """
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton import next_power_of_2
 
-from surefoot.backends.cuda.kernels.ranking import best_behind, best_of, keep_best, ranks_ahead
-from surefoot.backends.cuda.kernels.rowwise import overwrite
-from surefoot.ops import input_batch as request_ops
+from surefoot.backends.cuda.common import best_behind, best_of, keep_best, overwrite, ranks_ahead
+from surefoot.backends.cuda.launch import Launcher
+from surefoot.backends.cuda.ops.input_batch import NO_TOKEN
+from surefoot.ops.input_batch import RequestTable, Samples
 
-NO_TOKEN = tl.constexpr(request_ops.NO_TOKEN)
 _LIST_BLOCK = tl.constexpr(256)
 
 
@@ -280,3 +282,36 @@ def sample(
                 VOCAB,
                 BLOCK,
             )
+
+
+class SamplerOps(Launcher):
+    def sample(
+        self,
+        logits: Tensor,
+        requests: RequestTable,
+        logit_requests: Tensor,
+        logit_positions: Tensor,
+        samples: Samples,
+        live: Tensor,
+    ) -> None:
+        reports = samples.logprobs.shape[1] > 0
+        self._launch(
+            sample,
+            (len(logits),),
+            requests,
+            logits=logits,
+            logit_requests=logit_requests,
+            logit_positions=logit_positions,
+            live=live,
+            workspace=self._room_for(2 * logits.numel(), "A slab of logits"),
+            sampled=samples.token_ids,
+            logprobs=samples.logprobs if reports else None,
+            logprob_ids=samples.logprob_ids if reports else None,
+            **vocabulary_block(logits.shape[1]),
+        )
+
+
+def vocabulary_block(size: int) -> dict[str, int]:
+    """How one program goes over a row of logits."""
+    block = min(4096, max(64, next_power_of_2(size)))
+    return {"VOCAB": size, "BLOCK": block, "warps": 16 if block == 4096 else 4}

@@ -2,9 +2,12 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton import next_power_of_2
 
-from surefoot.backends.cuda.kernels.rowwise import overwrite, row_piece, sigmoid, softplus
-from surefoot.ops.moe import ScoringFunc
+from surefoot.backends.cuda.common import overwrite, row_piece, sigmoid, softplus
+from surefoot.backends.cuda.launch import Launcher, require_shape
+from surefoot.ops.moe import Routing, ScoringFunc
 
 _SIGMOID = tl.constexpr(int(ScoringFunc.SIGMOID))
 _SQRT_SOFTPLUS = tl.constexpr(int(ScoringFunc.SQRT_SOFTPLUS))
@@ -50,7 +53,7 @@ def _weigh_preset(scores, chosen, weights, scale, RENORMALIZE: tl.constexpr, CHO
 
 
 @triton.jit
-def route(
+def moe_topk(
     logits,
     logits_stride,
     bias,
@@ -102,7 +105,7 @@ def route(
 
 
 @triton.jit
-def mix(
+def moe_sum(
     parts,
     parts_stride,
     parts_slice_stride,
@@ -125,3 +128,25 @@ def mix(
         values = tl.load(parts + row * parts_stride + part * parts_slice_stride + columns, mask=mask, other=0.0)
         total += values * tl.load(weights + row * weights_stride + part)
     overwrite(out + row * out_stride + columns, total, mask)
+
+
+class MoEOps(Launcher):
+    def moe_topk(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, chosen: Tensor, weights: Tensor, live: Tensor
+    ) -> None:
+        rows, count, choices = len(logits), logits.shape[1] - routing.always, chosen.shape[1] - routing.always
+        require_shape("bias", bias, count)
+        require_shape("weights", weights, *chosen.shape)
+        if count % routing.groups or choices > count // routing.groups * min(routing.kept_groups, routing.groups):
+            raise ValueError("routing must keep enough equal groups to choose from")
+        tensors = {"logits": logits, "bias": bias, "chosen": chosen, "weights": weights, "live": live}
+        options = {name.upper(): value for name, value in routing._asdict().items()} | {"SCORE": int(routing.score)}
+        sizes = {"EXPERTS": count, "CHOICES": choices, "BLOCK": next_power_of_2(logits.shape[1])}
+        self._launch(moe_topk, (rows,), **tensors, **options, **sizes, scale=float(routing.scale), warps=1)
+
+    def moe_sum(self, parts: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor, live: Tensor) -> None:
+        require_shape("parts", parts, len(out), weights.shape[1], out.shape[1])
+        require_shape("weights", weights, len(out), parts.shape[1])
+        require_shape("shared", shared, *out.shape)
+        tensors = {"parts": parts, "weights": weights, "shared": shared, "out": out, "live": live}
+        self._launch_on_rows(moe_sum, out, **tensors, PARTS=parts.shape[1])
