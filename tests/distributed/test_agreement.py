@@ -16,8 +16,8 @@ from surefoot import ConfigError
 from surefoot.backends.devices import open_backend
 from surefoot.config.options import EngineOptions
 from surefoot.distributed.group import RankGroup
-from surefoot.distributed.rendezvous import Place, listen
-from surefoot.engine.startup import Sources, assemble_on
+from surefoot.distributed.rendezvous import RankSetup, listen
+from surefoot.engine.startup import Sources, start_rank
 
 pytestmark = pytest.mark.cpu_backend
 
@@ -36,12 +36,12 @@ def start_nodes(*folders):
         flags = {"tensor_parallel_size": size, "nnodes": size, "node_rank": rank, "enforce_eager": True}
         if (folder / "drafter").exists():
             flags["speculative_config"] = {"model": str(folder / "drafter"), "num_speculative_tokens": 2}
-        place = Place(*listener.getsockname(), rank, size, 1, "what the nodes share")
-        group = RankGroup(place, None if rank else listener, torch.device("cpu"), lambda _: None)
+        setup = RankSetup(*listener.getsockname(), rank, size, 1, "what the nodes share")
+        group = RankGroup(setup, None if rank else listener, torch.device("cpu"), lambda _: None)
         with nullcontext() if rank else closing(group), closing(open_backend("cpu", size)) as backend:
             sources = Sources(EngineOptions.from_keywords(folder / "model", flags | {"max_num_seqs": 2}))
             before = bytes_read_by_this_thread()
-            return assemble_on(backend, group, sources).fingerprint, bytes_read_by_this_thread() - before
+            return start_rank(backend, group, sources).fingerprint, bytes_read_by_this_thread() - before
 
     with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(len(folders)) as pool:
         return [each.exception() or each.result() for each in [pool.submit(start, n) for n in range(len(folders))]]

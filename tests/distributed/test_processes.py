@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -108,8 +109,8 @@ def pause(*arguments, real=module.{1}):
 module.{1} = pause
 """
 MOMENTS = {
-    "before joining": PAUSE.format("ranks.leader", "RankGroup.__init__"),
-    "before capture": PAUSE.format("assembly", "_runner"),
+    "before joining": PAUSE.format("launcher", "RankGroup.__init__"),
+    "before capture": PAUSE.format("startup", "_model_runner"),
 }
 
 
@@ -147,3 +148,8 @@ def test_a_signal_during_the_start_gives_one_line_and_leaves_no_process(
 def test_ranks_that_do_not_fit(tiny, flags, message):
     with pytest.raises(ConfigError, match=message):
         LLM(tiny, **flags)
+
+
+def test_a_worker_watches_its_parent_before_it_loads_torch():
+    program = "import sys, surefoot.engine.worker; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

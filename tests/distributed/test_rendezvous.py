@@ -15,9 +15,9 @@ from surefoot import ConfigError, EngineError
 from surefoot.config.options import EngineOptions
 from surefoot.distributed import rendezvous
 from surefoot.distributed.group import RankGroup
-from surefoot.distributed.rendezvous import MOST_UNPROVEN, SECRET_VARIABLE, Place, listen
+from surefoot.distributed.rendezvous import MOST_UNPROVEN, SECRET_VARIABLE, RankSetup, listen
 from surefoot.distributed.shm import make_descriptors
-from surefoot.engine.driver import secret_for
+from surefoot.engine.launcher import secret_for
 
 SECRET, NONCE_BYTES = "what the nodes share", 32
 
@@ -32,8 +32,8 @@ class Nodes:
         self._stack = stack
 
     def start(self, rank, size=2, secret=SECRET):
-        place = Place(*self.address, rank, size, 1, secret)
-        return self.pool.submit(RankGroup, place, None if rank else self.listener, torch.device("cpu"), lambda _: None)
+        setup = RankSetup(*self.address, rank, size, 1, secret)
+        return self.pool.submit(RankGroup, setup, None if rank else self.listener, torch.device("cpu"), lambda _: None)
 
     def joined(self, *starts):
         groups = [start.result() for start in starts]
@@ -127,8 +127,8 @@ def test_four_nodes_gather_more_rows_than_a_socket_holds_and_share_rank_0s_store
     expected = torch.randn(2100, 4100)
 
     def gather(group):
-        share, whole = group.share(4100), torch.zeros_like(expected)
-        group.all_gather(expected[:, share.own], whole, share, torch.tensor([len(whole)]))
+        shard, whole = group.share(4100), torch.zeros_like(expected)
+        group.all_gather(expected[:, shard.own], whole, shard, torch.tensor([len(whole)]))
         return whole
 
     assert all(torch.equal(whole, expected) for whole in nodes.pool.map(gather, groups))
@@ -139,7 +139,7 @@ def test_four_nodes_gather_more_rows_than_a_socket_holds_and_share_rank_0s_store
 def test_every_rank_learns_why_one_failed(nodes):
     groups = nodes.joined(*[nodes.start(rank, 3) for rank in range(3)])
     waiting = nodes.pool.submit(groups[1].receive)
-    groups[2].tell_failure("its disk is gone.")
+    groups[2].announce_failure("its disk is gone.")
     for wait in (waiting.result, lambda: groups[0].exchange(None)):
         with pytest.raises(EngineError, match="rank 2: its disk is gone"):
             wait()

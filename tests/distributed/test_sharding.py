@@ -24,8 +24,8 @@ def test_a_ranks_heads_divide_evenly_among_its_key_heads(heads, key_heads):
     for size in range(1, heads + 1):
         owned = []
         for rank in ranks_of(size):
-            share = rank.shard_heads(heads, key_heads)
-            own, keys = range(heads)[share.heads.own], range(key_heads)[share.shared]
+            shard = rank.shard_heads(heads, key_heads)
+            own, keys = range(heads)[shard.heads.own], range(key_heads)[shard.shared]
             assert [head * key_heads // heads for head in own] == [key for key in keys for _ in own[:: len(keys)]] != []
             owned += own
         assert owned == list(range(heads))

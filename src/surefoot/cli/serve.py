@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     options = engine_options(args)
     signal.signal(signal.SIGTERM, exit_terminated)
     if options.node_rank:
-        from surefoot.engine.driver import serve_node
+        from surefoot.engine.launcher import serve_node
 
         serve_node(options)
         return 0

@@ -1,1 +1,1 @@
-"""Tensor parallelism: how weights are sharded, and how the ranks meet and gather."""
+"""Tensor parallelism: how weights are sharded, and how the ranks connect and all-gather."""

@@ -1,4 +1,4 @@
-"""How ranks find each other, and the connections between them. Nothing is sent until both ends have proved the secret.
+"""How ranks find each other and connect. Nothing is sent until both ends have proved the secret.
 
 torch's TCP store and gloo take any caller, for as long as they run, so neither is used.
 """
@@ -8,19 +8,16 @@ import json
 import logging
 import os
 import secrets
-import select
 import selectors
 import socket
 import struct
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from enum import StrEnum
 from multiprocessing.connection import Connection
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from surefoot.errors import ConfigError
 
@@ -37,15 +34,25 @@ _log = logging.getLogger(__name__)
 Links = dict[int, Connection]  # By the rank at the other end. Use only the methods for bytes: the others pickle.
 
 
+class Purpose(StrEnum):
+    """What a link is for. The values stay, so that nodes of two releases get as far as comparing their versions."""
+
+    HEARTBEAT = "pulse"
+    CONTROL = "orders"
+    ALL_GATHER = "rows"
+
+
 @dataclass(frozen=True)
-class Place:
+class RankSetup:
+    """All that a process needs to join the others."""
+
     address: str  # Of rank 0, as is the port.
     port: int
-    rank: int
+    tp_rank: int
     size: int
     local_size: int
     secret: str = field(repr=False)
-    mailboxes: Sequence[int] = ()  # Inherited descriptors, if all ranks are on this machine's CPU.
+    shm_descriptors: Sequence[int] = ()  # Inherited, if all ranks are on this machine's CPU.
 
 
 def listen(address: str, port: int) -> socket.socket:
@@ -64,47 +71,51 @@ def socket_of(link: Connection) -> socket.socket:
     return socket.socket(fileno=os.dup(link.fileno()))
 
 
-class Meeting:
+class Rendezvous:
     """Every rank makes the same calls. Each returns once all have."""
 
-    def __init__(self, place: Place, listener: socket.socket | None, check: Callable[[], None]) -> None:
+    def __init__(self, setup: RankSetup, listener: socket.socket | None, check: Callable[[], None]) -> None:
         """Rank 0 has the `listener`. `check` is called while waiting, and raises if that is in vain."""
-        self._place = place
+        self._setup = setup
         self._check = check
         self._listener = listener
         self._deadline = time.monotonic() + JOIN_SECONDS
         self._refused: set[str] = set()
 
-    def with_rank_0(self, purpose: str) -> Links:
+    def connect_to_driver(self, purpose: Purpose) -> Links:
+        """Rank 0 gets a link to each worker, and a worker one to rank 0."""
         if self._listener:
-            return self._admit(self._listener, purpose)
-        return {0: self._call(0, self._place.address, self._place.port, purpose)}
+            return self._accept_ranks(self._listener, purpose)
+        return {0: self._connect(0, self._setup.address, self._setup.port, purpose)}
 
-    def with_everyone(self, orders: Links, exchange: Callable[[Any], list[Any]]) -> Links:
+    def connect_to_all(self, control: Links, exchange: Callable[[Any], list[Any]]) -> Links:
         """Each rank calls the lower ones, which listen on the address from which they reach rank 0."""
         if self._listener:
-            exchange((self._place.address, self._place.port))
-            return self._admit(self._listener, "rows")
-        with socket_of(orders[0]) as own, listen(own.getsockname()[0], 0) as listener:
-            lower = exchange(listener.getsockname()[:2])[: self._place.rank]
-            links = {rank: self._call(rank, address, port, "rows") for rank, (address, port) in enumerate(lower)}
-            return links | self._admit(listener, "rows")
+            exchange((self._setup.address, self._setup.port))
+            return self._accept_ranks(self._listener, Purpose.ALL_GATHER)
+        with socket_of(control[0]) as own, listen(own.getsockname()[0], 0) as listener:
+            lower = exchange(listener.getsockname()[:2])[: self._setup.tp_rank]
+            links = {
+                rank: self._connect(rank, address, port, Purpose.ALL_GATHER)
+                for rank, (address, port) in enumerate(lower)
+            }
+            return links | self._accept_ranks(listener, Purpose.ALL_GATHER)
 
-    def _admit(self, listener: socket.socket, purpose: str) -> Links:
+    def _accept_ranks(self, listener: socket.socket, purpose: Purpose) -> Links:
         """All higher ranks. Each is answered with nothing once all are there, or with the reason for refusing it."""
         joined: Links = {}
-        wanted = range(self._place.rank + 1, self._place.size)
+        wanted = range(self._setup.tp_rank + 1, self._setup.size)
         with closing(self._proven_callers(listener)) as callers:
             while missing := [rank for rank in wanted if rank not in joined]:
-                self._go_on(f"The ranks {missing} did not join within {JOIN_SECONDS} s. Start every node.")
+                self._check_waiting(f"The ranks {missing} did not join within {JOIN_SECONDS} s. Start every node.")
                 proven = next(callers)
                 # One that has hung up may be started again.
                 joined = {rank: link for rank, link in joined.items() if not link.poll()}
                 for link, hello in proven:
                     _, their_purpose, rank, size = _HELLO.unpack(hello)
-                    if size != self._place.size:
+                    if size != self._setup.size:
                         refusal = (
-                            f"Ranks 0 and {rank} differ in tensor_parallel_size: {self._place.size} and {size}. "
+                            f"Ranks 0 and {rank} differ in tensor_parallel_size: {self._setup.size} and {size}. "
                             "Give every node the same flags."
                         )
                     elif rank in joined or rank not in wanted or their_purpose != purpose.encode():
@@ -129,7 +140,7 @@ class Meeting:
             del unproven[caller]
             caller.close()
 
-        def greet() -> None:
+        def accept() -> None:
             caller, (host, *_) = listener.accept()
             caller.setblocking(False)
             selector.register(caller, selectors.EVENT_READ)
@@ -144,26 +155,26 @@ class Meeting:
             while True:
                 proven, ready = [], [key.fileobj for key, _ in selector.select(_POLL_SECONDS)]
                 for caller in [each for each in unproven if each in ready]:
-                    host, nonce, said = unproven[caller]
+                    host, nonce, received = unproven[caller]
                     with suppress(OSError):
-                        said += (more := caller.recv(_HELLO.size + _TOKEN_BYTES - len(said)))
-                        if more and len(said) < _HELLO.size + _TOKEN_BYTES:
+                        received += (more := caller.recv(_HELLO.size + _TOKEN_BYTES - len(received)))
+                        if more and len(received) < _HELLO.size + _TOKEN_BYTES:
                             continue
-                        if more and self._answer(caller, host, nonce, bytes(said)):
-                            proven.append((_link(caller), bytes(said[: _HELLO.size])))
+                        if more and self._verify(caller, host, nonce, bytes(received)):
+                            proven.append((_link(caller), bytes(received[: _HELLO.size])))
                     drop(caller)
                 if listener in ready:
                     with suppress(OSError):
-                        greet()
+                        accept()
                 yield proven
         finally:
             for caller in list(unproven):
                 drop(caller)
             selector.close()
 
-    def _answer(self, caller: socket.socket, host: str, nonce: bytes, said: bytes) -> bool:
+    def _verify(self, caller: socket.socket, host: str, nonce: bytes, received: bytes) -> bool:
         """The caller proves itself first, so that a stranger gets nothing to try guesses on."""
-        hello, proof = said[: _HELLO.size], said[_HELLO.size :]
+        hello, proof = received[: _HELLO.size], received[_HELLO.size :]
         known = hmac.compare_digest(proof, self._proof(b"caller", nonce, hello))
         if not known and host not in self._refused:
             self._refused.add(host)
@@ -171,16 +182,16 @@ class Meeting:
         caller.send(self._proof(b"listener", nonce, hello) if known else bytes(_TOKEN_BYTES))
         return known
 
-    def _call(self, rank: int, address: str, port: int, purpose: str) -> Connection:
+    def _connect(self, rank: int, address: str, port: int, purpose: Purpose) -> Connection:
         late = (
             f"Rank {rank} did not answer at {address}:{port} within {JOIN_SECONDS} s, or not all ranks joined it. "
             "Start every node, and check master_addr and master_port."
         )
         while True:
-            self._go_on(late)
+            self._check_waiting(late)
             with suppress(OSError, EOFError), socket.create_connection((address, port), _CONNECT_SECONDS) as peer:
                 hello = _HELLO.pack(
-                    secrets.token_bytes(_TOKEN_BYTES), purpose.encode(), self._place.rank, self._place.size
+                    secrets.token_bytes(_TOKEN_BYTES), purpose.encode(), self._setup.tp_rank, self._setup.size
                 )
                 nonce = _read_token(peer)
                 peer.sendall(hello + self._proof(b"caller", nonce, hello))
@@ -191,7 +202,7 @@ class Meeting:
                     )
                 link = _link(peer)
                 while not link.poll(_POLL_SECONDS):
-                    self._go_on(late)
+                    self._check_waiting(late)
                 if refusal := json.loads(link.recv_bytes()):
                     raise ConfigError(refusal)
                 return link
@@ -199,46 +210,12 @@ class Meeting:
 
     def _proof(self, role: bytes, nonce: bytes, hello: bytes) -> bytes:
         """Both nonces keep it from being replayed, and the role from being sent back."""
-        return hmac.digest(os.fsencode(self._place.secret), role + nonce + hello, "sha256")
+        return hmac.digest(os.fsencode(self._setup.secret), role + nonce + hello, "sha256")
 
-    def _go_on(self, late: str) -> None:
+    def _check_waiting(self, late: str) -> None:
         self._check()
         if time.monotonic() > self._deadline:
             raise ConfigError(late)
-
-
-class Mesh:
-    """As `Mailboxes`, across machines: each rank sends its rows to every other, and takes theirs meanwhile."""
-
-    def __init__(self, links: Mapping[int, Connection], rank: int) -> None:
-        self._links = links
-        self._rank = rank
-        for link in links.values():
-            os.set_blocking(link.fileno(), False)
-
-    def exchange(self, own: NDArray[np.float32], widest: int, check: Callable[[float], None]) -> NDArray[np.float32]:
-        parts = np.zeros((len(self._links) + 1, *own.shape[:-1], widest), np.float32)
-        parts[self._rank, ..., : own.shape[-1]] = own
-        unread = {link.fileno(): parts[rank].data.cast("B") for rank, link in self._links.items()}
-        unsent = dict.fromkeys(unread, parts[self._rank].data.cast("B"))
-        while True:
-            for left, move in ((unsent, os.writev), (unread, os.readv)):
-                for descriptor, rest in list(left.items()):
-                    with suppress(BlockingIOError):
-                        if not (moved := move(descriptor, [rest])):
-                            raise EOFError
-                        left[descriptor] = rest[moved:]
-                        if moved == len(rest):
-                            del left[descriptor]
-            if not (unsent or unread):
-                return parts
-            waits, began = select.poll(), time.perf_counter()
-            for descriptor in unsent | unread:
-                waits.register(
-                    descriptor, select.POLLOUT * (descriptor in unsent) | select.POLLIN * (descriptor in unread)
-                )
-            while not waits.poll(1000 * _POLL_SECONDS):
-                check(time.perf_counter() - began)
 
 
 def _read_token(peer: socket.socket) -> bytes:

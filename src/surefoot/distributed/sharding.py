@@ -68,13 +68,13 @@ class Ranks:
         self.require_heads(heads, self.size)
         group = heads // key_heads
         if key_heads >= self.size:
-            share = Shard(_cuts(key_heads, self.size), self.rank).times(group)
+            shard = Shard(_cuts(key_heads, self.size), self.rank).times(group)
         else:
             sizes = [size for ranks in _sizes(self.size, key_heads) for size in _sizes(group, ranks)]
-            share = Shard((0, *accumulate(sizes)), self.rank)
-        return HeadShard(share, slice(share.own.start // group, -(-share.own.stop // group)))
+            shard = Shard((0, *accumulate(sizes)), self.rank)
+        return HeadShard(shard, slice(shard.own.start // group, -(-shard.own.stop // group)))
 
-    def all_gather(self, own: Tensor, whole: Tensor, share: Shard, live: Tensor) -> None:
+    def all_gather(self, own: Tensor, whole: Tensor, shard: Shard, live: Tensor) -> None:
         """Puts each rank's `own` into its range of the last axis of `whole`, of which it may be a view."""
         raise NotImplementedError
 
@@ -82,8 +82,8 @@ class Ranks:
         """Each rank's JSON value. Every rank must call this at the same point."""
         return [value]
 
-    def reports(self) -> list[Any]:
-        """What each rank last said of itself, if there are several."""
+    def reports(self, own: dict[str, Any]) -> list[Any]:
+        """With several ranks: `own`, which is rank 0's, and the report of each worker's last heartbeat."""
         return []
 
     def close(self) -> None:

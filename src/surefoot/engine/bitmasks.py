@@ -6,8 +6,9 @@ from concurrent.futures import Future, wait
 
 import numpy as np
 
+from surefoot.engine.driver import Executor
 from surefoot.ops.input_batch import NO_TOKEN
-from surefoot.runner.model_runner import ModelRunner, PendingTails, Tail, TailSpan
+from surefoot.runner.model_runner import PendingTails, Tail, TailSpan
 from surefoot.scheduler.request import Request, ScheduledRequest
 from surefoot.scheduler.stats import Counters
 from surefoot.structured_output.grammar import Grammar
@@ -25,7 +26,7 @@ class StepMasks:
     """Make it just before the step is queued."""
 
     def __init__(
-        self, runner: ModelRunner, guided: Sequence[tuple[ScheduledRequest, Grammar]], counters: Counters
+        self, runner: Executor, guided: Sequence[tuple[ScheduledRequest, Grammar]], counters: Counters
     ) -> None:
         # They sample with whatever mask was there, so their results must be dropped.
         self.abandoned: list[Request] = []
@@ -42,9 +43,7 @@ class StepMasks:
         self._tails = PendingTails(runner.backend, runner.requests, self._spans) if self._spans else None
 
     @classmethod
-    def of(
-        cls, runner: ModelRunner, scheduled_reqs: Sequence[ScheduledRequest], counters: Counters
-    ) -> "StepMasks | None":
+    def of(cls, runner: Executor, scheduled_reqs: Sequence[ScheduledRequest], counters: Counters) -> "StepMasks | None":
         guided = [
             (scheduled, guide)
             for scheduled in scheduled_reqs

@@ -11,7 +11,7 @@ from surefoot.checkpoint.generation_config import GenerationDefaults
 from surefoot.config.options import EngineOptions
 from surefoot.engine.bitmasks import StepMasks
 from surefoot.engine.intake import Intake
-from surefoot.engine.startup import assemble
+from surefoot.engine.startup import start_engine
 from surefoot.errors import EngineError, RequestError, SurefootError
 from surefoot.outputs import CompletionOutput
 from surefoot.runner.io import Outcome, PendingStep, SchedulerOutput
@@ -44,7 +44,7 @@ class EngineCore:
 
     def __init__(self, options: EngineOptions, aux_layers: Sequence[int] = ()) -> None:
         """With `aux_layers`, each request's `aux_hidden_states` gets the streams that leave those layers."""
-        parts = assemble(options, aux_layers)
+        parts = start_engine(options, aux_layers)
         capacity = parts.runner.capacity
         self.options = options
         self.runner = parts.runner
@@ -151,13 +151,14 @@ class EngineCore:
         )
 
     def graph_report(self) -> dict[str, Any]:
+        report = self.runner.report()
         return {
             "device": self.runner.backend.device.type,
             "async_depth": self._depth,
             "overlapped_steps": self._counters.overlapped_steps,
             "drafting": asdict(self.drafting.stats()) if self.drafting else None,
-            **self.runner.report(),
-            "ranks": self._ranks.reports(),
+            **report,
+            "ranks": self._ranks.reports(report),
         }
 
     def close(self) -> None:

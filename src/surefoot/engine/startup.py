@@ -1,4 +1,4 @@
-"""Start-up: from options to a runner with its graphs captured."""
+"""Start-up, step by step: from options to a model runner with its graphs captured."""
 
 import logging
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from surefoot.backends.devices import open_backend
 from surefoot.backends.interface import Backend
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.options import EngineOptions
-from surefoot.distributed.group import RankGroup
 from surefoot.distributed.sharding import Ranks
-from surefoot.engine import driver, memory
-from surefoot.engine.driver import Driver, DriverRunner
+from surefoot.engine import agreement, memory
+from surefoot.engine.driver import Driver, Executor
 from surefoot.engine.fingerprint import fingerprint, weights_digest
+from surefoot.engine.launcher import DriverGroup
 from surefoot.engine.lora import LoRAReader
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
@@ -41,7 +41,9 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Parts:
-    runner: ModelRunner
+    """What a start gives the core."""
+
+    runner: Executor
     ranks: Ranks
     drafting: Drafting | None  # Only on rank 0, which makes the choices that depend on timing.
     loras: LoRAReader
@@ -54,8 +56,23 @@ class Parts:
     weights_digest: str
 
 
+def start_engine(options: EngineOptions, aux_layers: Sequence[int]) -> Parts:
+    """On rank 0, which starts the workers of its node."""
+    if aux_layers and (options.speculation or options.enable_prefix_caching):
+        raise ConfigError("Aux hidden states are recorded only without a drafter and without prefix caching.")
+    with ExitStack() as on_failure:
+        backend = open_backend(options.device, options.local_ranks)
+        on_failure.callback(backend.close)
+        sources = Sources(options)
+        ranks = DriverGroup(options, backend.device) if options.tensor_parallel_size > 1 else Ranks()
+        on_failure.callback(ranks.close)
+        parts = start_rank(backend, ranks, sources, aux_layers)
+        on_failure.pop_all()
+    return parts
+
+
 class Sources:
-    """All that can be refused without the weights."""
+    """The configs and the tokenizer, opened: all that can be refused without the weights."""
 
     def __init__(self, options: EngineOptions) -> None:
         source = DummySource if options.load_format == "dummy" else ModelSource
@@ -76,25 +93,12 @@ class Sources:
         self.context = memory.context_length(options, self.target)
 
 
-def assemble(options: EngineOptions, aux_layers: Sequence[int]) -> Parts:
-    """On rank 0."""
-    if aux_layers and (options.speculation or options.enable_prefix_caching):
-        raise ConfigError("Taps are recorded only without a drafter and without prefix caching.")
-    with ExitStack() as on_failure:
-        backend = open_backend(options.device, options.local_ranks)
-        on_failure.callback(backend.close)
-        sources = Sources(options)
-        ranks = Driver(options, backend.device) if options.tensor_parallel_size > 1 else Ranks()
-        on_failure.callback(ranks.close)
-        parts = assemble_on(backend, ranks, sources, aux_layers)
-        on_failure.pop_all()
-    return parts
-
-
-def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Sequence[int] = ()) -> Parts:
+def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Sequence[int] = ()) -> Parts:
     """On every rank, at the same time."""
     options, target, drafter, tokenizer = sources.options, sources.target, sources.drafter, sources.tokenizer
-    driver.require_same_settings(ranks, options, backend, target, drafter)
+    agreement.require_same_settings(ranks, options, backend, target, drafter)
+
+    # Load the weights.
     available = backend.available_bytes(options.gpu_memory_utilization)
 
     def spare_bytes() -> int:
@@ -105,15 +109,18 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Se
     placement = Placement(backend, ranks, sources.context)
     model = target.load(placement, options.attention_backend, bank)
     draft_model = drafter.load(placement, model) if drafter else None
-    driver.require_same_weights(ranks, target, drafter)
+    agreement.require_same_weights(ranks, target, drafter)
+    checksums = agreement.every_checksum(ranks, target)
     aux_hidden_states = model.tap(aux_layers) if aux_layers else None
+
+    # Size the KV cache from the memory that they leave.
     models: memory.Models = [model, draft_model] if draft_model else [model]
     encoders = _audio_runners(models, backend)
     spare = (
         spare_bytes() - (bank.total_bytes if bank else 0) - sum(encoder.buffer_bytes for encoder in encoders.values())
     )
     capacity, cache = _capacity(sources, backend, models, spare, ranks.size)
-    capacity = driver.smallest_capacity(ranks, capacity)
+    capacity = agreement.smallest_capacity(ranks, capacity)
     _log.info(
         "loaded %s in %s on %s (%s)%s; the cache holds %s tokens in up to %.2f GiB",
         options.model,
@@ -126,11 +133,12 @@ def assemble_on(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Se
     )
     if encoders and (remedy := missing_extra()):
         _log.warning("Only text will be taken. %s", remedy)
-    checksums = driver.every_checksum(ranks, target)
-    runner = _runner(sources, backend, ranks, model, capacity, aux_hidden_states, encoders)
+
+    # Allocate the buffers, and capture and check the graphs.
+    runner = _model_runner(sources, backend, model, capacity, aux_hidden_states, encoders)
     tokenizer_eos = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
     return Parts(
-        runner=runner,
+        runner=Driver(runner, ranks) if isinstance(ranks, DriverGroup) else runner,
         ranks=ranks,
         drafting=_drafting(runner, model, drafter) if drafter and ranks.rank == 0 else None,
         loras=LoRAReader(target, bank),
@@ -183,10 +191,9 @@ def _capacity(
     return capacity, cache
 
 
-def _runner(
+def _model_runner(
     sources: Sources,
     backend: Backend,
-    ranks: Ranks,
     model: Decoder,
     capacity: Capacity,
     aux_hidden_states: Scratch | None,
@@ -201,8 +208,7 @@ def _runner(
     if spec:
         settings = replace(settings, enforce_eager=spec.config.enforce_eager)
         drafter = spec.build(GraphRunner("drafter", spec.allocate(program), settings))
-    kind = DriverRunner if isinstance(ranks, Driver) else ModelRunner
-    runner = kind(
+    runner = ModelRunner(
         target, PromptLogprobsRunner(model, program.buffers), drafter, model.loras, aux_hidden_states, encoders
     )
     for graphs in runner.graph_runners:
@@ -210,10 +216,6 @@ def _runner(
             encoder.attach(graphs.buffers.caches)
             size = encoder.buffer_bytes / 2**20
             _log.info("%s: its audio encoder runs outside graphs, in %.0f MiB of buffers", graphs.name, size)
-    if isinstance(ranks, RankGroup):
-        ranks.report = runner.report
-        if isinstance(runner, DriverRunner):
-            runner.lead(ranks)
     return runner
 
 

@@ -1,4 +1,8 @@
-"""The process of a rank other than 0. The process that started it sends its place and options, and speaks for it."""
+"""The process of a rank other than 0: it starts as rank 0 does, and then makes the driver's calls.
+
+Its parent sends it its arguments, and reports its error. torch takes seconds to import, so that comes only once the
+process would notice the end of its parent.
+"""
 
 import json
 import os
@@ -9,48 +13,19 @@ import traceback
 from collections import deque
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from surefoot.config.options import EngineOptions
-from surefoot.distributed.group import RankGroup
-from surefoot.distributed.rendezvous import Place
-from surefoot.engine.driver import CALLS, CheckAll, ExecuteModel, WriteMasks
+from surefoot.distributed.rendezvous import RankSetup
 from surefoot.errors import EngineError, SurefootError
 from surefoot.host.memory import collect_rarely
-from surefoot.runner.io import PendingStep
-from surefoot.runner.model_runner import ModelRunner
+
+if TYPE_CHECKING:
+    from surefoot.distributed.group import RankGroup
+    from surefoot.engine.driver import Executor
+    from surefoot.runner.io import PendingStep
 
 _MOST_IN_FLIGHT = 2
-
-
-def follow(runner: ModelRunner, group: RankGroup) -> None:
-    """Until rank 0 closes, which it may do in the middle of a step."""
-    try:
-        _take_orders(runner, group)
-    except Exception:
-        if not group.closed:
-            raise
-
-
-def _take_orders(runner: ModelRunner, group: RankGroup) -> NoReturn:
-    def take_masks() -> None:
-        call = CALLS.decode(group.receive())
-        assert isinstance(call, WriteMasks)
-        for row, masks in call.rows:
-            runner.write_masks(row, masks)
-
-    in_flight: deque[PendingStep] = deque()
-    while True:
-        match CALLS.decode(group.receive()):
-            case ExecuteModel(plan, masked):
-                in_flight.append(runner.execute_model(plan, take_masks if masked else None))
-            case CheckAll():
-                runner.check_all()
-            case _:
-                raise EngineError("Rank 0 sent an order that this rank does not know. Run one version on every node.")
-        # Rank 0 has the result, so this is only to learn of a failure.
-        while len(in_flight) > _MOST_IN_FLIGHT or (in_flight and in_flight[0].finished()):
-            in_flight.popleft().download.wait()
 
 
 def main() -> NoReturn:
@@ -58,45 +33,77 @@ def main() -> NoReturn:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     parent = Connection(sys.stdin.fileno())
     try:
-        brief = json.loads(parent.recv_bytes())
+        arguments = json.loads(parent.recv_bytes())
     except (OSError, EOFError):
         os._exit(0)
-    # Before the imports, which take seconds.
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     collect_rarely()
+    _run(parent, RankSetup(**arguments["setup"]), arguments["model"], arguments["options"])
+    # Not a plain exit, which would wait for collectives that will never finish.
+    os._exit(0)
+
+
+def _exit_with(parent: Connection) -> None:
+    parent.poll(None)
+    os._exit(0)
+
+
+def _run(parent: Connection, setup: RankSetup, model: str, keywords: dict[str, Any]) -> None:
     from surefoot.backends.devices import open_backend
     from surefoot.distributed.group import RankGroup
-    from surefoot.engine.startup import Sources, assemble_on
+    from surefoot.engine.startup import Sources, start_rank
 
-    place, group, failing = Place(**brief["place"]), None, threading.Lock()
+    group, failing = None, threading.Lock()
 
     def fail(error: Exception) -> NoReturn:
-        failing.acquire()  # The pulse's thread may come here too.
+        failing.acquire()  # The heartbeat's thread may come here too.
         cause = str((group and group.lost) or error)
         if not isinstance(error, SurefootError) and not (group and group.lost):
             traceback.print_exception(error)
             # Every client is told the cause, and this one's text may quote a request.
             cause = f"it failed with a {type(error).__name__}, which the log of its node has."
         if group:
-            group.tell_failure(cause)
+            group.announce_failure(cause)
         with suppress(OSError):
-            parent.send_bytes(json.dumps(f"rank {place.rank}: {cause}").encode())
+            parent.send_bytes(json.dumps(f"rank {setup.tp_rank}: {cause}").encode())
         os._exit(1)
 
     try:
-        options = EngineOptions.from_keywords(brief["model"], brief["options"])
-        backend = open_backend(options.device, place.local_size)
-        group = RankGroup(place, None, backend.device, fail)
-        follow(assemble_on(backend, group, Sources(options)).runner, group)
+        options = EngineOptions.from_keywords(model, keywords)
+        backend = open_backend(options.device, setup.local_size)
+        group = RankGroup(setup, None, backend.device, fail)
+        _make_calls(start_rank(backend, group, Sources(options)).runner, group)
     except Exception as error:
         fail(error)
-    # Not a plain exit, which would wait for collectives that will never finish.
-    os._exit(0)
 
 
-def _end_with(parent: Connection) -> None:
-    parent.poll(None)
-    os._exit(0)
+def _make_calls(runner: "Executor", group: "RankGroup") -> None:
+    """Until the driver closes, which it may do in the middle of a step."""
+    from surefoot.engine.driver import CALLS, CheckAll, ExecuteModel, WriteMasks
+
+    def receive_masks() -> None:
+        call = CALLS.decode(group.receive())
+        assert isinstance(call, WriteMasks)
+        for row, masks in call.rows:
+            runner.write_masks(row, masks)
+
+    group.report = runner.report
+    in_flight: deque[PendingStep] = deque()
+    try:
+        while True:
+            match CALLS.decode(group.receive()):
+                case ExecuteModel(scheduler_output, masked):
+                    in_flight.append(runner.execute_model(scheduler_output, receive_masks if masked else None))
+                case CheckAll():
+                    runner.check_all()
+                case WriteMasks():
+                    raise EngineError("Rank 0 sent masks outside a step. Run one version on every node.")
+            # The driver has the result, so this is only to learn of a failure.
+            while len(in_flight) > _MOST_IN_FLIGHT or (in_flight and in_flight[0].finished()):
+                in_flight.popleft().download.wait()
+    except Exception:
+        if not group.closed:
+            raise
 
 
 if __name__ == "__main__":
