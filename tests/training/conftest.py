@@ -1,8 +1,8 @@
-"""A target that a drafter can learn from its taps, and not from the anchor alone.
+"""A target that a drafter can learn from its aux hidden states, and not from the anchor alone.
 
 It writes letters. The next letter follows from the last by one of six cycles, and a digit in the prompt picks the
 cycle. Layer 0 copies that digit to every position as a key, the next layers each renumber the key, and the last one
-looks up the letter. So a tap from the wrong layer gives a wrong key.
+looks up the letter. So the wrong layer gives a wrong key.
 """
 
 import fcntl

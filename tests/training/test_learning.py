@@ -1,4 +1,4 @@
-"""What training writes must draft well in the engine, and must owe that to the taps."""
+"""What training writes must draft well in the engine, and must owe that to the aux hidden states."""
 
 import json
 
@@ -50,7 +50,7 @@ def test_a_trained_drafter_is_accepted_as_often_as_training_said(trained, accept
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_acceptance_falls_when_the_taps_are_zeroed(trained, acceptance, method):
+def test_acceptance_falls_when_the_aux_hidden_states_are_zeroed(trained, acceptance, method):
     folder, _ = trained(method)
     tensors = load_file(folder / "model.safetensors")
     save_file(tensors | {"fc.weight": torch.zeros_like(tensors["fc.weight"])}, folder / "model.safetensors")
@@ -58,7 +58,7 @@ def test_acceptance_falls_when_the_taps_are_zeroed(trained, acceptance, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_acceptance_falls_when_the_taps_are_shifted_by_a_layer(trained, acceptance, method):
+def test_acceptance_falls_when_the_aux_hidden_states_are_shifted_by_a_layer(trained, acceptance, method):
     folder, _ = trained(method)
     config = json.loads((folder / "config.json").read_text())
     fields = config.get("dflash_config", config)

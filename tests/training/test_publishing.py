@@ -19,7 +19,7 @@ def reopen(model, method, folder):
     target = Target(ModelSource(Checkpoint.open(str(model)), "auto"), CPU)
     drafter = Trainer(Recipe(method=method), target, store, folder / "training/state.safetensors").drafter
     reply = store.held_out[0]
-    return drafter, store.streams(reply, CPU)[0], reply.token_ids, reply.anchors
+    return drafter, store.hidden_states(reply, CPU)[0], reply.token_ids, reply.anchors
 
 
 @torch.no_grad()
@@ -30,16 +30,16 @@ def test_the_dflash_package_loads_the_drafter_and_agrees_with_it(cycling, traine
         folder, _ = trained(method)
     oracle, loading = getattr(dflash, architecture).from_pretrained(folder, output_loading_info=True)
     assert not any(loading.values()), loading
-    drafter, taps, token_ids, anchors = reopen(cycling, method, folder)
+    drafter, aux_hidden_states, token_ids, anchors = reopen(cycling, method, folder)
     assert oracle.target_layer_ids == list(drafter.target.aux_layers)
-    ours = drafter(taps, token_ids, anchors)
+    ours = drafter(aux_hidden_states, token_ids, anchors)
     for index in (0, 7, -1):
         anchor = int(anchors[index])
         block = torch.tensor([token_ids[anchor], *[oracle.mask_token_id] * (oracle.block_size - 1)])
         theirs = oracle(
             position_ids=torch.arange(anchor + len(block))[None],
             noise_embedding=drafter.target.embedding[block][None],
-            target_hidden=taps[None, :anchor],
+            target_hidden=aux_hidden_states[None, :anchor],
         )[:, 1:]
         torch.testing.assert_close(ours[index], theirs[0], atol=1e-4, rtol=1e-4)
         if method == "dflash2":
@@ -66,9 +66,9 @@ def test_confidence_is_high_on_a_target_that_was_learnt_and_low_on_one_that_cann
     cycling, tiny, trained, train, tmp_path
 ):
     def mean_confidence(model, folder):
-        drafter, taps, token_ids, anchors = reopen(model, "dspark", folder)
+        drafter, aux_hidden_states, token_ids, anchors = reopen(model, "dspark", folder)
         with torch.no_grad():
-            first_rows = drafter(taps, token_ids, anchors)[:, 0]
+            first_rows = drafter(aux_hidden_states, token_ids, anchors)[:, 0]
             odds = drafter.confidence_head(first_rows, drafter.markov_head.markov_w1(token_ids[anchors]))
         return odds.sigmoid().mean()
 

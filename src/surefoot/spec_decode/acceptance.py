@@ -36,6 +36,7 @@ class AcceptanceStats:
 
 class Acceptance:
     def __init__(self, num_drafts: int, drafter_model: str | None) -> None:
+        """`drafter_model` is None for a method without weights."""
         self._drafter_model = drafter_model
         self._drafts = 0
         self._draft_tokens = 0
@@ -50,7 +51,7 @@ class Acceptance:
         self._draft_tokens += drafted
         for position in range(accepted):
             self._accepted_per_position[position] += 1
-        # Prompt lookup misses on ordinary text, and no drafter knows a request's grammar. Neither is a fault.
+        # A lookup misses on ordinary text, and no drafter knows a request's grammar. Neither is a fault.
         if self._drafter_model is not None and not constrained:
             self._watch(accepted > 0)
 

@@ -27,58 +27,13 @@ _TRIAL_STEPS = 4
 _TRIAL_MARGIN = 1.5  # Starting and stopping a drafter costs more than its steps show.
 _BASELINE_STEPS = 2
 # Choosing takes the host's time too, which on a CPU is the model's. A choice of no drafts stands for these steps.
-_RESTING_STEPS = 4
+_SKIPPED_STEPS = 4
 
 
 class Verification(NamedTuple):
-    asked: int  # The drafts that it was meant to have. Prompt lookup may find fewer.
+    asked: int  # The drafts that it was meant to have. A lookup may find fewer.
     drafted: int
     accepted: int
-
-
-class _Chain:
-    """For each position, the chance of getting past it, having got that far."""
-
-    def __init__(self, length: int, first_guess: float) -> None:
-        self._rates = np.full(length, first_guess)
-        self._weights = np.zeros(length)
-
-    def record(self, limits: Sequence[int], passed: Sequence[int]) -> None:
-        """Each try got past `passed` positions, of at most `limits`."""
-        self._weights *= _DECAY
-        if not any(limits):
-            return
-        positions = np.arange(len(self._rates))
-        tries = (np.minimum(np.add(passed, 1), limits)[:, None] > positions).sum(0)
-        passes = (np.array(passed)[:, None] > positions).sum(0)
-        self._weights += tries
-        self._rates += (passes - tries * self._rates) / (self._weights + _GUESS_WEIGHT)
-
-    def survival(self) -> Floats:
-        rates, weights = self._rates.tolist(), self._weights.tolist()
-        # A position that has seldom been reached is taken to be like the one before it.
-        for position in range(1, len(rates)):
-            trust = weights[position] / (weights[position] + _GUESS_WEIGHT)
-            rates[position] = trust * rates[position] + (1 - trust) * rates[position - 1]
-        return np.cumprod(rates)
-
-
-class AcceptanceEstimator:
-    def __init__(self, num_drafts: int) -> None:
-        self._made = _Chain(num_drafts, 1.0)
-        self._accepted = _Chain(num_drafts, _FIRST_GUESS)
-
-    def record(self, verifications: Sequence[Verification]) -> None:
-        asked, drafted, accepted = zip(*verifications, strict=True)
-        self._made.record(asked, drafted)
-        self._accepted.record(asked, accepted)
-
-    def made(self) -> Floats:
-        """For each position, the chance that there is a draft."""
-        return self._made.survival()
-
-    def accepted(self) -> Floats:
-        return self._accepted.survival()
 
 
 class Backlog(NamedTuple):
@@ -103,8 +58,8 @@ class DraftPolicy:
         self._allowance = 0.0  # Since the last drafts.
         self._trial_steps = 0
         self._baseline_steps = 0
-        self._resting_steps = 0
-        self._resting_requests = 0
+        self._steps_to_skip = 0
+        self._requests_when_chosen = 0
 
     def choose(self, step_tokens: int, ready: int, backlogs: Sequence[Backlog], most: int) -> Choice:
         """For the requests that sample in a step: `ready` of them have no backlog. The shortest backlogs come first."""
@@ -113,14 +68,18 @@ class DraftPolicy:
         self._allowance += income
         if (requests := ready + len(backlogs)) == 0 or most == 0:
             return Choice()
-        if self._resting_steps and requests == self._resting_requests:
-            self._resting_steps -= 1
+        if self._steps_to_skip and requests == self._requests_when_chosen:
+            self._steps_to_skip -= 1
             return Choice()
         drafts, speedup = self._best(requests, requests, most)
-        choice = self._invest(ready, backlogs, most, drafts, speedup) if drafts else self._try(ready, backlogs, most)
+        choice = (
+            self._choose_when_paying(ready, backlogs, most, drafts, speedup)
+            if drafts
+            else self._choose_trial(ready, backlogs, most)
+        )
         if choice.drafts:
             self._allowance = 0
-        self._resting_steps, self._resting_requests = (0 if drafts or choice.drafts else _RESTING_STEPS), requests
+        self._steps_to_skip, self._requests_when_chosen = (0 if drafts or choice.drafts else _SKIPPED_STEPS), requests
         return choice
 
     def could_pay(self, requests: int, most: int) -> bool:
@@ -166,7 +125,10 @@ class DraftPolicy:
         costs = 1 + (made * np.diff(self._costs.relative(requests, drafting, len(made)))).cumsum()
         return np.concatenate([[1], (1 + accepted.cumsum() * drafting / requests) / costs])
 
-    def _invest(self, ready: int, backlogs: Sequence[Backlog], most: int, drafts: int, speedup: float) -> Choice:
+    def _choose_when_paying(
+        self, ready: int, backlogs: Sequence[Backlog], most: int, drafts: int, speedup: float
+    ) -> Choice:
+        """Drafts pay. Catches up with the backlogs whose replies will save more time than that takes."""
         requests = ready + len(backlogs)
         if self._costs.wants_baseline(requests):
             self._baseline_steps = _BASELINE_STEPS
@@ -185,7 +147,7 @@ class DraftPolicy:
             drafts = self._best(requests, ready + caught_up, most)[0]
         return Choice(drafts, caught_up if drafts else 0)
 
-    def _try(self, ready: int, backlogs: Sequence[Backlog], most: int) -> Choice:
+    def _choose_trial(self, ready: int, backlogs: Sequence[Backlog], most: int) -> Choice:
         """A few steps of one draft, whenever the allowance has paid for them. The text may have changed."""
         requests, drafting = ready + len(backlogs), ready or 1
         if self._trial_steps == 0:
@@ -200,3 +162,51 @@ class DraftPolicy:
             return Choice()
         self._trial_steps -= 1
         return Choice(1, 0 if ready else 1)
+
+
+class AcceptanceEstimator:
+    """Moving averages over recent verifications, for each position of a draft."""
+
+    def __init__(self, num_drafts: int) -> None:
+        self._made = _PassRates(num_drafts, 1.0)
+        self._accepted = _PassRates(num_drafts, _FIRST_GUESS)
+
+    def record(self, verifications: Sequence[Verification]) -> None:
+        asked, drafted, accepted = zip(*verifications, strict=True)
+        self._made.record(asked, drafted)
+        self._accepted.record(asked, accepted)
+
+    def made(self) -> Floats:
+        """For each position, the chance that there is a draft."""
+        return self._made.survival()
+
+    def accepted(self) -> Floats:
+        """For each position, the chance that its draft is accepted."""
+        return self._accepted.survival()
+
+
+class _PassRates:
+    """For each position, the chance of getting past it, having got that far."""
+
+    def __init__(self, length: int, first_guess: float) -> None:
+        self._rates = np.full(length, first_guess)
+        self._weights = np.zeros(length)
+
+    def record(self, limits: Sequence[int], passed: Sequence[int]) -> None:
+        """Each try got past `passed` positions, of at most `limits`."""
+        self._weights *= _DECAY
+        if not any(limits):
+            return
+        positions = np.arange(len(self._rates))
+        tries = (np.minimum(np.add(passed, 1), limits)[:, None] > positions).sum(0)
+        passes = (np.array(passed)[:, None] > positions).sum(0)
+        self._weights += tries
+        self._rates += (passes - tries * self._rates) / (self._weights + _GUESS_WEIGHT)
+
+    def survival(self) -> Floats:
+        rates, weights = self._rates.tolist(), self._weights.tolist()
+        # A position that has seldom been reached is taken to be like the one before it.
+        for position in range(1, len(rates)):
+            trust = weights[position] / (weights[position] + _GUESS_WEIGHT)
+            rates[position] = trust * rates[position] + (1 - trust) * rates[position - 1]
+        return np.cumprod(rates)

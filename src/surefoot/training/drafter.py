@@ -15,7 +15,7 @@ ROPE_THETA = 1e6  # Most channels then barely turn, and can match a token howeve
 
 
 class Drafter(nn.Module):
-    tap_scale: Tensor
+    tap_scale: Tensor  # Of the aux hidden states. Saved training states have it under this name.
 
     def __init__(self, recipe: Recipe, target: Target) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class Drafter(nn.Module):
         self.mask_token_id = vocab_size - 1
         positions = MAX_PROMPT_TOKENS + MAX_REPLY_TOKENS + recipe.block_size
         self._rope = rope_table(RopeConfig(ROPE_THETA), head_dim, positions).to(target.device)
-        # A few channels of a residual stream dwarf the rest. This evens them out, and is folded into fc on publishing.
+        # A few channels of the hidden states dwarf the rest. This evens them out, and publishing folds it into fc.
         self.register_buffer("tap_scale", torch.ones(len(target.aux_layers) * size))
         self.fc = nn.Linear(len(self.tap_scale), size, bias=False)
         self.hidden_norm = nn.RMSNorm(size, NORM_EPS)
@@ -42,22 +42,24 @@ class Drafter(nn.Module):
         self.confidence_head = ConfidenceHead(size, self.rank) if dspark else None
         self.to(target.device)
 
-    def forward(self, taps: Tensor, token_ids: Tensor, anchors: Tensor) -> Tensor:
-        """[anchors, drafts, hidden_size], for the tokens after each anchor. A block sees the taps before its anchor."""
+    def forward(self, aux_hidden_states: Tensor, token_ids: Tensor, anchors: Tensor) -> Tensor:
+        """[anchors, drafts, hidden_size], for the tokens after each anchor. Its context is the positions before it."""
         length = int(anchors.max())
-        block_ids = anchors.new_full((len(anchors), self.recipe.block_size), self.mask_token_id)
-        block_ids[:, 0] = token_ids[anchors]
-        unseen = torch.arange(length, device=taps.device) >= anchors[:, None, None]
+        draft_block_ids = anchors.new_full((len(anchors), self.recipe.block_size), self.mask_token_id)
+        draft_block_ids[:, 0] = token_ids[anchors]
+        unseen = torch.arange(length, device=aux_hidden_states.device) >= anchors[:, None, None]
         context = Context(
-            features=self.hidden_norm(self.fc(taps[:length] * self.tap_scale)),
+            features=self.hidden_norm(self.fc(aux_hidden_states[:length] * self.tap_scale)),
             rope=self._rope[:length],
-            block_rope=self._rope[anchors[:, None] + torch.arange(self.recipe.block_size, device=taps.device)],
+            draft_block_rope=self._rope[
+                anchors[:, None] + torch.arange(self.recipe.block_size, device=aux_hidden_states.device)
+            ],
             mask=torch.where(unseen, -torch.inf, 0.0),
         )
-        stream = self.target.embedding[block_ids]
+        residual = self.target.embedding[draft_block_ids]
         for layer in self.layers:
-            stream = layer(stream, context)
-        hidden: Tensor = self.norm(stream[:, -self.recipe.num_speculative_tokens :])
+            residual = layer(residual, context)
+        hidden: Tensor = self.norm(residual[:, -self.recipe.num_speculative_tokens :])
         return hidden
 
     def logits(self, hidden: Tensor, previous: Tensor, candidates: Tensor, head: Tensor) -> Tensor:
@@ -66,14 +68,14 @@ class Drafter(nn.Module):
         return logits + self.markov_head(previous, candidates) if self.markov_head else logits
 
     @torch.no_grad()
-    def initialize(self, sample_taps: Tensor) -> None:
+    def initialize(self, aux_hidden_states: Tensor) -> None:
         """Starts as a model that looks for tokens like the anchor, and repeats what the target expected after them."""
         target, size = self.target, self.target.config.hidden_size
-        rms = sample_taps.square().mean(0).sqrt().view(-1, size)
+        rms = aux_hidden_states.square().mean(0).sqrt().view(-1, size)
         self.tap_scale.copy_(1 / (rms + 0.1 * rms.mean(1, keepdim=True) + 1e-8).flatten())
-        by_tap = self.fc.weight.mul_(0.5).view(size, -1, size)
-        for tap in (0, -1):
-            by_tap[:, tap].diagonal().add_(0.7)
+        by_layer = self.fc.weight.mul_(0.5).view(size, -1, size)
+        for aux_layer in (0, -1):
+            by_layer[:, aux_layer].diagonal().add_(0.7)
         for layer in self.layers:
             assert isinstance(layer, Layer)
             attention = layer.self_attn

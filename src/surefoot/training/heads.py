@@ -24,8 +24,8 @@ class ConfidenceHead(nn.Module):
 
     def forward(self, hidden: Tensor, previous_code: Tensor) -> Tensor:
         """The log-odds that a draft is accepted. Its loss is kept from the rest, which has only drafting to learn."""
-        odds: Tensor = self.proj(torch.cat([hidden, previous_code], -1).detach())
-        return odds.squeeze(-1)
+        logit: Tensor = self.proj(torch.cat([hidden, previous_code], -1).detach())
+        return logit.squeeze(-1)
 
 
 class CandidateSelector(nn.Module):

@@ -14,7 +14,7 @@ def acceptance_length(drafter: Drafter, store: ReplyStore, vocabulary: Tensor) -
     verifications = accepted = 0
     for reply in store.held_out:
         token_ids, anchors = reply.token_ids.to(device), reply.anchors.to(device)
-        hidden = drafter(store.streams(reply, device)[0], token_ids, anchors)
+        hidden = drafter(store.hidden_states(reply, device)[0], token_ids, anchors)
         runs = _accepted_runs(drafter, hidden, token_ids, anchors, vocabulary, head)
         # The engine never drafts from inside an accepted run, so a mean over all anchors would flatter the drafter.
         index = 0

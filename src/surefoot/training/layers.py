@@ -1,4 +1,4 @@
-"""A drafter's layer, run on many blocks of one sequence at once. Attributes are named as the published tensors are."""
+"""A drafter's layer, run on many draft blocks of one sequence at once. Attributes have the published tensors' names."""
 
 import math
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ def conv_group_size(hidden_size: int) -> int:
 
 @dataclass(frozen=True)
 class Context:
-    """What all the blocks share."""
+    """What all the draft blocks share."""
 
     features: Tensor  # [positions, hidden_size]
     rope: Tensor  # [positions, head_dim]
-    block_rope: Tensor  # [blocks, rows, head_dim]
-    mask: Tensor  # [blocks, 1, positions]: minus infinity from each block's anchor on
+    draft_block_rope: Tensor  # [draft blocks, rows, head_dim]
+    mask: Tensor  # [draft blocks, 1, positions]: minus infinity from each draft block's anchor on
 
 
 def _rotate(heads: Tensor, rope: Tensor) -> Tensor:
@@ -45,15 +45,15 @@ class Attention(nn.Module):
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         queries = self.q_norm(self.q_proj(hidden).unflatten(-1, self._head_shape))
-        queries = _rotate(queries, context.block_rope * self._head_shape[1] ** -0.5)
+        queries = _rotate(queries, context.draft_block_rope * self._head_shape[1] ** -0.5)
         keys, values = self._keys_and_values(context.features, context.rope)
-        own_keys, own_values = self._keys_and_values(hidden, context.block_rope)
-        # b: block, r and s: its rows, p: a position of the context, h: head, d: channel
+        own_keys, own_values = self._keys_and_values(hidden, context.draft_block_rope)
+        # b: draft block, r and s: its rows, p: a position of the context, h: head, d: channel
         scores = torch.einsum("brhd,phd->hbrp", queries, keys) + context.mask
         own_scores = torch.einsum("brhd,bshd->hbrs", queries, own_keys)
-        all_shares = torch.cat([scores, own_scores], -1).softmax(-1)
-        shares, own_shares = torch.split(all_shares, [len(keys), hidden.shape[1]], -1)
-        mixed = torch.einsum("hbrp,phd->brhd", shares, values) + torch.einsum("hbrs,bshd->brhd", own_shares, own_values)
+        all_probs = torch.cat([scores, own_scores], -1).softmax(-1)
+        probs, own_probs = torch.split(all_probs, [len(keys), hidden.shape[1]], -1)
+        mixed = torch.einsum("hbrp,phd->brhd", probs, values) + torch.einsum("hbrs,bshd->brhd", own_probs, own_values)
         return functional.linear(mixed.flatten(-2), self.o_proj.weight)
 
     def _keys_and_values(self, hidden: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,10 +105,10 @@ class Layer(nn.Module):
         self.attention_conv = Convolution(hidden_size) if convolved else None
         self.mlp_conv = Convolution(hidden_size) if convolved else None
 
-    def forward(self, stream: Tensor, context: Context) -> Tensor:
-        """`stream` is [blocks, rows, hidden_size]."""
-        stream = stream + _apply(self.self_attn, self.attention_conv, self.input_layernorm(stream), context)
-        return stream + _apply(self.mlp, self.mlp_conv, self.post_attention_layernorm(stream))
+    def forward(self, residual: Tensor, context: Context) -> Tensor:
+        """`residual` is [draft blocks, rows, hidden_size]."""
+        residual = residual + _apply(self.self_attn, self.attention_conv, self.input_layernorm(residual), context)
+        return residual + _apply(self.mlp, self.mlp_conv, self.post_attention_layernorm(residual))
 
 
 def _apply(sublayer: nn.Module, convolution: Convolution | None, hidden: Tensor, *arguments: Context) -> Tensor:

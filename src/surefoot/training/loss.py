@@ -23,28 +23,28 @@ def sampling_chances(token_counts: Tensor) -> Tensor:
     return chances
 
 
-def block_loss(
+def draft_block_loss(
     drafter: Drafter,
-    taps: Tensor,
-    last_stream: Tensor,
+    aux_hidden_states: Tensor,
+    last_hidden_states: Tensor,
     token_ids: Tensor,
     anchors: Tensor,
     chances: Tensor,
-    luck: Tensor,
+    noise: Tensor,
 ) -> Tensor:
-    """The sum over one sequence's `anchors`. `luck` is uniform noise over the vocabulary, which picks the sample."""
+    """The sum over one sequence's `anchors`. `noise` is uniform over the vocabulary, and picks the sample."""
     chances = chances.index_fill(0, token_ids, 1.0)
-    candidates = (luck < chances).nonzero().squeeze(1)
+    candidates = (noise < chances).nonzero().squeeze(1)
     head, log_weights = drafter.target.head[candidates], -chances[candidates].log()
 
     positions = anchors[:, None] + torch.arange(drafter.recipe.num_speculative_tokens, device=anchors.device)
-    inside = positions < len(last_stream)
-    positions = positions.clamp(max=len(last_stream) - 1)
+    inside = positions < len(last_hidden_states)
+    positions = positions.clamp(max=len(last_hidden_states) - 1)
     distinct, places = torch.unique(positions, return_inverse=True)
-    target_hidden = drafter.target.final_norm(last_stream[distinct])
+    target_hidden = drafter.target.final_norm(last_hidden_states[distinct])
     wanted = torch.addmm(log_weights, target_hidden / _TEMPERATURE, head.T).softmax(-1)[places]
 
-    hidden, previous = drafter(taps, token_ids, anchors), token_ids[positions]
+    hidden, previous = drafter(aux_hidden_states, token_ids, anchors), token_ids[positions]
     logits = drafter.logits(hidden, previous, candidates, head)
     log_drafted = log_weights.add(logits, alpha=1 / _TEMPERATURE).log_softmax(-1)
     losses = -(wanted * log_drafted).sum(-1)
@@ -53,8 +53,8 @@ def block_loss(
         scores, columns = drafter.candidate_selector(hidden, previous, candidates, logits)
         losses = losses - (wanted.gather(-1, columns) * (scores / _TEMPERATURE).log_softmax(-1)).sum(-1)
     if drafter.confidence_head and drafter.markov_head:
-        odds = drafter.confidence_head(hidden, drafter.markov_head.markov_w1(previous).detach())
-        losses = losses + functional.binary_cross_entropy_with_logits(odds, acceptance, reduction="none")
+        confidence = drafter.confidence_head(hidden, drafter.markov_head.markov_w1(previous).detach())
+        losses = losses + functional.binary_cross_entropy_with_logits(confidence, acceptance, reduction="none")
 
     # A draft only counts if those before it were accepted.
     decay = _LEAST_DECAY + (1 - _LEAST_DECAY) * acceptance[:, :-1]

@@ -10,6 +10,7 @@ from torch import Tensor
 from surefoot.training.storage import open_tensors, write_tensors
 
 MAX_STORED_BYTES = 16 << 30
+_HIDDEN_STATES = "streams"  # Their key in the shards that users have stored.
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,11 @@ class ReplyStore:
     def unsaved_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._unsaved.values())
 
-    def add(self, reply: Reply, streams: Tensor) -> None:
-        """`streams` is [tokens - 1, taps + 1, hidden_size]: the taps, then what the final norm takes."""
+    def add(self, reply: Reply, hidden_states: Tensor) -> None:
+        """[tokens - 1, aux layers + 1, hidden_size]: the aux hidden states, then what the final norm takes."""
         self._list(reply)
         self._unsaved[f"{reply.number}.token_ids"] = reply.token_ids
-        self._unsaved[f"{reply.number}.streams"] = stored = streams.bfloat16()
+        self._unsaved[f"{reply.number}.{_HIDDEN_STATES}"] = stored = hidden_states.bfloat16()
         self._bytes += stored.nbytes
 
     def save(self) -> None:
@@ -74,11 +75,11 @@ class ReplyStore:
         self._shard_of |= {reply.number: shard for reply in replies}
         self._unsaved = {}
 
-    def streams(self, reply: Reply, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The taps side by side, and the stream that the final norm takes."""
+    def hidden_states(self, reply: Reply, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The aux hidden states side by side, and those that the final norm takes."""
         with open_tensors(self._shard_of[reply.number]) as (file, _):
-            streams = file.get_tensor(f"{reply.number}.streams").to(device)
-            return streams[:, :-1].float().flatten(1), streams[:, -1].float()
+            stored = file.get_tensor(f"{reply.number}.{_HIDDEN_STATES}").to(device)
+            return stored[:, :-1].float().flatten(1), stored[:, -1].float()
 
     def token_counts(self, vocab_size: int) -> Tensor:
         """In how many training replies each token occurs, so that one reply's loop counts for little."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from surefoot.errors import SurefootError
 from surefoot.training.drafter import Drafter
-from surefoot.training.loss import block_loss, sampling_chances
+from surefoot.training.loss import draft_block_loss, sampling_chances
 from surefoot.training.optimizer import Optimizer
 from surefoot.training.recipe import Recipe
 from surefoot.training.replies import Reply, ReplyStore
@@ -45,8 +45,8 @@ class Trainer:
             if state_file.exists():
                 self._load()
             else:
-                # Position 0 is left out: models park attention there, with a stream far larger than any other.
-                sample = [store.streams(reply, target.device)[0][1:][-256:] for reply in self._replies[:32]]
+                # Position 0 is left out: models park attention there, with hidden states far larger than any others.
+                sample = [store.hidden_states(reply, target.device)[0][1:][-256:] for reply in self._replies[:32]]
                 self.drafter.initialize(torch.cat(sample))
 
     def step(self, share_done: float) -> float:
@@ -57,10 +57,10 @@ class Trainer:
         batch = self._draw_batch(generator)
         count, total = sum(len(anchors) for _, anchors in batch), 0.0
         for reply, anchors in batch:
-            luck = torch.rand(target.config.vocab_size, generator=generator)
-            token_ids, anchors, luck = (tensor.to(target.device) for tensor in (reply.token_ids, anchors, luck))
-            taps, last_stream = self._store.streams(reply, target.device)
-            loss = block_loss(self.drafter, taps, last_stream, token_ids, anchors, self._chances, luck) / count
+            noise = torch.rand(target.config.vocab_size, generator=generator)
+            token_ids, anchors, noise = (tensor.to(target.device) for tensor in (reply.token_ids, anchors, noise))
+            aux, last = self._store.hidden_states(reply, target.device)
+            loss = draft_block_loss(self.drafter, aux, last, token_ids, anchors, self._chances, noise) / count
             torch.autograd.backward(loss)
             total += loss.item()
         if not math.isfinite(total):
@@ -92,10 +92,10 @@ class Trainer:
     def _draw_batch(self, generator: torch.Generator) -> list[tuple[Reply, Tensor]]:
         batch: list[tuple[Reply, Tensor]] = []
         while sum(len(anchors) for _, anchors in batch) < _ANCHORS_PER_STEP:
-            epoch, place = divmod(self._replies_drawn, len(self._replies))
+            epoch, index = divmod(self._replies_drawn, len(self._replies))
             order = random.Random(f"epoch {self.drafter.recipe.seed} {epoch}").sample(self._replies, len(self._replies))
             self._replies_drawn += 1
-            anchors = order[place].anchors
+            anchors = order[index].anchors
             chosen = torch.randperm(len(anchors), generator=generator)[: math.ceil(len(anchors) * _ANCHOR_SHARE)]
-            batch.append((order[place], anchors[chosen]))
+            batch.append((order[index], anchors[chosen]))
         return batch
