@@ -65,4 +65,4 @@ def test_weights_buffers_and_cache_together_fit_what_the_device_allows(tiny, mon
         storages = [tensor.untyped_storage() for each in runners for _, tensor in each.addresses.tensors]
         used = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     used += len(runners) * ModelSource(Checkpoint.open(str(tiny)), "bfloat16").weight_bytes
-    assert 0.85 * allowed / 2 < used <= allowed / 2
+    assert 0.99 * allowed / 2 < used <= allowed / 2

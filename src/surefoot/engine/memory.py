@@ -1,45 +1,68 @@
-"""Fits the weights, the cache and the context into memory."""
+"""Fits the weights, the step buffers, the recurrent state and the KV cache into memory.
+
+No size is derived here a second time: the real allocation runs against a backend that only counts.
+"""
 
 import logging
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
 
 from surefoot.backends.interface import Backend
-from surefoot.backends.request_table import BAD_WORDS_ROOM, MOST_BIASES, MOST_STOPS
 from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
-from surefoot.graphs.buffers import SLAB_ROWS
-from surefoot.models.loader import ModelSource
-from surefoot.spec_decode.drafter import DrafterModel
+from surefoot.graphs.limits import Capacity
+from surefoot.models.decoder import Decoder
+from surefoot.models.loader import MemoryCounter, ModelSource
+from surefoot.ops.paged_attention import KVCache, KVCacheSpec
+from surefoot.quantization.shape_only import shape_only
+from surefoot.runner.model_program import target_program
+from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
+from surefoot.spec_decode.drafter import DrafterSpec
 
 _log = logging.getLogger(__name__)
 
 # Of the memory that the weights leave.
-_DEFAULT_CACHE_SHARE = 0.5
+_DEFAULT_CACHE_FRACTION = 0.5
 # Of the weights' size.
-_IDLE_SHARE = 0.5
+_IDLE_FRACTION = 0.5
 _FEWEST_CONTEXTS = 64
 # Of the memory that the weights leave: the most for the state of running requests, and for its snapshots.
-_STATE_SHARE = 0.4
-_SNAPSHOT_SHARE = 0.1
+_STATE_FRACTION = 0.4
+_SNAPSHOT_FRACTION = 0.1
 _MOST_SNAPSHOTS = 64
 
-Models = Sequence[DrafterModel]
+
+class _Footprint(NamedTuple):
+    """In bytes, for the target and its drafter together."""
+
+    buffers: int  # The step buffers and the request table.
+    state: int  # The recurrent state of one request.
+    block: int  # One block of the KV cache.
 
 
-@dataclass(frozen=True)
-class CacheSize:
-    blocks: int
+class MemoryPlan(NamedTuple):
+    capacity: Capacity
     idle_blocks: int  # How many to keep for prefix hits before reusing the oldest.
-    max_model_len: int
-    total_bytes: int
+    kv_cache_bytes: int
 
 
-@dataclass(frozen=True)
-class StateSize:
-    requests: int
-    snapshots: int
-    total_bytes: int
+class _BufferCounter(MemoryCounter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.block_bytes = 0
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        self.bytes += math.prod(shape) * dtype.itemsize
+        return shape_only(shape, dtype)
+
+    def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
+        self.block_bytes += block_size * spec.elements * dtype.itemsize
+        return KVCache(unused := shape_only((0,), dtype), unused)
 
 
 def _gib(size: float) -> str:
@@ -57,7 +80,7 @@ def context_length(options: EngineOptions, target: ModelSource) -> int:
 
 
 def spare_bytes(target: ModelSource, drafter_bytes: int, available: int, ranks: int) -> int:
-    """What a rank's share of the weights will leave."""
+    """What a rank's shard of the weights will leave."""
     needed = (target.weight_bytes + drafter_bytes) // ranks
     if needed > available:
         names = f"{target.name} and its drafter" if drafter_bytes else target.name
@@ -72,25 +95,56 @@ def spare_bytes(target: ModelSource, drafter_bytes: int, available: int, ranks: 
     return available - needed
 
 
-def buffer_bytes(
-    models: Models, step_tokens: int, requests: int, num_drafts: int, context: int, vocab_size: int
-) -> int:
-    """An upper bound on the step buffers and the request table."""
-    rows = max(step_tokens + requests, requests * (1 + num_drafts))
-    scratch = rows * sum(scratch.width for model in models for scratch in model.needs.scratch)
-    # A block drafter has up to three slabs of logits.
-    logits = SLAB_ROWS * vocab_size * (3 * len(models) - 2)
-    table = requests * (
-        2 * context + (1 + num_drafts) * vocab_size // 32 + 2 * MOST_BIASES + MOST_STOPS + BAD_WORDS_ROOM
+def plan(
+    options: EngineOptions,
+    backend: Backend,
+    target: ModelSource,
+    model: Decoder,
+    drafter: DrafterSpec | None,
+    spare: int,
+) -> MemoryPlan:
+    """`spare` is what is left once the models have loaded."""
+    step_tokens, context = options.max_num_batched_tokens or backend.step_tokens, context_length(options, target)
+    wanted = Capacity(
+        max_num_seqs=min(options.max_num_seqs, step_tokens),
+        max_num_batched_tokens=step_tokens,
+        max_model_len=context,
+        vocab_size=target.config.vocab_size,
+        block_size=options.block_size,
+        num_blocks=0,
+        num_drafts=drafter.num_drafts if drafter else 0,
+        drafts_vary=options.speculation is not None and options.speculation.enable_adaptive_verification,
+        max_loras=options.max_loras * options.enable_lora,
     )
-    return 4 * (scratch + logits + table)
+    sizes = _footprint(model, drafter, wanted, options.max_logprobs)
+    if not backend.commits_lazily:
+        spare -= sizes.buffers
+    num_seqs, snapshots = _fit_state(sizes.state, wanted.max_num_seqs, options.enable_prefix_caching, spare)
+    spare = max(0, spare - (num_seqs + snapshots) * sizes.state)
+    weights = target.weight_bytes // options.tensor_parallel_size
+    blocks, idle_blocks = _fit_kv_cache(options, backend, sizes.block, context, spare, weights)
+    max_model_len = min(context, blocks * options.block_size)
+    capacity = replace(
+        wanted, max_num_seqs=num_seqs, max_model_len=max_model_len, num_blocks=blocks, num_snapshots=snapshots
+    )
+    return MemoryPlan(capacity, idle_blocks, blocks * sizes.block)
 
 
-def state_size(models: Models, requests: int, num_drafts: int, prefix_caching: bool, spare: int) -> StateSize:
-    each = 4 * sum(spec.parts * spec.part_size(num_drafts) for model in models for spec in model.needs.states)
+def _footprint(model: Decoder, drafter: DrafterSpec | None, capacity: Capacity, max_logprobs: int) -> _Footprint:
+    counter = _BufferCounter()
+    target = target_program(model, cast(Backend, counter), capacity, max_logprobs)
+    PromptLogprobsRunner(model, target.buffers)
+    programs = [target, drafter.allocate(target)] if drafter else [target]
+    states = [state.slots for program in programs for state in program.buffers.states]
+    buffers = counter.bytes - sum(slots.nbytes for slots in states)
+    return _Footprint(buffers, sum(slots[0].nbytes for slots in states), counter.block_bytes)
+
+
+def _fit_state(each: int, requests: int, prefix_caching: bool, spare: int) -> tuple[int, int]:
+    """How many requests can run, and how many snapshots there are."""
     if each == 0:
-        return StateSize(requests, 0, 0)
-    fitting = int(spare * _STATE_SHARE) // each
+        return requests, 0
+    fitting = int(spare * _STATE_FRACTION) // each
     if fitting < 1:
         raise ConfigError(
             f"A request's recurrent state needs {each:,} bytes, which is too much of the {_gib(max(0, spare))} that "
@@ -98,36 +152,30 @@ def state_size(models: Models, requests: int, num_drafts: int, prefix_caching: b
         )
     if fitting < requests:
         _log.warning("Memory holds the recurrent state of %d requests, so max_num_seqs is limited to that.", fitting)
-    snapshots = max(1, min(int(spare * _SNAPSHOT_SHARE) // each, _MOST_SNAPSHOTS)) if prefix_caching else 0
-    requests = min(requests, fitting)
-    return StateSize(requests, snapshots, (requests + snapshots) * each)
+    snapshots = max(1, min(int(spare * _SNAPSHOT_FRACTION) // each, _MOST_SNAPSHOTS)) if prefix_caching else 0
+    return min(requests, fitting), snapshots
 
 
-def cache_size(
-    options: EngineOptions, backend: Backend, models: Models, context: int, spare: int, weights: int
-) -> CacheSize:
-    """`spare` is what the weights and the step buffers leave."""
-    block_bytes = sum(
-        spec.entries(options.block_size) * spec.elements * model.dtype.itemsize
-        for model in models
-        for spec in model.needs.caches
-    )
+def _fit_kv_cache(
+    options: EngineOptions, backend: Backend, block_bytes: int, context: int, spare: int, weights: int
+) -> tuple[int, int]:
+    """The number of blocks, and how many of them may be kept idle."""
     context_blocks = -(-context // options.block_size)
     given = options.num_gpu_blocks_override
     if given is None and options.kv_cache_memory_bytes is not None:
         given = options.kv_cache_memory_bytes // block_bytes
     if given is not None and given * block_bytes > spare:
         raise ConfigError(
-            f"A cache of {given:,} blocks needs {_gib(given * block_bytes)}, and the weights leave {_gib(spare)}. "
+            f"A KV cache of {given:,} blocks needs {_gib(given * block_bytes)}, and the weights leave {_gib(spare)}. "
             "Lower kv_cache_memory_bytes or num_gpu_blocks_override."
         )
     if given is not None:
         blocks = idle_blocks = given
     elif backend.commits_lazily and options.gpu_memory_utilization is None:
-        # Unless the operator has sized the cache, the rest of the machine gets the memory that old prefixes would take.
-        idle_blocks = max(int(weights * _IDLE_SHARE) // block_bytes, context_blocks)
+        # Unless the operator has sized it, the rest of the machine gets the memory that old prefixes would take.
+        idle_blocks = max(int(weights * _IDLE_FRACTION) // block_bytes, context_blocks)
         blocks = min(
-            int(spare * _DEFAULT_CACHE_SHARE) // block_bytes, options.max_num_seqs * context_blocks + idle_blocks
+            int(spare * _DEFAULT_CACHE_FRACTION) // block_bytes, options.max_num_seqs * context_blocks + idle_blocks
         )
     else:
         # As much again as the requests could ever hold is enough for their prefixes.
@@ -137,12 +185,12 @@ def cache_size(
     slots = blocks * options.block_size
     if slots < (options.max_model_len or 1):
         raise ConfigError(
-            f"The cache holds {slots:,} tokens, too few for a request of {context:,}, which needs "
+            f"The KV cache holds {slots:,} tokens, too few for a request of {context:,}, which needs "
             f"{context_blocks * block_bytes:,} bytes. "
             "Lower max_model_len, or raise gpu_memory_utilization, kv_cache_memory_bytes or num_gpu_blocks_override."
         )
     if slots < context:
         _log.warning(
-            "The cache holds %d tokens, so the context is limited to that, not the model's %d.", slots, context
+            "The KV cache holds %d tokens, so the context is limited to that, not the model's %d.", slots, context
         )
-    return CacheSize(blocks, idle_blocks, min(context, slots), blocks * block_bytes)
+    return blocks, idle_blocks

@@ -31,7 +31,7 @@ from surefoot.runner.model_runner import ModelRunner
 from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
 from surefoot.scheduler.drafting import Drafting
 from surefoot.spec_decode.costs import RowCurve, StepCosts
-from surefoot.spec_decode.drafter import DrafterSpec, Target
+from surefoot.spec_decode.drafter import DrafterModel, DrafterSpec, Target
 from surefoot.spec_decode.policy import DraftPolicy
 from surefoot.spec_decode.registry import open_drafter
 from surefoot.tokenizer.tokenizer import Tokenizer
@@ -114,22 +114,21 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
     aux_hidden_states = model.tap(aux_layers) if aux_layers else None
 
     # Size the KV cache from the memory that they leave.
-    models: memory.Models = [model, draft_model] if draft_model else [model]
+    models: list[DrafterModel] = [model, draft_model] if draft_model else [model]
     encoders = _audio_runners(models, backend)
-    spare = (
-        spare_bytes() - (bank.total_bytes if bank else 0) - sum(encoder.buffer_bytes for encoder in encoders.values())
-    )
-    capacity, cache = _capacity(sources, backend, models, spare, ranks.size)
-    capacity = agreement.smallest_capacity(ranks, capacity)
+    spare = spare_bytes() - (bank.total_bytes if bank else 0) - sum(each.needs.rope_bytes for each in models)
+    spare -= sum(encoder.buffer_bytes for encoder in encoders.values())
+    plan = memory.plan(options, backend, target, model, drafter, spare)
+    capacity = agreement.smallest_capacity(ranks, plan.capacity)
     _log.info(
-        "loaded %s in %s on %s (%s)%s; the cache holds %s tokens in up to %.2f GiB",
+        "loaded %s in %s on %s (%s)%s; the KV cache holds %s tokens in up to %.2f GiB",
         options.model,
         target.formats,
         backend.device.type,
         backend.description,
         f", as one of {ranks.size} ranks" * (ranks.size > 1),
         f"{capacity.num_blocks * options.block_size:,}",
-        cache.total_bytes / 2**30,
+        plan.kv_cache_bytes / 2**30,
     )
     if encoders and (remedy := missing_extra()):
         _log.warning("Only text will be taken. %s", remedy)
@@ -145,14 +144,14 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
         tokenizer=tokenizer,
         audio=encoders["target"].config if encoders else None,
         eos_token_ids=target.checkpoint.eos_token_ids.union(tokenizer_eos),
-        idle_blocks=min(cache.idle_blocks, capacity.num_blocks),
+        idle_blocks=min(plan.idle_blocks, capacity.num_blocks),
         fingerprint=fingerprint(options, target, backend, checksums),
         checkpoint=target.checkpoint,
         weights_digest=weights_digest(checksums),
     )
 
 
-def _audio_runners(models: memory.Models, backend: Backend) -> dict[str, AudioRunner]:
+def _audio_runners(models: Sequence[DrafterModel], backend: Backend) -> dict[str, AudioRunner]:
     """A draft model with an encoder hears the audio too. One without drafts from the text around it."""
     named = zip(("target", "drafter"), models, strict=False)
     audio_processor = {name: model for name, model in named if isinstance(model, AudioDecoder)}
@@ -162,33 +161,6 @@ def _audio_runners(models: memory.Models, backend: Backend) -> dict[str, AudioRu
             "Pick a drafter made for this target, or use the ngram method."
         )
     return {name: AudioRunner(model, backend) for name, model in audio_processor.items() if "target" in audio_processor}
-
-
-def _capacity(
-    sources: Sources, backend: Backend, models: memory.Models, spare: int, ranks: int
-) -> tuple[Capacity, memory.CacheSize]:
-    options, context, vocab_size = sources.options, sources.context, sources.target.config.vocab_size
-    step_tokens = options.max_num_batched_tokens or backend.step_tokens
-    requests, num_drafts = min(options.max_num_seqs, step_tokens), sources.drafter.num_drafts if sources.drafter else 0
-    spare -= sum(model.needs.rope_bytes for model in models)
-    if not backend.commits_lazily:
-        spare -= memory.buffer_bytes(models, step_tokens, requests, num_drafts, context, vocab_size)
-    state = memory.state_size(models, requests, num_drafts, options.enable_prefix_caching, spare)
-    weights = sources.target.weight_bytes // ranks
-    cache = memory.cache_size(options, backend, models, context, max(0, spare - state.total_bytes), weights)
-    capacity = Capacity(
-        max_num_seqs=state.requests,
-        max_num_batched_tokens=step_tokens,
-        max_model_len=cache.max_model_len,
-        vocab_size=vocab_size,
-        block_size=options.block_size,
-        num_blocks=cache.blocks,
-        num_drafts=num_drafts,
-        num_snapshots=state.snapshots,
-        drafts_vary=options.speculation is not None and options.speculation.enable_adaptive_verification,
-        max_loras=options.max_loras * options.enable_lora,
-    )
-    return capacity, cache
 
 
 def _model_runner(
