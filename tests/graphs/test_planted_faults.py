@@ -99,8 +99,8 @@ def test_a_kernel_that_bakes_in_query_starts(tiny, monkeypatch, mode):
     real = Attention.__call__
 
     def attend(self, hidden, step):
-        layout = replace(step.layout, query_starts=frozen(step.layout.query_starts))
-        return real(self, hidden, replace(step, layout=layout))
+        batch = replace(step.layout, query_starts=frozen(step.layout.query_starts))
+        return real(self, hidden, replace(step, kv_caches=[view._replace(batch=batch) for view in step.kv_caches]))
 
     monkeypatch.setattr(Attention, "__call__", attend)
     with pytest.raises(CaptureError, match="its replay and the eager step differ"):

@@ -18,7 +18,7 @@ def keys_to_capture(mode: GraphMode, settings: GraphSettings, shapes: StepShapes
         )
     if mode.mixed_path is not StepPath.EAGER and shapes.mixed:
         keys |= dict.fromkeys(_mixed_keys(sizes, shapes), mode.mixed_path)
-    # Steps without an adapter keep graphs that have no op for one.
+    # Steps without a LoRA keep graphs that have no op for one.
     return keys | {replace(key, loras=shapes.max_loras): path for key, path in keys.items()}
 
 

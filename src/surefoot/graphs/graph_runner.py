@@ -1,4 +1,4 @@
-"""The one seam. Every step of a target or a drafter is captured, checked, dispatched and counted here."""
+"""Every step of a target or a drafter is captured, checked, dispatched and counted here, and nowhere else."""
 
 import logging
 import time
@@ -62,7 +62,7 @@ class GraphRunner:
         return key
 
     def check_all(self) -> None:
-        """Overwrites rows and cache blocks, so the engine must hold no request and no cached prefix."""
+        """Overwrites rows and KV cache blocks, so the engine must hold no request and no cached prefix."""
         self._check(self._graphs)
 
     def report(self) -> RunnerReport:

@@ -25,8 +25,8 @@ class Batch:
     slot_limits: NDArray[np.int32]
     prefill: NDArray[np.bool_]
     samples: NDArray[np.bool_]
-    draft_budget: int = 0  # For a drafter that shares a total of drafts out among the requests.
-    adapted: bool = False  # Whether any request has an adapter.
+    draft_budget: int = 0  # For a drafter that splits a total of drafts among the requests.
+    has_lora: bool = False  # Whether any request has one.
 
     @classmethod
     def of(cls, entries: Sequence[Entry]) -> "Batch":
@@ -59,8 +59,8 @@ class GraphKey:
         """A prompt chunk makes a step mixed, even if it has the length of the decodes beside it."""
         lens = batch.planned_lens.tolist()
         uniform = min(lens) == max(lens) and not batch.prefill.any()
-        return cls(sum(lens), len(lens), lens[0] if uniform else None, max_loras * batch.adapted)
+        return cls(sum(lens), len(lens), lens[0] if uniform else None, max_loras * batch.has_lora)
 
     def __str__(self) -> str:
         lens = "mixed" if self.query_len is None else f"{self.query_len} each"
-        return f"{self.tokens} tokens of {self.requests} requests ({lens})" + ", with adapters" * bool(self.loras)
+        return f"{self.tokens} tokens of {self.requests} requests ({lens})" + ", with LoRAs" * bool(self.loras)

@@ -1,4 +1,4 @@
-"""What the seam captures. It may be a model's step or a drafter's; the seam cannot tell."""
+"""What a `GraphRunner` captures. It may be a model's step or a drafter's; the runner cannot tell."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -24,8 +24,45 @@ _ROOMY_TOKENS = 8
 Launch = Callable[[Batch, GraphKey], None]
 
 
+def one_of_each_kind(keys: Iterable[GraphKey]) -> list[GraphKey]:
+    """For mixed steps and each length of decode, with LoRAs or none: the smallest roomy key, or the roomiest."""
+
+    def preference(key: GraphKey) -> tuple[int, ...]:
+        return -min(key.requests, _ROOMY_REQUESTS), -min(key.tokens, _ROOMY_TOKENS), key.tokens, key.requests
+
+    chosen: dict[tuple[int | None, int], GraphKey] = {}
+    for key in sorted(keys, key=preference):
+        chosen.setdefault((key.query_len, key.loras), key)
+    return list(chosen.values())
+
+
+def check_graph(name: str, program: Program, key: GraphKey, replay: Launch) -> None:
+    dummy = DummyBatch(program, key)
+
+    def fault(description: str) -> CaptureError:
+        return CaptureError(
+            f"{name}: the graph for {key} failed its self-check: {description}. "
+            "This is a fault in a layer or a kernel; enforce_eager runs without graphs."
+        )
+
+    def outcome(launch: Launch, launch_key: GraphKey) -> Mapping[str, Tensor]:
+        dummy.set_up()
+        launch(dummy.batch, launch_key)
+        seen = dummy.observe()
+        if (slot := dummy.stray_slot()) is not None:
+            raise fault(f"KV cache slot {slot} was written, which belongs to no live token")
+        return seen
+
+    expected = outcome(program.run_eagerly, GraphKey.exact(dummy.batch, key.loras))
+    replayed = outcome(replay, key)
+    differing = [what for what in expected if not _same_bits(expected[what], replayed[what])]
+    if differing:
+        more = f" and {len(differing) - 1} more" if len(differing) > 1 else ""
+        raise fault(f"its replay and the eager step differ in {differing[0]}{more}")
+
+
 @dataclass(frozen=True)
-class _Actor:
+class _DummyRequest:
     entry: Entry
     computed: int
     blocks: list[int]
@@ -33,7 +70,7 @@ class _Actor:
 
 
 class DummyBatch:
-    """A few requests that fit the key and leave padding where they can. They overwrite rows and cache blocks."""
+    """A few requests that fit the key and leave padding where they can. They overwrite rows and KV cache blocks."""
 
     def __init__(self, program: Program, key: GraphKey) -> None:
         self._program = program
@@ -44,20 +81,20 @@ class DummyBatch:
         # The first and last blocks are where a stray slot of 0 or -1 would land, so they are used last.
         count = self._capacity.num_blocks
         self._spare_blocks = list(dict.fromkeys([*range(1, min(count - 1, 64)), count - 1, 0]))
-        self._actors: list[_Actor] = []
+        self._requests: list[_DummyRequest] = []
         for length in self._lengths():
-            self._cast(length)
-        self._watched_blocks = sorted({0, count - 1}.union(*(actor.blocks for actor in self._actors)))
-        self._watched_rows = sorted({0}.union(actor.entry.row for actor in self._actors))
+            self._add_request(length)
+        self._watched_blocks = sorted({0, count - 1}.union(*(request.blocks for request in self._requests)))
+        self._watched_rows = sorted({0}.union(request.entry.row for request in self._requests))
         self.batch = replace(
-            Batch.of([actor.entry for actor in self._actors]), draft_budget=len(self._actors) + 1, adapted=True
+            Batch.of([request.entry for request in self._requests]), draft_budget=len(self._requests) + 1, has_lora=True
         )
 
     def set_up(self) -> None:
         """The same state every time, with poison wherever a step has no business reading."""
-        for actor in self._actors:
-            self._buffers.requests.write(actor.entry.row, actor.contents)
-            self._buffers.requests.write_blocks(actor.entry.row, 0, np.array(actor.blocks, np.int32))
+        for request in self._requests:
+            self._buffers.requests.write(request.entry.row, request.contents)
+            self._buffers.requests.write_blocks(request.entry.row, 0, np.array(request.blocks, np.int32))
         self._reset(self._buffers)
         if upstream := self._program.upstream:
             self._reset(upstream.buffers)
@@ -71,7 +108,8 @@ class DummyBatch:
         tokens, logits = int(buffers.layout.query_starts[len(rows)]), int(buffers.layout.logit_starts[len(rows)])
         seen = {f"the buffer {scratch.name}": buffer[:tokens] for scratch, buffer in buffers.scratch.items()}
         seen |= {
-            f"cache tensor {index}": cache[self._watched_blocks] for index, cache in enumerate(_cache_tensors(buffers))
+            f"KV cache tensor {index}": cache[self._watched_blocks]
+            for index, cache in enumerate(_cache_tensors(buffers))
         }
         seen |= {f"state {index}": state.slots[self._watched_rows] for index, state in enumerate(buffers.states)}
         seen |= {
@@ -88,12 +126,12 @@ class DummyBatch:
         return {name: tensor.clone() for name, tensor in seen.items()}
 
     def stray_slot(self) -> int | None:
-        """A watched cache slot that the step changed although none of its tokens lies there."""
+        """A watched KV cache slot that the step changed although none of its tokens lies there."""
         block_size = self._capacity.block_size
         own = {
-            actor.blocks[position // block_size] * block_size + position % block_size
-            for actor in self._actors
-            for position in range(actor.computed, actor.entry.slot_limit)
+            request.blocks[position // block_size] * block_size + position % block_size
+            for request in self._requests
+            for position in range(request.computed, request.entry.slot_limit)
         }
         spans = [spec.tokens_per_entry for spec in self._buffers.cache_specs for _ in range(1 if spec.latent else 2)]
         for (cache, initial), span in zip(self._initial_caches(self._buffers), spans, strict=True):
@@ -104,8 +142,8 @@ class DummyBatch:
         return None
 
     def _reset(self, buffers: StepBuffers) -> None:
-        for actor in self._actors:
-            buffers.set_computed(actor.entry.row, actor.computed)
+        for request in self._requests:
+            buffers.set_computed(request.entry.row, request.computed)
         buffers.backend.synchronize()
         for cache, contents in self._initial_caches(buffers):
             cache[self._watched_blocks] = contents
@@ -133,8 +171,8 @@ class DummyBatch:
             lengths[index] += max(0, min(_MIXED_LENS[index] - 1, self._key.tokens - 1 - sum(lengths)))
         return lengths
 
-    def _cast(self, planned_len: int) -> None:
-        capacity, index = self._capacity, len(self._actors)
+    def _add_request(self, planned_len: int) -> None:
+        capacity, index = self._capacity, len(self._requests)
         length = min(planned_len, capacity.max_model_len - 1)
         # Near the end of a block, so that longer queries cross into the next.
         computed = max(0, min(capacity.block_size - 2 + index, capacity.max_model_len - 1 - length))
@@ -160,7 +198,7 @@ class DummyBatch:
         # The rows run backwards, so that none equals its place in the batch by habit. Low ones will be used anyway.
         entry = Entry(min(capacity.max_num_seqs - 1, _MOST_REQUESTS) - index, planned_len, slots, not decodes, True)
         contents = RowContents.of(tokens[:settled], options, drafts=tokens[settled:])
-        self._actors.append(_Actor(entry, computed, blocks[::-1], contents))
+        self._requests.append(_DummyRequest(entry, computed, blocks[::-1], contents))
 
     def _initial_caches(self, buffers: StepBuffers) -> list[tuple[Tensor, Tensor]]:
         """Each cache tensor, with noise for its watched blocks in place of a prefill."""
@@ -175,43 +213,6 @@ def _noise(*shape: int) -> Tensor:
 
 def _cache_tensors(buffers: StepBuffers) -> list[Tensor]:
     return [tensor for cache in buffers.caches for tensor in (cache.keys, cache.values) if tensor.numel()]
-
-
-def one_of_each_kind(keys: Iterable[GraphKey]) -> list[GraphKey]:
-    """For mixed steps and each length of decode, with adapters or none: the smallest roomy key, or the roomiest."""
-
-    def preference(key: GraphKey) -> tuple[int, ...]:
-        return -min(key.requests, _ROOMY_REQUESTS), -min(key.tokens, _ROOMY_TOKENS), key.tokens, key.requests
-
-    chosen: dict[tuple[int | None, int], GraphKey] = {}
-    for key in sorted(keys, key=preference):
-        chosen.setdefault((key.query_len, key.loras), key)
-    return list(chosen.values())
-
-
-def check_graph(name: str, program: Program, key: GraphKey, replay: Launch) -> None:
-    dummy = DummyBatch(program, key)
-
-    def fault(description: str) -> CaptureError:
-        return CaptureError(
-            f"{name}: the graph for {key} failed its self-check: {description}. "
-            "This is a fault in a layer or a kernel; enforce_eager runs without graphs."
-        )
-
-    def outcome(launch: Launch, launch_key: GraphKey) -> Mapping[str, Tensor]:
-        dummy.set_up()
-        launch(dummy.batch, launch_key)
-        seen = dummy.observe()
-        if (slot := dummy.stray_slot()) is not None:
-            raise fault(f"cache slot {slot} was written, which belongs to no live token")
-        return seen
-
-    expected = outcome(program.run_eagerly, GraphKey.exact(dummy.batch, key.loras))
-    replayed = outcome(replay, key)
-    differing = [what for what in expected if not _same_bits(expected[what], replayed[what])]
-    if differing:
-        more = f" and {len(differing) - 1} more" if len(differing) > 1 else ""
-        raise fault(f"its replay and the eager step differ in {differing[0]}{more}")
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:

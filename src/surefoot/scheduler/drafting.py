@@ -29,7 +29,7 @@ class DraftingStats:
 class Drafting:
     def __init__(self, capacity: Capacity, policy: DraftPolicy | None, traits: DrafterTraits) -> None:
         """With no policy the number of drafts is fixed, and the drafter keeps up with the target."""
-        self.may_lag = policy is not None and traits.catch_up is not None
+        self._may_lag = policy is not None and traits.catch_up is not None
         self.starts_cold = policy is not None and traits.catch_up is not None and traits.catch_up.has_state
         self._capacity = capacity
         self._policy = policy
@@ -93,7 +93,7 @@ class Drafting:
     def _choose(
         self, policy: DraftPolicy, scheduled_reqs: Sequence[ScheduledRequest], samples: NDArray[np.bool_], room: int
     ) -> DraftOrder:
-        backlogs = _backlogs(scheduled_reqs) if self.may_lag else {}
+        backlogs = _backlogs(scheduled_reqs) if self._may_lag else {}
         behind = sorted(backlogs, key=backlogs.__getitem__)
         if self._dictated:
             drafts, caught_up = min(room, next(self._dictated)), len(behind)
@@ -101,7 +101,7 @@ class Drafting:
             ready, tokens = int(samples.sum()) - len(behind), sum(scheduled.tokens for scheduled in scheduled_reqs)
             drafts, caught_up = policy.choose(tokens, ready, [backlogs[index] for index in behind], room)
         drafting = samples & (drafts > 0)
-        if not self.may_lag:
+        if not self._may_lag:
             return DraftOrder(drafts, drafting)
         drafting[behind[caught_up:]] = False
         catch_up = self._catch_up(scheduled_reqs, drafting)
@@ -110,7 +110,7 @@ class Drafting:
         return DraftOrder(drafts, drafting, catch_up)
 
     def _catch_up(self, scheduled_reqs: Sequence[ScheduledRequest], drafting: NDArray[np.bool_]) -> NDArray[np.int32]:
-        """Also notes how far each seat is left behind, and clears `drafting` for those that still are."""
+        """Also notes how far each request is left behind, and clears `drafting` for those that still are."""
         lengths = []
         spare = self._catch_up_room - self._decode_len * len(scheduled_reqs)
         for index, (scheduled, wanted) in enumerate(zip(scheduled_reqs, drafting.tolist(), strict=True)):
@@ -130,7 +130,7 @@ class Drafting:
 
 
 def _backlogs(scheduled_reqs: Sequence[ScheduledRequest]) -> dict[int, Backlog]:
-    """By the turn's index."""
+    """By the request's index in the step."""
     backlogs = {}
     for index, scheduled in enumerate(scheduled_reqs):
         running, request = scheduled.running, scheduled.running.request

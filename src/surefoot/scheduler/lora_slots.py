@@ -1,4 +1,4 @@
-"""Which adapter each of the device's slots holds. An adapter is known by its content, never by its name."""
+"""Which LoRA each of the device's slots holds. A LoRA is known by its content, never by its name."""
 
 from collections import Counter, OrderedDict
 

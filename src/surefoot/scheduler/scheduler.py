@@ -205,7 +205,7 @@ class Scheduler:
             ]
         )
         if self._capacity.max_loras and any(scheduled.running.request.lora for scheduled in scheduled_reqs):
-            batch = replace(batch, adapted=True)
+            batch = replace(batch, has_lora=True)
         updates = self.kv_cache_manager.take_updates()
         return SchedulerOutput(
             batch=batch,
