@@ -48,7 +48,7 @@ class HubHandler(BaseHTTPRequestHandler):
             siblings = [{"rfilename": path.name} for path in folder.iterdir()]
             return self.reply(200, {}, json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode())
         if not (folder / parts[4]).exists():
-            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            return self.reply(404, {} if hub.is_mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         data = (folder / parts[4]).read_bytes()
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
         if span := self.headers["Range"]:
@@ -80,6 +80,7 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.main, server.commits, server.requests, server.downloads = "a" * 40, {"a" * 40: folder}, [], []
         server.faults, server.waits, server.resume = {}, [], threading.Event()
+        server.is_mirror = False  # One whose 404 says neither what is missing nor in which commit.
         monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": server.waits.append}))
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -118,7 +119,9 @@ def test_only_needed_files_are_downloaded(hub, capsys):
     assert "model-00001-of-00002.safetensors" in output.err
 
 
-def test_cached_model_needs_no_request_and_prints_nothing(hub, capsys):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_cached_model_needs_no_request_and_prints_nothing(hub, capsys, is_mirror):
+    hub.is_mirror = is_mirror
     first = load_everything()
     hub.requests.clear()
     capsys.readouterr()

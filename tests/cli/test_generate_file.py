@@ -177,7 +177,7 @@ def test_a_full_disk_leaves_whole_lines_that_resume(answer, finished, output, ca
 @pytest.mark.parametrize("line_end", ["\r\n", "\r", "\r\r\n", " \n\n"])
 @pytest.mark.parametrize("spell", [str, lambda text: json.dumps({"prompt": text})])
 def test_a_file_is_read_however_it_was_saved(tmp_path, encoding, line_end, spell):
-    (tmp_path / "prompts").write_bytes(line_end.join([*map(spell, TEXTS), "\x1a"]).encode(encoding))
+    (tmp_path / "prompts").write_bytes(line_end.join([*map(spell, TEXTS), ""]).encode(encoding))
     assert [prompt.content for prompt in PromptFile(tmp_path / "prompts")] == TEXTS
 
 

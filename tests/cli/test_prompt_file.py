@@ -104,6 +104,23 @@ def test_a_file_that_is_read_once_may_not_change_meanwhile_and_may_be_a_pipe(pat
     assert [prompt.content for prompt in PromptFile(pipe, 1 << 20).read_once()] == ["a", "b"]
 
 
+def test_the_limit_of_nesting(path):
+    lines = ['{"prompt": "Hi", "id": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}" for depth in (64, 65, 100_000)]
+    assert only_prompt(path, lines[0]).content == "Hi"
+    for line in lines[1:]:
+        with pytest.raises(ConfigError, match="line 2: It is nested more than 64 levels"):
+            only_prompt(path, line)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_joined_files_are_read_and_one_cut_in_a_character_is_refused(path, encoding):
+    path.write_bytes(data := '"你好"\r\n'.encode(encoding) * 2)
+    assert [prompt.content for prompt in PromptFile(path)] == ["你好", "你好"]
+    path.write_bytes(data[:5])
+    with pytest.raises(ConfigError, match=r"prompts.jsonl.* is not Unicode text"):
+        list(PromptFile(path))
+
+
 def test_the_limits_of_a_line_and_of_a_file(tmp_path, monkeypatch):
     monkeypatch.setattr(prompt_file, "MAX_LINE_CHARS", 1 << 19)
     (path := tmp_path / "prompts.txt").write_text("a" * (1 << 19) + "\n" + "b" * ((1 << 19) - 1))

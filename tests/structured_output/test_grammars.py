@@ -14,7 +14,7 @@ import pytest
 from jsonschema import Draft202012Validator, FormatChecker
 
 from surefoot import RequestError, StructuredOutputsParams
-from surefoot.sampling_params import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_DEPTH, grammar_source
+from surefoot.sampling_params import MAX_GRAMMAR_CHARACTERS, grammar_source
 from surefoot.structured_output import compiler as compiling
 from surefoot.structured_output.compiler import GrammarCompiler
 from surefoot.structured_output.grammar import Grammar, MaskThreads
@@ -276,7 +276,7 @@ def test_many_optional_properties(masks, count):
 
 def test_the_longest_and_the_deepest_schema(masks):
     deepest = {}
-    for _ in range(MAX_SCHEMA_DEPTH):
+    for _ in range(63):  # With the innermost, 64 levels.
         deepest = {"items": deepest}
     longest = {"title": "x" * (MAX_GRAMMAR_CHARACTERS - len('{"title":""}'))}
     assert all(masks.takes(masks.compile(json=schema), "[[1]]") for schema in (deepest, longest))

@@ -1,6 +1,5 @@
 """Reads a file of prompts, a line at a time: text, or JSON Lines. Importing this does not import torch."""
 
-import codecs
 import hashlib
 import io
 import json
@@ -16,6 +15,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from surefoot.config.checks import MAX_NESTING, json_levels
 from surefoot.errors import ConfigError, RequestError
 from surefoot.sampling_params import SamplingParams
 
@@ -23,13 +23,11 @@ _log = logging.getLogger(__name__)
 
 MAX_LINE_CHARS = 16 << 20
 BLOCK_BYTES = 1 << 20
-_MAX_NESTING = 64
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _FORMS = 'Give a string, {"prompt": "..."} or {"messages": [...]} on each line.'
-# No Unicode text decodes to a surrogate, so one marks the line that holds a bad byte.
-_BAD_BYTE = "\udfff"
-codecs.register_error("surefoot.mark", lambda error: (_BAD_BYTE, error.end))
+_BAD_BYTE = re.compile("[\udc80-\udcff]")  # As `surrogateescape` gives one, so that its line can be named.
+_NOT_TEXT = "is not Unicode text. Save the file as UTF-8."
 
 # Python and pandas write these, which are not JSON. A string is matched only to be passed over.
 _STRING_OR_NOT_JSON = re.compile(r'"(?:[^"\\]++|\\.)*+"?|NaN|Infinity')
@@ -129,7 +127,7 @@ class PromptFile:
     def _lines(self) -> Iterator[str]:
         blocks = self._blocks() if self._most_bytes is None else iter(list(self._blocks()))  # Too many fail at once.
         file = io.BufferedReader(_Joined(blocks))
-        with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surefoot.mark") as text:
+        with self._reading(), io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape") as text:
             yield from iter(lambda: text.readline(MAX_LINE_CHARS + 1), "")
 
     def _blocks(self) -> Iterator[bytes]:
@@ -155,6 +153,8 @@ class PromptFile:
             yield
         except OSError as error:
             raise ConfigError(f"Cannot read the prompts in {self.path}: {error.strerror}. Check the path.") from None
+        except UnicodeDecodeError:
+            raise ConfigError(f"{self.path} {_NOT_TEXT}") from None
 
 
 class _Joined(io.RawIOBase):
@@ -184,14 +184,13 @@ def _quoted(text: str) -> str:
 
 
 def _clean(line: str) -> str:
-    if _BAD_BYTE in line:
-        raise RequestError("It is not Unicode text. Save the file as UTF-8.")
+    if not line.isascii() and _BAD_BYTE.search(line):
+        raise RequestError(f"It {_NOT_TEXT}")
     if "\0" in line:
         raise RequestError("It holds a NUL character. Give a text file.")
     if len(line.removesuffix("\n")) > MAX_LINE_CHARS:
         raise RequestError(f"It is over the limit of {MAX_LINE_CHARS:,} characters. Put each prompt on its own line.")
-    # Files joined together have byte-order marks inside, and `copy` on Windows ends them with Ctrl-Z.
-    return line.strip().strip("\ufeff\x1a").strip()
+    return line.strip().strip("\ufeff").strip()  # Files that were joined have byte-order marks inside.
 
 
 def _prompt(text: str, place: str) -> Prompt:
@@ -223,20 +222,17 @@ def _parse(text: str) -> Any:
         raise RequestError(f"It begins a JSON array, and JSON Lines have none around them. {_FORMS}")
     try:
         record = _DECODER.decode(text)
+        list(json_levels(record))
     except RequestError:
         raise
     except json.JSONDecodeError as error:
         found = repr(text[error.pos : error.pos + 20]) if text[error.pos :] else "the end of the line"
         raise RequestError(f"It is not valid JSON, from {found} at column {error.colno}. {_FORMS}") from None
-    except (ValueError, RecursionError):
+    except ValueError:
         raise RequestError(f"It is not valid JSON. {_FORMS}") from None
-    level = [record]
-    for _ in range(_MAX_NESTING):
-        nests = [value for value in level if isinstance(value, dict | list)]
-        if not nests:
-            return record
-        level = [value for nest in nests for value in (nest.values() if isinstance(nest, dict) else nest)]
-    raise RequestError(f"It is nested {_MAX_NESTING} or more levels deep. Remove the fields that are not needed.")
+    except RecursionError:
+        raise RequestError(f"It is nested more than {MAX_NESTING} levels deep. Remove the deep fields.") from None
+    return record
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -117,7 +117,10 @@ class HubFiles(ModelFiles):
 
     @staticmethod
     def _record_absence(snapshot: Path, file: str) -> None:
-        """Leave the marker that the hub library leaves after a 404. A read-only cache costs a request per start."""
+        """Leave the marker that the hub library leaves after a 404 from the hub itself, but not from every mirror.
+
+        A read-only cache costs a request per start.
+        """
         marker = snapshot.parents[1] / ".no_exist" / snapshot.name / file
         with suppress(OSError):
             marker.parent.mkdir(parents=True, exist_ok=True)

@@ -34,9 +34,8 @@ def collector_paused() -> Iterator[None]:
 
 def open_binary(path: Path, any_kind: bool = False) -> BufferedReader:
     try:
-        if not any_kind and not stat.S_ISREG(
-            path.stat().st_mode
-        ):  # Opening a pipe waits for a writer, and a device may never end.
+        # Opening a pipe waits for a writer, and a device may never end.
+        if not any_kind and not stat.S_ISREG(path.stat().st_mode):
             raise CheckpointError(f"{path} is a pipe, a device or a folder. Put a regular file in its place.")
         # A small buffer, as it would read ahead into the weights.
         file = cast(BufferedReader, path.open("rb", buffering=len(_LFS_POINTER)))
@@ -49,7 +48,7 @@ def open_binary(path: Path, any_kind: bool = False) -> BufferedReader:
 
 
 def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES, any_kind: bool = False) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. `any_kind` lets a user name a pipe."""
+    """UTF-8, or what a byte-order mark names. `any_kind` lets a user name a pipe."""
     with open_binary(path, any_kind) as file:
         data = file.read(1 + (min(path.stat().st_size, most_bytes) if path.is_file() else most_bytes))
     if len(data) > most_bytes:

@@ -5,12 +5,14 @@ import json
 import math
 import os
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 from surefoot.errors import ConfigError
+
+MAX_NESTING = 64
 
 
 @dataclass(frozen=True)
@@ -88,3 +90,19 @@ class Checks:
 
 
 OPTION_CHECKS = Checks(lambda message, _name: ConfigError(message))
+
+
+def json_levels(value: object) -> Iterator[list[object]]:
+    """`value`, then the keys and values in it, then those in them. Integers are left out: long lists are token ids.
+
+    Past MAX_NESTING lists and objects it raises RecursionError, as the parser does much deeper. A level is gathered
+    only when it is asked for, so the caller can stop at a Python object that holds the same part many times.
+    """
+    level, depth = [value], 0
+    while level:
+        yield level
+        nests = [part for part in level if isinstance(part, (dict, list, tuple))]
+        if nests and depth == MAX_NESTING:
+            raise RecursionError
+        contents = ((*nest, *nest.values()) if isinstance(nest, dict) else nest for nest in nests)
+        level, depth = [item for items in contents for item in items if type(item) is not int], depth + 1

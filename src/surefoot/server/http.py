@@ -1,10 +1,10 @@
-"""Bodies read within limits, and errors on the wire."""
+"""What all routes share: errors in OpenAI's form, and bodies of JSON or multipart forms, read within limits."""
 
 import asyncio
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
@@ -12,12 +12,26 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from surefoot.checkpoint.reading import one_line
+from surefoot.config.checks import MAX_NESTING, json_levels
 from surefoot.errors import EngineError, RequestError
 
 if TYPE_CHECKING:
     from python_multipart.multipart import Field, File
 
-_TYPES = {
+MAX_BODY_BYTES = 16 << 20
+MAX_AUDIO_BODY_BYTES = 32 << 20  # For a conversation or a transcription, if the model takes audio.
+MAX_BYTES_OF_ALL_BODIES = 512 << 20  # Of the open requests, and the replies of /tokenize and /detokenize.
+MAX_VALUES = 1 << 21  # Bounds the memory of a parsed body, and how long the parser can hold the GIL.
+MAX_PARTS = 64  # Of a form.
+MAX_FIELD_BYTES = 64 << 10  # Of each part but the file.
+PATIENCE_SECONDS = 60
+# A body that is too large is still read this far, or a client that is busy sending sees a broken pipe and no 413.
+_MOST_BYTES_READ = 8 * MAX_BODY_BYTES
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep. Flatten it."
+_FILE = "file"
+_ERROR_TYPES = {
     401: "AuthenticationError",
     403: "PermissionDeniedError",
     404: "NotFoundError",
@@ -25,19 +39,6 @@ _TYPES = {
     500: "InternalServerError",
     503: "ServiceUnavailableError",
 }
-MAX_BODY_BYTES = 16 << 20
-MAX_AUDIO_BODY_BYTES = 32 << 20  # For a conversation or a transcription, if the model takes audio.
-MAX_BYTES_OF_ALL_BODIES = 512 << 20  # Of the open requests, and the replies of /tokenize and /detokenize.
-MAX_NESTING = 64
-MAX_VALUES = 1 << 21  # Bounds the memory of a parsed body, and how long the parser can hold the GIL.
-PATIENCE_SECONDS = 60
-# A body that is too large is still read this far, or a client that is busy sending sees a broken pipe and no 413.
-_MOST_BYTES_READ = 8 * MAX_BODY_BYTES
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep. Flatten it."
-MAX_PARTS = 64
-MAX_FIELD_BYTES = 64 << 10  # Of each but the file.
-_FILE = "file"
 
 
 class UnknownModelError(RequestError):
@@ -45,7 +46,7 @@ class UnknownModelError(RequestError):
 
 
 def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
-    kind = _TYPES.get(status, "BadRequestError")
+    kind = _ERROR_TYPES.get(status, "BadRequestError")
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
@@ -123,26 +124,29 @@ def parse_object(body: bytearray) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise RequestError("The body must be a JSON object.")
     for name, value in fields.items():
-        _check_value(name[:100], [name, value], 0)
+        field = name[:100]
+        try:
+            for level in ([name], *json_levels(value)):
+                _check_scalars(field, level)
+        except RecursionError:
+            raise RequestError(f"{field} {_TOO_DEEP}", field) from None
     return fields
 
 
-def _check_value(field: str, value: object, depth: int) -> None:
+def _check_scalars(field: str, values: Iterable[object]) -> None:
     """Refuses what Python's parser lets through and later stages would trip over."""
-    if isinstance(value, list | dict):
-        if depth > MAX_NESTING:
-            raise RequestError(f"{field} {_TOO_DEEP}", field)
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            if type(item) is not int:  # Long lists are token ids.
-                _check_value(field, item, depth + 1)
-    elif isinstance(value, float) and not math.isfinite(value):
-        raise RequestError(f"{field} holds {json.dumps(value)}. Send a finite number.", field)
-    elif isinstance(value, str) and not value.isascii() and (found := _SURROGATE.search(value)):
-        raise RequestError(f"{field} holds the lone surrogate U+{ord(found[0]):04X}. Send valid Unicode.", field)
+    for value in values:
+        if isinstance(value, float) and not math.isfinite(value):
+            raise RequestError(f"{field} holds {json.dumps(value)}. Send a finite number.", field)
+        if isinstance(value, str) and not value.isascii() and (found := _SURROGATE.search(value)):
+            raise RequestError(f"{field} holds the lone surrogate U+{ord(found[0]):04X}. Send valid Unicode.", field)
 
 
 def parse_form(content_type: str, body: bytearray) -> dict[str, Any]:
-    """The part called `file` as bytes, and the others as text. An empty one counts as absent."""
+    """The part called `file` as bytes, and the others as text. An empty one counts as absent.
+
+    Starlette's reader, over the same parser, would drop a last part that is cut off and read bad UTF-8 as Latin-1.
+    """
     from python_multipart.multipart import File, parse_options_header
 
     kind, parameters = parse_options_header(content_type)

@@ -1,13 +1,12 @@
 """The audio in a message: OpenAI's `input_audio`, and vLLM's `audio_url`. Nothing is ever fetched or opened."""
 
-import binascii
+from base64 import b64decode
 from urllib.parse import unquote
 
 from surefoot.errors import RequestError
 from surefoot.multimodal.inputs import Clip
 
 _KINDS = ("input_audio", "audio_url")
-_PIECE = 1 << 20  # The decoder holds the GIL.
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
 
@@ -54,9 +53,7 @@ def read_clip(part: object, where: str) -> Clip:
         # As tools write it: in lines, in the alphabet for URLs, or without its padding.
         encoded = unquote(text.partition(",")[2]) if _is_data_url(text) else text
         bare = encoded.encode("ascii").translate(_STANDARD_ALPHABET, b" \t\r\n").rstrip(b"=")
-        pieces = (bare[first : first + _PIECE] for first in range(0, len(bare), _PIECE))
-        decoded = [binascii.a2b_base64(piece + b"=" * (-len(piece) % 4), strict_mode=True) for piece in pieces]
-        return Clip(b"".join(decoded), where)
+        return Clip(b64decode(bare + b"=" * (-len(bare) % 4), validate=True), where)
     except ValueError:
         raise RequestError(f"The audio in {where} is not base64. Send the file's bytes in that.", "messages") from None
 
