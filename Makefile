@@ -65,7 +65,7 @@ REPORT_TRAPS := handle_sigill=1:handle_sigtrap=1
 test-sanitize: test-sanitize-kernels test-sanitize-graphs
 
 # Calls of every op, with the results of the installed extension, for kernel_check to replay.
-build/kernel-calls: .venv/.installed-dev $(shell find src/surefoot/ops tests/native tests/support tests/backends -name '*.py')
+build/kernel-calls: .venv/.installed-dev $(shell find src/surefoot/ops tests/native tests/support tests/ops -name '*.py')
 	PYTHONPATH=tests nice $(BIN)/python tests/native/record.py $@.partial
 	mv $@.partial $@
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from backends.test_attention import attend, random_requests
-from backends.test_attention_bias import check_blocks_before_a_window_are_not_read, check_unrotated_cache, random_bias
+from ops.test_paged_attention import attend, random_requests
+from ops.test_paged_attention_bias import check_blocks_before_a_window_are_not_read, check_unrotated_cache, random_bias
 
 from support.kernels import REFERENCE, assert_same_bits
 from support.triton_backends import DTYPES, attention_tolerance

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from backends.test_attention import attend, random_requests
-from backends.test_linear import linear
-from backends.test_rope_cache import rope_cache
-from backends.test_rowwise import add_norm, embed, gated_silu, gather
+from ops.test_activation import silu_and_mul
+from ops.test_embedding import embed, gather
+from ops.test_norm import fused_add_rms_norm
+from ops.test_paged_attention import attend, random_requests, rope_cache
 
-from support.kernels import REFERENCE, assert_same_bits
+from support.kernels import REFERENCE, assert_same_bits, linear
 from support.triton_backends import DTYPES, attention_tolerance
 from surefoot.ops.input_batch import NO_SLOT
 from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCacheSpec
@@ -55,14 +55,14 @@ def test_gather_and_a_wild_index(backend):
 
 @pytest.mark.parametrize("adds", [False, True])
 @pytest.mark.parametrize("width", [1, 33, 1100])
-def test_add_norm(backend, width, adds):
+def test_fused_add_rms_norm(backend, width, adds):
     weight = torch.randn(width)
-    check(backend, lambda device, rows: add_norm(device, rows, weight, adds), torch.randn(9, 2 * width), 3e-6)
+    check(backend, lambda device, rows: fused_add_rms_norm(device, rows, weight, adds), torch.randn(9, 2 * width), 3e-6)
 
 
 @pytest.mark.parametrize("width", [33, 1100])
-def test_gated_silu(backend, width):
-    check(backend, gated_silu, torch.randn(9, 2 * width), 3e-6)
+def test_silu_and_mul(backend, width):
+    check(backend, silu_and_mul, torch.randn(9, 2 * width), 3e-6)
 
 
 @every_dtype

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from backends.test_rowwise import embed
 from gpu.test_model_kernels import check
+from ops.test_embedding import embed
 
 from support.kernels import REFERENCE, assert_same_bits, ints, linear
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
-from backends import test_block_layout, test_request_ops, test_sampler
-from backends.test_sampler import ALTERNATIVES, FEATURES, any_features, assert_matches_the_reference, random_batch
+from ops import test_input_batch, test_sampler, test_spec_decode
+from ops.test_sampler import ALTERNATIVES, FEATURES, any_features, assert_matches_the_reference, random_batch
 
 from support.kernels import assert_same_buffers, sample_rows, untouched
 from surefoot.ops.input_batch import NO_TOKEN, OutcomeColumn
@@ -24,7 +24,7 @@ def test_mixed_sampling_options(backend, vocab_size, rows):
     assert_matches_the_reference(backend, random_batch(backend, vocab_size, rows, any_features))
 
 
-def test_the_sampler_is_row_invariant(backend):
+def test_the_sampler_is_batch_invariant(backend):
     logits, table, requests, positions = random_batch(backend, 131, 4, any_features)
     batch = sample_rows(backend, logits, table, requests, positions, 1 + ALTERNATIVES)
     for row in range(4):
@@ -49,8 +49,8 @@ def test_a_prompt_is_scored(backend):
 
 
 @pytest.mark.parametrize("verify", [False, True])
-def test_prepare_and_then_advance(backend, verify):
-    rng, ops, accepted = random.Random(0), test_request_ops, 0
+def test_prepare_inputs_and_then_advance(backend, verify):
+    rng, ops, accepted = random.Random(0), test_input_batch, 0
     for _ in range(20):
         table, step = ops.random_state(backend, rng)
         ops.run_both(
@@ -76,8 +76,8 @@ def test_prepare_and_then_advance(backend, verify):
 def test_ngram(backend, lengths):
     rng, drafted = random.Random(3), 0
     for _ in range(8):
-        table, step = test_request_ops.random_state(backend, rng)
-        test_request_ops.run_both(
+        table, step = test_input_batch.random_state(backend, rng)
+        test_input_batch.run_both(
             backend, lambda ops, table, step: ops.ngram(table, step.request_rows, *lengths), table, step
         )
         drafted += int((table.num_drafts == lengths[2]).sum())
@@ -86,4 +86,4 @@ def test_ngram(backend, lengths):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_blocks(backend, seed):
-    test_block_layout.test_blocks_are_laid_out_extended_and_cut_as_the_reference_does(backend, seed)
+    test_spec_decode.test_blocks_are_laid_out_extended_and_cut_as_the_reference_does(backend, seed)

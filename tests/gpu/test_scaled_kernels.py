@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from backends.test_scaled import FP8, both_formats, every_code, random_matrix
 from gpu.test_model_kernels import check
+from ops.test_gemm_block_scaled import FP8, both_formats, every_code, random_matrix
 
 from support.kernels import assert_same_bits, ints, linear
 from support.triton_backends import DTYPES

@@ -1,13 +1,21 @@
 """Runs the tests that are written for every backend on the Triton kernels."""
 
 import pytest
-from backends.test_adapter_ops import *  # noqa: F403
-from backends.test_block_ops import *  # noqa: F403
-from backends.test_expert_ops import *  # noqa: F403
-from backends.test_latent_ops import *  # noqa: F403
-from backends.test_state_ops import *  # noqa: F403
-from backends.test_stream_ops import *  # noqa: F403
-from backends.test_summary_ops import *  # noqa: F403
+from ops.test_activation import test_add, test_bounded_swiglu, test_gate, test_gelu, test_soft_cap  # noqa: F401
+from ops.test_embedding import test_stored_audio_replaces_only_the_audio_tokens_of_a_prompt  # noqa: F401
+from ops.test_gemm import test_grouped_gemm, test_rows_may_share_their_choices_and_one_that_is_nan_spoils_no_other  # noqa: F401
+from ops.test_hyper_connections import *  # noqa: F403
+from ops.test_linear_attention import *  # noqa: F403
+from ops.test_lora import *  # noqa: F403
+from ops.test_mla import *  # noqa: F403
+from ops.test_moe import *  # noqa: F403
+from ops.test_norm import test_fused_add_layer_norm, test_head_rms_norm  # noqa: F401
+from ops.test_sparse_attention import *  # noqa: F403
+from ops.test_spec_decode import (  # noqa: F401
+    test_draft_block_conv_keeps_each_block_to_itself,
+    test_scatter_logits,
+    test_select_candidates,
+)
 
 from support import triton_backends
 

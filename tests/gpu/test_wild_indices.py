@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from backends.test_expert_ops import grouped_linear
-from backends.test_latent_ops import LatentRequests, rope_latent
-from backends.test_state_ops import SMALL_LAYERS, in_chunks, play
+from ops.test_gemm import grouped_gemm
+from ops.test_linear_attention import SMALL_LAYERS, in_chunks, play
+from ops.test_mla import MLARequests, mla_rope_cache
 
 from support.kernels import WILD_INDEX, assert_only_spoilt, assert_same_bits, ints
 from surefoot.ops.input_batch import NO_SLOT
@@ -16,22 +16,22 @@ pytestmark = pytest.mark.triton
 def test_a_wild_matrix(backend, rows, inputs):
     stack, inputs = backend.pack_stack(torch.randn(3, 8, inputs), 3, torch.float32), torch.randn(rows, 1, inputs)
     chosen = torch.randint(3, (rows, 2), dtype=torch.int32)
-    clean = grouped_linear(backend, inputs, stack, chosen)
+    clean = grouped_gemm(backend, inputs, stack, chosen)
     chosen[0], chosen[2, 1] = ints(3, -2), WILD_INDEX
-    assert_only_spoilt(grouped_linear(backend, inputs, stack, chosen).flatten(0, 1), clean.flatten(0, 1), [0, 1, 5])
+    assert_only_spoilt(grouped_gemm(backend, inputs, stack, chosen).flatten(0, 1), clean.flatten(0, 1), [0, 1, 5])
 
 
 def test_choices_of_one_row_may_share_their_matrix(backend):
     stack, inputs = backend.pack_stack(torch.randn(3, 8, 8), 3, torch.float32), torch.randn(2, 2, 8)
     chosen = ints(2, 0)[:, None]
-    assert_same_bits(*(grouped_linear(backend, inputs, stack, each) for each in (chosen, chosen.repeat(1, 2))))
+    assert_same_bits(*(grouped_gemm(backend, inputs, stack, each) for each in (chosen, chosen.repeat(1, 2))))
 
 
 def test_a_wild_position_or_slot_of_a_rotation(backend):
     rows, table = torch.randn(3, 20), torch.randn(9, 4)
 
     def rotate(positions, slots):
-        return rope_latent(backend, rows, table, positions, slots, 1, True, torch.float32)
+        return mla_rope_cache(backend, rows, table, positions, slots, 1, True, torch.float32)
 
     clean, clean_cache = rotate(ints(1, 2, 3), ints(NO_SLOT, 5, NO_SLOT))
     found, cache = rotate(ints(-1, 2, WILD_INDEX), ints(32, 5, WILD_INDEX))
@@ -45,7 +45,7 @@ def test_a_wild_index_of_attention(backend, name, spoilt, wild):
     def spoil(step, block_table):
         (block_table if name == "block" else getattr(step, name))[0] = wild
 
-    requests = LatentRequests(2, 8, 4, [2, 1], torch.float32)
+    requests = MLARequests(2, 8, 4, [2, 1], torch.float32)
     clean = requests.attend(backend, requests.spans)
     assert_only_spoilt(requests.attend(backend, requests.spans, spoil=spoil), clean, spoilt)
 

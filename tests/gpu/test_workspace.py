@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from backends.test_state_ops import DeltaRule, play, verifying
+from ops.test_linear_attention import DeltaRule, play, verifying
 
 from support.kernels import assert_same_bits, attention_step
 from support.triton_backends import KernelRunner

@@ -1,6 +1,6 @@
 """Calls whose sizes end on both sides of every boundary in the kernels. Each is an op's name and then its operands.
 
-Unlike in tests/backends, no tensor is padded: a sanitizer should see the first byte that is read past its end.
+Unlike in tests/ops, no tensor is padded: a sanitizer should see the first byte that is read past its end.
 """
 
 import random
@@ -8,9 +8,9 @@ from dataclasses import replace
 from itertools import accumulate, product
 
 import torch
-from backends.test_request_ops import BLOCK_SIZE, ENTRIES, SLAB_ROWS, random_samples, random_state
-from backends.test_sampler import ALTERNATIVES, any_features, random_batch
-from backends.test_scaled import random_matrix
+from ops.test_gemm_block_scaled import random_matrix
+from ops.test_input_batch import BLOCK_SIZE, ENTRIES, SLAB_ROWS, random_samples, random_state
+from ops.test_sampler import ALTERNATIVES, any_features, random_batch
 
 from support.kernels import REFERENCE, blank_samples, ints, step_layout
 from surefoot.ops.activation import Bounds

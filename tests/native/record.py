@@ -1,6 +1,6 @@
 """Records calls of every op, with what the installed extension makes of them, for kernel_check to replay.
 
-tests/backends holds the extension to the reference ops. kernel_check then holds every other build to these bits.
+tests/ops holds the extension to the reference ops. kernel_check then holds every other build to these bits.
 
 usage: PYTHONPATH=tests python tests/native/record.py RECORDING
 

@@ -19,6 +19,7 @@ BATCH_SIZES = (*range(1, 14), 37, 97, 200)
 every_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=["float32", "bfloat16", "float16"]
 )
+every_width = pytest.mark.parametrize("width", [1, 15, 16, 33, 577, 4099])
 
 
 class _Reference:
@@ -86,6 +87,19 @@ def run_on_rows(backend, issue, inputs, width):
     return result
 
 
+def in_place(op):
+    """For `run_on_rows`: copies the inputs to the output, and has `op(backend, out, rows, live)` change that."""
+
+    def compute(backend, rows, width=None):
+        def issue(inputs, out, live):
+            out[: len(rows)] = inputs[: len(rows), : out.shape[1]]
+            op(backend, out, inputs, live)
+
+        return run_on_rows(backend, issue, rows, width or rows.shape[1])
+
+    return compute
+
+
 def linear(backend, rows, weight, bias=None):
     def issue(inputs, out, live):
         backend.ops.linear(inputs, weight, bias, out, live)
@@ -93,7 +107,7 @@ def linear(backend, rows, weight, bias=None):
     return run_on_rows(backend, issue, rows, weight.outputs)
 
 
-def assert_row_invariant(backends, compute, inputs, sizes=BATCH_SIZES):
+def assert_batch_invariant(backends, compute, inputs, sizes=BATCH_SIZES):
     """`compute(backend, rows)` gives each row the bits that it has alone, in batches of every tile height."""
     alone = torch.cat([compute(backends[0], row[None]) for row in inputs])
     for backend in backends:
@@ -105,7 +119,7 @@ def assert_row_invariant(backends, compute, inputs, sizes=BATCH_SIZES):
 def check_rows(backends, compute, inputs, tolerance, sizes=BATCH_SIZES):
     """Against the reference, and then each row against itself in other batches."""
     torch.testing.assert_close(compute(backends[-1], inputs), compute(REFERENCE, inputs), rtol=0, atol=tolerance)
-    assert_row_invariant(backends, compute, inputs, sizes)
+    assert_batch_invariant(backends, compute, inputs, sizes)
 
 
 def assert_only_spoilt(found, clean, rows):

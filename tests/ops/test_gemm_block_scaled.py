@@ -1,11 +1,11 @@
-"""The matmuls of FP8 and MXFP4 weights. tests/gpu/test_scaled_kernels.py has Triton's."""
+"""The GEMMs of FP8 and MXFP4 weights. tests/gpu/test_scaled_kernels.py has Triton's."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-from support.kernels import REFERENCE, assert_row_invariant, assert_same_bits, ints, linear
+from support.kernels import REFERENCE, assert_batch_invariant, assert_same_bits, ints, linear
 from support.scaled_weights import E2M1, to_fp8, to_mxfp4
 from surefoot.quantization.block_scaled import MXFP4, ScaledFormat, ScaledMatrix
 
@@ -51,12 +51,12 @@ def test_every_code_is_expanded_exactly(backend, format, dtype):
     [(FP8, 1, 1), (FP8, 130, 609), (ScaledFormat(8, 32), 17, 161), (ScaledFormat(8, 64), 35, 256), (MXFP4, 70, 419)],
     ids=str,
 )
-def test_matches_the_expanded_matrix_and_is_row_invariant(backends, dtype, format, outputs, inputs):
+def test_matches_the_expanded_matrix_and_is_batch_invariant(backends, dtype, format, outputs, inputs):
     (matrix, values), bias = random_matrix(outputs, inputs, format), torch.randn(outputs)
     rows, weight = torch.randn(9, inputs).to(dtype).float(), backends[0].pack(matrix, dtype)
     for device, own in ((backends[-1], weight), (REFERENCE, REFERENCE.pack(matrix, dtype))):
         torch.testing.assert_close(linear(device, rows, own, bias), rows @ values.T + bias, rtol=0, atol=3e-6)
-    assert_row_invariant(backends, lambda device, some: linear(device, some, weight, bias), torch.randn(9, inputs))
+    assert_batch_invariant(backends, lambda device, some: linear(device, some, weight, bias), torch.randn(9, inputs))
 
 
 @both_formats

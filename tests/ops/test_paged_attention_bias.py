@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from backends.test_attention import attend, random_requests
-from backends.test_rope_cache import rope_cache
+from ops.test_paged_attention import attend, random_requests, rope_cache
 
 from support.kernels import REFERENCE, WILD_INDEX, assert_same_bits, attention_step, run_on_rows
 from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCacheSpec, RelativeBias

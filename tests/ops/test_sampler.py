@@ -81,7 +81,7 @@ def test_mixed_options_match_the_reference(backend, vocab_size, rows):
     assert_matches_the_reference(backend, random_batch(backend, vocab_size, rows, any_features))
 
 
-def test_is_row_invariant(backends):
+def test_is_batch_invariant(backends):
     logits, table, requests, positions = random_batch(backends[0], 1001, 40, any_features)
 
     def sample(backend, picks):

@@ -1,5 +1,3 @@
-"""The ops of a residual that is several streams. They run on Triton too."""
-
 import pytest
 import torch
 
@@ -10,12 +8,12 @@ SHAPES = pytest.mark.parametrize(("count", "width"), [(1, 8), (3, 33), (4, 1100)
 
 
 @SHAPES
-def test_weigh_streams(backends, batch_sizes, count, width):
+def test_weigh_residuals(backends, batch_sizes, count, width):
     probe = 2 * torch.randn(width) / width**0.5
 
     def compute(device, rows):
-        def issue(streams, out, live):
-            device.ops.weigh_residuals(streams, probe, 1e-5, out, live)
+        def issue(residuals, out, live):
+            device.ops.weigh_residuals(residuals, probe, 1e-5, out, live)
 
         return run_on_rows(device, issue, rows, count)
 
@@ -44,8 +42,8 @@ def test_hyper_write(backends, batch_sizes, count, width):
 
     def compute(device, rows):
         def issue(inputs, out, live):
-            hidden, weights, streams = inputs.split(sizes, dim=1)
-            device.ops.add(None, streams, 1, out, live)
+            hidden, weights, residuals = inputs.split(sizes, dim=1)
+            device.ops.add(None, residuals, 1, out, live)
             device.ops.hyper_write(hidden, weights, out.unflatten(1, (count, width)), live)
 
         return run_on_rows(device, issue, rows, count * width)

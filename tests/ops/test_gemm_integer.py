@@ -1,7 +1,14 @@
 import pytest
 import torch
 
-from support.kernels import REFERENCE, assert_row_invariant, assert_same_bits, every_dtype, linear, run_on_rows
+from support.kernels import (
+    REFERENCE,
+    assert_batch_invariant,
+    assert_same_bits,
+    every_dtype,
+    linear,
+    run_on_rows,
+)
 from surefoot.quantization.integer import GROUP, as_floats, row_bytes
 from surefoot.quantization.weight import Weight
 
@@ -59,9 +66,9 @@ def test_matches_the_reference(backend, bits, outputs, inputs):
 
 
 @every_shape
-def test_is_row_invariant(backends, bits, outputs, inputs):
+def test_is_batch_invariant(backends, bits, outputs, inputs):
     weight, bias = quantized(backends[0], torch.randn(outputs, inputs), bits), torch.randn(outputs)
-    assert_row_invariant(backends, lambda backend, rows: linear(backend, rows, weight, bias), torch.randn(20, inputs))
+    assert_batch_invariant(backends, lambda backend, rows: linear(backend, rows, weight, bias), torch.randn(20, inputs))
 
 
 def test_the_largest_sums_do_not_saturate(backend, bits):

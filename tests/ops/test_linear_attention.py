@@ -1,5 +1,3 @@
-"""The ops that keep a state for each request. They run on Triton too."""
-
 import random
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -8,18 +6,25 @@ import pytest
 import torch
 from torch import Tensor
 
-from support.kernels import REFERENCE, assert_only_spoilt, assert_same_bits, attention_step, ints, run_on_rows
+from support.kernels import (
+    REFERENCE,
+    assert_only_spoilt,
+    assert_same_bits,
+    attention_step,
+    ints,
+    run_on_rows,
+)
 from surefoot.ops.linear_attention import DeltaGates, State, StateMarks, StateSpec
 
 
 class Convolution:
-    def __init__(self, taps, channels, silu):
+    def __init__(self, kernel_size, channels, silu):
         self.inputs = self.outputs = channels
-        self.spec = StateSpec(1, (taps - 1) * channels, per_token=channels)
-        self._taps, self._silu = torch.randn(taps, channels) / 2, silu
+        self.spec = StateSpec(1, (kernel_size - 1) * channels, per_token=channels)
+        self._weight, self._silu = torch.randn(kernel_size, channels) / 2, silu
 
     def issue(self, ops, rows, state, step, out):
-        ops.causal_conv1d(rows, self._taps, self._silu, state, step, out)
+        ops.causal_conv1d(rows, self._weight, self._silu, state, step, out)
 
 
 class DeltaRule:
@@ -56,24 +61,24 @@ def _drafted(rows, first, drafts, accepted):
     return torch.cat([rows[first : first + 1 + accepted], torch.randn(drafts - accepted, rows.shape[1])])
 
 
-def verifying(rows, drafts, accepted_in_turn):
-    """A target's turns: the newest token and its drafts."""
-    turns, first = [], 0
-    for accepted in accepted_in_turn:
-        turns.append(ScheduledRequest(first, _drafted(rows, first, drafts, accepted), first + 1, 1 + accepted))
+def verifying(rows, drafts, accepted_each):
+    """A target's steps: the newest token and its drafts."""
+    steps, first = [], 0
+    for accepted in accepted_each:
+        steps.append(ScheduledRequest(first, _drafted(rows, first, drafts, accepted), first + 1, 1 + accepted))
         first += 1 + accepted
-    return [*turns, ScheduledRequest(first, rows[first:], len(rows), len(rows) - first)]
+    return [*steps, ScheduledRequest(first, rows[first:], len(rows), len(rows) - first)]
 
 
-def drafting(rows, drafts, accepted_in_turn):
-    """A draft model's turns: the same tokens one at a time, with the newest of them given twice."""
-    turns = []
-    for first, together, num_tokens, right in verifying(rows, drafts, accepted_in_turn)[:-1]:
-        turns += [
+def drafting(rows, drafts, accepted_each):
+    """A draft model's steps: the same tokens one at a time, with the newest of them given twice."""
+    steps = []
+    for first, together, num_tokens, right in verifying(rows, drafts, accepted_each)[:-1]:
+        steps += [
             ScheduledRequest(first + i, together[i : i + 1], num_tokens, int(i < right))
             for i in (0, *range(1 + drafts))
         ]
-    return [*turns, verifying(rows, drafts, accepted_in_turn)[-1]]
+    return [*steps, verifying(rows, drafts, accepted_each)[-1]]
 
 
 def play(backend, layer, scripts, drafts=0, lag=0, spoil=None):
@@ -86,12 +91,12 @@ def play(backend, layer, scripts, drafts=0, lag=0, spoil=None):
     state = State(slots, StateMarks(*torch.zeros(2, table_rows, dtype=torch.int32)))
     requests, outputs = SimpleNamespace(num_tokens=torch.zeros(table_rows, dtype=torch.int32)), {}
     for index in range(max(map(len, scripts))):
-        turns = [(row, script[index]) for row, script in enumerate(scripts, 1) if index < len(script)]
-        order.shuffle(turns)
-        spans = [(row, range(turn.first, turn.first + len(turn.rows))) for row, turn in turns]
+        batch = [(row, script[index]) for row, script in enumerate(scripts, 1) if index < len(script)]
+        order.shuffle(batch)
+        spans = [(row, range(scheduled.first, scheduled.first + len(scheduled.rows))) for row, scheduled in batch]
         step = attention_step([(0, range(0)), *spans])
-        for row, turn in turns:
-            requests.num_tokens[row] = turn.num_tokens
+        for row, scheduled in batch:
+            requests.num_tokens[row] = scheduled.num_tokens
         if spoil:
             spoil(step, state)
 
@@ -99,9 +104,9 @@ def play(backend, layer, scripts, drafts=0, lag=0, spoil=None):
             backend.ops.mark_state(requests, step, state.marks, lag)
             layer.issue(backend.ops, rows, state, step, out)
 
-        found = run_on_rows(backend, issue, torch.cat([turn.rows for _, turn in turns]), layer.outputs)
-        for (row, turn), own in zip(turns, found.split([len(span) for _, span in spans]), strict=True):
-            outputs |= {(row, turn.first + i): own[i] for i in range(turn.right)}
+        found = run_on_rows(backend, issue, torch.cat([scheduled.rows for _, scheduled in batch]), layer.outputs)
+        for (row, scheduled), own in zip(batch, found.split([len(span) for _, span in spans]), strict=True):
+            outputs |= {(row, scheduled.first + i): own[i] for i in range(scheduled.right)}
     assert slots[[0, -1]].isnan().all()
     return torch.stack([outputs[place] for place in sorted(outputs)]), slots
 
@@ -112,7 +117,7 @@ SMALL_LAYERS = {
     "decay per channel": lambda: DeltaRule(1, 1, 19, 17, per_channel=True),
 }
 LARGER_LAYERS = {
-    "plain conv of 2 taps": lambda: Convolution(2, 1030, silu=False),
+    "plain conv of size 2": lambda: Convolution(2, 1030, silu=False),
     "shared keys": lambda: DeltaRule(2, 4, 8, 3, per_channel=False),
     "bounded decays": lambda: DeltaRule(2, 2, 19, 3, per_channel=True, bound=-5.0),
     "real, per head": lambda: DeltaRule(1, 1, 128, 128, per_channel=False),

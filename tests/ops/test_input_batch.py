@@ -4,7 +4,15 @@ from collections import Counter
 import pytest
 import torch
 
-from support.kernels import REFERENCE, assert_same_buffers, cloned, ints, request_table, step_layout, untouched
+from support.kernels import (
+    REFERENCE,
+    assert_same_buffers,
+    cloned,
+    ints,
+    request_table,
+    step_layout,
+    untouched,
+)
 from surefoot.backends.request_table import RowContents, RowOptions
 from surefoot.ops.input_batch import NO_REQUEST, NO_TOKEN, OutcomeColumn
 
@@ -50,7 +58,7 @@ def random_samples(rng):
 
 
 @pytest.mark.parametrize("verify", [False, True])
-def test_prepare_equals_the_reference(cpu, verify):
+def test_prepare_inputs_equals_the_reference(cpu, verify):
     rng, logit_counts = random.Random(0), set()
     for _ in range(STATES):
         table, step = random_state(cpu, rng)
@@ -73,40 +81,3 @@ def test_accept_equals_the_reference(cpu):
         assert actual.tolist() == expected.tolist()
         accepted.update(actual[:, OutcomeColumn.ACCEPTED].tolist())
     assert accepted[0] and accepted[1] and accepted[2]
-
-
-def test_append_draft_equals_the_reference(cpu):
-    rng, appended = random.Random(2), 0
-    for _ in range(STATES):
-        (table, step), sampled = random_state(cpu, rng), random_samples(rng)
-        REFERENCE.ops.prepare_inputs(table, step, BLOCK_SIZE, SLAB_ROWS, verify=False)
-        before = table.num_drafts.sum()
-        run_both(cpu, lambda ops, *state, sampled=sampled: ops.append_draft(*state, sampled), table, step)
-        appended += table.num_drafts.sum() - before
-    assert appended > STATES / 2
-
-
-@pytest.mark.parametrize("lengths", [(1, 1, 1), (1, 4, 3), (3, 5, 8), (1, 3, 8)], ids=str)
-def test_ngram_equals_the_reference(cpu, lengths):
-    rng, draft_counts = random.Random(3), set()
-    for _ in range(STATES):
-        table, step = random_state(cpu, rng)
-        run_both(cpu, lambda ops, table, step: ops.ngram(table, step.request_rows, *lengths), table, step)
-        draft_counts.update(table.num_drafts[step.request_rows[step.request_rows != NO_REQUEST]].tolist())
-    assert {0, lengths[2]} <= draft_counts
-
-
-@pytest.mark.parametrize(
-    ("history", "drafts"),
-    [
-        pytest.param([1, 2, 7, 8, 2, 9, 1, 2], [7, 8, 2], id="the longest match"),
-        pytest.param([1, 7, 1, 8, 9, 1], [8, 9], id="the latest of equals, and two drafts for one token"),
-        pytest.param([5, 6, 5, 6], [5, 6, 5], id="a short cycle goes on"),
-        pytest.param([1, 2, 3], [], id="no match"),
-    ],
-)
-def test_ngram_drafts_what_followed(cpu, history, drafts):
-    table = request_table(cpu, [RowContents.of(history, RowOptions(prompt_len=1, max_len=64))], 10)
-    cpu.ops.ngram(table, ints(0), 1, 3, 3)
-    cpu.synchronize()
-    assert table.tokens[0, : len(history) + table.num_drafts[0]].tolist() == history + drafts

@@ -1,14 +1,21 @@
-"""The ops of LoRA adapters. Three slots, of which each has other ranks in a stack of four matrices."""
+"""Three slots, of which each has other ranks in a stack of four matrices."""
 
 import pytest
 import torch
 
-from support.kernels import REFERENCE, UNTOUCHED, assert_same_bits, attention_step, ints, padded, untouched
+from support.kernels import (
+    REFERENCE,
+    UNTOUCHED,
+    assert_same_bits,
+    attention_step,
+    ints,
+    padded,
+    untouched,
+)
 from surefoot.ops.lora import NO_LORA, LoRARows, LoRAStack
 
 RANKS = ints(5, 0, 1, 2, 3, 3, 3, 3, 0, 6, 0, 1).view(3, 4)
 SLOTS = ints(2, NO_LORA, 0, 1, 0)  # Of five requests.
-
 every_kind = pytest.mark.parametrize("kind", ["matrix", "stack", "embedding"])
 
 
@@ -26,7 +33,7 @@ def operands(kind, dtype, inputs, outputs, rows):
     return stack, (values, chosen, requests, torch.randn(rows, parts, outputs))
 
 
-def adapt(backend, stack, rows, picks=slice(None)):
+def lora(backend, stack, rows, picks=slice(None)):
     values, chosen, requests, out = (None if each is None else padded(each[picks], 1) for each in rows)
     out[-1] = UNTOUCHED
     backend.ops.lora(values, stack, LoRARows(requests, SLOTS), chosen, out, ints(len(out) - 1))
@@ -37,22 +44,22 @@ def adapt(backend, stack, rows, picks=slice(None)):
 
 @every_kind
 @pytest.mark.parametrize(("inputs", "outputs"), [(7, 33), (530, 515)])
-def test_adapt_matches_the_reference_and_leaves_the_bases_rows_alone(backend, dtype, kind, inputs, outputs):
+def test_lora_matches_the_reference_and_leaves_the_bases_rows_alone(backend, dtype, kind, inputs, outputs):
     stack, rows = operands(kind, dtype, inputs, outputs, 5)
-    adapted = adapt(backend, stack, rows)
-    torch.testing.assert_close(adapted, adapt(REFERENCE, stack, rows), rtol=0, atol=1e-5)
+    adapted = lora(backend, stack, rows)
+    torch.testing.assert_close(adapted, lora(REFERENCE, stack, rows), rtol=0, atol=1e-5)
     assert_same_bits(adapted[1], rows[-1][1])
     assert not torch.equal(adapted[3], rows[-1][3])
 
 
 @pytest.mark.parametrize("kind", ["matrix", "stack"])
-def test_adapt_is_row_invariant(backends, batch_sizes, kind):
+def test_lora_is_batch_invariant(backends, batch_sizes, kind):
     stack, rows = operands(kind, torch.float16, 45, 19, 5)
-    alone = torch.cat([adapt(backends[0], stack, rows, [row]) for row in range(5)])
+    alone = torch.cat([lora(backends[0], stack, rows, [row]) for row in range(5)])
     for backend in backends:
         for size in batch_sizes:
             picks = torch.randint(5, (min(size, 23),))
-            assert_same_bits(adapt(backend, stack, rows, picks), alone[picks])
+            assert_same_bits(lora(backend, stack, rows, picks), alone[picks])
 
 
 def test_each_token_gets_its_request(backend):

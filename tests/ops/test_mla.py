@@ -1,5 +1,3 @@
-"""The ops of latent attention. They run on Triton too."""
-
 import pytest
 import torch
 
@@ -19,7 +17,7 @@ from surefoot.ops.input_batch import NO_SLOT
 from surefoot.ops.paged_attention import KVCacheSpec
 
 
-def rope_latent(backend, rows, table, positions, slots, heads, pairs, dtype, rotates=True):
+def mla_rope_cache(backend, rows, table, positions, slots, heads, pairs, dtype, rotates=True):
     """A row is the heads, each with 3 columns that are not rotated, and then the entry. Returns them and the cache."""
     query_width = heads * (3 + table.shape[1])
     cache = backend.kv_cache(KVCacheSpec(1, rows.shape[1] - query_width, latent=True), 2, 16, dtype)
@@ -34,20 +32,20 @@ def rope_latent(backend, rows, table, positions, slots, heads, pairs, dtype, rot
 
 @pytest.mark.parametrize("pairs", [False, True])
 @pytest.mark.parametrize(("heads", "rank", "rotary"), [(1, 5, 2), (3, 21, 38), (2, 512, 64)])
-def test_rope_latent_equals_the_reference(backends, dtype, heads, rank, rotary, pairs):
+def test_mla_rope_cache_equals_the_reference(backends, dtype, heads, rank, rotary, pairs):
     """The reference rounds element by element, so equality with it is also row invariance."""
     rows, table = torch.randn(4, heads * (3 + rotary) + rank + rotary), torch.randn(9, rotary)
     operands = (rows, table, ints(8, 0, 3, 3), ints(31, NO_SLOT, 0, 17), heads, pairs, dtype)
-    expected = rope_latent(REFERENCE, *operands)
+    expected = mla_rope_cache(REFERENCE, *operands)
     for backend in backends:
-        for found_part, expected_part in zip(rope_latent(backend, *operands), expected, strict=True):
+        for found_part, expected_part in zip(mla_rope_cache(backend, *operands), expected, strict=True):
             assert_same_bits(found_part, expected_part)
 
 
-def test_rope_latent_without_a_table_only_writes_the_cache(backends, dtype):
+def test_mla_rope_cache_without_a_table_only_writes_the_cache(backends, dtype):
     rows = torch.randn(2, 2 * (3 + 4) + 21)
     for backend in (*backends, REFERENCE):
-        after, keys = rope_latent(
+        after, keys = mla_rope_cache(
             backend, rows, torch.empty(0, 4), ints(5, 6), ints(NO_SLOT, 17), 2, False, dtype, False
         )
         expected = torch.full_like(keys, UNTOUCHED)
@@ -56,7 +54,7 @@ def test_rope_latent_without_a_table_only_writes_the_cache(backends, dtype):
         assert_same_bits(keys, expected)
 
 
-class LatentRequests:
+class MLARequests:
     """The entries of some requests, and the queries of the last four tokens of each."""
 
     def __init__(self, heads, rank, rotary, lengths, dtype):
@@ -86,9 +84,9 @@ class LatentRequests:
         )
 
         def issue(rows, out, _):
-            folded, rotated = rows[..., : self.rank].contiguous(), rows[..., self.rank :]
+            absorbed, rotated = rows[..., : self.rank].contiguous(), rows[..., self.rank :]
             out = out.unflatten(1, (heads, -1))
-            backend.ops.mla_attention(folded, rotated, cache, step, block_table, width**-0.5, out)
+            backend.ops.mla_attention(absorbed, rotated, cache, step, block_table, width**-0.5, out)
 
         found = run_on_rows(backend, issue, padded(queries, padding), heads * self.rank)
         assert (found[live:] == UNTOUCHED).all()
@@ -99,8 +97,8 @@ class LatentRequests:
 @pytest.mark.parametrize(
     ("heads", "rank", "rotary", "lengths"), [(1, 5, 2, [1, 258]), (18, 21, 6, [2]), (20, 512, 64, [18])], ids=str
 )
-def test_latent_attention(backends, dtype, attention_tolerance, heads, rank, rotary, lengths):
-    requests = LatentRequests(heads, rank, rotary, lengths, dtype)
+def test_mla_attention(backends, dtype, attention_tolerance, heads, rank, rotary, lengths):
+    requests = MLARequests(heads, rank, rotary, lengths, dtype)
     whole = requests.attend(backends[0], requests.spans)
     torch.testing.assert_close(whole, requests.attend(REFERENCE, requests.spans), rtol=0, atol=attention_tolerance)
     tokens = [(row, range(position, position + 1)) for row, span in requests.spans for position in span]
@@ -111,7 +109,7 @@ def test_latent_attention(backends, dtype, attention_tolerance, heads, rank, rot
 
 
 def test_a_query_or_a_later_entry_that_is_nan_spoils_no_other_token(backends):
-    requests = LatentRequests(3, 21, 6, [5, 7], torch.float32)
+    requests = MLARequests(3, 21, 6, [5, 7], torch.float32)
     clean = requests.attend(backends[-1], requests.spans)
     requests.queries[0][1, 0, 0] = requests.entries[1][-1, 0] = torch.nan
     assert_only_spoilt(requests.attend(backends[-1], requests.spans), clean, [1, 7])
