@@ -46,7 +46,8 @@ def main() -> None:
         model = DummySource(Checkpoint.open(folder), "auto", quantization).load(
             Placement(backend, Ranks(), 16), "native"
         )
-    runner, config = AudioRunner(model, backend), model.encoder.config
+    runner = AudioRunner(model.encoders["audio"], backend)
+    config = runner.config
     runner.attach([backend.kv_cache(spec, 24, 16, model.dtype) for spec in model.needs.caches])
 
     file = io.BytesIO()

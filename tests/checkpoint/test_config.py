@@ -6,31 +6,38 @@ from transformers import AutoConfig
 from support.tiny import SMOLLM
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
-from surefoot.layers.config import DecoderConfig
+from surefoot.layers.attention import AttentionConfig
+from surefoot.layers.mlp import MLPConfig
 from surefoot.layers.rope import LinearScaling, RopeConfig
+from surefoot.models.llama import LlamaConfig, read_llama_like
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 
 
 def read(model):
-    return DecoderConfig.read(Checkpoint.open(str(model)).config)
+    return read_llama_like(Checkpoint.open(str(model)).config)
 
 
 def assert_agrees_with_transformers(model):
     ours, theirs = read(model), AutoConfig.from_pretrained(model)
-    assert ours == DecoderConfig(
+    assert ours == LlamaConfig(
         vocab_size=theirs.vocab_size,
         hidden_size=theirs.hidden_size,
-        intermediate_size=theirs.intermediate_size,
-        num_layers=theirs.num_hidden_layers,
-        num_heads=theirs.num_attention_heads,
-        num_kv_heads=theirs.num_key_value_heads,
+        num_hidden_layers=theirs.num_hidden_layers,
+        num_attention_heads=theirs.num_attention_heads,
         head_dim=theirs.head_dim,
-        norm_eps=theirs.rms_norm_eps,
+        rms_norm_eps=theirs.rms_norm_eps,
         max_positions=theirs.max_position_embeddings,
-        tie_embeddings=theirs.tie_word_embeddings,
-        attention_bias=theirs.attention_bias,
-        mlp_bias=theirs.mlp_bias,
+        tie_word_embeddings=theirs.tie_word_embeddings,
+        attention=AttentionConfig(
+            theirs.num_attention_heads,
+            theirs.num_key_value_heads,
+            theirs.head_dim,
+            scale=theirs.head_dim**-0.5,
+            qkv_bias=theirs.attention_bias,
+            o_bias=theirs.attention_bias,
+        ),
+        mlp=MLPConfig(theirs.intermediate_size, theirs.mlp_bias),
         rope=RopeConfig(theirs.rope_parameters["rope_theta"]),
     )
 
@@ -70,7 +77,7 @@ def test_old_config_reads_the_same_after_transformers_saves_it(folder, edit):
 
 def test_scaling_added_to_a_new_config_keeps_its_theta():
     fields = {"rope_parameters": {"rope_theta": 5e5}, "rope_scaling": {"type": "linear", "factor": 2}}
-    assert DecoderConfig.read(Config(fields)).rope == RopeConfig(5e5, LinearScaling(2.0))
+    assert read_llama_like(Config(fields)).rope == RopeConfig(5e5, LinearScaling(2.0))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +93,7 @@ def test_scaling_added_to_a_new_config_keeps_its_theta():
 )
 def test_usable_context(scaling, context):
     config = Config({"max_position_embeddings": 512, "rope_scaling": scaling})
-    assert DecoderConfig.read(config).max_positions == context
+    assert read_llama_like(config).max_positions == context
 
 
 @pytest.mark.parametrize(

@@ -166,8 +166,8 @@ def test_options_of_every_family_are_refused_by_name(architecture, refused):
     for name, value in options.items():
         with refused(f"{name} is "):
             read(with_text_fields(architecture, {name: value}))
-    with refused('model_type is "granite"'):
-        read(fields_of(architecture) | {"model_type": "granite"})
+    with refused('model_type is "gpt2"'):
+        read(fields_of(architecture) | {"model_type": "gpt2"})
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_rows_that_a_node_does_not_use_do_not_matter(own):
 
 def test_another_config_is_refused_by_its_field(own):
     change_config((other := copy_of(own)) / "model", rms_norm_eps=0.01)
-    assert_refused("differ in the model's norm_eps", own, other)
+    assert_refused("differ in the model's rms_norm_eps", own, other)
 
 
 @pytest.mark.parametrize("kind", ["draft_model", "dspark"])

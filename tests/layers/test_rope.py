@@ -6,8 +6,8 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from surefoot.checkpoint.config import Config
-from surefoot.layers.config import DecoderConfig
 from surefoot.layers.rope import RopeConfig, rope_table
+from surefoot.models.llama import read_llama_like
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
 SCALINGS = {
@@ -33,7 +33,7 @@ SCALINGS = {
 @pytest.mark.parametrize("name", SCALINGS)
 def test_table_agrees_with_transformers(name, head_dim):
     fields = {"head_dim": head_dim, "max_position_embeddings": 16384, "rope_theta": 5e5, "rope_scaling": SCALINGS[name]}
-    config = DecoderConfig.read(Config(fields))
+    config = read_llama_like(Config(fields))
     table = rope_table(config.rope, head_dim, config.max_positions)
     oracle = LlamaRotaryEmbedding(LlamaConfig(**copy.deepcopy(fields)))
     cos, sin = oracle(table, torch.arange(config.max_positions)[None])
@@ -43,7 +43,7 @@ def test_table_agrees_with_transformers(name, head_dim):
 
 def test_llama3_with_equal_factors_has_no_ramp():
     scaling = {**SCALINGS["llama3"], "high_freq_factor": 1.0}
-    rope = DecoderConfig.read(Config({"rope_theta": 5e5, "rope_scaling": scaling})).rope
+    rope = read_llama_like(Config({"rope_theta": 5e5, "rope_scaling": scaling})).rope
     table, plain = rope_table(rope, 64, 33), rope_table(RopeConfig(5e5), 64, 33)
     assert ((table[32] == plain[32]) | (table[32] == plain[1])).all()
     assert not torch.equal(table, plain)
@@ -51,7 +51,7 @@ def test_llama3_with_equal_factors_has_no_ramp():
 
 @pytest.mark.parametrize("head_dim", [6, 64])
 def test_a_row_depends_on_neither_length_nor_threads(head_dim):
-    rope = DecoderConfig.read(Config({"rope_scaling": YARN})).rope
+    rope = read_llama_like(Config({"rope_scaling": YARN})).rope
     longest = rope_table(rope, head_dim, 9001)
     threads_before = torch.get_num_threads()
     try:

@@ -11,12 +11,12 @@ from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
 from surefoot.models.dflash.config import (
     ConvolutionConfig,
-    LayerMask,
     SelectorConfig,
     is_block_drafter,
     read_block_drafter,
     refuse_drafter_side_files,
 )
+from surefoot.ops.paged_attention import AttentionMask
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 LAYERS = {"model_type": "qwen3", "vocab_size": 320, "hidden_size": 64, "num_hidden_layers": 2}
@@ -72,8 +72,9 @@ def test_absent_layer_fields_take_the_defaults_of_qwen3():
     decoder = read({"architectures": ["DFlashDraftModel"], "mask_token_id": 0}).decoder
     qwen3 = Qwen3Config()
     assert (decoder.vocab_size, decoder.hidden_size) == (qwen3.vocab_size, qwen3.hidden_size)
-    assert (decoder.intermediate_size, decoder.num_layers) == (qwen3.intermediate_size, qwen3.num_hidden_layers)
-    assert (decoder.max_positions, decoder.norm_eps) == (qwen3.max_position_embeddings, qwen3.rms_norm_eps)
+    assert decoder.mlp.intermediate_size == qwen3.intermediate_size
+    assert decoder.num_hidden_layers == qwen3.num_hidden_layers
+    assert (decoder.max_positions, decoder.rms_norm_eps) == (qwen3.max_position_embeddings, qwen3.rms_norm_eps)
     assert decoder.rope.theta == qwen3.rope_parameters["rope_theta"]
     assert read(dflash()).decoder.head_dim == read(speculators()).decoder.head_dim == qwen3.head_dim
     assert read(speculators(layers={"model_type": "llama", "num_attention_heads": 4})).decoder.head_dim == 16
@@ -128,7 +129,7 @@ def test_taps_that_count_inputs_are_shifted():
     ],
 )
 def test_masks(fields, masks):
-    assert read(fields).masks == tuple(LayerMask(*mask) for mask in masks)
+    assert read(fields).masks == tuple(AttentionMask(*mask) for mask in masks)
 
 
 def test_dflash2():

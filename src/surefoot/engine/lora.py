@@ -38,7 +38,12 @@ class LoRAReader:
         base, bank = self._base, self._bank
         try:
             return read_lora(
-                os.fspath(path), base.checkpoint, bank.shapes, bank.max_rank, base.names, base.config.tie_embeddings
+                os.fspath(path),
+                base.checkpoint,
+                bank.shapes,
+                bank.max_rank,
+                base.weights_mapper,
+                base.config.tie_word_embeddings,
             )
         except CheckpointError as error:
             raise RequestError(str(error), param) from None

@@ -19,7 +19,6 @@ from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.limits import Capacity
 from surefoot.layers.lora import LoRABank
-from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.decoder import Decoder
 from surefoot.models.loader import DummySource, ModelSource, Placement
 from surefoot.multimodal.audio.config import AudioConfig
@@ -89,7 +88,7 @@ class Sources:
         self.drafter = (
             open_drafter(speculation, Target(self.target, self.tokenizer, options.dtype)) if speculation else None
         )
-        Ranks.require_heads(self.target.config.num_heads, options.tensor_parallel_size)
+        Ranks.require_heads(self.target.config.num_attention_heads, options.tensor_parallel_size)
         self.context = memory.context_length(options, self.target)
 
 
@@ -111,7 +110,7 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
     draft_model = drafter.load(placement, model) if drafter else None
     agreement.require_same_weights(ranks, target, drafter)
     checksums = agreement.every_checksum(ranks, target)
-    aux_hidden_states = model.tap(aux_layers) if aux_layers else None
+    aux_hidden_states = model.capture_aux_hidden_states(aux_layers) if aux_layers else None
 
     # Size the KV cache from the memory that they leave.
     models: list[DrafterModel] = [model, draft_model] if draft_model else [model]
@@ -154,13 +153,14 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
 def _audio_runners(models: Sequence[DrafterModel], backend: Backend) -> dict[str, AudioRunner]:
     """A draft model with an encoder hears the audio too. One without drafts from the text around it."""
     named = zip(("target", "drafter"), models, strict=False)
-    audio_processor = {name: model for name, model in named if isinstance(model, AudioDecoder)}
-    if len({model.encoder.config.interface for model in audio_processor.values()}) > 1:
+    decoders = {name: model for name, model in named if isinstance(model, Decoder)}
+    encoders = {name: model.encoders["audio"] for name, model in decoders.items() if "audio" in model.encoders}
+    if len({encoder.config.interface for encoder in encoders.values()}) > 1:
         raise ConfigError(
             "The drafter and the target cut audio into tokens in different ways. "
             "Pick a drafter made for this target, or use the ngram method."
         )
-    return {name: AudioRunner(model, backend) for name, model in audio_processor.items() if "target" in audio_processor}
+    return {name: AudioRunner(encoder, backend) for name, encoder in encoders.items() if "target" in encoders}
 
 
 def _model_runner(

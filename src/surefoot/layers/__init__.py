@@ -1,1 +1,1 @@
-"""The layers that families share."""
+"""The layers that families shard."""

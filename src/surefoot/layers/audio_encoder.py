@@ -1,4 +1,4 @@
-"""Whisper's encoder: two convolutions, then layers in which each frame of a window sees all the others."""
+"""Whisper's encoder, in which each frame of a window sees all the others, and its projection into a decoder."""
 
 from dataclasses import replace
 
@@ -13,20 +13,40 @@ from surefoot.ops.needs import Needs
 from surefoot.ops.paged_attention import AttentionMask, KVCacheSpec
 
 _EPSILON = 1e-5
-_TAPS = 3
+_CONV_KERNEL_SIZE = 3
 _FEWEST_BITS = 8  # With 4, a trained encoder's output is a third off, and words are lost.
 _EVERY_FRAME = AttentionMask(causal=False, window=None)
+
+
+class AudioEncoder:
+    """From a window of audio to a decoder's embeddings, which are kept in a cache of their own at their tokens' slots.
+
+    They therefore last as long as those tokens' keys: across chunks and prefix hits, and for a drafter that lags.
+    """
+
+    def __init__(self, tower: Scope, projector: Scope, config: AudioConfig, hidden_size: int) -> None:
+        """`hidden_size` is the decoder's."""
+        self.config = config
+        self.hidden_size = hidden_size
+        self.dtype = tower.dtype
+        self.tower = WhisperEncoder(tower, config)
+        self.projector = Projector(projector, config, hidden_size)
+        self.cache = tower.cache(KVCacheSpec(1, hidden_size, latent=True))
+
+    def merge_embeddings(self, embeddings: Tensor, feature_ends: Tensor, step: Step) -> None:
+        """Puts the cached embeddings in place of those of the tokens that stand for audio."""
+        cache, _, batch = step.kv_caches[self.cache]
+        step.ops.merge_mm_embeddings(cache, batch, feature_ends, self.config.token_id, embeddings)
 
 
 def _apart(scope: Scope, needs: Needs) -> Scope:
     return replace(scope, needs=needs, loras=None, bits=scope.bits and _FEWEST_BITS)
 
 
-class AudioEncoder:
-    """It has rows of its own, a window's frames, and so its own `needs`. Its layers take turns with one cache."""
+class WhisperEncoder:
+    """It has rows of its own, a window's frames, and so its own `needs`. Its layers reuse one KV cache."""
 
     def __init__(self, scope: Scope, config: AudioConfig) -> None:
-        self.config = config
         self.needs = Needs()
         scope, width = _apart(scope, self.needs), config.hidden_size
         self.conv1 = _Convolution(scope / "conv1", config.mel_bins, width, stride=1)
@@ -66,14 +86,14 @@ class _Convolution:
     """With its GELU. It is a matmul of rows that overlap, and every rank has it whole."""
 
     def __init__(self, scope: Scope, inputs: int, outputs: int, stride: int) -> None:
-        by_tap = scope.read("weight", (outputs, inputs, _TAPS)).transpose(1, 2).flatten(1)
-        self.weight = scope.pack(by_tap, exact=True)
+        by_column = scope.read("weight", (outputs, inputs, _CONV_KERNEL_SIZE)).transpose(1, 2).flatten(1)
+        self.weight = scope.pack(by_column, exact=True)
         self.bias = scope.constant(scope.read("bias", (outputs,)))
         self._stride = stride * inputs
 
     def __call__(self, padded: Tensor, out: Tensor, rows: Rows | Step) -> None:
-        taps = padded.as_strided((len(out), self.weight.inputs), (self._stride, 1))
-        rows.ops.linear(taps, self.weight, self.bias, out, rows.live)
+        windows = padded.as_strided((len(out), self.weight.inputs), (self._stride, 1))
+        rows.ops.linear(windows, self.weight, self.bias, out, rows.live)
         rows.ops.gelu(out, rows.live)
 
 
@@ -94,7 +114,7 @@ class _Attention:
         width, dim = config.hidden_size, config.hidden_size // config.num_heads
         heads = scope.ranks.shard_heads(config.num_heads, config.num_heads).heads
         self._gather = Gather(scope, heads.times(dim))
-        queries, keys, values = (Part(f"{name}_proj", width, self._gather.share.own) for name in "qkv")
+        queries, keys, values = (Part(f"{name}_proj", width, self._gather.shard.own) for name in "qkv")
         self.qkv_proj = Linear(scope, width, queries, keys, values)
         query_bias, value_bias = (scope.constant(part.read(scope, "bias")) for part in (queries, values))
         self.qkv_proj.bias = torch.cat([query_bias, torch.zeros_like(query_bias), value_bias])  # Keys have none.
@@ -108,7 +128,7 @@ class _Attention:
         ((cache, block_table, batch),) = step.kv_caches
         qkv, attended = self.qkv_proj(hidden, step), step.scratch[self._attended]
         step.ops.rope_cache(qkv, None, cache, batch)
-        queries, out = qkv[:, : self._gather.share.size], self._gather.own(attended)
+        queries, out = qkv[:, : self._gather.shard.size], self._gather.own(attended)
         step.breakable(
             "attention", lambda: self._kernel(queries, cache, batch, block_table, self._scale, _EVERY_FRAME, out)
         )

@@ -18,20 +18,20 @@ from surefoot.quantization.weight import Weight
 class Gather:
     """With one rank it does nothing."""
 
-    def __init__(self, scope: Scope, share: Shard) -> None:
-        self.share = share
+    def __init__(self, scope: Scope, shard: Shard) -> None:
+        self.shard = shard
         self._ranks = scope.ranks
         if scope.ranks.support:
             scope.needs.supports.add(scope.ranks.support)
 
     def own(self, whole: Tensor) -> Tensor:
-        return whole[..., self.share.own]
+        return whole[..., self.shard.own]
 
     def __call__(self, whole: Tensor, rows: Rows | Step, own: Tensor | None = None) -> Tensor:
         """This rank's columns are in place already, unless `own` has them."""
         if self._ranks.size > 1:
             part = self.own(whole) if own is None else own
-            rows.breakable("all-gather", lambda: self._ranks.all_gather(part, whole, self.share, rows.live))
+            rows.breakable("all-gather", lambda: self._ranks.all_gather(part, whole, self.shard, rows.live))
         return whole
 
 
@@ -110,7 +110,7 @@ class GatheredLinear(Linear):
 
     def __init__(self, scope: Scope, inputs: int, name: str, outputs: int, bias: bool = False) -> None:
         self._gather = Gather(scope, scope.ranks.share(outputs))
-        super().__init__(scope, inputs, Part(name, outputs, self._gather.share.own), bias=bias)
+        super().__init__(scope, inputs, Part(name, outputs, self._gather.shard.own), bias=bias)
 
     def __call__(self, inputs: Tensor, step: Step, out: Tensor | None = None) -> Tensor:
         whole = step.scratch[self._out] if out is None else out
@@ -118,14 +118,14 @@ class GatheredLinear(Linear):
         return self._gather(whole, step)
 
     def _out_width(self) -> int:
-        return self._gather.share.total
+        return self._gather.shard.total
 
 
 class StackedLinear:
     """Each part of a row goes through the matrix that it chose."""
 
     def __init__(self, scope: Scope, stack: Weight, modules: Sequence[str], shape: Shape, cut: Cut) -> None:
-        """`modules` names each matrix for an adapter, to which it has this `shape`."""
+        """`modules` names each matrix for a LoRA, to which it has this `shape`."""
         self.stack = stack
         self._site = scope.lora_site(modules, shape, (stack.outputs, stack.inputs), cut)
 

@@ -1,4 +1,4 @@
-"""The places where a LoRA adapter may add to a matmul. Each has fixed slots, so loading one recaptures nothing."""
+"""The places where a LoRA may add to a matmul. Each has fixed slots, so loading one recaptures nothing."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -14,7 +14,7 @@ from surefoot.ops.lora import LoRAStack
 _LANES = 16
 
 Shape = tuple[int, int]  # Outputs and inputs.
-# The update of a matrix is up @ down: [outputs, rank] and [rank, inputs].
+# The update of a matrix is up @ down: [outputs, lora_rank] and [lora_rank, inputs].
 Factors = tuple[Tensor, Tensor]
 # From a module's factors to those of what this rank computes. It is also told which of a stack's matrices that is.
 Cut = Callable[[int, Tensor, Tensor], Factors]
@@ -25,7 +25,7 @@ def uncut(_matrix: int, down: Tensor, up: Tensor) -> Factors:
 
 
 class LoRASite:
-    """This one belongs to a model without adapters."""
+    """This one belongs to a model without LoRAs."""
 
     def __call__(self, inputs: Tensor | None, chosen: Tensor | None, out: Tensor, rows: Rows | Step) -> None:
         """Adds to `out`, which was just computed from `inputs`. See `Ops.lora`."""
@@ -65,7 +65,7 @@ class LoRABank:
 
     @single_threaded()
     def load(self, slot: int, factors: Mapping[str, Factors]) -> None:
-        """Queues the copies, so steps that are in flight still see the slot's last adapter."""
+        """Queues the copies, so steps that are in flight still see the slot's last LoRA."""
         for site in self._sites:
             ranks = np.zeros(len(site.modules), np.int32)
             for matrix, module in enumerate(site.modules):

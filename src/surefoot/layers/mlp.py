@@ -1,29 +1,44 @@
-"""The SwiGLU feed-forward block."""
+"""The gated MLP, SwiGLU."""
+
+from dataclasses import dataclass
 
 from torch import Tensor
 
+from surefoot.checkpoint.config import Config
 from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, PartsReader
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.ops.activation import Bounds
 
 
+@dataclass(frozen=True)
+class MLPConfig:
+    intermediate_size: int
+    bias: bool = False
+    bounds: Bounds | None = None
+    fused_gate_up: bool = False  # Whether the files and LoRAs have one gate_up_proj, with the gate's rows first.
+
+    @classmethod
+    def read(cls, config: Config) -> "MLPConfig":
+        """Absent fields take the defaults of transformers' Llama."""
+        if config.text("hidden_act", "silu") not in ("silu", "swish"):
+            raise config.error("hidden_act", "but only silu is supported. Use another model.")
+        return cls(config.integer("intermediate_size", 11008), config.flag("mlp_bias", False))
+
+
 class GatedMLP:
-    def __init__(
-        self,
-        scope: Scope,
-        hidden_size: int,
-        width: int,
-        bias: bool,
-        bounds: Bounds | None = None,
-        read: PartsReader | None = None,
-    ) -> None:
-        """`read` is for gate and up projections that are not stored apart."""
+    def __init__(self, scope: Scope, config: MLPConfig, hidden_size: int, read: PartsReader | None = None) -> None:
+        """`read` is for gate and up projections that are stored in some other way."""
+        width = config.intermediate_size
         self._gather = Gather(scope, scope.ranks.share(width))
-        parts = (Part(name, width, self._gather.share.own) for name in ("gate_proj", "up_proj"))
-        self.gate_up_proj = Linear(scope, hidden_size, *parts, bias=bias, read=read)
-        self.down_proj = GatheredLinear(scope, width, "down_proj", hidden_size, bias)
-        self._bounds = bounds
+        own = self._gather.shard.own
+        if config.fused_gate_up:
+            parts = [Part("gate_up_proj", 2 * width, slice(own.start + at, own.stop + at)) for at in (0, width)]
+        else:
+            parts = [Part(name, width, own) for name in ("gate_proj", "up_proj")]
+        self.gate_up_proj = Linear(scope, hidden_size, *parts, bias=config.bias, read=read)
+        self.down_proj = GatheredLinear(scope, width, "down_proj", hidden_size, config.bias)
+        self._bounds = config.bounds
         self._activated = scope.scratch("activated", width)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:

@@ -1,22 +1,62 @@
-"""A mixture of experts: the router, the routed experts and the shared ones."""
+"""A mixture of experts (MoE): the router, the routed experts and the shared ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from surefoot.checkpoint.config import Config
 from surefoot.distributed.sharding import Shard
-from surefoot.errors import CheckpointError
-from surefoot.layers.config import MoEConfig
 from surefoot.layers.linear import Gather, Linear, Part, StackedLinear
-from surefoot.layers.mlp import GatedMLP
+from surefoot.layers.mlp import GatedMLP, MLPConfig
 from surefoot.layers.scope import Scope
-from surefoot.layers.step import Step
+from surefoot.layers.step import Step, Sublayer
+from surefoot.ops.activation import Bounds
+from surefoot.ops.moe import Routing
 from surefoot.quantization.block_scaled import Matrix
 
-# From the scope of a block, the count of its experts, one of them, a projection and its inputs, to that matrix.
+# From the scope of an MoE, the count of its experts, one of them, a projection and its inputs, to that matrix.
 ExpertReader = Callable[[Scope, int, int, Part, int], Matrix]
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    layers: frozenset[int]  # The others have a dense MLP.
+    num_experts: int
+    num_experts_per_tok: int
+    moe_intermediate_size: int
+    routing: Routing
+    e_score_correction_bias: bool = False  # Whether the router has one. It sways the choice, and not the weights.
+    bounds: Bounds | None = None
+    shared_experts: MLPConfig | None = None  # Side by side, they are one MLP.
+    shared_expert_gate: bool = False
+
+    @property
+    def choices(self) -> int:
+        return self.num_experts_per_tok + self.routing.always
+
+    @classmethod
+    def read(
+        cls, config: Config, layers: Iterable[int], routing: Routing, per_token_field: str = "num_experts_per_tok"
+    ) -> "MoEConfig":
+        """Any spelling of the count will do, as the tensors bear it out."""
+        count = config.integer(config.spelling("n_routed_experts", "num_local_experts", "num_experts"))
+        per_token = config.integer(per_token_field)
+        if count % routing.groups or count // routing.groups < routing.group_best:
+            groups_field = config.spelling("num_expert_group", "n_group")
+            raise config.error(groups_field, f"which does not cut the {count} experts into equal groups. Fix the file.")
+        if routing.kept_groups > routing.groups:
+            raise config.error("topk_group", f"but there are only {routing.groups} groups. Fix the file.")
+        if per_token > (choices := count // routing.groups * routing.kept_groups):
+            raise config.error(per_token_field, f"but there are {choices} experts to choose from. Fix the file.")
+        return cls(frozenset(layers), count, per_token, config.integer("moe_intermediate_size"), routing)
+
+    def with_shared_experts(self, count: int, bias: bool = False) -> "MoEConfig":
+        """Each is shaped and bounded as a routed one is."""
+        shared = MLPConfig(count * self.moe_intermediate_size, bias, self.bounds)
+        return replace(self, shared_experts=shared if count else None)
 
 
 class Choice(NamedTuple):
@@ -27,47 +67,29 @@ class Choice(NamedTuple):
 class Router:
     def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int) -> None:
         self._routing = config.routing
-        self.gate = Linear(scope, hidden_size, Part("gate", config.count + config.routing.always), exact=True)
-        self.choice_bias = None
-        if config.biased_choice:
-            self.choice_bias = scope.constant(scope.read("gate.e_score_correction_bias", (config.count,)))
+        self.gate = Linear(scope, hidden_size, Part("gate", config.num_experts + config.routing.always), exact=True)
+        self.e_score_correction_bias = None
+        if config.e_score_correction_bias:
+            self.e_score_correction_bias = scope.constant(
+                scope.read("gate.e_score_correction_bias", (config.num_experts,))
+            )
         self._ids, self._weights = (scope.scratch(f"experts' {name}", config.choices) for name in ("ids", "weights"))
 
     def __call__(self, hidden: Tensor, step: Step) -> Choice:
         choice = Choice(step.scratch[self._ids].view(torch.int32), step.scratch[self._weights])
-        step.ops.moe_topk(self.gate(hidden, step), self.choice_bias, self._routing, *choice, step.live)
+        step.ops.moe_topk(self.gate(hidden, step), self.e_score_correction_bias, self._routing, *choice, step.live)
         return choice
 
 
-class TableRouter(Router):
-    """A token's id fixes its experts, and the gate only weighs them."""
-
-    def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int, vocab_size: int) -> None:
-        super().__init__(scope, config, hidden_size)
-        self._routing = config.routing._replace(preset=True)
-        table = scope.weights.read_ids(f"{scope.prefix}gate.tid2eid", vocab_size, config.per_token)
-        if table.min() < 0 or table.max() >= config.count:
-            raise CheckpointError(
-                f"{scope.prefix}gate.tid2eid names experts outside the {config.count} that config.json gives. "
-                "Check that config.json belongs to these weights."
-            )
-        # `gather` copies bits, whatever they stand for.
-        self.table = table.to(scope.backend.device, torch.int32).contiguous().view(torch.float32)
-
-    def __call__(self, hidden: Tensor, step: Step) -> Choice:
-        step.ops.gather(self.table, step.layout.token_ids, step.scratch[self._ids], step.live)
-        return super().__call__(hidden, step)
-
-
-def read_expert(block: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
+def read_expert(scope: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
     """From a tensor of its own, or from one for them all, whose gate rows precede its up rows."""
-    if not block.has("experts.gate_up_proj"):
-        return block.read_matrix(f"experts.{expert}.{part.name}.weight", (part.outputs, inputs), part.kept)
+    if not scope.has("experts.gate_up_proj"):
+        return scope.read_matrix(f"experts.{expert}.{part.name}.weight", (part.outputs, inputs), part.kept)
     if part.name == "down_proj":
-        return block.read_matrix("experts.down_proj", (count, part.outputs, inputs), part.kept, expert)
+        return scope.read_matrix("experts.down_proj", (count, part.outputs, inputs), part.kept, expert)
     own, first = part.own, part.outputs * (part.name == "up_proj")
     rows = slice(first + own.start, first + own.stop)
-    return block.read_matrix("experts.gate_up_proj", (count, 2 * part.outputs, inputs), rows, expert)
+    return scope.read_matrix("experts.gate_up_proj", (count, 2 * part.outputs, inputs), rows, expert)
 
 
 class RoutedExperts:
@@ -76,15 +98,17 @@ class RoutedExperts:
     def __init__(self, scope: Scope, config: MoEConfig, width: int, read: ExpertReader = read_expert) -> None:
         """`width` is that of their inputs and outputs."""
 
-        def stacked(name: str, share: Shard, inputs: int) -> StackedLinear:
-            part, experts = Part(name, share.total, share.own), range(config.count + config.routing.always)
-            stack = scope.stack((read(scope, config.count, expert, part, inputs) for expert in experts), len(experts))
+        def stacked(name: str, shard: Shard, inputs: int) -> StackedLinear:
+            part, experts = Part(name, shard.total, shard.own), range(config.num_experts + config.routing.always)
+            stack = scope.stack(
+                (read(scope, config.num_experts, expert, part, inputs) for expert in experts), len(experts)
+            )
             modules = [f"experts.{expert}.{name}" for expert in experts]
-            return StackedLinear(scope, stack, modules, (share.total, inputs), part.cut)
+            return StackedLinear(scope, stack, modules, (shard.total, inputs), part.cut)
 
-        inner, outer = scope.ranks.share(config.width), scope.ranks.share(width)
+        inner, outer = scope.ranks.share(config.moe_intermediate_size), scope.ranks.share(width)
         self.gate_proj, self.up_proj = (stacked(name, inner, width) for name in ("gate_proj", "up_proj"))
-        self.down_proj = stacked("down_proj", outer, config.width)
+        self.down_proj = stacked("down_proj", outer, config.moe_intermediate_size)
         self._gather_inner, self._gather_outer = Gather(scope, inner), Gather(scope, outer)
         self._bounds = config.bounds
         self._scratch = [
@@ -92,7 +116,7 @@ class RoutedExperts:
             for name, size in (
                 ("gate_up", 2 * inner.size),
                 ("activated", inner.size),  # With one rank, this is the next.
-                ("activated", config.width),
+                ("activated", config.moe_intermediate_size),
                 ("outputs", outer.size),
             )
         ]
@@ -115,16 +139,14 @@ class RoutedExperts:
 class MoE:
     """A router, the experts that it chooses from, and those that every token shares."""
 
-    def __init__(
-        self, scope: Scope, config: MoEConfig, hidden_size: int, bias: bool, router: Router | None = None
-    ) -> None:
+    def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int, router: Router | None = None) -> None:
         self.router = router or Router(scope, config, hidden_size)
         self.routed = RoutedExperts(scope, config, hidden_size)
         self.shared = self.shared_gate = None
-        if config.shared_width:
-            name = "shared_expert" if config.gated_shared else "shared_experts"
-            self.shared = GatedMLP(scope / name, hidden_size, config.shared_width, bias, config.bounds)
-        if config.gated_shared:
+        if config.shared_experts:
+            name = "shared_expert" if config.shared_expert_gate else "shared_experts"
+            self.shared = GatedMLP(scope / name, config.shared_experts, hidden_size)
+        if config.shared_expert_gate:
             self.shared_gate = Linear(scope, hidden_size, Part("shared_expert_gate", 1), exact=True)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
@@ -132,3 +154,7 @@ class MoE:
         if shared is not None and self.shared_gate:
             step.ops.gate(shared, self.shared_gate(hidden, step), False, step.live)
         return self.routed(hidden, self.router(hidden, step), shared, step)
+
+
+def mlp_or_moe(scope: Scope, mlp: MLPConfig, moe: MoEConfig | None, hidden_size: int, layer: int) -> Sublayer:
+    return MoE(scope, moe, hidden_size) if moe and layer in moe.layers else GatedMLP(scope, mlp, hidden_size)

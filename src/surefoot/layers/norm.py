@@ -1,9 +1,16 @@
-"""RMS norms: of the stream, fused with the addition into it, and of each head. `offset` is added to the weight."""
+"""RMS norms: of the residual, fused with the addition into it, and of each head."""
+
+from typing import NamedTuple
 
 from torch import Tensor
 
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
+
+
+class NormConfig(NamedTuple):
+    epsilon: float
+    offset: float = 0.0  # Added to the weight.
 
 
 class RMSNorm:

@@ -6,7 +6,7 @@ from surefoot.layers.step import Step
 
 
 class Residual:
-    """One stream, which every sublayer adds into. A family with another kind overrides these.
+    """One vector for each token, which every sublayer adds into. A family with another kind overrides these.
 
     `hidden` is the last layer's result, which has yet to be added.
     """
@@ -15,7 +15,8 @@ class Residual:
         """What the layers are given. It may overwrite `embeddings`."""
         return embeddings
 
-    def tap(self, hidden: Tensor | None, residual: Tensor, out: Tensor, step: Step) -> None:
+    def aux_hidden_state(self, hidden: Tensor | None, residual: Tensor, out: Tensor, step: Step) -> None:
+        """What a drafter sees between two layers."""
         step.ops.add(hidden, residual, 1, out, step.live)
 
     def leave(self, hidden: Tensor | None, residual: Tensor, step: Step) -> tuple[Tensor | None, Tensor]:

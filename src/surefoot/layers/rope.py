@@ -1,4 +1,4 @@
-"""The table of cosines and sines that rotary position embeddings read."""
+"""Rotary position embeddings: their settings, in old and new spellings, and the table of cosines and sines."""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from surefoot.checkpoint.config import Config
 from surefoot.layers.scope import Scope
+
+_ROWS_AT_ONCE = 4096  # Bounds the float64 scratch.
 
 
 @dataclass(frozen=True)
@@ -32,18 +34,18 @@ class YarnScaling:
     beta_slow: float
     truncate: bool
     attention_factor: float
-    all_dim_gain: float = 1.0  # Latent attention multiplies its scores by the square of this.
+    all_dim_gain: float = 1.0  # MLA multiplies its scores by the square of this.
 
 
 @dataclass(frozen=True)
 class RopeConfig:
     theta: float = 10000.0
     scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
-    share: float = 1.0  # Of a head that is rotated.
+    partial_rotary_factor: float = 1.0
 
     @classmethod
-    def read(cls, config: Config, trained_positions: int, partial: bool = False) -> "RopeConfig":
-        """`trained_positions` is max_position_embeddings, whose default depends on the family."""
+    def read(cls, config: Config, partial: bool = False) -> "RopeConfig":
+        """`partial` is for a family that may rotate only a part of each head."""
         # A file with both has had `rope_scaling` added by hand, as model cards advise, so that one wins.
         parameters = config.section("rope_parameters")
         section = config.section("rope_scaling") or parameters
@@ -54,9 +56,12 @@ class RopeConfig:
             if source.number("partial_rotary_factor", 1.0) != 1.0 and not partial:
                 raise source.error("partial_rotary_factor", "but this family has no partial RoPE. Use another model.")
         theta = read_rope_theta(section, config, parameters)
-        shares = (each for each in (section, parameters) if "partial_rotary_factor" in each)
-        share = next(shares, config).number("partial_rotary_factor", 1.0) if partial else 1.0
-        return cls(theta, read_rope_scaling(config, section, trained_positions), share)
+        holder = next((each for each in (section, parameters) if "partial_rotary_factor" in each), config)
+        factor = holder.number("partial_rotary_factor", 1.0) if partial else 1.0
+        return cls(theta, read_rope_scaling(config, section, read_trained_positions(config)), factor)
+
+    def rotary_dim(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor)
 
     def usable_positions(self, trained_positions: int) -> int:
         match self.scaling:
@@ -66,6 +71,10 @@ class RopeConfig:
                 return int(original_positions * factor)
             case _:
                 return trained_positions
+
+
+def read_trained_positions(config: Config) -> int:
+    return config.integer("max_position_embeddings", 2048)
 
 
 def read_rope_theta(*sources: Config) -> float:
@@ -131,25 +140,22 @@ def _yarn_attention_factor(section: Config, factor: float) -> float:
     return _yarn_gain(factor, above) / _yarn_gain(factor, below) if above and below else _yarn_gain(factor, 1)
 
 
-_ROWS_AT_ONCE = 4096  # bounds the float64 scratch
-
-
 def load_rope(scope: Scope, rope: RopeConfig, head_dim: int, beyond: int = 0) -> Tensor:
     """The table on the device, for the model's positions and `beyond` more."""
-    table = scope.constant(rope_table(rope, head_dim, scope.positions + beyond))
+    table = scope.constant(rope_table(rope, rope.rotary_dim(head_dim), scope.positions + beyond))
     scope.needs.rope_bytes += table.nbytes
     return table
 
 
-def rope_table(rope: RopeConfig, head_dim: int, positions: int) -> Tensor:
-    """Return float32 [positions, head_dim]: a row's cosines, then its sines, times the attention factor.
+def rope_table(rope: RopeConfig, rotary_dim: int, positions: int) -> Tensor:
+    """Return float32 [positions, rotary_dim]: a row's cosines, then its sines, times the attention factor.
 
     Angles are rounded to float32, as they were in training. Their cosines are taken in float64 by numpy, because the
     last bit of torch's depends on where an element falls among vectors and threads.
     """
-    frequencies = _frequencies(rope, head_dim).numpy()
+    frequencies = _frequencies(rope, rotary_dim).numpy()
     magnitude = rope.scaling.attention_factor if isinstance(rope.scaling, YarnScaling) else 1.0
-    table = np.empty((positions, head_dim), np.float32)
+    table = np.empty((positions, rotary_dim), np.float32)
     for start in range(0, positions, _ROWS_AT_ONCE):
         stop = min(start + _ROWS_AT_ONCE, positions)
         angles = np.outer(np.arange(start, stop).astype(np.float32), frequencies).astype(np.float64)
@@ -157,9 +163,9 @@ def rope_table(rope: RopeConfig, head_dim: int, positions: int) -> Tensor:
     return torch.from_numpy(table)
 
 
-def _frequencies(rope: RopeConfig, head_dim: int) -> Tensor:
-    """Radians per position, [head_dim / 2]. In float32 on purpose: position 100,000 magnifies any other rounding."""
-    periods: Tensor = rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+def _frequencies(rope: RopeConfig, rotary_dim: int) -> Tensor:
+    """Radians per position, [rotary_dim / 2]. In float32 on purpose: position 100,000 magnifies any other rounding."""
+    periods: Tensor = rope.theta ** (torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim)
     plain = periods.reciprocal()
     match scaling := rope.scaling:
         case None:
@@ -167,14 +173,14 @@ def _frequencies(rope: RopeConfig, head_dim: int) -> Tensor:
         case LinearScaling():
             return plain / scaling.factor
         case Llama3Scaling():
-            kept = _llama3_share_kept(scaling, plain)
+            kept = _llama3_fraction_kept(scaling, plain)
             return (1 - kept) * plain / scaling.factor + kept * plain
         case YarnScaling():
-            kept = _yarn_share_kept(scaling, rope.theta, head_dim)
+            kept = _yarn_fraction_kept(scaling, rope.theta, rotary_dim)
             return (1 - kept) * (scaling.factor * periods).reciprocal() + kept * plain
 
 
-def _llama3_share_kept(scaling: Llama3Scaling, frequencies: Tensor) -> Tensor:
+def _llama3_fraction_kept(scaling: Llama3Scaling, frequencies: Tensor) -> Tensor:
     """1 for pairs that turn often within the original context, 0 for those that turn seldom, and a ramp between."""
     turns: Tensor = scaling.original_positions / (2 * math.pi / frequencies)
     if scaling.high_freq_factor == scaling.low_freq_factor:
@@ -182,15 +188,15 @@ def _llama3_share_kept(scaling: Llama3Scaling, frequencies: Tensor) -> Tensor:
     return ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
 
 
-def _yarn_share_kept(scaling: YarnScaling, theta: float, head_dim: int) -> Tensor:
+def _yarn_fraction_kept(scaling: YarnScaling, theta: float, rotary_dim: int) -> Tensor:
     """The same idea, with a ramp that is linear in the pair's index."""
 
     def pair_with(turns: float) -> float:
-        return head_dim * math.log(scaling.original_positions / (2 * math.pi * turns)) / (2 * math.log(theta))
+        return rotary_dim * math.log(scaling.original_positions / (2 * math.pi * turns)) / (2 * math.log(theta))
 
     first, last = pair_with(scaling.beta_fast), pair_with(scaling.beta_slow)
     if scaling.truncate:
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_dim - 1)
-    pairs = torch.arange(head_dim // 2, dtype=torch.float32)
+    first, last = max(first, 0), min(last, rotary_dim - 1)
+    pairs = torch.arange(rotary_dim // 2, dtype=torch.float32)
     return 1 - ((pairs - first) / (last - first or 0.001)).clamp(0, 1)

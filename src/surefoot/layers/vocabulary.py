@@ -18,7 +18,7 @@ class Vocabulary:
         """`rows` are this rank's, if they have been read already."""
         self.shape = (size + padding, width)  # As stored.
         self.gather = Gather(scope, scope.ranks.share(size))
-        self.part = Part(name, size + padding, self.gather.share.own)
+        self.part = Part(name, size + padding, self.gather.shard.own)
         self.weight = scope.pack_table(self.part.read(scope, "weight", width) if rows is None else rows).cut_from(size)
 
 
@@ -51,14 +51,15 @@ class Head:
 
 
 class Embedding:
-    def __init__(self, scope: Scope, vocabulary: Vocabulary) -> None:
+    def __init__(self, scope: Scope, vocabulary: Vocabulary, scale: float = 1.0) -> None:
         self.vocabulary = vocabulary
+        self._scale = scale
         size, width = vocabulary.shape
         self._site = scope.lora_site([vocabulary.part.name], (width, size), (width, size))
         self._ranks = scope.ranks
         if scope.ranks.size > 1:
             self._gather = Gather(scope, Shard(tuple(range(scope.ranks.size + 1)), scope.ranks.rank).times(width))
-            self._ends = torch.tensor(vocabulary.gather.share.bounds[1:-1], device=scope.backend.device).int()
+            self._ends = torch.tensor(vocabulary.gather.shard.bounds[1:-1], device=scope.backend.device).int()
             self._own_ids = scope.scratch("own token ids", 1)
             self._offered = scope.scratch("offered embeddings", scope.ranks.size * width)
 
@@ -69,14 +70,16 @@ class Embedding:
         else:
             self._ask_every_rank(token_ids, out, step)
         self._site(None, token_ids[:, None], out[:, None], step)
+        if self._scale != 1:
+            step.ops.add(None, out, self._scale, out, step.live)
 
     def _ask_every_rank(self, token_ids: Tensor, out: Tensor, step: Step) -> None:
         """Each offers the nearest row that it has, and the owner's is taken."""
         own_ids, offered = step.scratch[self._own_ids].view(torch.int32)[:, 0], step.scratch[self._offered]
-        share = self.vocabulary.gather.share
+        shard = self.vocabulary.gather.shard
 
         def find_own_rows() -> None:
-            own_ids.copy_((token_ids - share.own.start).clamp(0, share.size - 1))
+            own_ids.copy_((token_ids - shard.own.start).clamp(0, shard.size - 1))
 
         def take_owners() -> None:
             owners = torch.bucketize(token_ids, self._ends, right=True)

@@ -1,19 +1,30 @@
-"""DeepSeek-V2 and -Lite, and GLM4-MoE-Lite, which differs only in its router."""
+"""DeepSeek-V2 and -Lite, and GLM4-MoE-Lite, which differs only in its router: MLA and MoE."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from surefoot.checkpoint.config import Config
-from surefoot.layers.config import DecoderConfig, MLAConfig, MoEConfig
-from surefoot.layers.mla import MLA
-from surefoot.layers.rope import YarnScaling
+from surefoot.layers.mla import MLA, MLAConfig
+from surefoot.layers.mlp import MLPConfig
+from surefoot.layers.moe import MoEConfig, mlp_or_moe
+from surefoot.layers.rope import RopeConfig, YarnScaling, load_rope
 from surefoot.layers.scope import Scope
-from surefoot.models.decoder import Decoder, pre_norm_decoder
+from surefoot.models.decoder import Decoder, DecoderConfig, PreNormLayer
 from surefoot.models.registry import Family
 from surefoot.ops.moe import Routing, ScoringFunc
 
 
-def read_deepseek(config: Config) -> DecoderConfig:
+@dataclass(frozen=True, kw_only=True)
+class DeepseekV2Config(DecoderConfig):
+    """`head_dim` is the rotated part of a head."""
+
+    rope: RopeConfig
+    attention: MLAConfig
+    mlp: MLPConfig
+    moe: MoEConfig
+
+
+def read_deepseek(config: Config) -> DeepseekV2Config:
     config.require("scoring_func", "softmax")
     config.require("moe_layer_freq", 1)
     config.require("norm_topk_prob", False)  # Its implementations disagree on what true means.
@@ -23,10 +34,10 @@ def read_deepseek(config: Config) -> DecoderConfig:
         routing = routing._replace(groups=config.integer("n_group"), kept_groups=config.integer("topk_group"))
     layers = range(config.integer("first_k_dense_replace", 0, minimum=0), config.integer("num_hidden_layers"))
     config = config.with_defaults({"n_shared_experts": 2}).without("n_group", "topk_group")
-    return _read_shared(config, layers, routing, rotates_pairs=True)
+    return _read_shared(config, layers, routing, rope_interleave=True)
 
 
-def read_glm(config: Config) -> DecoderConfig:
+def read_glm(config: Config) -> DeepseekV2Config:
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
     routing = Routing(
@@ -45,28 +56,35 @@ def read_glm(config: Config) -> DecoderConfig:
     return _read_shared(config.without("mlp_bias"), layers, routing, config.flag("rope_interleave", True))
 
 
-def _read_shared(config: Config, layers: Iterable[int], routing: Routing, rotates_pairs: bool) -> DecoderConfig:
-    rotated = {"head_dim": config.integer("qk_rope_head_dim")}
-    decoder = DecoderConfig.read(config.without("head_dim", "qk_head_dim").with_defaults(rotated))
+def _read_shared(config: Config, layers: Iterable[int], routing: Routing, rope_interleave: bool) -> DeepseekV2Config:
+    rotated, rope = {"head_dim": config.integer("qk_rope_head_dim")}, RopeConfig.read(config)
+    decoder = DecoderConfig.read(config.without("head_dim", "qk_head_dim").with_defaults(rotated), rope)
     config.refuse("llama_4_scaling")  # vLLM applies it, and transformers does not.
-    if not isinstance(decoder.rope.scaling, YarnScaling):  # With any other scaling it is the other way round.
-        rope = config.section("rope_scaling") or config.section("rope_parameters")
-        rope.refuse("mscale_all_dim")
-    config.require("num_key_value_heads", decoder.num_heads)
-    experts = MoEConfig.read(config, layers, routing)
-    shared_width = experts.width * config.integer("n_shared_experts", minimum=0)
-    experts = replace(experts, shared_width=shared_width, biased_choice=routing.score == ScoringFunc.SIGMOID)
-    return replace(decoder, experts=experts, latent=MLAConfig.read(config, rotates_pairs))
+    if not isinstance(rope.scaling, YarnScaling):  # With any other scaling it is the other way round.
+        (config.section("rope_scaling") or config.section("rope_parameters")).refuse("mscale_all_dim")
+    mlp, moe = MLPConfig.read(config), MoEConfig.read(config, layers, routing)
+    moe = moe.with_shared_experts(config.integer("n_shared_experts", minimum=0), mlp.bias)
+    return DeepseekV2Config(
+        **vars(decoder),
+        rope=rope,
+        attention=replace(MLAConfig.read(config, decoder.num_attention_heads, rope), rope_interleave=rope_interleave),
+        mlp=mlp,
+        moe=replace(moe, e_score_correction_bias=routing.score == ScoringFunc.SIGMOID),
+    )
 
 
-def build(scope: Scope, config: DecoderConfig) -> Decoder:
-    latent = config.latent
-    assert latent is not None
-    return pre_norm_decoder(scope, config, lambda layer, _, rope: MLA(layer / "self_attn", config, latent, rope))
+def build(scope: Scope, config: DeepseekV2Config) -> Decoder:
+    rope, width = load_rope(scope, config.rope, config.head_dim), config.hidden_size
+
+    def build_layer(layer: Scope, index: int) -> PreNormLayer:
+        attention = MLA(layer / "self_attn", config.attention, width, rope)
+        return PreNormLayer(layer, config, attention, mlp_or_moe(layer / "mlp", config.mlp, config.moe, width, index))
+
+    return Decoder(scope, config, build_layer)
 
 
-def build_glm(scope: Scope, config: DecoderConfig) -> Decoder:
-    scope.weights.skip_all(f"model.layers.{config.num_layers}.")  # For multi-token prediction.
+def build_glm(scope: Scope, config: DeepseekV2Config) -> Decoder:
+    scope.weights.skip_all(f"model.layers.{config.num_hidden_layers}.")  # For multi-token prediction.
     return build(scope, config)
 
 

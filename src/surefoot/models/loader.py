@@ -22,10 +22,9 @@ from surefoot.config.options import QUANTIZATION_BITS
 from surefoot.distributed.sharding import Ranks
 from surefoot.errors import ConfigError
 from surefoot.host.memory import reusing_memory
-from surefoot.layers.config import DecoderConfig
 from surefoot.layers.lora import LoRABank
 from surefoot.layers.scope import Scope
-from surefoot.models.decoder import Decoder
+from surefoot.models.decoder import Decoder, DecoderConfig
 from surefoot.models.registry import family_of
 from surefoot.ops import ReferenceOps
 from surefoot.quantization.block_scaled import Matrix, format_of
@@ -80,7 +79,9 @@ class Placement:
 
 
 class WeightSource:
-    def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str, names: WeightsMapper = AS_STORED) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, dtype: str, quantization: str, mapper: WeightsMapper = AS_STORED
+    ) -> None:
         scaling = checkpoint.scaling
         if quantization == "fp8" and not (scaling and scaling.fp8):
             raise ConfigError(
@@ -90,7 +91,7 @@ class WeightSource:
         self.checkpoint = checkpoint
         self.name = checkpoint.name
         self.bits = QUANTIZATION_BITS.get(quantization)
-        self.names = names
+        self.weights_mapper = mapper
         self._dtype = dtype
 
     @cached_property
@@ -98,7 +99,7 @@ class WeightSource:
         return self.checkpoint.stored_dtype() if self._dtype == "auto" else getattr(torch, self._dtype)
 
     def weights(self) -> Weights:
-        return self.checkpoint.weights(self.names)
+        return self.checkpoint.weights(self.weights_mapper)
 
     def pieces_read(self) -> list[Piece]:
         return list(self.checkpoint.read_log.pieces)
@@ -110,13 +111,13 @@ class WeightSource:
         with self.weights() as weights:
             return weights.first_differing(ordered)
 
-    def tally(self, build: Callable[[Scope], _Model]) -> tuple[_Model, MemoryCounter]:
-        """Builds a hollow model from the headers, which refuses any tensor that loading would."""
-        tally, weights = MemoryCounter(), self._shape_only_weights()
-        kernel = attention_backend("torch", tally.ops)
-        model = build(CountingScope(cast(Backend, tally), kernel, weights, self.dtype, positions=1, bits=self.bits))
+    def count_memory(self, build: Callable[[Scope], _Model]) -> tuple[_Model, MemoryCounter]:
+        """Builds a shape-only model from the headers, which refuses any tensor that loading would."""
+        counter, weights = MemoryCounter(), self._shape_only_weights()
+        kernel = attention_backend("torch", counter.ops)
+        model = build(CountingScope(cast(Backend, counter), kernel, weights, self.dtype, positions=1, bits=self.bits))
         weights.finish()
-        return model, tally
+        return model, counter
 
     @contextmanager
     def scope(self, placement: Placement, attention: str) -> Iterator[Scope]:
@@ -126,7 +127,7 @@ class WeightSource:
             weights.finish()
 
     def _shape_only_weights(self) -> Weights | DummyWeights:
-        return self.checkpoint.shape_only_weights(self.names)
+        return self.checkpoint.shape_only_weights(self.weights_mapper)
 
     def _scope_on(self, weights: Weights | DummyWeights, placement: Placement, attention: str) -> Scope:
         backend, kernel = placement.backend, attention_backend(attention, placement.backend.ops)
@@ -144,32 +145,32 @@ class ModelSource(WeightSource):
 
     @property
     def shape_only(self) -> Decoder:
-        """For a block drafter's tally."""
-        return self._tallied[0]
+        """For counting a block drafter's memory."""
+        return self._counted[0]
 
     @property
     def weight_bytes(self) -> int:
-        return self._tallied[1].bytes
+        return self._counted[1].bytes
 
     @property
     def formats(self) -> str:
         """In words, what its matrices are held in."""
         plain = f"int{self.bits}" if self.bits else str(self.dtype).removeprefix("torch.")
-        return " and ".join([*sorted(self._tallied[1].formats), plain])
+        return " and ".join([*sorted(self._counted[1].formats), plain])
 
     def load(self, placement: Placement, attention: str, loras: LoRABank | None = None) -> Decoder:
         """Only the values show whether a stored head is tied, so `config` and `weight_bytes` may change here."""
         with self.scope(placement, attention) as scope:
             model = self._family.build(replace(scope, loras=loras), self.config)
-        if self.config.tie_embeddings and model.lm_head.vocabulary is not model.embed_tokens.vocabulary:
+        if self.config.tie_word_embeddings and model.lm_head.vocabulary is not model.embed_tokens.vocabulary:
             _log.warning("%s has tie_word_embeddings, but its lm_head.weight differs, so that is used.", self.name)
-            model.config = self.config = replace(self.config, tie_embeddings=False)
-            vars(self).pop("_tallied", None)
+            model.config = self.config = replace(self.config, tie_word_embeddings=False)
+            vars(self).pop("_counted", None)
         return model
 
     @cached_property
-    def _tallied(self) -> tuple[Decoder, MemoryCounter]:
-        return self.tally(lambda scope: self._family.build(scope, self.config))
+    def _counted(self) -> tuple[Decoder, MemoryCounter]:
+        return self.count_memory(lambda scope: self._family.build(scope, self.config))
 
 
 class DummySource(ModelSource):

@@ -1,16 +1,18 @@
 """Qwen3.5, dense and MoE: Gated DeltaNet layers among gated attention ones. Of a multimodal model, only the text."""
 
-from dataclasses import replace
-
-from torch import Tensor
+from dataclasses import dataclass, replace
 
 from surefoot.checkpoint.config import Config
 from surefoot.layers.attention import Attention
-from surefoot.layers.config import DecoderConfig, DeltaConfig, MoEConfig
-from surefoot.layers.linear_attention import GatedDeltaNet
+from surefoot.layers.linear_attention import GatedDeltaNet, LinearAttentionConfig
+from surefoot.layers.mlp import MLPConfig
+from surefoot.layers.moe import MoEConfig, mlp_or_moe
+from surefoot.layers.norm import NormConfig
+from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Sublayer
-from surefoot.models.decoder import Decoder, pre_norm_decoder
+from surefoot.models.decoder import Decoder, PreNormLayer
+from surefoot.models.llama import LlamaConfig, read_llama_like
 from surefoot.models.registry import Family
 from surefoot.ops.moe import Routing
 
@@ -18,45 +20,55 @@ _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embed
 _KINDS = ("linear_attention", "full_attention")
 
 
-def read_dense(config: Config) -> DecoderConfig:
+@dataclass(frozen=True, kw_only=True)
+class HybridConfig(LlamaConfig):
+    linear_attention: LinearAttentionConfig
+
+
+def read_dense(config: Config) -> HybridConfig:
     text = config.text_model().with_defaults(_DEFAULTS)
     text.require("attn_output_gate", True)
     text.require("mlp_only_layers", [])
     text.require("output_gate_type", "silu", "swish")
-    decoder = DecoderConfig.read(text.without("layer_types", "mlp_bias"), partial_rope=True)
+    llama = read_llama_like(text.without("layer_types", "mlp_bias"), partial_rope=True)
     interval = text.integer("full_attention_interval", 4)
-    usual = [_KINDS[(index + 1) % interval == 0] for index in range(decoder.num_layers)]
+    usual = [_KINDS[(index + 1) % interval == 0] for index in range(llama.num_hidden_layers)]
     kinds = text.layer_kinds("layer_types", _KINDS, usual)
     if "full_attention" not in kinds:
         raise text.error("layer_types", "but at least one layer must have full attention. Use another model.")
-    return replace(
-        decoder,
-        tie_embeddings=config.flag("tie_word_embeddings", decoder.tie_embeddings),
+    llama = replace(
+        llama,
+        tie_word_embeddings=config.flag("tie_word_embeddings", llama.tie_word_embeddings),
         norm_offset=1.0,
-        norms_heads=True,
-        gates_attention=True,
-        delta=DeltaConfig.read(text, (index for index, kind in enumerate(kinds) if kind == "linear_attention")),
+        attention=replace(llama.attention, qk_norm=NormConfig(llama.rms_norm_eps, offset=1.0), attn_output_gate=True),
     )
+    linear_layers = (index for index, kind in enumerate(kinds) if kind == "linear_attention")
+    return HybridConfig(**vars(llama), linear_attention=LinearAttentionConfig.read(text, linear_layers))
 
 
-def read_moe(config: Config) -> DecoderConfig:
-    decoder, text = read_dense(config), config.text_model()
+def read_moe(config: Config) -> HybridConfig:
+    dense, text = read_dense(config), config.text_model()
     text.require("norm_topk_prob", True)
     text.require("decoder_sparse_step", 1)
-    experts = MoEConfig.read(text, range(decoder.num_layers), Routing(renormalize=True))
-    shared_width = text.integer("shared_expert_intermediate_size")
-    return replace(decoder, experts=replace(experts, shared_width=shared_width, gated_shared=True))
+    moe = MoEConfig.read(text, range(dense.num_hidden_layers), Routing(renormalize=True))
+    shared = MLPConfig(text.integer("shared_expert_intermediate_size"))
+    return replace(dense, moe=replace(moe, shared_experts=shared, shared_expert_gate=True))
 
 
-def build(scope: Scope, config: DecoderConfig) -> Decoder:
-    def mixer(layer: Scope, index: int, rope: Tensor) -> Sublayer:
-        if config.delta and index in config.delta.layers:
-            return GatedDeltaNet(layer / "linear_attn", config.delta, config.hidden_size, config.norm_eps)
-        return Attention(layer / "self_attn", config, rope)
-
+def build(scope: Scope, config: HybridConfig) -> Decoder:
     scope.weights.skip_all("model.visual.")
     scope.weights.skip_all("mtp.")
-    return pre_norm_decoder(scope, config, mixer)
+    rope, width = load_rope(scope, config.rope, config.head_dim), config.hidden_size
+
+    def build_layer(layer: Scope, index: int) -> PreNormLayer:
+        attention: Sublayer
+        if index in config.linear_attention.layers:
+            attention = GatedDeltaNet(layer / "linear_attn", config.linear_attention, width, config.rms_norm_eps)
+        else:
+            attention = Attention(layer / "self_attn", config.attention, width, rope)
+        return PreNormLayer(layer, config, attention, mlp_or_moe(layer / "mlp", config.mlp, config.moe, width, index))
+
+    return Decoder(scope, config, build_layer)
 
 
 QWEN3_5 = Family(read_dense, build, ("qwen3_5", "qwen3_5_text"))

@@ -3,18 +3,19 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
-from typing import Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.keys import refuse_common_options
 from surefoot.checkpoint.weights import AS_STORED, WeightsMapper
 from surefoot.errors import CheckpointError
-from surefoot.layers.config import DecoderConfig
 from surefoot.layers.scope import Scope
-from surefoot.models.decoder import Decoder
-from surefoot.models.dflash.config import BlockDrafterConfig
-from surefoot.models.dflash.model import BackboneBuilder
+from surefoot.models.decoder import Decoder, DecoderConfig
+
+if TYPE_CHECKING:
+    from surefoot.models.dflash.config import BlockDrafterConfig
+    from surefoot.models.dflash.model import BackboneBuilder
 
 # By the name in config.json: a module of this package, and its Family.
 ARCHITECTURES = {
@@ -43,8 +44,8 @@ _Config = TypeVar("_Config", bound=DecoderConfig)
 class OwnDrafter:
     """A block drafter inside the target's checkpoint."""
 
-    read_config: Callable[[Config], BlockDrafterConfig | None]  # None if this checkpoint lacks it.
-    build: BackboneBuilder
+    read_config: Callable[[Config], "BlockDrafterConfig | None"]  # None if this checkpoint lacks it.
+    build: "BackboneBuilder"
     weights_mapper: WeightsMapper
 
 

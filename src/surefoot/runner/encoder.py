@@ -9,8 +9,8 @@ from torch import Tensor
 
 from surefoot.backends.interface import Backend
 from surefoot.graphs.capture import Break
+from surefoot.layers.audio_encoder import AudioEncoder
 from surefoot.layers.step import KVCacheView, Rows, Step
-from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.ops.input_batch import NO_SLOT, InputBatch
 from surefoot.ops.needs import Needs
 from surefoot.ops.paged_attention import KVCache
@@ -27,24 +27,24 @@ class AudioRunner:
     Every window goes alone through the same buffers. Its bits and the memory are the same whatever else runs.
     """
 
-    def __init__(self, model: AudioDecoder, backend: Backend) -> None:
-        self.config = config = model.encoder.config
+    def __init__(self, encoder: AudioEncoder, backend: Backend) -> None:
+        self.config = config = encoder.config
         self.buffer_bytes = 0
-        self._model = model
+        self._encoder = encoder
         self._backend = backend
         self._windows = self._reused = 0
-        self._embeddings = [self._zeros(config.tokens, model.config.hidden_size) for _ in range(_REMEMBERED_WINDOWS)]
+        self._embeddings = [self._zeros(config.tokens, encoder.hidden_size) for _ in range(_REMEMBERED_WINDOWS)]
         self.forget()
         self._features = self._zeros(config.columns + 2, config.mel_bins)
         self._convolved = self._zeros(config.columns + 2, config.hidden_size)
         self._columns = Rows(backend.ops, self._integers([config.columns]), self._queue)
-        self._frames = self._step_of(config.frames, model.encoder.needs)
-        self._tokens = self._step_of(config.tokens, model.projector.needs)
+        self._frames = self._step_of(config.frames, encoder.tower.needs)
+        self._tokens = self._step_of(config.tokens, encoder.projector.needs)
         self._slots = self._integers([NO_SLOT] * config.tokens)
 
     def attach(self, caches: Sequence[KVCache]) -> None:
         """The model's caches are sized from the memory that these buffers leave, so they come later."""
-        self._cache = caches[self._model.audio_cache]
+        self._cache = caches[self._encoder.cache]
         self._backend.warm_up(self._warm_up)
 
     def launch(self, encoding: EncoderInput) -> None:
@@ -76,8 +76,8 @@ class AudioRunner:
         self._backend.ops.store_mm_embeddings(self._embeddings[0], self._slots, self._cache)
 
     def _encode(self, out: Tensor) -> None:
-        frames = self._model.encoder(self._features, self._convolved, self._columns, self._frames)
-        self._model.projector(frames, out, self._tokens)
+        frames = self._encoder.tower(self._features, self._convolved, self._columns, self._frames)
+        self._encoder.projector(frames, out, self._tokens)
 
     def _queue(self, layer: str, work: Callable[[], object]) -> None:
         self._backend.run_eagerly(Break(layer, work).run)
@@ -88,7 +88,7 @@ class AudioRunner:
         layout = dict.fromkeys((field.name for field in fields(InputBatch)), self._integers([0]))
         layout |= {"query_starts": self._integers([0, rows]), "live_tokens": self._integers([rows])}
         layout |= {"positions": order, "slots": order}
-        caches = [self._backend.kv_cache(spec, blocks, _BLOCK_SIZE, self._model.dtype) for spec in needs.caches]
+        caches = [self._backend.kv_cache(spec, blocks, _BLOCK_SIZE, self._encoder.dtype) for spec in needs.caches]
         self.buffer_bytes += sum(cache.keys.nbytes + cache.values.nbytes for cache in caches)
         scratch = {scratch: self._zeros(rows, scratch.width) for scratch in needs.scratch}
         batch = InputBatch(**layout)

@@ -11,7 +11,6 @@ from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity, StepShapes
 from surefoot.graphs.program import Program
 from surefoot.layers.step import KVCacheView, Rows, Step
-from surefoot.models.audio_decoder import AudioDecoder
 from surefoot.models.decoder import Decoder
 from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.lora import LoRARows
@@ -46,8 +45,8 @@ class _Stages:
             ops.token_requests(layout, requests := step.scratch[_TOKEN_REQUESTS].view(torch.int32)[:, 0])
             step = replace(step, adapted=LoRARows(requests, buffers.requests.lora_slots))
         embeddings = self.model.embed(step)
-        if isinstance(self.model, AudioDecoder):
-            self.model.embed_audio(embeddings, buffers.requests.audio_ends, step)
+        for encoder in self.model.encoders.values():
+            encoder.merge_embeddings(embeddings, buffers.requests.audio_ends, step)
         self.model.forward(embeddings, step)
 
     def sample(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:

@@ -45,7 +45,7 @@ class DFlashSpec(DrafterSpec):
         if not is_block_drafter(checkpoint.config):
             return None
         refuse_drafter_side_files(checkpoint)
-        return read_block_drafter(checkpoint.config, target.source.config.num_layers).method
+        return read_block_drafter(checkpoint.config, target.source.config.num_hidden_layers).method
 
     def __init__(self, config: SpeculativeConfig, checkpoint: Checkpoint | None, target: Target) -> None:
         super().__init__(config, checkpoint, target)
@@ -53,7 +53,7 @@ class DFlashSpec(DrafterSpec):
         self._target = target.source
         self._backbone: BackboneBuilder = dense_backbone
         if is_block_drafter(checkpoint.config):
-            self._config = read_block_drafter(checkpoint.config, target.source.config.num_layers)
+            self._config = read_block_drafter(checkpoint.config, target.source.config.num_hidden_layers)
             self.weights = WeightSource(checkpoint, target.dtype, config.quantization)
             report_unread(checkpoint.name, checkpoint.config)
         elif (own := family_of(checkpoint).drafters.get("dspark")) and (inner := own.read_config(checkpoint.config)):
@@ -67,25 +67,27 @@ class DFlashSpec(DrafterSpec):
         self.num_drafts = config.num_speculative_tokens or min(self._config.most_drafts, MAX_DRAFTS)
         self._require_fit(target)
         self.model_config = self._config
-        self.weight_bytes = self.weights.tally(lambda scope: self._build(scope, target.source.shape_only))[1].bytes
+        self.weight_bytes = self.weights.count_memory(lambda scope: self._build(scope, target.source.shape_only))[
+            1
+        ].bytes
         # The drafts that were ordered then go to the requests that the confidence head favours.
         self._splits_budget = config.enable_adaptive_verification and self._config.confidence_head
 
     def load(self, placement: Placement, target: Decoder) -> BlockDrafterModel:
-        self._aux_hidden_states = target.tap(self._config.aux_layers)
+        self._aux_hidden_states = target.capture_aux_hidden_states(self._config.aux_layers)
         with self.weights.scope(placement, self.config.attention_backend) as scope:
             self._model = self._build(scope, target)
         read = self.weight_bytes
         if (head := target.lm_head.vocabulary) is self._model.lm_head.vocabulary:
             read += head.weight.data.nbytes * placement.ranks.size
-        self.cost = DrafterCost(read / self._target.weight_bytes, self._model.block_rows)
+        self.cost = DrafterCost(read / self._target.weight_bytes, self._model.draft_block_size)
         return self._model
 
     def allocate(self, target: Program) -> Program:
         return dflash_program(self._model, target, self._aux_hidden_states, self._splits_budget)
 
     def build(self, graphs: GraphRunner) -> Drafter:
-        return DFlashDrafter(graphs, lookahead=self._model.block_rows)
+        return DFlashDrafter(graphs, lookahead=self._model.draft_block_size)
 
     def traits(self, capacity: Capacity) -> DrafterTraits:
         return DrafterTraits(splits_budget=self._splits_budget)
@@ -95,7 +97,7 @@ class DFlashSpec(DrafterSpec):
         require_equal("vocab_size {:,}", weights, own.decoder.vocab_size, target, targets.vocab_size)
         require_equal("a target hidden_size of {:,}", weights, own.target_hidden_size, target, targets.hidden_size)
         if own.num_target_layers:
-            require_equal("num_target_layers {:,}", weights, own.num_target_layers, target, targets.num_layers)
+            require_equal("num_target_layers {:,}", weights, own.num_target_layers, target, targets.num_hidden_layers)
         if self.num_drafts > own.most_drafts:
             raise ConfigError(
                 f"num_speculative_tokens is {self.num_drafts}, but {weights.name} was trained to draft "
@@ -125,7 +127,7 @@ def dflash_program(
     Rejected rows are written too. The draft block, and then the next step's context, overwrite them before any is read.
     """
     backend, capacity, requests = target.buffers.backend, target.buffers.capacity, target.buffers.requests
-    block_len, own = model.block_rows, SamplerBuffers.allocate(backend, capacity, model)
+    block_len, own = model.draft_block_size, SamplerBuffers.allocate(backend, capacity, model)
     sampler = DraftSampler(model, own, backend.ops, requests.drafting_table, capacity.num_drafts, splits_budget)
 
     def draft(buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:

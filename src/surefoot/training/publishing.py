@@ -54,7 +54,7 @@ def _backbone_config(drafter: Drafter) -> dict[str, Any]:
         "rope_theta": ROPE_THETA,
         "max_position_embeddings": target.max_positions,
         "tie_word_embeddings": False,
-        "num_target_layers": target.num_layers,
+        "num_target_layers": target.num_hidden_layers,
         "block_size": recipe.block_size,
     }
 

@@ -19,5 +19,5 @@ def launches():
     target.stages[0](target.buffers, MANY, run_in_place)
     embedding = [launch for launch in device.launches if launch.kernel.__name__ == "merge_mm_embeddings"]
     device.launches.clear()
-    AudioRunner(model, device).attach(target.buffers.caches)
+    AudioRunner(model.encoders["audio"], device).attach(target.buffers.caches)
     return embedding + [launch for launch in device.launches if "gemm" not in launch.kernel.__name__]

@@ -6,8 +6,9 @@ from gpu.recorder import DRAFTS, FEW, MANY, Recorder, build, program_of
 from support import real_shapes
 from surefoot.graphs.capture import run_in_place
 from surefoot.models.dflash.backbone import dense_backbone
-from surefoot.models.dflash.config import BlockDrafterConfig, ConvolutionConfig, LayerMask, SelectorConfig
+from surefoot.models.dflash.config import BlockDrafterConfig, ConvolutionConfig, SelectorConfig
 from surefoot.models.dflash.model import BlockDrafterModel
+from surefoot.ops.paged_attention import AttentionMask
 from surefoot.spec_decode.dflash import dflash_program
 
 
@@ -15,12 +16,12 @@ def launches():
     device = Recorder()
     model = build(device, real_shapes.LLAMA_8B)
     config = model.config
-    aux_hidden_states = model.tap((-1, 0))
+    aux_hidden_states = model.capture_aux_hidden_states((-1, 0))
     # Every head and option of the three block drafters at once.
     block = BlockDrafterConfig(
         method="dspark",
         decoder=config,
-        masks=(LayerMask(causal=False, window=2048),),
+        masks=(AttentionMask(causal=False, window=2048),),
         target_hidden_size=4096,
         num_target_layers=1,
         aux_layers=(-1, 0),

@@ -1,4 +1,7 @@
-"""DeepSeek-V4's attention: one vector is key and value for every head, and older tokens are seen only in summaries."""
+"""DeepSeek-V4's attention: one vector is key and value for every head, and older tokens are seen only compressed.
+
+A compressor makes one entry of compressed KV from each group of tokens, and an indexer picks those that a query sees.
+"""
 
 from typing import cast
 
@@ -11,7 +14,7 @@ from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, Stacked
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
-from surefoot.models.deepseek_v4.config import Compression, IndexerConfig, SparseDecoderConfig
+from surefoot.models.deepseek_v4.config import Compression, DeepseekV4Config, IndexerConfig
 from surefoot.ops.linear_attention import StateSpec
 from surefoot.ops.paged_attention import KVCacheSpec
 from surefoot.ops.sparse_attention import CompressedKV, CompressedKVCache, Pooling, Window
@@ -19,14 +22,14 @@ from surefoot.ops.sparse_attention import CompressedKV, CompressedKVCache, Pooli
 
 class Compressor:
     def __init__(
-        self, scope: Scope, config: SparseDecoderConfig, compression: Compression, width: int, rope_table: Tensor
+        self, scope: Scope, config: DeepseekV4Config, compression: Compression, width: int, rope_table: Tensor
     ) -> None:
         ratio, groups = compression.ratio, 2 if compression.indexer else 1
         parts = (Part(name, groups * width) for name in ("kv_proj", "gate_proj"))
         self.projection = Linear(scope, config.hidden_size, *parts)
         bias = scope.constant(scope.read("position_bias", (ratio, groups * width)))
         self.pooling = Pooling(
-            bias, scope.constant(scope.read("kv_norm.weight", (width,))), config.norm_eps, rope_table
+            bias, scope.constant(scope.read("kv_norm.weight", (width,))), config.rms_norm_eps, rope_table
         )
         self._cache = scope.cache(KVCacheSpec(1, width, latent=True, tokens_per_entry=ratio))
         row = 2 * groups * width
@@ -34,33 +37,33 @@ class Compressor:
 
     def __call__(self, hidden: Tensor, step: Step) -> CompressedKV:
         cache, block_table, batch = step.kv_caches[self._cache]
-        summaries = CompressedKV(cast(CompressedKVCache, cache), block_table)
+        compressed_kv = CompressedKV(cast(CompressedKVCache, cache), block_table)
         inputs, recent = self.projection(hidden, step), step.states[self._recent]
-        step.ops.compress_kv(inputs, recent, self.pooling, summaries, batch)
+        step.ops.compress_kv(inputs, recent, self.pooling, compressed_kv, batch)
         step.ops.cache_window(inputs, recent, step.layout)
-        return summaries
+        return compressed_kv
 
 
 class Indexer:
-    """It scores with narrow summaries of its own. Every rank has all of it, as a score sums over the heads."""
+    """It scores with narrow compressed KV of its own. Every rank has all of it, as a score sums over the heads."""
 
     def __init__(
-        self, scope: Scope, config: SparseDecoderConfig, ratio: int, indexer: IndexerConfig, rope_table: Tensor
+        self, scope: Scope, config: DeepseekV4Config, ratio: int, indexer: IndexerConfig, rope_table: Tensor
     ) -> None:
         self.compressor = Compressor(scope, config, Compression(ratio, indexer), indexer.head_dim, rope_table)
-        self.q_b_proj = Linear(scope, config.query_rank, Part("q_b_proj", indexer.heads * indexer.head_dim))
-        self.weights_proj = Linear(scope, config.hidden_size, Part("scorer.weights_proj", indexer.heads), exact=True)
-        self._heads = indexer.heads
+        self.q_b_proj = Linear(scope, config.q_lora_rank, Part("q_b_proj", indexer.n_heads * indexer.head_dim))
+        self.weights_proj = Linear(scope, config.hidden_size, Part("scorer.weights_proj", indexer.n_heads), exact=True)
+        self._heads = indexer.n_heads
         self._rope_table = rope_table
-        self._picks = scope.scratch("picked summaries", indexer.picks)
+        self._picks = scope.scratch("indexer's picks", indexer.topk)
 
     def __call__(self, hidden: Tensor, query_latents: Tensor, step: Step) -> Tensor:
-        """The scores' positive factors are left out, as they change no rank."""
+        """The scores' positive factors are left out, as they do not change their order."""
         queries = torch.unflatten(self.q_b_proj(query_latents, step), 1, (self._heads, -1))
         step.ops.rotate_pairs(queries[..., -self._rope_table.shape[1] :], self._rope_table, False, step.layout)
         picks = step.scratch[self._picks].view(torch.int32)
-        weights, summaries = self.weights_proj(hidden, step), self.compressor(hidden, step)
-        step.ops.indexer_topk(queries, weights, summaries, step.layout, picks)
+        weights, compressed_kv = self.weights_proj(hidden, step), self.compressor(hidden, step)
+        step.ops.indexer_topk(queries, weights, compressed_kv, step.layout, picks)
         return picks
 
 
@@ -70,19 +73,19 @@ class SparseAttention:
     causal = True
 
     def __init__(
-        self, scope: Scope, config: SparseDecoderConfig, compression: Compression | None, rope_table: Tensor
+        self, scope: Scope, config: DeepseekV4Config, compression: Compression | None, rope_table: Tensor
     ) -> None:
-        groups, width, dim = _share_groups(scope, config.output_groups), config.hidden_size, config.head_dim
-        heads = groups.times(config.num_heads // groups.total)
-        self.q_a_proj = Linear(scope, width, Part("q_a_proj", config.query_rank))
-        self.q_a_norm = HeadNorm(scope / "q_a_norm", config.query_rank, config.norm_eps)
-        self.q_b_proj = Linear(scope, config.query_rank, Part("q_b_proj", heads.total * dim, heads.times(dim).own))
+        groups, width, dim = _shard_groups(scope, config.o_groups), config.hidden_size, config.head_dim
+        heads = groups.times(config.num_attention_heads // groups.total)
+        self.q_a_proj = Linear(scope, width, Part("q_a_proj", config.q_lora_rank))
+        self.q_a_norm = HeadNorm(scope / "q_a_norm", config.q_lora_rank, config.rms_norm_eps)
+        self.q_b_proj = Linear(scope, config.q_lora_rank, Part("q_b_proj", heads.total * dim, heads.times(dim).own))
         self.kv_proj = Linear(scope, width, Part("kv_proj", dim))
-        self.kv_norm = HeadNorm(scope / "kv_norm", dim, config.norm_eps)
+        self.kv_norm = HeadNorm(scope / "kv_norm", dim, config.rms_norm_eps)
         self.sinks = scope.constant(scope.read("sinks", (heads.total,), heads.own))
-        self._gather = Gather(scope, groups.times(config.output_rank))
-        self.o_a_proj = _by_group(scope, groups, config.output_rank, heads.total * dim // groups.total)
-        self.o_b_proj = GatheredLinear(scope, self._gather.share.total, "o_b_proj", width)
+        self._gather = Gather(scope, groups.times(config.o_lora_rank))
+        self.o_a_proj = _by_group(scope, groups, config.o_lora_rank, heads.total * dim // groups.total)
+        self.o_b_proj = GatheredLinear(scope, self._gather.shard.total, "o_b_proj", width)
         self.compressor = self.indexer = None
         if compression:
             self.compressor = Compressor(scope / "compressor", config, compression, dim, rope_table)
@@ -97,24 +100,24 @@ class SparseAttention:
         self._ones = scope.constant(torch.ones(dim))
         self._groups = torch.arange(groups.size, dtype=torch.int32, device=scope.backend.device)
         self._kernel = scope.attention.ops.sparse_attention
-        self._recent = scope.state(StateSpec(1, config.window * dim, per_token=dim))
+        self._recent = scope.state(StateSpec(1, config.sliding_window * dim, per_token=dim))
         self._attended = scope.scratch("attended", heads.size * dim)
-        self._by_group = scope.scratch("attended, by group", self._gather.share.total)
+        self._by_group = scope.scratch("attended, by group", self._gather.shard.total)
         scope.needs.supports.add(scope.attention.support)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         config, entries = self._config, self._entries(hidden, step)
         self.q_a_norm(latents := self.q_a_proj(hidden, step), step)
         picks = self.indexer(hidden, latents, step) if self.indexer else None
-        summaries = self.compressor(hidden, step) if self.compressor else None
-        step.ops.head_rms_norm(queries := self.q_b_proj(latents, step), self._ones, config.norm_eps, step.live)
+        compressed_kv = self.compressor(hidden, step) if self.compressor else None
+        step.ops.head_rms_norm(queries := self.q_b_proj(latents, step), self._ones, config.rms_norm_eps, step.live)
         queries, attended = (self._by_head(rows) for rows in (queries, step.scratch[self._attended]))
         self._rotate(queries, step)
-        window = Window(entries, step.states[self._recent], config.window, self.causal, self._dtype)
+        window = Window(entries, step.states[self._recent], config.sliding_window, self.causal, self._dtype)
         scale = config.head_dim**-0.5
         step.breakable(
             "attention",
-            lambda: self._kernel(queries, window, summaries, picks, self.sinks, scale, step.layout, attended),
+            lambda: self._kernel(queries, window, compressed_kv, picks, self.sinks, scale, step.layout, attended),
         )
         if self.causal:
             step.ops.cache_window(entries, window.recent, step.layout)
@@ -140,7 +143,7 @@ class SparseAttention:
 
 
 class SparseContextAttention(SparseAttention):
-    """A block drafter's. Its window holds the target's features, and a block leaves nothing in it."""
+    """A block drafter's. Its window holds the target's features, and a draft block leaves nothing in it."""
 
     causal = False
 
@@ -148,7 +151,7 @@ class SparseContextAttention(SparseAttention):
         step.ops.cache_window(self._entries(features, step), step.states[self._recent], step.layout)
 
 
-def _share_groups(scope: Scope, groups: int) -> Shard:
+def _shard_groups(scope: Scope, groups: int) -> Shard:
     if groups < scope.ranks.size:
         raise ConfigError(f"tensor_parallel_size is {scope.ranks.size}, but o_groups is {groups}. Give that or less.")
     return scope.ranks.shard_heads(groups, groups).heads

@@ -2,23 +2,25 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from surefoot.checkpoint.weights import WeightsMapper
-from surefoot.layers.moe import MoE, TableRouter
+from surefoot.errors import CheckpointError
+from surefoot.layers.moe import Choice, MoE, MoEConfig, Router
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.models.decoder import Decoder
 from surefoot.models.deepseek_v4.attention import SparseAttention, SparseContextAttention
-from surefoot.models.deepseek_v4.config import SparseDecoderConfig, read_decoder, read_dspark
+from surefoot.models.deepseek_v4.config import DeepseekV4Config, read_deepseek_v4, read_dspark
 from surefoot.models.deepseek_v4.hyper_connections import HyperConnected, HyperConnections
 from surefoot.models.dflash.config import BlockDrafterConfig
 from surefoot.models.dflash.model import Backbone
 from surefoot.models.registry import Family, OwnDrafter
 
-_LAYERS = (
+_RULES = (
     (r"^(model\.)?embed\.", "model.embed_tokens."),
     (r"^(model\.)?head\.", "lm_head."),
     (r"^(layers|norm|hc_head)(?=[._])", r"model.\1"),
@@ -40,11 +42,11 @@ _LAYERS = (
     (r"\.w3\.", ".up_proj."),
     (r"\.w2\.", ".down_proj."),
 )
-TARGET_NAMES = WeightsMapper(*_LAYERS)
+_TARGET_MAPPER = WeightsMapper(*_RULES)
 # The mtp layers get the names that other block drafters have, and all else goes under `target.`.
-DRAFTER_NAMES = WeightsMapper(
+_DRAFTER_MAPPER = WeightsMapper(
     (r"^(?!mtp\.)", "target."),
-    *_LAYERS,
+    *_RULES,
     (r"^mtp\.0\.main_proj\.", "fc."),
     (r"^mtp\.0\.main_norm\.", "hidden_norm."),
     (r"^mtp\.\d+\.(?=(norm|hc_head|markov_head|confidence_head)\.)", ""),
@@ -52,15 +54,34 @@ DRAFTER_NAMES = WeightsMapper(
 )
 
 
-class HyperLayer:
-    def __init__(self, scope: Scope, config: SparseDecoderConfig, index: int, attention: SparseAttention) -> None:
-        experts, width, router = config.experts, config.hidden_size, None
-        assert experts is not None
-        if index in config.table_routed:
-            router = TableRouter(scope / "mlp", replace(experts, biased_choice=False), width, config.vocab_size)
-        mlp = MoE(scope / "mlp", experts, width, config.mlp_bias, router)
+class HashRouter(Router):
+    """A token's id fixes its experts, and the gate only weighs them."""
+
+    def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int, vocab_size: int) -> None:
+        super().__init__(scope, config, hidden_size)
+        self._routing = config.routing._replace(preset=True)
+        table = scope.weights.read_ids(f"{scope.prefix}gate.tid2eid", vocab_size, config.num_experts_per_tok)
+        if table.min() < 0 or table.max() >= config.num_experts:
+            raise CheckpointError(
+                f"{scope.prefix}gate.tid2eid names experts outside the {config.num_experts} that config.json gives. "
+                "Check that config.json belongs to these weights."
+            )
+        # `gather` copies bits, whatever they stand for.
+        self.table = table.to(scope.backend.device, torch.int32).contiguous().view(torch.float32)
+
+    def __call__(self, hidden: Tensor, step: Step) -> Choice:
+        step.ops.gather(self.table, step.layout.token_ids, step.scratch[self._ids], step.live)
+        return super().__call__(hidden, step)
+
+
+class DeepseekV4Layer:
+    def __init__(self, scope: Scope, config: DeepseekV4Config, index: int, attention: SparseAttention) -> None:
+        moe, width, router = config.moe, config.hidden_size, None
+        if index in config.hash_layers:
+            router = HashRouter(scope / "mlp", replace(moe, e_score_correction_bias=False), width, config.vocab_size)
+        mlp = MoE(scope / "mlp", moe, width, router)
         self.sublayers = [
-            HyperConnected(scope / connection, config, RMSNorm(scope / norm, width, config.norm_eps), sublayer)
+            HyperConnected(scope / connection, config, RMSNorm(scope / norm, width, config.rms_norm_eps), sublayer)
             for connection, norm, sublayer in (
                 ("attn_hc", "input_layernorm", attention),
                 ("ffn_hc", "post_attention_layernorm", mlp),
@@ -72,33 +93,33 @@ class HyperLayer:
             sublayer(residual, step)
 
 
-def build(scope: Scope, config: SparseDecoderConfig) -> Decoder:
+def build(scope: Scope, config: DeepseekV4Config) -> Decoder:
     scope.weights.skip_all("mtp.")
-    ropes = [config.compressed_rope if compression else config.rope for compression in config.compressions]
-    tables = {rope: load_rope(scope, rope, config.rotary_dim) for rope in set(ropes)}
+    ropes = [config.compress_rope if compression else config.rope for compression in config.compressions]
+    tables = {rope: load_rope(scope, rope, config.head_dim) for rope in set(ropes)}
 
-    def layer(scope: Scope, index: int) -> HyperLayer:
+    def layer(scope: Scope, index: int) -> DeepseekV4Layer:
         attention = SparseAttention(scope / "self_attn", config, config.compressions[index], tables[ropes[index]])
-        return HyperLayer(scope, config, index, attention)
+        return DeepseekV4Layer(scope, config, index, attention)
 
-    return Decoder(scope, config, layer, HyperConnections(scope / "model.hc_head", config))
+    return Decoder(scope, config, layer, residual=HyperConnections(scope / "model.hc_head", config))
 
 
-def build_dspark(scope: Scope, drafter: BlockDrafterConfig, block_rows: int) -> Backbone:
+def build_dspark(scope: Scope, drafter: BlockDrafterConfig, draft_block_size: int) -> Backbone:
     config = drafter.decoder
-    assert isinstance(config, SparseDecoderConfig)
+    assert isinstance(config, DeepseekV4Config)
     scope.weights.skip_all("target.")
-    table = load_rope(scope, config.rope, config.rotary_dim, block_rows)
-    scopes = [scope / f"layers.{index}" for index in range(config.num_layers)]
+    table = load_rope(scope, config.rope, config.head_dim, draft_block_size)
+    scopes = [scope / f"layers.{index}" for index in range(config.num_hidden_layers)]
     attentions = [SparseContextAttention(layer / "self_attn", config, None, table) for layer in scopes]
-    layers = [HyperLayer(layer, config, index, attentions[index]) for index, layer in enumerate(scopes)]
+    layers = [DeepseekV4Layer(layer, config, index, attentions[index]) for index, layer in enumerate(scopes)]
     return Backbone(attentions, layers, HyperConnections(scope / "hc_head", config), raw_confidence=True)
 
 
 DEEPSEEK_V4 = Family(
-    read_decoder,
+    read_deepseek_v4,
     build,
     ("deepseek_v4", "deepseek_ref"),
-    TARGET_NAMES,
-    drafters={"dspark": OwnDrafter(read_dspark, build_dspark, DRAFTER_NAMES)},
+    _TARGET_MAPPER,
+    drafters={"dspark": OwnDrafter(read_dspark, build_dspark, _DRAFTER_MAPPER)},
 )

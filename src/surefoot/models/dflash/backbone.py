@@ -1,68 +1,91 @@
 """The Qwen3 layers that DFlash, DFlash2 and the dense DSpark share."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
-from surefoot.layers.attention import ContextAttention
+from surefoot.layers.attention import AttentionConfig, PagedAttention
 from surefoot.layers.linear import Linear, Part
 from surefoot.layers.mlp import GatedMLP
-from surefoot.layers.norm import RMSNorm
+from surefoot.layers.norm import HeadNorm
 from surefoot.layers.residual import Residual
 from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer
-from surefoot.models.dflash.config import BlockDrafterConfig, ConvolutionConfig, LayerMask
+from surefoot.models.decoder import PreNormLayer
+from surefoot.models.dflash.config import BlockDrafterConfig, ConvolutionConfig
 from surefoot.models.dflash.model import Backbone
-from surefoot.ops.paged_attention import AttentionMask
+from surefoot.models.llama import LlamaConfig
+
+
+class ContextAttention(PagedAttention):
+    """Its KV cache also takes keys and values from the target's features, which form no queries."""
+
+    def __init__(
+        self, scope: Scope, config: AttentionConfig, hidden_size: int, epsilon: float, rope_table: Tensor
+    ) -> None:
+        super().__init__(scope, config, hidden_size, rope_table)
+        self.q_proj = Linear(scope, hidden_size, self._queries, bias=config.qkv_bias)
+        self.kv_proj = Linear(scope, hidden_size, self._keys, self._values, bias=config.qkv_bias)
+        self.q_norm = HeadNorm(scope / "q_norm", config.head_dim, epsilon)
+        self.k_norm = HeadNorm(scope / "k_norm", config.head_dim, epsilon)
+        self._qkv = scope.scratch("qkv", self._queries.width + 2 * self._keys.width)
+
+    def write_context(self, features: Tensor, step: Step) -> None:
+        cache, _, batch = step.kv_caches[self._cache]
+        step.ops.rope_cache(self._keys_and_values(features, step), self._rope_table, cache, batch)
+
+    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
+        qkv = step.scratch[self._qkv]
+        self.q_norm(self.q_proj(hidden, step, out=qkv[:, : self._queries.width]), step)
+        self._keys_and_values(hidden, step)
+        return self._attend(qkv, step)
+
+    def _keys_and_values(self, inputs: Tensor, step: Step) -> Tensor:
+        both = self.kv_proj(inputs, step, out=step.scratch[self._qkv][:, self._queries.width :])
+        self.k_norm(both.chunk(2, dim=1)[0], step)
+        return both
 
 
 class Convolved:
+    """DFlash2's convolution along a draft block, before and after a sublayer. Its weights depend on the input."""
+
     def __init__(
-        self, scope: Scope, config: ConvolutionConfig, width: int, block_rows: int, sublayer: Sublayer
+        self, scope: Scope, config: ConvolutionConfig, width: int, draft_block_size: int, sublayer: Sublayer
     ) -> None:
         self.base_kernel = scope.constant(scope.read("base_kernel", (2, config.kernel_size, width)))
         outputs = 2 * config.kernel_size * (width // config.group_size)
         self.kernel_projection = Linear(scope, width, Part("kernel_projection", outputs))
         self._sublayer = sublayer
-        self._block_rows = block_rows
+        self._draft_block_size = draft_block_size
         self._convolved = scope.scratch("convolved", width)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         before, after = self.kernel_projection(hidden, step).chunk(2, dim=1)
         convolved = step.scratch[self._convolved]
-        step.ops.draft_block_conv(hidden, before, self.base_kernel[0], self._block_rows, convolved, step.live)
+        step.ops.draft_block_conv(hidden, before, self.base_kernel[0], self._draft_block_size, convolved, step.live)
         result = self._sublayer(convolved, step)
-        step.ops.draft_block_conv(result, after, self.base_kernel[1], self._block_rows, convolved, step.live)
+        step.ops.draft_block_conv(result, after, self.base_kernel[1], self._draft_block_size, convolved, step.live)
         return convolved
 
 
-class BlockLayer:
-    def __init__(
-        self, scope: Scope, config: BlockDrafterConfig, rope: Tensor, mask: LayerMask, block_rows: int
-    ) -> None:
-        decoder, width = config.decoder, config.decoder.hidden_size
+def dense_backbone(scope: Scope, drafter: BlockDrafterConfig, draft_block_size: int) -> Backbone:
+    config, width = drafter.decoder, drafter.decoder.hidden_size
+    assert isinstance(config, LlamaConfig)
+    # A draft block may reach past the last position of the context.
+    rope = load_rope(scope, config.rope, config.head_dim, draft_block_size)
 
-        def convolved(name: str, sublayer: Sublayer) -> Sublayer:
-            return (
-                Convolved(scope / name, config.convolution, width, block_rows, sublayer)
-                if config.convolution
-                else sublayer
-            )
+    def convolved(scope: Scope, sublayer: Sublayer) -> Sublayer:
+        if drafter.convolution is None:
+            return sublayer
+        return Convolved(scope, drafter.convolution, width, draft_block_size, sublayer)
 
-        self.input_layernorm = RMSNorm(scope / "input_layernorm", width, decoder.norm_eps)
-        self.self_attn = ContextAttention(scope / "self_attn", decoder, rope, AttentionMask(mask.causal, mask.window))
-        self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", width, decoder.norm_eps)
-        self._attention = convolved("attention_conv", self.self_attn)
-        self._mlp = convolved("mlp_conv", GatedMLP(scope / "mlp", width, decoder.intermediate_size, decoder.mlp_bias))
-
-    def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor:
-        hidden = self._attention(self.input_layernorm(hidden, residual, step), step)
-        return self._mlp(self.post_attention_layernorm(hidden, residual, step), step)
-
-
-def dense_backbone(scope: Scope, config: BlockDrafterConfig, block_rows: int) -> Backbone:
-    # A block may reach past the last position of the context.
-    rope = load_rope(scope, config.decoder.rope, config.decoder.head_dim, block_rows)
-    layers = [
-        BlockLayer(scope / f"layers.{index}", config, rope, mask, block_rows) for index, mask in enumerate(config.masks)
-    ]
-    return Backbone([layer.self_attn for layer in layers], layers, Residual())
+    attentions, layers = [], []
+    for index, mask in enumerate(drafter.masks):
+        layer = scope / f"layers.{index}"
+        masked = replace(config.attention, is_causal=mask.causal, sliding_window=mask.window)
+        attention = ContextAttention(layer / "self_attn", masked, width, config.rms_norm_eps, rope)
+        mlp = convolved(layer / "mlp_conv", GatedMLP(layer / "mlp", config.mlp, width))
+        attentions.append(attention)
+        layers.append(PreNormLayer(layer, config, convolved(layer / "attention_conv", attention), mlp))
+    return Backbone(attentions, layers, Residual())

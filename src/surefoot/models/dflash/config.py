@@ -11,53 +11,11 @@ from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.keys import refuse_common_options
 from surefoot.errors import CheckpointError
-from surefoot.layers.config import DecoderConfig
+from surefoot.models.decoder import DecoderConfig
+from surefoot.models.llama import LlamaConfig, read_llama_like
+from surefoot.ops.paged_attention import AttentionMask
 
-
-@dataclass(frozen=True)
-class LayerMask:
-    causal: bool
-    window: int | None  # A query sees the keys less than this far from it.
-
-
-@dataclass(frozen=True)
-class ConvolutionConfig:
-    kernel_size: int
-    group_size: int
-
-
-@dataclass(frozen=True)
-class SelectorConfig:
-    rank: int
-    top_k: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class BlockDrafterConfig:
-    method: Literal["dflash", "dspark"]  # DFlash2 is a dflash with a convolution and a selector.
-    decoder: DecoderConfig  # The drafter's own layers. Its vocabulary is the target's.
-    masks: tuple[LayerMask, ...]  # One for each layer.
-    target_hidden_size: int
-    num_target_layers: int | None  # None if the config does not say.
-    aux_layers: tuple[int, ...]  # The stream that leaves each of these layers of the target; -1 is its embeddings.
-    block_size: int  # The rows that it was trained on.
-    mask_token_id: int
-    sample_from_anchor: bool  # Whether a row predicts the next token, rather than the one at its own position.
-    draft_vocab_size: int  # The rows of its head. If fewer than the vocabulary, the tensor d2t maps them.
-    embedding_scale: float = 1.0
-    logit_multiplier: float = 1.0
-    logit_cap: float | None = None
-    convolution: ConvolutionConfig | None = None
-    selector: SelectorConfig | None = None
-    markov_rank: int = 0
-    confidence_head: bool = False
-    confidence_with_markov: bool = False
-
-    @property
-    def most_drafts(self) -> int:
-        return self.block_size - (not self.sample_from_anchor)
-
-
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 _KINDS = {
     "DFlashDraftModel": "dflash",
     "DFlash2DraftModel": "dflash2",
@@ -92,6 +50,46 @@ _UNSUPPORTED = {
 }
 
 
+@dataclass(frozen=True)
+class ConvolutionConfig:
+    kernel_size: int
+    group_size: int
+
+
+@dataclass(frozen=True)
+class SelectorConfig:
+    rank: int
+    top_k: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockDrafterConfig:
+    method: Literal["dflash", "dspark"]  # DFlash2 is a dflash with a convolution and a selector.
+    decoder: DecoderConfig  # The drafter's own layers. Its vocabulary is the target's.
+    masks: tuple[AttentionMask, ...]  # One for each layer.
+    target_hidden_size: int
+    num_target_layers: int | None  # None if the config does not say.
+    aux_layers: tuple[
+        int, ...
+    ]  # The hidden states that leave each of these layers of the target; -1 is its embeddings.
+    block_size: int  # The rows of the draft block that it was trained on.
+    mask_token_id: int
+    sample_from_anchor: bool  # Whether a row predicts the next token, rather than the one at its own position.
+    draft_vocab_size: int  # The rows of its head. If fewer than the vocabulary, the tensor d2t maps them.
+    embedding_scale: float = 1.0
+    logit_multiplier: float = 1.0
+    logit_cap: float | None = None
+    convolution: ConvolutionConfig | None = None
+    selector: SelectorConfig | None = None
+    markov_rank: int = 0
+    confidence_head: bool = False
+    confidence_with_markov: bool = False
+
+    @property
+    def most_drafts(self) -> int:
+        return self.block_size - (not self.sample_from_anchor)
+
+
 def is_block_drafter(config: Config) -> bool:
     """True for the variants that `read_block_drafter` refuses too, so that they are refused for the right reason."""
     described = str(config.raw("speculators_model_type") or config.raw("architectures")).lower()
@@ -99,7 +97,7 @@ def is_block_drafter(config: Config) -> bool:
 
 
 def read_block_drafter(config: Config, target_layers: int) -> BlockDrafterConfig:
-    """`target_layers` places and bounds the taps when the config does not give the depth of its target."""
+    """`target_layers` places and bounds the aux layers when the config does not give the depth of its target."""
     if "speculators_model_type" in config:
         return _read_speculators(config, target_layers)
     return _read_native(config, target_layers)
@@ -143,7 +141,7 @@ def _read_native(config: Config, target_layers: int) -> BlockDrafterConfig:
     kind = _KINDS.get(config.architecture)
     if kind is None:
         raise config.error("architectures", f"but a block drafter must be one of {', '.join(_KINDS)}. Use another.")
-    # DeepSeek-V4's drafter, which has latent attention and experts, goes by the same name as the dense one.
+    # DeepSeek-V4's drafter, which has sparse attention and experts, goes by the same name as the dense one.
     if config.architecture == "DSparkDraftModel" and config.text("model_type") != "qwen3":
         raise config.error("model_type", "but only a DSparkDraftModel of type qwen3 is supported. Use another drafter.")
     _refuse_unsupported(config, config.section("dflash_config"), config.section("eagle_config"))
@@ -156,8 +154,8 @@ def _read_native(config: Config, target_layers: int) -> BlockDrafterConfig:
     fields.holding("projector_type").require("projector_type", kind)
     fields.holding("attention_mode").require("attention_mode", "gqa", "mha")  # Which the numbers of heads say too.
     depth = fields.integer("num_target_layers") if "num_target_layers" in fields else None
-    taps = _read_native_taps(fields, decoder.num_layers, depth or target_layers)
-    return _assemble(kind, fields, decoder, read_native_masks(config, decoder.num_layers), taps, depth)
+    aux_layers = _read_native_aux_layers(fields, decoder.num_hidden_layers, depth or target_layers)
+    return _assemble(kind, fields, decoder, _read_native_masks(config, decoder.num_hidden_layers), aux_layers, depth)
 
 
 def _read_speculators(config: Config, target_layers: int) -> BlockDrafterConfig:
@@ -173,9 +171,9 @@ def _read_speculators(config: Config, target_layers: int) -> BlockDrafterConfig:
     decoder = _read_decoder(layers.with_defaults(_QWEN3_DEFAULTS if is_qwen3 else {}))
     config = config.with_defaults({"block_size": 8, **_SPECULATORS_DEFAULTS[kind]})
     causal = not config.flag("sliding_window_non_causal", False)
-    masks = read_speculators_masks(layers, decoder.num_layers, sliding_is_causal=causal)
-    taps = _read_taps(config, "aux_hidden_state_layer_ids", target_layers, offset=1)
-    return _assemble(kind, _Fields(config), decoder, masks, taps, None)
+    masks = _read_speculators_masks(layers, decoder.num_hidden_layers, sliding_is_causal=causal)
+    aux_layers = _read_aux_layers(config, "aux_hidden_state_layer_ids", target_layers, offset=1)
+    return _assemble(kind, _Fields(config), decoder, masks, aux_layers, None)
 
 
 def _refuse_unsupported(*sections: Config) -> None:
@@ -186,36 +184,36 @@ def _refuse_unsupported(*sections: Config) -> None:
                 raise section.error(name, f"but a drafter with {feature} is not supported. Use another drafter.")
 
 
-def _read_decoder(layers: Config) -> DecoderConfig:
+def _read_decoder(layers: Config) -> LlamaConfig:
     """The window belongs to the masks, and Qwen3's MLP has no bias whatever the config says."""
-    return DecoderConfig.read(layers.without("sliding_window", "layer_types", "mlp_bias", "max_window_layers"))
+    return read_llama_like(layers.without("sliding_window", "layer_types", "mlp_bias", "max_window_layers"))
 
 
-def _read_native_taps(fields: _Fields, num_layers: int, depth: int) -> tuple[int, ...]:
+def _read_native_aux_layers(fields: _Fields, num_layers: int, depth: int) -> tuple[int, ...]:
     for name, offset in (("eagle_aux_hidden_state_layer_ids", 1), ("target_layer_ids", 0)):
         if name in fields:
-            return _read_taps(fields.holding(name), name, depth, offset)
+            return _read_aux_layers(fields.holding(name), name, depth, offset)
     if num_layers == 1:
         return (depth // 2,)
     if depth < 4:
-        raise fields.error("target_layer_ids", f"and a target of {depth} layers has no default taps. Add the field.")
+        raise fields.error("target_layer_ids", f"and a target of {depth} layers has no default for it. Add the field.")
     return tuple(round(1 + index * (depth - 4) / (num_layers - 1)) for index in range(num_layers))
 
 
-def _read_taps(config: Config, name: str, depth: int, offset: int) -> tuple[int, ...]:
+def _read_aux_layers(config: Config, name: str, depth: int, offset: int) -> tuple[int, ...]:
     """`offset` is 1 for a field that counts the layers' inputs rather than their outputs."""
-    taps = tuple(layer - offset for layer in config.integers(name, minimum=offset - 1))
-    if max(taps) >= depth:
+    aux_layers = tuple(layer - offset for layer in config.integers(name, minimum=offset - 1))
+    if max(aux_layers) >= depth:
         raise config.error(name, f"but the target has only {depth} layers. Use a drafter made for this target.")
-    return taps
+    return aux_layers
 
 
 def _assemble(
     kind: str,
     fields: _Fields,
     decoder: DecoderConfig,
-    masks: tuple[LayerMask, ...],
-    taps: tuple[int, ...],
+    masks: tuple[AttentionMask, ...],
+    aux_layers: tuple[int, ...],
     depth: int | None,
 ) -> BlockDrafterConfig:
     sample_from_anchor = fields.flag("sample_from_anchor")
@@ -226,7 +224,7 @@ def _assemble(
         masks=masks,
         target_hidden_size=fields.integer("target_hidden_size") if "target_hidden_size" in fields else width,
         num_target_layers=depth,
-        aux_layers=taps,
+        aux_layers=aux_layers,
         block_size=fields.integer("block_size", minimum=1 if sample_from_anchor else 2),
         mask_token_id=fields.integer("mask_token_id", minimum=0),
         sample_from_anchor=sample_from_anchor,
@@ -274,10 +272,7 @@ def _with_dspark_heads(drafter: BlockDrafterConfig, fields: _Fields) -> BlockDra
     return replace(drafter, markov_rank=rank, confidence_head=confidence, confidence_with_markov=with_markov)
 
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
-
-
-def read_native_masks(config: Config, num_layers: int) -> tuple[LayerMask, ...]:
+def _read_native_masks(config: Config, num_layers: int) -> tuple[AttentionMask, ...]:
     """Unless the config sets it for all layers, those that layer_types calls sliding are causal, and no others."""
     options = config.section("dflash_config")
     listed = _read_sliding(config, num_layers)
@@ -287,13 +282,13 @@ def read_native_masks(config: Config, num_layers: int) -> tuple[LayerMask, ...]:
     window = None
     if any(windowed):
         window = options.integer("swa_window_size") if "swa_window_size" in options else _read_window(config)
-    return tuple(LayerMask(causal[index], window if windowed[index] else None) for index in range(num_layers))
+    return tuple(AttentionMask(causal[index], window if windowed[index] else None) for index in range(num_layers))
 
 
-def read_speculators_masks(layers: Config, num_layers: int, *, sliding_is_causal: bool) -> tuple[LayerMask, ...]:
+def _read_speculators_masks(layers: Config, num_layers: int, *, sliding_is_causal: bool) -> tuple[AttentionMask, ...]:
     """A full layer is never causal in the library that trains these drafters."""
     return tuple(
-        LayerMask(sliding_is_causal, _read_window(layers)) if sliding else LayerMask(False, None)
+        AttentionMask(sliding_is_causal, _read_window(layers)) if sliding else AttentionMask(False, None)
         for sliding in _read_sliding(layers, num_layers)
     )
 

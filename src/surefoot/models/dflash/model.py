@@ -1,4 +1,4 @@
-"""What every block drafter has around its layers: the target's features before them, and the heads after."""
+"""What every block drafter has around its layers: the target's hidden states before them, and the heads after."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Backbone:
     raw_confidence: bool = False  # Whether the confidence head comes before the final norm, and has no bias.
 
 
-BackboneBuilder = Callable[[Scope, BlockDrafterConfig, int], Backbone]  # The last is the rows of a block.
+BackboneBuilder = Callable[[Scope, BlockDrafterConfig, int], Backbone]  # The last is the rows of a draft block.
 
 
 class BlockStates(NamedTuple):
@@ -72,14 +72,13 @@ class BlockDrafterModel:
         self.config = config
         self.needs = scope.needs
         self.dtype = scope.dtype
-        self.block_rows = num_drafts + (not config.sample_from_anchor)
-        self.backbone = build_backbone(scope, config, self.block_rows)
+        self.draft_block_size = num_drafts + (not config.sample_from_anchor)
+        self.backbone = build_backbone(scope, config, self.draft_block_size)
         self.fc = GatheredLinear(scope, len(config.aux_layers) * config.target_hidden_size, "fc", width)
-        self.hidden_norm = RMSNorm(scope / "hidden_norm", width, decoder.norm_eps)
-        self.norm = RMSNorm(scope / "norm", width, decoder.norm_eps)
-        self.embed_tokens = Embedding(
-            scope, _own_or(target.embed_tokens.vocabulary, scope, "embed_tokens", decoder.vocab_size, width)
-        )
+        self.hidden_norm = RMSNorm(scope / "hidden_norm", width, decoder.rms_norm_eps)
+        self.norm = RMSNorm(scope / "norm", width, decoder.rms_norm_eps)
+        embeddings = _own_or(target.embed_tokens.vocabulary, scope, "embed_tokens", decoder.vocab_size, width)
+        self.embed_tokens = Embedding(scope, embeddings, config.embedding_scale)
         self.lm_head = Head(scope, _own_or(target.lm_head.vocabulary, scope, "lm_head", config.draft_vocab_size, width))
         self.draft_token_ids = _draft_token_ids(scope, config)
         self.selector = _selector(scope / "candidate_selector", config)
@@ -89,27 +88,25 @@ class BlockDrafterModel:
         )
         self._embeddings = scope.scratch("residual", width)
 
-    def write_context(self, taps: Tensor, step: Step) -> None:
+    def write_context(self, aux_hidden_states: Tensor, step: Step) -> None:
         """`step` is laid out as the target's was."""
-        features = self.hidden_norm(None, self.fc(taps, step), step)
+        features = self.hidden_norm(None, self.fc(aux_hidden_states, step), step)
         for attention in self.backbone.attentions:
             attention.write_context(features, step)
 
     def forward(self, step: Step) -> BlockStates:
         backbone, embeddings = self.backbone, step.scratch[self._embeddings]
         self.embed_tokens(embeddings, step)
-        if self.config.embedding_scale != 1:
-            step.ops.add(None, embeddings, self.config.embedding_scale, embeddings, step.live)
         hidden, residual = None, backbone.residual.enter(embeddings, step)
         for layer in backbone.layers:
             hidden = layer(hidden, residual, step)
-        hidden, stream = backbone.residual.leave(hidden, residual, step)
-        normed = self.norm(hidden, stream, step)
-        return BlockStates(normed, stream if backbone.raw_confidence else normed)
+        hidden, residual = backbone.residual.leave(hidden, residual, step)
+        normed = self.norm(hidden, residual, step)
+        return BlockStates(normed, residual if backbone.raw_confidence else normed)
 
 
 def _own_or(targets: Vocabulary, scope: Scope, name: str, size: int, width: int) -> Vocabulary:
-    fits = (targets.gather.share.total, targets.shape[1]) == (size, width)  # Its file may have padding rows.
+    fits = (targets.gather.shard.total, targets.shape[1]) == (size, width)  # Its file may have padding rows.
     return targets if fits and not scope.has(f"{name}.weight") else Vocabulary(scope, name, size, width)
 
 

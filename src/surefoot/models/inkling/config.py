@@ -3,7 +3,10 @@
 from dataclasses import dataclass, replace
 
 from surefoot.checkpoint.config import Config
-from surefoot.layers.config import DecoderConfig, MoEConfig
+from surefoot.layers.mlp import MLPConfig
+from surefoot.layers.moe import MoEConfig
+from surefoot.layers.rope import RopeConfig
+from surefoot.models.decoder import DecoderConfig
 from surefoot.ops.moe import Routing, ScoringFunc
 
 # Those of transformers.
@@ -25,20 +28,22 @@ _IDLE = ("rms_norm_eps_moe_gate", "number_of_conv_states", "attention_bias", "ml
 
 @dataclass(frozen=True)
 class RelativeAttentionConfig:
-    heads: int
-    kv_heads: int
+    num_attention_heads: int
+    num_key_value_heads: int
     head_dim: int
-    rank: int  # Of the bias.
-    extent: int  # Keys this far back, or further, have none.
-    window: int | None = None
-    log_floor: float = 1.0
-    log_alpha: float = 0.0
+    d_rel: int  # The width of a query's part for the bias.
+    rel_extent: int  # Keys this far back, or further, have none.
+    sliding_window: int | None = None
+    log_scaling_n_floor: float = 1.0
+    log_scaling_alpha: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class InklingConfig(DecoderConfig):
     attention: tuple[RelativeAttentionConfig, ...]  # Of each layer.
-    taps: int
+    mlp: MLPConfig
+    moe: MoEConfig
+    conv_kernel_size: int
 
 
 def read_inkling(config: Config) -> InklingConfig:
@@ -51,22 +56,24 @@ def read_inkling(config: Config) -> InklingConfig:
     for name, value in _FIXED.items():
         text.require(name, value)
     text.refuse("final_logit_softcapping")
-    decoder = DecoderConfig.read(text.without("layer_types", "sliding_window", *_IDLE))
+    usual = text.without("layer_types", "sliding_window", *_IDLE)
+    # Nothing is rotated, so the settings of RoPE only bound the context.
+    decoder, mlp = DecoderConfig.read(usual, RopeConfig.read(usual)), MLPConfig.read(usual)
     vocab_size = min(decoder.vocab_size, text.integer("unpadded_vocab_size", decoder.vocab_size))
     decoder = replace(
         decoder,
         vocab_size=vocab_size,
         padding_tokens=decoder.vocab_size - vocab_size,
-        intermediate_size=text.integer("dense_intermediate_size", decoder.intermediate_size),
         max_positions=text.integer("model_max_length", decoder.max_positions),
-        logit_divisor=text.number("embedding_multiplier", text.number("logits_mup_width_multiplier", 24.0)),
-        tie_embeddings=False,  # transformers never ties them.
-        experts=_read_experts(text, decoder.num_layers),
+        logits_scaling=text.number("embedding_multiplier", text.number("logits_mup_width_multiplier", 24.0)),
+        tie_word_embeddings=False,  # transformers never ties them.
     )
     return InklingConfig(
         **vars(decoder),
-        attention=_read_attention(text, decoder.num_layers),
-        taps=text.integer("sconv_kernel_size", text.integer("conv_kernel_size", 4, minimum=2), minimum=2),
+        attention=_read_attention(text, decoder.num_hidden_layers),
+        mlp=MLPConfig(text.integer("dense_intermediate_size", mlp.intermediate_size)),
+        moe=_read_moe(text, decoder.num_hidden_layers),
+        conv_kernel_size=text.integer("sconv_kernel_size", text.integer("conv_kernel_size", 4, minimum=2), minimum=2),
     )
 
 
@@ -74,9 +81,9 @@ def _read_attention(text: Config, num_layers: int) -> tuple[RelativeAttentionCon
     full = _read_heads(text, "", text.integer("rel_extent", 1024))
     alpha = text.number("log_scaling_alpha", 0.1, allow_zero=True)
     if "log_scaling_n_floor" in text:
-        full = replace(full, log_floor=text.number("log_scaling_n_floor"), log_alpha=alpha)
+        full = replace(full, log_scaling_n_floor=text.number("log_scaling_n_floor"), log_scaling_alpha=alpha)
     window = text.integer("sliding_window", text.integer("sliding_window_size", 512))
-    by_kind = {"hybrid": full, "hybrid_sliding": replace(_read_heads(text, "swa_", window), window=window)}
+    by_kind = {"hybrid": full, "hybrid_sliding": replace(_read_heads(text, "swa_", window), sliding_window=window)}
     sliding = [index for index in range(num_layers) if (index + 1) % 6]
     if "local_layer_ids" in text:
         sliding = [] if text.raw("local_layer_ids") == [] else text.integers("local_layer_ids", minimum=0)
@@ -95,15 +102,15 @@ def _read_heads(text: Config, prefix: str, extent: int) -> RelativeAttentionConf
     return RelativeAttentionConfig(heads, kv_heads, head_dim, text.integer("d_rel", 16), extent)
 
 
-def _read_experts(text: Config, num_layers: int) -> MoEConfig:
+def _read_moe(text: Config, num_layers: int) -> MoEConfig:
     dense = text.integer("dense_mlp_idx", 0, minimum=0)
     usual = ["dense" if index < dense else "sparse" for index in range(num_layers)]
     kinds = text.layer_kinds("mlp_layer_types", ("dense", "sparse"), usual)
     scale, shared = text.number("route_scale", 8.0), text.integer("n_shared_experts", 2)
-    experts = MoEConfig.read(
+    moe = MoEConfig.read(
         text.with_defaults({"num_local_experts": 256}),
         (index for index, kind in enumerate(kinds) if kind == "sparse"),
         Routing(ScoringFunc.SIGMOID, renormalize=True, scale=scale, always=shared),
     )
-    width = text.integer("intermediate_size") if "dense_intermediate_size" in text else experts.width
-    return replace(experts, width=width, biased_choice=True)
+    width = text.integer("intermediate_size") if "dense_intermediate_size" in text else moe.moe_intermediate_size
+    return replace(moe, moe_intermediate_size=width, e_score_correction_bias=True)

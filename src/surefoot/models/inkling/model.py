@@ -6,24 +6,23 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint.weights import WeightsMapper
-from surefoot.layers.config import MoEConfig
 from surefoot.layers.linear import Part
 from surefoot.layers.mlp import GatedMLP
-from surefoot.layers.moe import RoutedExperts, Router, read_expert
+from surefoot.layers.moe import MoEConfig, RoutedExperts, Router, read_expert
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.residual import Residual
 from surefoot.layers.scope import Scope
 from surefoot.layers.short_convolution import ShortConvolution
 from surefoot.layers.step import Step, Sublayer
 from surefoot.models.decoder import Decoder
-from surefoot.models.inkling.attention import RelativeAttention, residual_taps
+from surefoot.models.inkling.attention import RelativeAttention, residual_conv_weight
 from surefoot.models.inkling.config import InklingConfig, read_inkling
 from surefoot.models.registry import Family
 from surefoot.quantization.block_scaled import Matrix, expanded
 from surefoot.quantization.shape_only import rows_of
 
 # The tensors called w13, whose gate and up rows alternate, have no counterpart.
-NAMES = WeightsMapper(
+_WEIGHTS_MAPPER = WeightsMapper(
     (r"^model\.llm\.unembed\b", "lm_head"),
     (r"^model\.llm\.", "model."),
     (r"^model\.embed\b", "model.embed_tokens"),
@@ -60,13 +59,13 @@ class _ExpertReader:
         self._shared = shared
         self._ups: dict[int, Tensor] = {}
 
-    def __call__(self, block: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
+    def __call__(self, moe: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
         """The shared experts follow the `count` routed ones."""
         routed = expert < count
-        scope = block / ("experts" if routed else "shared_experts")
+        scope = moe / ("experts" if routed else "shared_experts")
         stacked, index = (count, expert) if routed else (self._shared, expert - count)
         if not scope.has("w13_weight") and routed:
-            return read_expert(block, count, expert, part, inputs)
+            return read_expert(moe, count, expert, part, inputs)
         if not scope.has("w13_weight") or part.name == "down_proj":
             return scope.read_matrix(part.name, (stacked, part.outputs, inputs), part.kept, index)
         if part.name == "up_proj":
@@ -76,7 +75,7 @@ class _ExpertReader:
         return both[::2]
 
 
-class _Experts:
+class _MoE:
     def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int) -> None:
         self.router = Router(scope, config, hidden_size)
         self.routed = RoutedExperts(scope, config, hidden_size, _ExpertReader(config.routing.always))
@@ -88,20 +87,22 @@ class _Experts:
 class InklingLayer:
     def __init__(self, scope: Scope, config: InklingConfig, index: int) -> None:
         width, mlp = config.hidden_size, scope / "mlp"
-        self.input_layernorm = RMSNorm(scope / "input_layernorm", width, config.norm_eps)
+        self.input_layernorm = RMSNorm(scope / "input_layernorm", width, config.rms_norm_eps)
         self.self_attn = RelativeAttention(scope / "self_attn", config, config.attention[index])
-        self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", width, config.norm_eps)
+        self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", width, config.rms_norm_eps)
         self.mlp: Sublayer
-        if config.experts and index in config.experts.layers:
-            self.mlp, global_scale = _Experts(mlp, config.experts, width), mlp.read("gate.global_scale", (1,))
+        if index in config.moe.layers:
+            self.mlp, global_scale = _MoE(mlp, config.moe, width), mlp.read("gate.global_scale", (1,))
         else:
             read = _read_dense if mlp.has("w13_dn.weight") else None
-            self.mlp = GatedMLP(mlp, width, config.intermediate_size, bias=False, read=read)
+            self.mlp = GatedMLP(mlp, config.mlp, width, read)
             global_scale = mlp.read("global_scale", (1,))
-        attn_taps, mlp_taps = (residual_taps(scope, Part(f"{n}_sconv", width), config.taps) for n in ("attn", "mlp"))
-        self.attn_sconv = ShortConvolution(scope, attn_taps, silu=False)
+        attn_weight, mlp_weight = (
+            residual_conv_weight(scope, Part(f"{n}_sconv", width), config.conv_kernel_size) for n in ("attn", "mlp")
+        )
+        self.attn_sconv = ShortConvolution(scope, attn_weight, silu=False)
         # The convolution is linear, so it can take over the scaling of its input.
-        self.mlp_sconv = ShortConvolution(scope, mlp_taps * global_scale.float(), silu=False)
+        self.mlp_sconv = ShortConvolution(scope, mlp_weight * global_scale.float(), silu=False)
 
     def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor:
         hidden = self.attn_sconv(self.self_attn(self.input_layernorm(hidden, residual, step), step), step)
@@ -111,7 +112,7 @@ class InklingLayer:
 class _NormedEmbeddings(Residual):
     def __init__(self, scope: Scope, config: InklingConfig) -> None:
         width = config.hidden_size
-        self.embed_norm = RMSNorm(scope / "model.embed_tokens.embed_norm", width, config.norm_eps)
+        self.embed_norm = RMSNorm(scope / "model.embed_tokens.embed_norm", width, config.rms_norm_eps)
         self.embed_norm.out = scope.scratch("normed embeddings", width)  # Every other norm would overwrite its own.
 
     def enter(self, embeddings: Tensor, step: Step) -> Tensor:
@@ -122,7 +123,7 @@ def build(scope: Scope, config: InklingConfig) -> Decoder:
     for unused in ("vision_tower", "audio_tower", "mtp"):
         scope.weights.skip_all(f"model.{unused}.")
     residual = _NormedEmbeddings(scope, config)
-    return Decoder(scope, config, lambda layer, index: InklingLayer(layer, config, index), residual)
+    return Decoder(scope, config, lambda layer, index: InklingLayer(layer, config, index), residual=residual)
 
 
-INKLING = Family(read_inkling, build, ("inkling_text", "inkling_model", "inkling_mm_model"), NAMES)
+INKLING = Family(read_inkling, build, ("inkling_text", "inkling_model", "inkling_mm_model"), _WEIGHTS_MAPPER)

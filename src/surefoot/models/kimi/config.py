@@ -4,39 +4,46 @@ import math
 from dataclasses import dataclass, replace
 
 from surefoot.checkpoint.config import Config
-from surefoot.layers.config import DecoderConfig, DeltaConfig, MLAConfig, MoEConfig
+from surefoot.layers.linear_attention import LinearAttentionConfig
+from surefoot.layers.mla import MLAConfig
+from surefoot.layers.mlp import MLPConfig
+from surefoot.layers.moe import MoEConfig
+from surefoot.models.decoder import DecoderConfig
 from surefoot.ops.activation import Bounds
 from surefoot.ops.moe import Routing, ScoringFunc
 
 _KINDS = {"linear_attention": "kda_layers", "full_attention": "full_attn_layers"}
 # Those that are read here, and those that the models' own code ignores.
-_OWN_FIELDS = ("hidden_act", "head_dim", "layer_types", "max_position_embeddings")
-_IDLE_FIELDS = ("rope_parameters", "rope_scaling", "rope_theta", "mlp_bias", "qk_head_dim")
+_OWN_FIELDS = ("head_dim", "layer_types", "max_position_embeddings")
+_IDLE_FIELDS = ("rope_parameters", "rope_scaling", "rope_theta", "original_max_position_embeddings", "qk_head_dim")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class KimiConfig(DecoderConfig):
-    """Kimi-Linear has none of these."""
-
-    bounds: Bounds | None = None  # Of every MLP.
-    full_rank_gate: bool = False  # Of the recurrent layers' output.
-    experts_hidden_size: int | None = None  # Of the routed experts' inputs and outputs.
-    norms_experts: bool = False  # Whether their sum is normalised at that width.
-    residual_block: int | None = None  # The layers in each block of attention residuals.
+    attention: MLAConfig
+    linear_attention: LinearAttentionConfig
+    mlp: MLPConfig
+    moe: MoEConfig
+    # Kimi-Linear has none of these.
+    use_full_rank_gate: bool = False  # Of the linear attention's output.
+    routed_expert_hidden_size: int | None = None  # Of those experts' inputs and outputs.
+    latent_moe_use_norm: bool = False  # Whether their sum is normalised at that width.
+    attn_res_block_size: int | None = None  # The layers in each residual block.
 
 
 def read_kimi(config: Config) -> KimiConfig:
     text = config.text_model().with_defaults({"rms_norm_eps": 1e-5})
     text.require("mla_use_nope", True)
+    text.require("partial_rotary_factor", 1)
     text.require("hidden_act", "silu", "swish", "situ")
     text.refuse("dsa_config")
     usual = {
         "head_dim": text.integer("qk_rope_head_dim"),
         "max_position_embeddings": text.integer(text.spelling("model_max_length", "max_position_embeddings"), 1 << 20),
     }
-    decoder = KimiConfig.read(text.without(*_OWN_FIELDS, *_IDLE_FIELDS).with_defaults(usual))
-    assert isinstance(decoder, KimiConfig)
-    text.require("num_key_value_heads", decoder.num_heads)
+    decoder = DecoderConfig.read(text.without(*_OWN_FIELDS, *_IDLE_FIELDS).with_defaults(usual), rope=None)
+    decoder = replace(decoder, tie_word_embeddings=config.flag("tie_word_embeddings", decoder.tie_word_embeddings))
+    attention = MLAConfig.read(text, decoder.num_attention_heads, rope=None)
     bounds = None
     if text.text("hidden_act", "silu") == "situ":
         bounds = Bounds(text.number("activation_situ_beta", 1.0), text.number("activation_situ_linear_beta"), soft=True)
@@ -44,22 +51,20 @@ def read_kimi(config: Config) -> KimiConfig:
     def optional(name: str) -> int | None:
         return text.integer(name) if name in text else None
 
-    return replace(
-        decoder,
-        tie_embeddings=config.flag("tie_word_embeddings", decoder.tie_embeddings),
-        gates_attention=text.flag("mla_use_output_gate", False),
-        latent=MLAConfig.read(text, rotates_pairs=False),
-        delta=_read_delta(text, decoder.num_layers),
-        experts=replace(_read_experts(text, decoder.num_layers), bounds=bounds),
-        bounds=bounds,
-        full_rank_gate=text.section("linear_attn_config").flag("use_full_rank_gate", False),
-        experts_hidden_size=optional("routed_expert_hidden_size"),
-        norms_experts=text.flag("latent_moe_use_norm", False),
-        residual_block=optional("attn_res_block_size"),
+    return KimiConfig(
+        **vars(decoder),
+        attention=replace(attention, output_gate=text.flag("mla_use_output_gate", False)),
+        linear_attention=_read_linear_attention(text, decoder.num_hidden_layers),
+        mlp=replace(MLPConfig.read(text.without("hidden_act", "mlp_bias")), bounds=bounds),
+        moe=_read_moe(text, decoder.num_hidden_layers, bounds),
+        use_full_rank_gate=text.section("linear_attn_config").flag("use_full_rank_gate", False),
+        routed_expert_hidden_size=optional("routed_expert_hidden_size"),
+        latent_moe_use_norm=text.flag("latent_moe_use_norm", False),
+        attn_res_block_size=optional("attn_res_block_size"),
     )
 
 
-def _read_delta(config: Config, num_layers: int) -> DeltaConfig:
+def _read_linear_attention(config: Config, num_layers: int) -> LinearAttentionConfig:
     section = config.section("linear_attn_config")
     kinds = config.layer_kinds("layer_types", list(_KINDS), _listed_kinds(section, num_layers))
     if "full_attention" not in kinds:
@@ -67,12 +72,16 @@ def _read_delta(config: Config, num_layers: int) -> DeltaConfig:
         raise source.error(name, "but at least one layer must have full attention. Use another model.")
     heads = section.integer("num_heads", config.integer("linear_num_heads", 32))
     head_dim = section.integer("head_dim", config.integer("linear_head_dim", 128))
-    taps = section.integer("short_conv_kernel_size", config.integer("linear_conv_kernel_dim", 4, minimum=2), minimum=2)
+    kernel_size = section.integer(
+        "short_conv_kernel_size", config.integer("linear_conv_kernel_dim", 4, minimum=2), minimum=2
+    )
     bound = section.raw("gate_lower_bound")
     if bound is not None and not (isinstance(bound, int | float) and -math.inf < bound < 0):
         raise section.error("gate_lower_bound", "but it must be a number below 0. Fix the file.")
     layers = frozenset(index for index, kind in enumerate(kinds) if kind == "linear_attention")
-    return DeltaConfig(layers, heads, heads, head_dim, head_dim, taps, None if bound is None else float(bound))
+    return LinearAttentionConfig(
+        layers, heads, heads, head_dim, head_dim, kernel_size, None if bound is None else float(bound)
+    )
 
 
 def _listed_kinds(section: Config, num_layers: int) -> list[str]:
@@ -91,7 +100,7 @@ def _listed_kinds(section: Config, num_layers: int) -> list[str]:
     return kinds
 
 
-def _read_experts(config: Config, num_layers: int) -> MoEConfig:
+def _read_moe(config: Config, num_layers: int, bounds: Bounds | None) -> MoEConfig:
     config.require("moe_router_activation_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
     config.require("moe_layer_freq", 1)
@@ -109,6 +118,6 @@ def _read_experts(config: Config, num_layers: int) -> MoEConfig:
     usual = ["dense" if index < dense else "sparse" for index in range(num_layers)]
     kinds = config.layer_kinds("mlp_layer_types", ("dense", "sparse"), usual)
     layers = (index for index, kind in enumerate(kinds) if kind == "sparse")
-    experts = MoEConfig.read(config, layers, routing, config.spelling("num_experts_per_token", "num_experts_per_tok"))
+    moe = MoEConfig.read(config, layers, routing, config.spelling("num_experts_per_token", "num_experts_per_tok"))
     shared = config.integer(config.spelling("num_shared_experts", "n_shared_experts"), 1, minimum=0)
-    return replace(experts, shared_width=shared * experts.width, biased_choice=True)
+    return replace(moe, e_score_correction_bias=True, bounds=bounds).with_shared_experts(shared)

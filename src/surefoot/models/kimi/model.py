@@ -1,23 +1,22 @@
-"""Kimi-Linear and the text model of Kimi-K3: Kimi Delta Attention among latent attention, with no RoPE."""
+"""Kimi-Linear and the text model of Kimi-K3: Kimi Delta Attention among MLA, with no RoPE."""
 
 from torch import Tensor
 
 from surefoot.checkpoint.weights import WeightsMapper
-from surefoot.layers.config import MoEConfig
 from surefoot.layers.linear import GatheredLinear
-from surefoot.layers.linear_attention import KimiDeltaAttention
 from surefoot.layers.mla import MLA
 from surefoot.layers.mlp import GatedMLP
-from surefoot.layers.moe import MoE, RoutedExperts, Router
+from surefoot.layers.moe import MoEConfig, RoutedExperts, Router, mlp_or_moe
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer
 from surefoot.models.decoder import Decoder, PreNormLayer
-from surefoot.models.kimi.attention_residual import AttentionResidual, StreamMix, begin_block
+from surefoot.models.kimi.attention_residual import AttentionResidual, ResidualMix, begin_residual_block
 from surefoot.models.kimi.config import KimiConfig, read_kimi
+from surefoot.models.kimi.delta_attention import KimiDeltaAttention
 from surefoot.models.registry import Family
 
-NAMES = WeightsMapper(
+_WEIGHTS_MAPPER = WeightsMapper(
     (r"^language_model\.", ""),
     (r"^(?=vision_tower\.|mm_projector\.)", "model.visual."),
     (r"\.block_sparse_moe\.", ".mlp."),
@@ -29,6 +28,8 @@ NAMES = WeightsMapper(
 
 
 class LatentMoE:
+    """Its routed experts work on a narrow projection of the input. The router and the shared experts read it all."""
+
     def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int, width: int, epsilon: float | None) -> None:
         """`epsilon` is that of the norm of the experts' sum, if there is one."""
         self.router = Router(scope, config, hidden_size)
@@ -37,8 +38,8 @@ class LatentMoE:
         self.norm = None if epsilon is None else HeadNorm(scope / "routed_expert_norm", width, epsilon)
         self.up_proj = GatheredLinear(scope, width, "routed_expert_up_proj", hidden_size)
         self.shared = None
-        if config.shared_width:
-            self.shared = GatedMLP(scope / "shared_experts", hidden_size, config.shared_width, False, config.bounds)
+        if config.shared_experts:
+            self.shared = GatedMLP(scope / "shared_experts", config.shared_experts, hidden_size)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         mixed = self.routed(self.down_proj(hidden, step), self.router(hidden, step), None, step)
@@ -52,54 +53,53 @@ class LatentMoE:
 
 class AttentionResidualLayer(PreNormLayer):
     def __init__(self, scope: Scope, config: KimiConfig, index: int) -> None:
-        super().__init__(scope, config, index, *_sublayers(scope, config, index))
-        sizes = config.hidden_size, config.norm_eps
-        self.attention_mix = StreamMix(scope, "self_attention", _streams_after(index, config), *sizes)
-        self.mlp_mix = StreamMix(scope, "mlp", _streams_after(index + 1, config), *sizes)
+        super().__init__(scope, config, *_sublayers(scope, config, index))
+        sizes = config.hidden_size, config.rms_norm_eps
+        self.attention_mix = ResidualMix(scope, "self_attention", _residuals_after(index, config), *sizes)
+        self.mlp_mix = ResidualMix(scope, "mlp", _residuals_after(index + 1, config), *sizes)
 
     def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor:
         mixed = self.attention_mix(hidden, residual, step)
-        hidden = self.mixer(self.input_layernorm(None, mixed, step), step)
+        hidden = self.self_attn(self.input_layernorm(None, mixed, step), step)
         if self.mlp_mix.count > self.attention_mix.count:
-            begin_block(hidden, residual, self.attention_mix.count, step)
+            begin_residual_block(hidden, residual, self.attention_mix.count, step)
             hidden = None
         mixed = self.mlp_mix(hidden, residual, step)
         return self.mlp(self.post_attention_layernorm(None, mixed, step), step)
 
 
-def _streams_after(layers: int, config: KimiConfig) -> int:
-    assert config.residual_block is not None
-    return 1 + -(-layers // config.residual_block)
+def _residuals_after(layers: int, config: KimiConfig) -> int:
+    assert config.attn_res_block_size is not None
+    return 1 + -(-layers // config.attn_res_block_size)
 
 
 def _sublayers(layer: Scope, config: KimiConfig, index: int) -> tuple[Sublayer, Sublayer]:
-    assert config.delta and config.latent
-    mixer, width = layer / "self_attn", config.hidden_size
-    return (
-        KimiDeltaAttention(mixer, config.delta, width, config.norm_eps, config.full_rank_gate)
-        if index in config.delta.layers
-        else MLA(mixer, config, config.latent, None)
-    ), _mlp(layer / "mlp", config, index)
+    return _attention(layer / "self_attn", config, index), _mlp(layer / "mlp", config, index)
+
+
+def _attention(scope: Scope, config: KimiConfig, index: int) -> Sublayer:
+    linear, width = config.linear_attention, config.hidden_size
+    if index in linear.layers:
+        return KimiDeltaAttention(scope, linear, width, config.rms_norm_eps, config.use_full_rank_gate)
+    return MLA(scope, config.attention, width, None)
 
 
 def _mlp(scope: Scope, config: KimiConfig, index: int) -> Sublayer:
-    if not config.experts or index not in config.experts.layers:
-        return GatedMLP(scope, config.hidden_size, config.intermediate_size, False, config.bounds)
-    if config.experts_hidden_size is None:
-        return MoE(scope, config.experts, config.hidden_size, False)
-    epsilon = config.norm_eps if config.norms_experts else None
-    return LatentMoE(scope, config.experts, config.hidden_size, config.experts_hidden_size, epsilon)
+    if config.routed_expert_hidden_size is None or index not in config.moe.layers:
+        return mlp_or_moe(scope, config.mlp, config.moe, config.hidden_size, index)
+    epsilon = config.rms_norm_eps if config.latent_moe_use_norm else None
+    return LatentMoE(scope, config.moe, config.hidden_size, config.routed_expert_hidden_size, epsilon)
 
 
 def build(scope: Scope, config: KimiConfig) -> Decoder:
     scope.weights.skip_all("model.visual.")
-    if config.residual_block is None:
+    if config.attn_res_block_size is None:
         return Decoder(
-            scope, config, lambda layer, index: PreNormLayer(layer, config, index, *_sublayers(layer, config, index))
+            scope, config, lambda layer, index: PreNormLayer(layer, config, *_sublayers(layer, config, index))
         )
-    count = _streams_after(config.num_layers, config)
-    residual = AttentionResidual(scope / "model", count, config.hidden_size, config.norm_eps)
-    return Decoder(scope, config, lambda layer, index: AttentionResidualLayer(layer, config, index), residual)
+    count = _residuals_after(config.num_hidden_layers, config)
+    residual = AttentionResidual(scope / "model", count, config.hidden_size, config.rms_norm_eps)
+    return Decoder(scope, config, lambda layer, index: AttentionResidualLayer(layer, config, index), residual=residual)
 
 
-KIMI = Family(read_kimi, build, ("kimi_linear", "kimi_k3"), NAMES)
+KIMI = Family(read_kimi, build, ("kimi_linear", "kimi_k3"), _WEIGHTS_MAPPER)
