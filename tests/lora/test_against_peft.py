@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,8 +12,6 @@ from support.engines import engine_for
 from support.families import tiny_family, write_family
 from support.oracle import largest_error, load_oracle
 from support.tiny import write_tiny_llama
-
-peft = pytest.importorskip("peft")
 
 FLAGS = {"enable_lora": True, "dtype": "float32", "prompt_len": 70, "cudagraph_capture_sizes": [64]}
 PATTERNS = {"rank_pattern": {"v_proj": 2, r"layers\.1\..*up_proj": 16}, "alpha_pattern": {r"0\.mlp\.down_proj": 3}}

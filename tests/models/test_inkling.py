@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -64,7 +65,7 @@ def test_the_comparison_shows_a_small_fault(tmp_path, fault):
 
 
 def test_an_adapter_matches_peft(tmp_path):
-    peft, model = pytest.importorskip("peft"), tiny_family(MULTIMODAL)
+    model = tiny_family(MULTIMODAL)
     modules = r".*(self_attn\.[qkvro]_proj|mlp\.(gate|up|down)_proj|lm_head|vision_tower.*projection)"
     oracle = peft.get_peft_model(load_oracle(model), peft.LoraConfig(init_lora_weights=False, target_modules=modules))
     oracle.save_pretrained(tmp_path, save_embedding_layers=True)

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -106,7 +107,7 @@ def test_k3_with_its_experts_in_mxfp4_as_released(tmp_path):
 
 
 def test_an_adapter_matches_peft(tmp_path):
-    peft, model = pytest.importorskip("peft"), tiny_family(LINEAR)
+    model = tiny_family(LINEAR)
     torch.manual_seed(0)
     config = peft.LoraConfig(init_lora_weights=False, target_modules=r".*(self_attn|shared_experts)\..*(proj|mqa)")
     oracle = peft.get_peft_model(load_oracle(model), config).eval()

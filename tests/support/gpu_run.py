@@ -14,6 +14,11 @@ NEEDS = {
     "backends": "surefoot.backends.cpu._native",
     "server": "fastapi",
     "cli/test_bad_starts.py": "fastapi",
+    "structured_output": "llguidance",
+    "lora/test_against_peft.py": "peft",
+    "models/test_inkling.py": "peft",
+    "models/test_kimi.py": "peft",
+    "models/test_dflash_config.py": "dflash",
     "spec_decode/test_block_oracles.py": "dflash",
     "training/test_publishing.py": "dflash",
 }

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from dflash import model as dflash
 from safetensors.torch import load_file
 
 from surefoot.checkpoint.checkpoint import Checkpoint
@@ -25,7 +26,6 @@ def reopen(model, method, folder):
 @torch.no_grad()
 @pytest.mark.parametrize(("method", "architecture"), [("dflash", "DFlashDraftModel"), ("dflash2", "DFlash2DraftModel")])
 def test_the_dflash_package_loads_the_drafter_and_agrees_with_it(cycling, trained, method, architecture):
-    dflash = pytest.importorskip("dflash.model")
     with torch.enable_grad():
         folder, _ = trained(method)
     oracle, loading = getattr(dflash, architecture).from_pretrained(folder, output_loading_info=True)
