@@ -195,7 +195,7 @@ def grammar_source(params: StructuredOutputsParams) -> GrammarSource:
 
 def _json_object(name: str, value: object) -> dict[str, Any]:
     if isinstance(value, str):
-        _check_length(name, len(value))
+        _check_length(name, len(value) - sum(map(value.count, " \t\r\n")))
         try:
             value = json.loads(value)
         except RecursionError:
