@@ -127,7 +127,7 @@ def test_four_nodes_gather_more_rows_than_a_socket_holds_and_share_rank_0s_store
     expected = torch.randn(2100, 4100)
 
     def gather(group):
-        shard, whole = group.share(4100), torch.zeros_like(expected)
+        shard, whole = group.shard(4100), torch.zeros_like(expected)
         group.all_gather(expected[:, shard.own], whole, shard, torch.tensor([len(whole)]))
         return whole
 

@@ -15,7 +15,7 @@ def ranks_of(size):
 @pytest.mark.parametrize("size", range(1, 10))
 def test_every_column_has_one_owner_and_every_rank_has_some(size):
     for width in range(size, 200):
-        owned = [range(width)[rank.share(width).own] for rank in ranks_of(size)]
+        owned = [range(width)[rank.shard(width).own] for rank in ranks_of(size)]
         assert all(owned) and [column for columns in owned for column in columns] == list(range(width))
 
 

@@ -67,7 +67,7 @@ def target_model(target):
 
 @pytest.fixture(scope="module")
 def target_states(target_model, answer):
-    """transformers gives the last layer's output after the final norm. Engines tap it before."""
+    """transformers gives the last layer's output after the final norm. Engines take it before."""
     unnormed = []
     with torch.no_grad(), target_model.model.norm.register_forward_pre_hook(lambda _, inputs: unnormed.extend(inputs)):
         *earlier, _ = target_model(torch.tensor([answer]), output_hidden_states=True).hidden_states

@@ -25,15 +25,15 @@ class PlainDSpark:
     def propose(self, target_states, anchor, count):
         """`target_states` are transformers' hidden states, each [tokens before the anchor, hidden_size]."""
         config = self._config
-        taps = torch.cat([target_states[layer + 1] for layer in config["target_layer_ids"]], dim=-1)
-        context = self._norm("hidden_norm", self._linear("fc", taps))
+        aux_hidden_states = torch.cat([target_states[layer + 1] for layer in config["target_layer_ids"]], dim=-1)
+        context = self._norm("hidden_norm", self._linear("fc", aux_hidden_states))
         rows = count if config.get("sample_from_anchor", True) else count + 1
-        stream = self._tensors["embed_tokens.weight"][[anchor] + [config["mask_token_id"]] * (rows - 1)]
+        residual = self._tensors["embed_tokens.weight"][[anchor] + [config["mask_token_id"]] * (rows - 1)]
         for index in range(config["num_hidden_layers"]):
             layer = f"layers.{index}"
-            stream += self._attend(f"{layer}.self_attn", context, self._norm(f"{layer}.input_layernorm", stream))
-            stream += self._mlp(f"{layer}.mlp", self._norm(f"{layer}.post_attention_layernorm", stream))
-        hidden = self._norm("norm", stream)
+            residual += self._attend(f"{layer}.self_attn", context, self._norm(f"{layer}.input_layernorm", residual))
+            residual += self._mlp(f"{layer}.mlp", self._norm(f"{layer}.post_attention_layernorm", residual))
+        hidden = self._norm("norm", residual)
         return Proposal(hidden, *self._choose(hidden[-count:], anchor))
 
     def _choose(self, hidden, anchor):

@@ -8,9 +8,9 @@ from torch import nn
 
 from support.families.deepseek_v4 import noisy_v4, released_tensors
 
-LAYERS, BLOCK, RANK, NOISE_TOKEN, TAPS = 2, 3, 8, 5, [0, 2]
+LAYERS, BLOCK, RANK, NOISE_TOKEN, AUX_LAYERS = 2, 3, 8, 5, [0, 2]
 FIELDS = {"dspark_block_size": BLOCK, "dspark_markov_rank": RANK, "dspark_noise_token_id": NOISE_TOKEN}
-FIELDS |= {"dspark_target_layer_ids": TAPS, "n_mtp_layers": LAYERS}
+FIELDS |= {"dspark_target_layer_ids": AUX_LAYERS, "n_mtp_layers": LAYERS}
 
 
 class PlainV4DSpark(nn.Module):
@@ -22,7 +22,7 @@ class PlainV4DSpark(nn.Module):
         self.body = noisy_v4(num_hidden_layers=LAYERS, compress_ratios=[0] * LAYERS, num_hash_layers=0).model
         del self.body.embed_tokens
         self.main_proj, self.main_norm = (
-            nn.Linear(len(TAPS) * width, width, bias=False),
+            nn.Linear(len(AUX_LAYERS) * width, width, bias=False),
             nn.RMSNorm(width, target.config.rms_norm_eps),
         )
         self.markov_head = nn.ModuleDict(
@@ -30,34 +30,33 @@ class PlainV4DSpark(nn.Module):
         )
         self.confidence_head = nn.ModuleDict({"proj": nn.Linear(width + RANK, 1, bias=False)})
 
-    def taps(self, token_ids):
-        """The mean of the streams that leave each tapped layer, for [sequences, tokens]."""
+    def aux_hidden_states(self, token_ids):
+        """The mean of the streams that leave each aux layer, for [sequences, tokens]."""
         model, outputs = self._target[0].model, []
         hooks = [
-            model.layers[index].register_forward_hook(lambda *call: outputs.append(call[2].mean(2))) for index in TAPS
+            model.layers[index].register_forward_hook(lambda *call: outputs.append(call[2].mean(2)))
+            for index in AUX_LAYERS
         ]
         model(token_ids, use_cache=False)
         for hook in hooks:
             hook.remove()
         return torch.cat(outputs, dim=-1)
 
-    def states(self, token_ids, taps, anchors):
+    def states(self, token_ids, aux, anchors):
         """Before the final norm: [sequences, anchors, BLOCK, hidden_size]."""
         blocks = torch.full((len(token_ids), len(anchors), BLOCK), NOISE_TOKEN)
         blocks[:, :, 0] = token_ids[:, anchors]
         streams = (
             self._target[0].model.embed_tokens(blocks.flatten(1))[:, :, None].repeat(1, 1, self.body.config.hc_mult, 1)
         )
-        context = self.main_norm(self.main_proj(taps))
-        positions, mask = _laid_out(taps.shape[1], anchors, self.body.config.sliding_window)
+        context = self.main_norm(self.main_proj(aux))
+        positions, mask = _laid_out(aux.shape[1], anchors, self.body.config.sliding_window)
         angles = {"main": self.body.rotary_emb(context, positions[None], "main")}
         for layer in self.body.layers:
 
             def attend(rows, layer=layer):
                 both = torch.cat([context, layer.input_layernorm(rows)], dim=1)
-                return layer.self_attn(both, angles, positions[None], {"sliding_attention": mask})[0][
-                    :, taps.shape[1] :
-                ]
+                return layer.self_attn(both, angles, positions[None], {"sliding_attention": mask})[0][:, aux.shape[1] :]
 
             streams = _connected(layer.attn_hc, streams, attend)
             streams = _connected(
@@ -72,11 +71,11 @@ class PlainV4DSpark(nn.Module):
         return logits, self.confidence_head.proj(torch.cat([states, embedded], dim=-1))[..., 0].sigmoid()
 
     def learn(self, token_ids, first_anchor, steps):
-        taps, anchors = self.taps(token_ids), torch.arange(first_anchor, token_ids.shape[1] - BLOCK)
+        aux, anchors = self.aux_hidden_states(token_ids), torch.arange(first_anchor, token_ids.shape[1] - BLOCK)
         places = anchors[:, None] + torch.arange(BLOCK)
         optimizer = torch.optim.Adam(self.parameters(), lr=0.01, fused=True)
         for _ in range(steps):
-            logits, _ = self.heads(self.states(token_ids, taps, anchors), token_ids[:, places])
+            logits, _ = self.heads(self.states(token_ids, aux, anchors), token_ids[:, places])
             optimizer.zero_grad()
             nn.functional.cross_entropy(logits.flatten(0, 2), token_ids[:, places + 1].flatten()).backward()
             optimizer.step()

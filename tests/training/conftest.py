@@ -23,9 +23,9 @@ from surefoot.training.recipe import Recipe
 from surefoot.training.run import Run
 
 LETTERS, KEYS, LAYERS, HIDDEN, HEAD_DIM = 12, 6, 6, 64, 16
-# Where the stream holds each thing. All are one-hot, after the letter in the first channels.
+# Where the residual holds each thing. All are one-hot, after the letter in the first channels.
 NEXT_LETTER, KEY, DIGIT, IS_DIGIT, ALWAYS = 12, 24, 30, 36, 37
-NORMED = (HIDDEN / 3) ** 0.5  # What a 1 becomes in a stream that holds three of them.
+NORMED = (HIDDEN / 3) ** 0.5  # What a 1 becomes in a residual that holds three of them.
 
 
 def write_cycling_llama(folder):

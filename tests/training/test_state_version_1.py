@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-# For a target of width 64, 4 heads of 16, a vocabulary of 320 and 6 layers, of which 3 are tapped.
+# For a target of width 64, 4 heads of 16, a vocabulary of 320 and 6 layers, of which 3 are aux layers.
 LAYER = {
     "input_layernorm.weight": (64,),
     "post_attention_layernorm.weight": (64,),

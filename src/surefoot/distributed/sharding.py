@@ -57,7 +57,7 @@ class Ranks:
                 f"tensor_parallel_size is {ranks}, but a layer has only {heads} heads. Give that or less."
             )
 
-    def share(self, width: int) -> Shard:
+    def shard(self, width: int) -> Shard:
         if width < self.size:
             raise ConfigError(f"A layer of {width} outputs cannot be cut among {self.size} ranks. Use fewer.")
         unit = _ALIGNMENT if width >= _ALIGNMENT * self.size else 1

@@ -109,7 +109,7 @@ class GatheredLinear(Linear):
     """Each rank computes a range of the outputs, and ends with them all."""
 
     def __init__(self, scope: Scope, inputs: int, name: str, outputs: int, bias: bool = False) -> None:
-        self._gather = Gather(scope, scope.ranks.share(outputs))
+        self._gather = Gather(scope, scope.ranks.shard(outputs))
         super().__init__(scope, inputs, Part(name, outputs, self._gather.shard.own), bias=bias)
 
     def __call__(self, inputs: Tensor, step: Step, out: Tensor | None = None) -> Tensor:

@@ -30,7 +30,7 @@ class GatedMLP:
     def __init__(self, scope: Scope, config: MLPConfig, hidden_size: int, read: PartsReader | None = None) -> None:
         """`read` is for gate and up projections that are stored in some other way."""
         width = config.intermediate_size
-        self._gather = Gather(scope, scope.ranks.share(width))
+        self._gather = Gather(scope, scope.ranks.shard(width))
         own = self._gather.shard.own
         if config.fused_gate_up:
             parts = [Part("gate_up_proj", 2 * width, slice(own.start + at, own.stop + at)) for at in (0, width)]

@@ -106,7 +106,7 @@ class RoutedExperts:
             modules = [f"experts.{expert}.{name}" for expert in experts]
             return StackedLinear(scope, stack, modules, (shard.total, inputs), part.cut)
 
-        inner, outer = scope.ranks.share(config.moe_intermediate_size), scope.ranks.share(width)
+        inner, outer = scope.ranks.shard(config.moe_intermediate_size), scope.ranks.shard(width)
         self.gate_proj, self.up_proj = (stacked(name, inner, width) for name in ("gate_proj", "up_proj"))
         self.down_proj = stacked("down_proj", outer, config.moe_intermediate_size)
         self._gather_inner, self._gather_outer = Gather(scope, inner), Gather(scope, outer)

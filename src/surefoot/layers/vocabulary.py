@@ -17,7 +17,7 @@ class Vocabulary:
     ) -> None:
         """`rows` are this rank's, if they have been read already."""
         self.shape = (size + padding, width)  # As stored.
-        self.gather = Gather(scope, scope.ranks.share(size))
+        self.gather = Gather(scope, scope.ranks.shard(size))
         self.part = Part(name, size + padding, self.gather.shard.own)
         self.weight = scope.pack_table(self.part.read(scope, "weight", width) if rows is None else rows).cut_from(size)
 
@@ -25,7 +25,7 @@ class Vocabulary:
 def tied_vocabularies(scope: Scope, size: int, width: int, padding: int) -> tuple[Vocabulary, Vocabulary]:
     """The embeddings and the head. As in transformers, they are one unless both are stored and they differ."""
     stored = [EMBEDDINGS, HEAD] if scope.has(f"{HEAD}.weight") else [EMBEDDINGS]
-    own = scope.ranks.share(size).own
+    own = scope.ranks.shard(size).own
     names = dict.fromkeys(map(scope.weights.table, stored))
     table, *heads = (scope.read(f"{name}.weight", (size + padding, width), own) for name in names)
     differs = any(not is_shape_only(head) and not torch.equal(table, head) for head in heads)

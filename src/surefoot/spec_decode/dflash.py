@@ -67,9 +67,8 @@ class DFlashSpec(DrafterSpec):
         self.num_drafts = config.num_speculative_tokens or min(self._config.most_drafts, MAX_DRAFTS)
         self._require_fit(target)
         self.model_config = self._config
-        self.weight_bytes = self.weights.count_memory(lambda scope: self._build(scope, target.source.shape_only))[
-            1
-        ].bytes
+        _, counter = self.weights.count_memory(lambda scope: self._build(scope, target.source.shape_only))
+        self.weight_bytes = counter.bytes
         # The drafts that were ordered then go to the requests that the confidence head favours.
         self._splits_budget = config.enable_adaptive_verification and self._config.confidence_head
 
@@ -127,7 +126,7 @@ def dflash_program(
     Rejected rows are written too. The draft block, and then the next step's context, overwrite them before any is read.
     """
     backend, capacity, requests = target.buffers.backend, target.buffers.capacity, target.buffers.requests
-    block_len, own = model.draft_block_size, SamplerBuffers.allocate(backend, capacity, model)
+    draft_block_size, own = model.draft_block_size, SamplerBuffers.allocate(backend, capacity, model)
     sampler = DraftSampler(model, own, backend.ops, requests.drafting_table, capacity.num_drafts, splits_budget)
 
     def draft(buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
@@ -135,8 +134,8 @@ def dflash_program(
         context = build_step(buffers, target.buffers.layout_for(key), key, breakable)
         model.write_context(target.buffers.scratch[aux_hidden_states][: key.tokens], context)
 
-        block_key = GraphKey(key.requests * block_len, key.requests, block_len)
-        step = build_step(buffers, buffers.layout_for(block_key), block_key, breakable)
+        draft_key = GraphKey(key.requests * draft_block_size, key.requests, draft_block_size)
+        step = build_step(buffers, buffers.layout_for(draft_key), draft_key, breakable)
         draft_blocks = replace(
             own.layout,
             cursors=own.layout.cursors[: key.requests],
@@ -148,11 +147,13 @@ def dflash_program(
         if splits_budget:
             ops.share_drafts(table, step.layout.request_rows, buffers.draft_budget)
 
-    shapes = replace(target.shapes, live_lens=range(block_len, block_len + 1), max_loras=0)
-    rows = replace(shapes, max_num_batched_tokens=max(shapes.max_num_batched_tokens, shapes.max_num_seqs * block_len))
+    shapes = replace(target.shapes, live_lens=range(draft_block_size, draft_block_size + 1), max_loras=0)
+    rows = replace(
+        shapes, max_num_batched_tokens=max(shapes.max_num_batched_tokens, shapes.max_num_seqs * draft_block_size)
+    )
     buffers = StepBuffers.allocate(backend, capacity, rows, requests, model.needs, NO_SAMPLING, model.dtype)
     weakest = min(model.needs.supports)
-    return Program(replace(buffers, extra=own), (draft,), shapes, weakest, upstream=target, lookahead=block_len)
+    return Program(replace(buffers, extra=own), (draft,), shapes, weakest, upstream=target, lookahead=draft_block_size)
 
 
 @dataclass(frozen=True)

@@ -86,8 +86,8 @@ class Drafter(nn.Module):
         self.norm.weight.fill_(0.4 / float(target.head.var(0).sum().sqrt()))
         if self.markov_head:
             self.markov_head.markov_w1.weight.zero_()
-            self.markov_head.markov_w2.weight.copy_(0.25 * target.head_summary(self.rank))
+            self.markov_head.markov_w2.weight.copy_(0.25 * target.head_components(self.rank))
         if self.candidate_selector:
             self.candidate_selector.predecessor_codebook.weight.fill_(0.25)
-            self.candidate_selector.successor_codebook.weight.copy_(0.25 * target.head_summary(self.rank))
+            self.candidate_selector.successor_codebook.weight.copy_(0.25 * target.head_components(self.rank))
             self.candidate_selector.hidden_projection.weight.zero_()

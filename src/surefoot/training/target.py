@@ -32,17 +32,17 @@ class Target:
         self.head = self.embedding if torch.equal(head, embedding) else head.to(device)
         self.embedding_rms = float(embedding.norm()) / embedding.numel() ** 0.5
         # The embeddings let a drafter find the anchor's earlier uses, and late layers know most about what comes next.
-        # The last layer is left out, because engines disagree on whether its tap comes before the final norm.
+        # The last layer is left out, because engines disagree on whether its output is taken before the final norm.
         depth = config.num_hidden_layers
         self.aux_layers = tuple(sorted({min(layer, depth - 2) for layer in (-1, depth // 2, depth * 3 // 4, depth)}))
         self.last_aux_layer = depth  # For `final_norm`. The drafter does not see it.
 
-    def final_norm(self, stream: Tensor) -> Tensor:
-        return functional.rms_norm(stream, self._norm.shape, self._norm, self.config.rms_norm_eps)
+    def final_norm(self, hidden_states: Tensor) -> Tensor:
+        return functional.rms_norm(hidden_states, self._norm.shape, self._norm, self.config.rms_norm_eps)
 
-    def head_summary(self, rank: int) -> Tensor:
+    def head_components(self, rank: int) -> Tensor:
         """[vocabulary, rank] of unit RMS: the head's leading principal components, in which like tokens lie close."""
         centred = self.head - self.head.mean(0)
         _, directions = torch.linalg.eigh(centred.T @ centred)
-        summary: Tensor = centred @ directions[:, -rank:]
-        return summary / summary.square().mean().sqrt()
+        components: Tensor = centred @ directions[:, -rank:]
+        return components / components.square().mean().sqrt()
