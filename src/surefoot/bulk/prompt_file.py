@@ -22,7 +22,7 @@ from surefoot.sampling_params import SamplingParams
 _log = logging.getLogger(__name__)
 
 MAX_LINE_CHARS = 16 << 20
-BLOCK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _FORMS = 'Give a string, {"prompt": "..."} or {"messages": [...]} on each line.'
@@ -96,7 +96,7 @@ class PromptFile:
         # What is made from it may get another group, so a group's right to read is not handed on.
         self.is_private = mode & 0o044 != 0o044
         self._most_bytes = most_bytes
-        self._digests: list[bytes] = []  # Of each block.
+        self._digests: list[bytes] = []  # Of each chunk.
 
     def __iter__(self) -> Iterator[Prompt]:
         is_json = True if self.path.suffix.lower() in _JSON_SUFFIXES else None
@@ -121,30 +121,30 @@ class PromptFile:
             _log.warning("No effect, as only the prompts of %s are used: %s.", self.path, ", ".join(unused))
 
     def check_unchanged(self) -> None:
-        for _ in self._blocks() if self.is_regular else ():
+        for _ in self._chunks() if self.is_regular else ():
             pass
 
     def _lines(self) -> Iterator[str]:
-        blocks = self._blocks() if self._most_bytes is None else iter(list(self._blocks()))  # Too many fail at once.
-        file = io.BufferedReader(_Joined(blocks))
+        chunks = self._chunks() if self._most_bytes is None else iter(list(self._chunks()))  # Too many fail at once.
+        file = io.BufferedReader(_Joined(chunks))
         with self._reading(), io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape") as text:
             yield from iter(lambda: text.readline(MAX_LINE_CHARS + 1), "")
 
-    def _blocks(self) -> Iterator[bytes]:
+    def _chunks(self) -> Iterator[bytes]:
         with self._reading(), self.path.open("rb") as file:
             for index in count():
-                block = file.read(BLOCK_BYTES)
-                if self._most_bytes is not None and index * BLOCK_BYTES + len(block) > self._most_bytes:
+                chunk = file.read(CHUNK_BYTES)
+                if self._most_bytes is not None and index * CHUNK_BYTES + len(chunk) > self._most_bytes:
                     raise ConfigError(
                         f"{self.path} is over the limit of {self._most_bytes >> 20} MiB for prompts. Give a part of it."
                     )
-                digest = hashlib.sha256(block).digest()
+                digest = hashlib.sha256(chunk).digest()
                 if index == len(self._digests):
                     self._digests.append(digest)
                 if digest != self._digests[index]:
                     raise ConfigError(f"{self.path} changed while it was in use. Run the command again.")
-                yield block
-                if len(block) < BLOCK_BYTES:
+                yield chunk
+                if len(chunk) < CHUNK_BYTES:
                     return
 
     @contextmanager
@@ -158,18 +158,18 @@ class PromptFile:
 
 
 class _Joined(io.RawIOBase):
-    def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks = blocks
-        self._block = io.BytesIO()
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._chunk = io.BytesIO()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if size := self._block.readinto(buffer):
+        if size := self._chunk.readinto(buffer):
             return size
-        self._block = io.BytesIO(next(self._blocks, b""))
-        return self._block.readinto(buffer)
+        self._chunk = io.BytesIO(next(self._chunks, b""))
+        return self._chunk.readinto(buffer)
 
 
 def strict_json(text: str) -> str:

@@ -51,21 +51,6 @@ def read_eos_token_ids(config: Config, generation: Config) -> frozenset[int]:
     return frozenset(token_ids)
 
 
-def _sampling_defaults(generation: Config) -> dict[str, float | int]:
-    """Only the fields that the file sets."""
-    defaults: dict[str, float | int] = {}
-    for name in ("temperature", "top_p", "min_p", "repetition_penalty"):
-        if name in generation:
-            defaults[name] = generation.number(name, allow_zero=name in ("temperature", "min_p"))
-            if name in ("top_p", "min_p") and defaults[name] > 1:
-                raise generation.error(name, "but it must be at most 1. Fix the file.")
-    if "top_k" in generation:
-        defaults["top_k"] = max(generation.integer("top_k", minimum=-1), 0)  # -1 and 0 both mean no limit
-    if "max_new_tokens" in generation:
-        defaults["max_tokens"] = generation.integer("max_new_tokens")
-    return defaults
-
-
 def read_generation_defaults(config: Config, generation: Config | None) -> GenerationDefaults:
     """As in transformers, config.json counts only if there is no generation_config.json."""
     if generation is None:
@@ -100,6 +85,21 @@ def read_generation_defaults(config: Config, generation: Config | None) -> Gener
         logit_bias=logit_bias,
         lacking=lacking,
     )
+
+
+def _sampling_defaults(generation: Config) -> dict[str, float | int]:
+    """Only the fields that the file sets."""
+    defaults: dict[str, float | int] = {}
+    for name in ("temperature", "top_p", "min_p", "repetition_penalty"):
+        if name in generation:
+            defaults[name] = generation.number(name, allow_zero=name in ("temperature", "min_p"))
+            if name in ("top_p", "min_p") and defaults[name] > 1:
+                raise generation.error(name, "but it must be at most 1. Fix the file.")
+    if "top_k" in generation:
+        defaults["top_k"] = max(generation.integer("top_k", minimum=-1), 0)  # -1 and 0 both mean no limit
+    if "max_new_tokens" in generation:
+        defaults["max_tokens"] = generation.integer("max_new_tokens")
+    return defaults
 
 
 def _suppressed(generation: Config, name: str) -> list[int]:

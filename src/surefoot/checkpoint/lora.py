@@ -44,18 +44,23 @@ _SHORTENED_FROM = 20  # PEFT cuts a list of this many whole names down to their 
 
 @dataclass(frozen=True, eq=False)
 class LoRAAdapter:
-    # For each module: [rank, inputs], and [outputs, rank] with the scale multiplied in.
+    # For each module: [lora_rank, inputs], and [outputs, lora_rank] with the scale multiplied in.
     factors: Mapping[str, tuple[Tensor, Tensor]]
     digest: str  # Of those, whatever the adapter is called.
 
 
 @single_threaded()
 def read_lora(
-    name: str, base: Checkpoint, shapes: Mapping[str, tuple[int, int]], max_rank: int, rename: WeightsMapper, tied: bool
+    name: str,
+    base: Checkpoint,
+    shapes: Mapping[str, tuple[int, int]],
+    max_lora_rank: int,
+    mapper: WeightsMapper,
+    tied: bool,
 ) -> LoRAAdapter:
     """`name` is a folder or a hub name. `shapes` has the outputs and inputs of each module that can be adapted.
 
-    `rename` takes the names in a checkpoint's files to those. `tied` says that the model's head is its embeddings.
+    `mapper` takes the names in a checkpoint's files to those. `tied` says that the model's head is its embeddings.
     """
     files = locate(name, None)
     if not files.has(_CONFIG):
@@ -66,18 +71,16 @@ def read_lora(
     if not files.has(_WEIGHTS):
         raise files.missing(_WEIGHTS, "Pickled files are never loaded; save it with safe_serialization=True.")
     with closing(SafetensorsFile(files.fetch(_WEIGHTS))) as file:
-        reader = _Reader(name, file, base, shapes, max_rank, rename)
+        reader = _Reader(name, file, base, shapes, max_lora_rank, mapper)
         saved = reader.sort_tensors()
         modules = _targeted(config, saved, base.config.text("model_type", ""), tied)
         names = [saved[module] for module in modules]
-        ranks, alphas = (
-            _fields(config, "rank_pattern", "r", names),
-            _fields(config, "alpha_pattern", "lora_alpha", names),
-        )
+        lora_ranks = _fields(config, "rank_pattern", "r", names)
+        alphas = _fields(config, "alpha_pattern", "lora_alpha", names)
         rslora = config.flag("use_rslora", False)
         factors = {
-            module: reader.factors(module, rank, alpha, rslora)
-            for module, rank, alpha in zip(modules, ranks, alphas, strict=True)
+            module: reader.factors(module, lora_rank, alpha, rslora)
+            for module, lora_rank, alpha in zip(modules, lora_ranks, alphas, strict=True)
         }
     if unused := sorted(saved.keys() - factors.keys()):
         _log.warning(
@@ -191,15 +194,15 @@ class _Reader:
         file: SafetensorsFile,
         base: Checkpoint,
         shapes: Mapping[str, tuple[int, int]],
-        max_rank: int,
-        rename: WeightsMapper,
+        max_lora_rank: int,
+        mapper: WeightsMapper,
     ) -> None:
         self._name = name
         self._file = file
         self._base = base
         self._shapes = shapes
-        self._max_rank = max_rank
-        self._rename = rename
+        self._max_lora_rank = max_lora_rank
+        self._mapper = mapper
         self._stored: dict[str, dict[str, str]] = {}
 
     def sort_tensors(self) -> dict[str, str]:
@@ -240,9 +243,9 @@ class _Reader:
         holder, field = stated_rank
         if holder.integer(field, 8) != rank:
             raise holder.error(field, f"but the factors of {module} have rank {rank}. Fix the file or save it again.")
-        if rank > self._max_rank:
+        if rank > self._max_lora_rank:
             raise CheckpointError(
-                f"The adapter {self._name} has rank {rank} in {module}, and max_lora_rank is {self._max_rank}. "
+                f"The adapter {self._name} has rank {rank} in {module}, and max_lora_rank is {self._max_lora_rank}. "
                 f"Raise that to {rank}."
             )
         down, up = (self._file.read(names[factor], None).float() for factor in "AB")
@@ -254,14 +257,14 @@ class _Reader:
         return down, up
 
     def _module_name(self, stored: str) -> str:
-        return self._rename(text_model_name(f"{stored}.weight")).removesuffix(".weight")
+        return self._mapper(text_model_name(f"{stored}.weight")).removesuffix(".weight")
 
     def _require_base_weight(self, module: str, stored: str) -> None:
         """PEFT saves the embeddings beside an adapter of them. They must be the ones that are loaded."""
         size = self._shapes[module][::-1] if module == EMBEDDINGS else self._shapes[module]
         if self._file.tensors[stored].shape == size:
             saved = self._file.read(stored, None)
-            with self._base.weights(self._rename) as weights:
+            with self._base.weights(self._mapper) as weights:
                 name = f"{weights.table(module)}.weight"
                 if module in (EMBEDDINGS, HEAD) and torch.equal(weights.read(name, size).to(saved), saved):
                     return

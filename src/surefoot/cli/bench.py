@@ -188,8 +188,8 @@ def _profile_table(title: str, profile: Profile) -> Table:
     table = _table(title, "Calls", "Working, ms", "Waiting, ms", "Share")
 
     def add(name: str, calls: float | None, working: float, waiting: float | None = None) -> None:
-        share = (working + (waiting or 0)) / profile.step_ms
-        table.add_row(name, _number(calls, 1), _number(working, 3), _number(waiting, 3), f"{share:.1%}")
+        fraction = (working + (waiting or 0)) / profile.step_ms
+        table.add_row(name, _number(calls, 1), _number(working, 3), _number(waiting, 3), f"{fraction:.1%}")
 
     for op in profile.ops:
         add(op.op, op.calls, op.working_ms, op.waiting_ms)

@@ -1,4 +1,4 @@
-"""Checks of single values, for options and requests alike."""
+"""Checks of the values that users give, for options and requests alike."""
 
 import difflib
 import json
@@ -12,7 +12,10 @@ from typing import Any
 
 from surefoot.errors import ConfigError
 
-MAX_NESTING = 64
+MAX_NESTING = 64  # Of JSON, wherever a user gives it.
+# The values of the options that a target and its drafter each have.
+QUANTIZATIONS = ("none", "int8", "int4", "fp8")  # fp8 only states what the checkpoint is.
+ATTENTION_BACKENDS = ("native", "torch")
 
 
 @dataclass(frozen=True)

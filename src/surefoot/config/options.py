@@ -9,16 +9,15 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any
 
+from surefoot.config.checks import ATTENTION_BACKENDS, QUANTIZATIONS
 from surefoot.config.checks import OPTION_CHECKS as _check
 from surefoot.config.graphs import GraphMode, GraphSettings
-from surefoot.config.model import ATTENTION_BACKENDS, QUANTIZATIONS
 from surefoot.config.speculative import SpeculativeConfig, parse_speculative_config
 from surefoot.errors import ConfigError
 
-DEVICES = ("auto", "cpu", "cuda")
-
-
 _log = logging.getLogger(__name__)
+
+DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 QUANTIZATION_BITS = {"none": None, "int8": 8, "int4": 4}
@@ -27,35 +26,6 @@ _COMPILER_VARIABLE = "VLLM_USE_BREAKABLE_CUDAGRAPH"
 _MOST_CAPTURE_SIZES = 1024
 _MOST_STEP_TOKENS = 1 << 17
 JsonOption = Mapping[str, Any] | str | None
-
-
-@dataclass(frozen=True)
-class ParallelOption:
-    feature: str
-    kind: type
-    one_device: object  # The value that asks for nothing.
-    short_flag: str | None = None
-
-
-PARALLEL_OPTIONS = {
-    "pipeline_parallel_size": ParallelOption("pipeline parallelism", int, 1, "-pp"),
-    "data_parallel_size": ParallelOption("data parallelism", int, 1, "-dp"),
-    "enable_expert_parallel": ParallelOption("expert parallelism", bool, False, "-ep"),
-    "all2all_backend": ParallelOption("expert parallelism", str, None),
-}
-
-
-def without_parallelism(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The other keywords. Refuses these if they ask for anything."""
-    for name, option in PARALLEL_OPTIONS.items():
-        value = keywords.get(name)
-        if value is not None and (type(value) is not option.kind or value != option.one_device):
-            remedy = "Set it to 1, or leave it out" if option.kind is int else "Leave it out"
-            raise ConfigError(
-                f"{name} (--{name.replace('_', '-')}) is {reprlib.repr(value)}, but {option.feature} is not offered; "
-                f"only tensor_parallel_size is. {remedy}."
-            )
-    return {name: value for name, value in keywords.items() if name not in PARALLEL_OPTIONS}
 
 
 # ruff: noqa: RUF009  (`_option` is `field` with a help text)
@@ -80,7 +50,7 @@ class EngineOptions:
     trust_remote_code: bool = _option(False, "Accepted and unused: a checkpoint's code is never run.")
     load_format: str = _option("auto", "auto, or dummy for random weights of the model's shapes.")
     device: str = _option("auto", f"{', '.join(DEVICES)}. auto is the GPU if there is one.")
-    dtype: str = _option("auto", "Of weights and cache: auto (the checkpoint's), bfloat16, float16 or float32.")
+    dtype: str = _option("auto", "Of weights and KV cache: auto (the checkpoint's), bfloat16, float16 or float32.")
     quantization: str = _option(
         "none", "Shrink the weights as they load: none, int8 or int4. fp8 requires a checkpoint stored so."
     )
@@ -91,12 +61,12 @@ class EngineOptions:
     max_num_seqs: int = _option(256, "The most requests that run at once.")
     max_num_batched_tokens: int | None = _option(None, "The most tokens in one step. Default: set by the device.")
     async_scheduling: bool = _option(True, "Plan the next step while this one runs.")
-    enable_prefix_caching: bool = _option(True, "Reuse the cache of prompts that begin alike.")
+    enable_prefix_caching: bool = _option(True, "Reuse the KV cache of prompts that begin alike.")
 
-    block_size: int = _option(16, "Tokens in a cache block: a multiple of 16.")
-    num_gpu_blocks_override: int | None = _option(None, "The size of the cache in blocks, on any device.")
-    kv_cache_memory_bytes: int | None = _option(None, "The size of the cache in bytes.")
-    gpu_memory_utilization: float | None = _option(None, "The share of memory for weights, buffers and cache together.")
+    block_size: int = _option(16, "Tokens in a block of the KV cache: a multiple of 16.")
+    num_gpu_blocks_override: int | None = _option(None, "The size of the KV cache in blocks, on any device.")
+    kv_cache_memory_bytes: int | None = _option(None, "The size of the KV cache in bytes.")
+    gpu_memory_utilization: float | None = _option(None, "The fraction of memory for weights, buffers and KV cache.")
 
     enforce_eager: bool = _option(False, "Capture no graphs.")
     attention_backend: str = _option("native", "native, or torch for the plain reference attention.")
@@ -109,7 +79,7 @@ class EngineOptions:
     max_loras: int = _option(4, "The most adapters in one step.")
     max_lora_rank: int = _option(16, "The highest rank that an adapter may have.")
 
-    tensor_parallel_size: int = _option(1, "The number of ranks that share the model's weights.")
+    tensor_parallel_size: int = _option(1, "The number of ranks over which the model's weights are sharded.")
     nnodes: int = _option(1, "The number of machines among which the ranks are divided.")
     node_rank: int = _option(0, "Which of those this is. Node 0 takes the requests.")
     master_addr: str = _option("127.0.0.1", "The address at which the other nodes reach node 0.")
@@ -172,8 +142,8 @@ class EngineOptions:
         self.quantization = _check.choice("quantization", self.quantization, QUANTIZATIONS)
         self.load_format = _check.choice("load_format", self.load_format, ("auto", "dummy"))
         self.device = _check.choice("device", str(self.device), DEVICES)
-        if (share := self.gpu_memory_utilization) is not None:
-            self.gpu_memory_utilization = _check.number("gpu_memory_utilization", share, 0, 1, above_least=True)
+        if (fraction := self.gpu_memory_utilization) is not None:
+            self.gpu_memory_utilization = _check.number("gpu_memory_utilization", fraction, 0, 1, above_least=True)
         self.generation_config = _check.choice("generation_config", self.generation_config, ("auto", "vllm"))
         self.attention_backend = _check.choice("attention_backend", self.attention_backend, ATTENTION_BACKENDS)
         self.graphs = _graph_settings(self)
@@ -222,3 +192,34 @@ def _capture_sizes(value: object) -> tuple[int, ...]:
     if not sizes:
         raise ConfigError(f"{name} is empty. Give token counts of 1 or more, or cudagraph_mode NONE for no graphs.")
     return tuple(sorted(sizes))
+
+
+@dataclass(frozen=True)
+class ParallelOption:
+    """An option of vLLM's for a kind of parallelism that is not offered."""
+
+    feature: str
+    kind: type
+    one_device: object  # The value that asks for nothing.
+    short_flag: str | None = None
+
+
+PARALLEL_OPTIONS = {
+    "pipeline_parallel_size": ParallelOption("pipeline parallelism", int, 1, "-pp"),
+    "data_parallel_size": ParallelOption("data parallelism", int, 1, "-dp"),
+    "enable_expert_parallel": ParallelOption("expert parallelism", bool, False, "-ep"),
+    "all2all_backend": ParallelOption("expert parallelism", str, None),
+}
+
+
+def without_parallelism(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The other keywords. Refuses these if they ask for anything."""
+    for name, option in PARALLEL_OPTIONS.items():
+        value = keywords.get(name)
+        if value is not None and (type(value) is not option.kind or value != option.one_device):
+            remedy = "Set it to 1, or leave it out" if option.kind is int else "Leave it out"
+            raise ConfigError(
+                f"{name} (--{name.replace('_', '-')}) is {reprlib.repr(value)}, but {option.feature} is not offered; "
+                f"only tensor_parallel_size is. {remedy}."
+            )
+    return {name: value for name, value in keywords.items() if name not in PARALLEL_OPTIONS}

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
+from surefoot.config.checks import ATTENTION_BACKENDS, QUANTIZATIONS
 from surefoot.config.checks import OPTION_CHECKS as _check
-from surefoot.config.model import ATTENTION_BACKENDS, QUANTIZATIONS
 from surefoot.errors import ConfigError
 
 MAX_DRAFTS = 31

@@ -70,7 +70,7 @@ def test_only_what_is_not_json_is_respelled(values):
 
 EDITS = {
     "shortened": lambda data: data[:1000],
-    "cut at a block's end": lambda data: data[:1024],
+    "cut at a chunk's end": lambda data: data[:1024],
     "changed": lambda data: data.replace(b"0150", b"9999"),
     "grown": lambda data: data + b"0200\n",
     "emptied": lambda data: b"",
@@ -79,7 +79,7 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_no_prompt_of_a_changed_file_is_ever_given(tmp_path, monkeypatch, edit):
-    monkeypatch.setattr(prompt_file, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(prompt_file, "CHUNK_BYTES", 64)
     texts = [f"{number:04}-xy" for number in range(200)]
     (path := tmp_path / "prompts.txt").write_text("".join(f"{text}\n" for text in texts))
     file, seen = PromptFile(path), []
