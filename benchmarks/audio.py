@@ -18,7 +18,7 @@ from surefoot.distributed.sharding import Ranks
 from surefoot.models.loader import DummySource, Placement
 from surefoot.multimodal.audio.decoding import decode
 from surefoot.multimodal.audio.mel import SAMPLE_RATE, log_mel
-from surefoot.runner.encoder import AudioRunner
+from surefoot.runner.encoder import EncoderRunner
 from surefoot.runner.io import EncoderInput
 
 SECONDS, ROUNDS, ENCODER_LAYERS = 30, 3, 32
@@ -46,8 +46,8 @@ def main() -> None:
         model = DummySource(Checkpoint.open(folder), "auto", quantization).load(
             Placement(backend, Ranks(), 16), "native"
         )
-    runner = AudioRunner(model.encoders["audio"], backend)
-    config = runner.config
+    runner = EncoderRunner(model.encoders["audio"], backend)
+    config = model.encoders["audio"].config
     runner.attach([backend.kv_cache(spec, 24, 16, model.dtype) for spec in model.needs.caches])
 
     file = io.BytesIO()
@@ -58,7 +58,7 @@ def main() -> None:
     for name, work in {
         "decoding": lambda: decode(file.getvalue(), SAMPLE_RATE, len(samples)),
         "features": lambda: log_mel(samples, config.columns, config.mel_bins),
-        "encoder": lambda: (runner.execute_model(encoding), backend.synchronize()),
+        "encoder": lambda: (runner.launch(encoding), backend.synchronize()),
     }.items():
         print(f"{name}: {median_seconds(work):.3f} s")
 

@@ -18,13 +18,14 @@ from surefoot.engine.lora import LoRAReader
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.limits import Capacity
+from surefoot.layers.audio_encoder import AudioEncoder
 from surefoot.layers.lora import LoRABank
 from surefoot.models.decoder import Decoder
 from surefoot.models.loader import DummySource, ModelSource, Placement
 from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.multimodal.audio.decoding import missing_extra
 from surefoot.ops.needs import Scratch
-from surefoot.runner.encoder import AudioRunner
+from surefoot.runner.encoder import EncoderRunner
 from surefoot.runner.model_program import target_program
 from surefoot.runner.model_runner import ModelRunner
 from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
@@ -114,7 +115,8 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
 
     # Size the KV cache from the memory that they leave.
     models: list[DrafterModel] = [model, draft_model] if draft_model else [model]
-    encoders = _audio_runners(models, backend)
+    audio = _audio_encoders(models)
+    encoders = {name: EncoderRunner(encoder, backend) for name, encoder in audio.items()}
     spare = spare_bytes() - (bank.total_bytes if bank else 0) - sum(each.needs.rope_bytes for each in models)
     spare -= sum(encoder.buffer_bytes for encoder in encoders.values())
     plan = memory.plan(options, backend, target, model, drafter, spare)
@@ -141,7 +143,7 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
         drafting=_drafting(runner, model, drafter) if drafter and ranks.rank == 0 else None,
         loras=LoRAReader(target, bank),
         tokenizer=tokenizer,
-        audio=encoders["target"].config if encoders else None,
+        audio=audio["target"].config if audio else None,
         eos_token_ids=target.checkpoint.eos_token_ids.union(tokenizer_eos),
         idle_blocks=min(plan.idle_blocks, capacity.num_blocks),
         fingerprint=fingerprint(options, target, backend, checksums),
@@ -150,17 +152,17 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
     )
 
 
-def _audio_runners(models: Sequence[DrafterModel], backend: Backend) -> dict[str, AudioRunner]:
-    """A draft model with an encoder hears the audio too. One without drafts from the text around it."""
+def _audio_encoders(models: Sequence[DrafterModel]) -> dict[str, AudioEncoder]:
+    """A draft model with an encoder gets the audio too. One without drafts from the text around it."""
     named = zip(("target", "drafter"), models, strict=False)
-    decoders = {name: model for name, model in named if isinstance(model, Decoder)}
-    encoders = {name: model.encoders["audio"] for name, model in decoders.items() if "audio" in model.encoders}
+    found = {name: model.encoders.get("audio") for name, model in named if isinstance(model, Decoder)}
+    encoders = {name: encoder for name, encoder in found.items() if isinstance(encoder, AudioEncoder)}
     if len({encoder.config.interface for encoder in encoders.values()}) > 1:
         raise ConfigError(
             "The drafter and the target cut audio into tokens in different ways. "
             "Pick a drafter made for this target, or use the ngram method."
         )
-    return {name: AudioRunner(encoder, backend) for name, encoder in encoders.items() if "target" in encoders}
+    return encoders if "target" in encoders else {}
 
 
 def _model_runner(
@@ -169,7 +171,7 @@ def _model_runner(
     model: Decoder,
     capacity: Capacity,
     aux_hidden_states: Scratch | None,
-    encoders: dict[str, AudioRunner],
+    encoders: dict[str, EncoderRunner],
 ) -> ModelRunner:
     settings, spec = sources.options.graphs, sources.drafter
     if model.loras:
@@ -180,9 +182,8 @@ def _model_runner(
     if spec:
         settings = replace(settings, enforce_eager=spec.config.enforce_eager)
         drafter = spec.build(GraphRunner("drafter", spec.allocate(program), settings))
-    runner = ModelRunner(
-        target, PromptLogprobsRunner(model, program.buffers), drafter, model.loras, aux_hidden_states, encoders
-    )
+    prompt_logprobs, by_modality = PromptLogprobsRunner(model, program.buffers), {"audio": encoders} if encoders else {}
+    runner = ModelRunner(target, prompt_logprobs, drafter, model.loras, aux_hidden_states, by_modality)
     for graphs in runner.graph_runners:
         if encoder := encoders.get(graphs.name):
             encoder.attach(graphs.buffers.caches)

@@ -29,6 +29,11 @@ def run_in_place(layer: str, work: Callable[[], object]) -> None:
     Break(layer, work).run()
 
 
+def queued_on(backend: Backend) -> Breakable:
+    """The `Breakable` of ops that the host queues one by one, outside any graph or eager step."""
+    return lambda layer, work: backend.run_eagerly(Break(layer, work).run)
+
+
 @dataclass(frozen=True)
 class Recording:
     parts: tuple[Graph | Break, ...]

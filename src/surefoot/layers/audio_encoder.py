@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from surefoot.layers.encoder import Encoder, EncoderBuffers, EncoderProgram
 from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows, Step
@@ -18,25 +19,28 @@ _FEWEST_BITS = 8  # With 4, a trained encoder's output is a third off, and words
 _EVERY_FRAME = AttentionMask(causal=False, window=None)
 
 
-class AudioEncoder:
-    """From a window of audio to a decoder's embeddings, which are kept in a cache of their own at their tokens' slots.
-
-    They therefore last as long as those tokens' keys: across chunks and prefix hits, and for a drafter that lags.
-    """
+class AudioEncoder(Encoder):
+    """Its feature is the spectrogram of one window of audio."""
 
     def __init__(self, tower: Scope, projector: Scope, config: AudioConfig, hidden_size: int) -> None:
-        """`hidden_size` is the decoder's."""
+        super().__init__(tower, config.token_id, config.tokens, hidden_size)
         self.config = config
-        self.hidden_size = hidden_size
-        self.dtype = tower.dtype
         self.tower = WhisperEncoder(tower, config)
         self.projector = Projector(projector, config, hidden_size)
-        self.cache = tower.cache(KVCacheSpec(1, hidden_size, latent=True))
 
-    def merge_embeddings(self, embeddings: Tensor, feature_ends: Tensor, step: Step) -> None:
-        """Puts the cached embeddings in place of those of the tokens that stand for audio."""
-        cache, _, batch = step.kv_caches[self.cache]
-        step.ops.merge_mm_embeddings(cache, batch, feature_ends, self.config.token_id, embeddings)
+    def allocate(self, buffers: EncoderBuffers) -> EncoderProgram:
+        config = self.config
+        features = buffers.zeros(config.columns + 2, config.mel_bins)
+        convolved, columns = buffers.zeros(config.columns + 2, config.hidden_size), buffers.rows(config.columns)
+        frames, tokens = (
+            buffers.step(config.frames, self.tower.needs),
+            buffers.step(config.tokens, self.projector.needs),
+        )
+
+        def run(out: Tensor) -> None:
+            self.projector(self.tower(features, convolved, columns, frames), out, tokens)
+
+        return EncoderProgram(features[1:-1], run)
 
 
 def _apart(scope: Scope, needs: Needs) -> Scope:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.weights import EMBEDDINGS, HEAD
-from surefoot.layers.audio_encoder import AudioEncoder
+from surefoot.layers.encoder import Encoder
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.residual import Residual
 from surefoot.layers.rope import RopeConfig, read_trained_positions
@@ -120,7 +120,7 @@ class Decoder:
         residual: Residual | None = None,
         embed_scale: float = 1.0,
         head: Callable[[Scope, DecoderConfig], tuple[Vocabulary, Head]] = language_model_head,
-        encoders: Mapping[str, AudioEncoder] | None = None,
+        encoders: Mapping[str, Encoder] | None = None,
     ) -> None:
         """`head` also reads the embeddings, as it may be tied to them. `encoders` go by their modality."""
         self.config = config

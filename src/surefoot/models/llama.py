@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from surefoot.checkpoint.config import Config
 from surefoot.layers.attention import Attention, AttentionConfig
-from surefoot.layers.audio_encoder import AudioEncoder
+from surefoot.layers.encoder import Encoder
 from surefoot.layers.mlp import MLPConfig
 from surefoot.layers.moe import MoEConfig, mlp_or_moe
 from surefoot.layers.rope import RopeConfig, load_rope
@@ -36,7 +36,7 @@ def read_llama(config: Config) -> LlamaConfig:
     return read_llama_like(config)
 
 
-def build_llama(scope: Scope, config: LlamaConfig, encoders: Mapping[str, AudioEncoder] | None = None) -> Decoder:
+def build_llama(scope: Scope, config: LlamaConfig, encoders: Mapping[str, Encoder] | None = None) -> Decoder:
     rope = load_rope(scope, config.rope, config.head_dim)
 
     def build_layer(layer: Scope, index: int) -> PreNormLayer:

@@ -31,12 +31,12 @@ class DraftOrder:
 class Drafter(Protocol):
     """Writes drafts into the request table, behind each request's tokens. The host need not see them.
 
-    A drafter's cache, if it has one, uses the target's block tables. It covers every position that the target has
+    A drafter's KV cache, if it has one, uses the target's block tables. It covers every position that the target has
     computed, so that a prefix hit serves both, unless its orders have told it to fall behind.
     """
 
     graphs: GraphRunner
-    lookahead: int  # The cache slots that it wants beyond the target's step.
+    lookahead: int  # The KV cache slots that it wants beyond the target's step.
 
     def propose(self, batch: Batch, order: DraftOrder) -> None:
         """Queues its work behind the target's step on `batch`."""
@@ -77,7 +77,7 @@ class LoRALoad(NamedTuple):
 class EncoderInput(NamedTuple):
     """A multimodal feature, and the KV cache slot of each of its tokens: NO_SLOT for those that a prefix hit has."""
 
-    features: NDArray[np.float32]
+    data: NDArray[np.float32]
     slots: NDArray[np.int32]
     key: str | None = None  # Features with the same one may share their embeddings.
 

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from surefoot.backends.interface import Backend
 from surefoot.backends.request_table import RequestRows
 from surefoot.graphs.graph_runner import GraphRunner
+from surefoot.graphs.key import GraphKey
 from surefoot.layers.lora import LoRABank
 from surefoot.ops.needs import Scratch
-from surefoot.runner.encoder import AudioRunner
+from surefoot.runner.encoder import EncoderRunner
 from surefoot.runner.io import Drafter, PendingPromptLogprobs, PendingStep, SchedulerOutput, StateCopy
 from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
 
@@ -24,9 +25,9 @@ class ModelRunner:
         drafter: Drafter | None,
         loras: LoRABank | None,
         aux_hidden_states: Scratch | None,
-        encoders: Mapping[str, AudioRunner],
+        encoders: Mapping[str, Mapping[str, EncoderRunner]],
     ) -> None:
-        """`aux_hidden_states` go to the host with each result. `encoders` go by the names of their graph runners."""
+        """`aux_hidden_states` go to the host with each result. `encoders` go by modality, then by graph runner."""
         self.backend = target.buffers.backend
         self.capacity = target.buffers.capacity
         self.requests = target.buffers.requests
@@ -41,33 +42,21 @@ class ModelRunner:
         self._num_logprobs: dict[int, int] = {}  # By row, as is the next.
         self._num_prompt_logprobs: dict[int, int] = {}
 
-    def execute_model(self, plan: SchedulerOutput, before_sampling: Callable[[], None] | None = None) -> PendingStep:
+    def execute_model(
+        self, scheduler_output: SchedulerOutput, before_sampling: Callable[[], None] | None = None
+    ) -> PendingStep:
         """`before_sampling` is called once the forward pass is queued."""
-        self._write_rows(plan)
-        for encoding in plan.encoder_inputs:
-            for encoder in self._encoders.values():
-                encoder.launch(encoding)
-        buffers = self._target.buffers
-        key = self._target.run(plan.batch, before_sampling)
-        prompt_logprobs = None
-        if plan.prompt_logprobs:
-            spans = [(span.length, self._num_prompt_logprobs[span.row]) for span in plan.prompt_logprobs]
-            prompt_logprobs = PendingPromptLogprobs(self._prompt_logprobs.launch(plan.prompt_logprobs), spans)
-        num_logprobs = [self._num_logprobs[row] for row in plan.batch.rows.tolist()]
-        samples = buffers.samples[: buffers.logit_rows(key)]
-        wanted = [buffers.outcomes[: len(plan.batch)], samples.token_ids]
-        if max(num_logprobs) >= 0:
-            wanted += [samples.logprobs, samples.logprob_ids]
-        aux_hidden_states = None
-        if self._aux_hidden_states:
-            aux_hidden_states = self.backend.download(
-                [buffers.layout.query_starts, buffers.scratch[self._aux_hidden_states][: key.tokens]]
-            )
+        self._write_rows(scheduler_output)
+        for feature in scheduler_output.encoder_inputs:
+            for encoders in self._encoders.values():
+                for encoder in encoders.values():
+                    encoder.launch(feature)
+        key = self._target.run(scheduler_output.batch, before_sampling)
         # Before the drafter, so that no token waits for drafts.
-        pending = PendingStep(self.backend.download(wanted), num_logprobs, aux_hidden_states, prompt_logprobs)
-        if self._drafter and plan.drafts:
-            self._drafter.propose(plan.batch, plan.drafts)
-        self._copy_states(plan.saves)
+        pending = self._download(scheduler_output, key)
+        if self._drafter and scheduler_output.drafts:
+            self._drafter.propose(scheduler_output.batch, scheduler_output.drafts)
+        self._copy_states(scheduler_output.saves)
         return pending
 
     def write_masks(self, row: int, masks: Sequence[NDArray[np.int32]]) -> None:
@@ -84,29 +73,47 @@ class ModelRunner:
             "device_busy_seconds": self.backend.busy_seconds(),
             "runners": {graphs.name: graphs.report().as_dict() for graphs in self.graph_runners},
         }
-        if self._encoders:
-            report["audio_encoders"] = {name: encoder.report() for name, encoder in self._encoders.items()}
+        for modality, encoders in self._encoders.items():
+            report[f"{modality}_encoders"] = {name: encoder.report() for name, encoder in encoders.items()}
         return report
 
     def drain(self) -> None:
         self.backend.drain()
-        for encoder in self._encoders.values():
-            encoder.forget()
+        for encoders in self._encoders.values():
+            for encoder in encoders.values():
+                encoder.forget()
 
-    def _write_rows(self, plan: SchedulerOutput) -> None:
-        for row, computed, drafter_computed, contents in plan.new_requests:
+    def _write_rows(self, scheduler_output: SchedulerOutput) -> None:
+        for row, computed, drafter_computed, contents in scheduler_output.new_requests:
             self.requests.write(row, contents)
             self._num_logprobs[row] = contents.num_logprobs
             self._num_prompt_logprobs[row] = contents.num_prompt_logprobs
             self._target.buffers.set_computed(row, computed)
             if self._drafter:
                 self._drafter.graphs.buffers.set_computed(row, drafter_computed)
-        for grant in plan.new_blocks:
-            self.requests.write_blocks(*grant)
-        self._copy_states(plan.restores)
-        for load in plan.lora_loads:
+        for new_blocks in scheduler_output.new_blocks:
+            self.requests.write_blocks(*new_blocks)
+        self._copy_states(scheduler_output.restores)
+        for load in scheduler_output.lora_loads:
             assert self._loras is not None
             self._loras.load(*load)
+
+    def _download(self, scheduler_output: SchedulerOutput, key: GraphKey) -> PendingStep:
+        buffers, batch = self._target.buffers, scheduler_output.batch
+        prompt_logprobs = aux_hidden_states = None
+        if spans := scheduler_output.prompt_logprobs:
+            shapes = [(span.length, self._num_prompt_logprobs[span.row]) for span in spans]
+            prompt_logprobs = PendingPromptLogprobs(self._prompt_logprobs.launch(spans), shapes)
+        if self._aux_hidden_states:
+            aux_hidden_states = self.backend.download(
+                [buffers.layout.query_starts, buffers.scratch[self._aux_hidden_states][: key.tokens]]
+            )
+        num_logprobs = [self._num_logprobs[row] for row in batch.rows.tolist()]
+        samples = buffers.samples[: buffers.logit_rows(key)]
+        wanted = [buffers.outcomes[: len(batch)], samples.token_ids]
+        if max(num_logprobs) >= 0:
+            wanted += [samples.logprobs, samples.logprob_ids]
+        return PendingStep(self.backend.download(wanted), num_logprobs, aux_hidden_states, prompt_logprobs)
 
     def _copy_states(self, copies: list[StateCopy]) -> None:
         for copy in copies:
@@ -126,7 +133,10 @@ class Tail(NamedTuple):
 
 
 class PendingTails:
-    """As they are once all that has been queued so far has run."""
+    """The newest tokens and drafts of some rows, for a grammar to mask the next step by.
+
+    They are as they will be once all that has been queued so far has run.
+    """
 
     def __init__(self, backend: Backend, requests: RequestRows, spans: Sequence[TailSpan]) -> None:
         self._spans = spans

@@ -1,4 +1,4 @@
-"""Scores prompts: after a step, its prompt tokens go through the head and the sampler, as sampled rows do."""
+"""Prompt logprobs: after a step, its prompt tokens go through the head and the sampler, as sampled rows do."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ import torch
 
 from surefoot.backends.interface import Download
 from surefoot.graphs.buffers import StepBuffers
-from surefoot.graphs.capture import Break
+from surefoot.graphs.capture import queued_on
 from surefoot.layers.step import Rows
 from surefoot.models.decoder import Decoder
 from surefoot.ops.input_batch import Samples
@@ -16,7 +16,7 @@ from surefoot.runner.io import PromptLogprobsSpan
 
 
 class PromptLogprobsRunner:
-    """It is three ops a slab, queued only when there is a prompt to score, so it has no graphs."""
+    """It is three ops a slab, queued only when a request asks for them, so it has no graphs."""
 
     def __init__(self, model: Decoder, buffers: StepBuffers) -> None:
         backend, rows = buffers.backend, len(buffers.slab_logits)
@@ -49,10 +49,10 @@ class PromptLogprobsRunner:
         (tokens, requests, positions), live = self._inputs[:3], self._inputs[3, :1]
         backend.ops.gather(buffers.scratch[self._model.output], tokens, buffers.slab_hidden, live)
         adapted = LoRARows(requests, buffers.requests.lora_slots) if buffers.capacity.max_loras else None
-        slab = Rows(backend.ops, live, lambda layer, work: backend.run_eagerly(Break(layer, work).run), adapted)
+        slab = Rows(backend.ops, live, queued_on(backend), adapted)
         self._model.lm_head(buffers.slab_hidden, buffers.slab_logits, slab)
         backend.ops.sample(
             buffers.slab_logits, buffers.requests.scoring_table, requests, positions, self._samples, live
         )
-        scored = self._samples[: len(rows)]
-        return backend.download([scored.token_ids, scored.logprobs, scored.logprob_ids])
+        samples = self._samples[: len(rows)]
+        return backend.download([samples.token_ids, samples.logprobs, samples.logprob_ids])

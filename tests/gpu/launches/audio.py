@@ -6,7 +6,7 @@ from pathlib import Path
 from gpu.recorder import MANY, Recorder, build, program_of
 
 from surefoot.graphs.capture import run_in_place
-from surefoot.runner.encoder import AudioRunner
+from surefoot.runner.encoder import EncoderRunner
 
 SHAPES = Path(__file__).parents[3] / "benchmarks" / "shapes" / "Voxtral-Mini-3B.json"
 
@@ -19,5 +19,5 @@ def launches():
     target.stages[0](target.buffers, MANY, run_in_place)
     embedding = [launch for launch in device.launches if launch.kernel.__name__ == "merge_mm_embeddings"]
     device.launches.clear()
-    AudioRunner(model.encoders["audio"], device).attach(target.buffers.caches)
+    EncoderRunner(model.encoders["audio"], device).attach(target.buffers.caches)
     return embedding + [launch for launch in device.launches if "gemm" not in launch.kernel.__name__]
