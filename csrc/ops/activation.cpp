@@ -1,4 +1,3 @@
-
 #include "ops/activation.h"
 
 #include "ops/common/rowwise.h"

@@ -1,4 +1,3 @@
-
 #include "ops/embedding.h"
 
 #include "gemm/formats.h"

@@ -1,4 +1,3 @@
-
 #include "ops/hyper_connections.h"
 
 #include "ops/common/rowwise.h"

@@ -1,4 +1,3 @@
-
 #include "ops/input_batch.h"
 
 #include "runtime/kernel.h"

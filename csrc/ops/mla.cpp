@@ -35,7 +35,8 @@ class MlaAttention final : public Kernel {
   void run(int task, Scratch& scratch) const override {
     // Later tokens see more keys, so they go first.
     const BatchToken token = tokens_[tokens_.size() - 1 - task / head_groups_];
-    const int position = checked("the position", token.position(), args_.block_table.columns * args_.cache.block_size);
+    const int position =
+        checked("the position", args_.step.positions[token.index], args_.block_table.columns * args_.cache.block_size);
     const int32_t* blocks = args_.block_table[token.sequence.row];
     const Range heads = share(args_.out.count, head_groups_, task % head_groups_);
     const float* queries = pack_queries({args_.absorbed, args_.rotated}, token.index, heads, args_.scale, scratch);

@@ -1,4 +1,3 @@
-
 #include "ops/norm.h"
 
 #include "ops/common/rowwise.h"

@@ -67,12 +67,12 @@ class Ngram final : public Kernel {
 void draft_block_conv_row(const DraftBlockConvArgs& args, int row) {
   const int groups = args.dynamic.columns / args.base.rows;
   const int group_size = args.out.columns / groups;
-  const int kernel_size = std::min(args.base.rows, row % args.draft_block + 1);
+  const int reach = std::min(args.base.rows, row % args.draft_block + 1);
   for (int group = 0; group < groups; ++group) {
     const int end = (group + 1) * group_size;
     for (int i = group * group_size; i < end; i += kLanes) {
       Vec sum = splat(0);
-      for (int back = 0; back < kernel_size; ++back) {
+      for (int back = 0; back < reach; ++back) {
         const Vec weight = load(args.base[back] + i, end - i) + splat(args.dynamic[row][back * groups + group]);
         sum = fma(weight, load(args.input[row - back] + i, end - i), sum);
       }

@@ -8,6 +8,8 @@
 // to its total.
 #pragma once
 
+#include <bit>
+
 #include "gemm/format.h"
 #include "gemm/formats/float.h"
 
@@ -127,7 +129,7 @@ class BlockScaledFormat {
   }
 
   [[gnu::noinline]] static void decode(const KBlock<PackedRow>& block, float* decoded) {
-    const int groups = kStripInputs / block.group_inputs, prefetch_step = prefetch_step_of<FromCodes>(block, groups);
+    const int groups = groups_of(block), prefetch_step = prefetch_step_of<FromCodes>(block, groups);
     for (int panel = 0; panel < kLeastWidth; ++panel, decoded += kDecodedLines * kLanes) {
       const char* strip = block.lines.of_panel(panel);
       for (int group = 0; group < groups; ++group) store(decoded + group * kLanes, FromCodes::scales(strip, group));
@@ -167,6 +169,11 @@ class BlockScaledFormat {
     static SUREFOOT_INLINE Vec scales(const char* strip, int group) { return term(strip + group * kLineBytes, 0); }
   };
 
+  // In a strip. A division would delay the first load of every call.
+  static int groups_of(const KBlock<PackedRow>& block) {
+    return kStripInputs >> std::countr_zero<unsigned>(block.group_inputs);
+  }
+
   // The driver's step is for each line of the packed strip, and the loops here go over the source's lines of terms.
   template <class Source>
   static int prefetch_step_of(const KBlock<PackedRow>& block, int groups) {
@@ -177,10 +184,9 @@ class BlockScaledFormat {
   template <int Rows, int Width, class Source>
   [[gnu::noinline]] static void micro_kernel(const KBlock<PackedRow>& block) {
     constexpr bool kFromCopy = std::is_same_v<Source, FromCopy>;
-    const ptrdiff_t panel_bytes = block.lines.panel_bytes,
-                    stride = kFromCopy ? kDecodedLines * kLineBytes : panel_bytes;
-    const int groups = kStripInputs / block.group_inputs,
-              group_lines = block.group_inputs / Terms::kInputs / Source::kLineTerms;
+    const ptrdiff_t panel_bytes = block.lines.panel_bytes;
+    const ptrdiff_t stride = kFromCopy ? kDecodedLines * kLineBytes : panel_bytes;
+    const int groups = groups_of(block), group_lines = block.group_inputs / Terms::kInputs / Source::kLineTerms;
     const int prefetch_step = prefetch_step_of<Source>(block, groups);
     const char* const strip = kFromCopy ? reinterpret_cast<const char*>(block.decoded) : block.lines.line;
     const char* line = strip + Source::scale_lines(groups) * kLineBytes;
