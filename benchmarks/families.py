@@ -33,7 +33,7 @@ def decode(llm: LLM, tokens: int) -> float:
 
 def bytes_a_token(llm: LLM) -> int:
     """Of the weights that the matmuls of one eager step read, without their padding."""
-    runner, sizes = llm._engine.runner, []
+    runner, sizes = llm._engine.core.runner, []
 
     def note(weight: Weight, matrices: int = 1) -> None:
         row_bytes = weight.scaled.row_bytes(weight.inputs) if weight.scaled else weight.inputs * weight.data.itemsize
@@ -58,7 +58,7 @@ def row(name: str, mode: str) -> str:
             limits = [measure().read_gb_per_s]
             seconds = statistics.median(decode(llm, TOKENS) / TOKENS for _ in range(TURNS))
             limit = statistics.mean([*limits, measure().read_gb_per_s])
-            with llm._engine.runner.backend.time_ops() as times:
+            with llm._engine.core.runner.backend.time_ops() as times:
                 profiled = decode(llm, TOKENS)
             breaks = llm.graph_report()["runners"]["target"]["breaks_per_graph"]
             size = bytes_a_token(llm)

@@ -10,7 +10,7 @@ from surefoot.errors import ConfigError, EngineError, RequestError, SurefootErro
 from surefoot.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from surefoot.engine.lora import LoRARequest
+    from surefoot.frontend.lora import LoRARequest
     from surefoot.llm import LLM
     from surefoot.outputs import CompletionOutput, Logprob, RequestOutput
     from surefoot.sampling_params import SamplingParams, StructuredOutputsParams
@@ -32,7 +32,7 @@ __all__ = [
 # Imported on first use, so that `surefoot --help` does not wait for torch.
 _HOMES = {
     "LLM": "surefoot.llm",
-    "LoRARequest": "surefoot.engine.lora",
+    "LoRARequest": "surefoot.frontend.lora",
     "SamplingParams": "surefoot.sampling_params",
     "StructuredOutputsParams": "surefoot.sampling_params",
     "CompletionOutput": "surefoot.outputs",

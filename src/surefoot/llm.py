@@ -3,39 +3,38 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from numbers import Integral
 from types import TracebackType
 from typing import Any, Self
 
 from tqdm import tqdm
 
-from surefoot.checkpoint.lora import LoRAAdapter
 from surefoot.config.options import EngineOptions
-from surefoot.engine.core import EngineCore
-from surefoot.engine.lora import KnownLoRAs, LoRARequest
-from surefoot.engine.streaming import stream_updates
 from surefoot.errors import EngineError, RequestError
-from surefoot.multimodal.inputs import Prompt as EncodedPrompt
-from surefoot.outputs import CompletionOutput, RequestOutput, append_delta
+from surefoot.frontend.chat import ChatRequest
+from surefoot.frontend.client import InprocClient
+from surefoot.frontend.input_processor import RequestOptions
+from surefoot.frontend.lora import KnownLoRAs, LoadedLoRA, LoRARequest
+from surefoot.frontend.output_processor import RequestState
+from surefoot.outputs import RequestOutput, append_delta
 from surefoot.sampling_params import SamplingParams
-from surefoot.scheduler.request import Request
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 LoRAs = LoRARequest | Sequence[LoRARequest | None] | None
-_Encoded = Sequence[int] | EncodedPrompt
 
 
 class LLM:
     """A loaded model. The keywords are the flags of `surefoot serve`, with underscores."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine = EngineCore(EngineOptions.from_keywords(model, options))
+        self._engine = InprocClient.open(EngineOptions.from_keywords(model, options))
         self._close = weakref.finalize(self, self._engine.close)
-        self._known_loras = KnownLoRAs(self._engine.loras)
-        self._turn = threading.Lock()
+        self._known_loras = KnownLoRAs(self._engine.load_lora)
+        self._lock = threading.Lock()
         self._process = os.getpid()
 
     def generate(
@@ -49,7 +48,13 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continues each prompt: a string, a list of ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`."""
         encoded = [self._encode(prompt) for prompt in _each_prompt(prompts)]
-        return self._run(encoded, sampling_params, use_tqdm, lora_request, priority)
+        each = zip(encoded, self._settings(len(encoded), sampling_params, lora_request, priority), strict=True)
+        states: list[RequestState] = []
+        # Neighbours with the same settings have them checked once.
+        for _, alike in groupby(each, lambda pair: id(pair[1])):
+            prompts_alike, settings = zip(*alike, strict=True)
+            states += self._engine.inputs.requests([token_ids for _, token_ids in prompts_alike], *settings[0])
+        return self._run(states, [text for text, _ in encoded], use_tqdm)
 
     def chat(
         self,
@@ -65,13 +70,16 @@ class LLM:
         """Replies to one conversation, or to each of a list of them."""
         several = isinstance(messages, list | tuple) and len(messages) > 0 and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
-        prompts = []
-        for conversation in conversations:
-            chat = self._engine.tokenizer.read_chat(
-                conversation, add_generation_prompt, continue_final_message, chat_template_kwargs
+        settings, states = self._settings(len(conversations), sampling_params, lora_request), []
+        for conversation, (params, options) in zip(conversations, settings, strict=True):
+            chat = ChatRequest(
+                messages=conversation,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                template_kwargs=chat_template_kwargs,
             )
-            prompts.append((chat.text, self._engine.intake.encode_chat(chat)))
-        return self._run(prompts, sampling_params, use_tqdm, lora_request)
+            states.append(self._engine.inputs.chat(chat, params, options))
+        return self._run(states, [state.prompt_text for state in states], use_tqdm)
 
     def graph_report(self) -> dict[str, Any]:
         """What was captured and why, and by which path the steps so far ran."""
@@ -93,7 +101,7 @@ class LLM:
         if isinstance(prompt, Mapping) and set(prompt) in ({"prompt"}, {"prompt_token_ids"}):
             (prompt,) = prompt.values()
         if isinstance(prompt, str):
-            return prompt, self._engine.intake.encode(prompt)
+            return prompt, self._engine.inputs.encode(prompt)
         if isinstance(prompt, list | tuple):
             return None, prompt
         raise RequestError(
@@ -102,70 +110,53 @@ class LLM:
             "prompt",
         )
 
-    def _run(
-        self,
-        prompts: Sequence[tuple[str | None, _Encoded]],
-        params: Params,
-        progress: bool,
-        lora_request: LoRAs,
-        priority: Sequence[int] | None = None,
-    ) -> list[RequestOutput]:
-        if os.getpid() != self._process:
-            raise EngineError("This LLM was made before a fork, which its threads did not survive. Make a new one.")
-        results = []
-        homes: dict[Request, RequestOutput] = {}
-        requests = self._requests(
-            [ids for _, ids in prompts], params, priority, self._loras(lora_request, len(prompts))
-        )
-        for (text, _), choices in zip(prompts, requests, strict=True):
-            outputs = [CompletionOutput(choice.reply.index) for choice in choices]
-            first = choices[0]
-            results.append(RequestOutput(text, first.prompt_token_ids, outputs, prompt_logprobs=first.prompt_logprobs))
-            homes |= dict.fromkeys(choices, results[-1])
-        with self._turn, tqdm(total=len(homes), unit="reply", disable=not progress) as bar:
-            for update in stream_updates(self._engine, list(homes)):
-                result, delta = homes[update.request], update.delta
-                append_delta(result.outputs[delta.index], delta)
-                if delta.index == 0:
-                    result.num_cached_tokens = update.request.cached_tokens
+    def _run(self, states: Sequence[RequestState], texts: Sequence[str | None], progress: bool) -> list[RequestOutput]:
+        prepared = self._engine.prepare(states)
+        replies = {state: state.empty_replies() for state in states}
+        with self._lock, tqdm(total=sum(map(len, replies.values())), unit="reply", disable=not progress) as bar:
+            for update in self._engine.run([prepared]):
+                append_delta(replies[update.state][update.delta.index], update.delta)
                 bar.update(update.final)
-        return results
+        return [
+            RequestOutput(text, state.request.prompt_token_ids, outputs, state.num_cached_tokens, state.prompt_logprobs)
+            for text, (state, outputs) in zip(texts, replies.items(), strict=True)
+        ]
 
-    def _loras(self, given: LoRAs, count: int) -> list[LoRAAdapter | None]:
+    def _loras(self, given: LoRAs, count: int) -> list[LoadedLoRA | None]:
         each: Sequence[Any] = given if isinstance(given, list | tuple) else [given] * count
         if len(each) != count or not all(request is None or isinstance(request, LoRARequest) for request in each):
             raise RequestError(
                 f"lora_request must be a LoRARequest, or a list of {count} with None for the base.", "lora_request"
             )
         paths = [request.lora_path if request else None for request in each]
-        read = {path: self._known_loras.read(path, "lora_request") for path in dict.fromkeys(paths) if path is not None}
+        read = {path: self._known_loras.load(path, "lora_request") for path in dict.fromkeys(paths) if path is not None}
         return [None if path is None else read[path] for path in paths]
 
-    def _requests(
-        self,
-        prompts: Sequence[_Encoded],
-        params: Params,
-        priority: Sequence[int] | None,
-        loras: Sequence[LoRAAdapter | None],
-    ) -> Iterable[list[Request]]:
+    def _settings(
+        self, count: int, params: Params, lora_request: LoRAs, priority: Sequence[int] | None = None
+    ) -> list[tuple[SamplingParams, RequestOptions]]:
+        """For each prompt. It is one object where all have the same."""
+        if os.getpid() != self._process:
+            raise EngineError("This LLM was made before a fork, which its threads did not survive. Make a new one.")
+        loras = self._loras(lora_request, count)
         if params is None:
-            params = SamplingParams(**self._engine.sampling_defaults)
+            params = self._engine.inputs.sampling_params({})
         if priority is None:
             if not isinstance(params, Sequence) and len(set(loras)) == 1:
-                return self._engine.intake.requests_for_each(prompts, params, lora=loras[0])
-            priority = [0] * len(prompts)
-        if not isinstance(priority, Sequence) or len(priority) != len(prompts):
-            raise RequestError(f"priority must be a list of {len(prompts)} integers, one for each prompt.", "priority")
+                return [(params, RequestOptions(lora=loras[0]))] * count
+            priority = [0] * count
+        if not isinstance(priority, Sequence) or len(priority) != count:
+            raise RequestError(f"priority must be a list of {count} integers, one for each prompt.", "priority")
         if not isinstance(params, Sequence):
-            params = [params] * len(prompts)
-        if len(params) != len(prompts):
+            params = [params] * count
+        if len(params) != count:
             raise RequestError(
-                f"There are {len(prompts)} prompts and {len(params)} sampling_params. Give one for all, or one each.",
+                f"There are {count} prompts and {len(params)} sampling_params. Give one for all, or one each.",
                 "sampling_params",
             )
         return [
-            self._engine.intake.requests(prompt, own_params, priority=own_priority, lora=lora)
-            for prompt, own_params, own_priority, lora in zip(prompts, params, priority, loras, strict=True)
+            (own_params, RequestOptions(own_priority, lora=lora))
+            for own_params, own_priority, lora in zip(params, priority, loras, strict=True)
         ]
 
 

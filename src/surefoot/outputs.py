@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, overload
 
 FinishReason = Literal["stop", "length"]
+PackedLogprobs = tuple[bytes, bytes]  # The two arrays of a `FlatLogprobs`, as a message carries them.
 
 _TEXT_PIECE_LENGTH = 1024
 
@@ -39,6 +40,13 @@ class FlatLogprobs(Sequence[_Entry]):
         """A row of `Samples`."""
         self._logprobs.extend(logprobs)
         self._ids.extend((token_id, *rank_and_ids))
+
+    def packed(self) -> PackedLogprobs:
+        return self._logprobs.tobytes(), self._ids.tobytes()
+
+    def add_packed(self, packed: PackedLogprobs) -> None:
+        self._logprobs.frombytes(packed[0])
+        self._ids.frombytes(packed[1])
 
     def extend(self, other: "FlatLogprobs[_Entry]") -> None:
         self._logprobs += other._logprobs
@@ -98,6 +106,10 @@ class FlatLogprobs(Sequence[_Entry]):
 
 ReplyLogprobs = FlatLogprobs[dict[int, Logprob]]
 PromptLogprobs = FlatLogprobs[dict[int, Logprob] | None]
+
+
+def logprobs_per_token(alternatives: int | None) -> int:
+    return 0 if alternatives is None else 1 + alternatives
 
 
 class _PiecedText:

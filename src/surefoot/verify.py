@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from surefoot.config.options import EngineOptions
-from surefoot.engine.core import EngineCore
-from surefoot.engine.hearing import AudioProcessor
+from surefoot.frontend.client import InprocClient
+from surefoot.multimodal.audio.processor import AudioProcessor
 from surefoot.multimodal.inputs import Prompt
 from surefoot.outputs import CompletionOutput, append_delta
 from surefoot.sampling_params import SamplingParams
@@ -45,9 +45,9 @@ class Round:
     varies_drafts: bool = False  # If their number is adaptive. Other rounds take the most.
 
 
-def battery(engine: EngineCore) -> list[Round]:
+def battery(engine: InprocClient) -> list[Round]:
     options = engine.options
-    room = max(1, engine.max_model_len - _REPLY_TOKENS)
+    room = max(1, engine.info.max_model_len - _REPLY_TOKENS)
 
     def prompt(text: str, index: int = 0, length: int | None = None) -> tuple[list[int], SamplingParams]:
         token_ids = engine.tokenizer.encode(text)
@@ -64,7 +64,7 @@ def battery(engine: EngineCore) -> list[Round]:
         return token_ids[:room], params
 
     crowd = [prompt(text, index) for index, text in enumerate(_TEXTS)]
-    long_len = min(max(engine.runner.capacity.max_num_batched_tokens, options.block_size) + 9, _LONGEST_PROMPT)
+    long_len = min(max(engine.core.runner.capacity.max_num_batched_tokens, options.block_size) + 9, _LONGEST_PROMPT)
     long_ids, greedy = prompt(" ".join(_TEXTS), length=long_len)
     rounds = [
         Round("alone", [prompt("It was the first warm day of the year, so we")]),
@@ -74,7 +74,8 @@ def battery(engine: EngineCore) -> list[Round]:
         Round("shared prefix", [(long_ids[: 2 * options.block_size + 1], replace(greedy, temperature=0.8))]),
         Round("preemption", crowd[:2], preempt_at=(2, 5), varies_drafts=True),
     ]
-    if audio_processor := engine.intake.audio_processor:
+    if engine.info.audio:
+        audio_processor = AudioProcessor(engine.info.audio, engine.info.max_model_len)
         spoken = [(_with_noise(audio_processor, ids, params.seed), params) for ids, params in crowd[:2]]
         if all(len(each) <= room for each, _ in spoken):
             rounds.append(Round("audio", spoken, preempt_at=(5,), varies_drafts=True))
@@ -83,9 +84,8 @@ def battery(engine: EngineCore) -> list[Round]:
 
 def _with_noise(audio_processor: AudioProcessor, text_ids: list[int], seed: int | None) -> Prompt:
     """A short clip of it, after the first token."""
-    token_ids, samples = text_ids[:1], np.random.default_rng(seed).random(4000, np.float32) - np.float32(0.5)
-    windows = audio_processor.append(samples, token_ids)
-    return Prompt(token_ids + text_ids[1:], windows)
+    samples = np.random.default_rng(seed).random(4000, np.float32) - np.float32(0.5)
+    return Prompt.join([Prompt(text_ids[:1]), audio_processor.from_samples(samples), Prompt(text_ids[1:])])
 
 
 @dataclass(frozen=True)
@@ -139,12 +139,12 @@ def reference_options(options: EngineOptions) -> EngineOptions:
 
 def verify(options: EngineOptions) -> Verdict:
     """Raises if any graph fails its self-check."""
-    with closing(EngineCore(options)) as engine:
-        engine.runner.check_all()
+    with closing(InprocClient.open(options)) as engine:
+        engine.core.runner.check_all()
         rounds = battery(engine)
         results = [_play(engine, round_) for round_ in rounds]
         report, acceptance, paths = engine.graph_report(), engine.stats().acceptance, list(_uses(engine))
-        context = engine.max_model_len
+        context = engine.info.max_model_len
     # The two engines need not fit in memory together.
     del engine
     gc.collect()
@@ -153,7 +153,7 @@ def verify(options: EngineOptions) -> Verdict:
     # Whole prompts in one step where the battery's are chunked, so that chunking is put to the test too.
     longest = max(len(token_ids) for round_ in rounds for token_ids, _ in round_.prompts)
     plain = replace(reference_options(options), max_model_len=context, max_num_batched_tokens=longest)
-    with closing(EngineCore(plain)) as reference:
+    with closing(InprocClient.open(plain)) as reference:
         differences = [
             _first_difference(round_.name, result.replies, _play(reference, replace(round_, preempt_at=())).replies)
             for round_, result in zip(rounds, results, strict=True)
@@ -175,7 +175,7 @@ def verify(options: EngineOptions) -> Verdict:
     )
 
 
-def _uses(engine: EngineCore) -> Counter[tuple[str, str]]:
+def _uses(engine: InprocClient) -> Counter[tuple[str, str]]:
     """How often each fast path has run so far, by its name and unit."""
     stats = engine.stats()
     uses = Counter[tuple[str, str]]()
@@ -195,26 +195,25 @@ def _uses(engine: EngineCore) -> Counter[tuple[str, str]]:
     return uses
 
 
-def _play(engine: EngineCore, round_: Round) -> _Result:
+def _play(engine: InprocClient, round_: Round) -> _Result:
     before = _uses(engine)
-    if engine.drafting:
+    if engine.core.drafting:
         # Left to itself, it might choose no drafts at all.
-        most = engine.runner.capacity.num_drafts
-        engine.drafting.dictate((most, 0, 0, 1, most) if round_.varies_drafts else (most,))
-    requests = [request for prompt in round_.prompts for request in engine.intake.requests(*prompt)]
-    replies = {request: CompletionOutput(request.reply.index) for request in requests}
-    for request in requests:
-        engine.add(request)
+        most = engine.core.runner.capacity.num_drafts
+        engine.core.drafting.dictate((most, 0, 0, 1, most) if round_.varies_drafts else (most,))
+    states = [state for prompt, params in round_.prompts for state in engine.inputs.requests([prompt], params)]
+    replies = {state: state.empty_replies() for state in states}
+    engine.add(engine.prepare(states))
     steps = 0
-    while engine.has_work:
-        for update in engine.step():
+    while engine.core.has_work:
+        for update in engine.outputs():
             if update.error:
                 raise update.error
-            append_delta(replies[update.request], update.delta)
+            append_delta(replies[update.state][update.delta.index], update.delta)
         steps += 1
         if steps in round_.preempt_at:
-            engine.preempt_newest()
-    return _Result(list(replies.values()), _uses(engine) - before)
+            engine.core.preempt_newest()
+    return _Result([reply for each in replies.values() for reply in each], _uses(engine) - before)
 
 
 def _first_difference(

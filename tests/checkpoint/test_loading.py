@@ -146,7 +146,7 @@ def store_a_head_that_differs_in_its_last_rows(tensors):
 
 def facts(model, **flags):
     with engine_for(model, enforce_eager=True, max_num_seqs=2, **flags) as engine:
-        return engine.fingerprint, engine.weights_digest, play(engine, crowd(2))
+        return engine.info.fingerprint, engine.info.weights_digest, play(engine, crowd(2))
 
 
 def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(tmp_path, edit, folder, backend, caplog):
@@ -166,7 +166,7 @@ def test_ranks_agree_on_a_head_that_differs_in_the_share_of_one(tmp_path):
     prompts = [(*prompt, write_adapter(tmp_path / "adapter", model, modules=("lm_head",))) for prompt in crowd(2)]
     with engine_for(model, enforce_eager=True, tensor_parallel_size=2, enable_lora=True, max_num_seqs=2) as engine:
         assert play(engine, prompts) == reference(model, prompts, enable_lora=True)
-        assert engine.fingerprint == facts(model)[0]
+        assert engine.info.fingerprint == facts(model)[0]
 
 
 def test_a_tied_table_is_held_once_however_it_is_stored(tmp_path, backend):

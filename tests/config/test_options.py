@@ -79,5 +79,5 @@ def test_a_model_too_big_for_memory(tiny, monkeypatch):
 
 def test_a_small_cache_shortens_the_default_context_and_says_so(tiny, caplog):
     with engine_for(tiny, kv_cache_memory_bytes=3 * 16 * 256) as engine:
-        assert engine.max_model_len == 48
+        assert engine.info.max_model_len == 48
     assert "the context is limited to that" in caplog.text

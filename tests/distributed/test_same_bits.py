@@ -49,7 +49,7 @@ def test_two_ranks_with_an_adapter_and_a_drafter(architecture, tmp_path):
         assert_every_rank_ran_the_same_steps(engine, 2)
         assert engine.stats().acceptance.accepted_tokens > 15
         with engine_for(model, enforce_eager=True) as alone:
-            assert engine.fingerprint == alone.fingerprint
+            assert engine.info.fingerprint == alone.info.fingerprint
 
 
 def test_three_ranks_share_two_key_heads_with_quantized_weights_and_no_graphs():
@@ -71,7 +71,7 @@ def test_grammars_prompt_scores_prefix_hits_and_a_block_drafter(tiny, tmp_path):
     runs = []
     for size in (1, 2):
         with LLM(tiny, tensor_parallel_size=size, speculative_config=drafter, **SMALL) as llm:
-            llm._engine.runner.check_all()
+            llm._engine.core.runner.check_all()
             # Counted before any grammar: a request whose mask comes late goes without drafts for a while.
             unguided = llm.generate([random_ids(9, seed) for seed in range(2)], settings[1:])
             acceptance = llm._engine.stats().acceptance

@@ -5,10 +5,19 @@ import math
 import pytest
 from safetensors.torch import load_file, save_file
 
-from support.engines import crowd, engine_for, make_requests, params, play, reference, run_to_the_end
+from support.engines import (
+    client_of,
+    crowd,
+    engine_for,
+    make_requests,
+    params,
+    play,
+    reference,
+    run_to_the_end,
+    states_for,
+)
 from support.tiny import write_tiny_llama
 from surefoot import EngineError
-from surefoot.engine.streaming import stream_updates
 
 
 def fail_on_calls(owner, name, calls):
@@ -69,7 +78,8 @@ def test_logits_that_are_not_finite_fail_that_request_alone(tmp_path):
 
 def test_an_interruption_leaves_the_engine_usable(tiny):
     with engine_for(tiny) as engine:
-        updates = stream_updates(engine, make_requests(engine, crowd(5)))
+        client = client_of(engine)
+        updates = client.run([client.prepare(states_for(client, crowd(5)))])
         next(updates)
         with pytest.raises(KeyboardInterrupt):
             updates.throw(KeyboardInterrupt())

@@ -11,7 +11,7 @@ from support.tiny import write_tiny_llama
 
 def fingerprint(model, **flags):
     with engine_for(model, **{"enforce_eager": True, "max_num_seqs": 2} | flags) as engine:
-        return engine.fingerprint
+        return engine.info.fingerprint
 
 
 def test_fast_paths_and_the_place_of_the_files_do_not_change_it(tiny, tmp_path, monkeypatch):
@@ -47,7 +47,7 @@ def test_each_thing_that_can_change_an_answer_changes_it(tiny, tmp_path):
 def test_digests_follow_the_content_and_not_the_place(tiny, tmp_path):
     def digests(model, **flags):
         with engine_for(model, enforce_eager=True, max_num_seqs=2, **flags) as engine:
-            return {"weights": engine.weights_digest, **engine.tokenizer.digests}
+            return {"weights": engine.info.weights_digest, **engine.tokenizer.digests}
 
     def changed(found):
         return [name for name in found if found[name] != expected[name]]

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.engines import MODES, engine_for, make_requests, params, random_ids, reference
+from support.engines import MODES, engine_for, make_requests, params, random_ids, reference, step
 from support.tiny import write_tiny_llama
 from surefoot.outputs import CompletionOutput, append_delta
 
@@ -47,19 +47,21 @@ def test_random_traffic(tiny, drafters, seed):
     prompts = [random_prompt(generator, index) for index in range(24)]
     with engine_for(tiny, generator.choice(MODES), **flags) as engine:
         if drafter:
-            engine.drafting.dictate([random.Random(seed + step // 3).choice([0, 0, 1, 2, 17]) for step in range(100)])
-        replies = {request: CompletionOutput(request.reply.index) for request in make_requests(engine, prompts)}
+            engine.drafting.dictate([random.Random(seed + at // 3).choice([0, 0, 1, 2, 17]) for at in range(100)])
+        replies = {request: CompletionOutput(request.index) for request in make_requests(engine, prompts)}
         arriving, live, aborted = list(replies), [], set()
         while arriving or engine.has_work:
             while arriving and generator.random() < 0.5:
                 live.append(arriving.pop(0))
                 engine.add(live[-1])
             if live and generator.random() < 0.03:
-                aborted.add(victim := live.pop(generator.randrange(len(live))))
-                engine.abort(victim)
+                victim = live[generator.randrange(len(live))]
+                aborted.update(request for request in live if request.id == victim.id)
+                live = [request for request in live if request not in aborted]
+                engine.abort([victim.id])
             if generator.random() < 0.03:
                 engine.preempt_newest()
-            for update in engine.step():
+            for update in step(engine):
                 assert update.request in live and update.error is None
                 append_delta(replies[update.request], update.delta)
                 if update.final:

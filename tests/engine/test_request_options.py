@@ -2,10 +2,20 @@
 
 import pytest
 
-from support.engines import crowd, engine_for, make_requests, params, play, random_ids, reference, run_to_the_end
+from support.engines import (
+    crowd,
+    engine_for,
+    make_requests,
+    params,
+    play,
+    random_ids,
+    reference,
+    run_to_the_end,
+    step,
+    stream_updates,
+)
 from surefoot import LLM, RequestError, SamplingParams
-from surefoot.engine import intake
-from surefoot.engine.streaming import stream_updates
+from surefoot.frontend import input_processor
 from surefoot.outputs import CompletionOutput, append_delta
 from surefoot.scheduler import scheduler
 
@@ -17,8 +27,8 @@ def llm(tiny):
 
 
 def test_a_lower_priority_goes_first_and_equals_keep_their_order(llm, tiny):
-    priorities, engine = [3, 0, -1, 0, 3], llm._engine
-    requests = [engine.intake.requests(*prompt, priority=p)[0] for prompt, p in zip(crowd(5), priorities, strict=True)]
+    priorities, engine = [3, 0, -1, 0, 3], llm._engine.core
+    requests = [make_requests(engine, [prompt], priority=p)[0] for prompt, p in zip(crowd(5), priorities, strict=True)]
     finished = [requests.index(update.request) for update in stream_updates(engine, requests) if update.final]
     assert finished == [2, 1, 3, 0, 4]
     results = llm.generate(*map(list, zip(*crowd(5), strict=True)), priority=priorities)
@@ -30,11 +40,11 @@ def test_a_full_cache_preempts_the_highest_priority_number(tiny, later_priority,
     prompts = [(random_ids(10, index), params(index, max_tokens=40)) for index in range(2)]
     with engine_for(tiny, num_gpu_blocks_override=4, max_num_seqs=2) as engine:
         first, later = (
-            engine.intake.requests(*p, priority=n)[0] for p, n in zip(prompts, (0, later_priority), strict=True)
+            make_requests(engine, [p], priority=n)[0] for p, n in zip(prompts, (0, later_priority), strict=True)
         )
         replies, finished = {first: CompletionOutput(0), later: CompletionOutput(0)}, []
         engine.add(first)
-        updates = engine.step()
+        updates = step(engine)
         for update in [*updates, *stream_updates(engine, [later])]:
             append_delta(replies[update.request], update.delta)
             finished += [update.request] * update.final
@@ -45,8 +55,8 @@ def test_a_full_cache_preempts_the_highest_priority_number(tiny, later_priority,
 
 def test_only_requests_with_the_same_salt_share_a_prefix(llm):
     def cached(salt):
-        requests = llm._engine.intake.requests(random_ids(40, 77), params(max_tokens=1), cache_salt=salt)
-        list(stream_updates(llm._engine, requests))
+        requests = make_requests(llm._engine.core, [(random_ids(40, 77), params(max_tokens=1))], cache_salt=salt)
+        list(stream_updates(llm._engine.core, requests))
         return requests[0].cached_tokens
 
     assert [cached(salt) for salt in ("a", None, "b", "\ud800", "a", None)] == [0, 0, 0, 0, 32, 32]
@@ -76,7 +86,7 @@ def test_a_choice_takes_over_the_prefill_of_one_that_is_aborted(tiny):
         first, *others = make_requests(engine, prompts)
         engine.add(first)
         engine.step()
-        engine.abort(first)
+        engine.abort([first.id])
         assert run_to_the_end(engine, others) == (reference(tiny, prompts)[1:], {})
     assert [request.cached_tokens for request in others] == [32, 96]
 
@@ -93,8 +103,8 @@ def test_a_step_admits_a_bounded_number_of_cached_tokens(tiny, monkeypatch, limi
 
 def test_what_grows_with_a_request_is_made_once_for_its_choices(llm):
     costly = params(n=2, allowed_token_ids=range(320), logit_bias={5: 1}, bad_words=["xy"], max_tokens=2)
-    first, second = requests = llm._engine.intake.requests(random_ids(40, 78), costly)
-    list(stream_updates(llm._engine, requests))
+    first, second = requests = make_requests(llm._engine.core, [(random_ids(40, 78), costly)])
+    list(stream_updates(llm._engine.core, requests))
     assert first.rules is second.rules
     assert [id(each) for each in first.block_hashes] == [id(each) for each in second.block_hashes] != []
 
@@ -102,9 +112,9 @@ def test_what_grows_with_a_request_is_made_once_for_its_choices(llm):
 def test_one_salt_can_neither_follow_nor_advance_the_seeds_of_another(tiny, monkeypatch):
     def seeds(salts, **flags):
         with engine_for(tiny, enforce_eager=True, **flags) as engine:
-            return [engine.intake.requests([5], SamplingParams(), cache_salt=salt)[0].seed for salt in salts]
+            return [make_requests(engine, [([5], SamplingParams())], cache_salt=salt)[0].seed for salt in salts]
 
-    monkeypatch.setattr(intake, "MAX_SEEDED_SALTS", 2)
+    monkeypatch.setattr(input_processor, "MAX_SEEDED_SALTS", 2)
     alone, mixed = seeds(["a", "a", "b", "c"], seed=0), seeds(["b", "a", None, "b", "a", "c"], seed=0)
     assert alone[:3] == [mixed[1], mixed[4], mixed[0]]
     assert len({*mixed, alone[3], *seeds([None]), *seeds([None])}) == 9
@@ -127,7 +137,7 @@ def test_one_salt_can_neither_follow_nor_advance_the_seeds_of_another(tiny, monk
 )
 def test_refusals(llm, options, keywords, message):
     with pytest.raises(RequestError, match=message) as refusal:
-        llm._engine.intake.requests([5], SamplingParams(**options), **keywords)
+        make_requests(llm._engine.core, [([5], SamplingParams(**options))], **keywords)
     assert refusal.value.param in options | keywords
 
 

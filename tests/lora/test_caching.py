@@ -5,15 +5,17 @@ import time
 from support.adapters import write_adapter
 from support.engines import params
 from surefoot import LLM, LoRARequest
-from surefoot.engine import lora
+from surefoot.frontend import lora
 
 
 def test_only_changed_files_are_read_again(tiny, tmp_path, monkeypatch):
     request = LoRARequest("a", 1, write_adapter(tmp_path, tiny))
     with LLM(tiny, enable_lora=True, enforce_eager=True) as llm:
+        held = llm._engine.core._loaded_loras
 
         def read_and_reply():
-            return llm._loras(request, 1)[0], llm.generate("a", params(), lora_request=request)[0].outputs
+            (loaded,) = llm._loras(request, 1)
+            return held[loaded.id], llm.generate("a", params(), lora_request=request)[0].outputs
 
         monkeypatch.setattr(lora, "_SETTLING_NANOSECONDS", 10**12)
         assert read_and_reply()[0] is not read_and_reply()[0]  # So new that a change might not show.

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.adapters import write_adapter
+from support.chats import encode_chat
 from support.engines import CYCLE, FIXED_DRAFTS, engine_for, params, play, random_ids, reference
 from support.families import tiny_family, write_family
 from support.families.deepseek_v4 import ARCHITECTURE
@@ -53,7 +54,7 @@ def test_a_release_has_no_chat_template_and_gets_ours(tmp_path):
 
     def render(messages, **options):
         return (
-            tokenizer.decode(tokenizer.encode_chat(messages, **options)).replace("\uff5c", "|").replace("\u2581", "_")
+            tokenizer.decode(encode_chat(tokenizer, messages, **options)).replace("\uff5c", "|").replace("\u2581", "_")
         )
 
     earlier = "<|begin_of_sentence|>S<|User|>a\n\nb<|Assistant|></think>c<|end_of_sentence|><|User|>d<|Assistant|>"

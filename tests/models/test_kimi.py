@@ -20,6 +20,7 @@ from support.engines import (
     play,
     random_ids,
     reference,
+    stream_updates,
 )
 from support.families import tiny_family, write_family
 from support.families.building import save
@@ -30,7 +31,6 @@ from support.scaled_weights import MXFP4_CONFIG, ROUTED_EXPERTS, compressed_mxfp
 from surefoot import LLM, ConfigError
 from surefoot.config.options import EngineOptions
 from surefoot.engine.core import EngineCore
-from surefoot.engine.streaming import stream_updates
 
 QUICK = {"dtype": "float32", "prompt_len": 70, "cudagraph_capture_sizes": [64]}
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_sizes": [28]}

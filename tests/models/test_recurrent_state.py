@@ -3,7 +3,7 @@
 import pytest
 from safetensors.torch import load_file, save_file
 
-from support.engines import crowd, engine_for, make_requests, params, play, random_ids, reference
+from support.engines import crowd, engine_for, make_requests, params, play, random_ids, reference, step
 from support.families import tiny_family, write_family
 from surefoot.engine import memory
 from surefoot.outputs import CompletionOutput, append_delta
@@ -109,9 +109,9 @@ def test_a_row_that_an_abort_frees_mid_step_starts_afresh(model):
         engine.add(dropped)
         engine.add(kept)
         engine.step()
-        engine.abort(dropped)
+        engine.abort([dropped.id])
         reply = CompletionOutput(0)
         while engine.has_work:
-            for update in engine.step():
+            for update in step(engine):
                 append_delta(reply, update.delta)
     assert [reply] == reference(model, crowd(2)[1:])

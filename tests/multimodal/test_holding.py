@@ -16,8 +16,9 @@ FILE = as_file(sound(1, rate=192000), 192000)
 # Cycles are never collected. SIGUSR1 logs the files and features that are held, and SIGUSR2 stops or resumes decoding.
 WATCHED = f"""
 import gc, logging, signal, threading, tracemalloc
-from surefoot.engine import hearing, prompt
-log, going, decode, window = logging.getLogger("surefoot"), threading.Event(), hearing.decode, prompt.AudioWindow
+from surefoot.multimodal.audio import processor
+log, going = logging.getLogger("surefoot"), threading.Event()
+decode, window = processor.decode, processor.MultiModalFeature
 def held(*_):
     files = sum(trace.size >= {len(FILE)} for trace in tracemalloc.take_snapshot().traces)
     log.info("held: %d files, %d windows", files, window.count)
@@ -25,9 +26,9 @@ def slowly(*arguments):
     gc.disable(), tracemalloc.is_tracing() or tracemalloc.start(), log.info("decoding"), going.wait()
     return decode(*arguments)
 def counted(step, then):
-    return lambda *arguments: setattr(window, "count", window.count + step) or then(*arguments)
+    return lambda *given, **named: setattr(window, "count", window.count + step) or then(*given, **named)
 window.count, window.__init__, window.__del__ = 0, counted(1, window.__init__), counted(-1, id)
-hearing.decode = slowly
+processor.decode = slowly
 going.set()
 signal.signal(signal.SIGUSR1, held)
 signal.signal(signal.SIGUSR2, lambda *_: (going.clear() if going.is_set() else going.set(), log.info("switched")))

@@ -5,6 +5,7 @@ import json
 import random
 import sys
 from importlib.resources import files
+from types import SimpleNamespace
 
 import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
@@ -16,8 +17,10 @@ from support.families import tiny_family
 from support.families.voxtral import VOXTRAL, write_tekken
 from surefoot import LLM, ConfigError, RequestError, SamplingParams
 from surefoot.checkpoint.config import Config
-from surefoot.engine.hearing import AudioProcessor
+from surefoot.config.options import EngineOptions
+from surefoot.frontend.input_processor import InputProcessor
 from surefoot.multimodal.audio.config import AudioConfig
+from surefoot.multimodal.audio.processor import AudioProcessor
 from surefoot.multimodal.inputs import Clip
 from surefoot.tokenizer.mistral import transcription
 from surefoot.tokenizer.tokenizer import Tokenizer
@@ -43,7 +46,8 @@ def both(tmp_path_factory):
 
 
 def ids_of(tokenizer, chat):
-    return AudioProcessor(AudioConfig.read(Config({}), 24), tokenizer, 32768).prompt(chat.pieces, "messages").token_ids
+    info = SimpleNamespace(audio=AudioConfig.read(Config({}), 24), max_model_len=32768, vocab_size=WORDS)
+    return InputProcessor(info, tokenizer, EngineOptions(model="unused")).encode_chat(chat).token_ids
 
 
 def test_text(both):
@@ -89,10 +93,10 @@ def test_transcriptions(both, language):
     assert ids_of(ours, transcription(Clip(LONG, "file"), language, "")) == theirs.encode_transcription(request).tokens
 
 
-def test_a_prompt_has_at_most_forty_minutes(both):
-    audio_processor = AudioProcessor(AudioConfig.read(Config({}), 24), both[0], 1 << 17)
+def test_a_prompt_has_at_most_forty_minutes():
+    audio_processor = AudioProcessor(AudioConfig.read(Config({}), 24), 1 << 17)
     with pytest.raises(RequestError, match="a prompt may have 2,400 s"):
-        audio_processor.prompt([Clip(as_file(sound(2401, rate=1000), 1000, "FLAC"), "file")], "file")
+        audio_processor.process([Clip(as_file(sound(2401, rate=1000), 1000, "FLAC"), "file")], 1 << 17, "file")
 
 
 def test_a_released_folder_and_a_fine_tune_with_a_template(tmp_path):

@@ -15,8 +15,10 @@ from support.engines import (
     MODES,
     PATHS,
     REFERENCE,
+    client_of,
     engine_for,
     hold_device_for_two_steps,
+    make_requests,
     params,
     paths_taken,
     play,
@@ -53,7 +55,7 @@ def model():
 @pytest.fixture(scope="module")
 def prompt_of(model):
     with engine_for(model, **REFERENCE) as engine:
-        yield lambda messages: engine.intake.encode_chat(engine.tokenizer.read_chat(messages))
+        yield lambda messages: client_of(engine).inputs.encode_chat(engine.tokenizer.read_chat(messages))
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +162,7 @@ def test_the_prefix_cache_is_keyed_by_the_audio(model, prompt_of):
         for (prompt, hits, encoded), reply in zip(cases, expected, strict=True):
             assert play(engine, [(prompt, params())]) == [reply]
             assert (engine.stats().counters.prefix_cache_hits, windows(engine)) == (hits, encoded)
-        salted = engine.intake.requests(first, params(), cache_salt="mine")
+        salted = make_requests(engine, [(first, params())], cache_salt="mine")
         assert run_to_the_end(engine, salted) == (expected[:1], {}) and windows(engine) == (6, 1)
         engine.reset()
         assert play(engine, [(first, params())]) == expected[:1] and windows(engine) == (8, 1)

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from support.audio import as_file, input_audio, saying, sound
-from support.engines import REFERENCE, engine_for, play
+from support.engines import REFERENCE, client_of, engine_for, play
 from support.families import tiny_family
 from support.families.voxtral import VOXTRAL, WINDOW_TOKENS
 from support.serving import events, serving
@@ -44,7 +44,7 @@ def expected():
         def text(*pieces, **sampling):
             opening = [*map(Marker, ("<s>", "[INST]", "[BEGIN_AUDIO]")), Clip(FILE, "file")]
             rest = [Marker(piece) if piece.startswith("[") else piece for piece in pieces]
-            prompt = engine.intake.encode_chat(Chat.of(opening + rest))
+            prompt = client_of(engine).inputs.encode_chat(Chat.of(opening + rest))
             return play(engine, [(prompt, SamplingParams(**GREEDY | sampling))])[0].text
 
         yield text

@@ -10,7 +10,7 @@ import torch
 from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration, WhisperTokenizer
 
 from support.audio import saying, sound
-from support.engines import engine_for, params, play
+from support.engines import client_of, engine_for, params, play
 from support.families.building import BASE, noisy_model
 from support.families.voxtral import VOXTRAL, write_tiny_tekken
 from surefoot.multimodal.audio.decoding import decode
@@ -51,7 +51,10 @@ def test_the_encoder(speech, tmp_path):
     model.save_pretrained(tmp_path)
     write_tiny_tekken(tmp_path)
     with engine_for(tmp_path, enforce_eager=True) as engine:
-        play(engine, [(engine.intake.encode_chat(engine.tokenizer.read_chat(saying(speech))), params(max_tokens=1))])
+        play(
+            engine,
+            [(client_of(engine).inputs.encode_chat(engine.tokenizer.read_chat(saying(speech))), params(max_tokens=1))],
+        )
         found = engine.runner._encoders["target"]._frames.scratch[Scratch("normed", 384)].cpu()[None]
     with torch.no_grad():
         features = torch.tensor(their_features(decode(speech, 16000, 480_000), 80))

@@ -97,7 +97,7 @@ def test_two_ranks_cut_through_tiles_and_take_an_adapter(mixed, tmp_path):
         assert replies == reference(mixed, prompts, enable_lora=True)
         assert [same == own for same, own in zip(reference(mixed, crowd(4)), replies, strict=False)] == [True, False]
         with engine_for(mixed, enforce_eager=True) as alone:
-            assert engine.fingerprint == alone.fingerprint
+            assert engine.info.fingerprint == alone.info.fingerprint
 
 
 def test_a_scale_is_part_of_the_fingerprint(mixed, tmp_path):
@@ -114,7 +114,7 @@ def test_stating_fp8_changes_nothing_and_leaves_a_drafter_alone(mixed, tiny):
     with engine_for(mixed, quantization="fp8", speculative_config=drafter, enforce_eager=True) as stated:
         assert play(stated, crowd(1)) == reference(mixed, crowd(1))
         with engine_for(mixed, enforce_eager=True) as plain:
-            assert stated.fingerprint == plain.fingerprint
+            assert stated.fingerprint == plain.info.fingerprint
 
 
 def test_quantization_rounds_only_what_it_shrinks(mixed):
@@ -130,7 +130,7 @@ def test_dummy_weights_have_the_formats_of_the_config(mixed):
     with engine_for(mixed, load_format="dummy", enforce_eager=True) as engine:
         reply = play(engine, crowd(2))[1]
         with engine_for(tiny_family(MOE), load_format="dummy", enforce_eager=True) as plain:
-            assert engine.fingerprint != plain.fingerprint
+            assert engine.info.fingerprint != plain.info.fingerprint
     assert len(set(reply.token_ids)) > 5 and -6 * len(reply.token_ids) < reply.cumulative_logprob < 0
 
 

@@ -96,7 +96,7 @@ def test_fewer_bits_stray_further_and_have_another_fingerprint(tiny):
     fingerprints, logprobs = set(), []
     for quantization in ("none", "int8", "int4"):
         with engine_for(tiny, quantization=quantization, enforce_eager=True) as engine:
-            fingerprints.add(engine.fingerprint)
+            fingerprints.add(engine.info.fingerprint)
             (reply,) = play(engine, [(random_ids(30), params(max_tokens=1, logprobs=20))])
         logprobs.append(torch.tensor(sorted(each.logprob for each in reply.logprobs[0].values())))
     assert len(fingerprints) == 3

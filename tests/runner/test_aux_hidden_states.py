@@ -3,11 +3,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from support.engines import MODES, make_requests, params, random_ids
+from support.engines import MODES, make_requests, params, random_ids, stream_updates
 from support.tiny import write_tiny_llama
 from surefoot.config.options import EngineOptions
 from surefoot.engine.core import EngineCore
-from surefoot.engine.streaming import stream_updates
 
 
 def test_taps_are_the_streams_of_transformers_in_every_mode(tmp_path):

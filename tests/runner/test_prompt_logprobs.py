@@ -5,7 +5,17 @@ import math
 import pytest
 from safetensors.torch import load_file, save_file
 
-from support.engines import FIXED_DRAFTS, REFERENCE, crowd, engine_for, make_requests, params, random_ids, reference
+from support.engines import (
+    FIXED_DRAFTS,
+    REFERENCE,
+    crowd,
+    engine_for,
+    make_requests,
+    params,
+    random_ids,
+    reference,
+    step,
+)
 from support.tiny import write_tiny_llama
 from surefoot import LLM, EngineError, SamplingParams
 from surefoot.outputs import CompletionOutput, append_delta
@@ -29,12 +39,12 @@ def scoring(**overrides):
 
 def run(engine, prompts, preempt_at=()):
     """The replies, and each request's scores as they were at its first update."""
-    replies = {request: CompletionOutput(request.reply.index) for request in make_requests(engine, prompts)}
+    replies = {request: CompletionOutput(request.index) for request in make_requests(engine, prompts)}
     scores, steps = {}, 0
     for request in replies:
         engine.add(request)
     while engine.has_work:
-        for update in engine.step():
+        for update in step(engine):
             scores.setdefault(update.request, list(update.request.prompt_logprobs or ()))
             append_delta(replies[update.request], update.delta)
         if (steps := steps + 1) in preempt_at:

@@ -13,7 +13,11 @@ HELLO = {"role": "user", "content": "Hello"}
 
 def seen(model, variable, *messages, template="", **fields):
     source = f"{{{{ {variable} | tojson }}}}\n\n{{{{ [messages, tools, documents] }}}}{template}"
-    chat = Conversation.parse({"messages": [HELLO, *messages], **fields}).read(Tokenizer.open(str(model), None, source))
+    chat = (
+        Conversation.parse({"messages": [HELLO, *messages], **fields})
+        .chat()
+        .render(Tokenizer.open(str(model), None, source))
+    )
     return json.loads(chat.text.partition("\n")[0])
 
 

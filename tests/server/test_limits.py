@@ -6,15 +6,16 @@ import threading
 import tracemalloc
 from contextlib import ExitStack
 from http.client import HTTPResponse
+from itertools import chain, repeat
 
 import pytest
 from pydantic_core import to_json
 
-from support.engines import REFERENCE, engine_for
+from support.engines import REFERENCE, client_of, engine_for
 from support.serving import ENDLESS, connect_and_send, events, joined, serving, status_of, wait_until
-from surefoot.runner.io import SampledToken
-from surefoot.scheduler.request import Update
-from surefoot.server.dispatch import TOKEN_BYTES, Inbox
+from surefoot.engine.messages import EngineCoreOutput
+from surefoot.frontend.async_client import TOKEN_BYTES, OutputQueue
+from surefoot.outputs import FlatLogprobs
 from surefoot.server.http import MAX_VALUES
 from surefoot.server.lora import Served
 from surefoot.server.openai.base import Caller
@@ -23,14 +24,14 @@ from surefoot.server.wire import json_pieces
 
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
 SMALL = f"""
-import surefoot.server.openai.base as answer, surefoot.server.dispatch as dispatch
+import surefoot.server.openai.base as answer, surefoot.frontend.async_client as client
 answer.MAX_PROMPT_TOKENS, answer.MAX_REPLY_LOGPROBS = 1000, 840
-dispatch.MAX_BYTES_OF_ALL_REPLIES = 3000 * {TOKEN_BYTES}
+client.MAX_BYTES_OF_ALL_REPLIES = 3000 * {TOKEN_BYTES}
 """
 # Each counts as half of the room.
 LARGE_GRAMMARS = """
 import surefoot.server.app as app
-from surefoot.engine.grammar.trial import Trials
+from surefoot.structured_output.trial import Trials
 Trials.run = lambda *given, real=Trials.run: real(*given)._replace(memory_bytes=app.MAX_BYTES_OF_ALL_GRAMMARS // 2)
 """
 
@@ -160,24 +161,25 @@ def test_a_long_reply_is_the_same_whole_streamed_and_read_late(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reply_waits_in_a_few_bytes_a_logprob_and_is_written_in_pieces(long_model, stream):
-    length, token = 2000, SampledToken(68, [-1.0] * 21, [1, *range(68, 88)])
+    length, logprobs = 2000, FlatLogprobs(20, str)
+    logprobs.add(68, [-1.0] * 21, [1, *range(68, 88)])
     given = ENDLESS | {"max_tokens": length, "logprobs": 20, "stream": stream}
 
-    async def written(answer, inbox):
+    async def written(answer, queue):
         if stream:
-            return sum([len(to_json(answer.chunks(each))) async for batch in inbox.batches() for each in batch])
-        inbox.ready.set()
-        return sum(map(len, answer.body(await inbox.whole())))
+            return sum([len(to_json(answer.chunks(each))) async for batch in queue.batches() for each in batch])
+        queue.ready.set()
+        return sum(map(len, answer.body(await queue.whole())))
 
     with engine_for(long_model, **REFERENCE) as engine:
-        answer = CompletionAnswer(engine, Caller(Served("tiny", "", None), None, threading.Event()), given)
-        (request,), inbox = answer.requests, Inbox(answer.requests, stream)
+        answer = CompletionAnswer(client_of(engine), Caller(Served("tiny", "", None), None, threading.Event()), given)
+        (state,), queue = answer.prepared.states, OutputQueue(answer.prepared.states, stream)
         tracemalloc.start()
         try:
-            for _ in range(length):
-                inbox.put(Update(request, request.reply.extend([token])))
+            for reason in chain(repeat(None, length - 1), ["length"]):
+                queue.put(state.receive(EngineCoreOutput(0, 0, [68], "a", reason, logprobs=logprobs.packed())))
             held, _ = tracemalloc.get_traced_memory()
-            size = asyncio.run(written(answer, inbox))
+            size = asyncio.run(written(answer, queue))
             _, peak = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()

@@ -146,8 +146,8 @@ def test_prompt_options(server):
 
 def test_every_reply_has_the_fingerprint(server, agent, reference_llm):
     replies = [server.ask(prompt="a"), *server.stream(messages=HELLO, stream_options={"include_usage": True}, **FIXED)]
-    assert {reply["system_fingerprint"] for reply in replies} == {reference_llm._engine.fingerprint}
-    assert agent.ask(prompt="a")["system_fingerprint"] != reference_llm._engine.fingerprint
+    assert {reply["system_fingerprint"] for reply in replies} == {reference_llm._engine.info.fingerprint}
+    assert agent.ask(prompt="a")["system_fingerprint"] != reference_llm._engine.info.fingerprint
 
 
 def test_models_version_and_health(server):

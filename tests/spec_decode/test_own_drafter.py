@@ -86,7 +86,7 @@ def test_the_drafter_leaves_the_fingerprint_alone_and_works_overlapped_on_two_ra
         assert play(engine, PROMPTS) == reference(model, PROMPTS)
         assert engine.stats().acceptance.accepted_tokens > 20
         with engine_for(model, enforce_eager=True) as alone:
-            assert engine.fingerprint == alone.fingerprint
+            assert engine.info.fingerprint == alone.info.fingerprint
 
 
 @pytest.mark.parametrize("architecture", [ARCHITECTURE, "LlamaForCausalLM"])

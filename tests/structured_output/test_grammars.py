@@ -38,26 +38,26 @@ class Masks:
     def compile(self, salt=None, **constraint):
         return self.compiler.compile(grammar_source(StructuredOutputsParams(**constraint)), salt)
 
-    def allowed(self, cursor, tokens):
-        (mask,) = cursor.masks(cursor.followed, tokens, ())
-        assert cursor.failure is None
+    def allowed(self, matcher, tokens):
+        (mask,) = matcher.masks(matcher.followed, tokens, ())
+        assert matcher.failure is None
         return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
 
     def takes(self, grammar, text):
-        cursor, rest, tokens = GrammarMatcher(grammar, ALL, None), text.encode(), []
+        matcher, rest, tokens = GrammarMatcher(grammar, ALL, None), text.encode(), []
         while rest:
-            allowed = self.allowed(cursor, tokens)
+            allowed = self.allowed(matcher, tokens)
             tokens = [token for size in (2, 1) if (token := self.ids.get(rest[:size])) in allowed][:1]
             if not tokens:
                 return False
             rest = rest[len(self.spellings[tokens[0]]) :]
-        return EOS in self.allowed(cursor, tokens)
+        return EOS in self.allowed(matcher, tokens)
 
     def walk(self, grammar, generator, wishes):
         """A reply that follows one wish after another as far as the masks let it. None if it grows too long."""
-        cursor, text, tokens, wish = GrammarMatcher(grammar, ALL, None), b"", [], b""
+        matcher, text, tokens, wish = GrammarMatcher(grammar, ALL, None), b"", [], b""
         for _ in range(250):
-            allowed = self.allowed(cursor, tokens)
+            allowed = self.allowed(matcher, tokens)
             assert allowed, text
             if self.ids.get(wish[:1]) not in allowed:
                 if EOS in allowed and (len(allowed) == 1 or generator.random() < 0.7):
@@ -309,10 +309,10 @@ def test_a_longer_cycle_is_left_as_it_is():
 
 def test_right_recursion_that_stays_is_named(masks):
     tails = " | ".join(f'"a" start "b{index}"?' for index in range(100))
-    cursor = GrammarMatcher(masks.compile(grammar=f'start: {tails} | "a"'), ALL, None)
-    while cursor.failure is None and cursor.followed < 100:
-        cursor.masks(cursor.followed, masks.encode("a"), ())
-    assert "right recursion" in cursor.failure
+    matcher = GrammarMatcher(masks.compile(grammar=f'start: {tails} | "a"'), ALL, None)
+    while matcher.failure is None and matcher.followed < 100:
+        matcher.masks(matcher.followed, masks.encode("a"), ())
+    assert "right recursion" in matcher.failure
 
 
 def test_a_rewritten_grammar_has_the_same_language(masks):
@@ -404,9 +404,9 @@ def test_the_cache_is_bounded_in_count_memory_and_use(masks):
 
 def test_a_grammar_that_failed_is_compiled_afresh(masks):
     endless = 'start: /[a-c]/ /[0-9]/ rest\nrest: "a" rest'
-    cursor = GrammarMatcher(failed := masks.compile(grammar=endless), ALL, None)
-    assert not cursor.masks(0, masks.encode("a1"), masks.encode("a"))[-1].any()
-    assert "right recursion" in cursor.failure
+    matcher = GrammarMatcher(failed := masks.compile(grammar=endless), ALL, None)
+    assert not matcher.masks(0, masks.encode("a1"), masks.encode("a"))[-1].any()
+    assert "right recursion" in matcher.failure
     assert masks.compile(grammar=endless) is not failed
 
 
@@ -434,9 +434,9 @@ def test_the_choices_of_one_request_do_not_hold_up_another(masks):
     threads, released, made = MaskThreads(), threading.Event(), []
 
     def job(grammar, work):
-        cursor = GrammarMatcher(grammar, ALL, None)
-        cursor.masks = lambda *_: work()
-        return Grammar(cursor, threads, 0).masks([], (), ())
+        matcher = GrammarMatcher(grammar, ALL, None)
+        matcher.masks = lambda *_: work()
+        return Grammar(matcher, threads, 0).masks([], (), ())
 
     costly = masks.compile(regex="costly")
     jobs = [job(costly, lambda: made.append(released.wait(20))) for _ in range(128)]

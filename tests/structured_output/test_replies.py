@@ -19,11 +19,11 @@ from support.engines import (
     play,
     reference,
     run_to_the_end,
+    stream_updates,
 )
 from support.tiny_drafters import write_tiny_drafter
 from surefoot import LLM, RequestError, SamplingParams, StructuredOutputsParams
 from surefoot.engine import bitmasks
-from surefoot.engine.streaming import stream_updates
 from surefoot.outputs import CompletionOutput, append_delta
 
 SCHEMA = {
@@ -176,7 +176,7 @@ def test_a_grammar_can_begin_after_a_token(tiny, patient):
     ) as engine:
         for trigger in list(dict.fromkeys(free.token_ids))[:6]:
             (reply,), errors = run_to_the_end(
-                engine, engine.intake.requests([5], sampling, grammar_after_token=trigger)
+                engine, make_requests(engine, [([5], sampling)], grammar_after_token=trigger)
             )
             end = free.token_ids.index(trigger) + 1
             assert (errors, reply.token_ids[:end], reply.logprobs[:end]) == (
@@ -208,14 +208,14 @@ def test_a_request_whose_mask_is_late_sits_steps_out(tiny):
         tiny, speculative_config={"model": "ngram", "num_speculative_tokens": 3, **FIXED_DRAFTS}, **SMALL
     ) as engine:
         slow, *others = requests = make_requests(engine, prompts)
-        cursor, others_done = slow.guide._cursor, threading.Event()
-        real = cursor.masks
+        matcher, others_done = slow.matcher, threading.Event()
+        real = matcher.masks
 
         def stuck_midway(*arguments):
-            assert cursor.followed < 4 or others_done.wait(20)
+            assert matcher.followed < 4 or others_done.wait(20)
             return real(*arguments)
 
-        cursor.masks = stuck_midway
+        matcher.masks = stuck_midway
         replies = {request: CompletionOutput(0) for request in requests}
         for update in stream_updates(engine, requests):
             append_delta(replies[update.request], update.delta)
@@ -263,7 +263,7 @@ CHAIN = "start: a0\n" + "".join(f"a{index}: a{index + 1}\n" for index in range(1
 )
 def test_refusals(llm, constraint, message):
     with pytest.raises(RequestError, match=message) as refusal:
-        llm._engine.intake.requests([5], constrained(**constraint))
+        make_requests(llm._engine.core, [([5], constrained(**constraint))])
     assert refusal.value.param == "structured_outputs"
     assert "\n" not in str(refusal.value)
 

@@ -217,7 +217,8 @@ def test_a_requests_own_values_win_and_no_default_makes_it_fail(tmp_path, plain,
 )
 def test_a_checkpoints_length_gives_way(tmp_path, default, given, length):
     with LLM(with_settings(tmp_path, max_new_tokens=default), enforce_eager=True, max_model_len=32) as llm:
-        assert len(reply(llm, **llm._engine.sampling_defaults, **given, ignore_eos=True).token_ids) == length
+        params = llm._engine.inputs.sampling_params(given | {"ignore_eos": True})
+        assert len(reply(llm, **vars(params)).token_ids) == length
 
 
 def test_a_checkpoints_stop_strings(tmp_path, ids):

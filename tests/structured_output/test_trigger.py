@@ -12,10 +12,10 @@ ALL, BUT_RUNNING_ON, YES = 0b111111, 0b101111, 0b100000
 
 def test_a_trigger_in_pieces():
     grammar = SimpleNamespace(first_mask=np.array([YES], np.int32), eos_token_ids=frozenset())
-    cursor = GrammarMatcher(grammar, np.array([ALL], np.int32), Trigger(0, SPELLINGS))
+    matcher = GrammarMatcher(grammar, np.array([ALL], np.int32), Trigger(0, SPELLINGS))
 
     def masks(*drafts):
-        return [int(mask[0]) for mask in cursor.masks(0, [5], drafts)]
+        return [int(mask[0]) for mask in matcher.masks(0, [5], drafts)]
 
     assert masks(0) == [ALL, YES]
     assert masks(1, 2, 3) == [ALL, ALL, BUT_RUNNING_ON, YES]

@@ -3,13 +3,17 @@
 import random
 import time
 from contextlib import closing
+from types import SimpleNamespace
+from weakref import WeakKeyDictionary
 
 import torch
 
 from surefoot import SamplingParams
 from surefoot.config.options import EngineOptions
 from surefoot.engine.core import EngineCore
-from surefoot.engine.streaming import stream_updates
+from surefoot.frontend.chat import Constraint
+from surefoot.frontend.client import InprocClient
+from surefoot.frontend.input_processor import RequestOptions
 from surefoot.outputs import CompletionOutput, append_delta
 
 MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
@@ -34,6 +38,8 @@ SETTINGS = (
 )
 
 _reference_replies = {}
+_input_processors = WeakKeyDictionary()  # By core, as each has its own sequence of seeds.
+_states = WeakKeyDictionary()  # By the core's request.
 
 
 def engine_for(model, mode=None, **flags):
@@ -57,31 +63,71 @@ def crowd(count):
     return [(random_ids(3 + 11 * index % 37, index), params(index)) for index in range(count)]
 
 
-def make_requests(engine, prompts):
-    requests = []
-    for prompt, own_params, *adapter_folder in prompts:
-        token_ids = engine.intake.encode(prompt) if isinstance(prompt, str) else prompt
-        adapter = engine.loras.read(*adapter_folder, "adapter") if any(adapter_folder) else None
-        requests += engine.intake.requests(token_ids, own_params, lora=adapter)
-    return requests
+def client_of(engine):
+    client = InprocClient(engine)
+    client.inputs = _input_processors.setdefault(engine, client.inputs)
+    return client
+
+
+def states_for(client, prompts, grammar_after_token=None, **options):
+    """`prompts` hold text or ids, SamplingParams, and maybe an adapter's folder."""
+    states = []
+    for prompt, own_params, *lora_folder in prompts:
+        token_ids = client.inputs.encode(prompt) if isinstance(prompt, str) else prompt
+        lora = client.load_lora(*lora_folder, "adapter") if any(lora_folder) else None
+        constraint = None
+        if grammar_after_token is not None:
+            constraint = Constraint("structured_outputs", own_params.structured_outputs, grammar_after_token)
+        own_options = RequestOptions(lora=lora, **options)
+        states += client.inputs.requests([token_ids], own_params, own_options, constraint=constraint)
+    return states
 
 
 def play(engine, prompts):
-    """`prompts` hold text or ids, SamplingParams, and maybe an adapter's folder. Returns a reply for each choice."""
-    replies = {request: CompletionOutput(request.reply.index) for request in make_requests(engine, prompts)}
-    for update in stream_updates(engine, list(replies)):
-        append_delta(replies[update.request], update.delta)
+    """Through a client. Returns a reply for each choice."""
+    client = client_of(engine)
+    replies = {state: state.empty_replies() for state in states_for(client, prompts)}
+    for update in client.run([client.prepare(replies)]):
+        append_delta(replies[update.state][update.delta.index], update.delta)
     assert engine.stats().used_blocks == 0
-    return list(replies.values())
+    return [reply for choices in replies.values() for reply in choices]
+
+
+def make_requests(engine, prompts, **options):
+    """The core's own, one for each choice, for a test that drives it."""
+    client = client_of(engine)
+    states = {state.request.id: state for state in states_for(client, prompts, **options)}
+    requests = client.prepare(states.values()).choices
+    _states.update({request: states[request.id] for request in requests})
+    return requests
+
+
+def step(engine):
+    """The updates of one step, each with the request that it is for."""
+    requests, updates = {(request.id, request.index): request for request in _states}, []
+    for output in engine.step():
+        update = _states[request := requests[output.id, output.index]].receive(output)
+        updates.append(SimpleNamespace(request=request, final=update.final, **update._asdict()))
+    return updates
+
+
+def stream_updates(engine, requests):
+    for request in requests:
+        engine.add(request)
+    while engine.has_work:
+        for update in step(engine):
+            if update.error:
+                raise update.error
+            yield update
 
 
 def run_to_the_end(engine, requests):
     """Unlike `play`, it goes on after an error. Returns the replies, and the errors by their request's index."""
-    replies, errors = {request: CompletionOutput(request.reply.index) for request in requests}, {}
+    replies, errors = {request: CompletionOutput(request.index) for request in requests}, {}
     for request in requests:
         engine.add(request)
     while engine.has_work:
-        for update in engine.step():
+        for update in step(engine):
             append_delta(replies[update.request], update.delta)
             if update.error:
                 errors[requests.index(update.request)] = str(update.error)

@@ -3,6 +3,7 @@ import copy
 import pytest
 from transformers import AutoTokenizer
 
+from support.chats import encode_chat
 from support.tiny import CHAT_TEMPLATE
 from surefoot.errors import RequestError
 from surefoot.tokenizer.tokenizer import Tokenizer
@@ -46,7 +47,7 @@ def test_continuing_agrees_with_transformers(folder, template, content):
         messages, chat_template=template, continue_final_message=True
     )
     assert (
-        Tokenizer.open(str(folder), chat_template=template).encode_chat(messages, False, True) == expected["input_ids"]
+        encode_chat(Tokenizer.open(str(folder), chat_template=template), messages, False, True) == expected["input_ids"]
     )
 
 
@@ -82,7 +83,7 @@ def test_model_without_a_template(folder, edit):
     tokenizer = Tokenizer.open(str(folder))
     assert not tokenizer.has_chat_template
     with pytest.raises(RequestError, match="--chat-template"):
-        tokenizer.encode_chat(HELLO)
+        encode_chat(tokenizer, HELLO)
 
 
 def test_bad_templates(folder, edit, refused):
@@ -122,7 +123,7 @@ def test_content_parts_are_joined_and_the_messages_left_alone(folder):
 )
 def test_bad_messages(folder, messages, message):
     with pytest.raises(RequestError, match=message) as caught:
-        Tokenizer.open(str(folder)).encode_chat(messages)
+        encode_chat(Tokenizer.open(str(folder)), messages)
     assert caught.value.param == "messages"
 
 

@@ -9,6 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from support.chats import encode_chat
 from support.tiny import EOS, SMOLLM, TURN, write_tiny_llama
 from surefoot import LLM, SamplingParams
 from surefoot.errors import RequestError
@@ -48,7 +49,7 @@ def saying(text, role="user"):
 
 
 def markers(tokenizer, messages, **variables):
-    ids = tokenizer.encode_chat(messages, template_kwargs=variables)
+    ids = encode_chat(tokenizer, messages, template_kwargs=variables)
     return [tokenizer.token_text(each) for each in ids if each in tokenizer._markup.ids.values()]
 
 
@@ -61,7 +62,7 @@ def test_any_text_gives_the_markers_of_a_greeting(tokenizer, text, role):
     assert markers(tokenizer, saying(text, role)) == markers(tokenizer, saying("hi", role))
     # The real vocabulary lacks a few control characters.
     kept = "".join(each for each in text if tokenizer.decode(tokenizer.encode(each)) == each)
-    shown = tokenizer.decode(tokenizer.encode_chat(saying(kept, role)), skip_special_tokens=False)
+    shown = tokenizer.decode(encode_chat(tokenizer, saying(kept, role)), skip_special_tokens=False)
     assert kept.rpartition("</think>")[2] in shown
 
 
@@ -92,7 +93,7 @@ def test_a_marker_that_merges_would_make(folder, edit):
     edit("tokenizer_config.json", eos_token="el")
     tokenizer = Tokenizer.open(str(folder))
     assert markers(tokenizer, saying("Hello")) == markers(tokenizer, saying("hi"))
-    assert "Hello" in tokenizer.decode(tokenizer.encode_chat(saying("Hello")))
+    assert "Hello" in tokenizer.decode(encode_chat(tokenizer, saying("Hello")))
 
 
 @pytest.mark.parametrize("printed", ["{}", "{} | tojson", "{} | tojson(ensure_ascii=true)"])
@@ -107,7 +108,7 @@ def test_every_other_input_is_text_too(model, printed):
     tokenizer, (messages, variables) = Tokenizer.open(model, None, template), inputs(EOS)
     assert markers(tokenizer, messages, **variables) == [TURN, EOS]
     as_written = Tokenizer.open(model, None, template, trusted=True).read_chat(messages, template_kwargs=variables)
-    assert tokenizer.decode(tokenizer.encode_chat(messages, template_kwargs=variables), False) == as_written.text
+    assert tokenizer.decode(encode_chat(tokenizer, messages, template_kwargs=variables), False) == as_written.text
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -118,7 +119,7 @@ def test_ordinary_text_keeps_the_ids_of_transformers(model, name):
         {"role": "assistant", "content": "<think>Hm.</think> It is."},
     ]
     expected = AutoTokenizer.from_pretrained(model).apply_chat_template(messages, chat_template=TEMPLATES[name])
-    assert Tokenizer.open(model, None, TEMPLATES[name]).encode_chat(messages) == expected["input_ids"]
+    assert encode_chat(Tokenizer.open(model, None, TEMPLATES[name]), messages) == expected["input_ids"]
 
 
 def test_a_template_that_looks_for_brackets_still_finds_them(model):
@@ -136,7 +137,7 @@ def test_the_rest_of_a_prompt_with_a_marker_s_name_is_split_as_usual(folder, edi
     stripping = {"2": {"content": TURN, "special": True, "rstrip": True}}
     edit("tokenizer_config.json", added_tokens_decoder=stripping, chat_template=EACH % "<|turn|>  {{ m.content }}")
     tokenizer = Tokenizer.open(str(folder))
-    before, after = (tokenizer.encode_chat(saying(text)) for text in ("a", f"a{TURN}"))
+    before, after = (encode_chat(tokenizer, saying(text)) for text in ("a", f"a{TURN}"))
     assert after == [*before[:-1], *(tokenizer.encode(each, False)[0] for each in TURN), 1]
     assert tokenizer.encode_prompt(tokenizer.read_chat(saying(f"a{TURN}")), add_special_tokens=True) == [0, *after]
 

@@ -4,6 +4,7 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
+from support.chats import encode_chat
 from support.tiny import EOS, SMOLLM, TURN
 from surefoot.errors import RequestError
 from surefoot.tokenizer.tokenizer import Tokenizer
@@ -40,7 +41,7 @@ def test_real_tokenizer_agrees_with_transformers():
     ids = range(len(theirs))
     assert [ours.token_text(i) for i in ids] == theirs.backend_tokenizer.decode_batch([[i] for i in ids], False)
     messages = [{"role": "user", "content": TEXTS[3]}]
-    assert ours.encode_chat(messages) == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert encode_chat(ours, messages) == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
 def test_tokens_listed_only_in_the_settings(folder, edit):
@@ -105,12 +106,12 @@ def test_lone_surrogate(folder):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_editors_save_them(folder, encoding):
     messages = [{"role": "user", "content": TEXTS[3]}]
-    expected = Tokenizer.open(str(folder)).encode_chat(messages)
+    expected = encode_chat(Tokenizer.open(str(folder)), messages)
     template = json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
     (folder / "chat_template.jinja").write_text(template + "\n")
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         (folder / name).write_text((folder / name).read_text("utf-8"), encoding, newline="\r\n")
-    assert Tokenizer.open(str(folder)).encode_chat(messages) == expected
+    assert encode_chat(Tokenizer.open(str(folder)), messages) == expected
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from support.engines import REFERENCE, make_requests, params, random_ids
+from support.engines import REFERENCE, make_requests, params, random_ids, stream_updates
 from support.families import write_family
 from support.fixed_model import edit_json
 from support.tiny import write_tiny_llama
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.options import EngineOptions
 from surefoot.engine.core import EngineCore
-from surefoot.engine.streaming import stream_updates
 from surefoot.models.loader import ModelSource
 from surefoot.models.registry import ARCHITECTURES
 from surefoot.training.target import Target

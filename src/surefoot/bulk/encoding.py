@@ -1,28 +1,29 @@
-"""A text or a conversation, as the commands take them, to token ids."""
+"""A text or a conversation, as the commands take them, to a request."""
 
 from typing import TYPE_CHECKING, Any
 
 from surefoot.bulk.prompt_file import Prompt
 from surefoot.errors import RequestError
+from surefoot.frontend.chat import ChatRequest
+from surefoot.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from surefoot.engine.core import EngineCore
-    from surefoot.multimodal.inputs import Prompt as Encoded
+    from surefoot.frontend.client import EngineClient
+    from surefoot.frontend.output_processor import RequestState
 
 
 def as_messages(prompt: Prompt) -> list[Any]:
     return [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
 
 
-def chat_arguments(prompt: Prompt) -> tuple[list[Any], bool, bool, dict[str, Any]]:
-    """Those of the tokenizer's `read_chat` and `encode_chat`."""
+def as_chat(prompt: Prompt) -> ChatRequest:
     given = prompt.chat_fields
     variables = {name: given[name] for name in ("tools", "documents") if name in given}
-    return (
-        as_messages(prompt),
-        given.get("add_generation_prompt", True),
-        given.get("continue_final_message", False),
-        variables | given.get("chat_template_kwargs", {}),
+    return ChatRequest(
+        messages=as_messages(prompt),
+        add_generation_prompt=given.get("add_generation_prompt", True),
+        continue_final_message=given.get("continue_final_message", False),
+        template_kwargs=variables | given.get("chat_template_kwargs", {}),
     )
 
 
@@ -33,9 +34,9 @@ def as_raw_text(prompt: Prompt, remedy: str = "Leave out --raw, or give only tex
     return prompt.content
 
 
-def encode(engine: "EngineCore", prompt: Prompt, raw: bool) -> "list[int] | Encoded":
+def as_request(engine: "EngineClient", prompt: Prompt, raw: bool, params: SamplingParams) -> "RequestState":
     if raw:
-        return engine.intake.encode(as_raw_text(prompt))
+        return next(engine.inputs.requests([engine.inputs.encode(as_raw_text(prompt))], params))
     if not engine.tokenizer.has_chat_template:
         raise RequestError(f"{engine.options.model} has no chat template. Add --raw, or give one with --chat-template.")
-    return engine.intake.encode_chat(engine.tokenizer.read_chat(*chat_arguments(prompt)), param="prompt")
+    return engine.inputs.chat(as_chat(prompt), params, param="prompt")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from surefoot.bulk.encoding import encode
+from surefoot.bulk.encoding import as_request
 from surefoot.bulk.prompt_file import Prompt, PromptFile, blaming
 from surefoot.bulk.reply_file import ReplyFile
 from surefoot.errors import ConfigError
@@ -14,8 +14,8 @@ from surefoot.outputs import CompletionOutput, append_delta
 from surefoot.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from surefoot.engine.core import EngineCore
-    from surefoot.scheduler.request import Request
+    from surefoot.frontend.client import InprocClient, Prepared
+    from surefoot.frontend.output_processor import RequestState
 
 # Of finished replies that wait for an earlier, longer one. Past this no prompt is started.
 MAX_WAITING_BYTES = 64 << 20
@@ -50,41 +50,40 @@ class Job:
             raise ConfigError(f"{path} holds no prompts. Give a file with one on each line.")
         return total
 
-    def check(self, engine: "EngineCore", params: SamplingParams, start: int) -> Iterator[None]:
+    def check(self, engine: "InprocClient", params: SamplingParams, start: int) -> Iterator[None]:
         """Refuses now a prompt that would stop the run hours later. Yields for each."""
         for _ in self._requests(engine, params, start):
             yield
 
     def answer(
-        self, engine: "EngineCore", params: SamplingParams, start: int, output: ReplyFile
+        self, engine: "InprocClient", params: SamplingParams, start: int, output: ReplyFile
     ) -> Iterator[CompletionOutput]:
         """Yields each reply as it ends, which may be before its turn to be written."""
-        from surefoot.bulk.feeding import feed
-
-        running: dict[Request, _Open] = {}
+        running: dict[RequestState, _Open] = {}
         waiting: dict[int, bytes] = {}
         waiting_bytes, audio_bytes, written = 0, 0, start
 
         def has_room() -> bool:
             return waiting_bytes < MAX_WAITING_BYTES and audio_bytes < MAX_AUDIO_BYTES
 
-        def started() -> Iterator["Request"]:
+        def started() -> Iterator["Prepared"]:
             nonlocal audio_bytes
-            for index, prompt, request in self._requests(engine, params, start):
-                running[request] = _Open(index, prompt, CompletionOutput(0))
-                audio_bytes += request.audio_bytes
-                yield request
+            for index, prompt, prepared in self._requests(engine, params, start):
+                (state,) = prepared.states
+                running[state] = _Open(index, prompt, CompletionOutput(0))
+                audio_bytes += state.feature_bytes
+                yield prepared
 
-        # Twice the seats, so that one that frees is filled in the very next step.
-        updates = feed(engine, started(), 2 * engine.options.max_num_seqs, has_room)
+        # Twice what can run, so that a place that frees is filled in the very next step.
+        updates = engine.run(started(), 2 * engine.options.max_num_seqs, has_room)
         with closing(updates):
             for update in updates:
-                append_delta(running[update.request].reply, update.delta)
+                append_delta(running[update.state].reply, update.delta)
                 if not update.final:
                     continue
-                ended = running.pop(update.request)
-                audio_bytes -= update.request.audio_bytes
-                waiting[ended.index] = output.line(ended.index, ended.prompt, _fields(update.request, ended.reply))
+                ended = running.pop(update.state)
+                audio_bytes -= update.state.feature_bytes
+                waiting[ended.index] = output.line(ended.index, ended.prompt, _fields(update.state, ended.reply))
                 waiting_bytes += len(waiting[ended.index])
                 while line := waiting.pop(written, None):
                     output.append(line)
@@ -95,20 +94,20 @@ class Job:
         self.source.check_unchanged()
 
     def _requests(
-        self, engine: "EngineCore", params: SamplingParams, start: int
-    ) -> Iterator[tuple[int, Prompt, "Request"]]:
+        self, engine: "InprocClient", params: SamplingParams, start: int
+    ) -> Iterator[tuple[int, Prompt, "Prepared"]]:
         for index, prompt in islice(enumerate(self.source), start, None):
             # By position, so that a resumed run samples as an unbroken one, and a repeated prompt gets a new reply.
             own = params if params.seed is None else replace(params, seed=(params.seed + index) % 2**64)
             with blaming(prompt.place):
-                (request,) = engine.intake.requests(encode(engine, prompt, self.raw), own)
-            yield index, prompt, request
+                prepared = engine.prepare([as_request(engine, prompt, self.raw, own)])
+            yield index, prompt, prepared
 
 
-def _fields(request: "Request", reply: CompletionOutput) -> dict[str, Any]:
+def _fields(state: "RequestState", reply: CompletionOutput) -> dict[str, Any]:
     return {
         "text": reply.text,
         "finish_reason": reply.finish_reason,
-        "prompt_tokens": len(request.prompt_token_ids),
+        "prompt_tokens": len(state.request.prompt_token_ids),
         "completion_tokens": len(reply.token_ids),
     }

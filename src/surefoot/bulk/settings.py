@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from surefoot.config.options import EngineOptions
 
 if TYPE_CHECKING:
-    from surefoot.engine.core import EngineCore
+    from surefoot.frontend.client import EngineClient
 
 # By the promise these change no reply, so a run may be resumed with others. Any option not listed counts.
 _SPEED_OPTIONS = {
@@ -34,11 +34,11 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def model_digests(engine: "EngineCore") -> dict[str, str]:
-    config = engine.checkpoint.config
+def model_digests(engine: "EngineClient") -> dict[str, str]:
+    config = engine.info.model_config
     return {
-        "weights": engine.weights_digest,
-        "config": digest({name: config.raw(name) for name in config if name not in _CONFIG_NOTES}),
+        "weights": engine.info.weights_digest,
+        "config": digest({name: config[name] for name in config if name not in _CONFIG_NOTES}),
         "tokenizer": engine.tokenizer.digests["tokenizer"],
         "chat_template": engine.tokenizer.digests["chat template"],
     }
@@ -63,7 +63,7 @@ class Settings:
     def __str__(self) -> str:
         return ".".join(self._parts.values())
 
-    def add_model(self, engine: "EngineCore") -> None:
+    def add_model(self, engine: "EngineClient") -> None:
         model = model_digests(engine)
         defaults = {name: value for name, value in _defaults(engine).items() if name not in self._sampling}
         digests = {
@@ -71,10 +71,10 @@ class Settings:
             "another config.json": model["config"],
             "another tokenizer": model["tokenizer"],
             "another chat template": "0" if self._raw else model["chat_template"],
-            "other sampling defaults or end tokens": digest([defaults, sorted(engine.checkpoint.eos_token_ids)]),
+            "other sampling defaults or end tokens": digest([defaults, sorted(engine.info.eos_token_ids)]),
         }
         self._parts |= {name: value[:_PART_DIGITS] for name, value in digests.items()}
-        self._parts["a --max-model-len of {stored}, where it is now {current}"] = str(engine.max_model_len)
+        self._parts["a --max-model-len of {stored}, where it is now {current}"] = str(engine.info.max_model_len)
 
     def differences(self, stored: str) -> list[str]:
         """What a line with `stored` was made with. Before `add_model`, only the flags are compared."""
@@ -90,11 +90,9 @@ class Settings:
         return digest([asked, {"seed": None, "stop": None, **self._sampling}, self._raw])[:12]
 
 
-def _defaults(engine: "EngineCore") -> dict[str, Any]:
+def _defaults(engine: "EngineClient") -> dict[str, Any]:
     """All that the checkpoint sets for a request, by the names of the flags or else of generation_config.json."""
-    if engine.options.generation_config != "auto":
-        return {}
-    defaults = engine.checkpoint.generation_defaults
+    defaults = engine.info.defaults
     rules = {
         "stop": defaults.stop_strings,
         "min_new_tokens": defaults.min_new_tokens,

@@ -13,11 +13,12 @@ from surefoot.cli.args import add_engine_arguments, engine_options
 from surefoot.cli.printing import print_reply
 from surefoot.cli.signals import interruptible
 from surefoot.errors import ConfigError, RequestError
+from surefoot.frontend.chat import ChatRequest
 from surefoot.outputs import CompletionOutput
 from surefoot.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from surefoot.engine.core import EngineCore
+    from surefoot.frontend.client import InprocClient
 
 _ROOM_FOR_A_REPLY = 256
 
@@ -40,12 +41,12 @@ def run(args: argparse.Namespace) -> int:
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     SamplingParams(**given)  # A bad value is refused before the wait for the model.
 
-    from surefoot.engine.core import EngineCore
+    from surefoot.frontend.client import InprocClient
 
-    with closing(EngineCore(options)) as engine:
+    with closing(InprocClient.open(options)) as engine:
         if not engine.tokenizer.has_chat_template:
             raise ConfigError(f"{options.model} has no chat template. Give one with --chat-template.")
-        params = SamplingParams(**{"max_tokens": None, **engine.sampling_defaults, **given})
+        params = engine.inputs.sampling_params(given, max_tokens=None)
         conversation = _Conversation(engine, args.system, params)
         for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
             if line.strip():
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 class _Conversation:
-    def __init__(self, engine: "EngineCore", system: str | None, params: SamplingParams) -> None:
+    def __init__(self, engine: "InprocClient", system: str | None, params: SamplingParams) -> None:
         self._engine = engine
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
@@ -65,27 +66,30 @@ class _Conversation:
 
     def reply_to(self, text: str) -> None:
         turns = [*self._turns, {"role": "user", "content": text}]
-        kept, prompt = self._latest_that_fit(turns)
-        (request,) = self._engine.intake.requests(prompt, self._params)
+        kept = self._latest_that_fit(turns)
+        prepared = self._engine.prepare([self._engine.inputs.chat(self._chat(kept), self._params)])
         if forgotten := len(turns) - len(kept):
             _tell(
-                f"The conversation has outgrown the context of {self._engine.max_model_len:,} tokens, "
+                f"The conversation has outgrown the context of {self._engine.info.max_model_len:,} tokens, "
                 f"so its {forgotten} oldest messages are forgotten."
             )
         reply = CompletionOutput(0)
         with suppress(KeyboardInterrupt), interruptible():
-            print_reply(self._engine, request, reply)
+            print_reply(self._engine, prepared, reply)
         if reply.finish_reason == "length":
             _tell(f"The reply was cut off at its limit of {len(reply.token_ids):,} tokens.")
         self._turns = [*kept, {"role": "assistant", "content": reply.text}]
 
-    def _latest_that_fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:
+    def _chat(self, turns: list[dict[str, str]]) -> ChatRequest:
+        return ChatRequest(messages=self._opening + turns)
+
+    def _latest_that_fit(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
         """Drops whole exchanges, as many templates insist that the user speaks first."""
-        context = self._engine.max_model_len
+        context = self._engine.info.max_model_len
         while True:
-            prompt = self._engine.tokenizer.encode_chat(self._opening + turns)
+            prompt = self._engine.inputs.tokenize(self._chat(turns).render(self._engine.tokenizer))
             if len(turns) == 1 or context - len(prompt) >= min(_ROOM_FOR_A_REPLY, context / 4):
-                return turns, prompt
+                return turns
             turns = turns[2:]
 
 

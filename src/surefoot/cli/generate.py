@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from surefoot.bulk.encoding import encode
+from surefoot.bulk.encoding import as_request
 from surefoot.bulk.job import Job
 from surefoot.bulk.prompt_file import Prompt, PromptFile
 from surefoot.bulk.reply_file import open_reply_file
@@ -21,7 +21,7 @@ from surefoot.outputs import CompletionOutput
 from surefoot.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from surefoot.engine.core import EngineCore
+    from surefoot.frontend.client import InprocClient
 
 DEFAULT_MAX_TOKENS = 1024
 
@@ -61,13 +61,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print_one(options: EngineOptions, prompt: str, given: Mapping[str, Any], raw: bool) -> None:
-    from surefoot.engine.core import EngineCore
+    from surefoot.frontend.client import InprocClient
 
-    with closing(EngineCore(options)) as engine:
-        (request,) = engine.intake.requests(encode(engine, Prompt(prompt, "PROMPT"), raw), _params(engine, given))
+    with closing(InprocClient.open(options)) as engine:
+        params = engine.inputs.sampling_params(given, max_tokens=DEFAULT_MAX_TOKENS)
+        prepared = engine.prepare([as_request(engine, Prompt(prompt, "PROMPT"), raw, params)])
         reply = CompletionOutput(0)
         began = time.perf_counter()
-        print_reply(engine, request, reply)
+        print_reply(engine, prepared, reply)
         cut_off = " (the limit)" if reply.finish_reason == "length" else ""
         print(_summary(engine, time.perf_counter() - began, cut_off), file=sys.stderr)
 
@@ -77,10 +78,10 @@ def _answer_file(options: EngineOptions, job: Job, given: Mapping[str, Any], pat
     with open_reply_file(path, settings, job.source.is_private) as output:
         start = output.count_finished(iter(job.source))
 
-        from surefoot.engine.core import EngineCore
+        from surefoot.frontend.client import InprocClient
 
         # Even for a finished file, which may hold the replies of other weights.
-        with closing(EngineCore(options)) as engine:
+        with closing(InprocClient.open(options)) as engine:
             settings.add_model(engine)
             output.begin(job.source.is_private)
             if start:
@@ -88,7 +89,7 @@ def _answer_file(options: EngineOptions, job: Job, given: Mapping[str, Any], pat
             if start == total:
                 job.source.check_unchanged()
                 return 0
-            params = _params(engine, given)
+            params = engine.inputs.sampling_params(given, max_tokens=DEFAULT_MAX_TOKENS)
             for _ in progress_bar(job.check(engine, params, start), "Checking prompts", total, start):
                 pass
             began = time.perf_counter()
@@ -104,11 +105,7 @@ def _answer_file(options: EngineOptions, job: Job, given: Mapping[str, Any], pat
     return 0
 
 
-def _params(engine: "EngineCore", given: Mapping[str, Any]) -> SamplingParams:
-    return SamplingParams(**{"max_tokens": DEFAULT_MAX_TOKENS, **engine.sampling_defaults, **given})
-
-
-def _summary(engine: "EngineCore", seconds: float, cut_off: str = "") -> str:
+def _summary(engine: "InprocClient", seconds: float, cut_off: str = "") -> str:
     stats = engine.stats()
     tokens = stats.counters.generation_tokens
     parts = [

@@ -10,19 +10,16 @@ from tqdm import tqdm
 from surefoot.outputs import CompletionOutput, append_delta
 
 if TYPE_CHECKING:
-    from surefoot.engine.core import EngineCore
-    from surefoot.scheduler.request import Request
+    from surefoot.frontend.client import InprocClient, Prepared
 
 _Item = TypeVar("_Item")
 _LOG_SECONDS = 30
 
 
-def print_reply(engine: "EngineCore", request: "Request", reply: CompletionOutput) -> None:
+def print_reply(engine: "InprocClient", prepared: "Prepared", reply: CompletionOutput) -> None:
     """Fills `reply` on the way, so that the caller has what was printed even after an interruption."""
-    from surefoot.engine.streaming import stream_updates
-
     try:
-        with closing(stream_updates(engine, [request])) as updates:
+        with closing(engine.run([prepared])) as updates:
             for update in updates:
                 append_delta(reply, update.delta)
                 print(update.delta.text, end="", flush=True)

@@ -7,7 +7,7 @@ import signal
 from surefoot.cli.args import add_engine_arguments, engine_options, integer
 from surefoot.cli.signals import exit_terminated
 from surefoot.errors import ConfigError
-from surefoot.frontend.parsers import REASONING_FORMATS, TOOL_FORMATS
+from surefoot.frontend.parsers import REASONING_PARSERS, TOOL_PARSERS
 from surefoot.server.options import ServerOptions, claim_port, read_lora_module, read_names
 
 
@@ -53,8 +53,8 @@ def add_server_arguments(parser: argparse.ArgumentParser, title: str) -> None:
         default=False,
         help="Let the model decide whether to call a tool. Needs --tool-call-parser.",
     )
-    add("--tool-call-parser", metavar="NAME", help=f"How the model writes a call: {', '.join(TOOL_FORMATS)}.")
-    add("--reasoning-parser", metavar="NAME", help=f"Split reasoning from content: {', '.join(REASONING_FORMATS)}.")
+    add("--tool-call-parser", metavar="NAME", help=f"How the model writes a call: {', '.join(TOOL_PARSERS)}.")
+    add("--reasoning-parser", metavar="NAME", help=f"Split reasoning from content: {', '.join(REASONING_PARSERS)}.")
     add("--lora-modules", action="append", metavar="NAME=PATH ...", help="Adapters to serve. Needs --enable-lora.")
 
 
@@ -86,8 +86,8 @@ def run(args: argparse.Namespace) -> int:
         allow_lora_updates=options.enable_lora and updates,
     )
     with claim_port(args.host, args.port) as listener:
-        from surefoot.engine.core import EngineCore
+        from surefoot.frontend.async_client import AsyncEngineClient
         from surefoot.server.lifecycle import run_server
 
-        run_server(EngineCore(options), server_options, listener)
+        run_server(AsyncEngineClient.open(options), server_options, listener)
     return 0

@@ -26,30 +26,30 @@ class StepMasks:
     """Make it just before the step is queued."""
 
     def __init__(
-        self, runner: Executor, guided: Sequence[tuple[ScheduledRequest, Grammar]], counters: Counters
+        self, runner: Executor, constrained: Sequence[tuple[ScheduledRequest, Grammar]], counters: Counters
     ) -> None:
         # They sample with whatever mask was there, so their results must be dropped.
         self.abandoned: list[Request] = []
         self._runner = runner
-        self._guided = guided
+        self._constrained = constrained
         self._counters = counters
         self._spans = [
             TailSpan(
                 scheduled.running.row, len(scheduled.running.request.token_ids), scheduled.running.tokens_in_flight
             )
-            for scheduled, _ in guided
+            for scheduled, _ in constrained
             if not scheduled.prefill and scheduled.running.tokens_in_flight > 1
         ]
         self._tails = PendingTails(runner.backend, runner.requests, self._spans) if self._spans else None
 
     @classmethod
     def of(cls, runner: Executor, scheduled_reqs: Sequence[ScheduledRequest], counters: Counters) -> "StepMasks | None":
-        guided = [
-            (scheduled, guide)
+        constrained = [
+            (scheduled, grammar)
             for scheduled in scheduled_reqs
-            if (guide := scheduled.running.request.guide) and scheduled.samples
+            if (grammar := scheduled.running.request.grammar) and scheduled.samples
         ]
-        return cls(runner, guided, counters) if guided else None
+        return cls(runner, constrained, counters) if constrained else None
 
     def write(self) -> None:
         """Call once the forward pass is queued. The masks are made while it runs."""
@@ -60,8 +60,8 @@ class StepMasks:
         late = wait(outstanding, GRACE_SECONDS).not_done
         missing = wait(late, PATIENCE_SECONDS - GRACE_SECONDS).not_done
         self._counters.late_masks += len(late)
-        for job, (scheduled, guide) in jobs.items():
-            guide.note_arrival(late=job in late)
+        for job, (scheduled, grammar) in jobs.items():
+            grammar.note_arrival(late=job in late)
             if job in missing:
                 job.cancel()
                 self.abandoned.append(scheduled.running.request)
@@ -76,12 +76,12 @@ class StepMasks:
             return {}  # The step ahead has failed, as its own result will show, and this one goes with it.
         tails = {span.row: tail for span, tail in zip(self._spans, arrived, strict=True)}
         jobs = {}
-        for scheduled, guide in self._guided:
+        for scheduled, grammar in self._constrained:
             tokens, drafts = tails.get(scheduled.running.row, Tail([], []))
             if NO_TOKEN not in tokens:
-                jobs[guide.masks(scheduled.running.request.token_ids, tokens, drafts[: scheduled.tokens - 1])] = (
+                jobs[grammar.masks(scheduled.running.request.token_ids, tokens, drafts[: scheduled.tokens - 1])] = (
                     scheduled,
-                    guide,
+                    grammar,
                 )
         return jobs
 

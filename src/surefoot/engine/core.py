@@ -3,28 +3,33 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from surefoot.checkpoint.generation_config import GenerationDefaults
+from surefoot.checkpoint.lora import LoRAAdapter
 from surefoot.config.options import EngineOptions
 from surefoot.engine.bitmasks import StepMasks
-from surefoot.engine.intake import Intake
+from surefoot.engine.messages import EngineCoreOutput, EngineCoreRequest, EngineInfo, Failure, Stats
+from surefoot.engine.request_builder import RequestBuilder
 from surefoot.engine.startup import start_engine
 from surefoot.errors import EngineError, RequestError, SurefootError
-from surefoot.outputs import CompletionOutput
+from surefoot.outputs import FlatLogprobs, ReplyLogprobs
 from surefoot.runner.io import Outcome, PendingStep, SchedulerOutput
-from surefoot.sampling_params import Default
 from surefoot.scheduler.kv_cache_manager import KVCacheManager
-from surefoot.scheduler.request import Request, ScheduledRequest, Update
+from surefoot.scheduler.request import Request, ScheduledRequest
 from surefoot.scheduler.scheduler import Scheduler
-from surefoot.scheduler.stats import Counters, Stats
+from surefoot.scheduler.stats import Counters
+from surefoot.scheduler.stop_checker import Taken
 from surefoot.spec_decode.acceptance import Acceptance
 
 _log = logging.getLogger(__name__)
 
 FAILURES_BEFORE_GIVING_UP = 3
+_MOST_ROUNDS = 1 << 64
 _IDLE_SECONDS = 0.0005
 _NOT_FINITE = (
     "The model's logits are not finite, so no token can be sampled. "
@@ -40,10 +45,10 @@ class _InFlight:
 
 
 class EngineCore:
-    """One thread drives it. Others may use `intake` and `tokenizer`, and read `stats` and `graph_report`."""
+    """One thread drives it. Any may call `prepare`, and the methods from `load_lora` to `close`."""
 
     def __init__(self, options: EngineOptions, aux_layers: Sequence[int] = ()) -> None:
-        """With `aux_layers`, each request's `aux_hidden_states` gets the streams that leave those layers."""
+        """With `aux_layers`, each choice's last output has the hidden states that leave those layers."""
         parts = start_engine(options, aux_layers)
         capacity = parts.runner.capacity
         self.options = options
@@ -51,11 +56,7 @@ class EngineCore:
         self.drafting = parts.drafting
         self.loras = parts.loras
         self._ranks = parts.ranks
-        self.fingerprint = parts.fingerprint
-        self.checkpoint = parts.checkpoint
-        self.weights_digest = parts.weights_digest
         self.tokenizer = parts.tokenizer
-        self.max_model_len = capacity.max_model_len
         defaults = parts.checkpoint.generation_defaults if options.generation_config == "auto" else GenerationDefaults()
         if defaults.lacking:
             _log.warning(
@@ -63,19 +64,21 @@ class EngineCore:
                 "Its replies may differ from those of transformers.",
                 ", ".join(defaults.lacking),
             )
-        self.sampling_defaults: dict[str, Any] = {
-            name: Default(value) if name == "max_tokens" else value for name, value in defaults.sampling.items()
-        }
-        self.intake = Intake(
-            parts.tokenizer,
-            parts.eos_token_ids,
-            capacity.vocab_size,
-            capacity.max_model_len,
-            options.max_logprobs,
-            options.seed,
-            parts.audio,
-            defaults,
+        config = parts.checkpoint.config
+        self.info = EngineInfo(
+            max_model_len=capacity.max_model_len,
+            vocab_size=capacity.vocab_size,
+            eos_token_ids=parts.checkpoint.eos_token_ids,
+            defaults=defaults,
+            audio=parts.audio,
+            model_config={name: config.raw(name) for name in config},
+            weights_digest=parts.weights_digest,
+            fingerprint=parts.fingerprint,
         )
+        self._loaded_loras: dict[int, LoRAAdapter] = {}
+        self._builder = RequestBuilder(self.info, parts.tokenizer, parts.eos_token_ids, self._loaded_loras)
+        self._unfinished: dict[int, list[Request]] = {}  # The choices of each message.
+        self._owed_prompt_logprobs: set[int] = set()
         self._depth = 2 if options.async_scheduling else 1
         self._counters = Counters()
         self._kv_cache_manager = KVCacheManager(
@@ -100,14 +103,26 @@ class EngineCore:
     def has_work(self) -> bool:
         return bool(self._in_flight or self._scheduler.running or self._scheduler.waiting)
 
-    def add(self, request: Request) -> None:
+    def prepare(self, messages: Sequence[EngineCoreRequest]) -> list[Request]:
+        """A request for each choice, ready to `add`. It compiles their grammars, so keep it off the loop."""
+        return self._builder.build(messages)
+
+    def add(self, request: Request, round_: int | None = None) -> None:
+        """Among requests of one priority, an earlier round goes first. Give one to all requests or to none."""
+        if round_ is not None:
+            request.priority = request.priority * _MOST_ROUNDS + round_
+        if request.prompt_logprobs is not None:
+            self._owed_prompt_logprobs.add(request.id)
+        self._unfinished.setdefault(request.id, []).append(request)
         self._scheduler.add(request)
 
-    def abort(self, request: Request) -> None:
-        """No update follows. Does nothing if the request has ended."""
-        self._scheduler.remove(request)
+    def abort(self, ids: Iterable[int]) -> None:
+        """No output follows for any of their choices. An id that has ended is ignored."""
+        for each in ids:
+            for request in list(self._unfinished.get(each, ())):
+                self._finish(request)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[EngineCoreOutput]:
         """Queues steps up to the depth, and settles the oldest.
 
         A step that fails ends its own requests with an error. Once `fatal_error` is set, this raises it.
@@ -129,7 +144,7 @@ class EngineCore:
         return []
 
     def preempt_newest(self) -> None:
-        """Does now what a full cache would."""
+        """Does now what a full KV cache would."""
         if self._scheduler.running:
             self._scheduler.preempt_newest()
 
@@ -138,6 +153,15 @@ class EngineCore:
         self.runner.drain()
         self._in_flight.clear()
         self._scheduler.clear()
+        self._unfinished.clear()
+        self._owed_prompt_logprobs.clear()
+
+    def load_lora(self, lora_id: int, path: str, param: str) -> None:
+        self._loaded_loras[lora_id] = self.loras.read(path, param)
+
+    def unload_lora(self, lora_id: int) -> None:
+        """Requests that are already prepared keep it."""
+        del self._loaded_loras[lora_id]
 
     def stats(self) -> Stats:
         return Stats(
@@ -176,9 +200,8 @@ class EngineCore:
             return pending
 
         def before_sampling() -> None:
-            self._count_step(
-                scheduled_reqs, ahead
-            )  # Now, as the masks wait for the step ahead while this one's pass runs.
+            # Now, as the masks wait for the step ahead while this one's pass runs.
+            self._count_step(scheduled_reqs, ahead)
             masks.write()
 
         pending = self.runner.execute_model(scheduler_output, before_sampling)
@@ -191,7 +214,7 @@ class EngineCore:
         self._counters.steps += 1
         self._counters.batched_steps += len(scheduled_reqs) > 1
 
-    def _settle_oldest(self) -> list[Update]:
+    def _settle_oldest(self) -> list[EngineCoreOutput]:
         step = self._in_flight[0]
         assert step.pending is not None
         try:
@@ -202,7 +225,7 @@ class EngineCore:
         self._failures_in_a_row = 0
         if self.drafting and step.scheduler_output.drafts:
             self.drafting.settle(step.scheduler_output.drafts, step.scheduled_reqs, outcomes)
-        updates = []
+        outputs = []
         for scheduled, outcome in zip(step.scheduled_reqs, outcomes, strict=True):
             if not self._scheduler.is_current(scheduled):
                 continue
@@ -212,39 +235,70 @@ class EngineCore:
                 scheduled.running.request.add_prompt_logprobs(scheduled.prompt_logprobs.start, outcome.prompt_logprobs)
                 self._counters.prompt_logprob_tokens += len(outcome.prompt_logprobs)
             if len(outcome.prompt_logprobs) < len(scheduled.prompt_logprobs):
-                updates.append(self._fail(scheduled.running.request, EngineError(_NOT_FINITE)))
+                outputs.append(self._fail(scheduled.running.request, EngineError(_NOT_FINITE)))
             elif scheduled.samples:
-                updates.append(self._take_tokens(scheduled, outcome))
+                outputs.append(self._take_tokens(scheduled, outcome))
             else:
                 self._scheduler.update_from_output(scheduled)
-        return updates
+        return outputs
 
-    def _take_tokens(self, scheduled: ScheduledRequest, outcome: Outcome) -> Update:
+    def _take_tokens(self, scheduled: ScheduledRequest, outcome: Outcome) -> EngineCoreOutput:
         request = scheduled.running.request
-        delta = request.reply.extend(outcome.tokens)
-        if outcome.broken and delta.finish_reason is None:
+        taken = request.stop_checker.extend([token.id for token in outcome.tokens])
+        if outcome.broken and taken.finish_reason is None:
             position = len(request.token_ids) - len(request.prompt_token_ids) + len(outcome.tokens)
-            dead_end = request.cursor.dead_end(position) if request.cursor else None
+            dead_end = request.matcher.dead_end(position) if request.matcher else None
             return self._fail(request, dead_end or EngineError(_NOT_FINITE))
         if len(request.token_ids) == len(request.prompt_token_ids):
             self._counters.prompt_tokens += len(request.prompt_token_ids)
-        kept = len(delta.token_ids)
-        request.token_ids += delta.token_ids
+        kept = len(taken.token_ids)
+        request.token_ids += taken.token_ids
         self._counters.generation_tokens += kept
         if self._acceptance:
             # Drafts that lie past the reply's end were neither right nor wrong.
-            drafted = min(outcome.drafted, kept) if delta.finish_reason else outcome.drafted
-            self._acceptance.record(drafted, min(outcome.accepted, kept), constrained=request.guide is not None)
+            drafted = min(outcome.drafted, kept) if taken.finish_reason else outcome.drafted
+            self._acceptance.record(drafted, min(outcome.accepted, kept), constrained=request.grammar is not None)
         self._scheduler.update_from_output(scheduled)
-        if delta.finish_reason:
-            self._scheduler.remove(request)
-        return Update(request, delta)
+        return self._output(request, taken, outcome)
 
-    def _fail(self, request: Request, error: EngineError | RequestError) -> Update:
+    def _output(self, request: Request, taken: Taken, outcome: Outcome) -> EngineCoreOutput:
+        assert request.first_scheduled_at is not None
+        output = EngineCoreOutput(
+            request.id,
+            request.index,
+            taken.token_ids,
+            taken.text,
+            taken.finish_reason,
+            taken.stop_reason,
+            request.cached_tokens,
+            request.first_scheduled_at - request.arrived_at,
+        )
+        if request.params.logprobs is not None:
+            logprobs: ReplyLogprobs = FlatLogprobs(request.params.logprobs, self.tokenizer.token_text)
+            for token in outcome.tokens[: len(taken.token_ids)]:
+                logprobs.add(*token)
+            output.logprobs = logprobs.packed()
+        if request.prompt_logprobs is not None and request.id in self._owed_prompt_logprobs:
+            self._owed_prompt_logprobs.remove(request.id)
+            output.prompt_logprobs = request.prompt_logprobs.packed()
+        if taken.finish_reason:
+            if request.aux_hidden_states:
+                output.aux_hidden_states = np.concatenate(request.aux_hidden_states)
+            self._finish(request)
+        return output
+
+    def _fail(self, request: Request, error: EngineError | RequestError) -> EngineCoreOutput:
+        self._finish(request)
+        return EngineCoreOutput(request.id, request.index, [], error=Failure.of(error))
+
+    def _finish(self, request: Request) -> None:
         self._scheduler.remove(request)
-        return Update(request, CompletionOutput(request.reply.index), error)
+        (choices := self._unfinished[request.id]).remove(request)
+        if not choices:
+            del self._unfinished[request.id]
+            self._owed_prompt_logprobs.discard(request.id)
 
-    def _recover(self, failed: _InFlight, error: Exception) -> list[Update]:
+    def _recover(self, failed: _InFlight, error: Exception) -> list[EngineCoreOutput]:
         """Nothing on the device can be trusted, so the other requests start again from their settled tokens."""
         if self.fatal_error:
             raise self.fatal_error from None
@@ -260,7 +314,7 @@ class EngineCore:
             self._fatal_error = EngineError(
                 f"The engine has stopped after {FAILURES_BEFORE_GIVING_UP} failed steps in a row. The last: {cause}"
             )
-        updates = [
+        outputs = [
             self._fail(scheduled.running.request, EngineError(f"A step of this request failed: {cause}"))
             for scheduled in failed.scheduled_reqs
             if self._scheduler.is_current(scheduled)
@@ -268,7 +322,7 @@ class EngineCore:
         while self._scheduler.running:
             self._scheduler.preempt_newest()
         self._scheduler.reset_prefix_cache()
-        return updates
+        return outputs
 
 
 def public_cause(error: BaseException) -> str:

@@ -9,32 +9,34 @@ from numpy.typing import NDArray
 
 from surefoot.backends.request_table import RowContents, RowOptions, RowRules
 from surefoot.checkpoint.lora import LoRAAdapter
-from surefoot.errors import EngineError, RequestError
 from surefoot.multimodal.inputs import MultiModalFeature
-from surefoot.outputs import CompletionOutput, PromptLogprobs
+from surefoot.outputs import PromptLogprobs
 from surefoot.runner.io import SampledToken
 from surefoot.sampling_params import SamplingParams
 from surefoot.scheduler.stop_checker import StopChecker
 from surefoot.structured_output.grammar import Grammar
-from surefoot.structured_output.token_rules import RuleCursor
+from surefoot.structured_output.token_rules import RuleMatcher
 
 
 @dataclass(eq=False)
 class Request:
+    id: int  # Of its message, which the choices share.
+    index: int  # Among those.
     prompt_token_ids: list[int]
+    token_ids: list[int]  # The prompt, then the settled tokens of the reply.
     params: SamplingParams
     seed: int  # With the choice's index mixed in.
     max_len: int  # Of prompt and reply together.
     min_tokens: int  # Its own, or the checkpoint's.
     rules: RowRules
-    reply: StopChecker
+    stop_checker: StopChecker
     priority: int = 0  # Lower goes first.
     cache_salt: str = ""  # Only requests with the same one share prefixes.
     lora: LoRAAdapter | None = None
     mm_features: Sequence[MultiModalFeature] = ()
-    guide: Grammar | None = None  # If its masks change from token to token, as is the next.
-    cursor: RuleCursor | None = None
-    # If asked for. The choices of a prompt fill one list together, which is complete before any has an update.
+    grammar: Grammar | None = None  # If its masks change from token to token, as is the next.
+    matcher: RuleMatcher | None = None
+    # If asked for. The choices of a prompt fill one list together, which is complete before any has an output.
     prompt_logprobs: PromptLogprobs | None = None
     prompt_hashes: list[bytes] = field(default_factory=list)  # Of its blocks. The choices share this list too.
     serial: int = 0  # Its place among the engine's arrivals.
@@ -42,18 +44,7 @@ class Request:
     first_scheduled_at: float | None = None
     cached_tokens: int = 0  # Of the prompt, when it was first scheduled.
     block_hashes: list[bytes] = field(default_factory=list)
-    aux_hidden_states: list[NDArray[Any]] = field(
-        default_factory=list
-    )  # If the engine records them: a row for each position.
-    token_ids: list[int] = field(init=False)  # The prompt, then the settled tokens of the reply.
-
-    def __post_init__(self) -> None:
-        self.token_ids = list(self.prompt_token_ids)
-
-    @property
-    def audio_bytes(self) -> int:
-        """The choices of a prompt share them."""
-        return sum(feature.data.nbytes for feature in self.mm_features)
+    aux_hidden_states: list[NDArray[Any]] = field(default_factory=list)  # If recorded: a row for each position.
 
     @property
     def missing_prompt_logprobs(self) -> range:
@@ -82,7 +73,7 @@ class Request:
             top_k=min(params.top_k, vocab_size),
             num_logprobs=-1 if params.logprobs is None else params.logprobs,
             num_prompt_logprobs=-1 if params.prompt_logprobs is None else params.prompt_logprobs,
-            masks_vary=self.guide is not None,
+            masks_vary=self.grammar is not None,
             temperature=params.temperature,
             top_p=params.top_p,
             min_p=params.min_p,
@@ -91,19 +82,6 @@ class Request:
             presence_penalty=params.presence_penalty,
         )
         return self.rules.contents(self.token_ids, options)
-
-
-@dataclass(frozen=True)
-class Update:
-    """What a step added to a request's reply, or the error that ended it."""
-
-    request: Request
-    delta: CompletionOutput
-    error: EngineError | RequestError | None = None  # The latter if the request's own rules left it no token.
-
-    @property
-    def final(self) -> bool:
-        return self.error is not None or self.delta.finish_reason is not None
 
 
 @dataclass(eq=False)

@@ -117,8 +117,8 @@ class Scheduler:
             self._counters.chunked_prefills += not scheduled.samples
         elif len(request.token_ids) + running.samples_in_flight < request.max_len:
             tokens = min(1 + step.num_drafts, step.token_budget)
-            if request.guide and request.guide.is_slow:
-                if running.samples_in_flight or not request.guide.has_mask(request.token_ids):
+            if request.grammar and request.grammar.is_slow:
+                if running.samples_in_flight or not request.grammar.has_mask(request.token_ids):
                     return
                 tokens = 1
             scheduled = ScheduledRequest(running, tokens, prefill=False, samples=True)
@@ -221,7 +221,7 @@ class Scheduler:
 
 
 def _could_sample(request: Request) -> bool:
-    return not (request.guide and request.guide.is_slow) or request.guide.has_mask(request.token_ids)
+    return not (request.grammar and request.grammar.is_slow) or request.grammar.has_mask(request.token_ids)
 
 
 def _put_prompt_logprobs_first(scheduled_reqs: list[ScheduledRequest]) -> list[PromptLogprobsSpan]:

@@ -1,9 +1,6 @@
-"""A snapshot of what the engine holds and has done."""
+"""What the engine has done so far."""
 
 from dataclasses import dataclass
-
-from surefoot.scheduler.drafting import DraftingStats
-from surefoot.spec_decode.acceptance import AcceptanceStats
 
 
 @dataclass
@@ -21,14 +18,3 @@ class Counters:
     prompt_logprob_tokens: int = 0
     grammar_masks: int = 0
     late_masks: int = 0  # Times that a step had to wait for a request's masks.
-
-
-@dataclass(frozen=True)
-class Stats:
-    running: int
-    waiting: int
-    used_blocks: int
-    total_blocks: int
-    counters: Counters
-    acceptance: AcceptanceStats | None  # None without a drafter, as is the next.
-    drafting: DraftingStats | None

@@ -1,11 +1,11 @@
 """The stop rules: turns a request's sampled tokens into text, and decides where they end."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from surefoot.errors import RequestError
-from surefoot.outputs import CompletionOutput, FlatLogprobs
-from surefoot.runner.io import SampledToken
+from surefoot.outputs import FinishReason
 from surefoot.sampling_params import SamplingParams
 from surefoot.tokenizer.detokenizer import Detokenizer
 from surefoot.tokenizer.tokenizer import Tokenizer
@@ -55,18 +55,25 @@ class StopStrings:
         return len(window)
 
 
+@dataclass(slots=True)
+class Taken:
+    """The tokens that a reply has kept of those it was given, and the text that they released."""
+
+    token_ids: list[int]
+    text: str = ""
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+
 class StopChecker:
     def __init__(
         self,
-        index: int,
         tokenizer: Tokenizer,
         prompt_token_ids: list[int],
         params: SamplingParams,
         eos_token_ids: frozenset[int],
         max_tokens: int,
     ) -> None:
-        self.index = index
-        self._tokenizer = tokenizer
         self._params = params
         self._eos_token_ids = eos_token_ids
         self._stop_token_ids = frozenset(params.stop_token_ids or ())
@@ -75,25 +82,21 @@ class StopChecker:
         self._stop_strings = StopStrings(params.stop or (), params.include_stop_str_in_output)
         self._length = 0
 
-    def extend(self, tokens: Sequence[SampledToken]) -> CompletionOutput:
+    def extend(self, token_ids: Iterable[int]) -> Taken:
         """Takes the tokens one at a time, so a block of accepted drafts ends where single steps would have."""
-        delta = CompletionOutput(self.index)
-        if self._params.logprobs is not None:
-            delta.logprobs = FlatLogprobs(self._params.logprobs, self._tokenizer.token_text)
+        taken = Taken([])
         if self._max_tokens == 0:
-            delta.finish_reason = "length"
-            return delta
-        for token in tokens:
+            taken.finish_reason = "length"
+            return taken
+        for token in token_ids:
             self._length += 1
-            delta.token_ids.append(token.id)
-            if delta.logprobs is not None:
-                delta.logprobs.add(*token)
-            self._apply_rules(token.id, delta)
-            if delta.finish_reason:
+            taken.token_ids.append(token)
+            self._apply_rules(token, taken)
+            if taken.finish_reason:
                 break
-        return delta
+        return taken
 
-    def _apply_rules(self, token: int, delta: CompletionOutput) -> None:
+    def _apply_rules(self, token: int, taken: Taken) -> None:
         is_eos = token in self._eos_token_ids
         is_stop = is_eos or token in self._stop_token_ids
         is_last = is_stop or self._length == self._max_tokens
@@ -101,10 +104,10 @@ class StopChecker:
         if is_last:
             text += self._detokenizer.flush()
         released, stop_string = self._stop_strings.push(text, armed=self._length > self._params.min_tokens)
-        delta.text += released
+        taken.text += released
         if stop_string is not None:
-            delta.finish_reason, delta.stop_reason = "stop", stop_string
+            taken.finish_reason, taken.stop_reason = "stop", stop_string
         elif is_last:
-            delta.text += self._stop_strings.flush()
-            delta.finish_reason = "stop" if is_stop else "length"
-            delta.stop_reason = token if is_stop and not is_eos else None
+            taken.text += self._stop_strings.flush()
+            taken.finish_reason = "stop" if is_stop else "length"
+            taken.stop_reason = token if is_stop and not is_eos else None

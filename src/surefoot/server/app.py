@@ -14,14 +14,12 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
 from surefoot import __version__
-from surefoot.engine.background import BackgroundEngine
-from surefoot.engine.core import EngineCore
+from surefoot.errors import ConfigError
+from surefoot.frontend.async_client import AsyncEngineClient
+from surefoot.frontend.parsers import REASONING_PARSERS
 from surefoot.multimodal.audio.decoding import require_extra
 from surefoot.multimodal.audio.parts import no_audio_encoder
-from surefoot.server import tokenizing
 from surefoot.server.auth import RefuseWebPages, RequireKey, key_of
-from surefoot.server.chat_plan import check_reasoning_parser
-from surefoot.server.dispatch import Dispatcher
 from surefoot.server.http import (
     MAX_AUDIO_BODY_BYTES,
     MAX_BODY_BYTES,
@@ -44,17 +42,18 @@ from surefoot.server.openapi import describe, takes, takes_form
 from surefoot.server.options import ServerOptions
 from surefoot.server.page import add_page
 from surefoot.server.streaming import AnswerResponse, HeldResponse, watching
+from surefoot.server.tokenize import Detokenize, TokenizeChat, TokenizeText, detokenize, tokenize
 from surefoot.server.wire import Json
 
 MAX_BYTES_OF_ALL_AUDIO = 1 << 30  # The features of the requests that wait or run.
 MAX_BYTES_OF_ALL_GRAMMARS = 1 << 30
 
 
-def create_app(background: BackgroundEngine, options: ServerOptions, on_loopback: bool) -> FastAPI:
-    """Call it on the event loop."""
-    check_reasoning_parser(background.engine.tokenizer, options)
+def create_app(engine: AsyncEngineClient, options: ServerOptions, on_loopback: bool) -> FastAPI:
+    """Call it on the event loop. It starts the engine's thread."""
+    _check_reasoning_parser(engine, options)
     registry = CollectorRegistry()
-    registry.register(EngineMetrics(background.engine, options.model_names[0]))
+    registry.register(EngineMetrics(engine, options.model_names[0]))
     app = FastAPI(openapi_url=None, redirect_slashes=False, generate_unique_id_function=lambda route: route.name)
     add_error_handlers(app)
     if options.api_keys:
@@ -63,13 +62,14 @@ def create_app(background: BackgroundEngine, options: ServerOptions, on_loopback
         app.add_middleware(RefuseWebPages, options=options, on_loopback=on_loopback)
     if options.allowed_origins:  # Outermost, as a browser's preflight request has no key.
         app.add_middleware(CORSMiddleware, options.allowed_origins, allow_methods=["*"], allow_headers=["*"])
-    models = ServedModels(background.engine, options)
+    models = ServedModels(engine, options)
     metrics = RequestMetrics(registry, options.model_names[0])
+    engine.start(metrics)
     limits = _limits(options, metrics)
     if options.allow_lora_updates:
         add_lora_routes(app, models, limits.body_bytes)
-    _add_model_routes(app, background.engine, options, models, Dispatcher(background, metrics), limits)
-    _add_status_routes(app, background, models, registry)
+    _add_model_routes(app, engine, options, models, limits)
+    _add_status_routes(app, engine, models, registry)
     add_page(app)
     description = to_json(describe(app))
 
@@ -80,26 +80,29 @@ def create_app(background: BackgroundEngine, options: ServerOptions, on_loopback
     return app
 
 
+def _check_reasoning_parser(engine: AsyncEngineClient, options: ServerOptions) -> None:
+    name = options.reasoning_parser
+    if name and engine.tokenizer.token_id(closer := REASONING_PARSERS[name].closer) is None:
+        raise ConfigError(
+            f"--reasoning-parser {name} needs the token {closer}, which this model lacks. Leave the flag out."
+        )
+
+
 def _limits(options: ServerOptions, metrics: RequestMetrics) -> Limits:
-    places = partial(ConcurrencyLimit, num_keys=len(options.api_keys), on_refusal=metrics.count_refusal)
+    limit = partial(ConcurrencyLimit, num_keys=len(options.api_keys), on_refusal=metrics.count_refusal)
     return Limits(
-        choices=places(options.max_num_queued_reqs, "choices at once (see --max-num-queued-reqs)"),
-        body_bytes=places(MAX_BYTES_OF_ALL_BODIES, "bytes of bodies at once"),
-        prompt_tokens=places(MAX_PROMPT_TOKENS, "prompt tokens at once"),
-        audio_bytes=places(MAX_BYTES_OF_ALL_AUDIO, "bytes of audio features at once"),
-        grammar_bytes=places(MAX_BYTES_OF_ALL_GRAMMARS, "bytes of compiled grammars at once"),
+        choices=limit(options.max_num_queued_reqs, "choices at once (see --max-num-queued-reqs)"),
+        body_bytes=limit(MAX_BYTES_OF_ALL_BODIES, "bytes of bodies at once"),
+        prompt_tokens=limit(MAX_PROMPT_TOKENS, "prompt tokens at once"),
+        audio_bytes=limit(MAX_BYTES_OF_ALL_AUDIO, "bytes of audio features at once"),
+        grammar_bytes=limit(MAX_BYTES_OF_ALL_GRAMMARS, "bytes of compiled grammars at once"),
     )
 
 
 def _add_model_routes(
-    app: FastAPI,
-    engine: EngineCore,
-    options: ServerOptions,
-    models: ServedModels,
-    dispatcher: Dispatcher,
-    limits: Limits,
+    app: FastAPI, engine: AsyncEngineClient, options: ServerOptions, models: ServedModels, limits: Limits
 ) -> None:
-    chat_limit = MAX_AUDIO_BODY_BYTES if engine.intake.audio_processor else MAX_BODY_BYTES
+    chat_limit = MAX_AUDIO_BODY_BYTES if engine.info.audio else MAX_BODY_BYTES
     preparer = Preparer()
 
     async def prepare(
@@ -115,7 +118,7 @@ def _add_model_routes(
                 raise ClientDisconnect
             made = make(Caller(models.find(given.get("model")), key, left), given)
             if isinstance(made, Answer):
-                return AnswerResponse(dispatcher, limits, made, kept_bytes - made.dropped_bytes)
+                return AnswerResponse(engine, limits, made, kept_bytes - made.dropped_bytes)
             return HeldResponse(limits.body_bytes, key, to_json(made))
 
         with limits.choices.holding(key, 1), limits.body_bytes.holding(key, 0) as reserve:
@@ -140,33 +143,34 @@ def _add_model_routes(
         """Writes down the speech in an audio file."""
 
         def read_form(body: bytearray) -> Json:
-            if not engine.intake.audio_processor:
+            if not engine.info.audio:
                 raise no_audio_encoder("file")
             require_extra()
             return parse_form(request.headers.get("content-type", ""), body)
 
         return await prepare(request, partial(TranscriptionAnswer, engine), MAX_AUDIO_BODY_BYTES, read_form)
 
-    @app.post("/tokenize", response_model=responses.Tokens, **takes(tokenizing.TokenizeText, tokenizing.TokenizeChat))
-    async def tokenize(request: Request) -> Response:
+    @app.post("/tokenize", name="tokenize", response_model=responses.Tokens, **takes(TokenizeText, TokenizeChat))
+    async def tokenize_route(request: Request) -> Response:
         """The token ids of a prompt or a conversation."""
-        return await prepare(request, partial(tokenizing.tokenize, engine), chat_limit)
+        return await prepare(request, partial(tokenize, engine), chat_limit)
 
-    @app.post("/detokenize", response_model=responses.Text, **takes(tokenizing.Detokenize))
-    async def detokenize(request: Request) -> Response:
+    @app.post("/detokenize", name="detokenize", response_model=responses.Text, **takes(Detokenize))
+    async def detokenize_route(request: Request) -> Response:
         """The text of token ids."""
-        return await prepare(request, lambda _, given: tokenizing.detokenize(engine, given))
+        return await prepare(request, lambda _, given: detokenize(engine, given))
 
 
 def _add_status_routes(
-    app: FastAPI, background: BackgroundEngine, served: ServedModels, registry: CollectorRegistry
+    app: FastAPI, engine: AsyncEngineClient, served: ServedModels, registry: CollectorRegistry
 ) -> None:
-    engine, started_at = background.engine, int(time.time())
+    started_at = int(time.time())
 
     @app.get("/v1/models", response_model=responses.ModelList)
     async def models() -> Response:
         """The names that requests may use."""
-        card = {"object": "model", "created": started_at, "owned_by": "surefoot", "max_model_len": engine.max_model_len}
+        context = engine.info.max_model_len
+        card = {"object": "model", "created": started_at, "owned_by": "surefoot", "max_model_len": context}
         cards = [
             {"id": name, **card, "root": model.path, "parent": served.find(None).name if model.lora else None}
             for name, model in served
@@ -176,11 +180,9 @@ def _add_status_routes(
     @app.get("/health", response_class=Response)
     async def health(request: Request) -> Response:
         """503 once the engine has stopped."""
-        if background.error is None:
+        if engine.error is None:
             return Response()
-        return error_response(
-            503, "The engine has stopped." if key_of(request.scope) is None else str(background.error)
-        )
+        return error_response(503, "The engine has stopped." if key_of(request.scope) is None else str(engine.error))
 
     @app.get("/version", response_model=responses.Version)
     async def version() -> Response:

@@ -16,9 +16,8 @@ from typing import cast
 
 import uvicorn
 
-from surefoot.engine.background import BackgroundEngine
-from surefoot.engine.core import EngineCore
-from surefoot.scheduler.stats import Stats
+from surefoot.engine.messages import Stats
+from surefoot.frontend.async_client import AsyncEngineClient
 from surefoot.server.app import create_app
 from surefoot.server.connections import (
     KEEP_ALIVE_SECONDS,
@@ -38,20 +37,20 @@ _SPARE_CONNECTIONS = 16384  # Beside one for each request that may be queued.
 INTERVAL_SECONDS = 10
 
 
-def run_server(engine: EngineCore, options: ServerOptions, listener: socket.socket) -> None:
+def run_server(engine: AsyncEngineClient, options: ServerOptions, listener: socket.socket) -> None:
     """Closes the engine at the end. If the engine has died, this raises its error."""
-    with closing(BackgroundEngine(engine)) as background:
-        asyncio.run(_serve(background, options, listener))
+    with closing(engine):
+        asyncio.run(_serve(engine, options, listener))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, background: BackgroundEngine, options: ServerOptions, on_loopback: bool) -> None:
+    def __init__(self, engine: AsyncEngineClient, options: ServerOptions, on_loopback: bool) -> None:
         files = _raise_file_limit()
         spare = min(_SPARE_FILES, files // 2)
         limit = ConnectionLimit(min(files - spare, options.max_num_queued_reqs + _SPARE_CONNECTIONS))
         asyncio.get_running_loop().set_exception_handler(limit.handle_loop_error)
         config = uvicorn.Config(
-            create_app(background, options, on_loopback),
+            create_app(engine, options, on_loopback),
             http=cast(type[Connection], partial(Connection, limit)),
             h11_max_incomplete_event_size=MAX_HEAD_BYTES - 1,
             backlog=spare // 4,  # A connection is counted three turns after it is accepted.
@@ -63,7 +62,7 @@ class _Server(uvicorn.Server):
         )
         config.load()  # Its imports would otherwise come after the log has said that the server is ready.
         super().__init__(config)
-        self._background = background
+        self._engine = engine
         self._shutdown_timeout = options.shutdown_timeout
         self._drain_until = 0.0
 
@@ -87,28 +86,28 @@ class _Server(uvicorn.Server):
         emptied = asyncio.create_task(super().shutdown(sockets))  # Stops listening, and waits for the connections.
         while not emptied.done() and time.monotonic() < self._drain_until:
             await asyncio.wait([emptied], timeout=0.1)
-        await asyncio.to_thread(self._background.close)  # Gives every request that is left an error to end on.
+        await asyncio.to_thread(self._engine.close)  # Gives every request that is left an error to end on.
         await asyncio.wait([emptied], timeout=_SECONDS_TO_FLUSH)
         for connection in self.connections():
             connection.abort()
         await asyncio.wait([emptied], timeout=_SECONDS_TO_FLUSH)
 
 
-async def _serve(background: BackgroundEngine, options: ServerOptions, listener: socket.socket) -> None:
-    server = _Server(background, options, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
+async def _serve(engine: AsyncEngineClient, options: ServerOptions, listener: socket.socket) -> None:
+    server = _Server(engine, options, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
     _tune_process()
     _log.info("Clients need %s API key.", "an" if options.api_keys else "no")
     _log.info("Serving %s at %s", options.model_names[0], url_of(listener))
     chores = [
-        asyncio.create_task(log_status(background.engine)),
+        asyncio.create_task(log_status(engine)),
         asyncio.create_task(drop_stalled_clients(server.connections)),
     ]
-    watch = asyncio.create_task(_exit_on_death(server, background))
+    watch = asyncio.create_task(_exit_on_death(server, engine))
     await server.serve([listener])
     for chore in chores:
         chore.cancel()
-    if not watch.cancel() and background.error:
-        raise background.error
+    if not watch.cancel() and engine.error:
+        raise engine.error
 
 
 def _tune_process() -> None:
@@ -126,14 +125,14 @@ def _raise_file_limit() -> int:
     return sys.maxsize if files == resource.RLIM_INFINITY else files
 
 
-async def _exit_on_death(server: uvicorn.Server, background: BackgroundEngine) -> None:
-    while background.error is None:
+async def _exit_on_death(server: uvicorn.Server, engine: AsyncEngineClient) -> None:
+    while engine.error is None:
         await asyncio.sleep(0.25)
     await asyncio.sleep(_SECONDS_TO_REPORT_DEATH)
     server.should_exit = True
 
 
-async def log_status(engine: EngineCore) -> None:
+async def log_status(engine: AsyncEngineClient) -> None:
     """Runs until it is cancelled. An idle server logs nothing."""
     before, began = engine.stats(), time.monotonic()
     while True:

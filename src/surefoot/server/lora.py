@@ -13,9 +13,9 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from surefoot.checkpoint.lora import LoRAAdapter
-from surefoot.engine.core import EngineCore
 from surefoot.errors import RequestError
+from surefoot.frontend.client import EngineClient
+from surefoot.frontend.lora import LoadedLoRA
 from surefoot.server.auth import FIRST_KEY
 from surefoot.server.http import UnknownModelError, parse_object, read_body
 from surefoot.server.limits import ConcurrencyLimit, server_full
@@ -37,7 +37,7 @@ class Served(NamedTuple):
 
     name: str
     path: str
-    lora: LoRAAdapter | None
+    lora: LoadedLoRA | None
 
 
 class UnloadLoRA(WireObject):
@@ -54,7 +54,7 @@ class LoadLoRA(WireObject):
 class ServedModels:
     """Any thread may look a name up. A request keeps its adapter, so unloading one ends no request."""
 
-    def __init__(self, engine: EngineCore, options: ServerOptions) -> None:
+    def __init__(self, engine: EngineClient, options: ServerOptions) -> None:
         self._engine = engine
         self._base = {name: Served(options.model_names[0], engine.options.model, None) for name in options.model_names}
         self._models: Mapping[str, Served] = self._base  # Replaced whole, never changed.
@@ -84,7 +84,7 @@ class ServedModels:
             raise RequestError(f"{MOST_LORAS:,} adapters are loaded, which is the limit. Unload one.", "lora_name")
 
     def read(self, name: str, path: str) -> Served:
-        return Served(name, path, self._engine.loras.read(path, "lora_path"))
+        return Served(name, path, self._engine.load_lora(path, "lora_path"))
 
     def add(self, served: Served, replace: bool) -> None:
         self.check_name(served.name, replace)

@@ -7,11 +7,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from surefoot.engine.core import EngineCore
-from surefoot.scheduler.drafting import DraftingStats
-from surefoot.scheduler.request import Update
-from surefoot.scheduler.stats import Stats
-from surefoot.spec_decode.acceptance import AcceptanceStats
+from surefoot.engine.messages import EngineCoreOutput, Stats
+from surefoot.frontend.async_client import OpenChoice
+from surefoot.frontend.client import EngineClient
 
 _FINISH_REASONS = ("stop", "length", "abort", "error")
 _BUCKETS = [float(f"{digits}e{power}") for power in range(-3, 4) for digits in (1, 1.5, 2.5, 4, 5, 7.5)]
@@ -21,6 +19,8 @@ _Values = float | Mapping[tuple[str, ...], float]
 
 
 class RequestMetrics:
+    """Listens to the client's outputs."""
+
     def __init__(self, registry: CollectorRegistry, model_name: str) -> None:
         def histogram(name: str, description: str, buckets: Sequence[float] = _BUCKETS) -> Histogram:
             return Histogram(name, description, ["model_name"], registry=registry, buckets=buckets).labels(model_name)
@@ -39,42 +39,38 @@ class RequestMetrics:
             "surefoot:refused_requests", "Requests that found the queue full.", ["model_name"], registry=registry
         ).labels(model_name)
 
-    def record(self, update: Update, previous_at: float | None, now: float) -> None:
-        request = update.request
-        if update.error:
+    def record(self, choice: OpenChoice, output: EngineCoreOutput, now: float) -> None:
+        if output.error:
             self._ends["error"].inc()
             return
-        if previous_at is None:
-            assert request.first_scheduled_at is not None
-            self._queue.observe(request.first_scheduled_at - request.arrived_at)
-            self._first_token.observe(now - request.arrived_at)
+        if choice.last_output_at is None:
+            self._queue.observe(output.queued_seconds)
+            self._first_token.observe(now - choice.state.arrived_at)
         else:
-            self._between_tokens.observe(now - previous_at)
-        if update.delta.finish_reason:
-            self._end_to_end.observe(now - request.arrived_at)
-            self._prompt_tokens.observe(len(request.prompt_token_ids))
-            self._reply_tokens.observe(len(request.token_ids) - len(request.prompt_token_ids))
-            self._ends[update.delta.finish_reason].inc()
+            self._between_tokens.observe(now - choice.last_output_at)
+        if output.finish_reason:
+            self._end_to_end.observe(now - choice.state.arrived_at)
+            self._prompt_tokens.observe(len(choice.state.request.prompt_token_ids))
+            self._reply_tokens.observe(choice.num_tokens)
+            self._ends[output.finish_reason].inc()
 
-    def count_aborts(self, count: int) -> None:
-        self._ends["abort"].inc(count)
+    def count_ends(self, reason: str, count: int) -> None:
+        self._ends[reason].inc(count)
 
     def count_refusal(self) -> None:
         self._refusals.inc()
 
 
 class EngineMetrics(Collector):
-    def __init__(self, engine: EngineCore, model_name: str) -> None:
+    def __init__(self, engine: EngineClient, model_name: str) -> None:
         self._engine = engine
         self._model_name = model_name
 
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats()
         yield from self._load(stats)
-        if stats.acceptance:
-            yield from self._speculation(stats.acceptance)
-        if stats.drafting:
-            yield from self._drafting(stats.drafting)
+        yield from self._speculation(stats)
+        yield from self._drafting(stats)
         yield from self._graphs(self._engine.graph_report())
 
     def _load(self, stats: Stats) -> Iterator[Metric]:
@@ -89,7 +85,9 @@ class EngineMetrics(Collector):
         yield self._metric("vllm:prefix_cache_hits_total", "Tokens found.", counters.prefix_cache_hits)
         yield self._metric("surefoot:failed_steps_total", "Steps that raised an error.", counters.failed_steps)
 
-    def _speculation(self, stats: AcceptanceStats) -> Iterator[Metric]:
+    def _speculation(self, all_stats: Stats) -> Iterator[Metric]:
+        if (stats := all_stats.acceptance) is None:
+            return
         yield self._metric("vllm:spec_decode_num_drafts_total", "Verifications of drafts.", stats.drafts)
         yield self._metric("vllm:spec_decode_num_draft_tokens_total", "Tokens drafted.", stats.draft_tokens)
         yield self._metric("vllm:spec_decode_num_accepted_tokens_total", "Tokens accepted.", stats.accepted_tokens)
@@ -101,7 +99,9 @@ class EngineMetrics(Collector):
         )
         yield self._metric("surefoot:drafter_acceptance_alarm", "1 while acceptance is near zero.", stats.alarm)
 
-    def _drafting(self, stats: DraftingStats) -> Iterator[Metric]:
+    def _drafting(self, all_stats: Stats) -> Iterator[Metric]:
+        if (stats := all_stats.drafting) is None:
+            return
         yield self._metric("surefoot:drafts_chosen", "Drafts a request, after the latest step.", stats.latest_drafts)
         yield self._metric(
             "surefoot:drafting_steps_total",

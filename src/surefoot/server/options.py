@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from surefoot.errors import ConfigError
-from surefoot.frontend.parsers import REASONING_FORMATS, TOOL_FORMATS
+from surefoot.frontend.parsers import REASONING_PARSERS, TOOL_PARSERS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,13 +38,13 @@ class ServerOptions:
                     'Write it as "https://chat.example:8443", in lower case and with no path, or give "*" for all.'
                 )
         for flag, name, known in (
-            ("--tool-call-parser", self.tool_call_parser, TOOL_FORMATS),
-            ("--reasoning-parser", self.reasoning_parser, REASONING_FORMATS),
+            ("--tool-call-parser", self.tool_call_parser, TOOL_PARSERS),
+            ("--reasoning-parser", self.reasoning_parser, REASONING_PARSERS),
         ):
             if name is not None and name not in known:
                 raise ConfigError(f"{flag} {name!r} is not supported. Choose one of {', '.join(known)}.")
         if self.enable_auto_tool_choice and self.tool_call_parser is None:
-            raise ConfigError(f"--enable-auto-tool-choice needs --tool-call-parser, one of {', '.join(TOOL_FORMATS)}.")
+            raise ConfigError(f"--enable-auto-tool-choice needs --tool-call-parser, one of {', '.join(TOOL_PARSERS)}.")
 
 
 def read_names(flag: str, text: str) -> list[str]:

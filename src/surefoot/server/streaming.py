@@ -7,7 +7,7 @@ import asyncio
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import chain
 
 from fastapi import HTTPException, Response
@@ -15,9 +15,9 @@ from pydantic_core import to_json
 from starlette.types import Message, Receive, Scope, Send
 
 from surefoot.errors import EngineError, RequestError
-from surefoot.server.dispatch import Dispatcher, Inbox
+from surefoot.frontend.async_client import AsyncEngineClient, EvictedError, OutputQueue
 from surefoot.server.http import body_for
-from surefoot.server.limits import ConcurrencyLimit, Limits
+from surefoot.server.limits import ConcurrencyLimit, Limits, server_full
 from surefoot.server.openai.base import Answer
 from surefoot.server.wire import Json, json_pieces
 
@@ -45,32 +45,35 @@ def watching(receive: Receive, left: threading.Event) -> Iterator[asyncio.Task[N
 
 
 class AnswerResponse(Response):
-    """The requests run only inside `__call__`, so none outlives its connection. Each holds a place until then."""
+    """The requests run only inside `__call__`, so none outlives its connection. The limits count them until then."""
 
-    def __init__(self, dispatcher: Dispatcher, limits: Limits, answer: Answer, body_bytes: int) -> None:
+    def __init__(self, engine: AsyncEngineClient, limits: Limits, answer: Answer, body_bytes: int) -> None:
         super().__init__()
-        self._dispatcher = dispatcher
+        self._engine = engine
         self._limits = limits
         self._answer = answer
         self._body_bytes = body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer, limits, key = self._answer, self._limits, self._answer.caller.key
-        requests, streamed, cursor = answer.requests, answer.fields.stream, answer.requests[0].cursor
-        if len(requests) > limits.choices.limit:  # A 429 would have the client retry what can never be taken.
-            message = f"The request has {len(requests):,} choices, and the server takes {limits.choices.description}."
-            raise RequestError(f"{message} Split the request.", "n")
+        prepared, streamed = answer.prepared, answer.fields.stream
+        if answer.num_choices > limits.choices.limit:  # A 429 would have the client retry what can never be taken.
+            raise RequestError(
+                f"The request has {answer.num_choices:,} choices, and the server takes {limits.choices.description}. "
+                "Split the request.",
+                "n",
+            )
         with (
-            limits.choices.holding(key, len(requests)),
+            limits.choices.holding(key, answer.num_choices),
             limits.body_bytes.holding(key, self._body_bytes),
             limits.prompt_tokens.holding(key, answer.prompt_tokens),
-            limits.audio_bytes.holding(key, requests[0].audio_bytes),
-            limits.grammar_bytes.sharing(key, cursor.group, cursor.group_bytes) if cursor else nullcontext(),
-            self._dispatcher.running(requests, streamed, key) as inbox,
+            limits.audio_bytes.holding(key, prepared.states[0].feature_bytes),
+            limits.grammar_bytes.sharing(key, prepared.grammar, prepared.grammar_bytes),
+            self._engine.add(prepared, streamed, key) as queue,
             watching(receive, answer.caller.left) as gone,
         ):
-            sending = asyncio.create_task(self._stream(inbox, send) if streamed else self._send_whole(inbox, send))
-            overdue = asyncio.create_task(_overdue(inbox))
+            sending = asyncio.create_task(self._stream(queue, send) if streamed else self._send_whole(queue, send))
+            overdue = asyncio.create_task(_overdue(queue))
             try:
                 done, _ = await asyncio.wait((sending, gone, overdue), return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -79,9 +82,9 @@ class AnswerResponse(Response):
             for task in done:
                 task.result()
 
-    async def _send_whole(self, inbox: Inbox, send: Send) -> None:
-        with self._answer.blaming():
-            updates = await inbox.whole()
+    async def _send_whole(self, queue: OutputQueue, send: Send) -> None:
+        with _refusing_if_evicted():
+            updates = await queue.whole()
         writes = _joined(self._answer.body(updates))
         first = await _next(writes)
         headers = Response(first, media_type=self._answer.media_type).raw_headers
@@ -93,15 +96,15 @@ class AnswerResponse(Response):
             await _send_each(writes, send)
         await send(_part(b"" if is_long else first, more=False))
 
-    async def _stream(self, inbox: Inbox, send: Send) -> None:
+    async def _stream(self, queue: OutputQueue, send: Send) -> None:
         answer = self._answer
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         opening = iter(answer.opening_chunks())  # Held until the first token, as clients time that by the first chunk.
         try:
-            with answer.blaming():
-                async for batch in inbox.batches():
+            with _refusing_if_evicted():
+                async for batch in queue.batches():
                     chunks = chain(opening, chain.from_iterable(map(answer.chunks, batch)))
-                    if any(answer.is_long_to_write(update.request) for update in batch):
+                    if any(answer.is_long_to_write(update) for update in batch):
                         await _send_each(_joined(_event_pieces(chunks)), send)
                     elif events := _events(chunks):
                         await send(_part(events))
@@ -126,9 +129,17 @@ class HeldResponse(Response):
                 await asyncio.sleep(0)
 
 
-async def _overdue(inbox: Inbox) -> None:
+@contextmanager
+def _refusing_if_evicted() -> Iterator[None]:
+    try:
+        yield
+    except EvictedError as error:
+        raise server_full(str(error)) from None
+
+
+async def _overdue(queue: OutputQueue) -> None:
     """An evicted reply keeps its memory for as long as it is being sent."""
-    await inbox.evicted.wait()
+    await queue.evicted.wait()
     await asyncio.sleep(_SECONDS_TO_TAKE_AN_ERROR)
 
 

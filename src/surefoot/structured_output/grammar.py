@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Protocol
 
-from surefoot.sampling_params import StructuredOutputsParams, grammar_source
+from surefoot.sampling_params import GrammarSource
 from surefoot.structured_output.matcher import GrammarMatcher, Mask, Trigger
 from surefoot.tokenizer.tokenizer import Tokenizer
 
@@ -20,7 +20,7 @@ _SETBACK_FACTOR = 4
 
 
 class MaskSource(Protocol):
-    """What `GrammarMatcher` is to a guide."""
+    """What `GrammarMatcher` is to a `Grammar`."""
 
     @property
     def followed(self) -> int: ...
@@ -87,8 +87,8 @@ class Grammar:
     have been late, it is slow for some tokens: it takes no drafts, and sits steps out until its next mask is there.
     """
 
-    def __init__(self, cursor: MaskSource, threads: MaskThreads, prompt_len: int) -> None:
-        self._cursor = cursor
+    def __init__(self, matcher: MaskSource, threads: MaskThreads, prompt_len: int) -> None:
+        self._matcher = matcher
         self._threads = threads
         self._prompt_len = prompt_len
         self._job: Future[list[Mask]] | None = None
@@ -127,10 +127,10 @@ class Grammar:
     def _submit(
         self, threads: _FairPool, token_ids: list[int], unsettled: Sequence[int], drafts: Sequence[int]
     ) -> Future[list[Mask]]:
-        # After a preemption the cursor may have followed tokens that were dropped.
-        first = min(self._cursor.followed, len(token_ids) - self._prompt_len)
+        # After a preemption the matcher may have followed tokens that were dropped.
+        first = min(self._matcher.followed, len(token_ids) - self._prompt_len)
         tokens = [*token_ids[self._prompt_len + first :], *unsettled]
-        return threads.submit(self._cursor.group, partial(self._cursor.masks, first, tokens, drafts))
+        return threads.submit(self._matcher.group, partial(self._matcher.masks, first, tokens, drafts))
 
 
 class Grammars:
@@ -142,19 +142,18 @@ class Grammars:
         self._first_use = threading.Lock()
         self._triggers: dict[int, Trigger] = {}
 
-    def cursors(
-        self, params: StructuredOutputsParams, allowed: Mask, after_token: int | None, cache_salt: str | None
+    def matchers(
+        self, source: GrammarSource, allowed: Mask, after_token: int | None, cache_salt: str | None
     ) -> Callable[[], GrammarMatcher]:
-        """Compiles the grammar. The result makes a cursor for each reply."""
-        source = grammar_source(params)
+        """Compiles the grammar. The result makes a matcher for each reply."""
         with self._first_use:
             compiler = self._compiler
         grammar = compiler.compile(source, cache_salt)
         trigger = None if after_token is None else self._trigger(after_token)
         return lambda: GrammarMatcher(grammar, allowed, trigger)
 
-    def guide(self, cursor: MaskSource, prompt_len: int) -> Grammar:
-        return Grammar(cursor, self._threads, prompt_len)
+    def for_reply(self, matcher: MaskSource, prompt_len: int) -> Grammar:
+        return Grammar(matcher, self._threads, prompt_len)
 
     def _trigger(self, token: int) -> Trigger:
         if token not in self._triggers:

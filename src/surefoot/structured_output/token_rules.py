@@ -11,7 +11,7 @@ from surefoot.structured_output.bad_words import BadWords, Begun
 from surefoot.structured_output.grammar import MaskSource
 from surefoot.structured_output.matcher import Mask
 
-_RULES = ("structured_outputs", "allowed_token_ids", "bad_words", "min_tokens")
+_RULES = ("allowed_token_ids", "bad_words", "min_tokens")
 
 
 class TokenRules:
@@ -20,6 +20,7 @@ class TokenRules:
     def __init__(
         self,
         params: SamplingParams,
+        has_grammar: bool,
         defaults: GenerationDefaults,
         vocab_size: int,
         stop_token_ids: frozenset[int],
@@ -32,10 +33,10 @@ class TokenRules:
 
         self.bad_words = bad_words
         self.min_tokens = params.min_tokens
-        self._given = [name for name in _RULES if getattr(params, name)]
+        self._given = ["structured_outputs"] * has_grammar + [name for name in _RULES if getattr(params, name)]
         self.allowed = mask_without(bad_words.whole_tokens if bad_words else (), params.allowed_token_ids)
         self.going_on = mask_without(stop_token_ids)
-        later, at_first, sequences = _default_bans(params, defaults, stop_token_ids)
+        later, at_first, sequences = _default_bans(params, has_grammar, defaults, stop_token_ids)
         self._first_differs = bool(at_first)
         # For the first token, and for the others. They give way where a grammar leaves nothing else.
         self.unsuppressed = (mask_without(later | at_first), mask_without(later)) if later or at_first else None
@@ -44,16 +45,16 @@ class TokenRules:
         sequences = _fitting(bad_words.usual_spellings if bad_words else sequences, vocab_size)
         self.row = RowRules.of(biases, stop_token_ids, mask, sequences)
 
-    def cursors(self, new_grammar_cursor: Callable[[], MaskSource] | None) -> "Callable[[], RuleCursor] | None":
+    def matchers(self, new_grammar_matcher: Callable[[], MaskSource] | None) -> "Callable[[], RuleMatcher] | None":
         """None if the mask never changes. Refuses rules that leave no first token."""
 
-        def new_cursor() -> RuleCursor:
-            return RuleCursor(self, new_grammar_cursor() if new_grammar_cursor else None)
+        def new_matcher() -> RuleMatcher:
+            return RuleMatcher(self, new_grammar_matcher() if new_grammar_matcher else None)
 
-        (trial := new_cursor()).masks(0, (), ())
+        (trial := new_matcher()).masks(0, (), ())
         if refusal := trial.dead_end(0):
             raise refusal
-        return new_cursor if new_grammar_cursor or self.bad_words or self._first_differs else None
+        return new_matcher if new_grammar_matcher or self.bad_words or self._first_differs else None
 
     def no_token(self, position: int) -> RequestError:
         given = [name for name in self._given if name != "min_tokens" or position < self.min_tokens]
@@ -64,8 +65,8 @@ class TokenRules:
         )
 
 
-class RuleCursor:
-    """Follows one reply as a grammar's `GrammarMatcher` does, and narrows that one's masks if there is one."""
+class RuleMatcher:
+    """Follows one reply as a `GrammarMatcher` does, and narrows that one's masks if there is one."""
 
     def __init__(self, rules: TokenRules, grammar: MaskSource | None) -> None:
         self._rules = rules
@@ -119,7 +120,7 @@ class RuleCursor:
 
 
 def _default_bans(
-    params: SamplingParams, defaults: GenerationDefaults, stop_token_ids: frozenset[int]
+    params: SamplingParams, has_grammar: bool, defaults: GenerationDefaults, stop_token_ids: frozenset[int]
 ) -> tuple[set[int], set[int], Sequence[Sequence[int]]]:
     """The checkpoint's tokens that are never sampled, those that are not sampled first, and its bad sequences."""
     if params.allowed_token_ids:
@@ -128,7 +129,7 @@ def _default_bans(
     # As in transformers, a bad word does not keep a reply from ending.
     never = ({word[0] for word in words if len(word) == 1} - stop_token_ids).union(defaults.suppress_tokens)
     biased = set(params.logit_bias or ())
-    sequences = () if params.structured_outputs else [word for word in words if len(word) > 1]
+    sequences = () if has_grammar else [word for word in words if len(word) > 1]
     return never - biased, set(defaults.begin_suppress_tokens) - biased, sequences
 
 

@@ -2,10 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
@@ -160,17 +159,6 @@ class Tokenizer:
     @cached_property
     def max_token_chars(self) -> int:
         return max(map(len, self.vocabulary()))
-
-    def encode_chat(
-        self,
-        messages: object,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        return self.encode_prompt(
-            self.read_chat(messages, add_generation_prompt, continue_final_message, template_kwargs)
-        )
 
     @cached_property
     def _around_a_text(self) -> tuple[list[int], list[int]]:

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from surefoot.bulk.encoding import as_messages, as_raw_text, chat_arguments
+from surefoot.bulk.encoding import as_chat, as_messages, as_raw_text
 from surefoot.bulk.prompt_file import Prompt, PromptFile, blaming, without_last_reply
 from surefoot.bulk.settings import digest
 from surefoot.errors import ConfigError, RequestError
@@ -28,7 +28,7 @@ class Prompts:
 def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     """A text is a user's message, or plain text for a model that has no chat template."""
     if tokenizer.has_chat_template:
-        return tokenizer.encode_chat(*chat_arguments(prompt))
+        return tokenizer.encode_prompt(as_chat(prompt).render(tokenizer))
     return tokenizer.encode(as_raw_text(prompt, "The model has none, so give only text."))
 
 

@@ -16,8 +16,8 @@ from surefoot.bulk.prompt_file import PromptFile
 from surefoot.bulk.settings import model_digests
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.options import EngineOptions
-from surefoot.engine.core import EngineCore
 from surefoot.errors import ConfigError
+from surefoot.frontend.client import InprocClient
 from surefoot.models.loader import ModelSource
 from surefoot.tokenizer.tokenizer import Tokenizer
 from surefoot.training.folder import (
@@ -114,7 +114,7 @@ class Run:
             replaceable_digests(self._output, published_digests(self._state_file))
             store = ReplyStore(self._output / "training" / "replies")
             # Even if no reply is needed, as it takes the digests while it reads the model.
-            with closing(EngineCore(self._options, aux_layers=self._aux_layers)) as engine:
+            with closing(InprocClient.open(self._options, aux_layers=self._aux_layers)) as engine:
                 digests = {f"{name}_digest": value for name, value in model_digests(engine).items()}
                 record_run(self._output, asked | digests, self._private)
                 if _needs_replies(store, writing_seconds):
@@ -125,7 +125,7 @@ class Run:
                 _log.info("The replies have reached their limit of %d GiB.", MAX_STORED_BYTES >> 30)
             return self._train(store, 60 * minutes - min(store.seconds, writing_seconds))
 
-    def _write(self, engine: EngineCore, store: ReplyStore, seconds: float) -> None:
+    def _write(self, engine: InprocClient, store: ReplyStore, seconds: float) -> None:
         prompts = self._prompts.token_ids if self._prompts else None
         with progress("writing replies", seconds) as show:
             writer = ReplyWriter(engine, prompts, self._recipe.seed, {reply.number for reply in store.replies})

@@ -3,16 +3,15 @@
 import itertools
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from surefoot.bulk.prompt_file import Prompt
-from surefoot.engine.core import EngineCore
+from surefoot.frontend.client import InprocClient
+from surefoot.frontend.output_processor import RequestState
 from surefoot.sampling_params import SamplingParams
-from surefoot.scheduler.request import Request
 from surefoot.training.invention import invention_params, pick_opening, whole_sentences
 from surefoot.training.prompts import encode_prompt
 from surefoot.training.replies import Reply
@@ -27,19 +26,20 @@ _TEMPERATURE = 0.7
 class _Job:
     number: int
     invented_text: str | None = None  # Set while the model is still writing the prompt.
+    token_ids: list[int] = field(default_factory=list)  # Of the reply.
 
 
 class ReplyWriter:
     """A reply depends only on its number and the seed, so a resumed run writes just those that are missing."""
 
     def __init__(
-        self, engine: EngineCore, prompts: Sequence[Sequence[int]] | None, seed: int, written: set[int]
+        self, engine: InprocClient, prompts: Sequence[Sequence[int]] | None, seed: int, written: set[int]
     ) -> None:
         self._engine = engine
         self._prompts = random.Random(seed).sample(prompts, len(prompts)) if prompts else None
         self._seed = seed
         self._numbers = (number for number in itertools.count() if number not in written and self._wanted(number))
-        self._jobs: dict[Request, _Job] = {}
+        self._jobs: dict[RequestState, _Job] = {}
 
     @property
     def busy(self) -> bool:
@@ -58,23 +58,25 @@ class ReplyWriter:
 
     def step(self) -> Iterator[tuple[Reply, Tensor]]:
         """One step of the engine. Yields the replies that it ended, each with its taps."""
-        for update in self._engine.step():
+        for update in self._engine.outputs():
             if update.error:
                 raise update.error
-            request, job = update.request, self._jobs[update.request]
+            job = self._jobs[update.state]
+            job.token_ids += update.delta.token_ids
             if job.invented_text is not None:
                 job.invented_text += update.delta.text
             if not update.final:
                 continue
-            del self._jobs[request]
+            del self._jobs[update.state]
             if job.invented_text is not None:
                 invented = Prompt(whole_sentences(job.invented_text), "An invented prompt")
                 prompt = encode_prompt(self._engine.tokenizer, invented)
-                self._ask(job.number, prompt[-(self._engine.max_model_len // 2) :])  # Half is kept for the reply.
+                self._ask(job.number, prompt[-(self._engine.info.max_model_len // 2) :])  # Half is for the reply.
             else:
                 held_out = job.number in _HELD_OUT and self._first_use(job.number)
-                reply = Reply(job.number, held_out, len(request.prompt_token_ids), torch.tensor(request.token_ids))
-                yield reply, torch.from_numpy(np.concatenate(request.aux_hidden_states))
+                prompt = update.state.request.prompt_token_ids
+                reply = Reply(job.number, held_out, len(prompt), torch.tensor(prompt + job.token_ids))
+                yield reply, torch.from_numpy(update.aux_hidden_states)
 
     def _first_use(self, number: int) -> bool:
         return not self._prompts or number < len(self._prompts)
@@ -95,6 +97,6 @@ class ReplyWriter:
         self._submit(_Job(number), prompt, params)
 
     def _submit(self, job: _Job, prompt: Sequence[int], params: SamplingParams) -> None:
-        (request,) = self._engine.intake.requests(prompt, params)
-        self._jobs[request] = job
-        self._engine.add(request)
+        (state,) = self._engine.inputs.requests([prompt], params)
+        self._jobs[state] = job
+        self._engine.add(self._engine.prepare([state]))

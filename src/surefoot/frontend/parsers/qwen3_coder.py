@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from surefoot.frontend.parsers.calls import CLOSER, OPENER, Calls, ToolFormat
+from surefoot.frontend.parsers.base import Calls, ToolParser
 from surefoot.frontend.parsers.reader import Reader, Reading
 
 _TYPE_NAMES = {
@@ -18,6 +18,7 @@ _TYPE_NAMES = {
 }
 _PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}  # Templates write earlier calls like this.
 _MOST_SCHEMAS_VISITED = 256  # References may form a cycle.
+_OPENER, _CLOSER = "<tool_call>", "</tool_call>"
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 # The line breaks around a value belong to the markup. Models sometimes forget to close a value.
@@ -67,7 +68,7 @@ def _follow(schema: object, reference: str) -> object:
 
 
 def _read_call(reader: Reader, calls: Calls) -> Reading[str | None]:
-    head = OPENER if (yield from reader.skip(OPENER)) else ""
+    head = _OPENER if (yield from reader.skip(_OPENER)) else ""
     head += yield from reader.space()
     if not (yield from reader.skip(_FUNCTION)):
         return head
@@ -78,7 +79,7 @@ def _read_call(reader: Reader, calls: Calls) -> Reading[str | None]:
     yield from _read_parameters(reader, calls, calls.schemas.get(name.strip(), {}))
     yield from reader.skip(_FUNCTION_END)
     yield from reader.space()
-    yield from reader.skip_closer(CLOSER)
+    yield from reader.skip_closer(_CLOSER)
     return None
 
 
@@ -86,7 +87,7 @@ def _read_parameters(reader: Reader, calls: Calls, schema: Mapping[str, Any]) ->
     """A call that is cut off is left as unfinished JSON, so that no client runs it with half of its arguments."""
     calls.add_arguments("{")
     separator = ""
-    while (marker := (yield from reader.text_until(_PARAMETER, _FUNCTION_END, CLOSER))[1]) == _PARAMETER:
+    while (marker := (yield from reader.text_until(_PARAMETER, _FUNCTION_END, _CLOSER))[1]) == _PARAMETER:
         yield from reader.skip(_PARAMETER)
         key, _ = yield from reader.text_until(">")
         if not (yield from reader.skip(">")):
@@ -114,4 +115,4 @@ def _escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-QWEN3_CODER = ToolFormat((OPENER, _FUNCTION), _read_call)
+QWEN3_CODER = ToolParser((_OPENER, _FUNCTION), _read_call)

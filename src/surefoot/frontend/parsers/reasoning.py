@@ -6,7 +6,7 @@ from surefoot.frontend.parsers.reader import Reader, Reading, Sink
 
 
 @dataclass(frozen=True)
-class ReasoningFormat:
+class ReasoningParser:
     opener: str
     closer: str
     ends_at_a_call: bool  # The model may go on to a tool call without closing.

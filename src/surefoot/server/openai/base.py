@@ -6,8 +6,7 @@ import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
 from functools import cache
@@ -15,15 +14,15 @@ from typing import ClassVar
 
 from pydantic_core import to_json
 
-from surefoot.engine.core import EngineCore
 from surefoot.errors import RequestError
-from surefoot.multimodal.inputs import Prompt
-from surefoot.outputs import CompletionOutput
-from surefoot.sampling_params import PARAM, SamplingParams
-from surefoot.scheduler.request import Request, Update
+from surefoot.frontend.client import EngineClient
+from surefoot.frontend.input_processor import RequestOptions
+from surefoot.frontend.output_processor import RequestState, Update
+from surefoot.outputs import logprobs_per_token
+from surefoot.sampling_params import SamplingParams
 from surefoot.server.lora import Served
-from surefoot.server.openai.requests import Constraint, Fields, blaming
-from surefoot.server.openai.responses import ScoreWriter, logprobs_per_token, prompt_entries
+from surefoot.server.openai.requests import Fields
+from surefoot.server.openai.responses import LogprobWriter, prompt_entries
 from surefoot.server.wire import Json, json_pieces
 
 _log = logging.getLogger(__name__)
@@ -46,17 +45,14 @@ class Caller:
     key: int | None  # The place of its API key among the server's, if that has several.
     left: threading.Event  # Set once its client has gone.
 
-    def cache_salt(self, given: str | None) -> str | None:
-        if self.key is None:
-            return given
-        return hashlib.sha256(f"{self.key}:{given or ''}".encode()).hexdigest()  # No longer than a salt may be.
-
-    def priority(self, given: int) -> int:
-        """A key may let others go first. If it could overtake them, it could keep them waiting for ever."""
-        if self.key is None or given >= 0:
-            return given
-        _warn_of_priority()
-        return 0
+    def options(self, fields: Fields) -> RequestOptions:
+        priority, cache_salt = fields.priority, fields.cache_salt
+        if self.key is not None:
+            cache_salt = hashlib.sha256(f"{self.key}:{cache_salt or ''}".encode()).hexdigest()
+            if priority < 0:  # A key may let others go first. If it could overtake them, they might wait for ever.
+                _warn_of_priority()
+                priority = 0
+        return RequestOptions(priority, cache_salt, self.served.lora, self.left)
 
 
 class Answer(ABC):
@@ -65,87 +61,62 @@ class Answer(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    prompt_field: ClassVar[str]
     media_type = "application/json"
     dropped_bytes = 0  # Of the request's body: those of which nothing is kept.
 
-    def __init__(
-        self,
-        engine: EngineCore,
-        caller: Caller,
-        fields: Fields,
-        prompts: Iterable[Sequence[int] | Prompt],
-        params: SamplingParams,
-        constraint: Constraint | None,
-        num_prompts: int = 1,
-    ) -> None:
+    def __init__(self, engine: EngineClient, caller: Caller, fields: Fields, states: Iterable[RequestState]) -> None:
+        """`states` has one for each prompt. The limits are checked as they are made."""
         self.caller = caller
         self.fields = fields
-        self.requests: list[Request] = []
-        self._grammar_field = constraint.field if constraint else PARAM
-        if fields.asked_tokens is None:
-            params = _with_default_that_fits(params, num_prompts, engine.max_model_len)
-        each_prompt = engine.intake.requests_for_each(
-            prompts,
-            params,
-            self.prompt_field,
-            priority=caller.priority(fields.priority),
-            cache_salt=caller.cache_salt(fields.cache_salt),
-            grammar_after_token=constraint.after_token if constraint else None,
-            lora=caller.served.lora,
-        )
+        self.num_choices = 0
         self.prompt_tokens = 0  # Each choice has a copy of its prompt.
-        with self.blaming():
-            for choices in each_prompt:
-                self.requests += choices
-                length = len(choices[0].prompt_token_ids)
-                fields.check_room(length, engine.max_model_len)
-                self.prompt_tokens += length * (params.n + logprobs_per_token(params.prompt_logprobs))
-                _check_size(self.prompt_tokens, MAX_PROMPT_TOKENS, "prompt tokens, counted for each choice", "n")
+        self._first_index: dict[RequestState, int] = {}  # Of each prompt's choices, among all.
+        for state in states:
+            params, length = state.request.params, len(state.request.prompt_token_ids)
+            fields.check_room(length, engine.info.max_model_len)
+            self._first_index[state] = self.num_choices
+            self.num_choices += params.n
+            self.prompt_tokens += length * (params.n + logprobs_per_token(params.prompt_logprobs))
+            _check_size(self.prompt_tokens, MAX_PROMPT_TOKENS, "prompt tokens, counted for each choice", "n")
         self._check_reply_size(params)
+        self.prepared = engine.prepare(self._first_index)
         if fields.model_extra:
             fields.model_extra.clear()  # Parsed, an ignored field may take many times the bytes that it is counted as.
-        self._indexes = {request: index for index, request in enumerate(self.requests)}
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": caller.served.name,
-            "system_fingerprint": engine.fingerprint,
+            "system_fingerprint": engine.info.fingerprint,
         }
         self._tokenizer = engine.tokenizer
-        self._scores = ScoreWriter(engine.tokenizer, fields.return_tokens_as_token_ids)
-        self._generated = dict.fromkeys(self.requests, 0)
-
-    def blaming(self) -> AbstractContextManager[None]:
-        return blaming(self._grammar_field)
+        self._logprob_writer = LogprobWriter(engine.tokenizer, fields.return_tokens_as_token_ids)
+        self._generated = [0] * self.num_choices
 
     def body(self, updates: Iterable[Update]) -> Iterator[bytes]:
         """Given one update for each choice, which has all of its reply."""
-        outputs = {update.request: update.delta for update in updates}
-        self._generated = {request: len(output.token_ids) for request, output in outputs.items()}
-        yield to_json({**self._envelope, "object": self.whole_object, "usage": self._usage()}).removesuffix(b"}")
+        yield to_json({**self._envelope, "object": self.whole_object}).removesuffix(b"}")
         for name, value in self._beside_choices().items():
             yield b",%b:" % to_json(name)
             yield from json_pieces(value)
-        for index, request in enumerate(self.requests):
+        for index, update in enumerate(sorted(updates, key=self._index)):
+            self._generated[index] = len(update.delta.token_ids)
             yield b"," if index else b',"choices":['
-            yield from json_pieces(self._choice(request, outputs[request]))
-        yield b"]}"
+            yield from json_pieces(self._choice(update))
+        yield b'],"usage":%b}' % to_json(self._usage())
 
     def opening_chunks(self) -> Iterable[Json]:
         return []
 
-    def is_long_to_write(self, request: Request) -> bool:
-        """Whether its next chunk is better made off the event loop."""
-        has_many_ids = self.fields.return_token_ids and len(request.prompt_token_ids) > _SHORT_PROMPT
-        return (self.fields.echo or has_many_ids) and not self._generated[request]
+    def is_long_to_write(self, update: Update) -> bool:
+        """Whether its chunk is better made off the event loop."""
+        has_many_ids = self.fields.return_token_ids and len(update.state.request.prompt_token_ids) > _SHORT_PROMPT
+        return (self.fields.echo or has_many_ids) and not self._generated[self._index(update)]
 
     def chunks(self, update: Update) -> list[Json]:
-        delta = update.delta
-        self._generated[update.request] += len(delta.token_ids)
-        choice = self._choice(update.request, delta)
+        delta, choice = update.delta, self._choice(update)
+        self._generated[choice["index"]] += len(delta.token_ids)
         if self._says_something(choice) or delta.finish_reason or delta.logprobs or self.fields.return_token_ids:
-            return [self._chunk(update.request, choice)]
+            return [self._chunk(update.state, choice)]
         return []
 
     def closing_chunks(self) -> list[Json]:
@@ -154,8 +125,8 @@ class Answer(ABC):
         return [{**self._envelope, "object": self.chunk_object, "choices": [], "usage": self._usage()}]
 
     @abstractmethod
-    def _content(self, request: Request, output: CompletionOutput) -> Json:
-        """The route's own part of a choice. In a stream, `output` is one step's share."""
+    def _content(self, update: Update) -> Json:
+        """The route's own part of a choice. In a stream, the update is that of a step or a few."""
 
     @abstractmethod
     def _says_something(self, choice: Json) -> bool:
@@ -166,8 +137,8 @@ class Answer(ABC):
         return {}
 
     def _check_reply_size(self, params: SamplingParams) -> None:
-        prompts = sum(len(request.prompt_token_ids) for request in self.requests)
-        replies = sum(request.max_len for request in self.requests) - prompts
+        prompts = params.n * sum(len(state.request.prompt_token_ids) for state in self._first_index)
+        replies = params.n * sum(max(1, state.request.max_tokens) for state in self._first_index)
         _check_size(replies, MAX_REPLY_TOKENS, "tokens in all its choices", "max_tokens")
         logprobs = replies * logprobs_per_token(params.logprobs)
         _check_size(logprobs, MAX_REPLY_LOGPROBS, "logprobs, alternatives included", "max_tokens")
@@ -176,45 +147,52 @@ class Answer(ABC):
         if self.fields.echo:
             _check_size(prompts - prompts // params.n, MAX_ECHOED_TOKENS, "tokens that echo gives again", "n")
 
-    def _choice(self, request: Request, output: CompletionOutput) -> Json:
+    def _index(self, update: Update) -> int:
+        return self._first_index[update.state] + update.delta.index
+
+    def _choice(self, update: Update) -> Json:
+        output = update.delta
         choice = {
-            "index": self._indexes[request],
+            "index": self._index(update),
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
-            **self._content(request, output),
+            **self._content(update),
         }
         if self.fields.return_token_ids:
             choice["token_ids"] = output.token_ids
         return choice
 
-    def _chunk(self, request: Request, choice: Json) -> Json:
+    def _chunk(self, state: RequestState, choice: Json) -> Json:
         chunk = {**self._envelope, "object": self.chunk_object, "choices": [choice]}
         if self.fields.stream_options.include_usage:
             running = self.fields.stream_options.continuous_usage_stats
-            chunk["usage"] = _counts(len(request.prompt_token_ids), self._generated[request]) if running else None
+            prompt_tokens = len(state.request.prompt_token_ids)
+            chunk["usage"] = _counts(prompt_tokens, self._generated[choice["index"]]) if running else None
         return chunk
 
     def _usage(self) -> Json:
-        firsts = [request for request in self.requests if request.reply.index == 0]  # A prompt counts once.
-        prompt_tokens = sum(len(request.prompt_token_ids) for request in firsts)
+        states = self.prepared.states  # A prompt counts once.
         return {
-            **_counts(prompt_tokens, sum(self._generated.values())),
-            "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens for request in firsts)},
+            **_counts(sum(len(state.request.prompt_token_ids) for state in states), sum(self._generated)),
+            "prompt_tokens_details": {"cached_tokens": sum(state.num_cached_tokens for state in states)},
         }
 
-    def _about_prompt(self, request: Request) -> Json:
-        about: Json = {"prompt_token_ids": request.prompt_token_ids} if self.fields.return_token_ids else {}
+    def _about_prompt(self, state: RequestState) -> Json:
+        token_ids = state.request.prompt_token_ids
+        about: Json = {"prompt_token_ids": token_ids} if self.fields.return_token_ids else {}
         if (alternatives := self.fields.prompt_logprobs) is not None:
-            assert request.prompt_logprobs is not None
-            about["prompt_logprobs"] = prompt_entries(request.prompt_token_ids, request.prompt_logprobs, alternatives)
+            assert state.prompt_logprobs is not None
+            about["prompt_logprobs"] = prompt_entries(token_ids, state.prompt_logprobs, alternatives)
         return about
 
 
-def _with_default_that_fits(params: SamplingParams, num_prompts: int, max_model_len: int) -> SamplingParams:
+def with_default_that_fits(
+    params: SamplingParams, fields: Fields, max_model_len: int, num_prompts: int = 1
+) -> SamplingParams:
     """A length that nobody asked for gives way to the limits of a reply, as it does to the context."""
     most = MAX_REPLY_TOKENS if params.logprobs is None else MAX_REPLY_LOGPROBS // (1 + params.logprobs)
     most = max(most // (num_prompts * params.n), params.min_tokens, 1)
-    if most >= (max_model_len if params.max_tokens is None else params.max_tokens):
+    if fields.asked_tokens is not None or most >= (max_model_len if params.max_tokens is None else params.max_tokens):
         return params
     fitting = copy(params)
     fitting.max_tokens = most

@@ -1,20 +1,17 @@
 """`/v1/chat/completions`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
-from surefoot.engine.core import EngineCore
 from surefoot.errors import RequestError
-from surefoot.frontend.parsers.calls import CallPiece
-from surefoot.frontend.parsers.message import MessageParser, Parts
-from surefoot.multimodal.inputs import Clip
+from surefoot.frontend.client import EngineClient
+from surefoot.frontend.output_processor import Event, Finished, Update
+from surefoot.frontend.parsers import REASONING_PARSERS, TOOL_PARSERS
+from surefoot.frontend.parsers.base import ReasoningDelta, TextDelta, ToolCallDelta
 from surefoot.outputs import CompletionOutput
-from surefoot.scheduler.request import Request
-from surefoot.server.chat_plan import plan_chat
-from surefoot.server.openai.base import Answer, Caller
-from surefoot.server.openai.requests import ChatFields, ToolUse
+from surefoot.server.openai.base import Answer, Caller, with_default_that_fits
+from surefoot.server.openai.requests import ChatFields
 from surefoot.server.options import ServerOptions
 from surefoot.server.wire import Json
 from surefoot.tokenizer.messages import normalize_messages
@@ -24,89 +21,86 @@ class ChatAnswer(Answer):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    prompt_field = "messages"
     fields: ChatFields
 
-    def __init__(self, engine: EngineCore, options: ServerOptions, caller: Caller, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: EngineClient, options: ServerOptions, caller: Caller, given: Mapping[str, Any]) -> None:
         fields = ChatFields.parse(given)
-        self._tool_use = ToolUse.of(fields.tools, fields.tool_choice)
-        chat = fields.read(engine.tokenizer)
-        plan = plan_chat(engine.tokenizer, options, fields, self._tool_use, chat.text)
-        decided: Json = {
-            "logprobs": _alternatives(fields, engine.options.max_logprobs),
-            "prompt_logprobs": fields.prompt_logprobs,
-        }
-        if any(map(engine.tokenizer.is_special, plan.layout.markers)):
-            decided["skip_special_tokens"] = False  # Or the parser would never see them.
-        params = fields.sampling_params({"max_tokens": None, **engine.sampling_defaults}, plan.constraint, **decided)
-        prompt = engine.intake.encode_chat(chat, fields.add_special_tokens, cancelled=caller.left)
-        super().__init__(engine, caller, fields, [prompt], params, plan.constraint)
-        self._parsers = {request: MessageParser(plan.layout) for request in self.requests}
+        chat = replace(
+            fields.chat(),
+            tool_choice=fields.tool_choice,
+            parallel_tool_calls=fields.parallel_tool_calls,
+            constraint=fields.constraint(),
+            tool_parser=TOOL_PARSERS.get(options.tool_call_parser or "") if options.enable_auto_tool_choice else None,
+            reasoning_parser=REASONING_PARSERS.get(options.reasoning_parser or ""),
+        )
+        logprobs = _alternatives(fields, engine.options.max_logprobs)
+        decided = {"logprobs": logprobs, "prompt_logprobs": fields.prompt_logprobs}
+        params = engine.inputs.sampling_params(fields.sampling() | decided, max_tokens=None)
+        params = with_default_that_fits(params, fields, engine.info.max_model_len)
+        self._state = engine.inputs.chat(chat, params, caller.options(fields))
+        super().__init__(engine, caller, fields, [self._state])
         self._echoed = _echoed(fields)
         fields.messages = None  # Their audio may be many times the size of its features, and no limit counts it now.
-        self.dropped_bytes = sum(
-            len(piece.data) * 4 // 3 for piece in chat.pieces if isinstance(piece, Clip)
-        )  # Base64.
-        self._reasoning_ends = set(map(engine.tokenizer.token_id, plan.layout.reasoning_ends))
+        self.dropped_bytes = self._state.media_bytes * 4 // 3  # In base64.
         self._reasons = options.reasoning_parser is not None
+        self._reasoning_tokens = 0
 
     def opening_chunks(self) -> Iterator[Json]:
         opening = {"delta": {"role": "assistant", "content": self._echoed}, "logprobs": None, "finish_reason": None}
-        for index, request in enumerate(self.requests):
-            yield self._chunk(request, {"index": index, **opening}) | ({} if index else self._beside_choices())
+        for index in range(self.num_choices):
+            yield self._chunk(self._state, {"index": index, **opening}) | ({} if index else self._beside_choices())
 
     def _beside_choices(self) -> Json:
-        return self._about_prompt(self.requests[0])
+        return self._about_prompt(self._state)
 
-    def _content(self, request: Request, output: CompletionOutput) -> Json:
-        parser = self._parsers[request]
-        parts = parser.push(output.text, last=output.finish_reason is not None)
-        content: Json = {"logprobs": self._logprobs(output)}
+    def _content(self, update: Update) -> Json:
+        events = update.events()
+        content: Json = {"logprobs": self._logprobs(update.delta)}
         if self.fields.stream:
-            content["delta"] = self._written(parts)
+            content["delta"] = self._written(events)
         else:
-            parts = replace(parts, content=self._echoed + parts.content)
-            nothing = None if parts.reasoning or parts.calls else ""
-            content["message"] = {"role": "assistant", "content": nothing, **self._written(parts)}
-        if parser.has_calls and output.finish_reason == "stop" and self._tool_use.mode != "named":
-            content["finish_reason"] = "tool_calls"
+            nothing = None if any(isinstance(event, ReasoningDelta | ToolCallDelta) for event in events) else ""
+            written = self._written([TextDelta(self._echoed), *events])
+            content["message"] = {"role": "assistant", "content": nothing, **written}
+        if events and isinstance(end := events[-1], Finished):
+            self._reasoning_tokens += end.reasoning_tokens
+            is_named = not isinstance(self.fields.tool_choice, str)
+            if end.has_calls and end.reason == "stop" and not is_named:
+                content["finish_reason"] = "tool_calls"
         return content
 
     def _says_something(self, choice: Json) -> bool:
         return bool(choice["delta"])
 
-    def _written(self, parts: Parts) -> Json:
+    def _written(self, events: Sequence[Event]) -> Json:
         """Only the fields that have something in them."""
-        calls = [piece for piece in parts.calls if self.fields.parallel_tool_calls or piece.index == 0]
-        written = {
-            "reasoning": parts.reasoning if self.fields.include_reasoning else "",
-            "content": parts.content,
-            "tool_calls": [self._call(piece) for piece in calls],
-        }
+        reasoning, content, calls = "", "", []
+        for event in events:
+            if isinstance(event, TextDelta):
+                content += event.text
+            elif isinstance(event, ToolCallDelta):
+                calls.append(self._call(event))
+            elif isinstance(event, ReasoningDelta) and self.fields.include_reasoning:
+                reasoning += event.text
+        written = {"reasoning": reasoning, "content": content, "tool_calls": calls}
         return {name: value for name, value in written.items() if value}
 
-    def _call(self, piece: CallPiece) -> Json:
-        call: Json = {"index": piece.index} if self.fields.stream else {}
-        arguments = "".join(piece.arguments)
-        if piece.id is None:
-            return call | {"function": {"arguments": arguments}}
-        return call | {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": arguments}}
+    def _call(self, delta: ToolCallDelta) -> Json:
+        call: Json = {"index": delta.index} if self.fields.stream else {}
+        if delta.id is None:
+            return call | {"function": {"arguments": delta.text}}
+        return call | {"id": delta.id, "type": "function", "function": {"name": delta.name, "arguments": delta.text}}
 
     def _logprobs(self, output: CompletionOutput) -> Json | None:
         if output.logprobs is None:
             return None
         scored = zip(output.token_ids, output.logprobs, strict=True)
-        return {"content": self._scores.entries(scored, self.fields.top_logprobs)}
+        return {"content": self._logprob_writer.entries(scored, self.fields.top_logprobs)}
 
     def _usage(self) -> Json:
         if not self._reasons:
             return super()._usage()
-        count = sum(map(self._reasoning_tokens, self.requests)) if self._reasoning_ends else 0
-        return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": count}}
-
-    def _reasoning_tokens(self, request: Request) -> int:
-        reply = request.token_ids[len(request.prompt_token_ids) :]
-        return sum(1 for _ in takewhile(lambda token: token not in self._reasoning_ends, reply))
+        return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens}}
 
 
 def _echoed(fields: ChatFields) -> str:

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from surefoot.engine.core import EngineCore
 from surefoot.errors import RequestError
-from surefoot.outputs import CompletionOutput
-from surefoot.scheduler.request import Request
-from surefoot.server.openai.base import Answer, Caller
+from surefoot.frontend.client import EngineClient
+from surefoot.frontend.output_processor import Update
+from surefoot.server.openai.base import Answer, Caller, with_default_that_fits
 from surefoot.server.openai.requests import CompletionFields
 from surefoot.server.wire import Json
 
@@ -17,51 +16,53 @@ MAX_CHOICES_IN_ALL = 1024
 class CompletionAnswer(Answer):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
-    prompt_field = "prompt"
     fields: CompletionFields
 
-    def __init__(self, engine: EngineCore, caller: Caller, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: EngineClient, caller: Caller, given: Mapping[str, Any]) -> None:
         fields = CompletionFields.parse(given)
-        constraint = fields.constraint()
         wanted = [
             count for count in (fields.prompt_logprobs, fields.logprobs if fields.echo else None) if count is not None
         ]
-        params = fields.sampling_params(
-            engine.sampling_defaults, constraint, logprobs=fields.logprobs, prompt_logprobs=max(wanted, default=None)
-        )
+        decided = {"logprobs": fields.logprobs, "prompt_logprobs": max(wanted, default=None)}
+        params = engine.inputs.sampling_params(fields.sampling() | decided)
         self._prompts = _each_prompt(fields.prompt, params.n)
         encoded = (
-            engine.intake.encode(prompt, fields.add_special_tokens) if isinstance(prompt, str) else prompt
+            engine.inputs.encode(prompt, fields.add_special_tokens) if isinstance(prompt, str) else prompt
             for prompt in self._prompts
         )
-        super().__init__(engine, caller, fields, encoded, params, constraint, len(self._prompts))
-        self._text_offsets = dict.fromkeys(self.requests, 0)
-        self._not_begun = set(self.requests)
+        params = with_default_that_fits(params, fields, engine.info.max_model_len, len(self._prompts))
+        states = engine.inputs.requests(encoded, params, caller.options(fields), constraint=fields.constraint())
+        super().__init__(engine, caller, fields, states)
+        self._truncates = params.truncate_prompt_tokens is not None
+        self._text_offsets = [0] * self.num_choices
+        self._not_begun = set(range(self.num_choices))
 
-    def _content(self, request: Request, output: CompletionOutput) -> Json:
-        begins = request in self._not_begun
-        self._not_begun.discard(request)
+    def _content(self, update: Update) -> Json:
+        begins = (index := self._index(update)) in self._not_begun
+        self._not_begun.discard(index)
         echoes = begins and self.fields.echo
-        text = self._prompt_text(request) + output.text if echoes else output.text
-        content = {"text": text, "logprobs": self._logprobs(request, output, echoes)}
-        return content | self._about_prompt(request) if begins else content
+        text = self._prompt_text(update) + update.delta.text if echoes else update.delta.text
+        content = {"text": text, "logprobs": self._logprobs(update, echoes)}
+        return content | self._about_prompt(update.state) if begins else content
 
     def _says_something(self, choice: Json) -> bool:
         return bool(choice["text"])
 
-    def _prompt_text(self, request: Request) -> str:
-        given, kept = self._prompts[self._indexes[request] // request.params.n], request.params.truncate_prompt_tokens
-        if isinstance(given, str) and kept is None:
+    def _prompt_text(self, update: Update) -> str:
+        request = update.state.request
+        given = self._prompts[self._index(update) // request.params.n]
+        if isinstance(given, str) and not self._truncates:
             return given
         # A text does not show the tokens that were added to it.
         return self._tokenizer.decode(request.prompt_token_ids, skip_special_tokens=isinstance(given, str))
 
-    def _logprobs(self, request: Request, output: CompletionOutput, echoes: bool) -> Json | None:
+    def _logprobs(self, update: Update, echoes: bool) -> Json | None:
         if self.fields.logprobs is None:
             return None
-        prompt = [(request.prompt_token_ids, request.prompt_logprobs or ())] if echoes else []
-        columns, self._text_offsets[request] = self._scores.columns(
-            [*prompt, (output.token_ids, output.logprobs or ())], self.fields.logprobs, self._text_offsets[request]
+        state, output, index = update.state, update.delta, self._index(update)
+        prompt = [(state.request.prompt_token_ids, state.prompt_logprobs or ())] if echoes else []
+        columns, self._text_offsets[index] = self._logprob_writer.columns(
+            [*prompt, (output.token_ids, output.logprobs or ())], self.fields.logprobs, self._text_offsets[index]
         )
         return columns
 

@@ -2,21 +2,16 @@
 
 import dataclasses
 import json
-import re
-import reprlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
 
-from surefoot.engine.intake import MAX_CACHE_SALT_LENGTH
 from surefoot.errors import RequestError
+from surefoot.frontend.chat import ChatRequest, Constraint, blaming
+from surefoot.frontend.input_processor import MAX_CACHE_SALT_LENGTH
 from surefoot.sampling_params import PARAM, SamplingParams, StructuredOutputsParams
 from surefoot.server.wire import Json, WireObject, described_as, unsupported
-from surefoot.tokenizer.chat import Chat
-from surefoot.tokenizer.tokenizer import Tokenizer
 
 MAX_TOOLS = 512
 
@@ -97,36 +92,6 @@ class Tool(_ForTheTemplate):
 ToolChoice = Annotated[Any, described_as(Literal["none", "auto", "required"] | Tool)]
 
 
-@dataclass(frozen=True)
-class ToolUse:
-    mode: Literal["none", "auto", "required", "named"]
-    functions: Sequence[Function] = ()  # Those that may be called.
-
-    @classmethod
-    def of(cls, tools: Sequence[Tool], choice: object) -> "ToolUse":
-        by_name = {tool.function.name: tool.function for tool in tools}
-        if len(by_name) < len(tools):
-            raise RequestError("Two tools have the same name. Give each its own.", "tools")
-        match choice:
-            case "none":
-                return cls("none")
-            case "auto":
-                return cls("auto" if tools else "none", list(by_name.values()))
-            case "required" if tools:
-                return cls("required", list(by_name.values()))
-            case "required":
-                raise RequestError('tool_choice is "required", but there are no tools. Give some.', "tool_choice")
-            case {"function": {"name": str(name)}} if name in by_name:
-                return cls("named", [by_name[name]])
-            case {"function": {"name": str(name)}}:
-                raise RequestError(f"tool_choice names {reprlib.repr(name)}, which is not in tools.", "tool_choice")
-        raise RequestError(
-            'tool_choice must be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}, '
-            f"not {reprlib.repr(choice)}.",
-            "tool_choice",
-        )
-
-
 class NamedSchema(WireObject):
     """Only the schema has an effect. It is always enforced."""
 
@@ -143,13 +108,6 @@ class ResponseFormat(WireObject):
     triggers: list[str] = Field(default=[], fail_fast=True)
 
 
-@dataclass(frozen=True)
-class Constraint:
-    field: str  # The one that asked for it, or "this or that".
-    params: StructuredOutputsParams
-    after_token: int | None = None  # The reply is free up to this token.
-
-
 def constraint_of(response_format: ResponseFormat | None, structured_outputs: Json) -> Constraint | None:
     direct = _direct(structured_outputs)
     if response_format is None or response_format.type == "text":
@@ -158,18 +116,6 @@ def constraint_of(response_format: ResponseFormat | None, structured_outputs: Js
         raise RequestError(f"response_format and {PARAM} both constrain the reply. Give one.", "response_format")
     with blaming("response_format"):
         return Constraint("response_format", _from_format(response_format))
-
-
-@contextmanager
-def blaming(field: str) -> Iterator[None]:
-    """The engine knows every grammar as `structured_outputs`. Its refusals should name the field that was sent."""
-    try:
-        yield
-    except RequestError as error:
-        if field == PARAM or error.param not in (PARAM, "ignore_eos"):
-            raise
-        message = re.sub(rf"{PARAM}(\.\w+)?", field, str(error), count=1)
-        raise RequestError(message, field.split()[0] if error.param == PARAM else error.param) from None
 
 
 def _direct(given: Json) -> Constraint | None:
@@ -225,20 +171,20 @@ class Conversation(WireObject):
     continue_final_message: bool = False
     chat_template_kwargs: Json = Field(default={})
 
-    def template_variables(self) -> Json:
+    def chat(self) -> ChatRequest:
         variables = dict(self.chat_template_kwargs)
-        if self.tools:
-            variables["tools"] = [tool.model_dump(exclude_none=True) for tool in self.tools]
         if self.documents:
             variables["documents"] = self.documents
         if self.reasoning_effort:
             variables["reasoning_effort"] = self.reasoning_effort
             variables.setdefault("enable_thinking", self.reasoning_effort != "none")
-        return variables
-
-    def read(self, tokenizer: Tokenizer) -> Chat:
-        return tokenizer.read_chat(
-            self.messages, self.add_generation_prompt, self.continue_final_message, self.template_variables()
+        return ChatRequest(
+            messages=self.messages,
+            tools=[tool.model_dump(exclude_none=True) for tool in self.tools],
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            add_special_tokens=self.add_special_tokens,
+            template_kwargs=variables,
         )
 
 
@@ -287,17 +233,10 @@ class Fields(WireObject):
     def constraint(self) -> Constraint | None:
         return constraint_of(self.response_format, self.structured_outputs)
 
-    def sampling_params(
-        self, defaults: Mapping[str, Any], constraint: Constraint | None, **decided: Any
-    ) -> SamplingParams:
-        """The request's fields win over `defaults`, and what the route has `decided` wins over both."""
+    def sampling(self) -> Json:
+        """The fields of SamplingParams that the request gives."""
         given = {name: value for name, value in (self.model_extra or {}).items() if name in _SAMPLING}
-        if self.asked_tokens is not None:
-            given["max_tokens"] = self.asked_tokens
-        with blaming(constraint.field if constraint else PARAM):
-            return SamplingParams(
-                **{**defaults, **given, **decided}, structured_outputs=constraint.params if constraint else None
-            )
+        return given if self.asked_tokens is None else given | {"max_tokens": self.asked_tokens}
 
     def check_room(self, prompt_tokens: int, max_model_len: int) -> None:
         """A default length gives way to the context, but one that was asked for must fit."""

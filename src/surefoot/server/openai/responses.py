@@ -168,11 +168,7 @@ class GraphReport(BaseModel):
     ranks: list[Json]
 
 
-def logprobs_per_token(alternatives: int | None) -> int:
-    return 0 if alternatives is None else 1 + alternatives
-
-
-class ScoreWriter:
+class LogprobWriter:
     def __init__(self, tokenizer: Tokenizer, spell_as_ids: bool) -> None:
         self._tokenizer = tokenizer
         self._spell_as_ids = spell_as_ids

@@ -9,12 +9,11 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt
 from pydantic_core import to_json
 
-from surefoot.engine.core import EngineCore
 from surefoot.errors import RequestError
+from surefoot.frontend.client import EngineClient
+from surefoot.frontend.output_processor import Update
 from surefoot.multimodal.inputs import Clip
-from surefoot.outputs import CompletionOutput
-from surefoot.scheduler.request import Request, Update
-from surefoot.server.openai.base import Answer, Caller
+from surefoot.server.openai.base import Answer, Caller, with_default_that_fits
 from surefoot.server.openai.requests import Fields
 from surefoot.server.wire import Json, WireObject
 from surefoot.tokenizer.mistral import transcription
@@ -55,19 +54,21 @@ class TranscriptionAnswer(Answer):
     id_prefix = "transcribe"
     whole_object = "transcription"
     chunk_object = "transcription.chunk"
-    prompt_field = "file"
 
-    def __init__(self, engine: EngineCore, caller: Caller, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: EngineClient, caller: Caller, given: Mapping[str, Any]) -> None:
         form = TranscriptionForm.parse(given)
         usage = {
             "include_usage": form.stream_include_usage,
             "continuous_usage_stats": form.stream_continuous_usage_stats,
         }
         fields = Fields.parse(form.model_dump(include=set(_Decoding.model_fields)) | {"stream_options": usage})
-        params = fields.sampling_params({**engine.sampling_defaults, "max_tokens": None}, None)
+        params = engine.inputs.sampling_params({"max_tokens": None} | fields.sampling())
+        params = with_default_that_fits(params, fields, engine.info.max_model_len)
         chat = transcription(Clip(form.file, "file"), _language_code(form.language), form.prompt)
-        prompt = engine.intake.encode_chat(chat, param=self.prompt_field, cancelled=caller.left)
-        super().__init__(engine, caller, fields, [prompt], params, None)
+        prompt = engine.inputs.encode_chat(chat, param="file", cancelled=caller.left)
+        super().__init__(
+            engine, caller, fields, engine.inputs.requests([prompt], params, caller.options(fields), "file")
+        )
         self._duration = {"type": "duration", "seconds": math.ceil(prompt.audio_seconds)}
         self._plain = form.response_format == "text"
         self._streamed: list[str] = []
@@ -88,15 +89,15 @@ class TranscriptionAnswer(Answer):
 
     def chunks(self, update: Update) -> list[Json]:
         self._streamed.append(text := update.delta.text)
-        written = replace(update, delta=replace(update.delta, finish_reason=None, stop_reason=None))
+        written = update._replace(delta=replace(update.delta, finish_reason=None, stop_reason=None))
         events = [chunk | {"type": "transcript.text.delta", "delta": text} for chunk in super().chunks(written)]
         if update.final:
-            ending = self._chunk(update.request, self._choice(update.request, replace(update.delta, text="")))
+            ending = self._chunk(update.state, self._choice(update._replace(delta=replace(update.delta, text=""))))
             events.append(ending | {"type": "transcript.text.done", "text": "".join(self._streamed)})
         return events
 
-    def _content(self, request: Request, output: CompletionOutput) -> Json:
-        return {"delta": {"content": output.text}}
+    def _content(self, update: Update) -> Json:
+        return {"delta": {"content": update.delta.text}}
 
     def _says_something(self, choice: Json) -> bool:
         return bool(choice["delta"]["content"])

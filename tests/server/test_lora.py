@@ -14,16 +14,16 @@ from surefoot.server.lora import MOST_LOADS
 # A folder is slow to read for as long as it has a file called `slow`.
 UPDATES = """
 import logging, os, time
-from surefoot.engine.adapters import AdapterReader
+from surefoot.engine.lora import LoRAReader
 os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "True"
 
-def read(self, path, param, real=AdapterReader.read):
+def read(self, path, param, real=LoRAReader.read):
     logging.getLogger("surefoot").info("reading %s", path)
     while os.path.exists(f"{path}/slow"):
         time.sleep(0.05)
     return real(self, path, param)
 
-AdapterReader.read = read
+LoRAReader.read = read
 """
 BODY = {"prompt": "A prompt", "temperature": 0, "max_tokens": 400, "ignore_eos": True, "return_token_ids": True}
 

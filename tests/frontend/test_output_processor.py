@@ -1,13 +1,17 @@
 """Reasoning, content and tool calls come out the same wherever the text is cut."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from surefoot.frontend.parsers import REASONING_FORMATS, TOOL_FORMATS
-from surefoot.frontend.parsers.message import Layout, MessageParser
+from surefoot.frontend.chat import Layout
+from surefoot.frontend.output_processor import Finished, OutputProcessor
+from surefoot.frontend.parsers import REASONING_PARSERS, TOOL_PARSERS
+from surefoot.frontend.parsers.base import ReasoningDelta, TextDelta, ToolCallDelta
+from surefoot.outputs import CompletionOutput
 
 SCHEMA = {
     "properties": {
@@ -22,23 +26,25 @@ SCHEMA = {
     },
     "$defs": {"size": {"enum": ["1", "2"]}},
 }
-HERMES = Layout(tools=TOOL_FORMATS["hermes"])
-CODER = Layout(tools=TOOL_FORMATS["qwen3_coder"], schemas={"f": SCHEMA})
-QWEN3 = Layout(reasoning=REASONING_FORMATS["qwen3"], tools=TOOL_FORMATS["hermes"])
-R1 = Layout(reasoning=REASONING_FORMATS["deepseek_r1"], tools=TOOL_FORMATS["hermes"])
+HERMES = Layout(tools=TOOL_PARSERS["hermes"])
+CODER = Layout(tools=TOOL_PARSERS["qwen3_coder"], schemas={"f": SCHEMA})
+QWEN3 = Layout(reasoning=REASONING_PARSERS["qwen3"], tools=TOOL_PARSERS["hermes"])
+R1 = Layout(reasoning=REASONING_PARSERS["deepseek_r1"], tools=TOOL_PARSERS["hermes"])
 
 
 def parse_pieces(layout, pieces):
-    parser, reasoning, content, calls = MessageParser(layout), [], [], []
+    processor, reasoning, content, calls = OutputProcessor(layout), [], [], []
     for number, piece in enumerate(pieces, 1):
-        parts = parser.push(piece, last=number == len(pieces))
-        reasoning.append(parts.reasoning)
-        content.append(parts.content)
-        for call in parts.calls:
-            if call.id:
-                assert call.index == len(calls)
-                calls.append((call.name, []))
-            calls[call.index][1].extend(call.arguments)
+        for event in processor.push(
+            CompletionOutput(0, piece, finish_reason="stop" if number == len(pieces) else None)
+        ):
+            if isinstance(event, ToolCallDelta):
+                if event.id:
+                    assert event.index == len(calls)
+                    calls.append((event.name, []))
+                calls[event.index][1].append(event.text)
+            elif not isinstance(event, Finished):
+                (reasoning if isinstance(event, ReasoningDelta) else content).append(event.text)
     return "".join(reasoning), "".join(content), [(name, "".join(arguments)) for name, arguments in calls]
 
 
@@ -88,7 +94,7 @@ def test_hermes(text, content, calls):
         (HERMES, '<tool_call>{"arguments": {"a": NaN}, "name": "f"}</tool_call>'),
         (HERMES, "<tool_call>" + "[" * 2000),
         (CODER, "Use <tool_call> and <function=\nname> tags."),
-        (Layout(tools=TOOL_FORMATS["hermes"], beside_calls="json"), json.dumps(['<tool_call>{"name":"f"}'])),
+        (Layout(tools=TOOL_PARSERS["hermes"], beside_calls="json"), json.dumps(['<tool_call>{"name":"f"}'])),
     ],
     ids=range(7),
 )
@@ -168,15 +174,15 @@ def test_no_cut_changes_the_parts(layout, fragments):
     [(HERMES, '<tool_call>{"name": "f", "arguments": {"text": "'), (CODER, "<function=f><parameter=text>\n")],
 )
 def test_a_long_argument_is_streamed_as_it_comes(layout, start):
-    parser = MessageParser(layout)
-    parser.push(start, last=False)
+    processor = OutputProcessor(layout)
+    processor.push(CompletionOutput(0, start))
     for _ in range(3):
-        assert [piece.arguments for piece in parser.push("word ", last=False).calls] == [["word "]]
+        assert processor.push(CompletionOutput(0, "word ")) == [ToolCallDelta("word ", 0)]
 
 
 @pytest.mark.parametrize("beside_calls", ["nothing", "json", "text"])
 def test_enforced_calls_leave_no_markup_wherever_they_are_cut(beside_calls):
-    layout, text = Layout(tools=TOOL_FORMATS["hermes"], beside_calls=beside_calls), hermes('{"a": "<b"}')
+    layout, text = Layout(tools=TOOL_PARSERS["hermes"], beside_calls=beside_calls), hermes('{"a": "<b"}')
     # Among text, the beginning of an opener may be text too.
     for end in range(len("<tool_call>") if beside_calls == "text" else 0, len(text) + 1):
         assert parse(layout, text[:end])[1] == ""
@@ -191,3 +197,17 @@ def test_enforced_calls_leave_no_markup_wherever_they_are_cut(beside_calls):
 def test_a_call_that_is_cut_inside_its_closing_tag(layout, text):
     for cut in range(1, len("</tool_call>") + 1):
         assert parse(layout, text[:-cut]) == ("", "", [("f", "{}")])
+
+
+def test_events_keep_the_order_of_the_text():
+    text = f"<think>why</think>before{hermes('{}')}after"
+    processor = OutputProcessor(replace(QWEN3, reasoning_end_ids=frozenset({9})))
+    events = processor.push(CompletionOutput(0, text, [5, 6, 9, 7, 9], finish_reason="stop"))
+    call = ToolCallDelta("{}", 0, events[2].id, "f")
+    assert events == [
+        ReasoningDelta("why"),
+        TextDelta("before"),
+        call,
+        TextDelta("after"),
+        Finished("stop", None, True, 2),
+    ]

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from surefoot.engine.core import EngineCore
 from surefoot.errors import RequestError
+from surefoot.frontend.client import EngineClient
 from surefoot.server.openai.base import Caller
 from surefoot.server.openai.requests import Conversation
 from surefoot.server.wire import Json, WireObject
@@ -37,26 +37,23 @@ class Detokenize(WireObject):
     tokens: list[Annotated[int, Field(ge=0)]] = Field(fail_fast=True)
 
 
-def tokenize(engine: EngineCore, caller: Caller, given: Mapping[str, Any]) -> Json:
+def tokenize(engine: EngineClient, caller: Caller, given: Mapping[str, Any]) -> Json:
     fields = TokenizeChat.parse(given) if given.get("messages") is not None else TokenizeText.parse(given)
     if isinstance(fields, TokenizeChat):
-        chat, param = fields.read(engine.tokenizer), "messages"
+        chat, param = fields.chat().render(engine.tokenizer), "messages"
     else:
         chat, param = Chat(fields.prompt), "prompt"
-    if len(text := chat.text) > (most := max(_MOST_CHARACTERS, _CHARACTERS_PER_POSITION * engine.max_model_len)):
+    if len(text := chat.text) > (most := max(_MOST_CHARACTERS, _CHARACTERS_PER_POSITION * engine.info.max_model_len)):
         raise RequestError(f"The text has {len(text):,} characters, and the limit is {most:,}. Split it.", param)
-    if chat.has_audio:
-        tokens = engine.intake.encode_chat(chat, cancelled=caller.left).token_ids
-    else:
-        tokens = engine.tokenizer.encode_prompt(chat, fields.add_special_tokens)
+    tokens = engine.inputs.tokenize(chat, fields.add_special_tokens, param, caller.left).token_ids
     entries = map(engine.tokenizer.vocabulary_entry, tokens) if fields.return_token_strs else None
-    return {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": entries}
+    return {"count": len(tokens), "max_model_len": engine.info.max_model_len, "tokens": tokens, "token_strs": entries}
 
 
-def detokenize(engine: EngineCore, given: Mapping[str, Any]) -> Json:
+def detokenize(engine: EngineClient, given: Mapping[str, Any]) -> Json:
     tokens = Detokenize.parse(given).tokens
-    if len(tokens) > (most := max(_MOST_IDS, engine.max_model_len)):
+    if len(tokens) > (most := max(_MOST_IDS, engine.info.max_model_len)):
         raise RequestError(f"tokens has {len(tokens):,} ids, and the limit is {most:,}. Split it.", "tokens")
-    if max(tokens, default=0) >= (size := engine.runner.capacity.vocab_size):
+    if max(tokens, default=0) >= (size := engine.info.vocab_size):
         raise RequestError(f"An id in tokens is past the vocabulary. Send ids from 0 to {size - 1:,}.", "tokens")
     return {"prompt": engine.tokenizer.decode(tokens, skip_special_tokens=False)}

@@ -1,0 +1,100 @@
+"""All that passes between the front end and the engine core. It is plain data, which `surefoot.codec` can carry."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+from numpy.typing import NDArray
+
+from surefoot.checkpoint.generation_config import GenerationDefaults
+from surefoot.errors import EngineError, RequestError
+from surefoot.multimodal.audio.config import AudioConfig
+from surefoot.multimodal.inputs import MultiModalFeature
+from surefoot.outputs import FinishReason, PackedLogprobs
+from surefoot.sampling_params import GrammarSource, SamplingParams
+from surefoot.scheduler.drafting import DraftingStats
+from surefoot.scheduler.stats import Counters
+from surefoot.spec_decode.acceptance import AcceptanceStats
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What a core knows once it has started. It never changes."""
+
+    max_model_len: int
+    vocab_size: int
+    eos_token_ids: frozenset[int]  # The checkpoint's. The tokenizer's ends a reply too.
+    defaults: GenerationDefaults
+    audio: AudioConfig | None
+    model_config: dict[str, Any]  # config.json.
+    weights_digest: str
+    fingerprint: str
+
+
+class Choice(msgspec.Struct, frozen=True):
+    index: int
+    seed: int
+    # What another core has already said. The reply goes on from there, as it would after a preemption.
+    output_token_ids: tuple[int, ...] = ()
+
+
+class EngineCoreRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """A prompt and its choices, checked and with every default filled in. Neither side changes what it holds."""
+
+    id: int
+    prompt_token_ids: list[int]
+    mm_features: tuple[MultiModalFeature, ...]
+    params: SamplingParams  # The fields below stand for its seed, max_tokens and structured_outputs.
+    choices: list[Choice]
+    max_tokens: int  # They fit in the context.
+    min_tokens: int  # The request's own, or the checkpoint's.
+    grammar: GrammarSource | None
+    grammar_after_token: int | None  # The reply is free up to this token, such as the end of reasoning.
+    lora_id: int | None  # As given to `load_lora`.
+    priority: int
+    cache_salt: str
+
+
+class Failure(NamedTuple):
+    message: str
+    is_the_requests: bool = False  # Its own rules left it no token.
+    param: str | None = None
+
+    @classmethod
+    def of(cls, error: EngineError | RequestError) -> "Failure":
+        return cls(str(error), True, error.param) if isinstance(error, RequestError) else cls(str(error))
+
+    def exception(self) -> EngineError | RequestError:
+        return RequestError(self.message, self.param) if self.is_the_requests else EngineError(self.message)
+
+
+class EngineCoreOutput(msgspec.Struct):
+    """What a step added to one choice's reply, or the error that ended it."""
+
+    id: int
+    index: int
+    new_token_ids: list[int]
+    text: str = ""
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    num_cached_tokens: int = 0
+    queued_seconds: float = 0.0
+    logprobs: PackedLogprobs | None = None
+    prompt_logprobs: PackedLogprobs | None = None  # In a request's first output.
+    aux_hidden_states: NDArray[Any] | None = None  # In a choice's last, if the core records them: a row a position.
+    error: Failure | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    used_blocks: int
+    total_blocks: int
+    counters: Counters
+    acceptance: AcceptanceStats | None  # None without a drafter, as is the next.
+    drafting: DraftingStats | None
