@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
+from operator import getitem, is_
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -91,18 +92,20 @@ class _Place(NamedTuple):
 
 
 class AddressWatch:
+    """Knows where each tensor under `root` was when the graphs were captured."""
+
     def __init__(self, root: object) -> None:
         self._places = list(_places_in(root, ""))
-        self._holders = [(place.holder, place.key, place.value) for place in self._places]
+        _, self._holders, self._keys, self._values = zip(*self._places, strict=True)
         self.tensors = [(place.name, place.value) for place in self._places if isinstance(place.value, Tensor)]
         self._watched = [tensor for _, tensor in self.tensors]
         self._addresses = list(map(Tensor.data_ptr, self._watched))
 
     def moved(self) -> str | None:
         """The name of a tensor, or of a group of them, that has been replaced or has other memory."""
-        for index, (holder, key, value) in enumerate(self._holders):
-            if holder[key] is not value:
-                return self._places[index].name
+        # This runs before every replay, so its loops are left to `map`.
+        if not all(kept := list(map(is_, map(getitem, self._holders, self._keys), self._values))):
+            return self._places[kept.index(False)].name
         addresses = list(map(Tensor.data_ptr, self._watched))
         if addresses == self._addresses:
             return None
