@@ -53,7 +53,9 @@ def main() -> None:
     file = io.BytesIO()
     soundfile.write(file, np.random.default_rng(0).uniform(-0.3, 0.3, (SECONDS * 44100, 2)), 44100, format="MP3")
     samples = decode(file.getvalue(), SAMPLE_RATE, SECONDS * SAMPLE_RATE)
-    encoding = EncoderInput(log_mel(samples, config.columns, config.mel_bins), np.arange(config.tokens, dtype=np.int32))
+    encoding = EncoderInput(
+        "audio", log_mel(samples, config.columns, config.mel_bins), np.arange(config.tokens, dtype=np.int32)
+    )
     print(f"{backend.description}; {runner.buffer_bytes / 2**20:.0f} MiB of buffers")
     for name, work in {
         "decoding": lambda: decode(file.getvalue(), SAMPLE_RATE, len(samples)),

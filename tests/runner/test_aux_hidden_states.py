@@ -9,7 +9,7 @@ from surefoot.config.options import EngineOptions
 from surefoot.engine.core import EngineCore
 
 
-def test_taps_are_the_streams_of_transformers_in_every_mode(tmp_path):
+def test_they_are_the_hidden_states_of_transformers_in_every_mode(tmp_path):
     model = write_tiny_llama(tmp_path, num_hidden_layers=3)
     prompts = [(random_ids(20 + index), params(index, max_tokens=25)) for index in range(3)]
     aux_hidden_states = []

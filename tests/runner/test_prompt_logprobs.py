@@ -1,4 +1,4 @@
-"""A prompt's scores are those that decoding gives for the same tokens, however the prompt is run."""
+"""Prompt logprobs are those that decoding gives for the same tokens, however the prompt is run."""
 
 import math
 
@@ -31,25 +31,25 @@ def decoded(tiny):
     return [5, *reply.token_ids], [None, *reply.logprobs]
 
 
-def scoring(**overrides):
-    # None of the options that steer sampling may touch a score.
+def asking(**overrides):
+    # None of the options that steer sampling may touch a prompt logprob.
     steering = {"allowed_token_ids": [7, 8], "logit_bias": {7: 3}, "repetition_penalty": 1.5, "bad_words": ["a"]}
     return params(3, **{"prompt_logprobs": 2, "logprobs": 0} | steering | overrides)
 
 
 def run(engine, prompts, preempt_at=()):
-    """The replies, and each request's scores as they were at its first update."""
+    """The replies, and each request's prompt logprobs as they were at its first update."""
     replies = {request: CompletionOutput(request.index) for request in make_requests(engine, prompts)}
-    scores, steps = {}, 0
+    prompt_logprobs, steps = {}, 0
     for request in replies:
         engine.add(request)
     while engine.has_work:
         for update in step(engine):
-            scores.setdefault(update.request, list(update.request.prompt_logprobs or ()))
+            prompt_logprobs.setdefault(update.request, list(update.request.prompt_logprobs or ()))
             append_delta(replies[update.request], update.delta)
         if (steps := steps + 1) in preempt_at:
             engine.preempt_newest()
-    return list(replies.values()), [scores[request] for request in replies]
+    return list(replies.values()), [prompt_logprobs[request] for request in replies]
 
 
 @pytest.mark.parametrize(
@@ -66,23 +66,23 @@ def run(engine, prompts, preempt_at=()):
     ],
     ids=["reference", "whole", "chunked", "drafts"],
 )
-def test_scores_equal_the_logprobs_of_decoding(tiny, decoded, flags):
+def test_they_equal_the_logprobs_of_decoding(tiny, decoded, flags):
     text, logprobs = decoded
-    prompts = [*crowd(3), (text, scoring()), crowd(4)[3], (text[:23], scoring()), (text[:1], scoring())]
+    prompts = [*crowd(3), (text, asking()), crowd(4)[3], (text[:23], asking()), (text[:1], asking())]
     with engine_for(tiny, **flags) as engine:
-        replies, scores = run(engine, prompts)
-        assert scores == [[], [], [], logprobs, [], logprobs[:23], [None]]
+        replies, prompt_logprobs = run(engine, prompts)
+        assert prompt_logprobs == [[], [], [], logprobs, [], logprobs[:23], [None]]
         assert replies == reference(tiny, prompts)
         counters = engine.stats().counters
         assert counters.prompt_logprob_tokens == LENGTH - 1 + 22
         assert (counters.chunked_prefills > 0) == ("max_num_batched_tokens" in flags)
 
 
-def test_a_cached_prefix_is_scored_all_the_same(tiny, decoded):
+def test_a_cached_prefix_gets_them_all_the_same(tiny, decoded):
     text, logprobs = decoded
     with engine_for(tiny, max_num_seqs=2) as engine:
         for _ in range(2):
-            assert run(engine, [(text[:150], scoring()), (text, scoring())])[1] == [logprobs[:150], logprobs]
+            assert run(engine, [(text[:150], asking()), (text, asking())])[1] == [logprobs[:150], logprobs]
         assert engine.stats().counters.prefix_cache_hits == 0
         run(engine, [(text, params())])
         counters = engine.stats().counters
@@ -90,32 +90,32 @@ def test_a_cached_prefix_is_scored_all_the_same(tiny, decoded):
 
 
 @pytest.mark.parametrize("caching", [False, True])
-def test_preemption_loses_and_repeats_no_score(tiny, decoded, caching):
+def test_preemption_loses_and_repeats_none(tiny, decoded, caching):
     text, logprobs = decoded
     with engine_for(tiny, max_num_seqs=2, max_num_batched_tokens=40, enable_prefix_caching=caching) as engine:
-        assert run(engine, [(text, scoring())], preempt_at=(2, 12))[1] == [logprobs]
+        assert run(engine, [(text, asking())], preempt_at=(2, 12))[1] == [logprobs]
         counters = engine.stats().counters
         assert (counters.preemptions, counters.prompt_logprob_tokens) == (2, LENGTH - 1)
         assert (counters.prefix_cache_hits, counters.chunked_prefills > 0) == (0, True)
 
 
-def test_choices_share_their_scores(tiny, decoded):
+def test_choices_share_them(tiny, decoded):
     text, logprobs = decoded
     with engine_for(tiny, max_num_seqs=2, max_num_batched_tokens=128) as engine:
-        assert run(engine, [(text, scoring(n=5))])[1] == [logprobs] * 5
+        assert run(engine, [(text, asking(n=5))])[1] == [logprobs] * 5
         assert engine.stats().counters.prompt_logprob_tokens < 2 * LENGTH
 
 
-def test_a_prompt_can_be_scored_without_a_reply(tiny, decoded):
+def test_they_can_be_had_without_a_reply(tiny, decoded):
     text, logprobs = decoded
     with LLM(tiny, max_num_seqs=2) as llm:
-        scored, plain = llm.generate([text] * 2, [SamplingParams(max_tokens=0, prompt_logprobs=n) for n in (0, None)])
-    assert scored.outputs == plain.outputs == [CompletionOutput(0, finish_reason="length")]
-    assert scored.prompt_logprobs == [None, *({t: entry[t]} for t, entry in zip(text[1:], logprobs[1:], strict=True))]
+        asked, plain = llm.generate([text] * 2, [SamplingParams(max_tokens=0, prompt_logprobs=n) for n in (0, None)])
+    assert asked.outputs == plain.outputs == [CompletionOutput(0, finish_reason="length")]
+    assert asked.prompt_logprobs == [None, *({t: entry[t]} for t, entry in zip(text[1:], logprobs[1:], strict=True))]
     assert plain.prompt_logprobs is None
 
 
-def test_a_score_that_is_not_finite_is_an_error(tmp_path):
+def test_one_that_is_not_finite_is_an_error(tmp_path):
     tensors = load_file(file := write_tiny_llama(tmp_path) / "model.safetensors")
     tensors["model.embed_tokens.weight"][3] = math.nan
     save_file(tensors, file)

@@ -77,6 +77,7 @@ class LoRALoad(NamedTuple):
 class EncoderInput(NamedTuple):
     """A multimodal feature, and the KV cache slot of each of its tokens: NO_SLOT for those that a prefix hit has."""
 
+    modality: str
     data: NDArray[np.float32]
     slots: NDArray[np.int32]
     key: str | None = None  # Features with the same one may share their embeddings.

@@ -48,9 +48,8 @@ class ModelRunner:
         """`before_sampling` is called once the forward pass is queued."""
         self._write_rows(scheduler_output)
         for feature in scheduler_output.encoder_inputs:
-            for encoders in self._encoders.values():
-                for encoder in encoders.values():
-                    encoder.launch(feature)
+            for encoder in self._encoders[feature.modality].values():
+                encoder.launch(feature)
         key = self._target.run(scheduler_output.batch, before_sampling)
         # Before the drafter, so that no token waits for drafts.
         pending = self._download(scheduler_output, key)

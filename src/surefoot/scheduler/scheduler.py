@@ -144,7 +144,7 @@ class Scheduler:
         slots = self.kv_cache_manager.slots(request, feature.positions)
         slots[: max(0, running.computed - feature.positions.start)] = NO_SLOT
         key = f"{feature.hash.hex()}:{request.cache_salt}" if self.kv_cache_manager.enable_prefix_caching else None
-        step.encoder_inputs.append(EncoderInput(feature.data, slots, key))
+        step.encoder_inputs.append(EncoderInput(feature.modality, feature.data, slots, key))
         # The encoder takes a feature whole, so its cached tokens count, or a step could have dozens of features.
         step.token_budget -= max(0, start - feature.positions.start)
 
