@@ -1,10 +1,10 @@
 """The layers of a model, in groups that keep the same part of a request: every token, or one recurrent state."""
 
 import itertools
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 
@@ -21,17 +21,43 @@ class CacheUpdates:
     saves: list[StateCopy] = field(default_factory=list)
 
 
-class CacheGroup(Protocol):
-    """A request goes by its row in the request table, and lengths are in blocks."""
+class CacheGroup(ABC):
+    """A request goes by its row in the request table, a `hit` is its blocks' hashes, and lengths are in blocks."""
 
-    def longest_hit(self, hashes: Sequence[bytes], limit: int) -> int:
-        """The longest prefix, up to `limit`, from whose end these layers could go on."""
-
+    @abstractmethod
     def clear(self) -> None:
         """Forgets every request and every prefix."""
 
+    @abstractmethod
+    def longest_hit(self, hashes: Sequence[bytes], limit: int) -> int:
+        """The longest prefix, up to `limit`, from whose end these layers could go on."""
 
-class FullAttentionGroup:
+    @abstractmethod
+    def admit(self, row: int, hit: Sequence[bytes], length: int, updates: CacheUpdates) -> None: ...
+
+
+class PagedGroup(CacheGroup):
+    """One that takes blocks from the pool, which all such groups share."""
+
+    @abstractmethod
+    def num_blocks_to_admit(self, hit: Sequence[bytes], length: int) -> int:
+        """How many of the pool's free blocks that takes. Those of the hit count if nobody holds them."""
+
+    @abstractmethod
+    def num_blocks_to_grow(self, row: int, length: int) -> int: ...
+
+    @abstractmethod
+    def grow(self, row: int, length: int, updates: CacheUpdates) -> None: ...
+
+    @abstractmethod
+    def cache_blocks(self, row: int, hashes: Sequence[bytes], start: int, stop: int) -> None:
+        """These blocks are full and settled: no draft that is rejected can take the request back into them."""
+
+    @abstractmethod
+    def free(self, row: int) -> None: ...
+
+
+class FullAttentionGroup(PagedGroup):
     """Holds a block for every position of a request.
 
     A drafter's KV cache and the embeddings of multimodal features lie in the same blocks.
@@ -52,7 +78,6 @@ class FullAttentionGroup:
         return len(list(itertools.takewhile(self._drafted.__contains__, self._pool.find_prefix(hit))))
 
     def num_blocks_to_admit(self, hit: Sequence[bytes], length: int) -> int:
-        """How many of the pool's free blocks that takes. Those of the hit count if nobody holds them."""
         return length - len(hit) + self._pool.num_idle(self._pool.find_prefix(hit))
 
     def admit(self, row: int, hit: Sequence[bytes], length: int, updates: CacheUpdates) -> None:
@@ -83,7 +108,7 @@ class FullAttentionGroup:
         return blocks
 
 
-class RecurrentStateGroup:
+class RecurrentStateGroup(CacheGroup):
     """A request's state lies in its row and takes no block. It cannot be cut back, so a prefix hit needs a snapshot.
 
     The least recently used snapshot gives way.
@@ -99,8 +124,9 @@ class RecurrentStateGroup:
     def longest_hit(self, hashes: Sequence[bytes], limit: int) -> int:
         return next((count for count in range(limit, 0, -1) if hashes[count - 1] in self._slot_of), 0)
 
-    def restore(self, row: int, block_hash: bytes) -> StateCopy:
-        return StateCopy(row, self._use(block_hash))
+    def admit(self, row: int, hit: Sequence[bytes], length: int, updates: CacheUpdates) -> None:
+        if hit:
+            updates.restores.append(StateCopy(row, self._use(hit[-1])))
 
     def save(self, row: int, block_hash: bytes) -> StateCopy:
         """The snapshot can be found from now on, so the copy must be queued before any request is admitted."""

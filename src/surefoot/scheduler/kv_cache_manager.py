@@ -12,7 +12,13 @@ from numpy.typing import NDArray
 from surefoot.graphs.limits import Capacity
 from surefoot.multimodal.inputs import MultiModalFeature
 from surefoot.scheduler.block_pool import BlockPool
-from surefoot.scheduler.cache_groups import CacheGroup, CacheUpdates, FullAttentionGroup, RecurrentStateGroup
+from surefoot.scheduler.cache_groups import (
+    CacheGroup,
+    CacheUpdates,
+    FullAttentionGroup,
+    PagedGroup,
+    RecurrentStateGroup,
+)
 from surefoot.scheduler.request import Request
 
 
@@ -50,9 +56,11 @@ class KVCacheManager:
         self._draft_lookahead = draft_lookahead
         self._drafter_starts_cold = drafter_starts_cold
         self._attention = FullAttentionGroup(self.block_pool)
+        self._paged: list[PagedGroup] = [self._attention]
+        # There are snapshots if a layer has asked for state and prefixes are cached.
         snapshot_slots = range(capacity.max_num_seqs, capacity.max_num_seqs + capacity.num_snapshots)
         self._state = RecurrentStateGroup(snapshot_slots) if snapshot_slots else None
-        self._groups: list[CacheGroup] = [self._attention, self._state] if self._state else [self._attention]
+        self._groups: list[CacheGroup] = [*self._paged, self._state] if self._state else [*self._paged]
         self.reset_prefix_cache()
 
     def reset_prefix_cache(self) -> None:
@@ -86,13 +94,12 @@ class KVCacheManager:
         """
         size, length = self._block_size, self._capacity.blocks_for(len(request.token_ids))
         hashes = request.block_hashes[: hit.length // size]
-        if self._attention.num_blocks_to_admit(hashes, length) > self.block_pool.free:
+        if sum(group.num_blocks_to_admit(hashes, length) for group in self._paged) > self.block_pool.free:
             return False
-        self._attention.admit(row, hashes, length, self._updates)
+        for group in self._groups:
+            group.admit(row, hashes, length, self._updates)
         due = []
         if self._state:
-            if hashes:
-                self._updates.restores.append(self._state.restore(row, hashes[-1]))
             # One where the prompt parts from those before it, for its siblings, and one at its end, for its sequel.
             ends = {hit.common_length, (len(request.token_ids) - 1) // size * size}
             due = sorted((end for end in ends if end > hit.length), reverse=True)
@@ -143,7 +150,8 @@ class KVCacheManager:
         allocation = self._allocations[request]
         if (full := num_computed // self._block_size) > allocation.num_cached_blocks:
             hashes = self._block_hashes(request)
-            self._attention.cache_blocks(allocation.row, hashes, allocation.num_cached_blocks, full)
+            for group in self._paged:
+                group.cache_blocks(allocation.row, hashes, allocation.num_cached_blocks, full)
             allocation.num_cached_blocks = full
         if (drafted := num_drafter_computed // self._block_size) > allocation.num_drafted_blocks:
             self._attention.mark_drafted(allocation.row, allocation.num_drafted_blocks, drafted)
@@ -156,14 +164,17 @@ class KVCacheManager:
 
     def free(self, request: Request) -> None:
         """A step in flight may still use its blocks, but the device runs it before anything of their next owner's."""
-        self._attention.free(self._allocations.pop(request).row)
+        row = self._allocations.pop(request).row
+        for group in self._paged:
+            group.free(row)
         if not self._allocations:
             self.block_pool.check_nothing_held()
 
     def _grow(self, allocation: _Allocation, fewest: int, most: int) -> bool:
         for length in range(most, fewest - 1, -1):
-            if self._attention.num_blocks_to_grow(allocation.row, length) <= self.block_pool.free:
-                self._attention.grow(allocation.row, length, self._updates)
+            if sum(group.num_blocks_to_grow(allocation.row, length) for group in self._paged) <= self.block_pool.free:
+                for group in self._paged:
+                    group.grow(allocation.row, length, self._updates)
                 allocation.num_slots = max(allocation.num_slots, length * self._block_size)
                 return True
         return False
