@@ -36,8 +36,7 @@ def bytes_a_token(llm: LLM) -> int:
     runner, sizes = llm._engine.core.runner, []
 
     def note(weight: Weight, matrices: int = 1) -> None:
-        row_bytes = weight.scaled.row_bytes(weight.inputs) if weight.scaled else weight.inputs * weight.data.itemsize
-        sizes.append(matrices * weight.outputs * row_bytes)
+        sizes.append(matrices * weight.outputs * weight.format.row_bytes(weight.inputs))
 
     with (
         patch.object(runner.graph_runners[0]._catalog, "find", lambda key: None),

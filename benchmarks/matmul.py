@@ -13,27 +13,28 @@ import torch
 
 from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.checkpoint.dummy import random_scaled
-from surefoot.config.options import QUANTIZATION_BITS
-from surefoot.quantization.block_scaled import MXFP4, ScaledFormat
+from surefoot.quantization.block_scaled import FP8, MXFP4, ScaledFormat
+from surefoot.quantization.integer import INTEGERS
+from surefoot.quantization.weight import FLOATS
 
 # Hidden size, the widths of q + k + v and of the MLP, and enough layers not to fit in a cache.
 MODELS = {"135M": (576, 960, 1536, 45), "1.7B": (2048, 6144, 8192, 3)}
-SCALED = {"fp8": ScaledFormat(8, 128), "mxfp4": MXFP4}
-FORMATS = ("float32", "float16", "bfloat16", "int8", "int4", *SCALED)
+FORMATS = {format.name: format for format in FLOATS.values()} | INTEGERS
+FORMATS |= {"fp8": FP8[128].for_model(torch.bfloat16), "mxfp4": MXFP4.for_model(torch.bfloat16)}
 _SECONDS_EACH = 0.25
 
 
 def measure(backend: CpuBackend, model: str, weight_format: str, row_counts: list[int]) -> Iterator[str]:
     hidden, qkv, width, layers = MODELS[model]
-    bits = QUANTIZATION_BITS.get(weight_format)
-    dtype = torch.bfloat16 if bits or weight_format in SCALED else getattr(torch, weight_format)
+    format = FORMATS[weight_format]
     shapes = [(qkv, hidden), (hidden, hidden), (2 * width, hidden), (hidden, width)]
-    scaled = SCALED.get(weight_format)
     matrices = [
-        random_scaled(*shape, scaled, torch.default_generator) if scaled else torch.rand(shape).sub_(0.5).to(dtype)
+        random_scaled(*shape, format, torch.default_generator)
+        if isinstance(format, ScaledFormat)
+        else torch.rand(shape).sub_(0.5)
         for shape in shapes
     ]
-    weights = [backend.pack(matrix, dtype, bits) for matrix in matrices * layers]
+    weights = [backend.pack(matrix, format) for matrix in matrices * layers]
     inputs = {columns: torch.randn(max(row_counts), columns) for _, columns in shapes}
     outputs = {columns: torch.zeros(max(row_counts), columns) for columns, _ in shapes}
     live = torch.zeros(1, dtype=torch.int32)

@@ -9,7 +9,8 @@ import statistics
 from pathlib import Path
 
 from surefoot import LLM, SamplingParams
-from surefoot.config.options import DTYPES, QUANTIZATION_BITS
+from surefoot.config.options import DTYPES
+from surefoot.quantization.integer import INTEGERS
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 
@@ -32,7 +33,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=20_000)
     parser.add_argument("--window", type=int, default=512)
     parser.add_argument("--dtype", choices=DTYPES, default="auto")
-    parser.add_argument("--quantizations", nargs="+", choices=QUANTIZATION_BITS, default=list(QUANTIZATION_BITS))
+    parser.add_argument("--quantizations", nargs="+", choices=["none", *INTEGERS], default=["none", *INTEGERS])
     arguments = parser.parse_args()
     tokens, window = arguments.tokens, arguments.window
     if min(tokens, window) < 3:

@@ -4,8 +4,8 @@
 #include <sys/auxv.h>
 #endif
 
-#define SUREFOOT_DECLARATION(op, Args, python_name) KernelPtr make_##op(const Args&);
-#define SUREFOOT_ENTRY(op, Args, python_name) make_##op,
+#define SUREFOOT_DECLARATION(op, Args) KernelPtr make_##op(const Args&);
+#define SUREFOOT_ENTRY(op, Args) make_##op,
 
 // An instruction set for which all of ops/ is compiled.
 #define SUREFOOT_FULL_ISA(isa)                                         \

@@ -7,7 +7,7 @@ EmbedArgs bind_embed(Operands& op) {
   const auto [token_ids, table, out, live] = op.arguments<4>();
   EmbedArgs args;
   args.token_ids = op.column<int32_t>("token_ids", token_ids);
-  args.table = packed_weight(op, table);
+  args.table = packed_weight(op, "table", table);
   op.require(!args.table.is_block_scaled(), "table", "must not be FP8 or MXFP4");
   args.out = op.matrix<float>("out", out, args.token_ids.size, args.table.inputs);
   args.live = op.live_rows(live, args.out.rows);
@@ -41,7 +41,7 @@ MergeMmEmbeddingsArgs bind_merge_mm_embeddings(Operands& op) {
   args.step = ragged_batch(op, step, args.out.rows);
   args.token_ids = op.column<int32_t>("token_ids", step.attr("token_ids"), args.out.rows);
   args.slots = op.column<int32_t>("slots", step.attr("slots"), args.out.rows);
-  args.mm_ends = op.column<int32_t>("audio_ends", mm_ends);
+  args.mm_ends = op.column<int32_t>("mm_ends", mm_ends);
   args.placeholder = placeholder.as_int();
   return args;
 }

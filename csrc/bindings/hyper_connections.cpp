@@ -5,8 +5,8 @@ namespace surefoot {
 namespace {
 
 Slices<float> hyper_residuals(Operands& op, const Operand& tensor) {
-  const Slices<float> residuals = op.slices("streams", tensor);
-  op.require(residuals.count <= kMostResiduals, "streams", "must be at most 8");
+  const Slices<float> residuals = op.slices("residuals", tensor);
+  op.require(residuals.count <= kMostResiduals, "residuals", "must be at most 8");
   return residuals;
 }
 
@@ -15,7 +15,7 @@ Slices<float> hyper_residuals(Operands& op, const Operand& tensor) {
 WeighResidualsArgs bind_weigh_residuals(Operands& op) {
   const auto [residuals, probe, epsilon, weights, live] = op.arguments<5>();
   WeighResidualsArgs args;
-  args.residuals = op.slices("streams", residuals);
+  args.residuals = op.slices("residuals", residuals);
   args.probe = op.vector("probe", probe, args.residuals.columns);
   args.epsilon = epsilon.as_float();
   args.weights = op.matrix<float>("weights", weights, args.residuals.rows, args.residuals.count);

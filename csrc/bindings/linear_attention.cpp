@@ -25,11 +25,11 @@ CausalConv1dArgs bind_causal_conv1d(Operands& op) {
   const auto [inputs, weight, silu, state, step, out] = op.arguments<6>();
   CausalConv1dArgs args;
   const Matrix<float> rows = op.activations("inputs", inputs);
-  args.weight = op.matrix<float>("taps", weight, kAny, rows.columns);
+  args.weight = op.matrix<float>("weight", weight, kAny, rows.columns);
   args.silu = silu.as_bool();
   args.inputs = {rows, op.slices("state", state.attr("slots"), kAny, 1)};
   op.require(args.weight.rows > 1 && args.inputs.size() >= args.weight.rows - 1, "state",
-             "must hold the inputs of every tap");
+             "must hold the inputs that the convolution reads");
   args.step = ragged_batch(op, step, rows.rows);
   args.out = op.matrix<float>("out", out, rows.rows, rows.columns);
   op.require(args.out.data != rows.data, "out", "must not be the input");

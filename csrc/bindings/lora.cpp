@@ -23,14 +23,14 @@ LoraArgs bind_lora(Operands& op) {
   const auto [input, stack, rows, chosen, out, live] = op.arguments<6>();
   LoraArgs args;
   args.out = op.slices("out", out);
-  args.lora_ranks = op.matrix<int32_t>("ranks", stack.attr("ranks"));
+  args.lora_ranks = op.matrix<int32_t>("lora_ranks", stack.attr("lora_ranks"));
   const int matrices = args.lora_ranks.rows * args.lora_ranks.columns;
-  if (!input.is_none()) args.input = op.slices("input", input, args.out.rows, args.out.count);
+  if (!input.is_none()) args.input = op.slices("inputs", input, args.out.rows, args.out.count);
   const int inputs = input.is_none() ? kAny : round_up(args.input.columns, kLanes);
-  args.lora_a = lora_weights(op, "down", stack.attr("down"), matrices, kAny, inputs);
+  args.lora_a = lora_weights(op, "lora_a", stack.attr("lora_a"), matrices, kAny, inputs);
   args.lora_b =
-      lora_weights(op, "up", stack.attr("up"), matrices, args.lora_a.lines, round_up(args.out.columns, kLanes));
-  op.require(args.lora_b.dtype == args.lora_a.dtype, "up", "must have the dtype of down");
+      lora_weights(op, "lora_b", stack.attr("lora_b"), matrices, args.lora_a.lines, round_up(args.out.columns, kLanes));
+  op.require(args.lora_b.dtype == args.lora_a.dtype, "lora_b", "must have the dtype of down");
   args.requests = op.column<int32_t>("requests", rows.attr("requests"), args.out.rows);
   args.slots = op.column<int32_t>("slots", rows.attr("slots"));
   if (!chosen.is_none()) args.chosen = op.matrix<int32_t>("chosen", chosen, args.out.rows, args.out.count);

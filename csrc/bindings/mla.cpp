@@ -33,9 +33,9 @@ MlaAttentionArgs bind_mla_attention(Operands& op) {
   const auto [absorbed, rotated, cache, step, block_table, scale, out] = op.arguments<7>();
   MlaAttentionArgs args;
   args.cache = latent_cache(op, cache);
-  args.absorbed = op.slices("folded", absorbed);
+  args.absorbed = op.slices("absorbed", absorbed);
   const int rows = args.absorbed.rows, heads = args.absorbed.count, rank = args.absorbed.columns;
-  op.require(rank < args.cache.width, "folded", "must be narrower than the cache");
+  op.require(rank < args.cache.width, "absorbed", "must be narrower than the cache");
   args.rotated = op.slices("rotated", rotated, rows, heads, args.cache.width - rank);
   args.step = ragged_batch(op, step, rows);
   args.block_table = op.matrix<int32_t>("block_table", block_table);

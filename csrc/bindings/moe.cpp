@@ -12,7 +12,7 @@ MoeTopkArgs bind_moe_topk(Operands& op) {
   const int experts = args.logits.columns - args.always;
   op.require(args.always >= 0 && experts > 0, "routing", "must leave experts to choose from");
   args.bias = bias.is_none() ? nullptr : op.vector("bias", bias, experts);
-  args.scoring_func = static_cast<ScoringFunc>(routing.attr("score").as_int());
+  args.scoring_func = static_cast<ScoringFunc>(routing.attr("scoring_func").as_int());
   args.groups = routing.attr("groups").as_int();
   args.kept_groups = routing.attr("kept_groups").as_int();
   args.group_best = routing.attr("group_best").as_int();

@@ -86,10 +86,10 @@ Graph Operands::finish(KernelPtr kernel) {
 }
 
 std::span<const Op> all_ops() {
-#define SUREFOOT_ENTRY(op, Args, python_name)                                      \
-  {python_name, [](const KernelSet& kernels, std::span<const Operand> arguments) { \
-     Operands operands(python_name, arguments);                                    \
-     return operands.finish(kernels.op(bind_##op(operands)));                      \
+#define SUREFOOT_ENTRY(op, Args)                                           \
+  {#op, [](const KernelSet& kernels, std::span<const Operand> arguments) { \
+     Operands operands(#op, arguments);                                    \
+     return operands.finish(kernels.op(bind_##op(operands)));              \
    }},
   static constexpr Op kOps[] = {SUREFOOT_OPS(SUREFOOT_ENTRY)};
   return kOps;

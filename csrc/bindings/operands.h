@@ -115,13 +115,13 @@ struct Fields {
 };
 
 // What the bindings of several topics read. Each is defined with its own.
-PackedWeight packed_weight(Operands& op, const Operand& weight, bool stacked = false);
+PackedWeight packed_weight(Operands& op, const char* name, const Operand& weight, bool stacked = false);
 LatentCache latent_cache(Operands& op, const Operand& cache);
 RequestTable request_table(Operands& op, const Operand& requests);
 InputBatch input_batch(Operands& op, const Operand& batch, const RequestTable& table);
 RaggedBatch ragged_batch(Operands& op, const Operand& batch, int tokens);
 
-#define SUREFOOT_DECLARATION(op, Args, python_name) Args bind_##op(Operands&);
+#define SUREFOOT_DECLARATION(op, Args) Args bind_##op(Operands&);
 SUREFOOT_OPS(SUREFOOT_DECLARATION)
 #undef SUREFOOT_DECLARATION
 

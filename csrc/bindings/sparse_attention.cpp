@@ -9,7 +9,7 @@ CompressedKV compressed_kv(Operands& op, const Operand& compressed) {
   CompressedKV view;
   view.ratio = cache.attr("ratio").as_int();
   view.block_tokens = cache.attr("block_size").as_int();
-  op.require(view.ratio > 0 && view.block_tokens > 0, "summaries", "must have a positive ratio and block size");
+  op.require(view.ratio > 0 && view.block_tokens > 0, "compressed", "must have a positive ratio and block size");
   const int each = ceil_div(view.block_tokens, view.ratio);
   const Tensor entries = op.tensor("keys", cache.attr("keys"));
   op.check_shape("keys", entries, {kAny, each, 1, kAny});
@@ -57,14 +57,14 @@ CompressKVArgs bind_compress_kv(Operands& op) {
   const int ratio = args.compressed.ratio, width = args.compressed.cache.width;
   args.bias = op.matrix<float>("bias", pooling.attr("bias"), ratio);
   op.require(args.bias.columns == width || args.bias.columns == 2 * width, "bias",
-             "must be as wide as a summary, or twice");
+             "must be as wide as an entry, or twice");
   const Matrix<float> rows = op.matrix<float>("inputs", inputs, kAny, 2 * args.bias.columns);
   args.inputs = ring_buffer(op, rows, recent, args.bias.columns / width * ratio - 1);
   args.norm = op.vector("norm", pooling.attr("norm"), width);
   args.epsilon = pooling.attr("epsilon").as_float();
   args.rope_table = op.matrix<float>("rope_table", pooling.attr("rope_table"));
   op.require(args.rope_table.columns % 2 == 0 && args.rope_table.columns <= width, "rope_table",
-             "must have an even width, at most that of a summary");
+             "must have an even width, at most that of an entry");
   args.step = ragged_batch(op, step, rows.rows);
   return args;
 }
@@ -76,7 +76,7 @@ IndexerTopkArgs bind_indexer_topk(Operands& op) {
   args.queries = op.slices("queries", queries, kAny, kAny, args.compressed.cache.width);
   args.weights = op.matrix<float>("weights", weights, args.queries.rows, args.queries.count);
   args.step = ragged_batch(op, step, args.queries.rows);
-  args.topk_indices = op.matrix<int32_t>("picks", topk_indices, args.queries.rows);
+  args.topk_indices = op.matrix<int32_t>("topk_indices", topk_indices, args.queries.rows);
   return args;
 }
 
@@ -92,9 +92,9 @@ SparseAttentionArgs bind_sparse_attention(Operands& op) {
   args.window = ring_buffer(op, entries, window.attr("recent"), args.window_size - args.causal);
   if (!compressed.is_none()) {
     args.compressed = compressed_kv(op, compressed);
-    op.require(args.compressed.cache.width == width, "summaries", "must be as wide as the queries");
+    op.require(args.compressed.cache.width == width, "compressed", "must be as wide as the queries");
   }
-  if (!topk_indices.is_none()) args.topk_indices = op.matrix<int32_t>("picks", topk_indices, rows);
+  if (!topk_indices.is_none()) args.topk_indices = op.matrix<int32_t>("topk_indices", topk_indices, rows);
   args.sinks = op.vector("sinks", sinks, heads);
   args.scale = scale.as_float();
   args.step = ragged_batch(op, step, rows);

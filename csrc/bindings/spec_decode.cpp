@@ -33,15 +33,15 @@ NgramArgs bind_ngram(Operands& op) {
 DraftBlockConvArgs bind_draft_block_conv(Operands& op) {
   const auto [input, dynamic, base, draft_block, out, live] = op.arguments<6>();
   DraftBlockConvArgs args;
-  args.input = op.activations("input", input);
+  args.input = op.activations("inputs", input);
   const int rows = args.input.rows, width = args.input.columns;
   args.dynamic = op.matrix<float>("dynamic", dynamic, rows);
   args.base = op.matrix<float>("base", base, kAny, width);
   const int kernel_size = args.base.rows, groups = kernel_size > 0 ? args.dynamic.columns / kernel_size : 0;
   op.require(groups > 0 && groups * kernel_size == args.dynamic.columns && width % groups == 0, "dynamic",
-             "must have a column for each tap and each of some equal groups");
+             "must have a column for each row of base and each of some equal groups");
   args.draft_block = draft_block.as_int();
-  op.require(args.draft_block > 0, "block_rows", "must be positive");
+  op.require(args.draft_block > 0, "draft_block", "must be positive");
   args.out = op.matrix<float>("out", out, rows, width);
   op.require(args.out.data != args.input.data, "out", "must not be the input");
   args.live = op.live_rows(live, rows);
@@ -61,8 +61,8 @@ ScatterLogitsArgs bind_scatter_logits(Operands& op) {
 SelectCandidatesArgs bind_select_candidates(Operands& op) {
   const auto [logits, projected, previous, predecessors, successors, top_k, live] = op.arguments<7>();
   SelectCandidatesArgs args;
-  args.predecessors = packed_weight(op, predecessors);
-  args.successors = packed_weight(op, successors);
+  args.predecessors = packed_weight(op, "predecessors", predecessors);
+  args.successors = packed_weight(op, "successors", successors);
   op.require(args.predecessors.format == args.successors.format && args.predecessors.inputs == args.successors.inputs,
              "the codebooks", "must have one dtype and one rank");
   op.require(!args.successors.is_quantized(), "the codebooks", "must not be quantized");

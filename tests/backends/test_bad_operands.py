@@ -11,6 +11,7 @@ import torch
 from support.kernels import WILD_INDEX
 from support.operands import valid_operands
 from surefoot.ops import OP_NAMES, Ops
+from surefoot.quantization.weight import FLOAT16
 
 # The groups of tensors whose every field the op reads.
 WHOLE_GROUPS = {
@@ -21,7 +22,7 @@ WHOLE_GROUPS = {
     "gated_delta_rule": ["gates", "state.marks"],
     "hyper_gates": ["gates"],
     "compress_kv": ["pooling"],
-    "sparse_attention": ["window", "summaries"],
+    "sparse_attention": ["window", "compressed"],
 }
 
 
@@ -83,14 +84,14 @@ def test_every_tensor_is_checked(cpu, op, spoil, complaint):
     [
         ("embed", "out", shorter, "out must have shape [2, 8], not [1, 8]"),
         ("embed", "live", shorter, "live must have shape [1], not [0]"),
-        ("linear", "input", narrower, "input must have shape [any, 8], not [2, 7]"),
-        ("linear", "input", strided, "input must have contiguous rows"),
+        ("linear", "inputs", narrower, "inputs must have shape [any, 8], not [2, 7]"),
+        ("linear", "inputs", strided, "inputs must have contiguous rows"),
         ("linear", "out", narrower, "out must have shape [2, 20]"),
         ("linear", "bias", shorter, "bias must have shape [20]"),
         ("linear", "bias", strided, "bias must have strides [1]"),
         ("linear", "weight.data", shorter, "weight must have shape [4, 4, 32]"),
         ("linear", "weight.data", strided, "weight must have strides"),
-        ("linear", "weight.data", torch.Tensor.double, "weight must be float32, bfloat16 or float16"),
+        ("linear", "weight.data", torch.Tensor.double, "weight must have the dtype of its format"),
         ("linear", "weight.outputs", lambda _: 65, "weight must have shape [8, 4, 32]"),
         ("linear", "weight.inputs", lambda _: 0, "weight must not be empty"),
         ("fused_add_rms_norm", "hidden", shorter, "hidden must have shape [2, 8]"),
@@ -131,11 +132,11 @@ def test_every_tensor_is_checked(cpu, op, spoil, complaint):
         ("moe_topk", "routing.groups", lambda _: 2, "routing must keep enough equal groups"),
         ("moe_topk", "routing.groups", lambda _: 3, "routing must keep enough equal groups"),
         ("moe_topk", "routing.kept_groups", lambda _: 2, "routing must keep enough equal groups"),
-        ("grouped_gemm", "input", narrower, "input must have shape [2, 3, 8]"),
-        ("grouped_gemm", "input", strided, "input must have contiguous rows"),
+        ("grouped_gemm", "inputs", narrower, "inputs must have shape [2, 3, 8]"),
+        ("grouped_gemm", "inputs", strided, "inputs must have contiguous rows"),
         ("grouped_gemm", "out", narrower, "out must have shape [2, 3, 20]"),
-        ("grouped_gemm", "weight.data", lambda data: data[0], "weight must have shape [any, 4, 4, 32]"),
-        ("grouped_gemm", "weight.data", lambda data: data[::2], "weight must have strides"),
+        ("grouped_gemm", "stack.data", lambda data: data[0], "stack must have shape [any, 4, 4, 32]"),
+        ("grouped_gemm", "stack.data", lambda data: data[::2], "stack must have strides"),
         ("moe_sum", "parts", narrower, "parts must have shape [2, any, 8]"),
         ("moe_sum", "weights", narrower, "weights must have shape [2, 3]"),
         ("moe_sum", "shared", shorter, "shared must have shape [2, 8]"),
@@ -145,13 +146,18 @@ def test_every_tensor_is_checked(cpu, op, spoil, complaint):
         ("mla_rope_cache", "rope_table", narrower, "rope_table must have shape [any, 4]"),
         ("mla_rope_cache", "cache.keys", torch.Tensor.contiguous, "keys must have strides"),
         ("mla_attention", "cache.keys", lambda keys: keys[:, :8], "keys must have blocks of a multiple of 16"),
-        ("mla_attention", "folded", lambda folded: folded.repeat(1, 1, 2), "folded must be narrower than the cache"),
+        (
+            "mla_attention",
+            "absorbed",
+            lambda absorbed: absorbed.repeat(1, 1, 2),
+            "absorbed must be narrower than the cache",
+        ),
         ("mla_attention", "rotated", narrower, "rotated must have shape [2, 3, 4]"),
         ("mla_attention", "out", shorter, "out must have shape [2, 3, 8]"),
         ("mark_state", "marks.settled", shorter, "settled must have shape [1]"),
         ("mark_state", "requests.num_tokens", shorter, "num_tokens must have shape [1]"),
-        ("causal_conv1d", "taps", narrower, "taps must have shape [any, 8]"),
-        ("causal_conv1d", "state.slots", narrower, "state must hold the inputs of every tap"),
+        ("causal_conv1d", "weight", narrower, "weight must have shape [any, 8]"),
+        ("causal_conv1d", "state.slots", narrower, "state must hold the inputs that the convolution reads"),
         ("causal_conv1d", "step.positions", shorter, "positions must have shape [2]"),
         ("gated_delta_rule", "qkv", narrower, "qkv must hold whole heads"),
         ("gated_delta_rule", "key_dim", lambda _: 0, "qkv must hold whole heads"),
@@ -161,11 +167,16 @@ def test_every_tensor_is_checked(cpu, op, spoil, complaint):
         ("gated_delta_rule", "gates.decay_bias", shorter, "decay_bias must have shape [2]"),
         ("gated_delta_rule", "state.slots", narrower, "state must hold a matrix for each head of each request"),
         ("gated_delta_rule", "state.slots", shorter, "state must hold a matrix for each head of each request"),
-        ("draft_block_conv", "dynamic", narrower, "dynamic must have a column for each tap"),
-        ("draft_block_conv", "block_rows", lambda _: 0, "block_rows must be positive"),
+        ("draft_block_conv", "dynamic", narrower, "dynamic must have a column for each row of base"),
+        ("draft_block_conv", "draft_block", lambda _: 0, "draft_block must be positive"),
         ("scatter_logits", "logits", narrower, "logits must have shape [2, 2]"),
         ("select_candidates", "top_k", lambda _: 21, "top_k must be from 1 to the vocabulary's size"),
-        ("select_candidates", "successors.data", torch.Tensor.half, "the codebooks must have one dtype and one rank"),
+        (
+            "select_candidates",
+            "successors",
+            lambda weight: replace(weight, data=weight.data.half(), format=FLOAT16),
+            "the codebooks must have one dtype and one rank",
+        ),
         (
             "prepare_draft_blocks",
             "blocks.draft_rows",

@@ -12,6 +12,7 @@ import torch
 
 from support.kernels import UNTOUCHED, ints, untouched
 from surefoot.errors import CaptureError
+from surefoot.quantization.weight import FLOAT32
 
 PATIENCE = 60  # Seconds, waited only by a test that fails.
 
@@ -180,7 +181,7 @@ def test_a_failure_in_one_of_many_tasks_surfaces(backends):
 def start_long_graph(backend):
     """Returns, once minutes of work have begun, a tensor that the last op would raise to 1."""
     rows, out, total = torch.ones(512, 2048), torch.zeros(512, 2048), torch.zeros(1, 1)
-    weight = backend.pack(torch.ones(2048, 2048), torch.float32)
+    weight = backend.pack(torch.ones(2048, 2048), FLOAT32)
     backend.begin_capture()
     for _ in range(5000):
         backend.ops.linear(rows, weight, None, out, ints(512))

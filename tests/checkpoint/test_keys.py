@@ -21,7 +21,7 @@ from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.generation_config import read_eos_token_ids
 from surefoot.checkpoint.keys import is_harmless
-from surefoot.checkpoint.quant_methods import read_quant_config
+from surefoot.checkpoint.quant_methods import read_quant_method
 from surefoot.errors import CheckpointError
 from surefoot.models.dflash.config import read_block_drafter
 from surefoot.models.loader import ModelSource
@@ -91,7 +91,7 @@ def unknown(keys, config):
 def test_each_key_that_transformers_knows_is_read_or_harmless(architecture, monkeypatch):
     theirs, looked_up = looked_up_keys(architecture, monkeypatch)
     load_family(architecture).read(ours := Config(fields_of(architecture)))
-    read_quant_config("model", ours)
+    read_quant_method("model", ours)
     read_eos_token_ids(ours, Config({}))
     keys = {
         prefix + name
@@ -114,7 +114,7 @@ def test_so_is_each_key_of_rope(kind):
 
 def test_so_is_each_key_of_fp8_and_of_a_drafters_layers():
     names = inspect.signature(transformers.FineGrainedFP8Config).parameters.keys() - {"kwargs"}
-    read_quant_config("model", config := Config({"quantization_config": fp8_config()}))
+    read_quant_method("model", config := Config({"quantization_config": fp8_config()}))
     assert unknown({f"quantization_config.{name}" for name in names}, config) == []
     config = Config(CONFIG | {"architectures": ["DFlashDraftModel"], "mask_token_id": 3})
     read_block_drafter(config, 8)

@@ -19,7 +19,7 @@ from surefoot import LLM
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import whole_checksums
 from surefoot.checkpoint.weights import WeightsMapper
-from surefoot.quantization.block_scaled import join
+from surefoot.quantization.matrix import join
 
 NAME, SHAPE = "w1.weight", (40, 70)
 STYLES = [QWEN_FP8, fp8_style(scale_dtype=torch.bfloat16), DEEPSEEK_FP8, DEEPSEEK_BASE_FP8, DEEPSEEK_MXFP4]
@@ -101,7 +101,7 @@ def test_other_quantizations_are_refused_by_name(folder, edit, refused, config, 
     fields = {"quantization_config": config}
     edit("config.json", **{"text_config": fields} if nested else fields)
     with refused(complaint):
-        _ = Checkpoint.open(str(folder)).scaling
+        _ = Checkpoint.open(str(folder)).quant_method
 
 
 def test_an_unknown_architecture_is_refused_for_that_and_not_for_its_quantization(folder, edit, refused):

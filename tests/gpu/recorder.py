@@ -16,6 +16,7 @@ from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity
 from surefoot.layers.scope import Scope
 from surefoot.models.registry import family_of
+from surefoot.quantization.weight import Weight
 from surefoot.runner.model_program import target_program
 
 DRAFTS = 7
@@ -30,6 +31,11 @@ class Recorder(TritonDevice):
     def __init__(self):
         self.launches = []
         super().__init__(torch.device("meta"), self.launches.append)
+
+    def blank_weight(self, format, *shape):
+        """The last two of `shape` are its outputs and inputs."""
+        data = self.zeros((*shape[:-1], format.row_bytes(shape[-1]) // format.dtype.itemsize), format.dtype)
+        return Weight(data, *shape[-2:], format)
 
     def scope(self):
         return Scope(self, attention_backend("native", self.ops), DummyWeights(self.device), torch.bfloat16, 8192)

@@ -24,9 +24,9 @@ from surefoot.backends.cuda.launch import Launch
 from surefoot.host.memory import collect_rarely
 from surefoot.ops.paged_attention import CAUSAL, KVCacheSpec
 from surefoot.ops.sparse_attention import CompressedKV, CompressedKVCache
-from surefoot.quantization.block_scaled import MXFP4, ScaledFormat
-from surefoot.quantization.integer import row_bytes
-from surefoot.quantization.weight import Weight
+from surefoot.quantization.block_scaled import FP8, MXFP4
+from surefoot.quantization.integer import INT4, INT8
+from surefoot.quantization.weight import BFLOAT16
 
 _INSTRUCTION = re.compile(r"^(?:(\.L\w+):|\s+/\*\w+\*/\s+(.*?)\s*;)", re.M)
 _WRITTEN = re.compile(r"(?:@\S+ )?\S+ (?:P[T\d], )?R(\d+)\b")
@@ -70,17 +70,13 @@ def cases():
     live = integers((1,))
 
     def weight(format, *stack):
-        if format is None:
-            return Weight(device.zeros((*stack, 4096, 4096), torch.bfloat16), 4096, 4096)
-        if isinstance(format, int):
-            return Weight(device.zeros((*stack, 4096, row_bytes(4096, format)), torch.uint8), 4096, 4096, format)
-        data = device.zeros((*stack, 4096, format.row_bytes(4096)), torch.uint8)
-        return Weight(data, 4096, 4096, scaled=format, input_dtype=torch.bfloat16)
+        return device.blank_weight(format, *stack, 4096, 4096)
 
     def latest(kernel):
         return next(launch for launch in reversed(device.launches) if launch.kernel.__name__ == kernel)
 
-    formats = {"bfloat16": None, "int8": 8, "FP8": ScaledFormat(8, 128), "int4": 4, "MXFP4": MXFP4}
+    formats = {"bfloat16": BFLOAT16, "int8": INT8, "int4": INT4}
+    formats |= {format.name: format.for_model(torch.bfloat16) for format in (FP8[128], MXFP4)}
     for name, rows in (("bfloat16", 8), ("bfloat16", 128), ("int8", 128), ("FP8", 8)):
         ops.linear(floats((rows, 4096)), weight(formats[name]), None, floats((rows, 4096)), live)
         yield f"gemm of {rows} rows in {name}", latest("gemm")
@@ -95,8 +91,8 @@ def cases():
     yield "paged_attention with 64 heads to a key head", latest("paged_attention")
 
     keys = device.zeros((64, 4, 1, 128), torch.bfloat16)
-    summaries = CompressedKV(CompressedKVCache(keys, keys, ratio=4, block_size=16), integers((1, 512)))
-    ops.indexer_topk(floats((128, 64, 128)), floats((128, 64)), summaries, step, integers((128, 512)))
+    compressed = CompressedKV(CompressedKVCache(keys, keys, ratio=4, block_size=16), integers((1, 512)))
+    ops.indexer_topk(floats((128, 64, 128)), floats((128, 64)), compressed, step, integers((128, 512)))
     yield "indexer_scores", latest("indexer_scores")
 
 

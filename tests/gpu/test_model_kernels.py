@@ -11,6 +11,7 @@ from support.kernels import REFERENCE, assert_same_bits, linear
 from support.triton_backends import DTYPES, attention_tolerance
 from surefoot.ops.input_batch import NO_SLOT
 from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCacheSpec
+from surefoot.quantization.weight import FLOAT32, FLOATS
 
 pytestmark = pytest.mark.triton
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -34,7 +35,7 @@ def test_linear(backend, dtype, has_bias, outputs, inputs, splits):
     rows = torch.randn(9, inputs).to(dtype).float()
 
     def compute(device, picked):
-        return linear(device, picked, device.pack(matrix, dtype), bias)
+        return linear(device, picked, device.pack(matrix, FLOATS[dtype]), bias)
 
     check(backend, compute, rows, 5e-5, sizes=(1, 7, 61, 62, 130))
     # Up to 64 rows, padding included, the splits have programs of their own.
@@ -44,7 +45,12 @@ def test_linear(backend, dtype, has_bias, outputs, inputs, splits):
 @every_dtype
 def test_embed(backend, dtype):
     matrix = torch.randn(50, 1100)
-    check(backend, lambda device, ids: embed(device, ids, device.pack(matrix, dtype)), torch.randperm(50).int()[:9], 0)
+    check(
+        backend,
+        lambda device, ids: embed(device, ids, device.pack(matrix, FLOATS[dtype])),
+        torch.randperm(50).int()[:9],
+        0,
+    )
 
 
 def test_gather_and_a_wild_index(backend):
@@ -102,7 +108,7 @@ def test_attention_in_a_block_that_is_not_causal(backend, window):
 
 
 def test_misshapen_operands_are_refused(backend):
-    weight, live = backend.pack(torch.zeros(4, 8), torch.float32), torch.ones(1, dtype=torch.int32)
+    weight, live = backend.pack(torch.zeros(4, 8), FLOAT32), torch.ones(1, dtype=torch.int32)
     with pytest.raises(ValueError, match=r"inputs must be float32 of shape \[2, 8\]"):
         backend.ops.linear(torch.zeros(2, 7), weight, None, torch.zeros(2, 4), live)
     with pytest.raises(ValueError, match="inputs must have contiguous rows"):

@@ -8,13 +8,14 @@ from ops.test_mla import MLARequests, mla_rope_cache
 
 from support.kernels import WILD_INDEX, assert_only_spoilt, assert_same_bits, ints
 from surefoot.ops.input_batch import NO_SLOT
+from surefoot.quantization.weight import FLOAT32
 
 pytestmark = pytest.mark.triton
 
 
 @pytest.mark.parametrize(("rows", "inputs"), [(3, 1100), (70, 8)], ids=["few", "many"])
 def test_a_wild_matrix(backend, rows, inputs):
-    stack, inputs = backend.pack_stack(torch.randn(3, 8, inputs), 3, torch.float32), torch.randn(rows, 1, inputs)
+    stack, inputs = backend.pack_stack(torch.randn(3, 8, inputs), 3, FLOAT32), torch.randn(rows, 1, inputs)
     chosen = torch.randint(3, (rows, 2), dtype=torch.int32)
     clean = grouped_gemm(backend, inputs, stack, chosen)
     chosen[0], chosen[2, 1] = ints(3, -2), WILD_INDEX
@@ -22,7 +23,7 @@ def test_a_wild_matrix(backend, rows, inputs):
 
 
 def test_choices_of_one_row_may_share_their_matrix(backend):
-    stack, inputs = backend.pack_stack(torch.randn(3, 8, 8), 3, torch.float32), torch.randn(2, 2, 8)
+    stack, inputs = backend.pack_stack(torch.randn(3, 8, 8), 3, FLOAT32), torch.randn(2, 2, 8)
     chosen = ints(2, 0)[:, None]
     assert_same_bits(*(grouped_gemm(backend, inputs, stack, each) for each in (chosen, chosen.repeat(1, 2))))
 

@@ -16,15 +16,17 @@ from support.kernels import REFERENCE, blank_samples, ints, step_layout
 from surefoot.ops.activation import Bounds
 from surefoot.ops.hyper_connections import HyperGates
 from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
-from surefoot.ops.lora import AdaptedRows, LoRAStack
-from surefoot.ops.moe import Routing, Score
+from surefoot.ops.lora import LoRARows, LoRAStack
+from surefoot.ops.moe import Routing, ScoringFunc
 from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCacheSpec, RelativeBias
-from surefoot.ops.sparse_attention import CompressedKVCache, Pooling, Summaries, Window
-from surefoot.quantization.block_scaled import MXFP4, ScaledFormat
+from surefoot.ops.sparse_attention import CompressedKV, CompressedKVCache, Pooling, Window
+from surefoot.quantization.block_scaled import FP8, MXFP4
+from surefoot.quantization.integer import INT4, INT8
+from surefoot.quantization.weight import FLOATS
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# As the dtype of the matrix, and the bits to which it is quantized.
-FORMATS = (*((dtype, None) for dtype in DTYPES), (torch.bfloat16, 8), (torch.float32, 4))
+# Each with the dtype of the matrix that is packed.
+FORMATS = (*FLOATS.items(), (torch.bfloat16, INT8), (torch.float32, INT4))
 # Inputs end on both sides of a vector and of a K block, and outputs on both sides of a panel and of a tile of them.
 MATRICES = ((1, 1), (15, 7), (17, 33), (64, 128), (150, 257), (65, 2051))
 ROW_COUNTS = (*range(1, 8), 13, 20, 101)  # Every height of tile, and more rows than one task takes.
@@ -75,7 +77,7 @@ def gemms(stack, inputs):
     for rows in inputs:
         yield "linear", rows, weight, bias, blank(len(rows), stack.outputs), ints(len(rows))
     yield (
-        "grouped_linear",
+        "grouped_gemm",
         torch.randn(11, 2, stack.inputs),
         stack,
         indices(3, 11, 2),
@@ -87,14 +89,16 @@ def gemms(stack, inputs):
 def gemm(backend):
     for outputs, width in MATRICES:
         inputs = [torch.randn(rows, width) for rows in ROW_COUNTS]
-        for dtype, bits in FORMATS:
+        for dtype, format in FORMATS:
             matrices = torch.randn(3, outputs, width).to(dtype)
-            stack = backend.pack_stack(matrices, 3, dtype, bits)
+            stack = backend.pack_stack(matrices, 3, format)
             yield "pack", matrices[0].clone(), replace(stack, data=torch.zeros_like(stack.data[:2])), 1
             yield from gemms(stack, inputs)
-    scaled = [(ScaledFormat(8, 128), 65, 257), (ScaledFormat(8, 64), 35, 256), (ScaledFormat(8, 32), 15, 33)]
+    scaled = [(FP8[128], 65, 257), (FP8[64], 35, 256), (FP8[32], 15, 33)]
     for (format, outputs, width), dtype in product([*scaled, (MXFP4, 17, 385), (MXFP4, 1, 1)], DTYPES[:2]):
-        stack = backend.pack_stack([random_matrix(outputs, width, format)[0] for _ in range(3)], 3, dtype)
+        stack = backend.pack_stack(
+            [random_matrix(outputs, width, format)[0] for _ in range(3)], 3, format.for_model(dtype)
+        )
         yield from gemms(stack, [torch.randn(rows, width) for rows in ROW_COUNTS])
 
 
@@ -102,10 +106,10 @@ def norm(_backend):
     for width, rows in product(WIDTHS, (1, 20)):
         hidden, residual, live = torch.randn(rows, width), torch.randn(rows, width), ints(rows)
         weight, out = torch.randn(width), blank(rows, width)
-        yield "add_norm", hidden, residual, weight, 0.01, out, live
-        yield "add_norm", None, residual, weight, 0.01, out, live
-        yield "add_layer_norm", hidden, residual, weight, torch.randn(width), 0.01, out, live
-        yield "head_norm", torch.randn(rows, 3 * width), weight, 0.01, live
+        yield "fused_add_rms_norm", hidden, residual, weight, 0.01, out, live
+        yield "fused_add_rms_norm", None, residual, weight, 0.01, out, live
+        yield "fused_add_layer_norm", hidden, residual, weight, torch.randn(width), 0.01, out, live
+        yield "head_rms_norm", torch.randn(rows, 3 * width), weight, 0.01, live
 
 
 def activation(_backend):
@@ -113,7 +117,7 @@ def activation(_backend):
     for width, scale in product(WIDTHS, (2, 200)):
         values, out, live = scale * torch.randn(20, width), blank(20, width), ints(20)
         for bounds in (None, Bounds(2.0, 1.5), Bounds(4.0, 25.0, soft=True)):
-            yield "gated_silu", scale * torch.randn(20, 2 * width), bounds, out, live
+            yield "silu_and_mul", scale * torch.randn(20, 2 * width), bounds, out, live
         for columns, silu in product((1, width), (False, True)):
             yield "gate", values, scale * torch.randn(20, columns), silu, live
         yield "gelu", values, live
@@ -122,16 +126,16 @@ def activation(_backend):
 
 
 def embedding(backend):
-    for (outputs, width), (dtype, bits) in product(MATRICES, FORMATS):
-        table = backend.pack(torch.randn(outputs, width).to(dtype), dtype, bits)
+    for (outputs, width), (dtype, format) in product(MATRICES, FORMATS):
+        table = backend.pack(torch.randn(outputs, width).to(dtype), format)
         yield "embed", torch.randperm(outputs).int(), table, blank(outputs, width), ints(outputs)
     for width in WIDTHS:
         yield "gather", torch.randn(20, width), indices(20, 101), blank(101, width), ints(101)
     for width, dtype in product((15, 33), DTYPES):
         cache, _ = filled_cache(backend, KVCacheSpec(1, width, latent=True), 32, 16, dtype)
         step = replace(batch_of(range(3)), token_ids=ints(9, 1, 9), slots=ints(31, 5, 0))
-        yield "store_audio", torch.randn(3, width), ints(31, -1, 0), cache
-        yield "embed_audio", cache, step, ints(3), 9, blank(3, width)
+        yield "store_mm_embeddings", torch.randn(3, width), ints(31, -1, 0), cache
+        yield "merge_mm_embeddings", cache, step, ints(3), 9, blank(3, width)
 
 
 def paged_attention(backend):
@@ -140,7 +144,17 @@ def paged_attention(backend):
         cache, table = filled_cache(backend, KVCacheSpec(heads, head_dim), spans[-1].stop, block_size, dtype)
         queries = 2 * torch.randn(sum(map(len, spans)), heads * group * head_dim)
         bias = extent and RelativeBias(torch.randn(len(queries), heads * group * 5), torch.randn(5, extent), 20.0, 0.1)
-        return "attention", queries, cache, batch_of(*spans), table, head_dim**-0.5, mask, blank(*queries.shape), bias
+        return (
+            "paged_attention",
+            queries,
+            cache,
+            batch_of(*spans),
+            table,
+            head_dim**-0.5,
+            mask,
+            blank(*queries.shape),
+            bias,
+        )
 
     def chunks(tokens):
         """The whole prompt, single tokens around a page, a segment and a KV split, and every height of tile."""
@@ -170,9 +184,9 @@ def mla(backend):
         for pairs, block_size, span in ((False, 16, range(tokens)), (True, 48, range(tokens)[-7:])):
             cache, table = filled_cache(backend, spec, tokens, block_size, dtype)
             rows = torch.randn(tokens, heads, rotary), torch.randn(tokens, rank + rotary), torch.randn(tokens, rotary)
-            yield "rope_latent", *rows, pairs, cache, scattered(tokens, cache)
+            yield "mla_rope_cache", *rows, pairs, cache, scattered(tokens, cache)
             queries = torch.randn(len(span), heads, rank), torch.randn(len(span), heads, rotary)
-            yield "latent_attention", *queries, cache, batch_of(span), table, rank**-0.5, blank(len(span), heads, rank)
+            yield "mla_attention", *queries, cache, batch_of(span), table, rank**-0.5, blank(len(span), heads, rank)
 
 
 def sparse_attention(backend):
@@ -181,7 +195,7 @@ def sparse_attention(backend):
     def compressed(width, ratio, dtype):
         spec = KVCacheSpec(1, width, latent=True, tokens_per_entry=ratio)
         cache, table = filled_cache(backend, spec, tokens // ratio, 16 // ratio, dtype, capacity=48 // ratio)
-        return Summaries(CompressedKVCache(cache.keys, cache.values, ratio, 16), table)
+        return CompressedKV(CompressedKVCache(cache.keys, cache.values, ratio, 16), table)
 
     # The indexer shares one token between the threads.
     for dtype, span in product(DTYPES, (range(tokens), range(38, tokens), range(39, 40))):
@@ -190,12 +204,12 @@ def sparse_attention(backend):
         for overlap in (1, 2):
             inputs, recent = torch.randn(rows, 2 * overlap * 22), ring(4 * overlap - 1, 2 * overlap * 22)
             pooling = Pooling(torch.randn(4, overlap * 22), torch.randn(22), 1e-6, torch.randn(tokens, 6))
-            yield "summarize", inputs, recent, pooling, compressed(22, 4, dtype), step
-            yield "remember", inputs, recent, step
+            yield "compress_kv", inputs, recent, pooling, compressed(22, 4, dtype), step
+            yield "cache_window", inputs, recent, step
         queries, entries, sinks = torch.randn(rows, heads, 21), compressed(21, 2, dtype), torch.randn(heads)
-        yield "pick_summaries", queries, torch.randn(rows, heads), entries, step, indices(1, rows, 17)
-        picks = indices(max(1, span.start // 2), rows, 17)
-        for causal, *others in ((True, entries, picks), (True, entries, None), (False, None, None)):
+        yield "indexer_topk", queries, torch.randn(rows, heads), entries, step, indices(1, rows, 17)
+        topk_indices = indices(max(1, span.start // 2), rows, 17)
+        for causal, *others in ((True, entries, topk_indices), (True, entries, None), (False, None, None)):
             recent = Window(torch.randn(rows, 21), ring(window - causal, 21), window, causal, dtype)
             yield "sparse_attention", queries, recent, *others, sinks, 0.3, step, blank(rows, heads, 21)
 
@@ -211,13 +225,13 @@ def linear_attention(_backend):
         for kernel_size, channels in ((2, 1), (4, 33), (3, 1030)):
             inputs, weight = torch.randn(rows, channels), torch.randn(kernel_size, channels)
             state = ring(kernel_size - 1 + DRAFTS * (settled < span.stop), channels)
-            yield "causal_conv", inputs, weight, kernel_size != 3, state, step, blank(rows, channels)
+            yield "causal_conv1d", inputs, weight, kernel_size != 3, state, step, blank(rows, channels)
         for key_heads, heads, key_dim, value_dim, decays in heads_and_sizes:
             logits = torch.randn(rows, heads), 10 * torch.randn(rows, heads * decays)
             gates = DeltaGates(*logits, torch.randn(heads * decays), torch.rand(heads), -5.0 if decays == 19 else None)
             slots = torch.rand(1, heads, key_dim * value_dim + DRAFTS * (key_dim + value_dim + decays + 1))
             qkv, out = torch.randn(rows, 2 * key_heads * key_dim + heads * value_dim), blank(rows, heads * value_dim)
-            yield "delta_rule", qkv, gates, key_dim, State(slots, marks), step, out
+            yield "gated_delta_rule", qkv, gates, key_dim, State(slots, marks), step, out
 
 
 def moe(_backend):
@@ -225,23 +239,23 @@ def moe(_backend):
         (1, 1, Routing()),
         (37, 5, Routing()),
         (20, 3, Routing(scale=1.5, groups=4, kept_groups=2)),
-        (48, 4, Routing(Score.SIGMOID, renormalize=True, groups=3, kept_groups=2, group_best=2)),
-        (18, 5, Routing(Score.SIGMOID, always=2)),
-        (40, 3, Routing(Score.SQRT_SOFTPLUS, renormalize=True, preset=True)),
+        (48, 4, Routing(ScoringFunc.SIGMOID, renormalize=True, groups=3, kept_groups=2, group_best=2)),
+        (18, 5, Routing(ScoringFunc.SIGMOID, always=2)),
+        (40, 3, Routing(ScoringFunc.SQRT_SOFTPLUS, renormalize=True, preset=True)),
     ):
         logits = 2 * torch.randn(20, experts)
         logits[0] = 0  # Ties.
-        bias = torch.randn(experts - routing.always) if routing.score == Score.SIGMOID else None
-        yield "route", logits, bias, routing, indices(experts, 20, choices), blank(20, choices), ints(20)
+        bias = torch.randn(experts - routing.always) if routing.scoring_func == ScoringFunc.SIGMOID else None
+        yield "moe_topk", logits, bias, routing, indices(experts, 20, choices), blank(20, choices), ints(20)
     for width in WIDTHS:
         shared = torch.randn(20, width) if width % 2 else None
-        yield "mix", torch.randn(20, 3, width), torch.randn(20, 3), shared, blank(20, width), ints(20)
+        yield "moe_sum", torch.randn(20, 3, width), torch.randn(20, 3), shared, blank(20, width), ints(20)
 
 
 def hyper_connections(_backend):
     for count, width in ((1, 16), (3, 21), (8, 1031)):
         residuals, live, size = torch.randn(3, count, width), ints(3), count * (2 + count)
-        yield "weigh_streams", residuals, torch.randn(width), 1e-6, blank(3, count), live
+        yield "weigh_residuals", residuals, torch.randn(width), 1e-6, blank(3, count), live
         for columns in (count, size):
             gates = HyperGates(torch.randn(columns), torch.randn(columns), 1e-6, 1e-6, 20)
             yield "hyper_gates", residuals, gates, torch.randn(3, columns), live
@@ -252,9 +266,9 @@ def lora(_backend):
     for (width, outputs), dtype, rows in product(((7, 33), (64, 16), (530, 515)), DTYPES, (1, 2, 3, 4, 23)):
         a, b = (torch.randn(4, 6, size + -size % 16).to(dtype) for size in (width, outputs))
         stack, dense = LoRAStack(a, b, ints(5, 0, 1, 6).view(2, 2)), LoRAStack(a[2:], b[2:], ints(1, 6)[:, None])
-        requests, live = AdaptedRows(torch.arange(rows).int() // 8, ints(1, -1, 0)), ints(rows)
+        requests, live = LoRARows(torch.arange(rows).int() // 8, ints(1, -1, 0)), ints(rows)
         yield (
-            "adapt",
+            "lora",
             torch.randn(rows, 2, width),
             stack,
             requests,
@@ -262,8 +276,8 @@ def lora(_backend):
             torch.randn(rows, 2, outputs),
             live,
         )
-        yield "adapt", torch.randn(rows, 1, width), dense, requests, None, torch.randn(rows, 1, outputs), live
-        yield "adapt", None, dense, requests, indices(width, rows, 1), torch.randn(rows, 1, outputs), live
+        yield "lora", torch.randn(rows, 1, width), dense, requests, None, torch.randn(rows, 1, outputs), live
+        yield "lora", None, dense, requests, indices(width, rows, 1), torch.randn(rows, 1, outputs), live
 
 
 def sampler(backend):
@@ -276,8 +290,8 @@ def sampler(backend):
 def input_batch(backend):
     for verify in (False, True) * 5:
         (table, step), sampled = random_state(backend, random), random_samples(random)
-        yield "prepare", table, step, BLOCK_SIZE, SLAB_ROWS, verify
-        REFERENCE.ops.prepare(table, step, BLOCK_SIZE, SLAB_ROWS, verify)
+        yield "prepare_inputs", table, step, BLOCK_SIZE, SLAB_ROWS, verify
+        REFERENCE.ops.prepare_inputs(table, step, BLOCK_SIZE, SLAB_ROWS, verify)
         yield "accept", table, step, sampled, indices(1, ENTRIES, 4)
         yield "append_draft", table, step, sampled
         yield "ngram", table, step.request_rows, 1, 4, 8
@@ -287,7 +301,7 @@ def spec_decode(backend):
     for group_size in (1, 16, 21):
         width = 3 * group_size
         yield (
-            "block_conv",
+            "draft_block_conv",
             torch.randn(20, width),
             torch.randn(20, 9),
             torch.randn(3, width),
@@ -295,10 +309,10 @@ def spec_decode(backend):
             blank(20, width),
             ints(20),
         )
-    yield "spread", torch.randn(9, 37), torch.randperm(37).int(), blank(9, 37), ints(9)
+    yield "scatter_logits", torch.randn(9, 37), torch.randperm(37).int(), blank(9, 37), ints(9)
     for dtype, top_k in zip(DTYPES, (1, 16, 70), strict=True):
-        codebooks = (backend.pack(torch.randn(70, 11), dtype) for _ in range(2))
-        yield "select", torch.randn(9, 70), torch.randn(9, 11), indices(70, 9), *codebooks, top_k, ints(9)
+        codebooks = (backend.pack(torch.randn(70, 11), FLOATS[dtype]) for _ in range(2))
+        yield "select_candidates", torch.randn(9, 70), torch.randn(9, 11), indices(70, 9), *codebooks, top_k, ints(9)
 
 
 def edge_cases(backend):

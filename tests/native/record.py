@@ -52,10 +52,9 @@ def encode(operand, storages):
 
 def rounds_to_bfloat16(op, operands):
     """Whether a dot product of bfloat16 may change this call's bits. No other call's may differ for it."""
-    if op not in ("linear", "grouped_linear"):
+    if op not in ("linear", "grouped_gemm"):
         return False
-    weight = operands[1]
-    return torch.bfloat16 in (weight.data.dtype, weight.input_dtype)
+    return operands[1].format.activation_dtype == torch.bfloat16
 
 
 class Recorder:

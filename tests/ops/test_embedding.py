@@ -16,6 +16,7 @@ from support.kernels import (
 )
 from surefoot.ops.input_batch import NO_SLOT
 from surefoot.ops.paged_attention import KVCacheSpec
+from surefoot.quantization.weight import FLOATS
 
 
 def embed(backend, token_ids, table):
@@ -32,16 +33,18 @@ def gather(backend, indices, source):
 @every_width
 def test_embed_equals_the_reference(backends, dtype, width):
     matrix, token_ids = torch.randn(131, width), torch.randperm(131, dtype=torch.int32)
-    expected = embed(REFERENCE, token_ids, REFERENCE.pack(matrix, dtype))
+    expected = embed(REFERENCE, token_ids, REFERENCE.pack(matrix, FLOATS[dtype]))
     for backend in backends:
-        assert_same_bits(embed(backend, token_ids, backend.pack(matrix, dtype)), expected)
+        assert_same_bits(embed(backend, token_ids, backend.pack(matrix, FLOATS[dtype])), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_embed_widens_every_number(backend, dtype):
     numbers = torch.arange(1 << 16).to(torch.int16).view(dtype).view(64, -1)
     numbers[numbers.isnan()] = 0
-    assert_same_bits(embed(backend, torch.arange(64, dtype=torch.int32), backend.pack(numbers, dtype)), numbers.float())
+    assert_same_bits(
+        embed(backend, torch.arange(64, dtype=torch.int32), backend.pack(numbers, FLOATS[dtype])), numbers.float()
+    )
 
 
 @every_width

@@ -12,6 +12,7 @@ from support.kernels import (
     padded,
     run_on_rows,
 )
+from surefoot.quantization.weight import FLOAT32, FLOATS
 
 # Inputs end on both sides of a vector and of a chunk, and outputs on both sides of a panel and of a group of panels.
 every_shape = pytest.mark.parametrize(
@@ -29,37 +30,39 @@ def as_multiplied(rows, isa, dtype):
 def test_matches_the_reference(backend, isa, dtype, outputs, inputs, has_bias):
     matrix, rows = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(43, inputs)
     bias = torch.randn(outputs) if has_bias else None
-    expected = linear(REFERENCE, as_multiplied(rows, isa, dtype), REFERENCE.pack(matrix, dtype), bias)
+    expected = linear(REFERENCE, as_multiplied(rows, isa, dtype), REFERENCE.pack(matrix, FLOATS[dtype]), bias)
     # Outputs are about 1 in size, and each input adds a rounding to the walk.
     tolerance = 4e-7 * inputs**0.5
     torch.testing.assert_close(
-        linear(backend, rows, backend.pack(matrix, dtype), bias), expected, rtol=0, atol=tolerance
+        linear(backend, rows, backend.pack(matrix, FLOATS[dtype]), bias), expected, rtol=0, atol=tolerance
     )
 
 
 @every_dtype
 @every_shape
 def test_is_batch_invariant(backends, dtype, outputs, inputs):
-    weight, bias = backends[0].pack(torch.randn(outputs, inputs), dtype), torch.randn(outputs)
+    weight, bias = backends[0].pack(torch.randn(outputs, inputs), FLOATS[dtype]), torch.randn(outputs)
     assert_batch_invariant(backends, lambda backend, rows: linear(backend, rows, weight, bias), torch.randn(20, inputs))
 
 
 @every_dtype
 def test_rounds_only_what_it_must(backend, isa, dtype):
     rows = torch.randn(7, 301)
-    assert_same_bits(linear(backend, rows, backend.pack(torch.eye(301), dtype)), as_multiplied(rows, isa, dtype))
+    assert_same_bits(
+        linear(backend, rows, backend.pack(torch.eye(301), FLOATS[dtype])), as_multiplied(rows, isa, dtype)
+    )
 
 
 @every_dtype
 def test_a_row_that_is_not_finite_spoils_no_other(backend, dtype):
-    weight, rows = backend.pack(torch.randn(70, 259), dtype), torch.randn(15, 259)
+    weight, rows = backend.pack(torch.randn(70, 259), FLOATS[dtype]), torch.randn(15, 259)
     clean = linear(backend, rows, weight)
     rows[::2] = torch.nan
     assert_same_bits(linear(backend, rows, weight)[1::2], clean[1::2])
 
 
 def test_no_live_rows_write_nothing(backend):
-    assert linear(backend, torch.empty(0, 9), backend.pack(torch.randn(5, 9), torch.float32)).shape == (0, 5)
+    assert linear(backend, torch.empty(0, 9), backend.pack(torch.randn(5, 9), FLOAT32)).shape == (0, 5)
 
 
 def grouped_gemm(backend, inputs, stack, chosen):
@@ -78,7 +81,7 @@ def test_grouped_gemm(backends, batch_sizes, dtype, outputs, inputs, slices):
     """Matrices 0 and 3 are never chosen, and would spoil whatever read them."""
     matrices = torch.randn(5, outputs, inputs) / inputs**0.5
     matrices[[0, 3]] = torch.nan
-    stacks = {device: device.pack_stack(matrices, 5, dtype) for device in (*backends, REFERENCE)}
+    stacks = {device: device.pack_stack(matrices, 5, FLOATS[dtype]) for device in (*backends, REFERENCE)}
     chosen = torch.tensor([[1, 4, 2], [4, 4, 2], [2, 2, 2], [4, 1, 4]], dtype=torch.int32)
     # Some kernels round their inputs to the weights' dtype, which these survive.
     rows = torch.randn(4, slices, inputs).to(dtype).float()
@@ -92,7 +95,7 @@ def test_grouped_gemm(backends, batch_sizes, dtype, outputs, inputs, slices):
 @pytest.mark.parametrize("rows", [2, 40, 70])
 def test_rows_may_share_their_choices_and_one_that_is_nan_spoils_no_other(backends, rows):
     matrices, inputs = torch.randn(2, 9, 8), torch.randn(rows, 2, 8)
-    stack, chosen = backends[-1].pack_stack(matrices, 2, torch.float32), torch.tensor([[1, 1]], dtype=torch.int32)
+    stack, chosen = backends[-1].pack_stack(matrices, 2, FLOAT32), torch.tensor([[1, 1]], dtype=torch.int32)
 
     def issue(picked, out, live):
         backends[-1].ops.grouped_gemm(picked, stack, chosen.expand(len(out), -1), out.unflatten(1, (2, 9)), live)

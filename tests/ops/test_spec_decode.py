@@ -20,6 +20,7 @@ from support.kernels import (
 from surefoot.backends.request_table import RowContents, RowOptions
 from surefoot.ops.input_batch import NO_REQUEST, NO_TOKEN
 from surefoot.ops.spec_decode import DraftBlockLayout, DraftCursors
+from surefoot.quantization.weight import FLOATS
 
 
 def test_append_draft_equals_the_reference(cpu):
@@ -76,7 +77,7 @@ def test_select_candidates(backends, batch_sizes, dtype, top_k):
 
     def select(backend, logits, inputs, live):
         previous = inputs[:, -1].nan_to_num(1e9).int()
-        packed = (backend.pack(codebook, dtype) for codebook in codebooks)
+        packed = (backend.pack(codebook, FLOATS[dtype]) for codebook in codebooks)
         backend.ops.select_candidates(logits, inputs[:, 70:81], previous, *packed, top_k, live)
 
     rows = torch.cat([torch.randn(9, 70).round(decimals=1), torch.randn(9, 11), torch.randint(70, (9, 1))], dim=1)

@@ -26,7 +26,7 @@ from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.distributed.sharding import Ranks
 from surefoot.models.loader import DummySource, ModelSource, Placement
-from surefoot.quantization.integer import row_bytes
+from surefoot.quantization.integer import INT4, INT8
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_sizes": [4, 28]}
 MIXTURES = ["Qwen3MoeForCausalLM", "Glm4MoeLiteForCausalLM", "Qwen3_5MoeForCausalLM"]
@@ -89,7 +89,7 @@ def test_a_block_drafter_can_be_quantized(tmp_path, packed, kind):
     with engine_for(target, speculative_config=drafting(tmp_path / "drafter", quantization="int4"), **SMALL) as engine:
         assert play(engine, crowd(2)) == reference(target, crowd(2))
         assert engine.stats().acceptance.draft_tokens > 30
-    assert 4 in {stack.bits for stack in packed}
+    assert INT4 in {stack.format for stack in packed}
 
 
 def test_fewer_bits_stray_further_and_have_another_fingerprint(tiny):
@@ -110,14 +110,13 @@ def test_what_is_quantized_and_what_it_is_counted_for(tmp_path, packed, architec
     source = ModelSource(Checkpoint.open(str(model)), "auto", "int4")
     with closing(CpuBackend()) as backend:
         decoder = source.load(Placement(backend, Ranks(), 16), "native")
-    assert decoder.embed_tokens.vocabulary.weight.bits == decoder.lm_head.vocabulary.weight.bits == 8
-    assert {stack.outputs for stack in packed if stack.bits is None} - {1} == {8}  # A shared expert's gate, and routers
-    assert {stack.bits for stack in packed if len(stack.data) > 1} == {4}
+    assert decoder.embed_tokens.vocabulary.weight.format == decoder.lm_head.vocabulary.weight.format == INT8
+    # A shared expert's gate, and routers.
+    assert {stack.outputs for stack in packed if stack.format not in (INT8, INT4)} - {1} == {8}
+    assert {stack.format for stack in packed if len(stack.data) > 1} == {INT4}
 
     def size(stack):
-        return (
-            len(stack.data) * stack.outputs * (row_bytes(stack.inputs, stack.bits) if stack.bits else 2 * stack.inputs)
-        )
+        return len(stack.data) * stack.outputs * stack.format.row_bytes(stack.inputs)
 
     # The count also has the norms and biases.
     assert source.weight_bytes == pytest.approx(sum(map(size, packed)), rel=0.05)

@@ -10,7 +10,7 @@ from surefoot.backends.request_table import RequestRows
 from surefoot.ops import ReferenceOps
 from surefoot.ops.input_batch import NO_REQUEST, InputBatch, Samples
 from surefoot.ops.paged_attention import KVCache
-from surefoot.quantization.integer import as_rows
+from surefoot.quantization.matrix import pack_in_rows
 
 UNTOUCHED = -77  # Fills outputs beforehand.
 WILD_INDEX = 1 << 30  # Fills indices that no op may read.
@@ -27,11 +27,11 @@ class _Reference:
 
     ops = ReferenceOps()
 
-    def pack(self, matrix, dtype, bits=None):
-        return as_rows(matrix, dtype, bits, torch.device("cpu"))
+    def pack(self, matrix, format):
+        return pack_in_rows(matrix, format, torch.device("cpu"))
 
-    def pack_stack(self, matrices, _count, dtype):
-        weights = [self.pack(matrix, dtype) for matrix in matrices]
+    def pack_stack(self, matrices, _count, format):
+        weights = [self.pack(matrix, format) for matrix in matrices]
         return replace(weights[0], data=torch.stack([weight.data for weight in weights]))
 
     def kv_cache(self, spec, blocks, block_size, dtype):

@@ -11,6 +11,7 @@ from surefoot.ops.moe import Routing
 from surefoot.ops.paged_attention import CAUSAL, KVCacheSpec
 from surefoot.ops.sparse_attention import CompressedKV, CompressedKVCache, Pooling, Window
 from surefoot.ops.spec_decode import DraftBlockLayout, DraftCursors
+from surefoot.quantization.weight import BFLOAT16
 
 
 def valid_operands(backend, op):
@@ -34,11 +35,11 @@ def valid_operands(backend, op):
 
 
 def _dense(backend, _requests, _step):
-    weight, live = backend.pack(torch.randn(20, 8), torch.bfloat16), {"live": ints(2)}
+    weight, live = backend.pack(torch.randn(20, 8), BFLOAT16), {"live": ints(2)}
     norm, out = {"weight": torch.randn(8), "epsilon": 1e-5}, {"out": random_rows(8), **live}
     return {
-        "embed": {"token_ids": ints(0, 19), "weight": weight, **out},
-        "linear": {"input": random_rows(8), "weight": weight, "bias": torch.randn(20), "out": random_rows(20), **live},
+        "embed": {"token_ids": ints(0, 19), "table": weight, **out},
+        "linear": {"inputs": random_rows(8), "weight": weight, "bias": torch.randn(20), "out": random_rows(20), **live},
         "fused_add_rms_norm": {"hidden": random_rows(8), "residual": random_rows(8), **norm, **out},
         "fused_add_layer_norm": {
             "hidden": random_rows(8),
@@ -74,7 +75,7 @@ def _attention(backend, requests, step):
             **latent,
         },
         "mla_attention": {
-            "folded": random_rows(3, 8),
+            "absorbed": random_rows(3, 8),
             "rotated": random_rows(3, 4),
             **latent,
             **keys,
@@ -85,7 +86,7 @@ def _attention(backend, requests, step):
 
 def _moe(backend, _requests, _step):
     """Each token chooses three of four."""
-    stack, live = backend.pack_stack(torch.randn(4, 20, 8), 4, torch.bfloat16), {"live": ints(2)}
+    stack, live = backend.pack_stack(torch.randn(4, 20, 8), 4, BFLOAT16), {"live": ints(2)}
     chosen, weights = {"chosen": torch.zeros(2, 3, dtype=torch.int32)}, {"weights": random_rows(3)}
     return {
         "moe_topk": {
@@ -96,13 +97,13 @@ def _moe(backend, _requests, _step):
             **weights,
             **live,
         },
-        "grouped_gemm": {"input": random_rows(3, 8), "weight": stack, **chosen, "out": random_rows(3, 20), **live},
+        "grouped_gemm": {"inputs": random_rows(3, 8), "stack": stack, **chosen, "out": random_rows(3, 20), **live},
         "moe_sum": {"parts": random_rows(3, 8), **weights, "shared": random_rows(8), "out": random_rows(8), **live},
     }
 
 
 def _linear_attention(_backend, requests, step):
-    """Three taps, and two heads of 4 by 4 that share their keys. There is no room for drafts."""
+    """A convolution of size 3, and two heads of 4 by 4 that share their keys. There is no room for drafts."""
     marks, gates = (
         StateMarks(ints(0), ints(2)),
         DeltaGates(random_rows(2), random_rows(2), torch.randn(2), torch.ones(2)),
@@ -112,35 +113,35 @@ def _linear_attention(_backend, requests, step):
     )
     return {
         "mark_state": {"requests": requests, "step": step, "marks": marks, "lag": 0},
-        "causal_conv1d": {"inputs": random_rows(8), "taps": torch.randn(3, 8), "silu": True, **recent},
+        "causal_conv1d": {"inputs": random_rows(8), "weight": torch.randn(3, 8), "silu": True, **recent},
         "gated_delta_rule": {"qkv": random_rows(16), "gates": gates, "key_dim": 4, **matrices},
     }
 
 
 def _hyper_connections(_backend, _requests, _step):
-    """Two streams."""
-    streams, live = {"streams": random_rows(2, 8)}, {"live": ints(2)}
+    """Two residuals."""
+    residuals, live = {"residuals": random_rows(2, 8)}, {"live": ints(2)}
     gates = HyperGates(torch.randn(8), torch.randn(8), 1e-6, 1e-6, 3)
     return {
-        "weigh_residuals": {**streams, "probe": torch.randn(8), "epsilon": 1e-6, "weights": random_rows(2), **live},
-        "hyper_gates": {**streams, "gates": gates, "logits": random_rows(8), **live},
-        "hyper_write": {"hidden": random_rows(8), "weights": random_rows(8), **streams, **live},
+        "weigh_residuals": {**residuals, "probe": torch.randn(8), "epsilon": 1e-6, "weights": random_rows(2), **live},
+        "hyper_gates": {**residuals, "gates": gates, "logits": random_rows(8), **live},
+        "hyper_write": {"hidden": random_rows(8), "weights": random_rows(8), **residuals, **live},
     }
 
 
 def _sparse_attention(backend, requests, step):
-    """Three heads of 8, a summary for each token, and rings of two rows."""
+    """Three heads of 8, a compressed entry for each token, and rings of two rows."""
     cache = backend.kv_cache(KVCacheSpec(1, 8, latent=True), 2, 16, torch.bfloat16)
-    summaries = {"summaries": CompressedKV(CompressedKVCache(cache.keys, cache.values, 1, 16), requests.block_table)}
+    compressed = {"compressed": CompressedKV(CompressedKVCache(cache.keys, cache.values, 1, 16), requests.block_table)}
     recent, step = State(torch.zeros(1, 1, 32), StateMarks(ints(0), ints(0))), {"step": step}
     pooling = Pooling(torch.randn(1, 8), torch.randn(8), 1e-6, random_rows(4))
-    queries, picks = {"queries": random_rows(3, 8)}, {"picks": torch.zeros(2, 1, dtype=torch.int32)}
-    window = {"window": Window(random_rows(8), recent, 2, True, torch.float32), **summaries, **picks}
+    queries, topk_indices = {"queries": random_rows(3, 8)}, {"topk_indices": torch.zeros(2, 1, dtype=torch.int32)}
+    window = {"window": Window(random_rows(8), recent, 2, True, torch.float32), **compressed, **topk_indices}
     return {
         "rotate_pairs": {"heads": random_rows(3, 4), "rope_table": random_rows(4), "backwards": False, **step},
         "cache_window": {"rows": random_rows(16), "recent": recent, **step},
-        "compress_kv": {"inputs": random_rows(16), "recent": recent, "pooling": pooling, **summaries, **step},
-        "indexer_topk": {**queries, "weights": random_rows(3), **summaries, **step, **picks},
+        "compress_kv": {"inputs": random_rows(16), "recent": recent, "pooling": pooling, **compressed, **step},
+        "indexer_topk": {**queries, "weights": random_rows(3), **compressed, **step, **topk_indices},
         "sparse_attention": {
             **queries,
             **window,
@@ -158,7 +159,7 @@ def _lora(_backend, _requests, step):
     rows = {"rows": LoRARows(ints(0, 0), ints(0)), "chosen": torch.zeros(2, 3, dtype=torch.int32)}
     return {
         "token_requests": {"step": step, "out": ints(0, 0)},
-        "lora": {"input": random_rows(3, 8), "stack": stack, **rows, "out": random_rows(3, 20), "live": ints(2)},
+        "lora": {"inputs": random_rows(3, 8), "stack": stack, **rows, "out": random_rows(3, 20), "live": ints(2)},
     }
 
 
@@ -174,8 +175,8 @@ def _input_batch(backend, requests, step):
         "merge_mm_embeddings": {
             "cache": cache,
             "step": step,
-            "audio_ends": ints(2),
-            "audio_token": 0,
+            "mm_ends": ints(2),
+            "placeholder": 0,
             "out": random_rows(8),
         },
         "sample": {"logits": random_rows(20), "requests": requests, **logit_rows, **samples},
@@ -188,14 +189,14 @@ def _input_batch(backend, requests, step):
 
 def _draft_blocks(backend, requests, step):
     """One block, of the newest token and a draft."""
-    codebook, live = backend.pack(torch.randn(20, 8), torch.bfloat16), {"live": ints(2)}
+    codebook, live = backend.pack(torch.randn(20, 8), BFLOAT16), {"live": ints(2)}
     cursors = DraftCursors(ints(0), ints(2), ints(4))
-    convolution = {"dynamic": random_rows(4), "base": random_rows(8), "block_rows": 2}
+    convolution = {"dynamic": random_rows(4), "base": random_rows(8), "draft_block": 2}
     selector = {"projected": random_rows(8), "previous": ints(0, 19), "predecessors": codebook, "successors": codebook}
     blocks = {"blocks": DraftBlockLayout(cursors, ints(0), ints(0), ints(0)), "block_size": 16, "mask_token": 0}
     drafts = {"cursors": cursors, "sampled": ints(1), "confidence_logits": torch.zeros(1)}
     return {
-        "draft_block_conv": {"input": random_rows(8), **convolution, "out": random_rows(8), **live},
+        "draft_block_conv": {"inputs": random_rows(8), **convolution, "out": random_rows(8), **live},
         "soft_cap": {"logits": random_rows(20), "multiplier": 1.0, "cap": 3.0, **live},
         "scatter_logits": {"logits": random_rows(2), "token_ids": ints(0, 19), "out": random_rows(20), **live},
         "select_candidates": {"logits": random_rows(20), **selector, "top_k": 2, **live},

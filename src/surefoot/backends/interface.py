@@ -12,8 +12,8 @@ from surefoot.errors import CaptureError
 from surefoot.ops import Ops, ReferenceOps
 from surefoot.ops.needs import CaptureSupport, Support
 from surefoot.ops.paged_attention import KVCache, KVCacheSpec
-from surefoot.quantization.block_scaled import Matrix
-from surefoot.quantization.weight import Weight
+from surefoot.quantization.matrix import Matrix
+from surefoot.quantization.weight import Weight, WeightFormat
 
 
 class Graph(Protocol):
@@ -44,14 +44,11 @@ class Backend(Protocol):
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
 
-    def pack(self, matrix: Matrix, dtype: torch.dtype, bits: int | None = None) -> Weight:
-        """Given `bits`, it is quantized to those, each output by itself, and `dtype` has no part.
+    def pack(self, matrix: Matrix, format: WeightFormat) -> Weight:
+        """Floats are rounded to `format`. A matrix that is stored quantized is only moved, and `format` is its own."""
 
-        A scaled matrix keeps its format, and takes no `bits`.
-        """
-
-    def pack_stack(self, matrices: Iterable[Matrix], count: int, dtype: torch.dtype, bits: int | None = None) -> Weight:
-        """Takes them one at a time, so that they need never be in memory together. They have one format."""
+    def pack_stack(self, matrices: Iterable[Matrix], count: int, format: WeightFormat) -> Weight:
+        """Takes them one at a time, so that they need never be in memory together."""
 
     def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache: ...
 

@@ -13,10 +13,10 @@ from surefoot.checkpoint.checksums import Piece, ReadLog
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles, locate
 from surefoot.checkpoint.generation_config import read_eos_token_ids, read_generation_defaults
-from surefoot.checkpoint.quant_methods import QuantConfig, read_quant_config
+from surefoot.checkpoint.quant_methods import QuantMethod, read_quant_method, scaled_name
 from surefoot.checkpoint.reading import collector_paused
 from surefoot.checkpoint.safetensors_file import CODE_DTYPES, FLOAT_DTYPES, SafetensorsFile, ShapeOnlyFile, TensorHeader
-from surefoot.checkpoint.weights import AS_STORED, Weights, WeightsMapper, scaled_name
+from surefoot.checkpoint.weights import AS_STORED, Weights, WeightsMapper
 from surefoot.errors import CheckpointError
 
 _SINGLE = "model.safetensors"
@@ -44,9 +44,9 @@ class Checkpoint:
         return cls(locate(model, revision), only_drafts)
 
     @cached_property
-    def scaling(self) -> QuantConfig | None:
+    def quant_method(self) -> QuantMethod | None:
         """Read on first use, so that a model of an unknown architecture is refused for that."""
-        return read_quant_config(self.name, self.config)
+        return read_quant_method(self.name, self.config)
 
     @property
     def tensor_checksums(self) -> set[Piece]:
@@ -60,7 +60,7 @@ class Checkpoint:
         """
         headers, sizes = self.headers, Counter[str]()
         for name, header in headers.items():
-            if not self.scaling or (header.dtype in FLOAT_DTYPES and not _scales_codes(name, headers)):
+            if not self.quant_method or (header.dtype in FLOAT_DTYPES and not _scales_codes(name, headers)):
                 sizes[header.dtype] += header.numel * FLOAT_DTYPES.get(header.dtype, torch.int8).itemsize
         stored = max(sizes, key=sizes.__getitem__, default="empty files")
         if stored not in FLOAT_DTYPES:
@@ -77,13 +77,13 @@ class Checkpoint:
         paths = [self.files.fetch(shard) for shard in self._shards]
         with ExitStack() as files:
             shards = [files.enter_context(closing(SafetensorsFile(path))) for path in paths]
-            weights = Weights(self.name, shards, self.scaling, self.read_log, mapper)
+            weights = Weights(self.name, shards, self.quant_method, self.read_log, mapper)
             files.pop_all()
         return weights
 
     def shape_only_weights(self, mapper: WeightsMapper = AS_STORED) -> Weights:
         """Checked as the real ones are, from the headers alone."""
-        return Weights(self.name, self._shape_only_shards, self.scaling, ReadLog(), mapper)
+        return Weights(self.name, self._shape_only_shards, self.quant_method, ReadLog(), mapper)
 
     @cached_property
     def _shards(self) -> list[str]:

@@ -6,8 +6,9 @@ import zlib
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.quant_methods import QuantConfig
-from surefoot.quantization.block_scaled import MXFP4, Matrix, ScaledFormat, ScaledMatrix
+from surefoot.checkpoint.quant_methods import QuantMethod
+from surefoot.quantization.block_scaled import ScaledFormat, ScaledMatrix
+from surefoot.quantization.matrix import Matrix
 from surefoot.quantization.shape_only import shape_only
 
 # Clearing the top bit of each FP8 exponent leaves no NaN. The codes of either format then have about this RMS.
@@ -33,11 +34,11 @@ def random_scaled(outputs: int, inputs: int, format: ScaledFormat, generator: to
 
 
 class DummyWeights:
-    """A tensor's values depend only on its name and the kind of device. Without a device they are hollow."""
+    """A tensor's values depend only on its name and the kind of device. Without a device they are shape-only."""
 
-    def __init__(self, device: torch.device | None, scaling: QuantConfig | None = None) -> None:
+    def __init__(self, device: torch.device | None, method: QuantMethod | None = None) -> None:
         self._device = device
-        self._scaling = scaling
+        self._method = method
 
     def __contains__(self, name: str) -> bool:
         return False
@@ -58,8 +59,7 @@ class DummyWeights:
     ) -> Matrix:
         if index is not None:
             return self.read(name, shape)[index, rows or slice(None)]
-        scaling = self._scaling
-        format = scaling and (MXFP4 if scaling.mxfp4_experts and ".experts." in name else scaling.fp8)
+        format = self._method and self._method.dummy_format(name)
         if not format:
             return self.read(name, shape, rows)
         if not self._device:

@@ -1,31 +1,132 @@
-"""What a quantization_config says of a checkpoint's FP8 and MXFP4 matrices. Their own dtypes say which they are."""
+"""How checkpoints store quantized matrices: what a quantization_config says, and a reader for each method."""
 
+import math
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
+
+import torch
+from torch import Tensor
 
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.safetensors_file import CODE_DTYPES, FP8_DTYPE, SCALE_DTYPES, ShapeOnlyFile
+from surefoot.checkpoint.stored_tensors import StoredTensors
 from surefoot.errors import CheckpointError
-from surefoot.quantization.block_scaled import FP8_GROUPS, MXFP4, ScaledFormat
+from surefoot.quantization.block_scaled import FP8, MXFP4, ScaledFormat, ScaledMatrix
+from surefoot.quantization.matrix import Matrix
 
+_shape_only_scaled = lru_cache(64)(ScaledMatrix.shape_only)  # Thousands of experts have one shape.
 _SECTION = "quantization_config"
 _MXFP4_FORMAT = "mxfp4-pack-quantized"
-_MXFP4_WEIGHTS = {"group_size": MXFP4.group, "num_bits": 4, "type": "float", "strategy": "group", "symmetric": True}
+_MXFP4_WEIGHTS = {
+    "group_size": MXFP4.group_size,
+    "num_bits": 4,
+    "type": "float",
+    "strategy": "group",
+    "symmetric": True,
+}
 _REMEDY = (
     "Use a checkpoint in FP8 with scales for tiles, in MXFP4, or in bfloat16, float16 or float32, "
     "which the option quantization can shrink at load."
 )
 
 
-@dataclass(frozen=True)
-class QuantConfig:
-    tile: tuple[int, int] | None  # The outputs and inputs of FP8 that share a scale. None if nothing is FP8.
-    mxfp4_experts: bool  # Only for dummy weights, which have no dtypes to go by.
+class QuantMethod(Protocol):
+    """A frozen dataclass, whose fields go into the fingerprint."""
 
     @property
     def fp8(self) -> ScaledFormat | None:
-        return ScaledFormat(8, self.tile[1]) if self.tile else None
+        """The format of its FP8 matrices, if it has any."""
+
+    def matrix_name(self, name: str) -> str:
+        """What the model calls the tensor that has this name in the files."""
+
+    def companions(self, name: str) -> list[str]:
+        """The names that a matrix's other tensors may have, such as its scales."""
+
+    def read(
+        self, tensors: StoredTensors, name: str, shape: tuple[int, ...], rows: slice | None, index: int | None
+    ) -> Matrix | None:
+        """As `Weights.read_matrix`, exactly as stored. None if this tensor is not quantized."""
+
+    def dummy_format(self, name: str) -> ScaledFormat | None:
+        """What this matrix would be stored in, for dummy weights, which have no dtypes to go by."""
 
 
-def read_quant_config(model: str, config: Config) -> QuantConfig | None:
+@dataclass(frozen=True)
+class BlockScaledMethod:
+    """FP8 and MXFP4, as transformers, compressed-tensors and DeepSeek store them. A tensor's dtype says which it is."""
+
+    tile: tuple[int, int] | None  # The outputs and inputs of FP8 that share a scale. None if nothing is FP8.
+    mxfp4_experts: bool
+
+    @property
+    def fp8(self) -> ScaledFormat | None:
+        return FP8[self.tile[1]] if self.tile else None
+
+    def matrix_name(self, name: str) -> str:
+        return name.removesuffix("_packed") if name.endswith(".weight_packed") else name
+
+    def companions(self, name: str) -> list[str]:
+        return [f"{name}_scale_inv", f"{name}_scale", f"{name.removesuffix('.weight')}.scale"]
+
+    def read(
+        self, tensors: StoredTensors, name: str, shape: tuple[int, ...], rows: slice | None, index: int | None
+    ) -> ScaledMatrix | None:
+        dtype = tensors.places[name].header.dtype if len(shape) > 1 and name in tensors else None
+        format = self.fp8 if dtype == FP8_DTYPE else MXFP4 if dtype in CODE_DTYPES else None
+        if format is None:
+            return None
+        *stack, outputs, inputs = shape
+        place = tensors.claim(name, (*stack, outputs, format.code_bytes(inputs)), CODE_DTYPES, "")
+        scale_name = next(filter(tensors.__contains__, self.companions(name)), None)
+        if scale_name is None:
+            raise CheckpointError(
+                f"{tensors.model} has {name} in {format.name} but not its scales, "
+                f"{' or '.join(self.companions(name))}. Download the model again."
+            )
+        height = self.tile[0] if self.tile and format.bits == 8 else 1
+        scale_shape = (*stack, -(-outputs // height), format.groups(inputs))
+        tensors.claim(scale_name, scale_shape, SCALE_DTYPES, "Scales must be floats or e8m0.")
+        if isinstance(place.shard, ShapeOnlyFile):
+            return _shape_only_scaled(math.prod(place.header.locate(rows, index)[1][:-1]), inputs, format)
+
+        # Ranges of rows may share a tile, and the pieces of a checksum must not overlap.
+        cut_first = height == 1 or (bool(stack) and index is None)
+        scales = tensors.read_piece(scale_name, rows if cut_first else None, index)
+        scales = _in_format(tensors, scale_name, scales, format)
+        if height > 1:
+            tiles = torch.arange(outputs) // min(height, outputs)
+            scales = scales.index_select(-2, tiles if cut_first else tiles[rows or ...])
+        codes = tensors.read_piece(name, rows, index).view(torch.uint8)
+        return ScaledMatrix(codes.flatten(0, -2), scales.flatten(0, -2), inputs, format)
+
+    def dummy_format(self, name: str) -> ScaledFormat | None:
+        return MXFP4 if self.mxfp4_experts and ".experts." in name else self.fp8
+
+
+def scaled_name(name: str) -> str:
+    """The matrix that has this among its `BlockScaledMethod.companions`."""
+    if name.endswith(".scale"):
+        return f"{name.removesuffix('.scale')}.weight"
+    return name.removesuffix("_inv").removesuffix("_scale")
+
+
+def _in_format(tensors: StoredTensors, name: str, scales: Tensor, format: ScaledFormat) -> Tensor:
+    if scales.itemsize == 1:
+        return scales.view(torch.float8_e8m0fnu).float() if format.bits == 8 else scales.view(torch.uint8)
+    if format.bits == 8:
+        return scales.float()
+    exponents = scales.to(torch.float8_e8m0fnu)
+    if not torch.equal(exponents.float(), scales.float()):
+        raise CheckpointError(
+            f"In {tensors.places[name].shard.path}, {name} has scales that are not powers of two, so it is not "
+            "MXFP4. Use another model."
+        )
+    return exponents.view(torch.uint8)
+
+
+def read_quant_method(model: str, config: Config) -> QuantMethod | None:
     text = config.text_model()
     holder = config if _SECTION in config else text
     if _SECTION not in holder:
@@ -35,7 +136,7 @@ def read_quant_config(model: str, config: Config) -> QuantConfig | None:
     if method == "compressed-tensors":
         if others := _compressed_formats(section) - {_MXFP4_FORMAT}:
             raise _unsupported(model, f"{method} in the format {min(others)!r}")
-        return QuantConfig(None, mxfp4_experts=True)
+        return BlockScaledMethod(None, mxfp4_experts=True)
     if method not in ("fp8", "deepseek_v4_fp8"):
         raise _unsupported(model, method)
     if "weight_block_size" not in section:
@@ -45,12 +146,12 @@ def read_quant_config(model: str, config: Config) -> QuantConfig | None:
     section.require("fmt", "e4m3")
     section.require("activation_scheme", "dynamic")
     tile = section.integers("weight_block_size", minimum=1)
-    if len(tile) != 2 or tile[1] not in FP8_GROUPS:
+    if len(tile) != 2 or tile[1] not in FP8:
         raise section.error("weight_block_size", "but a tile must have 32, 64 or 128 columns. Use another model.")
     usual = "fp4" if text.text("model_type", "") == "deepseek_v4" else "fp8"
     experts = text if "expert_dtype" in text else section
     experts.require("expert_dtype", "fp4", "fp8")
-    return QuantConfig((tile[0], tile[1]), experts.text("expert_dtype", usual) == "fp4")
+    return BlockScaledMethod((tile[0], tile[1]), experts.text("expert_dtype", usual) == "fp4")
 
 
 def _compressed_formats(section: Config) -> set[str]:

@@ -20,7 +20,6 @@ _log = logging.getLogger(__name__)
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-QUANTIZATION_BITS = {"none": None, "int8": 8, "int4": 4}
 _COMPILER_KEYS = ("mode", "splitting_ops")
 _COMPILER_VARIABLE = "VLLM_USE_BREAKABLE_CUDAGRAPH"
 _MOST_CAPTURE_SIZES = 1024

@@ -34,7 +34,7 @@ def require_same_settings(
 
 def _model_facts(whose: str, source: WeightSource, config: object) -> dict[str, str]:
     facts = {"architectures": source.checkpoint.config.raw("architectures"), **vars(config)}
-    facts |= {"dtype": source.dtype, "quantization_config": source.checkpoint.scaling}
+    facts |= {"dtype": source.dtype, "quantization_config": source.checkpoint.quant_method}
     return {f"{whose} {name}": str(value) for name, value in facts.items()}
 
 

@@ -34,10 +34,10 @@ def fingerprint(options: EngineOptions, target: ModelSource, backend: Backend, c
         "weights": weights_digest(checksums),
         "dtype": target.dtype,
         **{name: getattr(options, name) for name in _OPTIONS},
-        "quantization": options.quantization if target.bits else "none",  # fp8 only says what the checkpoint is.
+        "quantization": target.quantization.name if target.quantization else "none",  # fp8 rounds nothing.
         # Only then does torch compute a part of each step, or make up the weights.
         "torch": (options.attention_backend == "torch" or options.load_format == "dummy") and str(torch.__version__),
-        "quantization_config": target.checkpoint.scaling,
+        "quantization_config": target.checkpoint.quant_method,
     }
     return f"fp_{hashlib.sha256(json.dumps(facts, sort_keys=True, default=_as_json).encode()).hexdigest()[:16]}"
 

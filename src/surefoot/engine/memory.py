@@ -84,8 +84,8 @@ def spare_bytes(target: ModelSource, drafter_bytes: int, available: int, ranks: 
     needed = (target.weight_bytes + drafter_bytes) // ranks
     if needed > available:
         names = f"{target.name} and its drafter" if drafter_bytes else target.name
-        narrower = " or dtype bfloat16" if target.dtype.itemsize > 2 and not target.bits else ""
-        bits = target.bits or (8 if target.checkpoint.scaling else None)
+        narrower = " or dtype bfloat16" if target.dtype.itemsize > 2 and not target.quantization else ""
+        bits = target.quantization.bits if target.quantization else 8 if target.checkpoint.quant_method else None
         narrower += {None: " or quantization int8", 8: " or quantization int4"}.get(bits, "")
         raise ConfigError(
             f"The weights of {names} need {_gib(needed)} of memory{' on each rank' * (ranks > 1)}, and "

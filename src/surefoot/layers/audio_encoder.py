@@ -15,7 +15,6 @@ from surefoot.ops.paged_attention import AttentionMask, KVCacheSpec
 
 _EPSILON = 1e-5
 _CONV_KERNEL_SIZE = 3
-_FEWEST_BITS = 8  # With 4, a trained encoder's output is a third off, and words are lost.
 _EVERY_FRAME = AttentionMask(causal=False, window=None)
 
 
@@ -44,7 +43,8 @@ class AudioEncoder(Encoder):
 
 
 def _apart(scope: Scope, needs: Needs) -> Scope:
-    return replace(scope, needs=needs, loras=None, bits=scope.bits and _FEWEST_BITS)
+    # With 4 bits, a trained encoder's output is a third off, and words are lost.
+    return replace(scope.at_least_int8(), needs=needs, loras=None)
 
 
 class WhisperEncoder:

@@ -10,7 +10,7 @@ from surefoot.distributed.sharding import Shard
 from surefoot.layers.lora import Cut, Shape
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows, Step
-from surefoot.quantization.block_scaled import Matrix, join
+from surefoot.quantization.matrix import Matrix, join
 from surefoot.quantization.shape_only import rows_of
 from surefoot.quantization.weight import Weight
 

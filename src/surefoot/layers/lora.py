@@ -53,7 +53,7 @@ class LoRABank:
 
     @property
     def total_bytes(self) -> int:
-        return sum(site.stack.down.nbytes + site.stack.up.nbytes for site in self._sites)
+        return sum(site.stack.lora_a.nbytes + site.stack.lora_b.nbytes for site in self._sites)
 
     def add_site(self, modules: Sequence[str], shape: Shape, own_shape: Shape, cut: Cut) -> LoRASite:
         """`modules` has a name for each matrix of a stack."""
@@ -72,19 +72,19 @@ class LoRABank:
                 if module in factors:
                     down, up = site.cut(matrix, *factors[module])
                     ranks[matrix], place = len(down), slot * len(ranks) + matrix
-                    self._upload(site.stack.down[place, : len(down)], down)
-                    self._upload(site.stack.up[place, : len(down)], up.T)
-            self._backend.upload(site.stack.ranks[slot], ranks)
+                    self._upload(site.stack.lora_a[place, : len(down)], down)
+                    self._upload(site.stack.lora_b[place, : len(down)], up.T)
+            self._backend.upload(site.stack.lora_ranks[slot], ranks)
 
     @single_threaded()
     def load_noise(self) -> None:
         """Into slot 0, for the self-check, which would prove nothing on empty slots. No step may be in flight."""
         generator = torch.Generator().manual_seed(0)
         for site in self._sites:
-            for factor in (site.stack.down, site.stack.up):
+            for factor in (site.stack.lora_a, site.stack.lora_b):
                 line = torch.randn(factor.shape[2], generator=generator) / factor.shape[2] ** 0.5
                 factor[: len(site.modules), 0] = line.to(factor)
-            site.stack.ranks[0] = 1
+            site.stack.lora_ranks[0] = 1
 
     def _upload(self, destination: Tensor, values: Tensor) -> None:
         padded = torch.zeros(destination.shape, dtype=self._dtype)

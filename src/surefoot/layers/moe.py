@@ -15,7 +15,7 @@ from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer
 from surefoot.ops.activation import Bounds
 from surefoot.ops.moe import Routing
-from surefoot.quantization.block_scaled import Matrix
+from surefoot.quantization.matrix import Matrix
 
 # From the scope of an MoE, the count of its experts, one of them, a projection and its inputs, to that matrix.
 ExpertReader = Callable[[Scope, int, int, Part, int], Matrix]

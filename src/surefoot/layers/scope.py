@@ -16,9 +16,10 @@ from surefoot.layers.lora import Cut, LoRABank, LoRASite, Shape, uncut
 from surefoot.ops.linear_attention import StateSpec
 from surefoot.ops.needs import Needs, Scratch
 from surefoot.ops.paged_attention import KVCacheSpec
-from surefoot.quantization.block_scaled import Matrix, ScaledMatrix, expanded, format_of
-from surefoot.quantization.integer import TABLE_BITS
-from surefoot.quantization.weight import Weight
+from surefoot.quantization.block_scaled import ScaledMatrix
+from surefoot.quantization.integer import INT8, IntegerFormat
+from surefoot.quantization.matrix import Matrix, expanded
+from surefoot.quantization.weight import FLOATS, Weight, WeightFormat
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Scope:
     weights: Weights | DummyWeights
     dtype: torch.dtype
     positions: int  # How many the model will be asked for.
-    bits: int | None = None  # Of quantized matrices.
+    quantization: IntegerFormat | None = None  # What matrices are rounded to at load.
     needs: Needs = field(default_factory=Needs)
     prefix: str = ""
     ranks: Ranks = field(default_factory=Ranks)
@@ -36,6 +37,10 @@ class Scope:
 
     def __truediv__(self, name: str) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def at_least_int8(self) -> "Scope":
+        """For matrices that 4 bits would harm too much."""
+        return replace(self, quantization=self.quantization and INT8)
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights
@@ -50,31 +55,34 @@ class Scope:
         """FP8 and MXFP4 stay as they are, for `pack` and `stack`. `index` picks one matrix of a stack."""
         return self.weights.read_matrix(self.prefix + name, shape, rows, index)
 
+    def read_ids(self, name: str, *shape: int) -> Tensor:
+        """Whole numbers, as int64."""
+        return self.weights.read_ids(self.prefix + name, *shape)
+
     def matrix(self, name: str, outputs: int, inputs: int, exact: bool = False) -> Weight:
         return self.pack_table(self.read(name, (outputs, inputs)), exact)
 
     def pack_table(self, matrix: Tensor, exact: bool = False) -> Weight:
-        """An embedding table or a head."""
-        return replace(self, bits=self.bits and TABLE_BITS).pack(matrix, exact)
+        """An embedding table or a head, whose errors go straight into the logits."""
+        return self.at_least_int8().pack(matrix, exact)
 
     def pack(self, matrix: Matrix, exact: bool = False) -> Weight:
         """An `exact` matrix is never quantized: it is small, and much depends on it."""
-        matrix = self._as_held(matrix, exact)
-        return self.backend.pack(matrix, self.dtype, self._bits_for(matrix, exact))
+        return self.backend.pack(*self._held(matrix, exact))
 
     def stack(self, matrices: Iterable[Matrix], count: int, exact: bool = False) -> Weight:
-        held = (self._as_held(matrix, exact) for matrix in matrices)
-        first = next(held)
-        return self.backend.pack_stack(self._alike(first, held), count, self.dtype, self._bits_for(first, exact))
+        held = (self._held(matrix, exact) for matrix in matrices)
+        first, format = next(held)
+        return self.backend.pack_stack(chain([first], self._all_in(format, held)), count, format)
 
     def lora_site(self, modules: Sequence[str], shape: Shape, own_shape: Shape, cut: Cut = uncut) -> LoRASite:
         if self.loras is None:
             return LoRASite()
         return self.loras.add_site([self.prefix + module for module in modules], shape, own_shape, cut)
 
-    def constant(self, values: Tensor) -> Tensor:
-        """Small tensors stay in float32."""
-        return values.to(self.backend.device, torch.float32)
+    def constant(self, values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A small tensor, which is neither packed nor rounded to the model's dtype."""
+        return values.to(self.backend.device, dtype)
 
     def scratch(self, name: str, width: int) -> Scratch:
         self.needs.scratch.add(scratch := Scratch(name, width))
@@ -90,17 +98,18 @@ class Scope:
         self.needs.states.append(spec)
         return len(self.needs.states) - 1
 
-    def _as_held(self, matrix: Matrix, exact: bool) -> Matrix:
-        """A scaled matrix is quantized again only to fewer bits."""
-        format = format_of(matrix)
-        return expanded(matrix) if exact or (format and self.bits and self.bits < format.bits) else matrix
+    def _held(self, matrix: Matrix, exact: bool) -> tuple[Matrix, WeightFormat]:
+        """The one place where a format is chosen. What is stored quantized is rounded again only to fewer bits."""
+        if exact:
+            return expanded(matrix), FLOATS[self.dtype]
+        format = self.quantization or FLOATS[self.dtype]
+        if isinstance(matrix, ScaledMatrix) and matrix.format.bits <= format.bits:
+            return matrix, matrix.format.for_model(self.dtype)
+        return expanded(matrix), format
 
-    def _bits_for(self, matrix: Matrix, exact: bool) -> int | None:
-        return None if exact or isinstance(matrix, ScaledMatrix) else self.bits
-
-    def _alike(self, first: Matrix, others: Iterable[Matrix]) -> Iterator[Matrix]:
-        for matrix in chain([first], others):
-            if format_of(matrix) != format_of(first):
+    def _all_in(self, format: WeightFormat, held: Iterable[tuple[Matrix, WeightFormat]]) -> Iterator[Matrix]:
+        for matrix, own in held:
+            if own != format:
                 raise CheckpointError(
                     f"The experts or heads of {self.prefix.rstrip('.')} are stored in different formats, and one "
                     "matmul reads them all. Use a checkpoint that quantizes all of them or none."

@@ -69,7 +69,7 @@ def _read_shared(config: Config, layers: Iterable[int], routing: Routing, rope_i
         rope=rope,
         attention=replace(MLAConfig.read(config, decoder.num_attention_heads, rope), rope_interleave=rope_interleave),
         mlp=mlp,
-        moe=replace(moe, e_score_correction_bias=routing.score == ScoringFunc.SIGMOID),
+        moe=replace(moe, e_score_correction_bias=routing.scoring_func == ScoringFunc.SIGMOID),
     )
 
 

@@ -18,7 +18,6 @@ from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.keys import report_unread
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
 from surefoot.checkpoint.weights import AS_STORED, Weights, WeightsMapper
-from surefoot.config.options import QUANTIZATION_BITS
 from surefoot.distributed.sharding import Ranks
 from surefoot.errors import ConfigError
 from surefoot.host.memory import reusing_memory
@@ -27,10 +26,10 @@ from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder, DecoderConfig
 from surefoot.models.registry import family_of
 from surefoot.ops import ReferenceOps
-from surefoot.quantization.block_scaled import Matrix, format_of
-from surefoot.quantization.integer import row_bytes
+from surefoot.quantization.integer import INTEGERS
+from surefoot.quantization.matrix import Matrix
 from surefoot.quantization.shape_only import shape_only
-from surefoot.quantization.weight import Weight
+from surefoot.quantization.weight import FLOATS, Weight, WeightFormat
 
 _log = logging.getLogger(__name__)
 _Model = TypeVar("_Model")
@@ -44,29 +43,28 @@ class MemoryCounter:
 
     def __init__(self) -> None:
         self.bytes = 0
-        self.formats: set[str] = set()  # Of the scaled matrices.
+        self.formats: set[str] = set()  # Of the matrices that are stored quantized.
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return shape_only(shape, dtype)
 
-    def pack(self, matrix: Matrix, dtype: torch.dtype, bits: int | None) -> Weight:
-        return self.pack_stack([matrix], 1, dtype, bits)
+    def pack(self, matrix: Matrix, format: WeightFormat) -> Weight:
+        return self.pack_stack([matrix], 1, format)
 
-    def pack_stack(self, matrices: Iterable[Matrix], count: int, dtype: torch.dtype, bits: int | None) -> Weight:
+    def pack_stack(self, matrices: Iterable[Matrix], count: int, format: WeightFormat) -> Weight:
         (matrix,) = deque(matrices, maxlen=1)  # Reading each one checks it. They are all alike.
         outputs, inputs = matrix.shape
-        if format := format_of(matrix):
+        if not isinstance(matrix, Tensor):
             self.formats.add(format.name)
-        width = format.row_bytes(inputs) if format else row_bytes(inputs, bits) if bits else inputs * dtype.itemsize
-        self.bytes += count * outputs * width
-        return Weight(shape_only((outputs, width), torch.uint8), outputs, inputs)
+        self.bytes += count * outputs * (width := format.row_bytes(inputs))
+        return Weight(shape_only((outputs, width), torch.uint8), outputs, inputs, format)
 
 
 @dataclass(frozen=True)
 class CountingScope(Scope):
-    def constant(self, values: Tensor) -> Tensor:
-        cast(MemoryCounter, self.backend).bytes += values.numel() * torch.float32.itemsize
-        return shape_only(values.shape)
+    def constant(self, values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        cast(MemoryCounter, self.backend).bytes += values.numel() * dtype.itemsize
+        return shape_only(values.shape, dtype)
 
 
 @dataclass(frozen=True)
@@ -82,15 +80,15 @@ class WeightSource:
     def __init__(
         self, checkpoint: Checkpoint, dtype: str, quantization: str, mapper: WeightsMapper = AS_STORED
     ) -> None:
-        scaling = checkpoint.scaling
-        if quantization == "fp8" and not (scaling and scaling.fp8):
+        method = checkpoint.quant_method
+        if quantization == "fp8" and not (method and method.fp8):
             raise ConfigError(
                 f"quantization is fp8, but {checkpoint.name} is not stored in FP8, and nothing is rounded to it at "
                 "load. Use the model's FP8 release, or quantization int8."
             )
         self.checkpoint = checkpoint
         self.name = checkpoint.name
-        self.bits = QUANTIZATION_BITS.get(quantization)
+        self.quantization = INTEGERS.get(quantization)
         self.weights_mapper = mapper
         self._dtype = dtype
 
@@ -115,7 +113,11 @@ class WeightSource:
         """Builds a shape-only model from the headers, which refuses any tensor that loading would."""
         counter, weights = MemoryCounter(), self._shape_only_weights()
         kernel = attention_backend("torch", counter.ops)
-        model = build(CountingScope(cast(Backend, counter), kernel, weights, self.dtype, positions=1, bits=self.bits))
+        model = build(
+            CountingScope(
+                cast(Backend, counter), kernel, weights, self.dtype, positions=1, quantization=self.quantization
+            )
+        )
         weights.finish()
         return model, counter
 
@@ -131,7 +133,9 @@ class WeightSource:
 
     def _scope_on(self, weights: Weights | DummyWeights, placement: Placement, attention: str) -> Scope:
         backend, kernel = placement.backend, attention_backend(attention, placement.backend.ops)
-        return Scope(backend, kernel, weights, self.dtype, placement.positions, self.bits, ranks=placement.ranks)
+        return Scope(
+            backend, kernel, weights, self.dtype, placement.positions, self.quantization, ranks=placement.ranks
+        )
 
 
 class ModelSource(WeightSource):
@@ -155,7 +159,7 @@ class ModelSource(WeightSource):
     @property
     def formats(self) -> str:
         """In words, what its matrices are held in."""
-        plain = f"int{self.bits}" if self.bits else str(self.dtype).removeprefix("torch.")
+        plain = (self.quantization or FLOATS[self.dtype]).name
         return " and ".join([*sorted(self._counted[1].formats), plain])
 
     def load(self, placement: Placement, attention: str, loras: LoRABank | None = None) -> Decoder:
@@ -190,7 +194,9 @@ class DummySource(ModelSource):
     @contextmanager
     def scope(self, placement: Placement, attention: str) -> Iterator[Scope]:
         with reusing_memory():
-            yield self._scope_on(DummyWeights(placement.backend.device, self.checkpoint.scaling), placement, attention)
+            yield self._scope_on(
+                DummyWeights(placement.backend.device, self.checkpoint.quant_method), placement, attention
+            )
 
     def _shape_only_weights(self) -> DummyWeights:
-        return DummyWeights(None, self.checkpoint.scaling)
+        return DummyWeights(None, self.checkpoint.quant_method)

@@ -48,7 +48,7 @@ class Ops(
 
 
 class ReferenceOps(Ops):
-    """The torch bodies, which compute at once. Kernels are tested against them.
+    """The torch bodies, which compute at once. Kernels are tested against them. A `Weight` is laid out in rows.
 
     The three attention ops are batch-invariant here too, so they can serve: each token is computed alone, on shapes
     that its position sets.

@@ -6,13 +6,12 @@ from torch import Tensor
 
 from surefoot.ops.input_batch import NO_SLOT, InputBatch, request_spans
 from surefoot.ops.paged_attention import KVCache
-from surefoot.quantization.integer import as_floats
 from surefoot.quantization.weight import Weight
 
 
 class EmbeddingOps(Protocol):
     def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
-        out[: int(live)] = as_floats(table, token_ids[: int(live)])
+        out[: int(live)] = table.dequantize(token_ids[: int(live)])
 
     def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
         out[: int(live)] = source[indices[: int(live)]]

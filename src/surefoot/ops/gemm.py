@@ -5,16 +5,16 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from surefoot.quantization.integer import as_floats, as_multiplied
 from surefoot.quantization.weight import Weight
 
 
 class GemmOps(Protocol):
     def linear(self, inputs: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
         rows = slice(int(live))
-        out[rows] = torch.nn.functional.linear(as_multiplied(inputs[rows], weight), as_floats(weight), bias)
+        out[rows] = torch.nn.functional.linear(weight.format.round_activations(inputs[rows]), weight.dequantize(), bias)
 
     def grouped_gemm(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
         """out[row, i] = stack[chosen[row, i]] @ inputs[row, i]. A matrix that no row chose is not read."""
         for row in range(int(live)):
-            out[row] = torch.einsum("ci,coi->co", as_multiplied(inputs[row], stack), as_floats(stack, chosen[row]))
+            rounded = stack.format.round_activations(inputs[row])
+            out[row] = torch.einsum("ci,coi->co", rounded, stack.dequantize(chosen[row]))

@@ -12,11 +12,11 @@ NO_LORA = -1
 
 @dataclass(frozen=True)
 class LoRAStack:
-    """A matmul's LoRA factors, for each slot and then each of its matrices. Widths are rounded up to 16."""
+    """A matmul's LoRA factors, for each slot and then each of its matrices. Widths are rounded lora_b to 16."""
 
-    down: Tensor  # [slots * matrices, most ranks, inputs], in the model's dtype
-    up: Tensor  # [slots * matrices, most ranks, outputs]
-    ranks: Tensor  # [slots, matrices]; 0 where an adapter leaves the matrix alone
+    lora_a: Tensor  # [slots * matrices, max_lora_rank, inputs], in the model's dtype
+    lora_b: Tensor  # [slots * matrices, max_lora_rank, outputs]
+    lora_ranks: Tensor  # [slots, matrices]; 0 where an adapter leaves the matrix alone
 
 
 class LoRARows(NamedTuple):
@@ -47,7 +47,7 @@ class LoRAOps(Protocol):
             for part in range(out.shape[1] * (slot != NO_LORA)):
                 index = 0 if chosen is None else int(chosen[row, part])
                 matrix = 0 if inputs is None else index
-                place = (slot * stack.ranks.shape[1] + matrix, slice(int(stack.ranks[slot, matrix])))
-                down, up = stack.down[place].float(), stack.up[place].float()
-                shrunk = down[:, index] if inputs is None else down[:, : inputs.shape[2]] @ inputs[row, part]
-                out[row, part] += shrunk @ up[:, : out.shape[2]]
+                place = (slot * stack.lora_ranks.shape[1] + matrix, slice(int(stack.lora_ranks[slot, matrix])))
+                lora_a, lora_b = stack.lora_a[place].float(), stack.lora_b[place].float()
+                shrunk = lora_a[:, index] if inputs is None else lora_a[:, : inputs.shape[2]] @ inputs[row, part]
+                out[row, part] += shrunk @ lora_b[:, : out.shape[2]]

@@ -26,7 +26,7 @@ _SCORING_FUNCS: dict[ScoringFunc, Callable[[Tensor], Tensor]] = {
 class Routing(NamedTuple):
     """How a token chooses its experts."""
 
-    score: ScoringFunc = ScoringFunc.SOFTMAX
+    scoring_func: ScoringFunc = ScoringFunc.SOFTMAX
     renormalize: bool = False
     scale: float = 1.0
     groups: int = 1
@@ -42,7 +42,7 @@ class MoEOps(Protocol):
     ) -> None:
         """Writes each row's experts, the best first, and their weights. `bias` sways only the choice."""
         for row in range(int(live)):
-            scores = _SCORING_FUNCS[routing.score](logits[row])
+            scores = _SCORING_FUNCS[routing.scoring_func](logits[row])
             if not routing.preset:
                 chosen[row] = _choose(scores, bias, routing, chosen.shape[1])
             best = chosen[row]

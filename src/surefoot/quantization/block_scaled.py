@@ -1,48 +1,54 @@
 """Matrices that a checkpoint stores as small floats with scales: FP8 (e4m3) and MXFP4 (e2m1). They are never rounded.
 
-The GPU and the reference ops hold one as a row of bytes for each output: its codes, and then its scales.
+An output's row of bytes is its codes, and then its scales.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surefoot.quantization.shape_only import is_shape_only, join_rows, rows_of, shape_only
+from surefoot.quantization.shape_only import is_shape_only, rows_of, shape_only
+from surefoot.quantization.weight import FormatId, WeightFormat
 
 STRIP = 128  # Rows are padded with zeros to a multiple of this.
-FP8_GROUPS = (32, 64, 128)
 _ROW_ALIGNMENT = 16  # Bytes, which a GPU loads at once.
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-class ScaledFormat(NamedTuple):
-    bits: int  # 8 is FP8, with float32 scales. 4 is MXFP4: two codes to a byte, the first below, and e8m0 scales.
-    group: int  # The inputs that share a scale.
+@dataclass(frozen=True)
+class ScaledFormat(WeightFormat):
+    scale_dtype: torch.dtype
 
-    @property
-    def name(self) -> str:
-        return "FP8" if self.bits == 8 else "MXFP4"
-
-    @property
-    def scale_dtype(self) -> torch.dtype:
-        return torch.float32 if self.bits == 8 else torch.uint8
+    def for_model(self, dtype: torch.dtype) -> "ScaledFormat":
+        """Kernels then round their inputs as they would for weights of this dtype."""
+        return replace(self, activation_dtype=dtype)
 
     def code_bytes(self, inputs: int) -> int:
         return -(-inputs * self.bits // 8)
 
     def groups(self, inputs: int) -> int:
-        return -(-inputs // self.group)
+        return -(-inputs // self.group_size)
 
     def row_bytes(self, inputs: int) -> int:
         inputs += -inputs % STRIP
         return self.code_bytes(inputs) + self.groups(inputs) * self.scale_dtype.itemsize
 
+    def dequantize(self, rows: Tensor, inputs: int) -> Tensor:
+        flat = rows.flatten(0, -2)
+        scales = flat[:, self.code_bytes(inputs + -inputs % STRIP) :].view(self.scale_dtype)
+        matrix = ScaledMatrix(flat[:, : self.code_bytes(inputs)], scales[:, : self.groups(inputs)], inputs, self)
+        return matrix.float().view(*rows.shape[:-1], -1)
 
-MXFP4 = ScaledFormat(4, 32)
+
+# By the size of a group.
+FP8 = {
+    size: ScaledFormat(FormatId[f"FP8_GROUP_{size}"], "FP8", 8, size, torch.uint8, torch.float32, torch.float32)
+    for size in (32, 64, 128)
+}
+# Two codes to a byte, the first below, and e8m0 scales.
+MXFP4 = ScaledFormat(FormatId.MXFP4, "MXFP4", 4, 32, torch.uint8, torch.float32, torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -58,11 +64,6 @@ class ScaledMatrix:
     def shape_only(cls, outputs: int, inputs: int, format: ScaledFormat) -> "ScaledMatrix":
         codes = shape_only((outputs, format.code_bytes(inputs)), torch.uint8)
         return cls(codes, shape_only((outputs, format.groups(inputs)), format.scale_dtype), inputs, format)
-
-    @classmethod
-    def from_rows(cls, rows: Tensor, inputs: int, format: ScaledFormat) -> "ScaledMatrix":
-        scales = rows[:, format.code_bytes(inputs + -inputs % STRIP) :].view(format.scale_dtype)
-        return cls(rows[:, : format.code_bytes(inputs)], scales[:, : format.groups(inputs)], inputs, format)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -83,7 +84,7 @@ class ScaledMatrix:
             nibbles = torch.stack([self.codes & 15, self.codes >> 4], dim=2).flatten(1)[:, : self.inputs]
             values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=nibbles.device)[nibbles.int()]
             scales = self.scales.view(torch.float8_e8m0fnu).float()
-        return values.mul_(scales.repeat_interleave(self.format.group, dim=1)[:, : self.inputs])
+        return values.mul_(scales.repeat_interleave(self.format.group_size, dim=1)[:, : self.inputs])
 
     def as_rows(self) -> Tensor:
         codes, scales = self._padded_bytes()
@@ -104,25 +105,3 @@ class ScaledMatrix:
             codes = pad(codes, (0, self.format.code_bytes(inputs) - codes.shape[1]))
             scales = pad(scales, (0, self.format.groups(inputs) - scales.shape[1]))
         return codes, scales.flatten().view(torch.uint8).view(len(self), -1)
-
-
-Matrix = Tensor | ScaledMatrix
-
-
-def format_of(matrix: Matrix) -> ScaledFormat | None:
-    return matrix.format if isinstance(matrix, ScaledMatrix) else None
-
-
-def expanded(matrix: Matrix) -> Tensor:
-    return matrix.float() if isinstance(matrix, ScaledMatrix) else matrix
-
-
-def join(matrices: Sequence[Matrix]) -> Matrix:
-    """Along their outputs. Unless they are all in one format, the result is floats."""
-    if len(matrices) == 1:
-        return matrices[0]
-    scaled = [matrix for matrix in matrices if isinstance(matrix, ScaledMatrix)]
-    if len(scaled) < len(matrices) or len({matrix.format for matrix in scaled}) > 1:
-        return join_rows([expanded(matrix) for matrix in matrices])
-    codes, scales = join_rows([each.codes for each in scaled]), join_rows([each.scales for each in scaled])
-    return replace(scaled[0], codes=codes, scales=scales)

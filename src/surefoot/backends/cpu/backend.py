@@ -21,38 +21,12 @@ from surefoot.host import machine
 from surefoot.host.torch_threads import single_threaded
 from surefoot.ops import OP_NAMES, Ops
 from surefoot.ops.paged_attention import KVCache, KVCacheSpec
-from surefoot.quantization.block_scaled import Matrix, ScaledMatrix
-from surefoot.quantization.weight import Weight
+from surefoot.quantization.matrix import Matrix
+from surefoot.quantization.weight import Weight, WeightFormat
 
 ISA_VARIABLE = "SUREFOOT_ISA"
 # Python handles signals only between waits, so this bounds the delay of Ctrl-C.
 _WAIT_MILLISECONDS = 100
-_BOUND_AS = {
-    "grouped_gemm": "grouped_linear",
-    "fused_add_rms_norm": "add_norm",
-    "fused_add_layer_norm": "add_layer_norm",
-    "head_rms_norm": "head_norm",
-    "silu_and_mul": "gated_silu",
-    "store_mm_embeddings": "store_audio",
-    "merge_mm_embeddings": "embed_audio",
-    "paged_attention": "attention",
-    "mla_rope_cache": "rope_latent",
-    "mla_attention": "latent_attention",
-    "cache_window": "remember",
-    "compress_kv": "summarize",
-    "indexer_topk": "pick_summaries",
-    "causal_conv1d": "causal_conv",
-    "gated_delta_rule": "delta_rule",
-    "moe_topk": "route",
-    "moe_sum": "mix",
-    "weigh_residuals": "weigh_streams",
-    "lora": "adapt",
-    "prepare_inputs": "prepare",
-    "draft_block_conv": "block_conv",
-    "scatter_logits": "spread",
-    "select_candidates": "select",
-    "prepare_draft_blocks": "prepare_blocks",
-}
 
 
 def supported_isas() -> list[str]:
@@ -64,17 +38,14 @@ class _NativeOps:
     def __init__(self, kernels: _native.KernelSet, issue: Callable[[_native.Graph], None]) -> None:
         def issuing(name: str, record: Callable[..., _native.Graph]) -> Callable[..., None]:
             def op(*operands: object) -> None:
-                try:
-                    graph = record(*operands)
-                except ValueError as error:
-                    raise ValueError(f"{name}:{str(error).partition(':')[2]}") from None
+                graph = record(*operands)
                 graph.name_kernels(name)
                 issue(graph)
 
             return op
 
         for name in OP_NAMES:
-            setattr(self, name, issuing(name, getattr(kernels, _BOUND_AS.get(name, name))))
+            setattr(self, name, issuing(name, getattr(kernels, name)))
 
 
 @dataclass(frozen=True)
@@ -124,24 +95,18 @@ class CpuBackend:
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return lazy_zeros(shape, dtype)
 
-    def pack(self, matrix: Matrix, dtype: torch.dtype, bits: int | None = None) -> Weight:
-        stack = self.pack_stack([matrix], 1, dtype, bits)
+    def pack(self, matrix: Matrix, format: WeightFormat) -> Weight:
+        stack = self.pack_stack([matrix], 1, format)
         return replace(stack, data=stack.data[0])
 
     @single_threaded()
-    def pack_stack(self, matrices: Iterable[Matrix], count: int, dtype: torch.dtype, bits: int | None = None) -> Weight:
+    def pack_stack(self, matrices: Iterable[Matrix], count: int, format: WeightFormat) -> Weight:
         self._refuse_in_capture("Packing a weight")
         for index, matrix in enumerate(matrices):
-            if isinstance(matrix, ScaledMatrix):
-                source = matrix.as_strips().view(torch.float16)  # Only moved, as words.
-            else:
-                source = (matrix if bits else matrix.to(dtype)).contiguous()
             if index == 0:
-                stack = layouts.blank_stack(count, len(source), source.shape[1], source.dtype, bits, self._arena)
-            self._issue(self._kernels.pack(source, stack, index))
+                stack = layouts.blank_stack(count, len(matrix), matrix.shape[1], format, self._arena)
+            self._issue(self._kernels.pack(*layouts.packing(matrix, stack), index))
             self.synchronize()
-        if isinstance(matrix, ScaledMatrix):
-            return Weight(stack.data.view(torch.uint8), *matrix.shape, scaled=matrix.format, input_dtype=dtype)
         return stack
 
     def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:

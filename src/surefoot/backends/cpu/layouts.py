@@ -1,25 +1,32 @@
-"""Weights and caches in the layouts that csrc/kernels/weight_args.h and attention_args.h describe."""
+"""Weights and caches in the layouts that csrc/gemm/packed_weight.h and csrc/ops/paged_attention.h describe."""
 
 import torch
+from torch import Tensor
 
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
 from surefoot.ops.paged_attention import KVCache, KVCacheSpec
-from surefoot.quantization.integer import row_bytes
-from surefoot.quantization.weight import Weight
+from surefoot.quantization.block_scaled import ScaledMatrix
+from surefoot.quantization.matrix import Matrix
+from surefoot.quantization.weight import FLOAT16, FloatFormat, Weight, WeightFormat
 
 _PANEL_WIDTH = 16
 _PANEL_MULTIPLE = 4
 _LANE_BYTES = 4
 
 
-def blank_stack(
-    count: int, outputs: int, inputs: int, dtype: torch.dtype, bits: int | None, arena: WeightArena
-) -> Weight:
+def blank_stack(count: int, outputs: int, inputs: int, format: WeightFormat, arena: WeightArena) -> Weight:
     panels = -(-outputs // (_PANEL_WIDTH * _PANEL_MULTIPLE)) * _PANEL_MULTIPLE
-    lines = -(-(row_bytes(inputs, bits) if bits else inputs * dtype.itemsize) // _LANE_BYTES)
-    element = torch.uint8 if bits else dtype
-    data = arena.zeros((count, panels, lines, _PANEL_WIDTH * _LANE_BYTES // element.itemsize), element)
-    return Weight(data, outputs, inputs, bits)
+    lines = -(-format.row_bytes(inputs) // _LANE_BYTES)
+    data = arena.zeros((count, panels, lines, _PANEL_WIDTH * _LANE_BYTES // format.dtype.itemsize), format.dtype)
+    return Weight(data, outputs, inputs, format)
+
+
+def packing(matrix: Matrix, stack: Weight) -> tuple[Tensor, Weight]:
+    """What the `pack` kernel reads and writes. It rounds to integers by itself, and only moves anything else."""
+    if isinstance(matrix, ScaledMatrix):
+        words = matrix.as_strips().view(torch.float16)
+        return words, Weight(stack.data.view(torch.float16), len(words), words.shape[1], FLOAT16)
+    return stack.format.quantize(matrix) if isinstance(stack.format, FloatFormat) else matrix.contiguous(), stack
 
 
 def kv_cache(spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:

@@ -10,9 +10,8 @@ from surefoot.backends.cuda.launch import WORKSPACE_FLOATS, Launch
 from surefoot.backends.cuda.ops import TritonOps
 from surefoot.ops import Ops
 from surefoot.ops.paged_attention import KVCache, KVCacheSpec
-from surefoot.quantization.block_scaled import Matrix
-from surefoot.quantization.integer import as_rows
-from surefoot.quantization.weight import Weight
+from surefoot.quantization.matrix import Matrix, pack_in_rows
+from surefoot.quantization.weight import Weight, WeightFormat
 
 
 class TritonDevice:
@@ -25,12 +24,12 @@ class TritonDevice:
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
 
-    def pack(self, matrix: Matrix, dtype: torch.dtype, bits: int | None = None) -> Weight:
-        return as_rows(matrix, dtype, bits, self.device)
+    def pack(self, matrix: Matrix, format: WeightFormat) -> Weight:
+        return pack_in_rows(matrix, format, self.device)
 
-    def pack_stack(self, matrices: Iterable[Matrix], count: int, dtype: torch.dtype, bits: int | None = None) -> Weight:
+    def pack_stack(self, matrices: Iterable[Matrix], count: int, format: WeightFormat) -> Weight:
         for index, matrix in enumerate(matrices):
-            weight = self.pack(matrix, dtype, bits)
+            weight = self.pack(matrix, format)
             if index == 0:
                 data = self.zeros((count, *weight.data.shape), weight.data.dtype)
             data[index] = weight.data

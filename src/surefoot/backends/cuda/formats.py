@@ -34,7 +34,7 @@ def dequantized_row(row, columns, mask, inputs, BITS: tl.constexpr):
 
 
 @triton.jit
-def group_product(input_rows, row_mask, rows, column_mask, first, inputs, BITS: tl.constexpr):
+def integer_product(input_rows, row_mask, rows, column_mask, first, inputs, BITS: tl.constexpr):
     """A tile of the product over one group: an exact dot product of integers, times the two scales."""
     places = tl.arange(0, _GROUP)
     factors = tl.load(

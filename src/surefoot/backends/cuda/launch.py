@@ -10,12 +10,11 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from surefoot.errors import ConfigError
-from surefoot.quantization.integer import GROUP
-from surefoot.quantization.weight import Weight
 
 WORKSPACE_FLOATS = 1 << 26
 SMALLEST_TILE = 16  # Of a matrix product, on each side.
 
+_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.int8: tl.int8}
 _ROW_BLOCK = 1024
 _STRIDE = "_stride"
 _SLICE = "_slice"
@@ -76,17 +75,8 @@ def tile_side(size: int) -> int:
     return int(next_power_of_2(max(SMALLEST_TILE, size)))
 
 
-def tile_depth(weight: Weight) -> int:
-    """How many inputs a GEMM takes at a time."""
-    if weight.bits:
-        return GROUP
-    # Float32 has no tensor cores to feed, and its tiles would not fit in shared memory at the same depth.
-    depth = 32 if (weight.input_dtype or weight.data.dtype) == torch.float32 else 64
-    return min(depth, weight.scaled.group) if weight.scaled else depth
-
-
 def triton_dtype(dtype: torch.dtype) -> tl.dtype:
-    return {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}[dtype]
+    return _DTYPES[dtype]
 
 
 def require_shape(name: str, tensor: Tensor | None, *shape: int) -> None:

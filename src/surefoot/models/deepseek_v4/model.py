@@ -60,14 +60,14 @@ class HashRouter(Router):
     def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int, vocab_size: int) -> None:
         super().__init__(scope, config, hidden_size)
         self._routing = config.routing._replace(preset=True)
-        table = scope.weights.read_ids(f"{scope.prefix}gate.tid2eid", vocab_size, config.num_experts_per_tok)
+        table = scope.read_ids("gate.tid2eid", vocab_size, config.num_experts_per_tok)
         if table.min() < 0 or table.max() >= config.num_experts:
             raise CheckpointError(
                 f"{scope.prefix}gate.tid2eid names experts outside the {config.num_experts} that config.json gives. "
                 "Check that config.json belongs to these weights."
             )
         # `gather` copies bits, whatever they stand for.
-        self.table = table.to(scope.backend.device, torch.int32).contiguous().view(torch.float32)
+        self.table = scope.constant(table.contiguous(), torch.int32).view(torch.float32)
 
     def __call__(self, hidden: Tensor, step: Step) -> Choice:
         step.ops.gather(self.table, step.layout.token_ids, step.scratch[self._ids], step.live)

@@ -116,12 +116,12 @@ def _draft_token_ids(scope: Scope, config: BlockDrafterConfig) -> Tensor | None:
     size, vocab_size = config.draft_vocab_size, config.decoder.vocab_size
     if size == vocab_size and "d2t" not in scope.weights:
         return None
-    ids = scope.weights.read_ids("d2t", size) + torch.arange(size)
+    ids = scope.read_ids("d2t", size) + torch.arange(size)
     if ids.min() < 0 or ids.max() >= vocab_size:
         raise CheckpointError(
             f"The drafter's tensor d2t leads outside the vocabulary of {vocab_size:,} tokens. Download it again."
         )
-    return None if torch.equal(ids, torch.arange(vocab_size)) else ids.to(scope.backend.device, torch.int32)
+    return None if torch.equal(ids, torch.arange(vocab_size)) else scope.constant(ids, torch.int32)
 
 
 def _selector(scope: Scope, config: BlockDrafterConfig) -> Selector | None:

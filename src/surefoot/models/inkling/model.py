@@ -18,7 +18,7 @@ from surefoot.models.decoder import Decoder
 from surefoot.models.inkling.attention import RelativeAttention, residual_conv_weight
 from surefoot.models.inkling.config import InklingConfig, read_inkling
 from surefoot.models.registry import Family
-from surefoot.quantization.block_scaled import Matrix, expanded
+from surefoot.quantization.matrix import Matrix, expanded
 from surefoot.quantization.shape_only import rows_of
 
 # The tensors called w13, whose gate and up rows alternate, have no counterpart.

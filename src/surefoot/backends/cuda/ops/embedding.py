@@ -10,7 +10,8 @@ from surefoot.backends.cuda.formats import dequantized_row
 from surefoot.backends.cuda.launch import Launcher, require_shape
 from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.paged_attention import KVCache
-from surefoot.quantization.weight import Weight
+from surefoot.quantization.integer import IntegerFormat
+from surefoot.quantization.weight import FloatFormat, Weight
 
 _BLOCK = 256
 
@@ -105,14 +106,13 @@ def merge_mm_embeddings(
 class EmbeddingOps(Launcher):
     def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
         require_shape("out", out, len(token_ids), table.inputs)
-        if table.scaled:
+        if isinstance(table.format, FloatFormat):
+            self.gather(table.data, token_ids, out, live)
+        elif isinstance(table.format, IntegerFormat):
+            given = {"table": table.data, "table_rows": table.outputs, "token_ids": token_ids, "out": out, "live": live}
+            self._launch_on_rows(embed_quantized, out, **given, BITS=table.format.bits)
+        else:
             raise ValueError("embed: table must not be FP8 or MXFP4")
-        if table.bits is None:
-            rows = {"source": table.data, "source_rows": table.outputs, "indices": token_ids}
-            self._launch_on_rows(gather, out, **rows, out=out, live=live)
-            return
-        tensors = {"table": table.data, "token_ids": token_ids, "out": out, "live": live}
-        self._launch_on_rows(embed_quantized, out, **tensors, table_rows=table.outputs, BITS=table.bits)
 
     def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
         require_shape("out", out, len(indices), source.shape[1])

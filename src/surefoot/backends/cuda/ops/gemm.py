@@ -19,9 +19,9 @@ from triton import cdiv, next_power_of_2
 from surefoot.backends.cuda.common import (
     within,
 )
-from surefoot.backends.cuda.formats import group_product, scaled_product
-from surefoot.backends.cuda.launch import Launcher, require_shape, tile_depth, triton_dtype
-from surefoot.quantization.weight import Weight
+from surefoot.backends.cuda.formats import integer_product, scaled_product
+from surefoot.backends.cuda.launch import Launcher, require_shape, triton_dtype
+from surefoot.quantization.weight import Weight, WeightFormat
 
 _PADDING = tl.constexpr(-1)  # The group of the pairs past the live rows.
 _TILE_ROWS = _TILE_COLUMNS = 64
@@ -60,7 +60,7 @@ def _sum_splits(
         sums = tl.zeros_like(total)
         for offset in range(0, split_depth, TILE_DEPTH):
             first = (tl.program_id(2) + split) * split_depth + offset
-            if BITS is None:
+            if GROUP == 0:
                 depth = first + tl.arange(0, TILE_DEPTH)
                 weights = tl.load(
                     weight_columns + depth[:, None], mask=(depth < inputs)[:, None] & column_mask, other=0.0
@@ -70,12 +70,12 @@ def _sum_splits(
                 # This changes no real row, but reading the sums makes the loop wait for them. Without that, Triton 3.6
                 # and 3.7 load the next factors into the registers that Hopper's `wgmma` is still reading.
                 sums = tl.where(row_mask, sums, 0.0)
-            elif GROUP is not None:
+            elif DTYPE.is_int8():
+                sums += integer_product(input_rows, row_mask, weight_columns, column_mask, first, inputs, BITS)
+            else:
                 sums += scaled_product(
                     input_rows, row_mask, weight_columns, column_mask, first, inputs, TILE_DEPTH, BITS, GROUP, DTYPE
                 )
-            else:
-                sums += group_product(input_rows, row_mask, weight_columns, column_mask, first, inputs, BITS)
         total += sums
     return total
 
@@ -304,7 +304,7 @@ class GemmOps(Launcher):
     def linear(self, inputs: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
         require_shape("inputs", inputs, len(out), weight.inputs)
         require_shape("out", out, len(inputs), weight.outputs)
-        depth = tile_depth(weight)
+        depth = _tile_depth(weight.format)
         column_tiles = cdiv(weight.outputs, _TILE_COLUMNS)
         unsharded_tiles = cdiv(weight.unsharded_outputs or weight.outputs, _TILE_COLUMNS)
         wanted_splits = max(1, min(_FULL_GRID // unsharded_tiles, weight.inputs // _SHALLOWEST_SPLIT))
@@ -329,7 +329,7 @@ class GemmOps(Launcher):
             SPLIT_DEPTH=split_depth,
             TILE_COLUMNS=_TILE_COLUMNS,
             TILE_DEPTH=depth,
-            **_format_of(weight),
+            **_constants(weight.format),
             stages=2 if torch.version.hip else 3,
             **shared,
         )
@@ -340,7 +340,7 @@ class GemmOps(Launcher):
         require_shape("inputs", inputs, *chosen.shape, stack.inputs)
         require_shape("out", out, *chosen.shape, stack.outputs)
         pairs, matrices = chosen.numel(), len(stack.data)
-        depth = tile_depth(stack)
+        depth = _tile_depth(stack.format)
         # The splits depend on the inputs alone, so any range of a stack's outputs has the same bits.
         split_depth = depth * cdiv(stack.inputs, max(1, stack.inputs // _SHALLOWEST_SPLIT) * depth)
         splits = cdiv(stack.inputs, split_depth)
@@ -367,7 +367,7 @@ class GemmOps(Launcher):
             TILE_ROWS=_TILE_ROWS,
             TILE_COLUMNS=_TILE_COLUMNS,
             TILE_DEPTH=depth,
-            **_format_of(stack),
+            **_constants(stack.format),
             BLOCK=_FEW_PAIRS if few else max(_PAIRS_BLOCK, next_power_of_2(matrices + 1)),
             stages=2 if torch.version.hip else 3,
             **shared,
@@ -376,7 +376,12 @@ class GemmOps(Launcher):
             self._launch(add_grouped_splits, (pairs, cdiv(stack.outputs, _SUM_BLOCK)), **shared, BLOCK=_SUM_BLOCK)
 
 
-def _format_of(weight: Weight) -> dict[str, Any]:
-    if weight.scaled and weight.input_dtype:
-        return {"BITS": weight.scaled.bits, "GROUP": weight.scaled.group, "DTYPE": triton_dtype(weight.input_dtype)}
-    return {"BITS": weight.bits, "GROUP": None, "DTYPE": None}
+def _tile_depth(format: WeightFormat) -> int:
+    """How many inputs a GEMM takes at a time. They share one scale."""
+    # Float32 has no tensor cores to feed, and its tiles would not fit in shared memory at the same depth.
+    depth = 32 if format.activation_dtype == torch.float32 else 64
+    return min(depth, format.group_size or depth)
+
+
+def _constants(format: WeightFormat) -> dict[str, Any]:
+    return {"BITS": format.bits, "GROUP": format.group_size, "DTYPE": triton_dtype(format.activation_dtype)}

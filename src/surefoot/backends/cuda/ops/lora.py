@@ -23,7 +23,9 @@ def token_requests(request_rows, request_rows_stride, query_starts, out, out_str
 
 
 @triton.jit
-def _find_factors(requests, requests_stride, slots, slots_stride, chosen, chosen_stride, ranks, live, PARTS, MATRICES):
+def _find_factors(
+    requests, requests_stride, slots, slots_stride, chosen, chosen_stride, lora_ranks, live, PARTS, MATRICES
+):
     """This program's row and part, what it chose, its place in the stack, and its rank: 0 if there is nothing to do."""
     row, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
     real = row < tl.load(live)
@@ -33,7 +35,7 @@ def _find_factors(requests, requests_stride, slots, slots_stride, chosen, chosen
     if chosen is not None:
         index = tl.load(chosen + row * chosen_stride + part, mask=real, other=0)
     place = slot * MATRICES + tl.minimum(tl.maximum(index, 0), MATRICES - 1)
-    return row, part, index, place.to(tl.int64), tl.load(ranks + place, mask=slot >= 0, other=0)
+    return row, part, index, place.to(tl.int64), tl.load(lora_ranks + place, mask=slot >= 0, other=0)
 
 
 @triton.jit(do_not_specialize=["inputs_stride", "input_part_step"])
@@ -41,8 +43,8 @@ def lora_shrink(
     inputs,
     inputs_stride,
     input_part_step,
-    down,
-    ranks,
+    lora_a,
+    lora_ranks,
     requests,
     requests_stride,
     slots,
@@ -60,11 +62,11 @@ def lora_shrink(
 ):
     """Axis 1 is a line of the factor."""
     row, part, index, place, rank = _find_factors(
-        requests, requests_stride, slots, slots_stride, chosen, chosen_stride, ranks, live, PARTS, MATRICES
+        requests, requests_stride, slots, slots_stride, chosen, chosen_stride, lora_ranks, live, PARTS, MATRICES
     )
     if tl.program_id(1) >= rank:
         return
-    line = down + (place * MAX_RANK + tl.program_id(1)) * PADDED_INPUTS
+    line = lora_a + (place * MAX_RANK + tl.program_id(1)) * PADDED_INPUTS
     if inputs is None:
         total = tl.load(line + index, mask=(index >= 0) & (index < PADDED_INPUTS), other=0.0).to(tl.float32)
     else:
@@ -82,8 +84,8 @@ def lora_shrink(
 @triton.jit
 def lora_expand(
     shrunk,
-    up,
-    ranks,
+    lora_b,
+    lora_ranks,
     requests,
     requests_stride,
     slots,
@@ -103,14 +105,16 @@ def lora_expand(
 ):
     """Axis 1 is a piece of the outputs."""
     row, part, _, place, rank = _find_factors(
-        requests, requests_stride, slots, slots_stride, chosen, chosen_stride, ranks, live, PARTS, MATRICES
+        requests, requests_stride, slots, slots_stride, chosen, chosen_stride, lora_ranks, live, PARTS, MATRICES
     )
     if rank == 0:
         return
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sums = tl.zeros((BLOCK,), tl.float32)
     for line in range(rank):
-        factors = tl.load(up + (place * MAX_RANK + line) * PADDED_OUTPUTS + columns, mask=columns < OUTPUTS, other=0.0)
+        factors = tl.load(
+            lora_b + (place * MAX_RANK + line) * PADDED_OUTPUTS + columns, mask=columns < OUTPUTS, other=0.0
+        )
         sums += tl.load(shrunk + tl.program_id(0) * MAX_RANK + line) * factors.to(tl.float32)
     cells = out + row * out_stride + part * out_part_step + columns
     overwrite(cells, tl.load(cells, mask=columns < OUTPUTS, other=0.0) + sums, columns < OUTPUTS)
@@ -129,12 +133,12 @@ class LoRAOps(Launcher):
         out: Tensor,
         live: Tensor,
     ) -> None:
-        (_, parts, outputs), (_, max_rank, padded_inputs) = out.shape, stack.down.shape
+        (_, parts, outputs), (_, max_rank, padded_inputs) = out.shape, stack.lora_a.shape
         shared = {
             **rows._asdict(),
             "shrunk": self._room_for(len(out) * parts * max_rank, "An adapter's rank"),
             **{"chosen": chosen, "live": live, "BLOCK": _BLOCK},
-            **{"PARTS": parts, "MATRICES": stack.ranks.shape[1], "MAX_RANK": max_rank},
+            **{"PARTS": parts, "MATRICES": stack.lora_ranks.shape[1], "MAX_RANK": max_rank},
         }
         self._launch(
             lora_shrink,
@@ -153,6 +157,6 @@ class LoRAOps(Launcher):
             out=out,
             out_part_step=out.stride(1),
             OUTPUTS=outputs,
-            PADDED_OUTPUTS=stack.up.shape[2],
+            PADDED_OUTPUTS=stack.lora_b.shape[2],
             **shared,
         )

@@ -63,7 +63,7 @@ def moe_topk(
     weights,
     weights_stride,
     live,
-    SCORE: tl.constexpr,
+    SCORING_FUNC: tl.constexpr,
     ALWAYS: tl.constexpr,
     PRESET: tl.constexpr,
     RENORMALIZE: tl.constexpr,
@@ -79,9 +79,9 @@ def moe_topk(
         return
     candidates = experts < EXPERTS
     scores = tl.load(logits + row * logits_stride + experts, mask=experts < EXPERTS + ALWAYS, other=float("-inf"))
-    if SCORE == _SIGMOID:
+    if SCORING_FUNC == _SIGMOID:
         scores = sigmoid(scores)
-    elif SCORE == _SQRT_SOFTPLUS:
+    elif SCORING_FUNC == _SQRT_SOFTPLUS:
         scores = tl.sqrt_rn(softplus(scores))
     else:
         scores = tl.exp(scores - tl.max(scores, axis=0))
@@ -140,7 +140,9 @@ class MoEOps(Launcher):
         if count % routing.groups or choices > count // routing.groups * min(routing.kept_groups, routing.groups):
             raise ValueError("routing must keep enough equal groups to choose from")
         tensors = {"logits": logits, "bias": bias, "chosen": chosen, "weights": weights, "live": live}
-        options = {name.upper(): value for name, value in routing._asdict().items()} | {"SCORE": int(routing.score)}
+        options = {name.upper(): value for name, value in routing._asdict().items()} | {
+            "SCORING_FUNC": int(routing.scoring_func)
+        }
         sizes = {"EXPERTS": count, "CHOICES": choices, "BLOCK": next_power_of_2(logits.shape[1])}
         self._launch(moe_topk, (rows,), **tensors, **options, **sizes, scale=float(routing.scale), warps=1)
 
