@@ -25,7 +25,7 @@ static_assert(kStripInputs == 2 * kGroupInputs && kStripInputs == kPackInputs);
 constexpr float kAmaxQuants8[] = {-128, -127, -126, -125};
 constexpr float kAmaxQuants4[] = {-7, -7.4f, -7.7f, -8, -8.3f, -8.6f};
 
-// Rounds one group of as many outputs as a register has lanes. backends/quantization.py has the same arithmetic, step
+// Rounds one group of as many outputs as a register has lanes. quantization/integer.py has the same arithmetic, step
 // for step. Nothing is fused and each output has a lane of its own, so the bits are the same on every processor.
 template <int Bits>
 class GroupQuantizer {

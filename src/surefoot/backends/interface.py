@@ -1,7 +1,8 @@
 """What a device must provide. Nothing above this package knows which device it has."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -84,6 +85,28 @@ class Backend(Protocol):
         """None if it is not measured."""
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class OpTime:
+    """Both times are means over the threads, so they add up to the time that passed."""
+
+    calls: int
+    working_seconds: float
+    waiting_seconds: float  # Without a task, while the op ran on other threads.
+
+
+@dataclass
+class OpTimes:
+    ops: dict[str, OpTime] = field(default_factory=dict)
+    python_seconds: float = 0  # In eager steps and breaks, less the ops that they called.
+
+
+class ProfiledBackend(Protocol):
+    """One that can time single ops, as only the CPU's can."""
+
+    def time_ops(self) -> AbstractContextManager[OpTimes]:
+        """Times what is queued inside the block. The result is filled at its end."""
 
 
 def refusal_in_capture(action: str) -> CaptureError:

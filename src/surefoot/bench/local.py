@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import cast
 
-from surefoot.backends.profiling import ProfiledBackend
+from surefoot.backends.interface import ProfiledBackend
 from surefoot.bench.figures import Drafts, Trace
 from surefoot.bench.profile import Profile
 from surefoot.bench.subject import Asking

@@ -13,9 +13,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from surefoot.backends.profiling import check_profiled
 from surefoot.bench.figures import Figures, Latency, Trace, summarize
-from surefoot.bench.profile import Profile
+from surefoot.bench.profile import Profile, check_profiled
 from surefoot.bench.subject import Asking, Subject
 from surefoot.bench.workloads import Workload, WorkloadName, built_in, from_file, run_length
 from surefoot.bulk.prompt_file import Prompt

@@ -12,7 +12,7 @@ NO_LORA = -1
 
 @dataclass(frozen=True)
 class LoRAStack:
-    """A matmul's LoRA factors, for each slot and then each of its matrices. Widths are rounded lora_b to 16."""
+    """A matmul's LoRA factors, for each slot and then each of its matrices. Widths are rounded up to 16."""
 
     lora_a: Tensor  # [slots * matrices, max_lora_rank, inputs], in the model's dtype
     lora_b: Tensor  # [slots * matrices, max_lora_rank, outputs]

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from surefoot.backends.cpu import _native, layouts
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
-from surefoot.backends.interface import Graph, refusal_in_capture
-from surefoot.backends.profiling import OpTime, OpTimes
+from surefoot.backends.interface import Graph, OpTime, OpTimes, refusal_in_capture
 from surefoot.errors import ConfigError
 from surefoot.host import machine
 from surefoot.host.torch_threads import single_threaded

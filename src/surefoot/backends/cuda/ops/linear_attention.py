@@ -84,12 +84,12 @@ def causal_conv1d(
         own = (start + tl.arange(0, TILE_TOKENS))[:, None]
         mask = (own < end) & real
         total = tl.zeros((TILE_TOKENS, STRIP), tl.float32) + tl.where(known, 0.0, float("nan"))
-        for tap in tl.static_range(KERNEL_SIZE):
-            seen = own - (KERNEL_SIZE - 1 - tap)
+        for index in tl.static_range(KERNEL_SIZE):
+            seen = own - (KERNEL_SIZE - 1 - index)
             fresh = inputs + (token + seen - first) * inputs_stride + channels
             values = tl.load(fresh, mask=mask & (seen >= first), other=0.0)
             kept = tl.load(ring + seen % RING * CHANNELS, mask=mask & within(seen, first), other=0.0)
-            weights = tl.load(weight + tap * weight_stride + channels, mask=real, other=0.0)
+            weights = tl.load(weight + index * weight_stride + channels, mask=real, other=0.0)
             total += weights * tl.where(seen >= first, values, kept)
         if SILU:
             total = silu(total)
