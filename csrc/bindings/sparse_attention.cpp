@@ -7,7 +7,7 @@ namespace {
 CompressedKV compressed_kv(Operands& op, const Operand& compressed) {
   const Operand cache = compressed.attr("cache");
   CompressedKV view;
-  view.ratio = cache.attr("ratio").as_int();
+  view.ratio = cache.attr("tokens_per_entry").as_int();
   view.block_tokens = cache.attr("block_size").as_int();
   op.require(view.ratio > 0 && view.block_tokens > 0, "compressed", "must have a positive ratio and block size");
   const int each = ceil_div(view.block_tokens, view.ratio);

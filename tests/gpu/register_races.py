@@ -23,7 +23,7 @@ from gpu.recorder import Recorder
 from surefoot.backends.cuda.launch import Launch
 from surefoot.host.memory import collect_rarely
 from surefoot.ops.paged_attention import CAUSAL, KVCacheSpec
-from surefoot.ops.sparse_attention import CompressedKV, CompressedKVCache
+from surefoot.ops.sparse_attention import CompressedKV
 from surefoot.quantization.block_scaled import FP8, MXFP4
 from surefoot.quantization.integer import INT4, INT8
 from surefoot.quantization.weight import BFLOAT16
@@ -90,8 +90,8 @@ def cases():
     ops.paged_attention(heads, cache, step, integers((1, 512)), 0.125, CAUSAL, heads)
     yield "paged_attention with 64 heads to a key head", latest("paged_attention")
 
-    keys = device.zeros((64, 4, 1, 128), torch.bfloat16)
-    compressed = CompressedKV(CompressedKVCache(keys, keys, ratio=4, block_size=16), integers((1, 512)))
+    cache = device.kv_cache(KVCacheSpec(1, 128, latent=True, tokens_per_entry=4), 64, 16, torch.bfloat16)
+    compressed = CompressedKV(cache, integers((1, 512)))
     ops.indexer_topk(floats((128, 64, 128)), floats((128, 64)), compressed, step, integers((128, 512)))
     yield "indexer_scores", latest("indexer_scores")
 

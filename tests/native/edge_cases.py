@@ -19,7 +19,7 @@ from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
 from surefoot.ops.lora import LoRARows, LoRAStack
 from surefoot.ops.moe import Routing, ScoringFunc
 from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCacheSpec, RelativeBias
-from surefoot.ops.sparse_attention import CompressedKV, CompressedKVCache, Pooling, Window
+from surefoot.ops.sparse_attention import CompressedKV, Pooling, Window
 from surefoot.quantization.block_scaled import FP8, MXFP4
 from surefoot.quantization.integer import INT4, INT8
 from surefoot.quantization.weight import FLOATS
@@ -52,9 +52,9 @@ def batch_of(*spans):
 
 def filled_cache(backend, spec, entries, block_size, dtype, capacity=None):
     """And the block table of its one request, in a random order. The slots after its entries are NaN."""
-    blocks = -(-(capacity or entries) // block_size)
+    blocks = -(-(capacity or entries) // (each := spec.entries(block_size)))
     cache, table = backend.kv_cache(spec, blocks, block_size, dtype), torch.randperm(blocks, dtype=torch.int32)
-    places = table[torch.arange(entries) // block_size], torch.arange(entries) % block_size
+    places = table[torch.arange(entries) // each], torch.arange(entries) % each
     for part in (cache.keys, cache.values):
         part[:] = torch.nan
         part[places] = torch.randn(entries, *part.shape[2:]).to(dtype)
@@ -194,8 +194,7 @@ def sparse_attention(backend):
 
     def compressed(width, ratio, dtype):
         spec = KVCacheSpec(1, width, latent=True, tokens_per_entry=ratio)
-        cache, table = filled_cache(backend, spec, tokens // ratio, 16 // ratio, dtype, capacity=48 // ratio)
-        return CompressedKV(CompressedKVCache(cache.keys, cache.values, ratio, 16), table)
+        return CompressedKV(*filled_cache(backend, spec, tokens // ratio, 16, dtype, capacity=48 // ratio))
 
     # The indexer shares one token between the threads.
     for dtype, span in product(DTYPES, (range(tokens), range(38, tokens), range(39, 40))):

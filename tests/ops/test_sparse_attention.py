@@ -18,7 +18,7 @@ from support.kernels import (
 )
 from surefoot.ops.linear_attention import State, StateMarks
 from surefoot.ops.paged_attention import KVCacheSpec
-from surefoot.ops.sparse_attention import CompressedKV, CompressedKVCache, Pooling, Window
+from surefoot.ops.sparse_attention import CompressedKV, Pooling, Window
 
 DRAFTS = 2
 
@@ -33,10 +33,10 @@ class Compressed:
 
     def __init__(self, backend, width, ratio, tokens, dtype, contents=None, block_size=16):
         spec, blocks = KVCacheSpec(1, width, latent=True, tokens_per_entry=ratio), tokens // block_size + 1
-        cache = backend.kv_cache(spec, blocks, spec.entries(block_size), dtype)
+        cache = backend.kv_cache(spec, blocks, block_size, dtype)
         cache.keys[:] = torch.nan
         table, ends = torch.randperm(blocks).int().repeat(2, 1), torch.arange(ratio - 1, tokens, ratio)
-        self.compressed = CompressedKV(CompressedKVCache(cache.keys, cache.values, ratio, block_size), table)
+        self.compressed = CompressedKV(cache, table)
         self._places = (table[1, ends // block_size], ends % block_size // ratio, 0)
         if contents is not None:
             cache.keys[self._places] = contents

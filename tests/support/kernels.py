@@ -35,7 +35,8 @@ class _Reference:
         return replace(weights[0], data=torch.stack([weight.data for weight in weights]))
 
     def kv_cache(self, spec, blocks, block_size, dtype):
-        return KVCache(*torch.zeros(2, blocks, block_size, spec.heads, spec.head_dim, dtype=dtype))
+        keys, values = torch.zeros(2, blocks, spec.entries(block_size), spec.heads, spec.head_dim, dtype=dtype)
+        return KVCache(keys, values, block_size, spec.tokens_per_entry)
 
     def synchronize(self):
         pass

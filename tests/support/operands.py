@@ -9,7 +9,7 @@ from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
 from surefoot.ops.lora import LoRARows, LoRAStack
 from surefoot.ops.moe import Routing
 from surefoot.ops.paged_attention import CAUSAL, KVCacheSpec
-from surefoot.ops.sparse_attention import CompressedKV, CompressedKVCache, Pooling, Window
+from surefoot.ops.sparse_attention import CompressedKV, Pooling, Window
 from surefoot.ops.spec_decode import DraftBlockLayout, DraftCursors
 from surefoot.quantization.weight import BFLOAT16
 
@@ -132,7 +132,7 @@ def _hyper_connections(_backend, _requests, _step):
 def _sparse_attention(backend, requests, step):
     """Three heads of 8, a compressed entry for each token, and rings of two rows."""
     cache = backend.kv_cache(KVCacheSpec(1, 8, latent=True), 2, 16, torch.bfloat16)
-    compressed = {"compressed": CompressedKV(CompressedKVCache(cache.keys, cache.values, 1, 16), requests.block_table)}
+    compressed = {"compressed": CompressedKV(cache, requests.block_table)}
     recent, step = State(torch.zeros(1, 1, 32), StateMarks(ints(0), ints(0))), {"step": step}
     pooling = Pooling(torch.randn(1, 8), torch.randn(8), 1e-6, random_rows(4))
     queries, topk_indices = {"queries": random_rows(3, 8)}, {"topk_indices": torch.zeros(2, 1, dtype=torch.int32)}

@@ -61,8 +61,8 @@ class _BufferCounter(MemoryCounter):
         return shape_only(shape, dtype)
 
     def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
-        self.block_bytes += block_size * spec.elements * dtype.itemsize
-        return KVCache(unused := shape_only((0,), dtype), unused)
+        self.block_bytes += spec.entries(block_size) * spec.elements * dtype.itemsize
+        return KVCache(unused := shape_only((0,), dtype), unused, block_size, spec.tokens_per_entry)
 
 
 def _gib(size: float) -> str:

@@ -13,8 +13,7 @@ from surefoot.graphs.limits import Capacity, StepShapes
 from surefoot.ops.input_batch import NO_REQUEST, InputBatch, OutcomeColumn, Samples
 from surefoot.ops.linear_attention import State, StateMarks
 from surefoot.ops.needs import Needs, Scratch
-from surefoot.ops.paged_attention import KVCache, KVCacheSpec
-from surefoot.ops.sparse_attention import CompressedKVCache
+from surefoot.ops.paged_attention import KVCache
 
 # Logits are made this many rows at a time, which bounds their memory.
 SLAB_ROWS = 96
@@ -41,7 +40,6 @@ class StepBuffers:
     draft_budget: Tensor
     layout: InputBatch
     scratch: dict[Scratch, Tensor]
-    cache_specs: tuple[KVCacheSpec, ...]
     caches: tuple[KVCache, ...]
     states: tuple[State, ...]
     state_marks: StateMarks
@@ -71,7 +69,7 @@ class StepBuffers:
 
         tokens, entries = shapes.max_num_batched_tokens, shapes.max_num_seqs
         logit_rows = min(tokens, entries * sampling.rows_per_request)
-        slab_rows = min(tokens, SLAB_ROWS) if logit_rows else 0  # A prompt may have every token scored.
+        slab_rows = min(tokens, SLAB_ROWS) if logit_rows else 0  # A prompt may have logprobs for every token.
         plan = integers(1 + entries, 3)
         layout = InputBatch(
             request_rows=plan[1:, 0],
@@ -87,6 +85,7 @@ class StepBuffers:
         logprobs = (logit_rows, sampling.logprob_columns)
         marks = StateMarks(integers(capacity.max_num_seqs), integers(capacity.max_num_seqs))
         state_slots = capacity.max_num_seqs + capacity.num_snapshots
+        blocks, block_size = capacity.num_blocks, capacity.block_size
         return cls(
             backend=backend,
             capacity=capacity,
@@ -95,8 +94,7 @@ class StepBuffers:
             draft_budget=plan[0, :1],
             layout=layout,
             scratch={scratch: floats(tokens, scratch.width) for scratch in sorted(needs.scratch)},
-            cache_specs=tuple(needs.caches),
-            caches=tuple(_cache(backend, spec, capacity, cache_dtype) for spec in needs.caches),
+            caches=tuple(backend.kv_cache(spec, blocks, block_size, cache_dtype) for spec in needs.caches),
             states=tuple(
                 State(floats(state_slots, spec.parts, spec.part_size(capacity.num_drafts)), marks)
                 for spec in needs.states
@@ -141,10 +139,3 @@ class StepBuffers:
 
     def scratch_for(self, key: GraphKey) -> dict[Scratch, Tensor]:
         return {scratch: buffer[: key.tokens] for scratch, buffer in self.scratch.items()}
-
-
-def _cache(backend: Backend, spec: KVCacheSpec, capacity: Capacity, dtype: torch.dtype) -> KVCache:
-    cache = backend.kv_cache(spec, capacity.num_blocks, spec.entries(capacity.block_size), dtype)
-    if spec.tokens_per_entry == 1:
-        return cache
-    return CompressedKVCache(cache.keys, cache.values, spec.tokens_per_entry, capacity.block_size)

@@ -108,8 +108,8 @@ class DummyBatch:
         tokens, logits = int(buffers.layout.query_starts[len(rows)]), int(buffers.layout.logit_starts[len(rows)])
         seen = {f"the buffer {scratch.name}": buffer[:tokens] for scratch, buffer in buffers.scratch.items()}
         seen |= {
-            f"KV cache tensor {index}": cache[self._watched_blocks]
-            for index, cache in enumerate(_cache_tensors(buffers))
+            f"KV cache tensor {index}": tensor[self._watched_blocks]
+            for index, (tensor, _) in enumerate(_cache_tensors(buffers))
         }
         seen |= {f"state {index}": state.slots[self._watched_rows] for index, state in enumerate(buffers.states)}
         seen |= {
@@ -133,9 +133,8 @@ class DummyBatch:
             for request in self._requests
             for position in range(request.computed, request.entry.slot_limit)
         }
-        spans = [spec.tokens_per_entry for spec in self._buffers.cache_specs for _ in range(1 if spec.latent else 2)]
-        for (cache, initial), span in zip(self._initial_caches(self._buffers), spans, strict=True):
-            for index, entry in (cache[self._watched_blocks] != initial).flatten(2).any(2).nonzero().tolist():
+        for tensor, span, initial in self._initial_caches(self._buffers):
+            for index, entry in (tensor[self._watched_blocks] != initial).flatten(2).any(2).nonzero().tolist():
                 first = self._watched_blocks[index] * block_size
                 if own.isdisjoint(range(first + entry * span, first + min(block_size, (entry + 1) * span))):
                     return int(first + entry * span)
@@ -145,8 +144,8 @@ class DummyBatch:
         for request in self._requests:
             buffers.set_computed(request.entry.row, request.computed)
         buffers.backend.synchronize()
-        for cache, contents in self._initial_caches(buffers):
-            cache[self._watched_blocks] = contents
+        for tensor, _, contents in self._initial_caches(buffers):
+            tensor[self._watched_blocks] = contents
         noise = {shape: _noise(*shape) for shape in {state.slots.shape[1:] for state in buffers.states}}
         for state in buffers.states:
             state.slots[self._watched_rows] = noise[state.slots.shape[1:]].to(state.slots)
@@ -200,19 +199,21 @@ class DummyBatch:
         contents = RowContents.of(tokens[:settled], options, drafts=tokens[settled:])
         self._requests.append(_DummyRequest(entry, computed, blocks[::-1], contents))
 
-    def _initial_caches(self, buffers: StepBuffers) -> list[tuple[Tensor, Tensor]]:
-        """Each cache tensor, with noise for its watched blocks in place of a prefill."""
-        caches = _cache_tensors(buffers)
-        noise = {shape: _noise(len(self._watched_blocks), *shape) for shape in {cache.shape[1:] for cache in caches}}
-        return [(cache, noise[cache.shape[1:]].to(cache)) for cache in caches]
+    def _initial_caches(self, buffers: StepBuffers) -> list[tuple[Tensor, int, Tensor]]:
+        """Each of `_cache_tensors`, with noise for its watched blocks in place of a prefill."""
+        tensors, blocks = _cache_tensors(buffers), len(self._watched_blocks)
+        noise = {shape: _noise(blocks, *shape) for shape in {tensor.shape[1:] for tensor, _ in tensors}}
+        return [(tensor, span, noise[tensor.shape[1:]].to(tensor)) for tensor, span in tensors]
 
 
 def _noise(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def _cache_tensors(buffers: StepBuffers) -> list[Tensor]:
-    return [tensor for cache in buffers.caches for tensor in (cache.keys, cache.values) if tensor.numel()]
+def _cache_tensors(buffers: StepBuffers) -> list[tuple[Tensor, int]]:
+    """The keys and values of every KV cache, each with its tokens an entry."""
+    caches = buffers.caches
+    return [(part, cache.tokens_per_entry) for cache in caches for part in (cache.keys, cache.values) if part.numel()]
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:

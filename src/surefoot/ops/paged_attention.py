@@ -51,10 +51,12 @@ class KVCacheSpec:
 
 @dataclass(frozen=True)
 class KVCache:
-    """Both are [blocks, block_size, heads, head_dim] in the model's dtype, with strides of the backend's choice."""
+    """Both are [blocks, entries, heads, head_dim] in the model's dtype, with strides of the backend's choice."""
 
     keys: Tensor
     values: Tensor
+    block_size: int  # In tokens. Unless the cache is compressed, each has an entry.
+    tokens_per_entry: int
 
 
 class PagedAttentionOps(Protocol):

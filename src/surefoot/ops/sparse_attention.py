@@ -18,16 +18,10 @@ from surefoot.ops.linear_attention import State
 from surefoot.ops.paged_attention import KVCache, rotate
 
 
-@dataclass(frozen=True)
-class CompressedKVCache(KVCache):
-    """A vector for each finished group of `ratio` tokens, in the block of the group's last token."""
-
-    ratio: int
-    block_size: int  # In tokens
-
-
 class CompressedKV(NamedTuple):
-    cache: CompressedKVCache
+    """A vector for each finished group of `tokens_per_entry` tokens, in the block of the group's last token."""
+
+    cache: KVCache
     block_table: Tensor
 
 
@@ -68,7 +62,7 @@ class SparseAttentionOps(Protocol):
         self, inputs: Tensor, recent: State, pooling: Pooling, compressed: CompressedKV, step: InputBatch
     ) -> None:
         """Writes the entry of each group that ends in this step. A row of `inputs` is values, then their gates."""
-        ratio, width = compressed.cache.ratio, len(pooling.norm)
+        ratio, width = compressed.cache.tokens_per_entry, len(pooling.norm)
         biases = pooling.bias.view(ratio, -1, width)
         for token in _tokens(step):
             if (token.position + 1) % ratio:
@@ -136,7 +130,7 @@ class _Token:
 
     def places(self, compressed: CompressedKV) -> tuple[Tensor, Tensor]:
         """In the cache, of each entry that it can see."""
-        block_size, ratio = compressed.cache.block_size, compressed.cache.ratio
+        block_size, ratio = compressed.cache.block_size, compressed.cache.tokens_per_entry
         ends = torch.arange(1, (self.position + 1) // ratio + 1, device=compressed.block_table.device) * ratio - 1
         return compressed.block_table[self.row, ends // block_size], ends % block_size // ratio
 

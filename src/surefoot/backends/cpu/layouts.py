@@ -31,7 +31,9 @@ def packing(matrix: Matrix, stack: Weight) -> tuple[Tensor, Weight]:
 
 def kv_cache(spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
     width = spec.head_dim + -spec.head_dim % _PANEL_WIDTH
-    by_token = lazy_zeros((blocks, spec.heads, block_size, width), dtype).transpose(1, 2)[..., : spec.head_dim]
+    entries = spec.entries(block_size)
+    by_token = lazy_zeros((blocks, spec.heads, entries, width), dtype).transpose(1, 2)[..., : spec.head_dim]
     if spec.latent:
-        return KVCache(by_token, by_token[..., :0])
-    return KVCache(lazy_zeros((blocks, spec.heads, spec.head_dim, block_size), dtype).permute(0, 3, 1, 2), by_token)
+        return KVCache(by_token, by_token[..., :0], block_size, spec.tokens_per_entry)
+    keys = lazy_zeros((blocks, spec.heads, spec.head_dim, entries), dtype).permute(0, 3, 1, 2)
+    return KVCache(keys, by_token, block_size, spec.tokens_per_entry)

@@ -36,5 +36,6 @@ class TritonDevice:
         return replace(weight, data=data)
 
     def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
-        keys = self.zeros((blocks, block_size, spec.heads, spec.head_dim), dtype)
-        return KVCache(keys, keys[..., :0] if spec.latent else torch.zeros_like(keys))
+        keys = self.zeros((blocks, spec.entries(block_size), spec.heads, spec.head_dim), dtype)
+        values = keys[..., :0] if spec.latent else torch.zeros_like(keys)
+        return KVCache(keys, values, block_size, spec.tokens_per_entry)

@@ -3,8 +3,6 @@
 A compressor makes one entry of compressed KV from each group of tokens, and an indexer picks those that a query sees.
 """
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
@@ -17,7 +15,7 @@ from surefoot.layers.step import Step
 from surefoot.models.deepseek_v4.config import Compression, DeepseekV4Config, IndexerConfig
 from surefoot.ops.linear_attention import StateSpec
 from surefoot.ops.paged_attention import KVCacheSpec
-from surefoot.ops.sparse_attention import CompressedKV, CompressedKVCache, Pooling, Window
+from surefoot.ops.sparse_attention import CompressedKV, Pooling, Window
 
 
 class Compressor:
@@ -37,7 +35,7 @@ class Compressor:
 
     def __call__(self, hidden: Tensor, step: Step) -> CompressedKV:
         cache, block_table, batch = step.kv_caches[self._cache]
-        compressed_kv = CompressedKV(cast(CompressedKVCache, cache), block_table)
+        compressed_kv = CompressedKV(cache, block_table)
         inputs, recent = self.projection(hidden, step), step.states[self._recent]
         step.ops.compress_kv(inputs, recent, self.pooling, compressed_kv, batch)
         step.ops.cache_window(inputs, recent, step.layout)

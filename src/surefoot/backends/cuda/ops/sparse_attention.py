@@ -401,14 +401,15 @@ class SparseAttentionOps(Launcher):
         self, inputs: Tensor, recent: State, pooling: Pooling, compressed: CompressedKV, step: InputBatch
     ) -> None:
         width, gates = compressed.cache.keys.shape[3], pooling.bias.shape[1]
-        require_shape("bias", pooling.bias, compressed.cache.ratio, gates if gates == width else 2 * width)
+        ratio = compressed.cache.tokens_per_entry
+        require_shape("bias", pooling.bias, ratio, gates if gates == width else 2 * width)
         require_shape("inputs", inputs, len(inputs), 2 * gates)
         require_shape("norm", pooling.norm, width)
         self._launch(
             compress_kv,
             (len(inputs),),
             step,
-            **_cached(compressed) | _history(inputs, recent, step, gates // width * compressed.cache.ratio - 1),
+            **_cached(compressed) | _history(inputs, recent, step, gates // width * ratio - 1),
             **pooling._asdict(),
             rope_rows=len(pooling.rope_table),
             GATES=gates,
@@ -425,7 +426,7 @@ class SparseAttentionOps(Launcher):
         require_shape("queries", queries, len(topk_indices), heads, width)
         require_shape("weights", weights, tokens, heads)
         context = compressed.block_table.shape[1] * compressed.cache.block_size
-        most = SMALLEST_TILE * cdiv(context, compressed.cache.ratio * SMALLEST_TILE)
+        most = SMALLEST_TILE * cdiv(context, compressed.cache.tokens_per_entry * SMALLEST_TILE)
         room = self._room_for(most, "The scores of a context's compressed KV")
         scores = room[: len(room) // most * most].view(-1, most)
         shared = _cached(compressed) | {"requests": len(step.request_rows), "table_rows": len(compressed.block_table)}
@@ -506,6 +507,6 @@ def _cached(compressed: CompressedKV | None) -> dict[str, Any]:
         "keys": keys,
         "block_table": table,
         **sizes,
-        "RATIO": compressed.cache.ratio,
+        "RATIO": compressed.cache.tokens_per_entry,
         "BLOCK_SIZE": compressed.cache.block_size,
     }
