@@ -122,7 +122,9 @@ def test_so_is_each_key_of_fp8_and_of_a_drafters_layers():
 
 
 # The tensors bear these out, so one that is read otherwise than in transformers is refused at load.
-SIZES = re.compile(r"(vocab|hidden|intermediate)_size|num_\w+_(layers|heads)|num_(local_)?experts|q_lora_rank|head_dim")
+SIZES = re.compile(
+    r"(vocab|hidden|intermediate)_size|num_\w+_(layers|heads)|num_(local_)?experts|q_lora_rank|head_dim|mamba_\w+"
+)
 
 
 def edits(architecture, theirs):
