@@ -35,6 +35,8 @@ ARCHITECTURES = {
     "InklingForCausalLM": "inkling.model:INKLING",
     "InklingForConditionalGeneration": "inkling.model:INKLING",
     "DeepseekV4ForCausalLM": "deepseek_v4.model:DEEPSEEK_V4",
+    "GraniteForCausalLM": "granite:GRANITE",
+    "GraniteMoeHybridForCausalLM": "granite:GRANITE_HYBRID",
 }
 
 _Config = TypeVar("_Config", bound=DecoderConfig)

@@ -22,6 +22,9 @@ _DELTA |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope
 _DELTA_MOE = _DELTA | _MOE | {"num_experts": 8, "shared_expert_intermediate_size": 40}
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 _VISION |= {"num_position_embeddings": 4, "patch_size": 2}
+_GRANITE = {"embedding_multiplier": 5, "attention_multiplier": 0.4, "residual_multiplier": 0.7, "logits_scaling": 1.5}
+_DENSE_HYBRID = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0}
+_DENSE_HYBRID |= {"shared_intermediate_size": 72, "position_embedding_type": "rope", "time_step_limit": [0.0, 1.0]}
 
 # What each architecture adds to the tiny Llama's config.
 FIELDS = {
@@ -35,6 +38,8 @@ FIELDS = {
     "Qwen3_5ForConditionalGeneration": _DELTA,
     "Qwen3_5MoeForCausalLM": _DELTA_MOE,
     "Qwen3_5MoeForConditionalGeneration": _DELTA_MOE,
+    "GraniteForCausalLM": _GRANITE,
+    "GraniteMoeHybridForCausalLM": _GRANITE | _DENSE_HYBRID,
 }
 
 
