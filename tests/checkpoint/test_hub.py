@@ -233,6 +233,7 @@ def test_refusals(hub, refused, name, revision, message):
 
 def test_a_folder_does_not_import_the_hub_client(folder):
     script = (
-        "import sys, surefoot.checkpoint as c; c.Checkpoint.open(sys.argv[1]); print('huggingface_hub' in sys.modules)"
+        "import sys; from surefoot.checkpoint.checkpoint import Checkpoint; Checkpoint.open(sys.argv[1]); "
+        "print('huggingface_hub' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, folder], text=True) == "False\n"

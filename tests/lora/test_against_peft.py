@@ -102,4 +102,4 @@ def test_an_adapter_of_each_expert_equals_the_merged_weights(tmp_path):
             up = factors[name.replace("lora_A", "lora_B")]
             weights[name.removeprefix("base_model.model.").replace("lora_A.", "")] += 2 * up @ down
     save_file(weights, merged / "model.safetensors", metadata={"format": "pt"})
-    assert largest_error(model, lora=adapter, oracle=load_oracle(merged), **FLAGS) < 1e-4
+    assert largest_error(model, adapter=adapter, oracle=load_oracle(merged), **FLAGS) < 1e-4

@@ -1,5 +1,6 @@
 """A grammar begins after its trigger's text, however the model spells it."""
 
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,7 @@ ALL, BUT_RUNNING_ON, YES = 0b111111, 0b101111, 0b100000
 
 
 def test_a_trigger_in_pieces():
-    grammar = SimpleNamespace(first_mask=np.array([YES], np.int32), eos_token_ids=frozenset())
+    grammar = SimpleNamespace(first_mask=np.array([YES], np.int32), eos_token_ids=frozenset(), lock=threading.Lock())
     matcher = GrammarMatcher(grammar, np.array([ALL], np.int32), Trigger(0, SPELLINGS))
 
     def masks(*drafts):

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from support.engines import FIXED_DRAFTS, engine_for, play, reference
 from surefoot import SamplingParams
+from surefoot.bulk.prompt_file import Prompt
 from surefoot.tokenizer.tokenizer import Tokenizer
 from surefoot.training.loss import sampling_chances
 from surefoot.training.prompts import encode_prompt
@@ -21,7 +22,7 @@ def unseen(cycling):
     tokenizer = Tokenizer.open(str(cycling))
     texts = [f"{key} {word}" for key in range(6) for word in ("fig", "plum")]
     params = [SamplingParams(temperature=index % 2 * 0.8, seed=index, max_tokens=48) for index in range(len(texts))]
-    return [(encode_prompt(tokenizer, text), each) for text, each in zip(texts, params, strict=True)]
+    return [(encode_prompt(tokenizer, Prompt(text, "a test")), each) for text, each in zip(texts, params, strict=True)]
 
 
 @pytest.fixture(scope="module")
