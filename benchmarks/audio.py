@@ -48,7 +48,7 @@ def main() -> None:
         )
     runner = EncoderRunner(model.encoders["audio"], backend)
     config = model.encoders["audio"].config
-    runner.attach([backend.kv_cache(spec, 24, 16, model.dtype) for spec in model.needs.caches])
+    runner.attach([backend.kv_cache(spec, 24, 16, model.dtype) for spec in model.needs.kv_caches])
 
     file = io.BytesIO()
     soundfile.write(file, np.random.default_rng(0).uniform(-0.3, 0.3, (SECONDS * 44100, 2)), 44100, format="MP3")

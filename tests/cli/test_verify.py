@@ -48,7 +48,7 @@ def test_a_difference_is_traced_to_its_path_and_token(verify, monkeypatch):
         real(self, plan)
         if len(plan.batch) == 1 and any(admission.computed for admission in plan.new_requests):
             self.backend.synchronize()
-            self.graph_runners[0].buffers.caches[0].values[:64].mul_(1.5)
+            self.graph_runners[0].buffers.kv_caches[0].values[:64].mul_(1.5)
 
     monkeypatch.setattr(ModelRunner, "_write_rows", spoil_cached_blocks)
     status, output = verify("--json")

@@ -70,16 +70,14 @@ def test_the_self_check_finds_baked_token_ids(tiny, monkeypatch):
     real_embed, real_fill, stale = Decoder.embed, StepBuffers.fill, []
 
     def fill(self, batch, key):
-        stale[:] = [torch.zeros_like(self.layout.token_ids)]
+        stale[:] = [torch.zeros_like(self.input_batch.token_ids)]
         real_fill(self, batch, key)
 
     def embed(self, step):
         ids = (
-            stale[0][: len(step.layout.token_ids)]
-            if torch.cuda.is_current_stream_capturing()
-            else step.layout.token_ids
+            stale[0][: len(step.batch.token_ids)] if torch.cuda.is_current_stream_capturing() else step.batch.token_ids
         )
-        return real_embed(self, replace(step, layout=replace(step.layout, token_ids=ids)))
+        return real_embed(self, replace(step, batch=replace(step.batch, token_ids=ids)))
 
     monkeypatch.setattr(StepBuffers, "fill", fill)
     monkeypatch.setattr(Decoder, "embed", embed)

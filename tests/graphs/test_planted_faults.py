@@ -41,8 +41,8 @@ def frozen(tensor):
     ("name", "read"),
     [
         ("item", lambda hidden, step: step.live.item()),
-        ("tolist", lambda hidden, step: step.layout.token_ids.tolist()),
-        ("numpy", lambda hidden, step: step.layout.positions.numpy()),
+        ("tolist", lambda hidden, step: step.batch.token_ids.tolist()),
+        ("numpy", lambda hidden, step: step.batch.positions.numpy()),
         ("__bool__", lambda hidden, step: 1 if step.live else 0),
         ("__int__", lambda hidden, step: int(step.live)),
         ("__getitem__", lambda hidden, step: hidden[: step.live]),
@@ -62,7 +62,7 @@ def test_a_layer_that_reads_a_tensor_on_the_host(tiny, monkeypatch, mode, name, 
         ("mul_", lambda hidden, step: hidden.mul_(2)),
         ("add", lambda hidden, step: hidden + 1),
         ("__setitem__", lambda hidden, step: hidden.__setitem__(0, 0)),
-        ("__getitem__", lambda hidden, step: hidden[step.layout.positions]),
+        ("__getitem__", lambda hidden, step: hidden[step.batch.positions]),
         ("zeros", lambda hidden, step: torch.zeros(3)),
         ("contiguous", lambda hidden, step: hidden[:, ::2].contiguous()),
     ],
@@ -85,7 +85,7 @@ def test_a_kernel_that_bakes_in_token_ids(tiny, monkeypatch, mode):
     real = Decoder.embed
 
     def embed(self, step):
-        return real(self, replace(step, layout=replace(step.layout, token_ids=frozen(step.layout.token_ids))))
+        return real(self, replace(step, batch=replace(step.batch, token_ids=frozen(step.batch.token_ids))))
 
     monkeypatch.setattr(Decoder, "embed", embed)
     assert start(tiny, "NONE")["runners"]["target"]["graphs"] == 0
@@ -99,7 +99,7 @@ def test_a_kernel_that_bakes_in_query_starts(tiny, monkeypatch, mode):
     real = Attention.__call__
 
     def attend(self, hidden, step):
-        batch = replace(step.layout, query_starts=frozen(step.layout.query_starts))
+        batch = replace(step.batch, query_starts=frozen(step.batch.query_starts))
         return real(self, hidden, replace(step, kv_caches=[view._replace(batch=batch) for view in step.kv_caches]))
 
     monkeypatch.setattr(Attention, "__call__", attend)
@@ -139,7 +139,7 @@ def test_a_buffer_rebound_during_start_up(tiny, monkeypatch, mode):
 def test_a_buffer_rebound_while_serving(tiny):
     with engine_for(tiny) as engine:
         assert play(engine, crowd(2)) == reference(tiny, crowd(2))
-        token_ids = engine.runner.graph_runners[0].buffers.layout.token_ids
+        token_ids = engine.runner.graph_runners[0].buffers.input_batch.token_ids
         token_ids.set_(token_ids.clone())
         with pytest.raises(EngineError, match="the step buffer token_ids has been rebound"):
             play(engine, crowd(2))
@@ -182,7 +182,7 @@ def test_padding_that_writes_to_the_cache(tiny, monkeypatch, slot):
     def attend(self, hidden, step):
         def write_every_row():
             keys = step.kv_caches[0].cache.keys
-            for padded in step.layout.slots[step.layout.slots < 0]:
+            for padded in step.batch.slots[step.batch.slots < 0]:
                 keys[slot // 16, slot % 16] = padded
 
         step.breakable("careless write", write_every_row)
@@ -201,7 +201,7 @@ def test_a_captured_kernel_that_writes_padding_to_slot_zero(tiny, monkeypatch):
     def attend(self, hidden, step):
         # Only a padded step has the fault, so the eager step is clean. Its last row is never live.
         if len(hidden) in (4, 8):
-            padding = replace(step.layout, live_tokens=one_row, slots=slot_zero, positions=slot_zero)
+            padding = replace(step.batch, live_tokens=one_row, slots=slot_zero, positions=slot_zero)
             step.ops.rope_cache(self.qkv_proj(hidden, step)[-1:], self._rope_table, step.kv_caches[0].cache, padding)
         return real(self, hidden, step)
 
@@ -215,8 +215,8 @@ def test_checking_all_graphs_finds_a_fault_in_just_one(tiny, monkeypatch):
     real = Decoder.embed
 
     def embed(self, step):
-        baked = replace(step, layout=replace(step.layout, token_ids=frozen(step.layout.token_ids)))
-        return real(self, baked if len(step.layout.token_ids) == 64 else step)
+        baked = replace(step, batch=replace(step.batch, token_ids=frozen(step.batch.token_ids)))
+        return real(self, baked if len(step.batch.token_ids) == 64 else step)
 
     monkeypatch.setattr(Decoder, "embed", embed)
     with engine_for(tiny, max_num_seqs=4) as engine, pytest.raises(CaptureError, match="the graph for 64 tokens"):

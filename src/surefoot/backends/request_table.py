@@ -20,7 +20,7 @@ BAD_WORDS_ROOM = 4096
 _INTEGERS = (
     *("num_tokens", "num_drafts", "prompt_len", "min_len", "max_len", "top_k", "num_logprobs"),
     *("seed_low", "seed_high", "num_biases", "num_stops", "masked", "bad_words_len"),
-    *("num_prompt_logprobs", "drafts_masked", "lora", "audio_end"),
+    *("num_prompt_logprobs", "drafts_masked", "lora", "feature_end"),
 )
 _FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 
@@ -32,7 +32,7 @@ class RowOptions:
     min_len: int = 0
     seed: int = 0  # 64 bits, unsigned.
     lora: int = NO_LORA  # Its slot.
-    audio_end: int = 0  # The position after its last audio.
+    feature_end: int = 0  # The position after its last multimodal feature.
     top_k: int = 0
     num_logprobs: int = -1
     num_prompt_logprobs: int = -1
@@ -149,7 +149,7 @@ class RequestRows:
         columns |= {name: columns[name].view(torch.float32) for name in _FLOATS}
         num_prompt_logprobs, drafts_masked = columns.pop("num_prompt_logprobs"), columns.pop("drafts_masked")
         self.lora_slots = columns.pop("lora")
-        self.audio_ends = columns.pop("audio_end")
+        self.feature_ends = columns.pop("feature_end")
         self.table = RequestTable(
             tokens=integers(max_len),
             block_table=integers(max_blocks),
@@ -162,7 +162,7 @@ class RequestRows:
             **columns,
         )
         # The same table, as the sampler reads it for a prompt, and for a drafter, to which varying masks are stale.
-        self.scoring_table = replace(self.table, num_logprobs=num_prompt_logprobs)
+        self.prompt_logprobs_table = replace(self.table, num_logprobs=num_prompt_logprobs)
         self.drafting_table = replace(self.table, masked=drafts_masked)
 
     @staticmethod

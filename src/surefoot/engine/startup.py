@@ -186,7 +186,7 @@ def _model_runner(
     runner = ModelRunner(target, prompt_logprobs, drafter, model.loras, aux_hidden_states, by_modality)
     for graphs in runner.graph_runners:
         if encoder := encoders.get(graphs.name):
-            encoder.attach(graphs.buffers.caches)
+            encoder.attach(graphs.buffers.kv_caches)
             size = encoder.buffer_bytes / 2**20
             _log.info("%s: its audio encoder runs outside graphs, in %.0f MiB of buffers", graphs.name, size)
     return runner

@@ -38,9 +38,9 @@ class StepBuffers:
     requests: RequestRows  # Shared by the target and its drafter.
     plan: Tensor  # All that the host writes, for one upload: the draft budget, then three fields for each request.
     draft_budget: Tensor
-    layout: InputBatch
+    input_batch: InputBatch
     scratch: dict[Scratch, Tensor]
-    caches: tuple[KVCache, ...]
+    kv_caches: tuple[KVCache, ...]
     states: tuple[State, ...]
     state_marks: StateMarks
     logit_rows_per_request: int
@@ -71,7 +71,7 @@ class StepBuffers:
         logit_rows = min(tokens, entries * sampling.rows_per_request)
         slab_rows = min(tokens, SLAB_ROWS) if logit_rows else 0  # A prompt may have logprobs for every token.
         plan = integers(1 + entries, 3)
-        layout = InputBatch(
+        input_batch = InputBatch(
             request_rows=plan[1:, 0],
             planned_lens=plan[1:, 1],
             slot_limits=plan[1:, 2],
@@ -92,9 +92,9 @@ class StepBuffers:
             requests=requests,
             plan=plan,
             draft_budget=plan[0, :1],
-            layout=layout,
+            input_batch=input_batch,
             scratch={scratch: floats(tokens, scratch.width) for scratch in sorted(needs.scratch)},
-            caches=tuple(backend.kv_cache(spec, blocks, block_size, cache_dtype) for spec in needs.caches),
+            kv_caches=tuple(backend.kv_cache(spec, blocks, block_size, cache_dtype) for spec in needs.kv_caches),
             states=tuple(
                 State(floats(state_slots, spec.parts, spec.part_size(capacity.num_drafts)), marks)
                 for spec in needs.states
@@ -116,7 +116,7 @@ class StepBuffers:
         self.backend.upload(self.plan[: len(plan)], plan)
 
     def set_computed(self, row: int, positions: int) -> None:
-        for column in (self.layout.computed, self.state_marks.settled)[: 2 if self.states else 1]:
+        for column in (self.input_batch.computed, self.state_marks.settled)[: 2 if self.states else 1]:
             self.backend.upload(column[row : row + 1], np.array([positions], np.int32))
 
     def copy_state(self, destination: int, source: int) -> None:
@@ -127,7 +127,7 @@ class StepBuffers:
     def logit_rows(self, key: GraphKey) -> int:
         return min(key.tokens, key.requests * self.logit_rows_per_request)
 
-    def layout_for(self, key: GraphKey) -> InputBatch:
+    def input_batch_for(self, key: GraphKey) -> InputBatch:
         logit_rows = self.logit_rows(key)
         lengths = {
             **dict.fromkeys(("request_rows", "planned_lens", "slot_limits"), key.requests),
@@ -135,7 +135,9 @@ class StepBuffers:
             **dict.fromkeys(("token_ids", "positions", "slots"), key.tokens),
             **dict.fromkeys(("logit_tokens", "logit_requests", "logit_positions"), logit_rows),
         }
-        return replace(self.layout, **{name: getattr(self.layout, name)[:size] for name, size in lengths.items()})
+        return replace(
+            self.input_batch, **{name: getattr(self.input_batch, name)[:size] for name, size in lengths.items()}
+        )
 
     def scratch_for(self, key: GraphKey) -> dict[Scratch, Tensor]:
         return {scratch: buffer[: key.tokens] for scratch, buffer in self.scratch.items()}

@@ -105,7 +105,10 @@ class DummyBatch:
         buffers, table = self._buffers, self._buffers.requests.table
         buffers.backend.synchronize()
         rows = self.batch.rows.tolist()
-        tokens, logits = int(buffers.layout.query_starts[len(rows)]), int(buffers.layout.logit_starts[len(rows)])
+        tokens, logits = (
+            int(buffers.input_batch.query_starts[len(rows)]),
+            int(buffers.input_batch.logit_starts[len(rows)]),
+        )
         seen = {f"the buffer {scratch.name}": buffer[:tokens] for scratch, buffer in buffers.scratch.items()}
         seen |= {
             f"KV cache tensor {index}": tensor[self._watched_blocks]
@@ -117,7 +120,7 @@ class DummyBatch:
             "the logprobs": buffers.samples.logprobs[:logits],
             "the likeliest ids": buffers.samples.logprob_ids[:logits],
             "the outcomes": buffers.outcomes[: len(rows)],
-            "the computed lengths": buffers.layout.computed[rows],
+            "the computed lengths": buffers.input_batch.computed[rows],
             "the numbers of drafts": table.num_drafts[rows],
             "the drafts' survival": table.survival[rows],
         }
@@ -155,11 +158,11 @@ class DummyBatch:
         buffers.samples.logprobs[:logit_rows].zero_()
         buffers.samples.logprob_ids[:logit_rows].zero_()
         # What a longer step might have left behind.
-        layout = buffers.layout_for(self._key)
-        for stale in (layout.slots, layout.token_ids, layout.request_rows, buffers.samples.token_ids[:logit_rows]):
+        batch = buffers.input_batch_for(self._key)
+        for stale in (batch.slots, batch.token_ids, batch.request_rows, buffers.samples.token_ids[:logit_rows]):
             stale.zero_()
-        layout.planned_lens.fill_(1)
-        layout.slot_limits.fill_(self._capacity.block_size)
+        batch.planned_lens.fill_(1)
+        batch.slot_limits.fill_(self._capacity.block_size)
 
     def _lengths(self) -> list[int]:
         count = max(1, min(self._key.requests - 1, _MOST_REQUESTS))
@@ -212,7 +215,7 @@ def _noise(*shape: int) -> Tensor:
 
 def _cache_tensors(buffers: StepBuffers) -> list[tuple[Tensor, int]]:
     """The keys and values of every KV cache, each with its tokens an entry."""
-    caches = buffers.caches
+    caches = buffers.kv_caches
     return [(part, cache.tokens_per_entry) for cache in caches for part in (cache.keys, cache.values) if part.numel()]
 
 

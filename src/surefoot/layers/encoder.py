@@ -56,7 +56,7 @@ class EncoderBuffers:
             logit_positions=none,
             live_logits=none,
         )
-        caches = [self._backend.kv_cache(spec, blocks, _BLOCK_SIZE, self._dtype) for spec in needs.caches]
+        caches = [self._backend.kv_cache(spec, blocks, _BLOCK_SIZE, self._dtype) for spec in needs.kv_caches]
         self.bytes += sum(cache.keys.nbytes + cache.values.nbytes for cache in caches)
         views = [KVCacheView(cache, order[None, :blocks], batch) for cache in caches]
         scratch = {scratch: self.zeros(rows, scratch.width) for scratch in needs.scratch}

@@ -96,7 +96,7 @@ class Linear:
     def __call__(self, inputs: Tensor, step: Step, out: Tensor | None = None) -> Tensor:
         out = step.scratch[self._out] if out is None else out
         step.ops.linear(inputs, self.weight, self.bias, out, step.live)
-        if step.adapted:
+        if step.lora_rows:
             for site, columns in zip(self._sites, out.split_with_sizes(self.widths, 1), strict=True):
                 site(inputs[:, None], None, columns[:, None], step)
         return out

@@ -60,7 +60,7 @@ class DeltaRule:
         recalled = self._gather.own(step.scratch[self._recalled])
         gates = DeltaGates(betas, decays, self.dt_bias, self.decay_rates, self._config.gate_lower_bound)
         step.ops.gated_delta_rule(
-            qkv, gates, self._config.key_head_dim, step.states[self._matrices], step.layout, recalled
+            qkv, gates, self._config.key_head_dim, step.states[self._matrices], step.batch, recalled
         )
         self.norm(recalled, step)
         step.ops.gate(recalled, output_gates, silu, step.live)

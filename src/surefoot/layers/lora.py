@@ -38,8 +38,8 @@ class _Site(LoRASite):
         self.stack = stack
 
     def __call__(self, inputs: Tensor | None, chosen: Tensor | None, out: Tensor, rows: Rows | Step) -> None:
-        if rows.adapted:
-            rows.ops.lora(inputs, self.stack, rows.adapted, chosen, out, rows.live)
+        if rows.lora_rows:
+            rows.ops.lora(inputs, self.stack, rows.lora_rows, chosen, out, rows.live)
 
 
 class LoRABank:

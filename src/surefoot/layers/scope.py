@@ -89,9 +89,9 @@ class Scope:
         return scratch
 
     def cache(self, spec: KVCacheSpec) -> int:
-        """Returns the cache's index in `Step.caches`."""
-        self.needs.caches.append(spec)
-        return len(self.needs.caches) - 1
+        """Returns the cache's index in `Step.kv_caches`."""
+        self.needs.kv_caches.append(spec)
+        return len(self.needs.kv_caches) - 1
 
     def state(self, spec: StateSpec) -> int:
         """Returns the state's index in `Step.states`."""

@@ -18,5 +18,5 @@ class ShortConvolution:
     def __call__(self, inputs: Tensor, step: Step, out: Tensor | None = None) -> Tensor:
         """By default the result is in scratch that every convolution of this width shares. It cannot be `inputs`."""
         out = step.scratch[self._convolved] if out is None else out
-        step.ops.causal_conv1d(inputs, self.weight, self._silu, step.states[self._recent_inputs], step.layout, out)
+        step.ops.causal_conv1d(inputs, self.weight, self._silu, step.states[self._recent_inputs], step.batch, out)
         return out

@@ -21,7 +21,7 @@ class Rows:
     ops: Ops
     live: Tensor
     breakable: Breakable
-    adapted: LoRARows | None = None
+    lora_rows: LoRARows | None = None
 
 
 class KVCacheView(NamedTuple):
@@ -35,16 +35,16 @@ class KVCacheView(NamedTuple):
 @dataclass(frozen=True)
 class Step:
     ops: Ops
-    layout: InputBatch
+    batch: InputBatch
     kv_caches: Sequence[KVCacheView]
     scratch: Mapping[Scratch, Tensor]  # Each is [tokens, width].
     breakable: Breakable
     states: Sequence[State] = ()
-    adapted: LoRARows | None = None  # None under a key without LoRAs.
+    lora_rows: LoRARows | None = None  # None under a key without LoRAs.
 
     @property
     def live(self) -> Tensor:
-        return self.layout.live_tokens
+        return self.batch.live_tokens
 
 
 Sublayer = Callable[[Tensor, Step], Tensor]

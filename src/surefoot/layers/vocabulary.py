@@ -64,7 +64,7 @@ class Embedding:
             self._offered = scope.scratch("offered embeddings", scope.ranks.size * width)
 
     def __call__(self, out: Tensor, step: Step) -> None:
-        token_ids = step.layout.token_ids
+        token_ids = step.batch.token_ids
         if self._ranks.size == 1:
             step.ops.embed(token_ids, self.vocabulary.weight, out, step.live)
         else:

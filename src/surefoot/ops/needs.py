@@ -37,7 +37,7 @@ class Scratch(NamedTuple):
 @dataclass
 class Needs:
     scratch: set[Scratch] = field(default_factory=set)
-    caches: list[KVCacheSpec] = field(default_factory=list)
+    kv_caches: list[KVCacheSpec] = field(default_factory=list)
     states: list[StateSpec] = field(default_factory=list)
     supports: set[CaptureSupport] = field(default_factory=set)
     rope_bytes: int = 0  # Taken already. They grow with the context, so the count of the weights leaves them out.

@@ -19,55 +19,6 @@ from surefoot.ops.needs import Breakable, Scratch
 _TOKEN_REQUESTS = Scratch("token requests", 1)
 
 
-def build_step(buffers: StepBuffers, batch: InputBatch, key: GraphKey, breakable: Breakable) -> Step:
-    """What the layers get. Every KV cache is in the full-attention group, so all have its block table and slots."""
-    block_table = buffers.requests.table.block_table
-    kv_caches = [KVCacheView(cache, block_table, batch) for cache in buffers.caches]
-    return Step(buffers.backend.ops, batch, kv_caches, buffers.scratch_for(key), breakable, buffers.states)
-
-
-@dataclass(frozen=True)
-class _Stages:
-    model: Decoder
-    is_target: bool
-
-    def program(self, buffers: StepBuffers, shapes: StepShapes) -> Program:
-        return Program(buffers, (self.forward, self.sample), shapes, min(self.model.needs.supports), self.is_target)
-
-    def forward(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
-        ops, table, layout = buffers.backend.ops, buffers.requests.table, buffers.layout_for(key)
-        ops.prepare_inputs(table, layout, buffers.capacity.block_size, SLAB_ROWS, self.is_target)
-        if buffers.states:
-            # A drafter that could not draft from a request's newest token is given that token again.
-            ops.mark_state(table, layout, buffers.state_marks, int(not self.is_target))
-        step = build_step(buffers, layout, key, breakable)
-        if key.loras:
-            ops.token_requests(layout, requests := step.scratch[_TOKEN_REQUESTS].view(torch.int32)[:, 0])
-            step = replace(step, adapted=LoRARows(requests, buffers.requests.lora_slots))
-        embeddings = self.model.embed(step)
-        for encoder in self.model.encoders.values():
-            encoder.merge_embeddings(embeddings, buffers.requests.audio_ends, step)
-        self.model.forward(embeddings, step)
-
-    def sample(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
-        ops, table, layout = buffers.backend.ops, buffers.requests.table, buffers.layout_for(key)
-        options = table if self.is_target else buffers.requests.drafting_table
-        logit_rows = buffers.logit_rows(key)
-        for slab, first in enumerate(range(0, logit_rows, SLAB_ROWS)):
-            size = min(SLAB_ROWS, logit_rows - first)
-            rows, live = slice(first, first + size), layout.live_logits[slab : slab + 1]
-            hidden, logits = buffers.slab_hidden[:size], buffers.slab_logits[:size]
-            ops.gather(buffers.scratch[self.model.output], layout.logit_tokens[rows], hidden, live)
-            requests, positions = layout.logit_requests[rows], layout.logit_positions[rows]
-            adapted = LoRARows(requests, buffers.requests.lora_slots) if key.loras else None
-            self.model.lm_head(hidden, logits, Rows(ops, live, breakable, adapted))
-            ops.sample(logits, options, requests, positions, buffers.samples[rows], live)
-        if self.is_target:
-            ops.accept(table, layout, buffers.samples.token_ids, buffers.outcomes[: key.requests])
-        else:
-            ops.append_draft(table, layout, buffers.samples.token_ids)
-
-
 def target_program(model: Decoder, backend: Backend, capacity: Capacity, max_logprobs: int) -> Program:
     verified = 1 + capacity.num_drafts
     requests = RequestRows(
@@ -88,10 +39,9 @@ def target_program(model: Decoder, backend: Backend, capacity: Capacity, max_log
         spare_decode_lens=shorter,
         max_loras=capacity.max_loras,
     )
-    if capacity.max_loras:
-        model.needs.scratch.add(_TOKEN_REQUESTS)
+    needs = replace(model.needs, scratch=model.needs.scratch | {_TOKEN_REQUESTS}) if capacity.max_loras else model.needs
     sampling = SamplingNeeds(verified, model.config.hidden_size, 1 + max_logprobs)
-    buffers = StepBuffers.allocate(backend, capacity, shapes, requests, model.needs, sampling, model.dtype)
+    buffers = StepBuffers.allocate(backend, capacity, shapes, requests, needs, sampling, model.dtype)
     return _Stages(model, is_target=True).program(buffers, shapes)
 
 
@@ -102,3 +52,52 @@ def draft_model_program(model: Decoder, target: StepBuffers, shapes: StepShapes)
         target.backend, target.capacity, shapes, target.requests, model.needs, sampling, model.dtype
     )
     return _Stages(model, is_target=False).program(buffers, shapes)
+
+
+def build_step(buffers: StepBuffers, batch: InputBatch, key: GraphKey, breakable: Breakable) -> Step:
+    """What the layers get. Every KV cache is in the full-attention group, so all have its block table and slots."""
+    block_table = buffers.requests.table.block_table
+    kv_caches = [KVCacheView(cache, block_table, batch) for cache in buffers.kv_caches]
+    return Step(buffers.backend.ops, batch, kv_caches, buffers.scratch_for(key), breakable, buffers.states)
+
+
+@dataclass(frozen=True)
+class _Stages:
+    model: Decoder
+    is_target: bool
+
+    def program(self, buffers: StepBuffers, shapes: StepShapes) -> Program:
+        return Program(buffers, (self.forward, self.sample), shapes, min(self.model.needs.supports), self.is_target)
+
+    def forward(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
+        ops, table, batch = buffers.backend.ops, buffers.requests.table, buffers.input_batch_for(key)
+        ops.prepare_inputs(table, batch, buffers.capacity.block_size, SLAB_ROWS, self.is_target)
+        if buffers.states:
+            # A drafter that could not draft from a request's newest token is given that token again.
+            ops.mark_state(table, batch, buffers.state_marks, int(not self.is_target))
+        step = build_step(buffers, batch, key, breakable)
+        if key.loras:
+            ops.token_requests(batch, requests := step.scratch[_TOKEN_REQUESTS].view(torch.int32)[:, 0])
+            step = replace(step, lora_rows=LoRARows(requests, buffers.requests.lora_slots))
+        embeddings = self.model.embed(step)
+        for encoder in self.model.encoders.values():
+            encoder.merge_embeddings(embeddings, buffers.requests.feature_ends, step)
+        self.model.forward(embeddings, step)
+
+    def sample(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
+        ops, table, batch = buffers.backend.ops, buffers.requests.table, buffers.input_batch_for(key)
+        options = table if self.is_target else buffers.requests.drafting_table
+        logit_rows = buffers.logit_rows(key)
+        for slab, first in enumerate(range(0, logit_rows, SLAB_ROWS)):
+            size = min(SLAB_ROWS, logit_rows - first)
+            rows, live = slice(first, first + size), batch.live_logits[slab : slab + 1]
+            hidden, logits = buffers.slab_hidden[:size], buffers.slab_logits[:size]
+            ops.gather(buffers.scratch[self.model.output], batch.logit_tokens[rows], hidden, live)
+            requests, positions = batch.logit_requests[rows], batch.logit_positions[rows]
+            lora_rows = LoRARows(requests, buffers.requests.lora_slots) if key.loras else None
+            self.model.lm_head(hidden, logits, Rows(ops, live, breakable, lora_rows))
+            ops.sample(logits, options, requests, positions, buffers.samples[rows], live)
+        if self.is_target:
+            ops.accept(table, batch, buffers.samples.token_ids, buffers.outcomes[: key.requests])
+        else:
+            ops.append_draft(table, batch, buffers.samples.token_ids)

@@ -105,7 +105,7 @@ class ModelRunner:
             prompt_logprobs = PendingPromptLogprobs(self._prompt_logprobs.launch(spans), shapes)
         if self._aux_hidden_states:
             aux_hidden_states = self.backend.download(
-                [buffers.layout.query_starts, buffers.scratch[self._aux_hidden_states][: key.tokens]]
+                [buffers.input_batch.query_starts, buffers.scratch[self._aux_hidden_states][: key.tokens]]
             )
         num_logprobs = [self._num_logprobs[row] for row in batch.rows.tolist()]
         samples = buffers.samples[: buffers.logit_rows(key)]

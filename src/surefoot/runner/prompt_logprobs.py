@@ -48,11 +48,11 @@ class PromptLogprobsRunner:
         backend.upload(self._inputs, inputs)
         (tokens, requests, positions), live = self._inputs[:3], self._inputs[3, :1]
         backend.ops.gather(buffers.scratch[self._model.output], tokens, buffers.slab_hidden, live)
-        adapted = LoRARows(requests, buffers.requests.lora_slots) if buffers.capacity.max_loras else None
-        slab = Rows(backend.ops, live, queued_on(backend), adapted)
+        lora_rows = LoRARows(requests, buffers.requests.lora_slots) if buffers.capacity.max_loras else None
+        slab = Rows(backend.ops, live, queued_on(backend), lora_rows)
         self._model.lm_head(buffers.slab_hidden, buffers.slab_logits, slab)
         backend.ops.sample(
-            buffers.slab_logits, buffers.requests.scoring_table, requests, positions, self._samples, live
+            buffers.slab_logits, buffers.requests.prompt_logprobs_table, requests, positions, self._samples, live
         )
         samples = self._samples[: len(rows)]
         return backend.download([samples.token_ids, samples.logprobs, samples.logprob_ids])

@@ -69,7 +69,7 @@ class Request:
             max_len=self.max_len,
             seed=self.seed,
             lora=lora_slot,
-            audio_end=self.mm_features[-1].positions.stop if self.mm_features else 0,
+            feature_end=self.mm_features[-1].positions.stop if self.mm_features else 0,
             top_k=min(params.top_k, vocab_size),
             num_logprobs=-1 if params.logprobs is None else params.logprobs,
             num_prompt_logprobs=-1 if params.prompt_logprobs is None else params.prompt_logprobs,

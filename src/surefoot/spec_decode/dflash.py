@@ -131,21 +131,21 @@ def dflash_program(
 
     def draft(buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
         ops, table = backend.ops, requests.table
-        context = build_step(buffers, target.buffers.layout_for(key), key, breakable)
+        context = build_step(buffers, target.buffers.input_batch_for(key), key, breakable)
         model.write_context(target.buffers.scratch[aux_hidden_states][: key.tokens], context)
 
         draft_key = GraphKey(key.requests * draft_block_size, key.requests, draft_block_size)
-        step = build_step(buffers, buffers.layout_for(draft_key), draft_key, breakable)
+        step = build_step(buffers, buffers.input_batch_for(draft_key), draft_key, breakable)
         draft_blocks = replace(
             own.layout,
             cursors=own.layout.cursors[: key.requests],
             draft_rows=own.layout.draft_rows[: key.requests * capacity.num_drafts],
         )
         mask_token = model.config.mask_token_id
-        ops.prepare_draft_blocks(table, step.layout, draft_blocks, capacity.block_size, mask_token, own.slab_blocks)
+        ops.prepare_draft_blocks(table, step.batch, draft_blocks, capacity.block_size, mask_token, own.slab_blocks)
         sampler.sample(model.forward(step), draft_blocks, breakable)
         if splits_budget:
-            ops.share_drafts(table, step.layout.request_rows, buffers.draft_budget)
+            ops.share_drafts(table, step.batch.request_rows, buffers.draft_budget)
 
     shapes = replace(target.shapes, live_lens=range(draft_block_size, draft_block_size + 1), max_loras=0)
     rows = replace(

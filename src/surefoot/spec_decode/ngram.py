@@ -35,7 +35,7 @@ class NgramSpec(DrafterSpec):
         return DrafterTraits(may_draft_fewer=True)
 
     def _look_up(self, buffers: StepBuffers, key: GraphKey, _: Breakable) -> None:
-        rows = buffers.layout.request_rows[: key.requests]
+        rows = buffers.input_batch.request_rows[: key.requests]
         lengths = (self.config.prompt_lookup_min, self.config.prompt_lookup_max, self.num_drafts)
         buffers.backend.ops.ngram(buffers.requests.table, rows, *lengths)
 

@@ -19,5 +19,5 @@ def launches():
     target.stages[0](target.buffers, MANY, run_in_place)
     embedding = [launch for launch in device.launches if launch.kernel.__name__ == "merge_mm_embeddings"]
     device.launches.clear()
-    EncoderRunner(model.encoders["audio"], device).attach(target.buffers.caches)
+    EncoderRunner(model.encoders["audio"], device).attach(target.buffers.kv_caches)
     return embedding + [launch for launch in device.launches if "gemm" not in launch.kernel.__name__]

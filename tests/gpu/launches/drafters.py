@@ -43,14 +43,14 @@ def launches():
             stage(target.buffers, key, run_in_place)
     drafter.stages[0](drafter.buffers, FEW, run_in_place)
 
-    ops, table, layout, logits = (
+    ops, table, batch, logits = (
         device.ops,
         target.buffers.requests.table,
-        target.buffers.layout,
+        target.buffers.input_batch,
         target.buffers.slab_logits,
     )
-    ops.append_draft(table, layout, target.buffers.samples.token_ids)
-    ops.ngram(table, layout.request_rows, 3, 8, DRAFTS)
-    ops.share_drafts(table, layout.request_rows, layout.live_tokens)
-    ops.scatter_logits(logits[:, :32000], device.zeros((32000,), torch.int32), logits, layout.live_tokens)
+    ops.append_draft(table, batch, target.buffers.samples.token_ids)
+    ops.ngram(table, batch.request_rows, 3, 8, DRAFTS)
+    ops.share_drafts(table, batch.request_rows, batch.live_tokens)
+    ops.scatter_logits(logits[:, :32000], device.zeros((32000,), torch.int32), logits, batch.live_tokens)
     return device.launches

@@ -38,7 +38,7 @@ class Compressor:
         compressed_kv = CompressedKV(cache, block_table)
         inputs, recent = self.projection(hidden, step), step.states[self._recent]
         step.ops.compress_kv(inputs, recent, self.pooling, compressed_kv, batch)
-        step.ops.cache_window(inputs, recent, step.layout)
+        step.ops.cache_window(inputs, recent, step.batch)
         return compressed_kv
 
 
@@ -58,10 +58,10 @@ class Indexer:
     def __call__(self, hidden: Tensor, query_latents: Tensor, step: Step) -> Tensor:
         """The scores' positive factors are left out, as they do not change their order."""
         queries = torch.unflatten(self.q_b_proj(query_latents, step), 1, (self._heads, -1))
-        step.ops.rotate_pairs(queries[..., -self._rope_table.shape[1] :], self._rope_table, False, step.layout)
+        step.ops.rotate_pairs(queries[..., -self._rope_table.shape[1] :], self._rope_table, False, step.batch)
         picks = step.scratch[self._picks].view(torch.int32)
         weights, compressed_kv = self.weights_proj(hidden, step), self.compressor(hidden, step)
-        step.ops.indexer_topk(queries, weights, compressed_kv, step.layout, picks)
+        step.ops.indexer_topk(queries, weights, compressed_kv, step.batch, picks)
         return picks
 
 
@@ -115,10 +115,10 @@ class SparseAttention:
         scale = config.head_dim**-0.5
         step.breakable(
             "attention",
-            lambda: self._kernel(queries, window, compressed_kv, picks, self.sinks, scale, step.layout, attended),
+            lambda: self._kernel(queries, window, compressed_kv, picks, self.sinks, scale, step.batch, attended),
         )
         if self.causal:
-            step.ops.cache_window(entries, window.recent, step.layout)
+            step.ops.cache_window(entries, window.recent, step.batch)
         self._rotate(attended, step, backwards=True)
         return self._project(step.scratch[self._attended], step)
 
@@ -131,7 +131,7 @@ class SparseAttention:
         return torch.unflatten(rows, 1, (-1, self._config.head_dim))
 
     def _rotate(self, heads: Tensor, step: Step, backwards: bool = False) -> None:
-        step.ops.rotate_pairs(heads[..., -self._rope_table.shape[1] :], self._rope_table, backwards, step.layout)
+        step.ops.rotate_pairs(heads[..., -self._rope_table.shape[1] :], self._rope_table, backwards, step.batch)
 
     def _project(self, attended: Tensor, step: Step) -> Tensor:
         whole, each = step.scratch[self._by_group], (len(self._groups), -1)
@@ -146,7 +146,7 @@ class SparseContextAttention(SparseAttention):
     causal = False
 
     def write_context(self, features: Tensor, step: Step) -> None:
-        step.ops.cache_window(self._entries(features, step), step.states[self._recent], step.layout)
+        step.ops.cache_window(self._entries(features, step), step.states[self._recent], step.batch)
 
 
 def _shard_groups(scope: Scope, groups: int) -> Shard:

@@ -70,7 +70,7 @@ class HashRouter(Router):
         self.table = scope.constant(table.contiguous(), torch.int32).view(torch.float32)
 
     def __call__(self, hidden: Tensor, step: Step) -> Choice:
-        step.ops.gather(self.table, step.layout.token_ids, step.scratch[self._ids], step.live)
+        step.ops.gather(self.table, step.batch.token_ids, step.scratch[self._ids], step.live)
         return super().__call__(hidden, step)
 
 
