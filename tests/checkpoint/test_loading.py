@@ -59,7 +59,7 @@ def load(model, backend, rank=0, size=1):
             pass
 
     source = ModelSource(Checkpoint.open(str(model)), "auto")
-    ranks = type("Rank", (Ranks,), {"rank": rank, "size": size})()
+    ranks = type("Rank", (Ranks,), {"tp_rank": rank, "size": size})()
     source.weight_bytes  # noqa: B018  Whatever is imported on first use is imported now.
     return source, bytes_read(lambda: source.load(Placement(backend, ranks, 8), "torch")) - bytes_read(only_open)
 

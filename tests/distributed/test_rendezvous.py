@@ -38,7 +38,7 @@ class Nodes:
     def joined(self, *starts):
         groups = [start.result() for start in starts]
         self._stack.callback(groups[0].close)
-        assert list(self.pool.map(lambda group: group.exchange(group.rank), groups)) == [
+        assert list(self.pool.map(lambda group: group.exchange(group.tp_rank), groups)) == [
             list(range(len(groups)))
         ] * len(groups)
         return groups

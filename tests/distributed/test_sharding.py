@@ -9,7 +9,7 @@ from surefoot.distributed.sharding import Ranks
 
 
 def ranks_of(size):
-    return [type("Rank", (Ranks,), {"rank": rank, "size": size})() for rank in range(size)]
+    return [type("Rank", (Ranks,), {"tp_rank": rank, "size": size})() for rank in range(size)]
 
 
 @pytest.mark.parametrize("size", range(1, 10))

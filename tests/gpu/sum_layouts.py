@@ -57,7 +57,7 @@ _REDUCE = re.compile(
 
 class LastRank(Ranks):
     def __init__(self, size):
-        self.rank, self.size = size - 1, size
+        self.tp_rank, self.size = size - 1, size
 
     def all_gather(self, *_):
         pass

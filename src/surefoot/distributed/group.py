@@ -43,7 +43,7 @@ class RankGroup(Ranks):
         on_lost: Callable[[EngineError], None],
     ) -> None:
         """Rank 0 has the `listener`. `on_lost` is called from another thread."""
-        self.rank, self.size, self.local_size = setup.tp_rank, setup.size, setup.local_size
+        self.tp_rank, self.size, self.local_size = setup.tp_rank, setup.size, setup.local_size
         self.report: Callable[[], Any] = dict  # A worker's, for each heartbeat. Its runner comes later.
         self.closed = False  # By rank 0, in good order.
         # NCCL's. Rank 0 puts in it the random id without which nobody can join, and the heartbeat copies that.
@@ -55,7 +55,7 @@ class RankGroup(Ranks):
         self._device = device
         self._host_gather: ShmAllGather | TcpAllGather | None = None
         if setup.shm_descriptors:
-            self._host_gather = ShmAllGather(setup.shm_descriptors, self.rank)
+            self._host_gather = ShmAllGather(setup.shm_descriptors, self.tp_rank)
         self._nccl: Any = None
         self.support = CaptureSupport(Support.NEVER if self._on_host else Support.ALWAYS, "the ranks' all-gather")
         self._cause: str | None = None
@@ -73,10 +73,10 @@ class RankGroup(Ranks):
             with self._noticing_loss():
                 self._control = self._keep(rendezvous.connect_to_driver(Purpose.CONTROL))
                 if not self._on_host:
-                    self._nccl = vars(dist)["ProcessGroupNCCL"](self.store, self.rank, self.size)  # RCCL's name too.
+                    self._nccl = vars(dist)["ProcessGroupNCCL"](self.store, self.tp_rank, self.size)  # RCCL's name too.
                 elif not self._host_gather:
                     self._host_gather = TcpAllGather(
-                        self._keep(rendezvous.connect_to_all(self._control, self.exchange)), self.rank
+                        self._keep(rendezvous.connect_to_all(self._control, self.exchange)), self.tp_rank
                     )
         except BaseException as error:
             self.announce_failure(str(error))
@@ -98,7 +98,7 @@ class RankGroup(Ranks):
 
     def exchange(self, value: Any) -> list[Any]:
         with self._noticing_loss():
-            if self.rank:
+            if self.tp_rank:
                 _send_json(self._control[0], value)
                 return list(_receive_json(self._control[0]))
             values = [json.loads(json.dumps(value)), *map(_receive_json, self._control.values())]
@@ -127,7 +127,7 @@ class RankGroup(Ranks):
 
     def announce_failure(self, message: str) -> None:
         """Returns once the others have been told."""
-        self.abort(f"rank {self.rank}: {message}")
+        self.abort(f"rank {self.tp_rank}: {message}")
         self._ended.wait(_CAUSE_SECONDS)
 
     def close(self) -> None:
@@ -154,7 +154,7 @@ class RankGroup(Ranks):
 
     def _labelled(self, report: dict[str, Any]) -> dict[str, Any]:
         seconds = self._collective_seconds if self._on_host else None
-        return {"rank": self.rank, **report, "collective_seconds": seconds}
+        return {"rank": self.tp_rank, **report, "collective_seconds": seconds}
 
     def _keep(self, links: Links) -> Links:
         self._links += links.values()
@@ -165,7 +165,7 @@ class RankGroup(Ranks):
             with socket_of(link) as own:
                 own.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _HEARTBEAT_TIMEOUT_SECONDS, 0))
         try:
-            self._answer_pings(links[0]) if self.rank else self._ping_workers(links)
+            self._answer_pings(links[0]) if self.tp_rank else self._ping_workers(links)
         except (OSError, EOFError):
             if not self.closed:
                 self.abort(self._cause_of_loss())

@@ -15,22 +15,22 @@ class Shard(NamedTuple):
     """A width cut into a range for each rank."""
 
     bounds: tuple[int, ...]
-    rank: int
+    tp_rank: int
 
     @property
     def own(self) -> slice:
-        return slice(self.bounds[self.rank], self.bounds[self.rank + 1])
+        return slice(self.bounds[self.tp_rank], self.bounds[self.tp_rank + 1])
 
     @property
     def size(self) -> int:
-        return self.bounds[self.rank + 1] - self.bounds[self.rank]
+        return self.bounds[self.tp_rank + 1] - self.bounds[self.tp_rank]
 
     @property
     def total(self) -> int:
         return self.bounds[-1]
 
     def times(self, factor: int) -> "Shard":
-        return Shard(tuple(bound * factor for bound in self.bounds), self.rank)
+        return Shard(tuple(bound * factor for bound in self.bounds), self.tp_rank)
 
 
 class HeadShard(NamedTuple):
@@ -44,7 +44,7 @@ class HeadShard(NamedTuple):
 class Ranks:
     """One process alone. `RankGroup` is several."""
 
-    rank = 0
+    tp_rank = 0
     size = 1
     local_size = 1  # The ranks of each node.
     support: CaptureSupport | None = None  # Of the all-gather.
@@ -61,17 +61,17 @@ class Ranks:
         if width < self.size:
             raise ConfigError(f"A layer of {width} outputs cannot be cut among {self.size} ranks. Use fewer.")
         unit = _ALIGNMENT if width >= _ALIGNMENT * self.size else 1
-        return Shard(tuple(min(width, unit * bound) for bound in _cuts(-(-width // unit), self.size)), self.rank)
+        return Shard(tuple(min(width, unit * bound) for bound in _cuts(-(-width // unit), self.size)), self.tp_rank)
 
     def shard_heads(self, heads: int, key_heads: int) -> HeadShard:
         """A rank gets whole key heads with all their heads or, where those are too few, a part of one's."""
         self.require_heads(heads, self.size)
         group = heads // key_heads
         if key_heads >= self.size:
-            shard = Shard(_cuts(key_heads, self.size), self.rank).times(group)
+            shard = Shard(_cuts(key_heads, self.size), self.tp_rank).times(group)
         else:
             sizes = [size for ranks in _sizes(self.size, key_heads) for size in _sizes(group, ranks)]
-            shard = Shard((0, *accumulate(sizes)), self.rank)
+            shard = Shard((0, *accumulate(sizes)), self.tp_rank)
         return HeadShard(shard, slice(shard.own.start // group, -(-shard.own.stop // group)))
 
     def all_gather(self, own: Tensor, whole: Tensor, shard: Shard, live: Tensor) -> None:

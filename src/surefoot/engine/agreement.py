@@ -71,7 +71,7 @@ def _first_differing(ranks: Ranks, source: WeightSource) -> str | None:
     if not_everywhere := set.union(*names) - set.intersection(*names):
         return min(not_everywhere)
     elsewhere = sorted(set.union(*pieces).difference(*pieces[: ranks.local_size]))
-    own = elsewhere[ranks.rank :: ranks.local_size] if ranks.rank < ranks.local_size else []
+    own = elsewhere[ranks.tp_rank :: ranks.local_size] if ranks.tp_rank < ranks.local_size else []
     return next(filter(None, ranks.exchange(source.first_differing(own))), None)
 
 

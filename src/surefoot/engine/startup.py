@@ -31,7 +31,7 @@ from surefoot.runner.model_runner import ModelRunner
 from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
 from surefoot.scheduler.drafting import Drafting
 from surefoot.spec_decode.costs import RowCurve, StepCosts
-from surefoot.spec_decode.drafter import DrafterModel, DrafterSpec, Target
+from surefoot.spec_decode.drafter import PICK_ANOTHER, DrafterSpec, LoadedModel, Target
 from surefoot.spec_decode.policy import DraftPolicy
 from surefoot.spec_decode.registry import open_drafter
 from surefoot.tokenizer.tokenizer import Tokenizer
@@ -114,7 +114,7 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
     aux_hidden_states = model.capture_aux_hidden_states(aux_layers) if aux_layers else None
 
     # Size the KV cache from the memory that they leave.
-    models: list[DrafterModel] = [model, draft_model] if draft_model else [model]
+    models: list[LoadedModel] = [model, draft_model] if draft_model else [model]
     audio = _audio_encoders(models)
     encoders = {name: EncoderRunner(encoder, backend) for name, encoder in audio.items()}
     spare = spare_bytes() - (bank.total_bytes if bank else 0) - sum(each.needs.rope_bytes for each in models)
@@ -140,7 +140,7 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
     return Parts(
         runner=Driver(runner, ranks) if isinstance(ranks, DriverGroup) else runner,
         ranks=ranks,
-        drafting=_drafting(runner, model, drafter) if drafter and ranks.rank == 0 else None,
+        drafting=_drafting(runner, model, drafter) if drafter and ranks.tp_rank == 0 else None,
         loras=LoRAReader(target, bank),
         tokenizer=tokenizer,
         audio=audio["target"].config if audio else None,
@@ -152,16 +152,13 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
     )
 
 
-def _audio_encoders(models: Sequence[DrafterModel]) -> dict[str, AudioEncoder]:
+def _audio_encoders(models: Sequence[LoadedModel]) -> dict[str, AudioEncoder]:
     """A draft model with an encoder gets the audio too. One without drafts from the text around it."""
     named = zip(("target", "drafter"), models, strict=False)
     found = {name: model.encoders.get("audio") for name, model in named if isinstance(model, Decoder)}
     encoders = {name: encoder for name, encoder in found.items() if isinstance(encoder, AudioEncoder)}
     if len({encoder.config.interface for encoder in encoders.values()}) > 1:
-        raise ConfigError(
-            "The drafter and the target cut audio into tokens in different ways. "
-            "Pick a drafter made for this target, or use the ngram method."
-        )
+        raise ConfigError(f"The drafter and the target cut audio into tokens in different ways. {PICK_ANOTHER}")
     return encoders if "target" in encoders else {}
 
 

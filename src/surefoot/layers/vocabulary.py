@@ -58,7 +58,7 @@ class Embedding:
         self._site = scope.lora_site([vocabulary.part.name], (width, size), (width, size))
         self._ranks = scope.ranks
         if scope.ranks.size > 1:
-            self._gather = Gather(scope, Shard(tuple(range(scope.ranks.size + 1)), scope.ranks.rank).times(width))
+            self._gather = Gather(scope, Shard(tuple(range(scope.ranks.size + 1)), scope.ranks.tp_rank).times(width))
             self._ends = torch.tensor(vocabulary.gather.shard.bounds[1:-1], device=scope.backend.device).int()
             self._own_ids = scope.scratch("own token ids", 1)
             self._offered = scope.scratch("offered embeddings", scope.ranks.size * width)

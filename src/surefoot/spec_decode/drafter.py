@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import torch
-
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.speculative import MAX_DRAFTS, SpeculativeConfig
 from surefoot.errors import ConfigError
@@ -30,11 +28,10 @@ class Target(NamedTuple):
     dtype: str  # The option, which may be auto.
 
 
-class DrafterModel(Protocol):
-    """As much as it takes to size a model's KV cache and state."""
+class LoadedModel(Protocol):
+    """A target or a drafter, as far as start-up counts its memory."""
 
     needs: Needs
-    dtype: torch.dtype
 
 
 class CatchUp(NamedTuple):
@@ -72,7 +69,7 @@ class DrafterSpec(ABC):
         """The method that the checkpoint's config names, if it is a drafter of this file's."""
         return None
 
-    def load(self, placement: Placement, target: Decoder) -> DrafterModel | None:
+    def load(self, placement: Placement, target: Decoder) -> LoadedModel | None:
         """No buffers have been allocated yet, so it may ask the target for aux hidden states."""
         return None
 

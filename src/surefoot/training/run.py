@@ -134,8 +134,8 @@ class Run:
             while not self._stopping and ((wanted := _needs_replies(store, seconds)) or writer.busy):
                 if wanted:
                     writer.top_up()
-                for reply, taps in writer.step():
-                    store.add(reply, taps.view(-1, len(self._aux_layers), self._target.config.hidden_size))
+                for reply, hidden_states in writer.step():
+                    store.add(reply, hidden_states.view(-1, len(self._aux_layers), self._target.config.hidden_size))
                     store.seconds = self._clock() - began
                     show(store.seconds, f"{len(store.replies):,} replies, {store.reply_tokens:,} tokens")
                 if store.seconds - saved_at >= SECONDS_PER_SHARD or store.unsaved_bytes >= _SHARD_BYTES:

@@ -57,7 +57,7 @@ class ReplyWriter:
                 self._submit(_Job(number, opening), self._engine.tokenizer.encode(opening), params)
 
     def step(self) -> Iterator[tuple[Reply, Tensor]]:
-        """One step of the engine. Yields the replies that it ended, each with its taps."""
+        """One step of the engine. Yields the replies that it ended, each with its aux hidden states."""
         for update in self._engine.outputs():
             if update.error:
                 raise update.error
