@@ -1,4 +1,4 @@
-"""DeepSeek-V4 against transformers in each layout, and what its windows and summaries add to the promise."""
+"""DeepSeek-V4 against transformers in each layout, and what its windows and compressed KV add to the promise."""
 
 import json
 
@@ -106,7 +106,7 @@ def test_rejected_drafts_and_preemption_leave_nothing_behind():
 
 def test_the_paged_cache_holds_only_summaries():
     with engine_for(tiny_family(ARCHITECTURE), enforce_eager=True, kv_cache_memory_bytes=1 << 14) as engine:
-        # A block has four summaries of 32 and of 16, and room for one of the heavy layer's.
+        # A block has four compressed entries of 32 and of 16, and room for one of the heavy layer's.
         assert engine.runner.capacity.num_blocks == (1 << 14) // (2 * (4 * (32 + 16) + 32))
 
 

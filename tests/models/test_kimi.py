@@ -39,7 +39,7 @@ GROUPS = {"num_experts": 8, "num_expert_group": 4, "topk_group": 2, "num_experts
 OTHERWISE = {"moe_renormalize": False, "first_k_dense_replace": 0}
 VARIANTS = {
     "groups, low rank": (LINEAR, GROUPS | OTHERWISE | {"q_lora_rank": 24, "num_shared_experts": 2}),
-    "two taps, second": (
+    "a kernel of two, second": (
         LINEAR,
         {"linear_attn_config": DELTA | {"short_conv_kernel_size": 2, "kda_layers": [2], "full_attn_layers": [1]}},
     ),
@@ -117,7 +117,7 @@ def test_an_adapter_matches_peft(tmp_path):
 
 
 def test_an_adapter_of_k3_equals_the_merged_weights(tmp_path):
-    """By the released names. The projections that score the streams are never called, so theirs do nothing."""
+    """By the released names. The projections that score the residuals are never called, so theirs do nothing."""
     write_adapter(tmp_path, tiny_family(K3), modules=("_proj", "_mqa", "gate", "w1", "w2", "w3", "lm_head"))
     oracle, factors = PlainKimi(tiny_family(K3)), load_file(tmp_path / "adapter_model.safetensors")
     for name, down in factors.items():

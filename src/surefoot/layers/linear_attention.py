@@ -70,11 +70,8 @@ class DeltaRule:
 class GatedDeltaNet:
     def __init__(self, scope: Scope, config: LinearAttentionConfig, hidden_size: int, epsilon: float) -> None:
         shard = scope.ranks.shard_heads(config.num_value_heads, config.num_key_heads)
-        heads, values, keys = (
-            shard.heads,
-            shard.heads.times(config.value_head_dim),
-            config.num_key_heads * config.key_head_dim,
-        )
+        heads, values = shard.heads, shard.heads.times(config.value_head_dim)
+        keys = config.num_key_heads * config.key_head_dim
         own_values = slice(2 * keys + values.own.start, 2 * keys + values.own.stop)
         ranges = (
             shard.shared_columns(config.key_head_dim),

@@ -10,7 +10,7 @@ from support.families.building import BASE, Tiny, noisy_model, save
 from support.tiny import write_tokenizer
 
 ARCHITECTURE = "DeepseekV4ForCausalLM"
-# The heavy ratio is spelled 128 whatever it is. A group of 24 spans blocks of the cache.
+# The heavy ratio is spelled 128 whatever it is. A group of 24 spans blocks of the KV cache.
 FIELDS = {name: value for name, value in BASE.items() if name != "intermediate_size"} | {
     **{"num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0], "compress_rate_hca": 24, "sliding_window": 8},
     **{"num_key_value_heads": 1, "head_dim": 32, "qk_rope_head_dim": 8, "q_lora_rank": 32},

@@ -49,7 +49,7 @@ def write_tiny_tekken(folder):
 def _write(folder, dtype, released_names=True, **audio):
     text = BASE | {"head_dim": 16, "bos_token_id": 1, "eos_token_id": 2}
     model = noisy_model(VOXTRAL, {"text_config": text, "audio_config": _ENCODER | audio, "audio_token_id": 24})
-    with torch.no_grad():  # Their noise was scaled for their taps alone.
+    with torch.no_grad():  # Their noise was scaled for their kernel size alone.
         for convolution in (model.model.audio_tower.conv1, model.model.audio_tower.conv2):
             convolution.weight /= convolution.in_channels**0.5
     model.to(dtype).save_pretrained(folder, save_original_format=released_names)

@@ -68,9 +68,7 @@ def read_deepseek_v4(config: Config) -> DeepseekV4Config:
     if decoder.num_attention_heads % groups:
         raise config.error("o_groups", f"which does not divide the {decoder.num_attention_heads} heads. Fix the file.")
     if mult > MOST_RESIDUALS:
-        raise config.error(
-            "hc_mult", f"but at most {MOST_RESIDUALS} hyper-connections are supported. Use another model."
-        )
+        raise config.error("hc_mult", f"but it must be at most {MOST_RESIDUALS}. Use another model.")
     hashed = config.integer("num_hash_layers", 3, minimum=0)
     usual = ["hash_moe" if index < hashed else "moe" for index in range(decoder.num_hidden_layers)]
     routers = config.layer_kinds("mlp_layer_types", ("hash_moe", "moe"), usual)

@@ -41,7 +41,7 @@ _UNSUPPORTED = {
     "attention_value_scale": (1, "scaled attention values"),
     "is_neox_style": (True, "interleaved RoPE"),
     "use_aux_hidden_state": (True, "no projection of the target's hidden states"),
-    "kv_lora_rank": (0, "latent attention"),
+    "kv_lora_rank": (0, "MLA"),
     "num_experts": (0, "experts"),
     "num_local_experts": (0, "experts"),
     "n_routed_experts": (0, "experts"),
@@ -69,9 +69,7 @@ class BlockDrafterConfig:
     masks: tuple[AttentionMask, ...]  # One for each layer.
     target_hidden_size: int
     num_target_layers: int | None  # None if the config does not say.
-    aux_layers: tuple[
-        int, ...
-    ]  # The hidden states that leave each of these layers of the target; -1 is its embeddings.
+    aux_layers: tuple[int, ...]  # The layers of the target whose outputs it reads; -1 is the embeddings.
     block_size: int  # The rows of the draft block that it was trained on.
     mask_token_id: int
     sample_from_anchor: bool  # Whether a row predicts the next token, rather than the one at its own position.

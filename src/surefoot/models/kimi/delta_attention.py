@@ -15,10 +15,8 @@ class KimiDeltaAttention:
     def __init__(
         self, scope: Scope, config: LinearAttentionConfig, hidden_size: int, epsilon: float, full_rank_gate: bool
     ) -> None:
-        heads, low_rank_dim = (
-            scope.ranks.shard_heads(config.num_value_heads, config.num_key_heads).heads,
-            config.key_head_dim,
-        )
+        heads = scope.ranks.shard_heads(config.num_value_heads, config.num_key_heads).heads
+        low_rank_dim = config.key_head_dim
         columns, forget_gate = heads.times(config.key_head_dim), scope / "forget_gate"
 
         def by_head(name: str) -> Part:
