@@ -1,1 +1,1 @@
-"""The layers that families shard."""
+"""The layers that families share."""
