@@ -21,6 +21,8 @@ NEEDS = {
     "models/test_dflash_config.py": "dflash",
     "spec_decode/test_block_oracles.py": "dflash",
     "training/test_publishing.py": "dflash",
+    "test_docs.py": "markdown_it",
+    "test_examples.py": "fastapi",
 }
 NEED_THE_HUB = ("real", "server", "checkpoint", "tokenizer")
 
