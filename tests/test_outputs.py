@@ -19,7 +19,7 @@ def llm(tiny):
 
 
 def test_logprobs_read_as_a_list_of_dicts():
-    flat = FlatLogprobs(2, chr, unscored=1)
+    flat = FlatLogprobs(2, chr, leading_none=1)
     flat.add(97, [-3.5, -0.5, -1.0], [7, 98, 99])
     flat.add(99, [-1.5, -0.25, -1.5], [2, 98, 99])
     plain = [

@@ -26,13 +26,13 @@ _Entry = TypeVar("_Entry", bound=dict[int, Logprob] | None)
 class FlatLogprobs(Sequence[_Entry]):
     """Reads as a list of dicts, each made on access, and takes 8 bytes a logprob. A slice or a copy is a real list."""
 
-    __slots__ = ("_ids", "_logprobs", "_token_text", "_unscored", "_width")
+    __slots__ = ("_ids", "_leading_none", "_logprobs", "_token_text", "_width")
 
-    def __init__(self, alternatives: int, token_text: Callable[[int], str], unscored: int = 0) -> None:
-        """The first `unscored` entries are None."""
+    def __init__(self, alternatives: int, token_text: Callable[[int], str], leading_none: int = 0) -> None:
+        """The first `leading_none` entries are None."""
         self._width = 1 + alternatives
         self._token_text = token_text
-        self._unscored = unscored
+        self._leading_none = leading_none
         self._logprobs = array("f")  # The sampler's are float32.
         self._ids = array("i")  # For each position: the token, its rank, and the likeliest tokens.
 
@@ -53,14 +53,14 @@ class FlatLogprobs(Sequence[_Entry]):
         self._ids += other._ids
 
     def empty_like(self) -> "FlatLogprobs[_Entry]":
-        return FlatLogprobs(self._width - 1, self._token_text, self._unscored)
+        return FlatLogprobs(self._width - 1, self._token_text, self._leading_none)
 
     def total(self) -> float:
         """Of the tokens' own logprobs."""
         return sum(self._logprobs[:: self._width])
 
     def __len__(self) -> int:
-        return self._unscored + len(self._logprobs) // self._width
+        return self._leading_none + len(self._logprobs) // self._width
 
     @overload
     def __getitem__(self, index: int) -> _Entry: ...
@@ -93,7 +93,7 @@ class FlatLogprobs(Sequence[_Entry]):
         return repr(list(self))
 
     def _entry(self, position: int) -> Any:
-        if (row := position - self._unscored) < 0:
+        if (row := position - self._leading_none) < 0:
             return None
         width = self._width
         token_id, rank, *likeliest = self._ids[row * (width + 1) : (row + 1) * (width + 1)]

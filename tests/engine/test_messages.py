@@ -47,7 +47,10 @@ def test_a_run_with_every_message_encoded_is_the_same(tiny, tmp_path, encode_mes
     schema = StructuredOutputsParams(json={"type": "integer", "title": "é"})
     prompts = [
         *crowd(5),
-        (CYCLE, params(1, n=2, stop="e", top_k=10**30, max_tokens=10**30, seed=2**64 - 1, bad_words=["red"])),
+        (
+            CYCLE,
+            params(1, n=2, stop=["e", "a\ud800"], top_k=10**30, max_tokens=10**30, seed=2**64 - 1, bad_words=["red"]),
+        ),
         ("a", SamplingParams(structured_outputs=schema, seed=-1, allowed_token_ids=range(300))),
         ("b", params(2), write_adapter(tmp_path, tiny)),
     ]
@@ -116,3 +119,14 @@ def test_the_core_drops_an_adapter_with_its_last_request(tiny, tmp_path):
         assert list(engine._loaded_loras) == [states[0].request.lora_id]
         del states
         assert not engine._loaded_loras
+
+
+def test_what_the_core_refuses_takes_no_seed(tiny):
+    plain = ("a", SamplingParams())
+    with engine_for(tiny, enforce_eager=True, seed=3) as engine:
+        client = client_of(engine)
+        refused = states_for(client, [plain, ("a", SamplingParams(bad_words=[" "]))], cache_salt="é\\n")
+        with pytest.raises(RequestError, match="has no token"):
+            client.prepare(refused)
+        seeds = [state.request.choices[0].seed for state in states_for(client, [plain] * 3, cache_salt="é\\n")]
+    assert seeds[:2] == [state.request.choices[0].seed for state in refused] and len(set(seeds)) == 3

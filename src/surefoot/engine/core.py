@@ -229,13 +229,14 @@ class EngineCore:
         for scheduled, outcome in zip(step.scheduled_reqs, outcomes, strict=True):
             if not self._scheduler.is_current(scheduled):
                 continue
+            request = scheduled.running.request
             if outcome.aux_hidden_states is not None:
-                scheduled.running.request.aux_hidden_states.append(outcome.aux_hidden_states)
-            if scheduled.prompt_logprobs:
-                scheduled.running.request.add_prompt_logprobs(scheduled.prompt_logprobs.start, outcome.prompt_logprobs)
+                request.aux_hidden_states.append(outcome.aux_hidden_states)
+            if wanted := scheduled.prompt_logprobs:
+                request.add_prompt_logprobs(wanted.start, outcome.prompt_logprobs)
                 self._counters.prompt_logprob_tokens += len(outcome.prompt_logprobs)
-            if len(outcome.prompt_logprobs) < len(scheduled.prompt_logprobs):
-                outputs.append(self._fail(scheduled.running.request, EngineError(_NOT_FINITE)))
+            if wanted and len(outcome.prompt_logprobs) < len(wanted):
+                outputs.append(self._fail(request, EngineError(_NOT_FINITE)))
             elif scheduled.samples:
                 outputs.append(self._take_tokens(scheduled, outcome))
             else:

@@ -12,8 +12,7 @@ from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.multimodal.inputs import MultiModalFeature
 from surefoot.outputs import FinishReason, PackedLogprobs
 from surefoot.sampling_params import GrammarSource, SamplingParams
-from surefoot.scheduler.drafting import DraftingStats
-from surefoot.scheduler.stats import Counters
+from surefoot.scheduler.stats import Counters, DraftingStats
 from surefoot.spec_decode.acceptance import AcceptanceStats
 
 
@@ -44,7 +43,7 @@ class EngineCoreRequest(msgspec.Struct, frozen=True, kw_only=True):
     id: int
     prompt_token_ids: list[int]
     mm_features: tuple[MultiModalFeature, ...]
-    params: SamplingParams  # The fields below stand for its seed, max_tokens and structured_outputs.
+    params: SamplingParams  # Without seed, max_tokens and structured_outputs, which the fields below replace.
     choices: list[Choice]
     max_tokens: int  # They fit in the context.
     min_tokens: int  # The request's own, or the checkpoint's.
@@ -57,7 +56,7 @@ class EngineCoreRequest(msgspec.Struct, frozen=True, kw_only=True):
 
 class Failure(NamedTuple):
     message: str
-    is_the_requests: bool = False  # Its own rules left it no token.
+    is_request_error: bool = False  # The request's own rules left it no token.
     param: str | None = None
 
     @classmethod
@@ -65,7 +64,7 @@ class Failure(NamedTuple):
         return cls(str(error), True, error.param) if isinstance(error, RequestError) else cls(str(error))
 
     def exception(self) -> EngineError | RequestError:
-        return RequestError(self.message, self.param) if self.is_the_requests else EngineError(self.message)
+        return RequestError(self.message, self.param) if self.is_request_error else EngineError(self.message)
 
 
 class EngineCoreOutput(msgspec.Struct):

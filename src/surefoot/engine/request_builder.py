@@ -68,7 +68,7 @@ class RequestBuilder:
         params, prompt, tokenizer = message.params, message.prompt_token_ids, self._tokenizer
         prompt_logprobs: PromptLogprobs | None = None
         if params.prompt_logprobs is not None:
-            prompt_logprobs = FlatLogprobs(params.prompt_logprobs, tokenizer.token_text, unscored=1)
+            prompt_logprobs = FlatLogprobs(params.prompt_logprobs, tokenizer.token_text, leading_none=1)
         prompt_hashes: list[bytes] = []
         prompt_end = last_spelled(tokenizer, prompt, params.skip_special_tokens)
         for choice in message.choices:

@@ -7,7 +7,8 @@ from typing import Any, Self
 from surefoot.config.options import EngineOptions
 from surefoot.engine.core import EngineCore
 from surefoot.engine.messages import Stats
-from surefoot.frontend.chat import blaming
+from surefoot.errors import RequestError
+from surefoot.frontend.chat import blamed
 from surefoot.frontend.input_processor import InputProcessor
 from surefoot.frontend.lora import LoadedLoRA
 from surefoot.frontend.output_processor import RequestState, Update
@@ -43,8 +44,11 @@ class EngineClient:
         states = list(states)
         if not states:
             return Prepared([], [], None, 0)
-        with blaming(states[0].grammar_field):
+        try:
             choices = self.core.prepare([state.request for state in states])
+        except RequestError as error:
+            self.inputs.return_seeds(states)
+            raise blamed(error, states[0].grammar_field) from None
         matcher = choices[0].matcher
         return Prepared(states, choices, matcher and matcher.group, matcher.group_bytes if matcher else 0)
 

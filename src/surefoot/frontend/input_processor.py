@@ -3,9 +3,11 @@
 import hashlib
 import itertools
 import random
+import re
 import secrets
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,12 +24,14 @@ from surefoot.multimodal.audio.processor import AudioProcessor
 from surefoot.multimodal.inputs import Clip, MultiModalProcessor, Prompt
 from surefoot.sampling_params import PARAM, Default, SamplingParams, checked_copy, grammar_source
 from surefoot.tokenizer.chat import Chat
+from surefoot.tokenizer.chat_format import check_unicode
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 MAX_CACHE_SALT_LENGTH = 1024
 MAX_SEEDED_SALTS = 1024
 
 _check = Checks(RequestError)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _request_ids = itertools.count()
 
 
@@ -51,7 +55,8 @@ class InputProcessor:
         self._media: MultiModalProcessor | None = AudioProcessor(info.audio, info.max_model_len) if info.audio else None
         self._max_logprobs = min(options.max_logprobs, info.vocab_size)
         self._seed = options.seed
-        self._seeds = {"": random.Random(options.seed)}  # By cache salt.
+        self._seeds = {"": random.Random(options.seed)}  # By cache salt, as are the next.
+        self._returned_seeds: dict[str, list[int]] = {}
 
     def sampling_params(self, given: Mapping[str, Any], **fallbacks: Any) -> SamplingParams:
         """What was `given` wins over the checkpoint's defaults, and those over the caller's `fallbacks`."""
@@ -150,7 +155,15 @@ class InputProcessor:
                 priority=priority,
                 cache_salt=cache_salt.encode("unicode_escape").decode(),  # The codec takes no lone surrogate.
             )
-            yield RequestState(request, self._tokenizer.token_text, grammar_field, options.lora)
+            drawn = seed if params.seed is None else None
+            yield RequestState(request, self._tokenizer.token_text, grammar_field, options.lora, drawn)
+
+    def return_seeds(self, refused: Sequence[RequestState]) -> None:
+        """The next requests get them, so that what the core refuses leaves the engine's `seed` where it was."""
+        for state in reversed(refused):
+            salt = state.request.cache_salt.encode().decode("unicode_escape")
+            if state.drawn_seed is not None and self._seed is not None and salt in self._seeds:
+                self._returned_seeds.setdefault(salt, []).append(state.drawn_seed)
 
     def _for_the_core(self, params: SamplingParams) -> SamplingParams:
         """With the checkpoint's defaults filled in, and only plain values that fit in 64 bits."""
@@ -160,6 +173,7 @@ class InputProcessor:
         # They stand for the end of sequence, and would cut a structured reply short.
         if params.stop is None and not (params.ignore_eos or params.structured_outputs):
             plain.stop = defaults.stop_strings
+        plain.stop = [stop for stop in plain.stop or () if not _SURROGATE.search(stop)]  # No reply can hold one.
         plain.top_k, plain.min_tokens = min(params.top_k, self._info.vocab_size), int(params.min_tokens)
         plain.seed = plain.max_tokens = plain.truncate_prompt_tokens = plain.structured_outputs = None
         return plain
@@ -177,6 +191,8 @@ class InputProcessor:
         if cache_salt not in self._seeds:
             key = f"{self._seed} {cache_salt}".encode(errors="surrogatepass")
             self._seeds.setdefault(cache_salt, random.Random(key))
+        with suppress(KeyError, IndexError):
+            return self._returned_seeds[cache_salt].pop()
         return self._seeds[cache_salt].getrandbits(64)
 
     def _check_characters(self, text: str, param: str) -> None:
@@ -206,6 +222,8 @@ class InputProcessor:
     def _check_params(self, params: SamplingParams) -> None:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self._known_ids(name, getattr(params, name) or ())
+        for word in params.bad_words or ():
+            check_unicode(word, "bad_words")
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self._max_logprobs:
                 raise _check.refuse(name, getattr(params, name), f"at most {self._max_logprobs} (see max_logprobs)")

@@ -26,6 +26,7 @@ class RequestState:
     token_text: Callable[[int], str]
     grammar_field: str = PARAM  # The field that asked for its grammar.
     lora: object = None  # The core keeps an adapter for as long as its handle lives.
+    drawn_seed: int | None = None  # If the request gave none.
     prompt_text: str | None = None  # Of a chat, as its template wrote it.
     media_bytes: int = 0  # Of the files in a chat. Only their features are kept.
     layout: Layout = field(default_factory=Layout)
@@ -58,7 +59,9 @@ class RequestState:
             delta.logprobs = FlatLogprobs(self.request.params.logprobs or 0, self.token_text)
             delta.logprobs.add_packed(output.logprobs)
         if output.prompt_logprobs:
-            self.prompt_logprobs = FlatLogprobs(self.request.params.prompt_logprobs or 0, self.token_text, unscored=1)
+            self.prompt_logprobs = FlatLogprobs(
+                self.request.params.prompt_logprobs or 0, self.token_text, leading_none=1
+            )
             self.prompt_logprobs.add_packed(output.prompt_logprobs)
         return Update(self, delta, None, output.aux_hidden_states)
 

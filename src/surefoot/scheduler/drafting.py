@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,19 +10,12 @@ from numpy.typing import NDArray
 from surefoot.graphs.limits import Capacity
 from surefoot.runner.io import LEFT_OUT, DraftOrder, Outcome
 from surefoot.scheduler.request import ScheduledRequest
+from surefoot.scheduler.stats import DraftingStats
 from surefoot.spec_decode.drafter import DrafterTraits
 from surefoot.spec_decode.policy import Backlog, DraftPolicy, Verification
 
 # A draft model that lacks no more than this catches up at the cost of an ordinary pass.
 _SMALL_LAG = 4
-
-
-@dataclass(frozen=True)
-class DraftingStats:
-    adaptive: bool
-    most_drafts: int
-    latest_drafts: int
-    steps_by_drafts: list[int]  # The steps that sampled, by the drafts a request that were ordered after them.
 
 
 class Drafting:

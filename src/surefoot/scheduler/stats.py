@@ -18,3 +18,11 @@ class Counters:
     prompt_logprob_tokens: int = 0
     grammar_masks: int = 0
     late_masks: int = 0  # Times that a step had to wait for a request's masks.
+
+
+@dataclass(frozen=True)
+class DraftingStats:
+    adaptive: bool
+    most_drafts: int
+    latest_drafts: int
+    steps_by_drafts: list[int]  # The steps that sampled, by the drafts a request that were ordered after them.

@@ -25,8 +25,6 @@ class StopStrings:
         A match must end within `text`; one that ended while not `armed` stays passed over. The match that starts first
         wins, and then the shortest. A stop that is included needs nothing held back, since no text is ever taken away.
         """
-        if not self._stops:
-            return text, None
         window = self._tail + text
         released = len(self._tail) if self._include_stop else 0
         if armed and (match := self._first_match(window)):
@@ -76,7 +74,7 @@ class StopChecker:
     ) -> None:
         self._params = params
         self._eos_token_ids = eos_token_ids
-        self._stop_token_ids = frozenset(params.stop_token_ids or ())
+        self._stop_token_ids = eos_token_ids.union(params.stop_token_ids) if params.stop_token_ids else eos_token_ids
         self._max_tokens = max_tokens
         self._detokenizer = Detokenizer(tokenizer, prompt_token_ids, params.skip_special_tokens)
         self._stop_strings = StopStrings(params.stop or (), params.include_stop_str_in_output)
@@ -97,17 +95,18 @@ class StopChecker:
         return taken
 
     def _apply_rules(self, token: int, taken: Taken) -> None:
-        is_eos = token in self._eos_token_ids
-        is_stop = is_eos or token in self._stop_token_ids
+        is_stop = token in self._stop_token_ids
         is_last = is_stop or self._length == self._max_tokens
         text = "" if is_stop and not self._params.include_stop_str_in_output else self._detokenizer.push(token)
         if is_last:
             text += self._detokenizer.flush()
-        released, stop_string = self._stop_strings.push(text, armed=self._length > self._params.min_tokens)
-        taken.text += released
+        stop_string = None
+        if self._params.stop:
+            text, stop_string = self._stop_strings.push(text, armed=self._length > self._params.min_tokens)
+        taken.text += text
         if stop_string is not None:
             taken.finish_reason, taken.stop_reason = "stop", stop_string
         elif is_last:
             taken.text += self._stop_strings.flush()
             taken.finish_reason = "stop" if is_stop else "length"
-            taken.stop_reason = token if is_stop and not is_eos else None
+            taken.stop_reason = token if is_stop and token not in self._eos_token_ids else None

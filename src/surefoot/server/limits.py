@@ -24,7 +24,7 @@ class ConcurrencyLimit:
     def __init__(self, limit: int, what: str, num_keys: int, on_refusal: Callable[[], None]) -> None:
         self.limit = limit
         self.description = f"{limit:,} {what}"
-        self._share = limit // num_keys if num_keys > 1 else 0
+        self._even_part = limit // num_keys if num_keys > 1 else 0
         self._on_refusal = on_refusal
         self._taken = 0
         self._taken_by_key: Counter[int | None] = Counter()
@@ -38,7 +38,7 @@ class ConcurrencyLimit:
 
         def take(more: int) -> None:
             nonlocal held
-            if more and self._taken + more > self.limit and self._taken_by_key[key] + more > self._share:
+            if more and self._taken + more > self.limit and self._taken_by_key[key] + more > self._even_part:
                 self._on_refusal()
                 raise server_full(self.description)
             held += more
@@ -85,10 +85,10 @@ class _Lane:
 
     def __init__(self, threads: int, name: str) -> None:
         self._pool = ThreadPoolExecutor(threads, f"surefoot-{name}")
-        self._turns: defaultdict[int | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(threads))
+        self._semaphores: defaultdict[int | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(threads))
 
     async def run(self, key: int | None, work: Callable[[], _Prepared]) -> _Prepared:
-        async with nullcontext() if key is None else self._turns[key]:
+        async with nullcontext() if key is None else self._semaphores[key]:
             return await asyncio.get_running_loop().run_in_executor(self._pool, work)
 
 

@@ -1,4 +1,4 @@
-"""Checks a JSON object against its declared form, and describes that form."""
+"""JSON on the wire: checks an object against its declared form, describes that form, and writes a long value."""
 
 import reprlib
 from collections.abc import Iterator, Mapping

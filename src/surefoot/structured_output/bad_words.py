@@ -86,10 +86,7 @@ class BadWords:
         return tuple(end for end in ends if (found := _with_prefix(self._words, end)).start < found.stop)
 
     def _spelled(self, word: str) -> list[int]:
-        try:
-            token_ids = self._index.tokenizer.encode(word, add_special_tokens=False)
-        except RequestError as error:
-            raise RequestError(str(error), "bad_words") from None
+        token_ids = self._index.tokenizer.encode(word, add_special_tokens=False)
         if not token_ids:
             raise RequestError("A bad word has no token once its leading space is gone. Remove it.", "bad_words")
         return token_ids

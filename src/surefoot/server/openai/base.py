@@ -21,8 +21,8 @@ from surefoot.frontend.output_processor import RequestState, Update
 from surefoot.outputs import logprobs_per_token
 from surefoot.sampling_params import SamplingParams
 from surefoot.server.lora import Served
+from surefoot.server.openai.logprobs import LogprobWriter, prompt_entries
 from surefoot.server.openai.requests import Fields
-from surefoot.server.openai.responses import LogprobWriter, prompt_entries
 from surefoot.server.wire import Json, json_pieces
 
 _log = logging.getLogger(__name__)

@@ -94,8 +94,8 @@ class ChatAnswer(Answer):
     def _logprobs(self, output: CompletionOutput) -> Json | None:
         if output.logprobs is None:
             return None
-        scored = zip(output.token_ids, output.logprobs, strict=True)
-        return {"content": self._logprob_writer.entries(scored, self.fields.top_logprobs)}
+        positions = zip(output.token_ids, output.logprobs, strict=True)
+        return {"content": self._logprob_writer.entries(positions, self.fields.top_logprobs)}
 
     def _usage(self) -> Json:
         if not self._reasons:

@@ -195,7 +195,7 @@ class StreamOptions(WireObject):
 
 
 class Fields(WireObject):
-    """What both routes take, beside the fields of SamplingParams."""
+    """What every route that generates takes, beside the fields of SamplingParams."""
 
     model_config = ConfigDict(extra="allow")
 
