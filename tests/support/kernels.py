@@ -8,8 +8,9 @@ import torch
 
 from surefoot.backends.request_table import RequestRows
 from surefoot.ops import ReferenceOps
-from surefoot.ops.input_batch import NO_REQUEST, InputBatch, Samples
+from surefoot.ops.input_batch import NO_REQUEST, InputBatch
 from surefoot.ops.paged_attention import KVCache
+from surefoot.ops.sampler import Samples
 from surefoot.quantization.matrix import pack_in_rows
 
 UNTOUCHED = -77  # Fills outputs beforehand.

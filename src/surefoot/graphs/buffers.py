@@ -10,10 +10,11 @@ from surefoot.backends.interface import Backend
 from surefoot.backends.request_table import RequestRows
 from surefoot.graphs.key import Batch, GraphKey
 from surefoot.graphs.limits import Capacity, StepShapes
-from surefoot.ops.input_batch import NO_REQUEST, InputBatch, OutcomeColumn, Samples
+from surefoot.ops.input_batch import NO_REQUEST, InputBatch, OutcomeColumn
 from surefoot.ops.linear_attention import State, StateMarks
 from surefoot.ops.needs import Needs, Scratch
 from surefoot.ops.paged_attention import KVCache
+from surefoot.ops.sampler import Samples
 
 # Logits are made this many rows at a time, which bounds their memory.
 SLAB_ROWS = 96

@@ -66,18 +66,6 @@ class InputBatch:
     live_logits: Tensor  # [slabs]
 
 
-@dataclass(frozen=True)
-class Samples:
-    """Column 0 has the sampled token's logprob and rank, and the rest the likeliest tokens' logprobs and ids."""
-
-    token_ids: Tensor  # [logit rows]
-    logprobs: Tensor  # [logit rows, 1 + alternatives], float32; no columns if none are ever reported
-    logprob_ids: Tensor  # The same shape
-
-    def __getitem__(self, rows: slice) -> "Samples":
-        return Samples(self.token_ids[rows], self.logprobs[rows], self.logprob_ids[rows])
-
-
 class OutcomeColumn(IntEnum):
     """What `accept` writes for each request."""
 

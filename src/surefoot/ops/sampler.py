@@ -1,6 +1,7 @@
 """The sampler: constraints, penalties, top-k, top-p, min-p and Gumbel-max. Here it sorts, which the kernels avoid."""
 
 import math
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Protocol
 
@@ -9,7 +10,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surefoot.ops.input_batch import NO_TOKEN, RequestTable, Samples
+from surefoot.ops.input_batch import NO_TOKEN, RequestTable
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Column 0 has the sampled token's logprob and rank, and the rest the likeliest tokens' logprobs and ids."""
+
+    token_ids: Tensor  # [logit rows]
+    logprobs: Tensor  # [logit rows, 1 + alternatives], float32; no columns if none are ever reported
+    logprob_ids: Tensor  # The same shape
+
+    def __getitem__(self, rows: slice) -> "Samples":
+        return Samples(self.token_ids[rows], self.logprobs[rows], self.logprob_ids[rows])
 
 
 class SamplerOps(Protocol):

@@ -10,8 +10,8 @@ from surefoot.graphs.buffers import StepBuffers
 from surefoot.graphs.capture import queued_on
 from surefoot.layers.step import Rows
 from surefoot.models.decoder import Decoder
-from surefoot.ops.input_batch import Samples
 from surefoot.ops.lora import LoRARows
+from surefoot.ops.sampler import Samples
 from surefoot.runner.io import PromptLogprobsSpan
 
 

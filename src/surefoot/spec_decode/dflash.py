@@ -28,8 +28,9 @@ from surefoot.models.dflash.model import BackboneBuilder, BlockDrafterModel, Blo
 from surefoot.models.loader import Placement, WeightSource
 from surefoot.models.registry import family_of
 from surefoot.ops import Ops
-from surefoot.ops.input_batch import RequestTable, Samples
+from surefoot.ops.input_batch import RequestTable
 from surefoot.ops.needs import Breakable, Scratch
+from surefoot.ops.sampler import Samples
 from surefoot.ops.spec_decode import DraftBlockLayout, DraftCursors
 from surefoot.runner.io import Drafter, DraftOrder
 from surefoot.runner.model_program import build_step

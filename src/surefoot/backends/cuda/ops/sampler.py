@@ -11,7 +11,8 @@ from triton import next_power_of_2
 from surefoot.backends.cuda.common import best_behind, best_of, keep_best, overwrite, ranks_ahead
 from surefoot.backends.cuda.launch import Launcher
 from surefoot.backends.cuda.ops.input_batch import NO_TOKEN
-from surefoot.ops.input_batch import RequestTable, Samples
+from surefoot.ops.input_batch import RequestTable
+from surefoot.ops.sampler import Samples
 
 _LIST_BLOCK = tl.constexpr(256)
 
