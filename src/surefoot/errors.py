@@ -27,3 +27,8 @@ class CaptureError(SurefootError, RuntimeError):
 
 class EngineError(SurefootError, RuntimeError):
     """A step failed, or the engine has stopped."""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's message, fit to be quoted inside one of ours."""
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

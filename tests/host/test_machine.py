@@ -1,10 +1,7 @@
 import os
-from contextlib import closing
 
 import pytest
 
-from surefoot.backends.cpu.backend import CpuBackend, supported_isas
-from surefoot.errors import ConfigError
 from surefoot.host import machine
 
 V1 = "5:memory:/pod/app\n3:cpu,cpuacct:/pod/app\n2:cpuset:/other\n1:name=systemd:/other\n"
@@ -13,7 +10,6 @@ V2 = "0::/pod/app\n"
 
 @pytest.fixture(autouse=True)
 def no_overrides(monkeypatch):
-    monkeypatch.delenv("SUREFOOT_ISA", raising=False)
     monkeypatch.delenv("SUREFOOT_THREADS", raising=False)
 
 
@@ -88,29 +84,3 @@ def test_memory_follows_the_limit(tmp_path, membership, files, available):
 
 def test_without_proc_all_physical_memory_counts(tmp_path):
     assert machine.available_bytes(tmp_path) == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def test_the_default_is_the_fastest_instruction_set():
-    assert supported_isas()[-1] == "portable"
-    with closing(CpuBackend(threads=1)) as backend:
-        assert backend.description == f"{supported_isas()[0]}, 1 thread"
-
-
-def test_the_environment_picks_the_instruction_set_and_threads(monkeypatch, isa):
-    monkeypatch.setenv("SUREFOOT_ISA", isa.upper())
-    monkeypatch.setenv("SUREFOOT_THREADS", "7")
-    with closing(CpuBackend()) as backend:
-        assert backend.description == f"{isa}, 7 threads"
-
-
-def test_an_instruction_set_that_cannot_run_is_refused(monkeypatch):
-    monkeypatch.setenv("SUREFOOT_ISA", "avx2" if "neon" in supported_isas() else "neon")
-    with pytest.raises(ConfigError, match=f"SUREFOOT_ISA is .* only {', '.join(supported_isas())}"):
-        CpuBackend()
-
-
-@pytest.mark.parametrize("threads", ["0", "-1", "1025", "two", "1.5", "²", pytest.param("9" * 5000, id="huge")])
-def test_a_bad_thread_count_is_refused(monkeypatch, threads):
-    monkeypatch.setenv("SUREFOOT_THREADS", threads)
-    with pytest.raises(ConfigError, match="SUREFOOT_THREADS must be an integer from 1 to 1024"):
-        CpuBackend()

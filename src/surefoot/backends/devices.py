@@ -48,4 +48,4 @@ def open_backend(name: str, local_ranks: int = 1) -> "Backend":
         raise ConfigError("The CPU's kernels have not been built. Install the package with pip, or run make.")
     from surefoot.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(sharers=local_ranks)
+    return CpuBackend(local_ranks=local_ranks)

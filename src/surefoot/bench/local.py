@@ -8,7 +8,7 @@ from typing import cast
 from surefoot.backends.interface import ProfiledBackend
 from surefoot.bench.figures import Drafts, Trace
 from surefoot.bench.profile import Profile
-from surefoot.bench.subject import Asking
+from surefoot.bench.workloads import RequestOptions
 from surefoot.bulk.encoding import as_request
 from surefoot.bulk.prompt_file import Prompt, blaming
 from surefoot.config.options import EngineOptions
@@ -22,13 +22,13 @@ class LocalEngine:
         backend = self._engine.core.runner.backend
         self.description = f"{backend.device.type} ({backend.description})"
 
-    def run(self, prompts: Sequence[Prompt], asking: Asking, concurrency: int) -> Generator[Trace, None, None]:
+    def run(self, prompts: Sequence[Prompt], options: RequestOptions, concurrency: int) -> Generator[Trace, None, None]:
         traces: dict[RequestState, Trace] = {}
 
         def sent() -> Iterator[Prepared]:
             for position, prompt in enumerate(prompts):
                 trace = Trace(time.perf_counter())  # A server's client waits for the tokenizer too.
-                prepared = self._prepare(prompt, asking, position)
+                prepared = self._prepare(prompt, options, position)
                 traces[prepared.states[0]] = trace
                 yield prepared
 
@@ -39,10 +39,8 @@ class LocalEngine:
                 trace.output_tokens += len(update.delta.token_ids)
                 if update.final:
                     trace.ended_at = trace.arrivals[-1]
-                    trace.prompt_tokens, trace.cached_tokens = (
-                        len(state.request.prompt_token_ids),
-                        state.num_cached_tokens,
-                    )
+                    trace.prompt_tokens = len(state.request.prompt_token_ids)
+                    trace.cached_tokens = state.num_cached_tokens
                     yield traces.pop(state)
 
     def profile(self, work: Callable[[], None]) -> Profile:
@@ -58,7 +56,7 @@ class LocalEngine:
     def close(self) -> None:
         self._engine.close()
 
-    def _prepare(self, prompt: Prompt, asking: Asking, position: int) -> Prepared:
-        params = self._engine.inputs.sampling_params(asking.sampling(position))
+    def _prepare(self, prompt: Prompt, options: RequestOptions, position: int) -> Prepared:
+        params = self._engine.inputs.sampling_params(options.sampling(position))
         with blaming(prompt.place):
-            return self._engine.prepare([as_request(self._engine, prompt, asking.raw, params)])
+            return self._engine.prepare([as_request(self._engine, prompt, options.raw, params)])

@@ -11,7 +11,7 @@ if TYPE_CHECKING:  # Measuring a server loads no torch.
 
 
 @dataclass(frozen=True)
-class OpShare:
+class OpProfile:
     op: str
     calls: float
     working_ms: float
@@ -24,7 +24,7 @@ class Profile:
 
     steps: int
     step_ms: float
-    ops: list[OpShare]  # The costliest first.
+    ops: list[OpProfile]  # The costliest first.
     python_ms: float  # In eager steps and breaks.
     host_ms: float  # The rest, when the device had nothing to run.
 
@@ -32,7 +32,7 @@ class Profile:
     def of(cls, times: "OpTimes", steps: int, seconds: float) -> "Profile":
         scale = 1000 / steps
         ops = [
-            OpShare(name, time.calls / steps, time.working_seconds * scale, time.waiting_seconds * scale)
+            OpProfile(name, time.calls / steps, time.working_seconds * scale, time.waiting_seconds * scale)
             for name, time in times.ops.items()
         ]
         ops.sort(key=lambda op: op.working_ms + op.waiting_ms, reverse=True)

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from surefoot.bench.figures import Drafts, Trace
-from surefoot.bench.subject import Asking
+from surefoot.bench.workloads import RequestOptions
 from surefoot.bulk.encoding import as_messages, as_raw_text
 from surefoot.bulk.prompt_file import Prompt, blaming
 from surefoot.errors import ConfigError
@@ -34,9 +34,9 @@ class RemoteServer:
         self._metrics_refused = False
         self.description = url
 
-    def run(self, prompts: Sequence[Prompt], asking: Asking, concurrency: int) -> Generator[Trace, None, None]:
-        bodies = [self._body(prompt, asking, position) for position, prompt in enumerate(prompts)]
-        route = "/v1/completions" if asking.raw else "/v1/chat/completions"
+    def run(self, prompts: Sequence[Prompt], options: RequestOptions, concurrency: int) -> Generator[Trace, None, None]:
+        bodies = [self._body(prompt, options, position) for position, prompt in enumerate(prompts)]
+        route = "/v1/completions" if options.raw else "/v1/chat/completions"
         abandoned = Event()
         with ThreadPoolExecutor(concurrency) as clients:
             try:
@@ -61,11 +61,11 @@ class RemoteServer:
     def close(self) -> None:
         """No connection outlasts its request."""
 
-    def _body(self, prompt: Prompt, asking: Asking, position: int) -> bytes:
+    def _body(self, prompt: Prompt, options: RequestOptions, position: int) -> bytes:
         with blaming(prompt.place):
-            text = {"prompt": as_raw_text(prompt)} if asking.raw else {"messages": as_messages(prompt)}
+            text = {"prompt": as_raw_text(prompt)} if options.raw else {"messages": as_messages(prompt)}
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        fields = {"model": self._model, **text, **prompt.chat_fields, **asking.sampling(position), **streaming}
+        fields = {"model": self._model, **text, **prompt.chat_fields, **options.sampling(position), **streaming}
         return json.dumps(fields).encode()
 
     def _ask(self, route: str, body: bytes, abandoned: Event) -> Trace:

@@ -1,4 +1,4 @@
-"""Makes the prompts of a run."""
+"""What a run sends: its prompts, and the options of its requests."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from itertools import count, cycle, islice
 from pathlib import Path
+from typing import Any
 
 from surefoot.bench import texts
 from surefoot.bulk.prompt_file import Prompt, PromptFile
@@ -40,6 +41,20 @@ class Workload:
 
     def take(self, requests: int | None, concurrency: int) -> Sequence[Prompt]:
         return list(islice(self.prompts, run_length(requests, concurrency, self.least_requests)))
+
+
+@dataclass(frozen=True)
+class RequestOptions:
+    max_tokens: int
+    temperature: float
+    ignore_eos: bool
+    raw: bool
+    seed: int
+
+    def sampling(self, position: int) -> dict[str, Any]:
+        """As fields of a request. `ignore_eos` is not OpenAI's, so it is left out unless it is wanted."""
+        fields = {"max_tokens": self.max_tokens, "temperature": self.temperature, "seed": self.seed + position}
+        return fields | ({"ignore_eos": True} if self.ignore_eos else {})
 
 
 def run_length(requests: int | None, concurrency: int, least: int = _LEAST_REQUESTS) -> int:

@@ -23,7 +23,7 @@ MAX_AUDIO_BYTES = 256 << 20  # Of the features of those that have started. Likew
 
 
 @dataclass
-class _Open:
+class _Running:
     index: int
     prompt: Prompt
     reply: CompletionOutput
@@ -58,8 +58,8 @@ class Job:
     def answer(
         self, engine: "InprocClient", params: SamplingParams, start: int, output: ReplyFile
     ) -> Iterator[CompletionOutput]:
-        """Yields each reply as it ends, which may be before its turn to be written."""
-        running: dict[RequestState, _Open] = {}
+        """Yields each reply as it ends, which may be before those ahead of it are written."""
+        running: dict[RequestState, _Running] = {}
         waiting: dict[int, bytes] = {}
         waiting_bytes, audio_bytes, written = 0, 0, start
 
@@ -70,7 +70,7 @@ class Job:
             nonlocal audio_bytes
             for index, prompt, prepared in self._requests(engine, params, start):
                 (state,) = prepared.states
-                running[state] = _Open(index, prompt, CompletionOutput(0))
+                running[state] = _Running(index, prompt, CompletionOutput(0))
                 audio_bytes += state.feature_bytes
                 yield prepared
 

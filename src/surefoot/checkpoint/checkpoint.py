@@ -14,10 +14,10 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles, locate
 from surefoot.checkpoint.generation_config import read_eos_token_ids, read_generation_defaults
 from surefoot.checkpoint.quant_methods import QuantMethod, read_quant_method, scaled_name
-from surefoot.checkpoint.reading import collector_paused
 from surefoot.checkpoint.safetensors_file import CODE_DTYPES, FLOAT_DTYPES, SafetensorsFile, ShapeOnlyFile, TensorHeader
 from surefoot.checkpoint.weights import AS_STORED, Weights, WeightsMapper
 from surefoot.errors import CheckpointError
+from surefoot.host.memory import collector_paused
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

@@ -12,9 +12,8 @@ import huggingface_hub as hub  # its API client loads on first use, which a cach
 from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
 from surefoot.checkpoint.files import ModelFiles
-from surefoot.checkpoint.reading import one_line
 from surefoot.checkpoint.safetensors_file import LENGTH_BYTES, MAX_HEADER_BYTES, TensorHeader, parse_header
-from surefoot.errors import CheckpointError
+from surefoot.errors import CheckpointError, one_line
 
 _TIMEOUT_SECONDS = 10
 _USUAL_HEADER_BYTES = 1 << 17  # Most headers fit, and take one request.

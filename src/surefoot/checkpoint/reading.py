@@ -1,35 +1,15 @@
 """Opens a checkpoint's files, and says what is wrong with one that cannot be read."""
 
-import gc
 import json
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
 from typing import Any, cast
 
-from surefoot.errors import CheckpointError
+from surefoot.errors import CheckpointError, one_line
 
 MAX_TEXT_BYTES = 256 << 20
 _LFS_POINTER = b"version https://git-lfs"
-
-
-def one_line(error: BaseException) -> str:
-    """Another library's message, fit to be quoted inside one of ours."""
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """For making objects by the million, none of them garbage. Walking them again and again takes half the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def open_binary(path: Path, any_kind: bool = False) -> BufferedReader:

@@ -14,8 +14,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from surefoot.checkpoint.reading import collector_paused, one_line, open_binary
-from surefoot.errors import CheckpointError
+from surefoot.checkpoint.reading import open_binary
+from surefoot.errors import CheckpointError, one_line
+from surefoot.host.memory import collector_paused
 from surefoot.quantization.shape_only import shape_only
 
 FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 
 from surefoot.checkpoint.checksums import ReadLog, piece_checksum, tensor_name
-from surefoot.checkpoint.reading import collector_paused
 from surefoot.checkpoint.safetensors_file import DTYPES, SafetensorsFile, ShapeOnlyFile, TensorHeader
 from surefoot.errors import CheckpointError
+from surefoot.host.memory import collector_paused
 
 _MISMATCH = "Check that config.json belongs to these weights, or download the model again."
 

@@ -2,21 +2,20 @@
 
 import argparse
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import asdict, fields
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from surefoot.bench.figures import Figures, Latency, Trace, summarize
+from surefoot.bench.figures import Drafts, Figures, Latency, Trace, summarize
 from surefoot.bench.profile import Profile, check_profiled
-from surefoot.bench.subject import Asking, Subject
-from surefoot.bench.workloads import Workload, WorkloadName, built_in, from_file, run_length
+from surefoot.bench.workloads import RequestOptions, Workload, WorkloadName, built_in, from_file, run_length
 from surefoot.bulk.prompt_file import Prompt
 from surefoot.cli.args import add_engine_arguments, engine_options, integer
 from surefoot.cli.printing import progress_bar
@@ -30,6 +29,20 @@ if TYPE_CHECKING:
 _WARM_UP = Prompt("Count to ten.", "The warm-up request")
 _WARM_UP_TOKENS = 8
 _MOST_FILLER_WORDS = 100_000_000
+
+
+class _Subject(Protocol):
+    """What is measured: a `LocalEngine` or a `RemoteServer`."""
+
+    description: str
+
+    def run(self, prompts: Sequence[Prompt], request: RequestOptions, concurrency: int) -> Generator[Trace, None, None]:
+        """Each of `concurrency` clients sends a prompt as soon as its last reply has ended. Yields them as they end."""
+
+    def drafts(self) -> Drafts | None:
+        """So far. None without a drafter."""
+
+    def close(self) -> None: ...
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,15 +80,15 @@ def run(args: argparse.Namespace) -> int:
     if (args.input_len or 0) * run_length(count, max(levels)) > _MOST_FILLER_WORDS:
         raise ConfigError(f"A run's prompts may have {_MOST_FILLER_WORDS:,} words in all. Lower --input-len.")
     workloads = _workloads(args.workload, args.prompts, args.input_len, options.seed)
-    warm_up = Asking(_WARM_UP_TOKENS, args.temperature, args.ignore_eos, args.raw, seed=0)
+    warm_up = RequestOptions(_WARM_UP_TOKENS, args.temperature, args.ignore_eos, args.raw, seed=0)
     runs = []
     with closing(_subject(options, args.url, args.api_key, args.profile)) as subject:
         list(subject.run([_WARM_UP], warm_up, 1))
         for work in workloads:
-            asking = Asking(
+            request = RequestOptions(
                 args.output_len or work.output_len, args.temperature, args.ignore_eos, args.raw, options.seed or 0
             )
-            runs += [_measure(subject, work.name, work.take(count, n), asking, n, args.profile) for n in levels]
+            runs += [_measure(subject, work.name, work.take(count, n), request, n, args.profile) for n in levels]
     if args.json:
         report = {"model": options.model, "on": subject.description, "runs": [asdict(each) for each in runs]}
         print(json.dumps(report, indent=2))
@@ -94,7 +107,7 @@ def _workloads(
     return [from_file(path)]
 
 
-def _subject(options: EngineOptions, url: str | None, api_key: str | None, profile: bool) -> Subject:
+def _subject(options: EngineOptions, url: str | None, api_key: str | None, profile: bool) -> _Subject:
     if url is None:
         if api_key is not None:
             raise ConfigError("--api-key is for a server. Give its --url, or leave the key out.")
@@ -118,12 +131,12 @@ def _given_engine_flags(options: EngineOptions) -> list[str]:
 
 
 def _measure(
-    subject: Subject, name: str, prompts: Sequence[Prompt], asking: Asking, concurrency: int, profile: bool
+    subject: _Subject, name: str, prompts: Sequence[Prompt], request: RequestOptions, concurrency: int, profile: bool
 ) -> Figures:
     traces: list[Trace] = []
 
     def send() -> None:
-        traces.extend(progress_bar(subject.run(prompts, asking, concurrency), f"{name}, {concurrency}", len(prompts)))
+        traces.extend(progress_bar(subject.run(prompts, request, concurrency), f"{name}, {concurrency}", len(prompts)))
 
     before, split = subject.drafts(), None
     if profile:

@@ -11,7 +11,7 @@ THREADS_VARIABLE = "SUREFOOT_THREADS"
 MOST_THREADS = 1024
 
 
-def thread_count(root: Path = Path("/"), sharers: int = 1) -> int:
+def thread_count(root: Path = Path("/"), local_ranks: int = 1) -> int:
     if given := os.environ.get(THREADS_VARIABLE):
         if not (given.isdecimal() and len(given) < 10 and 1 <= int(given) <= MOST_THREADS):
             raise ConfigError(f"{THREADS_VARIABLE} must be an integer from 1 to {MOST_THREADS}, not {given!r}.")
@@ -21,7 +21,7 @@ def thread_count(root: Path = Path("/"), sharers: int = 1) -> int:
         quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         if len(quota) == 2:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
-    return max(1, cores // sharers)
+    return max(1, cores // local_ranks)
 
 
 def available_bytes(root: Path = Path("/")) -> int:

@@ -41,3 +41,15 @@ def _prepare_last_collection() -> None:
         gc.unfreeze()  # Its extension prints a warning for each object of its own that is left.
     else:
         gc.freeze()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For making objects by the million, none of them garbage. Walking them again and again takes half the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

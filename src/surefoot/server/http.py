@@ -11,9 +11,8 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from surefoot.checkpoint.reading import one_line
 from surefoot.config.checks import MAX_NESTING, json_levels
-from surefoot.errors import EngineError, RequestError
+from surefoot.errors import EngineError, RequestError, one_line
 
 if TYPE_CHECKING:
     from python_multipart.multipart import Field, File

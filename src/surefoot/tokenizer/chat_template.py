@@ -18,8 +18,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
-from surefoot.checkpoint.reading import one_line, read_text
-from surefoot.errors import CheckpointError, RequestError
+from surefoot.checkpoint.reading import read_text
+from surefoot.errors import CheckpointError, RequestError, one_line
 
 MAX_RENDER_SECONDS = 10  # Of the processor. Some templates take quadratic time in the number of messages.
 

@@ -11,8 +11,8 @@ from typing import Any
 import tokenizers
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.reading import one_line, read_json
-from surefoot.errors import CheckpointError, RequestError
+from surefoot.checkpoint.reading import read_json
+from surefoot.errors import CheckpointError, RequestError, one_line
 from surefoot.multimodal.inputs import Clip
 from surefoot.tokenizer.chat import Chat, Marker, Piece
 from surefoot.tokenizer.tiktoken import ranked_tokenizer

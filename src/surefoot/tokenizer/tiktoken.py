@@ -8,8 +8,8 @@ import tokenizers
 from tokenizers import AddedToken, decoders, pre_tokenizers
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.reading import one_line, read_text
-from surefoot.errors import CheckpointError
+from surefoot.checkpoint.reading import read_text
+from surefoot.errors import CheckpointError, one_line
 from surefoot.tokenizer.token_bytes import BYTE_OF_CHARACTER
 
 _CHARACTER_OF_BYTE = {byte: character for character, byte in BYTE_OF_CHARACTER.items()}

@@ -10,8 +10,8 @@ import tokenizers
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles, locate
-from surefoot.checkpoint.reading import one_line, read_text
-from surefoot.errors import CheckpointError, RequestError
+from surefoot.checkpoint.reading import read_text
+from surefoot.errors import CheckpointError, RequestError, one_line
 from surefoot.multimodal.inputs import Clip
 from surefoot.tokenizer.chat import Chat, Marker, Piece
 from surefoot.tokenizer.chat_format import ChatFormat, check_unicode

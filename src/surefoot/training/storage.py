@@ -12,8 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from surefoot.checkpoint.reading import one_line
-from surefoot.errors import ConfigError
+from surefoot.errors import ConfigError, one_line
 
 PARTIAL_SUFFIX = ".partial"
 

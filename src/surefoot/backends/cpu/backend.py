@@ -67,14 +67,14 @@ class CpuBackend:
     step_tokens = 512
     records_torch_ops = False
 
-    def __init__(self, isa: str | None = None, threads: int | None = None, sharers: int = 1) -> None:
-        """`sharers` is the number of ranks among which the machine's cores and memory are divided."""
+    def __init__(self, isa: str | None = None, threads: int | None = None, local_ranks: int = 1) -> None:
+        """`local_ranks` is the number of ranks among which the machine's cores and memory are divided."""
         supported = supported_isas()
         isa = isa or os.environ.get(ISA_VARIABLE, "").lower() or supported[0]
         if isa not in supported:
             raise ConfigError(f"{ISA_VARIABLE} is {isa!r}, but this processor can run only {', '.join(supported)}.")
-        threads = threads or machine.thread_count(sharers=sharers)
-        self._sharers = sharers
+        threads = threads or machine.thread_count(local_ranks=local_ranks)
+        self._local_ranks = local_ranks
         self.kernel_set = isa
         self.description = f"{isa}, {threads} thread{'s' * (threads > 1)}"
         self._kernels = _native.supported_kernel_sets()[supported.index(isa)]
@@ -89,7 +89,7 @@ class CpuBackend:
         self._close = weakref.finalize(self, self._stream.close)
 
     def available_bytes(self, utilization: float | None) -> int:
-        return int(machine.available_bytes() * (utilization or 1) / self._sharers)
+        return int(machine.available_bytes() * (utilization or 1) / self._local_ranks)
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return lazy_zeros(shape, dtype)
