@@ -12,9 +12,11 @@ from support.tiny import SMOLLM
 TESTS = Path(__file__).parents[1]
 NEEDS = {
     "backends": "surefoot.backends.cpu._native",
+    "ops": "surefoot.backends.cpu._native",
     "server": "fastapi",
     "cli/test_bad_starts.py": "fastapi",
     "structured_output": "llguidance",
+    "test_limits.py": "llguidance",
     "lora/test_against_peft.py": "peft",
     "models/test_inkling.py": "peft",
     "models/test_kimi.py": "peft",
