@@ -106,7 +106,7 @@ def test_a_scale_is_part_of_the_fingerprint(mixed, tmp_path):
     tensors["model.layers.0.mlp.up_proj.weight_scale_inv"][-1, -1] *= 2
     save_file(tensors, file)
     with engine_for(mixed, enforce_eager=True) as one, engine_for(file.parent, enforce_eager=True) as other:
-        assert one.fingerprint != other.fingerprint
+        assert one.info.fingerprint != other.info.fingerprint
 
 
 def test_stating_fp8_changes_nothing_and_leaves_a_drafter_alone(mixed, tiny):
@@ -114,7 +114,7 @@ def test_stating_fp8_changes_nothing_and_leaves_a_drafter_alone(mixed, tiny):
     with engine_for(mixed, quantization="fp8", speculative_config=drafter, enforce_eager=True) as stated:
         assert play(stated, crowd(1)) == reference(mixed, crowd(1))
         with engine_for(mixed, enforce_eager=True) as plain:
-            assert stated.fingerprint == plain.info.fingerprint
+            assert stated.info.fingerprint == plain.info.fingerprint
 
 
 def test_quantization_rounds_only_what_it_shrinks(mixed):
