@@ -174,11 +174,14 @@ def paged_attention(backend):
         yield from (attend(shape, dtype, *chunk) for chunk in chunks(tokens))
     for mask, extent in ((CAUSAL, 70), (AttentionMask(True, 37), 37), (AttentionMask(False, 5), None)):
         yield from (attend((1, 3, 24), torch.bfloat16, *chunk, mask, extent) for chunk in chunks(290))
+    # The bias in tiles of every height, and windows of which only some reach back into the first KV split.
+    for group in range(1, 7):
+        yield attend((1, group, 24), torch.float32, [range(514, 522)], 16, AttentionMask(True, 5), 37)
 
 
 def mla(backend):
     # Heads end on both sides of a vector's lanes, and contexts on both sides of a page of 16 keys.
-    shapes = ((1, 1, 2, 1), (3, 21, 6, 49), (16, 32, 38, 16), (20, 512, 64, 17))
+    shapes = ((1, 1, 2, 1), (2, 37, 4, 3), (3, 21, 6, 49), (16, 32, 38, 16), (20, 512, 64, 17))
     for (heads, rank, rotary, tokens), dtype in product(shapes, DTYPES):
         spec = KVCacheSpec(1, rank + rotary, latent=True)
         for pairs, block_size, span in ((False, 16, range(tokens)), (True, 48, range(tokens)[-7:])):
