@@ -33,7 +33,7 @@ def mla_rope_cache(backend, rows, table, positions, slots, heads, pairs, dtype, 
 @pytest.mark.parametrize("pairs", [False, True])
 @pytest.mark.parametrize(("heads", "rank", "rotary"), [(1, 5, 2), (3, 21, 38), (2, 512, 64)])
 def test_mla_rope_cache_equals_the_reference(backends, dtype, heads, rank, rotary, pairs):
-    """The reference rounds element by element, so equality with it is also row invariance."""
+    """The reference rounds element by element, so equality with it is also batch invariance."""
     rows, table = torch.randn(4, heads * (3 + rotary) + rank + rotary), torch.randn(9, rotary)
     operands = (rows, table, ints(8, 0, 3, 3), ints(31, NO_SLOT, 0, 17), heads, pairs, dtype)
     expected = mla_rope_cache(REFERENCE, *operands)

@@ -39,7 +39,7 @@ def rope_cache(backend, qkv, table, positions, slots, spec, block_size, dtype):
 )
 @pytest.mark.parametrize("tokens", [1, 7, 200])
 def test_equals_the_reference(backends, dtype, heads, group, head_dim, rotated, block_size, tokens):
-    """The reference rounds element by element, so equality with it is also row invariance."""
+    """The reference rounds element by element, so equality with it is also batch invariance."""
     slots = torch.randperm(14 * block_size)[:tokens]
     slots[3::5] = NO_SLOT
     qkv, table = torch.randn(tokens, (group + 2) * heads * head_dim), torch.randn(90, rotated)
