@@ -153,7 +153,7 @@ def test_preemption(model, crowd, caching):
 def test_the_prefix_cache_is_keyed_by_the_audio(model, prompt_of):
     # The text fills a block, and the last block that can be found ends inside the second window.
     first, other = (prompt_of(saying("0123456789" + "0123456", sound(1.5, seed), "Why?")) for seed in (1, 2))
-    assert first.token_ids == other.token_ids and first.audio[1].positions == range(30, 30 + WINDOW_TOKENS)
+    assert first.token_ids == other.token_ids and first.mm_features[1].positions == range(30, 30 + WINDOW_TOKENS)
     # The hits and the windows are running totals.
     cases = [(first, 0, (2, 0)), (other, 16, (4, 0)), (Prompt(first.token_ids), 32, (4, 0)), (first, 64, (4, 1))]
     expected = reference(model, [(prompt, params()) for prompt, _, _ in cases])
