@@ -1,6 +1,7 @@
 """Logprobs read as lists of dicts and are stored flat, and a reply is joined in linear time."""
 
 import copy
+import gc
 import pickle
 import tracemalloc
 from dataclasses import asdict, replace
@@ -50,12 +51,15 @@ def test_a_logprob_takes_a_few_bytes(llm):
     tracemalloc.start()
     try:
         (result,) = llm.generate(random_ids(300), asked)
+        count = sum(len(entry) for entry in result.prompt_logprobs[1:] + result.outputs[0].logprobs)
+        gc.collect()
         held = tracemalloc.get_traced_memory()[0]
+        del result
+        held -= tracemalloc.get_traced_memory()[0]  # What stays is the caches that a first run fills.
     finally:
         tracemalloc.stop()
-    count = sum(len(entry) for entry in result.prompt_logprobs[1:] + result.outputs[0].logprobs)
     assert count >= 20 * 449
-    assert held < 20 * count  # With all else that the run left.
+    assert 8 * count <= held < 10 * count
 
 
 def test_appending_copies_nothing_of_a_long_reply():

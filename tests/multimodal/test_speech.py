@@ -13,9 +13,9 @@ from support.audio import saying, sound
 from support.engines import client_of, engine_for, params, play
 from support.families.building import BASE, noisy_model
 from support.families.voxtral import VOXTRAL, write_tiny_tekken
+from surefoot.layers.audio_encoder import WhisperEncoder
 from surefoot.multimodal.audio.decoding import decode
 from surefoot.multimodal.audio.mel import log_mel
-from surefoot.ops.needs import Scratch
 
 WHISPER = "openai/whisper-tiny"
 SENTENCE = "The weather is nice today, and we are going to the park."
@@ -41,7 +41,7 @@ def test_the_features_of_two_windows(speech):
     np.testing.assert_allclose(log_mel(samples, 6000, 128).T, their_features(samples, 128), atol=1e-4, rtol=0)
 
 
-def test_the_encoder(speech, tmp_path):
+def test_the_encoder(speech, tmp_path, monkeypatch):
     whisper = WhisperForConditionalGeneration.from_pretrained(WHISPER, dtype=torch.float32)
     audio = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 4, "num_attention_heads": 6}
     model = noisy_model(
@@ -50,12 +50,19 @@ def test_the_encoder(speech, tmp_path):
     model.model.audio_tower.load_state_dict(whisper.model.encoder.state_dict())
     model.save_pretrained(tmp_path)
     write_tiny_tekken(tmp_path)
+    frames, run = [], WhisperEncoder.__call__
+
+    def keeping_frames(*arguments):
+        frames.append(run(*arguments))
+        return frames[-1]
+
+    monkeypatch.setattr(WhisperEncoder, "__call__", keeping_frames)
     with engine_for(tmp_path, enforce_eager=True) as engine:
         play(
             engine,
             [(client_of(engine).inputs.encode_chat(engine.tokenizer.read_chat(saying(speech))), params(max_tokens=1))],
         )
-        found = engine.runner._encoders["target"]._frames.scratch[Scratch("normed", 384)].cpu()[None]
+        found = frames[-1].cpu()[None]
     with torch.no_grad():
         features = torch.tensor(their_features(decode(speech, 16000, 480_000), 80))
         expected = whisper.model.encoder(features[None])
