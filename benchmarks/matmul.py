@@ -61,7 +61,7 @@ def measure(backend: CpuBackend, model: str, weight_format: str, row_counts: lis
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--model", choices=MODELS, default="135M")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS[2:])
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["bfloat16", *INTEGERS, "fp8", "mxfp4"])
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 4, 6, 8, 16, 32, 512])
     arguments = parser.parse_args()
     if min(arguments.rows) < 1:
