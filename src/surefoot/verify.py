@@ -177,9 +177,9 @@ def verify(options: EngineOptions) -> Verdict:
 
 def _uses(engine: InprocClient) -> Counter[tuple[str, str]]:
     """How often each fast path has run so far, by its name and unit."""
-    stats = engine.stats()
+    stats, report = engine.stats(), engine.graph_report()
     uses = Counter[tuple[str, str]]()
-    for name, runner in engine.graph_report()["runners"].items():
+    for name, runner in report["runners"].items():
         uses[f"{name} whole graphs", "steps"] = runner["steps"]["full"]
         uses[f"{name} piecewise graphs", "steps"] = runner["steps"]["piecewise"]
     uses["overlap", "steps"] = stats.counters.overlapped_steps
@@ -187,7 +187,7 @@ def _uses(engine: InprocClient) -> Counter[tuple[str, str]]:
     uses["chunked prefill", "chunks"] = stats.counters.chunked_prefills
     uses["prefix cache", "tokens"] = stats.counters.prefix_cache_hits
     uses["preemption", "requests"] = stats.counters.preemptions
-    if encoders := engine.graph_report().get("audio_encoders"):
+    if encoders := report.get("audio_encoders"):
         uses["audio", "windows"] = encoders["target"]["windows"]
     if stats.acceptance:
         uses["drafts verified", "tokens"] = stats.acceptance.draft_tokens
