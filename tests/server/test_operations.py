@@ -47,6 +47,22 @@ def test_each_key_is_taken_and_none_is_logged(guarded):
     assert "secret" not in guarded.log
 
 
+@pytest.mark.parametrize(
+    ("bearer", "x_api_key", "status"),
+    [
+        ("", "first-secret", 200),
+        ("Bearer another service's", "first-secret", 200),
+        ("Bearer first-secret", "another service's", 200),
+        ("", "second secret", 403),
+        ("Bearer second secret", "first-secret", 403),
+        ("", "first", 401),
+        ("", "", 401),
+    ],
+)
+def test_the_key_in_either_header(guarded, bearer, x_api_key, status):
+    assert guarded.http.get("/graphs", headers={"Authorization": bearer, "x-api-key": x_api_key}).status_code == status
+
+
 @pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
 def test_each_key_has_its_own_prefixes_whatever_its_salt(guarded, route):
     text = " ".join(map(str, random_ids(20, len(route))))

@@ -37,16 +37,22 @@ class RequireKey:
         self._keys = {hashlib.sha256(key.encode()).digest(): place for place, key in enumerate(options.api_keys)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        key = self._keys.get(hashlib.sha256(given.strip()).digest()) if scheme.lower() == b"bearer" else None
-        scope["api_key"] = key
+        key = scope["api_key"] = self._key_in(dict(scope["headers"]))
         await (self._refusal(scope["path"], key) or self._app)(scope, receive, send)
+
+    def _key_in(self, headers: dict[bytes, bytes]) -> int | None:
+        """Either header may have it. Anthropic's SDK sends both if its environment has a token for another service."""
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        for given in (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")):
+            if (key := self._keys.get(hashlib.sha256(given.strip()).digest())) is not None:
+                return key
+        return None
 
     def _refusal(self, path: str, key: int | None) -> Response | None:
         if path in self._open_paths:
             return None
         if key is None:
-            message = "The API key is missing or wrong. Send it in the header 'Authorization: Bearer KEY'."
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
             return error_response(401, message, headers={"WWW-Authenticate": "Bearer"})
         if key != FIRST_KEY and path in _FIRST_KEY_PATHS:
             return error_response(403, f"{path} concerns all clients, so it needs the server's first API key.")

@@ -38,10 +38,13 @@ def takes_form(form: type[BaseModel]) -> dict[str, Any]:
 
 def describe(app: FastAPI) -> Json:
     description = get_openapi(title="Surefoot", version=__version__, routes=app.routes)
-    description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    description["components"]["securitySchemes"] = {
+        "key": {"type": "http", "scheme": "bearer"},
+        "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+    }
     for path, operations in description["paths"].items():
         for operation in operations.values():
             operation["responses"] |= {"4XX": _ERROR, "5XX": _ERROR}
             if path not in OPEN_PATHS:
-                operation["security"] = [{"key": []}, {}]  # A server may have no key.
+                operation["security"] = [{"key": []}, {"x-api-key": []}, {}]  # A server may have no key.
     return description
