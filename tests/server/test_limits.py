@@ -16,15 +16,15 @@ from support.serving import ENDLESS, connect_and_send, events, joined, serving, 
 from surefoot.engine.messages import EngineCoreOutput
 from surefoot.frontend.async_client import TOKEN_BYTES, OutputQueue
 from surefoot.outputs import FlatLogprobs
+from surefoot.server.answer import Caller
 from surefoot.server.http import MAX_VALUES
 from surefoot.server.lora import Served
-from surefoot.server.openai.base import Caller
 from surefoot.server.openai.completions import CompletionAnswer
 from surefoot.server.wire import json_pieces
 
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
 SMALL = f"""
-import surefoot.server.openai.base as answer, surefoot.frontend.async_client as client
+import surefoot.server.answer as answer, surefoot.frontend.async_client as client
 answer.MAX_PROMPT_TOKENS, answer.MAX_REPLY_LOGPROBS = 1000, 840
 client.MAX_BYTES_OF_ALL_REPLIES = 3000 * {TOKEN_BYTES}
 """

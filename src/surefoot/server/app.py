@@ -19,6 +19,8 @@ from surefoot.frontend.async_client import AsyncEngineClient
 from surefoot.frontend.parsers import REASONING_PARSERS
 from surefoot.multimodal.audio.decoding import require_extra
 from surefoot.multimodal.audio.parts import no_audio_encoder
+from surefoot.server import schemas
+from surefoot.server.answer import MAX_PROMPT_TOKENS, Answer, Caller
 from surefoot.server.auth import RefuseWebPages, RequireKey, key_of
 from surefoot.server.http import (
     MAX_AUDIO_BODY_BYTES,
@@ -32,8 +34,6 @@ from surefoot.server.http import (
 from surefoot.server.limits import ConcurrencyLimit, Limits, Preparer
 from surefoot.server.lora import ServedModels, add_lora_routes
 from surefoot.server.metrics import EngineMetrics, RequestMetrics
-from surefoot.server.openai import responses
-from surefoot.server.openai.base import MAX_PROMPT_TOKENS, Answer, Caller
 from surefoot.server.openai.chat import ChatAnswer
 from surefoot.server.openai.completions import CompletionAnswer
 from surefoot.server.openai.requests import ChatFields, CompletionFields
@@ -128,17 +128,17 @@ def _add_model_routes(
                     return await preparer.prepare_audio(key, lambda: in_its_turn(0, read_form(body)))
                 return await preparer.prepare(key, body, partial(in_its_turn, len(body)))
 
-    @app.post("/v1/completions", response_model=responses.Completion, **takes(CompletionFields))
+    @app.post("/v1/completions", response_model=schemas.Completion, **takes(CompletionFields))
     async def completions(request: Request) -> Response:
         """Continues one or more prompts."""
         return await prepare(request, partial(CompletionAnswer, engine))
 
-    @app.post("/v1/chat/completions", response_model=responses.ChatCompletion, **takes(ChatFields))
+    @app.post("/v1/chat/completions", response_model=schemas.ChatCompletion, **takes(ChatFields))
     async def chat_completions(request: Request) -> Response:
         """Replies to a conversation."""
         return await prepare(request, partial(ChatAnswer, engine, options), chat_limit)
 
-    @app.post("/v1/audio/transcriptions", response_model=responses.Transcription, **takes_form(TranscriptionForm))
+    @app.post("/v1/audio/transcriptions", response_model=schemas.Transcription, **takes_form(TranscriptionForm))
     async def transcriptions(request: Request) -> Response:
         """Writes down the speech in an audio file."""
 
@@ -150,12 +150,12 @@ def _add_model_routes(
 
         return await prepare(request, partial(TranscriptionAnswer, engine), MAX_AUDIO_BODY_BYTES, read_form)
 
-    @app.post("/tokenize", name="tokenize", response_model=responses.Tokens, **takes(TokenizeText, TokenizeChat))
+    @app.post("/tokenize", name="tokenize", response_model=schemas.Tokens, **takes(TokenizeText, TokenizeChat))
     async def tokenize_route(request: Request) -> Response:
         """The token ids of a prompt or a conversation."""
         return await prepare(request, partial(tokenize, engine), chat_limit)
 
-    @app.post("/detokenize", name="detokenize", response_model=responses.Text, **takes(Detokenize))
+    @app.post("/detokenize", name="detokenize", response_model=schemas.Text, **takes(Detokenize))
     async def detokenize_route(request: Request) -> Response:
         """The text of token ids."""
         return await prepare(request, lambda _, given: detokenize(engine, given))
@@ -166,7 +166,7 @@ def _add_status_routes(
 ) -> None:
     started_at = int(time.time())
 
-    @app.get("/v1/models", response_model=responses.ModelList)
+    @app.get("/v1/models", response_model=schemas.ModelList)
     async def models() -> Response:
         """The names that requests may use."""
         context = engine.info.max_model_len
@@ -184,7 +184,7 @@ def _add_status_routes(
             return Response()
         return error_response(503, "The engine has stopped." if key_of(request.scope) is None else str(engine.error))
 
-    @app.get("/version", response_model=responses.Version)
+    @app.get("/version", response_model=schemas.Version)
     async def version() -> Response:
         return JSONResponse({"version": __version__})
 
@@ -193,7 +193,7 @@ def _add_status_routes(
         """In Prometheus's text format."""
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    @app.get("/graphs", response_model=responses.GraphReport)
+    @app.get("/graphs", response_model=schemas.GraphReport)
     async def graphs() -> Response:
         """What each runner captured and why, and by which path its steps ran."""
         return JSONResponse(engine.graph_report())

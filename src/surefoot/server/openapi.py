@@ -10,7 +10,7 @@ from surefoot import __version__
 from surefoot.sampling_params import SamplingParams
 from surefoot.server.auth import OPEN_PATHS
 from surefoot.server.openai.requests import Fields
-from surefoot.server.openai.responses import Error
+from surefoot.server.schemas import Error
 from surefoot.server.wire import Json, inline_schema
 
 _ERROR = {"description": "An error.", "content": {"application/json": {"schema": inline_schema(Error)}}}

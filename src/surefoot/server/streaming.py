@@ -16,13 +16,11 @@ from starlette.types import Message, Receive, Scope, Send
 
 from surefoot.errors import EngineError, RequestError
 from surefoot.frontend.async_client import AsyncEngineClient, EvictedError, OutputQueue
-from surefoot.server.http import body_for
+from surefoot.server.answer import Answer
 from surefoot.server.limits import ConcurrencyLimit, Limits, server_full
-from surefoot.server.openai.base import Answer
 from surefoot.server.wire import Json, json_pieces
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-_DONE = b"data: [DONE]\n\n"
 _WRITE_BYTES = 64 << 10
 _SECONDS_TO_TAKE_AN_ERROR = 1
 _encoders = ThreadPoolExecutor(2, "surefoot-reply")  # More would only take the GIL from the engine's thread.
@@ -56,7 +54,7 @@ class AnswerResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer, limits, key = self._answer, self._limits, self._answer.caller.key
-        prepared, streamed = answer.prepared, answer.fields.stream
+        prepared, streamed = answer.prepared, answer.streamed
         if answer.num_choices > limits.choices.limit:  # A 429 would have the client retry what can never be taken.
             raise RequestError(
                 f"The request has {answer.num_choices:,} choices, and the server takes {limits.choices.description}. "
@@ -105,13 +103,13 @@ class AnswerResponse(Response):
                 async for batch in queue.batches():
                     chunks = chain(opening, chain.from_iterable(map(answer.chunks, batch)))
                     if any(answer.is_long_to_write(update) for update in batch):
-                        await _send_each(_joined(_event_pieces(chunks)), send)
-                    elif events := _events(chunks):
+                        await _send_each(_joined(_event_pieces(answer, chunks)), send)
+                    elif events := _events(answer, chunks):
                         await send(_part(events))
             closing = answer.closing_chunks()
         except (RequestError, EngineError, HTTPException) as error:
-            closing = [body_for(error)]
-        await send(_part(_events(closing) + _DONE, more=False))
+            closing = answer.error_chunks(error)
+        await send(_part(_events(answer, closing) + answer.end_of_stream, more=False))
 
 
 class HeldResponse(Response):
@@ -168,11 +166,15 @@ def _joined(pieces: Iterable[bytes]) -> Iterator[bytes]:
     yield bytes(write)
 
 
-def _events(chunks: Iterable[Json]) -> bytes:
+def _event_head(answer: Answer, chunk: Json) -> bytes:
+    return b"event: %b\ndata: " % chunk["type"].encode() if answer.names_events else b"data: "
+
+
+def _events(answer: Answer, chunks: Iterable[Json]) -> bytes:
     # In ASCII, as some clients also split lines at U+0085 and U+2028.
-    return b"".join(b"data: %b\n\n" % to_json(chunk, ensure_ascii=True) for chunk in chunks)
+    return b"".join(b"%b%b\n\n" % (_event_head(answer, chunk), to_json(chunk, ensure_ascii=True)) for chunk in chunks)
 
 
-def _event_pieces(chunks: Iterable[Json]) -> Iterator[bytes]:
+def _event_pieces(answer: Answer, chunks: Iterable[Json]) -> Iterator[bytes]:
     for chunk in chunks:
-        yield from chain([b"data: "], json_pieces(chunk, ensure_ascii=True), [b"\n\n"])
+        yield from chain([_event_head(answer, chunk)], json_pieces(chunk, ensure_ascii=True), [b"\n\n"])

@@ -1,89 +1,43 @@
-"""What the answers of all routes share: the envelope, the usage, and the order of a stream's chunks."""
+"""What the answers with `choices` share: the envelope, the usage, and the order of a stream's chunks."""
 
-import hashlib
-import logging
-import threading
 import time
-import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from copy import copy
-from dataclasses import dataclass
-from functools import cache
 from typing import ClassVar
 
 from pydantic_core import to_json
 
-from surefoot.errors import RequestError
 from surefoot.frontend.client import EngineClient
-from surefoot.frontend.input_processor import RequestOptions
 from surefoot.frontend.output_processor import RequestState, Update
-from surefoot.outputs import logprobs_per_token
 from surefoot.sampling_params import SamplingParams
-from surefoot.server.lora import Served
+from surefoot.server.answer import Answer, check_size
+from surefoot.server.answer import Caller as Caller
+from surefoot.server.http import body_for
 from surefoot.server.openai.logprobs import LogprobWriter, prompt_entries
 from surefoot.server.openai.requests import Fields
 from surefoot.server.wire import Json, json_pieces
 
-_log = logging.getLogger(__name__)
-
-# Of all the choices of one request.
-MAX_REPLY_TOKENS = 1 << 24
-MAX_REPLY_LOGPROBS = 1 << 23
-MAX_PROMPT_LOGPROBS = 1 << 21
-MAX_ECHOED_TOKENS = 1 << 19  # Not counting each prompt's first choice.
-MAX_PROMPT_TOKENS = 1 << 25  # With their logprobs. It is also the limit of all open requests together.
+MAX_ECHOED_TOKENS = 1 << 19  # Of all the choices of one request, not counting each prompt's first.
 
 _SHORT_PROMPT = 4096
 
 
-@dataclass(frozen=True)
-class Caller:
-    """What is known of a request beside its fields."""
-
-    served: Served
-    key: int | None  # The place of its API key among the server's, if that has several.
-    left: threading.Event  # Set once its client has gone.
-
-    def options(self, fields: Fields) -> RequestOptions:
-        priority, cache_salt = fields.priority, fields.cache_salt
-        if self.key is not None:
-            cache_salt = hashlib.sha256(f"{self.key}:{cache_salt or ''}".encode()).hexdigest()
-            if priority < 0:  # A key may let others go first. If it could overtake them, they might wait for ever.
-                _warn_of_priority()
-                priority = 0
-        return RequestOptions(priority, cache_salt, self.served.lora, self.left)
-
-
-class Answer(ABC):
-    """One HTTP request: the engine's requests for its choices, and the wire form of what they produce."""
-
-    id_prefix: ClassVar[str]
+class ChoicesAnswer(Answer):
+    end_of_stream = b"data: [DONE]\n\n"
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    media_type = "application/json"
-    dropped_bytes = 0  # Of the request's body: those of which nothing is kept.
 
     def __init__(self, engine: EngineClient, caller: Caller, fields: Fields, states: Iterable[RequestState]) -> None:
-        """`states` has one for each prompt. The limits are checked as they are made."""
-        self.caller = caller
+        def with_room(state: RequestState) -> RequestState:
+            fields.check_room(len(state.request.prompt_token_ids), engine.info.max_model_len)
+            return state
+
         self.fields = fields
-        self.num_choices = 0
-        self.prompt_tokens = 0  # Each choice has a copy of its prompt.
-        self._first_index: dict[RequestState, int] = {}  # Of each prompt's choices, among all.
-        for state in states:
-            params, length = state.request.params, len(state.request.prompt_token_ids)
-            fields.check_room(length, engine.info.max_model_len)
-            self._first_index[state] = self.num_choices
-            self.num_choices += params.n
-            self.prompt_tokens += length * (params.n + logprobs_per_token(params.prompt_logprobs))
-            _check_size(self.prompt_tokens, MAX_PROMPT_TOKENS, "prompt tokens, counted for each choice", "n")
-        self._check_reply_size(params)
-        self.prepared = engine.prepare(self._first_index)
+        super().__init__(engine, caller, map(with_room, states), fields.stream)
         if fields.model_extra:
             fields.model_extra.clear()  # Parsed, an ignored field may take many times the bytes that it is counted as.
         self._envelope = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": self.id,
             "created": int(time.time()),
             "model": caller.served.name,
             "system_fingerprint": engine.info.fingerprint,
@@ -93,7 +47,6 @@ class Answer(ABC):
         self._generated = [0] * self.num_choices
 
     def body(self, updates: Iterable[Update]) -> Iterator[bytes]:
-        """Given one update for each choice, which has all of its reply."""
         yield to_json({**self._envelope, "object": self.whole_object}).removesuffix(b"}")
         for name, value in self._beside_choices().items():
             yield b",%b:" % to_json(name)
@@ -104,11 +57,7 @@ class Answer(ABC):
             yield from json_pieces(self._choice(update))
         yield b'],"usage":%b}' % to_json(self._usage())
 
-    def opening_chunks(self) -> Iterable[Json]:
-        return []
-
     def is_long_to_write(self, update: Update) -> bool:
-        """Whether its chunk is better made off the event loop."""
         has_many_ids = self.fields.return_token_ids and len(update.state.request.prompt_token_ids) > _SHORT_PROMPT
         return (self.fields.echo or has_many_ids) and not self._generated[self._index(update)]
 
@@ -124,6 +73,9 @@ class Answer(ABC):
             return []
         return [{**self._envelope, "object": self.chunk_object, "choices": [], "usage": self._usage()}]
 
+    def error_chunks(self, error: Exception) -> list[Json]:
+        return [body_for(error)]
+
     @abstractmethod
     def _content(self, update: Update) -> Json:
         """The route's own part of a choice. In a stream, the update is that of a step or a few."""
@@ -137,15 +89,10 @@ class Answer(ABC):
         return {}
 
     def _check_reply_size(self, params: SamplingParams) -> None:
-        prompts = params.n * sum(len(state.request.prompt_token_ids) for state in self._first_index)
-        replies = params.n * sum(max(1, state.request.max_tokens) for state in self._first_index)
-        _check_size(replies, MAX_REPLY_TOKENS, "tokens in all its choices", "max_tokens")
-        logprobs = replies * logprobs_per_token(params.logprobs)
-        _check_size(logprobs, MAX_REPLY_LOGPROBS, "logprobs, alternatives included", "max_tokens")
-        logprobs = prompts * logprobs_per_token(params.prompt_logprobs)
-        _check_size(logprobs, MAX_PROMPT_LOGPROBS, "logprobs of prompt tokens", "prompt_logprobs")
+        super()._check_reply_size(params)
         if self.fields.echo:
-            _check_size(prompts - prompts // params.n, MAX_ECHOED_TOKENS, "tokens that echo gives again", "n")
+            prompts = sum(len(state.request.prompt_token_ids) for state in self._first_index)
+            check_size(prompts * (params.n - 1), MAX_ECHOED_TOKENS, "tokens that echo gives again", "n")
 
     def _index(self, update: Update) -> int:
         return self._first_index[update.state] + update.delta.index
@@ -184,33 +131,6 @@ class Answer(ABC):
             assert state.prompt_logprobs is not None
             about["prompt_logprobs"] = prompt_entries(token_ids, state.prompt_logprobs, alternatives)
         return about
-
-
-def with_default_that_fits(
-    params: SamplingParams, fields: Fields, max_model_len: int, num_prompts: int = 1
-) -> SamplingParams:
-    """A length that nobody asked for gives way to the limits of a reply, as it does to the context."""
-    most = MAX_REPLY_TOKENS if params.logprobs is None else MAX_REPLY_LOGPROBS // (1 + params.logprobs)
-    most = max(most // (num_prompts * params.n), params.min_tokens, 1)
-    if fields.asked_tokens is not None or most >= (max_model_len if params.max_tokens is None else params.max_tokens):
-        return params
-    fitting = copy(params)
-    fitting.max_tokens = most
-    if params.truncate_prompt_tokens == -1:  # Or the prompt would make room for all of them.
-        fitting.truncate_prompt_tokens = max(1, max_model_len - (params.max_tokens or 1))
-    return fitting
-
-
-def _check_size(count: int, limit: int, what: str, param: str) -> None:
-    if count > limit:
-        raise RequestError(
-            f"The request asks for {count:,} {what}, and the limit is {limit:,}. Split it, or lower {param}.", param
-        )
-
-
-@cache
-def _warn_of_priority() -> None:
-    _log.warning("A priority below 0 counts as 0, as the server has several API keys. Give the urgent requests 0.")
 
 
 def _counts(prompt: int, completion: int) -> Json:

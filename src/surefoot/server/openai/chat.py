@@ -6,38 +6,44 @@ from typing import Any
 
 from surefoot.errors import RequestError
 from surefoot.frontend.client import EngineClient
-from surefoot.frontend.output_processor import Event, Finished, Update
+from surefoot.frontend.output_processor import Event, Finished, RequestState, Update
 from surefoot.frontend.parsers import REASONING_PARSERS, TOOL_PARSERS
 from surefoot.frontend.parsers.base import ReasoningDelta, TextDelta, ToolCallDelta
 from surefoot.outputs import CompletionOutput
-from surefoot.server.openai.base import Answer, Caller, with_default_that_fits
+from surefoot.server.answer import Caller, with_default_that_fits
+from surefoot.server.openai.base import ChoicesAnswer
 from surefoot.server.openai.requests import ChatFields
 from surefoot.server.options import ServerOptions
 from surefoot.server.wire import Json
 from surefoot.tokenizer.messages import normalize_messages
 
 
-class ChatAnswer(Answer):
-    id_prefix = "chatcmpl"
+def chat_state(engine: EngineClient, options: ServerOptions, caller: Caller, fields: ChatFields) -> RequestState:
+    """Every API's chats come this way, so they get the same prompt, parsers and defaults."""
+    chat = replace(
+        fields.chat(),
+        tool_choice=fields.tool_choice,
+        parallel_tool_calls=fields.parallel_tool_calls,
+        constraint=fields.constraint(),
+        tool_parser=TOOL_PARSERS.get(options.tool_call_parser or "") if options.enable_auto_tool_choice else None,
+        reasoning_parser=REASONING_PARSERS.get(options.reasoning_parser or ""),
+    )
+    logprobs = _alternatives(fields, engine.options.max_logprobs)
+    decided = {"logprobs": logprobs, "prompt_logprobs": fields.prompt_logprobs}
+    params = engine.inputs.sampling_params(fields.sampling() | decided, max_tokens=None)
+    params = with_default_that_fits(params, fields.asked_tokens, engine.info.max_model_len)
+    return engine.inputs.chat(chat, params, caller.options(fields.priority, fields.cache_salt))
+
+
+class ChatAnswer(ChoicesAnswer):
+    id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     fields: ChatFields
 
     def __init__(self, engine: EngineClient, options: ServerOptions, caller: Caller, given: Mapping[str, Any]) -> None:
         fields = ChatFields.parse(given)
-        chat = replace(
-            fields.chat(),
-            tool_choice=fields.tool_choice,
-            parallel_tool_calls=fields.parallel_tool_calls,
-            constraint=fields.constraint(),
-            tool_parser=TOOL_PARSERS.get(options.tool_call_parser or "") if options.enable_auto_tool_choice else None,
-            reasoning_parser=REASONING_PARSERS.get(options.reasoning_parser or ""),
-        )
-        logprobs = _alternatives(fields, engine.options.max_logprobs)
-        decided = {"logprobs": logprobs, "prompt_logprobs": fields.prompt_logprobs}
-        params = engine.inputs.sampling_params(fields.sampling() | decided, max_tokens=None)
-        params = with_default_that_fits(params, fields, engine.info.max_model_len)
-        self._state = engine.inputs.chat(chat, params, caller.options(fields))
+        self._state = chat_state(engine, options, caller, fields)
         super().__init__(engine, caller, fields, [self._state])
         self._echoed = _echoed(fields)
         fields.messages = None  # Their audio may be many times the size of its features, and no limit counts it now.

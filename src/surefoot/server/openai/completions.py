@@ -6,15 +6,16 @@ from typing import Any
 from surefoot.errors import RequestError
 from surefoot.frontend.client import EngineClient
 from surefoot.frontend.output_processor import Update
-from surefoot.server.openai.base import Answer, Caller, with_default_that_fits
+from surefoot.server.answer import Caller, with_default_that_fits
+from surefoot.server.openai.base import ChoicesAnswer
 from surefoot.server.openai.requests import CompletionFields
 from surefoot.server.wire import Json
 
 MAX_CHOICES_IN_ALL = 1024
 
 
-class CompletionAnswer(Answer):
-    id_prefix = "cmpl"
+class CompletionAnswer(ChoicesAnswer):
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
     fields: CompletionFields
 
@@ -30,8 +31,10 @@ class CompletionAnswer(Answer):
             engine.inputs.encode(prompt, fields.add_special_tokens) if isinstance(prompt, str) else prompt
             for prompt in self._prompts
         )
-        params = with_default_that_fits(params, fields, engine.info.max_model_len, len(self._prompts))
-        states = engine.inputs.requests(encoded, params, caller.options(fields), constraint=fields.constraint())
+        params = with_default_that_fits(params, fields.asked_tokens, engine.info.max_model_len, len(self._prompts))
+        states = engine.inputs.requests(
+            encoded, params, caller.options(fields.priority, fields.cache_salt), constraint=fields.constraint()
+        )
         super().__init__(engine, caller, fields, states)
         self._truncates = params.truncate_prompt_tokens is not None
         self._text_offsets = [0] * self.num_choices

@@ -13,7 +13,8 @@ from surefoot.errors import RequestError
 from surefoot.frontend.client import EngineClient
 from surefoot.frontend.output_processor import Update
 from surefoot.multimodal.inputs import Clip
-from surefoot.server.openai.base import Answer, Caller, with_default_that_fits
+from surefoot.server.answer import Caller, with_default_that_fits
+from surefoot.server.openai.base import ChoicesAnswer
 from surefoot.server.openai.requests import Fields
 from surefoot.server.wire import Json, WireObject
 from surefoot.tokenizer.mistral import transcription
@@ -48,10 +49,10 @@ class TranscriptionForm(_Decoding):
     stream_continuous_usage_stats: bool = False
 
 
-class TranscriptionAnswer(Answer):
+class TranscriptionAnswer(ChoicesAnswer):
     """OpenAI's events and vLLM's chunks have no field in common, so each event of a stream is both."""
 
-    id_prefix = "transcribe"
+    id_prefix = "transcribe-"
     whole_object = "transcription"
     chunk_object = "transcription.chunk"
 
@@ -63,11 +64,14 @@ class TranscriptionAnswer(Answer):
         }
         fields = Fields.parse(form.model_dump(include=set(_Decoding.model_fields)) | {"stream_options": usage})
         params = engine.inputs.sampling_params({"max_tokens": None} | fields.sampling())
-        params = with_default_that_fits(params, fields, engine.info.max_model_len)
+        params = with_default_that_fits(params, fields.asked_tokens, engine.info.max_model_len)
         chat = transcription(Clip(form.file, "file"), _language_code(form.language), form.prompt)
         prompt = engine.inputs.encode_chat(chat, param="file", cancelled=caller.left)
         super().__init__(
-            engine, caller, fields, engine.inputs.requests([prompt], params, caller.options(fields), "file")
+            engine,
+            caller,
+            fields,
+            engine.inputs.requests([prompt], params, caller.options(fields.priority, fields.cache_salt), "file"),
         )
         self._duration = {"type": "duration", "seconds": math.ceil(prompt.audio_seconds)}
         self._plain = form.response_format == "text"
