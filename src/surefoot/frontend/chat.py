@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from surefoot.errors import EngineError, RequestError
+from surefoot.frontend.parsers import REASONING_PARSERS, TOOL_PARSERS
 from surefoot.frontend.parsers.base import Function, ToolParser
 from surefoot.frontend.parsers.hermes import HERMES
 from surefoot.frontend.parsers.reasoning import ReasoningParser
@@ -42,6 +43,13 @@ class ChatRequest:
     template_kwargs: Mapping[str, Any] | None = None
     tool_parser: ToolParser | None = None  # The model's own form of a call. "auto" needs it.
     reasoning_parser: ReasoningParser | None = None
+
+    def with_parsers(
+        self, tokenizer: "Tokenizer", tool_call_parser: str | None = None, reasoning_parser: str | None = None
+    ) -> "ChatRequest":
+        """The names are those of the flags."""
+        tools, reasoning = TOOL_PARSERS[tool_call_parser or "hermes"], REASONING_PARSERS.get(reasoning_parser or "")
+        return replace(self, tool_parser=tools, reasoning_parser=reasoning)
 
     def render(self, tokenizer: "Tokenizer") -> Chat:
         variables = {**(self.template_kwargs or {}), "tools": self.tools} if self.tools else self.template_kwargs

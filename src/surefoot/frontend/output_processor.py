@@ -87,7 +87,7 @@ class Update(NamedTuple):
 class Finished:
     reason: FinishReason
     stop_reason: str | int | None
-    has_calls: bool
+    has_calls: bool  # And none of them is cut off, so a client may run them.
     reasoning_tokens: int
 
 
