@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -13,7 +13,7 @@ from surefoot.checkpoint.generation_config import GenerationDefaults
 from surefoot.checkpoint.lora import LoRAAdapter
 from surefoot.config.options import EngineOptions
 from surefoot.engine.bitmasks import StepMasks
-from surefoot.engine.messages import EngineCoreOutput, EngineCoreRequest, EngineInfo, Failure, Stats
+from surefoot.engine.messages import ChoiceStats, EngineCoreOutput, EngineCoreRequest, EngineInfo, Failure, Stats
 from surefoot.engine.request_builder import RequestBuilder
 from surefoot.engine.startup import start_engine
 from surefoot.errors import EngineError, RequestError, SurefootError
@@ -81,6 +81,7 @@ class EngineCore:
         self._owed_prompt_logprobs: set[int] = set()
         self._depth = 2 if options.async_scheduling else 1
         self._counters = Counters()
+        self._steps_by_tokens = defaultdict[int, int](int)
         self._kv_cache_manager = KVCacheManager(
             capacity,
             parts.idle_blocks,
@@ -129,6 +130,7 @@ class EngineCore:
         """
         if self.fatal_error:
             raise self.fatal_error
+        began = time.monotonic()
         while len(self._in_flight) < self._depth and (planned := self._scheduler.schedule()):
             scheduler_output, scheduled_reqs = planned
             ahead = self._in_flight[-1].pending if self._in_flight else None
@@ -138,7 +140,7 @@ class EngineCore:
             except Exception as error:
                 return self._recover(step, error)
         if self._in_flight:
-            return self._settle_oldest()
+            return self._settle_oldest(began)
         if self.has_work:
             time.sleep(_IDLE_SECONDS)  # Every request waits for its mask.
         return []
@@ -164,12 +166,18 @@ class EngineCore:
         del self._loaded_loras[lora_id]
 
     def stats(self) -> Stats:
+        running, waiting = list(self._scheduler.running), self._scheduler.waiting.snapshot()
         return Stats(
-            running=len(self._scheduler.running),
-            waiting=len(self._scheduler.waiting),
+            running=len(running),
+            waiting=len(waiting),
+            deferred=sum(map(self._scheduler.is_deferred, waiting)),
+            running_loras=self._lora_ids(running),
+            waiting_loras=self._lora_ids(waiting),
+            pending_prompt_tokens=sum(max(0, len(each.prompt_token_ids) - each.prefilled_tokens) for each in running),
             used_blocks=self._kv_cache_manager.block_pool.used,
             total_blocks=self._kv_cache_manager.block_pool.size,
             counters=replace(self._counters),
+            steps_by_tokens=dict(self._steps_by_tokens),
             acceptance=self._acceptance.stats() if self._acceptance else None,
             drafting=self.drafting.stats() if self.drafting else None,
         )
@@ -190,6 +198,10 @@ class EngineCore:
         self._fatal_error = self.fatal_error or EngineError("The engine is closed.")
         self._ranks.close()
         self.runner.backend.close()
+
+    def _lora_ids(self, requests: list[Request]) -> list[int]:
+        used = {request.lora for request in requests}
+        return [lora_id for lora_id, lora in self._loaded_loras.copy().items() if lora in used]
 
     def _launch(
         self, scheduler_output: SchedulerOutput, scheduled_reqs: list[ScheduledRequest], ahead: PendingStep | None
@@ -214,7 +226,7 @@ class EngineCore:
         self._counters.steps += 1
         self._counters.batched_steps += len(scheduled_reqs) > 1
 
-    def _settle_oldest(self) -> list[EngineCoreOutput]:
+    def _settle_oldest(self, began: float) -> list[EngineCoreOutput]:
         step = self._in_flight[0]
         assert step.pending is not None
         try:
@@ -225,7 +237,9 @@ class EngineCore:
         self._failures_in_a_row = 0
         if self.drafting and step.scheduler_output.drafts:
             self.drafting.settle(step.scheduler_output.drafts, step.scheduled_reqs, outcomes)
-        outputs = []
+        counters, outputs = self._counters, []
+        counters.step_seconds += time.monotonic() - began
+        before = counters.computed_prompt_tokens + counters.generation_tokens
         for scheduled, outcome in zip(step.scheduled_reqs, outcomes, strict=True):
             if not self._scheduler.is_current(scheduled):
                 continue
@@ -234,13 +248,15 @@ class EngineCore:
                 request.aux_hidden_states.append(outcome.aux_hidden_states)
             if wanted := scheduled.prompt_logprobs:
                 request.add_prompt_logprobs(wanted.start, outcome.prompt_logprobs)
-                self._counters.prompt_logprob_tokens += len(outcome.prompt_logprobs)
+                counters.prompt_logprob_tokens += len(outcome.prompt_logprobs)
             if wanted and len(outcome.prompt_logprobs) < len(wanted):
                 outputs.append(self._fail(request, EngineError(_NOT_FINITE)))
             elif scheduled.samples:
                 outputs.append(self._take_tokens(scheduled, outcome))
             else:
                 self._scheduler.update_from_output(scheduled)
+        if tokens := counters.computed_prompt_tokens + counters.generation_tokens - before:
+            self._steps_by_tokens[1 << (tokens - 1).bit_length()] += 1
         return outputs
 
     def _take_tokens(self, scheduled: ScheduledRequest, outcome: Outcome) -> EngineCoreOutput:
@@ -250,8 +266,6 @@ class EngineCore:
             position = len(request.token_ids) - len(request.prompt_token_ids) + len(outcome.tokens)
             dead_end = request.matcher.dead_end(position) if request.matcher else None
             return self._fail(request, dead_end or EngineError(_NOT_FINITE))
-        if len(request.token_ids) == len(request.prompt_token_ids):
-            self._counters.prompt_tokens += len(request.prompt_token_ids)
         kept = len(taken.token_ids)
         request.token_ids += taken.token_ids
         self._counters.generation_tokens += kept
@@ -263,7 +277,8 @@ class EngineCore:
         return self._output(request, taken, outcome)
 
     def _output(self, request: Request, taken: Taken, outcome: Outcome) -> EngineCoreOutput:
-        assert request.first_scheduled_at is not None
+        if request.first_token_at is None:
+            request.first_token_at = time.monotonic()
         output = EngineCoreOutput(
             request.id,
             request.index,
@@ -272,7 +287,6 @@ class EngineCore:
             taken.finish_reason,
             taken.stop_reason,
             request.cached_tokens,
-            request.first_scheduled_at - request.arrived_at,
         )
         if request.params.logprobs is not None:
             logprobs: ReplyLogprobs = FlatLogprobs(request.params.logprobs, self.tokenizer.token_text)
@@ -283,6 +297,13 @@ class EngineCore:
             self._owed_prompt_logprobs.remove(request.id)
             output.prompt_logprobs = request.prompt_logprobs.packed()
         if taken.finish_reason:
+            assert request.first_scheduled_at is not None
+            output.stats = ChoiceStats(
+                request.first_scheduled_at - request.arrived_at,
+                request.first_token_at - request.first_scheduled_at,
+                time.monotonic() - request.first_token_at,
+                request.preemptions,
+            )
             if request.aux_hidden_states:
                 output.aux_hidden_states = np.concatenate(request.aux_hidden_states)
             self._finish(request)

@@ -67,6 +67,15 @@ class Failure(NamedTuple):
         return RequestError(self.message, self.param) if self.is_request_error else EngineError(self.message)
 
 
+class ChoiceStats(NamedTuple):
+    """How a choice spent its time in the core. A preemption counts towards the phase that it fell in."""
+
+    queued_seconds: float  # Until its first step.
+    prefill_seconds: float  # From then until its first token.
+    decode_seconds: float  # From then until its last.
+    preemptions: int
+
+
 class EngineCoreOutput(msgspec.Struct):
     """What a step added to one choice's reply, or the error that ended it."""
 
@@ -77,7 +86,7 @@ class EngineCoreOutput(msgspec.Struct):
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     num_cached_tokens: int = 0
-    queued_seconds: float = 0.0
+    stats: ChoiceStats | None = None  # With a `finish_reason`.
     logprobs: PackedLogprobs | None = None
     prompt_logprobs: PackedLogprobs | None = None  # In a request's first output.
     aux_hidden_states: NDArray[Any] | None = None  # In a choice's last, if the core records them: a row a position.
@@ -92,8 +101,13 @@ class EngineCoreOutput(msgspec.Struct):
 class Stats:
     running: int
     waiting: int
+    deferred: int  # Those of the waiting that need a LoRA's slot or a slow grammar's mask.
+    running_loras: list[int]  # Their ids, as given to `load_lora`.
+    waiting_loras: list[int]
+    pending_prompt_tokens: int  # Of the running, not yet computed.
     used_blocks: int
     total_blocks: int
     counters: Counters
+    steps_by_tokens: dict[int, int]  # By their computed prompt tokens and reply tokens, rounded up to a power of two.
     acceptance: AcceptanceStats | None  # None without a drafter, as is the next.
     drafting: DraftingStats | None

@@ -42,7 +42,10 @@ class Request:
     serial: int = 0  # Its place among the engine's arrivals.
     arrived_at: float = field(default_factory=time.monotonic)
     first_scheduled_at: float | None = None
+    first_token_at: float | None = None
     cached_tokens: int = 0  # Of the prompt, when it was first scheduled.
+    prefilled_tokens: int = 0  # The most of the prompt that it has had, cached or computed.
+    preemptions: int = 0
     block_hashes: list[bytes] = field(default_factory=list)
     aux_hidden_states: list[NDArray[Any]] = field(default_factory=list)  # If recorded: a row for each position.
 

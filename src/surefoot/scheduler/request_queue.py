@@ -24,6 +24,10 @@ class RequestQueue:
             yield (request := self._requests[index])
             index = bisect_right(self._requests, sort_key(request), key=sort_key)
 
+    def snapshot(self) -> list[Request]:
+        """Any thread may take one."""
+        return self._requests.copy()
+
     def add(self, request: Request) -> None:
         insort(self._requests, request, key=sort_key)
 

@@ -76,6 +76,14 @@ class Scheduler:
         running.samples_in_flight -= scheduled.samples
         running.computed = len(request.token_ids) - 1 if scheduled.samples else running.computed + scheduled.tokens
         self.kv_cache_manager.cache_blocks(request, running.computed, running.computed - running.drafter_lag)
+        if scheduled.prefill:
+            prefilled = max(request.prefilled_tokens, min(running.computed, len(request.prompt_token_ids)))
+            self._counters.computed_prompt_tokens += prefilled - request.prefilled_tokens
+            request.prefilled_tokens = prefilled
+
+    def is_deferred(self, request: Request) -> bool:
+        """Whether it waits for more than room in the batch and the KV cache. Any thread may ask."""
+        return not self._lora_slots.has_room_for(request.lora) or bool(request.grammar and request.grammar.is_slow)
 
     def remove(self, request: Request) -> None:
         self.waiting.discard(request)
@@ -88,6 +96,7 @@ class Scheduler:
     def preempt(self, request: Request) -> None:
         self.remove(request)
         self.waiting.add(request)
+        request.preemptions += 1
         self._counters.preemptions += 1
 
     def preempt_newest(self) -> None:
@@ -190,7 +199,7 @@ class Scheduler:
         step.new_requests.append(NewRequestData(running.row, hit.length, hit.drafter_length, contents))
         if request.first_scheduled_at is None:
             request.first_scheduled_at = time.monotonic()
-            request.cached_tokens = hit.length
+            request.cached_tokens = request.prefilled_tokens = hit.length
             self._counters.prefix_cache_queries += running.prefill_len * self.kv_cache_manager.enable_prefix_caching
             self._counters.prefix_cache_hits += hit.length
         return running

@@ -44,11 +44,11 @@ class RequestMetrics:
             self._ends["error"].inc()
             return
         if choice.last_output_at is None:
-            self._queue.observe(output.queued_seconds)
             self._first_token.observe(now - choice.state.arrived_at)
         else:
             self._between_tokens.observe(now - choice.last_output_at)
-        if output.finish_reason:
+        if output.finish_reason and output.stats:
+            self._queue.observe(output.stats.queued_seconds)
             self._end_to_end.observe(now - choice.state.arrived_at)
             self._prompt_tokens.observe(len(choice.state.request.prompt_token_ids))
             self._reply_tokens.observe(choice.num_tokens)

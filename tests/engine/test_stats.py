@@ -1,0 +1,36 @@
+"""What the core counts, and when."""
+
+from support.engines import engine_for, make_requests, params, play, random_ids, step
+
+
+def test_prompt_tokens_are_counted_chunk_by_chunk_and_once(tiny):
+    flags = {"enforce_eager": True, "max_num_batched_tokens": 32, "max_num_seqs": 4, "enable_prefix_caching": False}
+    with engine_for(tiny, **flags) as engine:
+        (request,) = make_requests(engine, [(random_ids(100), params(max_tokens=3))])
+        engine.add(request)
+        seen, last = [], None
+        while engine.has_work:
+            for last in engine.step():
+                assert (last.stats is None) == (last.finish_reason is None)
+            stats = engine.stats()
+            seen.append((stats.counters.prompt_tokens, stats.pending_prompt_tokens))
+            if len(seen) == 2:
+                engine.preempt_newest()
+        assert list(dict.fromkeys(seen)) == [(32, 68), (64, 36), (96, 4), (100, 0)]
+        assert last.stats.preemptions == 1 and min(last.stats) > 0
+        assert stats.steps_by_tokens == {32: 3, 8: 1, 1: 2}
+        assert 0 < stats.counters.step_seconds < sum(last.stats[:3]) + 1
+
+
+def test_cached_tokens_are_prompt_tokens_but_not_computed_ones(tiny):
+    with engine_for(tiny, enforce_eager=True, max_num_batched_tokens=32, max_num_seqs=4) as engine:
+        play(engine, [(random_ids(40), params(n=3, temperature=1))])
+        counters = engine.stats().counters
+        assert (counters.prompt_tokens, counters.computed_prompt_tokens) == (3 * 40, 40 + 2 * 8)
+
+        (aborted,) = make_requests(engine, [(random_ids(100), params())])
+        engine.add(aborted)
+        step(engine)
+        engine.abort([aborted.id])
+        step(engine)
+        assert engine.stats().counters.prompt_tokens == counters.prompt_tokens + 32
