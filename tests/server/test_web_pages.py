@@ -1,7 +1,6 @@
 """A server with no key keeps web pages out, and lets everything else in."""
 
 import asyncio
-from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -9,6 +8,7 @@ from fastapi import Response
 
 from support.serving import serving
 from surefoot.server.auth import RefuseWebPages
+from surefoot.server.options import ServerOptions
 
 
 def status(server, headers):
@@ -16,7 +16,7 @@ def status(server, headers):
 
 
 def status_off_loopback(headers):
-    guard = RefuseWebPages(Response(), SimpleNamespace(allowed_hosts=[], allowed_origins=[]), on_loopback=False)
+    guard = RefuseWebPages(Response(), ServerOptions(), on_loopback=False)
     client = httpx.AsyncClient(transport=httpx.ASGITransport(guard))
     return asyncio.run(client.post("http://localhost/", headers=headers)).status_code
 

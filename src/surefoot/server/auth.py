@@ -68,7 +68,7 @@ class RefuseWebPages:
 
     def __init__(self, app: ASGIApp, options: ServerOptions, on_loopback: bool) -> None:
         self._app = app
-        self._hosts = {_name_in(host) for host in options.allowed_hosts}
+        self._hosts = {_name_in(host) for host in (options.host, *options.allowed_hosts)}
         self._origins = options.allowed_origins
         self._on_loopback = on_loopback
 
