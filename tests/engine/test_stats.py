@@ -1,5 +1,7 @@
 """What the core counts, and when."""
 
+import time
+
 from support.engines import engine_for, make_requests, params, play, random_ids, step
 
 
@@ -7,9 +9,12 @@ def test_prompt_tokens_are_counted_chunk_by_chunk_and_once(tiny):
     flags = {"enforce_eager": True, "max_num_batched_tokens": 32, "max_num_seqs": 4, "enable_prefix_caching": False}
     with engine_for(tiny, **flags) as engine:
         (request,) = make_requests(engine, [(random_ids(100), params(max_tokens=3))])
+        began = time.monotonic()
         engine.add(request)
         seen, last = [], None
         while engine.has_work:
+            assert 0 < engine.stats().current_step_seconds < time.monotonic() - began
+            began = time.monotonic()
             for last in engine.step():
                 assert (last.stats is None) == (last.finish_reason is None)
             stats = engine.stats()
@@ -19,7 +24,7 @@ def test_prompt_tokens_are_counted_chunk_by_chunk_and_once(tiny):
         assert list(dict.fromkeys(seen)) == [(32, 68), (64, 36), (96, 4), (100, 0)]
         assert last.stats.preemptions == 1 and min(last.stats) > 0
         assert stats.steps_by_tokens == {32: 3, 8: 1, 1: 2}
-        assert 0 < stats.counters.step_seconds < sum(last.stats[:3]) + 1
+        assert stats.current_step_seconds == 0
 
 
 def test_cached_tokens_are_prompt_tokens_but_not_computed_ones(tiny):

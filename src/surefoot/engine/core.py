@@ -82,6 +82,7 @@ class EngineCore:
         self._depth = 2 if options.async_scheduling else 1
         self._counters = Counters()
         self._steps_by_tokens = defaultdict[int, int](int)
+        self._step_began_at = 0.0  # When the one before was settled, or work came to an idle core.
         self._kv_cache_manager = KVCacheManager(
             capacity,
             parts.idle_blocks,
@@ -110,6 +111,8 @@ class EngineCore:
 
     def add(self, request: Request, round_: int | None = None) -> None:
         """Among requests of one priority, an earlier round goes first. Give one to all requests or to none."""
+        if not self.has_work:
+            self._step_began_at = time.monotonic()
         if round_ is not None:
             request.priority = request.priority * _MOST_ROUNDS + round_
         if request.prompt_logprobs is not None:
@@ -130,7 +133,6 @@ class EngineCore:
         """
         if self.fatal_error:
             raise self.fatal_error
-        began = time.monotonic()
         while len(self._in_flight) < self._depth and (planned := self._scheduler.schedule()):
             scheduler_output, scheduled_reqs = planned
             ahead = self._in_flight[-1].pending if self._in_flight else None
@@ -140,7 +142,7 @@ class EngineCore:
             except Exception as error:
                 return self._recover(step, error)
         if self._in_flight:
-            return self._settle_oldest(began)
+            return self._settle_oldest()
         if self.has_work:
             time.sleep(_IDLE_SECONDS)  # Every request waits for its mask.
         return []
@@ -177,6 +179,7 @@ class EngineCore:
             used_blocks=self._kv_cache_manager.block_pool.used,
             total_blocks=self._kv_cache_manager.block_pool.size,
             counters=replace(self._counters),
+            current_step_seconds=time.monotonic() - self._step_began_at if self.has_work else 0.0,
             steps_by_tokens=dict(self._steps_by_tokens),
             acceptance=self._acceptance.stats() if self._acceptance else None,
             drafting=self.drafting.stats() if self.drafting else None,
@@ -226,7 +229,7 @@ class EngineCore:
         self._counters.steps += 1
         self._counters.batched_steps += len(scheduled_reqs) > 1
 
-    def _settle_oldest(self, began: float) -> list[EngineCoreOutput]:
+    def _settle_oldest(self) -> list[EngineCoreOutput]:
         step = self._in_flight[0]
         assert step.pending is not None
         try:
@@ -238,7 +241,7 @@ class EngineCore:
         if self.drafting and step.scheduler_output.drafts:
             self.drafting.settle(step.scheduler_output.drafts, step.scheduled_reqs, outcomes)
         counters, outputs = self._counters, []
-        counters.step_seconds += time.monotonic() - began
+        self._step_began_at = time.monotonic()
         before = counters.computed_prompt_tokens + counters.generation_tokens
         for scheduled, outcome in zip(step.scheduled_reqs, outcomes, strict=True):
             if not self._scheduler.is_current(scheduled):

@@ -108,6 +108,7 @@ class Stats:
     used_blocks: int
     total_blocks: int
     counters: Counters
+    current_step_seconds: float  # The counts of tokens are this old, which a rate must allow for. 0 when idle.
     steps_by_tokens: dict[int, int]  # By their computed prompt tokens and reply tokens, rounded up to a power of two.
     acceptance: AcceptanceStats | None  # None without a drafter, as is the next.
     drafting: DraftingStats | None

@@ -12,7 +12,6 @@ class Counters:
     prefix_cache_queries: int = 0  # In tokens, as the hits are.
     prefix_cache_hits: int = 0
     steps: int = 0
-    step_seconds: float = 0.0  # It grows when a step is settled, as the counts of tokens do.
     batched_steps: int = 0  # With more than one request.
     overlapped_steps: int = 0  # Queued before the step ahead had finished.
     failed_steps: int = 0
