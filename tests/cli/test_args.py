@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from support.serving import run_surefoot
-from surefoot import LLM, __version__
+from surefoot import __version__
 from surefoot.cli.app import build_parser
-from surefoot.cli.args import UsageError, engine_options
+from surefoot.cli.args import engine_options
+from surefoot.cli.parser import UsageError
 from surefoot.config.options import EngineOptions
-from surefoot.errors import ConfigError
 
 FLAGS = [option.name.replace("_", "-") for option in fields(EngineOptions) if option.metadata]
 LIST_HEAVY_IMPORTS = """
@@ -40,7 +40,15 @@ def parsed(*arguments, command="generate"):
         ("--model=m --max-model-len -1", {}),
         (
             "m -cc.cudagraph_capture_sizes+ 1,2 -cc.cudagraph-capture-sizes+=8 -cc.mode 0 -cc.splitting_ops+ a,b",
-            {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 8], "mode": 0, "splitting_ops": ["a", "b"]}},
+            {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 8]}},
+        ),
+        ("m --gpu-memory-util=0.5 --tensor-parallel 2", {"gpu_memory_utilization": 0.5, "tensor_parallel_size": 2}),
+        ("m --device-memory-utilization 0.5 --no-async", {"gpu_memory_utilization": 0.5, "async_scheduling": False}),
+        ("m -tp4 -n 2 -r1 -O3 -O=2 -O 1 -cc 3", {"tensor_parallel_size": 4, "nnodes": 2, "node_rank": 1}),
+        ("m --revision= --tokenizer None --max-model-len= --kv-transfer-config None", {}),
+        (
+            "m --spec-method ngram_gpu --spec-tokens 2 -sc.enforce_eager True",
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "enforce_eager": True}},
         ),
         (
             'm -sc {"method":"ngram"} -sc.prompt_lookup_max=4',
@@ -63,24 +71,6 @@ def test_vllm_spellings(line, keywords):
     assert parsed(*line.split())[0] == EngineOptions(model="m", **keywords)
 
 
-@pytest.mark.parametrize(
-    ("line", "keyword", "value"),
-    [
-        ("-pp=4", "pipeline_parallel_size", 4),
-        ("--data_parallel_size 2", "data_parallel_size", 2),
-        ("--enable-expert-parallel", "enable_expert_parallel", True),
-        ("-ep", "enable_expert_parallel", True),
-        ("--all2all-backend naive", "all2all_backend", "naive"),
-    ],
-)
-def test_parallelism_is_refused_by_name(line, keyword, value):
-    message = f"{keyword} .* is {value!r}, but .* parallelism is not offered"
-    with pytest.raises(ConfigError, match=message):
-        parsed("m", *line.split())
-    with pytest.raises(ConfigError, match=message):
-        LLM("m", **{keyword: value})
-
-
 def test_verify_takes_the_flags_of_serve():
     line = "m --port 1 --served-model-name a b --max-num-seqs 3"
     assert parsed(*line.split(), command="verify")[0] == EngineOptions(model="m", max_num_seqs=3)
@@ -100,9 +90,17 @@ def test_flags_may_stand_anywhere(line):
     assert (options.model, options.seed, args.prompt, args.raw) == ("m", 1, "hi", True)
 
 
-def test_no_flag_is_abbreviated_and_all_unknown_ones_are_named():
-    with pytest.raises(UsageError, match=r"No such option: --enforce, -t, --seed.a, - a list\. See surefoot generate"):
-        parsed("m", "--enforce", "-t", "2", "--seed.a=1", "- a list")
+def test_all_unknown_flags_are_named():
+    with pytest.raises(UsageError) as error:
+        parsed("m", "--max-num", "1", "-t", "2", "--seed.a=1", "--enforce-eagre", "- a list")
+    assert [line.partition(" See surefoot generate --help.")[0] for line in error.value.lines] == [
+        "The flag --max-num may be --max-num-seqs, --max-num-batched-tokens, --max-num-scheduled-tokens, "
+        "--max-num-active-seqs, --max-num-queued-tokens or others.",
+        "No such option: -t. Did you mean -tp?",
+        "No such option: --seed.a. Only a key of a JSON flag may follow a dot.",
+        "No such option: --enforce-eagre. Did you mean --enforce-eager?",
+        "No such option: - a list.",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from surefoot.bulk import job
 from surefoot.bulk.prompt_file import PromptFile
 from surefoot.bulk.reply_file import open_reply_file
 from surefoot.bulk.settings import Settings
-from surefoot.cli.args import UsageError
+from surefoot.cli.parser import UsageError
 from surefoot.config.options import EngineOptions
 from surefoot.engine.core import EngineCore
 from surefoot.errors import ConfigError

@@ -19,20 +19,22 @@ def ngram(**keys):
         ({"enforce_eager": "no"}, "true or false"),
         ({"block_size": 24}, "a multiple of 16"),
         ({"device": "tpu"}, "one of auto, cpu, cuda"),
-        ({"load_format": "pt"}, "one of auto, dummy"),
+        ({"load_format": "pt"}, "load_format=pt is refused. Only safetensors"),
+        ({"load_format": "zip"}, "one of auto, dummy"),
         ({"gpu_memory_utilization": 1.5}, "above 0 and at most 1"),
         ({"dtype": "int8"}, "one of auto, bfloat16, float16, float32"),
-        ({"attention_backend": "FLASH_ATTN"}, "one of native, torch"),
+        ({"attention_backend": "fast"}, "one of native, torch"),
         ({"compilation_config": {"cudagraph_mode": "HALF"}}, "NONE, PIECEWISE, FULL, FULL_DECODE_ONLY, FULL_AND_P"),
         ({"compilation_config": '{"cudagraph_mode": '}, "not valid JSON.*keys cudagraph_mode"),
         ({"compilation_config": "[" * 100_000}, "not valid JSON"),
-        ({"compilation_config": "3"}, "must be a JSON object"),
-        ({"compilation_config": {"backend": "inductor"}}, "'backend' is not supported.*Allowed: cudagraph_mode"),
+        ({"compilation_config": "[3]"}, "must be a JSON object"),
         ({"cudagraph_capture_sizes": []}, "is empty. Give token counts of 1 or more"),
         ({"cudagraph_capture_sizes": [4, -1]}, "at least 1, not -1"),
         ({"cudagraph_capture_sizes": [8], "max_cudagraph_capture_size": 4}, "above max_cudagraph_capture_size"),
         ({"cudagraph_capture_sizes": [8], "compilation_config": {"cudagraph_capture_sizes": [4]}}, "Give it once"),
-        (ngram(method="eagle"), "one of ngram, draft_model, dflash, dspark, not 'eagle'"),
+        (ngram(method="psychic"), "one of .*ngram.*, not 'psychic'"),
+        (ngram(num_speculative_token=1), "Did you mean num_speculative_tokens"),
+        ({"dtype": "half", "kv_cache_dtype": "bfloat16"}, "can only be the model's dtype, float16"),
         (ngram(num_speculative_tokens=0), "from 1 to 31, not 0"),
         (ngram(num_speculative_tokens=32), "from 1 to 31, not 32"),
         (ngram(prompt_lookup_min=5, prompt_lookup_max=4), "prompt_lookup_max must be an integer from 5"),
@@ -47,12 +49,13 @@ def test_bad_options_are_refused_before_anything_loads(flags, message):
 
 def test_compiler_settings_are_said_to_have_no_effect(caplog, monkeypatch):
     monkeypatch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
-    options = EngineOptions(
-        model="m", compilation_config='{"mode": 0, "splitting_ops": [], "cudagraph_mode": "piecewise"}'
+    options = EngineOptions.from_keywords(
+        "m", {"compilation_config": '{"mode": 0, "splitting_ops": ["a"], "cudagraph_mode": "piecewise"}'}
     )
     assert options.graphs.mode == "PIECEWISE"
-    assert caplog.messages == [
-        "No effect, as Surefoot has no compiler: mode, splitting_ops, VLLM_USE_BREAKABLE_CUDAGRAPH."
+    assert [message.partition(". Surefoot has no compiler")[0] for message in caplog.messages] == [
+        "No effect: compilation_config.mode=0, compilation_config.splitting_ops",
+        "No effect: VLLM_USE_BREAKABLE_CUDAGRAPH",
     ]
 
 
@@ -61,6 +64,7 @@ def test_compiler_settings_are_said_to_have_no_effect(caplog, monkeypatch):
     [
         ({"max_model_len": 513}, "has only 512 positions"),
         ({"max_model_len": 100, "num_gpu_blocks_override": 6}, "holds 96 tokens, too few for a request of 100"),
+        ({"kv_cache_dtype": "float16"}, "kv_cache_dtype is float16, but it can only be the model's dtype"),
         ({"kv_cache_memory_bytes": 10}, "holds 0 tokens"),
         ({"kv_cache_memory_bytes": 1 << 50}, "the weights leave"),
     ],

@@ -127,9 +127,8 @@ def test_what_is_quantized_and_what_it_is_counted_for(tmp_path, packed, architec
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        ({"quantization": "awq"}, "quantization.*none, int8.* int4"),
+        ({"quantization": "awq"}, "quantization=awq is refused.* int8 or int4"),
         ({"speculative_config": {"model": "any", "quantization": 4}}, "speculative_config's quantization"),
-        ({"speculative_config": {"method": "ngram", "quantization": "int4"}}, "no use for .* quantization"),
     ],
 )
 def test_bad_options_are_refused(flags, complaint):

@@ -1,4 +1,4 @@
-"""The list of commands, and what they share: the log, and errors as one line."""
+"""The list of commands, and what they share: the log, and each error as one line."""
 
 import errno
 import inspect
@@ -9,7 +9,8 @@ import sys
 
 from surefoot import __version__
 from surefoot.cli import bench, chat, generate, serve, train_drafter, verify
-from surefoot.cli.args import CommandParser, Parser, UsageError
+from surefoot.cli.args import add_vllm_arguments
+from surefoot.cli.parser import CommandParser, FlagsError, Parser, UsageError
 from surefoot.errors import SurefootError
 
 # Each has `add_arguments(parser)`, and `run(args)`, whose docstring is its help and which returns the exit status.
@@ -33,6 +34,8 @@ def build_parser() -> Parser:
         usage = "%(prog)s MODEL [options]"
         command = commands.add_parser(name, help=about.partition("\n")[0], description=about, usage=usage)
         module.add_arguments(command)
+        if command.checks:
+            add_vllm_arguments(command)
         command.set_defaults(run=module.run)
     return parser
 
@@ -48,8 +51,9 @@ def run(arguments: list[str]) -> int:
             print(end="", flush=True)  # At Python's exit it would be too late to report a failure.
     except KeyboardInterrupt:
         return 130
-    except UsageError as error:
-        message, status = str(error), 2
+    except FlagsError as error:
+        print(*(f"error: {line}" for line in error.lines), sep="\n", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
     except SurefootError as error:
         message, status = str(error), 1
     except OSError as error:

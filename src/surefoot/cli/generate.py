@@ -13,7 +13,8 @@ from surefoot.bulk.job import Job
 from surefoot.bulk.prompt_file import Prompt, PromptFile
 from surefoot.bulk.reply_file import open_reply_file
 from surefoot.bulk.settings import Settings
-from surefoot.cli.args import UsageError, add_engine_arguments, engine_options
+from surefoot.cli.args import add_engine_arguments, engine_options
+from surefoot.cli.parser import UsageError
 from surefoot.cli.printing import print_reply, progress_bar
 from surefoot.cli.signals import interruptible
 from surefoot.config.options import EngineOptions

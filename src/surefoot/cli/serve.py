@@ -6,17 +6,22 @@ import signal
 from typing import Any
 
 from surefoot.cli.args import add_engine_arguments, engine_options, integer
+from surefoot.cli.parser import CommandParser, Review
 from surefoot.cli.signals import exit_terminated
-from surefoot.errors import ConfigError
+from surefoot.config.review import Note
+from surefoot.config.vllm_flags import Effect
 from surefoot.server.options import SERVER_FLAGS, Flag, ServerOptions, claim_port
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: CommandParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="Say what becomes of each flag, and load nothing.")
     add_server_arguments(parser, "server options")
     add_engine_arguments(parser)
+    parser.checks.append(_bad_server_flags)
 
 
 def add_server_arguments(parser: argparse.ArgumentParser, title: str) -> None:
+    parser.add_argument("--config", metavar="FILE", help="Take flags from this YAML file. The command line wins.")
     add = parser.add_argument_group(title).add_argument
     for _, default, flag in SERVER_FLAGS:
         add(f"--{flag.name.replace('_', '-')}", help=flag.help, **_parsing(flag, default))
@@ -32,8 +37,29 @@ def _parsing(flag: Flag, default: Any) -> dict[str, Any]:
     return {"metavar": flag.metavar, "default": json.dumps(default) if flag.metavar == "LIST" else default}
 
 
+def _bad_server_flags(args: argparse.Namespace) -> list[Note]:
+    problems: list[str] = []
+    ServerOptions.from_flags(vars(args), problems.append)
+    # Each begins with its flag.
+    return [Note(text.split()[0].removeprefix("--").replace("-", "_"), Effect.REFUSED, text) for text in problems]
+
+
+def _dry_run(review: Review) -> int:
+    outcomes = list(review.outcomes())
+    width = max((len(flag) for flag, _, _ in outcomes), default=0)
+    for flag, effect, reason in outcomes:
+        if flag != "--dry-run":
+            print(f"{effect:<10}  {flag:<{min(width, 40)}}  {'' if effect is Effect.REFUSED else reason}".rstrip())
+    print(end="", flush=True)  # The reasons for refusals follow as errors.
+    review.raise_if_bad()
+    print("The flags are good. The model, the files that they name and the port were not looked at.")
+    return 0
+
+
 def run(args: argparse.Namespace) -> int:
     """Serve a model over OpenAI's HTTP API."""
+    if args.dry_run:
+        return _dry_run(args.review)
     options = engine_options(args)
     signal.signal(signal.SIGTERM, exit_terminated)
     if options.node_rank:
@@ -41,10 +67,7 @@ def run(args: argparse.Namespace) -> int:
 
         serve_node(options)
         return 0
-    problems: list[str] = []
-    server_options = ServerOptions.from_flags(vars(args), problems.append)
-    if problems:
-        raise ConfigError(" ".join(problems))
+    server_options = ServerOptions.from_flags(vars(args), lambda _: None)  # The parser has refused what is bad.
     with claim_port(server_options.host, server_options.port) as listener:
         from surefoot.frontend.async_client import AsyncEngineClient
         from surefoot.server.lifecycle import run_server

@@ -1,27 +1,24 @@
 """The engine's options, spelled as vLLM's flags are. Importing this does not import torch."""
 
 import json
-import logging
 import os
-import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 from surefoot.config.checks import ATTENTION_BACKENDS, QUANTIZATIONS
 from surefoot.config.checks import OPTION_CHECKS as _check
 from surefoot.config.graphs import GraphMode, GraphSettings
+from surefoot.config.review import GRAPH_KEYS, Note, OptionsError, as_keyword, noting, refused, sift, warn_of_unused
 from surefoot.config.speculative import SpeculativeConfig, parse_speculative_config
 from surefoot.errors import ConfigError
-
-_log = logging.getLogger(__name__)
 
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_COMPILER_KEYS = ("mode", "splitting_ops")
-_COMPILER_VARIABLE = "VLLM_USE_BREAKABLE_CUDAGRAPH"
+OF_THE_MODELS_DTYPE = ("kv_cache_dtype", "lora_dtype")
 _MOST_CAPTURE_SIZES = 1024
 _MOST_STEP_TOKENS = 1 << 17
 JsonOption = Mapping[str, Any] | str | None
@@ -50,6 +47,7 @@ class EngineOptions:
     load_format: str = _option("auto", "auto, or dummy for random weights of the model's shapes.")
     device: str = _option("auto", f"{', '.join(DEVICES)}. auto is the GPU if there is one.")
     dtype: str = _option("auto", "Of weights and KV cache: auto (the checkpoint's), bfloat16, float16 or float32.")
+    kv_cache_dtype: str = _option("auto", "auto, or a dtype that the model must have. The KV cache has the model's.")
     quantization: str = _option(
         "none", "Shrink the weights as they load: none, int8 or int4. fp8 requires a checkpoint stored so."
     )
@@ -77,6 +75,7 @@ class EngineOptions:
     enable_lora: bool = _option(False, "Let requests use LoRA adapters.")
     max_loras: int = _option(4, "The most adapters in one step.")
     max_lora_rank: int = _option(16, "The highest rank that an adapter may have.")
+    lora_dtype: str = _option("auto", "auto, or a dtype that the model must have. Adapters have the model's.")
 
     tensor_parallel_size: int = _option(1, "The number of ranks over which the model's weights are sharded.")
     nnodes: int = _option(1, "The number of machines among which the ranks are divided.")
@@ -89,11 +88,21 @@ class EngineOptions:
 
     @classmethod
     def from_keywords(cls, model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> "EngineOptions":
-        """An option given as None keeps its default."""
-        keywords = without_parallelism(keywords)
-        _check.known("option", keywords, [option.name for option in fields(cls) if option.metadata])
-        given = {name: value for name, value in keywords.items() if value is not None}
-        return cls(model=_check.name("model", model), **given)
+        """Takes every keyword of vLLM's, and warns of those with no effect. One given as None keeps its default."""
+        options, notes = cls.review(model, keywords)
+        if options is None:
+            raise OptionsError(refused(notes))
+        warn_of_unused(notes, as_keyword)
+        return options
+
+    @classmethod
+    def review(cls, model: Any, keywords: Mapping[str, Any]) -> tuple["EngineOptions | None", list[Note]]:
+        """The options unless something is refused, and a note on all that is not applied."""
+        kept, notes = sift(keywords, [option.name for option in fields(cls) if option.metadata])
+        options = None
+        with noting(notes, "model"):
+            options = cls(model=model, **kept)
+        return None if refused(notes) else options, notes
 
     @property
     def local_ranks(self) -> int:
@@ -105,49 +114,83 @@ class EngineOptions:
         return dict(json.loads(json.dumps(given, default=_plain)))
 
     def __post_init__(self) -> None:
-        for name in ("model", "revision", "tokenizer", "chat_template", "master_addr"):
-            if getattr(self, name) is not None:
-                setattr(self, name, _check.name(name, getattr(self, name)))
+        notes: list[Note] = []
         for option in fields(self):
-            if option.type is bool:
-                _check.flag(option.name, getattr(self, option.name))
-        for name, least, most in (
-            ("seed", 0, None),
-            ("max_model_len", 2, None),
-            ("max_logprobs", 0, 4096),
-            ("max_num_seqs", 1, 16384),
-            ("max_num_batched_tokens", 1, _MOST_STEP_TOKENS),
-            ("block_size", 16, 4096),
-            ("num_gpu_blocks_override", 1, None),
-            ("kv_cache_memory_bytes", 1, None),
-            ("max_cudagraph_capture_size", 1, None),
-            ("max_loras", 1, 256),
-            ("max_lora_rank", 1, 512),
-            ("tensor_parallel_size", 1, 256),
-            ("nnodes", 1, 256),
-            ("master_port", 1, 65535),
-        ):
-            if getattr(self, name) is not None:
-                setattr(self, name, _check.integer(name, getattr(self, name), least, most))
-        self.node_rank = _check.integer("node_rank", self.node_rank, 0, self.nnodes - 1)
-        if self.tensor_parallel_size % self.nnodes:
-            raise _check.refuse(
-                "tensor_parallel_size", self.tensor_parallel_size, f"a multiple of nnodes ({self.nnodes})"
+            check = _check.flag if option.type is bool else _CHECKS.get(option.name)
+            if check and (value := getattr(self, option.name)) is not option.default:
+                setattr(self, option.name, option.default)  # What the checks below see if it is refused.
+                with noting(notes, option.name):
+                    setattr(self, option.name, check(option.name, value))
+        if not any(note.name in ("nnodes", "tensor_parallel_size") for note in notes):
+            with noting(notes, "node_rank"):
+                self.node_rank = _check.integer("node_rank", self.node_rank, 0, self.nnodes - 1)
+            with noting(notes, "tensor_parallel_size"):
+                if (size := self.tensor_parallel_size) % self.nnodes:
+                    raise _check.refuse("tensor_parallel_size", size, f"a multiple of nnodes ({self.nnodes})")
+        for name in OF_THE_MODELS_DTYPE:
+            with noting(notes, name):
+                self.require_dtype(name, self.dtype)
+        with noting(notes, "compilation_config"):
+            self.graphs = _graph_settings(self)
+        with noting(notes, "speculative_config"):
+            given = self.speculative_config
+            self.speculation = None if given is None else parse_speculative_config(given, vars(self))
+        if notes:
+            raise OptionsError(notes)
+
+    def require_dtype(self, name: str, dtype: str) -> None:
+        """`name` is one of OF_THE_MODELS_DTYPE, and `dtype` the model's, or auto until that is known."""
+        if "auto" != getattr(self, name) != dtype != "auto":
+            raise ConfigError(
+                f"{name} is {getattr(self, name)}, but it can only be the model's dtype, {dtype}. "
+                "Leave it out, or give the same as dtype."
             )
-        if self.block_size % 16:
-            raise _check.refuse("block_size", self.block_size, "a multiple of 16")
-        dtype = str(self.dtype).removeprefix("torch.")
-        self.dtype = _check.choice("dtype", _DTYPE_ALIASES.get(dtype, dtype), DTYPES)
-        self.quantization = _check.choice("quantization", self.quantization, QUANTIZATIONS)
-        self.load_format = _check.choice("load_format", self.load_format, ("auto", "dummy"))
-        self.device = _check.choice("device", str(self.device), DEVICES)
-        if (fraction := self.gpu_memory_utilization) is not None:
-            self.gpu_memory_utilization = _check.number("gpu_memory_utilization", fraction, 0, 1, above_least=True)
-        self.generation_config = _check.choice("generation_config", self.generation_config, ("auto", "vllm"))
-        self.attention_backend = _check.choice("attention_backend", self.attention_backend, ATTENTION_BACKENDS)
-        self.graphs = _graph_settings(self)
-        given = self.speculative_config
-        self.speculation = None if given is None else parse_speculative_config(given, vars(self))
+
+
+def _integer(least: int, most: int | None = None) -> Callable[[str, Any], int]:
+    return partial(_check.integer, least=least, most=most)
+
+
+def _choice(*allowed: str) -> Callable[[str, Any], str]:
+    return lambda name, value: _check.choice(name, str(value), allowed)
+
+
+def _dtype(name: str, value: object) -> str:
+    dtype = str(value).removeprefix("torch.")
+    return _check.choice(name, _DTYPE_ALIASES.get(dtype, dtype), DTYPES)
+
+
+def _block_size(name: str, value: object) -> int:
+    if (size := _check.integer(name, value, 16, 4096)) % 16:
+        raise _check.refuse(name, size, "a multiple of 16")
+    return size
+
+
+# Each takes an option's name and value, and gives the value to keep.
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    **dict.fromkeys(("model", "revision", "tokenizer", "chat_template", "master_addr"), _check.name),
+    **dict.fromkeys(("dtype", *OF_THE_MODELS_DTYPE), _dtype),
+    "generation_config": _choice("auto", "vllm"),
+    "load_format": _choice("auto", "dummy"),
+    "device": _choice(*DEVICES),
+    "quantization": partial(_check.choice, allowed=QUANTIZATIONS),
+    "seed": _integer(0),
+    "max_model_len": _integer(2),
+    "max_logprobs": _integer(0, 4096),
+    "max_num_seqs": _integer(1, 16384),
+    "max_num_batched_tokens": _integer(1, _MOST_STEP_TOKENS),
+    "block_size": _block_size,
+    "num_gpu_blocks_override": _integer(1),
+    "kv_cache_memory_bytes": _integer(1),
+    "gpu_memory_utilization": partial(_check.number, least=0, most=1, above_least=True),
+    "attention_backend": _choice(*ATTENTION_BACKENDS),
+    "max_cudagraph_capture_size": _integer(1),
+    "max_loras": _integer(1, 256),
+    "max_lora_rank": _integer(1, 512),
+    "tensor_parallel_size": _integer(1, 256),
+    "nnodes": _integer(1, 256),
+    "master_port": _integer(1, 65535),
+}
 
 
 def _plain(value: Any) -> object:
@@ -157,12 +200,8 @@ def _plain(value: Any) -> object:
 
 
 def _graph_settings(options: EngineOptions) -> GraphSettings:
-    keys = ("cudagraph_mode", "cudagraph_capture_sizes", "max_cudagraph_capture_size", *_COMPILER_KEYS)
     given = options.compilation_config
-    config = {} if given is None else _check.json_object("compilation_config", given, keys)
-    idle = [key for key in _COMPILER_KEYS if key in config] + [_COMPILER_VARIABLE] * (_COMPILER_VARIABLE in os.environ)
-    if idle:
-        _log.warning("No effect, as Surefoot has no compiler: %s.", ", ".join(idle))
+    config = {} if given is None else _check.json_object("compilation_config", given, GRAPH_KEYS)
 
     def either(name: str) -> object:
         if name in config and getattr(options, name) is not None:
@@ -191,34 +230,3 @@ def _capture_sizes(value: object) -> tuple[int, ...]:
     if not sizes:
         raise ConfigError(f"{name} is empty. Give token counts of 1 or more, or cudagraph_mode NONE for no graphs.")
     return tuple(sorted(sizes))
-
-
-@dataclass(frozen=True)
-class ParallelOption:
-    """An option of vLLM's for a kind of parallelism that is not offered."""
-
-    feature: str
-    kind: type
-    one_device: object  # The value that asks for nothing.
-    short_flag: str | None = None
-
-
-PARALLEL_OPTIONS = {
-    "pipeline_parallel_size": ParallelOption("pipeline parallelism", int, 1, "-pp"),
-    "data_parallel_size": ParallelOption("data parallelism", int, 1, "-dp"),
-    "enable_expert_parallel": ParallelOption("expert parallelism", bool, False, "-ep"),
-    "all2all_backend": ParallelOption("expert parallelism", str, None),
-}
-
-
-def without_parallelism(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The other keywords. Refuses these if they ask for anything."""
-    for name, option in PARALLEL_OPTIONS.items():
-        value = keywords.get(name)
-        if value is not None and (type(value) is not option.kind or value != option.one_device):
-            remedy = "Set it to 1, or leave it out" if option.kind is int else "Leave it out"
-            raise ConfigError(
-                f"{name} (--{name.replace('_', '-')}) is {reprlib.repr(value)}, but {option.feature} is not offered; "
-                f"only tensor_parallel_size is. {remedy}."
-            )
-    return {name: value for name, value in keywords.items() if name not in PARALLEL_OPTIONS}

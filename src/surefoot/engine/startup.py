@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from surefoot.backends.devices import open_backend
 from surefoot.backends.interface import Backend
 from surefoot.checkpoint.checkpoint import Checkpoint
-from surefoot.config.options import EngineOptions
+from surefoot.config.options import OF_THE_MODELS_DTYPE, EngineOptions
 from surefoot.distributed.sharding import Ranks
 from surefoot.engine import agreement, memory
 from surefoot.engine.driver import Driver, Executor
@@ -78,6 +78,8 @@ class Sources:
         source = DummySource if options.load_format == "dummy" else ModelSource
         self.options = options
         self.target = source(Checkpoint.open(options.model, options.revision), options.dtype, options.quantization)
+        for name in OF_THE_MODELS_DTYPE:
+            options.require_dtype(name, str(self.target.dtype).removeprefix("torch."))
         revision = None if options.tokenizer else options.revision
         self.tokenizer = Tokenizer.open(
             options.tokenizer or options.model,
