@@ -5,33 +5,16 @@ import re
 import struct
 import threading
 
-import av
 import numpy as np
 import pytest
 import soxr
 
-from support.audio import as_file, sound
+from support.audio import Pipe, as_file, sound, through_ffmpeg
 from surefoot.multimodal.audio import decoding
 from surefoot.multimodal.audio.decoding import BadAudioError, Budget, TooLongError, decode
 
 RATE = 16000
 WAV = as_file(sound(1), subtype="PCM_16")
-
-
-class Pipe(io.BytesIO):
-    """An encoder cannot go back to put the length in the header."""
-
-    def seekable(self):
-        return False
-
-
-def through_ffmpeg(samples, kind, codec, file, rate=RATE, **options):
-    with av.open(file, "w", kind) as container:
-        stream = container.add_stream(codec, rate, options, layout="mono")
-        frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
-        frame.sample_rate, frame.pts = rate, 0
-        container.mux(stream.encode(frame) + stream.encode(None))
-    return file.getvalue()
 
 
 def patched(data, offset, form, value):

@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from support.audio import as_file, input_audio, saying, sound
+from support.audio import Pipe, as_file, input_audio, saying, sound, through_ffmpeg
 from support.engines import REFERENCE, client_of, engine_for, play
 from support.families import tiny_family
 from support.families.voxtral import VOXTRAL, WINDOW_TOKENS
 from support.serving import events, serving
 from surefoot import SamplingParams
+from surefoot.multimodal.audio.decoding import decode
 from surefoot.multimodal.inputs import Clip
 from surefoot.tokenizer.chat import Chat, Marker
 
@@ -97,6 +98,17 @@ def test_transcriptions(client, expected):
     *deltas, done = transcribe(stream=True)
     assert {each.type for each in deltas} == {"transcript.text.delta"} and done.type == "transcript.text.done"
     assert "".join(each.delta for each in deltas) == done.text == plain
+
+
+def test_a_recording_in_webm_with_empty_fields_as_a_web_form_sends_them(server):
+    def transcribe(data, **fields):
+        response = server.http.post(ROUTE, data=SHORT | fields, files={"file": ("blob", data)})
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    recording = through_ffmpeg(sound(1), "webm", "libopus", Pipe())
+    plain = transcribe(as_file(decode(recording, 16000, 32000)))
+    assert transcribe(recording) == transcribe(recording, language="", temperature="", model="", stream="") == plain
 
 
 def test_a_stream_as_vllm_writes_it(server, expected):

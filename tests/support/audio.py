@@ -3,8 +3,16 @@
 import base64
 import io
 
+import av
 import numpy as np
 import soundfile
+
+
+class Pipe(io.BytesIO):
+    """An encoder cannot go back to put the length in the header."""
+
+    def seekable(self):
+        return False
 
 
 def sound(seconds, seed=0, rate=16000):
@@ -18,6 +26,15 @@ def sound(seconds, seed=0, rate=16000):
 def as_file(samples, rate=16000, kind="WAV", subtype=None):
     file = io.BytesIO()
     soundfile.write(file, samples, rate, subtype or ("FLOAT" if kind == "WAV" else None), format=kind)
+    return file.getvalue()
+
+
+def through_ffmpeg(samples, kind, codec, file, rate=16000, **options):
+    with av.open(file, "w", kind) as container:
+        stream = container.add_stream(codec, rate, options, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux(stream.encode(frame) + stream.encode(None))
     return file.getvalue()
 
 

@@ -3,6 +3,7 @@
 import io
 import threading
 from collections.abc import Iterator
+from fractions import Fraction
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -10,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.errors import RequestError
-from surefoot.multimodal.audio.framing import CUT_OFF, find_fault, mp3_frame_size
+from surefoot.multimodal.audio import mp4
+from surefoot.multimodal.audio.framing import CUT_OFF, DAMAGED, check_framing, frame_size
+from surefoot.multimodal.audio.framing import BadAudioError as BadAudioError
 
 if TYPE_CHECKING:
-    from av import AudioFrame
+    from av import AudioFrame, AudioStream, Packet
     from av.container import InputContainer
 
 _MODULES = ("av", "soxr", "python_multipart")
@@ -22,15 +25,26 @@ MOST_CHANNELS = 32
 # These two bound the time that the small files of one prompt can take together.
 MOST_SAMPLES = 1 << 28  # Of all channels, at the file's own rate.
 MOST_PACKETS = 1 << 18
-# FFmpeg also knows playlists, which name other files and URLs, and it would decode a cover picture.
-_ONLY_AUDIO = {
-    "protocol_whitelist": "none",
-    "format_whitelist": "wav,flac,mp3,ogg",
-    "codec_whitelist": "flac,mp3float,vorbis,opus,libopus,gsm_ms,adpcm_ms,adpcm_ima_wav,"
-    "pcm_u8,pcm_s16le,pcm_s24le,pcm_s32le,pcm_f32le,pcm_f64le,pcm_alaw,pcm_mulaw",
-}
+MOST_TRACKS = 32
+MOST_EXPANSION = 4  # Of the packets over their file. A container can compress them, or give one many times.
+MOST_GAP_SECONDS = 0.4  # Opus sends a packet this often even when it leaves out silence.
+MOST_MPEG_GAP_SECONDS = 0.03  # Its timestamps are exact, and its packs are short.
+_CODECS = (
+    *("flac", "alac", "mp3float", "mp2", "aac", "ac3", "vorbis", "opus", "libopus", "amrnb", "amrwb", "gsm_ms"),
+    *("adpcm_ms", "adpcm_ima_wav", "pcm_u8", "pcm_s16le", "pcm_s24le", "pcm_s32le", "pcm_f32le", "pcm_f64le"),
+    *("pcm_s16be", "pcm_s24be", "pcm_alaw", "pcm_mulaw"),
+)
+# FFmpeg also knows playlists, which name other files and URLs, and it would decode a cover picture or a video.
+_ONLY_AUDIO = {"protocol_whitelist": "none", "codec_whitelist": ",".join(_CODECS), "max_streams": str(MOST_TRACKS)}
+_FORMATS = "wav,flac,mp3,aac,ogg,matroska,mpeg"  # And MP4, once its boxes are checked.
+_GUESSED_DURATIONS = ("mp3", "aac", "mpeg")  # From the size of the first frames, or from timestamps that may jump.
+_FILLER_BYTES = 8
 _PIECE = 1 << 15
-_SEND = "Send WAV, FLAC, MP3 or Ogg."
+_SEND = "Send WAV, FLAC, MP3, Ogg, WebM, M4A, MP4, AAC or MPEG."
+_GAP = (
+    "is damaged: {:.2f} s are missing after {:.1f} s. Send every chunk of the recording, in order. "
+    "If the recorder left that gap, close it with `ffmpeg -i IN -vn OUT.flac`."
+)
 
 
 def missing_extra() -> str | None:
@@ -43,10 +57,6 @@ def missing_extra() -> str | None:
 def require_extra() -> None:
     if message := missing_extra():
         raise RequestError(message)
-
-
-class BadAudioError(Exception):
-    """The message finishes a sentence about the file."""
 
 
 class TooLongError(Exception):
@@ -93,15 +103,20 @@ def decode(data: bytes, rate: int, most: int, budget: Budget | None = None) -> N
     if not data:
         raise BadAudioError("is empty. Send the file's bytes.")
     budget = budget or Budget()
+    formats, may_lack_pieces = _FORMATS, False
+    if mp4.is_mp4(data):
+        formats, (data, may_lack_pieces) = "mp4", mp4.checked(data, budget.count_frame)
     try:
-        container = av.open(io.BytesIO(data), "r", options=_ONLY_AUDIO, metadata_errors="ignore")
+        options = {**_ONLY_AUDIO, "format_whitelist": formats}
+        container = av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore")
     except (av.FFmpegError, ValueError, OSError, OverflowError):
         raise BadAudioError(f"is not in a supported format, or its header is damaged. {_SEND}") from None
     with container:
-        if fault := find_fault(data, container.format.name, budget.count_frame):
-            raise BadAudioError(fault)
+        may_lack_pieces |= check_framing(data, container.format.name, budget.count_frame)
         try:
-            samples = _resampled(container, rate, most, budget)
+            stream = _audio_track(container)
+            frames = _frames(container, stream, _packets(container, stream, len(data), budget), may_lack_pieces)
+            samples = _resampled(container, stream, frames, rate, most, budget)
         except (av.FFmpegError, ValueError, OSError):
             raise BadAudioError(f"is damaged or cut off, or has a codec that is not supported. {_SEND}") from None
     if len(samples) == 0:
@@ -111,24 +126,48 @@ def decode(data: bytes, rate: int, most: int, budget: Budget | None = None) -> N
     return samples
 
 
-def _resampled(container: "InputContainer", rate: int, most: int, budget: Budget) -> NDArray[np.float32]:
+def _audio_track(container: "InputContainer") -> "AudioStream":
+    """The first that can be decoded. The others are not even read."""
+    from av.stream import Discard
+
+    for stream in container.streams.audio:
+        if stream.codec_context and (stream.codec_context.name in _CODECS or container.format.name == "wav"):
+            for other in container.streams:
+                other.discard = Discard.default if other is stream else Discard.all
+            return stream
+    raise BadAudioError(f"has no audio track of a supported kind. {_SEND}")
+
+
+def _stated_seconds(container: "InputContainer", stream: "AudioStream") -> Fraction:
+    if container.format.name in _GUESSED_DURATIONS:
+        return Fraction(0)
+    if stream.duration is None and len(container.streams) == 1:  # WebM states only the whole file's.
+        return Fraction(container.duration or 0, 1_000_000)
+    return (stream.duration or 0) * (stream.time_base or Fraction(0))
+
+
+def _resampled(
+    container: "InputContainer",
+    stream: "AudioStream",
+    frames: Iterator["AudioFrame"],
+    rate: int,
+    most: int,
+    budget: Budget,
+) -> NDArray[np.float32]:
     import soxr
 
-    if not container.streams.audio or (stream := container.streams.audio[0]).codec_context is None:
-        raise BadAudioError(f"has no audio track of a supported kind. {_SEND}")
     own_rate, channels = stream.sample_rate, stream.channels
     if own_rate not in RATES or not 0 < channels <= MOST_CHANNELS:
         raise BadAudioError(
             f"has {channels:,} channels at {own_rate:,} Hz. "
             f"Send 1 to {MOST_CHANNELS} channels at {RATES[0]:,} to {RATES[-1]:,} Hz."
         )
-    # An MP3 file's duration may be a guess from the size of its first frames.
-    stated = 0 if container.format.name == "mp3" else (stream.duration or 0) * (stream.time_base or 0)
+    stated = _stated_seconds(container, stream)
     if stated * rate > most + rate:
         raise TooLongError
     budget.require_samples(int(stated * own_rate) * channels)
     resampler, pieces, count = soxr.ResampleStream(own_rate, rate, 1), [], 0
-    for piece in _pieces(container, channels, budget):
+    for piece in _pieces(frames, channels):
         count += len(piece)
         if round(count * rate / own_rate) > most:
             raise TooLongError
@@ -140,13 +179,13 @@ def _resampled(container: "InputContainer", rate: int, most: int, budget: Budget
     return np.concatenate([*pieces, resampler.resample_chunk(np.zeros(0, np.float32), last=True)])[:most]
 
 
-def _pieces(container: "InputContainer", channels: int, budget: Budget) -> Iterator[NDArray[np.float32]]:
+def _pieces(frames: Iterator["AudioFrame"], channels: int) -> Iterator[NDArray[np.float32]]:
     """Each is [samples, channels]."""
     import av
 
     # Not an AudioResampler, whose threads and buffers stay until cycles are collected.
     waiting = av.AudioFifo()
-    for frame in _frames(container, budget):
+    for frame in frames:
         waiting.write(frame)
         yield from (_as_floats(piece, channels) for piece in waiting.read_many(_PIECE))
     if (rest := waiting.read()) is not None:
@@ -163,20 +202,44 @@ def _as_floats(frame: "AudioFrame", channels: int) -> NDArray[np.float32]:
     return floats
 
 
-def _frames(container: "InputContainer", budget: Budget) -> Iterator["AudioFrame"]:
-    import av
-
-    stream, kind = container.streams.audio[0], container.format.name
-    stream.codec_context.options = {"err_detect": "crccheck+explode"} if kind == "flac" else {}
-    form, due = (stream.sample_rate, stream.channels), None
+def _packets(
+    container: "InputContainer", stream: "AudioStream", file_size: int, budget: Budget
+) -> Iterator["Packet[AudioStream]"]:
+    is_mp4, total = "mp4" in container.format.name, 0
+    if is_mp4 and any(entry.pos + entry.size > file_size for entry in stream.index_entries[-1:]):
+        raise BadAudioError(CUT_OFF)
+    # MP4 has no framing among its packets, and Opus decodes any bytes. But no encoder begins one with a run of a byte.
+    shows_filler = is_mp4 and not stream.codec_context.name.startswith("pcm")
     for packet in container.demux(stream):
         budget.count_packet()
+        if (total := total + packet.size) > MOST_EXPANSION * file_size:
+            raise BadAudioError(f"unpacks to more than {MOST_EXPANSION} times its size. Encode it again.")
+        if shows_filler and packet.size >= _FILLER_BYTES and len(set(memoryview(packet)[:_FILLER_BYTES])) == 1:
+            raise BadAudioError(DAMAGED.format(packet.pos or 0))
+        yield packet
+
+
+def _frames(
+    container: "InputContainer", stream: "AudioStream", packets: Iterator["Packet[AudioStream]"], may_lack_pieces: bool
+) -> Iterator["AudioFrame"]:
+    import av
+
+    kind, tick = container.format.name, float(stream.time_base or 0)
+    stream.codec_context.options = {"err_detect": "crccheck+explode"} if kind == "flac" else {}
+    most_gap = MOST_MPEG_GAP_SECONDS if kind == "mpeg" else MOST_GAP_SECONDS
+    form, due, heard_to = (stream.sample_rate, stream.channels), None, None
+    for packet in packets:
         try:
             frames = packet.decode()
         except av.InvalidDataError:
-            if kind == "mp3" and mp3_frame_size(bytes(packet)) != packet.size:  # A tag, and no frame.
+            if kind in ("mp3", "aac") and frame_size(bytes(packet)) != packet.size:  # A tag, and no frame.
                 continue
             raise
+        if may_lack_pieces and packet.pts is not None:
+            if heard_to is not None and (gap := packet.pts * tick - heard_to) > most_gap + 1e-6:
+                raise BadAudioError(_GAP.format(gap, heard_to))
+            decoded = sum(frame.samples for frame in frames) / stream.sample_rate
+            heard_to = packet.pts * tick + max(decoded, (packet.duration or 0) * tick)
         for frame in frames:
             if (frame.sample_rate, frame.layout.nb_channels) != form:
                 raise BadAudioError("changes its rate or its channels midway. Encode it again as one recording.")
