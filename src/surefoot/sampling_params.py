@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from surefoot.config.checks import MAX_NESTING, Checks, json_levels
@@ -20,6 +20,8 @@ MAX_GRAMMAR_CHARACTERS = 1 << 18
 _LARGEST_ID = 2**31 - 1
 
 PARAM = "structured_outputs"  # The `param` of every error in a constraint.
+CLOSED = "x-closed"  # In a schema's root: an object that lists its properties has no others, unless it says so.
+_CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 _check = Checks(RequestError)
 _check_grammar = Checks(lambda message, _: RequestError(message, PARAM))
 
@@ -33,7 +35,7 @@ _ONE, _ZERO = Default(1), Default(0)
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """Give exactly one field. They mean what they do in vLLM; see docs/structured-output.md."""
+    """Give exactly one constraint. The fields mean what they do in vLLM; see docs/structured-output.md."""
 
     json: str | Mapping[str, Any] | None = None
     regex: str | None = None
@@ -41,6 +43,10 @@ class StructuredOutputsParams:
     grammar: str | None = None
     json_object: bool | None = None
     structural_tag: str | Mapping[str, Any] | None = None
+    # For `json` and `json_object`.
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
 
     def __post_init__(self) -> None:
         grammar_source(self)
@@ -66,6 +72,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: str = "left"
     max_tokens: int | None = 16
     min_tokens: int = _ZERO
     stop: str | Sequence[str] | None = None
@@ -79,18 +86,21 @@ class SamplingParams:
         if not isinstance(self.temperature, Default):
             self.temperature = _check.number("temperature", self.temperature, 0, 1e6)
         self.top_k = _check.integer("top_k", self.top_k, -1)
-        self.top_p = _check.number("top_p", self.top_p, 0, 1, above_least=True)
+        self.top_p = _check.number("top_p", self.top_p, 0, 1)
         self.min_p = _check.number("min_p", self.min_p, 0, 1)
         self.presence_penalty = _check.number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = _check.number("frequency_penalty", self.frequency_penalty, -2, 2)
         self.repetition_penalty = _check.number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         if self.seed is not None:
             self.seed = _check.integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.seed == -1:  # How many clients ask for no seed.
+            self.seed = None
         for name, least in (("logprobs", 0), ("prompt_logprobs", 0), ("max_tokens", 0), ("truncate_prompt_tokens", -1)):
             if not isinstance(getattr(self, name), Default | None):
                 setattr(self, name, _check.integer(name, getattr(self, name), least))
         if self.truncate_prompt_tokens == 0:
             raise _check.refuse("truncate_prompt_tokens", 0, "at least 1, or -1 for as many as fit")
+        self.truncation_side = _check.choice("truncation_side", self.truncation_side, ("left", "right"))
         if not isinstance(self.min_tokens, Default):
             most = None if isinstance(self.max_tokens, Default) else self.max_tokens
             self.min_tokens = _check.integer("min_tokens", self.min_tokens, 0, most)
@@ -163,20 +173,21 @@ class GrammarSource(NamedTuple):
 
 def grammar_source(params: StructuredOutputsParams) -> GrammarSource:
     """Checks all that can be checked without compiling it."""
-    given = {field.name: value for field in fields(params) if (value := getattr(params, field.name)) is not None}
+    given = {name: value for name in _CONSTRAINTS if (value := getattr(params, name)) is not None}
     if not _check_grammar.flag(f"{PARAM}.json_object", given.get("json_object", False)):
         given.pop("json_object", None)
     if len(given) != 1:
         raise RequestError(
-            f"{PARAM} has {' and '.join(given) or 'no constraint'}. "
-            f"Give exactly one of {', '.join(field.name for field in fields(params))}.",
+            f"{PARAM} has {' and '.join(given) or 'no constraint'}. Give exactly one of {', '.join(_CONSTRAINTS)}.",
             PARAM,
         )
     ((kind, value),) = given.items()
     name = f"{PARAM}.{kind}"
     match kind:
         case "json_object":
-            return GrammarSource("json", '{"type":"object"}')
+            kind, text = "json", _as_json(name, _with_layout({"type": "object"}, params))
+        case "json":
+            text = _as_json(name, _with_layout(_json_object(name, value), params))
         case "regex" | "grammar":
             text = _check_grammar.text(name, value)
         case "choice":
@@ -191,6 +202,20 @@ def grammar_source(params: StructuredOutputsParams) -> GrammarSource:
     except UnicodeEncodeError:
         raise RequestError(f"{name} holds a lone surrogate. Send valid Unicode.", PARAM) from None
     return GrammarSource(kind, text)
+
+
+def _with_layout(schema: dict[str, Any], params: StructuredOutputsParams) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    is_compact = _check_grammar.flag(f"{PARAM}.disable_any_whitespace", params.disable_any_whitespace)
+    if is_compact or params.whitespace_pattern == "":
+        options = {"whitespace_flexible": False, "whitespace_pattern": None}
+    elif params.whitespace_pattern is not None:
+        options = {"whitespace_pattern": _check_grammar.text(f"{PARAM}.whitespace_pattern", params.whitespace_pattern)}
+    if options and isinstance(own := schema.get("x-guidance") or {}, Mapping):
+        schema["x-guidance"] = {**own, **options}
+    if _check_grammar.flag(f"{PARAM}.disable_additional_properties", params.disable_additional_properties):
+        schema[CLOSED] = True
+    return schema
 
 
 def _json_object(name: str, value: object) -> dict[str, Any]:

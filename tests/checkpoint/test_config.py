@@ -160,7 +160,7 @@ def test_sampling_defaults(folder, edit):
     assert Checkpoint.open(str(folder)).generation_defaults.sampling == {**shared, "max_tokens": 77}
 
 
-@pytest.mark.parametrize("field", [{"top_p": 7}, {"top_p": 0}, {"temperature": -1}, {"top_k": 1.5}])
+@pytest.mark.parametrize("field", [{"top_p": 7}, {"repetition_penalty": 0}, {"temperature": -1}, {"top_k": 1.5}])
 def test_bad_sampling_defaults(folder, edit, refused, field):
     edit("generation_config.json", **field)
     with refused(f"generation_config.json, {next(iter(field))} is"):

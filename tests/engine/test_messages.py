@@ -51,7 +51,7 @@ def test_a_run_with_every_message_encoded_is_the_same(tiny, tmp_path, encode_mes
             CYCLE,
             params(1, n=2, stop=["e", "a\ud800"], top_k=10**30, max_tokens=10**30, seed=2**64 - 1, bad_words=["red"]),
         ),
-        ("a", SamplingParams(structured_outputs=schema, seed=-1, allowed_token_ids=range(300))),
+        ("a", SamplingParams(structured_outputs=schema, seed=-2, allowed_token_ids=range(300))),
         ("b", params(2), write_adapter(tmp_path, tiny)),
     ]
     with engine_for(tiny, enforce_eager=True, enable_lora=True, speculative_config=NGRAM) as engine:

@@ -19,3 +19,6 @@ def test_defaults_come_from_the_checkpoint_and_the_context(tmp_path):
         assert server.ask(prompt=[5], ignore_eos=True)["usage"]["completion_tokens"] == 16
         assert server.ask(prompt=[5] * 60, ignore_eos=True)["usage"]["completion_tokens"] == 4
         assert server.ask(prompt=[5] * 60, ignore_eos=True, max_tokens=4)["usage"]["total_tokens"] == 64
+        for name, ceiling in (("max_tokens", 5), ("max_completion_tokens", 10**6)):
+            cut = server.ask(prompt=[5] * 60, ignore_eos=True, **{name: ceiling})
+            assert (cut["usage"]["completion_tokens"], cut["choices"][0]["finish_reason"]) == (4, "length")

@@ -93,7 +93,7 @@ def test_a_tool_gets_a_long_number_as_it_is(server):
         ),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs", "regex cannot be used"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs", "exactly one"),
-        ({"structured_outputs": {"whitespace_pattern": " "}}, "structured_outputs.whitespace_pattern", "not supported"),
+        ({"structured_outputs": {"type": "object"}}, "structured_outputs", "must have one of json, regex"),
     ],
 )
 def test_refusals_name_the_field_that_was_sent(server, fields, param, cause):

@@ -92,7 +92,7 @@ def _sampling_defaults(generation: Config) -> dict[str, float | int]:
     defaults: dict[str, float | int] = {}
     for name in ("temperature", "top_p", "min_p", "repetition_penalty"):
         if name in generation:
-            defaults[name] = generation.number(name, allow_zero=name in ("temperature", "min_p"))
+            defaults[name] = generation.number(name, allow_zero=name != "repetition_penalty")
             if name in ("top_p", "min_p") and defaults[name] > 1:
                 raise generation.error(name, "but it must be at most 1. Fix the file.")
     if "top_k" in generation:

@@ -168,8 +168,8 @@ class InputProcessor:
     def _for_the_core(self, params: SamplingParams) -> SamplingParams:
         """With the checkpoint's defaults filled in, and only plain values that fit in 64 bits."""
         defaults, plain = self._info.defaults, copy(params)
-        is_greedy = defaults.greedy and isinstance(params.temperature, Default)
-        plain.temperature = 0.0 if is_greedy else float(params.temperature)
+        is_greedy = params.top_p == 0 or (defaults.greedy and isinstance(params.temperature, Default))
+        plain.temperature, plain.top_p = 0.0 if is_greedy else float(params.temperature), params.top_p or 1.0
         # They stand for the end of sequence, and would cut a structured reply short.
         if params.stop is None and not (params.ignore_eos or params.structured_outputs):
             plain.stop = defaults.stop_strings
@@ -210,13 +210,13 @@ class InputProcessor:
             raise _check.refuse(
                 "max_tokens", params.max_tokens, f"below {self._info.max_model_len:,}, the context's length"
             )
-        return token_ids[-kept:]
+        return token_ids[-kept:] if params.truncation_side == "left" else token_ids[:kept]
 
     def _checked_prompt(self, token_ids: Sequence[int], param: str) -> list[int]:
         if len(token_ids) == 0:
             raise RequestError("The prompt is empty. Give at least one token.", param)
         if len(token_ids) >= self._info.max_model_len:
-            raise self._too_long(f"{len(token_ids):,} tokens", param)
+            raise self._too_long(f"{len(token_ids)} tokens > {self._info.max_model_len - 1} maximum", param)
         return self._known_ids(param, token_ids)
 
     def _check_params(self, params: SamplingParams) -> None:
@@ -237,9 +237,10 @@ class InputProcessor:
         ]
 
     def _too_long(self, length: str, param: str) -> RequestError:
+        """Clients look for these words, and read the numbers, before they shorten a conversation."""
         return RequestError(
-            f"The prompt has {length}, but the maximum context length is {self._info.max_model_len:,} tokens, "
-            "reply included. Shorten the prompt.",
+            f"This model's maximum context length is {self._info.max_model_len} tokens, reply included, and the "
+            f"prompt is too long: {length}. Shorten it.",
             param,
         )
 

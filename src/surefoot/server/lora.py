@@ -67,7 +67,7 @@ class ServedModels:
     def find(self, name: object) -> Served:
         """Without a name it is the base. A name of another type is refused when the fields are checked."""
         models = self._models
-        if not isinstance(name, str):
+        if not name or not isinstance(name, str):
             return next(iter(self._base.values()))
         if name not in models:
             raise UnknownModelError(

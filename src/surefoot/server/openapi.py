@@ -7,7 +7,6 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
 from surefoot import __version__
-from surefoot.sampling_params import SamplingParams
 from surefoot.server.auth import OPEN_PATHS
 from surefoot.server.openai.requests import Fields
 from surefoot.server.schemas import Error
@@ -22,7 +21,6 @@ def takes(*forms: type[BaseModel]) -> dict[str, Any]:
     schemas = [inline_schema(form) for form in forms]
     extra: Json = {}
     if issubclass(forms[0], Fields):
-        schemas[0]["properties"] = inline_schema(SamplingParams)["properties"] | schemas[0]["properties"]
         extra["responses"] = {"200": {"content": {"text/event-stream": _EVENTS}}}
     schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
     extra["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}

@@ -102,6 +102,7 @@ class ChatChoice(_Choice):
 class ChatCompletion(_Reply, _AboutPrompt):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    prompt_text: str | None = None
 
 
 class Duration(BaseModel):

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from surefoot.errors import RequestError
 from surefoot.frontend.client import EngineClient
-from surefoot.server.openai.base import Caller
+from surefoot.server.answer import Caller
 from surefoot.server.openai.requests import Conversation
 from surefoot.server.wire import Json, WireObject
 from surefoot.tokenizer.chat import Chat

@@ -18,6 +18,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, specification_with
 
+from surefoot.sampling_params import CLOSED
 from surefoot.structured_output.lark import literal
 
 Schema = dict[str, Any]
@@ -53,6 +54,10 @@ def enforceable(schema: Schema) -> Schema | str:
     targets: dict[int, Any] = {}
     nodes = list(_reachable(schema, targets))
     options = _options(schema)
+    if schema.pop(CLOSED, False):
+        for node in nodes:
+            if node.keys() & _MAPS:
+                node.setdefault("additionalProperties", False)
     if any(_has_free_keys(node) for node in nodes) and any(node.get(key) for node in nodes for key in _NAMING):
         # Or a free key could spell a listed one as \u0061, and take any value.
         options["json_allowed_escapes"] = (options.get("json_allowed_escapes") or 'nrbtf\\"').replace("u", "")

@@ -10,8 +10,7 @@ from pydantic_core import to_json
 from surefoot.frontend.client import EngineClient
 from surefoot.frontend.output_processor import RequestState, Update
 from surefoot.sampling_params import SamplingParams
-from surefoot.server.answer import Answer, check_size
-from surefoot.server.answer import Caller as Caller
+from surefoot.server.answer import Answer, Caller, check_size
 from surefoot.server.http import body_for
 from surefoot.server.openai.logprobs import LogprobWriter, prompt_entries
 from surefoot.server.openai.requests import Fields
@@ -28,14 +27,9 @@ class ChoicesAnswer(Answer):
     chunk_object: ClassVar[str]
 
     def __init__(self, engine: EngineClient, caller: Caller, fields: Fields, states: Iterable[RequestState]) -> None:
-        def with_room(state: RequestState) -> RequestState:
-            fields.check_room(len(state.request.prompt_token_ids), engine.info.max_model_len)
-            return state
-
         self.fields = fields
-        super().__init__(engine, caller, map(with_room, states), fields.stream)
-        if fields.model_extra:
-            fields.model_extra.clear()  # Parsed, an ignored field may take many times the bytes that it is counted as.
+        super().__init__(engine, caller, states, fields.stream)
+        fields.allowed_token_ids = None  # Parsed, they take many times the bytes that they are counted as.
         self._envelope = {
             "id": self.id,
             "created": int(time.time()),

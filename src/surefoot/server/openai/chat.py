@@ -57,7 +57,8 @@ class ChatAnswer(ChoicesAnswer):
             yield self._chunk(self._state, {"index": index, **opening}) | ({} if index else self._beside_choices())
 
     def _beside_choices(self) -> Json:
-        return self._about_prompt(self._state)
+        text = {"prompt_text": self._state.prompt_text} if self.fields.return_prompt_text else {}
+        return self._about_prompt(self._state) | text
 
     def _content(self, update: Update) -> Json:
         events = update.events()

@@ -1,17 +1,16 @@
 """The fields of a request: which are taken, which are ignored, and which are refused."""
 
-import dataclasses
-import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
 
 from surefoot.errors import RequestError
 from surefoot.frontend.chat import ChatRequest, Constraint, blaming
 from surefoot.frontend.input_processor import MAX_CACHE_SALT_LENGTH
-from surefoot.sampling_params import PARAM, SamplingParams, StructuredOutputsParams
-from surefoot.server.wire import Json, WireObject, described_as, unsupported
+from surefoot.multimodal.audio.parts import has_audio
+from surefoot.sampling_params import PARAM, StructuredOutputsParams
+from surefoot.server.wire import Json, Lacking, WireObject, converted, described_as, ignore, unsupported
 
 MAX_TOOLS = 512
 
@@ -19,36 +18,37 @@ MAX_TOOLS = 512
 _HARMLESS_FIELDS = ("cache_control", "defer_loading")
 # Where other APIs have the schema. It would not be enforced there.
 _MISPLACED_SCHEMAS = ("parameters", "input_schema", "inputSchema")
-# SamplingParams checks these itself.
-_SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams))
-# These cannot change an answer.
-_IGNORED = frozenset(
-    {
-        "metadata",
-        "parallel_tool_calls",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_retention",
-        "request_id",
-        "safety_identifier",
-        "service_tier",
-        "session_id",
-        "store",
-        "user",
-    }
-)
-# Not implemented, so taken only with a value that asks for nothing. Any other field is taken only as null.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "best_of": (1,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "modalities": (["text"],),
-    "spaces_between_special_tokens": (True,),
-    "suffix": ("",),
-    "truncation_side": ("left",),
-    "use_beam_search": (False,),
+# What OpenAI or vLLM defines for any route that decodes.
+LACKING_IN_DECODING = {
+    "use_beam_search": Lacking((False,)),
+    "vllm_xargs": Lacking(({},)),
+    "watermarking": Lacking((False,)),
+}
+_LACKING_IN_A_CONVERSATION = {
+    "chat_template": Lacking(remedy="Start the server with --chat-template"),
+    "functions": Lacking(([],), "Use tools"),
+}
+# vLLM has dropped these, and now gives a reply without the constraint.
+_GUIDED = ("json", "regex", "choice", "grammar", "decoding_backend", "whitespace_pattern")
+_LACKING = {
+    **LACKING_IN_DECODING,
+    **_LACKING_IN_A_CONVERSATION,
+    **{f"guided_{name}": Lacking(remedy=f"Use {PARAM} or response_format") for name in _GUIDED},
+    "audio": Lacking(),
+    "ec_transfer_params": Lacking(({},)),
+    "function_call": Lacking(("none", "auto"), "Use tool_choice"),
+    "kv_transfer_params": Lacking(({},)),
+    "logits_processors": Lacking(([],)),
+    "logprob_token_ids": Lacking(([],)),
+    "modalities": Lacking((["text"], [])),
+    "moderation": Lacking(),
+    "prompt_embeds": Lacking(([],)),
+    "repetition_detection": Lacking(({},)),
+    "structural_tag": Lacking(remedy=f"Put it in {PARAM}"),
+    "suffix": Lacking(("",)),
+    "thinking_token_budget": Lacking((-1,)),
+    "verbosity": Lacking(("medium",)),
+    "web_search_options": Lacking(),
 }
 
 
@@ -106,34 +106,60 @@ class ResponseFormat(WireObject):
     json_schema: NamedSchema | None = None
     structures: list[Json] = Field(default=[], fail_fast=True)
     triggers: list[str] = Field(default=[], fail_fast=True)
+    format: Json | None = None
+
+    def constraint(self) -> Json:
+        """As the fields of StructuredOutputsParams."""
+        match self.type:
+            case "text":
+                return {}
+            case "json_object":
+                return {"json_object": True}
+            case "structural_tag":
+                return {"structural_tag": self.model_dump(include={"structures", "triggers", "format"})}
+        if self.json_schema is None:
+            raise RequestError("response_format.json_schema is required for this type.", "response_format.json_schema")
+        return {"json": self.json_schema.json_schema}
 
 
-def constraint_of(response_format: ResponseFormat | None, structured_outputs: Json) -> Constraint | None:
-    direct = _direct(structured_outputs)
-    if response_format is None or response_format.type == "text":
-        return direct
+class _Layout(WireObject):
+    """How JSON is written, whichever field asks for JSON."""
+
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+
+
+class StructuredOutputs(_Layout):
+    """StructuredOutputsParams checks the values."""
+
+    json_schema: Annotated[Any, described_as(str | Json)] = Field(default=None, alias="json")
+    regex: str | None = None
+    choice: Annotated[Any, described_as(list[str])] = None
+    grammar: str | None = None
+    json_object: bool = False
+    structural_tag: Annotated[Any, described_as(str | Json)] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced_constraint(cls, given: object) -> object:
+        """A bare schema, or one under another name, would leave the reply free without a word."""
+        asked = {name for name, value in given.items() if value} if isinstance(given, dict) else set()
+        declared = {field.alias or name for name, field in cls.model_fields.items()}
+        if not asked & declared and any(not name.startswith(("_", "disable_")) for name in asked):
+            raise ValueError("It should have one of json, regex, choice, grammar, json_object and structural_tag")
+        return given
+
+
+def constraint_of(response_format: ResponseFormat | None, structured_outputs: StructuredOutputs) -> Constraint | None:
+    direct = structured_outputs.model_dump(by_alias=True, exclude_defaults=True)
+    layout = {name: direct.pop(name) for name in _Layout.model_fields if name in direct}
+    if not (by_format := response_format.constraint() if response_format else {}):
+        return Constraint(PARAM, StructuredOutputsParams(**direct, **layout)) if direct else None
     if direct:
         raise RequestError(f"response_format and {PARAM} both constrain the reply. Give one.", "response_format")
     with blaming("response_format"):
-        return Constraint("response_format", _from_format(response_format))
-
-
-def _direct(given: Json) -> Constraint | None:
-    # vLLM's clients may send all of its switches, each turned off.
-    asked = {name: value for name, value in given.items() if value is not None and value is not False}
-    if unknown := asked.keys() - StructuredOutputsParams.__dataclass_fields__.keys():
-        raise unsupported(f"{PARAM}.{min(unknown)}")
-    return Constraint(PARAM, StructuredOutputsParams(**asked)) if asked else None
-
-
-def _from_format(given: ResponseFormat) -> StructuredOutputsParams:
-    if given.type == "json_object":
-        return StructuredOutputsParams(json_object=True)
-    if given.type == "structural_tag":
-        return StructuredOutputsParams(structural_tag={"structures": given.structures, "triggers": given.triggers})
-    if given.json_schema is None:
-        raise RequestError("response_format.json_schema is required for this type.", "response_format.json_schema")
-    return StructuredOutputsParams(json=given.json_schema.json_schema)
+        return Constraint("response_format", StructuredOutputsParams(**by_format, **layout))
 
 
 class TextPart(BaseModel):
@@ -162,6 +188,8 @@ class Message(BaseModel):
 
 
 class Conversation(WireObject):
+    lacking: ClassVar[Mapping[str, Lacking]] = _LACKING_IN_A_CONVERSATION
+
     messages: Annotated[Any, described_as(list[Message])]  # The tokenizer checks them, as it does for `LLM.chat`.
     tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     documents: list[Json] = Field(default=[], fail_fast=True)
@@ -170,8 +198,16 @@ class Conversation(WireObject):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json = Field(default={})
+    # These can change only what is made of media. All that is kept is whether they ask for anything.
+    media_io_kwargs: Annotated[Any, AfterValidator(bool), described_as(Json)] = None
+    mm_processor_kwargs: Annotated[Any, AfterValidator(bool), described_as(Json)] = None
 
     def chat(self) -> ChatRequest:
+        for name in ("media_io_kwargs", "mm_processor_kwargs"):
+            if getattr(self, name):
+                if has_audio(self.messages):
+                    raise unsupported(name)
+                ignore(name)
         variables = dict(self.chat_template_kwargs)
         if self.documents:
             variables["documents"] = self.documents
@@ -194,10 +230,35 @@ class StreamOptions(WireObject):
     include_obfuscation: bool = False  # Padding, which cannot change an answer. None is sent.
 
 
-class Fields(WireObject):
-    """What every route that generates takes, beside the fields of SamplingParams."""
+class Sampling(WireObject):
+    """Fields of SamplingParams, which checks their values."""
 
-    model_config = ConfigDict(extra="allow")
+    n: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Annotated[dict[str, float], Field(fail_fast=True)] | None = None
+    allowed_token_ids: Annotated[list[int], Field(fail_fast=True)] | None = None
+    bad_words: Annotated[Any, described_as(list[str])] = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    min_tokens: int | None = None
+    stop: Annotated[Any, described_as(str | list[str])] = None
+    stop_token_ids: Annotated[list[int], Field(fail_fast=True)] | None = None
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+
+
+class Fields(Sampling):
+    """What every route that generates takes."""
+
+    lacking: ClassVar[Mapping[str, Lacking]] = _LACKING
 
     model: str | None = None
     stream: bool = False
@@ -205,7 +266,8 @@ class Fields(WireObject):
     max_tokens: NonNegativeInt | None = None
     max_completion_tokens: NonNegativeInt | None = None
     response_format: ResponseFormat | None = None
-    structured_outputs: Annotated[Json, described_as(StructuredOutputsParams)] = Field(default={})
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    best_of: int = 1
     echo: bool = False
     prompt_logprobs: NonNegativeInt | None = None
     priority: int = 0
@@ -216,14 +278,12 @@ class Fields(WireObject):
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         fields = super().parse(given)
-        for name, value in (fields.model_extra or {}).items():
-            neutral = _NEUTRAL.get(name, ())
-            if name not in _SAMPLING and name not in _IGNORED and value not in neutral:
-                raise unsupported(
-                    name, f"Leave it out, or send {json.dumps(neutral[0])}" if neutral else "Leave it out"
-                )
+        if fields.best_of not in (1, fields.n):
+            raise unsupported("best_of", "Leave it out, or make it equal to n")
         if fields.stream and fields.prompt_logprobs is not None:
-            raise RequestError("prompt_logprobs cannot be streamed. Leave out one of the two.", "prompt_logprobs")
+            if fields.prompt_logprobs:
+                raise RequestError("prompt_logprobs cannot be streamed. Leave out one of the two.", "prompt_logprobs")
+            fields.prompt_logprobs = None
         return fields
 
     @property
@@ -235,32 +295,29 @@ class Fields(WireObject):
 
     def sampling(self) -> Json:
         """The fields of SamplingParams that the request gives."""
-        given = {name: value for name, value in (self.model_extra or {}).items() if name in _SAMPLING}
+        given = {name: value for name in Sampling.model_fields if (value := getattr(self, name)) is not None}
         return given if self.asked_tokens is None else given | {"max_tokens": self.asked_tokens}
 
-    def check_room(self, prompt_tokens: int, max_model_len: int) -> None:
-        """A default length gives way to the context, but one that was asked for must fit."""
-        name = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
-        room = max_model_len - prompt_tokens
-        if (self.asked_tokens or 0) > room:
-            raise RequestError(
-                f"The maximum context length is {max_model_len:,} tokens and the prompt has {prompt_tokens:,}, "
-                f"so {name} can be at most {room:,}. Lower it, or shorten the prompt.",
-                name,
-            )
+
+def _with_whole_ids(prompt: Any) -> Any:
+    """Ids that have been through a table of floats come as 5.0."""
+    if not isinstance(prompt, list) or {list, float}.isdisjoint(map(type, prompt)):
+        return prompt
+    return [converted(item, int) if type(item) is float else _with_whole_ids(item) for item in prompt]
 
 
 class CompletionFields(Fields):
-    prompt: Annotated[Any, described_as(str | list[int] | list[str | list[int]])]
+    prompt: Annotated[Any, AfterValidator(_with_whole_ids), described_as(str | list[int] | list[str | list[int]])]
     logprobs: NonNegativeInt | None = None
     add_special_tokens: bool = True
 
 
 class ChatFields(Conversation, Fields):
-    model_config = ConfigDict(extra="allow")
+    lacking: ClassVar[Mapping[str, Lacking]] = _LACKING
 
     logprobs: bool = False
     top_logprobs: NonNegativeInt = 0
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    return_prompt_text: bool = False

@@ -4,9 +4,9 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt
+from pydantic import Field, FiniteFloat, NonNegativeInt
 from pydantic_core import to_json
 
 from surefoot.errors import RequestError
@@ -15,8 +15,8 @@ from surefoot.frontend.output_processor import Update
 from surefoot.multimodal.inputs import Clip
 from surefoot.server.answer import Caller, with_default_that_fits
 from surefoot.server.openai.base import ChoicesAnswer
-from surefoot.server.openai.requests import Fields
-from surefoot.server.wire import Json, WireObject
+from surefoot.server.openai.requests import LACKING_IN_DECODING, Fields
+from surefoot.server.wire import Json, Lacking, WireObject
 from surefoot.tokenizer.mistral import transcription
 
 _LANGUAGE = re.compile(r"([a-z]{2})([-_][a-z0-9]{2,8})*", re.IGNORECASE | re.ASCII)
@@ -24,8 +24,6 @@ _LANGUAGE = re.compile(r"([a-z]{2})([-_][a-z0-9]{2,8})*", re.IGNORECASE | re.ASC
 
 class _Decoding(WireObject):
     """The fields that mean what they do in a completion."""
-
-    model_config = ConfigDict(strict=False)  # A form has only text.
 
     stream: bool = False
     max_completion_tokens: NonNegativeInt | None = None
@@ -40,6 +38,17 @@ class _Decoding(WireObject):
 
 
 class TranscriptionForm(_Decoding):
+    lacking: ClassVar[Mapping[str, Lacking]] = {
+        **LACKING_IN_DECODING,
+        **dict.fromkeys(("hotwords", "keywords"), Lacking(remedy="Put the words in prompt")),
+        **dict.fromkeys(("include", "known_speaker_names", "known_speaker_references"), Lacking()),
+        "chunking_strategy": Lacking(("auto",)),
+        "languages": Lacking(remedy="Give one language"),
+        "n": Lacking((1,)),
+        "timestamp_granularities": Lacking(),
+        "to_language": Lacking(),
+    }
+
     file: Annotated[bytes, Field(json_schema_extra={"format": "binary"})]
     model: str | None = None
     language: str | None = None
