@@ -106,7 +106,9 @@ def main() -> None:
             tally = asyncio.run(crowd(server.port, cases, seconds))
             delays, memory = watching.result()
             time.sleep(2)  # For the last disconnects to be seen.
-            metrics = dict(re.findall(r"^\w+:(\w+)\{[^,\n]*\} (\S+)$", get(server, "/metrics"), re.MULTILINE))
+            metrics = dict(
+                re.findall(r"^\w+:(\w+)\{engine[^,]*,[^,\n]*\} (\S+)$", get(server, "/metrics"), re.MULTILINE)
+            )
             log = server.log.read_text()
     quarter = len(memory) // 4
     peaks = [max(memory[part * quarter : (part + 1) * quarter]) for part in range(4)]

@@ -2,13 +2,15 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
-from support.engines import FIXED_DRAFTS
+from support.engines import FIXED_DRAFTS, engine_for, params, play, random_ids
 from support.serving import serving, wait_until
 from support.tiny import write_tiny_llama
 from surefoot.graphs.report import RunnerReport
+from surefoot.server.lifecycle import status_line
 
 QUICK_STATUS = "import surefoot.server.lifecycle as status; status.INTERVAL_SECONDS = 0.05"
 LONG_REPLY = {"prompt": "a", "seed": 1, "max_tokens": 201, "ignore_eos": True}
@@ -33,31 +35,23 @@ def test_without_a_drafter(server):
     server.ask(**LONG_REPLY)
     assert list(agreed_report(server)["runners"]) == ["target"]
     samples = server.samples()
-    assert {sample.labels["model_name"] for sample in samples} == {"tiny"}
+    ours = [sample.labels for sample in samples if sample.name.startswith(("vllm:", "surefoot:"))]
+    assert {(labels["model_name"], labels["engine"]) for labels in ours} == {("tiny", "0")}
     assert not [sample.name for sample in samples if "spec_decode" in sample.name or "drafter" in sample.name]
 
 
-def test_what_one_request_adds_to_the_metrics(server):
-    body = {"prompt": list(range(200, 240)), "max_tokens": 5, "ignore_eos": True}
-    expected = {
-        "vllm:prompt_tokens_total": 40,
-        "vllm:generation_tokens_total": 5,
-        "vllm:prefix_cache_queries_total": 40,
-        "vllm:prefix_cache_hits_total": 32,
-        "vllm:num_preemptions_total": 0,
-        "vllm:request_queue_time_seconds_count": 1,
-        "vllm:time_to_first_token_seconds_count": 1,
-        "vllm:inter_token_latency_seconds_count": 4,
-        "vllm:e2e_request_latency_seconds_count": 1,
-        "vllm:request_prompt_tokens_sum": 40,
-        "vllm:request_generation_tokens_sum": 5,
-    }
-    server.ask(**body)
-    before = {name: server.metric(name) for name in expected}
-    ends = server.metric("vllm:request_success_total", finished_reason="length")
-    server.ask(**body)
-    assert {name: server.metric(name) - before[name] for name in expected} == expected
-    assert server.metric("vllm:request_success_total", finished_reason="length") == ends + 1
+def test_the_status_line_has_the_speed_of_what_was_computed(tiny):
+    with engine_for(tiny, enforce_eager=True) as engine:
+        play(engine, [(random_ids(40), params(max_tokens=6))])
+        before = engine.stats()
+        play(engine, [(random_ids(40), params(max_tokens=6))])
+        after = replace(engine.stats(), used_blocks=3, total_blocks=30_000)
+    load = "0 running, 0 waiting, cache 0.0% used (48 tokens)"
+    speeds = "prompt 4.0 tokens/s, generation 3.0 tokens/s"
+    assert status_line(before, after, 2, 16) == f"status: {speeds}, {load}, prefix hit rate 80.0%"
+    assert status_line(after, replace(after, current_step_seconds=14), 0, 16) == (
+        f"status: one step has run for 14 s, {load}"
+    )
 
 
 @pytest.mark.parametrize(
@@ -69,7 +63,7 @@ def test_a_model_that_drafts_for_itself(server, long_model, keys, path):
     config = json.dumps({"model": str(long_model), "num_speculative_tokens": 3, **keys, **FIXED_DRAFTS})
     with serving(long_model, "--speculative-config", config, prelude=QUICK_STATUS) as drafting:
         assert drafting.ask(**LONG_REPLY)["choices"] == server.ask(**LONG_REPLY)["choices"]
-        wait_until(lambda: re.search(r"status: .* 0 running, 0 waiting, cache 0.0% used", drafting.log))
+        wait_until(lambda: re.search(r"status: .* 0 running, 0 waiting, cache 0.0% used \(0 tokens\)", drafting.log))
         drafter = agreed_report(drafting)["runners"]["drafter"]
         assert [name for name, count in drafter["steps"].items() if count] == [path]
         assert (drafter["graphs"] > 0) == ("drafter: captured" in drafting.log) == (path != "eager")

@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable
@@ -8,8 +9,7 @@ from functools import partial
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, PlainTextResponse
-from prometheus_client import CollectorRegistry
-from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
@@ -33,7 +33,7 @@ from surefoot.server.http import (
 )
 from surefoot.server.limits import ConcurrencyLimit, Limits, Preparer
 from surefoot.server.lora import ServedModels, add_lora_routes
-from surefoot.server.metrics import EngineMetrics, RequestMetrics
+from surefoot.server.metrics import CountRequests, Metrics, RequestMetrics
 from surefoot.server.openai.chat import ChatAnswer
 from surefoot.server.openai.completions import CompletionAnswer
 from surefoot.server.openai.requests import ChatFields, CompletionFields
@@ -52,24 +52,23 @@ MAX_BYTES_OF_ALL_GRAMMARS = 1 << 30
 def create_app(engine: AsyncEngineClient, options: ServerOptions, on_loopback: bool) -> FastAPI:
     """Call it on the event loop. It starts the engine's thread."""
     _check_reasoning_parser(engine, options)
-    registry = CollectorRegistry()
-    registry.register(EngineMetrics(engine, options.model_names[0]))
+    models = ServedModels(engine, options)
+    metrics = Metrics(engine, models)
     app = FastAPI(openapi_url=None, redirect_slashes=False, generate_unique_id_function=lambda route: route.name)
     add_error_handlers(app)
     if options.api_keys:
         app.add_middleware(RequireKey, options=options)
     else:
         app.add_middleware(RefuseWebPages, options=options, on_loopback=on_loopback)
+    app.add_middleware(CountRequests, metrics.http, app.routes)
     if options.allowed_origins:  # Outermost, as a browser's preflight request has no key.
         app.add_middleware(CORSMiddleware, options.allowed_origins, allow_methods=["*"], allow_headers=["*"])
-    models = ServedModels(engine, options)
-    metrics = RequestMetrics(registry, options.model_names[0])
-    engine.start(metrics)
-    limits = _limits(options, metrics)
+    engine.start(metrics.requests)
+    limits = _limits(options, metrics.requests)
     if options.allow_lora_updates:
         add_lora_routes(app, models, limits.body_bytes)
     _add_model_routes(app, engine, options, models, limits)
-    _add_status_routes(app, engine, models, registry)
+    _add_status_routes(app, engine, models, metrics)
     add_page(app)
     description = to_json(describe(app))
 
@@ -89,11 +88,15 @@ def _check_reasoning_parser(engine: AsyncEngineClient, options: ServerOptions) -
 
 
 def _limits(options: ServerOptions, metrics: RequestMetrics) -> Limits:
-    limit = partial(ConcurrencyLimit, num_keys=len(options.api_keys), on_refusal=metrics.count_refusal)
+    def limit(most: int, what: str, reason: str | None = None) -> ConcurrencyLimit:
+        return ConcurrencyLimit(most, what, len(options.api_keys), partial(metrics.count_refusal, reason))
+
     return Limits(
-        choices=limit(options.max_num_queued_reqs, "choices at once (see --max-num-queued-reqs)"),
+        choices=limit(
+            options.max_num_queued_reqs, "choices at once (see --max-num-queued-reqs)", "max_num_queued_reqs"
+        ),
         body_bytes=limit(MAX_BYTES_OF_ALL_BODIES, "bytes of bodies at once"),
-        prompt_tokens=limit(MAX_PROMPT_TOKENS, "prompt tokens at once"),
+        prompt_tokens=limit(MAX_PROMPT_TOKENS, "prompt tokens at once", "max_num_queued_tokens"),
         audio_bytes=limit(MAX_BYTES_OF_ALL_AUDIO, "bytes of audio features at once"),
         grammar_bytes=limit(MAX_BYTES_OF_ALL_GRAMMARS, "bytes of compiled grammars at once"),
     )
@@ -118,11 +121,14 @@ def _add_model_routes(
                 raise ClientDisconnect
             made = make(Caller(models.find(given.get("model")), key, left), given)
             if isinstance(made, Answer):
+                for state in made.prepared.states:
+                    state.arrived_at = arrived_at  # Its client has also waited for the tokenizer.
                 return AnswerResponse(engine, limits, made, kept_bytes - made.dropped_bytes)
             return HeldResponse(limits.body_bytes, key, to_json(made))
 
         with limits.choices.holding(key, 1), limits.body_bytes.holding(key, 0) as reserve:
             body = await read_body(request, reserve, limit)
+            arrived_at = time.monotonic()
             with watching(request.receive, left):
                 if read_form:
                     return await preparer.prepare_audio(key, lambda: in_its_turn(0, read_form(body)))
@@ -161,9 +167,7 @@ def _add_model_routes(
         return await prepare(request, lambda _, given: detokenize(engine, given))
 
 
-def _add_status_routes(
-    app: FastAPI, engine: AsyncEngineClient, served: ServedModels, registry: CollectorRegistry
-) -> None:
+def _add_status_routes(app: FastAPI, engine: AsyncEngineClient, served: ServedModels, metrics: Metrics) -> None:
     started_at = int(time.time())
 
     @app.get("/v1/models", response_model=schemas.ModelList)
@@ -188,10 +192,10 @@ def _add_status_routes(
     async def version() -> Response:
         return JSONResponse({"version": __version__})
 
-    @app.get("/metrics", response_class=PlainTextResponse)
-    async def metrics() -> Response:
+    @app.get("/metrics", name="metrics", response_class=PlainTextResponse)
+    async def metrics_route() -> Response:
         """In Prometheus's text format."""
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await asyncio.to_thread(metrics.text), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/graphs", response_model=schemas.GraphReport)
     async def graphs() -> Response:

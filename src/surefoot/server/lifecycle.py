@@ -137,21 +137,27 @@ async def log_status(engine: AsyncEngineClient) -> None:
     before, began = engine.stats(), time.monotonic()
     while True:
         await asyncio.sleep(INTERVAL_SECONDS)
-        after, now = engine.stats(), time.monotonic()
+        after = engine.stats()
+        now = time.monotonic() - after.current_step_seconds  # When the counts last moved.
         if after.running or after.waiting or after.counters != before.counters:
-            _log.info("%s", status_line(before, after, now - began))
+            _log.info("%s", status_line(before, after, now - began, engine.options.block_size))
         before, began = after, now
 
 
-def status_line(before: Stats, after: Stats, seconds: float) -> str:
+def status_line(before: Stats, after: Stats, seconds: float, block_size: int) -> str:
     """Rates and means are those of the interval."""
     old, new = before.counters, after.counters
-    parts = [
-        f"prompt {(new.prompt_tokens - old.prompt_tokens) / seconds:.1f} tokens/s",
-        f"generation {(new.generation_tokens - old.generation_tokens) / seconds:.1f} tokens/s",
+    if after.current_step_seconds >= INTERVAL_SECONDS:
+        parts = [f"one step has run for {after.current_step_seconds:.0f} s"]
+    else:
+        parts = [
+            f"prompt {(new.computed_prompt_tokens - old.computed_prompt_tokens) / seconds:.1f} tokens/s",
+            f"generation {(new.generation_tokens - old.generation_tokens) / seconds:.1f} tokens/s",
+        ]
+    parts += [
         f"{after.running} running",
         f"{after.waiting} waiting",
-        f"cache {after.used_blocks / after.total_blocks:.1%} used",
+        f"cache {after.used_blocks / after.total_blocks:.1%} used ({after.used_blocks * block_size:,} tokens)",
     ]
     if queries := new.prefix_cache_queries - old.prefix_cache_queries:
         parts.append(f"prefix hit rate {(new.prefix_cache_hits - old.prefix_cache_hits) / queries:.1%}")
