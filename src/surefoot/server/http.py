@@ -1,4 +1,4 @@
-"""What all routes share: errors in OpenAI's form, and bodies of JSON or multipart forms, read within limits."""
+"""What all routes share: errors in each API's form, and bodies of JSON or multipart forms, read within limits."""
 
 import asyncio
 import json
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from surefoot.config.checks import MAX_NESTING, json_levels
 from surefoot.errors import EngineError, RequestError, one_line
@@ -38,10 +39,20 @@ _ERROR_TYPES = {
     500: "InternalServerError",
     503: "ServiceUnavailableError",
 }
+_ANTHROPIC_PATH = "/v1/messages"
+_ANTHROPIC_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
-class UnknownModelError(RequestError):
-    """The request names a model that is not served."""
+class NotFoundError(RequestError):
+    """The request names a model that is not served, or a response that is not stored."""
 
 
 def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
@@ -49,15 +60,38 @@ def error_body(status: int, message: str, param: str | None = None) -> dict[str,
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
+def anthropic_error_body(status: int, message: str) -> dict[str, Any]:
+    kind = _ANTHROPIC_ERROR_TYPES.get(status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def is_anthropic(path: str) -> bool:
+    return f"{path}/".startswith(f"{_ANTHROPIC_PATH}/")
+
+
+class _ErrorResponse(Response):
+    """It has the form of the API that was asked, which is known once it is sent."""
+
+    def __init__(self, status: int, message: str, param: str | None, headers: Mapping[str, str] | None) -> None:
+        # Escaped to ASCII, as a message may quote text that UTF-8 cannot encode.
+        super().__init__(json.dumps(error_body(status, message, param)), status, headers, "application/json")
+        self._message = message
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if is_anthropic(scope["path"]):
+            self.body = json.dumps(anthropic_error_body(self.status_code, self._message)).encode()
+            self.headers["content-length"] = str(len(self.body))
+        await super().__call__(scope, receive, send)
+
+
 def error_response(
     status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
 ) -> Response:
-    # Escaped to ASCII, as a message may quote text that UTF-8 cannot encode.
-    return Response(json.dumps(error_body(status, message, param)), status, headers, "application/json")
+    return _ErrorResponse(status, message, param, headers)
 
 
 def body_for(error: Exception) -> dict[str, Any]:
-    return error_body(*_explain(error))
+    return error_body(*explain(error))
 
 
 def add_error_handlers(app: FastAPI) -> None:
@@ -66,7 +100,7 @@ def add_error_handlers(app: FastAPI) -> None:
 
 
 async def _respond(request: Request, error: Exception) -> Response:
-    status, message, param = _explain(error)
+    status, message, param = explain(error)
     if not isinstance(error, HTTPException):
         return error_response(status, message, param)
     if status in (404, 405):
@@ -74,9 +108,10 @@ async def _respond(request: Request, error: Exception) -> Response:
     return error_response(status, message, headers=error.headers)
 
 
-def _explain(error: Exception) -> tuple[int, str, str | None]:
+def explain(error: Exception) -> tuple[int, str, str | None]:
+    """The status, the message and the field at fault."""
     match error:
-        case UnknownModelError():
+        case NotFoundError():
             return 404, str(error), error.param
         case RequestError():
             return 400, str(error), error.param

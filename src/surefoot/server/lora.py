@@ -17,7 +17,7 @@ from surefoot.errors import RequestError
 from surefoot.frontend.client import EngineClient
 from surefoot.frontend.lora import LoadedLoRA
 from surefoot.server.auth import FIRST_KEY
-from surefoot.server.http import UnknownModelError, parse_object, read_body
+from surefoot.server.http import NotFoundError, parse_object, read_body
 from surefoot.server.limits import ConcurrencyLimit, server_full
 from surefoot.server.openapi import takes
 from surefoot.server.options import ServerOptions
@@ -70,9 +70,7 @@ class ServedModels:
         if not name or not isinstance(name, str):
             return next(iter(self._base.values()))
         if name not in models:
-            raise UnknownModelError(
-                f"The model {reprlib.repr(name)} does not exist. Served: {', '.join(models)}.", "model"
-            )
+            raise NotFoundError(f"The model {reprlib.repr(name)} does not exist. Served: {', '.join(models)}.", "model")
         return models[name]
 
     def check_name(self, name: str, replace: bool) -> None:
@@ -93,7 +91,7 @@ class ServedModels:
 
     def unload(self, name: str) -> None:
         if name in self._base or name not in self._models:
-            raise UnknownModelError(f"No adapter is called {name!r}. See /v1/models.", "lora_name")
+            raise NotFoundError(f"No adapter is called {name!r}. See /v1/models.", "lora_name")
         self._models = {other: served for other, served in self._models.items() if other != name}
         _log.info("Unloaded the adapter %r.", name)
 

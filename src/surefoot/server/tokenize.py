@@ -1,6 +1,6 @@
 """`/tokenize` and `/detokenize`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -43,11 +43,15 @@ def tokenize(engine: EngineClient, caller: Caller, given: Mapping[str, Any]) -> 
         chat, param = fields.chat().render(engine.tokenizer), "messages"
     else:
         chat, param = Chat(fields.prompt), "prompt"
-    if len(text := chat.text) > (most := max(_MOST_CHARACTERS, _CHARACTERS_PER_POSITION * engine.info.max_model_len)):
-        raise RequestError(f"The text has {len(text):,} characters, and the limit is {most:,}. Split it.", param)
-    tokens = engine.inputs.tokenize(chat, fields.add_special_tokens, param, caller.left).token_ids
+    tokens = token_ids(engine, caller, chat, fields.add_special_tokens, param)
     entries = map(engine.tokenizer.vocabulary_entry, tokens) if fields.return_token_strs else None
     return {"count": len(tokens), "max_model_len": engine.info.max_model_len, "tokens": tokens, "token_strs": entries}
+
+
+def token_ids(engine: EngineClient, caller: Caller, chat: Chat, add_special_tokens: bool, param: str) -> Sequence[int]:
+    if len(text := chat.text) > (most := max(_MOST_CHARACTERS, _CHARACTERS_PER_POSITION * engine.info.max_model_len)):
+        raise RequestError(f"The text has {len(text):,} characters, and the limit is {most:,}. Split it.", param)
+    return engine.inputs.tokenize(chat, add_special_tokens, param, caller.left).token_ids
 
 
 def detokenize(engine: EngineClient, given: Mapping[str, Any]) -> Json:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from surefoot.errors import RequestError
+from surefoot.frontend.chat import ChatRequest
 from surefoot.frontend.client import EngineClient
 from surefoot.frontend.output_processor import Event, Finished, RequestState, Update
 from surefoot.frontend.parsers import REASONING_PARSERS, TOOL_PARSERS
@@ -18,9 +19,9 @@ from surefoot.server.wire import Json
 from surefoot.tokenizer.messages import normalize_messages
 
 
-def chat_state(engine: EngineClient, options: ServerOptions, caller: Caller, fields: ChatFields) -> RequestState:
-    """Every API's chats come this way, so they get the same prompt, parsers and defaults."""
-    chat = replace(
+def chat_request(engine: EngineClient, options: ServerOptions, fields: ChatFields) -> ChatRequest:
+    """All that decides the prompt is settled here, so that counting its tokens gives the same."""
+    return replace(
         fields.chat(),
         tool_choice=fields.tool_choice,
         parallel_tool_calls=fields.parallel_tool_calls,
@@ -28,6 +29,11 @@ def chat_state(engine: EngineClient, options: ServerOptions, caller: Caller, fie
         tool_parser=TOOL_PARSERS.get(options.tool_call_parser or "") if options.enable_auto_tool_choice else None,
         reasoning_parser=REASONING_PARSERS.get(options.reasoning_parser or ""),
     )
+
+
+def chat_state(engine: EngineClient, options: ServerOptions, caller: Caller, fields: ChatFields) -> RequestState:
+    """Every API's chats come this way, so they get the same prompt, parsers and defaults."""
+    chat = chat_request(engine, options, fields)
     logprobs = _alternatives(fields, engine.options.max_logprobs)
     decided = {"logprobs": logprobs, "prompt_logprobs": fields.prompt_logprobs}
     params = engine.inputs.sampling_params(fields.sampling() | decided, max_tokens=None)
