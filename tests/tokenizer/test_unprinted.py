@@ -111,6 +111,66 @@ def test_a_message_that_cannot_be_placed_is_refused(prompt, template):
         prompt(template, turns("user: U", "assistant: A", "user: V"))
 
 
+ONE_SYSTEM = PLAIN.replace("[", "{{ raise_exception('Only at the start') if m.role == 'system' and not loop.first }}[")
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "expected"),
+    [
+        (ONE_SYSTEM, turns("system: S", "developer: D", "user: U"), "[system: S\n\nD][user: U]"),
+        (
+            ONE_SYSTEM,
+            turns("developer: D", "system: S", "user: U", "assistant: A", "system: T", "developer: E", "user: V"),
+            "[system: D\n\nS][user: U][assistant: A][user: T\n\nE\n\nV]",
+        ),
+        (TAKING_TURNS, turns("system: S", "developer: D", "user: U"), "[user: S\n\nD\n\nU]"),
+        (PLAIN, turns("system: S", "developer: D", "user: U"), "[system: S][system: D][user: U]"),
+    ],
+)
+def test_instructions_that_the_template_would_refuse(prompt, template, messages, expected):
+    assert prompt(template, messages) == expected
+
+
+def printing_calls(arguments, only_if="true"):
+    calls = f"{{% for c in m.tool_calls or () if {only_if} %}}{{{{ c.function.name }}}}({arguments}){{% endfor %}}"
+    return EACH % ("", "{{ m.content or '' }}" + calls)
+
+
+@pytest.mark.parametrize(
+    ("template", "whole", "cut", "no_object"),
+    [
+        (printing_calls("{% for k, v in c.function.arguments | items %}{{ k }}={{ v }}{% endfor %}"), "a=é", "", ""),
+        (printing_calls("{% for k in c.function.arguments %}{{ c.function.arguments[k] }}{% endfor %}"), "é", "", ""),
+        (printing_calls("{{ c.function.arguments | tojson }}"), '{"a": "é"}', r'"{\"a\": \"Par"', "[1]"),
+        (printing_calls("{{ '' + c.function.arguments }}"), '{"a": "é"}', '{"a": "Par', "[1]"),
+        (printing_calls("{{ '' + c.function.arguments }}", "m.content is none"), '{"a": "é"}', '{"a": "Par', "[1]"),
+    ],
+    ids=["items", "keys", "tojson", "text", "text and no content"],
+)
+def test_an_earlier_call_comes_in_the_form_that_the_template_reads(prompt, template, whole, cut, no_object):
+    for arguments, shown in ((CALL["function"]["arguments"], whole), ('{"a": "Par', cut), ("[1]", no_object)):
+        calling = {"role": "assistant", "tool_calls": [CALL | {"function": {"name": "add", "arguments": arguments}}]}
+        assert prompt(template, [*turns("user: U"), calling, *turns("tool: 7")]) == f"[U][add({shown})][7]"
+
+
+def test_parallel_calls_get_a_turn_each_if_the_template_takes_one(prompt):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "fg"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "gf"]
+    messages = [*turns("user: U"), {"role": "assistant", "content": "So ", "tool_calls": calls}, *results]
+    several = printing_calls("{{ c.function.arguments | tojson }}")
+    assert prompt(several, messages) == "[U][So f({})g({})][G][F]"
+    one = printing_calls("{{ c.function.arguments | tojson if loop.first else raise_exception('One call') }}")
+    assert prompt(one, messages) == "[U][So f({})][F][g({})][G]"
+
+
+def test_what_agents_put_in_their_messages(prompt):
+    billing = "x-anthropic-billing-header: cch=1;"
+    system = {"role": "system", "content": [{"type": "text", "text": billing}, {"type": "text", "text": "S"}]}
+    thinking = {"role": "assistant", "content": [{"type": "thinking", "thinking": "T"}, {"type": "text", "text": "A"}]}
+    messages = [system, {"role": "user", "content": billing}, thinking, {"role": "tool", "content": None}]
+    assert prompt(EACH % ("", "{{ m.reasoning }}|{{ m.content }}"), messages) == f"[|S][|{billing}][T|A][|]"
+
+
 def test_roles(prompt):
     assert prompt(PLAIN, turns("System: S", "USER: U", "function: F")) == "[system: S][user: U][tool: F]"
     knowing = EACH % ("", "{{ '!' if m['role'] in ['critic'] }}{{ m['content'] }}")

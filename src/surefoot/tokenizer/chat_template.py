@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -29,9 +29,33 @@ _END_MARK = "SUREFOOT_MESSAGE_ENDS_HERE"
 _PLAIN_ROLES = ("user", "assistant", "system", "tool")
 _OTHER_NAMES = {"developer": "system", "function": "tool"}  # OpenAI's newer and older ones.
 _TRIALS = (("user",), ("user", "assistant", "user"), ("system", "user"), ("user", "assistant", "tool"))
+_TRIAL_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]}
+_TRIAL_TOOL = {"type": "function", "function": {"name": "f", "description": "a", "parameters": _TRIAL_PARAMETERS}}
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _BUILT_IN = {"deepseek_v4": Path(__file__).with_name("templates") / "deepseek_v4.jinja"}
 Source = tuple[str, str]  # A template's text, and where it is from.
+
+
+class _CallForm(NamedTuple):
+    """How a template must be given earlier calls."""
+
+    takes_objects: bool = True  # As their arguments.
+    takes_text: bool = False
+    no_content: str | None = ""  # What stands for the content of a turn that has only calls.
+
+    def fitted(self, message: dict[str, Any]) -> dict[str, Any]:
+        calls = [
+            call | {"function": call["function"] | {"arguments": self._arguments(call["function"]["arguments"])}}
+            for call in message["tool_calls"]
+        ]
+        return message | {"tool_calls": calls, "content": message["content"] or self.no_content}
+
+    def _arguments(self, given: object) -> object:
+        if isinstance(given, Mapping) and self.takes_objects:
+            return given
+        if not self.takes_text:
+            return {}  # The call stays in the conversation, so refusing it would refuse every later turn too.
+        return given if isinstance(given, str) or self.takes_objects else _to_json(given)
 
 
 class ChatTemplate:
@@ -61,6 +85,23 @@ class ChatTemplate:
     def takes_system(self) -> bool:
         return _trial_text(0) in self._trial(("system", "user"), self._roles_with_parts)
 
+    @cached_property
+    def refused_system_places(self) -> Collection[str]:
+        """Where a system message makes it raise an error: "first", "second" (after another) or "later"."""
+        trials = {
+            "first": ("system", "user"),
+            "second": ("system", "system", "user"),
+            "later": ("user", "assistant", "system", "user"),
+        }
+        if not self._trial(("user", "assistant", "user"), self._roles_with_parts):
+            return ()
+        return [place for place, roles in trials.items() if not self._trial(roles, self._roles_with_parts)]
+
+    @cached_property
+    def takes_one_call_a_turn(self) -> bool:
+        one, two = (self._prints_calls(self._call_form, {"a": _trial_text(0)}, count) for count in (1, 2))
+        return one and not two
+
     def with_known_roles(self, messages: Messages) -> Messages:
         known = []
         for index, message in enumerate(messages):
@@ -76,7 +117,8 @@ class ChatTemplate:
         return known
 
     def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
-        return self._render(messages, variables, self._roles_with_parts)
+        has_calls = any("tool_calls" in message for message in messages)  # The trials are run only once needed.
+        return self._render(messages, variables, self._roles_with_parts, self._call_form if has_calls else None)
 
     def render_unfinished(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         """Render up to the end of the last message's content, leaving out whatever closes its turn."""
@@ -103,19 +145,49 @@ class ChatTemplate:
         choices = [*(_PLAIN_ROLES[:count] for count in range(4)), {*_PLAIN_ROLES, *self.roles}]
         return max(choices, key=printed)
 
+    @cached_property
+    def _call_form(self) -> _CallForm:
+        for no_content in ("", None):
+            takes_objects = self._prints_calls(_CallForm(True, False, no_content), {"a": _trial_text(0)})
+            takes_text = self._prints_calls(_CallForm(False, True, no_content), f'{{"a": "{_trial_text(0)}')
+            if takes_objects or takes_text:
+                return _CallForm(takes_objects, takes_text, no_content)
+        return _CallForm()
+
+    def _prints_calls(self, form: _CallForm, arguments: object, count: int = 1) -> bool:
+        ids = [f"call{index:05}" for index in range(count)]  # Mistral's templates insist on nine characters.
+        calls = [{"id": each, "type": "function", "function": {"name": "f", "arguments": arguments}} for each in ids]
+        messages: Messages = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "", "tool_calls": calls},
+            *({"role": "tool", "content": "a", "tool_call_id": each} for each in ids),
+        ]
+        with suppress(TemplateError):
+            text = self._render(messages, {"tools": [_TRIAL_TOOL]}, self._roles_with_parts, form)
+            return text.count(_trial_text(0)) >= count
+        return False
+
     def _trial(self, roles: tuple[str, ...], with_parts: Collection[str]) -> str:
         messages = [{"role": role, "content": _trial_text(index)} for index, role in enumerate(roles)]
         with suppress(TemplateError):
             return self._render(messages, {"add_generation_prompt": True}, with_parts)
         return ""
 
-    def _render(self, messages: Messages, variables: Mapping[str, Any], with_parts: Collection[str]) -> str:
+    def _render(
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any],
+        with_parts: Collection[str],
+        call_form: _CallForm | None = None,
+    ) -> str:
         messages = [
             each | {"content": [{"type": "text", "text": each["content"]}]} if each["role"] in with_parts else each
             for each in messages
         ]
         chunks, deadline = [], time.thread_time() + MAX_RENDER_SECONDS
         try:
+            if call_form:
+                messages = [call_form.fitted(each) if "tool_calls" in each else each for each in messages]
             for chunk in self._template.generate({**variables, "messages": messages}):
                 chunks.append(chunk)
                 if time.thread_time() > deadline:

@@ -7,11 +7,12 @@ from typing import Any
 
 from surefoot.errors import RequestError
 from surefoot.multimodal.audio.parts import is_audio, read_clip
-from surefoot.multimodal.inputs import Clip
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 # Where clients of other APIs put content. Any other field that we do not know only describes the message.
 _MEDIA_FIELD = re.compile(r"(\w+_)?(image|audio|video|file|attachment|document)s?(_(url|id|data|embed)s?)?", re.I)
+# Claude Code opens its system prompt with this line. It differs in each request, so no prefix would ever be cached.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n?")
 
 
 def normalize_messages(messages: object, keep_parts: bool = False) -> list[dict[str, Any]]:
@@ -35,18 +36,23 @@ def _normalize(message: object, where: str, keep_parts: bool) -> dict[str, Any]:
             parts = [text]
         case list(parts):
             pass
-        case None if role == "assistant":  # a turn that only called tools
+        case None if role in ("assistant", "tool") or "content" in message:  # a turn of calls, or an empty result
             parts = []
         case _:
             raise RequestError(f"{where}.content must be a string or a list of text parts.", "messages")
-    content: str | list[str | Clip]
-    if keep_parts:
-        content = [
-            (read_clip if is_audio(part) else _part_text)(part, f"{where}.content[{index}]")
-            for index, part in enumerate(parts)
-        ]
-    else:
-        content = "\n".join(_part_text(part, f"{where}.content[{index}]") for index, part in enumerate(parts))
+    shown: list[Any] = []
+    thoughts = []
+    for index, part in enumerate(parts):
+        match part:
+            case {"type": "thinking", "thinking": str(thought)} if role == "assistant":
+                thoughts.append(thought)
+            case _ if keep_parts and is_audio(part):
+                shown.append(read_clip(part, f"{where}.content[{index}]"))
+            case _:
+                text = _part_text(part, f"{where}.content[{index}]")
+                if (rest := _BILLING_LINE.sub("", text) if role == "system" else text) or not text:
+                    shown.append(rest)
+    content = shown if keep_parts else "\n".join(shown)
     # Clients send back the messages that they got, nulls and all, and templates test whether a field is defined.
     fields = {name: value for name, value in message.items() if value is not None} | {"role": role, "content": content}
     older_call = fields.pop("function_call", None)
@@ -56,8 +62,8 @@ def _normalize(message: object, where: str, keep_parts: bool) -> dict[str, Any]:
         if not isinstance(calls, list):
             raise RequestError(f"{where}.tool_calls must be a list.", "messages")
         fields["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
-    if reasoning := fields.get("reasoning") or fields.get("reasoning_content"):  # templates use either name
-        fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
+    if reasoning := fields.get("reasoning") or fields.get("reasoning_content") or "\n".join(thoughts):
+        fields |= {"reasoning": reasoning, "reasoning_content": reasoning}  # templates use either name
     return fields
 
 
@@ -80,7 +86,7 @@ def _tool_call(call: object, where: str) -> dict[str, Any]:
                 f'{where} must have the form {{"function": {{"name": ..., "arguments": ...}}}}.', "messages"
             )
     if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):  # a call that the model botched is shown to it as it was
+        with suppress(ValueError, RecursionError):  # a call that was botched or cut off stays text
             arguments = json.loads(arguments)
     return {**call, "function": {**function, "arguments": arguments}}
 

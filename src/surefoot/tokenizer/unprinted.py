@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
@@ -23,6 +23,8 @@ _Place = tuple[str, int]
 
 
 def with_everything_printed(template: ChatTemplate, messages: Messages, variables: Mapping[str, Any]) -> Messages:
+    if any(len(message.get("tool_calls", ())) > 1 for message in messages) and template.takes_one_call_a_turn:
+        messages = _with_a_turn_for_each_call(messages)
     described: set[_Place] = set()
     for _ in range(_MOST_TRIALS):
         if not (lost := _unprinted(template, messages, variables) - described):
@@ -77,12 +79,43 @@ def _unprinted(template: ChatTemplate, messages: Messages, variables: Mapping[st
     try:
         text = template.render([tagged_message(*each) for each in enumerate(messages)], trial)
     except TemplateError:
+        if misplaced := {("content", index) for index in _misplaced_system(template, messages)}:
+            return misplaced
         if "tool" in template.roles:
             return set()  # The real run gives the template's own reason.
         # One that is older than tools may insist that the user and the assistant take turns.
         return {("content", index) for index, message in enumerate(messages) if message["role"] == "tool"}
     printed = set(map(int, _TAGGED.findall(text)))
     return {place for number, place in enumerate(places) if number not in printed}
+
+
+def _misplaced_system(template: ChatTemplate, messages: Messages) -> Iterator[int]:
+    place = "first"
+    for index, message in enumerate(messages):
+        if message["role"] not in ("system", "developer"):
+            place = "later"
+            continue
+        if place in template.refused_system_places:
+            yield index
+        if place == "first":
+            place = "second"
+
+
+def _with_a_turn_for_each_call(messages: Messages) -> Messages:
+    """Each call is followed by its result."""
+    turns: Messages = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        if not is_result or not turns or len(calls := turns[-1].get("tool_calls", ())) < 2:
+            turns += group
+            continue
+        order = {str(call.get("id")): place for place, call in enumerate(calls)}
+        results = sorted(group, key=lambda result: order.get(str(result.get("tool_call_id")), len(calls)))
+        turn = turns.pop()
+        for place, call in enumerate(calls):
+            turns += [turn | {"tool_calls": [call]}, *results[place : place + 1]]
+            turn = {"role": "assistant", "content": ""}
+        turns += results[len(calls) :]
+    return turns
 
 
 def _longest_field(document: Mapping[str, Any]) -> str | None:
