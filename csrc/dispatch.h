@@ -78,6 +78,7 @@
   OP(draft_block_conv, DraftBlockConvArgs)         \
   OP(scatter_logits, ScatterLogitsArgs)            \
   OP(select_candidates, SelectCandidatesArgs)      \
+  OP(prepare_chain, PrepareChainArgs)              \
   OP(prepare_draft_blocks, PrepareDraftBlocksArgs) \
   OP(extend_drafts, ExtendDraftsArgs)              \
   OP(share_drafts, ShareDraftsArgs)

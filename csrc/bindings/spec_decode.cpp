@@ -30,6 +30,25 @@ NgramArgs bind_ngram(Operands& op) {
   return args;
 }
 
+PrepareChainArgs bind_prepare_chain(Operands& op) {
+  const auto [requests, step, target, links, block_size, slab_rows] = op.arguments<6>();
+  PrepareChainArgs args;
+  args.requests = request_table(op, requests);
+  args.step = input_batch(op, step, args.requests);
+  if (!target.is_none()) {
+    args.target = input_batch(op, target, args.requests);
+    op.require(args.target->request_rows.size >= args.step.request_rows.size, "target", "must have the step's entries");
+  }
+  const Fields fields{op, links};
+  fields.read(args.next_positions, "next_positions", args.requests.tokens.rows);
+  fields.read(args.state_rows, "state_rows", args.requests.tokens.rows);
+  fields.read(args.sources, "sources", args.step.token_ids.size);
+  args.block_size = block_size.as_int();
+  args.slab_rows = slab_rows.as_int();
+  op.require(args.block_size > 0 && args.slab_rows > 0, "block_size and slab_rows", "must be positive");
+  return args;
+}
+
 DraftBlockConvArgs bind_draft_block_conv(Operands& op) {
   const auto [input, dynamic, base, draft_block, out, live] = op.arguments<6>();
   DraftBlockConvArgs args;

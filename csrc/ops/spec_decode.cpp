@@ -116,6 +116,66 @@ class SelectCandidates final : public Kernel {
   const SelectCandidatesArgs args_;
 };
 
+class PrepareChain final : public Kernel {
+ public:
+  explicit PrepareChain(const PrepareChainArgs& args) : args_(args), requests_(args_.requests), step_(args_.step) {}
+
+  void run(int, Scratch&) const override {
+    int tokens = 0;
+    step_.query_starts[0] = step_.logit_starts[0] = 0;
+    for (int entry = 0; entry < step_.request_rows.size; ++entry) {
+      if (step_.request_rows[entry] >= 0) {
+        const int row = requests_.row(step_.request_rows[entry]);
+        tokens += args_.target ? lay_out_context(entry, row, tokens) : lay_out_draft(entry, row, tokens);
+      }
+      step_.query_starts[entry + 1] = tokens;
+      step_.logit_starts[entry + 1] = args_.target ? 0 : tokens;
+    }
+    step_.pad_after(tokens);
+    for (int slab = 0; slab < step_.live_logits.size; ++slab) {
+      step_.live_logits[slab] = args_.target ? 0 : std::clamp(tokens - slab * args_.slab_rows, 0, args_.slab_rows);
+    }
+  }
+
+ private:
+  // Both return the number of tokens that they placed.
+  int lay_out_context(int entry, int row, int first) const {
+    const InputBatch& target = *args_.target;
+    const int source = target.query_starts[entry], computed = target.query_starts[entry + 1] - source;
+    if (target.request_rows[entry] != row || computed <= 0 || step_.computed[row] >= target.computed[row]) return 0;
+    const int begin = target.positions.at("the target's token", source);
+    const int count = std::min(computed, target.computed[row] - begin);
+    if (count <= 0) return 0;
+    for (int i = 0; i < count; ++i) place(first + i, row, begin + i, source + i);
+    step_.computed[row] = begin + count;
+    args_.next_positions[row] = begin + count - 1;
+    return count;
+  }
+
+  int lay_out_draft(int entry, int row, int token) const {
+    const int position = args_.next_positions[row], known = requests_.num_tokens[row] + requests_.num_drafts[row];
+    if (position != known - 2 || known + 1 >= requests_.max_len[row] || position >= step_.slot_limits[entry]) return 0;
+    place(token, row, position, args_.state_rows[row]);
+    step_.logit_tokens[checked("the step's logit row", token, step_.logit_tokens.size)] = token;
+    step_.logit_requests[token] = row;
+    step_.logit_positions[token] = known;
+    return 1;
+  }
+
+  void place(int token, int row, int position, int source) const {
+    checked("the step's token", token, step_.token_ids.size);
+    step_.slots[token] = requests_.slot(row, checked("the position", position, INT32_MAX), args_.block_size);
+    step_.token_ids[token] = std::max(0, requests_.token(row, position + 1));  // A failed request ends in kNoToken.
+    step_.positions[token] = position;
+    args_.sources[token] = source;
+    args_.state_rows[row] = token;
+  }
+
+  const PrepareChainArgs args_;
+  const RequestTable& requests_;
+  const InputBatch& step_;
+};
+
 class PrepareDraftBlocks final : public Kernel {
  public:
   explicit PrepareDraftBlocks(const PrepareDraftBlocksArgs& args)
@@ -219,6 +279,8 @@ KernelPtr make_scatter_logits(const ScatterLogitsArgs& args) {
 }
 
 KernelPtr make_select_candidates(const SelectCandidatesArgs& args) { return std::make_unique<SelectCandidates>(args); }
+
+KernelPtr make_prepare_chain(const PrepareChainArgs& args) { return std::make_unique<PrepareChain>(args); }
 
 KernelPtr make_prepare_draft_blocks(const PrepareDraftBlocksArgs& args) {
   return std::make_unique<PrepareDraftBlocks>(args);

@@ -1,5 +1,7 @@
-// The ops of drafters: a draft model, prompt lookup, and those that draft a whole block in one pass.
+// The ops of drafters: a draft model, prompt lookup, chains, and those that draft a whole block in one pass.
 #pragma once
+
+#include <optional>
 
 #include "gemm/packed_weight.h"
 #include "ops/input_batch.h"
@@ -21,6 +23,15 @@ struct NgramArgs {
   int shortest;
   int longest;
   int num_drafts;
+};
+
+struct PrepareChainArgs {
+  RequestTable requests;
+  InputBatch step;
+  std::optional<InputBatch> target;  // With it the step is context, and without it a draft.
+  Column<int32_t> next_positions, state_rows, sources;
+  int block_size;
+  int slab_rows;
 };
 
 struct DraftBlockConvArgs {

@@ -16,6 +16,7 @@ from surefoot.quantization.weight import FLOAT16
 # The groups of tensors whose every field the op reads.
 WHOLE_GROUPS = {
     "prepare_inputs": ["requests", "step"],
+    "prepare_chain": ["target", "links"],
     "prepare_draft_blocks": ["blocks", "blocks.cursors"],
     "extend_drafts": ["cursors"],
     "mark_state": ["marks"],
@@ -254,6 +255,8 @@ def test_an_op_refuses_to_write_over_its_input(cpu, op):
         ("gated_delta_rule", "state.marks.settled", [1, 3], "count of unsettled updates"),
         ("scatter_logits", "token_ids", [-1, 20], "token id"),
         ("select_candidates", "previous", [-1, 20], "token id"),
+        ("prepare_chain", "step.request_rows", [1], "request row"),
+        ("prepare_chain", "target.positions", [-1], "position"),
         ("prepare_draft_blocks", "step.request_rows", [1], "request row"),
         ("extend_drafts", "cursors.request_rows", [-1, 1], "request row"),
         ("extend_drafts", "requests.num_drafts", [-1, 3], "draft"),

@@ -84,6 +84,10 @@ def test_ngram(backend, lengths):
     assert drafted > 0
 
 
+def test_chains(backend):
+    test_spec_decode.test_a_chain_is_laid_out_as_the_reference_does(backend, states=10)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_blocks(backend, seed):
     test_spec_decode.test_blocks_are_laid_out_extended_and_cut_as_the_reference_does(backend, seed)

@@ -20,6 +20,7 @@ from surefoot.ops.lora import LoRARows, LoRAStack
 from surefoot.ops.moe import Routing, ScoringFunc
 from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCacheSpec, RelativeBias
 from surefoot.ops.sparse_attention import CompressedKV, Pooling, Window
+from surefoot.ops.spec_decode import ChainLinks
 from surefoot.quantization.block_scaled import FP8, MXFP4
 from surefoot.quantization.integer import INT4, INT8
 from surefoot.quantization.weight import FLOATS
@@ -296,6 +297,12 @@ def input_batch(backend):
         REFERENCE.ops.prepare_inputs(table, step, BLOCK_SIZE, SLAB_ROWS, verify)
         yield "accept", table, step, sampled, indices(1, ENTRIES, 4)
         yield "append_draft", table, step, sampled
+        own = random_state(backend, random)[1]
+        own.request_rows[:], own.computed[:] = step.request_rows, step.computed
+        links = ChainLinks(table.num_tokens + table.num_drafts - 2, own.computed.clone(), own.slots.clone())
+        links.next_positions.clamp_(min=0)
+        target = replace(step, computed=step.computed + 2)
+        yield "prepare_chain", table, own, target if verify else None, links, BLOCK_SIZE, SLAB_ROWS
         yield "ngram", table, step.request_rows, 1, 4, 8
 
 

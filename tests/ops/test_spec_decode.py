@@ -19,7 +19,7 @@ from support.kernels import (
 )
 from surefoot.backends.request_table import RowContents, RowOptions
 from surefoot.ops.input_batch import NO_REQUEST, NO_TOKEN
-from surefoot.ops.spec_decode import DraftBlockLayout, DraftCursors
+from surefoot.ops.spec_decode import ChainLinks, DraftBlockLayout, DraftCursors
 from surefoot.quantization.weight import FLOATS
 
 
@@ -58,6 +58,34 @@ def test_ngram_drafts_what_followed(cpu, history, drafts):
     cpu.ops.ngram(table, ints(0), 1, 3, 3)
     cpu.synchronize()
     assert table.tokens[0, : len(history) + table.num_drafts[0]].tolist() == history + drafts
+
+
+def test_a_chain_is_laid_out_as_the_reference_does(cpu, states=STATES // 4):
+    """After a step of the target: its context, a draft, and then a pass that finds no context left to write."""
+    rng, context_lens, drafts = random.Random(4), set(), 0
+    for _ in range(states):
+        (table, target), (_, step) = random_state(cpu, rng), random_state(cpu, rng)
+        REFERENCE.ops.prepare_inputs(table, target, BLOCK_SIZE, SLAB_ROWS, verify=True)
+        step.computed[:], step.request_rows[:-1] = target.computed, target.request_rows[:-1]
+        step.request_rows[-1] = NO_REQUEST
+        REFERENCE.ops.accept(table, target, random_samples(rng), torch.zeros(len(step.request_rows), 4).int())
+        links = ChainLinks(*(torch.full_like(like, 99) for like in (step.computed, step.computed, step.slots)))
+        lengths = []
+        for followed in (target, None, target):
+
+            def prepare(ops, table, step, followed=followed, links=links):
+                ops.prepare_chain(table, step, followed, own := cloned(links), BLOCK_SIZE, SLAB_ROWS)
+                return own
+
+            links, expected = run_both(cpu, prepare, table, step)
+            assert_same_buffers(links, expected)
+            assert step.token_ids.min() >= 0
+            lengths.append(step.query_starts.diff().tolist())
+        assert not any(lengths[2])
+        context_lens.update(lengths[0])
+        drafts += sum(lengths[1])
+    assert {0, 1, 2} < context_lens
+    assert drafts > states / 3
 
 
 def test_scatter_logits(backends, batch_sizes):

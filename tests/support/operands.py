@@ -10,7 +10,7 @@ from surefoot.ops.lora import LoRARows, LoRAStack
 from surefoot.ops.moe import Routing
 from surefoot.ops.paged_attention import CAUSAL, KVCacheSpec
 from surefoot.ops.sparse_attention import CompressedKV, Pooling, Window
-from surefoot.ops.spec_decode import DraftBlockLayout, DraftCursors
+from surefoot.ops.spec_decode import ChainLinks, DraftBlockLayout, DraftCursors
 from surefoot.quantization.weight import BFLOAT16
 
 
@@ -183,6 +183,13 @@ def _input_batch(backend, requests, step):
         "prepare_inputs": {**both, "block_size": 16, "slab_rows": 2, "verify": False},
         "accept": {**both, "sampled": ints(1, 1), "outcomes": torch.zeros(1, 4, dtype=torch.int32)},
         "append_draft": {**both, "sampled": ints(1, 1)},
+        "prepare_chain": {
+            **both,
+            "target": step_layout(tokens=2, query_starts=ints(0, 1), computed=ints(1)),
+            "links": ChainLinks(ints(0), ints(0), ints(0, 0)),
+            "block_size": 16,
+            "slab_rows": 2,
+        },
         "ngram": {"requests": requests, "request_rows": ints(0), "shortest": 1, "longest": 2, "num_drafts": 1},
     }
 

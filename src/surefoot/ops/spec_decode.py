@@ -1,4 +1,4 @@
-"""The ops of drafters: a draft model, prompt lookup, and those that draft a whole block in one pass."""
+"""The ops of drafters: a draft model, prompt lookup, chains, and those that draft a whole block in one pass."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,6 +10,15 @@ from surefoot.ops.input_batch import NO_REQUEST, NO_SLOT, NO_TOKEN, InputBatch, 
 from surefoot.quantization.weight import Weight
 
 EXCLUDED = -1e30  # The logit of a token that cannot be drafted.
+
+
+@dataclass(frozen=True)
+class ChainLinks:
+    """How each layout of a chain drafter follows from the one before."""
+
+    next_positions: Tensor  # [table rows]: of the request's next draft pass
+    state_rows: Tensor  # [table rows]: its last token in the layout before, whose hidden state that pass takes
+    sources: Tensor  # [tokens]: the row of hidden states that each token takes
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,49 @@ class SpecDecodeOps(Protocol):
             for index in range(count):
                 requests.tokens[row, len(history) + index] = requests.tokens[row, source + index]
             requests.num_drafts[row] = count
+
+    def prepare_chain(
+        self,
+        requests: RequestTable,
+        step: InputBatch,
+        target: InputBatch | None,
+        links: ChainLinks,
+        block_size: int,
+        slab_rows: int,
+    ) -> None:
+        """Lays out a chain drafter's tokens. Each joins a position's hidden state with the id at the next position.
+
+        With `target`, they are its context: what the target has computed and kept in its step, unless `step.computed`
+        counts that already. Without, each request gets one, with logits, if its newest id follows its next position.
+        """
+        step.token_ids[:], step.positions[:], step.slots[:] = 0, 0, NO_SLOT
+        tokens = step.query_starts[0] = step.logit_starts[0] = 0
+        for entry, row in enumerate(step.request_rows.tolist()):
+            positions, source = range(0), 0
+            if row != NO_REQUEST and target is None:
+                position, source = int(links.next_positions[row]), int(links.state_rows[row])
+                known = int(requests.num_tokens[row] + requests.num_drafts[row])
+                if position + 2 == known < requests.max_len[row] - 1 and position < step.slot_limits[entry]:
+                    positions = range(position, position + 1)
+                    step.logit_tokens[tokens], step.logit_requests[tokens] = tokens, row
+                    step.logit_positions[tokens] = known
+            elif row != NO_REQUEST and target is not None and target.request_rows[entry] == row:
+                source, end = target.query_starts[entry : entry + 2].tolist()
+                if source < end and step.computed[row] < target.computed[row]:
+                    positions = range(int(target.positions[source]), int(target.computed[row]))[: end - source]
+                if positions:
+                    step.computed[row], links.next_positions[row] = positions.stop, positions[-1]
+            for offset, position in enumerate(positions):
+                # A failed request ends in NO_TOKEN.
+                step.token_ids[tokens] = max(0, int(requests.tokens[row, position + 1]))
+                step.positions[tokens], links.sources[tokens] = position, source + offset
+                block = requests.block_table[row, position // block_size]
+                step.slots[tokens], links.state_rows[row] = block * block_size + position % block_size, tokens
+                tokens += 1
+            step.query_starts[entry + 1], step.logit_starts[entry + 1] = tokens, tokens * (target is None)
+        step.live_tokens[0] = tokens
+        slabs = torch.arange(len(step.live_logits))
+        step.live_logits[:] = (tokens * (target is None) - slab_rows * slabs).clamp(0, slab_rows)
 
     def draft_block_conv(
         self, inputs: Tensor, dynamic: Tensor, base: Tensor, draft_block: int, out: Tensor, live: Tensor

@@ -9,6 +9,7 @@ from surefoot.models.dflash.backbone import dense_backbone
 from surefoot.models.dflash.config import BlockDrafterConfig, ConvolutionConfig, SelectorConfig
 from surefoot.models.dflash.model import BlockDrafterModel
 from surefoot.ops.paged_attention import AttentionMask
+from surefoot.ops.spec_decode import ChainLinks
 from surefoot.spec_decode.dflash import dflash_program
 
 
@@ -50,6 +51,8 @@ def launches():
         target.buffers.slab_logits,
     )
     ops.append_draft(table, batch, target.buffers.samples.token_ids)
+    for followed in (batch, None):
+        ops.prepare_chain(table, batch, followed, ChainLinks(batch.computed, batch.computed, batch.slots), 16, 96)
     ops.ngram(table, batch.request_rows, 3, 8, DRAFTS)
     ops.share_drafts(table, batch.request_rows, batch.live_tokens)
     ops.scatter_logits(logits[:, :32000], device.zeros((32000,), torch.int32), logits, batch.live_tokens)

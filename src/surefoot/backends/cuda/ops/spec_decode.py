@@ -1,4 +1,4 @@
-"""The kernels of drafters: a draft model, prompt lookup, and those that draft a whole block in one pass."""
+"""The kernels of drafters: a draft model, prompt lookup, chains, and those that draft a whole block in one pass."""
 
 import triton
 import triton.language as tl
@@ -19,7 +19,7 @@ from surefoot.backends.cuda.ops.input_batch import (
 from surefoot.backends.cuda.ops.sampler import vocabulary_block
 from surefoot.ops import spec_decode
 from surefoot.ops.input_batch import InputBatch, RequestTable
-from surefoot.ops.spec_decode import DraftBlockLayout, DraftCursors
+from surefoot.ops.spec_decode import ChainLinks, DraftBlockLayout, DraftCursors
 from surefoot.quantization.weight import Weight
 
 EXCLUDED = tl.constexpr(spec_decode.EXCLUDED)
@@ -89,6 +89,117 @@ def ngram(
     drafts = tl.load(history + source + each % (length - source), mask=each < count, other=0)
     tl.store(history + length + each, drafts, mask=each < count)
     tl.store(num_drafts + own, count)
+
+
+@triton.jit(do_not_specialize=["entries", "padded_tokens", "slabs"])
+def measure_chain(
+    request_rows,
+    request_rows_stride,
+    slot_limits,
+    slot_limits_stride,
+    entries,
+    computed,
+    target_rows,
+    target_rows_stride,
+    target_starts,
+    target_positions,
+    target_computed,
+    next_positions,
+    num_tokens,
+    num_tokens_stride,
+    num_drafts,
+    max_len,
+    query_starts,
+    logit_starts,
+    token_ids,
+    positions,
+    slots,
+    live_tokens,
+    padded_tokens,
+    live_logits,
+    slabs,
+    slab_rows,
+    DRAFTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One program: each request's length, their running sums, and the padding."""
+    total = tl.zeros((), tl.int32)
+    tl.store(query_starts, 0)
+    tl.store(logit_starts, 0)
+    for offset in range(0, entries, BLOCK):
+        each = offset + tl.arange(0, BLOCK)
+        rows = tl.load(request_rows + each * request_rows_stride, mask=each < entries, other=-1)
+        real, own = rows >= 0, rows * num_tokens_stride
+        if DRAFTS:
+            position = tl.load(next_positions + rows, mask=real, other=0)
+            known = tl.load(num_tokens + own, mask=real, other=0) + tl.load(num_drafts + own, mask=real, other=0)
+            real &= (position + 2 == known) & (known + 1 < tl.load(max_len + own, mask=real, other=0))
+            real &= position < tl.load(slot_limits + each * slot_limits_stride, mask=real, other=0)
+            lengths = real.to(tl.int32)
+        else:
+            real &= tl.load(target_rows + each * target_rows_stride, mask=real, other=-1) == rows
+            source = tl.load(target_starts + each, mask=real, other=0)
+            most = tl.load(target_starts + each + 1, mask=real, other=0) - source
+            end = tl.load(target_computed + rows, mask=real, other=0)
+            real &= (most > 0) & (tl.load(computed + rows, mask=real, other=0) < end)
+            kept = end - tl.load(target_positions + source, mask=real, other=0)
+            lengths = tl.where(real, tl.maximum(tl.minimum(kept, most), 0), 0)
+        ends = total + tl.cumsum(lengths, axis=0)
+        tl.store(query_starts + 1 + each, ends, mask=each < entries)
+        tl.store(logit_starts + 1 + each, ends * DRAFTS, mask=each < entries)
+        total += tl.sum(lengths, axis=0)
+    pad_after(total, token_ids, positions, slots, live_tokens, padded_tokens, BLOCK)
+    store_slab_counts(live_logits, slabs, total * DRAFTS, slab_rows, 1, BLOCK)
+
+
+@triton.jit
+def fill_chain(
+    request_rows,
+    request_rows_stride,
+    computed,
+    target_starts,
+    target_positions,
+    next_positions,
+    state_rows,
+    sources,
+    tokens,
+    tokens_stride,
+    block_table,
+    block_table_stride,
+    query_starts,
+    token_ids,
+    positions,
+    slots,
+    logit_tokens,
+    logit_requests,
+    logit_positions,
+    DRAFTS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    entry = tl.program_id(0)
+    start, end = tl.load(query_starts + entry), tl.load(query_starts + entry + 1)
+    if start == end:
+        return
+    row = tl.load(request_rows + entry * request_rows_stride)
+    if DRAFTS:
+        begin, source = tl.load(next_positions + row), tl.load(state_rows + row)
+        tl.store(logit_tokens + start, start)
+        tl.store(logit_requests + start, row)
+        tl.store(logit_positions + start, begin + 2)
+    else:
+        source = tl.load(target_starts + entry)
+        begin = tl.load(target_positions + source)
+        tl.store(computed + row, begin + end - start)
+        tl.store(next_positions + row, begin + end - start - 1)
+    overwrite(state_rows + row, end - 1, None)
+    history, blocks = tokens + row.to(tl.int64) * tokens_stride, block_table + row.to(tl.int64) * block_table_stride
+    for offset in range(start, end, BLOCK):
+        places = offset + tl.arange(0, BLOCK)
+        own_positions = begin + places - start
+        ids = tl.maximum(tl.load(history + own_positions + 1, mask=places < end, other=0), 0)
+        place_tokens(token_ids, positions, slots, places, ids, own_positions, blocks, places < end, BLOCK_SIZE)
+        tl.store(sources + places, source + places - start, mask=places < end)
 
 
 @triton.jit
@@ -356,6 +467,29 @@ class SpecDecodeOps(Launcher):
     def ngram(self, requests: RequestTable, request_rows: Tensor, shortest: int, longest: int, num_drafts: int) -> None:
         lengths = {"SHORTEST": shortest, "LONGEST": longest, "DRAFTS": num_drafts}
         self._launch(ngram, (len(request_rows),), requests, request_rows=request_rows, **lengths, BLOCK=4 * LIST_BLOCK)
+
+    def prepare_chain(
+        self,
+        requests: RequestTable,
+        step: InputBatch,
+        target: InputBatch | None,
+        links: ChainLinks,
+        block_size: int,
+        slab_rows: int,
+    ) -> None:
+        entries, groups = len(step.request_rows), (requests, step, links)
+        followed = target or step  # A draft's kernels read none of it.
+        shared = {
+            "target_rows": followed.request_rows,
+            "target_starts": followed.query_starts,
+            "target_positions": followed.positions,
+            "target_computed": followed.computed,
+            "DRAFTS": int(target is None),
+            "BLOCK": LIST_BLOCK,
+        }
+        sizes = {"entries": entries, "padded_tokens": len(step.token_ids), "slabs": len(step.live_logits)}
+        self._launch(measure_chain, (1,), *groups, **shared, **sizes, slab_rows=slab_rows)
+        self._launch(fill_chain, (entries,), *groups, **shared, BLOCK_SIZE=block_size)
 
     def draft_block_conv(
         self, inputs: Tensor, dynamic: Tensor, base: Tensor, draft_block: int, out: Tensor, live: Tensor
