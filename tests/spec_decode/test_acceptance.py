@@ -168,11 +168,6 @@ def test_the_alarm_clears_and_never_sounds_for_prompt_lookup():
     assert not model.stats().alarm
 
 
-def test_a_drafter_with_a_vocabulary_of_another_size(tiny, tmp_path):
-    with pytest.raises(ConfigError, match=r"has a vocabulary of 400 tokens and the target .* has 320"):
-        LLM(tiny, **drafting(write_tiny_llama(tmp_path, vocab_size=400)))
-
-
 def test_a_drafter_with_other_tokens(tiny, tmp_path):
     tokenizer = write_tiny_llama(tmp_path) / "tokenizer.json"
     tokenizer.write_text(tokenizer.read_text().replace("<|pad|>", "<|gap|>"))

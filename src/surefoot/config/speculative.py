@@ -32,6 +32,8 @@ METHODS = {
     "draft_model": Method(_WEIGHT_KEYS),
     "dflash": Method(_WEIGHT_KEYS),
     "dspark": Method(_WEIGHT_KEYS, in_target=True),
+    "mtp": Method(_WEIGHT_KEYS, in_target=True),
+    "eagle3": Method(_WEIGHT_KEYS),
 }
 
 
@@ -57,6 +59,8 @@ def parse_speculative_config(value: object, target: Mapping[str, Any]) -> Specul
     if model in METHODS and "model" not in METHODS[model].keys and str(given.get("method", model)).lower() == model:
         given["method"], model = given.pop("model"), None
     name = given.get("method")
+    if isinstance(name, str) and name.lower().endswith("_mtp"):  # vLLM has such an alias for each family.
+        name = "mtp"
     if name is not None or model is None:
         name = _check.choice("speculative_config's method", name, list(METHODS))
     method = METHODS[name] if name else Method(_WEIGHT_KEYS)

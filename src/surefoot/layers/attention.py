@@ -69,20 +69,31 @@ class PagedAttention:
 
 
 class Attention(PagedAttention):
-    def __init__(self, scope: Scope, config: AttentionConfig, hidden_size: int, rope_table: Tensor | None) -> None:
+    def __init__(
+        self, scope: Scope, config: AttentionConfig, hidden_size: int, rope_table: Tensor | None, inputs: int = 0
+    ) -> None:
+        """`inputs` is the width of what it takes, if that is not `hidden_size`."""
         super().__init__(scope, config, hidden_size, rope_table)
         queries, self._gates = self._queries, self._queries.width * config.attn_output_gate
         if self._gates:
             # The checkpoint has each head's gate behind its query. Here all the gates come first.
             order = torch.arange(2 * self._gates).view(-1, 2, config.head_dim).transpose(0, 1).flip(0).flatten()
             queries = Part(queries.name, 2 * queries.outputs, self._gather.shard.times(2).own, order)
-        self.qkv_proj = Linear(scope, hidden_size, queries, self._keys, self._values, bias=config.qkv_bias)
+        self.qkv_proj = Linear(scope, inputs or hidden_size, queries, self._keys, self._values, bias=config.qkv_bias)
         norm = config.qk_norm
         self.head_norms = [HeadNorm(scope / f"{name}_norm", config.head_dim, *norm) for name in "qk"] if norm else []
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
+        qkv, gates = self._project(hidden, step)
+        return self._attend(qkv, step, gates)
+
+    def write_context(self, hidden: Tensor, step: Step) -> None:
+        cache, _, batch = step.kv_caches[self._cache]
+        step.ops.rope_cache(self._project(hidden, step)[0], self._rope_table, cache, batch)
+
+    def _project(self, hidden: Tensor, step: Step) -> tuple[Tensor, Tensor | None]:
         projected = self.qkv_proj(hidden, step)
         qkv, width = projected[:, self._gates :], self._queries.width
         for norm, heads in zip(self.head_norms, (qkv[:, :width], qkv[:, width : -self._values.width]), strict=False):
             norm(heads, step)
-        return self._attend(qkv, step, projected[:, : self._gates] if self._gates else None)
+        return qkv, projected[:, : self._gates] if self._gates else None

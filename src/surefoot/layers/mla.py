@@ -82,17 +82,11 @@ class MLA:
         scope.needs.supports.add(scope.attention.support)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
-        def by_head(rows: Tensor) -> Tensor:
-            return torch.unflatten(rows, 1, (len(self._heads), -1))
-
         cache, block_table, batch = step.kv_caches[self._cache]
-        config, heads = self._config, self._heads.expand(len(hidden), -1)
+        config, heads, by_head = self._config, self._heads.expand(len(hidden), -1), self._by_head
         absorbed, latents = by_head(step.scratch[self._absorbed]), by_head(step.scratch[self._latents])
-        queries, entries = by_head(self._queries(hidden, step)), self.kv_a_proj(hidden, step)
-        rotated = queries[..., config.qk_nope_head_dim :]
-        self.kv_a_layernorm(entries[:, : config.kv_lora_rank], step)
-        step.ops.mla_rope_cache(rotated, entries, self._rope_table, config.rope_interleave, cache, batch)
-        self.w_uk(queries[..., : config.qk_nope_head_dim], heads, absorbed, step)
+        unrotated, rotated = self._cache_entries(hidden, step)
+        self.w_uk(unrotated, heads, absorbed, step)
         step.breakable(
             "attention",
             lambda: self._kernel(absorbed, rotated, cache, batch, block_table, config.scale, latents),
@@ -102,6 +96,21 @@ class MLA:
         if self.g_proj:
             step.ops.gate(self._gather.own(attended), self.g_proj(hidden, step), False, step.live)
         return self.o_proj(self._gather(attended, step), step)
+
+    def write_context(self, hidden: Tensor, step: Step) -> None:
+        self._cache_entries(hidden, step)
+
+    def _cache_entries(self, hidden: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        """Returns the two parts of the queries, as the op that writes the entries also rotates the second."""
+        config, (cache, _, batch) = self._config, step.kv_caches[self._cache]
+        queries, entries = self._by_head(self._queries(hidden, step)), self.kv_a_proj(hidden, step)
+        rotated = queries[..., config.qk_nope_head_dim :]
+        self.kv_a_layernorm(entries[:, : config.kv_lora_rank], step)
+        step.ops.mla_rope_cache(rotated, entries, self._rope_table, config.rope_interleave, cache, batch)
+        return queries[..., : config.qk_nope_head_dim], rotated
+
+    def _by_head(self, rows: Tensor) -> Tensor:
+        return torch.unflatten(rows, 1, (len(self._heads), -1))
 
     def _queries(self, hidden: Tensor, step: Step) -> Tensor:
         if self.q_a_proj and self.q_a_layernorm:

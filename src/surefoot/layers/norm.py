@@ -19,9 +19,9 @@ class RMSNorm:
         self._epsilon = epsilon
         self.out = scope.scratch("normed", width)
 
-    def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor:
+    def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step, out: Tensor | None = None) -> Tensor:
         """First adds `hidden`, if there is one, into `residual`."""
-        out = step.scratch[self.out]
+        out = step.scratch[self.out] if out is None else out
         step.ops.fused_add_rms_norm(hidden, residual, self.weight, self._epsilon, out, step.live)
         return out
 

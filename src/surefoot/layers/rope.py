@@ -142,9 +142,11 @@ def _yarn_attention_factor(section: Config, factor: float) -> float:
 
 def load_rope(scope: Scope, rope: RopeConfig, head_dim: int, beyond: int = 0) -> Tensor:
     """The table on the device, for the model's positions and `beyond` more."""
-    table = scope.constant(rope_table(rope, rope.rotary_dim(head_dim), scope.positions + beyond))
-    scope.needs.rope_bytes += table.nbytes
-    return table
+    key = rope, rope.rotary_dim(head_dim), scope.positions + beyond
+    if key not in scope.rope_tables:
+        scope.rope_tables[key] = scope.constant(rope_table(*key))
+        scope.needs.rope_bytes += scope.rope_tables[key].nbytes
+    return scope.rope_tables[key]
 
 
 def rope_table(rope: RopeConfig, rotary_dim: int, positions: int) -> Tensor:

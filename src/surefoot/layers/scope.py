@@ -34,6 +34,7 @@ class Scope:
     prefix: str = ""
     ranks: Ranks = field(default_factory=Ranks)
     loras: LoRABank | None = None
+    rope_tables: dict[object, Tensor] = field(default_factory=dict)  # Those made so far. A drafter has its target's.
 
     def __truediv__(self, name: str) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")

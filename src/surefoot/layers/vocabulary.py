@@ -8,26 +8,35 @@ from surefoot.distributed.sharding import Shard
 from surefoot.layers.linear import Gather, Part
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows, Step
-from surefoot.quantization.shape_only import is_shape_only
+from surefoot.quantization.shape_only import is_shape_only, join_rows
 
 
 class Vocabulary:
     def __init__(
         self, scope: Scope, name: str, size: int, width: int, padding: int = 0, rows: Tensor | None = None
     ) -> None:
-        """`rows` are this rank's, if they have been read already."""
+        """`rows` are this rank's, if they have been read already. `padding` is negative if fewer rows are stored."""
         self.shape = (size + padding, width)  # As stored.
         self.gather = Gather(scope, scope.ranks.shard(size))
         self.part = Part(name, size + padding, self.gather.shard.own)
-        self.weight = scope.pack_table(self.part.read(scope, "weight", width) if rows is None else rows).cut_from(size)
+        rows = _own_rows(scope, name, size, width, padding) if rows is None else rows
+        self.weight = scope.pack_table(rows).cut_from(size)
+
+
+def _own_rows(scope: Scope, name: str, size: int, width: int, padding: int) -> Tensor:
+    """Those that the file lacks are zeros."""
+    own, stored = scope.ranks.shard(size).own, size + padding
+    if own.stop <= stored:
+        return scope.read(f"{name}.weight", (stored, width), own)
+    rows = scope.read(f"{name}.weight", (stored, width))[own]
+    return join_rows([rows, rows.new_zeros(own.stop - own.start - len(rows), width)])
 
 
 def tied_vocabularies(scope: Scope, size: int, width: int, padding: int) -> tuple[Vocabulary, Vocabulary]:
     """The embeddings and the head. As in transformers, they are one unless both are stored and they differ."""
     stored = [EMBEDDINGS, HEAD] if scope.has(f"{HEAD}.weight") else [EMBEDDINGS]
-    own = scope.ranks.shard(size).own
     names = dict.fromkeys(map(scope.weights.table, stored))
-    table, *heads = (scope.read(f"{name}.weight", (size + padding, width), own) for name in names)
+    table, *heads = (_own_rows(scope, name, size, width, padding) for name in names)
     differs = any(not is_shape_only(head) and not torch.equal(table, head) for head in heads)
     embeddings = Vocabulary(scope, EMBEDDINGS, size, width, padding, table)
     if any(scope.ranks.exchange(differs)):  # Each rank has seen only its own rows.

@@ -40,6 +40,9 @@ class DecoderConfig:
     norm_offset: float = 0.0  # Added to the weights of the residual's norms.
     logits_scaling: float = 1.0  # Divides the logits.
 
+    def norm(self, scope: Scope) -> RMSNorm:
+        return RMSNorm(scope, self.hidden_size, self.rms_norm_eps, self.norm_offset)
+
     @staticmethod
     def read(config: Config, rope: RopeConfig | None) -> "DecoderConfig":
         """Absent fields take the defaults of transformers' Llama, since its older versions left those out.
@@ -90,10 +93,9 @@ class PreNormLayer:
     """A norm and attention of any kind, then a norm and an MLP or an MoE."""
 
     def __init__(self, scope: Scope, config: DecoderConfig, self_attn: Sublayer, mlp: Sublayer) -> None:
-        norm = config.hidden_size, config.rms_norm_eps, config.norm_offset
-        self.input_layernorm = RMSNorm(scope / "input_layernorm", *norm)
+        self.input_layernorm = config.norm(scope / "input_layernorm")
         self.self_attn = self_attn
-        self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", *norm)
+        self.post_attention_layernorm = config.norm(scope / "post_attention_layernorm")
         self.mlp = mlp
 
     def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor:
@@ -127,13 +129,14 @@ class Decoder:
         self.needs = scope.needs
         self.dtype = scope.dtype
         self.loras = scope.loras
+        self.rope_tables = scope.rope_tables
         self.encoders = encoders or {}
         embeddings, self.lm_head = head(scope, config)
         self.embed_tokens = Embedding(scope, embeddings, embed_scale)
         self.layers: Sequence[DecoderLayer] = [
             build_layer(scope / f"model.layers.{index}", index) for index in range(config.num_hidden_layers)
         ]
-        self.norm = RMSNorm(scope / "model.norm", config.hidden_size, config.rms_norm_eps, config.norm_offset)
+        self.norm = config.norm(scope / "model.norm")
         self.norm.weight /= config.logits_scaling
         self.output = self.norm.out
         self._residual = residual or Residual()

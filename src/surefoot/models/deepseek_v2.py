@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from surefoot.checkpoint.config import Config
+from surefoot.layers.linear import GatheredLinear
 from surefoot.layers.mla import MLA, MLAConfig
 from surefoot.layers.mlp import MLPConfig
-from surefoot.layers.moe import MoEConfig, mlp_or_moe
+from surefoot.layers.moe import MoE, MoEConfig, mlp_or_moe
 from surefoot.layers.rope import RopeConfig, YarnScaling, load_rope
 from surefoot.layers.scope import Scope
+from surefoot.models.chain.model import NormedPair, Wiring, mtp_wiring
 from surefoot.models.decoder import Decoder, DecoderConfig, PreNormLayer
-from surefoot.models.registry import Family
+from surefoot.models.registry import Family, Mtp
 from surefoot.ops.moe import Routing, ScoringFunc
 
 
@@ -84,9 +86,26 @@ def build(scope: Scope, config: DeepseekV2Config) -> Decoder:
 
 
 def build_glm(scope: Scope, config: DeepseekV2Config) -> Decoder:
-    scope.weights.skip_all(f"model.layers.{config.num_hidden_layers}.")  # For multi-token prediction.
+    scope.weights.skip_all(f"{_mtp_prefix(config)}.")
     return build(scope, config)
 
 
+def build_mtp(scope: Scope, config: DeepseekV2Config, target: Decoder) -> Wiring:
+    """The files may repeat the target's embeddings and head in it."""
+    width = config.hidden_size
+    attention = MLA(scope / "self_attn", config.attention, width, load_rope(scope, config.rope, config.head_dim))
+    return mtp_wiring(
+        target,
+        NormedPair(scope, config, "enorm", "hnorm"),
+        GatheredLinear(scope, 2 * width, "eh_proj", width),
+        PreNormLayer(scope, config, attention, MoE(scope / "mlp", config.moe, width)),
+        config.norm(scope / "shared_head.norm"),
+    )
+
+
+def _mtp_prefix(config: DeepseekV2Config) -> str:
+    return f"model.layers.{config.num_hidden_layers}"
+
+
 DEEPSEEK_V2 = Family(read_deepseek, build, ("deepseek_v2",))
-GLM4_MOE_LITE = Family(read_glm, build_glm, ("glm4_moe_lite",))
+GLM4_MOE_LITE = Family(read_glm, build_glm, ("glm4_moe_lite",), mtp=Mtp(_mtp_prefix, "eh_proj.weight", build_mtp))

@@ -147,9 +147,14 @@ class ModelSource(WeightSource):
             _log.warning("%s also holds a LoRA adapter. As in vLLM, only a request for it applies it.", self.name)
         report_unread(self.name, checkpoint.config)
 
+    def resize_vocabulary(self, size: int) -> None:
+        """Before it is counted or loaded. Its embeddings and head lose their last rows, or gain rows of zeros."""
+        stored = self.config.vocab_size + self.config.padding_tokens
+        self.config = replace(self.config, vocab_size=size, padding_tokens=stored - size)
+
     @property
     def shape_only(self) -> Decoder:
-        """For counting a block drafter's memory."""
+        """For counting the memory of a drafter that reads its hidden states."""
         return self._counted[0]
 
     @property

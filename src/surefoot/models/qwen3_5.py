@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from surefoot.checkpoint.config import Config
 from surefoot.layers.attention import Attention
+from surefoot.layers.linear import GatheredLinear
 from surefoot.layers.linear_attention import GatedDeltaNet, LinearAttentionConfig
 from surefoot.layers.mlp import MLPConfig
 from surefoot.layers.moe import MoEConfig, mlp_or_moe
@@ -11,9 +12,10 @@ from surefoot.layers.norm import NormConfig
 from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Sublayer
+from surefoot.models.chain.model import NormedPair, Wiring, mtp_wiring
 from surefoot.models.decoder import Decoder, PreNormLayer
 from surefoot.models.llama import LlamaConfig, read_llama_like
-from surefoot.models.registry import Family
+from surefoot.models.registry import Family, Mtp
 from surefoot.ops.moe import Routing
 
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768}
@@ -71,5 +73,18 @@ def build(scope: Scope, config: HybridConfig) -> Decoder:
     return Decoder(scope, config, build_layer)
 
 
-QWEN3_5 = Family(read_dense, build, ("qwen3_5", "qwen3_5_text"))
-QWEN3_5_MOE = Family(read_moe, build, ("qwen3_5_moe", "qwen3_5_moe_text"))
+def build_mtp(scope: Scope, config: HybridConfig, target: Decoder) -> Wiring:
+    width, layer = config.hidden_size, scope / "layers.0"
+    attention = Attention(layer / "self_attn", config.attention, width, load_rope(scope, config.rope, config.head_dim))
+    return mtp_wiring(
+        target,
+        NormedPair(scope, config, "pre_fc_norm_embedding", "pre_fc_norm_hidden"),
+        GatheredLinear(scope, 2 * width, "fc", width),
+        PreNormLayer(layer, config, attention, mlp_or_moe(layer / "mlp", config.mlp, config.moe, width, 0)),
+        config.norm(scope / "norm"),
+    )
+
+
+_MTP = Mtp(lambda _: "mtp", "fc.weight", build_mtp)
+QWEN3_5 = Family(read_dense, build, ("qwen3_5", "qwen3_5_text"), mtp=_MTP)
+QWEN3_5_MOE = Family(read_moe, build, ("qwen3_5_moe", "qwen3_5_moe_text"), mtp=_MTP)

@@ -14,6 +14,7 @@ from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder, DecoderConfig
 
 if TYPE_CHECKING:
+    from surefoot.models.chain.model import Wiring
     from surefoot.models.dflash.config import BlockDrafterConfig
     from surefoot.models.dflash.model import BackboneBuilder
 
@@ -52,12 +53,22 @@ class OwnDrafter:
 
 
 @dataclass(frozen=True)
+class Mtp(Generic[_Config]):
+    """The multi-token prediction module that a family's checkpoints may hold."""
+
+    prefix: Callable[[_Config], str]  # Of its tensors, after the family's `weights_mapper`.
+    marker: str  # One of them, without that prefix, which no other drafter has.
+    build: "Callable[[Scope, _Config, Decoder], Wiring]"  # From a scope with that prefix, and the target.
+
+
+@dataclass(frozen=True)
 class Family(Generic[_Config]):
     read_config: Callable[[Config], _Config]
     build: Callable[[Scope, _Config], Decoder]
     model_types: tuple[str, ...]  # transformers picks its code by this, and vLLM by the architecture.
     weights_mapper: WeightsMapper = AS_STORED
     drafters: Mapping[str, OwnDrafter] = field(default_factory=dict)  # By the method of speculative_config.
+    mtp: Mtp[_Config] | None = None
 
     def read(self, config: Config) -> _Config:
         config.require("model_type", *self.model_types)

@@ -1,8 +1,10 @@
 """A decoder's step in two stages: the forward pass, then sampling."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from surefoot.backends.interface import Backend
 from surefoot.backends.request_table import RequestRows
@@ -12,7 +14,7 @@ from surefoot.graphs.limits import Capacity, StepShapes
 from surefoot.graphs.program import Program
 from surefoot.layers.step import KVCacheView, Rows, Step
 from surefoot.models.decoder import Decoder
-from surefoot.ops.input_batch import InputBatch
+from surefoot.ops.input_batch import InputBatch, RequestTable
 from surefoot.ops.lora import LoRARows
 from surefoot.ops.needs import Breakable, Scratch
 
@@ -61,6 +63,28 @@ def build_step(buffers: StepBuffers, batch: InputBatch, key: GraphKey, breakable
     return Step(buffers.backend.ops, batch, kv_caches, buffers.scratch_for(key), breakable, buffers.states)
 
 
+def sample_logit_rows(
+    buffers: StepBuffers,
+    key: GraphKey,
+    breakable: Breakable,
+    output: Scratch,
+    head: Callable[[Tensor, Tensor, Rows], None],
+    options: RequestTable,
+) -> None:
+    """From the final hidden states in `output` to `buffers.samples`, a slab at a time."""
+    ops, batch = buffers.backend.ops, buffers.input_batch_for(key)
+    logit_rows = buffers.logit_rows(key)
+    for slab, first in enumerate(range(0, logit_rows, SLAB_ROWS)):
+        size = min(SLAB_ROWS, logit_rows - first)
+        rows, live = slice(first, first + size), batch.live_logits[slab : slab + 1]
+        hidden, logits = buffers.slab_hidden[:size], buffers.slab_logits[:size]
+        ops.gather(buffers.scratch[output], batch.logit_tokens[rows], hidden, live)
+        requests, positions = batch.logit_requests[rows], batch.logit_positions[rows]
+        lora_rows = LoRARows(requests, buffers.requests.lora_slots) if key.loras else None
+        head(hidden, logits, Rows(ops, live, breakable, lora_rows))
+        ops.sample(logits, options, requests, positions, buffers.samples[rows], live)
+
+
 @dataclass(frozen=True)
 class _Stages:
     model: Decoder
@@ -87,16 +111,7 @@ class _Stages:
     def sample(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
         ops, table, batch = buffers.backend.ops, buffers.requests.table, buffers.input_batch_for(key)
         options = table if self.is_target else buffers.requests.drafting_table
-        logit_rows = buffers.logit_rows(key)
-        for slab, first in enumerate(range(0, logit_rows, SLAB_ROWS)):
-            size = min(SLAB_ROWS, logit_rows - first)
-            rows, live = slice(first, first + size), batch.live_logits[slab : slab + 1]
-            hidden, logits = buffers.slab_hidden[:size], buffers.slab_logits[:size]
-            ops.gather(buffers.scratch[self.model.output], batch.logit_tokens[rows], hidden, live)
-            requests, positions = batch.logit_requests[rows], batch.logit_positions[rows]
-            lora_rows = LoRARows(requests, buffers.requests.lora_slots) if key.loras else None
-            self.model.lm_head(hidden, logits, Rows(ops, live, breakable, lora_rows))
-            ops.sample(logits, options, requests, positions, buffers.samples[rows], live)
+        sample_logit_rows(buffers, key, breakable, self.model.output, self.model.lm_head, options)
         if self.is_target:
             ops.accept(table, batch, buffers.samples.token_ids, buffers.outcomes[: key.requests])
         else:

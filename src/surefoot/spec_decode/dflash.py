@@ -35,7 +35,7 @@ from surefoot.ops.spec_decode import DraftBlockLayout, DraftCursors
 from surefoot.runner.io import Drafter, DraftOrder
 from surefoot.runner.model_program import build_step
 from surefoot.spec_decode.costs import DrafterCost
-from surefoot.spec_decode.drafter import DrafterSpec, DrafterTraits, Target, require_equal
+from surefoot.spec_decode.drafter import DrafterSpec, DrafterTraits, Target, require_equal, require_same_tokens
 
 
 class DFlashSpec(DrafterSpec):
@@ -67,6 +67,7 @@ class DFlashSpec(DrafterSpec):
             )
         self.num_drafts = config.num_speculative_tokens or min(self._config.most_drafts, MAX_DRAFTS)
         self._require_fit(target)
+        require_same_tokens(checkpoint, target)
         self.model_config = self._config
         _, counter = self.weights.count_memory(lambda scope: self._build(scope, target.source.shape_only))
         self.weight_bytes = counter.bytes

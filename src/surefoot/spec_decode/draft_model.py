@@ -6,7 +6,6 @@ import numpy as np
 
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.speculative import SpeculativeConfig
-from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.key import Batch
 from surefoot.graphs.limits import Capacity, StepShapes
@@ -17,15 +16,13 @@ from surefoot.runner.io import LEFT_OUT, Drafter, DraftOrder
 from surefoot.runner.model_program import draft_model_program
 from surefoot.spec_decode.costs import DrafterCost
 from surefoot.spec_decode.drafter import (
-    PICK_ANOTHER,
     CatchUp,
     DrafterSpec,
     DrafterTraits,
     Target,
     num_drafts_of,
-    require_equal,
+    require_same_tokens,
 )
-from surefoot.tokenizer.tokenizer import Tokenizer
 
 # After a verification it lacks the target's new token and, if every draft was accepted, its own last draft.
 CATCH_UP_LEN = 2
@@ -39,7 +36,9 @@ class DraftModelSpec(DrafterSpec):
         assert checkpoint is not None
         self.weights = ModelSource(checkpoint, target.dtype, config.quantization)
         self.num_drafts = num_drafts_of(config)
-        _require_same_vocabulary(self.weights, config.revision, target)
+        require_same_tokens(checkpoint, target, needs_tokenizer=True)
+        # With the same tokens, the sizes differ only in padding.
+        self.weights.resize_vocabulary(target.source.config.vocab_size)
         self.model_config = self.weights.config
         self.weight_bytes = self.weights.weight_bytes
         self._target = target.source
@@ -59,23 +58,6 @@ class DraftModelSpec(DrafterSpec):
     def traits(self, capacity: Capacity) -> DrafterTraits:
         tokens = _step_shapes(capacity).max_num_batched_tokens
         return DrafterTraits(CatchUp(CATCH_UP_LEN, tokens, has_state=bool(self._model.needs.states)))
-
-
-def _require_same_vocabulary(drafter: ModelSource, revision: str | None, target: Target) -> None:
-    require_equal(
-        "a vocabulary of {:,} tokens", drafter, drafter.config.vocab_size, target, target.source.config.vocab_size
-    )
-    own, targets = (
-        {token_id: token for token, token_id in each.vocabulary().items()}
-        for each in (Tokenizer.open(drafter.name, revision), target.tokenizer)
-    )
-    # Fine-tunes add a few special tokens in spare ids, which does no harm.
-    for token_id in sorted(own.keys() & targets.keys()):
-        if own[token_id] != targets[token_id]:
-            raise ConfigError(
-                f"The drafter {drafter.name} has another vocabulary: its token {token_id} is {own[token_id]!r} "
-                f"where the target {target.source.name} has {targets[token_id]!r}. {PICK_ANOTHER}"
-            )
 
 
 def _step_shapes(capacity: Capacity) -> StepShapes:

@@ -20,6 +20,10 @@ from surefoot.tokenizer.tokenizer import Tokenizer
 PICK_ANOTHER = "Pick a drafter made for this target, or use the ngram method."
 
 
+class UnsupportedDrafterError(ConfigError):
+    """A sound drafter, of a kind that is not implemented. The engine can start without it, to the same replies."""
+
+
 class Target(NamedTuple):
     """What is known of the target before its weights load."""
 
@@ -98,3 +102,20 @@ def require_equal(what: str, drafter: WeightSource, drafters: int, target: Targe
             f"The drafter {drafter.name} has {what.format(drafters)} and the target {target.source.name} has "
             f"{targets:,}. {PICK_ANOTHER}"
         )
+
+
+def require_same_tokens(drafter: Checkpoint, target: Target, needs_tokenizer: bool = False) -> None:
+    """A drafter that is made for one target seldom comes with a tokenizer, and then there is nothing to compare."""
+    if drafter.name == target.source.name or not (needs_tokenizer or Tokenizer.is_in(drafter.files)):
+        return
+    own, targets = (
+        {token_id: token for token, token_id in each.vocabulary().items()}
+        for each in (Tokenizer(drafter.files), target.tokenizer)
+    )
+    # Fine-tunes add a few special tokens in spare ids, which does no harm.
+    for token_id in sorted(own.keys() & targets.keys()):
+        if own[token_id] != targets[token_id]:
+            raise ConfigError(
+                f"The drafter {drafter.name} has another vocabulary: its token {token_id} is {own[token_id]!r} "
+                f"where the target {target.source.name} has {targets[token_id]!r}. {PICK_ANOTHER}"
+            )

@@ -3,9 +3,10 @@
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.speculative import METHODS, SpeculativeConfig
 from surefoot.errors import ConfigError
+from surefoot.spec_decode.chain import Eagle3Spec, MtpSpec
 from surefoot.spec_decode.dflash import DFlashSpec
 from surefoot.spec_decode.draft_model import DraftModelSpec
-from surefoot.spec_decode.drafter import DrafterSpec, Target
+from surefoot.spec_decode.drafter import PICK_ANOTHER, DrafterSpec, Target, UnsupportedDrafterError
 from surefoot.spec_decode.ngram import NgramSpec
 
 DRAFTERS: dict[str, type[DrafterSpec]] = {
@@ -13,7 +14,11 @@ DRAFTERS: dict[str, type[DrafterSpec]] = {
     "draft_model": DraftModelSpec,
     "dflash": DFlashSpec,
     "dspark": DFlashSpec,
+    "mtp": MtpSpec,
+    "eagle3": Eagle3Spec,
 }
+# In the architecture or the speculators_model_type of drafters that vLLM has, and none of those above reads.
+_OTHER_KINDS = ("eagle", "medusa", "speculator", "mtp")
 
 
 def open_drafter(config: SpeculativeConfig, target: Target) -> DrafterSpec:
@@ -28,9 +33,15 @@ def open_drafter(config: SpeculativeConfig, target: Target) -> DrafterSpec:
 def _method_of(checkpoint: Checkpoint, asked: str | None, target: Target) -> str:
     """A checkpoint that declares no method is a whole model: a draft model, or one that holds a drafter."""
     method = next(filter(None, (spec.declared_method(checkpoint, target) for spec in DRAFTERS.values())), None)
+    kind = str(checkpoint.config.raw("speculators_model_type") or checkpoint.config.raw("architectures"))
+    if method is None and any(each in kind.lower() for each in _OTHER_KINDS):
+        raise UnsupportedDrafterError(
+            f"{checkpoint.name} is a drafter of the kind {kind:.80}, which is not supported. {PICK_ANOTHER}"
+        )
     method = method or (asked if asked and METHODS[asked].in_target else "draft_model")
     if asked not in (None, method):
+        article = "an" if method.startswith("e") else "a"
         raise ConfigError(
-            f"The method is {asked}, but the config of {checkpoint.name} is that of a {method}. Use that one."
+            f"The method is {asked}, but the config of {checkpoint.name} is that of {article} {method}. Use that one."
         )
     return method

@@ -74,6 +74,10 @@ class Tokenizer:
         self._path, self._splitting = path, [settings.raw(key) for key in SPLITTING_KEYS]
         self._template_sources = {name: template.source for name, template in templates.items()}
 
+    @staticmethod
+    def is_in(files: ModelFiles) -> bool:
+        return any(map(files.has, _LOADERS))
+
     @classmethod
     def open(
         cls, source: str, revision: str | None = None, chat_template: str | None = None, trusted: bool = False

@@ -122,6 +122,10 @@ class SparseAttention:
         self._rotate(attended, step, backwards=True)
         return self._project(step.scratch[self._attended], step)
 
+    def write_context(self, features: Tensor, step: Step) -> None:
+        """A drafter's layers have only the window."""
+        step.ops.cache_window(self._entries(features, step), step.states[self._recent], step.batch)
+
     def _entries(self, hidden: Tensor, step: Step) -> Tensor:
         self.kv_norm(entries := self.kv_proj(hidden, step), step)
         self._rotate(self._by_head(entries), step)
@@ -144,9 +148,6 @@ class SparseContextAttention(SparseAttention):
     """A block drafter's. Its window holds the target's features, and a draft block leaves nothing in it."""
 
     causal = False
-
-    def write_context(self, features: Tensor, step: Step) -> None:
-        step.ops.cache_window(self._entries(features, step), step.states[self._recent], step.batch)
 
 
 def _shard_groups(scope: Scope, groups: int) -> Shard:

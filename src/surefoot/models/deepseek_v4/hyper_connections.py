@@ -45,8 +45,13 @@ class HyperConnected:
         self._sublayer = sublayer
 
     def __call__(self, residuals: Tensor, step: Step) -> None:
+        normed, weights = self.read(residuals, step)
+        step.ops.hyper_write(self._sublayer(normed, step), weights, residuals, step.live)
+
+    def read(self, residuals: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        """What the sublayer takes, and all the weights."""
         read, weights = self._reader(residuals, step)
-        step.ops.hyper_write(self._sublayer(self._norm(None, read, step), step), weights, residuals, step.live)
+        return self._norm(None, read, step), weights
 
 
 class HyperConnections(Residual):
@@ -56,10 +61,10 @@ class HyperConnections(Residual):
         count = config.hc.mult
         self._head = _Reader(scope, config, "hc_", [count])
         self._mean = scope.constant(torch.full((count,), 1 / count))
-        self._residuals = scope.scratch("residuals", count * config.hidden_size)
+        self.residuals = scope.scratch("residuals", count * config.hidden_size)
 
     def enter(self, embeddings: Tensor, step: Step) -> Tensor:
-        residuals = torch.unflatten(step.scratch[self._residuals], 1, (len(self._mean), -1))
+        residuals = torch.unflatten(step.scratch[self.residuals], 1, (len(self._mean), -1))
         for index in range(len(self._mean)):
             step.ops.add(None, embeddings, 1, residuals[:, index], step.live)
         return residuals

@@ -1,4 +1,4 @@
-"""DeepSeek-V4, and the DSpark drafter that some of its releases hold."""
+"""DeepSeek-V4, and the drafter that a release holds: an MTP module or a DSpark."""
 
 from dataclasses import replace
 
@@ -7,18 +7,20 @@ from torch import Tensor
 
 from surefoot.checkpoint.weights import WeightsMapper
 from surefoot.errors import CheckpointError
+from surefoot.layers.linear import Linear, Part
 from surefoot.layers.moe import Choice, MoE, MoEConfig, Router
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
+from surefoot.models.chain.model import Wiring
 from surefoot.models.decoder import Decoder
 from surefoot.models.deepseek_v4.attention import SparseAttention, SparseContextAttention
 from surefoot.models.deepseek_v4.config import DeepseekV4Config, read_deepseek_v4, read_dspark
 from surefoot.models.deepseek_v4.hyper_connections import HyperConnected, HyperConnections
 from surefoot.models.dflash.config import BlockDrafterConfig
 from surefoot.models.dflash.model import Backbone
-from surefoot.models.registry import Family, OwnDrafter
+from surefoot.models.registry import Family, Mtp, OwnDrafter
 
 _RULES = (
     (r"^(model\.)?embed\.", "model.embed_tokens."),
@@ -95,14 +97,43 @@ class DeepseekV4Layer:
 
 def build(scope: Scope, config: DeepseekV4Config) -> Decoder:
     scope.weights.skip_all("mtp.")
-    ropes = [config.compress_rope if compression else config.rope for compression in config.compressions]
-    tables = {rope: load_rope(scope, rope, config.head_dim) for rope in set(ropes)}
 
     def layer(scope: Scope, index: int) -> DeepseekV4Layer:
-        attention = SparseAttention(scope / "self_attn", config, config.compressions[index], tables[ropes[index]])
+        compression = config.compressions[index]
+        table = load_rope(scope, config.compress_rope if compression else config.rope, config.head_dim)
+        attention = SparseAttention(scope / "self_attn", config, compression, table)
         return DeepseekV4Layer(scope, config, index, attention)
 
     return Decoder(scope, config, layer, residual=HyperConnections(scope / "model.hc_head", config))
+
+
+def build_mtp(scope: Scope, config: DeepseekV4Config, target: Decoder) -> Wiring:
+    """It takes all the target's residuals, from before they are summed, and hands on its own in the same way."""
+    width, streams = config.hidden_size, HyperConnections(scope / "hc_head", config)
+    enorm, hnorm = (config.norm(scope / name) for name in ("enorm", "hnorm"))
+    e_proj, h_proj = (Linear(scope, width, Part(name, width)) for name in ("e_proj", "h_proj"))
+    attention = SparseAttention(scope / "self_attn", config, None, load_rope(scope, config.rope, config.head_dim))
+    layer = DeepseekV4Layer(scope, config, config.num_hidden_layers, attention)
+
+    def join(embeddings: Tensor, states: Tensor, step: Step) -> tuple[None, Tensor]:
+        embedded = e_proj(enorm(None, embeddings, step), step)
+        for stream in states.chunk(config.hc.mult, dim=1):
+            step.ops.add(embedded, h_proj(hnorm(None, stream, step), step), 1, stream, step.live)
+        return None, torch.unflatten(states, 1, (-1, width))
+
+    return Wiring(
+        source=streams.residuals,
+        join=join,
+        layers=[layer],
+        write_context=lambda _, residual, step: attention.write_context(
+            layer.sublayers[0].read(residual, step)[0], step
+        ),
+        residual=streams,
+        norm=config.norm(scope / "norm"),
+        feeds_back_normed=False,
+        embeddings=target.embed_tokens.vocabulary,
+        head=target.lm_head.vocabulary,
+    )
 
 
 def build_dspark(scope: Scope, drafter: BlockDrafterConfig, draft_block_size: int) -> Backbone:
@@ -122,4 +153,5 @@ DEEPSEEK_V4 = Family(
     ("deepseek_v4", "deepseek_ref"),
     _TARGET_MAPPER,
     drafters={"dspark": OwnDrafter(read_dspark, build_dspark, _DRAFTER_MAPPER)},
+    mtp=Mtp(lambda _: "mtp.0", "e_proj.weight", build_mtp),
 )

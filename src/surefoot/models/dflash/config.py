@@ -12,10 +12,10 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.keys import refuse_common_options
 from surefoot.errors import CheckpointError
 from surefoot.models.decoder import DecoderConfig
+from surefoot.models.drafters import QWEN3_DEFAULTS, read_aux_layers, read_sliding, read_window
 from surefoot.models.llama import LlamaConfig, read_llama_like
 from surefoot.ops.paged_attention import AttentionMask
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 _KINDS = {
     "DFlashDraftModel": "dflash",
     "DFlash2DraftModel": "dflash2",
@@ -33,7 +33,6 @@ _SPECULATORS_DEFAULTS: dict[str, dict[str, int]] = {
     },
     "dspark": {"markov_rank": 256, "enable_confidence_head": True, "confidence_head_with_markov": True},
 }
-_QWEN3_DEFAULTS = {"vocab_size": 151936, "intermediate_size": 22016, "head_dim": 128, "max_position_embeddings": 32768}
 # For each field, the value at which it changes nothing, and what any other value asks for.
 _UNSUPPORTED = {
     "attention_sink_bias": (False, "attention sinks"),
@@ -143,7 +142,7 @@ def _read_native(config: Config, target_layers: int) -> BlockDrafterConfig:
     if config.architecture == "DSparkDraftModel" and config.text("model_type") != "qwen3":
         raise config.error("model_type", "but only a DSparkDraftModel of type qwen3 is supported. Use another drafter.")
     _refuse_unsupported(config, config.section("dflash_config"), config.section("eagle_config"))
-    decoder = _read_decoder(config.with_defaults(_QWEN3_DEFAULTS))
+    decoder = _read_decoder(config.with_defaults(QWEN3_DEFAULTS))
     if kind == "dspark":
         defaults = {"sample_from_anchor": not config.flag("dspark_bonus_anchor", False), "markov_rank": 0}
     else:
@@ -166,11 +165,11 @@ def _read_speculators(config: Config, target_layers: int) -> BlockDrafterConfig:
     _refuse_unsupported(config, layers)
     # The layers are Qwen3's whatever their type. It only says whose defaults the absent fields take.
     is_qwen3 = layers.text("model_type", "qwen3") == "qwen3"
-    decoder = _read_decoder(layers.with_defaults(_QWEN3_DEFAULTS if is_qwen3 else {}))
+    decoder = _read_decoder(layers.with_defaults(QWEN3_DEFAULTS if is_qwen3 else {}))
     config = config.with_defaults({"block_size": 8, **_SPECULATORS_DEFAULTS[kind]})
     causal = not config.flag("sliding_window_non_causal", False)
     masks = _read_speculators_masks(layers, decoder.num_hidden_layers, sliding_is_causal=causal)
-    aux_layers = _read_aux_layers(config, "aux_hidden_state_layer_ids", target_layers, offset=1)
+    aux_layers = read_aux_layers(config, "aux_hidden_state_layer_ids", target_layers, offset=1)
     return _assemble(kind, _Fields(config), decoder, masks, aux_layers, None)
 
 
@@ -190,20 +189,12 @@ def _read_decoder(layers: Config) -> LlamaConfig:
 def _read_native_aux_layers(fields: _Fields, num_layers: int, depth: int) -> tuple[int, ...]:
     for name, offset in (("eagle_aux_hidden_state_layer_ids", 1), ("target_layer_ids", 0)):
         if name in fields:
-            return _read_aux_layers(fields.holding(name), name, depth, offset)
+            return read_aux_layers(fields.holding(name), name, depth, offset)
     if num_layers == 1:
         return (depth // 2,)
     if depth < 4:
         raise fields.error("target_layer_ids", f"and a target of {depth} layers has no default for it. Add the field.")
     return tuple(round(1 + index * (depth - 4) / (num_layers - 1)) for index in range(num_layers))
-
-
-def _read_aux_layers(config: Config, name: str, depth: int, offset: int) -> tuple[int, ...]:
-    """`offset` is 1 for a field that counts the layers' inputs rather than their outputs."""
-    aux_layers = tuple(layer - offset for layer in config.integers(name, minimum=offset - 1))
-    if max(aux_layers) >= depth:
-        raise config.error(name, f"but the target has only {depth} layers. Use a drafter made for this target.")
-    return aux_layers
 
 
 def _assemble(
@@ -273,38 +264,19 @@ def _with_dspark_heads(drafter: BlockDrafterConfig, fields: _Fields) -> BlockDra
 def _read_native_masks(config: Config, num_layers: int) -> tuple[AttentionMask, ...]:
     """Unless the config sets it for all layers, those that layer_types calls sliding are causal, and no others."""
     options = config.section("dflash_config")
-    listed = _read_sliding(config, num_layers)
+    listed = read_sliding(config, num_layers)
     field = options.spelling("causal", "causal_head")
     causal = [config.flag("is_causal", options.flag(field, sliding)) for sliding in listed]
     windowed = [True] * num_layers if options.flag("use_swa", False) and not any(listed) else listed
     window = None
     if any(windowed):
-        window = options.integer("swa_window_size") if "swa_window_size" in options else _read_window(config)
+        window = options.integer("swa_window_size") if "swa_window_size" in options else read_window(config)
     return tuple(AttentionMask(causal[index], window if windowed[index] else None) for index in range(num_layers))
 
 
 def _read_speculators_masks(layers: Config, num_layers: int, *, sliding_is_causal: bool) -> tuple[AttentionMask, ...]:
     """A full layer is never causal in the library that trains these drafters."""
     return tuple(
-        AttentionMask(sliding_is_causal, _read_window(layers)) if sliding else AttentionMask(False, None)
-        for sliding in _read_sliding(layers, num_layers)
+        AttentionMask(sliding_is_causal, read_window(layers)) if sliding else AttentionMask(False, None)
+        for sliding in read_sliding(layers, num_layers)
     )
-
-
-def _read_sliding(layers: Config, num_layers: int) -> list[bool]:
-    types = layers.raw("layer_types")
-    if types is None:
-        enabled = layers.flag("use_sliding_window", False) and "sliding_window" in layers
-        return [enabled and index >= layers.integer("max_window_layers", 28, minimum=0) for index in range(num_layers)]
-    if not isinstance(types, list) or len(types) != num_layers or any(kind not in (_FULL, _SLIDING) for kind in types):
-        raise layers.error(
-            "layer_types", f"but it must list {_FULL} or {_SLIDING} for each of the {num_layers} layers. Fix the file."
-        )
-    return [kind == _SLIDING for kind in types]
-
-
-def _read_window(layers: Config) -> int:
-    # Without this flag transformers drops a Qwen3's window, so it is not known what the drafter was trained with.
-    if not layers.flag("use_sliding_window", layers.text("model_type", "qwen3") != "qwen3"):
-        raise layers.error("use_sliding_window", "but some layers have a sliding window. Set it to true.")
-    return layers.integer("sliding_window")

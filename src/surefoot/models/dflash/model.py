@@ -2,25 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from surefoot.errors import CheckpointError
 from surefoot.layers.linear import GatheredLinear
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.residual import Residual
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
-from surefoot.layers.vocabulary import Embedding, Head, Vocabulary
+from surefoot.layers.vocabulary import Embedding, Head
 from surefoot.models.decoder import Decoder, DecoderLayer
 from surefoot.models.dflash.config import BlockDrafterConfig
+from surefoot.models.drafters import ContextWriter, draft_token_ids, own_or
 from surefoot.quantization.weight import Weight
-
-
-class ContextWriter(Protocol):
-    def write_context(self, features: Tensor, step: Step) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -77,10 +72,10 @@ class BlockDrafterModel:
         self.fc = GatheredLinear(scope, len(config.aux_layers) * config.target_hidden_size, "fc", width)
         self.hidden_norm = RMSNorm(scope / "hidden_norm", width, decoder.rms_norm_eps)
         self.norm = RMSNorm(scope / "norm", width, decoder.rms_norm_eps)
-        embeddings = _own_or(target.embed_tokens.vocabulary, scope, "embed_tokens", decoder.vocab_size, width)
+        embeddings = own_or(target.embed_tokens.vocabulary, scope, "embed_tokens", decoder.vocab_size, width)
         self.embed_tokens = Embedding(scope, embeddings, config.embedding_scale)
-        self.lm_head = Head(scope, _own_or(target.lm_head.vocabulary, scope, "lm_head", config.draft_vocab_size, width))
-        self.draft_token_ids = _draft_token_ids(scope, config)
+        self.lm_head = Head(scope, own_or(target.lm_head.vocabulary, scope, "lm_head", config.draft_vocab_size, width))
+        self.draft_token_ids = draft_token_ids(scope, config.draft_vocab_size, decoder.vocab_size)
         self.selector = _selector(scope / "candidate_selector", config)
         self.markov_head = _markov_head(scope / "markov_head", config)
         self.confidence_head = _confidence_head(
@@ -103,25 +98,6 @@ class BlockDrafterModel:
         hidden, residual = backbone.residual.leave(hidden, residual, step)
         normed = self.norm(hidden, residual, step)
         return BlockStates(normed, residual if backbone.raw_confidence else normed)
-
-
-def _own_or(targets: Vocabulary, scope: Scope, name: str, size: int, width: int) -> Vocabulary:
-    fits = (targets.gather.shard.total, targets.shape[1]) == (size, width)  # Its file may have padding rows.
-    return targets if fits and not scope.has(f"{name}.weight") else Vocabulary(scope, name, size, width)
-
-
-def _draft_token_ids(scope: Scope, config: BlockDrafterConfig) -> Tensor | None:
-    """The target's id for each row of a head with a reduced vocabulary."""
-    scope.weights.skip("t2d")
-    size, vocab_size = config.draft_vocab_size, config.decoder.vocab_size
-    if size == vocab_size and "d2t" not in scope.weights:
-        return None
-    ids = scope.read_ids("d2t", size) + torch.arange(size)
-    if ids.min() < 0 or ids.max() >= vocab_size:
-        raise CheckpointError(
-            f"The drafter's tensor d2t leads outside the vocabulary of {vocab_size:,} tokens. Download it again."
-        )
-    return None if torch.equal(ids, torch.arange(vocab_size)) else scope.constant(ids, torch.int32)
 
 
 def _selector(scope: Scope, config: BlockDrafterConfig) -> Selector | None:
