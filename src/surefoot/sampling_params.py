@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from surefoot.config.checks import MAX_NESTING, Checks, json_levels
 from surefoot.errors import RequestError
@@ -80,6 +81,12 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    detokenize: bool = True
+    # Either value of these gives the same reply.
+    spaces_between_special_tokens: bool = True
+    flat_logprobs: bool = False
+    skip_clone: bool = False
+    skip_reading_prefix_cache: bool | None = None
 
     def __post_init__(self) -> None:
         self.n = _check.integer("n", self.n, 1, MAX_CHOICES)
@@ -114,7 +121,7 @@ class SamplingParams:
         self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids, MAX_ALLOWED_TOKEN_IDS)
         if self.allowed_token_ids == []:
             raise _check.refuse("allowed_token_ids", [], "left out, or a list of at least one id")
-        for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
+        for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens", "detokenize"):
             _check.flag(name, getattr(self, name))
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise _check.refuse("structured_outputs", self.structured_outputs, "a StructuredOutputsParams")
@@ -124,6 +131,14 @@ class SamplingParams:
                 "complete reply. Remove one of them.",
                 "ignore_eos",
             )
+
+    @classmethod
+    def from_optional(cls, **given: Any) -> Self:
+        """None stands for the default, but for `max_tokens`, where it means no limit."""
+        return cls(**{name: value for name, value in given.items() if value is not None or name == "max_tokens"})
+
+    def clone(self) -> Self:
+        return deepcopy(self)
 
 
 def checked_copy(params: object) -> SamplingParams:

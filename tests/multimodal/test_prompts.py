@@ -95,7 +95,7 @@ def test_transcriptions(both, language):
 
 def test_a_prompt_has_at_most_forty_minutes():
     audio_processor = AudioProcessor(AudioConfig.read(Config({}), 24), 1 << 17)
-    with pytest.raises(RequestError, match="a prompt may have 2,400 s"):
+    with pytest.raises(RequestError, match="A prompt may have 2,400 s"):
         audio_processor.process([Clip(as_file(sound(2401, rate=1000), 1000, "FLAC"), "file")], 1 << 17, "file")
 
 

@@ -125,7 +125,7 @@ def test_a_stream_as_vllm_writes_it(server, expected):
     [
         ({}, b"", 400, "The audio in file is empty"),
         ({}, FILE[:9000], 400, "cut off"),
-        ({}, as_file(sound(41, rate=1000), 1000), 400, "context length of 512 tokens leaves room for 40 s"),
+        ({}, as_file(sound(41, rate=1000), 1000), 400, "context length is 512 tokens, which leaves room for 40 s"),
         ({}, as_file(sound(25, rate=1000), 1000), 429, "audio features"),
         ({}, bytes(33 << 20), 413, "32 MiB"),
         ({"model": "other"}, FILE, 404, "does not exist"),

@@ -13,10 +13,21 @@ from surefoot.cli.parser import CommandParser, as_flag, json_or_text
 from surefoot.config.options import EngineOptions, JsonOption
 from surefoot.config.review import SHORTHANDS, OptionsError, refused, warn_of_unused
 from surefoot.config.vllm_flags import ALIASES, KINDS
+from surefoot.errors import ConfigError
+from surefoot.sampling_params import SamplingParams
 
 _OPTIONS = [option for option in fields(EngineOptions) if option.metadata]
 _SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 _UNSET = ("", "None")  # As in vLLM, since templates of deployments write them.
+_SAMPLING_NUMBERS = {
+    "temperature": "0 is greedy. Default: the checkpoint's, or 1.",
+    "top_p": "Keep the likeliest tokens whose probabilities add up to this.",
+    "top_k": "Keep this many of the likeliest tokens.",
+    "min_p": "Drop tokens below this fraction of the likeliest one's probability.",
+    "presence_penalty": "Subtract this from the logit of each token that the reply has.",
+    "frequency_penalty": "Subtract this for each time that the reply has the token.",
+    "repetition_penalty": "Above 1, tokens of the prompt and the reply become less likely.",
+}
 _PARSING: dict[type, dict[str, Any]] = {
     bool: {"action": argparse.BooleanOptionalAction},
     list: {"action": "append", "metavar": "VALUE ..."},
@@ -37,20 +48,21 @@ def integer(least: int, most: int | None = None) -> Callable[[str], int]:
     return integer
 
 
-def add_model_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="A folder, or a name on the Hugging Face hub.")
+def add_model_argument(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    about = "A folder, or a name on the Hugging Face hub."
+    parser.add_argument("model", metavar="MODEL", nargs="?" if optional else None, help=about)
 
 
-def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+def add_engine_arguments(parser: argparse.ArgumentParser, optional_model: bool = False) -> None:
     """MODEL, and a flag for each field of `EngineOptions`."""
     assert isinstance(parser, CommandParser)
-    add_model_argument(parser)
+    add_model_argument(parser, optional_model)
     add = parser.add_argument_group("engine options").add_argument
     for option in _OPTIONS:
         add(*_names(option.name), default=option.default, help=option.metadata["help"], **_parsing(option))
     for name, (config, key) in SHORTHANDS.items():
         add(*_names(name), type=int if key.startswith("num_") else str, help=f"The {key} of {_names(config)[0]}.")
-    parser.checks.append(lambda args: EngineOptions.review(args.model, _keywords(args))[1])
+    parser.checks.append(lambda args: EngineOptions.review(_model(args), _keywords(args))[1])
 
 
 def add_vllm_arguments(parser: CommandParser) -> None:
@@ -64,11 +76,43 @@ def add_vllm_arguments(parser: CommandParser) -> None:
 
 def engine_options(args: argparse.Namespace) -> EngineOptions:
     """Warns of the flags that have no effect."""
-    options, notes = EngineOptions.review(args.model, _keywords(args))
+    options, notes = EngineOptions.review(_model(args), _keywords(args))
     if options is None:
         raise OptionsError(refused(notes))
     warn_of_unused(notes, as_flag)
     return options
+
+
+def check_url_arguments(args: argparse.Namespace, options: EngineOptions) -> None:
+    """For a command with --url and --api-key. Its --seed seeds the requests."""
+    if args.url is None:
+        if args.api_key is not None:
+            raise ConfigError("--api-key is for a server. Give its --url, or leave the key out.")
+        return
+    for option in _OPTIONS:
+        if option.name != "seed" and getattr(options, option.name) != option.default:
+            raise ConfigError(f"{_names(option.name)[0]} cannot reach a running server. Leave out either it or --url.")
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser, default_max_tokens: object) -> None:
+    add = parser.add_argument_group("sampling options").add_argument
+    add("--max-tokens", type=int, help=f"The longest reply. Default: the checkpoint's, or {default_max_tokens}.")
+    for name, about in _SAMPLING_NUMBERS.items():
+        add(*_names(name), type=int if name == "top_k" else float, help=about)
+    add("--stop", action="append", help="End the reply before this text. May be repeated.")
+
+
+def given_sampling(args: argparse.Namespace) -> dict[str, Any]:
+    """Only what was given, with --seed. A bad value is refused here, before the wait for the model."""
+    names = ("max_tokens", "stop", "seed", *_SAMPLING_NUMBERS)
+    given = {name: value for name in names if (value := getattr(args, name)) is not None}
+    SamplingParams(**given)
+    return given
+
+
+def _model(args: argparse.Namespace) -> str:
+    """A server can name its own."""
+    return "MODEL" if args.model is None else str(args.model)
 
 
 def _keywords(args: argparse.Namespace) -> dict[str, Any]:

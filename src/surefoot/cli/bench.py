@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
@@ -17,7 +17,7 @@ from surefoot.bench.figures import Drafts, Figures, Latency, Trace, summarize
 from surefoot.bench.profile import Profile, check_profiled
 from surefoot.bench.workloads import RequestOptions, Workload, WorkloadName, built_in, from_file, run_length
 from surefoot.bulk.prompt_file import Prompt
-from surefoot.cli.args import add_engine_arguments, engine_options, integer
+from surefoot.cli.args import add_engine_arguments, check_url_arguments, engine_options, integer
 from surefoot.cli.printing import progress_bar
 from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
@@ -73,6 +73,7 @@ def run(args: argparse.Namespace) -> int:
     There is a run for each workload at each concurrency.
     """
     options = engine_options(args)
+    check_url_arguments(args, options)
     SamplingParams(temperature=args.temperature, seed=options.seed)  # Refused before the wait for the model.
     levels, count = args.max_concurrency or [1], args.num_prompts
     if count and count < max(levels):
@@ -109,25 +110,17 @@ def _workloads(
 
 def _subject(options: EngineOptions, url: str | None, api_key: str | None, profile: bool) -> _Subject:
     if url is None:
-        if api_key is not None:
-            raise ConfigError("--api-key is for a server. Give its --url, or leave the key out.")
         if profile:
             check_profiled(options.device)
         from surefoot.bench.local import LocalEngine
 
         return LocalEngine(options)
 
-    if unusable := ["--profile"] if profile else _given_engine_flags(options):
-        raise ConfigError(f"{unusable[0]} cannot reach a running server. Leave out either it or --url.")
+    if profile:
+        raise ConfigError("--profile cannot reach a running server. Leave out either it or --url.")
     from surefoot.bench.remote import RemoteServer
 
     return RemoteServer(url, options.model, api_key)
-
-
-def _given_engine_flags(options: EngineOptions) -> list[str]:
-    """--seed is not among them, as it seeds the requests."""
-    flags = [each for each in fields(options) if each.metadata and each.name != "seed"]
-    return [f"--{each.name.replace('_', '-')}" for each in flags if getattr(options, each.name) != each.default]
 
 
 def _measure(

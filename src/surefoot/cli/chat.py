@@ -1,103 +1,222 @@
-"""`surefoot chat`: a conversation, one line of input a turn."""
+"""`surefoot chat`: a conversation, one line of input a turn, with a model here or on a server."""
 
 import argparse
 import io
+import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 
-from surefoot.cli.args import add_engine_arguments, engine_options
-from surefoot.cli.printing import print_reply
+from surefoot.cli.args import (
+    add_engine_arguments,
+    add_sampling_arguments,
+    check_url_arguments,
+    engine_options,
+    given_sampling,
+)
+from surefoot.cli.parser import UsageError
+from surefoot.cli.printing import print_text
 from surefoot.cli.signals import interruptible
+from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError, RequestError
+from surefoot.frontend.api_client import APIClient, ServerError, printable
 from surefoot.frontend.chat import ChatRequest
-from surefoot.outputs import CompletionOutput
-from surefoot.sampling_params import SamplingParams
 
-if TYPE_CHECKING:
-    from surefoot.frontend.client import InprocClient
+Messages = list[dict[str, str]]
 
 _ROOM_FOR_A_REPLY = 256
+_BAD_REQUESTS = (400, 413, 422)
+_HELP = """\
+/clear  Forget the conversation. The system message stays.
+/bye    Leave. So do Ctrl-D, /exit and /quit.
+/help   Show this.
+Ctrl-C stops a reply."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s (MODEL | --url URL [MODEL]) [options]"
     add = parser.add_argument
-    add("--system", help="The system message.")
-    add("--max-tokens", type=int, help="The longest reply. Default: the room left.")
-    add("--temperature", type=float, help="0 is greedy. Default: the checkpoint's, or 1.")
-    add_engine_arguments(parser)
+    add("--system", "--system-prompt", help="The system message.")
+    add("--url", metavar="URL", help="Talk to this OpenAI-compatible server. Without MODEL, to its first model.")
+    add("--api-key", metavar="KEY", help="The key of the server at --url. Default: $VLLM_API_KEY, or none.")
+    add_sampling_arguments(parser, "the room left")
+    add_engine_arguments(parser, optional_model=True)
 
 
 def run(args: argparse.Namespace) -> int:
-    """Talk to a model. Each line of input is one turn.
+    """Talk to a model, here or on a server. Each line of input is one turn.
 
-    Ctrl-C stops a reply. At the prompt, Ctrl-D or Ctrl-C leaves.
+    Ctrl-C stops a reply. /help lists the commands, and /bye or Ctrl-D leaves.
     """
-    options = engine_options(args)
-    flags = {"max_tokens": args.max_tokens, "temperature": args.temperature}
-    given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
-    SamplingParams(**given)  # A bad value is refused before the wait for the model.
-
-    from surefoot.frontend.client import InprocClient
-
-    with closing(InprocClient.open(options)) as engine:
-        if not engine.tokenizer.has_chat_template:
-            raise ConfigError(f"{options.model} has no chat template. Give one with --chat-template.")
-        params = engine.inputs.sampling_params(given, max_tokens=None)
-        conversation = _Conversation(engine, args.system, params)
-        for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
-            if line.strip():
-                try:
-                    conversation.reply_to(line)
-                except RequestError as error:
-                    _tell(f"That message was left out. {error}")
+    if args.model is None and args.url is None:
+        raise UsageError("Give a MODEL to load, or the --url of a server. See surefoot chat --help.")
+    options, sampling, typed = engine_options(args), given_sampling(args), sys.stdin.isatty()
+    check_url_arguments(args, options)
+    model: _LocalModel | _ServedModel
+    if args.url is None:
+        if sys.stderr.isatty():
+            _tell(f"Loading {options.model} ...")
+        model = _LocalModel(options, sampling)
+    else:
+        key = args.api_key or os.environ.get("VLLM_API_KEY") or None
+        model = _ServedModel(APIClient(args.url, key), args.model, sampling)
+    with closing(model):
+        if typed:
+            _tell(f"You are talking to {printable(model.name)}. /help lists the commands.")
+        _talk(_Conversation(model, args.system), typed)
     return 0
 
 
+def _talk(conversation: "_Conversation", typed: bool) -> None:
+    for line in _typed_lines() if typed else _piped_lines():
+        match line.strip():
+            case "":
+                pass
+            case "/bye" | "/exit" | "/quit":
+                return
+            case "/help" | "/?":
+                _tell(_HELP)
+            case "/clear":
+                conversation.turns = []
+                _tell("The conversation is forgotten.")
+            case word if typed and re.fullmatch(r"/[a-z]+", word):
+                _tell(f"There is no command {word}. /help lists them.")
+            case _:
+                try:
+                    with suppress(KeyboardInterrupt), interruptible():
+                        conversation.reply_to(line)
+                except (RequestError, ServerError) as error:
+                    if isinstance(error, ServerError) and error.status not in _BAD_REQUESTS and not typed:
+                        raise  # Nobody is there to send it again.
+                    _tell(f"That message was left out. {error}")
+
+
+class _Piece(NamedTuple):
+    text: str
+    reasoning: str = ""
+    finish_reason: str | None = None
+
+
+class _LocalModel:
+    def __init__(self, options: EngineOptions, sampling: Mapping[str, Any]) -> None:
+        from surefoot.frontend.client import InprocClient
+
+        self._engine = InprocClient.open(options)
+        self.name, self.context, self.close = options.model, self._engine.info.max_model_len, self._engine.close
+        if not self._engine.tokenizer.has_chat_template:
+            self.close()
+            raise ConfigError(f"{options.model} has no chat template. Give one with --chat-template.")
+        self._params = self._engine.inputs.sampling_params(sampling, max_tokens=None)
+
+    def count_tokens(self, messages: Messages) -> int:
+        return len(self._engine.inputs.tokenize(ChatRequest(messages=messages).render(self._engine.tokenizer)))
+
+    def reply(self, messages: Messages) -> Generator[_Piece, None, None]:
+        prepared = self._engine.prepare([self._engine.inputs.chat(ChatRequest(messages=messages), self._params)])
+        with closing(self._engine.run([prepared])) as updates:
+            for update in updates:
+                yield _Piece(update.delta.text, finish_reason=update.delta.finish_reason)
+
+
+class _ServedModel:
+    def __init__(self, client: APIClient, name: str | None, sampling: Mapping[str, Any]) -> None:
+        try:
+            with client.json("/v1/models") as listing:
+                contexts = {str(each["id"]): int(each.get("max_model_len") or 0) for each in listing["data"]}
+        except ServerError as error:
+            if error.status == 401:
+                raise ConfigError(f"{client.url} needs a valid key. Give it with --api-key or $VLLM_API_KEY.") from None
+            if error.status is None or name is None:
+                raise
+            contexts = {}  # Some gateways list nothing.
+        if name is None and not contexts:
+            raise ConfigError(f"{client.url} lists no model. Give its name as MODEL.")
+        self.name = next(iter(contexts)) if name is None else name
+        self.context = contexts.get(self.name, 0)  # 0 if it is unknown.
+        self._client, self._sampling = client, sampling
+
+    def count_tokens(self, messages: Messages) -> int:
+        """0 if the server does not tell."""
+        try:
+            with self._client.json("/tokenize", {"model": self.name, "messages": messages}) as answer:
+                return int(answer["count"])
+        except ServerError:
+            return 0
+
+    def reply(self, messages: Messages) -> Generator[_Piece, None, None]:
+        fields, finish_reason = {"model": self.name, "messages": messages, **self._sampling}, None
+        with self._client.events("/v1/chat/completions", fields) as events:
+            for choice in (choice for event in events for choice in event.get("choices") or ()):
+                delta, finish_reason = choice.get("delta") or {}, choice.get("finish_reason") or finish_reason
+                reasoning = delta.get("reasoning") or delta.get("reasoning_content")
+                yield _Piece(str(delta.get("content") or ""), str(reasoning or ""), finish_reason)
+        if finish_reason is None:
+            raise ServerError(f"{self._client.url} broke off before the end of the reply. Check the server.")
+
+    def close(self) -> None:
+        """No connection outlasts its request."""
+
+
 class _Conversation:
-    def __init__(self, engine: "InprocClient", system: str | None, params: SamplingParams) -> None:
-        self._engine = engine
+    def __init__(self, model: _LocalModel | _ServedModel, system: str | None) -> None:
+        self._model = model
         self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._turns: list[dict[str, str]] = []
-        self._params = params
+        self.turns: Messages = []
 
     def reply_to(self, text: str) -> None:
-        turns = [*self._turns, {"role": "user", "content": text}]
+        """What Ctrl-C leaves of a reply stays in the conversation. A message that fails changes nothing."""
+        turns = [*self.turns, {"role": "user", "content": text}]
         kept = self._latest_that_fit(turns)
-        prepared = self._engine.prepare([self._engine.inputs.chat(self._chat(kept), self._params)])
+        said: list[str] = []
+        try:
+            finish_reason = self._print(self._model.reply(self._opening + kept), said)
+        except KeyboardInterrupt:
+            if not any(said):
+                raise
+            finish_reason = None
+        self.turns = [*kept, {"role": "assistant", "content": "".join(said)}]
+        if finish_reason == "length":
+            _tell("The reply was cut off at its limit of tokens.")
         if forgotten := len(turns) - len(kept):
             _tell(
-                f"The conversation has outgrown the context of {self._engine.info.max_model_len:,} tokens, "
+                f"The conversation has outgrown the context of {self._model.context:,} tokens, "
                 f"so its {forgotten} oldest messages are forgotten."
             )
-        reply = CompletionOutput(0)
-        with suppress(KeyboardInterrupt), interruptible():
-            print_reply(self._engine, prepared, reply)
-        if reply.finish_reason == "length":
-            _tell(f"The reply was cut off at its limit of {len(reply.token_ids):,} tokens.")
-        self._turns = [*kept, {"role": "assistant", "content": reply.text}]
 
-    def _chat(self, turns: list[dict[str, str]]) -> ChatRequest:
-        return ChatRequest(messages=self._opening + turns)
+    def _print(self, reply: Generator[_Piece, None, None], said: list[str]) -> str | None:
+        """Returns the finish reason."""
+        piece, is_reasoning = None, False
+        try:
+            with closing(reply):
+                for piece in reply:
+                    said.append(piece.text)
+                    if is_reasoning := is_reasoning or bool(piece.reasoning):
+                        print_text(piece.reasoning + "\n" * bool(piece.text), sys.stderr)
+                        is_reasoning = not piece.text
+                    print_text(piece.text)
+        finally:
+            if piece:
+                print_text("\n")
+        return piece.finish_reason if piece else None
 
-    def _latest_that_fit(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
+    def _latest_that_fit(self, turns: Messages) -> Messages:
         """Drops whole exchanges, as many templates insist that the user speaks first."""
-        context = self._engine.info.max_model_len
-        while True:
-            prompt = self._engine.inputs.tokenize(self._chat(turns).render(self._engine.tokenizer))
-            if len(turns) == 1 or context - len(prompt) >= min(_ROOM_FOR_A_REPLY, context / 4):
-                return turns
+        context = self._model.context
+        while context and len(turns) > 1:
+            if context - self._model.count_tokens(self._opening + turns) >= min(_ROOM_FOR_A_REPLY, context / 4):
+                break
             turns = turns[2:]
+        return turns
 
 
 def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401  Gives `input` editing and history.
 
-    _tell("Ctrl-C stops a reply. Ctrl-D leaves.")
     on_screen = sys.stdout.isatty()  # If not, `input` would write its prompt among the replies.
     while True:
         try:

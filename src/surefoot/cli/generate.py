@@ -13,13 +13,11 @@ from surefoot.bulk.job import Job
 from surefoot.bulk.prompt_file import Prompt, PromptFile
 from surefoot.bulk.reply_file import open_reply_file
 from surefoot.bulk.settings import Settings
-from surefoot.cli.args import add_engine_arguments, engine_options
+from surefoot.cli.args import add_engine_arguments, add_sampling_arguments, engine_options, given_sampling
 from surefoot.cli.parser import UsageError
-from surefoot.cli.printing import print_reply, progress_bar
+from surefoot.cli.printing import print_text, progress_bar
 from surefoot.cli.signals import interruptible
 from surefoot.config.options import EngineOptions
-from surefoot.outputs import CompletionOutput
-from surefoot.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from surefoot.frontend.client import InprocClient
@@ -35,12 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--input", type=Path, metavar="FILE", help="A prompt on each line, as text or JSON.")
     add("--output", type=Path, metavar="FILE", help="Gets a JSON line for each prompt of --input, in order.")
     add("--raw", action="store_true", help="Continue the prompt as it is, with no chat template.")
-    add("--max-tokens", type=int, help=f"The longest reply. Default: the checkpoint's, or {DEFAULT_MAX_TOKENS}.")
-    add("--temperature", type=float, help="0 is greedy. Default: the checkpoint's, or 1.")
-    add("--top-p", type=float, help="Keep the likeliest tokens whose probabilities add up to this.")
-    add("--top-k", type=int, help="Keep this many of the likeliest tokens.")
-    add("--min-p", type=float, help="Drop tokens below this fraction of the likeliest one's probability.")
-    add("--stop", action="append", help="End the reply before this text. May be repeated.")
+    add_sampling_arguments(parser, DEFAULT_MAX_TOKENS)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -50,9 +43,7 @@ def run(args: argparse.Namespace) -> int:
     command resumes an interrupted run.
     """
     options = engine_options(args)
-    names = ("max_tokens", "stop", "seed", "temperature", "top_p", "top_k", "min_p")
-    given = {name: value for name in names if (value := getattr(args, name)) is not None}
-    SamplingParams(**given)  # A bad value is refused before the wait for the model.
+    given = given_sampling(args)
     if args.prompt is not None and args.input is None and args.output is None:
         _print_one(options, args.prompt, given, args.raw)
         return 0
@@ -67,10 +58,13 @@ def _print_one(options: EngineOptions, prompt: str, given: Mapping[str, Any], ra
     with closing(InprocClient.open(options)) as engine:
         params = engine.inputs.sampling_params(given, max_tokens=DEFAULT_MAX_TOKENS)
         prepared = engine.prepare([as_request(engine, Prompt(prompt, "PROMPT"), raw, params)])
-        reply = CompletionOutput(0)
-        began = time.perf_counter()
-        print_reply(engine, prepared, reply)
-        cut_off = " (the limit)" if reply.finish_reason == "length" else ""
+        began, cut_off = time.perf_counter(), ""
+        try:
+            for update in engine.run([prepared]):
+                print_text(update.delta.text)
+                cut_off = " (the limit)" if update.delta.finish_reason == "length" else ""
+        finally:
+            print_text("\n")
         print(_summary(engine, time.perf_counter() - began, cut_off), file=sys.stderr)
 
 

@@ -2,29 +2,20 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import closing
-from typing import TYPE_CHECKING, TypeVar
+from typing import TextIO, TypeVar
 
 from tqdm import tqdm
 
-from surefoot.outputs import CompletionOutput, append_delta
-
-if TYPE_CHECKING:
-    from surefoot.frontend.client import InprocClient, Prepared
-
 _Item = TypeVar("_Item")
 _LOG_SECONDS = 30
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+_CONTROLS[ord("\r")] = ""  # It is mostly half of a line's end, and alone it would overwrite the line.
 
 
-def print_reply(engine: "InprocClient", prepared: "Prepared", reply: CompletionOutput) -> None:
-    """Fills `reply` on the way, so that the caller has what was printed even after an interruption."""
-    try:
-        with closing(engine.run([prepared])) as updates:
-            for update in updates:
-                append_delta(reply, update.delta)
-                print(update.delta.text, end="", flush=True)
-    finally:
-        print(flush=True)
+def print_text(text: str, file: TextIO | None = None) -> None:
+    """A model's text cannot steer a terminal, where control characters are spelled out. A pipe gets it as it is."""
+    file = file or sys.stdout
+    print(text.translate(_CONTROLS) if file.isatty() else text, end="", file=file, flush=True)
 
 
 def progress_bar(items: Iterable[_Item], title: str, total: int, done: int = 0) -> Iterator[_Item]:

@@ -58,6 +58,12 @@ class InputProcessor:
         self._seeds = {"": random.Random(options.seed)}  # By cache salt, as are the next.
         self._returned_seeds: dict[str, list[int]] = {}
 
+    def with_tokenizer(self, tokenizer: Tokenizer) -> "InputProcessor":
+        """For one that differs in its chat template. The two draw their seeds from one sequence."""
+        other = copy(self)
+        other._tokenizer = tokenizer
+        return other
+
     def sampling_params(self, given: Mapping[str, Any], **fallbacks: Any) -> SamplingParams:
         """What was `given` wins over the checkpoint's defaults, and those over the caller's `fallbacks`."""
         defaults = self._info.defaults.sampling

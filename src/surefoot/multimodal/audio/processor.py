@@ -53,9 +53,9 @@ class AudioProcessor:
         return Prompt([config.token_id] * (count * config.tokens), features, len(samples) / SAMPLE_RATE)
 
     def _too_long(self, windows: int, for_context: bool, param: str) -> RequestError:
-        limit = f"the maximum context length of {self._max_model_len:,} tokens leaves room for"
+        context = f"This model's maximum context length is {self._max_model_len} tokens, which leaves room for"
         return RequestError(
-            f"The audio is too long: {limit if for_context else 'a prompt may have'} "
+            f"The audio is too long. {context if for_context else 'A prompt may have'} "
             f"{windows * self._window_seconds:,g} s, and each clip counts as a multiple of {self._window_seconds:g} s. "
             "Send it in shorter parts.",
             param,
