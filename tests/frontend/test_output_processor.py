@@ -1,16 +1,16 @@
 """Reasoning, content and tool calls come out the same wherever the text is cut."""
 
 import json
-from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from surefoot.frontend.chat import Layout
+from support.markup import parse, parse_pieces
 from surefoot.frontend.output_processor import Finished, OutputProcessor
 from surefoot.frontend.parsers import REASONING_PARSERS, TOOL_PARSERS
 from surefoot.frontend.parsers.base import ReasoningDelta, TextDelta, ToolCallDelta
+from surefoot.frontend.parsers.message import Layout
 from surefoot.outputs import CompletionOutput
 
 SCHEMA = {
@@ -30,28 +30,6 @@ HERMES = Layout(tools=TOOL_PARSERS["hermes"])
 CODER = Layout(tools=TOOL_PARSERS["qwen3_coder"], schemas={"f": SCHEMA})
 QWEN3 = Layout(reasoning=REASONING_PARSERS["qwen3"], tools=TOOL_PARSERS["hermes"])
 R1 = Layout(reasoning=REASONING_PARSERS["deepseek_r1"], tools=TOOL_PARSERS["hermes"])
-
-
-def parse_pieces(layout, pieces):
-    processor, reasoning, content, calls = OutputProcessor(layout), [], [], []
-    for number, piece in enumerate(pieces, 1):
-        for event in processor.push(
-            CompletionOutput(0, piece, finish_reason="stop" if number == len(pieces) else None)
-        ):
-            if isinstance(event, ToolCallDelta):
-                if event.id:
-                    assert event.index == len(calls)
-                    calls.append((event.name, []))
-                calls[event.index][1].append(event.text)
-            elif not isinstance(event, Finished):
-                (reasoning if isinstance(event, ReasoningDelta) else content).append(event.text)
-    return "".join(reasoning), "".join(content), [(name, "".join(arguments)) for name, arguments in calls]
-
-
-def parse(layout, text):
-    whole = parse_pieces(layout, [text])
-    assert parse_pieces(layout, [*text, ""]) == whole
-    return whole
 
 
 def hermes(arguments, name="f"):
@@ -106,6 +84,13 @@ def test_what_is_no_call_stays_content(layout, text):
     ("key", "written", "value"),
     [
         ("text", ' two\n"lines" <b> \\\n', ' two\n"lines" <b> \\\n'),
+        ("text", "End it with </parameter> and go on.", "End it with </parameter> and go on."),
+        ("text", "a\n</parameter>", "a\n</parameter>"),
+        ("text", "a\n<parameter=first>\n</function>\nb", "a\n<parameter=first>\n</function>\nb"),
+        ("items", "['a', 'b']", ["a", "b"]),
+        ("loop", "{'on': True, 'off': null}", {"on": True, "off": None}),
+        ("items", "[__import__('os')]", "[__import__('os')]"),
+        ("items", "[" * 3000, "[" * 3000),
         ("text", "12", "12"),
         ("text", "", ""),
         ("count", " 12 ", 12),
@@ -120,6 +105,7 @@ def test_what_is_no_call_stays_content(layout, text):
         ("loop", "1", 1),
         ("unknown", "1", "1"),
     ],
+    ids=lambda each: str(each)[:20],
 )
 def test_qwen3_coder_types_values_by_the_schema(key, written, value):
     _, content, [(name, arguments)] = parse(CODER, "Hm.\n\n" + coder(first="x", **{key: written}))
@@ -166,7 +152,7 @@ FRAGMENTS = [
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(st.sampled_from([HERMES, CODER, QWEN3, R1]), st.lists(st.sampled_from(FRAGMENTS), min_size=5, max_size=25))
 def test_no_cut_changes_the_parts(layout, fragments):
-    assert parse_pieces(layout, fragments) == parse(layout, "".join(fragments))
+    assert parse_pieces(layout, fragments)[:3] == parse(layout, "".join(fragments))
 
 
 @pytest.mark.parametrize(
@@ -174,7 +160,7 @@ def test_no_cut_changes_the_parts(layout, fragments):
     [(HERMES, '<tool_call>{"name": "f", "arguments": {"text": "'), (CODER, "<function=f><parameter=text>\n")],
 )
 def test_a_long_argument_is_streamed_as_it_comes(layout, start):
-    processor = OutputProcessor(layout)
+    processor = OutputProcessor(layout, str)
     processor.push(CompletionOutput(0, start))
     for _ in range(3):
         assert processor.push(CompletionOutput(0, "word ")) == [ToolCallDelta("word ", 0)]
@@ -201,8 +187,8 @@ def test_a_call_that_is_cut_inside_its_closing_tag(layout, text):
 
 def test_events_keep_the_order_of_the_text():
     text = f"<think>why</think>before{hermes('{}')}after"
-    processor = OutputProcessor(replace(QWEN3, reasoning_end_ids=frozenset({9})))
-    events = processor.push(CompletionOutput(0, text, [5, 6, 9, 7, 9], finish_reason="stop"))
+    processor = OutputProcessor(QWEN3, ["<think>", "why", "</", "think>", "before"].__getitem__)
+    events = processor.push(CompletionOutput(0, text, [0, 1, 2, 3, 4], finish_reason="stop"))
     call = ToolCallDelta("{}", 0, events[2].id, "f")
     assert events == [
         ReasoningDelta("why"),

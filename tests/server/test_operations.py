@@ -198,7 +198,7 @@ def test_sigterm_lets_open_requests_end_in_their_order(long_model, server):
         (["--allowed-origins", "https://a.example"], "a JSON list of strings"),
         (["--allowed-origins", '["https://a.example/"]'], "no browser sends"),
         (["--enable-auto-tool-choice"], "needs --tool-call-parser"),
-        (["--tool-call-parser", "mistral"], "hermes, qwen3_coder"),
+        (["--tool-call-parser", "jamba"], "hermes, inkling"),
     ],
 )
 def test_bad_flags_are_refused_before_anything_loads(flags, cause):

@@ -13,6 +13,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "clock"}},
 ]
 VALID_CALLS = [("weather", '{"unit": "°C"}'), ("weather", '{"unit": "</tool_call>"}'), ("clock", "{}")]
+W = {"prompt": "w"}
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 THINKS_BRIEFLY = {"logit_bias": {MARKERS["</think>"]: 5, 1: -100}}
 EAGER_TO_CALL = {"logit_bias": {MARKERS["<tool_call>"]: 100}}
@@ -37,6 +38,37 @@ def reply(server, **fields):
         )
     assert results[0] == results[1]
     return results[0]
+
+
+def allowed(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_auto_needs_no_flag(server):
+    call = '<tool_call>{"name": "clock", "arguments": {"zone": "far east"}}</tool_call>'
+    fields = {"tools": TOOLS, "structured_outputs": {"choice": [call]}}
+    assert reply(server, **fields) == ("", "", [("clock", '{"zone": "far east"}')], "tool_calls")
+    assert reply(server, stop="</tool_call>", **fields)[3] == "tool_calls"
+    assert reply(server, stop=" east", **fields) == ("", "", [("clock", '{"zone": "far')], "stop")
+
+
+@pytest.mark.parametrize("mode", ["required", "auto"])
+def test_only_an_allowed_tool_is_called(agent, mode):
+    """The model prefers the other's first letter."""
+    fields = {"tools": TOOLS, "parallel_tool_calls": False, "max_tokens": 80, **NO_THINKING}
+    fields["logit_bias"] = {
+        **EAGER_TO_CALL["logit_bias"],
+        agent.http.post("/tokenize", json=W).json()["tokens"][-1]: 50,
+        1: 60,
+    }
+    assert reply(agent, tool_choice="required", **fields)[2][0][0] == "weather"
+    assert reply(agent, tool_choice=allowed(mode, "clock"), **fields) == ("", "", [("clock", "{}")], "tool_calls")
+
+
+def test_a_turn_cannot_end_in_the_reasoning_before_a_forced_call(agent):
+    fields = {"tools": TOOLS[1:], "logit_bias": {1: 100, MARKERS["</think>"]: 50}}
+    assert reply(agent, tool_choice="required", **fields) == ("", "", [("clock", "{}")], "tool_calls")
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -71,7 +103,7 @@ def test_a_named_call_follows_the_reasoning(agent):
 
 def test_auto_reads_the_calls_that_the_model_writes(agent):
     fields = {"tools": TOOLS, "max_tokens": 2, **EAGER_TO_CALL, **NO_THINKING}
-    assert reply(agent, **fields) == ("", "<tool_call><tool_call>", [], "length")
+    assert reply(agent, **fields) == ("", "", [], "length")  # A special token is never content.
     calls = [f'<tool_call>{{"name": "{name}", "arguments": {{"a": "é"}}}}</tool_call>' for name in ("clock", "other")]
     fields = {"tools": TOOLS, "structured_outputs": {"choice": ["Wait.\n" + "\n".join(calls)]}, **NO_THINKING}
     made = [("clock", '{"a": "é"}'), ("other", '{"a": "é"}')]
@@ -141,7 +173,9 @@ def test_a_format_holds_the_content_and_not_the_reasoning(agent):
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        ({"tools": TOOLS}, "tool_choice", "--enable-auto-tool-choice"),
+        ({"tools": TOOLS, "tool_choice": allowed("required")}, "tool_choice", "no tools"),
+        ({"tools": TOOLS, "tool_choice": allowed("auto", "other")}, "tool_choice", "not in tools"),
+        ({"tools": TOOLS, "tool_choice": allowed("any", "clock")}, "tool_choice", "must be"),
         ({"tool_choice": "required"}, "tool_choice", "no tools"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "tool_choice", "not in tools"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice", "must be"),

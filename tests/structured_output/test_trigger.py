@@ -7,13 +7,13 @@ import numpy as np
 
 from surefoot.structured_output.matcher import GrammarMatcher, Trigger
 
-SPELLINGS = [b"</think>", b"</", b"think", b">", b">\n", b"yes"]
-ALL, BUT_RUNNING_ON, YES = 0b111111, 0b101111, 0b100000
+SPELLINGS = [b"</think>", b"</", b"think", b">", b">\n", b"yes", b"<eos>"]
+ALL, BUT_RUNNING_ON, YES, EOS = 0b111111, 0b101111, 0b100000, 0b1000000
 
 
 def test_a_trigger_in_pieces():
     grammar = SimpleNamespace(first_mask=np.array([YES], np.int32), eos_token_ids=frozenset(), lock=threading.Lock())
-    matcher = GrammarMatcher(grammar, np.array([ALL], np.int32), Trigger(0, SPELLINGS))
+    matcher = GrammarMatcher(grammar, np.array([ALL | EOS], np.int32), Trigger(0, SPELLINGS, {6}))
 
     def masks(*drafts):
         return [int(mask[0]) for mask in matcher.masks(0, [5], drafts)]

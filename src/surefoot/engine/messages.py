@@ -49,6 +49,7 @@ class EngineCoreRequest(msgspec.Struct, frozen=True, kw_only=True):
     min_tokens: int  # The request's own, or the checkpoint's.
     grammar: GrammarSource | None
     grammar_after_token: int | None  # The reply is free up to this token, such as the end of reasoning.
+    marker_ids: tuple[int, ...] = ()  # Special tokens that are never skipped, as a parser reads the text.
     lora_id: int | None  # As given to `load_lora`.
     priority: int
     cache_salt: str

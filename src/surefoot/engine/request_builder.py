@@ -72,7 +72,9 @@ class RequestBuilder:
         prompt_hashes: list[bytes] = []
         prompt_end = last_spelled(tokenizer, prompt, params.skip_special_tokens)
         for choice in message.choices:
-            stop_checker = StopChecker(tokenizer, prompt_end, params, compiled.eos_token_ids, message.max_tokens)
+            stop_checker = StopChecker(
+                tokenizer, prompt_end, params, compiled.eos_token_ids, message.max_tokens, message.marker_ids
+            )
             if choice.output_token_ids and stop_checker.extend(choice.output_token_ids).finish_reason:
                 raise RequestError("This reply has already ended, so it cannot be resumed.")
             matcher = compiled.new_matcher() if compiled.new_matcher else None

@@ -1,24 +1,32 @@
 """A chat as every API and command states it, the grammar that holds its replies, and how they are parsed."""
 
 import json
+import logging
 import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from surefoot.errors import EngineError, RequestError
-from surefoot.frontend.parsers import REASONING_PARSERS, TOOL_PARSERS
+from surefoot.frontend.parsers import choose_parsers
 from surefoot.frontend.parsers.base import Function, ToolParser
-from surefoot.frontend.parsers.hermes import HERMES
-from surefoot.frontend.parsers.reasoning import ReasoningParser
+from surefoot.frontend.parsers.formats import HERMES
+from surefoot.frontend.parsers.grammar import Beside, Grammar, special_tokens
+from surefoot.frontend.parsers.history import calls_of, with_fitted_ids
+from surefoot.frontend.parsers.message import Layout
+from surefoot.frontend.parsers.reasoning import ReasoningParser, Start
+from surefoot.frontend.parsers.values import Inexpressible
 from surefoot.sampling_params import PARAM, StructuredOutputsParams, grammar_source
 from surefoot.tokenizer.chat import Chat
 from surefoot.tokenizer.messages import normalize_messages
 
 if TYPE_CHECKING:
     from surefoot.tokenizer.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,128 +49,180 @@ class ChatRequest:
     continue_final_message: bool = False
     add_special_tokens: bool = False  # The template writes them.
     template_kwargs: Mapping[str, Any] | None = None
-    tool_parser: ToolParser | None = None  # The model's own form of a call. "auto" needs it.
+    tool_parser: ToolParser | None = None  # If None, that of the chat template.
     reasoning_parser: ReasoningParser | None = None
 
     def with_parsers(
         self, tokenizer: "Tokenizer", tool_call_parser: str | None = None, reasoning_parser: str | None = None
     ) -> "ChatRequest":
         """The names are those of the flags."""
-        tools, reasoning = TOOL_PARSERS[tool_call_parser or "hermes"], REASONING_PARSERS.get(reasoning_parser or "")
+        tools, reasoning = choose_parsers(tokenizer, tool_call_parser, reasoning_parser)
         return replace(self, tool_parser=tools, reasoning_parser=reasoning)
 
     def render(self, tokenizer: "Tokenizer") -> Chat:
         variables = {**(self.template_kwargs or {}), "tools": self.tools} if self.tools else self.template_kwargs
-        return tokenizer.read_chat(self.messages, self.add_generation_prompt, self.continue_final_message, variables)
+        messages = self.messages
+        if self.earlier_calls:
+            # As the template needs them, whichever parser reads the reply.
+            messages = with_fitted_ids(messages, choose_parsers(tokenizer).tools.ids)
+        return tokenizer.read_chat(messages, self.add_generation_prompt, self.continue_final_message, variables)
 
-
-@dataclass(frozen=True, kw_only=True)
-class Layout:
-    """What the replies to one request may hold beside content."""
-
-    reasoning: ReasoningParser | None = None
-    reasoning_end_ids: frozenset[int | None] = frozenset()  # Of `reasoning_ends`. None for one that is no token.
-    tools: ToolParser | None = None
-    schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    # What a grammar allows beside whole calls, if one holds them: text around them, JSON in their place, or nothing.
-    beside_calls: Literal["text", "json", "nothing"] | None = None
-    parallel_calls: bool = True  # If not, those after the first are dropped.
-
-    @property
-    def markers(self) -> list[str]:
-        reasoning = [self.reasoning.opener, self.reasoning.closer] if self.reasoning else []
-        return [*reasoning, *(self.tools.openers if self.tools else ())]
-
-    @property
-    def reasoning_ends(self) -> tuple[str, ...]:
-        if self.reasoning is None:
-            return ()
-        return (self.reasoning.closer, *(self.tools.openers if self.tools and self.reasoning.ends_at_a_call else ()))
+    @cached_property
+    def earlier_calls(self) -> int:
+        return sum(len(calls_of(each)) for each in self.messages) if isinstance(self.messages, list | tuple) else 0
 
 
 class ToolUse(NamedTuple):
     mode: Literal["none", "auto", "required", "named"]
     functions: Sequence[Function] = ()  # Those that may be called.
+    is_narrowed: bool = False  # The model is shown others too.
 
     @classmethod
     def of(cls, chat: ChatRequest) -> "ToolUse":
         given = [tool["function"] for tool in chat.tools]
-        functions = [Function(each["name"], each.get("parameters", {}), each.get("strict", False)) for each in given]
+        functions = [Function(each["name"], each.get("parameters") or {}, bool(each.get("strict"))) for each in given]
         by_name = {function.name: function for function in functions}
         if len(by_name) < len(functions):
             raise RequestError("Two tools have the same name. Give each its own.", "tools")
+
+        def named(tool: object) -> str:
+            match tool:
+                case {"function": {"name": str(name)}} if name in by_name:
+                    return name
+                case {"function": {"name": str(name)}}:
+                    raise RequestError(f"tool_choice names {reprlib.repr(name)}, which is not in tools.", "tool_choice")
+            raise RequestError(
+                'tool_choice must be "none", "auto", "required", {"type": "function", "function": {"name": ...}} or '
+                '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [functions]}}, '
+                f"not {reprlib.repr(chat.tool_choice)}.",
+                "tool_choice",
+            )
+
         match chat.tool_choice:
             case "none":
                 return cls("none")
-            case "auto":
-                return cls("auto" if functions else "none", functions)
-            case "required" if functions:
-                return cls("required", functions)
-            case "required":
-                raise RequestError('tool_choice is "required", but there are no tools. Give some.', "tool_choice")
-            case {"function": {"name": str(name)}} if name in by_name:
-                return cls("named", [by_name[name]])
-            case {"function": {"name": str(name)}}:
-                raise RequestError(f"tool_choice names {reprlib.repr(name)}, which is not in tools.", "tool_choice")
-        raise RequestError(
-            'tool_choice must be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}, '
-            f"not {reprlib.repr(chat.tool_choice)}.",
-            "tool_choice",
-        )
+            case "auto" | "required" as mode:
+                allowed = functions
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
+                allowed = [by_name[name] for name in dict.fromkeys(map(named, tools))]
+            case tool:
+                return cls("named", [by_name[named(tool)]])
+        if mode == "auto":
+            return cls("auto" if allowed else "none", allowed, len(allowed) < len(functions))
+        if not allowed:
+            raise RequestError('tool_choice is "required", but there are no tools. Give some.', "tool_choice")
+        return cls("required", allowed)
 
 
-def plan_replies(
-    chat: ChatRequest, use: ToolUse, prompt: str, tokenizer: "Tokenizer"
-) -> tuple[Layout, Constraint | None]:
-    layout, constraint = _plan_tools(chat, use, tokenizer)
-    if reasoning := _reasoning_ahead(chat, prompt):
-        if constraint:  # The grammar begins after the closer, so nothing else may end the reasoning.
-            reasoning = replace(reasoning, ends_at_a_call=False)
-            constraint = replace(constraint, after_token=tokenizer.token_id(reasoning.closer))
-        layout = replace(layout, reasoning=reasoning)
-    end_ids = frozenset(map(tokenizer.token_id, layout.reasoning_ends))
-    return replace(layout, reasoning_end_ids=end_ids, parallel_calls=chat.parallel_tool_calls), constraint
+class Plan(NamedTuple):
+    layout: Layout
+    constraint: Constraint | None
+    marker_ids: tuple[int, ...]  # Special tokens that the parsers must see.
 
 
-def _plan_tools(chat: ChatRequest, use: ToolUse, tokenizer: "Tokenizer") -> tuple[Layout, Constraint | None]:
-    asked, own = chat.constraint, chat.tool_parser
-    if use.mode == "none":
-        return Layout(), asked
-    forced = own if own and own.grammars else HERMES
-    assert forced.grammars is not None
-    grammars = forced.grammars(tokenizer, use.functions, chat.parallel_tool_calls and use.mode != "named")
-    if use.mode != "auto":
+def plan_replies(chat: ChatRequest, use: ToolUse, prompt: str, tokenizer: "Tokenizer", skips_special: bool) -> Plan:
+    beside = _beside_calls(chat, use)
+    tools = None if use.mode == "none" else chat.tool_parser or choose_parsers(tokenizer).tools
+    try:
+        return _plan(chat, use, tools, beside, prompt, tokenizer, skips_special)
+    except Inexpressible as error:
+        if beside == "text":
+            raise RequestError(
+                f"A strict tool cannot be enforced, as {error}. Simplify it, or remove strict.", "tools"
+            ) from None
+        _warn_of_hermes()
+        return _plan(chat, use, HERMES, beside, prompt, tokenizer, skips_special)
+    except RecursionError:
+        raise RequestError("A tool's parameters are nested too deeply. Flatten them.", "tools") from None
+
+
+@cache
+def _warn_of_hermes() -> None:
+    _log.warning(
+        "A forced call has parameters that the model's own format cannot be held to, such as a oneOf at their top. "
+        "Such calls are written in the hermes format."
+    )
+
+
+def _beside_calls(chat: ChatRequest, use: ToolUse) -> Beside | None:
+    """None if no grammar holds the calls."""
+    asked = chat.constraint
+    if use.mode in ("required", "named"):
         if asked and asked.field != "response_format":  # Which is for the answer that follows the tool's result.
             raise RequestError(f"{asked.field} cannot be combined with a forced tool call. Remove one.", asked.field)
-        return Layout(tools=forced, beside_calls="nothing"), _constraint("tools", grammars.calls_only())
-    if own is None:
-        raise RequestError(
-            'tool_choice "auto", the default with tools, needs a server that was started with '
-            '--enable-auto-tool-choice and --tool-call-parser. Start it so, or send "required" or a tool\'s name.',
-            "tool_choice",
-        )
-    if asked and (source := grammar_source(asked.params)).kind == "json":
-        either = _constraint(f"{asked.field} or tools", grammars.calls_or_json(json.loads(source.text)))
-        return Layout(tools=forced, beside_calls="json"), either
-    if not asked and any(function.strict for function in use.functions):
-        return Layout(tools=forced, beside_calls="text"), _constraint("tools", grammars.calls_within_text())
-    return Layout(tools=own, schemas={function.name: function.parameters for function in use.functions}), asked
+        return "nothing"
+    if use.mode == "none":
+        return None
+    if asked:
+        return "json" if grammar_source(asked.params).kind == "json" else None
+    return "text" if use.is_narrowed or any(function.strict for function in use.functions) else None
 
 
-def _constraint(field: str, grammar: str) -> Constraint:
-    with blaming(field):
-        return Constraint(field, StructuredOutputsParams(grammar=grammar))
+def _plan(
+    chat: ChatRequest,
+    use: ToolUse,
+    tools: ToolParser | None,
+    beside: Beside | None,
+    prompt: str,
+    tokenizer: "Tokenizer",
+    skips_special: bool,
+) -> Plan:
+    reasoning, constraint = chat.reasoning_parser, chat.constraint
+    start = _start_of_reasoning(chat, prompt)
+    markup = reasoning.content_markup if reasoning else ()
+    markers = (*reasoning.openers, *reasoning.closers, *markup) if reasoning and start else markup
+    special = special_tokens((*markers, *(tools.markup if tools else ())), tokenizer)
+    # The grammar begins after the closer if that is one token which must come. Otherwise it has the reasoning in it.
+    # One that allows text around its calls takes the reasoning for text.
+    is_ahead = (constraint or beside) and not (beside == "text" and tools and tools.opener)
+    after_token = None
+    if reasoning and is_ahead and start == "certain" and not reasoning.bridge:
+        after_token = tokenizer.token_id(reasoning.closer)
+    inner_start = start if is_ahead and after_token is None else None
+    frame = None if chat.continue_final_message else reasoning
+    grammar, body = Grammar(special), None
+    if tools and beside:
+        several = chat.parallel_tool_calls and use.mode != "named" and not tools.one_call_a_turn
+        field = f"{constraint.field} or tools" if constraint and beside == "json" else "tools"
+        if beside == "text":
+            body = grammar.calls_within_text(tools, use.functions, several, markers)
+        else:
+            body = grammar.calls(tools, use.functions, several)
+        if constraint and beside == "json":
+            answer = grammar.json(json.loads(grammar_source(constraint.params).text))
+            body = f"{body} | {grammar.content(frame, answer)}"
+    elif constraint and (inner_start or (frame and frame.content_closer)):
+        field = constraint.field
+        if (source := grammar_source(constraint.params)).kind != "structural_tag":  # Which leaves all text free.
+            body = grammar.content(frame, grammar.constraint(source, field))
+    if body:
+        before = grammar.reasoning(reasoning, inner_start) if reasoning and inner_start else ""
+        with blaming(field):
+            constraint = Constraint(field, StructuredOutputsParams(grammar=grammar.written(f"{before} ({body})")))
+    layout = Layout(
+        reasoning=reasoning if start else None,
+        reasoning_start=start or "certain",
+        calls_in_reasoning=not is_ahead,
+        tools=tools,
+        schemas={function.name: function.parameters for function in use.functions},
+        beside_calls=beside,
+        parallel_calls=chat.parallel_tool_calls,
+        earlier_calls=chat.earlier_calls,
+        # What a grammar allows as text is no special token, even if it spells the name of one.
+        markup=(*markup, *special) if skips_special and not constraint else markup,
+    )
+    return Plan(layout, constraint and replace(constraint, after_token=after_token), tuple(special.values()))
 
 
-def _reasoning_ahead(chat: ChatRequest, prompt: str) -> ReasoningParser | None:
-    """The parser of the reasoning that the reply starts with, if it starts with any."""
+def _start_of_reasoning(chat: ChatRequest, prompt: str) -> Start | None:
     if (parser := chat.reasoning_parser) is None:
         return None
     if chat.continue_final_message:
-        ahead = parser.is_left_open_by(normalize_messages(chat.messages[-1:])[0]["content"])
-    else:
-        ahead = parser.follows(prompt, thinking=(chat.template_kwargs or {}).get("enable_thinking") is not False)
-    return parser if ahead else None
+        return parser.start_within(normalize_messages(chat.messages[-1:])[0]["content"])
+    switches = chat.template_kwargs or {}
+    # Only some templates know `thinking`, so a model may reason in spite of it.
+    parser = replace(parser, is_expected=False) if switches.get("thinking") is False else parser
+    return parser.start_after(prompt, thinking=switches.get("enable_thinking") is not False)
 
 
 def blamed(error: EngineError | RequestError, field: str) -> EngineError | RequestError:

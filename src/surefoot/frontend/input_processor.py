@@ -108,12 +108,10 @@ class InputProcessor:
     ) -> RequestState:
         """Its updates give the events of the replies."""
         use, rendered = ToolUse.of(chat), chat.render(self._tokenizer)
-        layout, constraint = plan_replies(chat, use, rendered.text, self._tokenizer)
-        if any(map(self._tokenizer.is_special, layout.markers)):
-            params = replace(params, skip_special_tokens=False)  # Or the parsers would never see them.
+        plan = plan_replies(chat, use, rendered.text, self._tokenizer, params.skip_special_tokens)
         prompt = self.encode_chat(rendered, chat.add_special_tokens, param, options.cancelled)
-        (state,) = self.requests([prompt], params, options, param, constraint)
-        state.layout, state.prompt_text = layout, rendered.text
+        (state,) = self.requests([prompt], params, options, param, plan.constraint, plan.marker_ids)
+        state.layout, state.prompt_text = plan.layout, rendered.text
         state.media_bytes = sum(len(piece.data) for piece in rendered.pieces if isinstance(piece, Clip))
         return state
 
@@ -124,6 +122,7 @@ class InputProcessor:
         options: RequestOptions = _PLAIN,
         param: str = "prompt",
         constraint: Constraint | None = None,
+        marker_ids: tuple[int, ...] = (),
     ) -> Iterator[RequestState]:
         """One for each prompt. A reply ends at the context's limit whatever `max_tokens` says.
 
@@ -157,6 +156,7 @@ class InputProcessor:
                 min_tokens=min(max_tokens, self._min_tokens(params, len(token_ids))),
                 grammar=grammar,
                 grammar_after_token=constraint.after_token if constraint else None,
+                marker_ids=marker_ids,
                 lora_id=options.lora.id if options.lora else None,
                 priority=priority,
                 cache_salt=cache_salt.encode("unicode_escape").decode(),  # The codec takes no lone surrogate.

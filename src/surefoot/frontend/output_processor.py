@@ -1,19 +1,22 @@
 """From the core's outputs to what an API sends: each choice's deltas, and the events in their text."""
 
 import time
+from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby, takewhile
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from surefoot.engine.messages import EngineCoreOutput, EngineCoreRequest
 from surefoot.errors import EngineError, RequestError
-from surefoot.frontend.chat import Layout, blamed
-from surefoot.frontend.parsers.base import Calls, Delta, ReasoningDelta, TextDelta, ToolCallDelta, ToolParser
-from surefoot.frontend.parsers.reader import Reader, Reading
+from surefoot.frontend.chat import blamed
+from surefoot.frontend.parsers.base import Delta, ToolCallDelta
+from surefoot.frontend.parsers.message import Layout, MessageParser
+from surefoot.frontend.parsers.reader import Reader, any_of
 from surefoot.outputs import CompletionOutput, FinishReason, FlatLogprobs, PromptLogprobs
 from surefoot.sampling_params import PARAM
 
@@ -41,7 +44,7 @@ class RequestState:
     @cached_property
     def processors(self) -> list["OutputProcessor"]:
         """One for each choice."""
-        return [OutputProcessor(self.layout) for _ in self.request.choices]
+        return [OutputProcessor(self.layout, self.token_text) for _ in self.request.choices]
 
     def empty_replies(self) -> list[CompletionOutput]:
         """For `append_delta` to fill."""
@@ -97,29 +100,27 @@ Event = Delta | Finished
 class OutputProcessor:
     """Splits one choice's text into reasoning, content and tool calls. A whole reply is one long delta."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, token_text: Callable[[int], str]) -> None:
         self._layout = layout
+        self._token_text = token_text
         self._reader = Reader()
         self._deltas: list[Delta] = []
-        self._reasoning_tokens = 0
-        self._is_reasoning = bool(layout.reasoning_end_ids)
-        self._calls = Calls(layout.schemas, self._deltas.append)
-        self._reading = _MessageParser(self._reader, self._calls, self._deltas).read(layout)
+        self._first_ids = array("i")  # As far as the reasoning may go.
+        self._parser = MessageParser(layout, self._reader, self._deltas.append)
+        self._reading = self._parser.read()
 
     def push(self, delta: CompletionOutput) -> list[Event]:
         """The events that this settles, in the order of the text."""
-        if self._is_reasoning:
-            count = sum(1 for _ in takewhile(lambda t: t not in self._layout.reasoning_end_ids, delta.token_ids))
-            self._reasoning_tokens += count
-            self._is_reasoning = count == len(delta.token_ids)
+        if self._parser.is_reasoning:
+            self._first_ids.extend(delta.token_ids)
         self._reader.add(delta.text, last=delta.finish_reason is not None)
         next(self._reading, None)
         events: list[Event] = list(self._joined())
         self._deltas.clear()
         if delta.finish_reason:
-            events.append(
-                Finished(delta.finish_reason, delta.stop_reason, self._calls.count > 0, self._reasoning_tokens)
-            )
+            calls = self._parser.calls
+            has_calls = calls.whole > 0 and (calls.whole == calls.count or not self._layout.parallel_calls)
+            events.append(Finished(delta.finish_reason, delta.stop_reason, has_calls, self._reasoning_tokens()))
         return events
 
     def _joined(self) -> Iterator[Delta]:
@@ -129,49 +130,14 @@ class OutputProcessor:
             if call == 0 or self._layout.parallel_calls:
                 yield first
 
+    def _reasoning_tokens(self) -> int:
+        """Those before the marker that ended it, which may be several tokens or part of one."""
+        if (ends := self._parser.reasoning_ends) is None:
+            return 0
+        texts = [*map(self._token_text, self._first_ids)]
+        end = any_of(ends).search("".join(texts))
+        return bisect_right([*accumulate(map(len, texts))], end.start()) if end else len(texts)
+
 
 def _run_of(delta: Delta) -> tuple[type, int]:
     return type(delta), delta.index if isinstance(delta, ToolCallDelta) else 0
-
-
-class _MessageParser:
-    def __init__(self, reader: Reader, calls: Calls, deltas: list[Delta]) -> None:
-        self._reader = reader
-        self._calls = calls
-        self._deltas = deltas
-        self._held_space: list[str] = []  # Before a call it is markup, and not content.
-
-    def read(self, layout: Layout) -> Reading[None]:
-        reader = self._reader
-        if layout.reasoning:
-            yield from layout.reasoning.read(reader, self._add_reasoning, layout.reasoning_ends)
-        # JSON cannot begin as an opener does, and in its strings one is plain text.
-        if layout.tools and (layout.beside_calls != "json" or (yield from reader.sees(layout.tools.openers[0][0]))):
-            yield from self._read_content_and_calls(layout.tools, layout.beside_calls)
-        else:
-            yield from reader.pour_until((), self._add_text)
-
-    def _read_content_and_calls(self, tools: ToolParser, beside_calls: str | None) -> Reading[None]:
-        """Under a grammar, what is no call can only be the markup of one that was cut off."""
-        add_text = self._add_text_holding_space if beside_calls in (None, "text") else lambda _: None
-        while (yield from self._reader.pour_until(tools.openers, add_text)):
-            if (no_call := (yield from tools.read(self._reader, self._calls))) is None or beside_calls:
-                self._held_space.clear()
-            else:
-                self._add_text_holding_space(no_call)
-        if not self._calls.count:
-            self._add_text("".join(self._held_space))
-
-    def _add_reasoning(self, text: str) -> None:
-        if text:
-            self._deltas.append(ReasoningDelta(text))
-
-    def _add_text(self, text: str) -> None:
-        if text:
-            self._deltas.append(TextDelta(text))
-
-    def _add_text_holding_space(self, text: str) -> None:
-        if visible := text.rstrip():
-            self._add_text("".join(self._held_space) + visible)
-            self._held_space.clear()
-        self._held_space.append(text[len(visible) :])

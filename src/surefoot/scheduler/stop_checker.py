@@ -71,12 +71,13 @@ class StopChecker:
         params: SamplingParams,
         eos_token_ids: frozenset[int],
         max_tokens: int,
+        marker_ids: tuple[int, ...] = (),
     ) -> None:
         self._params = params
         self._eos_token_ids = eos_token_ids
         self._stop_token_ids = eos_token_ids.union(params.stop_token_ids) if params.stop_token_ids else eos_token_ids
         self._max_tokens = max_tokens
-        self._detokenizer = Detokenizer(tokenizer, prompt_token_ids, params.skip_special_tokens)
+        self._detokenizer = Detokenizer(tokenizer, prompt_token_ids, params.skip_special_tokens, marker_ids)
         self._stop_strings = StopStrings(params.stop or (), params.include_stop_str_in_output)
         self._length = 0
 

@@ -158,7 +158,7 @@ class Grammars:
     def _trigger(self, token: int) -> Trigger:
         if token not in self._triggers:
             spellings = [self._tokenizer.token_bytes(each) for each in range(self._vocab_size)]
-            self._triggers[token] = Trigger(token, spellings)
+            self._triggers[token] = Trigger(token, spellings, self._eos_token_ids)
         return self._triggers[token]
 
     @cached_property

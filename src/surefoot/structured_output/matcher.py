@@ -1,6 +1,6 @@
 """Follows one reply through its grammar, from the token at which that starts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,9 +19,13 @@ _LONGEST_CAUSE = 300
 
 
 class Trigger:
-    """A model may also spell its text in pieces, which is the same to whoever reads the reply."""
+    """A model may also spell its text in pieces, which is the same to whoever reads the reply.
 
-    def __init__(self, token: int, spellings: Sequence[bytes]) -> None:
+    The reply cannot end before it, as none of what the grammar asks for would be there.
+    """
+
+    def __init__(self, token: int, spellings: Sequence[bytes], eos_token_ids: Collection[int]) -> None:
+        self._going_on = mask_bits(np.array([each not in eos_token_ids for each in range(len(spellings))]))
         self._token = token
         self._spellings = spellings
         self._text = text = spellings[token]
@@ -33,7 +37,7 @@ class Trigger:
         return reply[-1] == self._token or (is_piece and self._tail(reply).endswith(self._text))
 
     def narrow(self, allowed: NDArray[np.int32], reply: Sequence[int]) -> NDArray[np.int32]:
-        tail = self._tail(reply)
+        allowed, tail = allowed & self._going_on, self._tail(reply)
         for written, safe in self._safe.items():
             if tail.endswith(written):
                 allowed = allowed & safe

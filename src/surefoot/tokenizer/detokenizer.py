@@ -18,8 +18,16 @@ def last_spelled(tokenizer: Tokenizer, token_ids: Sequence[int], skip_special_to
 class Detokenizer:
     """The pieces add up to what the reply adds to the decoded prompt, and none ends inside a character."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_token_ids: Sequence[int],
+        skip_special_tokens: bool,
+        kept_ids: Sequence[int] = (),
+    ) -> None:
+        """`kept_ids` are special tokens that are never skipped."""
         self._tokenizer = tokenizer
+        self._kept_ids = kept_ids
         self._skip_special_tokens = skip_special_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         tail = b"".join(map(tokenizer.token_bytes, last_spelled(tokenizer, prompt_token_ids, skip_special_tokens)))
@@ -28,7 +36,7 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         """Return the characters that this token completes."""
-        data = self._tokenizer.token_bytes(token_id, self._skip_special_tokens)
+        data = self._tokenizer.token_bytes(token_id, self._skip_special_tokens and token_id not in self._kept_ids)
         if data and self._strip_space:
             data, self._strip_space = data.removeprefix(b" "), False
         return self._utf8.decode(data)

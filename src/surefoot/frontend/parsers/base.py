@@ -1,14 +1,27 @@
-"""The events that parsers give, and what a format of tool calls must bring."""
+"""The events that parsers give, and what every format of tool calls has."""
 
-import uuid
-from collections.abc import Callable, Mapping, Sequence
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from surefoot.frontend.parsers.history import CallIds
 from surefoot.frontend.parsers.reader import Reader, Reading
+from surefoot.frontend.parsers.reasoning import ReasoningParser
 
 if TYPE_CHECKING:
-    from surefoot.tokenizer.tokenizer import Tokenizer
+    from surefoot.frontend.parsers.grammar import Grammar
+
+# What stands in a format's markup for the function's name, for that of any function, and for a number.
+NAME, ANY_NAME, NUMBER = "\0", "\1", "\2"
+# A name outside JSON. Text after an opener is held back while it may be one.
+NAME_CHARACTERS = re.compile(r'[^\s"<>\\\[\](){}\uff5c]*')
+LONGEST_NAME = 300
+
+_DIGITS = re.compile("[0-9]*")
+
+Schema = Mapping[str, Any]
 
 
 @dataclass(slots=True)
@@ -38,40 +51,116 @@ class Function(NamedTuple):
     """A tool that may be called."""
 
     name: str
-    parameters: Mapping[str, Any]  # The schema of its arguments. Empty if it has none.
+    parameters: Schema  # Of its arguments. Empty if it has none.
     strict: bool
 
 
 class Calls:
     """Where a parser puts the calls of one reply."""
 
-    def __init__(self, schemas: Mapping[str, Mapping[str, Any]], emit: Callable[[ToolCallDelta], None]) -> None:
-        self.schemas = schemas  # Of each tool's arguments, by its name.
+    def __init__(
+        self,
+        schemas: Mapping[str, Schema],
+        is_enforced: bool,
+        new_id: Callable[[str, int], str],
+        emit: Callable[[ToolCallDelta], None],
+    ) -> None:
+        self.schemas = schemas  # Of each offered function's arguments, by its name.
+        self.is_enforced = is_enforced  # A grammar holds them, so no slip of the model's has to be allowed for.
         self.count = 0
+        self.whole = 0  # How many, from the first on, have all their arguments.
+        self._new_id = new_id
         self._emit = emit
 
     def begin(self, name: str) -> None:
-        self._emit(ToolCallDelta("", self.count, f"call_{uuid.uuid4().hex[:24]}", name))
+        self._emit(ToolCallDelta("", self.count, self._new_id(name, self.count), name))
         self.count += 1
 
     def add_arguments(self, text: str) -> None:
         self._emit(ToolCallDelta(text, self.count - 1))
 
-
-class CallGrammars(Protocol):
-    """Grammars, in llguidance's Lark, that hold a model to valid calls."""
-
-    def calls_only(self) -> str: ...
-
-    def calls_or_json(self, schema: Mapping[str, Any]) -> str: ...
-
-    def calls_within_text(self) -> str: ...
+    def end(self) -> None:
+        self.whole += self.whole == self.count - 1
 
 
-@dataclass(frozen=True)
-class ToolParser:
-    openers: tuple[str, ...]
-    # Reads from an opener on. Returns None after a call, or else the text that turned out to be no call.
-    read: Callable[[Reader, Calls], Reading[str | None]]
-    # Given the functions, and whether several calls may be made. Without it, calls under a grammar have Hermes's form.
-    grammars: Callable[["Tokenizer", Sequence[Function], bool], CallGrammars] | None = None
+@dataclass(frozen=True, kw_only=True)
+class ToolParser(ABC):
+    """A format of tool calls: `opener bracket head ARGUMENTS tail (separator head ARGUMENTS tail)* closer`.
+
+    The markup is spelled as the family's template writes it, and a grammar holds a model to just that. Reading takes
+    any white space.
+    """
+
+    name: str
+    signature: str  # A pattern that a conversation with a call of `probe` has in the family's template.
+    opener: str
+    bracket: str = ""  # After the opener, in a format that lists its calls.
+    head: str
+    tail: str = ""
+    separator: str | None = None  # If None, each call has an opener of its own.
+    closer: str = ""
+    lead: str = ""  # What the family writes before the first opener,
+    joiner: str = ""  # and between a closer and the next opener.
+    trail: str = ""  # What may end its turn.
+    other_openers: tuple[str, ...] = ()  # They are read, and never forced.
+    # How a call begins if it has no opener. It counts only if its function was offered, and, in a format that has no
+    # opener at all, only at the start of a line.
+    bare_opener: str = ""
+    one_call_a_turn: bool = False  # Its models were trained on no more, so no more are forced.
+    ids: CallIds = CallIds.RANDOM
+    reasoning: ReasoningParser | None = None  # If no reply of the family can be read without it.
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opener, *self.other_openers, self.bare_opener)))
+
+    @property
+    def markup(self) -> Iterable[str]:
+        """All that the parser must see."""
+        return (*self.openers, self.head, self.tail, self.separator or "", self.closer)
+
+    def beginnings(self, names: Iterable[str]) -> Iterable[str]:
+        """What tells enforced calls from another reply."""
+        return [self.opener] if self.opener else (self.bracket + self.head_of(name) for name in names)
+
+    def head_of(self, name: str) -> str:
+        return self.head.replace(NAME, name)
+
+    def read(self, reader: Reader, calls: Calls) -> Reading[int]:
+        """From one of `openers` on. Returns the position from which what it has read is no call."""
+        rest = reader.position
+        is_bare = not (yield from reader.skip_any(filter(None, (self.opener, *self.other_openers))))
+        if not (yield from self._read_call(reader, calls, is_bare, True)):
+            return rest
+        while True:
+            rest = reader.position
+            yield from reader.space()
+            if self.closer and (yield from reader.sees_start(self.closer.strip())):
+                yield from reader.skip_markup(self.closer, may_be_cut=True)
+                return reader.position
+            if self.separator is None or not (yield from reader.skip_markup(self.separator)):
+                return rest
+            if not (yield from self._read_call(reader, calls, is_bare, False)):
+                return rest
+
+    @abstractmethod
+    def arguments_rule(self, grammar: "Grammar", function: Function) -> str:
+        """An expression in Lark. It may raise `Inexpressible`."""
+
+    @abstractmethod
+    def _read_call(self, reader: Reader, calls: Calls, is_bare: bool, is_first: bool) -> Reading[bool]:
+        """From its head to its tail. If it is no call, it stops before any marker that may begin one."""
+
+    def _read_name(self, reader: Reader) -> Reading[str]:
+        """Reads the head up to the end of the name. Empty if there is none."""
+        if not (yield from reader.skip_markup(self.head.partition(NAME)[0])):
+            return ""
+        yield from reader.space()
+        return (yield from reader.run(NAME_CHARACTERS, LONGEST_NAME))
+
+    def _skip_rest_of_head(self, reader: Reader) -> Reading[bool]:
+        for markup in self.head.partition(NAME)[2].split(NUMBER):
+            yield from reader.run(_DIGITS)
+            if not (yield from reader.skip_markup(markup)):
+                return False
+        return True

@@ -5,7 +5,8 @@ depends on where the text was cut. That matters, as the cuts move with the draft
 """
 
 import re
-from collections.abc import Callable, Generator, Sequence
+import sys
+from collections.abc import Callable, Generator, Iterable
 from functools import cache
 from typing import TypeVar
 
@@ -21,79 +22,140 @@ class Reader:
         self._text = ""
         self._at = 0
         self._ended = False
+        self._passed = 0  # Characters before `_text`.
+        self._recorded: list[str] | None = None
+
+    @property
+    def position(self) -> int:
+        return self._passed + self._at
 
     def add(self, text: str, last: bool) -> None:
-        self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
+        self._restart(self._text[self._at :] + text)
+        self._ended = last
+
+    def record(self) -> None:
+        self._recorded = []
+
+    def recorded(self) -> str:
+        """All that was read since `record`. It ends the recording."""
+        pieces, self._recorded = self._recorded or (), None
+        return "".join(pieces)
+
+    def unread(self, text: str) -> None:
+        if self._text.endswith(text, 0, self._at):
+            self._at -= len(text)
+        else:
+            self._restart(text + self._text[self._at :])
+            self._passed -= len(text)
+
+    def peek(self) -> Reading[str]:
+        """The next character. Empty at the end."""
+        while self._at == len(self._text) and not self._ended:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def character(self) -> Reading[str]:
+        character = yield from self.peek()
+        self._pass(len(character))
+        return character
 
     def sees(self, literal: str) -> Reading[bool]:
         """Whether it comes next."""
-        while not self._ended and self._could_become(literal, self._at):
+        while not self._ended and self._could_become(literal):
             yield
         return self._text.startswith(literal, self._at)
+
+    def sees_start(self, literal: str) -> Reading[bool]:
+        """Also true if the reply ends before all of it has come."""
+        return (yield from self.sees(literal)) or self._could_become(literal)
 
     def skip(self, literal: str) -> Reading[bool]:
         """Passes it if it comes next."""
         if found := (yield from self.sees(literal)):
-            self._at += len(literal)
+            self._pass(len(literal))
         return found
 
-    def skip_closer(self, literal: str) -> Reading[None]:
-        """Also passes its beginning, if the reply ends within it."""
-        if not (yield from self.skip(literal)) and self._could_become(literal, self._at):
-            self._at = len(self._text)
+    def skip_any(self, literals: Iterable[str]) -> Reading[str]:
+        """Passes the first of them that comes next, and returns it."""
+        for literal in literals:
+            if (yield from self.skip(literal)):
+                return literal
+        return ""
+
+    def skip_markup(self, markup: str, may_be_cut: bool = False) -> Reading[bool]:
+        """With any white space before each of its words. What it passes stays passed if the rest does not come."""
+        for word in markup.split():
+            yield from self.space()
+            if not (yield from self.skip(word)):
+                if not (may_be_cut and self._could_become(word)):
+                    return False
+                self._pass(len(self._text) - self._at)
+        return True
 
     def space(self) -> Reading[str]:
+        return self.run(_SPACE)
+
+    def run(self, characters: re.Pattern[str], most: int = sys.maxsize) -> Reading[str]:
+        """`characters` has the form `[...]*`."""
         pieces: list[str] = []
         while True:
-            match = _SPACE.match(self._text, self._at)
+            match = characters.match(self._text, self._at, min(len(self._text), self._at + most))
             assert match is not None
-            self._pass_to(match.end(), pieces.append)
-            if self._at < len(self._text) or self._ended:
+            most -= len(match[0])
+            self._pass(len(match[0]), pieces.append)
+            if self._at < len(self._text) or self._ended or not most:
                 return "".join(pieces)
             yield
-
-    def character(self) -> Reading[str]:
-        """Empty at the end."""
-        while self._at == len(self._text) and not self._ended:
-            yield
-        character = self._text[self._at : self._at + 1]
-        self._at += len(character)
-        return character
 
     def pour_until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str | None]:
         """Gives `sink` the text before the first marker, and returns that marker unread, or None at the end.
 
-        No marker may lie inside another, except at its end.
+        Of markers that begin at one place, the longest counts.
         """
-        while not (match := _any_of(markers).search(self._text, self._at)):
-            self._pass_to(len(self._text) if self._ended else self._undecided_from(markers), sink)
+        whole, begun, longest = _patterns(markers)
+        while True:
+            undecided = None if self._ended else begun.search(self._text, max(self._at, len(self._text) - longest))
+            decided = undecided.start() if undecided else len(self._text)
+            if (match := whole.search(self._text, self._at)) and match.start() < decided:
+                self._pass(match.start() - self._at, sink)
+                return match[0]
+            self._pass(decided - self._at, sink)
             if self._ended:
                 return None
             yield
-        self._pass_to(match.start(), sink)
-        return match[0]
 
     def text_until(self, *markers: str) -> Reading[tuple[str, str | None]]:
         pieces: list[str] = []
         marker = yield from self.pour_until(markers, pieces.append)
         return "".join(pieces), marker
 
-    def _pass_to(self, end: int, sink: Sink) -> None:
-        if end > self._at:
-            sink(self._text[self._at : end])
-            self._at = end
+    def _restart(self, text: str) -> None:
+        self._text, self._passed, self._at = text, self.position, 0
 
-    def _undecided_from(self, markers: Sequence[str]) -> int:
-        earliest = max(self._at, len(self._text) - max(map(len, markers), default=0))
-        for start in range(earliest, len(self._text)):
-            if any(self._could_become(marker, start) for marker in markers):
-                return start
-        return len(self._text)
+    def _pass(self, count: int, sink: Sink | None = None) -> None:
+        if count:
+            text = self._text[self._at : self._at + count]
+            self._at += count
+            if self._recorded is not None:
+                self._recorded.append(text)
+            if sink:
+                sink(text)
 
-    def _could_become(self, literal: str, start: int) -> bool:
-        return len(self._text) - start < len(literal) and literal.startswith(self._text[start:])
+    def _could_become(self, literal: str) -> bool:
+        return len(self._text) - self._at < len(literal) and literal.startswith(self._text[self._at :])
+
+
+def ignore(_text: str) -> None:
+    """A sink."""
 
 
 @cache
-def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, markers)) or "(?!)")
+def any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
+
+
+@cache
+def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
+    """For a marker, and for part of one at the end of the text; and the length of the longest."""
+    beginnings = {re.escape(marker[:end]) for marker in markers for end in range(1, len(marker))}
+    return any_of(markers), re.compile(rf"(?:{'|'.join(beginnings) or '(?!)'})\Z"), max(map(len, markers), default=0)

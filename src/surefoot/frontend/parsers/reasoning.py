@@ -1,27 +1,53 @@
-"""Reasoning that stands between two markers, before the content."""
+"""How a family marks its reasoning."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from surefoot.frontend.parsers.reader import Reader, Reading, Sink
+# Whether a reply is reasoning from its first token on, or only if it begins with an opener.
+Start = Literal["certain", "possible"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReasoningParser:
+    """`opener REASONING closer bridge`, and then the content or the calls."""
+
+    name: str
+    signature: str  # A pattern that the family's template writes.
     opener: str
     closer: str
-    ends_at_a_call: bool  # The model may go on to a tool call without closing.
+    is_expected: bool = False  # A reply begins with reasoning even if neither it nor the prompt has the opener.
+    bridge: str = ""
+    other_openers: tuple[str, ...] = ()  # They are read, and never forced.
+    other_closers: tuple[str, ...] = ()
+    content_opener: str = ""  # Around content, in a family that marks that too.
+    content_closer: str = ""
+    other_markup: tuple[str, ...] = ()  # It is left out of the content.
+    # The reply is a row of blocks, of which any may be reasoning. Each begins with the bridge, and perhaps a name.
+    has_blocks: bool = False
 
-    def follows(self, prompt: str, thinking: bool) -> bool:
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener, *self.other_openers)
+
+    @property
+    def closers(self) -> tuple[str, ...]:
+        return (self.closer, *self.other_closers)
+
+    @property
+    def content_markup(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.bridge, self.content_opener, self.content_closer, *self.other_markup)))
+
+    def start_after(self, prompt: str, thinking: bool) -> Start | None:
         """A template that writes a marker last knows better than a switch that it may not have."""
         end = prompt.rstrip()
-        return end.endswith(self.opener) or (thinking and not end.endswith(self.closer))
+        if end.endswith(self.opener):
+            return "certain"
+        if self.has_blocks:
+            return "possible"
+        if not thinking or end.endswith((self.closer, self.bridge or self.closer)):
+            return None
+        return "certain" if self.is_expected else "possible"
 
-    def is_left_open_by(self, message: str) -> bool:
-        return message.rfind(self.opener) > message.rfind(self.closer)
-
-    def read(self, reader: Reader, sink: Sink, ends: tuple[str, ...]) -> Reading[None]:
-        space = yield from reader.space()
-        if not (yield from reader.skip(self.opener)):  # Some templates write it themselves.
-            sink(space)
-        yield from reader.pour_until(ends, sink)
-        yield from reader.skip(self.closer)
+    def start_within(self, message: str) -> Start | None:
+        """For a reply that continues this message."""
+        return "certain" if message.rfind(self.opener) > message.rfind(self.closer) else None

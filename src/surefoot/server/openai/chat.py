@@ -8,7 +8,6 @@ from surefoot.errors import RequestError
 from surefoot.frontend.chat import ChatRequest
 from surefoot.frontend.client import EngineClient
 from surefoot.frontend.output_processor import Event, Finished, RequestState, Update
-from surefoot.frontend.parsers import REASONING_PARSERS, TOOL_PARSERS
 from surefoot.frontend.parsers.base import ReasoningDelta, TextDelta, ToolCallDelta
 from surefoot.outputs import CompletionOutput
 from surefoot.server.answer import Caller, with_default_that_fits
@@ -26,9 +25,7 @@ def chat_request(engine: EngineClient, options: ServerOptions, fields: ChatField
         tool_choice=fields.tool_choice,
         parallel_tool_calls=fields.parallel_tool_calls,
         constraint=fields.constraint(),
-        tool_parser=TOOL_PARSERS.get(options.tool_call_parser or "") if options.enable_auto_tool_choice else None,
-        reasoning_parser=REASONING_PARSERS.get(options.reasoning_parser or ""),
-    )
+    ).with_parsers(engine.tokenizer, options.tool_call_parser, options.reasoning_parser)
 
 
 def chat_state(engine: EngineClient, options: ServerOptions, caller: Caller, fields: ChatFields) -> RequestState:
@@ -54,7 +51,7 @@ class ChatAnswer(ChoicesAnswer):
         self._echoed = _echoed(fields)
         fields.messages = None  # Their audio may be many times the size of its features, and no limit counts it now.
         self.dropped_bytes = self._state.media_bytes * 4 // 3  # In base64.
-        self._reasons = options.reasoning_parser is not None
+        self._reasons = options.reasoning_parser is not None or self._state.layout.reasoning is not None
         self._reasoning_tokens = 0
 
     def opening_chunks(self) -> Iterator[Json]:
@@ -77,7 +74,7 @@ class ChatAnswer(ChoicesAnswer):
             content["message"] = {"role": "assistant", "content": nothing, **written}
         if events and isinstance(end := events[-1], Finished):
             self._reasoning_tokens += end.reasoning_tokens
-            is_named = not isinstance(self.fields.tool_choice, str)
+            is_named = isinstance(choice := self.fields.tool_choice, dict) and "allowed_tools" not in choice
             if end.has_calls and end.reason == "stop" and not is_named:
                 content["finish_reason"] = "tool_calls"
         return content

@@ -1,0 +1,150 @@
+"""Grammars, in llguidance's Lark, that hold a reply to its family's markup and its calls to their schemas."""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Literal
+
+from surefoot.errors import RequestError, one_line
+from surefoot.frontend.parsers.base import ANY_NAME, NUMBER, Function, Schema, ToolParser
+from surefoot.frontend.parsers.reader import any_of
+from surefoot.frontend.parsers.reasoning import ReasoningParser, Start
+from surefoot.frontend.parsers.values import Inexpressible
+from surefoot.sampling_params import GrammarSource
+from surefoot.structured_output.lark import literal
+
+if TYPE_CHECKING:
+    from surefoot.tokenizer.tokenizer import Tokenizer
+
+# What a grammar allows beside whole calls: text around them, JSON in their place, or nothing.
+Beside = Literal["text", "json", "nothing"]
+
+# The lexer takes the longest match and never backs up. So markup is cut into lexemes of which none continues another,
+# and those of JSON are cut as a schema's are.
+_LEXEME = re.compile(rf'"[^"\s=<>{ANY_NAME}{NUMBER}]+"|[:,] |\w+|.', re.DOTALL)
+_TOKEN_SHAPES = (r"<[^<>\s]+>", r"\[[A-Z_/]+\]", r"\uff5c\w+\uff5c")
+
+
+def special_tokens(markup: Iterable[str], tokenizer: "Tokenizer") -> dict[str, int]:
+    """Those within the markup, with their ids."""
+    found = {name for text in markup for shape in _TOKEN_SHAPES for name in re.findall(shape, text)}
+    ids = {name: tokenizer.token_id(name) for name in sorted(found)}
+    return {name: token for name, token in ids.items() if token is not None and token in tokenizer.special_ids}
+
+
+class Grammar:
+    """Collects rules. Each method returns an expression that may refer to them."""
+
+    def __init__(self, special: dict[str, int]) -> None:
+        """A grammar matches a special token only by its id."""
+        self._special = special
+        self._split = re.compile(f"({any_of(tuple(special)).pattern})").split
+        self._rules: dict[str, str] = {}
+        self._any_name = '""'
+
+    def written(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in self._rules.items())])
+
+    def rule(self, body: str) -> str:
+        return self._rules.setdefault(body, f"rule_{len(self._rules)}")
+
+    def markup(self, text: str) -> str:
+        placeholders = {NUMBER: "/[0-9]{1,6}/", ANY_NAME: self._any_name}
+        words: list[str] = []
+        for index, part in enumerate(self._split(text)):
+            lexemes = (placeholders.get(lexeme) or literal(lexeme) for lexeme in _LEXEME.findall(part))
+            words += [f"<[{self._special[part]}]>"] if index % 2 else lexemes
+        return " ".join(words) or '""'
+
+    def ending_in(self, terminal: str, markup: str) -> str:
+        """One lexeme has both, so that it ends where the markup does."""
+        text = self._split(markup)[0]
+        name = self._terminal(f"({terminal}) {literal(text)}" if text else terminal)
+        return f"{name} {self.markup(markup[len(text) :])}"
+
+    def without(self, markers: Iterable[str]) -> str:
+        """A terminal. A model may spell a special token's name in pieces, which is the same to a parser."""
+        anything = self._terminal("/(?s:.*)/")
+        return self._terminal(f"{anything} & ~({anything} ({' | '.join(map(literal, markers))}) {anything})")
+
+    def other_keys(self, listed: Collection[str]) -> str:
+        return "/[A-Za-z_][A-Za-z0-9_-]{0,127}/" + (f" & ~({' | '.join(map(literal, listed))})" if listed else "")
+
+    def json(self, schema: Schema, is_strict: bool = True, compact: bool = False) -> str:
+        """Spaced as templates write earlier calls. With free spacing, a weak model could fill its reply with blanks."""
+        space = "" if compact else " "
+        options = {"whitespace_flexible": False, "item_separator": f",{space}", "key_separator": f":{space}"}
+        marked = {**schema, "x-guidance": options, **({} if is_strict else {"x-relax": True})}
+        return self.rule(f"%json {json.dumps(marked, ensure_ascii=False, separators=(',', ':'))}")
+
+    def constraint(self, source: GrammarSource, field: str) -> str:
+        """What a request asked for, as a part of this grammar."""
+        from llguidance import grammar_from, regex_to_lark
+
+        match source.kind:
+            case "json":
+                return self.rule(f"%json {source.text}")
+            case "choice":
+                return self._terminal(" | ".join(map(literal, json.loads(source.text))))
+            case "regex":
+                return self._terminal(f"/{regex_to_lark(source.text)}/")
+        try:
+            return self.rule(f"%lark {{\n{grammar_from('grammar', source.text)}\n}}")
+        except ValueError as error:
+            raise RequestError(f"{field} cannot be used: {one_line(error)}. Correct it.", field) from None
+
+    def reasoning(self, parser: ReasoningParser, start: Start) -> str:
+        """Up to the content or the calls."""
+        rest = f"{self.ending_in(self.without(parser.closers), parser.closer)} {self.markup(parser.bridge)}"
+        return rest if start == "certain" else f"({self.markup(parser.opener)} {rest})?"
+
+    def content(self, parser: ReasoningParser | None, rule: str) -> str:
+        if parser is None:
+            return rule
+        return f"{self.markup(parser.content_opener)} {rule} ({self.markup(parser.content_closer)})?"
+
+    def calls(self, parser: ToolParser, functions: Sequence[Function], several: bool) -> str:
+        """Nothing but one or more calls."""
+        self._any_name = self.rule(" | ".join(self.markup(function.name) for function in functions))
+        run = self.rule(f"{self.markup(parser.opener)} {self._after_opener(parser, functions, several)}")
+        more = f"({self.markup(parser.joiner)} {run})*" * (several and parser.separator is None)
+        return f"{self.markup(parser.lead)} {run} {more} ({self.markup(parser.trail)})?"
+
+    def calls_within_text(
+        self, parser: ToolParser, functions: Sequence[Function], several: bool, other_markup: Iterable[str]
+    ) -> str:
+        """`other_markup` may stand in the text."""
+        rest = self._after_opener(parser, functions, several, is_optional=True)
+        if parser.opener:
+            text = self.without(parser.openers)
+        else:  # Calls come first or not at all, and the lexer must tell which from two characters.
+            starts = sorted({literal(each[:2]) for each in parser.beginnings(function.name for function in functions)})
+            text = self._terminal(rf"/(?s:.*)/ & ~(/\s*/ ({' | '.join(starts)}) /(?s:.*)/)")
+        # Text has no special tokens, so markup that has some is listed.
+        marked = [
+            self.ending_in(text, each) for each in other_markup if each != parser.opener and self._split(each)[1:]
+        ]
+        before = f"({' | '.join(marked)})*" if marked else ""
+        if not parser.opener:
+            return f"{rest} | {before} {text}"
+        run = f"({self.ending_in(text, parser.opener)} {rest} {before})"
+        return f"{before} {run}{'*' if several else '?'} {text}"
+
+    def _after_opener(
+        self, parser: ToolParser, functions: Sequence[Function], several: bool, is_optional: bool = False
+    ) -> str:
+        def arguments(function: Function) -> str:
+            try:
+                return parser.arguments_rule(self, function)
+            except Inexpressible:
+                if function.strict or not is_optional:
+                    raise
+                return parser.arguments_rule(self, function._replace(parameters={"additionalProperties": True}))
+
+        heads = (f"{self.markup(parser.head_of(each.name))} {arguments(each)}" for each in functions)
+        call = self.rule(f"({' | '.join(heads)}) {self.markup(parser.tail)}")
+        more = f"({self.markup(parser.separator)} {call})*" if several and parser.separator is not None else ""
+        return self.rule(f"{self.markup(parser.bracket)} {call} {more} {self.markup(parser.closer)}")
+
+    def _terminal(self, body: str) -> str:
+        return self._rules.setdefault(body, f"TERMINAL_{len(self._rules)}")
