@@ -13,6 +13,7 @@ CHECKS = [not_a_server_error, response_schema_conformance, status_code_conforman
 VALID = {
     "/v1/completions": {"prompt": "a", "max_tokens": 2},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
+    "/invocations": {"prompt": "a", "max_tokens": 2},
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [5]},
 }
@@ -24,7 +25,7 @@ def description(agent):
 
 
 def check(server, case, **request):
-    response = server.http.request(case.method, case.path, **request)
+    response = server.http.request(case.method, case.formatted_path, **request)
     if response.headers.get("content-type", "").startswith("text/event-stream"):
         assert response.text.endswith("data: [DONE]\n\n")
         assert 'data: {"error"' not in response.text
@@ -40,7 +41,7 @@ def test_the_description_is_valid_and_true_of_plain_requests(agent, description)
     assert {operation.path for operation in operations} > {*VALID, "/v1/models", "/health", "/metrics", "/graphs"}
     for operation in operations:
         status = 400 if operation.path == "/v1/audio/transcriptions" else 200  # This model has no encoder.
-        assert check(agent, operation.Case(), json=VALID.get(operation.path)) == status
+        assert check(agent, operation.Case(path_parameters={"name": "tiny"}), json=VALID.get(operation.path)) == status
 
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)

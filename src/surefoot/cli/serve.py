@@ -2,22 +2,26 @@
 
 import argparse
 import json
+import logging
 import signal
 from typing import Any
 
 from surefoot.cli.args import add_engine_arguments, engine_options, integer
-from surefoot.cli.parser import CommandParser, Review
+from surefoot.cli.parser import CommandParser, Review, as_flag
 from surefoot.cli.signals import exit_terminated
 from surefoot.config.review import Note
 from surefoot.config.vllm_flags import Effect
-from surefoot.server.options import SERVER_FLAGS, Flag, ServerOptions, claim_port
+from surefoot.server.listener import open_listener
+from surefoot.server.options import SERVER_FLAGS, Flag, ServerOptions
+
+_log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: CommandParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="Say what becomes of each flag, and load nothing.")
     add_server_arguments(parser, "server options")
     add_engine_arguments(parser)
-    parser.checks.append(_bad_server_flags)
+    parser.checks.append(_review_server_flags)
 
 
 def add_server_arguments(parser: argparse.ArgumentParser, title: str) -> None:
@@ -34,14 +38,15 @@ def _parsing(flag: Flag, default: Any) -> dict[str, Any]:
         return {"type": integer(*flag.bounds), "default": default}
     if flag.metavar and flag.metavar.endswith("..."):
         return {"action": "append", "metavar": flag.metavar}
-    return {"metavar": flag.metavar, "default": json.dumps(default) if flag.metavar == "LIST" else default}
+    return {"metavar": flag.metavar, "default": json.dumps(default) if flag.metavar == "LIST" else default or None}
 
 
-def _bad_server_flags(args: argparse.Namespace) -> list[Note]:
+def _review_server_flags(args: argparse.Namespace) -> list[Note]:
     problems: list[str] = []
-    ServerOptions.from_flags(vars(args), problems.append)
+    options = ServerOptions.from_flags(vars(args), problems.append)
     # Each begins with its flag.
-    return [Note(text.split()[0].removeprefix("--").replace("-", "_"), Effect.REFUSED, text) for text in problems]
+    refused = [Note(text.split()[0].removeprefix("--").replace("-", "_"), Effect.REFUSED, text) for text in problems]
+    return refused or list(options.without_effect())
 
 
 def _dry_run(review: Review) -> int:
@@ -60,6 +65,8 @@ def run(args: argparse.Namespace) -> int:
     """Serve a model over OpenAI's HTTP API."""
     if args.dry_run:
         return _dry_run(args.review)
+    server_options = ServerOptions.from_flags(vars(args), lambda _: None)  # The parser has refused what is bad.
+    server_options.set_log_levels()
     options = engine_options(args)
     signal.signal(signal.SIGTERM, exit_terminated)
     if options.node_rank:
@@ -67,8 +74,9 @@ def run(args: argparse.Namespace) -> int:
 
         serve_node(options)
         return 0
-    server_options = ServerOptions.from_flags(vars(args), lambda _: None)  # The parser has refused what is bad.
-    with claim_port(server_options.host, server_options.port) as listener:
+    for note in server_options.without_effect():
+        _log.warning("No effect: %s. %s", as_flag(note), note.text)
+    with open_listener(server_options) as listener:
         from surefoot.frontend.async_client import AsyncEngineClient
         from surefoot.server.lifecycle import run_server
 

@@ -18,6 +18,7 @@ from surefoot.frontend.output_processor import RequestState, Update
 from surefoot.outputs import logprobs_per_token
 from surefoot.sampling_params import SamplingParams
 from surefoot.server.lora import Served
+from surefoot.server.options import ServerOptions
 from surefoot.server.wire import Json
 
 _log = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ MAX_REPLY_LOGPROBS = 1 << 23
 MAX_PROMPT_LOGPROBS = 1 << 21
 MAX_PROMPT_TOKENS = 1 << 25  # With their logprobs. It is also the limit of all open requests together.
 
+MAX_REQUEST_ID_LENGTH = 256  # Every chunk repeats it.
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -36,14 +39,32 @@ class Caller:
     served: Served
     key: int | None  # The place of its API key among the server's, if that has several.
     left: threading.Event  # Set once its client has gone.
+    server: ServerOptions
+    request_id: str
+    priority: str | None  # The header X-Vllm-Priority, by which a gateway overrules the field.
 
     def options(self, priority: int, cache_salt: str | None) -> RequestOptions:
+        try:
+            priority = priority if self.priority is None else int(self.priority)
+        except ValueError:
+            _warn_once("An X-Vllm-Priority that is no integer has no effect.")
         if self.key is not None:
             cache_salt = hashlib.sha256(f"{self.key}:{cache_salt or ''}".encode()).hexdigest()
             if priority < 0:  # A key may let others go first. If it could overtake them, they might wait for ever.
-                _warn_of_priority()
+                _warn_once(
+                    "A priority below 0 counts as 0, as the server has several API keys. Give the urgent requests 0."
+                )
                 priority = 0
         return RequestOptions(priority, cache_salt, self.served.lora, self.left)
+
+
+def request_id_of(header: str | None, field: object) -> str:
+    """A request that gives none gets a random one. The engine has ids of its own, so two requests may give the same."""
+    given = header or (str(field) if isinstance(field, str | int) else "")
+    if len(given) > MAX_REQUEST_ID_LENGTH:
+        name = "X-Request-Id" if header else "request_id"
+        raise RequestError(f"{name} is longer than the limit of {MAX_REQUEST_ID_LENGTH} characters. Shorten it.", name)
+    return given or uuid.uuid4().hex
 
 
 class Answer(ABC):
@@ -57,7 +78,7 @@ class Answer(ABC):
 
     def __init__(self, engine: EngineClient, caller: Caller, states: Iterable[RequestState], streamed: bool) -> None:
         """`states` has one for each prompt. The limits are checked as they are made."""
-        self.id = self.id_prefix + uuid.uuid4().hex
+        self.id = self.id_prefix + caller.request_id
         self.caller = caller
         self.streamed = streamed
         self.num_choices = 0
@@ -128,5 +149,5 @@ def check_size(count: int, limit: int, what: str, param: str) -> None:
 
 
 @cache
-def _warn_of_priority() -> None:
-    _log.warning("A priority below 0 counts as 0, as the server has several API keys. Give the urgent requests 0.")
+def _warn_once(message: str) -> None:
+    _log.warning(message)

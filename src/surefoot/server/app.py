@@ -5,9 +5,9 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic_core import to_json
@@ -20,19 +20,21 @@ from surefoot.frontend.parsers import REASONING_PARSERS
 from surefoot.multimodal.audio.decoding import require_extra
 from surefoot.multimodal.audio.parts import no_audio_encoder
 from surefoot.server import schemas
-from surefoot.server.answer import MAX_PROMPT_TOKENS, Answer, Caller
+from surefoot.server.answer import MAX_PROMPT_TOKENS, Answer, Caller, request_id_of
 from surefoot.server.auth import RefuseWebPages, RequireKey, key_of
 from surefoot.server.http import (
     MAX_AUDIO_BODY_BYTES,
     MAX_BODY_BYTES,
     MAX_BYTES_OF_ALL_BODIES,
+    NotFoundError,
     add_error_handlers,
     error_response,
     parse_form,
     read_body,
 )
 from surefoot.server.limits import ConcurrencyLimit, Limits, Preparer
-from surefoot.server.lora import ServedModels, add_lora_routes
+from surefoot.server.logs import RequestLog
+from surefoot.server.lora import Served, ServedModels, add_lora_routes
 from surefoot.server.metrics import CountRequests, Metrics, RequestMetrics
 from surefoot.server.openai.chat import ChatAnswer
 from surefoot.server.openai.completions import CompletionAnswer
@@ -61,8 +63,6 @@ def create_app(engine: AsyncEngineClient, options: ServerOptions, on_loopback: b
     else:
         app.add_middleware(RefuseWebPages, options=options, on_loopback=on_loopback)
     app.add_middleware(CountRequests, metrics.http, app.routes)
-    if options.allowed_origins:  # Outermost, as a browser's preflight request has no key.
-        app.add_middleware(CORSMiddleware, options.allowed_origins, allow_methods=["*"], allow_headers=["*"])
     engine.start(metrics.requests)
     limits = _limits(options, metrics.requests)
     if options.allow_lora_updates:
@@ -70,13 +70,19 @@ def create_app(engine: AsyncEngineClient, options: ServerOptions, on_loopback: b
     _add_model_routes(app, engine, options, models, limits)
     _add_status_routes(app, engine, models, metrics)
     add_page(app)
-    description = to_json(describe(app))
-
-    @app.get("/openapi.json")
-    async def openapi() -> Response:
-        return Response(description, media_type="application/json")
-
+    if not options.disable_fastapi_docs:
+        servers = {"servers": [{"url": options.root_path}]} if options.root_path else {}
+        _add_constant(app, "/openapi.json", describe(app) | servers, include_in_schema=False)
     return app
+
+
+def _add_constant(app: FastAPI, path: str, value: Json, **about: Any) -> None:
+    content = to_json(value, inf_nan_mode="null")
+
+    async def constant() -> Response:
+        return Response(content, media_type="application/json")
+
+    app.add_api_route(path, constant, **about)
 
 
 def _check_reasoning_parser(engine: AsyncEngineClient, options: ServerOptions) -> None:
@@ -106,7 +112,7 @@ def _add_model_routes(
     app: FastAPI, engine: AsyncEngineClient, options: ServerOptions, models: ServedModels, limits: Limits
 ) -> None:
     chat_limit = MAX_AUDIO_BODY_BYTES if engine.info.audio else MAX_BODY_BYTES
-    preparer = Preparer()
+    preparer, log = Preparer(), RequestLog(options, engine.tokenizer)
 
     async def prepare(
         request: Request,
@@ -119,11 +125,14 @@ def _add_model_routes(
         def in_its_turn(kept_bytes: int, given: Json) -> Response:
             if left.is_set():  # Or clients that give up and retry would keep a lane busy for nobody.
                 raise ClientDisconnect
-            made = make(Caller(models.find(given.get("model")), key, left), given)
+            scope, priority = request.scope, request.headers.get("x-vllm-priority")
+            scope["request_id"] = request_id = request_id_of(scope.get("request_id"), given.get("request_id"))
+            made = make(Caller(models.find(given.get("model")), key, left, options, request_id, priority), given)
             if isinstance(made, Answer):
                 for state in made.prepared.states:
                     state.arrived_at = arrived_at  # Its client has also waited for the tokenizer.
-                return AnswerResponse(engine, limits, made, kept_bytes - made.dropped_bytes)
+                log.received(made)
+                return AnswerResponse(engine, limits, log, made, kept_bytes - made.dropped_bytes)
             return HeldResponse(limits.body_bytes, key, to_json(made))
 
         with limits.choices.holding(key, 1), limits.body_bytes.holding(key, 0) as reserve:
@@ -143,6 +152,26 @@ def _add_model_routes(
     async def chat_completions(request: Request) -> Response:
         """Replies to a conversation."""
         return await prepare(request, partial(ChatAnswer, engine, options), chat_limit)
+
+    @app.post(
+        "/invocations",
+        response_model=schemas.ChatCompletion | schemas.Completion,
+        **takes(ChatFields, CompletionFields),
+    )
+    async def invocations(request: Request) -> Response:
+        """For SageMaker: a chat if the body has messages, and a completion if not."""
+
+        def answer(caller: Caller, given: Json) -> Answer:
+            if given.get("messages") is None:
+                return CompletionAnswer(engine, caller, given)
+            return ChatAnswer(engine, options, caller, given)
+
+        return await prepare(request, answer, chat_limit)
+
+    @app.get("/load", response_model=schemas.Load)
+    async def load() -> Response:
+        """The requests to the model or its tokenizer that are open."""
+        return JSONResponse({"server_load": limits.choices.holders})
 
     @app.post("/v1/audio/transcriptions", response_model=schemas.Transcription, **takes_form(TranscriptionForm))
     async def transcriptions(request: Request) -> Response:
@@ -170,17 +199,25 @@ def _add_model_routes(
 def _add_status_routes(app: FastAPI, engine: AsyncEngineClient, served: ServedModels, metrics: Metrics) -> None:
     started_at = int(time.time())
 
+    def card(name: str, model: Served) -> Json:
+        about = {"id": name, "object": "model", "created": started_at, "owned_by": "surefoot", "root": model.path}
+        parent = served.find(None).name if model.lora else None
+        return about | {"parent": parent, "max_model_len": engine.info.max_model_len}
+
     @app.get("/v1/models", response_model=schemas.ModelList)
     async def models() -> Response:
         """The names that requests may use."""
-        context = engine.info.max_model_len
-        card = {"object": "model", "created": started_at, "owned_by": "surefoot", "max_model_len": context}
-        cards = [
-            {"id": name, **card, "root": model.path, "parent": served.find(None).name if model.lora else None}
-            for name, model in served
-        ]
-        return JSONResponse({"object": "list", "data": cards})
+        return JSONResponse({"object": "list", "data": [card(name, model) for name, model in served]})
 
+    @app.get("/v1/models/{name:path}", response_model=schemas.ModelCard)
+    async def model(name: str) -> Response:
+        """One of them. A slash in the name may be written as it is."""
+        if not name:
+            raise NotFoundError("The model's name is missing. Add it, or list them all with /v1/models.", "model")
+        return JSONResponse(card(name, served.find(name)))
+
+    @app.get("/ping", name="ping", response_class=Response)
+    @app.post("/ping", name="post_ping", response_class=Response)
     @app.get("/health", response_class=Response)
     async def health(request: Request) -> Response:
         """503 once the engine has stopped."""

@@ -15,8 +15,9 @@ from surefoot.server.options import ServerOptions
 OPEN_PATHS = ("/", "/health")
 FIRST_KEY = 0
 
-# The counters of the first two tell of every key's requests, and adapters are served to every key.
-_FIRST_KEY_PATHS = ("/metrics", "/graphs", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
+_METRICS_PATHS = ("/metrics", "/load")
+# The counters tell of every key's requests, and adapters are served to every key.
+_FIRST_KEY_PATHS = (*_METRICS_PATHS, "/graphs", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 # Reserved for private networks, so that no web site can have them.
 _PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".home.arpa")
 
@@ -32,7 +33,7 @@ class RequireKey:
 
     def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
         self._app = app
-        self._open_paths = (*OPEN_PATHS, "/metrics") if options.public_metrics else OPEN_PATHS
+        self._open_paths = (*OPEN_PATHS, *_METRICS_PATHS) if options.public_metrics else OPEN_PATHS
         # The time that it takes to compare digests tells nothing about a key.
         self._keys = {hashlib.sha256(key.encode()).digest(): place for place, key in enumerate(options.api_keys)}
 

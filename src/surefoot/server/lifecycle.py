@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import ipaddress
 import logging
 import resource
 import signal
@@ -26,7 +25,10 @@ from surefoot.server.connections import (
     ConnectionLimit,
     drop_stalled_clients,
 )
-from surefoot.server.options import ServerOptions, url_of
+from surefoot.server.listener import Listener
+from surefoot.server.middleware import Outermost
+from surefoot.server.options import ServerOptions
+from surefoot.server.tls import TlsConnection, refresh_certificates
 
 _log = logging.getLogger(__name__)
 
@@ -37,27 +39,28 @@ _SPARE_CONNECTIONS = 16384  # Beside one for each request that may be queued.
 INTERVAL_SECONDS = 10
 
 
-def run_server(engine: AsyncEngineClient, options: ServerOptions, listener: socket.socket) -> None:
+def run_server(engine: AsyncEngineClient, options: ServerOptions, listener: Listener) -> None:
     """Closes the engine at the end. If the engine has died, this raises its error."""
     with closing(engine):
         asyncio.run(_serve(engine, options, listener))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, engine: AsyncEngineClient, options: ServerOptions, on_loopback: bool) -> None:
+    def __init__(self, engine: AsyncEngineClient, options: ServerOptions, listener: Listener) -> None:
         files = _raise_file_limit()
         spare = min(_SPARE_FILES, files // 2)
         limit = ConnectionLimit(min(files - spare, options.max_num_queued_reqs + _SPARE_CONNECTIONS))
         asyncio.get_running_loop().set_exception_handler(limit.handle_loop_error)
+        connection = partial(TlsConnection, listener.certificates) if listener.certificates else Connection
         config = uvicorn.Config(
-            create_app(engine, options, on_loopback),
-            http=cast(type[Connection], partial(Connection, limit)),
+            Outermost(create_app(engine, options, listener.on_loopback), options),
+            http=cast(type[Connection], partial(connection, limit)),
             h11_max_incomplete_event_size=MAX_HEAD_BYTES - 1,
             backlog=spare // 4,  # A connection is counted three turns after it is accepted.
             ws="none",
             lifespan="off",
             log_config=None,
-            access_log=False,  # A URL may hold a user's text.
+            access_log=False,  # It would give a URL's query. See AccessLog.
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         config.load()  # Its imports would otherwise come after the log has said that the server is ready.
@@ -93,17 +96,18 @@ class _Server(uvicorn.Server):
         await asyncio.wait([emptied], timeout=_SECONDS_TO_FLUSH)
 
 
-async def _serve(engine: AsyncEngineClient, options: ServerOptions, listener: socket.socket) -> None:
-    server = _Server(engine, options, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
+async def _serve(engine: AsyncEngineClient, options: ServerOptions, listener: Listener) -> None:
+    server = _Server(engine, options, listener)
     _tune_process()
     _log.info("Clients need %s API key.", "an" if options.api_keys else "no")
-    _log.info("Serving %s at %s", options.model_names[0], url_of(listener))
-    chores = [
-        asyncio.create_task(log_status(engine)),
-        asyncio.create_task(drop_stalled_clients(server.connections)),
-    ]
+    _log.info("Serving %s at %s", options.model_names[0], listener.url)
+    chores = [asyncio.create_task(drop_stalled_clients(server.connections))]
+    if not options.disable_log_stats:
+        chores.append(asyncio.create_task(log_status(engine)))
+    if options.enable_ssl_refresh and listener.certificates:
+        chores.append(asyncio.create_task(refresh_certificates(listener.certificates)))
     watch = asyncio.create_task(_exit_on_death(server, engine))
-    await server.serve([listener])
+    await server.serve([listener.socket])
     for chore in chores:
         chore.cancel()
     if not watch.cancel() and engine.error:

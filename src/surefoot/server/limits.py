@@ -24,6 +24,7 @@ class ConcurrencyLimit:
     def __init__(self, limit: int, what: str, num_keys: int, on_refusal: Callable[[], None]) -> None:
         self.limit = limit
         self.description = f"{limit:,} {what}"
+        self.holders = 0
         self._even_part = limit // num_keys if num_keys > 1 else 0
         self._on_refusal = on_refusal
         self._taken = 0
@@ -45,10 +46,12 @@ class ConcurrencyLimit:
             self._taken += more
             self._taken_by_key[key] += more
 
+        self.holders += 1
         try:
             take(count)
             yield take
         finally:
+            self.holders -= 1
             self._taken -= held
             self._taken_by_key[key] -= held
 

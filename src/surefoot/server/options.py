@@ -1,17 +1,20 @@
-"""The server's own flags, and its port. No web package is imported, so they are checked before anything loads."""
+"""The server's own flags. No web package is imported, so they are checked before anything loads."""
 
-import errno
 import json
+import logging
 import os
 import re
-import socket
+import ssl
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, NamedTuple
 
-from surefoot.errors import ConfigError
+from surefoot.config.review import Note
+from surefoot.config.vllm_flags import Effect
 from surefoot.frontend.parsers import REASONING_PARSERS, TOOL_PARSERS
+
+_LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
 class Flag(NamedTuple):
@@ -44,6 +47,42 @@ def _origins(text: str) -> tuple[str, ...]:
                 'Write it as "https://chat.example:8443", in lower case and with no path, or give "*" for all.'
             )
     return origins
+
+
+def _http_names(text: str) -> tuple[str, ...]:
+    for name in (names := _names(text)):
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+            raise ValueError(f'has {name[:200]!r}, which HTTP does not allow. Give one name in each string, or "*".')
+    return names
+
+
+def _root_path(text: str) -> str:
+    if not re.fullmatch(r"[\w/.~:@+=,-]*", text) or "//" in text:
+        raise ValueError(f"takes the path under which a proxy shows the server, such as /llm, not {text[:200]!r}.")
+    return f"/{text.strip('/')}".rstrip("/")
+
+
+def _file_mode(text: str) -> str:
+    if not re.fullmatch(r"0?[0-7]{3}", text):
+        raise ValueError(f"takes three octal digits, such as 660, not {text[:200]!r}.")
+    return text
+
+
+def _ciphers(text: str) -> str:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).set_ciphers(text)
+    except (ssl.SSLError, ValueError):
+        raise ValueError(f"{text[:200]!r} selects no cipher of TLS 1.2. See `openssl ciphers`.") from None
+    return text
+
+
+def _log_level(text: str) -> str:
+    name = text.lower()
+    return _one_of(_LOG_LEVELS, {"trace": "debug", "notset": "debug", "warn": "warning"}.get(name, name))
+
+
+def _paths(text: str) -> tuple[str, ...]:
+    return tuple(f"/{path.removeprefix('/')}" for path in text.replace(",", " ").split())
 
 
 def _keys(keys: Sequence[str]) -> tuple[str, ...]:
@@ -79,6 +118,9 @@ def _lora_module(text: str) -> tuple[str, str]:
 class ServerOptions:
     host: str = _flag("127.0.0.1", "The address to listen on. 0.0.0.0 is every IPv4 one.")
     port: int = _flag(8000, "0 picks a free one, which the log gives.", bounds=(0, 65535))
+    uds: str | None = _flag(None, "Listen on this Unix socket, and on no port.", "PATH")
+    uds_mode: str = _flag("600", "Who may use that socket, as for chmod.", "MODE", _file_mode)
+    root_path: str = _flag("", "The path under which a proxy shows the server.", "PATH", _root_path)
     # A request may use any; replies and metrics give the first.
     model_names: Sequence[str] = _flag(
         (), "Its names in the API. Default: MODEL.", "NAME ...", name="served_model_name"
@@ -92,13 +134,49 @@ class ServerOptions:
         name="api_key",
         shown=False,
     )
-    public_metrics: bool = _flag(False, "Serve /metrics without an API key.")
+    public_metrics: bool = _flag(False, "Serve /metrics and /load without an API key.")
     allowed_hosts: Sequence[str] = _flag(
         (), "In JSON: public names under which a server with no key is reached.", "LIST", _names
     )
     allowed_origins: Sequence[str] = _flag(
         (), "In JSON: the origins of the web pages that may use the server.", "LIST", _origins
     )
+    allowed_methods: Sequence[str] = _flag(
+        ("*",),
+        "In JSON: the methods that those pages may use.",
+        "LIST",
+        lambda text: tuple(map(str.upper, _http_names(text))),
+    )
+    allowed_headers: Sequence[str] = _flag(("*",), "In JSON: the headers that they may send.", "LIST", _http_names)
+    allow_credentials: bool = _flag(False, "They may send cookies and client certificates.")
+
+    ssl_certfile: str | None = _flag(None, "Serve HTTPS with this chain of certificates, in PEM.", "FILE")
+    ssl_keyfile: str | None = _flag(None, "Its private key, unless that file has it.", "FILE")
+    ssl_ca_certs: str | None = _flag(None, "The authorities of clients' certificates.", "FILE")
+    ssl_cert_reqs: int = _flag(
+        0, "A client's certificate is 0: not asked for, 1: optional, 2: required.", bounds=(0, 2)
+    )
+    ssl_ciphers: str | None = _flag(None, "The ciphers of TLS 1.2, as OpenSSL lists them.", read=_ciphers)
+    enable_ssl_refresh: bool = _flag(False, "Read these files again when they change.")
+
+    log_level: str | None = _flag(
+        None, f"{', '.join(_LOG_LEVELS)}. Default: $VLLM_LOGGING_LEVEL, or info.", "LEVEL", _log_level
+    )
+    uvicorn_log_level: str = _flag("info", "Of the HTTP layer. Above info there is no access log.", "LEVEL", _log_level)
+    disable_uvicorn_access_log: bool = _flag(False, "Log no line for each HTTP request.")
+    disable_access_log_for_endpoints: Sequence[str] = _flag(
+        (), "Log none for these: /health,/metrics.", "PATHS", _paths
+    )
+    disable_log_stats: bool = _flag(False, "Log no status line while there is work.")
+    enable_log_requests: bool = _flag(False, "Log each request's parameters and, at the level debug, its prompt.")
+    enable_log_outputs: bool = _flag(False, "Log the text of each reply.")
+    max_log_len: int | None = _flag(None, "The most characters or token ids logged of either.", bounds=(0, None))
+
+    enable_request_id_headers: bool = _flag(False, "Send the request's id back in the header X-Request-Id.")
+    sse_keep_alive_interval: int = _flag(
+        0, "Send a comment when a stream has been silent for this many seconds. 0 is never.", bounds=(0, 86400)
+    )
+    disable_fastapi_docs: bool = _flag(False, "Do not serve /openapi.json.")
 
     max_num_queued_reqs: int = _flag(
         4096, "The most choices that wait or run at once. A request past it gets a 429.", bounds=(1, None)
@@ -128,17 +206,36 @@ class ServerOptions:
         given = dict(parsed)
         given["served_model_name"] = given["served_model_name"] or [given["model"]]
         given["api_key"] = given["api_key"] or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
+        given["log_level"] = given["log_level"] or os.environ.get("VLLM_LOGGING_LEVEL") or None
         values: dict[str, Any] = {}
         for name, _, flag in SERVER_FLAGS:
             try:
                 if given[flag.name] is not None:
                     values[name] = flag.read(given[flag.name])
             except ValueError as error:
-                refuse(f"--{flag.name.replace('_', '-')} {error}")
+                refuse(f"{_spelled(flag.name)} {error}")
         for problem in _unmet_needs(given):
             refuse(problem)
         updates = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true")
         return cls(**values, allow_lora_updates=updates and given["enable_lora"])
+
+    @property
+    def logs_access(self) -> bool:
+        return not self.disable_uvicorn_access_log and self.uvicorn_log_level in ("debug", "info")
+
+    def without_effect(self) -> Iterator[Note]:
+        """The flags that do nothing without another."""
+        for name, default, flag in SERVER_FLAGS:
+            needed = _NEEDED.get(name, ())
+            if needed and getattr(self, name) != default and not any(getattr(self, other) for other in needed):
+                yield Note(flag.name, Effect.NONE, f"It needs {' or '.join(map(_spelled, needed))}.", "")
+
+    def set_log_levels(self) -> None:
+        """uvicorn's own lines at the level INFO would repeat ours."""
+        ours, uvicorns = logging.getLogger("surefoot"), logging.getLogger("uvicorn")
+        ours.setLevel((self.log_level or "info").upper())
+        uvicorns.setLevel("WARNING" if self.uvicorn_log_level == "info" else self.uvicorn_log_level.upper())
+        uvicorns.handlers, uvicorns.propagate = list(ours.handlers), False
 
 
 # The name of each field that has a flag, its default, and the flag.
@@ -147,6 +244,20 @@ SERVER_FLAGS: list[tuple[str, Any, Flag]] = [
     for option in fields(ServerOptions)
     if (flag := option.metadata.get("flag"))
 ]
+_NEEDED = {
+    "uds_mode": ["uds"],
+    "allowed_methods": ["allowed_origins"],
+    "allowed_headers": ["allowed_origins"],
+    "allow_credentials": ["allowed_origins"],
+    "ssl_ciphers": ["ssl_certfile"],
+    "enable_ssl_refresh": ["ssl_certfile"],
+    "ssl_ca_certs": ["ssl_cert_reqs"],
+    "max_log_len": ["enable_log_requests", "enable_log_outputs"],
+}
+
+
+def _spelled(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _unmet_needs(given: Mapping[str, Any]) -> Iterator[str]:
@@ -154,22 +265,8 @@ def _unmet_needs(given: Mapping[str, Any]) -> Iterator[str]:
         yield f"--enable-auto-tool-choice needs --tool-call-parser, one of {', '.join(TOOL_PARSERS)}."
     if given["lora_modules"] and not given["enable_lora"]:
         yield "--lora-modules needs --enable-lora. Add it."
-
-
-def claim_port(host: str, port: int) -> socket.socket:
-    """It listens at once, as a port that is only bound can still be taken. Early clients wait in the backlog."""
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
-    except (OSError, UnicodeError) as error:
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise ConfigError(f"Port {port} of {host} is in use. Stop what holds it, or give another --port.") from None
-        raise ConfigError(f"Cannot listen on port {port} of {host!r}: {error}. Check --host and --port.") from None
-    # Connections inherit this. Without it, a small write waits up to 40 ms for the one before to be acknowledged.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def url_of(listener: socket.socket) -> str:
-    host, port, *_ = listener.getsockname()
-    return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+    for name in ("ssl_keyfile", "ssl_cert_reqs"):
+        if given[name] and not given["ssl_certfile"]:
+            yield f"{_spelled(name)} needs --ssl-certfile, or the server would speak plain HTTP. Add it."
+    if given["ssl_cert_reqs"] and not given["ssl_ca_certs"]:
+        yield "--ssl-cert-reqs needs --ssl-ca-certs, to check clients' certificates against. Add it."

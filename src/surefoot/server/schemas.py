@@ -131,6 +131,10 @@ class ModelList(BaseModel):
     data: list[ModelCard]
 
 
+class Load(BaseModel):
+    server_load: int
+
+
 class Tokens(BaseModel):
     count: int
     max_model_len: int

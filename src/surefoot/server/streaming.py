@@ -5,9 +5,10 @@ Nothing is encoded before the client has taken what came earlier, so what it has
 
 import asyncio
 import threading
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 
 from fastapi import HTTPException, Response
@@ -16,11 +17,14 @@ from starlette.types import Message, Receive, Scope, Send
 
 from surefoot.errors import EngineError, RequestError
 from surefoot.frontend.async_client import AsyncEngineClient, EvictedError, OutputQueue
+from surefoot.frontend.output_processor import Update
 from surefoot.server.answer import Answer
 from surefoot.server.limits import ConcurrencyLimit, Limits, server_full
+from surefoot.server.logs import RequestLog
 from surefoot.server.wire import Json, json_pieces
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_KEEP_ALIVE = b": keep-alive\n\n"
 _WRITE_BYTES = 64 << 10
 _SECONDS_TO_TAKE_AN_ERROR = 1
 _encoders = ThreadPoolExecutor(2, "surefoot-reply")  # More would only take the GIL from the engine's thread.
@@ -45,16 +49,19 @@ def watching(receive: Receive, left: threading.Event) -> Iterator[asyncio.Task[N
 class AnswerResponse(Response):
     """The requests run only inside `__call__`, so none outlives its connection. The limits count them until then."""
 
-    def __init__(self, engine: AsyncEngineClient, limits: Limits, answer: Answer, body_bytes: int) -> None:
+    def __init__(
+        self, engine: AsyncEngineClient, limits: Limits, log: RequestLog, answer: Answer, body_bytes: int
+    ) -> None:
         super().__init__()
         self._engine = engine
         self._limits = limits
+        self._log = log
         self._answer = answer
         self._body_bytes = body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer, limits, key = self._answer, self._limits, self._answer.caller.key
-        prepared, streamed = answer.prepared, answer.streamed
+        prepared, streamed, interval = answer.prepared, answer.streamed, answer.caller.server.sse_keep_alive_interval
         if answer.num_choices > limits.choices.limit:  # A 429 would have the client retry what can never be taken.
             raise RequestError(
                 f"The request has {answer.num_choices:,} choices, and the server takes {limits.choices.description}. "
@@ -69,8 +76,10 @@ class AnswerResponse(Response):
             limits.grammar_bytes.sharing(key, prepared.grammar, prepared.grammar_bytes),
             self._engine.add(prepared, streamed, key) as queue,
             watching(receive, answer.caller.left) as gone,
+            self._log.replies(answer) as note,
+            _keeping_alive(send, interval) if streamed and interval else nullcontext(send) as send,
         ):
-            sending = asyncio.create_task(self._stream(queue, send) if streamed else self._send_whole(queue, send))
+            sending = asyncio.create_task((self._stream if streamed else self._send_whole)(queue, send, note))
             overdue = asyncio.create_task(_overdue(queue))
             try:
                 done, _ = await asyncio.wait((sending, gone, overdue), return_when=asyncio.FIRST_COMPLETED)
@@ -80,9 +89,10 @@ class AnswerResponse(Response):
             for task in done:
                 task.result()
 
-    async def _send_whole(self, queue: OutputQueue, send: Send) -> None:
+    async def _send_whole(self, queue: OutputQueue, send: Send, note: Callable[[list[Update]], None]) -> None:
         with _refusing_if_evicted():
             updates = await queue.whole()
+        note(updates)
         writes = _joined(self._answer.body(updates))
         first = await _next(writes)
         headers = Response(first, media_type=self._answer.media_type).raw_headers
@@ -94,13 +104,14 @@ class AnswerResponse(Response):
             await _send_each(writes, send)
         await send(_part(b"" if is_long else first, more=False))
 
-    async def _stream(self, queue: OutputQueue, send: Send) -> None:
+    async def _stream(self, queue: OutputQueue, send: Send, note: Callable[[list[Update]], None]) -> None:
         answer = self._answer
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         opening = iter(answer.opening_chunks())  # Held until the first token, as clients time that by the first chunk.
         try:
             with _refusing_if_evicted():
                 async for batch in queue.batches():
+                    note(batch)
                     chunks = chain(opening, chain.from_iterable(map(answer.chunks, batch)))
                     if any(answer.is_long_to_write(update) for update in batch):
                         await _send_each(_joined(_event_pieces(answer, chunks)), send)
@@ -133,6 +144,35 @@ def _refusing_if_evicted() -> Iterator[None]:
         yield
     except EvictedError as error:
         raise server_full(str(error)) from None
+
+
+@contextmanager
+def _keeping_alive(send: Send, seconds: float) -> Iterator[Send]:
+    """Adds a comment to a silent stream, so that a proxy does not give it up. A long event takes several writes."""
+    turn, last_write, between_events = asyncio.Lock(), time.monotonic(), False
+
+    async def write(message: Message) -> None:
+        nonlocal last_write, between_events
+        async with turn:
+            await send(message)
+            last_write = time.monotonic()
+            between_events = "body" not in message or (message["more_body"] and message["body"].endswith(b"\n\n"))
+
+    async def comment() -> None:
+        nonlocal last_write
+        while True:
+            await asyncio.sleep(last_write + seconds - time.monotonic())
+            async with turn:
+                if time.monotonic() >= last_write + seconds:
+                    if between_events:
+                        await send(_part(_KEEP_ALIVE))
+                    last_write = time.monotonic()
+
+    commenting = asyncio.create_task(comment())
+    try:
+        yield write
+    finally:
+        commenting.cancel()
 
 
 async def _overdue(queue: OutputQueue) -> None:

@@ -1,0 +1,117 @@
+"""The log's lines about single requests. Users' text is escaped, and an API key in it is masked."""
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from http.client import responses
+from itertools import chain
+from urllib.parse import quote
+
+from starlette.types import Scope
+
+from surefoot.frontend.output_processor import Update
+from surefoot.outputs import append_delta
+from surefoot.sampling_params import SamplingParams
+from surefoot.server.answer import Answer
+from surefoot.server.options import ServerOptions
+from surefoot.tokenizer.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+
+MAX_LOGGED_CHARACTERS = 256  # Of a path, an address or a parameter.
+
+_POLLED = ("/health", "/metrics", "/graphs", "/v1/models")
+_DEFAULTS = SamplingParams()
+
+
+class _Masking:
+    def __init__(self, options: ServerOptions) -> None:
+        self._options = options
+        longest_first = sorted(options.api_keys, key=len, reverse=True)
+        self._keys = re.compile("|".join(map(re.escape, longest_first))) if longest_first else None
+
+    def _masked(self, text: str, most: int | None = MAX_LOGGED_CHARACTERS) -> str:
+        """Cut only afterwards, or the start of a key would stay."""
+        text = self._keys.sub("***", text) if self._keys else text
+        return text if most is None or len(text) <= most else f"{text[:most]}..."
+
+
+class AccessLog(_Masking):
+    """A line begins as uvicorn's does, but has no query, which may hold a key or a user's text."""
+
+    def write(self, scope: Scope, status: int, seconds: float) -> None:
+        path = scope["path"]
+        # The status page asks several times a second, and browsers name the page that asks.
+        is_poll = (
+            path in _POLLED and scope["method"] == "GET" and any(name == b"referer" for name, _ in scope["headers"])
+        )
+        level = logging.DEBUG if is_poll and status == 200 else logging.INFO
+        if path in self._options.disable_access_log_for_endpoints or not _log.isEnabledFor(level):
+            return
+        client = ":".join(map(str, scope["client"] or ["local"]))  # A local proxy's X-Forwarded-For may be any text.
+        _log.log(
+            level,
+            '%s - "%s %s HTTP/%s" %d %s, %.0f ms%s',
+            *(quote(self._masked(text), "/:*") for text in (client, scope["method"], path)),
+            scope["http_version"],
+            status,
+            responses.get(status, "Client Closed Request"),
+            seconds * 1000,
+            f", id {self._masked(scope['request_id'])!r}" if "request_id" in scope else "",
+        )
+
+
+class RequestLog(_Masking):
+    """As in vLLM, prompts and token ids are logged only at the level DEBUG."""
+
+    def __init__(self, options: ServerOptions, tokenizer: Tokenizer) -> None:
+        super().__init__(options)
+        self._tokenizer = tokenizer
+
+    def received(self, answer: Answer) -> None:
+        """Not on the event loop, as a prompt may be long."""
+        if not self._options.enable_log_requests:
+            return
+        name, most = self._masked(answer.id, None), self._options.max_log_len
+        params = self._params(answer.prepared.states[0].request.params)  # The prompts of a request share them.
+        for state in answer.prepared.states:
+            request, ids = state.request, state.request.prompt_token_ids
+            _log.info(
+                "Received request %r: model=%r, prompt_tokens=%d, max_tokens=%d, drawn_seed=%s, priority=%d%s",
+                *(name, answer.caller.served.name, len(ids)),
+                *(request.max_tokens, state.drawn_seed, request.priority, params),
+            )
+            if _log.isEnabledFor(logging.DEBUG):
+                text = self._masked(self._tokenizer.decode(ids, skip_special_tokens=False), most)
+                _log.debug("Request %r: prompt %r, token ids %s", name, text, ids[:most])
+
+    @contextmanager
+    def replies(self, answer: Answer) -> Iterator[Callable[[Iterable[Update]], None]]:
+        """Gives a function for the updates as they are sent. Each choice is logged once, at the end of the block."""
+        if not self._options.enable_log_outputs:
+            yield lambda _: None
+            return
+        replies = {state: state.empty_replies() for state in answer.prepared.states}
+
+        def note(updates: Iterable[Update]) -> None:
+            for update in updates:
+                append_delta(replies[update.state][update.delta.index], replace(update.delta, logprobs=None))
+
+        try:
+            yield note
+        finally:
+            name, most = self._masked(answer.id, None), self._options.max_log_len
+            for index, reply in enumerate(chain.from_iterable(replies.values())):
+                text, reason = self._masked(reply.text, most), reply.finish_reason
+                _log.info("Generated response %r, choice %d: output %r, finish_reason %s", name, index, text, reason)
+                _log.debug("Response %r, choice %d: token ids %s", name, index, reply.token_ids[:most])
+
+    def _params(self, params: SamplingParams) -> str:
+        given = ((field.name, getattr(params, field.name)) for field in fields(params))
+        return "".join(
+            f", {name}={self._masked(repr(value))}"
+            for name, value in given
+            if name != "max_tokens" and value != getattr(_DEFAULTS, name)
+        )

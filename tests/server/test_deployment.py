@@ -1,0 +1,269 @@
+"""The flags of a server behind a proxy, its log, and the small routes."""
+
+import asyncio
+import json
+import re
+from http.client import HTTPResponse
+from urllib.parse import quote
+
+import pytest
+
+from support.serving import ENDLESS, connect, connect_and_send, events, serving, wait_until
+from surefoot.cli.app import build_parser
+from surefoot.server.answer import MAX_REQUEST_ID_LENGTH
+from surefoot.server.logs import MAX_LOGGED_CHARACTERS
+from surefoot.server.options import ServerOptions
+from surefoot.server.streaming import _keeping_alive
+
+KEY, PAGE = "first-secret", "https://chat.example"
+SECOND = {"Authorization": "Bearer second-secret"}
+NO_KEY = {"Authorization": ""}
+CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 3, "ignore_eos": True, "seed": 1}
+TEXT = {"prompt": "a", "max_tokens": 3, "ignore_eos": True, "seed": 1}
+FLAGS = f"""--api-key {KEY} second-secret --served-model-name org/tiny --max-num-seqs 1 --root-path llm/
+--allowed-origins ["{PAGE}"] --allowed-methods ["post"] --allowed-headers ["Authorization"] --allow-credentials
+--enable-request-id-headers --enable-log-requests --enable-log-outputs --max-log-len 40 --log-level DEBUG
+--disable-access-log-for-endpoints /version,/ping --sse-keep-alive-interval 1
+"""
+
+
+@pytest.fixture(scope="module")
+def proxied(long_model):
+    with serving(long_model, *FLAGS.split()) as server:
+        server.http.headers["Authorization"] = f"Bearer {KEY}"
+        yield server
+
+
+def logged(server, pattern):
+    return wait_until(lambda: re.search(pattern, server.log))
+
+
+def checked(line):
+    problems = []
+    args = build_parser().parse_args(["serve", "model", "--dry-run", *line.split()])
+    return ServerOptions.from_flags(vars(args), problems.append), problems
+
+
+def test_all_bad_flags_are_reported_and_no_file_is_opened():
+    line = """--root-path https://a/b --uds-mode 9 --allowed-methods ["GET,POST"] --allowed-headers a --ssl-ciphers none
+    --log-level loud --ssl-keyfile missing --ssl-cert-reqs 2"""
+    assert {problem.split()[0] for problem in checked(line)[1]} == set(line.split()[::2])
+    assert checked("--ssl-certfile missing --ssl-keyfile missing --uds /missing/s --uvicorn-log-level trace")[1] == []
+
+
+def test_a_flag_that_does_nothing_alone_is_named():
+    options, _ = checked("--allow-credentials --ssl-certfile a --ssl-ca-certs b --enable-ssl-refresh")
+    assert [(note.name, note.text) for note in options.without_effect()] == [
+        ("allow_credentials", "It needs --allowed-origins."),
+        ("ssl_ca_certs", "It needs --ssl-cert-reqs."),
+    ]
+    assert list(checked("")[0].without_effect()) == []
+
+
+@pytest.mark.parametrize("root", ["", "/llm"])
+def test_a_proxy_may_remove_the_root_path_or_keep_it(proxied, root):
+    def statuses(headers):
+        paths = ["", "/", "/health", "/health", "/v1/models", "/load", "/metrics", "/version"]
+        return [proxied.http.get(root + path, headers=headers).status_code for path in paths]
+
+    assert statuses({}) == [200] * 8
+    assert statuses(NO_KEY) == [200] * 4 + [401] * 4
+    assert statuses(SECOND) == [200] * 5 + [403, 403, 200]
+    assert proxied.http.post(f"{root}/invocations", json=TEXT, headers=NO_KEY).status_code == 401
+    assert proxied.http.get(f"{root}/openapi.json").json()["servers"] == [{"url": "/llm"}]
+
+
+@pytest.mark.parametrize("path", ["/llm/llm/metrics", "/llmmetrics", "/llm//metrics", "/metrics%0A", "/llm/graphs%0A"])
+def test_no_other_spelling_reaches_the_first_keys_routes(proxied, path):
+    assert proxied.http.get(path, headers=SECOND).status_code in (403, 404)
+
+
+def test_cors(proxied):
+    def preflight(method, header):
+        asked = {"Origin": PAGE, "Access-Control-Request-Method": method, "Access-Control-Request-Headers": header}
+        return proxied.http.options("/llm/v1/completions", headers=asked | NO_KEY).status_code
+
+    assert [preflight("POST", "authorization"), preflight("GET", "authorization"), preflight("POST", "x")] == [
+        200,
+        400,
+        400,
+    ]
+    refused = proxied.http.post("/v1/completions", headers={"Origin": PAGE} | NO_KEY)
+    assert refused.status_code == 401
+    assert refused.headers["Access-Control-Allow-Origin"] == PAGE
+    assert refused.headers["Access-Control-Allow-Credentials"] == "true"
+    assert "X-Request-Id" in refused.headers["Access-Control-Expose-Headers"]
+
+
+@pytest.mark.parametrize(
+    ("header", "field", "in_body", "in_header"),
+    [
+        ("from gateway", "mine", "from gateway", "from gateway"),
+        (None, "mine", "mine", "mine"),
+        ("é".encode(), None, "é", "%C3%A9"),
+        (None, " a\r\nSet-Cookie: b\u2028 ", " a\r\nSet-Cookie: b\u2028 ", "a%0D%0ASet-Cookie: b%E2%80%A8"),
+        ("i" * MAX_REQUEST_ID_LENGTH, None, *["i" * MAX_REQUEST_ID_LENGTH] * 2),
+    ],
+)
+def test_a_request_id_comes_back(proxied, header, field, in_body, in_header):
+    headers = {"X-Request-Id": header} if header else {}
+    whole = proxied.http.post("/v1/completions", json=TEXT | {"request_id": field}, headers=headers)
+    streamed = proxied.http.post(
+        "/v1/chat/completions", json=CHAT | {"request_id": field, "stream": True}, headers=headers
+    )
+    assert whole.json()["id"] == f"cmpl-{in_body}"
+    assert {chunk["id"] for chunk in events(streamed.iter_lines())} == {f"chatcmpl-{in_body}"}
+    assert whole.headers["X-Request-Id"] == streamed.headers["X-Request-Id"] == in_header
+    logged(proxied, re.escape(f"ms, id {in_body!r}\n"))
+
+
+def test_request_ids_that_are_drawn_repeated_or_too_long(proxied, server):
+    reply = proxied.post(**TEXT)
+    assert reply.json()["id"] == f"cmpl-{reply.headers['X-Request-Id']}"
+    assert len(proxied.http.get("/unknown", headers=NO_KEY).headers["X-Request-Id"]) == 32
+    with connect_and_send(server, ENDLESS | {"request_id": "same"}):
+        reply = server.post(**TEXT, request_id="same")
+        assert reply.json()["id"] == "cmpl-same"
+        assert "X-Request-Id" not in reply.headers
+    long = "i" * (MAX_REQUEST_ID_LENGTH + 1)
+    for reply in (
+        proxied.post(**TEXT, request_id=long),
+        proxied.http.post("/invocations", json=TEXT, headers={"X-Request-Id": long}),
+    ):
+        assert reply.status_code == 400
+        assert "limit of 256 characters" in reply.text
+
+
+@pytest.mark.parametrize(("header", "used"), [("7", 7), ("-1", 0), ("high", 3)])
+def test_the_priority_header_overrules_the_field(proxied, header, used):
+    proxied.http.post(
+        "/v1/completions", json=TEXT | {"priority": 3, "request_id": header}, headers={"X-Vllm-Priority": header}
+    )
+    assert logged(proxied, rf"Received request 'cmpl-{header}'.* priority=(-?\d+)")[1] == str(used)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_requests_and_outputs_are_logged_as_text_and_cut(proxied, stream):
+    body = TEXT | {"prompt": f"a\n\x1b{KEY}" + "b" * 100, "max_tokens": 60, "n": 2, "top_k": 5}
+    texts = [choice["text"] for choice in proxied.ask(**body)["choices"]]
+    proxied.post(**body, stream=stream, request_id=f"s{stream}")
+    name = repr(f"cmpl-s{stream}")
+    logged(proxied, rf"INFO Received request {name}: model='org/tiny', .*max_tokens=60, .*n=2, top_k=5")
+    prompt = logged(proxied, rf"DEBUG Request {name}: prompt (.*), token ids (.*)")
+    assert re.search(r"a\\n\\x1b\*\*\*b{1,40}\.\.\.'$", prompt[1])
+    assert len(json.loads(prompt[2])) == 40
+    for index, text in enumerate(texts):
+        cut = text[:40] + "..." * (len(text) > 40)
+        logged(
+            proxied, re.escape(f"INFO Generated response {name}, choice {index}: output {cut!r}, finish_reason length")
+        )
+
+
+def test_the_logged_seed_gives_the_reply_again(proxied):
+    body = TEXT | {"max_tokens": 30, "temperature": 1}
+    first = proxied.ask(**body | {"seed": None, "request_id": "drawn"})
+    seed = int(logged(proxied, r"'cmpl-drawn'.* drawn_seed=(\d+)")[1])
+    assert proxied.ask(**body | {"seed": seed})["choices"] == first["choices"]
+
+
+def test_the_access_log(proxied):
+    proxied.http.get("/llm/version")
+    proxied.http.get("/graphs", headers={"Referer": proxied.url})
+    proxied.http.get("/graphs", headers={"Referer": proxied.url} | NO_KEY)
+    proxied.http.get(f"/{KEY}/%0A%22%1B?api_key=query", headers={"X-Request-Id": KEY, "X-Forwarded-For": 'a" b'})
+    proxied.http.get("/" + "p" * (MAX_LOGGED_CHARACTERS - 6) + KEY + "p" * 1000)
+    logged(proxied, r'DEBUG 127\.0\.0\.1:\d+ - "GET /graphs HTTP/1.1" 200 OK, \d+ ms')
+    logged(proxied, r'INFO 127\.0\.0\.1:\d+ - "GET /graphs HTTP/1.1" 401 Unauthorized')
+    logged(proxied, re.escape('a%22%20b:0 - "GET /***/%0A%22%1B HTTP/1.1" 404 Not Found, ') + r"\d+ ms, id '\*\*\*'")
+    assert len(logged(proxied, r'"GET (/ppp\S+)\.\.\. ')[1]) == MAX_LOGGED_CHARACTERS
+    assert not re.search("/version|first-|secret|query", proxied.log.partition("Serving")[2])
+
+
+def test_by_default_a_request_is_one_line_without_its_text(server):
+    server.ask(**TEXT | {"prompt": "private", "request_id": "default"})
+    logged(server, r'INFO 127\.0\.0\.1:\d+ - "POST /v1/completions HTTP/1.1" 200 OK, \d+ ms, id \'default\'')
+    assert not re.search("private|Received request|Generated response", server.log)
+
+
+@pytest.mark.parametrize("line", ["--disable-uvicorn-access-log", "--uvicorn-log-level warning"])
+def test_the_access_log_is_switched_off(line):
+    assert not checked(line)[0].logs_access
+
+
+def test_a_stream_that_waits_gets_comments_and_counts_as_load(proxied):
+    busy = connect_and_send(proxied, ENDLESS | {"n": 8, "stream": True})
+    assert busy.recv(1)
+    with busy, proxied.http.stream("POST", "/v1/completions", json=TEXT | {"stream": True, "priority": 1}) as waiting:
+        lines = waiting.iter_lines()
+        assert next(lines) == ": keep-alive"
+        assert proxied.http.get("/load").json() == {"server_load": 2}
+        busy.close()
+        chunks = events(line for line in lines if not line.startswith(":"))
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == proxied.ask(**TEXT)["choices"][0]["text"]
+    wait_until(lambda: proxied.http.get("/load").json() == {"server_load": 0})
+
+
+def test_no_comment_comes_inside_an_event_or_after_the_end():
+    sent = []
+
+    async def send(message):
+        sent.append(message["body"])
+
+    async def stream():
+        with _keeping_alive(send, 0.001) as write:
+            for body, more in ((b"data: {", True), (b"}\n\n", True), (b"data: [DONE]\n\n", False)):
+                await write({"body": body, "more_body": more})
+                for _ in range(3):
+                    await asyncio.sleep(0.005)
+
+    asyncio.run(stream())
+    assert re.fullmatch(rb"data: {}\n\n(: keep-alive\n\n)+data: \[DONE]\n\n", b"".join(sent))
+
+
+def test_sagemakers_routes(server):
+    assert server.http.get("/ping").status_code == server.http.post("/ping").status_code == 200
+    for body in (CHAT, TEXT):
+        assert server.http.post("/invocations", json=body).json()["choices"] == server.ask(**body)["choices"]
+    assert server.http.post("/invocations", json={"inputs": "a"}).status_code == 400
+
+
+def test_one_models_entry(proxied):
+    (entry,) = proxied.http.get("/v1/models").json()["data"]
+    for name in ("org/tiny", quote("org/tiny", safe="")):
+        assert proxied.http.get(f"/v1/models/{name}").json() == entry
+    for name in ("org", "org/tiny/", "", "%FF"):
+        reply = proxied.http.get(f"/v1/models/{name}")
+        assert (reply.status_code, reply.json()["error"]["type"]) == (404, "NotFoundError")
+
+
+@pytest.mark.parametrize("offer", [b"Upgrade, HTTP2-Settings\r\nUpgrade: h2c", b"upgrade\r\nUpgrade: websocket"])
+def test_an_offer_to_upgrade_is_ignored_however_the_body_comes(server, offer):
+    def head(path, framing):
+        return b"POST %b HTTP/1.1\r\nHost: localhost\r\nConnection: %b\r\n%b\r\n\r\n" % (path, offer, framing)
+
+    def read(connection):
+        response = HTTPResponse(connection)
+        response.begin()
+        return response.status, response.read()
+
+    body = json.dumps(TEXT | {"stream": True}).encode().ljust(200_000)
+    length = b"Content-Length: %d" % len(body)
+    with connect(server) as connection:
+        connection.sendall(head(b"/unknown", length))
+        assert read(connection)[0] == 404  # Before its body.
+        connection.sendall(body)
+        for framing, content in (
+            (length, body),
+            (b"Transfer-Encoding: chunked", b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)),
+        ):
+            connection.sendall(head(b"/v1/completions", framing + b"\r\nExpect: 100-continue"))
+            assert connection.recv(100).startswith(b"HTTP/1.1 100")
+            connection.sendall(content)
+            status, reply = read(connection)
+            assert (status, reply[-14:]) == (200, b"data: [DONE]\n\n")
+        endless = json.dumps(ENDLESS | {"n": 16}).encode()
+        connection.sendall(
+            head(b"/v1/completions", b"X-Request-Id: %b\r\nContent-Length: %d" % (offer[-3:], len(endless))) + endless
+        )
+        wait_until(lambda: server.metric("vllm:num_requests_running"))
+    logged(server, rf"499 Client Closed Request, \d+ ms, id '{offer[-3:].decode()}'")
