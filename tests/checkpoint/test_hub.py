@@ -16,6 +16,8 @@ from huggingface_hub.utils import _http
 
 from support.tiny import write_tiny_llama
 from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.config.options import EngineOptions
+from surefoot.engine.startup import Sources
 from surefoot.models.loader import ModelSource
 from surefoot.tokenizer.tokenizer import Tokenizer
 
@@ -28,6 +30,7 @@ class HubHandler(BaseHTTPRequestHandler):
         is_listing = parts[:2] == ["api", "models"]
         parts = parts[2:] if is_listing else parts
         hub.requests.append(self.path)
+        hub.tokens.add(self.headers["Authorization"])
         kind = "listing" if is_listing else "header" if self.headers["Range"] else self.command
         if statuses := hub.faults.get(kind):
             if (status := statuses.pop()) == "stall":
@@ -80,6 +83,7 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.main, server.commits, server.requests, server.downloads = "a" * 40, {"a" * 40: folder}, [], []
         server.faults, server.waits, server.resume = {}, [], threading.Event()
+        server.tokens = set()
         server.is_mirror = False  # One whose 404 says neither what is missing nor in which commit.
         monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": server.waits.append}))
         endpoint = f"http://127.0.0.1:{server.server_port}"
@@ -237,3 +241,17 @@ def test_a_folder_does_not_import_the_hub_client(folder):
         "print('huggingface_hub' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, folder], text=True) == "False\n"
+
+
+def test_the_options_choose_the_cache_the_token_and_the_tokenizers_revision(hub, tmp_path):
+    hub.commits["b" * 40] = write_tiny_llama(tmp_path / "second")
+    (tmp_path / "second" / "chat_template.jinja").write_text("second {{ messages[0].content }}")
+    keywords = {"download_dir": tmp_path / "own", "hf_token": "hf_abc", "tokenizer_revision": "b" * 40}
+    keywords |= {"spec_model": NAME, "spec_tokens": 1}
+    for expected_tokens in ({"Bearer hf_abc"}, set()):
+        hub.tokens.clear()
+        sources = Sources(EngineOptions.from_keywords(NAME, keywords))
+        with sources.target.checkpoint.weights():
+            assert sources.tokenizer.read_chat([{"role": "user", "content": "a"}]).text == "second a"
+        assert hub.tokens == expected_tokens
+    assert not (tmp_path / "cache").exists()

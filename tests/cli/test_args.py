@@ -45,10 +45,15 @@ def parsed(*arguments, command="generate"):
         ("m --gpu-memory-util=0.5 --tensor-parallel 2", {"gpu_memory_utilization": 0.5, "tensor_parallel_size": 2}),
         ("m --device-memory-utilization 0.5 --no-async", {"gpu_memory_utilization": 0.5, "async_scheduling": False}),
         ("m -tp4 -n 2 -r1 -O3 -O=2 -O 1 -cc 3", {"tensor_parallel_size": 4, "nnodes": 2, "node_rank": 1}),
+        ("m --hf-token --seed 1 --max-logprobs -1", {"seed": 1, "max_logprobs": 4096}),
+        (
+            'm --hf-overrides {"a":{"b":1,"c":{"d":2}}} --hf_overrides.a.c.e=False --hf-over.a.f+ x,3',
+            {"hf_overrides": {"a": {"b": 1, "c": {"d": 2, "e": False}, "f": ["x", 3]}}},
+        ),
         ("m --revision= --tokenizer None --max-model-len= --kv-transfer-config None", {}),
         (
             "m --spec-method ngram_gpu --spec-tokens 2 -sc.enforce_eager True",
-            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "enforce_eager": True}},
+            {"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2, "enforce_eager": True}},
         ),
         (
             'm -sc {"method":"ngram"} -sc.prompt_lookup_max=4',

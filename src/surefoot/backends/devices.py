@@ -1,5 +1,6 @@
 """The choices of `--device`. Only the one that is chosen is imported."""
 
+import logging
 import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -8,6 +9,8 @@ from surefoot.errors import ConfigError
 
 if TYPE_CHECKING:
     from surefoot.backends.interface import Backend
+
+_log = logging.getLogger(__name__)
 
 
 def resolve_device(name: str) -> str:
@@ -37,8 +40,10 @@ def environment_of_rank(name: str, local_rank: int, local_ranks: int) -> dict[st
     return {variable: ",".join(visible[local_rank:] + visible[:local_rank])}
 
 
-def open_backend(name: str, local_ranks: int = 1) -> "Backend":
+def open_backend(name: str, local_ranks: int = 1, threads: int | None = None) -> "Backend":
     if resolve_device(name) == "cuda":
+        if threads:
+            _log.warning("No effect: threads. The model runs on a GPU.")
         if find_spec("triton") is None:
             raise ConfigError("The GPU's kernels need Triton, which is missing. Install triton, or use the device cpu.")
         from surefoot.backends.cuda.backend import CudaBackend
@@ -48,4 +53,4 @@ def open_backend(name: str, local_ranks: int = 1) -> "Backend":
         raise ConfigError("The CPU's kernels have not been built. Install the package with pip, or run make.")
     from surefoot.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(local_ranks=local_ranks)
+    return CpuBackend(threads=threads, local_ranks=local_ranks)

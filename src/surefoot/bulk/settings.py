@@ -22,11 +22,14 @@ _SPEED_OPTIONS = {
     *("num_gpu_blocks_override", "kv_cache_memory_bytes", "gpu_memory_utilization", "speculative_config"),
     *("enforce_eager", "cudagraph_capture_sizes", "max_cudagraph_capture_size", "compilation_config"),
     *("trust_remote_code", "max_logprobs", "enable_lora", "max_loras", "max_lora_rank"),
-    *("kv_cache_dtype", "lora_dtype"),
+    *("kv_cache_dtype", "lora_dtype", "threads", "download_dir", "hf_token"),
     *("tensor_parallel_size", "nnodes", "node_rank", "master_addr", "master_port"),
 }
 # What these lead to is compared in their place.
-_NAMING_OPTIONS = {"model", "revision", "tokenizer", "chat_template", "generation_config", "max_model_len"}
+_NAMING_OPTIONS = {
+    *("model", "revision", "tokenizer", "tokenizer_revision"),
+    *("chat_template", "generation_config", "max_model_len"),
+}
 _CONFIG_NOTES = ("_name_or_path", "transformers_version")  # Where and by what the file was saved.
 _PART_DIGITS = 8
 
@@ -102,6 +105,7 @@ def _defaults(engine: "EngineClient") -> dict[str, Any]:
         "begin_suppress_tokens": defaults.begin_suppress_tokens,
         "bad_words_ids": defaults.bad_words_ids,
         "sequence_bias": defaults.logit_bias,
+        "max_new_tokens": defaults.max_tokens_cap,
     }
     return {**defaults.sampling, **{name: rule for name, rule in rules.items() if rule}}
 

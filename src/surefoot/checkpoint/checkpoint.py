@@ -12,8 +12,10 @@ import torch
 from surefoot.checkpoint.checksums import Piece, ReadLog
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles, locate
-from surefoot.checkpoint.generation_config import read_eos_token_ids, read_generation_defaults
+from surefoot.checkpoint.generation_config import read_generation
+from surefoot.checkpoint.overrides import Overrides, overridden
 from surefoot.checkpoint.quant_methods import QuantMethod, read_quant_method, scaled_name
+from surefoot.checkpoint.reading import read_json
 from surefoot.checkpoint.safetensors_file import CODE_DTYPES, FLOAT_DTYPES, SafetensorsFile, ShapeOnlyFile, TensorHeader
 from surefoot.checkpoint.weights import AS_STORED, Weights, WeightsMapper
 from surefoot.errors import CheckpointError
@@ -26,16 +28,17 @@ _SHARD_NAME = re.compile(r"(\w[\w .+-]*/)*\w[\w .+-]*\.safetensors")
 
 
 class Checkpoint:
-    def __init__(self, files: ModelFiles, only_drafts: bool = False) -> None:
+    def __init__(self, files: ModelFiles, only_drafts: bool = False, overrides: Overrides | None = None) -> None:
+        self.overrides = overrides = overrides or Overrides()
         self.files = files
         self.name = files.name
         if not files.has("config.json"):
             raise files.missing("config.json", "Give a model in transformers' format, not an adapter or a GGUF file.")
-        self.config = Config.read(files.fetch("config.json"))
-        path = None if only_drafts else files.find("generation_config.json")
-        generation = Config.read(path)
-        self.eos_token_ids = read_eos_token_ids(self.config, generation)
-        self.generation_defaults = read_generation_defaults(self.config, generation if path else None)
+        self.config = Config.read(path := files.fetch("config.json"))
+        if overrides.config:
+            self.config = Config(overridden(read_json(path), overrides.config), f"{path} with hf_overrides")
+        own = None if only_drafts else files.find("generation_config.json")
+        self.eos_token_ids, self.generation_defaults = read_generation(self.config, own, overrides, files.access)
         self.read_log = ReadLog()
 
     @classmethod

@@ -4,6 +4,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from surefoot.checkpoint.safetensors_file import SafetensorsFile, TensorHeader
@@ -12,9 +13,21 @@ from surefoot.errors import CheckpointError
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
+@dataclass(frozen=True)
+class HubAccess:
+    """None leaves each to the hub's library, which reads HF_HOME and HF_TOKEN."""
+
+    cache_dir: str | None = None
+    token: str | bool | None = field(default=None, repr=False)  # False sends none.
+
+
+USUAL_ACCESS = HubAccess()
+
+
 class ModelFiles(ABC):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, access: HubAccess) -> None:
         self.name = name
+        self.access = access  # Also for the model's drafter and adapters.
 
     @abstractmethod
     def names(self) -> list[str]:
@@ -44,8 +57,8 @@ class ModelFiles(ABC):
 
 
 class FolderFiles(ModelFiles):
-    def __init__(self, name: str, folder: Path) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, folder: Path, access: HubAccess = USUAL_ACCESS) -> None:
+        super().__init__(name, access)
         self._folder = folder
 
     def names(self) -> list[str]:
@@ -59,12 +72,12 @@ class FolderFiles(ModelFiles):
         return self._folder / file
 
 
-def locate(model: str, revision: str | None) -> ModelFiles:
+def locate(model: str, revision: str | None, access: HubAccess = USUAL_ACCESS) -> ModelFiles:
     """A folder wins over a hub repository of the same name. Only the hub has revisions."""
     # Unlike pathlib's, these functions do not raise on a name that is too long or an unknown ~user.
     path = os.path.expanduser(model)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112
-        return FolderFiles(model, Path(path))
+        return FolderFiles(model, Path(path), access)
     if os.path.lexists(path):
         raise CheckpointError(f"{model} is not a folder. Give the folder with config.json and the safetensors files.")
     if not _HUB_NAME.fullmatch(model):
@@ -73,4 +86,4 @@ def locate(model: str, revision: str | None) -> ModelFiles:
         )
     from surefoot.checkpoint.hub import HubFiles  # slow to import, and a folder does not need it
 
-    return HubFiles(model, revision)
+    return HubFiles(model, revision, access)

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from surefoot.backends.request_table import BAD_WORDS_ROOM, MOST_BIASES
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.files import HubAccess, locate
+from surefoot.checkpoint.overrides import Overrides
 
 # What transformers' `generate` acts on and we do not, with the value at which it does nothing.
 _LACKING = {
@@ -19,6 +22,7 @@ _LACKING = {
     "max_time": None,
     "max_length": 20,  # The library's own default, which it once wrote into every file.
 }
+_FILE = "generation_config.json"
 _LARGEST_BIAS = 1e30  # Still finite in float32, when added to a logit and penalized.
 
 
@@ -34,6 +38,49 @@ class GenerationDefaults:
     bad_words_ids: Sequence[Sequence[int]] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     lacking: Sequence[str] = ()  # The keys that are set and will not be applied.
+    max_tokens_cap: int | None = None  # Also for a request that asks for more.
+
+
+def read_generation(
+    config: Config, own: Path | None, overrides: Overrides, access: HubAccess
+) -> tuple[frozenset[int], GenerationDefaults]:
+    """The end tokens and the defaults. The checkpoint's `own` file adds its end tokens whatever the source."""
+    generation, source = Config.read(own), overrides.generation_source
+    eos_token_ids = read_eos_token_ids(config, generation)
+    if source == "auto" and not overrides.generation:
+        return eos_token_ids, read_generation_defaults(config, generation if own else None)
+    chosen, name = dict(overrides.generation), "override_generation_config"
+    if source not in ("auto", "vllm"):
+        if (path := (files := locate(source, None, access)).find(_FILE)) is None:
+            raise files.missing(_FILE, "Give generation_config a folder that has one, or auto or vllm.")
+        base, name = Config.read(path).fields, f"{path} with {name}" if chosen else str(path)
+        chosen = {**base, **chosen}
+    else:
+        base = {} if source == "vllm" else (generation if own else _with_text_model(config)).fields
+    sampled = {"do_sample": True} if overrides.generation.get("temperature") else {}
+    generation, asked = Config({**base, **sampled, **overrides.generation}, name), Config(chosen, name)
+    defaults = read_generation_defaults(config, generation)
+    eos_token_ids |= read_eos_token_ids(config, asked)
+    # As in vLLM, what the operator has chosen may also set the penalties, and its length is a limit.
+    penalties = {key: _penalty(asked, key) for key in ("presence_penalty", "frequency_penalty") if key in asked}
+    unknown = [key for key in overrides.generation if key not in generation.asked | asked.asked]
+    return eos_token_ids, replace(
+        defaults,
+        sampling={**defaults.sampling, **penalties},
+        max_tokens_cap=asked.integer("max_new_tokens") if "max_new_tokens" in asked else None,
+        lacking=[*defaults.lacking, *unknown],
+    )
+
+
+def _penalty(generation: Config, name: str) -> float:
+    value: Any = generation.raw(name)
+    if type(value) not in (int, float) or not -2 <= value <= 2:
+        raise generation.error(name, "but it must be a number from -2 to 2. Fix it.")
+    return float(value)
+
+
+def _with_text_model(config: Config) -> Config:
+    return config.with_defaults(config.text_model().fields)
 
 
 def read_eos_token_ids(config: Config, generation: Config) -> frozenset[int]:
@@ -54,7 +101,7 @@ def read_eos_token_ids(config: Config, generation: Config) -> frozenset[int]:
 def read_generation_defaults(config: Config, generation: Config | None) -> GenerationDefaults:
     """As in transformers, config.json counts only if there is no generation_config.json."""
     if generation is None:
-        generation = config.with_defaults(config.text_model().fields)
+        generation = _with_text_model(config)
     greedy = not generation.flag("do_sample", True)
     lacking = [name for name, idle in _LACKING.items() if generation.raw(name) not in (None, [], idle)]
     if "max_length" in lacking and "max_new_tokens" in generation:

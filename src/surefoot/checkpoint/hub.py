@@ -1,5 +1,6 @@
 """A model on the Hugging Face hub. The cache is asked first, so a cached model starts without a request."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +12,7 @@ from urllib.parse import quote
 import huggingface_hub as hub  # its API client loads on first use, which a cached model never reaches
 from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
-from surefoot.checkpoint.files import ModelFiles
+from surefoot.checkpoint.files import HubAccess, ModelFiles
 from surefoot.checkpoint.safetensors_file import LENGTH_BYTES, MAX_HEADER_BYTES, TensorHeader, parse_header
 from surefoot.errors import CheckpointError, one_line
 
@@ -19,18 +20,19 @@ _TIMEOUT_SECONDS = 10
 _USUAL_HEADER_BYTES = 1 << 17  # Most headers fit, and take one request.
 
 
-def _get(url: str, **headers: str) -> Any:
+def _get(url: str, token: str | bool | None, **headers: str) -> Any:
     """With the library's retries of timeouts, 429 and 5xx, which its own calls for these requests go without."""
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
 
-    response = http_backoff("GET", url, headers=build_hf_headers() | headers, timeout=_TIMEOUT_SECONDS)
+    response = http_backoff("GET", url, headers=build_hf_headers(token=token) | headers, timeout=_TIMEOUT_SECONDS)
     hf_raise_for_status(response)
     return response
 
 
 class HubFiles(ModelFiles):
-    def __init__(self, name: str, revision: str | None) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, revision: str | None, access: HubAccess) -> None:
+        super().__init__(name, access)
+        self._cache_dir = access.cache_dir and os.path.expanduser(access.cache_dir)  # noqa: PTH111  (as in `locate`)
         self._revision = revision or "main"
         self._snapshot: Path | None = None
         self._cached("config.json")
@@ -68,12 +70,12 @@ class HubFiles(ModelFiles):
             print(f"Downloading {file} of {self.name}", file=sys.stderr, flush=True)
         with self._explaining(f"download {file} of"):
             try:
-                path = hf_hub_download(self.name, file, revision=self._revision)
+                path = self._download(file)
             except errors.HfHubHTTPError as error:
                 if not error.response.is_server_error:
                     raise
                 self._first_bytes(file, 1)  # The library retries all else in a download. This waits out a 5xx.
-                path = hf_hub_download(self.name, file, revision=self._revision)
+                path = self._download(file)
         return self._pin(Path(path), file)
 
     def tensor_headers(self, file: str) -> dict[str, TensorHeader]:
@@ -92,18 +94,24 @@ class HubFiles(ModelFiles):
     def _listing(self) -> list[str]:
         with self._explaining("look up"):
             with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves one.
-                return [file.path for file in hub.get_cached_repo_tree(self.name, revision=self._revision)]
-            info = _get(f"{constants.ENDPOINT}/api/models/{self.name}/revision/{quote(self._revision, safe='')}").json()
+                tree = hub.get_cached_repo_tree(self.name, revision=self._revision, cache_dir=self._cache_dir)
+                return [file.path for file in tree]
+            url = f"{constants.ENDPOINT}/api/models/{self.name}/revision/{quote(self._revision, safe='')}"
+            info = _get(url, self.access.token).json()
             return [sibling["rfilename"] for sibling in info["siblings"]]
+
+    def _download(self, file: str) -> str:
+        token = self.access.token
+        return hf_hub_download(self.name, file, revision=self._revision, cache_dir=self._cache_dir, token=token)
 
     def _first_bytes(self, file: str, count: int) -> bytes:
         url = hub.hf_hub_url(self.name, file, revision=self._revision)
-        return bytes(_get(url, range=f"bytes=0-{count - 1}").content)
+        return bytes(_get(url, self.access.token, range=f"bytes=0-{count - 1}").content)
 
     def _cached(self, file: str) -> Path | Literal[False] | None:
         """The file's path; False if the cache knows that the model has no such file; None if it does not know."""
         with self._explaining("look up"):
-            found = try_to_load_from_cache(self.name, file, revision=self._revision)
+            found = try_to_load_from_cache(self.name, file, cache_dir=self._cache_dir, revision=self._revision)
         if isinstance(found, str):
             return self._pin(Path(found), file)
         return None if found is None else False

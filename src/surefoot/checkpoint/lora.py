@@ -62,7 +62,7 @@ def read_lora(
 
     `mapper` takes the names in a checkpoint's files to those. `tied` says that the model's head is its embeddings.
     """
-    files = locate(name, None)
+    files = locate(name, None, base.files.access)
     if not files.has(_CONFIG):
         raise files.missing(_CONFIG, "Give the folder that PEFT's save_pretrained wrote.")
     path = files.fetch(_CONFIG)

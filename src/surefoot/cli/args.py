@@ -132,6 +132,8 @@ def _parsing(option: Field[Any]) -> dict[str, Any]:
         return _PARSING[dict]
     if option.type == Sequence[int] | None:
         return {"action": "append", "type": int, "metavar": "N ..."}
+    if option.name == "hf_token":  # Alone, or as true, it asks for the saved token.
+        return {"nargs": "?", "type": lambda text: None if text.lower() == "true" else text, "metavar": "TOKEN"}
     if option.name in _SIZES:
         return {"type": _context_size if option.name == "max_model_len" else _size, "metavar": "SIZE"}
     kind = (get_args(option.type) or [option.type])[0]

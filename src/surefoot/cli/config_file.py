@@ -11,7 +11,7 @@ from surefoot.errors import ConfigError
 if TYPE_CHECKING:
     import yaml
 
-MAX_CONFIG_BYTES = 1 << 20  # Of the file, and of a value with its aliases written out.
+MAX_CONFIG_BYTES = 1 << 18  # Of the file, and of a value with its aliases written out.
 _SHAPE = "Write a flag on each line, such as `max-model-len: 8192`."
 _TAG = "tag:yaml.org,2002:"
 
@@ -20,7 +20,8 @@ _TAG = "tag:yaml.org,2002:"
 class Setting:
     name: str
     place: str  # Begins a message.
-    text: str  # A scalar as it was typed, so that a key of 0123 or a revision of 1.10 stays whole. Otherwise JSON.
+    # A scalar as it was typed, so that a key of 0123 or a revision of 1.10 stays whole. Null is empty, the rest JSON.
+    text: str
     items: list[str] | None  # Of a list, each as `text` is.
 
     @property
@@ -30,7 +31,7 @@ class Setting:
 
 
 def read_config_file(path: str) -> list[Setting]:
-    """A key with no value is left out. No error quotes the file, which may hold a key or a token."""
+    """No error quotes the file, which may hold a key or a token."""
     import yaml  # Slow to import, and most lines have no file.
 
     try:
@@ -49,9 +50,9 @@ def read_config_file(path: str) -> list[Setting]:
                 raise ConfigError(f"{_place(path, line)}This is not one map of flags. {_SHAPE}")
             for key, value in document.value:
                 line = key.start_mark.line
-                if value.tag != f"{_TAG}null":
-                    items = [_text(item) for item in value.value] if isinstance(value, yaml.SequenceNode) else None
-                    settings.append(Setting(_text(key), _place(path, line), _text(value), items))
+                items = [_text(item) for item in value.value] if isinstance(value, yaml.SequenceNode) else None
+                text = "" if value.tag == f"{_TAG}null" else _text(value)
+                settings.append(Setting(_text(key), _place(path, line), text, items))
     except yaml.MarkedYAMLError as error:
         # A quote or a bracket that is never closed is only noticed further down.
         is_open = error.context_mark and re.search("scanning|flow", str(error.context))

@@ -182,7 +182,7 @@ class CommandParser(Parser):
                 continue
             for setting in settings:
                 if setting.name in ("model", "model_tag", "model-tag"):
-                    model = [setting.text]
+                    model = [setting.text] if setting.text else []
                     continue
                 try:
                     action, flag, key = self._find(f"--{setting.name.removeprefix('--')}")
@@ -197,6 +197,8 @@ class CommandParser(Parser):
     ) -> list[tuple[str, str | None]]:
         if action.dest in ("config", "help"):
             self.error(f"A file cannot give {flag}. Put it on the command line")
+        if not setting.text and action.dest != "api_key":  # A key that a template left empty must not open the server.
+            return []
         if key:
             return [(flag, _dotted(key, setting.text, []))]
         if action.nargs == 0:

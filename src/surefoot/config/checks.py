@@ -16,6 +16,7 @@ MAX_NESTING = 64  # Of JSON, wherever a user gives it.
 # The values of the options that a target and its drafter each have.
 QUANTIZATIONS = ("none", "int8", "int4", "fp8")  # fp8 only states what the checkpoint is.
 ATTENTION_BACKENDS = ("native", "torch")
+RESERVED_TEMPLATE_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message", "chat_template")
 
 
 @dataclass(frozen=True)

@@ -2,24 +2,34 @@
 
 import json
 import os
+import re
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from numbers import Integral
 from typing import Any
 
-from surefoot.config.checks import ATTENTION_BACKENDS, QUANTIZATIONS
+from surefoot.config.checks import (
+    ATTENTION_BACKENDS,
+    MAX_NESTING,
+    QUANTIZATIONS,
+    RESERVED_TEMPLATE_VARIABLES,
+    json_levels,
+)
 from surefoot.config.checks import OPTION_CHECKS as _check
 from surefoot.config.graphs import GraphMode, GraphSettings
 from surefoot.config.review import GRAPH_KEYS, Note, OptionsError, as_keyword, noting, refused, sift, warn_of_unused
 from surefoot.config.speculative import SpeculativeConfig, parse_speculative_config
 from surefoot.errors import ConfigError
+from surefoot.host.machine import MOST_THREADS
 
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 OF_THE_MODELS_DTYPE = ("kv_cache_dtype", "lora_dtype")
 _MOST_CAPTURE_SIZES = 1024
+_MOST_LOGPROBS = 4096
 _MOST_STEP_TOKENS = 1 << 17
 JsonOption = Mapping[str, Any] | str | None
 
@@ -27,8 +37,8 @@ JsonOption = Mapping[str, Any] | str | None
 # ruff: noqa: RUF009  (`_option` is `field` with a help text)
 
 
-def _option(default: Any, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
+def _option(default: Any, description: str, is_secret: bool = False) -> Any:
+    return field(default=default, repr=not is_secret, metadata={"help": description})
 
 
 @dataclass(kw_only=True)
@@ -37,15 +47,30 @@ class EngineOptions:
 
     model: str
     revision: str | None = _option(None, "The branch, tag or commit of a hub model.")
+    download_dir: str | None = _option(None, "The folder that caches hub models. Default: that of the hub's library.")
+    hf_token: str | bool | None = _option(None, "For private and gated hub models. Default: $HF_TOKEN.", is_secret=True)
+    hf_overrides: JsonOption = _option(None, "JSON with fields that replace those of the model's config.json.")
     tokenizer: str | None = _option(None, "Take the tokenizer from this hub name or folder.")
+    tokenizer_revision: str | None = _option(None, "The branch, tag or commit of a hub tokenizer.")
+    skip_tokenizer_init: bool = _option(False, "Load no tokenizer. Prompts are token ids, and replies have no text.")
     chat_template: str | None = _option(None, "A Jinja chat template, or the path of one.")
+    chat_template_content_format: str = _option(
+        "auto", "How the template gets a message's content: string, openai (a list of parts) or auto."
+    )
+    default_chat_template_kwargs: JsonOption = _option(None, "JSON with the template's variables. A request's win.")
     allow_special_tokens_in_messages: bool = _option(
         False, "Read a special token's name in a message as that token, as vLLM does. Only for clients that you trust."
     )
-    generation_config: str = _option("auto", "Where sampling defaults come from: auto (the checkpoint) or vllm.")
+    generation_config: str = _option(
+        "auto", "Where sampling defaults come from: auto (the checkpoint), vllm (nowhere) or a folder."
+    )
+    override_generation_config: JsonOption = _option(None, "JSON with fields that replace those defaults.")
+    limit_mm_per_prompt: JsonOption = _option(None, "JSON with the key audio: the most clips in a prompt.")
+    language_model_only: bool = _option(False, "Take no audio.")
     trust_remote_code: bool = _option(False, "Accepted and unused: a checkpoint's code is never run.")
     load_format: str = _option("auto", "auto, or dummy for random weights of the model's shapes.")
     device: str = _option("auto", f"{', '.join(DEVICES)}. auto is the GPU if there is one.")
+    threads: int | None = _option(None, "The CPU threads of each rank. Default: $SUREFOOT_THREADS, or every core.")
     dtype: str = _option("auto", "Of weights and KV cache: auto (the checkpoint's), bfloat16, float16 or float32.")
     kv_cache_dtype: str = _option("auto", "auto, or a dtype that the model must have. The KV cache has the model's.")
     quantization: str = _option(
@@ -53,7 +78,7 @@ class EngineOptions:
     )
     seed: int | None = _option(None, "Seeds the generator from which requests without a seed draw theirs.")
     max_model_len: int | None = _option(None, "The most tokens of prompt and reply. Default: the model's limit.")
-    max_logprobs: int = _option(20, "The most alternatives that a request may ask for with each token.")
+    max_logprobs: int = _option(20, "The most alternatives that a request may ask for with a token. -1: the limit.")
 
     max_num_seqs: int = _option(256, "The most requests that run at once.")
     max_num_batched_tokens: int | None = _option(None, "The most tokens in one step. Default: set by the device.")
@@ -107,6 +132,14 @@ class EngineOptions:
     @property
     def local_ranks(self) -> int:
         return self.tensor_parallel_size // self.nnodes
+
+    def json(self, name: str) -> dict[str, Any]:
+        """A JSON option that `_json` has checked."""
+        return dict(getattr(self, name) or {})
+
+    @property
+    def most_audio_clips(self) -> int | None:
+        return 0 if self.language_model_only else self.json("limit_mm_per_prompt").get("audio")
 
     def as_keywords(self) -> dict[str, Any]:
         """As JSON would give them back."""
@@ -166,17 +199,71 @@ def _block_size(name: str, value: object) -> int:
     return size
 
 
+def _max_logprobs(name: str, value: object) -> int:
+    count = _check.integer(name, value, -1, _MOST_LOGPROBS)
+    return _MOST_LOGPROBS if count == -1 else count
+
+
+def _generation_source(name: str, value: object) -> str:
+    source = _check.name(name, value)
+    return source.lower() if source.lower() in ("auto", "vllm") else source
+
+
+def _token(name: str, value: object) -> str | bool | None:
+    """True asks for the saved token, which is the default."""
+    if isinstance(value, bool):
+        return None if value else False
+    if isinstance(value, str) and re.fullmatch(r"\s*[!-~]+\s*", value):
+        return value.strip()
+    raise ConfigError(f"{name} must be one word of visible ASCII. Copy the token again.")
+
+
+def _json(name: str, value: object) -> dict[str, Any] | None:
+    """As plain data, whichever way it was given. An empty object is none."""
+    try:
+        plain = json.loads(value if isinstance(value, str) else json.dumps(value, default=_plain))
+        deque(json_levels(plain), 0)
+    except RecursionError:
+        raise ConfigError(f"{name} is nested more than {MAX_NESTING} deep. Flatten it.") from None
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"""{name} is not valid JSON ({error}). Give an object such as '{{"a": 1}}'.""") from None
+    if not isinstance(plain, dict):
+        raise _check.refuse(name, value, "a JSON object")
+    return plain or None
+
+
+def _template_kwargs(name: str, value: object) -> dict[str, Any] | None:
+    variables = _json(name, value)
+    for key in RESERVED_TEMPLATE_VARIABLES:
+        if key in (variables or ()):
+            raise ConfigError(f"{name} cannot set {key}. Remove it.")
+    return variables
+
+
+def _media_limits(name: str, value: object) -> dict[str, int] | None:
+    limit = _check.json_object(name, value, ("audio",)).get("audio")
+    count = limit.get("count") if isinstance(limit, Mapping) else limit  # Its other keys size vLLM's profiling run.
+    return None if count is None else {"audio": _check.integer(f"{name}'s audio", count, 0)}
+
+
 # Each takes an option's name and value, and gives the value to keep.
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
     **dict.fromkeys(("model", "revision", "tokenizer", "chat_template", "master_addr"), _check.name),
     **dict.fromkeys(("dtype", *OF_THE_MODELS_DTYPE), _dtype),
-    "generation_config": _choice("auto", "vllm"),
+    **dict.fromkeys(("download_dir", "tokenizer_revision"), _check.name),
+    **dict.fromkeys(("hf_overrides", "override_generation_config"), _json),
+    "hf_token": _token,
+    "chat_template_content_format": _choice("auto", "string", "openai"),
+    "default_chat_template_kwargs": _template_kwargs,
+    "generation_config": _generation_source,
+    "limit_mm_per_prompt": _media_limits,
+    "threads": _integer(1, MOST_THREADS),
     "load_format": _choice("auto", "dummy"),
     "device": _choice(*DEVICES),
     "quantization": partial(_check.choice, allowed=QUANTIZATIONS),
     "seed": _integer(0),
     "max_model_len": _integer(2),
-    "max_logprobs": _integer(0, 4096),
+    "max_logprobs": _max_logprobs,
     "max_num_seqs": _integer(1, 16384),
     "max_num_batched_tokens": _integer(1, _MOST_STEP_TOKENS),
     "block_size": _block_size,

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
-from surefoot.config.speculative import METHODS, SpeculativeConfig
+from surefoot.config.speculative import METHODS, SpeculativeConfig, method_name
 from surefoot.config.vllm_flags import KEYED, KINDS, LACKING_DRAFTER, Effect, find_row
 from surefoot.errors import ConfigError
 
@@ -143,10 +143,8 @@ def _with_key(config: object, key: str, value: object, both: str) -> object:
 
 
 def _sift_keys(name: str, config: Mapping[str, Any], notes: list[Note]) -> dict[str, Any]:
-    config = {str(key).replace("-", "_"): value for key, value in config.items() if value is not None}
+    config = {str(key).replace("-", "_"): _unquoted(key, value) for key, value in config.items() if value is not None}
     is_drafter = name == "speculative_config"
-    if is_drafter and config.get("method") == "ngram_gpu":
-        config["method"] = "ngram"
     kept, own_notes = {}, []
     for key, value in config.items():
         path = f"{name}.{key}"
@@ -163,8 +161,19 @@ def _sift_keys(name: str, config: Mapping[str, Any], notes: list[Note]) -> dict[
     return kept
 
 
+def _unquoted(key: str, value: object) -> object:
+    """Templates quote numbers and switches, and vLLM converts them."""
+    if (
+        isinstance(value, str)
+        and key not in ("model", "revision")
+        and re.fullmatch("[1-9][0-9]{0,9}|0|true|false", value)
+    ):
+        return json.loads(value)
+    return value
+
+
 def _is_of_another_method(key: str, config: Mapping[str, Any]) -> bool:
     """A model that the method cannot use is left to be refused: one of the two is a mistake."""
-    method = METHODS.get(str(config.get("method")).lower())
+    method = METHODS.get(method_name(config.get("method")))
     elsewhere = any(key in other.keys for other in METHODS.values())
     return method is not None and key != "model" and key not in method.keys and elsewhere

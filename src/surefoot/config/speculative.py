@@ -51,6 +51,12 @@ class SpeculativeConfig:
     enable_adaptive_verification: bool
 
 
+def method_name(given: object) -> str:
+    """vLLM has an alias of mtp for each family, and one of ngram for the GPU."""
+    name = str(given).lower()
+    return "mtp" if name.endswith("_mtp") else "ngram" if name == "ngram_gpu" else name
+
+
 def parse_speculative_config(value: object, target: Mapping[str, Any]) -> SpeculativeConfig:
     """`target` has the engine's options, from which the drafter takes those of the same name by default."""
     given = _check.json_object("speculative_config", value, [each.name for each in fields(SpeculativeConfig)])
@@ -58,9 +64,7 @@ def parse_speculative_config(value: object, target: Mapping[str, Any]) -> Specul
     # vLLM also takes the name of a method without weights in place of a model.
     if model in METHODS and "model" not in METHODS[model].keys and str(given.get("method", model)).lower() == model:
         given["method"], model = given.pop("model"), None
-    name = given.get("method")
-    if isinstance(name, str) and name.lower().endswith("_mtp"):  # vLLM has such an alias for each family.
-        name = "mtp"
+    name = method_name(given["method"]) if "method" in given else None
     if name is not None or model is None:
         name = _check.choice("speculative_config's method", name, list(METHODS))
     method = METHODS[name] if name else Method(_WEIGHT_KEYS)

@@ -15,7 +15,7 @@ from enum import StrEnum
 from fnmatch import fnmatchcase
 from typing import Any
 
-from surefoot.config.speculative import METHODS
+from surefoot.config.speculative import METHODS, method_name
 
 
 class Effect(StrEnum):
@@ -54,9 +54,8 @@ def _only(*patterns: str) -> When:
 
 
 def _is_lacking_method(value: object, _given: object) -> bool:
-    method = "mtp" if str(value).lower().endswith("_mtp") else str(value).lower()
-    in_vllm = ("mtp", "eagle", "eagle3", "suffix", "medusa", "mlp_speculator", "custom_class")
-    return method in in_vllm and method not in METHODS
+    method = method_name(value)
+    return method in ("eagle", "suffix", "medusa", "mlp_speculator", "custom_class") and method not in METHODS
 
 
 _ATTENTION_KERNELS = _only(

@@ -16,7 +16,11 @@ from surefoot.spec_decode.drafter import DrafterSpec
 from surefoot.version import __version__
 
 # Files may lie elsewhere on each node, so what they hold is compared. Only rank 0 reads or writes text.
-_OWN_OPTIONS = ("node_rank", "master_addr", "master_port", "revision", "tokenizer", "chat_template")
+_OWN_OPTIONS = (
+    *("node_rank", "master_addr", "master_port", "threads", "revision", "download_dir", "hf_token"),
+    *("tokenizer", "tokenizer_revision", "chat_template", "chat_template_content_format"),
+    *("default_chat_template_kwargs", "generation_config", "override_generation_config"),
+)
 
 
 def require_same_settings(

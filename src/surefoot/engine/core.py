@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from surefoot.checkpoint.generation_config import GenerationDefaults
 from surefoot.checkpoint.lora import LoRAAdapter
 from surefoot.config.options import EngineOptions
 from surefoot.engine.bitmasks import StepMasks
@@ -57,7 +56,7 @@ class EngineCore:
         self.loras = parts.loras
         self._ranks = parts.ranks
         self.tokenizer = parts.tokenizer
-        defaults = parts.checkpoint.generation_defaults if options.generation_config == "auto" else GenerationDefaults()
+        defaults = parts.checkpoint.generation_defaults
         if defaults.lacking:
             _log.warning(
                 "The model's generation settings have %s, which Surefoot does not apply. "

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from surefoot.backends.devices import open_backend
 from surefoot.backends.interface import Backend
 from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.checkpoint.files import HubAccess, locate
+from surefoot.checkpoint.overrides import Overrides
 from surefoot.config.options import OF_THE_MODELS_DTYPE, EngineOptions
 from surefoot.distributed.sharding import Ranks
 from surefoot.engine import agreement, memory
@@ -34,6 +36,7 @@ from surefoot.spec_decode.costs import RowCurve, StepCosts
 from surefoot.spec_decode.drafter import PICK_ANOTHER, DrafterSpec, LoadedModel, Target
 from surefoot.spec_decode.policy import DraftPolicy
 from surefoot.spec_decode.registry import open_drafter
+from surefoot.tokenizer.absent import NoTokenizer
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
@@ -61,7 +64,7 @@ def start_engine(options: EngineOptions, aux_layers: Sequence[int]) -> Parts:
     if aux_layers and (options.speculation or options.enable_prefix_caching):
         raise ConfigError("Aux hidden states are recorded only without a drafter and without prefix caching.")
     with ExitStack() as on_failure:
-        backend = open_backend(options.device, options.local_ranks)
+        backend = open_backend(options.device, options.local_ranks, options.threads)
         on_failure.callback(backend.close)
         sources = Sources(options)
         ranks = DriverGroup(options, backend.device) if options.tensor_parallel_size > 1 else Ranks()
@@ -77,22 +80,35 @@ class Sources:
     def __init__(self, options: EngineOptions) -> None:
         source = DummySource if options.load_format == "dummy" else ModelSource
         self.options = options
-        self.target = source(Checkpoint.open(options.model, options.revision), options.dtype, options.quantization)
+        access = HubAccess(options.download_dir, options.hf_token)
+        checkpoint = Checkpoint(locate(options.model, options.revision, access), overrides=_overrides(options))
+        self.target = source(checkpoint, options.dtype, options.quantization)
         for name in OF_THE_MODELS_DTYPE:
             options.require_dtype(name, str(self.target.dtype).removeprefix("torch."))
-        revision = None if options.tokenizer else options.revision
-        self.tokenizer = Tokenizer.open(
-            options.tokenizer or options.model,
-            revision,
-            options.chat_template,
-            options.allow_special_tokens_in_messages,
-        )
+        self.tokenizer = NoTokenizer() if options.skip_tokenizer_init else _open_tokenizer(options, access)
         speculation = options.speculation
         self.drafter = (
             open_drafter(speculation, Target(self.target, self.tokenizer, options.dtype)) if speculation else None
         )
         Ranks.require_heads(self.target.config.num_attention_heads, options.tensor_parallel_size)
         self.context = memory.context_length(options, self.target)
+
+
+def _overrides(options: EngineOptions) -> Overrides:
+    """Only node 0 makes requests, so the others need not have the folder of `generation_config`."""
+    source = "auto" if options.node_rank else options.generation_config
+    return Overrides(options.json("hf_overrides"), source, options.json("override_generation_config"))
+
+
+def _open_tokenizer(options: EngineOptions, access: HubAccess) -> Tokenizer:
+    revision = options.tokenizer_revision or (None if options.tokenizer else options.revision)
+    return Tokenizer(
+        locate(options.tokenizer or options.model, revision, access),
+        options.chat_template,
+        options.allow_special_tokens_in_messages,
+        options.chat_template_content_format,
+        options.json("default_chat_template_kwargs"),
+    )
 
 
 def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Sequence[int] = ()) -> Parts:

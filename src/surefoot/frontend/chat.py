@@ -59,8 +59,15 @@ class ChatRequest:
         tools, reasoning = choose_parsers(tokenizer, tool_call_parser, reasoning_parser)
         return replace(self, tool_parser=tools, reasoning_parser=reasoning)
 
+    def variables(self, tokenizer: "Tokenizer") -> Mapping[str, Any]:
+        """The template's: its own over the engine's defaults."""
+        own = {} if self.template_kwargs is None else self.template_kwargs
+        if not isinstance(own, Mapping):
+            raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
+        return {**tokenizer.template_defaults, **own, **({"tools": self.tools} if self.tools else {})}
+
     def render(self, tokenizer: "Tokenizer") -> Chat:
-        variables = {**(self.template_kwargs or {}), "tools": self.tools} if self.tools else self.template_kwargs
+        variables = self.variables(tokenizer)
         messages = self.messages
         if self.earlier_calls:
             # As the template needs them, whichever parser reads the reply.
@@ -168,7 +175,7 @@ def _plan(
     skips_special: bool,
 ) -> Plan:
     reasoning, constraint = chat.reasoning_parser, chat.constraint
-    start = _start_of_reasoning(chat, prompt)
+    start = _start_of_reasoning(chat, prompt, tokenizer)
     markup = reasoning.content_markup if reasoning else ()
     markers = (*reasoning.openers, *reasoning.closers, *markup) if reasoning and start else markup
     special = special_tokens((*markers, *(tools.markup if tools else ())), tokenizer)
@@ -214,12 +221,12 @@ def _plan(
     return Plan(layout, constraint and replace(constraint, after_token=after_token), tuple(special.values()))
 
 
-def _start_of_reasoning(chat: ChatRequest, prompt: str) -> Start | None:
+def _start_of_reasoning(chat: ChatRequest, prompt: str, tokenizer: "Tokenizer") -> Start | None:
     if (parser := chat.reasoning_parser) is None:
         return None
     if chat.continue_final_message:
         return parser.start_within(normalize_messages(chat.messages[-1:])[0]["content"])
-    switches = chat.template_kwargs or {}
+    switches = chat.variables(tokenizer)
     # Only some templates know `thinking`, so a model may reason in spite of it.
     parser = replace(parser, is_expected=False) if switches.get("thinking") is False else parser
     return parser.start_after(prompt, thinking=switches.get("enable_thinking") is not False)

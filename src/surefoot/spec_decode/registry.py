@@ -1,6 +1,8 @@
 """The drafting methods. A new one is a file beside this, a line here, and a row of `config.speculative.METHODS`."""
 
 from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.checkpoint.files import locate
+from surefoot.checkpoint.overrides import Overrides
 from surefoot.config.speculative import METHODS, SpeculativeConfig
 from surefoot.errors import ConfigError
 from surefoot.spec_decode.chain import Eagle3Spec, MtpSpec
@@ -24,7 +26,9 @@ _OTHER_KINDS = ("eagle", "medusa", "speculator", "mtp")
 def open_drafter(config: SpeculativeConfig, target: Target) -> DrafterSpec:
     method, checkpoint = config.method, None
     if config.model is not None:
-        checkpoint = Checkpoint.open(config.model, config.revision, only_drafts=True)
+        own = target.source.checkpoint
+        overrides = Overrides(own.overrides.config) if config.model == own.name else None
+        checkpoint = Checkpoint(locate(config.model, config.revision, own.files.access), True, overrides)
         method = _method_of(checkpoint, config.method, target)
     assert method is not None
     return DRAFTERS[method](config, checkpoint, target)

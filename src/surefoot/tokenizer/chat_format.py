@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from surefoot.config.checks import RESERVED_TEMPLATE_VARIABLES
 from surefoot.errors import RequestError
 from surefoot.multimodal.audio.parts import has_audio, no_audio_encoder
 from surefoot.tokenizer import mistral
@@ -12,7 +13,6 @@ from surefoot.tokenizer.markup import Markup
 from surefoot.tokenizer.messages import normalize_messages
 from surefoot.tokenizer.unprinted import describe, with_everything_printed
 
-_RESERVED_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message", "chat_template")
 _CONTINUING_FIELDS = ("prefix", "partial")  # How the APIs of Mistral, DeepSeek and Kimi ask to continue a message.
 
 
@@ -95,7 +95,7 @@ def _check_variables(template_kwargs: object) -> Mapping[str, Any]:
         return {}
     if not isinstance(template_kwargs, Mapping):
         raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
-    for name in _RESERVED_VARIABLES:
+    for name in RESERVED_TEMPLATE_VARIABLES:
         if name in template_kwargs:
             raise RequestError(f"chat_template_kwargs cannot set {name}. Remove it.", "chat_template_kwargs")
     for name in ("tools", "documents"):

@@ -59,7 +59,8 @@ class _CallForm(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, origin: str, named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, origin: str, named_tokens: Mapping[str, str], content_format: str = "auto") -> None:
+        self._content_format = content_format
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -137,6 +138,8 @@ class ChatTemplate:
     @cached_property
     def _roles_with_parts(self) -> Collection[str]:
         """Those whose content it reads only as a list of parts: the fewest with which it prints the most."""
+        if self._content_format != "auto":  # As in vLLM, a tool's result is text in either format.
+            return {*_PLAIN_ROLES, *self.roles} - {"tool"} if self._content_format == "openai" else ()
 
         def printed(with_parts: Collection[str]) -> int:
             texts = [self._trial(roles, with_parts) for roles in _TRIALS]

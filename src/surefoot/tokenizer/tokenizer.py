@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -34,7 +34,15 @@ from surefoot.tokenizer.tokenizer_config import (
 class Tokenizer:
     """Safe to share between threads."""
 
-    def __init__(self, files: ModelFiles, chat_template: str | None = None, trusted: bool = False) -> None:
+    def __init__(
+        self,
+        files: ModelFiles,
+        chat_template: str | None = None,
+        trusted: bool = False,
+        content_format: str = "auto",
+        template_defaults: Mapping[str, object] | None = None,
+    ) -> None:
+        self.template_defaults = template_defaults or {}  # Variables, for a chat that does not set them.
         self._name = files.name
         settings = Config.read(files.find("tokenizer_config.json"))
         token_map = Config.read(files.find("special_tokens_map.json"))
@@ -59,7 +67,9 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        templates = {name: ChatTemplate(*source, self._named_tokens) for name, source in sources.items()}
+        templates = {
+            name: ChatTemplate(*source, self._named_tokens, content_format) for name, source in sources.items()
+        }
         self._markup = Markup(self._backend, templates.values())
         chats = ChatFormat(
             self._name,
