@@ -30,7 +30,8 @@ class HubHandler(BaseHTTPRequestHandler):
         is_listing = parts[:2] == ["api", "models"]
         parts = parts[2:] if is_listing else parts
         hub.requests.append(self.path)
-        hub.tokens.add(self.headers["Authorization"])
+        if NAME in self.path:  # The library also makes a request of its own.
+            hub.tokens.add(self.headers["Authorization"])
         kind = "listing" if is_listing else "header" if self.headers["Range"] else self.command
         if statuses := hub.faults.get(kind):
             if (status := statuses.pop()) == "stall":
