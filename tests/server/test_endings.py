@@ -5,23 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.serving import ENDLESS, connect_and_send, serving, wait_until
-
-# The op fails for as long as the file exists.
-PLANTED_FAULT = """
-import os
-from surefoot.backends.cpu.backend import CpuBackend
-
-def plant(self, start=CpuBackend.__init__, **options):
-    start(self, **options)
-    def linear(*operands, real=self.ops.linear):
-        if os.path.exists({switch!r}):
-            raise RuntimeError("a planted fault")
-        real(*operands)
-    self.ops.linear = linear
-
-CpuBackend.__init__ = plant
-"""
+from support.serving import ENDLESS, PLANTED_FAULT, connect_and_send, serving, wait_until
 
 
 @pytest.mark.parametrize("n", [1, 3])

@@ -1,15 +1,16 @@
-"""The status page, in a real browser against a real server. The tests share one page, and the last stops the server."""
+"""The status page, in a real browser against a real server. The tests share one page."""
 
 import json
 import os
 import re
 import shutil
 import signal
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support.serving import serving
+from support.serving import PLANTED_FAULT, connect_and_send, serving
 from support.tiny import write_tiny_llama
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -20,6 +21,26 @@ pytestmark = pytest.mark.skipif(
 
 KEY = "open-sesame"
 MARKUP = '<img src=x onerror="alert(1)"><b>bold</b>'
+WIDE, PHONE = {"width": 1280, "height": 640}, {"width": 340, "height": 700}
+SMALL = ("--enforce-eager", "--max-num-seqs=1", "--max-num-batched-tokens=64")
+CHUNK_SECONDS = 2.2
+SLOW_STEPS = f"""
+import time
+from surefoot.runner.model_runner import ModelRunner
+
+def execute_model(*arguments, real=ModelRunner.execute_model):
+    time.sleep({CHUNK_SECONDS})
+    return real(*arguments)
+
+ModelRunner.execute_model = execute_model
+"""
+RECORD_READINGS = """() => {
+    window.readings = [];
+    const text = id => document.getElementById(id).textContent;
+    const read = () => readings.push(["prefilled", "prefill", "cache"].map(text));
+    new MutationObserver(read).observe(document.body, {childList: true, subtree: true});
+}"""
+LINGERING = "import surefoot.server.lifecycle as lifecycle; lifecycle._SECONDS_TO_REPORT_DEATH = 100"
 OFFLINE_FLAGS = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
@@ -70,8 +91,9 @@ def browser_page():
 @pytest.fixture
 def page(browser_page, server):
     """Freshly loaded, and still locked."""
+    browser_page.set_viewport_size(WIDE)
     browser_page.goto(server.url)
-    expect(browser_page.get_by_role("status")).to_have_text("Needs a key")
+    expect_state(browser_page, "Needs a key")
     yield browser_page
     assert browser_page.page_errors() == []
 
@@ -86,13 +108,49 @@ def say(page, text):
     page.get_by_label("Message").press("Enter")
 
 
+def expect_state(page, text):
+    expect(page.get_by_role("status")).to_have_text(text)
+
+
+@contextmanager
+def paused(server):
+    """So that no reply can end meanwhile."""
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+
+
+@contextmanager
+def requests_to(page, route):
+    seen = []
+
+    def note(request):
+        if request.url.endswith(route):
+            seen.append(request)
+
+    page.on("request", note)
+    yield seen
+    page.remove_listener("request", note)
+
+
 def test_it_asks_for_the_key_and_then_shows_the_report(page, server):
     expect(page.locator("#generated")).to_be_empty()
     expect(page.locator("#graphs")).to_be_hidden()
-    enter_key(page, "wrong")
-    expect(page.get_by_text("refused that key")).to_be_visible()
-    enter_key(page)
-    expect(page.get_by_role("status")).to_have_text("Live")
+    key = page.get_by_placeholder("API key")
+    expect(key).to_be_focused()
+    with requests_to(page, "/v1/models") as tries:
+        for _ in range(2):
+            enter_key(page, "wrong")
+            expect(page.get_by_text("refused that key")).to_be_visible()
+            expect(key).to_be_focused()
+        for _ in range(2):
+            page.wait_for_event("request")
+    assert len(tries) == 2
+    page.keyboard.type(f"{KEY}\n")  # Over the wrong one, which is selected.
+    expect_state(page, "Live")
+    expect(page.get_by_label("Message")).to_be_focused()
     expect(page.locator("#model")).to_have_text(MARKUP)
 
     runners = server.http.get("/graphs").json()["runners"]
@@ -101,13 +159,53 @@ def test_it_asks_for_the_key_and_then_shows_the_report(page, server):
     expect(drafter).to_contain_text("Nothing is captured")
     expect(drafter).to_contain_text(runners["drafter"]["reasons"][0])
 
-    page.set_viewport_size({"width": 340, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") == 340
+
+def test_the_chat_and_stop_are_in_reach_at_any_size(page, server):
+    box, send, stop = page.get_by_label("Message"), page.locator("#send"), page.get_by_role("button", name="Stop")
+    for size in (WIDE, PHONE):  # Under the form for the key.
+        page.set_viewport_size(size)
+        expect(send).to_be_in_viewport(ratio=1)
+    enter_key(page)
+    expect(page.locator("#graphs")).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    assert box.bounding_box()["y"] < page.locator("#generation").bounding_box()["y"] < PHONE["height"]
+    with paused(server):
+        say(page, "A line\n" * 60)
+        for size in (PHONE, WIDE, {"width": 800, "height": 280}):
+            page.set_viewport_size(size)
+            for place in ("h1", "#acceptance"):
+                page.locator(place).evaluate("element => element.scrollIntoView()")
+                expect(stop).to_be_in_viewport(ratio=1)
+        stop.click()
+    expect(page.locator(".note")).to_have_text("Stopped")
+
+
+def test_a_double_click_does_one_thing(page, server):
+    box, send, stop = page.get_by_label("Message"), page.locator("#send"), page.get_by_role("button", name="Stop")
+    with requests_to(page, "/chat/completions") as sent:
+        box.fill("Hello")
+        send.dblclick(delay=100)  # It fails for want of a key between the clicks.
+        expect(page.locator(".note.bad")).to_contain_text("Enter it above")
+        expect(box).to_have_value("Hello")
+        enter_key(page)
+        expect_state(page, "Live")
+        with paused(server):
+            send.dblclick()
+            expect(stop).to_be_visible()
+        expect(page.locator(".note")).to_contain_text("60 tokens")
+        with paused(server):
+            say(page, "Again")
+            box.fill("A draft")
+            stop.dblclick(delay=50)
+            expect(page.locator(".note").last).to_have_text("Stopped")
+    assert [len(request.post_data_json["messages"]) for request in sent] == [1, 1, 3]
+    expect(box).to_have_value("Again\n\nA draft")
+    expect(box).to_be_focused()
 
 
 def test_a_chat_shows_text_as_text_and_moves_the_figures(page, server):
     enter_key(page)
-    expect(page.get_by_role("status")).to_have_text("Live")
+    expect_state(page, "Live")
     messages = [{"role": "user", "content": MARKUP}]
     expected = server.ask(messages=messages)["choices"][0]["message"]["content"]
     assert "<b>" in expected
@@ -128,27 +226,28 @@ def test_a_chat_shows_text_as_text_and_moves_the_figures(page, server):
     with page.expect_request("**/chat/completions") as sent:
         say(page, "z" * 600)
     assert sent.value.post_data_json["messages"][:2] == [*messages, {"role": "assistant", "content": expected}]
-    expect(page.locator(".note.bad")).to_contain_text("maximum context length")
+    expect(page.locator(".note.bad")).to_contain_text(re.compile("maximum context length.*New chat"))
+    expect(page.get_by_label("Message")).to_have_value("z" * 600)
 
-    server.process.send_signal(signal.SIGSTOP)  # So that the reply cannot end before the click.
-    try:
+    with paused(server):
         with page.expect_request("**/chat/completions") as sent:
             say(page, "Again")
-        page.get_by_role("button", name="Stop").click()
-        expect(page.locator(".note").last).to_have_text("Stopped")
-    finally:
-        server.process.send_signal(signal.SIGCONT)
-    assert len(sent.value.post_data_json["messages"]) == 3
-    page.get_by_role("button", name="New chat").click()
+        assert len(sent.value.post_data_json["messages"]) == 3
+        expect(page.locator(".user")).to_have_text([MARKUP, "Again"])
+        page.get_by_role("button", name="New chat").click()
+        expect(page.get_by_role("button", name="Stop")).to_be_hidden()
     expect(page.get_by_role("log")).to_be_empty()
+    expect(page.get_by_label("Message")).to_be_empty()
 
 
 def test_a_further_key_only_chats(page):
     enter_key(page, "second")
-    expect(page.get_by_role("status")).to_have_text("Chat only")
+    expect_state(page, "Chat only")
     say(page, "Hello")
     expect(page.locator(".note")).to_contain_text("60 tokens")
     expect(page.locator("#generated")).to_be_empty()
+    enter_key(page)
+    expect_state(page, "Live")
 
 
 def test_with_no_key_the_page_chats_and_a_page_of_another_origin_cannot(browser_page, agent):
@@ -162,12 +261,73 @@ def test_with_no_key_the_page_chats_and_a_page_of_another_origin_cannot(browser_
     assert agent.metric("vllm:prompt_tokens_total") == prompts
 
 
+def test_it_works_under_a_prefix_with_or_without_a_last_slash(browser_page, long_model):
+    with serving(long_model, *SMALL, "--root-path=/llm") as server:
+        for path in ("/llm", "/llm/?a=b"):
+            with browser_page.expect_request(f"{server.url}/llm/metrics"):
+                browser_page.goto(server.url + path)
+            expect_state(browser_page, "Live")
+
+
 def test_the_policy_lets_no_string_become_markup(page, server):
     policy = server.http.get("/").headers["content-security-policy"]
     assert "default-src 'none'" in policy and "unsafe" not in policy
     assert page.evaluate("() => { try { document.body.innerHTML = '<b>' } catch (e) { return e.name } }") == "TypeError"
 
 
-def test_a_server_that_is_gone_is_not_shown_as_live(page, server):
-    server.process.kill()
-    expect(page.get_by_role("status")).to_have_text("Unreachable")
+def test_a_prompt_s_speed_is_right_when_a_chunk_outlasts_a_poll(browser_page, long_model):
+    page = browser_page
+    with serving(long_model, *SMALL, "--no-async-scheduling", prelude=SLOW_STEPS) as server:
+        page.goto(server.url)
+        expect(page.locator("#prefill")).to_have_text("0")
+        page.evaluate(RECORD_READINGS)
+        with connect_and_send(server, {"prompt": [5] * 1000}):
+            expect(page.locator("#prefilled")).to_have_text(re.compile(r"^[1-8]\d\d to go"))  # After two chunks.
+        readings = [reading for reading in page.evaluate("readings") if reading[0].endswith("to go")]
+    speeds = [float(speed) for left, speed, _ in readings if left != "1,000 to go"]
+    assert min(speeds) > 0 and max(speeds) < 1.2 * 64 / CHUNK_SECONDS
+    assert {speed for left, speed, _ in readings if left == "1,000 to go"} <= {"\N{EN DASH}"}
+    assert {cache for *_, cache in readings} == {"1,008"}
+
+
+def test_an_engine_that_fails_and_servers_that_take_its_place(browser_page, long_model, agent_model, tmp_path):
+    page, switch = browser_page, tmp_path / "failing"
+    box, note, problem = page.get_by_label("Message"), page.locator(".note.bad"), page.locator("#problem")
+    prelude = PLANTED_FAULT.format(switch=str(switch)) + LINGERING
+    with serving(agent_model, *SMALL, "--api-key=old", prelude=prelude) as server:
+        port = ("--port", server.http.base_url.port)
+        page.goto(server.url)
+        enter_key(page, "old")
+        expect_state(page, "Live")
+        switch.touch()
+        box.fill("Hello")
+        for failures in ("1 step failed", "2 steps failed"):
+            box.press("Enter")
+            expect(page.locator("#failures")).to_contain_text(failures)
+            expect(note).to_contain_text(re.compile("A step of this request failed.*Send the message again"))
+            expect(box).to_have_value("Hello")
+        box.press("Enter")
+        expect_state(page, "Failing")
+    expect_state(page, "Unreachable")
+    expect(problem).to_contain_text("3 failed steps in a row")
+    box.press("Enter")
+    expect(note).to_contain_text("Check that it is running")
+    expect(box).to_have_value("Hello")
+
+    with serving(long_model, *SMALL, *port, "--api-key=new"):
+        expect_state(page, "Needs a key")
+        expect(page.get_by_text("needs another API key")).to_be_visible()
+        expect(box).to_be_focused()  # It has text, so its user may be typing.
+        for old in ("#graphs", "#problem", "#refused", "#model", "#machine", "#generated", "#peak"):
+            expect(page.locator(old)).to_be_hidden()
+        assert (page.title(), page.locator("#curve").get_attribute("points")) == ("Surefoot", None)
+    expect_state(page, "Unreachable")
+    expect(problem).to_have_text("The server does not answer.")
+
+    with serving(agent_model, *SMALL, *port, "--served-model-name=open"):
+        expect_state(page, "Live")
+        expect(page.locator("#unlock")).to_be_hidden()
+        expect(page.locator("#model")).to_have_text("open")
+        box.press("Enter")
+        expect(page.locator(".note")).to_contain_text("tokens/s")
+    assert page.page_errors() == []

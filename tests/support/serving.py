@@ -21,6 +21,21 @@ from support.forking import forked
 PATIENCE_SECONDS = 120
 ENDLESS = {"prompt": "a", "max_tokens": 32000, "ignore_eos": True}
 MARKERS = {"<think>": 320, "</think>": 321, "<tool_call>": 322}  # Of the `agent` model.
+# A prelude. The op fails for as long as the file exists.
+PLANTED_FAULT = """
+import os
+from surefoot.backends.cpu.backend import CpuBackend
+
+def plant(self, start=CpuBackend.__init__, **options):
+    start(self, **options)
+    def linear(*operands, real=self.ops.linear):
+        if os.path.exists({switch!r}):
+            raise RuntimeError("a planted fault")
+        real(*operands)
+    self.ops.linear = linear
+
+CpuBackend.__init__ = plant
+"""
 
 
 def command(*arguments, prelude=None):

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -198,6 +199,7 @@ def _add_model_routes(
 
 def _add_status_routes(app: FastAPI, engine: AsyncEngineClient, served: ServedModels, metrics: Metrics) -> None:
     started_at = int(time.time())
+    this_run = {"X-Server-Run": uuid.uuid4().hex}  # The status page tells a restart by it, even without a key.
 
     def card(name: str, model: Served) -> Json:
         about = {"id": name, "object": "model", "created": started_at, "owned_by": "surefoot", "root": model.path}
@@ -222,7 +224,7 @@ def _add_status_routes(app: FastAPI, engine: AsyncEngineClient, served: ServedMo
     async def health(request: Request) -> Response:
         """503 once the engine has stopped."""
         if engine.error is None:
-            return Response()
+            return Response(headers=this_run)
         return error_response(503, "The engine has stopped." if key_of(request.scope) is None else str(engine.error))
 
     @app.get("/version", response_model=schemas.Version)
