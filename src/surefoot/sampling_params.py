@@ -21,7 +21,9 @@ MAX_GRAMMAR_CHARACTERS = 1 << 18
 _LARGEST_ID = 2**31 - 1
 
 PARAM = "structured_outputs"  # The `param` of every error in a constraint.
-CLOSED = "x-closed"  # In a schema's root: an object that lists its properties has no others, unless it says so.
+# Keys of a schema's root.
+CLOSED = "x-closed"  # An object that lists its properties has no others, unless it says so.
+RELAXED = "x-relax"  # A keyword that cannot be enforced is dropped, where the schema would be refused.
 _CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 _check = Checks(RequestError)
 _check_grammar = Checks(lambda message, _: RequestError(message, PARAM))

@@ -87,7 +87,10 @@ def test_a_tool_gets_a_long_number_as_it_is(server):
         ({"response_format": FORMAT, "ignore_eos": True}, "ignore_eos", "combined with response_format"),
         ({"response_format": FORMAT, "structured_outputs": {"regex": "a"}}, "response_format", "Give one"),
         (
-            {"tools": [{"function": {"name": "f", "parameters": {"minProperties": 3}}}], "tool_choice": "required"},
+            {
+                "tools": [{"function": {"name": "f", "parameters": {"minProperties": 3}, "strict": True}}],
+                "tool_choice": "required",
+            },
             "tools",
             "minProperties of 3 cannot be enforced",
         ),
@@ -100,3 +103,15 @@ def test_refusals_name_the_field_that_was_sent(server, fields, param, cause):
     error = server.post(messages=HELLO, stream=True, **fields).json()["error"]
     assert (error["code"], error["param"]) == (400, param)
     assert cause in error["message"]
+
+
+def test_only_a_strict_of_false_takes_what_cannot_be_enforced(server):
+    def ask(**strict):
+        named = {"schema": {"enum": [[1, 2]], "uniqueItems": True}, **strict}
+        layout = {"disable_any_whitespace": "true"}
+        format_ = {"type": "json_schema", "json_schema": named}
+        return server.post(messages=HELLO, response_format=format_, structured_outputs=layout).json()
+
+    assert all("uniqueItems cannot be enforced" in each["error"]["message"] for each in (ask(), ask(strict=True)))
+    assert ask(strict=False)["choices"][0]["message"]["content"] == "[1,2]"
+    assert "use of uniqueItems that cannot be enforced" in server.log

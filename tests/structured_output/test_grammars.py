@@ -1,6 +1,7 @@
 """What the masks allow, and what a grammar may cost. No model runs here."""
 
 import datetime
+import enum
 import itertools
 import json
 import random
@@ -8,8 +9,11 @@ import re
 import threading
 import time
 from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Literal
 
 import numpy as np
+import pydantic
 import pytest
 from jsonschema import Draft202012Validator, FormatChecker
 
@@ -19,6 +23,7 @@ from surefoot.structured_output import compiler as compiling
 from surefoot.structured_output.compiler import GrammarCompiler
 from surefoot.structured_output.grammar import Grammar, MaskThreads
 from surefoot.structured_output.lark import MAX_COPIED_RULES, rewrite
+from surefoot.structured_output.lookahead import without_lookaheads
 from surefoot.structured_output.matcher import GrammarMatcher
 from surefoot.structured_output.trial import MAX_GRAMMAR_BYTES, TRIAL_SECONDS
 from surefoot.tokenizer.tokenizer import Tokenizer
@@ -184,6 +189,7 @@ ZOD_TIME = r"^(?:\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01]))T(?:[01]\d|2[0-
     ("schema", "good", "bad"),
     [
         ({"enum": [BIG]}, [BIG], [1234567890123456768]),
+        ({"oneOf": [{"const": BIG}, {"type": "null"}]}, [BIG, None], [1234567890123456768]),
         ({"minimum": BIG, "maximum": BIG}, [BIG], [1234567890123456768]),
         ({"const": {"a": [10**30 + 1, "é"]}}, [{"a": [10**30 + 1, "é"]}], [{"a": [10**30, "é"]}]),
         ({"const": 0.9999999999999999}, [0.9999999999999999], [1]),
@@ -211,6 +217,183 @@ def test_values_that_llguidance_would_get_wrong(masks, way, schema, good, bad):
     grammar = masks.compile(**WAYS_IN[way](schema))
     texts = [value if value == "-0" else json.dumps(value, ensure_ascii=False) for value in good + bad]
     assert [masks.takes(grammar, text) for text in texts] == [True] * len(good) + [False] * len(bad)
+
+
+class Size(enum.Enum):
+    small = "s"
+    large = "l"
+
+
+class Leaf(pydantic.BaseModel):
+    kind: Literal["leaf"] = "leaf"
+    size: Size = Size.small
+
+
+class Fork(pydantic.BaseModel):
+    kind: Literal["fork"] = "fork"
+    part: Annotated["Fork | Leaf", pydantic.Field(discriminator="kind")]
+
+
+def by_pydantic(kind):
+    return pydantic.TypeAdapter(kind).json_schema()
+
+
+def needing(*names, **more):
+    return {"type": "object", "properties": {name: {"type": "string"} for name in names}, "required": [*names], **more}
+
+
+def record(names):
+    return {"type": "object", "propertyNames": names, "additionalProperties": {"type": "boolean"}}
+
+
+def matching(pattern, **more):
+    return {"type": "string", "pattern": pattern, **more}
+
+
+UUID = "00000000-0000-{}000-8000-000000000000".format
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+ZOD_DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+BOTH = {"city": "a", "zip": "b"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (record({"type": "string"}), [{"fig": True, "pear": False}, {}], [{"fig": 7}]),
+        (record(matching("^f")), [{"fig": True}], [{"pear": True}, {"fig": 7}]),
+        (record({"minLength": 2, "maxLength": 3}), [{"fig": True}], [{"f": True}, {"pear": True}]),
+        (by_pydantic(dict[Size, int]), [{"s": 1, "l": 2}, {"l": 2}], [{"m": 1}, {"s": "1"}]),
+        ({"oneOf": [needing("city"), needing("zip")]}, [{"city": "a"}, {"zip": "b"}], [{}, BOTH, {"zip": 1}]),
+        (
+            needing("city", "zip", required=[], oneOf=[{"required": ["city"]}, {"required": ["zip"]}]),
+            [{"city": "a"}, {"zip": "b"}],
+            [{}, BOTH, {"city": 1}],
+        ),
+        ({"oneOf": [{"const": number, "title": "a"} for number in range(2000)]}, [0, 1999], [2000]),
+        (
+            by_pydantic(Fork),
+            [{"kind": "fork", "part": {"kind": "fork", "part": {"kind": "leaf", "size": "l"}}}],
+            [{"kind": "fork", "part": {}}, {"kind": "fork", "part": {"kind": "fork"}}],
+        ),
+        (by_pydantic(tuple[Path, pydantic.SecretStr]), [["a b", "c"]], [[1, "c"]]),
+        (by_pydantic(pydantic.UUID4), [UUID(4)], [UUID(1), "a"]),
+        (matching(ZOD_EMAIL, format="email"), ["a.b@c.de"], [".a@c.de", "a..b@c.de", "a"]),
+        (matching(ZOD_DURATION, format="duration"), ["P1W", "PT5M"], ["P", "P1W2D"]),
+        (matching(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"), ["-1.5", ".5"], ["", "-.", "a"]),  # pydantic's Decimal
+        (matching(r"^(?=.*[A-Z])(?=.*\d).{3,}$"), ["1aB"], ["1ab", "aaB", "1B"]),
+        ({"anyOf": [{"not": {}}, {"type": "string"}]}, ["a"], [1]),
+        ({"not": {"type": "null"}}, [1, "a"], [None]),
+        (needing("city") | {"not": {"required": ["zip"]}}, [{"city": "a"}], [BOTH]),
+        (needing("city", unevaluatedProperties=False), [{"city": "a"}], [BOTH]),
+        ({"type": "array", "uniqueItems": False, "items": None, "maxItems": None}, [[1, 1]], [1]),
+        (holding({"required": True}) | {"$schema": "https://json-schema.org/draft-07/schema"}, [{"a": 1}], [{}]),
+    ],
+)
+def test_schemas_as_libraries_write_them(masks, schema, good, bad):
+    grammar = masks.compile(json=schema)
+    assert [masks.takes(grammar, json.dumps(value)) for value in good + bad] == [True] * len(good) + [False] * len(bad)
+
+
+def test_no_reply_fits_two_branches_of_a_one_of(masks):
+    values = [{"const": 1}, {"enum": [1, "x"]}, {"const": "x"}, {"type": "string"}, {"type": "integer"}, {}, False]
+    objects = [
+        {key: value for key, value in zip("abc", each, strict=True) if value is not None}
+        for each in itertools.product([None, 1, "x"], repeat=3)
+    ]
+
+    def branch(generator):
+        parts = {
+            "type": generator.choice(["object", ["object", "null"]]),
+            "properties": {key: generator.choice(values) for key in "abc" if generator.random() < 0.6},
+            "required": generator.sample("abc", generator.randint(1, 2)),
+            "additionalProperties": generator.choice([False, {"type": "string"}]),
+        }
+        return {key: part for key, part in parts.items() if generator.random() < 0.7}
+
+    taken = 0
+    for seed in range(40):
+        generator = random.Random(seed)
+        inner = generator.choice([branch(generator), {"oneOf": [branch(generator), branch(generator)]}])
+        schema = {"oneOf": [branch(generator), {"$ref": "#/$defs/x"}], "$defs": {"x": inner}}
+        try:
+            grammar = masks.compile(json=schema)
+        except RequestError:
+            continue
+        for value in [None, 1, *objects]:
+            if masks.takes(grammar, json.dumps(value, separators=",:")):
+                assert Draft202012Validator(schema).is_valid(value), (schema, value)
+                taken += 1
+    assert taken > 60
+
+
+@pytest.mark.parametrize(
+    "ahead", ["(?!a)", "(?!ab$)", "(?![^a]b)", "(?!a*$)", "(?!.*a)", r"(?!.*\.\.)", r"(?!\w)", "(?=a|b$)(?!.*bb.*)"]
+)
+def test_a_lookahead_keeps_its_meaning(masks, ahead):
+    grammar = masks.compile(json=matching(pattern := f"^{ahead}[ab.]*$"))
+    for text in ("".join(each) for size in range(4) for each in itertools.product("ab.", repeat=size)):
+        assert masks.takes(grammar, f'"{text}"') == bool(re.search(pattern, text)), text
+    assert without_lookaheads(f"^{ahead}a|b") is without_lookaheads(f"^{ahead}?a") is None
+
+
+@pytest.mark.parametrize(
+    ("part", "keyword", "good", "bad"),
+    [
+        (matching("a(?!b)", maxLength=2), "pattern", "ab", "abc"),
+        ({"type": "array", "uniqueItems": True, "maxItems": 2}, "uniqueItems", [1, 1], [1, 2, 3]),
+        ({"oneOf": [matching("a"), matching("b")]}, "oneOf", "ab", "c"),
+        ({"type": "integer", "if": {"const": 1}, "then": False}, "then", 1, "a"),
+        ({"type": "integer", "$ref": "other.json"}, "$ref", 1, "a"),
+        ({"type": "float", "enum": [1.5]}, "type", 1.5, 2),
+        ({"type": "integer", "multipleOf": 3e9, "maximum": 1e300}, "multipleOf", 1, "a"),
+        ({"type": "integer", "minimum": 10**30}, "minimum", 1, "a"),
+        ({"type": "object", "minProperties": 3}, "minProperties", {}, 1),
+        (needing("b", required=[], maxProperties=2), "maxProperties", {"b": "c"}, {"b": 1}),
+        (record(matching("^f", maxLength=3)), "propertyNames", {"pear": True}, {"fig": 7}),
+        ({"type": "object", "patternProperties": {"a": {}, "b": {}}}, "patternProperties", {"ab": 1}, 1),
+        ({"type": "object", "additionalProperties": {"const": BIG}}, "const", {"b": BIG}, 1),
+    ],
+)
+def test_a_relaxed_schema_loses_only_what_cannot_be_enforced(masks, caplog, part, keyword, good, bad):
+    schema = {"type": "object", "properties": {"a": part, "b": matching("^b$")}, "required": ["a", "b"]}
+    either = f'start: "1" %json {json.dumps(schema | {"x-relax": True})} | "2" %json '
+    with pytest.raises(RequestError):
+        masks.compile(grammar=either + json.dumps(schema))
+    compiling._warn_of.cache_clear()
+    grammar = masks.compile(grammar=either + "{}")
+    values = [{"a": good, "b": "b"}, {"a": bad, "b": "b"}, {"a": good, "b": "c"}]
+    assert [masks.takes(grammar, f"1{json.dumps(value)}") for value in values] == [True, False, False]
+    assert caplog.text.count(f"use of {keyword} that cannot be enforced") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "taken"),
+    [
+        ({}, [True, True, True, True]),
+        ({"disable_any_whitespace": True}, [True, False, False, True]),
+        ({"whitespace_pattern": ""}, [True, False, False, True]),
+        ({"whitespace_pattern": "[ ]?"}, [True, True, False, True]),
+        ({"disable_additional_properties": True}, [True, True, True, False]),
+    ],
+)
+def test_the_layout_of_json(masks, options, taken):
+    grammar = masks.compile(json=holding({}), **options)
+    assert [masks.takes(grammar, text) for text in ('{"a":1}', '{"a": 1}', '{"a":\n1}', '{"a":1,"b":2}')] == taken
+    assert masks.takes(masks.compile(json_object=True, **options), '{"a": 1}') == taken[1]
+
+
+def test_xgrammars_form_of_a_structural_tag(masks):
+    tag = {"type": "tag", "begin": "<f>", "content": {"type": "json_schema", "json_schema": ID}, "end": "</f>"}
+    tags = {"type": "triggered_tags", "triggers": ["<f"], "tags": [tag], "at_least_one": False}
+    grammar = masks.compile(structural_tag={"type": "structural_tag", "format": tags})
+    assert [masks.takes(grammar, f"So <f>{number}</f>.") for number in (5, 6)] == [True, False]
+    for other, cause in (
+        ({"stop_after_first": True}, "'stop_after_first' is not supported"),
+        ({"type": "sequence"}, "must have the type triggered_tags"),
+        ({"tags": [tag | {"content": {"type": "any_text"}}]}, "must have the type json_schema"),
+    ):
+        with pytest.raises(RequestError, match=cause):
+            masks.compile(structural_tag={"format": tags | other})
 
 
 def test_a_structural_tag_has_exact_numbers_and_bounded_whitespace(masks):
@@ -243,7 +426,8 @@ def optional(count, **more):
         ({"multipleOf": 3e9}, "multipleOf .* cannot be enforced"),
         ({"type": "integer", "minimum": 10**30}, "beyond 64 bits"),
         ({"type": "integer", "minimum": BIG, "maximum": BIG + 1}, "too close"),
-        ({"oneOf": [{"const": BIG}, {"type": "null"}]}, "cannot be enforced under oneOf"),
+        ({"additionalProperties": {"const": BIG}}, "cannot be enforced under additionalProperties"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf cannot be enforced"),
         ({"properties": ["a"]}, "properties|wrong kind"),
         (holding(optional(1001)), "1,001 optional properties in a row, and the limit is 1,000"),
         (optional(5000), "5,000 optional properties"),

@@ -1,9 +1,11 @@
 """Compiles grammars for one model's vocabulary, or refuses them. Any thread may use it."""
 
 import json
+import logging
 import threading
 import time
 from collections.abc import Collection
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,17 +19,21 @@ from surefoot.structured_output.schema import enforceable
 from surefoot.structured_output.trial import Passed, Trials, Vocabulary
 from surefoot.tokenizer.tokenizer import Tokenizer
 
+_log = logging.getLogger(__name__)
+
 CACHED_GRAMMARS = 32
 CACHED_BYTES = 512 << 20
 CACHED_MASK_SECONDS = 1.0  # A lexer grows with the masks that it makes.
 _LONGEST_HOLD_SECONDS = 0.001
 
 
-def translate(kind: str, text: str, special_tokens: Collection[str]) -> str:
-    """Raises ValueError."""
+def translate(kind: str, text: str, special_tokens: Collection[str], unenforced: set[str] | None = None) -> str:
+    """Raises ValueError. The keywords that it drops from any schema are added to `unenforced`."""
+    unenforced = set() if unenforced is None else unenforced
+    in_lark = partial(_in_lark, unenforced)
     match kind:
         case "json":
-            schema = enforceable(json.loads(text))
+            schema = enforceable(json.loads(text), unenforced)
             return schema if isinstance(schema, str) else json.dumps({"grammars": [{"json_schema": schema}]})
         case "regex":
             return grammar_from("regex", text)
@@ -35,23 +41,38 @@ def translate(kind: str, text: str, special_tokens: Collection[str]) -> str:
             # As one terminal: the parser would hold an item for each string.
             return f"start: CHOICE\nCHOICE: {' | '.join(map(lark.literal, json.loads(text)))}"
         case "structural_tag":
-            return lark.rewrite(_structural_tags(json.loads(text), special_tokens), _in_lark)
+            return lark.rewrite(_structural_tags(json.loads(text), special_tokens), in_lark)
         case _:
-            return lark.rewrite(grammar_from("grammar", text), _in_lark)
+            return lark.rewrite(grammar_from("grammar", text), in_lark)
 
 
-def _in_lark(given: Any) -> str:
-    schema = enforceable(given if isinstance(given, dict) else {"allOf": [given]})
+def _in_lark(unenforced: set[str], given: Any) -> str:
+    schema = enforceable(given if isinstance(given, dict) else {"allOf": [given]}, unenforced)
     return f"%lark {{\n{schema}\n}}" if isinstance(schema, str) else f"%json {json.dumps(schema)}"
 
 
 def _structural_tags(spec: dict[str, Any], special_tokens: Collection[str]) -> str:
     match spec:
+        case {"format": {"type": "triggered_tags", "tags": [_, *_] as listed, "triggers": [*triggers], **others}}:
+            if option := next((str(name) for name, value in others.items() if value), None):
+                raise ValueError(f"{option[:40]!r} is not supported in triggered_tags")
+            tags = [_tag(_as_structure(each), triggers) for each in listed]
+        case {"format": dict()}:
+            raise ValueError("its format must have the type triggered_tags, and the lists 'tags' and 'triggers'")
         case {"structures": [_, *_] as structures, "triggers": [*triggers]}:
             tags = [_tag(structure, triggers) for structure in structures]
         case _:
             raise ValueError("it needs the lists 'structures' and 'triggers'")
     return StructTag.to_grammar(tags, assume_special=all(tag.trigger in special_tokens for tag in tags))
+
+
+def _as_structure(tag: object) -> object:
+    """From xgrammar's form."""
+    match tag:
+        case {"content": {"type": "json_schema", "json_schema": dict(schema), **others}, **ends}:
+            if all(value in (None, False, "json") for value in others.values()):
+                return ends | {"schema": schema}
+    raise ValueError("the content of each tag must have the type json_schema, with the style json and no other option")
 
 
 def _tag(structure: object, triggers: list[object]) -> StructTag:
@@ -136,9 +157,19 @@ class GrammarCompiler:
 
     def _compile(self, source: GrammarSource) -> CompiledGrammar:
         try:
-            grammar = CompiledGrammar(self._vocabulary, self._trials.run(*source), self._eos_token_ids)
+            grammar = CompiledGrammar(self._vocabulary, passed := self._trials.run(*source), self._eos_token_ids)
             if grammar.matcher.is_error():
                 raise ValueError(grammar.matcher.get_error())
         except ValueError as error:
             raise RequestError(f"{PARAM}.{source.kind} cannot be used: {cause_of(error)}. Correct it.", PARAM) from None
+        for keyword in passed.unenforced:
+            _warn_of(keyword)
         return grammar
+
+
+@cache
+def _warn_of(keyword: str) -> None:
+    why = (
+        "is unknown, and only describes" if keyword == "format" else "cannot be enforced, and the schema is not strict"
+    )
+    _log.warning("A schema has a use of %s that %s. A reply may not fit it.", keyword, why)

@@ -1,12 +1,13 @@
 """Rewrites a JSON schema, or refuses it, wherever llguidance would let a reply break it.
 
-Some replies that are valid may be lost on the way. None that is invalid is gained.
+Some replies that are valid may be lost on the way. None that is invalid is gained, unless the schema is relaxed.
 """
 
 import json
 import math
 import re
 from collections.abc import Iterator
+from copy import deepcopy
 from decimal import Decimal
 from fractions import Fraction
 from itertools import groupby
@@ -18,10 +19,10 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, specification_with
 
-from surefoot.sampling_params import CLOSED
+from surefoot.sampling_params import CLOSED, RELAXED
+from surefoot.structured_output.keywords import ASSERTIONS, Gaps, add, restate, restate_property_names
 from surefoot.structured_output.lark import literal
-
-Schema = dict[str, Any]
+from surefoot.structured_output.one_of import Schema, Separator
 
 MAX_OPTIONAL_PROPERTIES = 1000  # In a row. The work of a mask grows with the square of their number.
 
@@ -34,8 +35,7 @@ _MULTIPLE_BITS = 32
 _APPLICATORS = ("allOf", "anyOf", "oneOf")
 _MAPS = ("properties", "patternProperties")
 _NAMING = (*_MAPS, "required")
-_CHILDREN = (*_APPLICATORS, *_MAPS, "additionalProperties", "items", "prefixItems", "additionalItems")
-_ASSERTIONS = frozenset(Draft202012Validator.VALIDATORS) - {"type", "format"} | {"additionalItems", "dependencies"}
+_CHILDREN = (*_APPLICATORS, *_MAPS, "additionalProperties", "items", "prefixItems", "additionalItems", "propertyNames")
 _BOUNDS = (("minimum", "exclusiveMinimum", 1), ("maximum", "exclusiveMaximum", -1))
 
 # llguidance's own patterns allow the year 0, February 29 in any year and a leap second in any minute.
@@ -49,35 +49,75 @@ _FORMATS = {
 }
 
 
-def enforceable(schema: Schema) -> Schema | str:
-    """Changes the schema, and gives it back for `%json`. If it cannot stay a schema, gives a Lark grammar for it."""
-    targets: dict[int, Any] = {}
-    nodes = list(_reachable(schema, targets))
+def enforceable(schema: Schema, unenforced: set[str]) -> Schema | str:
+    """Changes the schema, and gives it back for `%json`. If it cannot stay a schema, gives a Lark grammar for it.
+
+    The keywords that it drops are added to `unenforced`.
+    """
     options = _options(schema)
-    if schema.pop(CLOSED, False):
-        for node in nodes:
-            if node.keys() & _MAPS:
-                node.setdefault("additionalProperties", False)
+    gaps = Gaps(schema.pop(RELAXED, None) is True or bool(options.get("lenient")), unenforced)
+    _restate(schema, options, gaps)
+    targets: dict[int, Any] = {}
+    nodes = list(_reachable(schema, targets, gaps))
     if any(_has_free_keys(node) for node in nodes) and any(node.get(key) for node in nodes for key in _NAMING):
         # Or a free key could spell a listed one as \u0061, and take any value.
         options["json_allowed_escapes"] = (options.get("json_allowed_escapes") or 'nrbtf\\"').replace("u", "")
-    _check_multiples(nodes)
+    _check_multiples(nodes, gaps)
     fractional = {int(bound) for node in nodes for bound in _bounds(node) if bound % 1}
     for node in nodes:
-        _check_object(node, lenient=bool(options.get("lenient")))
-        _correct_bounds(node, fractional)
+        _check_object(node, gaps)
+        try:
+            _correct_bounds(node, fractional)
+        except ValueError as error:
+            gaps.give_up(node, *(key for keys in _BOUNDS for key in keys[:2]), why=str(error))
         _correct_items(node)
         if isinstance(name := node.get("format"), str) and name in _FORMATS and _may_be(node, "string"):
-            node["allOf"] = [*node.get("allOf", ()), _FORMATS[name]]
+            add(node, _FORMATS[name])
     has_escapes = "u" in (options.get("json_allowed_escapes") or "u")
     inexact = {id(node) for node in nodes if not _is_exact([node.get("const"), node.get("enum")], has_escapes)}
     if inexact:
-        return _Speller(schema, nodes, targets, inexact, options).grammar()
+        try:
+            return _Speller(schema, nodes, targets, inexact, options).grammar()
+        except ValueError as error:
+            for node in nodes:
+                if id(node) in inexact:
+                    gaps.give_up(node, "const", "enum", why=str(error))
     return schema | {"x-guidance": options}
 
 
-def _reachable(root: Schema, targets: dict[int, Any]) -> Iterator[Schema]:
-    """Each schema that applies to some part of a reply. Notes what each `$ref` refers to, by the id of its schema."""
+def _restate(schema: Schema, options: Schema, gaps: Gaps) -> None:
+    """Leaves only keywords that llguidance has, and no `oneOf` that a value could fit twice."""
+    targets: dict[int, Any] = {}
+    if schema.pop(CLOSED, None) is True:
+        for node in _reachable(schema, {}, gaps):
+            if node.keys() & _MAPS:
+                node.setdefault("additionalProperties", False)
+    nodes = []
+    for node in _reachable(schema, targets, gaps):
+        restate(node, gaps)
+        nodes.append(node)
+    separator = Separator(targets)
+    plans = [separator.additions(node) for node in nodes if "oneOf" in node]
+    if None in plans:
+        if not (gaps.is_relaxed or options.get("coerce_one_of")):
+            raise ValueError(
+                "oneOf cannot be enforced where a value may fit two branches; tell them apart by a type, a constant "
+                "or a required property, or use anyOf"
+            )
+        gaps.noted.add("oneOf")
+    if plans:
+        options["coerce_one_of"] = True
+    for addition in (addition for plan in plans for addition in plan or ()):
+        add(*addition)
+    for node in nodes:
+        restate_property_names(node, targets, gaps)
+
+
+def _reachable(root: Schema, targets: dict[int, Any], gaps: Gaps) -> Iterator[Schema]:
+    """Each schema that applies to some part of a reply. Notes what each `$ref` refers to, by the id of its schema.
+
+    A schema's parts are found after it has been yielded, so the caller may change them.
+    """
     draft = specification_with(str(root.get("$schema")), default=DRAFT202012)
     stack, seen = [(root, Registry().resolver_with_root(draft.create_resource(root)))], set()
     while stack:
@@ -91,7 +131,8 @@ def _reachable(root: Schema, targets: dict[int, Any]) -> Iterator[Schema]:
             try:
                 resolved = resolver.lookup(node["$ref"])
             except Unresolvable:
-                raise ValueError(f"the $ref {node['$ref']!r} refers to nothing in this schema") from None
+                gaps.give_up(node, "$ref", why=f"the $ref {node['$ref']!r} refers to nothing in this schema")
+                continue
             targets[id(node)] = resolved.contents
             stack.append((resolved.contents, resolved.resolver))
 
@@ -119,15 +160,17 @@ def _has_free_keys(node: Schema) -> bool:
     return _may_be(node, "object") and bool(is_open or node.get("patternProperties"))
 
 
-def _check_object(node: Schema, lenient: bool) -> None:
+def _check_object(node: Schema, gaps: Gaps) -> None:
     if not _may_be(node, "object"):
         return
     required = set(names if isinstance(names := node.get("required"), list) else ())
     is_closed = node.get("additionalProperties") is False and not node.get("patternProperties")
-    if node.get("minProperties", 0) > len(required) + 1 and not is_closed and not lenient:
-        raise ValueError(
-            f"minProperties of {node['minProperties']} cannot be enforced, as a grammar cannot keep free keys from "
-            "repeating; name all but one of the keys in 'required', or ask for an array with minItems"
+    if node.get("minProperties", 0) > len(required) + 1 and not is_closed:
+        gaps.give_up(
+            node,
+            "minProperties",
+            why=f"minProperties of {node['minProperties']} cannot be enforced, as a grammar cannot keep free keys from "
+            "repeating; name all but one of the keys in 'required', or ask for an array with minItems",
         )
     for is_required, names in groupby(node.get("properties") or (), required.__contains__):
         if not is_required and (count := len(list(names))) > MAX_OPTIONAL_PROPERTIES:
@@ -145,21 +188,25 @@ def _correct_items(node: Schema) -> None:
             node.update(items=node.pop("items"), additionalItems=rest)
 
 
-def _check_multiples(nodes: list[Schema]) -> None:
+def _check_multiples(nodes: list[Schema], gaps: Gaps) -> None:
     """llguidance's arithmetic on multipleOf overflows in silence, alone and where two of them meet."""
-    steps = [Decimal(repr(node["multipleOf"])) for node in nodes if _is_number(node.get("multipleOf"))]
+    stepped = [node for node in nodes if _is_number(node.get("multipleOf"))]
     can_meet = any(
         node.keys() & {"allOf", "patternProperties"}
-        or (node.keys() & {*_APPLICATORS, "$ref"} and len(node.keys() & _ASSERTIONS) > 1)
+        or (node.keys() & {*_APPLICATORS, "$ref"} and len(node.keys() & ASSERTIONS) > 1)
         for node in nodes
     )
-    for group in [*([step] for step in steps), *([steps] if can_meet and len(steps) > 1 else [])]:
+    for together in [*([node] for node in stepped), *([stepped] if can_meet and len(stepped) > 1 else [])]:
+        if not (group := [Decimal(repr(node["multipleOf"])) for node in together if "multipleOf" in node]):
+            continue
         scale = 10 ** max(0, *(-int(step.normalize().as_tuple().exponent) for step in group))
         whole = [abs(int(step * scale)) for step in group]
         products = (math.lcm(*whole[:index], *whole[index + 1 :]) * each for index, each in enumerate(whole))
         if 0 in whole or max(products) * 10 + scale * 9 >= 2**_MULTIPLE_BITS:
             named = " together with ".join(map(str, dict.fromkeys(group)))
-            raise ValueError(f"multipleOf {named} cannot be enforced; use a positive number with fewer digits")
+            why = f"multipleOf {named} cannot be enforced; use a positive number with fewer digits"
+            for node in together:
+                gaps.give_up(node, "multipleOf", why=why)
 
 
 def _is_number(value: object) -> TypeGuard[float]:
@@ -246,13 +293,15 @@ class _Speller:
     def __init__(
         self, root: Schema, nodes: list[Schema], targets: dict[int, Any], inexact: set[int], options: Schema
     ) -> None:
-        self._root = root
-        self._targets = targets
-        self._inexact = inexact
+        # The parts leave their document, so each takes along what it refers to. The given schema stays as it is.
+        copies: dict[int, Any] = {}
+        self._root = deepcopy(root, copies)
+        self._targets = targets = {id(copies[key]): copies.get(id(target), target) for key, target in targets.items()}
+        self._inexact = {id(copies[key]) for key in inexact}
+        nodes = [copies[id(node)] for node in nodes]
         self._options = options
         self._rules: list[str] = []
         self._names: dict[int, str] = {}
-        # The parts leave their document, so each takes along what it refers to.
         for node in nodes:
             for key in ("$id", "id", "$anchor", "$defs", "definitions", "$schema"):
                 node.pop(key, None)
@@ -300,7 +349,7 @@ class _Speller:
         return f"%json {json.dumps(self._standalone(node, below) | {'x-guidance': self._options})}"
 
     def _spell(self, node: Schema, name: str) -> str:
-        keys, kind = node.keys() & _ASSERTIONS, node.get("type")
+        keys, kind = node.keys() & ASSERTIONS, node.get("type")
         if keys & {"const", "enum"}:
             validator = Draft202012Validator(self._standalone(node, self._below(node)), registry=Registry())
             if values := list(filter(validator.is_valid, [node["const"]] if "const" in keys else node["enum"])):
@@ -308,7 +357,7 @@ class _Speller:
             raise ValueError("none of the values of a const or enum fits the keywords beside it")
         if kind is None and keys == {"$ref"}:
             return self._rule(self._targets[id(node)])
-        if kind is None and (keys == {"anyOf"} or (keys == {"allOf"} and len(node["allOf"]) == 1)):
+        if kind is None and (keys in ({"anyOf"}, {"oneOf"}) or (keys == {"allOf"} and len(node["allOf"]) == 1)):
             return " | ".join(map(self._rule, node[keys.pop()]))
         kinds = {kind} if isinstance(kind, str) else set(kind or ("object", "array"))
         null = ' | "null"' * ("null" in kinds)

@@ -68,6 +68,7 @@ class Vocabulary:
 class Passed(NamedTuple):
     grammar: str
     memory_bytes: int
+    unenforced: list[str]  # Keywords of its schemas.
 
 
 class Trials:
@@ -133,13 +134,14 @@ def _serve(vocabulary_bytes: int) -> None:
 
     def try_out(kind: str, text: str) -> Passed | str:
         before = _limit_this_process()
+        unenforced: set[str] = set()
         try:
-            _check(vocabulary.matcher(grammar := translate(kind, text, special_tokens)))
+            _check(vocabulary.matcher(grammar := translate(kind, text, special_tokens, unenforced)))
         except ValueError as error:
             return str(error)
         except (TypeError, AttributeError, LookupError, ArithmeticError) as error:
             return f"a keyword has a value of the wrong kind ({error})"
-        return Passed(grammar, _data_bytes() - before)
+        return Passed(grammar, _data_bytes() - before, sorted(unenforced))
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # A trial that dies would fill the server's log.

@@ -9,7 +9,7 @@ from surefoot.errors import RequestError
 from surefoot.frontend.chat import ChatRequest, Constraint, blaming
 from surefoot.frontend.input_processor import MAX_CACHE_SALT_LENGTH
 from surefoot.multimodal.audio.parts import has_audio
-from surefoot.sampling_params import PARAM, StructuredOutputsParams
+from surefoot.sampling_params import PARAM, RELAXED, StructuredOutputsParams
 from surefoot.server.wire import Json, Lacking, WireObject, converted, described_as, ignore, unsupported
 
 MAX_TOOLS = 512
@@ -93,7 +93,7 @@ ToolChoice = Annotated[Any, described_as(Literal["none", "auto", "required"] | T
 
 
 class NamedSchema(WireObject):
-    """Only the schema has an effect. It is always enforced."""
+    """The schema is enforced. Only a `strict` of false lets it have keywords that cannot be."""
 
     json_schema: Json = Field(alias="schema")
     name: str | None = None
@@ -119,7 +119,7 @@ class ResponseFormat(WireObject):
                 return {"structural_tag": self.model_dump(include={"structures", "triggers", "format"})}
         if self.json_schema is None:
             raise RequestError("response_format.json_schema is required for this type.", "response_format.json_schema")
-        return {"json": self.json_schema.json_schema}
+        return {"json": self.json_schema.json_schema | ({RELAXED: True} if self.json_schema.strict is False else {})}
 
 
 class _Layout(WireObject):
