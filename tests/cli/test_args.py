@@ -95,6 +95,11 @@ def test_flags_may_stand_anywhere(line):
     assert (options.model, options.seed, args.prompt, args.raw) == ("m", 1, "hi", True)
 
 
+def test_a_flag_whose_value_is_missing_does_not_swallow_the_next():
+    with pytest.raises(UsageError, match="--served-model-name needs a value"):
+        parsed("m", "--served-model-name", "--api_key", "k", command="serve")
+
+
 def test_all_unknown_flags_are_named():
     with pytest.raises(UsageError) as error:
         parsed("m", "--max-num", "1", "-t", "2", "--seed.a=1", "--enforce-eagre", "- a list")

@@ -147,6 +147,7 @@ def dry_run(args, capsys):
 
 def test_a_dry_run_says_what_becomes_of_each_flag_and_shows_no_secret(serve, capsys):
     line = "--dry-run m --hf-token SECRET -tp2 -O3 -cc.mode 3 -cc.cudagraph_mode FULL --spec-method medusa --headless"
+    line += " --kv-transfer-config None -sc.model d"
     args = serve("api-key: SECRET\nmodel-loader-extra-config: {key: SECRET}\nnnodes: 2\nnode-rank: 1", line)
     status, lines = dry_run(args, capsys)
     assert status == 0
@@ -163,6 +164,8 @@ def test_a_dry_run_says_what_becomes_of_each_flag_and_shows_no_secret(serve, cap
         "no effect --compilation-config.mode 3",
         "no effect --spec-method medusa",
         "already so --headless Only node 0 takes requests.",
+        "already so --kv-transfer-config None At this value it asks for nothing that",
+        "no effect --speculative-config",
         "The flags are good",
     ]
 

@@ -11,12 +11,13 @@ from typing import Any, NoReturn
 
 from surefoot.cli.config_file import Setting, read_config_file
 from surefoot.config.review import SHORTHANDS, Note, refusal, refused, shown
-from surefoot.config.vllm_flags import Effect
+from surefoot.config.vllm_flags import NOTHING_ASKED, Effect
 from surefoot.errors import ConfigError
 
 # A flag whose metavar ends in "..." takes the words after its value too, while they look like this.
 _FURTHER_VALUES = {"N ...": r"-?\d+$", "WORD ...": r"[a-z]+$"}
 _ANY_FURTHER_VALUE = r"[^-]"
+_FREE_TEXT = ("stop", "system")  # Their values may look like any flag.
 _JOINED_VALUE = re.compile(r"(-O)=?(.+)|(-[a-z]+)(\d+)")  # -O3, -tp1
 
 
@@ -59,25 +60,30 @@ class Review:
 
     def outcomes(self) -> Iterator[tuple[str, Effect, str]]:
         """Each flag or key, with its effect and the reason."""
-        for name in dict.fromkeys(given.action.dest for given in self.given):
-            *earlier, last = (given for given in self.given if given.action.dest == name)
-            option, key = SHORTHANDS.get(name, (name, None))
-            notes = [note for note in self.notes if note.option in (name, option)]
-            if key and not any(note.name == f"{option}.method" for note in notes):
-                notes = [note for note in notes if note.name in (name, option, f"{option}.{key}")]
-            whole = [note for note in notes if key or "." not in note.name or note.name.endswith(".method")]
-            is_one_value = not earlier or last.action.metavar is None
-            spelled = f"{last.flag} {shown(name, last.value) * is_one_value}".rstrip()
-            keys = {key for given in (*earlier, last) for key in _keys_of(given)}
-            if not whole and (not notes or keys - {note.name.partition(".")[2] for note in notes}):
-                yield spelled, Effect.APPLIED, ""
-            for note in notes:
-                yield as_flag(note) if "." in note.name and not key else spelled, note.effect, note.text
+        for action in dict.fromkeys(each.action for each in self.given):
+            given = [each for each in self.given if each.action is action]
+            value = "" if _takes_several(action) and len(given) > 1 else shown(action.dest, given[-1].value)
+            flag = f"{given[-1].flag} {value}".rstrip()
+            if whole := self._note_on_all_of(action.dest):
+                yield flag, whole.effect, whole.text
+                continue
+            by_key = {note.name.partition(".")[2]: note for note in self.notes if note.option == action.dest}
+            if not by_key and action.help == argparse.SUPPRESS:  # One of the table's, with an empty value.
+                yield flag, NOTHING_ASKED.effect, NOTHING_ASKED.reason
+            elif not by_key or any(key not in by_key for each in given for key in _keys_of(each)):
+                yield flag, Effect.APPLIED, ""
+            yield from ((as_flag(note), note.effect, note.text) for note in by_key.values())
+
+    def _note_on_all_of(self, name: str) -> Note | None:
+        """A drafter stands or falls with its method."""
+        option, key = SHORTHANDS.get(name, (name, None))
+        names = (name, option, f"{option}.{key}", "speculative_config.method" * (option == "speculative_config"))
+        return next((note for note in self.notes if note.name in names), None)
 
 
-def _keys_of(given: Given) -> Iterable[str]:
-    value = json_or_text(given.value or "") if given.action.metavar == "JSON" else None
-    return [key.replace("-", "_") for key in value if value[key] is not None] if isinstance(value, dict) else ()
+def _keys_of(given: Given) -> list[str]:
+    value = json_or_text(given.value or "")
+    return [key.replace("-", "_") for key in value if value[key] is not None] if isinstance(value, dict) else []
 
 
 def as_flag(note: Note) -> str:
@@ -158,7 +164,7 @@ class CommandParser(Parser):
                 problems.append(self._sentence(f"The switch {flag} takes no value. Give it alone, or its --no- form"))
             elif action.nargs == 0 or (action.nargs == "?" and not equals and (not rest or rest[0].startswith("-"))):
                 given.append(Given(action, flag))
-            elif not (equals or rest):
+            elif not equals and (not rest or (action.dest not in _FREE_TEXT and self._is_flag(rest[0]))):
                 problems.append(self._sentence(f"The flag {flag} needs a value"))
             elif key:
                 items = lists.setdefault((action.dest, key), [])
@@ -231,6 +237,10 @@ class CommandParser(Parser):
             self.error(f"No such option: {name[:99]}. Only a key of a JSON flag may follow a dot")
         is_alias = not fitting[0].startswith("--")
         return action, action.option_strings[0] if is_alias else fitting[0], key.replace("-", "_")
+
+    def _is_flag(self, word: str) -> bool:
+        """Where a value should be, it shows that a variable of the shell was empty."""
+        return re.split("[=.]", word)[0].replace("_", "-") in self._option_string_actions
 
     def _is_readable(self, given: Given, problems: list[str]) -> bool:
         try:
