@@ -63,7 +63,7 @@ def test_a_flag_that_does_nothing_alone_is_named():
 @pytest.mark.parametrize("root", ["", "/llm"])
 def test_a_proxy_may_remove_the_root_path_or_keep_it(proxied, root):
     def statuses(headers):
-        paths = ["", "/", "/health", "/health", "/v1/models", "/load", "/metrics", "/version"]
+        paths = ["", "/", "/health", "/ping", "/v1/models", "/load", "/metrics", "/version"]
         return [proxied.http.get(root + path, headers=headers).status_code for path in paths]
 
     assert statuses({}) == [200] * 8

@@ -33,10 +33,10 @@ def guarded(long_model):
 @pytest.mark.parametrize(
     "header", ["", "Bearer", "Bearer first", "Basic first-secret", "Bearer overruled", b"Bearer \xff"]
 )
-def test_without_the_key_only_two_routes_answer(guarded, header):
+def test_without_the_key_only_the_page_and_the_probes_answer(guarded, header):
     paths = [*guarded.http.get("/openapi.json").json()["paths"], "/", "/openapi.json", "/health/", "/unknown"]
     replies = {path: guarded.http.get(path, headers={"Authorization": header}) for path in paths}
-    assert {path for path, reply in replies.items() if reply.status_code != 401} == {"/", "/health"}
+    assert {path for path, reply in replies.items() if reply.status_code != 401} == {"/", "/health", "/ping"}
     assert replies["/v1/completions"].json()["error"]["type"] == "AuthenticationError"
     assert guarded.http.post("/v1/completions", json=ENDLESS, headers={"Authorization": header}).status_code == 401
 
@@ -194,7 +194,7 @@ def test_sigterm_lets_open_requests_end_in_their_order(long_model, server):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--api-key", ""], "API key is empty"),
+        (["--api-key", ""], "API key that is empty"),
         (["--allowed-origins", "https://a.example"], "a JSON list of strings"),
         (["--allowed-origins", '["https://a.example/"]'], "no browser sends"),
         (["--enable-auto-tool-choice"], "needs --tool-call-parser"),

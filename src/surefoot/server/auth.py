@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from surefoot.server.http import error_response
 from surefoot.server.options import ServerOptions
 
-OPEN_PATHS = ("/", "/health")
+OPEN_PATHS = ("/", "/health", "/ping")
 FIRST_KEY = 0
 
 _METRICS_PATHS = ("/metrics", "/load")

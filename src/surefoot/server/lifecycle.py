@@ -58,6 +58,7 @@ class _Server(uvicorn.Server):
             h11_max_incomplete_event_size=MAX_HEAD_BYTES - 1,
             backlog=spare // 4,  # A connection is counted three turns after it is accepted.
             ws="none",
+            server_header=False,
             lifespan="off",
             log_config=None,
             access_log=False,  # It would give a URL's query. See AccessLog.
@@ -117,6 +118,9 @@ async def _serve(engine: AsyncEngineClient, options: ServerOptions, listener: Li
 def _tune_process() -> None:
     gc.freeze()  # A full collection would otherwise walk all of torch's objects, with every stream waiting.
     gc.set_threshold(50_000)  # Requests leave few cycles, so frequent collections would only walk what is in use.
+    # Each request logs a line, and no line shows these.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     sys.setswitchinterval(0.00025)  # A step takes the GIL several times, and waits this long behind a busy thread.
 
 

@@ -26,6 +26,7 @@ from surefoot.server.wire import Json, json_pieces
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _KEEP_ALIVE = b": keep-alive\n\n"
 _WRITE_BYTES = 64 << 10
+_FEW_TOKENS = 256  # Written in less time than a change of threads takes.
 _SECONDS_TO_TAKE_AN_ERROR = 1
 _encoders = ThreadPoolExecutor(2, "surefoot-reply")  # More would only take the GIL from the engine's thread.
 
@@ -94,7 +95,7 @@ class AnswerResponse(Response):
             updates = await queue.whole()
         note(updates)
         writes = _joined(self._answer.body(updates))
-        first = await _next(writes)
+        first = next(writes) if self._is_short(updates) else await _next(writes)
         headers = Response(first, media_type=self._answer.media_type).raw_headers
         if is_long := len(first) >= _WRITE_BYTES:
             headers = [(name, value) for name, value in headers if name != b"content-length"]
@@ -104,23 +105,34 @@ class AnswerResponse(Response):
             await _send_each(writes, send)
         await send(_part(b"" if is_long else first, more=False))
 
+    def _is_short(self, updates: list[Update]) -> bool:
+        return (
+            len(updates) == 1
+            and len((update := updates[0]).delta.token_ids) <= _FEW_TOKENS
+            and not (update.delta.logprobs or update.state.prompt_logprobs or self._answer.is_long_to_write(update))
+        )
+
     async def _stream(self, queue: OutputQueue, send: Send, note: Callable[[list[Update]], None]) -> None:
         answer = self._answer
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         opening = iter(answer.opening_chunks())  # Held until the first token, as clients time that by the first chunk.
+        unfinished, last = answer.num_choices, b""  # The last events share a write with the closing ones.
         try:
             with _refusing_if_evicted():
                 async for batch in queue.batches():
                     note(batch)
+                    unfinished -= sum(update.final for update in batch)
                     chunks = chain(opening, chain.from_iterable(map(answer.chunks, batch)))
                     if any(answer.is_long_to_write(update) for update in batch):
                         await _send_each(_joined(_event_pieces(answer, chunks)), send)
+                    elif not unfinished:
+                        last = _events(answer, chunks)
                     elif events := _events(answer, chunks):
                         await send(_part(events))
             closing = answer.closing_chunks()
         except (RequestError, EngineError, HTTPException) as error:
             closing = answer.error_chunks(error)
-        await send(_part(_events(answer, closing) + answer.end_of_stream, more=False))
+        await send(_part(last + _events(answer, closing) + answer.end_of_stream, more=False))
 
 
 class HeldResponse(Response):
