@@ -136,6 +136,11 @@ def test_an_edit_list_decides_what_is_heard(recorded):
     assert np.array_equal(trimmed[: 2 * RATE], heard(data)[RATE : 3 * RATE])
 
 
+def test_a_track_may_describe_several_groups_of_samples_as_an_iphones_does(recorded):
+    data = recorded("M4A")
+    assert b"sgpd" in data and b"sbgp" in data and np.array_equal(heard(data.replace(b"sbgp", b"sgpd")), heard(data))
+
+
 @pytest.mark.parametrize("ending", [b"TAG" + b"A title".ljust(125, b"\0"), bytes(100), b"\0\0\0\x0csefdmore"])
 def test_what_follows_an_m4a_is_no_damage(recorded, ending):
     assert np.array_equal(heard(recorded("M4A") + ending), heard(recorded("M4A")))

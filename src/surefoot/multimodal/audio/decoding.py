@@ -30,9 +30,9 @@ MOST_EXPANSION = 4  # Of the packets over their file. A container can compress t
 MOST_GAP_SECONDS = 0.4  # Opus sends a packet this often even when it leaves out silence.
 MOST_MPEG_GAP_SECONDS = 0.03  # Its timestamps are exact, and its packs are short.
 _CODECS = (
-    *("flac", "alac", "mp3float", "mp2", "aac", "ac3", "vorbis", "opus", "libopus", "amrnb", "amrwb", "gsm_ms"),
+    *("flac", "alac", "mp3float", "mp2", "aac", "ac3", "eac3", "vorbis", "opus", "libopus", "amrnb", "amrwb"),
     *("adpcm_ms", "adpcm_ima_wav", "pcm_u8", "pcm_s16le", "pcm_s24le", "pcm_s32le", "pcm_f32le", "pcm_f64le"),
-    *("pcm_s16be", "pcm_s24be", "pcm_alaw", "pcm_mulaw"),
+    *("pcm_s16be", "pcm_s24be", "pcm_alaw", "pcm_mulaw", "gsm_ms"),
 )
 # FFmpeg also knows playlists, which name other files and URLs, and it would decode a cover picture or a video.
 _ONLY_AUDIO = {"protocol_whitelist": "none", "codec_whitelist": ",".join(_CODECS), "max_streams": str(MOST_TRACKS)}

@@ -16,7 +16,7 @@ from surefoot.multimodal.audio.framing import CUT_OFF, DAMAGED, JOINED, BadAudio
 MOST_INDEX_ENTRIES = 1 << 21
 
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
-_TABLES = (b"stsd", b"stts", b"ctts", b"stsc", b"stsz", b"stz2", b"stco", b"co64", b"sgpd", b"sbgp")
+_TABLES = (b"stsd", b"stts", b"ctts", b"stsc", b"stsz", b"stz2", b"stco", b"co64")
 # Not `dinf`, which can name another file, nor `cmov`, which holds compressed boxes.
 _CHILDREN = {
     b"": (b"ftyp", b"moov", b"moof", b"mdat"),
@@ -31,7 +31,7 @@ _CHILDREN = {
     b"traf": (b"tfhd", b"tfdt", b"trun"),
 }
 _REPEATED = (b"moof", b"mdat", b"trak", b"trex", b"traf", b"trun")
-_NOT_IN_A_DESCRIPTION = re.compile(b"|".join([*_TABLES[1:], b"elst", b"trun", b"cmov", b"dref"]))
+_NOT_IN_A_DESCRIPTION = re.compile(b"|".join([*_TABLES[1:], b"elst", b"trun", b"sgpd", b"sbgp", b"cmov", b"dref"]))
 _NAME = re.compile(rb"[ -~\xa9]{4}")
 _MOST_TAG_BYTES = 8192  # That taggers leave after the last box.
 
