@@ -234,6 +234,25 @@ def test_another_file_is_never_touched(answer, output, content):
     assert output.read_bytes() == content
 
 
+@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+def test_an_output_that_is_a_link_to_the_input_is_refused(in_process, cli_model, tmp_path, output, link):
+    for content in (b"Hello\n", b"Hello", b"{", b'{"settings": "", "index": 0, "prompt": "Hi"}'):
+        (prompts := tmp_path / "prompts.txt").write_bytes(content)
+        output.unlink(missing_ok=True)
+        getattr(output, link)(prompts)
+        with pytest.raises(ConfigError, match="is the file of prompts"):
+            in_process("generate", cli_model, "--input", prompts, "--output", output)
+        assert prompts.read_bytes() == output.read_bytes() == content
+
+
+def test_line_separators_inside_a_prompt_do_not_end_a_line_on_resuming(answer, output):
+    lines = [json.dumps({"prompt": f"a{mark}b"}, ensure_ascii=False) for mark in "\u2028\u2029\x85"]
+    whole = answer(lines=lines, name="prompts.jsonl")
+    assert [json.loads(line)["input"] for line in whole.split(b"\n")[:-1]] == [*map(json.loads, lines)]
+    output.write_bytes(whole[: whole.index("\u2029".encode()) + 3])
+    assert answer(lines=lines, name="prompts.jsonl") == whole
+
+
 def test_a_damaged_line_a_second_run_and_a_folder_are_refused(answer, finished, output, tmp_path):
     output.write_bytes(finished.replace(b"}\n", b"\n", 1))
     with pytest.raises(ConfigError, match=r"Line 1 .* is damaged"):

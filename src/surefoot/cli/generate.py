@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from surefoot.cli.parser import UsageError
 from surefoot.cli.printing import print_text, progress_bar
 from surefoot.cli.signals import interruptible
 from surefoot.config.options import EngineOptions
+from surefoot.errors import ConfigError
 
 if TYPE_CHECKING:
     from surefoot.frontend.client import InprocClient
@@ -48,6 +49,9 @@ def run(args: argparse.Namespace) -> int:
         _print_one(options, args.prompt, given, args.raw)
         return 0
     if args.prompt is None and args.input is not None and args.output is not None:
+        with suppress(OSError):  # Opening them gives the better error.
+            if args.output.samefile(args.input):
+                raise ConfigError(f"{args.output} is the file of prompts, or a link to it. Give another --output.")
         return _answer_file(options, Job(PromptFile(args.input), args.raw), given, args.output)
     raise UsageError("Give either PROMPT, or both --input and --output.")
 
