@@ -1,19 +1,22 @@
 """The Python interface, and the rules by which replies stop."""
 
 import gc
+import io
 import json
 import math
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from tqdm import tqdm
 
 from support.tiny import write_tiny_llama
-from surefoot import LLM, EngineError, RequestError, SamplingParams
+from surefoot import LLM, EngineError, RequestError, SamplingParams, StructuredOutputsParams, TextPrompt, TokensPrompt
 
 EOS = 1
 
@@ -33,10 +36,118 @@ def test_every_spelling_of_a_prompt(llm):
     (result,) = llm.generate("a cat", greedy)
     ids = result.prompt_token_ids
     assert result.prompt == "a cat"
-    spellings = ["a cat", ids, {"prompt": "a cat"}, {"prompt_token_ids": ids}]
+    spellings = ["a cat", ids, TextPrompt(prompt="a cat"), TokensPrompt(prompt_token_ids=ids, multi_modal_data=None)]
     assert [llm.generate(prompt, greedy)[0].outputs for prompt in spellings] == [result.outputs] * 4
     assert [each.outputs for each in llm.generate(spellings, [greedy] * 4)] == [result.outputs] * 4
     assert llm.generate([]) == []
+    assert llm.generate(TokensPrompt(prompt_token_ids=ids, prompt="its text"), greedy)[0].prompt == "its text"
+
+
+def test_prompts_share_a_prefix_only_with_those_of_their_salt(llm):
+    def cached(*salts):
+        prompts = [TokensPrompt(prompt_token_ids=[7] * 33, cache_salt=salt) for salt in salts]
+        return [result.num_cached_tokens for result in llm.generate(prompts, SamplingParams(max_tokens=1))]
+
+    assert cached("a") + cached("b", "a") == [0, 0, 32]
+
+
+def test_outputs_are_numbered_and_finished(llm):
+    results = llm.generate(["a", "b"], SamplingParams(n=2)) + llm.chat([{"role": "user", "content": "c"}])
+    first = int(results[0].request_id)
+    assert [result.request_id for result in results] == [str(first + place) for place in range(3)]
+    assert all(result.finished is True and result.outputs[-1].finished() for result in results)
+
+
+def test_what_lm_eval_passes_and_reads(tiny):
+    unset = dict.fromkeys(
+        ["revision", "tokenizer", "tokenizer_revision", "max_model_len", "max_num_seqs", "quantization"]
+    )
+    given = {"dtype": "auto", "tokenizer_mode": "auto", "trust_remote_code": False, "tensor_parallel_size": 1}
+    with LLM(
+        model=str(tiny), seed=1234, enable_lora=False, max_lora_rank=16, enforce_eager=True, **unset, **given
+    ) as llm:
+        assert llm.llm_engine.model_config.max_model_len == 512
+        scoring = SamplingParams(temperature=0, prompt_logprobs=1, max_tokens=1, detokenize=False)
+        writing = SamplingParams(
+            temperature=0, stop=["\n"], skip_special_tokens=False, spaces_between_special_tokens=False
+        )
+        prompts = [TokensPrompt(prompt_token_ids=[0, 70, 80])] * 2
+        scored, written = llm.generate(prompts, sampling_params=[scoring, writing], use_tqdm=False, lora_request=None)
+        assert scored.prompt_logprobs[0] is None and scored.prompt_logprobs[2][80].logprob < 0
+        assert (scored.outputs[0].text, scored.outputs[0].token_ids) == ("", written.outputs[0].token_ids[:1])
+        assert (
+            written.outputs[0] == reply(llm, [0, 70, 80], stop="\n", skip_special_tokens=False)
+            and written.outputs[0].text
+        )
+
+
+def test_a_clone_shares_nothing_and_none_is_the_default():
+    params = SamplingParams(stop=["a"], logit_bias={1: 2}, structured_outputs=StructuredOutputsParams(choice=["a"]))
+    clone = params.clone()
+    assert clone == params == SamplingParams.from_optional(**vars(params) | {"top_p": None, "n": None})
+    clone.stop.append("b")
+    clone.structured_outputs.choice.append("b")
+    assert (params.stop, params.structured_outputs.choice) == (["a"], ["a"])
+
+
+def test_one_priority_for_all_a_bar_of_ones_own_and_keywords_without_effect(llm, caplog):
+    greedy, screen, conversation = SamplingParams(temperature=0), io.StringIO(), [{"role": "user", "content": "hi"}]
+    bar = partial(tqdm, file=screen)
+    assert llm.generate(["a", "b"], greedy, priority=3, use_tqdm=bar) == llm.generate(["a", "b"], greedy)
+    assert "2/2" in screen.getvalue()
+    for _ in range(2):
+        (result,) = llm.chat(conversation, greedy, False, None, priority=[1], mm_processor_kwargs={"fps": 1})
+        assert result.outputs == llm.chat(conversation, greedy)[0].outputs
+    assert caplog.text.count("mm_processor_kwargs has no effect") == 1
+
+
+@pytest.mark.parametrize("text", ["a cat " * 200, "z" * 4000], ids=len)
+def test_a_long_message_or_prompt_is_truncated(llm, text):
+    conversation, tokenizer = [{"role": "user", "content": text}], llm.get_tokenizer()
+    whole = tokenizer.apply_chat_template(conversation, add_generation_prompt=True, return_dict=False)
+    assert llm.chat(conversation, SamplingParams(truncate_prompt_tokens=10))[0].prompt_token_ids == whole[-10:]
+    assert llm.chat(conversation, tokenization_kwargs={"truncate_prompt_tokens": 10})[0].prompt_token_ids == whole[-10:]
+    options = {"truncation": True, "max_length": 7, "truncation_side": "right", "add_special_tokens": False}
+    (result,) = llm.generate(text, [SamplingParams()], tokenization_kwargs=options | {"padding": False})
+    assert result.prompt_token_ids == tokenizer.encode(text)[1:8]
+
+
+CLOCK = {"name": "clock", "parameters": {"type": "object", "properties": {}, "additionalProperties": False}}
+
+
+def test_chat_takes_tools_and_a_template_of_its_own(llm):
+    conversation, tools = [{"role": "user", "content": "hi<|eos|>"}], [{"type": "function", "function": CLOCK}]
+    template = "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}<|turn|>{{ messages[0].content }}"
+    plain = llm.chat(conversation)[0].prompt
+    for given in (tools, [CLOCK]):
+        (result,) = llm.chat(conversation, tools=given, chat_template=template)
+        assert result.prompt == "clock<|turn|>hi<|eos|>" and EOS not in result.prompt_token_ids
+    assert '"name": "clock"' in llm.chat(conversation, tools=tools)[0].prompt  # The model's own prints no tools.
+    assert llm.chat(conversation, tools=[])[0].prompt == plain
+    chosen = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes"]))
+    assert llm.chat(conversation, chosen, tools=[CLOCK | {"strict": True}])[0].outputs[0].text == "yes"
+    either = "{% set c = messages[0].content %}{{ c if c is string else 'parts: ' + c[0].text }}"
+    (result,) = llm.chat(conversation, chat_template=either, chat_template_content_format="openai")
+    assert result.prompt == "parts: hi<|eos|>"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"tools": [print]}, "tools must be a list of"),
+        ({"tools": {"function": CLOCK}}, "tools must be a list of"),
+        ({"tools": [CLOCK, CLOCK]}, "same name"),
+        ({"chat_template": "{% if"}, "has an error on line 1"),
+        ({"chat_template": ["a"]}, "chat_template must be"),
+        ({"chat_template_content_format": "parts"}, "auto, string"),
+        ({"tokenization_kwargs": {"padding": "max_length"}}, "cannot have padding"),
+        ({"priority": [1, 2]}, "priority must be"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_bad_keywords_of_chat(llm, keywords, message):
+    with pytest.raises(ValueError, match=message):
+        llm.chat([{"role": "user", "content": "hi"}], **keywords)
 
 
 def test_chat_applies_the_template(llm):
@@ -108,6 +219,11 @@ def test_defaults_come_from_the_checkpoint(tmp_path):
     (model / "generation_config.json").write_text(json.dumps({"temperature": 0, "max_new_tokens": 5}))
     with LLM(model, enforce_eager=True) as loaded:
         assert loaded.generate("a cat")[0].outputs == [reply(loaded, max_tokens=5)]
+        defaults = loaded.get_default_sampling_params()
+        assert (defaults.temperature, defaults.max_tokens) == (0, 5)
+        defaults.max_tokens = 2
+        assert loaded.generate("a cat", defaults)[0].outputs == [reply(loaded, max_tokens=2)]
+        assert loaded.get_default_sampling_params().max_tokens == 5
 
 
 @pytest.mark.parametrize(
@@ -121,6 +237,7 @@ def test_defaults_come_from_the_checkpoint(tmp_path):
         ("x" * 10**7, {}, "10,000,000 characters"),
         ("\ud800", {}, "surrogate"),
         (None, {}, "A prompt must be"),
+        ({"prompt": "a", "multi_modal_data": {"image": 1}}, {}, "cannot have 'multi_modal_data'"),
         ("a", {"logit_bias": {320: 1}}, "An id in logit_bias"),
         ("a", {"stop_token_ids": [320]}, "An id in stop_token_ids"),
         ("a", {"allowed_token_ids": [EOS], "min_tokens": 2}, "ruled out by allowed_token_ids with min_tokens"),

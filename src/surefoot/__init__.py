@@ -11,7 +11,7 @@ from surefoot.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from surefoot.frontend.lora import LoRARequest
-    from surefoot.llm import LLM
+    from surefoot.llm import LLM, TextPrompt, TokensPrompt
     from surefoot.outputs import CompletionOutput, Logprob, RequestOutput
     from surefoot.sampling_params import SamplingParams, StructuredOutputsParams
 
@@ -27,11 +27,15 @@ __all__ = [
     "SamplingParams",
     "StructuredOutputsParams",
     "SurefootError",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 # Imported on first use, so that `surefoot --help` does not wait for torch.
 _HOMES = {
     "LLM": "surefoot.llm",
+    "TextPrompt": "surefoot.llm",
+    "TokensPrompt": "surefoot.llm",
     "LoRARequest": "surefoot.frontend.lora",
     "SamplingParams": "surefoot.sampling_params",
     "StructuredOutputsParams": "surefoot.sampling_params",

@@ -151,6 +151,9 @@ class CompletionOutput:
     def cumulative_logprob(self) -> float | None:
         return None if self.logprobs is None else self.logprobs.total()
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
 
 @dataclass
 class RequestOutput:
@@ -162,6 +165,11 @@ class RequestOutput:
     num_cached_tokens: int = 0
     # As a reply's logprobs, with None for the first token. None unless asked for.
     prompt_logprobs: PromptLogprobs | None = None
+    request_id: str = field(default="", compare=False)  # An `LLM` counts its prompts from "0".
+
+    @property
+    def finished(self) -> bool:
+        return all(output.finished() for output in self.outputs)
 
 
 def append_delta(output: CompletionOutput, delta: CompletionOutput) -> None:

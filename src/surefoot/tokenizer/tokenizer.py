@@ -43,10 +43,11 @@ class Tokenizer:
         template_defaults: Mapping[str, object] | None = None,
     ) -> None:
         self.template_defaults = template_defaults or {}  # Variables, for a chat that does not set them.
-        self._name = files.name
-        settings = Config.read(files.find("tokenizer_config.json"))
+        self.name = files.name
+        self._opened_with = (files, chat_template, trusted, content_format)
+        self.settings = settings = Config.read(files.find("tokenizer_config.json"))
         token_map = Config.read(files.find("special_tokens_map.json"))
-        self._named_tokens = read_named_tokens(settings, token_map)
+        self.named_tokens = read_named_tokens(settings, token_map)
         sources = find_chat_templates(files, settings, chat_template)
         listed = read_listed_tokens(files, settings)
         # This file is fetched last, so that a cache that holds it also holds the optional ones.
@@ -55,24 +56,23 @@ class Tokenizer:
         self._file, path = file, files.fetch(file)
         self._backend = _LOADERS[file](path, settings)
         if file == TEKKEN:
-            self._named_tokens = TEKKEN_ROLES | self._named_tokens
+            self.named_tokens = TEKKEN_ROLES | self.named_tokens
             # As in mistral_common, text is never taken for a marker, unless a template has to write them.
             self._backend.encode_special_tokens = not sources
         apply_settings(self._backend, settings)
         self._spelling = Spelling(self._backend, path)
         self._spelled: dict[int, bytes] = {}  # Every step asks, for every request.
-        add_listed_tokens(self._backend, listed, self._name)
+        add_listed_tokens(self._backend, listed, self.name)
         self.eos_token_id = self._find_eos_token_id()
-        add_named_tokens(self._backend, [*self._named_tokens.values(), *read_extra_tokens(settings, token_map)])
+        self.extra_tokens = read_extra_tokens(settings, token_map)
+        add_named_tokens(self._backend, [*self.named_tokens.values(), *self.extra_tokens])
         added = self._backend.get_added_tokens_decoder()
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        templates = {
-            name: ChatTemplate(*source, self._named_tokens, content_format) for name, source in sources.items()
-        }
+        templates = {name: ChatTemplate(*source, self.named_tokens, content_format) for name, source in sources.items()}
         self._markup = Markup(self._backend, templates.values())
         chats = ChatFormat(
-            self._name,
+            self.name,
             templates,
             None if trusted else self._markup,
             template_was_given=chat_template is not None,
@@ -82,7 +82,7 @@ class Tokenizer:
         self.read_chat, self.has_chat_template = chats.read, chats.exists
         self.strips_leading_space = self._spelling.strips_leading_space
         self._path, self._splitting = path, [settings.raw(key) for key in SPLITTING_KEYS]
-        self._template_sources = {name: template.source for name, template in templates.items()}
+        self.template_sources = {name: template.source for name, template in templates.items()}
 
     @staticmethod
     def is_in(files: ModelFiles) -> bool:
@@ -98,6 +98,12 @@ class Tokenizer:
         """
         return cls(locate(source, revision), chat_template, trusted)
 
+    def with_chat_format(self, chat_template: str | None, content_format: str | None) -> "Tokenizer":
+        """Reads its files again, as the template decides which tokens are markers. None keeps what it has."""
+        files, own_template, trusted, own_format = self._opened_with
+        template = own_template if chat_template is None else chat_template
+        return Tokenizer(files, template, trusted, content_format or own_format, self.template_defaults)
+
     @cached_property
     def digests(self) -> dict[str, str]:
         """Of the "tokenizer" and the "chat template", by their content and not by where they lie."""
@@ -106,8 +112,8 @@ class Tokenizer:
             for token_id, token in self._backend.get_added_tokens_decoder().items()
         }
         parts = {
-            "tokenizer": [read_text(self._path), self._splitting, added, self._named_tokens],
-            "chat template": self._template_sources,
+            "tokenizer": [read_text(self._path), self._splitting, added, self.named_tokens],
+            "chat template": self.template_sources,
         }
         return {
             name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
@@ -122,7 +128,7 @@ class Tokenizer:
         if not chat.pieces:
             return self.encode(chat.text, add_special_tokens)
         # Mistral's format is the whole prompt.
-        before, after = self._around_a_text if add_special_tokens and self._template_sources else ([], [])
+        before, after = self.around_a_text if add_special_tokens and self.template_sources else ([], [])
         return [*before, *self.encode_pieces(chat.pieces), *after]
 
     def encode_pieces(self, pieces: Iterable[Piece]) -> list[int]:
@@ -132,7 +138,7 @@ class Tokenizer:
                 raise RequestError(f"{piece.where} is audio, and only text is taken here. Remove it.", "messages")
             if isinstance(piece, Marker) and piece.name not in self._markup.ids:
                 raise RequestError(
-                    f"The tokenizer of {self._name} lacks {piece.name}. Give the model's own --tokenizer."
+                    f"The tokenizer of {self.name} lacks {piece.name}. Give the model's own --tokenizer."
                 )
             checked.append(piece)
         return self._markup.encode(checked)
@@ -170,23 +176,27 @@ class Tokenizer:
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab(with_added_tokens=True))
 
+    @property
+    def base_vocab_size(self) -> int:
+        return int(self._backend.get_vocab_size(with_added_tokens=False))
+
     @cached_property
     def max_token_chars(self) -> int:
         return max(map(len, self.vocabulary()))
 
     @cached_property
-    def _around_a_text(self) -> tuple[list[int], list[int]]:
+    def around_a_text(self) -> tuple[list[int], list[int]]:
         """The special tokens that are added before any text, and after it."""
         encoding = self._backend.encode("a")
         is_added = encoding.special_tokens_mask
         return encoding.ids[: is_added.index(0)], encoding.ids[len(is_added) - is_added[::-1].index(0) :]
 
     def _find_eos_token_id(self) -> int | None:
-        if (text := self._named_tokens.get("eos_token")) is None:
+        if (text := self.named_tokens.get("eos_token")) is None:
             return None
         if (token_id := self.token_id(text)) is None:
             raise CheckpointError(
-                f"The eos_token of {self._name}, {text!r}, is not in its {self._file}. Fix tokenizer_config.json."
+                f"The eos_token of {self.name}, {text!r}, is not in its {self._file}. Fix tokenizer_config.json."
             )
         return token_id
 

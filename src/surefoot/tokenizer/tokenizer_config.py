@@ -13,7 +13,7 @@ from surefoot.errors import CheckpointError
 _ADDED_TOKENS = "added_tokens.json"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # In the order in which transformers gives ids to those that the vocabulary lacks.
-_USUAL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+USUAL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer")
 SPLITTING_KEYS = ("tokenizer_class", "add_prefix_space", "legacy")
 _SPACE = "\u2581"
@@ -55,7 +55,7 @@ def read_named_tokens(settings: Config, token_map: Config) -> dict[str, str]:
     # As in transformers, the older map wins unless the settings are new enough to list the added tokens.
     sources = [token_map, settings] if "added_tokens_decoder" in settings else [settings, token_map]
     sources += [each.section(name) for each in sources if isinstance(each.raw(name := "extra_special_tokens"), dict)]
-    named = dict.fromkeys(_USUAL_ROLES, "")
+    named = dict.fromkeys(USUAL_ROLES, "")
     for source in sources:
         for role in source:
             match source.raw(role):
