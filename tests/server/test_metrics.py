@@ -180,7 +180,7 @@ def test_what_a_router_reads(server, crowded):
     assert "vllm:lora_requests_info" not in server.http.get("/metrics").text
     # Clients that left are not the server's errors.
     wait_until(lambda: crowded.metric("http_requests_total", handler="/v1/completions") == 4)
-    assert labels_of(crowded, "http_requests_total")["status"] == "4xx"
+    assert crowded.metric("http_requests_total", handler="/v1/completions", status="4xx") == 4
 
 
 def test_requests_are_counted_by_route_and_no_label_has_a_client_s_text(crowded):
