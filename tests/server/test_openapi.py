@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 import schemathesis
@@ -10,9 +11,13 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance, status_code_conformance
 
 CHECKS = [not_a_server_error, response_schema_conformance, status_code_conformance]
+LAST_EVENT = re.compile(r"data: \[DONE]|event: (response.completed|response.incomplete|message_stop)\n")
 VALID = {
     "/v1/completions": {"prompt": "a", "max_tokens": 2},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
+    "/v1/responses": {"input": "a", "max_output_tokens": 2},
+    "/v1/messages": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
+    "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "a"}]},
     "/invocations": {"prompt": "a", "max_tokens": 2},
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [5]},
@@ -27,7 +32,7 @@ def description(agent):
 def check(server, case, **request):
     response = server.http.request(case.method, case.formatted_path, **request)
     if response.headers.get("content-type", "").startswith("text/event-stream"):
-        assert response.text.endswith("data: [DONE]\n\n")
+        assert LAST_EVENT.match(response.text.split("\n\n")[-2])
         assert 'data: {"error"' not in response.text
     else:
         case.validate_response(response, checks=CHECKS)

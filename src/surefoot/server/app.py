@@ -22,6 +22,9 @@ from surefoot.multimodal.audio.decoding import require_extra
 from surefoot.multimodal.audio.parts import no_audio_encoder
 from surefoot.server import schemas
 from surefoot.server.answer import MAX_PROMPT_TOKENS, Answer, Caller, request_id_of
+from surefoot.server.anthropic.answer import MessagesAnswer, count_tokens
+from surefoot.server.anthropic.request import MessagesFields
+from surefoot.server.anthropic.schemas import Message, TokenCount
 from surefoot.server.auth import RefuseWebPages, RequireKey, key_of
 from surefoot.server.http import (
     MAX_AUDIO_BODY_BYTES,
@@ -44,6 +47,9 @@ from surefoot.server.openai.transcriptions import TranscriptionAnswer, Transcrip
 from surefoot.server.openapi import describe, takes, takes_form
 from surefoot.server.options import ServerOptions
 from surefoot.server.page import add_page
+from surefoot.server.responses.answer import ResponsesAnswer
+from surefoot.server.responses.request import ResponsesFields
+from surefoot.server.responses.schemas import ResponseObject
 from surefoot.server.streaming import AnswerResponse, HeldResponse, watching
 from surefoot.server.tokenize import Detokenize, TokenizeChat, TokenizeText, detokenize, tokenize
 from surefoot.server.wire import Json
@@ -173,6 +179,21 @@ def _add_model_routes(
     async def load() -> Response:
         """The requests to the model or its tokenizer that are open."""
         return JSONResponse({"server_load": limits.choices.holders})
+
+    @app.post("/v1/responses", response_model=ResponseObject, **takes(ResponsesFields))
+    async def responses(request: Request) -> Response:
+        """OpenAI's Responses API, with no stored state."""
+        return await prepare(request, partial(ResponsesAnswer, engine, options))
+
+    @app.post("/v1/messages", response_model=Message, **takes(MessagesFields))
+    async def messages(request: Request) -> Response:
+        """Anthropic's Messages API."""
+        return await prepare(request, partial(MessagesAnswer, engine, options))
+
+    @app.post("/v1/messages/count_tokens", response_model=TokenCount, **takes(MessagesFields, streams=False))
+    async def count_message_tokens(request: Request) -> Response:
+        """The number of tokens in the prompt of a request to /v1/messages."""
+        return await prepare(request, partial(count_tokens, engine, options))
 
     @app.post("/v1/audio/transcriptions", response_model=schemas.Transcription, **takes_form(TranscriptionForm))
     async def transcriptions(request: Request) -> Response:

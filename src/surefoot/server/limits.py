@@ -14,7 +14,7 @@ from surefoot.server.http import parse_object
 
 _LARGE_BODY_BYTES = 256 << 10
 _SMALL_BODY_BYTES = 8 << 10  # Parsed in less time than a change of threads takes.
-_GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools")
+_GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools", "text", "output_config", "output_format")
 _Prepared = TypeVar("_Prepared")
 
 

@@ -106,7 +106,7 @@ class BlocksAnswer(Answer):
 
     def __init__(self, engine: EngineClient, options: ServerOptions, caller: Caller, fields: TranslatedFields) -> None:
         with fields.in_own_names():
-            chat = fields.chat_fields()
+            chat = self._fitted(engine, options, fields.chat_fields())
             self._state = state = chat_state(engine, options, caller, chat)
             state.grammar_field = state.grammar_field.replace("response_format", fields.own_names["response_format"])
             super().__init__(engine, caller, [state], fields.stream)
@@ -135,6 +135,10 @@ class BlocksAnswer(Answer):
     def is_long_to_write(self, update: Update) -> bool:
         """The first and the last events may repeat the instructions, the tools and all of the reply."""
         return (update.final or not self._has_begun) and self._input_tokens + self._output_tokens > _FEW_TOKENS
+
+    def _fitted(self, engine: EngineClient, options: ServerOptions, chat: ChatFields) -> ChatFields:
+        """For an API that may shorten a conversation."""
+        return chat
 
     def _begin_once(self) -> Iterator[Json]:
         if not self._has_begun:

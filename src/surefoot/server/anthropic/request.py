@@ -11,8 +11,6 @@ from surefoot.server.openai.requests import MAX_TOOLS
 from surefoot.server.translation import CONTINUING, TranslatedFields, function_tool, joined, refusal, tool_call
 from surefoot.server.wire import Json, Lacking, WireObject, described_as
 
-# Claude Code opens the system prompt with this line. It differs between requests, and would spoil the prefix cache.
-_BILLING_HEADER = "x-anthropic-billing-header"
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
@@ -136,9 +134,8 @@ class _Conversation:
                     self._define(name, definition, f"{place}.tool.definition")
                 case _:
                     texts += _texts(block, place)
-        texts = [text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in texts]
         if any(texts) and not is_cleared:
-            self.messages.append({"role": "system", "content": [text for text in texts if text]})
+            self.messages.append({"role": "system", "content": texts})
 
     def _define(self, name: str, definition: object, where: str) -> None:
         self._removed.discard(name)

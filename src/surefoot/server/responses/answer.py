@@ -3,6 +3,7 @@
 import itertools
 import time
 import uuid
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -16,7 +17,9 @@ from surefoot.frontend.parsers.base import ReasoningDelta, TextDelta, ToolCallDe
 from surefoot.outputs import CompletionOutput, append_delta
 from surefoot.server.answer import Caller
 from surefoot.server.http import error_body, explain
+from surefoot.server.openai.chat import chat_request
 from surefoot.server.openai.logprobs import LogprobWriter
+from surefoot.server.openai.requests import ChatFields
 from surefoot.server.options import ServerOptions
 from surefoot.server.responses.request import CUSTOM_INPUT, Callee, ResponsesFields
 from surefoot.server.translation import Block, BlocksAnswer
@@ -30,6 +33,7 @@ class ResponsesAnswer(BlocksAnswer):
 
     def __init__(self, engine: EngineClient, options: ServerOptions, caller: Caller, given: Mapping[str, Any]) -> None:
         fields = ResponsesFields.parse(given)
+        self._truncates = fields.truncation == "auto"
         super().__init__(engine, options, caller, fields)
         layout, params = self._state.layout, self._state.request.params
         if fields.asks_for_logprobs and (layout.reasoning or layout.tools):
@@ -77,6 +81,28 @@ class ResponsesAnswer(BlocksAnswer):
 
     def is_long_to_write(self, update: Update) -> bool:
         return (update.final and self._scored.logprobs is not None) or super().is_long_to_write(update)
+
+    def _fitted(self, engine: EngineClient, options: ServerOptions, chat: ChatFields) -> ChatFields:
+        """Drops the oldest turns. Cutting tokens instead would take the instructions and the tools first."""
+        if not self._truncates:
+            return chat
+        context, messages = engine.info.max_model_len, chat.messages
+        most = context - max(1, min(chat.asked_tokens or context, context // 4))
+        roles = [message["role"] for message in messages]
+        opening = sum(1 for _ in itertools.takewhile(("system", "developer").__contains__, roles))
+
+        def beginning_at(start: int) -> ChatFields:
+            return chat.model_copy(update={"messages": messages[:opening] + messages[start:]})
+
+        def fits(start: int) -> bool:
+            rendered = chat_request(engine, options, beginning_at(start)).render(engine.tokenizer)
+            is_far_too_long = len(rendered.text) > context * engine.tokenizer.max_token_chars
+            return not is_far_too_long and len(engine.inputs.tokenize(rendered)) <= most
+
+        starts = [place for place, role in enumerate(roles) if role == "user" and place > opening]
+        if not starts or fits(opening):
+            return chat
+        return beginning_at(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
     def _whole(self) -> Json:
         return self._response | {"output": list(map(self._with_logprobs, self._output))}

@@ -134,7 +134,6 @@ class ResponsesFields(TranslatedFields):
             "response_format": self.text.format.for_chat(),
             "logprobs": self.asks_for_logprobs,
             "top_logprobs": self.top_logprobs,
-            "truncate_prompt_tokens": -1 if self.truncation == "auto" else None,
             **(CONTINUING if continues else {}),
         }
 
