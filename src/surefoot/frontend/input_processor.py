@@ -23,6 +23,7 @@ from surefoot.multimodal.audio.parts import no_audio_encoder
 from surefoot.multimodal.audio.processor import AudioProcessor
 from surefoot.multimodal.inputs import Clip, MultiModalProcessor, Prompt
 from surefoot.sampling_params import PARAM, Default, SamplingParams, checked_copy, grammar_source
+from surefoot.tokenizer.absent import NoTokenizer, needs_tokenizer
 from surefoot.tokenizer.chat import Chat
 from surefoot.tokenizer.chat_format import check_unicode
 from surefoot.tokenizer.tokenizer import Tokenizer
@@ -54,6 +55,7 @@ class InputProcessor:
         self._tokenizer = tokenizer
         self._media: MultiModalProcessor | None = AudioProcessor(info.audio, info.max_model_len) if info.audio else None
         self._max_logprobs = min(options.max_logprobs, info.vocab_size)
+        self._most_clips = options.most_audio_clips
         self._seed = options.seed
         self._seeds = {"": random.Random(options.seed)}  # By cache salt, as are the next.
         self._returned_seeds: dict[str, list[int]] = {}
@@ -83,6 +85,12 @@ class InputProcessor:
         if self._media is None:
             raise no_audio_encoder(param)
         clips = [piece for piece in chat.pieces if isinstance(piece, Clip)]
+        if self._most_clips is not None and len(clips) > self._most_clips:
+            raise RequestError(
+                f"A prompt may have at most {self._most_clips} audio clips, by limit_mm_per_prompt or "
+                f"language_model_only, and this has {len(clips)}. Send fewer.",
+                param,
+            )
         texts = [Prompt(self._tokenizer.encode_pieces([each])) for each in chat.pieces if not isinstance(each, Clip)]
         token_budget = self._info.max_model_len - 1 - sum(map(len, texts))
         media, text = iter(self._media.process(clips, token_budget, param, cancelled)), iter(texts)
@@ -145,6 +153,7 @@ class InputProcessor:
             if params.min_tokens > room:
                 raise _check.refuse("min_tokens", params.min_tokens, f"at most {room:,}, the room left in the context")
             max_tokens = room if params.max_tokens is None else min(int(params.max_tokens), room)
+            max_tokens = min(max_tokens, self._info.defaults.max_tokens_cap or room)
             seed = self._draw_seed(cache_salt) if params.seed is None else params.seed
             request = EngineCoreRequest(
                 id=next(_request_ids),
@@ -228,6 +237,10 @@ class InputProcessor:
     def _check_params(self, params: SamplingParams) -> None:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self._known_ids(name, getattr(params, name) or ())
+        if isinstance(self._tokenizer, NoTokenizer):
+            for name in ("stop", "bad_words", "structured_outputs"):
+                if getattr(params, name):
+                    raise needs_tokenizer(name, name)
         for word in params.bad_words or ():
             check_unicode(word, "bad_words")
         for name in ("logprobs", "prompt_logprobs"):
