@@ -238,7 +238,8 @@ class Model:
 UNIT = {"enum": ["°C", "1", "</tool_call>"]}
 PROPERTIES = {
     "text": {"type": "string", "description": "Any."},
-    "short": {"type": "string", "minLength": 2, "maxLength": 4},
+    "short": {"type": "string", "minLength": 2},
+    "bounded": {"type": "string", "maxLength": 4},
     "code": {"type": "string", "pattern": "^[a-c]{2}$"},
     "unit": {"$ref": "#/$defs/unit"},
     "tag": {"enum": ["</arg_value>", "a\n</parameter>", 3, None]},

@@ -1,6 +1,7 @@
 """DeepSeek-V4 against transformers in each layout, and what its windows and compressed KV add to the promise."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,7 +21,8 @@ from support.scaled_weights import (
     fp8_config,
     write_scaled,
 )
-from surefoot import LLM, ConfigError, RequestError
+from surefoot import LLM, ConfigError
+from surefoot.bulk.settings import model_digests
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 VARIANTS = {
@@ -60,8 +62,9 @@ def test_a_release_has_no_chat_template_and_gets_ours(tmp_path):
     earlier = "<|begin_of_sentence|>S<|User|>a\n\nb<|Assistant|></think>c<|end_of_sentence|><|User|>d<|Assistant|>"
     assert render(messages) == earlier + "</think>"
     assert render(messages, template_kwargs={"thinking": True}) == earlier + "<think>"
-    with pytest.raises(RequestError, match="has no tools"):
-        render(messages, template_kwargs={"tools": [{"type": "function"}]})
+    # Users' outputs that were begun before the template had tools hold this digest.
+    engine = SimpleNamespace(tokenizer=tokenizer, info=SimpleNamespace(model_config={}, weights_digest=""))
+    assert model_digests(engine)["chat_template"].startswith("38a49aa8606f8daf")
 
 
 def test_an_adapter_under_the_released_names_matches_transformers_with_it_merged(tmp_path):

@@ -18,10 +18,14 @@ from support.families.voxtral import VOXTRAL, write_tekken
 from surefoot import LLM, ConfigError, RequestError, SamplingParams
 from surefoot.checkpoint.config import Config
 from surefoot.config.options import EngineOptions
+from surefoot.frontend.chat import ChatRequest, ToolUse, plan_replies
 from surefoot.frontend.input_processor import InputProcessor
+from surefoot.frontend.output_processor import OutputProcessor
+from surefoot.frontend.parsers.history import with_fitted_ids
 from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.multimodal.audio.processor import AudioProcessor
 from surefoot.multimodal.inputs import Clip
+from surefoot.outputs import CompletionOutput
 from surefoot.tokenizer.mistral import transcription
 from surefoot.tokenizer.tokenizer import Tokenizer
 
@@ -84,6 +88,23 @@ def test_conversations(both, messages, more):
     chat = ours.read_chat(messages, not unfinished, unfinished, {"tools": more.get("tools")})
     expected = theirs.encode_chat_completion(ChatCompletionRequest(messages=messages, **more))
     assert ids_of(ours, chat) == expected.tokens
+
+
+def test_a_call_that_was_read_can_be_sent_back(both):
+    """Beside it is one whose id another server made."""
+    ours, theirs = both
+    chat = ChatRequest(messages=[turn("user", "Hi")], tools=[TOOL], tool_choice="auto")
+    layout = plan_replies(chat, ToolUse.of(chat), "", ours, skips_special=True).layout
+    reply = '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Zürich"}, "id": "abcdefghi"}]'
+    read, _ = OutputProcessor(layout, str).push(CompletionOutput(0, reply, finish_reason="stop"))
+    ids = [read.id, "toolu_01A09q90qw90lq917835lq9"]
+    calls = [{"id": each, "type": "function", "function": {"name": read.name, "arguments": read.text}} for each in ids]
+    results = [turn("tool", "Sun", tool_call_id=each) for each in ids]
+    messages = [*chat.messages, turn("assistant", None, tool_calls=calls), *results]
+    fitted = with_fitted_ids(messages, layout.tools.ids)
+    assert fitted[2] == results[0]
+    expected = theirs.encode_chat_completion(ChatCompletionRequest(messages=fitted, tools=[TOOL]))
+    assert ids_of(ours, ChatRequest(messages=messages, tools=[TOOL]).render(ours)) == expected.tokens
 
 
 @pytest.mark.parametrize("language", [None, "fr"])

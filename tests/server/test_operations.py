@@ -197,7 +197,6 @@ def test_sigterm_lets_open_requests_end_in_their_order(long_model, server):
         (["--api-key", ""], "API key that is empty"),
         (["--allowed-origins", "https://a.example"], "a JSON list of strings"),
         (["--allowed-origins", '["https://a.example/"]'], "no browser sends"),
-        (["--enable-auto-tool-choice"], "needs --tool-call-parser"),
         (["--tool-call-parser", "jamba"], "hermes, inkling"),
     ],
 )

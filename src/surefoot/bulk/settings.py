@@ -32,6 +32,12 @@ _NAMING_OPTIONS = {
 }
 _CONFIG_NOTES = ("_name_or_path", "transformers_version")  # Where and by what the file was saved.
 _PART_DIGITS = 8
+# DeepSeek-V4's built-in template has gained tools, and lays out all that it took before in the same way.
+_EARLIER_TEMPLATES = {
+    "925c76b15c93904b3792b4ba20c0013a6cd346fa0903bf6e8ebeb094acd1bb30": (
+        "38a49aa8606f8daf0ac01b8fbb17c1b33aeee74f418d0f65887f0faff9b5320b"
+    )
+}
 
 
 def digest(value: object) -> str:
@@ -39,12 +45,12 @@ def digest(value: object) -> str:
 
 
 def model_digests(engine: "EngineClient") -> dict[str, str]:
-    config = engine.info.model_config
+    config, template = engine.info.model_config, engine.tokenizer.digests["chat template"]
     return {
         "weights": engine.info.weights_digest,
         "config": digest({name: config[name] for name in config if name not in _CONFIG_NOTES}),
         "tokenizer": engine.tokenizer.digests["tokenizer"],
-        "chat_template": engine.tokenizer.digests["chat template"],
+        "chat_template": _EARLIER_TEMPLATES.get(template, template),
     }
 
 

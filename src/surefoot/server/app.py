@@ -15,9 +15,8 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
 from surefoot import __version__
-from surefoot.errors import ConfigError
 from surefoot.frontend.async_client import AsyncEngineClient
-from surefoot.frontend.parsers import REASONING_PARSERS
+from surefoot.frontend.parsers import announce_parsers
 from surefoot.multimodal.audio.decoding import require_extra
 from surefoot.multimodal.audio.parts import no_audio_encoder
 from surefoot.server import schemas
@@ -60,7 +59,7 @@ MAX_BYTES_OF_ALL_GRAMMARS = 1 << 30
 
 def create_app(engine: AsyncEngineClient, options: ServerOptions, on_loopback: bool) -> FastAPI:
     """Call it on the event loop. It starts the engine's thread."""
-    _check_reasoning_parser(engine, options)
+    announce_parsers(engine.tokenizer, options.tool_call_parser, options.reasoning_parser)
     models = ServedModels(engine, options)
     metrics = Metrics(engine, models)
     app = FastAPI(openapi_url=None, redirect_slashes=False, generate_unique_id_function=lambda route: route.name)
@@ -90,14 +89,6 @@ def _add_constant(app: FastAPI, path: str, value: Json, **about: Any) -> None:
         return Response(content, media_type="application/json")
 
     app.add_api_route(path, constant, **about)
-
-
-def _check_reasoning_parser(engine: AsyncEngineClient, options: ServerOptions) -> None:
-    name = options.reasoning_parser
-    if name and engine.tokenizer.token_id(closer := REASONING_PARSERS[name].closer) is None:
-        raise ConfigError(
-            f"--reasoning-parser {name} needs the token {closer}, which this model lacks. Leave the flag out."
-        )
 
 
 def _limits(options: ServerOptions, metrics: RequestMetrics) -> Limits:

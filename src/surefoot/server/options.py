@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from surefoot.config.review import Note
 from surefoot.config.vllm_flags import Effect
-from surefoot.frontend.parsers import REASONING_PARSERS, TOOL_PARSERS
+from surefoot.frontend.parsers import AUTO, REASONING_PARSERS, TOOL_PARSERS
 
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
@@ -183,17 +183,18 @@ class ServerOptions:
     )
     shutdown_timeout: int = _flag(25, "The seconds that SIGTERM waits for open requests.", bounds=(0, None))
 
-    enable_auto_tool_choice: bool = _flag(
-        False, "Let the model decide whether to call a tool. Needs --tool-call-parser."
-    )
+    enable_auto_tool_choice: bool = _flag(False, "No effect: the model may always decide whether to call a tool.")
     tool_call_parser: str | None = _flag(
-        None, f"How the model writes a call: {', '.join(TOOL_PARSERS)}.", "NAME", partial(_one_of, TOOL_PARSERS)
+        None,
+        f"How the model writes a call: {', '.join(TOOL_PARSERS)}. By default, {AUTO}: as its chat template does.",
+        "NAME",
+        partial(_one_of, [AUTO, *TOOL_PARSERS]),
     )
     reasoning_parser: str | None = _flag(
         None,
-        f"Split reasoning from content: {', '.join(REASONING_PARSERS)}.",
+        f"Split reasoning from content: {', '.join(REASONING_PARSERS)}, or {AUTO} for the chat template's.",
         "NAME",
-        partial(_one_of, REASONING_PARSERS),
+        partial(_one_of, [AUTO, *REASONING_PARSERS]),
     )
     lora_modules: Sequence[tuple[str, str]] = _flag(
         (), "Adapters to serve. Needs --enable-lora.", "NAME=PATH ...", lambda texts: tuple(map(_lora_module, texts))
@@ -261,8 +262,6 @@ def _spelled(name: str) -> str:
 
 
 def _unmet_needs(given: Mapping[str, Any]) -> Iterator[str]:
-    if given["enable_auto_tool_choice"] and given["tool_call_parser"] is None:
-        yield f"--enable-auto-tool-choice needs --tool-call-parser, one of {', '.join(TOOL_PARSERS)}."
     if given["lora_modules"] and not given["enable_lora"]:
         yield "--lora-modules needs --enable-lora. Add it."
     for name in ("ssl_keyfile", "ssl_cert_reqs"):

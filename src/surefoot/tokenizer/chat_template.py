@@ -32,7 +32,7 @@ _TRIALS = (("user",), ("user", "assistant", "user"), ("system", "user"), ("user"
 _TRIAL_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]}
 _TRIAL_TOOL = {"type": "function", "function": {"name": "f", "description": "a", "parameters": _TRIAL_PARAMETERS}}
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-_BUILT_IN = {"deepseek_v4": Path(__file__).with_name("templates") / "deepseek_v4.jinja"}
+_BUILT_IN = {name: Path(__file__).with_name("templates") / f"{name}.jinja" for name in ("deepseek_v4", "kimi_k3")}
 Source = tuple[str, str]  # A template's text, and where it is from.
 
 

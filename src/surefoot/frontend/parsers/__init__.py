@@ -1,5 +1,6 @@
 """The parsers of reasoning and tool calls by their names in vLLM, and which of them a chat template calls for."""
 
+import logging
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from surefoot.errors import RequestError
+from surefoot.errors import ConfigError, RequestError
 from surefoot.frontend.parsers import formats
 from surefoot.frontend.parsers.base import ToolParser
 from surefoot.frontend.parsers.reasoning import ReasoningParser
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 AUTO = "auto"
 
+_log = logging.getLogger(__name__)
 _Parser = TypeVar("_Parser", ToolParser, ReasoningParser)
 
 TOOL_PARSERS: dict[str, ToolParser] = {
@@ -111,6 +113,33 @@ def choose_parsers(tokenizer: "Tokenizer", tools: str | None = None, reasoning: 
         reasoning_parser = _reasoning_parser(tokenizer, reasoning) if reasoning else None
         known[names] = Parsers(tool_parser, reasoning_parser or tool_parser.reasoning)
     return known[names]
+
+
+def announce_parsers(tokenizer: "Tokenizer", tools: str | None, reasoning: str | None) -> None:
+    """Logs what the flags come to for this model, or refuses them."""
+    chosen = choose_parsers(tokenizer, tools, reasoning)
+    if chosen.reasoning and chosen.reasoning.is_expected and tokenizer.token_id(chosen.reasoning.closer) is None:
+        raise ConfigError(  # Every reply would be nothing but reasoning.
+            f"--reasoning-parser {reasoning} needs the token {chosen.reasoning.closer}, which this model lacks. "
+            "Leave the flag out."
+        )
+    if not tokenizer.has_chat_template:
+        return
+    own = choose_parsers(tokenizer, AUTO, AUTO)
+    source = ", from the chat template" if tools in (None, AUTO) else ""
+    if chosen.reasoning:
+        split = f"{chosen.reasoning.name} ({chosen.reasoning.opener} to {chosen.reasoning.closer})"
+    elif own.reasoning:
+        split = f"none, so reasoning stays in the content (--reasoning-parser {AUTO} splits it off)"
+    else:
+        split = "none, as the chat template has no reasoning"
+    _log.info("Tool call parser: %s%s. Reasoning parser: %s.", chosen.tools.name, source, split)
+    if own.tools is not chosen.tools:
+        _log.warning(
+            "The model is shown calls in the %s format, which --tool-call-parser %s may not read. Leave the flag out.",
+            own.tools.name,
+            tools,
+        )
 
 
 def _sample(tokenizer: "Tokenizer", **variables: object) -> str:

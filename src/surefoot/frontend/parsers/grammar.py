@@ -10,7 +10,7 @@ from surefoot.frontend.parsers.base import ANY_NAME, NUMBER, Function, Schema, T
 from surefoot.frontend.parsers.reader import any_of
 from surefoot.frontend.parsers.reasoning import ReasoningParser, Start
 from surefoot.frontend.parsers.values import Inexpressible
-from surefoot.sampling_params import GrammarSource
+from surefoot.sampling_params import RELAXED, GrammarSource
 from surefoot.structured_output.lark import literal
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Grammar:
         return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in self._rules.items())])
 
     def rule(self, body: str) -> str:
-        return self._rules.setdefault(body, f"rule_{len(self._rules)}")
+        return self._rules.setdefault(body, f"r{len(self._rules)}")
 
     def markup(self, text: str) -> str:
         placeholders = {NUMBER: "/[0-9]{1,6}/", ANY_NAME: self._any_name}
@@ -60,7 +60,7 @@ class Grammar:
         """One lexeme has both, so that it ends where the markup does."""
         text = self._split(markup)[0]
         name = self._terminal(f"({terminal}) {literal(text)}" if text else terminal)
-        return f"{name} {self.markup(markup[len(text) :])}"
+        return name if text == markup else f"{name} {self.markup(markup[len(text) :])}"
 
     def without(self, markers: Iterable[str]) -> str:
         """A terminal. A model may spell a special token's name in pieces, which is the same to a parser."""
@@ -74,7 +74,7 @@ class Grammar:
         """Spaced as templates write earlier calls. With free spacing, a weak model could fill its reply with blanks."""
         space = "" if compact else " "
         options = {"whitespace_flexible": False, "item_separator": f",{space}", "key_separator": f":{space}"}
-        marked = {**schema, "x-guidance": options, **({} if is_strict else {"x-relax": True})}
+        marked = {**schema, "x-guidance": options, **({} if is_strict else {RELAXED: True})}
         return self.rule(f"%json {json.dumps(marked, ensure_ascii=False, separators=(',', ':'))}")
 
     def constraint(self, source: GrammarSource, field: str) -> str:
@@ -147,4 +147,4 @@ class Grammar:
         return self.rule(f"{self.markup(parser.bracket)} {call} {more} {self.markup(parser.closer)}")
 
     def _terminal(self, body: str) -> str:
-        return self._rules.setdefault(body, f"TERMINAL_{len(self._rules)}")
+        return self._rules.setdefault(body, f"T{len(self._rules)}")

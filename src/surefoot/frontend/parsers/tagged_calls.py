@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _STRING = frozenset({"string"})
 _FIRST_CHARACTERS = {"array": "[(", "object": "{"}  # Of a value that is read as one of that kind.
+_MOST_COUNTED = 16
 _KEY_CHARACTERS = re.compile(r"[^<>\n]*")
 
 
@@ -56,8 +57,8 @@ class TaggedCalls(ToolParser):
             raise Inexpressible("its name or that of a parameter has a character of the markup")
 
         def argument(keys: str, schema: Any) -> str:
-            opening = f"{grammar.markup(self.key_opener)} {grammar.ending_in(keys, self.key_closer)}"
-            return grammar.rule(f"{opening} ({self._value_rule(grammar, function, parameters, schema)})")
+            opening = f"{grammar.rule(grammar.markup(self.key_opener))} {grammar.ending_in(keys, self.key_closer)}"
+            return grammar.rule(f"{opening} {self._value_rule(grammar, function, parameters, schema)}")
 
         rules = [
             argument(literal(written), parameters.of(key)) + "?" * (not is_required)
@@ -88,7 +89,7 @@ class TaggedCalls(ToolParser):
                     options.append(opened([way.kind], grammar.ending_in(text, self.value_closer)))
                 else:
                     options.append(opened([way.kind], in_json(way.schema)))
-        return f"({' | '.join(options)}) {grammar.markup(self.gap)}"
+        return grammar.rule(f"({' | '.join(options)}) {grammar.markup(self.gap)}")
 
     def _text_rule(self, grammar: "Grammar", way: Way, kinds: Iterable[str]) -> str | None:
         """A terminal for the value. The lexer never backs up, so what may begin as a string does must be one."""
@@ -100,8 +101,9 @@ class TaggedCalls(ToolParser):
             return None
         if "enum" in way.schema:
             return " | ".join(map(literal, way.schema["enum"]))
-        lengths = f"/(?s:.{{{way.schema.get('minLength', 0)},{way.schema.get('maxLength', '')}}})/"
-        text = f"{lengths} & {grammar.without([self.value_closer])}"
+        text = grammar.without([self.value_closer])
+        if shortest := way.schema.get("minLength"):
+            text += f" & /(?s:.{{{shortest},}})/"
         if not self.kind_names and (first := "".join(_FIRST_CHARACTERS.get(kind, "") for kind in sorted(kinds))):
             text += rf" & ~/(?s:[ \t\r\n]*[{re.escape(first)}].*)/"
         return text
@@ -121,7 +123,7 @@ class TaggedCalls(ToolParser):
             if "enum" in way.schema:
                 if not all(self._reads_back(value, kinds) for value in way.schema["enum"]):
                     return None
-            elif is_ambiguous or not _has_only_lengths(way):
+            elif is_ambiguous or not _is_free(way):
                 return None
         return ways
 
@@ -264,7 +266,7 @@ def _is_bound(way: Way) -> bool:
     return way.schema.keys() != {"type"}
 
 
-def _has_only_lengths(way: Way) -> bool:
-    lengths = [way.schema.get("minLength", 0), way.schema.get("maxLength", 2**31)]
-    is_valid = all(type(length) is int for length in lengths) and 0 <= lengths[0] <= lengths[1] <= 2**31
-    return is_valid and way.schema.keys() <= {"type", "minLength", "maxLength"}
+def _is_free(way: Way) -> bool:
+    """The lexer cannot count many characters while it also watches for the closer."""
+    shortest = way.schema.get("minLength", 0)
+    return way.schema.keys() <= {"type", "minLength"} and type(shortest) is int and 0 <= shortest <= _MOST_COUNTED
