@@ -39,3 +39,17 @@ def test_cached_tokens_are_prompt_tokens_but_not_computed_ones(tiny):
         engine.abort([aborted.id])
         step(engine)
         assert engine.stats().counters.prompt_tokens == counters.prompt_tokens + 32
+
+
+def test_what_a_preempted_request_finds_of_its_own_is_no_prefix_hit(tiny):
+    prompts = [(random_ids(18 + index, index), params(max_tokens=40)) for index in range(5)]
+    with engine_for(tiny, enforce_eager=True, num_gpu_blocks_override=11, max_num_seqs=8) as engine:
+        for request in make_requests(engine, prompts):
+            engine.add(request)
+        cached = set()
+        while engine.has_work:
+            cached |= {update.state.num_cached_tokens for update in step(engine)}
+        counters = engine.stats().counters
+    assert counters.preemptions > 0
+    assert (cached, counters.prefix_cache_hits) == ({0}, 0)
+    assert counters.prefix_cache_queries == counters.prompt_tokens == sum(len(prompt) for prompt, _ in prompts)

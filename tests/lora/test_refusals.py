@@ -98,6 +98,14 @@ def test_a_pipe(tiny, refuses, tmp_path, name):
     refuses(tmp_path, f"{name} is a pipe")
 
 
+@pytest.mark.parametrize("renamed", [".", "layers.1."], ids=["all", "some"])
+def test_modules_under_a_prefix_that_the_model_lacks(tiny, refuses, tmp_path, renamed):
+    file = write_adapter(tmp_path, tiny) / "adapter_model.safetensors"
+    tensors = load_file(file).items()
+    save_file({name.replace("layers", "tower.layers", renamed in name): each for name, each in tensors}, file)
+    refuses(tmp_path, "tower.layers.* which adapts nothing")
+
+
 def test_too_high_a_rank(tiny, refuses, tmp_path):
     refuses(write_adapter(tmp_path, tiny, rank=17), "has rank 17 in .*, and max_lora_rank is 16")
 

@@ -37,7 +37,7 @@ def folders(tiny, tmp_path_factory):
 def server(tiny, folders):
     modules = (f"one={folders[0]}", json.dumps({"name": "two", "path": str(folders[1])}))
     flags = ("--enable-lora", "--lora-modules", *modules, "--served-model-name", "base", "--max-num-seqs", 4)
-    with serving(tiny, *flags, prelude=UPDATES) as server:
+    with serving(tiny, *flags, "--max-loras", 2, prelude=UPDATES) as server:
         yield server
 
 
@@ -69,6 +69,21 @@ def test_an_adapter_that_is_unloaded_mid_reply_finishes_it_and_nothing_is_recapt
     assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == expected(tiny, folders[1])
     assert server.post(model="late", **BODY).status_code == 404
     assert captured() == before
+
+
+def test_adapters_are_loaded_beside_a_stream_and_then_take_turns_in_two_slots(tiny, folders, server, tmp_path):
+    late = {f"late{seed}": write_adapter(tmp_path / str(seed), tiny, seed) for seed in (2, 3, 4)}
+    every = {"one": folders[0], **late}
+    with server.http.stream("POST", "/v1/completions", json=BODY | {"model": "one", "stream": True}) as response:
+        assert [change(server, "load", *each) for each in late.items()] == [200] * 3
+        with ThreadPoolExecutor(4) as pool:
+            replies = pool.map(lambda name: server.ask(model=name, **BODY | {"max_tokens": 40}), every)
+        chunks = events(response.iter_lines())
+    assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == expected(tiny, folders[0])
+    alone = reference(tiny, [("A prompt", params(max_tokens=40), each) for each in every.values()], enable_lora=True)
+    assert [reply["choices"][0]["token_ids"] for reply in replies] == [reply.token_ids for reply in alone]
+    assert len({tuple(reply.token_ids) for reply in alone}) == 4
+    assert {change(server, "unload", name) for name in late} == {200}
 
 
 def test_a_refusal_leaves_the_server_as_it_was(tiny, folders, server, tmp_path):
