@@ -283,6 +283,7 @@ class Fields(Sampling):
         if fields.stream and fields.prompt_logprobs is not None:
             if fields.prompt_logprobs:
                 raise RequestError("prompt_logprobs cannot be streamed. Leave out one of the two.", "prompt_logprobs")
+            ignore("prompt_logprobs")
             fields.prompt_logprobs = None
         return fields
 
