@@ -23,7 +23,8 @@ TEXT = {"prompt": "a", "max_tokens": 3, "ignore_eos": True, "seed": 1}
 FLAGS = f"""--api-key {KEY} second-secret --served-model-name org/tiny --max-num-seqs 1 --root-path llm/
 --allowed-origins ["{PAGE}"] --allowed-methods ["post"] --allowed-headers ["Authorization"] --allow-credentials
 --enable-request-id-headers --enable-log-requests --enable-log-outputs --max-log-len 40 --log-level DEBUG
---disable-access-log-for-endpoints /version,/ping --sse-keep-alive-interval 1
+--disable-access-log-for-endpoints /version,/ping --sse-keep-alive-interval 1 --enable-tokenizer-info-endpoint
+--enable-force-include-usage --return-tokens-as-token-ids --exclude-tools-when-tool-choice-none --response-role bot
 """
 
 
@@ -63,7 +64,7 @@ def test_a_flag_that_does_nothing_alone_is_named():
 @pytest.mark.parametrize("root", ["", "/llm"])
 def test_a_proxy_may_remove_the_root_path_or_keep_it(proxied, root):
     def statuses(headers):
-        paths = ["", "/", "/health", "/ping", "/v1/models", "/load", "/metrics", "/version"]
+        paths = ["", "/", "/health", "/ping", "/v1/models", "/load", "/metrics", "/tokenizer_info"]
         return [proxied.http.get(root + path, headers=headers).status_code for path in paths]
 
     assert statuses({}) == [200] * 8
@@ -199,7 +200,7 @@ def test_a_stream_that_waits_gets_comments_and_counts_as_load(proxied):
         assert proxied.http.get("/load").json() == {"server_load": 2}
         busy.close()
         chunks = events(line for line in lines if not line.startswith(":"))
-    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == proxied.ask(**TEXT)["choices"][0]["text"]
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks[:-1]) == proxied.ask(**TEXT)["choices"][0]["text"]
     wait_until(lambda: proxied.http.get("/load").json() == {"server_load": 0})
 
 
@@ -220,6 +221,35 @@ def test_no_comment_comes_inside_an_event_or_after_the_end():
     assert re.fullmatch(rb"data: {}\n\n(: keep-alive\n\n)+data: \[DONE]\n\n", b"".join(sent))
 
 
+@pytest.mark.parametrize("body", [TEXT, CHAT])
+def test_forced_usage(proxied, body):
+    *chunks, last = proxied.stream(**body, stream_options={"include_usage": False})
+    assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 3)
+    assert [chunk["usage"]["prompt_tokens"] for chunk in chunks] == [last["usage"]["prompt_tokens"]] * len(chunks)
+
+
+def test_tokens_are_spelled_as_ids_unless_the_request_says_no(proxied, server):
+    body = TEXT | {"logprobs": 0, "return_token_ids": True}
+    (choice,) = proxied.ask(**body, return_tokens_as_token_ids=None)["choices"]
+    assert choice["logprobs"]["tokens"] == [f"token_id:{token}" for token in choice["token_ids"]]
+    assert proxied.ask(**body, return_tokens_as_token_ids=False)["choices"] == server.ask(**body)["choices"]
+
+
+def test_tools_that_may_not_be_called_are_left_out(proxied, server):
+    def prompt(to, **more):
+        return to.ask(**CHAT, return_token_ids=True, **more)["prompt_token_ids"]
+
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert prompt(proxied, tools=tools, tool_choice="none") == prompt(server)
+    assert prompt(proxied, tools=tools) == prompt(server, tools=tools, tool_choice="none") != prompt(server)
+
+
+@pytest.mark.parametrize(("more", "role"), [({}, "bot"), ({"add_generation_prompt": False}, "user")])
+def test_the_role_of_a_reply(proxied, more, role):
+    assert proxied.ask(**CHAT | more)["choices"][0]["message"]["role"] == role
+    assert proxied.stream(**CHAT | more)[0]["choices"][0]["delta"]["role"] == role
+
+
 def test_sagemakers_routes(server):
     assert server.http.get("/ping").status_code == server.http.post("/ping").status_code == 200
     for body in (CHAT, TEXT):
@@ -234,6 +264,14 @@ def test_one_models_entry(proxied):
     for name in ("org", "org/tiny/", "", "%FF"):
         reply = proxied.http.get(f"/v1/models/{name}")
         assert (reply.status_code, reply.json()["error"]["type"]) == (404, "NotFoundError")
+
+
+def test_tokenizer_info(proxied, server, long_model):
+    stored = json.loads((long_model / "tokenizer_config.json").read_text())
+    info = proxied.http.get("/tokenizer_info").json()
+    assert (info["eos_token"], info["chat_template"]) == (stored["eos_token"], stored["chat_template"])
+    assert info["tokenizer_class"]
+    assert "--enable-tokenizer-info-endpoint" in server.http.get("/tokenizer_info").json()["error"]["message"]
 
 
 @pytest.mark.parametrize("offer", [b"Upgrade, HTTP2-Settings\r\nUpgrade: h2c", b"upgrade\r\nUpgrade: websocket"])

@@ -50,7 +50,7 @@ from surefoot.server.responses.answer import ResponsesAnswer
 from surefoot.server.responses.request import ResponsesFields
 from surefoot.server.responses.schemas import ResponseObject
 from surefoot.server.streaming import AnswerResponse, HeldResponse, watching
-from surefoot.server.tokenize import Detokenize, TokenizeChat, TokenizeText, detokenize, tokenize
+from surefoot.server.tokenize import Detokenize, TokenizeChat, TokenizeText, detokenize, tokenize, tokenizer_info
 from surefoot.server.wire import Json
 
 MAX_BYTES_OF_ALL_AUDIO = 1 << 30  # The features of the requests that wait or run.
@@ -75,6 +75,7 @@ def create_app(engine: AsyncEngineClient, options: ServerOptions, on_loopback: b
         add_lora_routes(app, models, limits.body_bytes)
     _add_model_routes(app, engine, options, models, limits)
     _add_status_routes(app, engine, models, metrics)
+    _add_tokenizer_info(app, engine, options)
     add_page(app)
     if not options.disable_fastapi_docs:
         servers = {"servers": [{"url": options.root_path}]} if options.root_path else {}
@@ -89,6 +90,19 @@ def _add_constant(app: FastAPI, path: str, value: Json, **about: Any) -> None:
         return Response(content, media_type="application/json")
 
     app.add_api_route(path, constant, **about)
+
+
+def _add_tokenizer_info(app: FastAPI, engine: AsyncEngineClient, options: ServerOptions) -> None:
+    async def disabled() -> Response:
+        return error_response(404, "/tokenizer_info needs a server started with --enable-tokenizer-info-endpoint.")
+
+    if options.enable_tokenizer_info_endpoint:
+        about = "The tokenizer's config, with the named tokens and the chat template that are in use."
+        _add_constant(
+            app, "/tokenizer_info", tokenizer_info(engine.tokenizer), name="tokenizer_info", description=about
+        )
+    else:
+        app.add_api_route("/tokenizer_info", disabled, include_in_schema=False)
 
 
 def _limits(options: ServerOptions, metrics: RequestMetrics) -> Limits:

@@ -113,5 +113,5 @@ class RequestLog(_Masking):
         return "".join(
             f", {name}={self._masked(repr(value))}"
             for name, value in given
-            if name != "max_tokens" and value != getattr(_DEFAULTS, name)
+            if name != "max_tokens" and value not in (getattr(_DEFAULTS, name), [])
         )

@@ -173,9 +173,13 @@ class ServerOptions:
     max_log_len: int | None = _flag(None, "The most characters or token ids logged of either.", bounds=(0, None))
 
     enable_request_id_headers: bool = _flag(False, "Send the request's id back in the header X-Request-Id.")
+    enable_force_include_usage: bool = _flag(False, "Give the usage in every chunk of a stream, and at its end.")
+    return_tokens_as_token_ids: bool = _flag(False, "Spell logprobs' tokens as token_id:123, unless a request says no.")
+    response_role: str = _flag("assistant", "The role that a chat's reply is given.", "ROLE")
     sse_keep_alive_interval: int = _flag(
         0, "Send a comment when a stream has been silent for this many seconds. 0 is never.", bounds=(0, 86400)
     )
+    enable_tokenizer_info_endpoint: bool = _flag(False, "Serve /tokenizer_info, which shows the chat template.")
     disable_fastapi_docs: bool = _flag(False, "Do not serve /openapi.json.")
 
     max_num_queued_reqs: int = _flag(
@@ -184,6 +188,9 @@ class ServerOptions:
     shutdown_timeout: int = _flag(25, "The seconds that SIGTERM waits for open requests.", bounds=(0, None))
 
     enable_auto_tool_choice: bool = _flag(False, "No effect: the model may always decide whether to call a tool.")
+    exclude_tools_when_tool_choice_none: bool = _flag(
+        False, 'With tool_choice "none", leave the tools out of the prompt.'
+    )
     tool_call_parser: str | None = _flag(
         None,
         f"How the model writes a call: {', '.join(TOOL_PARSERS)}. By default, {AUTO}: as its chat template does.",

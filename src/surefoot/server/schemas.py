@@ -78,7 +78,7 @@ class ToolCall(BaseModel):
 
 
 class AssistantMessage(BaseModel):
-    role: Literal["assistant"]
+    role: str
     content: str | None
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None

@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`."""
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
@@ -11,6 +11,7 @@ from surefoot.server.answer import Caller
 from surefoot.server.openai.requests import Conversation
 from surefoot.server.wire import Json, WireObject
 from surefoot.tokenizer.chat import Chat
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 # Clients count tokens to learn whether a text fits, so a text may be well past the context.
 _MOST_CHARACTERS = 1 << 20
@@ -61,3 +62,12 @@ def detokenize(engine: EngineClient, given: Mapping[str, Any]) -> Json:
     if max(tokens, default=0) >= (size := engine.info.vocab_size):
         raise RequestError(f"An id in tokens is past the vocabulary. Send ids from 0 to {size - 1:,}.", "tokens")
     return {"prompt": engine.tokenizer.decode(tokens, skip_special_tokens=False)}
+
+
+def tokenizer_info(tokenizer: Tokenizer) -> Json:
+    """tokenizer_config.json without its paths, and with the named tokens and the chat templates that are in use."""
+    stored = {name: value for name, value in tokenizer.settings.fields.items() if not name.endswith(("_file", "_path"))}
+    info = {"tokenizer_class": "PreTrainedTokenizerFast", **stored, **tokenizer.named_tokens}
+    if sources := tokenizer.template_sources:
+        info["chat_template"] = sources if len(sources) > 1 else next(iter(sources.values()))
+    return info

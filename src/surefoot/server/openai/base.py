@@ -13,7 +13,7 @@ from surefoot.sampling_params import SamplingParams
 from surefoot.server.answer import Answer, Caller, check_size
 from surefoot.server.http import body_for
 from surefoot.server.openai.logprobs import LogprobWriter, prompt_entries
-from surefoot.server.openai.requests import Fields
+from surefoot.server.openai.requests import Fields, StreamOptions
 from surefoot.server.wire import Json, json_pieces
 
 MAX_ECHOED_TOKENS = 1 << 19  # Of all the choices of one request, not counting each prompt's first.
@@ -28,6 +28,8 @@ class ChoicesAnswer(Answer):
 
     def __init__(self, engine: EngineClient, caller: Caller, fields: Fields, states: Iterable[RequestState]) -> None:
         self.fields = fields
+        if caller.server.enable_force_include_usage:
+            fields.stream_options = StreamOptions(include_usage=True, continuous_usage_stats=True)
         super().__init__(engine, caller, states, fields.stream)
         fields.allowed_token_ids = None  # Parsed, they take many times the bytes that they are counted as.
         self._envelope = {
@@ -37,7 +39,9 @@ class ChoicesAnswer(Answer):
             "system_fingerprint": engine.info.fingerprint,
         }
         self._tokenizer = engine.tokenizer
-        self._logprob_writer = LogprobWriter(engine.tokenizer, fields.return_tokens_as_token_ids)
+        is_asked = "return_tokens_as_token_ids" in fields.model_fields_set
+        as_ids = fields.return_tokens_as_token_ids if is_asked else caller.server.return_tokens_as_token_ids
+        self._logprob_writer = LogprobWriter(engine.tokenizer, as_ids)
         self._generated = [0] * self.num_choices
 
     def body(self, updates: Iterable[Update]) -> Iterator[bytes]:

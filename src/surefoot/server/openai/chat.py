@@ -20,8 +20,10 @@ from surefoot.tokenizer.messages import normalize_messages
 
 def chat_request(engine: EngineClient, options: ServerOptions, fields: ChatFields) -> ChatRequest:
     """All that decides the prompt is settled here, so that counting its tokens gives the same."""
+    chat = fields.chat()
     return replace(
-        fields.chat(),
+        chat,
+        tools=() if fields.tool_choice == "none" and options.exclude_tools_when_tool_choice_none else chat.tools,
         tool_choice=fields.tool_choice,
         parallel_tool_calls=fields.parallel_tool_calls,
         constraint=fields.constraint(),
@@ -49,13 +51,14 @@ class ChatAnswer(ChoicesAnswer):
         self._state = chat_state(engine, options, caller, fields)
         super().__init__(engine, caller, fields, [self._state])
         self._echoed = _echoed(fields)
+        self._role = options.response_role if fields.add_generation_prompt else fields.messages[-1]["role"].lower()
         fields.messages = None  # Their audio may be many times the size of its features, and no limit counts it now.
         self.dropped_bytes = self._state.media_bytes * 4 // 3  # In base64.
         self._reasons = options.reasoning_parser is not None or self._state.layout.reasoning is not None
         self._reasoning_tokens = 0
 
     def opening_chunks(self) -> Iterator[Json]:
-        opening = {"delta": {"role": "assistant", "content": self._echoed}, "logprobs": None, "finish_reason": None}
+        opening = {"delta": {"role": self._role, "content": self._echoed}, "logprobs": None, "finish_reason": None}
         for index in range(self.num_choices):
             yield self._chunk(self._state, {"index": index, **opening}) | ({} if index else self._beside_choices())
 
@@ -71,7 +74,7 @@ class ChatAnswer(ChoicesAnswer):
         else:
             nothing = None if any(isinstance(event, ReasoningDelta | ToolCallDelta) for event in events) else ""
             written = self._written([TextDelta(self._echoed), *events])
-            content["message"] = {"role": "assistant", "content": nothing, **written}
+            content["message"] = {"role": self._role, "content": nothing, **written}
         if events and isinstance(end := events[-1], Finished):
             self._reasoning_tokens += end.reasoning_tokens
             is_named = isinstance(choice := self.fields.tool_choice, dict) and "allowed_tools" not in choice
