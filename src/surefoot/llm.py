@@ -294,17 +294,19 @@ def _tokenization(given: object, add_special_tokens: bool) -> tuple[bool, dict[s
 
 
 def _checked_tools(tools: Any) -> list[Mapping[str, Any]]:
-    """Each in OpenAI's form, as which a bare function is taken too."""
+    """As the server gives them to a template: in OpenAI's form and order, without nulls. A bare function is taken."""
+
+    def ordered(fields: Mapping[str, Any], *first: str) -> dict[str, Any]:
+        return {name: value for name, value in {**dict.fromkeys(first), **fields}.items() if value is not None}
+
     checked: list[Mapping[str, Any]] = []
     each: Sequence[Any] = tools if isinstance(tools, list | tuple) else [None]
-    for tool in each:
-        match tool:
-            case {"function": {"name": str()}}:
-                checked.append(tool if "type" in tool else {"type": "function", **tool})
-            case {"name": str()}:
-                checked.append({"type": "function", "function": tool})
-            case _:
-                raise _check.refuse("tools", tools, 'a list of {"type": "function", "function": {"name": ...}}')
+    for given in each:
+        tool: Any = given if isinstance(given, Mapping) and "function" in given else {"function": given}
+        if not isinstance(function := tool["function"], Mapping) or not isinstance(function.get("name"), str):
+            raise _check.refuse("tools", tools, 'a list of {"type": "function", "function": {"name": ...}}')
+        function = ordered(function, "name", "description", "parameters", "strict")
+        checked.append(ordered({"type": "function", **tool, "function": function}, "type", "function"))
     return checked
 
 

@@ -227,6 +227,22 @@ def test_the_limits_on_tracks_gaps_and_unpacking():
         heard(packed(most + 2))
 
 
+def test_the_limit_on_a_gap_in_mpeg():
+    def with_gap(samples):
+        with av.open(file := io.BytesIO(), "w", "mpeg") as container:
+            stream = container.add_stream("mp2", 48000, layout="mono")
+            frame = av.AudioFrame.from_ndarray(sound(1, rate=48000)[None], "flt", "mono")
+            frame.sample_rate, frame.pts = 48000, 0
+            for place, packet in enumerate(stream.encode(frame) + stream.encode(None)):
+                packet.pts = packet.dts = packet.pts + samples * (place > 20)
+                container.mux(packet)
+        return file.getvalue()
+
+    assert np.array_equal(heard(with_gap(1440)), heard(with_gap(0)))
+    with pytest.raises(BadAudioError, match=r"0\.03 s are missing"):
+        heard(with_gap(1441))
+
+
 def test_a_video_without_sound_says_so():
     with av.open(file := io.BytesIO(), "w", "mp4") as container:
         stream = container.add_stream("mpeg4", 25, width=32, height=32)
