@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from support.drafts import drafts_by_anchor
 from support.engines import (
     FIXED_DRAFTS,
     REFERENCE,
@@ -15,9 +16,12 @@ from support.engines import (
     runner_report,
 )
 from support.families import write_family
+from support.oracle import load_oracle
+from support.plain_chains import PlainEagle3
 from support.tiny import write_tiny_llama
 from support.tiny_drafters import write_tiny_drafter
 from support.triton_backends import interpreted_backend
+from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.engine import startup
 
 pytestmark = [pytest.mark.triton, pytest.mark.cpu_backend]
@@ -72,6 +76,18 @@ def test_a_block_drafter_in_pieces(model, interpreted_reference, tmp_path, kind)
         assert play(engine, PROMPTS[1:]) == interpreted_reference[1:]
         assert paths_taken(engine, "drafter") == {"piecewise"}
         assert engine.stats().acceptance.draft_tokens > 0
+
+
+def test_a_chain_drafts_as_on_the_cpu(tmp_path, monkeypatch):
+    model = write_tiny_llama(tmp_path / "target", num_hidden_layers=1)
+    folder = PlainEagle3(load_oracle(model), [0, 0], draft_vocab_size=100, fc_norm=True).save(tmp_path / "drafter")
+    drafter, found = {"model": folder, "num_speculative_tokens": 2, "enforce_eager": False, **FIXED_DRAFTS}, []
+    for backend in (CpuBackend, interpreted_backend):
+        monkeypatch.setattr(startup, "open_backend", lambda *_, backend=backend: backend())
+        with engine_for(model, enforce_eager=True, speculative_config=drafter, **SMALL) as engine:
+            found.append(drafts_by_anchor(engine, PROMPTS[1:])[1])
+            assert paths_taken(engine, "drafter") == {"full"}
+    assert found[0] == found[1] != {}
 
 
 @pytest.mark.parametrize(
