@@ -1,5 +1,6 @@
 """EAGLE-3, in the original format, which is also SpecForge's, and in that of speculators."""
 
+import math
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -120,8 +121,8 @@ def _read_aux_layers(config: Config, depth: int) -> tuple[int, ...]:
 
 def _read_proposed_drafts(config: Config) -> int | None:
     match config.raw("speculators_config"):
-        case {"proposal_methods": [{"speculative_tokens": int(count)}, *_]} if count > 0:
-            return count
+        case {"proposal_methods": [{"speculative_tokens": int(count) | float(count)}, *_]} if 1 <= count < math.inf:
+            return int(count)
     return None
 
 
