@@ -282,6 +282,8 @@ BOTH = {"city": "a", "zip": "b"}
         (matching(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"), ["-1.5", ".5"], ["", "-.", "a"]),  # pydantic's Decimal
         (matching(r"^(?=.*[A-Z])(?=.*\d).{3,}$"), ["1aB"], ["1ab", "aaB", "1B"]),
         ({"anyOf": [{"not": {}}, {"type": "string"}]}, ["a"], [1]),
+        ({"type": "string", "maxLength": 2.0}, ["ab"], ["abc"]),
+        ({"type": "array", "items": {"maxLength": 2**31 - 1}, "maxItems": 2**31 - 1}, [["ab", "c"]], ["a"]),
         ({"not": {"type": "null"}}, [1, "a"], [None]),
         (needing("city") | {"not": {"required": ["zip"]}}, [{"city": "a"}], [BOTH]),
         (needing("city", unevaluatedProperties=False), [{"city": "a"}], [BOTH]),

@@ -59,6 +59,8 @@ def restate(node: Schema, gaps: Gaps) -> None:
     for key, value in list(node.items()):
         if _asks_nothing(key, value):
             del node[key]
+        elif key in _COUNTS and isinstance(value, float) and value.is_integer():
+            node[key] = int(value)
     if node.get("maxItems") in (0, 1):
         node.pop("uniqueItems", None)
     if "uniqueItems" in node:  # A set, in pydantic and zod.
