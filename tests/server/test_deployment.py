@@ -186,9 +186,14 @@ def test_by_default_a_request_is_one_line_without_its_text(server):
     assert not re.search("private|Received request|Generated response", server.log)
 
 
-@pytest.mark.parametrize("line", ["--disable-uvicorn-access-log", "--uvicorn-log-level warning"])
-def test_the_access_log_is_switched_off(line):
-    assert not checked(line)[0].logs_access
+def test_a_quiet_server(long_model):
+    flags = ["--enforce-eager", "--disable-uvicorn-access-log", "--disable-log-stats", "--disable-fastapi-docs"]
+    prelude = "import surefoot.server.lifecycle as lifecycle; lifecycle.INTERVAL_SECONDS = 0.001"
+    with serving(long_model, *flags, prelude=prelude) as server:
+        server.ask(**TEXT | {"max_tokens": 30})
+        assert server.http.get("/openapi.json").status_code == 404
+        assert "Serving" in server.log.splitlines()[-1]
+    assert not checked("--uvicorn-log-level warning")[0].logs_access
 
 
 def test_a_stream_that_waits_gets_comments_and_counts_as_load(proxied):
@@ -248,6 +253,25 @@ def test_tools_that_may_not_be_called_are_left_out(proxied, server):
 def test_the_role_of_a_reply(proxied, more, role):
     assert proxied.ask(**CHAT | more)["choices"][0]["message"]["role"] == role
     assert proxied.stream(**CHAT | more)[0]["choices"][0]["delta"]["role"] == role
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/completions", TEXT),
+        ("/v1/completions", TEXT | {"echo": True}),  # Written in pieces.
+        ("/v1/chat/completions", CHAT),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 3}),
+        ("/v1/messages", {"messages": CHAT["messages"], "max_tokens": 3}),
+    ],
+)
+def test_every_api_has_the_id_and_the_logs_and_escapes_what_may_end_a_line(proxied, route, body):
+    name = f"\u2028\u2029\x85{route}{len(body)}"
+    reply = proxied.http.post(f"/llm{route}", json=body | {"stream": True}, headers={"X-Request-Id": name.encode()})
+    assert reply.content.isascii()
+    assert json.dumps(name)[1:] in reply.text
+    for line in ("Received request", "Generated response"):
+        logged(proxied, rf"{line} '[\w-]+{re.escape(repr(name)[1:])}")
 
 
 def test_sagemakers_routes(server):
