@@ -10,7 +10,7 @@ import stat
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import httpx
@@ -20,7 +20,7 @@ from support.forking import forked
 from support.serving import ENDLESS, PATIENCE_SECONDS, status_of, wait_until
 from surefoot.errors import ConfigError
 from surefoot.server.connections import MAX_HEAD_BYTES
-from surefoot.server.listener import Certificates, open_listener
+from surefoot.server.listener import Certificates, Listener
 from surefoot.server.options import ServerOptions
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
@@ -60,6 +60,10 @@ def pem(tmp_path_factory):
 def run():
     with tempfile.TemporaryDirectory() as folder:  # pytest's own may be too long for a socket.
         yield Path(folder)
+
+
+def open_listener(options):
+    return closing(Listener(options))
 
 
 class Secure:
@@ -114,9 +118,12 @@ def secure(long_model, pem, run):
             lambda: process.poll() is not None or f"at https+unix:{server.path}\n" in server.log_file.read_text()
         )
         yield server
+        with server.client() as http:
+            http.get("/last")
         process.send_signal(signal.SIGTERM)
         wait_until(lambda: process.poll() is not None)
     assert "Traceback" not in server.log_file.read_text()
+    assert "GET /last" in server.log_file.read_text()
     assert not Path(server.path).exists()
 
 
@@ -256,3 +263,20 @@ def test_a_socket_in_use_and_other_files_are_left_alone(run):
             successor.enter_context(open_listener(taken))
         assert (run / "taken.sock").is_socket()
     assert (run / "notes").read_text() == "mine"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_the_model_loads_removes_the_socket(long_model, run, number):
+    path, log = run / "early.sock", run / f"early{number}"
+    log.touch()
+    prelude = """
+import time
+from surefoot.frontend.async_client import AsyncEngineClient
+AsyncEngineClient.open = lambda _: print("loading", flush=True) or time.sleep(100)
+"""
+    with forked("serve", long_model, "--uds", path, prelude=prelude, log_file=log) as process:
+        wait_until(lambda: "loading" in log.read_text())
+        assert path.is_socket()
+        process.send_signal(number)
+        wait_until(lambda: process.poll() is not None)
+    assert not path.exists()

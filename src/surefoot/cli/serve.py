@@ -4,14 +4,15 @@ import argparse
 import json
 import logging
 import signal
+from contextlib import closing
 from typing import Any
 
 from surefoot.cli.args import add_engine_arguments, engine_options, integer
 from surefoot.cli.parser import CommandParser, Review, as_flag
-from surefoot.cli.signals import exit_terminated
+from surefoot.cli.signals import before_exit, exit_terminated
 from surefoot.config.review import Note
 from surefoot.config.vllm_flags import Effect
-from surefoot.server.listener import open_listener
+from surefoot.server.listener import Listener
 from surefoot.server.options import SERVER_FLAGS, Flag, ServerOptions
 
 _log = logging.getLogger(__name__)
@@ -76,7 +77,8 @@ def run(args: argparse.Namespace) -> int:
         return 0
     for note in server_options.without_effect():
         _log.warning("No effect: %s. %s", as_flag(note), note.text)
-    with open_listener(server_options) as listener:
+    with closing(Listener(server_options)) as listener:
+        before_exit(listener.close)
         from surefoot.frontend.async_client import AsyncEngineClient
         from surefoot.server.lifecycle import run_server
 

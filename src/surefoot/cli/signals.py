@@ -23,6 +23,17 @@ def _exit(number: int, status: int) -> NoReturn:
     os._exit(status)
 
 
+def before_exit(clean_up: Callable[[], None]) -> None:
+    """For a server: the handlers above leave no block, so nothing else cleans up."""
+
+    def stop(number: int, frame: object) -> NoReturn:
+        clean_up()
+        (exit_terminated if number == signal.SIGTERM else exit_interrupted)(number, frame)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+
+
 @contextmanager
 def interruptible() -> Iterator[None]:
     """In this block the first Ctrl-C raises KeyboardInterrupt. A second one exits, so no clean-up is left half done."""

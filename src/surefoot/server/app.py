@@ -4,12 +4,14 @@ import asyncio
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
+from inspect import signature
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
+from fastapi.routing import APIRoute
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
@@ -57,12 +59,21 @@ MAX_BYTES_OF_ALL_AUDIO = 1 << 30  # The features of the requests that wait or ru
 MAX_BYTES_OF_ALL_GRAMMARS = 1 << 30
 
 
+class _Route(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        """An endpoint that takes the request and returns a response need not wait for FastAPI to find its arguments."""
+        return (
+            self.endpoint if list(signature(self.endpoint).parameters) == ["request"] else super().get_route_handler()
+        )
+
+
 def create_app(engine: AsyncEngineClient, options: ServerOptions, on_loopback: bool) -> FastAPI:
     """Call it on the event loop. It starts the engine's thread."""
     announce_parsers(engine.tokenizer, options.tool_call_parser, options.reasoning_parser)
     models = ServedModels(engine, options)
     metrics = Metrics(engine, models)
     app = FastAPI(openapi_url=None, redirect_slashes=False, generate_unique_id_function=lambda route: route.name)
+    app.router.route_class = _Route
     add_error_handlers(app)
     if options.api_keys:
         app.add_middleware(RequireKey, options=options)

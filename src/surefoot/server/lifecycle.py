@@ -26,6 +26,7 @@ from surefoot.server.connections import (
     drop_stalled_clients,
 )
 from surefoot.server.listener import Listener
+from surefoot.server.logs import AccessLog
 from surefoot.server.middleware import Outermost
 from surefoot.server.options import ServerOptions
 from surefoot.server.tls import TlsConnection, refresh_certificates
@@ -52,8 +53,9 @@ class _Server(uvicorn.Server):
         limit = ConnectionLimit(min(files - spare, options.max_num_queued_reqs + _SPARE_CONNECTIONS))
         asyncio.get_running_loop().set_exception_handler(limit.handle_loop_error)
         connection = partial(TlsConnection, listener.certificates) if listener.certificates else Connection
+        self._access_log = AccessLog(options)
         config = uvicorn.Config(
-            Outermost(create_app(engine, options, listener.on_loopback), options),
+            Outermost(create_app(engine, options, listener.on_loopback), options, self._access_log),
             http=cast(type[Connection], partial(connection, limit)),
             h11_max_incomplete_event_size=MAX_HEAD_BYTES - 1,
             backlog=spare // 4,  # A connection is counted three turns after it is accepted.
@@ -95,6 +97,7 @@ class _Server(uvicorn.Server):
         for connection in self.connections():
             connection.abort()
         await asyncio.wait([emptied], timeout=_SECONDS_TO_FLUSH)
+        self._access_log.flush()
 
 
 async def _serve(engine: AsyncEngineClient, options: ServerOptions, listener: Listener) -> None:

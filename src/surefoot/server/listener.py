@@ -6,7 +6,6 @@ import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
 from typing import NoReturn
@@ -43,10 +42,18 @@ class Certificates:
         return stamps
 
 
-@dataclass(frozen=True)
 class Listener:
-    socket: socket.socket
-    certificates: Certificates | None
+    """It listens at once, as a port that is only bound can still be taken. Early clients wait in the backlog."""
+
+    def __init__(self, options: ServerOptions) -> None:
+        self.certificates = Certificates(options) if options.ssl_certfile else None
+        self._path = path = options.uds
+        self.socket = _claim_path(path, options.uds_mode) if path else _claim_port(options.host, options.port)
+
+    def close(self) -> None:
+        self.socket.close()
+        if self._path:
+            _remove_if_stale(self._path)  # The next server may have taken it while this one finished its requests.
 
     @property
     def on_loopback(self) -> bool:
@@ -59,15 +66,6 @@ class Listener:
             return f"{scheme}+unix:{address}"
         host, port, *_ = address
         return f"{scheme}://[{host}]:{port}" if self.socket.family == socket.AF_INET6 else f"{scheme}://{host}:{port}"
-
-
-@contextmanager
-def open_listener(options: ServerOptions) -> Iterator[Listener]:
-    """It listens at once, as a port that is only bound can still be taken. Early clients wait in the backlog."""
-    certificates = Certificates(options) if options.ssl_certfile else None
-    claim = _claim_path(options.uds, options.uds_mode) if options.uds else _claim_port(options.host, options.port)
-    with claim as listening:
-        yield Listener(listening, certificates)
 
 
 def _claim_port(host: str, port: int) -> socket.socket:
@@ -83,23 +81,20 @@ def _claim_port(host: str, port: int) -> socket.socket:
     return listener
 
 
-@contextmanager
-def _claim_path(path: str, mode: str) -> Iterator[socket.socket]:
+def _claim_path(path: str, mode: str) -> socket.socket:
     _remove_if_stale(path)
+    listener = socket.socket(socket.AF_UNIX)
     try:
-        with socket.socket(socket.AF_UNIX) as listener:
-            try:
-                listener.bind(path)
-                Path(path).chmod(int(mode, 8))  # Nobody can connect before `listen`.
-                listener.listen(socket.SOMAXCONN)
-            except OSError as error:
-                cause = error.strerror or error
-                if error.errno == errno.EADDRINUSE:
-                    cause = "Another server listens there" if Path(path).is_socket() else "It exists, and is no socket"
-                raise ConfigError(f"Cannot listen on {path!r}: {cause}. Give another --uds.") from None
-            yield listener
-    finally:
-        _remove_if_stale(path)  # The next server may have taken the path while this one finished its requests.
+        listener.bind(path)
+        Path(path).chmod(int(mode, 8))  # Nobody can connect before `listen`.
+        listener.listen(socket.SOMAXCONN)
+    except OSError as error:
+        listener.close()
+        cause = error.strerror or error
+        if error.errno == errno.EADDRINUSE:
+            cause = "Another server listens there" if Path(path).is_socket() else "It exists, and is no socket"
+        raise ConfigError(f"Cannot listen on {path!r}: {cause}. Give another --uds.") from None
+    return listener
 
 
 def _remove_if_stale(path: str) -> None:

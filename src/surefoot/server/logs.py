@@ -1,5 +1,6 @@
 """The log's lines about single requests. Users' text is escaped, and an API key in it is masked."""
 
+import asyncio
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,7 @@ _log = logging.getLogger(__name__)
 
 MAX_LOGGED_CHARACTERS = 256  # Of a path, an address or a parameter.
 
+_SECONDS_TO_GATHER = 0.1
 _POLLED = ("/health", "/metrics", "/graphs", "/v1/models")
 _DEFAULTS = SamplingParams()
 
@@ -41,7 +43,24 @@ class _Masking:
 class AccessLog(_Masking):
     """A line begins as uvicorn's does, but has no query, which may hold a key or a user's text."""
 
-    def write(self, scope: Scope, status: int, seconds: float) -> None:
+    def __init__(self, options: ServerOptions) -> None:
+        super().__init__(options)
+        self._ended: list[tuple[Scope, int, float]] = []
+
+    def add(self, scope: Scope, status: int, seconds: float) -> None:
+        """Lines are written together a little later. One at a time, each costs the event loop several times more."""
+        if not self._options.logs_access:
+            return
+        if not self._ended:
+            asyncio.get_running_loop().call_later(_SECONDS_TO_GATHER, self.flush)
+        self._ended.append((scope, status, seconds))
+
+    def flush(self) -> None:
+        ended, self._ended = self._ended, []
+        for request in ended:
+            self._write(*request)
+
+    def _write(self, scope: Scope, status: int, seconds: float) -> None:
         path = scope["path"]
         # The status page asks several times a second, and browsers name the page that asks.
         is_poll = (

@@ -18,7 +18,7 @@ _CLIENT_LEFT = 499  # nginx's status for a request that got no reply.
 
 
 class Outermost:
-    def __init__(self, app: FastAPI, options: ServerOptions) -> None:
+    def __init__(self, app: FastAPI, options: ServerOptions, log: AccessLog) -> None:
         self._app: ASGIApp = app
         if options.allowed_origins:  # Outside the check of the key, as a browser's preflight request has none.
             self._app = CORSMiddleware(
@@ -32,7 +32,7 @@ class Outermost:
         self._root = options.root_path
         self._routes = [route.path_regex for route in app.routes if isinstance(route, Route)]
         self._sends_ids = options.enable_request_id_headers
-        self._log = AccessLog(options) if options.logs_access else None
+        self._log = log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._root:
@@ -52,8 +52,7 @@ class Outermost:
         try:
             await self._app(scope, receive, send_and_note)
         finally:
-            if self._log:  # After the reply, which therefore does not wait for it.
-                self._log.write(scope, status, time.monotonic() - began)
+            self._log.add(scope, status, time.monotonic() - began)
 
     def _without_root(self, path: str) -> str:
         """A proxy may have removed it already. What is left may begin alike, as /v1/models does under /v1."""
