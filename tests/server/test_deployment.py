@@ -49,6 +49,7 @@ def test_all_bad_flags_are_reported_and_no_file_is_opened():
     line = """--root-path https://a/b --uds-mode 9 --allowed-methods ["GET,POST"] --allowed-headers a --ssl-ciphers none
     --log-level loud --ssl-keyfile missing --ssl-cert-reqs 2"""
     assert {problem.split()[0] for problem in checked(line)[1]} == set(line.split()[::2])
+    assert [problem.split()[0] for problem in checked("--uds= --ssl-certfile=")[1]] == ["--uds", "--ssl-certfile"]
     assert checked("--ssl-certfile missing --ssl-keyfile missing --uds /missing/s --uvicorn-log-level trace")[1] == []
 
 

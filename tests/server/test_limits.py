@@ -20,6 +20,7 @@ from surefoot.server.answer import Caller
 from surefoot.server.http import MAX_VALUES
 from surefoot.server.lora import Served
 from surefoot.server.openai.completions import CompletionAnswer
+from surefoot.server.options import ServerOptions
 from surefoot.server.wire import json_pieces
 
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
@@ -172,7 +173,8 @@ def test_a_reply_waits_in_a_few_bytes_a_logprob_and_is_written_in_pieces(long_mo
         return sum(map(len, answer.body(await queue.whole())))
 
     with engine_for(long_model, **REFERENCE) as engine:
-        answer = CompletionAnswer(client_of(engine), Caller(Served("tiny", "", None), None, threading.Event()), given)
+        caller = Caller(Served("tiny", "", None), None, threading.Event(), ServerOptions(), "id", None)
+        answer = CompletionAnswer(client_of(engine), caller, given)
         (state,), queue = answer.prepared.states, OutputQueue(answer.prepared.states, stream)
         tracemalloc.start()
         try:

@@ -4,7 +4,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from support.serving import route_for
+from support.serving import route_for, wait_until
 from surefoot.server.http import MAX_BODY_BYTES
 
 PROMPT = {"prompt": "a"}
@@ -135,6 +135,7 @@ def test_unknown_models_and_routes(server):
 def test_prompts_stay_out_of_the_log(server):
     server.ask(prompt="a private matter")
     error_of(server.post(prompt=[["a private matter"]]), 400)
-    error_of(server.http.get("/private"), 404)
+    error_of(server.http.get("/asked?prompt=private"), 404)
+    wait_until(lambda: "GET /asked" in server.log)
     assert "private" not in server.log.partition("Serving")[2]
     assert "Traceback" not in server.log

@@ -56,6 +56,13 @@ def _http_names(text: str) -> tuple[str, ...]:
     return names
 
 
+def _path(text: str) -> str:
+    """An unset variable in a script must not open a port, or turn TLS off."""
+    if not text:
+        raise ValueError("is empty. Give a path, or leave the flag out.")
+    return text
+
+
 def _root_path(text: str) -> str:
     if not re.fullmatch(r"[\w/.~:@+=,-]*", text) or "//" in text:
         raise ValueError(f"takes the path under which a proxy shows the server, such as /llm, not {text[:200]!r}.")
@@ -118,7 +125,7 @@ def _lora_module(text: str) -> tuple[str, str]:
 class ServerOptions:
     host: str = _flag("127.0.0.1", "The address to listen on. 0.0.0.0 is every IPv4 one.")
     port: int = _flag(8000, "0 picks a free one, which the log gives.", bounds=(0, 65535))
-    uds: str | None = _flag(None, "Listen on this Unix socket, and on no port.", "PATH")
+    uds: str | None = _flag(None, "Listen on this Unix socket, and on no port.", "PATH", _path)
     uds_mode: str = _flag("600", "Who may use that socket, as for chmod.", "MODE", _file_mode)
     root_path: str = _flag("", "The path under which a proxy shows the server.", "PATH", _root_path)
     # A request may use any; replies and metrics give the first.
@@ -150,7 +157,7 @@ class ServerOptions:
     allowed_headers: Sequence[str] = _flag(("*",), "In JSON: the headers that they may send.", "LIST", _http_names)
     allow_credentials: bool = _flag(False, "They may send cookies and client certificates.")
 
-    ssl_certfile: str | None = _flag(None, "Serve HTTPS with this chain of certificates, in PEM.", "FILE")
+    ssl_certfile: str | None = _flag(None, "Serve HTTPS with this chain of certificates, in PEM.", "FILE", _path)
     ssl_keyfile: str | None = _flag(None, "Its private key, unless that file has it.", "FILE")
     ssl_ca_certs: str | None = _flag(None, "The authorities of clients' certificates.", "FILE")
     ssl_cert_reqs: int = _flag(
