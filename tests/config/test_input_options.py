@@ -146,8 +146,9 @@ def test_without_a_tokenizer_ids_give_the_same_ids_and_text_is_refused(tiny, tmp
     with LLM(tmp_path, skip_tokenizer_init=True, **SMALL) as llm:
         reply = llm.generate([5, 6], SamplingParams(**params))[0].outputs[0]
         assert (reply.token_ids, reply.text) == (wanted, "")
+        assert reply.logprobs[0][wanted[0]].decoded_token == f"token_id:{wanted[0]}"
         of_text = {"stop": "a", "bad_words": ["a"], "structured_outputs": StructuredOutputsParams(regex="a")}
-        calls = [lambda: llm.generate("a"), lambda: llm.chat(HELLO)]
+        calls = [lambda: llm.generate("a"), lambda: llm.chat(HELLO), lambda: llm.chat(HELLO, chat_template="{{ 1 }}")]
         calls += [lambda name=name: llm.generate([5], SamplingParams(**{name: of_text[name]})) for name in of_text]
         for call in calls:
             with pytest.raises(RequestError, match="needs a tokenizer"):

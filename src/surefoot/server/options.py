@@ -107,6 +107,15 @@ def _one_of(known: Collection[str], name: str) -> str:
     return name
 
 
+def _parser(known: Collection[str], name: str) -> str:
+    if name not in known:
+        raise ValueError(
+            f"{name[:200]!r} is not supported, as there are parsers only for the families of model that load. "
+            f"Choose one of {', '.join(known)}."
+        )
+    return name
+
+
 def _lora_module(text: str) -> tuple[str, str]:
     """Either of vLLM's spellings."""
     try:
@@ -202,13 +211,13 @@ class ServerOptions:
         None,
         f"How the model writes a call: {', '.join(TOOL_PARSERS)}. By default, {AUTO}: as its chat template does.",
         "NAME",
-        partial(_one_of, [AUTO, *TOOL_PARSERS]),
+        partial(_parser, [AUTO, *TOOL_PARSERS]),
     )
     reasoning_parser: str | None = _flag(
         None,
         f"Split reasoning from content: {', '.join(REASONING_PARSERS)}, or {AUTO} for the chat template's.",
         "NAME",
-        partial(_one_of, [AUTO, *REASONING_PARSERS]),
+        partial(_parser, [AUTO, *REASONING_PARSERS]),
     )
     lora_modules: Sequence[tuple[str, str]] = _flag(
         (), "Adapters to serve. Needs --enable-lora.", "NAME=PATH ...", lambda texts: tuple(map(_lora_module, texts))

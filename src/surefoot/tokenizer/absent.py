@@ -28,6 +28,13 @@ class NoTokenizer(Tokenizer):
     def encode(self, text: str, add_special_tokens: bool = True) -> NoReturn:
         raise needs_tokenizer("A prompt of text", "prompt")
 
+    def token_text(self, token_id: int) -> str:
+        """Logprobs are keyed by this, so no two may be alike."""
+        return f"token_id:{token_id}"
+
+    def with_chat_format(self, chat_template: str | None, content_format: str | None) -> NoReturn:
+        _refuse_chat()
+
 
 def _refuse_chat(*_: Any, **__: Any) -> NoReturn:
     raise needs_tokenizer("A chat", "messages")
