@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support.apis import named_events
 from support.serving import ENDLESS, PLANTED_FAULT, connect_and_send, serving, wait_until
 
 
@@ -49,6 +50,16 @@ def test_failed_steps_give_errors_and_then_end_the_server(long_model, tmp_path):
 
         switch.unlink()
         assert server.http.get("/health").status_code == 200
+        assert server.ask(prompt="a", temperature=0)["choices"] == healthy
+
+        switch.touch()
+        message = whole.json()["error"]["message"]
+        failed = server.http.post("/v1/messages", json={"messages": [{"role": "user", "content": "a"}]})
+        assert (failed.status_code, failed.json()["error"]) == (500, {"type": "api_error", "message": message})
+        first, *_, last = named_events(server.http.post("/v1/responses", json={"input": "a", "stream": True}).text)
+        assert (first["type"], last["type"]) == ("response.created", "response.failed")
+        assert last["response"]["error"] == {"code": "server_error", "message": message}
+        switch.unlink()
         assert server.ask(prompt="a", temperature=0)["choices"] == healthy
 
         # One runs and the rest wait. Three fail in steps of their own, and the others because the engine has died.

@@ -5,7 +5,7 @@ import json
 import anthropic
 import pytest
 
-from support.apis import anthropic_client, message, named_events, prompt_tokens
+from support.apis import anthropic_client, message, named_events, outcomes, prompt_tokens
 from support.serving import MARKERS, connect_and_send, serving, wait_until
 from surefoot.errors import RequestError
 from surefoot.server.anthropic.request import MessagesFields
@@ -47,6 +47,7 @@ def test_it_gives_the_tokens_of_a_chat_completion(server):
     assert outline(reply) == ([chat["choices"][0]["message"]["content"]], "max_tokens")
     assert (prompt_tokens(reply), reply["usage"]["output_tokens"]) == (chat["usage"]["prompt_tokens"], 20)
     assert reply["usage"]["cache_read_input_tokens"] > 0
+    assert server.metric("http_requests_total", handler="/v1/messages", status="2xx") >= 2
 
 
 def test_count_tokens_counts_the_prompt_of_a_reply_even_past_the_context(agent):
@@ -124,7 +125,7 @@ def test_a_full_context_and_a_full_server(long_model):
         assert (refusal.json()["error"]["type"], refusal.headers["Retry-After"]) == ("rate_limit_error", "1")
 
 
-def test_what_claude_code_sends_is_one_chat():
+def as_claude_code_sends():
     result = {"type": "tool_result", "tool_use_id": "t", "is_error": True, "content": [text("a"), text("b")], **CACHED}
     document = {"type": "document", "title": "T", "source": {"type": "text", "media_type": "text/plain", "data": "D"}}
     added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": CLOCK | {"name": "new"}}}
@@ -135,9 +136,9 @@ def test_what_claude_code_sends_is_one_chat():
         text("So") | {"citations": None},
         text("."),
     ]
-    chat = chat_of(
-        system=[text("x-anthropic-billing-header: cch=1;"), text("Code.") | CACHED, text("Well.")],
-        messages=[
+    return {
+        "system": [text("x-anthropic-billing-header: cch=1;"), text("Code.") | CACHED, text("Well.")],
+        "messages": [
             HELLO,
             {"role": "user", "content": [document]},
             {"role": "system", "content": "Gone.", "clear_at": "next_user_message"},
@@ -146,12 +147,21 @@ def test_what_claude_code_sends_is_one_chat():
             {"role": "user", "content": [result, {"type": "tool_result", "tool_use_id": "u"}, text("Go on.")]},
             {"role": "system", "content": [text("Mind."), added, removed], "clear_at": "next_user_message"},
         ],
-        tools=[CLOCK | CACHED | {"defer_loading": True}, CLOCK | {"name": "old"}, {"type": "tool_search_tool_bm25"}],
-        metadata={"user_id": "u"},
-        thinking={"type": "adaptive", "display": "omitted"},
-        output_config={"effort": "high"},
-        context_management={"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-    )
+        "tools": [CLOCK | CACHED | {"defer_loading": True}, CLOCK | {"name": "old"}, {"type": "tool_search_tool_bm25"}],
+        "metadata": {"user_id": "u"},
+        "thinking": {"type": "adaptive", "display": "omitted"},
+        "output_config": {"effort": "high"},
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+    }
+
+
+def test_no_corrupted_body_gives_anything_but_a_prompt_or_a_refusal(long_model):
+    counts = outcomes(MessagesFields, as_claude_code_sends(), long_model)
+    assert min(counts["prompt"], counts["refusal"]) > 100
+
+
+def test_what_claude_code_sends_is_one_chat():
+    chat = chat_of(**as_claude_code_sends())
     called = {"id": "t", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
     expected = [
         {"role": "system", "content": "Code.\nWell."},
@@ -190,6 +200,7 @@ def user(block):
         ({"system": 7}, "system must be a string or a list"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0] has the type 'web_search_2"),
         ({"tools": [{"name": "f"}]}, "input_schema"),
+        ({"tools": [CLOCK, CLOCK]}, "tools[1] has the name of another"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name is required"),
         ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "output_config.format"),
         ({"mcp_servers": [{"url": "a"}]}, "mcp_servers"),

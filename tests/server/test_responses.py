@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from support.apis import named_events, openai_client, respond, text_of
+from support.apis import named_events, openai_client, outcomes, respond, text_of
 from support.serving import MARKERS
 from surefoot.errors import RequestError
 from surefoot.server.openai.requests import MAX_TOOLS
@@ -37,7 +37,7 @@ def outline(response):
 
 
 def test_it_gives_the_tokens_of_a_chat_completion(server):
-    shared = {"seed": 1, "temperature": 0.8, "top_k": 50, "top_logprobs": 2}
+    shared = {"seed": 1, "temperature": 0.8, "top_k": 50, "top_logprobs": 2, "return_tokens_as_token_ids": True}
     messages = [{"role": "system", "content": "Be brief."}, HELLO]
     chat = server.ask(messages=messages, max_tokens=20, logprobs=True, **shared)
     response = respond(server, instructions="Be brief.", input="Hello", max_output_tokens=20, **shared)
@@ -54,6 +54,7 @@ def test_it_gives_the_tokens_of_a_chat_completion(server):
 def test_reasoning_is_an_item_before_the_structured_text(agent):
     form = {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}}
     body = {"input": "Hello", "text": form, "max_output_tokens": 300, "logit_bias": {MARKERS["</think>"]: 5, 1: -100}}
+    body["structured_outputs"] = {"disable_any_whitespace": True}
     response = respond(agent, **body)
     reasoning, answer = response["output"]
     assert (reasoning["type"], json.loads(text_of(answer)), response["status"]) == ("reasoning", {"a": 1}, "completed")
@@ -97,7 +98,7 @@ def test_a_reply_of_nothing_has_an_empty_message(server):
     assert outline(respond(server, input="Hello", logit_bias={1: 100})) == [("message", "", "completed")]
 
 
-def test_what_codex_sends_is_one_chat():
+def as_codex_sends():
     parts = [{"type": "input_text", "text": "a"}, {"type": "input_text", "text": "b"}]
     items = [
         {"type": "message", "role": "developer", "content": parts},
@@ -117,17 +118,26 @@ def test_what_codex_sends_is_one_chat():
         {"role": "assistant", "content": "One."},
         {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]},
     ]
-    chat = chat_of(
-        instructions="Code.",
-        input=items,
-        tools=[CLOCK | {"strict": False}, {"type": "web_search", "external_web_access": False}],
-        reasoning={"effort": "low", "summary": "auto"},
-        include=["reasoning.encrypted_content"],
-        store=True,
-        prompt_cache_key="k",
-        client_metadata={"a": "b"},
-        text={"verbosity": "medium"},
-    )
+    return {
+        "instructions": "Code.",
+        "input": items,
+        "tools": [CLOCK | {"strict": False}, {"type": "web_search", "external_web_access": False}],
+        "reasoning": {"effort": "low", "summary": "auto"},
+        "include": ["reasoning.encrypted_content"],
+        "store": True,
+        "prompt_cache_key": "k",
+        "client_metadata": {"a": "b"},
+        "text": {"verbosity": "medium"},
+    }
+
+
+def test_no_corrupted_body_gives_anything_but_a_prompt_or_a_refusal(long_model):
+    counts = outcomes(ResponsesFields, as_codex_sends(), long_model)
+    assert min(counts["prompt"], counts["refusal"]) > 100
+
+
+def test_what_codex_sends_is_one_chat():
+    chat = chat_of(**as_codex_sends())
     called = {"id": "c", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
     expected = [
         {"role": "system", "content": "Code."},
@@ -192,6 +202,7 @@ def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions(server):
         ({"text": {"format": {"type": "json_schema"}}}, "text", "text.format.schema is required"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format", "text.format"),
         ({"top_logprobs": 1}, "include", "only for text"),
+        ({"messages": [HELLO]}, "messages", "as input"),
         ({"background": True}, "background", "stores nothing"),
         ({"conversation": "conv_1"}, "conversation", "stores nothing"),
         ({"n": 2}, "n", "/v1/chat/completions"),

@@ -1,6 +1,8 @@
 """Asks the Responses and Messages APIs, whole and streamed, and holds the replies to the types of their SDKs."""
 
 import json
+from collections import Counter
+from copy import copy
 
 import anthropic
 import openai
@@ -8,6 +10,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from support.serving import PATIENCE_SECONDS
+from surefoot.errors import RequestError
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 _RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
 _MESSAGE_EVENT = TypeAdapter(anthropic.types.RawMessageStreamEvent)
@@ -93,3 +97,25 @@ def message(server, **body):
 
 def prompt_tokens(message):
     return message["usage"]["input_tokens"] + message["usage"]["cache_read_input_tokens"]
+
+
+def corrupted(value):
+    """Copies of it in each of which one value, at any depth, is missing or has another type."""
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ()):
+        for other in (None, 7, "", "a", [], [7], {}, {"type": []}, *corrupted(item)):
+            (changed := copy(value))[key] = other
+            yield changed
+        del (changed := copy(value))[key]
+        yield changed
+
+
+def outcomes(fields, body, model):
+    """How many corrupted bodies give a prompt, and how many a refusal. Anything else is raised."""
+    tokenizer, counts = Tokenizer.open(str(model)), Counter()
+    for each in corrupted(body):
+        try:
+            fields.parse(each).chat_fields().chat().render(tokenizer)
+            counts["prompt"] += 1
+        except RequestError:
+            counts["refusal"] += 1
+    return counts

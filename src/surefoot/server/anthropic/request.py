@@ -89,7 +89,11 @@ class _Conversation:
     def __init__(self, fields: MessagesFields) -> None:
         self.messages: list[Json] = []
         self.effort: object = fields.output_config.effort
-        self._tools = [tool for place, each in enumerate(fields.tools) for tool in _functions(each, f"tools[{place}]")]
+        self._tools: dict[str, Json] = {}
+        for place, given in enumerate(fields.tools):
+            for tool in _functions(given, f"tools[{place}]"):
+                if self._tools.setdefault(tool["function"]["name"], tool) is not tool:
+                    raise refusal(f"tools[{place}]", "has the name of another tool. Give each its own")
         self._removed: set[str] = set()
         self._add_system(fields.system, "system")
         num_opening = len(self.messages)
@@ -105,7 +109,7 @@ class _Conversation:
 
     @property
     def tools(self) -> list[Json]:
-        return [tool for tool in self._tools if tool["function"]["name"] not in self._removed]
+        return [tool for name, tool in self._tools.items() if name not in self._removed]
 
     def _add(self, message: object, where: str, is_past: bool) -> None:
         match message:
@@ -139,8 +143,8 @@ class _Conversation:
 
     def _define(self, name: str, definition: object, where: str) -> None:
         self._removed.discard(name)
-        self._tools = [tool for tool in self._tools if tool["function"]["name"] != name]
-        self._tools += _functions(definition, where)
+        for tool in _functions(definition, where):
+            self._tools[name] = tool
         if len(self._tools) > MAX_TOOLS:
             raise refusal(where, f"is past the limit of {MAX_TOOLS} tools. Send fewer")
 

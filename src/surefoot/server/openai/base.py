@@ -39,8 +39,7 @@ class ChoicesAnswer(Answer):
             "system_fingerprint": engine.info.fingerprint,
         }
         self._tokenizer = engine.tokenizer
-        is_asked = "return_tokens_as_token_ids" in fields.model_fields_set
-        as_ids = fields.return_tokens_as_token_ids if is_asked else caller.server.return_tokens_as_token_ids
+        as_ids = fields.spells_tokens_as_ids(default=caller.server.return_tokens_as_token_ids)
         self._logprob_writer = LogprobWriter(engine.tokenizer, as_ids)
         self._generated = [0] * self.num_choices
 

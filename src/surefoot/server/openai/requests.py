@@ -291,6 +291,9 @@ class Fields(Sampling):
     def asked_tokens(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
+    def spells_tokens_as_ids(self, default: bool) -> bool:
+        return self.return_tokens_as_token_ids if "return_tokens_as_token_ids" in self.model_fields_set else default
+
     def constraint(self) -> Constraint | None:
         return constraint_of(self.response_format, self.structured_outputs)
 

@@ -45,7 +45,8 @@ class ResponsesAnswer(BlocksAnswer):
         self._callees = fields.offered.callees
         self._numbers = itertools.count()
         self._output: list[Json] = []
-        self._logprob_writer = LogprobWriter(engine.tokenizer, caller.server.return_tokens_as_token_ids)
+        as_ids = fields.spells_tokens_as_ids(default=caller.server.return_tokens_as_token_ids)
+        self._logprob_writer = LogprobWriter(engine.tokenizer, as_ids)
         self._top_logprobs = fields.top_logprobs
         self._scored = CompletionOutput(0)  # The reply so far, if logprobs are asked for.
         self._num_scores_sent = 0

@@ -1,6 +1,5 @@
 """The body of `/v1/responses`, and the chat that it stands for."""
 
-import json
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
@@ -20,6 +19,9 @@ _STATELESS = "This server stores nothing, so send the whole conversation in inpu
 # A custom tool takes one text. The model calls it as a function with this schema.
 CUSTOM_INPUT = "input"
 _CUSTOM_SCHEMA = {"type": "object", "properties": {CUSTOM_INPUT: {"type": "string"}}, "required": [CUSTOM_INPUT]}
+
+_ToolList = Annotated[list[Any], described_as(list[FunctionTool | Namespace])]
+_ToolChoice = Annotated[Any, described_as(Literal["none", "auto", "required"] | FunctionTool | AllowedTools)]
 
 
 class TextFormat(WireObject):
@@ -65,18 +67,15 @@ class ResponsesFields(TranslatedFields):
         **TranslatedFields.lacking,
         "background": Lacking((False,), "This server stores nothing, so wait for the reply or stream it"),
         "conversation": Lacking((), _STATELESS),
+        "messages": Lacking(([],), "Send them as input"),
         "prompt": Lacking((), "This server stores no prompts, so send its text in instructions"),
     }
 
     input: Annotated[Any, described_as(str | list[InputItem])] = Field(default=[])
     instructions: str | None = None
     max_output_tokens: NonNegativeInt | None = None
-    tools: Annotated[list[Any], Field(max_length=MAX_TOOLS), described_as(list[FunctionTool | Namespace])] = Field(
-        default=[]
-    )
-    tool_choice: Annotated[Any, described_as(Literal["none", "auto", "required"] | FunctionTool | AllowedTools)] = (
-        "auto"
-    )
+    tools: _ToolList = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: _ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
@@ -118,14 +117,13 @@ class ResponsesFields(TranslatedFields):
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         if not isinstance(items, list):
             raise refusal("input", "must be a string or a list of items")
-        messages = _messages(items)
-        if not messages and not self.instructions:
+        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages += _messages(items)
+        if not messages:
             raise refusal("input", "must have at least one message")
         continues = bool(items) and _is_unfinished(items[-1]) and "tool_calls" not in messages[-1]
         return {
-            "messages": [{"role": "system", "content": self.instructions}, *messages]
-            if self.instructions
-            else messages,
+            "messages": messages,
             "tools": self.offered.functions,
             "tool_choice": self.offered.choice(self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
@@ -181,7 +179,7 @@ class Tools:
             case {"type": "custom", "format": {"type": "grammar"}}:
                 raise refusal(where, "has a grammar as its format, which cannot be enforced in a call. Use text")
             case {"type": "function" | "custom" as kind, "name": str(name), **rest}:
-                function = {name: rest.get(name) for name in ("description", "parameters", "strict", "output_schema")}
+                function = {key: rest.get(key) for key in ("description", "parameters", "strict", "output_schema")}
                 # A namespace's description stands once, before that of its first tool.
                 is_first = not self.callees or next(reversed(self.callees.values())).namespace != namespace
                 if about and is_first:
@@ -222,6 +220,10 @@ def _messages(items: list[object]) -> list[Json]:
             messages.append({"role": "assistant", "content": []})
         return messages[-1]
 
+    def add_call(call_id: str, callee: Callee, arguments: str | Json) -> None:
+        call = tool_call(call_id, callee.function_name, arguments)
+        turn(begins_after_text=False).setdefault("tool_calls", []).append(call)
+
     for place, item in enumerate(items):
         where = f"input[{place}]"
         match _kind(item), item:
@@ -233,14 +235,10 @@ def _messages(items: list[object]) -> list[Json]:
                 name = "content" if rest.get("content") else "summary"
                 if texts := list(_texts(rest.get(name) or [], f"{where}.{name}")):
                     turn(begins_after_text=True).setdefault("reasoning", []).append("\n".join(texts))
-            case ("function_call", {"call_id": str(call_id), "name": str(name), "arguments": str(text), **rest}) | (
-                "custom_tool_call",
-                {"call_id": str(call_id), "name": str(name), "input": str(text), **rest},
-            ):
-                if rest["type"] == "custom_tool_call":
-                    text = json.dumps({CUSTOM_INPUT: text}, ensure_ascii=False)
-                call = tool_call(call_id, Callee(name, _namespace_of(rest)).function_name, text)
-                turn(begins_after_text=False).setdefault("tool_calls", []).append(call)
+            case "function_call", {"call_id": str(call_id), "name": str(name), "arguments": str(text), **rest}:
+                add_call(call_id, Callee(name, _namespace_of(rest)), text)
+            case "custom_tool_call", {"call_id": str(call_id), "name": str(name), "input": str(text), **rest}:
+                add_call(call_id, Callee(name, _namespace_of(rest)), {CUSTOM_INPUT: text})
             case "function_call_output" | "custom_tool_call_output", {"call_id": str(call_id), "output": output}:
                 text = "\n".join(_texts(output, f"{where}.output"))
                 messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
