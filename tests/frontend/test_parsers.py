@@ -12,6 +12,7 @@ from support.markup import EOS, FORMATS, MARKERS, parse, parse_pieces, write_tok
 from surefoot.errors import RequestError
 from surefoot.frontend.chat import ChatRequest, Constraint, ToolUse, plan_replies
 from surefoot.frontend.parsers import DETECTED_CALLS, REASONING_PARSERS, formats
+from surefoot.frontend.parsers.json_calls import NamedCalls, ObjectCalls
 from surefoot.frontend.parsers.tagged_calls import TaggedCalls
 from surefoot.sampling_params import StructuredOutputsParams
 from surefoot.structured_output.compiler import translate
@@ -65,7 +66,10 @@ def test_every_parser_is_tested():
 @every_format
 def test_calls_parse_back_to_themselves(tokenizers, family):
     (parser, write), layout, rng = FORMATS[family], free_layout(tokenizers, family), random.Random(family)
-    markers = [each.strip() for each in parser.markup if each.strip() and each.isprintable()] + list(parser.openers)
+    markers = [each.strip() for each in parser.markup if each.strip() and each.isprintable()] + [
+        *parser.openers,
+        parser.line_opener,
+    ]
     markers += [parser.closer.strip(), getattr(parser, "value_closer", "").strip(), "</think>"]
 
     def text():
@@ -125,6 +129,38 @@ def test_prose_about_the_markup_is_content(tokenizers, family):
             assert parse(layout, text) == ("", text, [])
 
 
+@pytest.mark.parametrize("family", [name for name, (each, _) in FORMATS.items() if each.bare_opener] + ["hermes"])
+def test_a_call_that_lacks_only_its_opener(tokenizers, family):
+    (parser, write), layout = FORMATS[family], free_layout(tokenizers, family)
+    offered, other = (write([(name, {"text": "a"})]).partition(parser.opener)[2] for name in ("get", "other"))
+    assert parse(layout, f"I will look.\n\n{offered}") == ("", "I will look.", [("get", '{"text": "a"}')])
+    assert parse(layout, other)[2] == []
+
+
+def test_json_that_shows_a_call_is_content(tokenizers):
+    text = 'Send this:\n```json\n{"name": "get", "arguments": {"text": "a"}}\n```\n{\n'
+    assert parse(free_layout(tokenizers, "hermes"), text) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    "family", [name for name, (each, _) in FORMATS.items() if isinstance(each, ObjectCalls | NamedCalls)]
+)
+def test_arguments_in_a_string_are_encoded_once(tokenizers, family):
+    reply = FORMATS[family][1]([("get", '{"text": "a"}'), ("get", {})])
+    assert parse(free_layout(tokenizers, family), reply) == ("", "", [("get", '{"text": "a"}'), ("get", "{}")])
+
+
+def test_references_are_written_out_up_to_a_limit(tokenizers):
+    def plan(count):
+        large = {"type": "array", "items": {"const": "a" * 100_000}}
+        schema = {"properties": {f"p{n}": {"$ref": "#/$defs/a"} for n in range(count)}, "$defs": {"a": large}}
+        return planned(tokenizers[0], formats.GLM_47, {"get": schema}, tool_choice="required")
+
+    assert len(plan(41).constraint.params.grammar) < 110_000
+    with pytest.raises(RequestError, match="more than 4,194,304 characters"):
+        plan(42)
+
+
 @pytest.mark.parametrize("family", [name for name, (parser, _) in FORMATS.items() if parser.opener])
 def test_calls_and_reasoning(tokenizers, family):
     parser, write = FORMATS[family]
@@ -140,10 +176,11 @@ def test_calls_and_reasoning(tokenizers, family):
     assert read(f"Hm.{thinks.closer}{thinks.bridge}{call}") == ("Hm.", "", made)
     assert read(f"Hm.\n{within}") == ("Hm.", "", made)
     if not thinks.bridge:  # Those families have tokens that no prose has.
+        unfinished = write([("get", {"text": "CUT"})]).partition("CUT")[0].lstrip() + "a"
         for thought in (
             f"No {parser.opener} is needed here.",
             f"{within} Or not.",
-            within[: within.index('"a')] + '"a' if '"a' in within else "-",
+            unfinished,
         ):
             assert read(thought + hello) == (thought, "Hello.", [])
         assert read(f"Hm.\n{within}{thinks.closer}\n") == ("Hm.", "", made)

@@ -1,5 +1,7 @@
 """Tool calls and reasoning, through OpenAI's client. A `choice` of one text makes a random model say just that."""
 
+import json
+
 import openai
 import pytest
 
@@ -64,6 +66,17 @@ def test_only_an_allowed_tool_is_called(agent, mode):
     }
     assert reply(agent, tool_choice="required", **fields)[2][0][0] == "weather"
     assert reply(agent, tool_choice=allowed(mode, "clock"), **fields) == ("", "", [("clock", "{}")], "tool_calls")
+
+
+def test_only_what_cannot_be_enforced_is_relaxed(server):
+    code = {"type": "string", "pattern": "(?<!x)$", "maxLength": 2}
+    locked = {"function": {"name": "lock", "parameters": {"properties": {"code": code}, "required": ["code"]}}}
+    fields = {"tool_choice": "required", "parallel_tool_calls": False}
+    calls = {call for seed in range(8) for call in reply(server, tools=[TOOLS[0], locked], seed=seed, **fields)[2]}
+    assert {name for name, _ in calls} == {"weather", "lock"}
+    assert all(call in VALID_CALLS or len(json.loads(call[1])["code"]) <= 2 for call in calls)
+    strict = {"function": locked["function"] | {"strict": True}}
+    assert server.post(messages=HELLO, tools=[strict], **fields).json()["error"]["param"] == "tools"
 
 
 def test_a_turn_cannot_end_in_the_reasoning_before_a_forced_call(agent):
@@ -189,7 +202,10 @@ def test_a_format_holds_the_content_and_not_the_reasoning(agent):
             "forced",
         ),
         (
-            {"tools": [{"function": {"name": "f", "parameters": {"$ref": "#/nowhere"}}}], "tool_choice": "required"},
+            {
+                "tools": [{"function": {"name": "f", "strict": True, "parameters": {"$ref": "#/nowhere"}}}],
+                "tool_choice": "required",
+            },
             "tools",
             "tools cannot be used",
         ),

@@ -103,9 +103,10 @@ class ToolParser(ABC):
     joiner: str = ""  # and between a closer and the next opener.
     trail: str = ""  # What may end its turn.
     other_openers: tuple[str, ...] = ()  # They are read, and never forced.
-    # How a call begins if it has no opener. It counts only if its function was offered, and, in a format that has no
-    # opener at all, only at the start of a line.
+    other_closer: str = ""
+    # How a call begins if it lacks its opener. It then counts only if its function was offered.
     bare_opener: str = ""
+    line_opener: str = ""  # The same, but so common in text that it counts only at the start of a line.
     one_call_a_turn: bool = False  # Its models were trained on no more, so no more are forced.
     ids: CallIds = CallIds.RANDOM
     reasoning: ReasoningParser | None = None  # If no reply of the family can be read without it.
@@ -117,7 +118,7 @@ class ToolParser(ABC):
     @property
     def markup(self) -> Iterable[str]:
         """All that the parser must see."""
-        return (*self.openers, self.head, self.tail, self.separator or "", self.closer)
+        return (*self.openers, self.head, self.tail, self.separator or "", self.closer, self.other_closer)
 
     def beginnings(self, names: Iterable[str]) -> Iterable[str]:
         """What tells enforced calls from another reply."""
@@ -127,17 +128,20 @@ class ToolParser(ABC):
         return self.head.replace(NAME, name)
 
     def read(self, reader: Reader, calls: Calls) -> Reading[int]:
-        """From one of `openers` on. Returns the position from which what it has read is no call."""
+        """From one of its openers on. Returns the position from which what it has read is no call."""
         rest = reader.position
         is_bare = not (yield from reader.skip_any(filter(None, (self.opener, *self.other_openers))))
         if not (yield from self._read_call(reader, calls, is_bare, True)):
+            if reader.position == rest:  # Or the same marker would be found for ever.
+                yield from reader.skip(self.bare_opener)
             return rest
         while True:
             rest = reader.position
             yield from reader.space()
-            if self.closer and (yield from reader.sees_start(self.closer.strip())):
-                yield from reader.skip_markup(self.closer, may_be_cut=True)
-                return reader.position
+            for closer in filter(None, (self.closer.strip(), self.other_closer)):
+                if (yield from reader.sees_start(closer)):
+                    yield from reader.skip_markup(closer, may_be_cut=True)
+                    return reader.position
             if self.separator is None or not (yield from reader.skip_markup(self.separator)):
                 return rest
             if not (yield from self._read_call(reader, calls, is_bare, False)):

@@ -55,6 +55,7 @@ HERMES = ObjectCalls(
     tail="}",
     closer="\n</tool_call>",
     joiner="\n",
+    line_opener="{",
 )
 LLAMA = ObjectCalls(
     name="llama3_json",
@@ -64,7 +65,7 @@ LLAMA = ObjectCalls(
     tail="}",
     separator="; ",
     other_openers=("<|python_tag|>",),
-    bare_opener="{",
+    line_opener="{",
     one_call_a_turn=True,
 )
 GRANITE = ObjectCalls(
@@ -77,6 +78,7 @@ GRANITE = ObjectCalls(
     separator=", ",
     closer="]",
     other_openers=("<tool_call>",),
+    other_closer="</tool_call>",
 )
 GRANITE_20B = ObjectCalls(
     name="granite-20b-fc",
@@ -92,6 +94,7 @@ MISTRAL_LIST = replace(
     signature=r"\[TOOL_CALLS\]\s*\[",
     opener="[TOOL_CALLS]",
     other_openers=(),
+    other_closer="",
     ids=CallIds.NINE_CHARACTERS,
 )
 INKLING = ObjectCalls(
@@ -124,6 +127,7 @@ KIMI_K2 = NamedCalls(
     tail="<|tool_call_end|>",
     separator="",
     closer="<|tool_calls_section_end|>",
+    bare_opener="<|tool_call_begin|>",
     ids=CallIds.NUMBERED,
 )
 
@@ -140,6 +144,7 @@ DEEPSEEK_V31 = NamedCalls(
     tail=_deepseek("tool call end"),
     separator="",
     closer=_deepseek("tool calls end"),
+    bare_opener=_deepseek("tool call begin"),
 )
 DEEPSEEK_V3 = replace(
     DEEPSEEK_V31,
@@ -223,6 +228,7 @@ KIMI_K3 = TaggedCalls(
     closer="<|close|>tools<|sep|>",
     lead="<|close|>response<|sep|>",
     trail="<|close|>message<|sep|>",
+    bare_opener="<|open|>call",
     key_opener='<|open|>argument key="',
     key_closer='"',
     attribute=' type="{}"',
@@ -243,5 +249,5 @@ PYTHONIC = PythonicCalls(
     separator=", ",
     closer="]",
     other_openers=("<|python_tag|>", "<|python_start|>"),
-    bare_opener="[",
+    line_opener="[",
 )

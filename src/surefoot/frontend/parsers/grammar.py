@@ -10,7 +10,7 @@ from surefoot.frontend.parsers.base import ANY_NAME, NUMBER, Function, Schema, T
 from surefoot.frontend.parsers.reader import any_of
 from surefoot.frontend.parsers.reasoning import ReasoningParser, Start
 from surefoot.frontend.parsers.values import Inexpressible
-from surefoot.sampling_params import RELAXED, GrammarSource
+from surefoot.sampling_params import MAX_GRAMMAR_CHARACTERS, RELAXED, GrammarSource
 from surefoot.structured_output.lark import literal
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 # What a grammar allows beside whole calls: text around them, JSON in their place, or nothing.
 Beside = Literal["text", "json", "nothing"]
 
+# Rules that are alike are kept once, but each parameter that refers to a large schema costs the work of writing it.
+_MOST_CHARACTERS = 16 * MAX_GRAMMAR_CHARACTERS
 # The lexer takes the longest match and never backs up. So markup is cut into lexemes of which none continues another,
 # and those of JSON are cut as a schema's are.
 _LEXEME = re.compile(rf'"[^"\s=<>{ANY_NAME}{NUMBER}]+"|[:,] |\w+|.', re.DOTALL)
@@ -40,13 +42,14 @@ class Grammar:
         self._special = special
         self._split = re.compile(f"({any_of(tuple(special)).pattern})").split
         self._rules: dict[str, str] = {}
+        self._characters = 0
         self._any_name = '""'
 
     def written(self, start: str) -> str:
         return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in self._rules.items())])
 
     def rule(self, body: str) -> str:
-        return self._rules.setdefault(body, f"r{len(self._rules)}")
+        return self._named(body, "r")
 
     def markup(self, text: str) -> str:
         placeholders = {NUMBER: "/[0-9]{1,6}/", ANY_NAME: self._any_name}
@@ -147,4 +150,14 @@ class Grammar:
         return self.rule(f"{self.markup(parser.bracket)} {call} {more} {self.markup(parser.closer)}")
 
     def _terminal(self, body: str) -> str:
-        return self._rules.setdefault(body, f"T{len(self._rules)}")
+        return self._named(body, "T")
+
+    def _named(self, body: str, prefix: str) -> str:
+        self._characters += len(body)
+        if self._characters > _MOST_CHARACTERS:
+            raise RequestError(
+                f"The schemas come to more than {_MOST_CHARACTERS:,} characters, with each reference written out. "
+                "Shorten them.",
+                "tools",
+            )
+        return self._rules.setdefault(body, f"{prefix}{len(self._rules)}")

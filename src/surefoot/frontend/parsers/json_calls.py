@@ -32,12 +32,14 @@ class ObjectCalls(ToolParser):
         if not (yield from reader.skip_markup("{")):
             return False
         stops = tuple(filter(None, (self.opener, self.closer.strip().strip("]"))))
+        # If the format has an opener, only its closer tells a call without one from JSON that shows a call.
+        needs_closer = is_bare and bool(self.opener)
         written: dict[str, str] = {}
         while (key := (yield from _read_key(reader))) and (key in _KEYS or not is_bare):
             name = _text(written.get("name"))
-            if key in _ARGUMENTS_KEYS and name and (yield from reader.sees("{")):
-                if is_bare and name not in calls.schemas:
-                    return False
+            if is_bare and name and name not in calls.schemas:
+                return False
+            if key in _ARGUMENTS_KEYS and name and not needs_closer and (yield from reader.sees("{")):
                 yield from _stream_call(reader, calls, name, stops)
                 yield from _pour_rest_of_brackets(reader, ignore, stops)
                 return True
@@ -51,12 +53,13 @@ class ObjectCalls(ToolParser):
         if not (yield from reader.skip_markup("}")) or not (name := _text(written.get("name"))):
             return False
         given = next((written[key] for key in _ARGUMENTS_KEYS if key in written), None)
-        if (is_bare and (given is None or name not in calls.schemas)) or not (arguments := _arguments(given)):
+        if is_bare and (given is None or name not in calls.schemas):
             return False
-        calls.begin(name)
-        calls.add_arguments(arguments)
-        calls.end()
-        return True
+        if needs_closer:
+            yield from reader.space()
+            if not (yield from reader.sees(self.closer.strip())):
+                return False
+        return _add_call(calls, name, _arguments(given))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +83,8 @@ class NamedCalls(ToolParser):
         return grammar.json(arguments_schema(function), function.strict)
 
     def _read_call(self, reader: Reader, calls: Calls, is_bare: bool, is_first: bool) -> Reading[bool]:
-        if not (label := self.name_in_label.fullmatch((yield from self._read_name(reader)))):
+        label = self.name_in_label.fullmatch((yield from self._read_name(reader)))
+        if not label or (is_bare and label[1] not in calls.schemas):
             return False
         if self.id_marker and (yield from reader.skip(self.id_marker)):
             yield from reader.run(NAME_CHARACTERS, LONGEST_NAME)
@@ -89,13 +93,24 @@ class NamedCalls(ToolParser):
         if (yield from reader.sees("{")):
             yield from _stream_call(reader, calls, label[1], (self.tail.strip() or self.opener,))
         elif is_marked and self.tail and (yield from reader.sees(self.tail.strip())):
-            calls.begin(label[1])
-            calls.add_arguments("{}")
-            calls.end()
+            _add_call(calls, label[1], "{}")
+        elif is_marked and (yield from reader.sees('"')):
+            pieces: list[str] = []
+            yield from pour_json(reader, pieces.append)
+            if not _add_call(calls, label[1], _arguments("".join(pieces))):
+                return False
         else:
             return False
         yield from reader.skip_markup(self.tail, may_be_cut=True)
         return True
+
+
+def _add_call(calls: Calls, name: str, arguments: str) -> bool:
+    if arguments:
+        calls.begin(name)
+        calls.add_arguments(arguments)
+        calls.end()
+    return bool(arguments)
 
 
 def _stream_call(reader: Reader, calls: Calls, name: str, stops: tuple[str, ...]) -> Reading[None]:

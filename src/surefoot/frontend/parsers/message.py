@@ -73,8 +73,7 @@ class MessageParser:
 
     def _read_reasoning(self, parser: ReasoningParser) -> Reading[None]:
         layout, reader = self._layout, self._reader
-        is_marked = layout.tools is not None and layout.tools.opener and layout.calls_in_reasoning
-        openers = layout.call_openers if is_marked else ()
+        openers = layout.call_openers if layout.calls_in_reasoning else ()
         self.reasoning_ends = self.reasoning_ends or parser.closers
         while marker := (
             yield from reader.pour_until((*parser.closers, *openers, *layout.markup), self._add_reasoning)
@@ -132,6 +131,8 @@ class MessageParser:
                     yield from self._read_calls(layout.tools)
             else:
                 openers = ()
+        if layout.tools and layout.tools.line_opener and not layout.beside_calls:
+            openers += (layout.tools.line_opener,)
         markers = (*openers, *layout.markup, *(blocks.openers if blocks else ()))
         while marker := (yield from reader.pour_until(markers, self._add_text)):
             if layout.tools and marker in openers:
@@ -166,8 +167,8 @@ class MessageParser:
 
     def _read_calls(self, tools: ToolParser) -> Reading[None]:
         reader, count = self._reader, self.calls.count
-        if not tools.opener and not self._is_at_line_start and (yield from reader.skip(tools.bare_opener)):
-            self._add_text(tools.bare_opener)
+        if tools.line_opener and not self._is_at_line_start and (yield from reader.skip(tools.line_opener)):
+            self._add_text(tools.line_opener)
             return
         start = reader.position
         reader.record()

@@ -1,7 +1,7 @@
 """Formats in which each argument stands between tags, and a string is written as it is, without quotes or escapes."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -127,9 +127,11 @@ class TaggedCalls(ToolParser):
                 return None
         return ways
 
-    def _reads_back(self, text: str, kinds: Iterable[str]) -> bool:
+    def _reads_back(self, text: str, kinds: Collection[str]) -> bool:
         first = tuple("".join(_FIRST_CHARACTERS.get(kind, "") for kind in kinds))
-        return self.value_closer not in text and not text.startswith(first) and as_json(text, {*kinds})[0] == '"'
+        if self.value_closer in text or text.startswith(first):
+            return False
+        return kinds == _STRING or as_json(text, kinds)[0] == '"'
 
     def _read_call(self, reader: Reader, calls: Calls, is_bare: bool, is_first: bool) -> Reading[bool]:
         name = self._unescaped((yield from self._read_name(reader)))

@@ -219,7 +219,7 @@ def as_json(text: str, kinds: Collection[str], is_quoted: bool = False) -> str:
             literal = as_text(value)
         if is_quoted if isinstance(value, str) else _is_among(value, kinds):
             return literal
-    return as_text(text)
+    return json.dumps(text, ensure_ascii=False)
 
 
 def as_text(value: object) -> str:
