@@ -89,7 +89,17 @@ class Tool(_ForTheTemplate):
         return self
 
 
-ToolChoice = Annotated[Any, described_as(Literal["none", "auto", "required"] | Tool)]
+class ToolSubset(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class ToolSubsetChoice(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
+ToolChoice = Annotated[Any, described_as(Literal["none", "auto", "required"] | Tool | ToolSubsetChoice)]
 
 
 class NamedSchema(WireObject):
