@@ -9,6 +9,7 @@
 #include "ops/hyper_connections.h"
 #include "ops/input_batch.h"
 #include "ops/linear_attention.h"
+#include "ops/lookup.h"
 #include "ops/lora.h"
 #include "ops/mla.h"
 #include "ops/moe.h"
@@ -72,9 +73,11 @@
   /* input_batch */                                \
   OP(prepare_inputs, PrepareInputsArgs)            \
   OP(accept, AcceptArgs)                           \
+  /* lookup */                                     \
+  OP(lookup, LookupArgs)                           \
+  OP(cache_reply, CacheReplyArgs)                  \
   /* spec_decode */                                \
   OP(append_draft, AppendDraftArgs)                \
-  OP(ngram, NgramArgs)                             \
   OP(draft_block_conv, DraftBlockConvArgs)         \
   OP(scatter_logits, ScatterLogitsArgs)            \
   OP(select_candidates, SelectCandidatesArgs)      \

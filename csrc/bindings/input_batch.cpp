@@ -17,9 +17,12 @@ RequestTable request_table(Operands& op, const Operand& requests) {
   fields.read(table.masks, "masks", rows);
   fields.read(table.num_tokens, "num_tokens", rows);
   fields.read(table.num_drafts, "num_drafts", rows);
+  fields.read(table.num_looked_up, "num_looked_up", rows);
   fields.read(table.prompt_len, "prompt_len", rows);
   fields.read(table.min_len, "min_len", rows);
   fields.read(table.max_len, "max_len", rows);
+  fields.read(table.draft_max_len, "draft_max_len", rows);
+  fields.read(table.reply_owner, "reply_owner", rows);
   fields.read(table.top_k, "top_k", rows);
   fields.read(table.num_logprobs, "num_logprobs", rows);
   fields.read(table.seed_low, "seed_low", rows);

@@ -21,15 +21,6 @@ AppendDraftArgs bind_append_draft(Operands& op) {
   return {table, input_batch(op, step, table), op.column<int32_t>("sampled", sampled)};
 }
 
-NgramArgs bind_ngram(Operands& op) {
-  const auto [requests, request_rows, shortest, longest, num_drafts] = op.arguments<5>();
-  const NgramArgs args = {request_table(op, requests), op.column<int32_t>("request_rows", request_rows),
-                          shortest.as_int(), longest.as_int(), num_drafts.as_int()};
-  op.require(0 < args.shortest && args.shortest <= args.longest && args.num_drafts > 0, "the lengths",
-             "must be positive and in order");
-  return args;
-}
-
 PrepareChainArgs bind_prepare_chain(Operands& op) {
   const auto [requests, step, target, links, block_size, slab_rows] = op.arguments<6>();
   PrepareChainArgs args;

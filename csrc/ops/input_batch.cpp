@@ -31,7 +31,8 @@ class PrepareInputs final : public Kernel {
 
   void lay_out(int entry, Totals& totals) const {
     const int row = requests_.row(step_.request_rows[entry]);
-    const int known = requests_.num_tokens[row] + requests_.num_drafts[row];
+    const bool looked_up = args_.verify && requests_.num_drafts[row] == 0;
+    const int known = requests_.num_tokens[row] + (looked_up ? requests_.num_looked_up : requests_.num_drafts)[row];
     // A drafter has computed past the newest token whenever one of its drafts was rejected.
     const int begin = step_.computed[row] = std::min(step_.computed[row], known - 1);
     const int end =
@@ -62,6 +63,7 @@ void accept(const AcceptArgs& args) {
   };
   args.step.advance(requests, [&](int entry, int row, Range logits) {
     int32_t& length = requests.num_tokens[row];
+    const bool looked_up = logits.size() > 1 && requests.num_drafts[row] == 0;
     int emitted = 0, accepted = 0;
     for (bool going = logits.size() > 0; going;) {
       const int token = args.sampled.at("the logit row", logits.begin + emitted++);
@@ -74,13 +76,14 @@ void accept(const AcceptArgs& args) {
     }
     if (emitted > 0) {
       args.step.computed[row] = length - 1;
-      requests.num_drafts[row] = 0;
+      requests.num_drafts[row] = requests.num_looked_up[row] = 0;
     }
     int32_t* outcome = args.outcomes[entry];
     outcome[kFirstLogit] = logits.begin;
     outcome[kEmitted] = emitted;
     outcome[kDrafted] = std::max(0, logits.size() - 1);
     outcome[kAccepted] = accepted;
+    outcome[kLookedUp] = looked_up;
   });
 }
 

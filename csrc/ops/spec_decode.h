@@ -1,4 +1,4 @@
-// The ops of drafters: a draft model, prompt lookup, chains, and those that draft a whole block in one pass.
+// The ops of drafters: a draft model, chains, and those that draft a whole block in one pass.
 #pragma once
 
 #include <optional>
@@ -15,14 +15,6 @@ struct AppendDraftArgs {
   RequestTable requests;
   InputBatch step;
   Column<int32_t> sampled;
-};
-
-struct NgramArgs {
-  RequestTable requests;
-  Column<int32_t> request_rows;
-  int shortest;
-  int longest;
-  int num_drafts;
 };
 
 struct PrepareChainArgs {

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from surefoot.config.options import EngineOptions
+from surefoot.config.speculative import NO_DRAFTS
 from surefoot.frontend.client import InprocClient
 from surefoot.multimodal.audio.processor import AudioProcessor
 from surefoot.multimodal.inputs import Prompt
@@ -133,7 +134,7 @@ def reference_options(options: EngineOptions) -> EngineOptions:
         enable_prefix_caching=False,
         max_num_seqs=1,
         compilation_config=None,
-        speculative_config=None,
+        speculative_config=NO_DRAFTS,
     )
 
 
@@ -200,7 +201,7 @@ def _play(engine: InprocClient, round_: Round) -> _Result:
     if engine.core.drafting:
         # Left to itself, it might choose no drafts at all.
         most = engine.core.runner.capacity.num_drafts
-        engine.core.drafting.dictate((most, 0, 0, 1, most) if round_.varies_drafts else (most,))
+        engine.core.drafting.dictate((most, 0, 0, 1, most) if round_.varies_drafts else (most,), lookups=(0, most))
     states = [state for prompt, params in round_.prompts for state in engine.inputs.requests([prompt], params)]
     replies = {state: state.empty_replies() for state in states}
     engine.add(engine.prepare(states))

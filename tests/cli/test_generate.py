@@ -24,7 +24,7 @@ def test_it_prints_only_the_reply_and_imports_no_web_package(cli_model, cli_llm)
     assert "target: captured" in done.stderr
     assert re.fullmatch(
         rf"{len(expected.prompt_token_ids)} prompt tokens, {len(reply.token_ids)} generated.* tokens/s; "
-        r"target steps: [1-9]\d* full, 0 piecewise, 0 eager",
+        r"target steps: [1-9]\d* full, 0 piecewise, 0 eager; (nothing was drafted|mean acceptance length .*)",
         done.stderr.splitlines()[-1],
     )
 

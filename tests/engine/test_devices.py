@@ -10,6 +10,7 @@ from support.tiny import write_tiny_llama
 from surefoot import LLM, ConfigError
 from surefoot.backends import devices
 from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.config.speculative import NO_DRAFTS
 from surefoot.engine import startup
 from surefoot.models.loader import DummySource, ModelSource
 
@@ -58,7 +59,11 @@ def test_weights_buffers_and_cache_together_fit_what_the_device_allows(tiny, mon
         return backend
 
     monkeypatch.setattr(startup, "open_backend", committing_backend)
-    drafter = {"model": tiny, "num_speculative_tokens": drafts} if drafts else None
+    drafter = (
+        {"model": tiny, "num_speculative_tokens": drafts, "suffix_decoding_max_cached_requests": 100}
+        if drafts
+        else NO_DRAFTS
+    )
     flags = {"max_num_batched_tokens": 512, "max_num_seqs": 64, "enforce_eager": True, "speculative_config": drafter}
     with engine_for(tiny, gpu_memory_utilization=0.5, **flags) as engine:
         runners = engine.runner.graph_runners

@@ -156,7 +156,7 @@ def test_a_request_may_fill_the_whole_cache(tiny, blocks):
 def test_a_cache_of_exactly_one_context_and_prompts_that_fill_it(tiny, drafts):
     prompts = [(random_ids(length), params(1, max_tokens=100, n=2)) for length in (47, 32, 47, 40)]
     drafter = {"model": str(tiny), "num_speculative_tokens": 7, "enable_adaptive_verification": False}
-    flags = {"max_num_seqs": 2, "enforce_eager": True, "speculative_config": drafter if drafts else None}
+    flags = {"max_num_seqs": 2, "enforce_eager": True, "speculative_config": drafter if drafts else {"method": "none"}}
     with engine_for(tiny, max_model_len=48, num_gpu_blocks_override=3, **flags) as engine:
         replies = play(engine, prompts)
     assert replies == reference(tiny, prompts, max_model_len=48)

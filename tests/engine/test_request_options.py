@@ -142,5 +142,5 @@ def test_refusals(llm, options, keywords, message):
 
 
 def test_each_prompt_needs_a_priority(llm):
-    with pytest.raises(RequestError, match="priority must be a list of 2 integers"):
+    with pytest.raises(RequestError, match="priority must be an integer, or a list of 2"):
         llm.generate(["a", "b"], priority=[1])

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from ops import test_input_batch, test_sampler, test_spec_decode
+from ops import test_input_batch, test_lookup, test_sampler, test_spec_decode
 from ops.test_sampler import ALTERNATIVES, FEATURES, any_features, assert_matches_the_reference, random_batch
 
 from support.kernels import assert_same_buffers, sample_rows, untouched
@@ -72,16 +72,9 @@ def test_prepare_inputs_and_then_advance(backend, verify):
     assert accepted > 0 or not verify
 
 
-@pytest.mark.parametrize("lengths", [(1, 1, 1), (1, 3, 8)], ids=str)
-def test_ngram(backend, lengths):
-    rng, drafted = random.Random(3), 0
-    for _ in range(8):
-        table, step = test_input_batch.random_state(backend, rng)
-        test_input_batch.run_both(
-            backend, lambda ops, table, step: ops.ngram(table, step.request_rows, *lengths), table, step
-        )
-        drafted += int((table.num_drafts == lengths[2]).sum())
-    assert drafted > 0
+@pytest.mark.parametrize("lengths", [(1, 6), (2, 3)], ids=str)
+def test_lookup_and_cache_reply(backend, lengths):
+    test_lookup.compare_with_the_reference(backend, lengths, states=12)
 
 
 def test_chains(backend):

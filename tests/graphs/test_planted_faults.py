@@ -108,18 +108,19 @@ def test_a_kernel_that_bakes_in_query_starts(tiny, monkeypatch, mode):
 
 
 @not_recorded
-def test_a_fault_in_the_drafter_is_found_too(tiny, monkeypatch):
+@pytest.mark.parametrize(("op", "operand", "runner"), [("lookup", 3, "target"), ("append_draft", 2, "drafter")])
+def test_a_fault_in_a_drafter_is_found_too(tiny, monkeypatch, op, operand, runner):
     real = startup.open_backend
 
-    def with_baked_rows(*arguments):
+    def with_a_baked_operand(*arguments):
         backend = real(*arguments)
-        ngram = backend.ops.ngram
-        backend.ops.ngram = lambda table, rows, *lengths: ngram(table, frozen(rows), *lengths)
+        run = getattr(backend.ops, op)
+        setattr(backend.ops, op, lambda *given: run(*given[:operand], frozen(given[operand]), *given[operand + 1 :]))
         return backend
 
-    monkeypatch.setattr(startup, "open_backend", with_baked_rows)
-    with pytest.raises(CaptureError, match=r"drafter: the graph for .* failed its self-check"):
-        start(tiny, "FULL", speculative_config={"method": "ngram", "num_speculative_tokens": 3})
+    monkeypatch.setattr(startup, "open_backend", with_a_baked_operand)
+    with pytest.raises(CaptureError, match=rf"{runner}: the graph for .* failed its self-check"):
+        start(tiny, "FULL", speculative_config={"model": tiny, "num_speculative_tokens": 3})
 
 
 @pytest.mark.parametrize("mode", GRAPH_MODES)

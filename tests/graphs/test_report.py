@@ -10,6 +10,7 @@ from support.engines import FIXED_DRAFTS, MODES, crowd, engine_for, paths_taken,
 from surefoot import LLM
 from surefoot.backends import interface
 from surefoot.backends.devices import open_backend, resolve_device
+from surefoot.config.speculative import NO_DRAFTS
 from surefoot.models import loader
 from surefoot.ops.needs import CaptureSupport, Support
 
@@ -88,7 +89,7 @@ def test_attention_of_a_middle_level_is_whole_only_where_it_may_be(tiny, monkeyp
         "attention_backend",
         lambda _, ops: interface.AttentionBackend(CaptureSupport(level, "weak"), ops),
     )
-    speculation = {"method": "ngram", "num_speculative_tokens": drafts, **FIXED_DRAFTS} if drafts else None
+    speculation = {"method": "ngram", "num_speculative_tokens": drafts, **FIXED_DRAFTS} if drafts else NO_DRAFTS
     with engine_for(tiny, max_num_seqs=4, speculative_config=speculation) as engine:
         assert play(engine, crowd(3)) == expected
         assert paths_taken(engine) == paths

@@ -10,6 +10,7 @@ from itertools import accumulate, product
 import torch
 from ops.test_gemm_block_scaled import random_matrix
 from ops.test_input_batch import BLOCK_SIZE, ENTRIES, SLAB_ROWS, random_samples, random_state
+from ops.test_lookup import cached_replies
 from ops.test_sampler import ALTERNATIVES, any_features, random_batch
 
 from support.kernels import REFERENCE, blank_samples, ints, step_layout
@@ -295,7 +296,7 @@ def input_batch(backend):
         (table, step), sampled = random_state(backend, random), random_samples(random)
         yield "prepare_inputs", table, step, BLOCK_SIZE, SLAB_ROWS, verify
         REFERENCE.ops.prepare_inputs(table, step, BLOCK_SIZE, SLAB_ROWS, verify)
-        yield "accept", table, step, sampled, indices(1, ENTRIES, 4)
+        yield "accept", table, step, sampled, indices(1, ENTRIES, 5)
         yield "append_draft", table, step, sampled
         own = random_state(backend, random)[1]
         own.request_rows[:], own.computed[:] = step.request_rows, step.computed
@@ -303,7 +304,10 @@ def input_batch(backend):
         links.next_positions.clamp_(min=0)
         target = replace(step, computed=step.computed + 2)
         yield "prepare_chain", table, own, target if verify else None, links, BLOCK_SIZE, SLAB_ROWS
-        yield "ngram", table, step.request_rows, 1, 4, 8
+        replies = cached_replies(REFERENCE, random.Random(0))
+        table.reply_owner[:] = 1
+        yield "lookup", table, step, replies, ints(8, 0, 2, 500), 1, 4, 4096
+        yield "cache_reply", replies, sampled[:9].clamp(min=0), 2, len(replies.reply_tokens) - 11
 
 
 def spec_decode(backend):

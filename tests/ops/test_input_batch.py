@@ -32,6 +32,7 @@ def random_request(rng):
 def random_state(backend, rng):
     table = request_table(backend, [random_request(rng) for _ in range(ROWS)], len(VOCAB), MAX_LEN)
     table.block_table.random_(100)
+    table.num_looked_up[:] = ints(*rng.choices([0, 0, 2], k=ROWS))
     step = step_layout(ENTRIES, TOKENS, ROWS, SLABS)
     for stale in vars(step).values():
         stale.random_(100)

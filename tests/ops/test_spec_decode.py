@@ -34,32 +34,6 @@ def test_append_draft_equals_the_reference(cpu):
     assert appended > STATES / 2
 
 
-@pytest.mark.parametrize("lengths", [(1, 1, 1), (1, 4, 3), (3, 5, 8), (1, 3, 8)], ids=str)
-def test_ngram_equals_the_reference(cpu, lengths):
-    rng, draft_counts = random.Random(3), set()
-    for _ in range(STATES):
-        table, step = random_state(cpu, rng)
-        run_both(cpu, lambda ops, table, step: ops.ngram(table, step.request_rows, *lengths), table, step)
-        draft_counts.update(table.num_drafts[step.request_rows[step.request_rows != NO_REQUEST]].tolist())
-    assert {0, lengths[2]} <= draft_counts
-
-
-@pytest.mark.parametrize(
-    ("history", "drafts"),
-    [
-        pytest.param([1, 2, 7, 8, 2, 9, 1, 2], [7, 8, 2], id="the longest match"),
-        pytest.param([1, 7, 1, 8, 9, 1], [8, 9], id="the latest of equals, and two drafts for one token"),
-        pytest.param([5, 6, 5, 6], [5, 6, 5], id="a short cycle goes on"),
-        pytest.param([1, 2, 3], [], id="no match"),
-    ],
-)
-def test_ngram_drafts_what_followed(cpu, history, drafts):
-    table = request_table(cpu, [RowContents.of(history, RowOptions(prompt_len=1, max_len=64))], 10)
-    cpu.ops.ngram(table, ints(0), 1, 3, 3)
-    cpu.synchronize()
-    assert table.tokens[0, : len(history) + table.num_drafts[0]].tolist() == history + drafts
-
-
 def test_a_chain_is_laid_out_as_the_reference_does(cpu, states=STATES // 4):
     """After a step of the target: its context, a draft, and then a pass that finds no context left to write."""
     rng, context_lens, drafts = random.Random(4), set(), 0
@@ -68,7 +42,7 @@ def test_a_chain_is_laid_out_as_the_reference_does(cpu, states=STATES // 4):
         REFERENCE.ops.prepare_inputs(table, target, BLOCK_SIZE, SLAB_ROWS, verify=True)
         step.computed[:], step.request_rows[:-1] = target.computed, target.request_rows[:-1]
         step.request_rows[-1] = NO_REQUEST
-        REFERENCE.ops.accept(table, target, random_samples(rng), torch.zeros(len(step.request_rows), 4).int())
+        REFERENCE.ops.accept(table, target, random_samples(rng), torch.zeros(len(step.request_rows), 5).int())
         links = ChainLinks(*(torch.full_like(like, 99) for like in (step.computed, step.computed, step.slots)))
         lengths = []
         for followed in (target, None, target):

@@ -22,7 +22,7 @@ from support.tiny import write_tiny_llama
 pytestmark = pytest.mark.cpu_backend
 
 SMALL = ("--max-num-seqs", 4, "--max-num-batched-tokens", 32)
-DRAFTS = ("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 2}')
+DRAFTS = ("--speculative-config", '{"quantization": "int8", "num_speculative_tokens": 2}')
 COMMANDS = ("generate", "chat", "serve", "verify", "bench", "train-drafter")
 
 

@@ -31,13 +31,16 @@ def agreed_report(server):
     return report
 
 
-def test_without_a_drafter(server):
+def test_without_a_model_drafter(server):
     server.ask(**LONG_REPLY)
     assert list(agreed_report(server)["runners"]) == ["target"]
     samples = server.samples()
     ours = [sample.labels for sample in samples if sample.name.startswith(("vllm:", "surefoot:"))]
     assert {(labels["model_name"], labels["engine"]) for labels in ours} == {("tiny", "0")}
-    assert not [sample.name for sample in samples if "spec_decode" in sample.name or "drafter" in sample.name]
+    assert (
+        server.metric("vllm:spec_decode_num_drafts_total")
+        == server.http.get("/graphs").json()["drafting"]["drafters"]["lookup"]["drafts"]
+    )
 
 
 def test_the_status_line_has_the_speed_of_what_was_computed(tiny):

@@ -3,6 +3,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.tiny import write_tiny_llama
+from surefoot.spec_decode.costs import RowCurve, StepCosts
+from surefoot.spec_decode.lookup import LookupPolicy
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +22,11 @@ def cousin(tmp_path_factory):
 def stranger(tmp_path_factory):
     """The same vocabulary, and nothing else in common."""
     return write_tiny_llama(tmp_path_factory.mktemp("stranger"), seed=9, hidden_size=32, num_hidden_layers=1)
+
+
+@pytest.fixture
+def steady_costs(monkeypatch):
+    """Those of a machine on which four rows are free. A tiny model's own times are all noise."""
+    monkeypatch.setattr(RowCurve, "profile", lambda *_: RowCurve((1, 4), (1.0, 1.0)))
+    monkeypatch.setattr(StepCosts, "record", lambda *_: None)
+    monkeypatch.setattr(LookupPolicy, "_compare", lambda *_: None)

@@ -18,8 +18,13 @@ from support.engines import (
     reference,
     runner_report,
 )
+from support.kernels import REFERENCE as OPS
+from support.kernels import ints, reply_cache, request_table, step_layout
 from support.tiny import write_tiny_llama
 from surefoot import LLM, ConfigError
+from surefoot.backends.cpu.backend import CpuBackend
+from surefoot.backends.request_table import RowContents, RowOptions
+from surefoot.ops.lookup import CERTAIN
 from surefoot.spec_decode.acceptance import ALARM_WINDOW, Acceptance
 
 
@@ -92,10 +97,16 @@ def test_looked_up_drafts_are_accepted_exactly_as_far_as_they_are_right(tiny, mo
     prompts = [(prompt, params(1, max_tokens=80, temperature=50, allowed_token_ids=[4, 5]))]
     reply = reference(tiny, prompts)[0].token_ids
 
-    def after_the_same_pair(length):
-        history = prompt + reply[:length]
-        end = next((end for end in range(len(history) - 1, 1, -1) if history[end - 2 : end] == history[-2:]), None)
-        return [] if end is None else (history[end:] * k)[:k]
+    cpu = CpuBackend(threads=1)
+
+    def looked_up(length):
+        table = request_table(
+            cpu, [RowContents.of(prompt + reply[:length], RowOptions(prompt_len=2, max_len=99))], 9, 99
+        )
+        step = step_layout(1, 1, 1, 1)
+        step.request_rows[0], step.logit_starts[:] = 0, ints(0, 1)
+        OPS.ops.lookup(table, step, reply_cache(1), ints(k, 0, 0, 0), 2, 2, k * CERTAIN)
+        return table.tokens[0, 2 + length :][: table.num_looked_up[0]].tolist()
 
     lookup = {
         "method": "ngram",
@@ -107,7 +118,7 @@ def test_looked_up_drafts_are_accepted_exactly_as_far_as_they_are_right(tiny, mo
     with engine_for(tiny, mode, max_num_seqs=2, speculative_config=lookup) as engine:
         play(engine, prompts)
         stats = engine.stats().acceptance
-    assert (stats.draft_tokens, stats.accepted_per_position) == expected_acceptance(reply, k, after_the_same_pair)
+    assert (stats.draft_tokens, stats.accepted_per_position) == expected_acceptance(reply, k, looked_up)
     assert stats.drafts > stats.accepted_per_position[0] > stats.accepted_per_position[-1] > 0
 
 
@@ -141,7 +152,7 @@ def test_the_drafter_has_its_own_report_and_log_line(tiny, cousin, caplog, keys,
 
 
 def test_the_drafter_may_be_captured_when_the_target_is_not(tiny):
-    with engine_for(tiny, **REFERENCE, **drafting(tiny, enforce_eager=False)) as engine:
+    with engine_for(tiny, **REFERENCE | drafting(tiny, enforce_eager=False)) as engine:
         assert play(engine, crowd(2)) == reference(tiny, crowd(2))
         assert (paths_taken(engine), paths_taken(engine, "drafter")) == ({"eager"}, {"full"})
 

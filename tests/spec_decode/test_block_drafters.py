@@ -50,7 +50,7 @@ def drafter(request, target, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plain_drafts(target, drafter):
-    with engine_for(target, **REFERENCE, speculative_config=drafter) as engine:
+    with engine_for(target, **REFERENCE | {"speculative_config": drafter}) as engine:
         replies, drafts = drafts_by_anchor(engine, PROMPTS)
         assert replies == reference(target, PROMPTS)
         assert paths_taken(engine, "drafter") == {"eager"}
@@ -101,7 +101,7 @@ def test_more_blocks_than_one_slab(target, drafter):
     prompts = [(random_ids(3, index), params(index, max_tokens=8, **LUCKY)) for index in range(45)]
     results = []
     for flags in (REFERENCE, {}):
-        with engine_for(target, speculative_config=drafter, **flags) as engine:
+        with engine_for(target, **flags | {"speculative_config": drafter}) as engine:
             results.append(drafts_by_anchor(engine, prompts))
     assert results[0] == results[1] and len(results[0][1]) > 45
 
@@ -173,5 +173,3 @@ def test_settings_that_do_not_fit_the_drafter(target, tmp_path, keys, message):
 def test_an_ordinary_model_is_no_block_drafter(target):
     with pytest.raises(ConfigError, match="is that of a draft_model"):
         LLM(target, speculative_config={"method": "dflash", "model": target})
-    with pytest.raises(ConfigError, match="needs num_speculative_tokens"):
-        LLM(target, speculative_config={"model": target})

@@ -1,6 +1,7 @@
 """MTP and EAGLE-3, briefly fitted to their targets' replies, draft alike however the engine got to a token."""
 
 from collections import namedtuple
+from dataclasses import replace
 
 import pytest
 import torch
@@ -61,7 +62,7 @@ def fit(folder, kind):
 def pair(request, tmp_path_factory):
     """With the drafts and the acceptance of the plainest run."""
     model, speculation = fit(tmp_path_factory.mktemp(request.param), request.param)
-    with engine_for(model, **REFERENCE, speculative_config=speculation) as engine:
+    with engine_for(model, **REFERENCE | {"speculative_config": speculation}) as engine:
         replies, drafts = drafts_by_anchor(engine, PROMPTS)
         acceptance = engine.stats().acceptance
     assert replies == reference(model, PROMPTS)
@@ -192,3 +193,33 @@ def test_logits_that_are_not_finite_fail_only_their_request(tmp_path, eagle):
         replies, errors = run_to_the_end(engine, make_requests(engine, [([5, 2, 6], params()), PROMPTS[0]]))
     assert list(errors) == [0] and "finite" in errors[0]
     assert replies[1] == reference(eagle[0], PROMPTS[:1])[0]
+
+
+def test_a_chain_that_a_lookup_has_spared_drafts_what_it_would_have(pair):
+    """The second time, the lookup knows the beginning of each reply."""
+    halves = [(ids, replace(options, max_tokens=14)) for ids, options in PROMPTS]
+    with engine_of(pair, keys={"enable_adaptive_verification": True, "num_speculative_tokens": 3}) as engine:
+        engine.drafting.dictate([3], lookups=[3])
+        play(engine, halves)
+        replies, drafts = drafts_by_anchor(engine, PROMPTS)
+        assert engine.stats().drafting.drafters["lookup"].accepted_tokens > 15
+    assert replies == reference(pair.model, PROMPTS)
+    assert_drafts_begin_alike(drafts, pair)
+
+
+def test_a_checkpoints_own_mtp_drafts_by_default_unless_its_memory_is_needed(tmp_path):
+    model, _ = fit(tmp_path, "glm")
+    with engine_for(model, speculative_config=None, **SMALL) as engine:
+        engine.drafting.dictate([3])
+        assert play(engine, PROMPTS) == reference(model, PROMPTS)
+        mtp, lookup = engine.stats().drafting.drafters.values()
+        assert (mtp.method, mtp.in_use, lookup.method) == ("mtp", True, "suffix") and mtp.accepted_tokens > 20
+        fingerprint = engine.info.fingerprint
+    with engine_for(model, **SMALL) as engine:
+        assert engine.info.fingerprint == fingerprint
+        block_bytes = sum(cache.keys[0].nbytes for cache in engine.runner.graph_runners[0].buffers.kv_caches)
+    one_context = {"max_model_len": 64, "kv_cache_memory_bytes": 4 * block_bytes}
+    with engine_for(model, speculative_config=None, **one_context, **SMALL) as engine:
+        assert play(engine, PROMPTS[:1]) == reference(model, PROMPTS[:1])
+        mtp = engine.stats().drafting.drafters["model"]
+        assert (mtp.method, mtp.in_use, mtp.reason) == ("mtp", False, "no_memory")

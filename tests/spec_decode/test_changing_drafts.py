@@ -16,7 +16,7 @@ from support.engines import (
     runner_report,
 )
 from support.families import tiny_family
-from surefoot.spec_decode.costs import RowCurve, StepCosts
+from surefoot.spec_decode.costs import StepCosts
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32}
 # Long gaps, so that a draft model falls behind by more than a step can hold.
@@ -25,13 +25,6 @@ CHANGING = [3, 3, 0, 1, 0, 0, 0, 3, 1, *[0] * 12, 3]
 
 def drafting(model):
     return {"speculative_config": {"model": model, "num_speculative_tokens": 3}, **SMALL}
-
-
-@pytest.fixture
-def steady_costs(monkeypatch):
-    """Those of a machine on which four rows are free. A tiny model's own times are all noise."""
-    monkeypatch.setattr(RowCurve, "profile", lambda *_: RowCurve((1, 4), (1.0, 1.0)))
-    monkeypatch.setattr(StepCosts, "record", lambda *_: None)
 
 
 @pytest.mark.parametrize("mode", ["FULL", "FULL_DECODE_ONLY", "PIECEWISE"])
@@ -84,21 +77,13 @@ def test_a_useless_drafter_is_all_but_left_out_and_still_raises_the_alarm(tiny, 
     assert stats.acceptance.alarm and "acceptance is near zero" in caplog.text
 
 
-def test_prompt_lookup_drafts_for_one_request_and_not_for_a_crowd(tiny, steady_costs):
-    prompts = [([5], params(0, allowed_token_ids=[5], max_tokens=60))] * 8
-    with engine_for(tiny, speculative_config={"method": "ngram", "num_speculative_tokens": 7}) as engine:
-        assert play(engine, prompts) == reference(tiny, prompts)
-        assert engine.stats().drafting.steps_by_drafts == [60] + [0] * 7
-        assert play(engine, prompts[:1]) == reference(tiny, prompts[:1])
-        assert engine.stats().acceptance.mean_acceptance_length > 3
-
-
 def test_real_timings_reach_the_policy(tiny, monkeypatch):
     seconds, real = [], StepCosts.record
     monkeypatch.setattr(StepCosts, "record", lambda *given: (seconds.append(given[-1]), real(*given)))
-    with engine_for(tiny, **drafting("ngram")) as engine:
+    with engine_for(tiny, **drafting(tiny)) as engine:
+        engine.drafting.dictate([0, 3])
         assert play(engine, crowd(4)) == reference(tiny, crowd(4))
-    assert len(seconds) > 5 and min(seconds) > 0
+    assert len(seconds) > 2 and min(seconds) > 0
 
 
 def test_a_drafter_that_can_never_pay_is_named_at_start_up(tiny, steady_costs, caplog):
@@ -106,3 +91,31 @@ def test_a_drafter_that_can_never_pay_is_named_at_start_up(tiny, steady_costs, c
         assert play(engine, crowd(1)) == reference(tiny, crowd(1))
         assert engine.stats().acceptance.drafts == 0
     assert "reads 100% of what the target does, so its drafts cannot pay" in caplog.text
+
+
+def test_a_named_drafter_is_tried_at_once_however_long_the_prompt(tiny, steady_costs):
+    prompts = [(random_ids(200), params(0, max_tokens=12))]
+    with engine_for(tiny, speculative_config={"quantization": "int4"}, max_num_batched_tokens=256) as engine:
+        assert play(engine, prompts) == reference(tiny, prompts)
+        itself = engine.stats().drafting.drafters["model"]
+    assert (itself.method, itself.model, itself.in_use) == ("draft_model", str(tiny), True) and itself.drafts >= 3
+
+
+def test_catching_up_is_valued_over_the_turns_of_a_conversation(tiny, steady_costs):
+    def drafts_for(ids):
+        before = engine.stats().drafting.drafters["model"].drafts
+        reply = play(engine, [(ids, params(1, max_tokens=14))])[0].token_ids
+        return engine.stats().drafting.drafters["model"].drafts - before, reply
+
+    speculation = {"quantization": "int8", "num_speculative_tokens": 3}
+    with engine_for(tiny, dtype="float32", speculative_config=speculation, max_num_batched_tokens=256) as engine:
+        while engine.stats().drafting.drafters["model"].estimated_speedup is None:
+            drafts_for(random_ids(3, engine.stats().counters.steps))
+        assert drafts_for(random_ids(150, 1))[0] == 0
+        assert engine.stats().drafting.drafters["model"].reason == "catching_up"
+        conversation, drafts = random_ids(150), []
+        for turn in range(3):
+            count, reply = drafts_for(conversation)
+            conversation += reply + random_ids(3, turn)
+            drafts.append(count)
+    assert drafts[0] == 0 and min(drafts[1:]) > 1

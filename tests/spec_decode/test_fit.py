@@ -19,7 +19,6 @@ from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.safetensors_file import SafetensorsFile
 from surefoot.config.options import EngineOptions
 from surefoot.models.loader import ModelSource
-from surefoot.spec_decode.chain import why_no_mtp
 from surefoot.spec_decode.drafter import Target, UnsupportedDrafterError
 from surefoot.spec_decode.registry import open_drafter
 from surefoot.tokenizer.tokenizer import Tokenizer
@@ -128,7 +127,7 @@ def test_the_method_must_be_that_of_the_config(opened, tmp_path, llama, eagle):
 
 
 def test_the_default_number_of_drafts(opened, tmp_path, llama, eagle, qwen):
-    assert opened(qwen, MTP).num_drafts == opened(llama, {"model": eagle.save(tmp_path)}).num_drafts == 3
+    assert opened(qwen, MTP).num_drafts == opened(llama, {"model": eagle.save(tmp_path)}).num_drafts == 15
     edit(tmp_path, speculators_config={"proposal_methods": [{"speculative_tokens": 5}]})
     assert opened(llama, {"model": tmp_path}).num_drafts == 5
 
@@ -139,13 +138,11 @@ def test_a_checkpoint_without_mtp_weights_says_so(opened, tmp_path, architecture
     edit(model, num_nextn_predict_layers=1, mtp_num_hidden_layers=1)
     with pytest.raises(ConfigError, match=f"{model} has no MTP weights") as refusal:
         opened(model, MTP)
-    assert refusal.type is ConfigError and why_no_mtp(target_of(model)) == str(refusal.value)
+    assert refusal.type is ConfigError
 
 
 def test_an_mtp_module_with_a_missing_tensor(opened, tmp_path, qwen):
-    assert why_no_mtp(target_of(qwen)) is None
     drop(model := shutil.copytree(qwen, tmp_path / "model"), "mtp.norm.weight")
-    assert "has no tensor mtp.norm.weight" in why_no_mtp(target_of(model))
     with pytest.raises(ConfigError, match=r"has no tensor mtp\.norm\.weight"):
         opened(model, MTP)
 
@@ -194,3 +191,14 @@ def test_a_draft_model_with_other_padding(tmp_path, padded, tied):
         assert play(engine, prompts) == reference(models["target"], prompts)
         acceptance = engine.stats().acceptance
     assert acceptance.accepted_tokens == acceptance.draft_tokens > 15
+
+
+def test_a_drafter_that_cannot_be_used_does_not_stop_a_start(tmp_path, qwen, llama, caplog):
+    """Unless it was named and is broken."""
+    drop(broken := shutil.copytree(qwen, tmp_path / "broken"), "mtp.norm.weight")
+    eagle = edit(write_tiny_llama(tmp_path / "eagle"), architectures=["EagleLlamaForCausalLM"])
+    for model, speculation, cause in ((broken, None, "no tensor mtp.norm"), (llama, {"model": eagle}, "of the kind")):
+        with engine_for(model, speculative_config=speculation, enforce_eager=True) as engine:
+            drafter, lookup = engine.stats().drafting.drafters.values()
+        assert (drafter.in_use, drafter.reason, lookup.in_use) == (False, "unsupported", True)
+        assert any(cause in message and "Only a lookup will draft" in message for message in caplog.messages)

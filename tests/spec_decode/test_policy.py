@@ -31,7 +31,7 @@ class Machine:
 
     def _seconds(self, policy, rounds):
         rng, adaptive, total, steps = random.Random(0), isinstance(policy, DraftPolicy), 0, count()
-        lags = self.drafter.weight_ratio > 0 and self.drafter.draft_block_size is None
+        lags = self.drafter.draft_block_size is None
         for _ in range(rounds):
             total += CURVE(self.requests * self.prompt)
             length, lag, rows = 1, self.prompt * lags, self.requests * self.prompt
@@ -59,22 +59,23 @@ class Machine:
                 length += 1 + sum(each.accepted for each in verifications) / self.requests
                 if adaptive:
                     policy.record(
-                        verifications,
-                        drafting,
+                        self.requests,
+                        0,
+                        verifications[:drafting],
                         drafts,
                         seconds * rng.lognormvariate(0, self.scatter) * self.slowdown ** (next(steps) // 50 % 2),
                     )
         return total
 
     def _verify(self, rng, drafts):
-        return Verification(drafts, drafts, next((i for i in range(drafts) if rng.random() > self.acceptance), drafts))
+        return Verification(drafts, next((i for i in range(drafts) if rng.random() > self.acceptance), drafts))
 
 
 def policy_for(machine, choices=range(MOST + 1)):
     return DraftPolicy(StepCosts(CURVE, machine.drafter), choices)
 
 
-@pytest.mark.parametrize("drafter", [DrafterCost(), DRAFT_MODEL, BLOCK], ids=["lookup", "draft model", "block"])
+@pytest.mark.parametrize("drafter", [DRAFT_MODEL, BLOCK], ids=["draft model", "block"])
 @pytest.mark.parametrize(
     "load", [{}, {"requests": 8}, {"requests": 32}, {"prompt": 2000, "reply": 8}, {"prompt": 500}], ids=str
 )
@@ -84,7 +85,7 @@ def test_a_useless_drafter_costs_less_than_a_twentieth(drafter, load):
     assert machine.speedup(policy_for(machine)) > 0.95
 
 
-@pytest.mark.parametrize("drafter", [DrafterCost(), DRAFT_MODEL, BLOCK], ids=["lookup", "draft model", "block"])
+@pytest.mark.parametrize("drafter", [DRAFT_MODEL, BLOCK], ids=["draft model", "block"])
 @pytest.mark.parametrize("acceptance", [0.5, 0.9])
 def test_a_good_drafter_comes_near_the_best_fixed_number(drafter, acceptance):
     machine = Machine(drafter, acceptance, reply=300)
@@ -114,5 +115,5 @@ def test_a_drafter_is_taken_up_again_when_the_text_changes():
 
 
 def test_only_the_numbers_that_have_graphs_are_chosen():
-    policy = policy_for(Machine(DrafterCost(), 0), choices=[0, 1, 3, 7])
+    policy = policy_for(Machine(DrafterCost(0.001), 0), choices=[0, 1, 3, 7])
     assert [policy.choose(1, 1, [], most).drafts for most in (0, 2, 6)] == [0, 1, 3]

@@ -11,7 +11,7 @@ from surefoot.spec_decode.registry import DRAFTERS
 
 
 def test_every_method_has_its_keys_and_its_code():
-    assert list(METHODS) == list(DRAFTERS)
+    assert [name for name, method in METHODS.items() if "model" in method.keys] == list(DRAFTERS)
 
 
 def test_a_new_method_drafts_from_the_targets_checkpoint(tiny, monkeypatch):

@@ -23,6 +23,7 @@ from support.engines import (
 )
 from support.tiny_drafters import write_tiny_drafter
 from surefoot import LLM, RequestError, SamplingParams, StructuredOutputsParams
+from surefoot.config.speculative import NO_DRAFTS
 from surefoot.engine import bitmasks
 from surefoot.outputs import CompletionOutput, append_delta
 
@@ -73,6 +74,8 @@ def patient(monkeypatch):
     """On a busy machine a mask may be late by chance, and its request would then take no drafts."""
     monkeypatch.setattr(bitmasks, "GRACE_SECONDS", 30)
     monkeypatch.setattr(bitmasks, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(bitmasks, "DRAFT_HELP_SECONDS", 30)
+    monkeypatch.setattr(bitmasks, "DRAFT_PATIENCE_SECONDS", 60)
 
 
 @pytest.mark.parametrize(
@@ -91,10 +94,11 @@ def test_a_json_schema_on_half_of_the_batch(tiny, tmp_path, patient, drafter, mo
     model = tiny if drafter == "itself" else drafter
     if drafter in ("dflash", "dspark"):
         write_tiny_drafter(model := tmp_path, tiny, drafter, dtype=torch.bfloat16)
-    speculation = drafter and {"model": model, "num_speculative_tokens": 3, **FIXED_DRAFTS}
+    speculation = {"model": model, "num_speculative_tokens": 3, **FIXED_DRAFTS} if drafter else NO_DRAFTS
     prompts = half_constrained()
     with engine_for(tiny, mode, speculative_config=speculation, **SMALL) as engine:
-        hold_device_for_two_steps(engine)
+        if not drafter:
+            hold_device_for_two_steps(engine)
         replies = play(engine, prompts)
         assert replies == reference(tiny, prompts)
         assert replies[::2] == reference(tiny, crowd(8))[::2]
@@ -102,12 +106,46 @@ def test_a_json_schema_on_half_of_the_batch(tiny, tmp_path, patient, drafter, mo
             assert_fits_the_schema(reply)
         before = engine.stats()
         assert before.counters.grammar_masks >= sum(len(reply.token_ids) for reply in replies[1::2])
-        assert before.counters.overlapped_steps > 0
+        assert before.counters.grammar_waits > 0 if drafter else before.counters.overlapped_steps > 0
+        assert (before.counters.forced_drafts > 10) == (drafter == "ngram")
+        assert (before.counters.draft_masks > 50) == (drafter not in (None, "ngram"))
         assert paths_taken(engine) == PATHS[mode]
         if drafter:
             assert play(engine, prompts[1::2]) == replies[1::2]
             assert engine.stats().acceptance.accepted_tokens > before.acceptance.accepted_tokens + 10
-            assert not engine.stats().acceptance.alarm or drafter != "itself"
+        if drafter == "itself":
+            assert engine.stats().acceptance.accepted_tokens == engine.stats().acceptance.draft_tokens
+
+
+def test_forced_tokens_are_drafts_and_overlap_returns_once_a_lookup_knows_them(tiny, patient):
+    text = "the quick brown fox jumps over a lazy dog, 0123456789 times"
+    prompts = [([5], constrained(0, choice=[text]))]
+    with engine_for(
+        tiny, speculative_config={"method": "suffix", "num_speculative_tokens": 7, **FIXED_DRAFTS}
+    ) as engine:
+        assert play(engine, prompts) == reference(tiny, prompts)
+        first, length = engine.stats(), len(reference(tiny, prompts)[0].token_ids)
+        assert first.counters.steps <= length / 8 + 4 and first.counters.forced_drafts > 0.7 * length
+        assert first.acceptance.accepted_tokens == first.acceptance.draft_tokens
+        # The first token is not forced, and the lookup soon has the rest.
+        cycle = [([5], constrained(0, regex="[xy](abcdefgh){36}"))]
+        hold_device_for_two_steps(engine)
+        assert play(engine, cycle) == reference(tiny, cycle)
+        then = engine.stats().counters
+    assert then.overlapped_steps > first.counters.overlapped_steps
+    assert then.grammar_waits - first.counters.grammar_waits < 20 < 30 < then.steps - first.counters.steps
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_forced_tokens_spare_a_model_drafter_and_follow_its_drafts(tiny, patient, ranks):
+    prompts, speculation = half_constrained()[:4], {"model": tiny, "num_speculative_tokens": 5}
+    with engine_for(tiny, speculative_config=speculation, tensor_parallel_size=ranks, **SMALL) as engine:
+        engine.drafting.dictate([3], lookups=[5])
+        assert play(engine, prompts) == reference(tiny, prompts)
+        stats = engine.stats()
+    model, lookup = stats.drafting.drafters["model"], stats.drafting.drafters["lookup"]
+    assert model.accepted_tokens == model.draft_tokens > 20 and lookup.accepted_tokens > 10
+    assert stats.counters.forced_drafts > 10 and stats.counters.draft_masks > 10
 
 
 def test_preemption_takes_the_grammar_back_too(tiny, patient):

@@ -10,6 +10,7 @@ import torch
 
 from surefoot import SamplingParams
 from surefoot.config.options import EngineOptions
+from surefoot.config.speculative import NO_DRAFTS
 from surefoot.engine.core import EngineCore
 from surefoot.frontend.chat import Constraint
 from surefoot.frontend.client import InprocClient
@@ -25,7 +26,13 @@ PATHS = {
     "FULL_DECODE_ONLY": {"full", "eager"},
     "FULL_AND_PIECEWISE": {"full", "piecewise"},
 }
-REFERENCE = {"enforce_eager": True, "async_scheduling": False, "enable_prefix_caching": False, "max_num_seqs": 1}
+REFERENCE = {
+    "enforce_eager": True,
+    "async_scheduling": False,
+    "enable_prefix_caching": False,
+    "max_num_seqs": 1,
+    "speculative_config": NO_DRAFTS,
+}
 # For a speculative_config, where a test counts on drafts: their number would otherwise depend on timing.
 FIXED_DRAFTS = {"enable_adaptive_verification": False}
 CYCLE = " red green blue amber violet plum" * 8
@@ -43,6 +50,8 @@ _states = WeakKeyDictionary()  # By the core's request.
 
 
 def engine_for(model, mode=None, **flags):
+    """With no drafts unless they are asked for, as tests count steps. `speculative_config=None` is the default's."""
+    flags.setdefault("speculative_config", NO_DRAFTS)
     if mode is not None:
         flags["compilation_config"] = {"cudagraph_mode": mode}
     return closing(EngineCore(EngineOptions.from_keywords(model, flags)))

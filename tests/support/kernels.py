@@ -9,6 +9,7 @@ import torch
 from surefoot.backends.request_table import RequestRows
 from surefoot.ops import ReferenceOps
 from surefoot.ops.input_batch import NO_REQUEST, InputBatch
+from surefoot.ops.lookup import WAYS, ReplyCache
 from surefoot.ops.paged_attention import KVCache
 from surefoot.ops.sampler import Samples
 from surefoot.quantization.matrix import pack_in_rows
@@ -159,6 +160,10 @@ def request_table(backend, contents, vocab_size, max_len=64, max_blocks=4, num_d
         rows.write(row, row_contents)
     backend.synchronize()
     return rows.table
+
+
+def reply_cache(size, buckets=2):
+    return ReplyCache(*(torch.zeros(shape, dtype=torch.int32) for shape in (size, size, (buckets, WAYS))))
 
 
 def blank_samples(rows, columns):

@@ -2,7 +2,7 @@
 
 import torch
 
-from support.kernels import blank_samples, ints, random_rows, request_table, step_layout
+from support.kernels import blank_samples, ints, random_rows, reply_cache, request_table, step_layout
 from surefoot.backends.request_table import RowContents, RowOptions
 from surefoot.ops.hyper_connections import HyperGates
 from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
@@ -170,6 +170,7 @@ def _input_batch(backend, requests, step):
     )
     samples = {"samples": blank_samples(2, 3), "live": ints(2)}
     cache = backend.kv_cache(KVCacheSpec(1, 8, latent=True), 2, 16, torch.bfloat16)
+    replies = reply_cache(8)
     return {
         "store_mm_embeddings": {"embeddings": random_rows(8), "slots": ints(0, 31), "cache": cache},
         "merge_mm_embeddings": {
@@ -181,7 +182,7 @@ def _input_batch(backend, requests, step):
         },
         "sample": {"logits": random_rows(20), "requests": requests, **logit_rows, **samples},
         "prepare_inputs": {**both, "block_size": 16, "slab_rows": 2, "verify": False},
-        "accept": {**both, "sampled": ints(1, 1), "outcomes": torch.zeros(1, 4, dtype=torch.int32)},
+        "accept": {**both, "sampled": ints(1, 1), "outcomes": torch.zeros(1, 5, dtype=torch.int32)},
         "append_draft": {**both, "sampled": ints(1, 1)},
         "prepare_chain": {
             **both,
@@ -190,7 +191,8 @@ def _input_batch(backend, requests, step):
             "block_size": 16,
             "slab_rows": 2,
         },
-        "ngram": {"requests": requests, "request_rows": ints(0), "shortest": 1, "longest": 2, "num_drafts": 1},
+        "lookup": {**both, "cache": replies, "order": ints(2, 0, 0, 0), "shortest": 1, "longest": 2, "spec_factor": 9},
+        "cache_reply": {"cache": replies, "tokens": ints(1, 2, 3), "owner": 1, "start": 3},
     }
 
 

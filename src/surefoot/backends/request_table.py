@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from surefoot.backends.interface import Backend
 from surefoot.ops.input_batch import NO_TOKEN, RequestTable
+from surefoot.ops.lookup import NO_OWNER
 from surefoot.ops.lora import NO_LORA
 
 MOST_BIASES = 1024
@@ -18,11 +19,12 @@ BAD_WORDS_ROOM = 4096
 
 # A row's scalars lie side by side, so that one upload writes them all.
 _INTEGERS = (
-    *("num_tokens", "num_drafts", "prompt_len", "min_len", "max_len", "top_k", "num_logprobs"),
-    *("seed_low", "seed_high", "num_biases", "num_stops", "masked", "bad_words_len"),
-    *("num_prompt_logprobs", "drafts_masked", "lora", "feature_end"),
+    *("num_tokens", "num_drafts", "num_looked_up", "draft_max_len", "prompt_len", "min_len", "max_len", "top_k"),
+    *("num_logprobs", "seed_low", "seed_high", "num_biases", "num_stops", "masked", "bad_words_len"),
+    *("num_prompt_logprobs", "lora", "feature_end", "reply_owner"),
 )
 _FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
+_DRAFT_COUNTS = slice(_INTEGERS.index("num_drafts"), _INTEGERS.index("draft_max_len") + 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,7 @@ class RowOptions:
     seed: int = 0  # 64 bits, unsigned.
     lora: int = NO_LORA  # Its slot.
     feature_end: int = 0  # The position after its last multimodal feature.
+    reply_owner: int = NO_OWNER
     top_k: int = 0
     num_logprobs: int = -1
     num_prompt_logprobs: int = -1
@@ -121,13 +124,14 @@ class RowRules:
         values = vars(options) | {
             "num_tokens": len(tokens),
             "num_drafts": len(drafts),
+            "num_looked_up": 0,
+            "draft_max_len": options.max_len,
             "seed_low": options.seed,
             "seed_high": options.seed >> 32,
             "num_biases": len(self.bias_ids),
             "num_stops": len(self.stop_ids),
             "bad_words_len": len(self.bad_words),
             "masked": len(self.mask) > 0 or options.masks_vary,
-            "drafts_masked": len(self.mask) > 0 and not options.masks_vary,
         }
         integers = np.array([values[name] & 0xFFFFFFFF for name in _INTEGERS], np.uint32)
         floats = np.array([values[name] for name in _FLOATS], np.float32)
@@ -135,19 +139,46 @@ class RowRules:
         return RowContents(scalars, np.array([*tokens, *drafts], np.int32), **vars(self))
 
 
+class RowDrafts(NamedTuple):
+    """The drafts of a row, behind its first `num_tokens`."""
+
+    row: int
+    num_tokens: int
+    token_ids: list[int]
+    looked_up: bool  # Otherwise they count as the model drafter's.
+    draft_max_len: int
+
+
+class RowMasks(NamedTuple):
+    """For a row's next sample, and those after its drafts."""
+
+    row: int
+    masks: Sequence[NDArray[np.int32]]
+    first: int = 0  # The number of drafts before the first of them.
+    then_any: bool = False  # Whether every token is allowed at the positions after them.
+
+
 class RequestRows:
     def __init__(
-        self, backend: Backend, rows: int, max_len: int, max_blocks: int, vocab_size: int, num_drafts: int
+        self,
+        backend: Backend,
+        rows: int,
+        max_len: int,
+        max_blocks: int,
+        vocab_size: int,
+        num_drafts: int,
+        looks_up: bool = False,
     ) -> None:
         def integers(columns: int) -> torch.Tensor:
             return backend.zeros((rows, columns), torch.int32)
 
         self._backend = backend
         self._verified_positions = 1 + num_drafts
+        self._any_token = np.full(-(-vocab_size // 32), -1, np.int32)
         self.scalars = integers(len(_INTEGERS) + len(_FLOATS))
         columns = dict(zip(_INTEGERS + _FLOATS, self.scalars.unbind(1), strict=True))
         columns |= {name: columns[name].view(torch.float32) for name in _FLOATS}
-        num_prompt_logprobs, drafts_masked = columns.pop("num_prompt_logprobs"), columns.pop("drafts_masked")
+        num_prompt_logprobs = columns.pop("num_prompt_logprobs")
         self.lora_slots = columns.pop("lora")
         self.feature_ends = columns.pop("feature_end")
         self.table = RequestTable(
@@ -158,17 +189,20 @@ class RequestRows:
             survival=backend.zeros((rows, num_drafts), torch.float32),
             stop_ids=integers(MOST_STOPS),
             bad_words=integers(BAD_WORDS_ROOM),
-            masks=integers(self._verified_positions * -(-vocab_size // 32)),
+            masks=integers(self._verified_positions * len(self._any_token)),
             **columns,
         )
-        # The same table, as the sampler reads it for a prompt, and for a drafter, to which varying masks are stale.
+        # The same table, as the sampler reads it for a prompt, and as a model drafter does. Only a lookup limits that.
         self.prompt_logprobs_table = replace(self.table, num_logprobs=num_prompt_logprobs)
-        self.drafting_table = replace(self.table, masked=drafts_masked)
+        self.drafting_table = replace(self.table, max_len=self.table.draft_max_len) if looks_up else self.table
 
     @staticmethod
-    def lengths_in(scalars: NDArray[np.int32]) -> tuple[int, int]:
-        """The numbers of tokens and of drafts, from a row of `scalars`."""
-        return int(scalars[_INTEGERS.index("num_tokens")]), int(scalars[_INTEGERS.index("num_drafts")])
+    def drafts_in(row: int, scalars: NDArray[np.int32], first: int, tokens: NDArray[np.int32]) -> RowDrafts:
+        """From a copy of a row's scalars, and of its tokens from position `first` on."""
+        num_drafts, num_looked_up, draft_max_len = scalars[_DRAFT_COUNTS].tolist()
+        length = int(scalars[_INTEGERS.index("num_tokens")])
+        drafts = tokens[length - first :][: num_drafts or num_looked_up].tolist()
+        return RowDrafts(row, length, drafts, num_drafts == 0, draft_max_len)
 
     def write(self, row: int, contents: RowContents) -> None:
         self._write(self.scalars, row, contents.scalars)
@@ -177,11 +211,18 @@ class RequestRows:
         self._write(self.table.bias_values, row, contents.bias_values)
         self._write(self.table.stop_ids, row, contents.stop_ids)
         self._write(self.table.bad_words, row, contents.bad_words)
-        self.write_masks(row, [contents.mask] * self._verified_positions)
+        self.write_masks(RowMasks(row, [contents.mask] * self._verified_positions))
 
-    def write_masks(self, row: int, masks: Sequence[NDArray[np.int32]]) -> None:
-        """For the next sample, and those after its drafts."""
-        self._write(self.table.masks, row, np.concatenate(masks))
+    def write_masks(self, given: RowMasks) -> None:
+        rest = (self._verified_positions - given.first - len(given.masks)) * given.then_any
+        words = np.concatenate([*given.masks, *[self._any_token] * rest])
+        self._write(self.table.masks, given.row, words, given.first * len(self._any_token))
+
+    def write_drafts(self, drafts: RowDrafts) -> None:
+        count = len(drafts.token_ids)
+        counts = (0, count) if drafts.looked_up else (count, 0)
+        self._write(self.table.tokens, drafts.row, np.array(drafts.token_ids, np.int32), drafts.num_tokens)
+        self._write(self.scalars, drafts.row, np.array([*counts, drafts.draft_max_len], np.int32), _DRAFT_COUNTS.start)
 
     def write_blocks(self, row: int, first: int, blocks: NDArray[np.int32]) -> None:
         self._write(self.table.block_table, row, blocks, first)

@@ -95,7 +95,11 @@ class EngineOptions:
     cudagraph_capture_sizes: Sequence[int] | None = _option(None, "The token counts to capture graphs for.")
     max_cudagraph_capture_size: int | None = _option(None, "Steps with more tokens than this run eagerly.")
     compilation_config: JsonOption = _option(None, "JSON with the keys cudagraph_mode and cudagraph_capture_sizes.")
-    speculative_config: JsonOption = _option(None, "JSON with the keys method, model and num_speculative_tokens.")
+    speculative_config: JsonOption = _option(
+        None,
+        "JSON with the keys method, model and num_speculative_tokens. The method none turns drafts off. "
+        "Default: a lookup, and the checkpoint's own MTP.",
+    )
 
     enable_lora: bool = _option(False, "Let requests use LoRA adapters.")
     max_loras: int = _option(4, "The most adapters in one step.")
@@ -167,7 +171,7 @@ class EngineOptions:
             self.graphs = _graph_settings(self)
         with noting(notes, "speculative_config"):
             given = self.speculative_config
-            self.speculation = None if given is None else parse_speculative_config(given, vars(self))
+            self.speculation = parse_speculative_config({} if given is None else given, vars(self))
         if notes:
             raise OptionsError(notes)
 

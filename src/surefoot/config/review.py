@@ -174,6 +174,6 @@ def _unquoted(key: str, value: object) -> object:
 
 def _is_of_another_method(key: str, config: Mapping[str, Any]) -> bool:
     """A model that the method cannot use is left to be refused: one of the two is a mistake."""
-    method = METHODS.get(method_name(config.get("method")))
+    method = METHODS.get(method_name(config.get("method", "")))
     elsewhere = any(key in other.keys for other in METHODS.values())
     return method is not None and key != "model" and key not in method.keys and elsewhere

@@ -15,7 +15,7 @@ from enum import StrEnum
 from fnmatch import fnmatchcase
 from typing import Any
 
-from surefoot.config.speculative import METHODS, method_name
+from surefoot.config.speculative import method_name
 
 
 class Effect(StrEnum):
@@ -55,7 +55,7 @@ def _only(*patterns: str) -> When:
 
 def _is_lacking_method(value: object, _given: object) -> bool:
     method = method_name(value)
-    return method in ("eagle", "suffix", "medusa", "mlp_speculator", "custom_class") and method not in METHODS
+    return method in ("eagle", "medusa", "mlp_speculator", "custom_class")
 
 
 _ATTENTION_KERNELS = _only(
@@ -194,8 +194,6 @@ ROWS = (
             **dict.fromkeys(("disable_padded_drafter_batch", "disable_eagle_block_drop", "disable_by_batch_size")),
             **dict.fromkeys(("use_local_argmax_reduction", "use_heterogeneous_vocab", "dspark_draft_topk")),
             **dict.fromkeys(("num_speculative_tokens_per_batch_size", "index_share_for_mtp_iteration")),
-            **dict.fromkeys(("suffix_decoding_max_tree_depth", "suffix_decoding_max_cached_requests")),
-            **dict.fromkeys(("suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob")),
         ),
     ),
     _row(

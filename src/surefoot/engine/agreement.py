@@ -31,7 +31,7 @@ def require_same_settings(
     speculation = asdict(options.speculation) if options.speculation else {}
     facts["speculative_config"] = {name: speculation[name] for name in speculation.keys() - {"model", "revision"}}
     facts |= _model_facts("the model's", target, target.config)
-    if drafter and drafter.weights:
+    if drafter:
         facts |= _model_facts("the drafter's", drafter.weights, drafter.model_config)
     _require_same(ranks, facts | {"the fingerprint without the weights": fingerprint(options, target, backend, [])})
 

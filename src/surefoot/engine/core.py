@@ -11,19 +11,18 @@ import numpy as np
 
 from surefoot.checkpoint.lora import LoRAAdapter
 from surefoot.config.options import EngineOptions
-from surefoot.engine.bitmasks import StepMasks
+from surefoot.engine.bitmasks import StepGrammars, has_grammars
 from surefoot.engine.messages import ChoiceStats, EngineCoreOutput, EngineCoreRequest, EngineInfo, Failure, Stats
 from surefoot.engine.request_builder import RequestBuilder
 from surefoot.engine.startup import start_engine
 from surefoot.errors import EngineError, RequestError, SurefootError
 from surefoot.outputs import FlatLogprobs, ReplyLogprobs
-from surefoot.runner.io import Outcome, PendingStep, SchedulerOutput
+from surefoot.runner.io import Outcome, PendingStep, Phase, RowWrites, SchedulerOutput
 from surefoot.scheduler.kv_cache_manager import KVCacheManager
 from surefoot.scheduler.request import Request, ScheduledRequest
 from surefoot.scheduler.scheduler import Scheduler
 from surefoot.scheduler.stats import Counters
 from surefoot.scheduler.stop_checker import Taken
-from surefoot.spec_decode.acceptance import Acceptance
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +40,7 @@ class _InFlight:
     scheduler_output: SchedulerOutput
     scheduled_reqs: list[ScheduledRequest]
     pending: PendingStep | None = None  # None while it is being queued.
+    awaited: bool = False  # The host waited for it as it queued it, and may do so for the next. So it settles first.
 
 
 class EngineCore:
@@ -90,8 +90,6 @@ class EngineCore:
             drafter_starts_cold=self.drafting is not None and self.drafting.starts_cold,
         )
         self._scheduler = Scheduler(capacity, self._kv_cache_manager, self._counters, self.drafting)
-        speculation = options.speculation
-        self._acceptance = Acceptance(capacity.num_drafts, speculation.model) if speculation else None
         self._in_flight: deque[_InFlight] = deque()
         self._failures_in_a_row = 0
         self._fatal_error: EngineError | None = None
@@ -132,12 +130,12 @@ class EngineCore:
         """
         if self.fatal_error:
             raise self.fatal_error
-        while len(self._in_flight) < self._depth and (planned := self._scheduler.schedule()):
+        while self._has_room() and (planned := self._scheduler.schedule()):
             scheduler_output, scheduled_reqs = planned
             ahead = self._in_flight[-1].pending if self._in_flight else None
             self._in_flight.append(step := _InFlight(scheduler_output, scheduled_reqs))
             try:
-                step.pending = self._launch(scheduler_output, scheduled_reqs, ahead)
+                step.pending = self._launch(step, ahead)
             except Exception as error:
                 return self._recover(step, error)
         if self._in_flight:
@@ -180,7 +178,7 @@ class EngineCore:
             counters=replace(self._counters),
             current_step_seconds=time.monotonic() - self._step_began_at if self.has_work else 0.0,
             steps_by_tokens=dict(self._steps_by_tokens),
-            acceptance=self._acceptance.stats() if self._acceptance else None,
+            acceptance=self.drafting.acceptance() if self.drafting else None,
             drafting=self.drafting.stats() if self.drafting else None,
         )
 
@@ -205,21 +203,24 @@ class EngineCore:
         used = {request.lora for request in requests}
         return [lora_id for lora_id, lora in self._loaded_loras.copy().items() if lora in used]
 
-    def _launch(
-        self, scheduler_output: SchedulerOutput, scheduled_reqs: list[ScheduledRequest], ahead: PendingStep | None
-    ) -> PendingStep:
-        if (masks := StepMasks.of(self.runner, scheduled_reqs, self._counters)) is None:
-            pending = self.runner.execute_model(scheduler_output)
-            self._count_step(scheduled_reqs, ahead)
+    def _has_room(self) -> bool:
+        return len(self._in_flight) < self._depth and not (self._in_flight and self._in_flight[-1].awaited)
+
+    def _launch(self, step: _InFlight, ahead: PendingStep | None) -> PendingStep:
+        if not has_grammars(step.scheduled_reqs):
+            pending = self.runner.execute_model(step.scheduler_output)
+            self._count_step(step.scheduled_reqs, ahead)
             return pending
+        grammars = StepGrammars(self.runner, step.scheduler_output, step.scheduled_reqs, self._counters)
+        hooks, step.awaited = grammars.hooks(), grammars.waits_for_drafter
 
-        def before_sampling() -> None:
+        def before_sampling() -> RowWrites:
             # Now, as the masks wait for the step ahead while this one's pass runs.
-            self._count_step(scheduled_reqs, ahead)
-            masks.write()
+            self._count_step(step.scheduled_reqs, ahead)
+            return hooks[Phase.SAMPLING]()
 
-        pending = self.runner.execute_model(scheduler_output, before_sampling)
-        for request in masks.abandoned:
+        pending = self.runner.execute_model(step.scheduler_output, hooks | {Phase.SAMPLING: before_sampling})
+        for request in grammars.abandoned:
             self._scheduler.preempt(request)
         return pending
 
@@ -237,8 +238,8 @@ class EngineCore:
             return self._recover(step, error)
         self._in_flight.popleft()
         self._failures_in_a_row = 0
-        if self.drafting and step.scheduler_output.drafts:
-            self.drafting.settle(step.scheduler_output.drafts, step.scheduled_reqs, outcomes)
+        if self.drafting:
+            self.drafting.settle(step.scheduler_output, step.scheduled_reqs, outcomes)
         counters, outputs = self._counters, []
         self._step_began_at = time.monotonic()
         before = counters.computed_prompt_tokens + counters.generation_tokens
@@ -271,10 +272,10 @@ class EngineCore:
         kept = len(taken.token_ids)
         request.token_ids += taken.token_ids
         self._counters.generation_tokens += kept
-        if self._acceptance:
+        if self.drafting and outcome.drafted:
             # Drafts that lie past the reply's end were neither right nor wrong.
             drafted = min(outcome.drafted, kept) if taken.finish_reason else outcome.drafted
-            self._acceptance.record(drafted, min(outcome.accepted, kept), constrained=request.grammar is not None)
+            self.drafting.count(drafted, min(outcome.accepted, kept), outcome.looked_up, request.grammar is not None)
         self._scheduler.update_from_output(scheduled)
         return self._output(request, taken, outcome)
 
@@ -308,6 +309,7 @@ class EngineCore:
             )
             if request.aux_hidden_states:
                 output.aux_hidden_states = np.concatenate(request.aux_hidden_states)
+            self._scheduler.note_reply(request)
             self._finish(request)
         return output
 

@@ -1,16 +1,15 @@
 """Rank 0 of several: it sends each call to the workers, and then makes it on its own model runner."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from surefoot.codec import Codec
 from surefoot.distributed.group import RankGroup
-from surefoot.runner.io import PendingStep, SchedulerOutput
+from surefoot.runner.io import Hooks, PendingStep, Phase, RowWrites, SchedulerOutput
 from surefoot.runner.model_runner import ModelRunner
 
 _log = logging.getLogger(__name__)
@@ -18,18 +17,18 @@ _log = logging.getLogger(__name__)
 
 class ExecuteModel(msgspec.Struct, tag=True):
     scheduler_output: SchedulerOutput
-    masked: bool  # Whether `WriteMasks` follows, once the forward pass is queued.
+    phases: list[Phase]  # Each time that the step comes to one of these, `WriteRows` follows.
 
 
-class WriteMasks(msgspec.Struct, tag=True):
-    rows: list[tuple[int, Sequence[NDArray[np.int32]]]]
+class WriteRows(msgspec.Struct, tag=True):
+    writes: RowWrites
 
 
 class CheckAll(msgspec.Struct, tag=True):
     pass
 
 
-Call = ExecuteModel | WriteMasks | CheckAll
+Call = ExecuteModel | WriteRows | CheckAll
 CALLS = Codec[Call](Call)
 
 
@@ -40,29 +39,22 @@ class Driver:
         self.requests = runner.requests
         self.graph_runners = runner.graph_runners
         self.draft_lookahead = runner.draft_lookahead
+        self.looks_up = runner.looks_up
         self._runner = runner
         self._group = group
-        self._masks: list[tuple[int, Sequence[NDArray[np.int32]]]] = []
         self._step_unfinished = False
 
-    def execute_model(
-        self, scheduler_output: SchedulerOutput, before_sampling: Callable[[], None] | None = None
-    ) -> PendingStep:
-        def send_masks() -> None:
-            assert before_sampling is not None
-            before_sampling()
-            masks, self._masks = self._masks, []
-            self._send(WriteMasks(masks))
+    def execute_model(self, scheduler_output: SchedulerOutput, hooks: Hooks | None = None) -> PendingStep:
+        def sending(hook: Callable[[], RowWrites]) -> RowWrites:
+            self._send(WriteRows(writes := hook()))
+            return writes
 
+        hooks = {phase: partial(sending, hook) for phase, hook in (hooks or {}).items()}
         self._step_unfinished = True
-        self._send(ExecuteModel(scheduler_output, masked=before_sampling is not None))
-        pending = self._runner.execute_model(scheduler_output, before_sampling and send_masks)
+        self._send(ExecuteModel(scheduler_output, list(hooks)))
+        pending = self._runner.execute_model(scheduler_output, hooks)
         self._step_unfinished = False
         return pending
-
-    def write_masks(self, row: int, masks: Sequence[NDArray[np.int32]]) -> None:
-        self._masks.append((row, masks))
-        self._runner.write_masks(row, masks)
 
     def check_all(self) -> None:
         self._send(CheckAll())

@@ -3,7 +3,6 @@
 No size is derived here a second time: the real allocation runs against a backend that only counts.
 """
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,8 +23,6 @@ from surefoot.runner.model_program import target_program
 from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
 from surefoot.spec_decode.drafter import DrafterSpec
 
-_log = logging.getLogger(__name__)
-
 # Of the memory that the weights leave.
 _DEFAULT_CACHE_FRACTION = 0.5
 # Of the weights' size.
@@ -35,6 +32,7 @@ _FEWEST_CONTEXTS = 64
 _STATE_FRACTION = 0.4
 _SNAPSHOT_FRACTION = 0.1
 _MOST_SNAPSHOTS = 64
+_KEPT_FRACTION = 0.7  # Of the KV cache's blocks, beside a drafter that is there by default.
 
 
 class _Footprint(NamedTuple):
@@ -49,6 +47,7 @@ class MemoryPlan(NamedTuple):
     capacity: Capacity
     idle_blocks: int  # How many to keep for prefix hits before reusing the oldest.
     kv_cache_bytes: int
+    warnings: list[str]
 
 
 class _BufferCounter(MemoryCounter):
@@ -105,6 +104,7 @@ def plan(
 ) -> MemoryPlan:
     """`spare` is what is left once the models have loaded."""
     step_tokens, context = options.max_num_batched_tokens or backend.step_tokens, context_length(options, target)
+    speculation = options.speculation
     wanted = Capacity(
         max_num_seqs=min(options.max_num_seqs, step_tokens),
         max_num_batched_tokens=step_tokens,
@@ -112,11 +112,11 @@ def plan(
         vocab_size=target.config.vocab_size,
         block_size=options.block_size,
         num_blocks=0,
-        num_drafts=drafter.num_drafts if drafter else 0,
-        drafts_vary=options.speculation is not None and options.speculation.enable_adaptive_verification,
+        num_drafts=drafter.num_drafts if drafter else speculation.num_drafts if speculation else 0,
+        drafts_vary=speculation is not None and speculation.enable_adaptive_verification,
         max_loras=options.max_loras * options.enable_lora,
     )
-    sizes = _footprint(model, drafter, wanted, options.max_logprobs)
+    sizes = _footprint(model, drafter, wanted, options)
     if not backend.commits_lazily:
         spare -= sizes.buffers
     num_seqs, snapshots = _fit_state(sizes.state, wanted.max_num_seqs, options.enable_prefix_caching, spare)
@@ -127,12 +127,35 @@ def plan(
     capacity = replace(
         wanted, max_num_seqs=num_seqs, max_model_len=max_model_len, num_blocks=blocks, num_snapshots=snapshots
     )
-    return MemoryPlan(capacity, idle_blocks, blocks * sizes.block)
+    warnings = []
+    if num_seqs < wanted.max_num_seqs:
+        warnings.append(f"Memory holds the recurrent state of {num_seqs} requests, so max_num_seqs is limited to that.")
+    if max_model_len < context:
+        warnings.append(
+            f"The KV cache holds {max_model_len} tokens, so the context is limited to that, not the model's {context}."
+        )
+    return MemoryPlan(capacity, idle_blocks, blocks * sizes.block, warnings)
 
 
-def _footprint(model: Decoder, drafter: DrafterSpec | None, capacity: Capacity, max_logprobs: int) -> _Footprint:
+def has_room_for(
+    options: EngineOptions, backend: Backend, target: ModelSource, model: Decoder, drafter: DrafterSpec, spare: int
+) -> bool:
+    """For a drafter that nobody has asked for: it must leave the context as it is, and most of the KV cache."""
+    left = spare - drafter.weight_bytes // options.tensor_parallel_size
+    try:
+        without, beside = (
+            plan(options, backend, target, model, *each).capacity for each in ((None, spare), (drafter, left))
+        )
+    except ConfigError:
+        return False
+    keeps_cache = beside.num_blocks >= _KEPT_FRACTION * without.num_blocks
+    return left > 0 and keeps_cache and beside.max_model_len == without.max_model_len
+
+
+def _footprint(model: Decoder, drafter: DrafterSpec | None, capacity: Capacity, options: EngineOptions) -> _Footprint:
     counter = _BufferCounter()
-    target = target_program(model, cast(Backend, counter), capacity, max_logprobs)
+    lookup = options.speculation.lookup(beside_model=drafter is not None) if options.speculation else None
+    target = target_program(model, cast(Backend, counter), capacity, options.max_logprobs, lookup)
     PromptLogprobsRunner(model, target.buffers)
     programs = [target, drafter.allocate(target)] if drafter else [target]
     states = [state.slots for program in programs for state in program.buffers.states]
@@ -150,8 +173,6 @@ def _fit_state(each: int, requests: int, prefix_caching: bool, spare: int) -> tu
             f"A request's recurrent state needs {each:,} bytes, which is too much of the {_gib(max(0, spare))} that "
             "the weights leave. Free some memory, or raise gpu_memory_utilization."
         )
-    if fitting < requests:
-        _log.warning("Memory holds the recurrent state of %d requests, so max_num_seqs is limited to that.", fitting)
     snapshots = max(1, min(int(spare * _SNAPSHOT_FRACTION) // each, _MOST_SNAPSHOTS)) if prefix_caching else 0
     return min(requests, fitting), snapshots
 
@@ -188,9 +209,5 @@ def _fit_kv_cache(
             f"The KV cache holds {slots:,} tokens, too few for a request of {context:,}, which needs "
             f"{context_blocks * block_bytes:,} bytes. "
             "Lower max_model_len, or raise gpu_memory_utilization, kv_cache_memory_bytes or num_gpu_blocks_override."
-        )
-    if slots < context:
-        _log.warning(
-            "The KV cache holds %d tokens, so the context is limited to that, not the model's %d.", slots, context
         )
     return blocks, idle_blocks

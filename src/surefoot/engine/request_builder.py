@@ -94,7 +94,7 @@ class RequestBuilder:
                 cache_salt=message.cache_salt,
                 lora=None if message.lora_id is None else self._loras[message.lora_id],
                 mm_features=message.mm_features,
-                grammar=self._grammars.for_reply(matcher, len(prompt)) if matcher else None,
+                grammar=self._grammars.for_reply(matcher, len(prompt), bool(message.grammar)) if matcher else None,
                 matcher=matcher,
                 prompt_logprobs=prompt_logprobs,
                 prompt_hashes=prompt_hashes,

@@ -31,11 +31,13 @@ from surefoot.runner.encoder import EncoderRunner
 from surefoot.runner.model_program import target_program
 from surefoot.runner.model_runner import ModelRunner
 from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
-from surefoot.scheduler.drafting import Drafting
+from surefoot.scheduler.drafting import Drafting, LookupDrafts, ModelDrafts
+from surefoot.scheduler.stats import DrafterStats
 from surefoot.spec_decode.costs import RowCurve, StepCosts
 from surefoot.spec_decode.drafter import PICK_ANOTHER, DrafterSpec, LoadedModel, Target
-from surefoot.spec_decode.policy import DraftPolicy
-from surefoot.spec_decode.registry import open_drafter
+from surefoot.spec_decode.lookup import LookupPolicy
+from surefoot.spec_decode.policy import DraftPolicy, Idle
+from surefoot.spec_decode.registry import Opened, choose_drafter
 from surefoot.tokenizer.absent import NoTokenizer
 from surefoot.tokenizer.tokenizer import Tokenizer
 
@@ -86,12 +88,10 @@ class Sources:
         for name in OF_THE_MODELS_DTYPE:
             options.require_dtype(name, str(self.target.dtype).removeprefix("torch."))
         self.tokenizer = NoTokenizer() if options.skip_tokenizer_init else _open_tokenizer(options, access)
-        speculation = options.speculation
-        self.drafter = (
-            open_drafter(speculation, Target(self.target, self.tokenizer, options.dtype)) if speculation else None
-        )
         Ranks.require_heads(self.target.config.num_attention_heads, options.tensor_parallel_size)
         self.context = memory.context_length(options, self.target)
+        target, speculation = Target(self.target, self.tokenizer, options.dtype), options.speculation
+        self.drafter = choose_drafter(speculation, target, options.revision) if speculation else Opened()
 
 
 def _overrides(options: EngineOptions) -> Overrides:
@@ -113,19 +113,25 @@ def _open_tokenizer(options: EngineOptions, access: HubAccess) -> Tokenizer:
 
 def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Sequence[int] = ()) -> Parts:
     """On every rank, at the same time."""
-    options, target, drafter, tokenizer = sources.options, sources.target, sources.drafter, sources.tokenizer
+    options, target, drafter, tokenizer = sources.options, sources.target, sources.drafter.spec, sources.tokenizer
     agreement.require_same_settings(ranks, options, backend, target, drafter)
 
     # Load the weights.
     available = backend.available_bytes(options.gpu_memory_utilization)
 
-    def spare_bytes() -> int:
+    def spare_bytes(drafter: DrafterSpec | None) -> int:
         return memory.spare_bytes(target, drafter.weight_bytes if drafter else 0, available, ranks.size)
 
-    spare_bytes()  # Refuses a model that cannot fit before it loads. Only loading shows whether a stored head is kept.
+    # Refuses a model that cannot fit before it loads. Only loading shows whether a stored head is kept.
+    is_optional = options.speculation is not None and options.speculation.model is None
+    spare_bytes(None if is_optional else drafter)
     bank = LoRABank(backend, options.max_loras, options.max_lora_rank, target.dtype) if options.enable_lora else None
     placement = Placement(backend, ranks, sources.context)
     model = target.load(placement, options.attention_backend, bank)
+    taken = (bank.total_bytes if bank else 0) + model.needs.rope_bytes
+    if drafter and is_optional:
+        fits = memory.has_room_for(options, backend, target, model, drafter, spare_bytes(None) - taken)
+        drafter = drafter if all(ranks.exchange(fits)) else None
     draft_model = drafter.load(placement, model) if drafter else None
     agreement.require_same_weights(ranks, target, drafter)
     checksums = agreement.every_checksum(ranks, target)
@@ -135,9 +141,11 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
     models: list[LoadedModel] = [model, draft_model] if draft_model else [model]
     audio = _audio_encoders(models)
     encoders = {name: EncoderRunner(encoder, backend) for name, encoder in audio.items()}
-    spare = spare_bytes() - (bank.total_bytes if bank else 0) - sum(each.needs.rope_bytes for each in models)
+    spare = spare_bytes(drafter) - taken - (draft_model.needs.rope_bytes if draft_model else 0)
     spare -= sum(encoder.buffer_bytes for encoder in encoders.values())
     plan = memory.plan(options, backend, target, model, drafter, spare)
+    for warning in plan.warnings:
+        _log.warning("%s", warning)
     capacity = agreement.smallest_capacity(ranks, plan.capacity)
     _log.info(
         "loaded %s in %s on %s (%s)%s; the KV cache holds %s tokens in up to %.2f GiB",
@@ -153,12 +161,12 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
         _log.warning("Only text will be taken. %s", remedy)
 
     # Allocate the buffers, and capture and check the graphs.
-    runner = _model_runner(sources, backend, model, capacity, aux_hidden_states, encoders)
+    runner = _model_runner(options, backend, model, drafter, capacity, aux_hidden_states, encoders)
     tokenizer_eos = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
     return Parts(
         runner=Driver(runner, ranks) if isinstance(ranks, DriverGroup) else runner,
         ranks=ranks,
-        drafting=_drafting(runner, model, drafter) if drafter and ranks.tp_rank == 0 else None,
+        drafting=_drafting(sources, runner, model, drafter) if ranks.tp_rank == 0 else None,
         loras=LoRAReader(target, bank),
         tokenizer=tokenizer,
         audio=audio["target"].config if audio else None,
@@ -181,17 +189,19 @@ def _audio_encoders(models: Sequence[LoadedModel]) -> dict[str, AudioEncoder]:
 
 
 def _model_runner(
-    sources: Sources,
+    options: EngineOptions,
     backend: Backend,
     model: Decoder,
+    spec: DrafterSpec | None,
     capacity: Capacity,
     aux_hidden_states: Scratch | None,
     encoders: dict[str, EncoderRunner],
 ) -> ModelRunner:
-    settings, spec = sources.options.graphs, sources.drafter
+    settings, speculation = options.graphs, options.speculation
     if model.loras:
         model.loras.load_noise()
-    program = target_program(model, backend, capacity, sources.options.max_logprobs)
+    lookup = speculation.lookup(beside_model=spec is not None) if speculation else None
+    program = target_program(model, backend, capacity, options.max_logprobs, lookup)
     target = GraphRunner("target", program, settings)
     drafter = None
     if spec:
@@ -207,11 +217,20 @@ def _model_runner(
     return runner
 
 
-def _drafting(runner: ModelRunner, model: Decoder, drafter: DrafterSpec) -> Drafting:
-    policy = None
-    if runner.capacity.drafts_vary:
-        lengths = runner.graph_runners[0].decode_lens or range(1, drafter.num_drafts + 2)
-        costs = StepCosts(RowCurve.profile(runner.backend, model.lm_head.vocabulary.weight), drafter.cost)
-        policy = DraftPolicy(costs, [length - 1 for length in lengths])
-        policy.warn_if_futile(drafter.num_drafts)
-    return Drafting(runner.capacity, policy, drafter.traits(runner.capacity))
+def _drafting(sources: Sources, runner: ModelRunner, model: Decoder, spec: DrafterSpec | None) -> Drafting | None:
+    if (config := sources.options.speculation) is None:
+        return None
+    capacity, lookup, drafter, not_loaded = runner.capacity, None, None, None
+    curve = RowCurve.profile(runner.backend, model.lm_head.vocabulary.weight) if capacity.drafts_vary else None
+    choices = [length - 1 for length in runner.graph_runners[0].decode_lens or range(1, capacity.num_drafts + 2)]
+    if settings := config.lookup(beside_model=spec is not None):
+        method = "ngram" if config.method == "ngram" else "suffix"
+        lookup = LookupDrafts(method, settings, LookupPolicy(curve, choices, settings.least_chance) if curve else None)
+    if spec:
+        if policy := DraftPolicy(StepCosts(curve, spec.cost), choices) if curve else None:
+            policy.warn_if_futile()
+        drafter = ModelDrafts(str(spec.config.method), spec.weights.name, spec.traits(capacity), policy)
+    elif wanted := sources.drafter.unsupported or (sources.drafter.spec and sources.drafter.spec.config):
+        reason = Idle.UNSUPPORTED if sources.drafter.unsupported else Idle.NO_MEMORY
+        not_loaded = DrafterStats(wanted.method or "unknown", wanted.model, False, reason, None)
+    return Drafting(capacity, lookup, drafter, not_loaded)

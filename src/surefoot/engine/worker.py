@@ -23,7 +23,7 @@ from surefoot.host.memory import collect_rarely
 if TYPE_CHECKING:
     from surefoot.distributed.group import RankGroup
     from surefoot.engine.driver import Executor
-    from surefoot.runner.io import PendingStep
+    from surefoot.runner.io import PendingStep, RowWrites
 
 _MOST_IN_FLIGHT = 2
 
@@ -79,24 +79,23 @@ def _run(parent: Connection, setup: RankSetup, model: str, keywords: dict[str, A
 
 def _make_calls(runner: "Executor", group: "RankGroup") -> None:
     """Until the driver closes, which it may do in the middle of a step."""
-    from surefoot.engine.driver import CALLS, CheckAll, ExecuteModel, WriteMasks
+    from surefoot.engine.driver import CALLS, CheckAll, ExecuteModel, WriteRows
 
-    def receive_masks() -> None:
+    def receive_writes() -> "RowWrites":
         call = CALLS.decode(group.receive())
-        assert isinstance(call, WriteMasks)
-        for row, masks in call.rows:
-            runner.write_masks(row, masks)
+        assert isinstance(call, WriteRows)
+        return call.writes
 
     group.report = runner.report
     in_flight: deque[PendingStep] = deque()
     try:
         while True:
             match CALLS.decode(group.receive()):
-                case ExecuteModel(scheduler_output, masked):
-                    in_flight.append(runner.execute_model(scheduler_output, receive_masks if masked else None))
+                case ExecuteModel(scheduler_output, phases):
+                    in_flight.append(runner.execute_model(scheduler_output, dict.fromkeys(phases, receive_writes)))
                 case CheckAll():
                     runner.check_all()
-                case WriteMasks():
+                case WriteRows():
                     raise EngineError("Rank 0 sent masks outside a step. Run one version on every node.")
             # The driver has the result, so this is only to learn of a failure.
             while len(in_flight) > _MOST_IN_FLIGHT or (in_flight and in_flight[0].finished()):

@@ -12,12 +12,14 @@ from surefoot.graphs.key import Batch, GraphKey
 from surefoot.graphs.limits import Capacity, StepShapes
 from surefoot.ops.input_batch import NO_REQUEST, InputBatch, OutcomeColumn
 from surefoot.ops.linear_attention import State, StateMarks
+from surefoot.ops.lookup import LookupOrder
 from surefoot.ops.needs import Needs, Scratch
 from surefoot.ops.paged_attention import KVCache
 from surefoot.ops.sampler import Samples
 
 # Logits are made this many rows at a time, which bounds their memory.
 SLAB_ROWS = 96
+_PLAN_HEAD = 2
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,9 @@ class StepBuffers:
     backend: Backend
     capacity: Capacity
     requests: RequestRows  # Shared by the target and its drafter.
-    plan: Tensor  # All that the host writes, for one upload: the draft budget, then three fields for each request.
+    plan: Tensor  # All that the host writes, for one upload: two rows for the drafters, then one for each request.
     draft_budget: Tensor
+    lookup_order: Tensor
     input_batch: InputBatch
     scratch: dict[Scratch, Tensor]
     kv_caches: tuple[KVCache, ...]
@@ -71,11 +74,11 @@ class StepBuffers:
         tokens, entries = shapes.max_num_batched_tokens, shapes.max_num_seqs
         logit_rows = min(tokens, entries * sampling.rows_per_request)
         slab_rows = min(tokens, SLAB_ROWS) if logit_rows else 0  # A prompt may have logprobs for every token.
-        plan = integers(1 + entries, 3)
+        plan = integers(_PLAN_HEAD + entries, 3)
         input_batch = InputBatch(
-            request_rows=plan[1:, 0],
-            planned_lens=plan[1:, 1],
-            slot_limits=plan[1:, 2],
+            request_rows=plan[_PLAN_HEAD:, 0],
+            planned_lens=plan[_PLAN_HEAD:, 1],
+            slot_limits=plan[_PLAN_HEAD:, 2],
             computed=integers(capacity.max_num_seqs),
             live_tokens=integers(1),
             live_logits=integers(-(-logit_rows // SLAB_ROWS)),
@@ -93,6 +96,7 @@ class StepBuffers:
             requests=requests,
             plan=plan,
             draft_budget=plan[0, :1],
+            lookup_order=plan.view(-1)[1 : 1 + len(LookupOrder._fields)],
             input_batch=input_batch,
             scratch={scratch: floats(tokens, scratch.width) for scratch in sorted(needs.scratch)},
             kv_caches=tuple(backend.kv_cache(spec, blocks, block_size, cache_dtype) for spec in needs.kv_caches),
@@ -110,9 +114,10 @@ class StepBuffers:
 
     def fill(self, batch: Batch, key: GraphKey) -> None:
         """The one routine that writes a step's inputs, padding included, for eager steps, capture and replay."""
-        plan = np.zeros((1 + key.requests, 3), np.int32)
-        plan[0, 0], plan[1:, 0] = batch.draft_budget, NO_REQUEST
-        live = plan[1 : 1 + len(batch)]
+        plan = np.zeros((_PLAN_HEAD + key.requests, 3), np.int32)
+        plan.ravel()[: 1 + len(batch.lookup)] = batch.draft_budget, *batch.lookup
+        plan[_PLAN_HEAD:, 0] = NO_REQUEST
+        live = plan[_PLAN_HEAD : _PLAN_HEAD + len(batch)]
         live[:, 0], live[:, 1], live[:, 2] = batch.rows, batch.planned_lens, batch.slot_limits
         self.backend.upload(self.plan[: len(plan)], plan)
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from surefoot.ops.lookup import NO_LOOKUP, LookupOrder
+
 
 class Entry(NamedTuple):
     row: int
@@ -26,12 +28,13 @@ class Batch:
     prefill: NDArray[np.bool_]
     samples: NDArray[np.bool_]
     draft_budget: int = 0  # For a drafter that splits a total of drafts among the requests.
+    lookup: LookupOrder = NO_LOOKUP  # For the target, whose step ends with that.
     has_lora: bool = False  # Whether any request has one.
 
     @classmethod
-    def of(cls, entries: Sequence[Entry]) -> "Batch":
+    def of(cls, entries: Sequence[Entry], lookup: LookupOrder = NO_LOOKUP) -> "Batch":
         rows, planned_lens, slot_limits, prefill, samples = np.array(entries, np.int32).reshape(-1, 5).T
-        return cls(rows, planned_lens, slot_limits, prefill != 0, samples != 0)
+        return cls(rows, planned_lens, slot_limits, prefill != 0, samples != 0, lookup=lookup)
 
     def __len__(self) -> int:
         return len(self.rows)

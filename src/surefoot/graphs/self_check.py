@@ -14,6 +14,7 @@ from surefoot.errors import CaptureError
 from surefoot.graphs.buffers import StepBuffers
 from surefoot.graphs.key import Batch, Entry, GraphKey
 from surefoot.graphs.program import Program
+from surefoot.ops.lookup import CERTAIN, LookupOrder
 from surefoot.ops.lora import NO_LORA
 
 _MIXED_LENS = (3, 1, 2)
@@ -86,8 +87,12 @@ class DummyBatch:
             self._add_request(length)
         self._watched_blocks = sorted({0, count - 1}.union(*(request.blocks for request in self._requests)))
         self._watched_rows = sorted({0}.union(request.entry.row for request in self._requests))
+        drafts = self._capacity.num_drafts
         self.batch = replace(
-            Batch.of([request.entry for request in self._requests]), draft_budget=len(self._requests) + 1, has_lora=True
+            Batch.of([request.entry for request in self._requests]),
+            draft_budget=len(self._requests) + 1,
+            lookup=LookupOrder(drafts, model_drafts=drafts, spare_at=(1 + drafts) * CERTAIN),
+            has_lora=True,
         )
 
     def set_up(self) -> None:
@@ -122,10 +127,13 @@ class DummyBatch:
             "the outcomes": buffers.outcomes[: len(rows)],
             "the computed lengths": buffers.input_batch.computed[rows],
             "the numbers of drafts": table.num_drafts[rows],
+            "the numbers of lookup drafts": table.num_looked_up[rows],
+            "the room for a model's drafts": table.draft_max_len[rows],
             "the drafts' survival": table.survival[rows],
         }
         for row in rows:
-            seen[f"the tokens of row {row}"] = table.tokens[row, : table.num_tokens[row] + table.num_drafts[row]]
+            drafts = table.num_drafts[row] or table.num_looked_up[row]
+            seen[f"the tokens of row {row}"] = table.tokens[row, : table.num_tokens[row] + drafts]
         return {name: tensor.clone() for name, tensor in seen.items()}
 
     def stray_slot(self) -> int | None:
@@ -183,7 +191,7 @@ class DummyBatch:
         if block_count > len(self._spare_blocks):
             return
         blocks, self._spare_blocks = self._spare_blocks[:block_count], self._spare_blocks[block_count:]
-        # Few distinct ids, so that prompt lookup has matches and the penalties have repeats.
+        # Few distinct ids, so that the penalties have repeats. The first request samples one, which a lookup finds.
         ids = [self._random.randrange(capacity.vocab_size) for _ in range(2)]
         tokens = [self._random.choice(ids) for _ in range(computed + length)]
         decodes = self._key.query_len is not None
@@ -199,7 +207,9 @@ class DummyBatch:
         )
         # The rows run backwards, so that none equals its place in the batch by habit. Low ones will be used anyway.
         entry = Entry(min(capacity.max_num_seqs - 1, _MOST_REQUESTS) - index, planned_len, slots, not decodes, True)
-        contents = RowContents.of(tokens[:settled], options, drafts=tokens[settled:])
+        contents = RowContents.of(
+            tokens[:settled], options, {ids[0]: 1e4} if index == 0 else {}, drafts=tokens[settled:]
+        )
         self._requests.append(_DummyRequest(entry, computed, blocks[::-1], contents))
 
     def _initial_caches(self, buffers: StepBuffers) -> list[tuple[Tensor, int, Tensor]]:

@@ -11,6 +11,7 @@ from surefoot.ops.gemm import GemmOps
 from surefoot.ops.hyper_connections import HyperConnectionOps
 from surefoot.ops.input_batch import InputBatchOps
 from surefoot.ops.linear_attention import LinearAttentionOps
+from surefoot.ops.lookup import LookupOps
 from surefoot.ops.lora import LoRAOps
 from surefoot.ops.mla import MLAOps
 from surefoot.ops.moe import MoEOps
@@ -35,6 +36,7 @@ class Ops(
     LoRAOps,
     SamplerOps,
     InputBatchOps,
+    LookupOps,
     SpecDecodeOps,
     Protocol,
 ):

@@ -20,10 +20,13 @@ class RequestTable:
     tokens: Tensor  # [rows, max_model_len]: the prompt, the reply so far, then the drafts
     block_table: Tensor  # [rows, blocks]
     num_tokens: Tensor  # [rows], like all that follow unless noted. Drafts are not counted
-    num_drafts: Tensor
+    num_drafts: Tensor  # A model drafter's
+    num_looked_up: Tensor  # The drafts of a lookup, which stand unless a model drafter writes over them
     prompt_len: Tensor
     min_len: Tensor  # No stop id is sampled at a position before this
     max_len: Tensor  # Cut to the length reached when a stop id is sampled
+    draft_max_len: Tensor  # What a model drafter is given as `max_len`. With `num_tokens` it makes no draft
+    reply_owner: Tensor  # Whose cached replies a lookup may read
     seed_low: Tensor
     seed_high: Tensor
     top_k: Tensor
@@ -73,6 +76,7 @@ class OutcomeColumn(IntEnum):
     EMITTED = 1
     DRAFTED = 2
     ACCEPTED = 3
+    LOOKED_UP = 4  # Whether the drafts were a lookup's.
 
 
 class InputBatchOps(Protocol):
@@ -88,7 +92,7 @@ class InputBatchOps(Protocol):
         for entry, row in enumerate(step.request_rows.tolist()):
             if row != NO_REQUEST:
                 settled = int(requests.num_tokens[row])
-                known = settled + int(requests.num_drafts[row])
+                known = settled + int(requests.num_drafts[row] or requests.num_looked_up[row] * verify)
                 begin = step.computed[row] = min(int(step.computed[row]), known - 1)
                 limits = (begin + step.planned_lens[entry], step.slot_limits[entry], requests.max_len[row] - 1)
                 for position in range(begin, min(known, *map(int, limits))):
@@ -111,7 +115,7 @@ class InputBatchOps(Protocol):
             length = int(requests.num_tokens[row])
             drafts = requests.tokens[row, length : length + len(samples) - 1].tolist() if samples else []
             stops = {NO_TOKEN, *requests.stop_ids[row, : requests.num_stops[row]].tolist()}
-            emitted = accepted = 0
+            emitted, accepted, looked_up = 0, 0, int(bool(drafts) and requests.num_drafts[row] == 0)
             for token, draft in zip(samples, [*drafts, None], strict=False):
                 requests.tokens[row, length + emitted] = token
                 emitted += 1
@@ -121,9 +125,10 @@ class InputBatchOps(Protocol):
                 if token != draft or length + emitted >= requests.max_len[row]:
                     break
             if emitted:
-                requests.num_tokens[row], requests.num_drafts[row] = length + emitted, 0
+                requests.num_tokens[row] = length + emitted
+                requests.num_drafts[row] = requests.num_looked_up[row] = 0
                 step.computed[row] = length + emitted - 1
-            outcomes[entry] = torch.tensor([int(step.logit_starts[entry]), emitted, len(drafts), accepted])
+            outcomes[entry] = torch.tensor([int(step.logit_starts[entry]), emitted, len(drafts), accepted, looked_up])
 
 
 def request_spans(step: InputBatch) -> Iterator[tuple[int, range]]:

@@ -1,4 +1,4 @@
-"""The ops of drafters: a draft model, prompt lookup, chains, and those that draft a whole block in one pass."""
+"""The ops of drafters: a draft model, chains, and those that draft a whole block in one pass."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -50,26 +50,6 @@ class SpecDecodeOps(Protocol):
             if samples and samples[0] != NO_TOKEN:
                 requests.tokens[row, requests.num_tokens[row] + requests.num_drafts[row]] = samples[0]
                 requests.num_drafts[row] += 1
-
-    def ngram(self, requests: RequestTable, request_rows: Tensor, shortest: int, longest: int, num_drafts: int) -> None:
-        """Drafts what followed the longest earlier match of each request's last tokens; of equals, the latest.
-
-        A match of n tokens earns at most n + 1 drafts, unless n is `longest`.
-        """
-        for row in request_rows[request_rows != NO_REQUEST].tolist():
-            history = requests.tokens[row, : requests.num_tokens[row]].tolist()
-            ends = (
-                (end, size)
-                for size in range(longest, shortest - 1, -1)
-                for end in range(len(history) - 1, size - 1, -1)
-                if history[end - size : end] == history[-size:]
-            )
-            source, matched = next(ends, (0, 0))
-            earned = num_drafts if matched == longest else min(num_drafts, 1 + matched)
-            count = min(earned, int(requests.max_len[row]) - len(history)) if source else 0
-            for index in range(count):
-                requests.tokens[row, len(history) + index] = requests.tokens[row, source + index]
-            requests.num_drafts[row] = count
 
     def prepare_chain(
         self,

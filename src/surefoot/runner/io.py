@@ -1,7 +1,8 @@
 """What goes into a step and what comes out. It is all flat arrays, with no reference to a request's objects."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import islice, takewhile
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.backends.interface import Download
-from surefoot.backends.request_table import RowContents
+from surefoot.backends.request_table import RowContents, RowDrafts, RowMasks
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.key import Batch
 from surefoot.layers.lora import Factors
@@ -21,7 +22,7 @@ LEFT_OUT = -1
 
 @dataclass(frozen=True)
 class DraftOrder:
-    """The drafts to make after a step, for the next one."""
+    """The drafts for a model drafter to make after a step, for the next one."""
 
     num_drafts: int
     drafting: NDArray[np.bool_]  # For each request of the batch, as is the next.
@@ -38,8 +39,34 @@ class Drafter(Protocol):
     graphs: GraphRunner
     lookahead: int  # The KV cache slots that it wants beyond the target's step.
 
-    def propose(self, batch: Batch, order: DraftOrder) -> None:
-        """Queues its work behind the target's step on `batch`."""
+    def propose(self, batch: Batch, order: DraftOrder, before_sampling: Callable[[], None] | None = None) -> None:
+        """Queues its work behind the target's step on `batch`. It calls `before_sampling` once in each pass."""
+
+
+class Phase(Enum):
+    """The places in a step where the host can write to the request table: just before each of these."""
+
+    FORWARD = auto()
+    SAMPLING = auto()
+    DRAFTING = auto()  # By a model drafter.
+    DRAFT_SAMPLING = auto()  # In each of its passes.
+
+
+class RowWrites(NamedTuple):
+    masks: Sequence[RowMasks] = ()
+    drafts: Sequence[RowDrafts] = ()
+
+
+Hooks = Mapping[Phase, Callable[[], RowWrites]]
+
+
+class FinishedReply(NamedTuple):
+    """Tokens that a row still has, for later lookups."""
+
+    row: int
+    positions: range
+    owner: int
+    start: int  # In the `ReplyCache`.
 
 
 class NewRequestData(NamedTuple):
@@ -94,6 +121,7 @@ class SchedulerOutput:
     prompt_logprobs: list[PromptLogprobsSpan]  # One for each of the batch's first requests.
     lora_loads: list[LoRALoad]
     encoder_inputs: list[EncoderInput]
+    finished_replies: list[FinishedReply]  # Since the step before.
 
 
 class SampledToken(NamedTuple):
@@ -108,6 +136,7 @@ class Outcome(NamedTuple):
     tokens: list[SampledToken]
     drafted: int
     accepted: int
+    looked_up: bool  # Whether the drafts were a lookup's.
     broken: bool  # After `tokens` came logits that are not finite.
     aux_hidden_states: NDArray[Any] | None = None  # A row for each token computed.
     prompt_logprobs: Sequence[SampledToken] = ()  # They end early at logits that are not finite.
@@ -139,13 +168,14 @@ class PendingStep:
         outcomes, sampled, *logprob_arrays = self.download.wait()
         token_ids = sampled.tolist()
         results = []
-        for (first, emitted, drafted, accepted), count in zip(outcomes.tolist(), self.num_logprobs, strict=True):
+        for columns, count in zip(outcomes.tolist(), self.num_logprobs, strict=True):
+            first, emitted, drafted, accepted, looked_up = columns
             tokens = [
                 _with_logprobs(token, row, count, logprob_arrays) if count >= 0 else SampledToken(token)
                 for row in range(first, first + emitted)
                 if (token := token_ids[row]) != NO_TOKEN
             ]
-            results.append(Outcome(tokens, drafted, accepted, broken=len(tokens) < emitted))
+            results.append(Outcome(tokens, drafted, accepted, looked_up != 0, broken=len(tokens) < emitted))
         for index, tokens in enumerate(self.prompt_logprobs.wait() if self.prompt_logprobs else ()):
             results[index] = results[index]._replace(prompt_logprobs=tokens)
         if self.aux_hidden_states is None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from surefoot.backends.interface import Backend
 from surefoot.backends.request_table import RequestRows
+from surefoot.config.speculative import LookupSettings
 from surefoot.graphs.buffers import SLAB_ROWS, SamplingNeeds, StepBuffers
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity, StepShapes
@@ -15,13 +17,17 @@ from surefoot.graphs.program import Program
 from surefoot.layers.step import KVCacheView, Rows, Step
 from surefoot.models.decoder import Decoder
 from surefoot.ops.input_batch import InputBatch, RequestTable
+from surefoot.ops.lookup import CERTAIN, KEY_LENS, WAYS, ReplyCache
 from surefoot.ops.lora import LoRARows
 from surefoot.ops.needs import Breakable, Scratch
 
 _TOKEN_REQUESTS = Scratch("token requests", 1)
 
 
-def target_program(model: Decoder, backend: Backend, capacity: Capacity, max_logprobs: int) -> Program:
+def target_program(
+    model: Decoder, backend: Backend, capacity: Capacity, max_logprobs: int, lookup: LookupSettings | None = None
+) -> Program:
+    """With `lookup`, each step ends by drafting for the next, and `buffers.extra` is the `ReplyCache`."""
     verified = 1 + capacity.num_drafts
     requests = RequestRows(
         backend,
@@ -31,6 +37,7 @@ def target_program(model: Decoder, backend: Backend, capacity: Capacity, max_log
         max_blocks=capacity.blocks_for(capacity.max_model_len + verified),
         vocab_size=capacity.vocab_size,
         num_drafts=capacity.num_drafts,
+        looks_up=lookup is not None,
     )
     shorter = tuple(1 << power for power in range(capacity.num_drafts.bit_length())) if capacity.drafts_vary else ()
     shapes = StepShapes(
@@ -44,7 +51,11 @@ def target_program(model: Decoder, backend: Backend, capacity: Capacity, max_log
     needs = replace(model.needs, scratch=model.needs.scratch | {_TOKEN_REQUESTS}) if capacity.max_loras else model.needs
     sampling = SamplingNeeds(verified, model.config.hidden_size, 1 + max_logprobs)
     buffers = StepBuffers.allocate(backend, capacity, shapes, requests, needs, sampling, model.dtype)
-    return _Stages(model, is_target=True).program(buffers, shapes)
+    if lookup:
+        size = max(1, lookup.cached_tokens)
+        shapes_of_cache = (size,), (size,), (-(-size * len(KEY_LENS) // WAYS), WAYS)
+        buffers = replace(buffers, extra=ReplyCache(*(backend.zeros(each, torch.int32) for each in shapes_of_cache)))
+    return _Stages(model, is_target=True, lookup=lookup).program(buffers, shapes)
 
 
 def draft_model_program(model: Decoder, target: StepBuffers, shapes: StepShapes) -> Program:
@@ -89,12 +100,13 @@ def sample_logit_rows(
 class _Stages:
     model: Decoder
     is_target: bool
+    lookup: LookupSettings | None = None
 
     def program(self, buffers: StepBuffers, shapes: StepShapes) -> Program:
         return Program(buffers, (self.forward, self.sample), shapes, min(self.model.needs.supports), self.is_target)
 
     def forward(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
-        ops, table, batch = buffers.backend.ops, buffers.requests.table, buffers.input_batch_for(key)
+        ops, table, batch = buffers.backend.ops, self._table(buffers), buffers.input_batch_for(key)
         ops.prepare_inputs(table, batch, buffers.capacity.block_size, SLAB_ROWS, self.is_target)
         if buffers.states:
             # A drafter that could not draft from a request's newest token is given that token again.
@@ -109,10 +121,16 @@ class _Stages:
         self.model.forward(embeddings, step)
 
     def sample(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
-        ops, table, batch = buffers.backend.ops, buffers.requests.table, buffers.input_batch_for(key)
-        options = table if self.is_target else buffers.requests.drafting_table
-        sample_logit_rows(buffers, key, breakable, self.model.output, self.model.lm_head, options)
+        ops, table, batch = buffers.backend.ops, self._table(buffers), buffers.input_batch_for(key)
+        sample_logit_rows(buffers, key, breakable, self.model.output, self.model.lm_head, table)
         if self.is_target:
             ops.accept(table, batch, buffers.samples.token_ids, buffers.outcomes[: key.requests])
         else:
             ops.append_draft(table, batch, buffers.samples.token_ids)
+        if self.lookup:
+            shortest, longest, spec_factor, *_ = self.lookup
+            cache, order = cast(ReplyCache, buffers.extra), buffers.lookup_order
+            ops.lookup(table, batch, cache, order, shortest, longest, round(spec_factor * CERTAIN))
+
+    def _table(self, buffers: StepBuffers) -> RequestTable:
+        return buffers.requests.table if self.is_target else buffers.requests.drafting_table

@@ -1,19 +1,27 @@
 """Queues one step on the device: admit, run the target, start the download, draft."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 from surefoot.backends.interface import Backend
-from surefoot.backends.request_table import RequestRows
+from surefoot.backends.request_table import RequestRows, RowDrafts
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.key import GraphKey
 from surefoot.layers.lora import LoRABank
+from surefoot.ops.lookup import ReplyCache
 from surefoot.ops.needs import Scratch
 from surefoot.runner.encoder import EncoderRunner
-from surefoot.runner.io import Drafter, PendingPromptLogprobs, PendingStep, SchedulerOutput, StateCopy
+from surefoot.runner.io import (
+    Drafter,
+    Hooks,
+    PendingPromptLogprobs,
+    PendingStep,
+    Phase,
+    RowWrites,
+    SchedulerOutput,
+    StateCopy,
+)
 from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
 
 
@@ -33,6 +41,7 @@ class ModelRunner:
         self.requests = target.buffers.requests
         self.graph_runners = [target, drafter.graphs] if drafter else [target]
         self.draft_lookahead = drafter.lookahead if drafter else 0
+        self.looks_up = target.buffers.extra is not None
         self._target = target
         self._prompt_logprobs = prompt_logprobs
         self._drafter = drafter
@@ -42,25 +51,24 @@ class ModelRunner:
         self._num_logprobs: dict[int, int] = {}  # By row, as is the next.
         self._num_prompt_logprobs: dict[int, int] = {}
 
-    def execute_model(
-        self, scheduler_output: SchedulerOutput, before_sampling: Callable[[], None] | None = None
-    ) -> PendingStep:
-        """`before_sampling` is called once the forward pass is queued."""
+    def execute_model(self, scheduler_output: SchedulerOutput, hooks: Hooks | None = None) -> PendingStep:
+        """Each hook is called once all the work before its phase is queued."""
+        calls = {phase: partial(self._write_from, hook) for phase, hook in hooks.items()} if hooks else {}
         self._write_rows(scheduler_output)
         for feature in scheduler_output.encoder_inputs:
             for encoder in self._encoders[feature.modality].values():
                 encoder.launch(feature)
-        key = self._target.run(scheduler_output.batch, before_sampling)
+        if Phase.FORWARD in calls:
+            calls[Phase.FORWARD]()
+        key = self._target.run(scheduler_output.batch, calls.get(Phase.SAMPLING))
         # Before the drafter, so that no token waits for drafts.
         pending = self._download(scheduler_output, key)
         if self._drafter and scheduler_output.drafts:
-            self._drafter.propose(scheduler_output.batch, scheduler_output.drafts)
+            if Phase.DRAFTING in calls:
+                calls[Phase.DRAFTING]()
+            self._drafter.propose(scheduler_output.batch, scheduler_output.drafts, calls.get(Phase.DRAFT_SAMPLING))
         self._copy_states(scheduler_output.saves)
         return pending
-
-    def write_masks(self, row: int, masks: Sequence[NDArray[np.int32]]) -> None:
-        """For `before_sampling` to call."""
-        self.requests.write_masks(row, masks)
 
     def check_all(self) -> None:
         for graphs in self.graph_runners:
@@ -82,7 +90,18 @@ class ModelRunner:
             for encoder in encoders.values():
                 encoder.forget()
 
+    def _write_from(self, hook: Callable[[], RowWrites]) -> None:
+        writes = hook()
+        for masks in writes.masks:
+            self.requests.write_masks(masks)
+        for drafts in writes.drafts:
+            self.requests.write_drafts(drafts)
+
     def _write_rows(self, scheduler_output: SchedulerOutput) -> None:
+        # First, as a new request may take the row.
+        for row, positions, owner, start in scheduler_output.finished_replies:
+            tokens = self.requests.table.tokens[row, positions.start : positions.stop]
+            self.backend.ops.cache_reply(cast(ReplyCache, self._target.buffers.extra), tokens, owner, start)
         for row, computed, drafter_computed, contents in scheduler_output.new_requests:
             self.requests.write(row, contents)
             self._num_logprobs[row] = contents.num_logprobs
@@ -128,11 +147,11 @@ class TailSpan(NamedTuple):
 
 class Tail(NamedTuple):
     tokens: list[int]
-    drafts: list[int]
+    drafts: RowDrafts
 
 
 class PendingTails:
-    """The newest tokens and drafts of some rows, for a grammar to mask the next step by.
+    """The newest tokens and drafts of some rows, for their grammars.
 
     They are as they will be once all that has been queued so far has run.
     """
@@ -142,10 +161,11 @@ class PendingTails:
         tokens = [requests.table.tokens[row, first : first + most] for row, first, most in spans]
         self._download = backend.download([requests.scalars[: 1 + max(span.row for span in spans)], *tokens])
 
-    def wait(self) -> list[Tail]:
+    def wait(self) -> dict[int, Tail]:
+        """By row."""
         scalars, *windows = self._download.wait()
-        tails = []
+        tails = {}
         for (row, first, _), window in zip(self._spans, windows, strict=True):
-            length, drafts = RequestRows.lengths_in(scalars[row])
-            tails.append(Tail(window[: length - first].tolist(), window[length - first :][:drafts].tolist()))
+            drafts = RequestRows.drafts_in(row, scalars[row], first, window)
+            tails[row] = Tail(window[: drafts.num_tokens - first].tolist(), drafts)
         return tails

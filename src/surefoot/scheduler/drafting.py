@@ -1,131 +1,188 @@
-"""Orders each step's drafts, and tells the policy what came of them."""
+"""Orders each step's drafts, from a lookup and from a model drafter, and tells their policies what came of them."""
 
 import itertools
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from surefoot.config.speculative import LookupSettings
 from surefoot.graphs.limits import Capacity
-from surefoot.runner.io import LEFT_OUT, DraftOrder, Outcome
-from surefoot.scheduler.request import ScheduledRequest
-from surefoot.scheduler.stats import DraftingStats
+from surefoot.ops.lookup import CERTAIN, NO_LOOKUP, LookupOrder
+from surefoot.runner.io import DraftOrder, Outcome, SchedulerOutput
+from surefoot.scheduler.catch_up import SMALL_LAG, CatchUpPlanner
+from surefoot.scheduler.request import RunningRequest, ScheduledRequest
+from surefoot.scheduler.stats import DrafterStats, DraftingStats
+from surefoot.spec_decode.acceptance import Acceptance, AcceptanceStats
 from surefoot.spec_decode.drafter import DrafterTraits
-from surefoot.spec_decode.policy import Backlog, DraftPolicy, Verification
+from surefoot.spec_decode.lookup import LookupPolicy
+from surefoot.spec_decode.policy import DraftPolicy, Idle, Verification
 
-# A draft model that lacks no more than this catches up at the cost of an ordinary pass.
-_SMALL_LAG = 4
+# Rows are planned for drafts that a lookup may never find. They leave this share of a step to prompts.
+_LOOKUP_SHARE = 4
+# A lookup spares the model drafter once it expects this share of that one's drafts to be accepted.
+_SPARING_SHARE = 0.6
+
+
+@dataclass(frozen=True)
+class LookupDrafts:
+    method: str
+    settings: LookupSettings
+    policy: LookupPolicy | None  # With none it always makes the most that it can.
+
+
+@dataclass(frozen=True)
+class ModelDrafts:
+    method: str
+    model: str
+    traits: DrafterTraits
+    policy: DraftPolicy | None  # With none the number of drafts is fixed, and the drafter keeps up with the target.
 
 
 class Drafting:
-    def __init__(self, capacity: Capacity, policy: DraftPolicy | None, traits: DrafterTraits) -> None:
-        """With no policy the number of drafts is fixed, and the drafter keeps up with the target."""
-        self._may_lag = policy is not None and traits.catch_up is not None
-        self.starts_cold = policy is not None and traits.catch_up is not None and traits.catch_up.has_state
+    def __init__(
+        self,
+        capacity: Capacity,
+        lookup: LookupDrafts | None,
+        model: ModelDrafts | None,
+        not_loaded: DrafterStats | None = None,
+    ) -> None:
+        """`not_loaded` is a model drafter that the start has left out."""
+        lags = model.traits.catch_up if model and model.policy else None
+        self.starts_cold = lags is not None and lags.has_state
+        self.lookup = lookup
+        self._model = model
+        self._not_loaded = not_loaded
         self._capacity = capacity
-        self._policy = policy
-        self._traits = traits
-        self._decode_len, self._catch_up_room, _ = traits.catch_up or (0, 0, False)
-        self._dictated: Iterator[int] | None = None
-        self._latest = 0
+        self._catch_up = CatchUpPlanner(lags, capacity.block_size) if lags else None
+        self._lookup_acceptance = Acceptance(capacity.num_drafts, None)
+        self._model_acceptance = Acceptance(capacity.num_drafts, model.model if model else None)
+        self._dictated: Iterator[tuple[int, int]] | None = None
+        self._latest = 0  # The model drafter's.
+        self._latest_lookup = NO_LOOKUP
+        self._lookup_idle: Idle | None = None
         self._steps_by_drafts = [0] * (1 + capacity.num_drafts)
-        self._settled = DraftOrder(0, np.zeros(0, bool))  # It made the drafts of the step that settles next.
+        self._made = 0  # The model drafter's order for the step that settles next.
         self._routine_since: float | None = None  # When that step's work began, unless it had more than usual.
 
-    def dictate(self, drafts: Sequence[int]) -> None:
-        """Has the steps go round these numbers of drafts in place of the policy's, so that each path is sure to run."""
-        self._dictated = itertools.cycle(drafts)
+    def dictate(self, drafts: Sequence[int], lookups: Sequence[int] = (0,)) -> None:
+        """Has the steps go round these numbers of drafts in place of the policies', so that each path is sure to run.
+
+        `lookups` are those beside a model drafter's.
+        """
+        pairs = (drafts, lookups) if self._model else ((0,), drafts)
+        self._dictated = zip(itertools.cycle(pairs[0]), itertools.cycle(pairs[1]))
+
+    def admit(self, running: RunningRequest) -> None:
+        if self._catch_up:
+            self._catch_up.admit(running)
+
+    def finish(self, running: RunningRequest) -> None:
+        if self._catch_up:
+            self._catch_up.finish(running)
 
     def to_verify(self, room: int) -> int:
         """The most drafts that a request may have in the next step, if there is room for so many."""
-        fixed = self._policy is None or (self._traits.splits_budget and self._latest > 0)
-        return room if fixed else min(room, self._latest)
+        if self._model and self._model.policy is None:
+            return room
+        return min(room, max(self._most_for_one(self._latest), self._latest_lookup.most_drafts))
 
-    def order(self, scheduled_reqs: Sequence[ScheduledRequest], room: int) -> DraftOrder:
-        samples = np.array([scheduled.samples for scheduled in scheduled_reqs])
-        order = (
-            self._choose(self._policy, scheduled_reqs, samples, room)
-            if self._policy
-            else DraftOrder(room, samples & (room > 0))
-        )
-        if samples.any():
+    def order(self, scheduled_reqs: Sequence[ScheduledRequest], room: int) -> tuple[DraftOrder | None, LookupOrder]:
+        dictated = next(self._dictated) if self._dictated else (None, None)
+        order = self._order_model(self._model, scheduled_reqs, room, dictated[0]) if self._model else None
+        if (requests := sum(scheduled.samples for scheduled in scheduled_reqs)) == 0:
+            return order, NO_LOOKUP
+        lookup = self._order_lookup(self.lookup, requests, room, dictated[1]) if self.lookup else NO_LOOKUP
+        if order:
             self._latest = order.num_drafts
-            self._steps_by_drafts[order.num_drafts] += 1
-        return order
+            spare_at = int(_SPARING_SHARE * CERTAIN * order.num_drafts)
+            lookup = lookup._replace(model_drafts=self._most_for_one(order.num_drafts), spare_at=spare_at)
+        self._latest_lookup = lookup
+        self._steps_by_drafts[order.num_drafts if order else lookup.most_drafts] += 1
+        return order, lookup
 
     def settle(
-        self, order: DraftOrder, scheduled_reqs: Sequence[ScheduledRequest], outcomes: Sequence[Outcome]
+        self, scheduler_output: SchedulerOutput, scheduled_reqs: Sequence[ScheduledRequest], outcomes: Sequence[Outcome]
     ) -> None:
         """Call as soon as a step's result has come. The time between two results is a drafter's work and a step's."""
-        if self._policy is None:
-            return
-        now, began, made = time.perf_counter(), self._routine_since, self._settled
-        verifications = [
-            Verification(
-                scheduled.tokens - 1 if self._traits.may_draft_fewer else outcome.drafted,
-                outcome.drafted,
-                outcome.accepted,
-            )
-            for scheduled, outcome in zip(scheduled_reqs, outcomes, strict=True)
-            if outcome.tokens and not scheduled.prefill
-        ]
-        only_decodes = len(verifications) == len(scheduled_reqs)
-        if verifications:
-            drafting = min(int(made.drafting.sum()), len(verifications))
-            seconds = now - began if began is not None and only_decodes else None
-            self._policy.record(verifications, drafting, made.num_drafts if drafting else 0, seconds)
-        small_catch_up = order.catch_up is None or order.catch_up.max() <= self._decode_len + _SMALL_LAG
-        self._settled, self._routine_since = order, now if only_decodes and small_catch_up else None
+        now, began, made, order = time.perf_counter(), self._routine_since, self._made, scheduler_output.drafts
+        pairs = zip(scheduled_reqs, outcomes, strict=True)
+        decodes = [outcome for scheduled, outcome in pairs if outcome.tokens and not scheduled.prefill]
+        routine = len(decodes) == len(scheduled_reqs)
+        if decodes:
+            self._record(decodes, made, now - began if began is not None and routine else None)
+        if self._catch_up and order and order.catch_up is not None:
+            self._catch_up.settle(order.catch_up, scheduled_reqs, outcomes)
+            routine &= bool((order.catch_up - scheduler_output.batch.planned_lens).max() <= 1 + SMALL_LAG)
+        self._made, self._routine_since = order.num_drafts if order else 0, now if routine else None
+
+    def count(self, drafted: int, accepted: int, looked_up: bool, constrained: bool) -> None:
+        """A verification, as far as its reply kept it."""
+        (self._lookup_acceptance if looked_up else self._model_acceptance).record(drafted, accepted, constrained)
+
+    def acceptance(self) -> AcceptanceStats:
+        return self._model_acceptance.stats() + self._lookup_acceptance.stats()
 
     def stats(self) -> DraftingStats:
-        adaptive = self._policy is not None
-        return DraftingStats(adaptive, self._capacity.num_drafts, self._latest, list(self._steps_by_drafts))
+        drafters = {"model": self._not_loaded} if self._not_loaded else {}
+        if model := self._model:
+            idle, speedup = (model.policy.idle, model.policy.speedup) if model.policy else (None, None)
+            drafters["model"] = DrafterStats.of(
+                model.method, model.model, idle, speedup, self._model_acceptance.stats()
+            )
+        if lookup := self.lookup:
+            speedup, counts = lookup.policy.speedup if lookup.policy else None, self._lookup_acceptance.stats()
+            drafters["lookup"] = DrafterStats.of(lookup.method, None, self._lookup_idle, speedup, counts)
+        latest = self._latest if model else self._latest_lookup.most_drafts
+        capacity = self._capacity
+        return DraftingStats(capacity.drafts_vary, capacity.num_drafts, latest, list(self._steps_by_drafts), drafters)
 
-    def _choose(
-        self, policy: DraftPolicy, scheduled_reqs: Sequence[ScheduledRequest], samples: NDArray[np.bool_], room: int
-    ) -> DraftOrder:
-        backlogs = _backlogs(scheduled_reqs) if self._may_lag else {}
-        behind = sorted(backlogs, key=backlogs.__getitem__)
-        if self._dictated:
-            drafts, caught_up = min(room, next(self._dictated)), len(behind)
+    def _most_for_one(self, drafts: int) -> int:
+        return self._capacity.num_drafts if drafts and self._model and self._model.traits.splits_budget else drafts
+
+    def _order_lookup(self, lookup: LookupDrafts, requests: int, room: int, dictated: int | None) -> LookupOrder:
+        if lookup.policy is None:
+            order = LookupOrder(room, int(lookup.settings.least_chance * CERTAIN))
+        elif dictated is not None:
+            order = LookupOrder(min(room, dictated))
         else:
-            ready, tokens = int(samples.sum()) - len(behind), sum(scheduled.tokens for scheduled in scheduled_reqs)
-            drafts, caught_up = policy.choose(tokens, ready, [backlogs[index] for index in behind], room)
+            room = max(0, min(room, self._capacity.max_num_batched_tokens // (_LOOKUP_SHARE * requests) - 1))
+            order = lookup.policy.choose(requests, room)
+        self._lookup_idle = None if order.most_drafts else Idle.BUSY if room else Idle.NO_ROOM
+        return order
+
+    def _order_model(
+        self, model: ModelDrafts, scheduled_reqs: Sequence[ScheduledRequest], room: int, dictated: int | None
+    ) -> DraftOrder:
+        samples = np.array([scheduled.samples for scheduled in scheduled_reqs])
+        if model.policy is None:
+            return DraftOrder(room, samples & (room > 0))
+        backlogs = self._catch_up.backlogs(scheduled_reqs) if self._catch_up else {}
+        behind = sorted(backlogs, key=backlogs.__getitem__)
+        if dictated is None:
+            ready = int(samples.sum()) - len(behind)
+            tokens = sum(scheduled.tokens if scheduled.prefill else 1 for scheduled in scheduled_reqs)
+            drafts, caught_up = model.policy.choose(tokens, ready, [backlogs[index] for index in behind], room)
+        else:
+            drafts, caught_up = min(room, dictated), len(behind)
         drafting = samples & (drafts > 0)
-        if not self._may_lag:
+        if self._catch_up is None:
             return DraftOrder(drafts, drafting)
         drafting[behind[caught_up:]] = False
-        catch_up = self._catch_up(scheduled_reqs, drafting)
+        catch_up = self._catch_up.plan(scheduled_reqs, drafting)
         if caught_up:
-            policy.charge_catching_up(int(catch_up[behind[:caught_up]].sum()))
+            model.policy.charge_catching_up(int(catch_up[behind[:caught_up]].sum()))
         return DraftOrder(drafts, drafting, catch_up)
 
-    def _catch_up(self, scheduled_reqs: Sequence[ScheduledRequest], drafting: NDArray[np.bool_]) -> NDArray[np.int32]:
-        """Also notes how far each request is left behind, and clears `drafting` for those that still are."""
-        lengths = []
-        spare = self._catch_up_room - self._decode_len * len(scheduled_reqs)
-        for index, (scheduled, wanted) in enumerate(zip(scheduled_reqs, drafting.tolist(), strict=True)):
-            running = scheduled.running
-            added = (
-                scheduled.tokens + scheduled.samples if scheduled.prefill else min(scheduled.tokens, self._decode_len)
-            )
-            # An upper bound, which must not outgrow the request.
-            lacking = min(running.drafter_lag + added, running.computed + running.tokens_in_flight + 1)
-            length = min(max(lacking, self._decode_len), self._decode_len + spare) if wanted else 0
-            spare -= max(0, length - self._decode_len)
-            lengths.append(length or (0 if running.drafter_lag == 0 and not scheduled.prefill else LEFT_OUT))
-            running.drafter_lag = max(0, lacking - length)
-            if wanted and running.drafter_lag:
-                drafting[index] = False
-        return np.array(lengths, np.int32)
-
-
-def _backlogs(scheduled_reqs: Sequence[ScheduledRequest]) -> dict[int, Backlog]:
-    """By the request's index in the step."""
-    backlogs = {}
-    for index, scheduled in enumerate(scheduled_reqs):
-        running, request = scheduled.running, scheduled.running.request
-        if scheduled.samples and (lag := running.drafter_lag + scheduled.prefill * scheduled.tokens) > _SMALL_LAG:
-            backlogs[index] = Backlog(lag, request.max_len - len(request.token_ids) - running.samples_in_flight)
-    return backlogs
+    def _record(self, decodes: Sequence[Outcome], made: int, seconds: float | None) -> None:
+        drafted = accepted = 0
+        for outcome in decodes:
+            if outcome.looked_up:
+                drafted += outcome.drafted
+                accepted += outcome.accepted
+        if self.lookup and self.lookup.policy:
+            self.lookup.policy.record(len(decodes), drafted, accepted, None if made else seconds)
+        if self._model and self._model.policy:
+            own = [Verification(each.drafted, each.accepted) for each in decodes if each.drafted and not each.looked_up]
+            self._model.policy.record(len(decodes), drafted, own, made, seconds)

@@ -62,7 +62,7 @@ class Request:
             for token in tokens[self.missing_prompt_logprobs.start - first :]:
                 self.prompt_logprobs.add(*token)
 
-    def row_contents(self, vocab_size: int, lora_slot: int) -> RowContents:
+    def row_contents(self, vocab_size: int, lora_slot: int, reply_owner: int) -> RowContents:
         """Its row of the request table."""
         params = self.params
         prompt_len = len(self.prompt_token_ids)
@@ -72,6 +72,7 @@ class Request:
             max_len=self.max_len,
             seed=self.seed,
             lora=lora_slot,
+            reply_owner=reply_owner,
             feature_end=self.mm_features[-1].positions.stop if self.mm_features else 0,
             top_k=min(params.top_k, vocab_size),
             num_logprobs=-1 if params.logprobs is None else params.logprobs,
@@ -95,11 +96,13 @@ class RunningRequest:
     row: int
     prefill_len: int
     computed: int  # Settled positions.
+    reply_owner: int  # In the reply cache.
     num_slots: int = 0  # In the KV cache, as of its latest step.
     unencoded: list[MultiModalFeature] = field(default_factory=list)  # The last first.
     tokens_in_flight: int = 0  # An upper bound.
     samples_in_flight: int = 0  # A lower bound.
     drafter_lag: int = 0  # At most this many positions are missing from a draft model's cache, once all queued has run.
+    later_turns: float = 0  # The replies after its own that catching up would serve, by a guess.
 
 
 class ScheduledRequest(NamedTuple):

@@ -11,10 +11,12 @@ from dataclasses import dataclass, field, replace
 from surefoot.graphs.key import Batch, Entry
 from surefoot.graphs.limits import Capacity
 from surefoot.ops.input_batch import NO_SLOT
+from surefoot.ops.lookup import NO_LOOKUP
 from surefoot.runner.io import EncoderInput, LoRALoad, NewRequestData, PromptLogprobsSpan, SchedulerOutput
 from surefoot.scheduler.drafting import Drafting
 from surefoot.scheduler.kv_cache_manager import KVCacheManager
 from surefoot.scheduler.lora_slots import LoRASlots
+from surefoot.scheduler.reply_cache import ReplyCacheManager
 from surefoot.scheduler.request import Request, RunningRequest, ScheduledRequest
 from surefoot.scheduler.request_queue import RequestQueue, sort_key
 from surefoot.scheduler.stats import Counters
@@ -46,6 +48,9 @@ class Scheduler:
         self._counters = counters
         self._drafting = drafting
         self._lora_slots = LoRASlots(capacity.max_loras)
+        self._reply_cache = ReplyCacheManager(
+            drafting.lookup.settings.cached_tokens if drafting and drafting.lookup else 0
+        )
         self._serials = itertools.count(1)
         self.clear()
 
@@ -85,6 +90,12 @@ class Scheduler:
         """Whether it waits for more than room in the batch and the KV cache. Any thread may ask."""
         return not self._lora_slots.has_room_for(request.lora) or bool(request.grammar and request.grammar.is_slow)
 
+    def note_reply(self, request: Request) -> None:
+        """Call when it is complete, before `remove`. Later requests may get drafts from it."""
+        if self._drafting:
+            self._drafting.finish(running := self.running[request])
+            self._reply_cache.add(running)
+
     def remove(self, request: Request) -> None:
         self.waiting.discard(request)
         if (running := self.running.pop(request, None)) is None:
@@ -104,9 +115,10 @@ class Scheduler:
         self.preempt(next(reversed(self.running)))
 
     def reset_prefix_cache(self) -> None:
-        """Forgets what the device holds, LoRAs too. No request may be running."""
+        """Forgets what the device holds, LoRAs and replies too. No request may be running."""
         self.kv_cache_manager.reset_prefix_cache()
         self._lora_slots.clear()
+        self._reply_cache.clear()
 
     def clear(self) -> None:
         """Drops every request too."""
@@ -184,8 +196,11 @@ class Scheduler:
         hit = self.kv_cache_manager.get_computed_blocks(request)
         if not self.kv_cache_manager.admit(request, self._free_rows[0], hit):
             return None
-        running = RunningRequest(request, heapq.heappop(self._free_rows), len(request.token_ids), hit.length)
+        owner = self._reply_cache.owner(request.cache_salt)
+        running = RunningRequest(request, heapq.heappop(self._free_rows), len(request.token_ids), hit.length, owner)
         running.drafter_lag = hit.length - hit.drafter_length
+        if self._drafting:
+            self._drafting.admit(running)
         running.unencoded = [
             feature for feature in reversed(request.mm_features) if feature.positions.stop > hit.length
         ]
@@ -195,7 +210,8 @@ class Scheduler:
         self.running[request] = running
         if overtakes:
             self.running = {each: self.running[each] for each in sorted(self.running, key=sort_key)}
-        contents = request.row_contents(self._capacity.vocab_size, self._lora_slots.hold(request.lora, step.lora_loads))
+        lora_slot = self._lora_slots.hold(request.lora, step.lora_loads)
+        contents = request.row_contents(self._capacity.vocab_size, lora_slot, owner)
         step.new_requests.append(NewRequestData(running.row, hit.length, hit.drafter_length, contents))
         if request.first_scheduled_at is None:
             request.first_scheduled_at = time.monotonic()
@@ -207,12 +223,12 @@ class Scheduler:
     def _output(self, step: _Step, draft_room: int) -> SchedulerOutput:
         scheduled_reqs = step.scheduled_reqs
         spans = _put_prompt_logprobs_first(scheduled_reqs) if step.has_prompt_logprobs else []
-        batch = Batch.of(
-            [
-                Entry(running.row, tokens, running.num_slots, prefill, samples)
-                for running, tokens, prefill, samples, _ in scheduled_reqs
-            ]
-        )
+        drafts, lookup = self._drafting.order(scheduled_reqs, draft_room) if self._drafting else (None, NO_LOOKUP)
+        entries = [
+            Entry(running.row, tokens, running.num_slots, prefill, samples)
+            for running, tokens, prefill, samples, _ in scheduled_reqs
+        ]
+        batch = Batch.of(entries, lookup)
         if self._capacity.max_loras and any(scheduled.running.request.lora for scheduled in scheduled_reqs):
             batch = replace(batch, has_lora=True)
         updates = self.kv_cache_manager.take_updates()
@@ -220,12 +236,13 @@ class Scheduler:
             batch=batch,
             new_requests=step.new_requests,
             new_blocks=updates.new_blocks,
-            drafts=self._drafting.order(scheduled_reqs, draft_room) if self._drafting else None,
+            drafts=drafts,
             restores=updates.restores,
             saves=updates.saves,
             prompt_logprobs=spans,
             lora_loads=step.lora_loads,
             encoder_inputs=step.encoder_inputs,
+            finished_replies=self._reply_cache.take_finished(),
         )
 
 

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from surefoot.spec_decode.acceptance import AcceptanceStats
+from surefoot.spec_decode.policy import Idle
+
 
 @dataclass
 class Counters:
@@ -17,6 +20,9 @@ class Counters:
     failed_steps: int = 0
     prompt_logprob_tokens: int = 0
     grammar_masks: int = 0
+    forced_drafts: int = 0  # Tokens that a grammar forced, and that no drafter had proposed.
+    draft_masks: int = 0  # For a model drafter.
+    grammar_waits: int = 0  # Steps that waited for the device, for either of those two.
     late_masks: int = 0  # Times that a step had to wait for a request's masks.
 
     @property
@@ -25,8 +31,28 @@ class Counters:
 
 
 @dataclass(frozen=True)
+class DrafterStats:
+    method: str
+    model: str | None
+    in_use: bool  # As of the latest step. A short trial of one that does not pay is no use.
+    reason: Idle | None  # Why not.
+    estimated_speedup: float | None  # That it gives at the latest load, or would. None until it has been measured.
+    drafts: int = 0  # As in `AcceptanceStats`.
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+
+    @classmethod
+    def of(
+        cls, method: str, model: str | None, reason: Idle | None, speedup: float | None, counts: AcceptanceStats
+    ) -> "DrafterStats":
+        in_use = reason is None
+        return cls(method, model, in_use, reason, speedup, counts.drafts, counts.draft_tokens, counts.accepted_tokens)
+
+
+@dataclass(frozen=True)
 class DraftingStats:
     adaptive: bool
     most_drafts: int
-    latest_drafts: int
+    latest_drafts: int  # The model drafter's if there is one, as are the next.
     steps_by_drafts: list[int]  # The steps that sampled, by the drafts a request that were ordered after them.
+    drafters: dict[str, DrafterStats]  # "model" and "lookup", as far as there are such.

@@ -6,6 +6,7 @@ A broken drafter changes no answer, so acceptance is the only place where it sho
 import logging
 from collections import deque
 from dataclasses import dataclass
+from operator import add
 
 _log = logging.getLogger(__name__)
 
@@ -14,7 +15,7 @@ ALARM_WINDOW = 100
 _ALARM_RAISED_AT = 4
 _ALARM_CLEARED_AT = 15
 # A useless drafter is seldom tried, so the window would take long to fill. This many without a hit are enough.
-_FEWEST_MISSES = 24
+FEWEST_MISSES = 24
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class AcceptanceStats:
     draft_tokens: int
     accepted_per_position: tuple[int, ...]
     alarm: bool
+
+    def __add__(self, other: "AcceptanceStats") -> "AcceptanceStats":
+        accepted = tuple(map(add, self.accepted_per_position, other.accepted_per_position))
+        tokens = self.draft_tokens + other.draft_tokens
+        return AcceptanceStats(self.drafts + other.drafts, tokens, accepted, self.alarm or other.alarm)
 
     @property
     def accepted_tokens(self) -> int:
@@ -36,7 +42,7 @@ class AcceptanceStats:
 
 class Acceptance:
     def __init__(self, num_drafts: int, drafter_model: str | None) -> None:
-        """`drafter_model` is None for a method without weights."""
+        """`drafter_model` is None for a lookup."""
         self._drafter_model = drafter_model
         self._drafts = 0
         self._draft_tokens = 0
@@ -51,7 +57,7 @@ class Acceptance:
         self._draft_tokens += drafted
         for position in range(accepted):
             self._accepted_per_position[position] += 1
-        # A lookup misses on ordinary text, and no drafter knows a request's grammar. Neither is a fault.
+        # A lookup misses on ordinary text, and under a grammar's masks even a broken drafter is often right.
         if self._drafter_model is not None and not constrained:
             self._watch(accepted > 0)
 
@@ -61,7 +67,7 @@ class Acceptance:
     def _watch(self, first_accepted: bool) -> None:
         self._recent.append(first_accepted)
         hits = self._recent.count(True)
-        if len(self._recent) < (ALARM_WINDOW if hits else _FEWEST_MISSES):
+        if len(self._recent) < (ALARM_WINDOW if hits else FEWEST_MISSES):
             return
         if not self._alarm and hits <= _ALARM_RAISED_AT:
             self._alarm = True

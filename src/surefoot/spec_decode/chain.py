@@ -45,9 +45,6 @@ from surefoot.spec_decode.drafter import (
     require_same_tokens,
 )
 
-# They are trained for one to a few passes, so later drafts are seldom accepted.
-DEFAULT_DRAFTS = 3
-
 
 class ChainSpec(DrafterSpec):
     weights: WeightSource
@@ -58,6 +55,7 @@ class ChainSpec(DrafterSpec):
     def _count(self, target: Target) -> None:
         """From the headers alone, which refuses any tensor that loading would."""
         model, counter = self.weights.count_memory(lambda scope: self._build(scope, target.source.shape_only))
+        self._model = model  # So that its buffers can be counted before it is loaded.
         if model.wiring.source not in target.source.shape_only.needs.scratch:
             raise ConfigError(
                 f"The drafter {self.weights.name} takes hidden states of a shape that the target "
@@ -89,9 +87,8 @@ class ChainSpec(DrafterSpec):
 
 
 class MtpSpec(ChainSpec):
-    def __init__(self, config: SpeculativeConfig, checkpoint: Checkpoint | None, target: Target) -> None:
+    def __init__(self, config: SpeculativeConfig, checkpoint: Checkpoint, target: Target) -> None:
         super().__init__(config, checkpoint, target)
-        assert checkpoint is not None
         family, targets = family_of(checkpoint), target.source.config
         self.model_config = self._config = family.read(checkpoint.config)
         self.weights = WeightSource(checkpoint, target.dtype, config.quantization, family.weights_mapper)
@@ -99,7 +96,7 @@ class MtpSpec(ChainSpec):
             self.weights, self._mtp = DummySource(checkpoint, target.dtype, config.quantization), family.mtp
         else:
             self._mtp = _stored_mtp(checkpoint, self._config)
-        self.num_drafts = config.num_speculative_tokens or DEFAULT_DRAFTS
+        self.num_drafts = config.num_drafts
         require_equal("vocab_size {:,}", self.weights, self._config.vocab_size, target, targets.vocab_size)
         require_equal("hidden_size {:,}", self.weights, self._config.hidden_size, target, targets.hidden_size)
         require_same_tokens(checkpoint, target)
@@ -109,24 +106,16 @@ class MtpSpec(ChainSpec):
         return _wire_mtp(scope, self._mtp, self._config, target)
 
 
-def why_no_mtp(target: Target) -> str | None:
-    """None if the target's files hold every tensor of an MTP module that can draft. It reads only their headers."""
-    source = target.source
-    if isinstance(source, DummySource):
-        return "Dummy weights have no MTP module."
-    try:
-        mtp = _stored_mtp(source.checkpoint, source.config)
-        source.count_memory(lambda scope: _wire_mtp(scope, mtp, source.config, source.shape_only))
-    except ConfigError as error:
-        return str(error)
-    return None
+def has_mtp_tensors(checkpoint: Checkpoint) -> bool:
+    """In any family's spelling."""
+    return any("mtp." in tensor or ".eh_proj." in tensor for tensor in checkpoint.headers)
 
 
 def _stored_mtp(checkpoint: Checkpoint, config: DecoderConfig) -> Mtp[Any]:
     """Only the tensors tell. Fine-tunes and quantized copies often drop them, and keep the config's field."""
     family, name = family_of(checkpoint), checkpoint.name
     if (mtp := family.mtp) is None:
-        if any("mtp." in tensor or ".eh_proj." in tensor for tensor in checkpoint.headers):
+        if has_mtp_tensors(checkpoint):
             architecture = checkpoint.config.architecture
             raise UnsupportedDrafterError(
                 f"{name} has MTP weights, but those of {architecture} are not supported. {PICK_ANOTHER}"
@@ -155,14 +144,13 @@ class Eagle3Spec(ChainSpec):
     def declared_method(checkpoint: Checkpoint, target: Target) -> str | None:
         return "eagle3" if is_eagle3(checkpoint) else None
 
-    def __init__(self, config: SpeculativeConfig, checkpoint: Checkpoint | None, target: Target) -> None:
+    def __init__(self, config: SpeculativeConfig, checkpoint: Checkpoint, target: Target) -> None:
         super().__init__(config, checkpoint, target)
-        assert checkpoint is not None
         targets = target.source.config
         self.model_config = self._config = own = read_eagle3(checkpoint.config, targets.num_hidden_layers)
         self.weights = WeightSource(checkpoint, target.dtype, config.quantization)
         report_unread(checkpoint.name, checkpoint.config)
-        self.num_drafts = config.num_speculative_tokens or min(own.proposed_drafts or DEFAULT_DRAFTS, MAX_DRAFTS)
+        self.num_drafts = config.num_speculative_tokens or min(own.proposed_drafts or config.num_drafts, MAX_DRAFTS)
         require_equal("vocab_size {:,}", self.weights, own.decoder.vocab_size, target, targets.vocab_size)
         require_equal("a target hidden_size of {:,}", self.weights, own.target_hidden_size, target, targets.hidden_size)
         require_same_tokens(checkpoint, target)

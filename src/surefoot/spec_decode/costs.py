@@ -41,7 +41,7 @@ _LARGEST_DEVIATION = 0.7  # As a logarithm. One stall must not make all the rest
 class DrafterCost:
     """The work of a drafter, beside the target's."""
 
-    weight_ratio: float = 0.0  # The weights that one of its passes reads, over those of the target.
+    weight_ratio: float  # The weights that one of its passes reads, over those of the target.
     draft_block_size: int | None = None  # For each request, if one pass makes all drafts. Otherwise each takes a pass.
 
 
@@ -64,10 +64,8 @@ class StepCosts:
 
     def record(self, requests: int, verified: int, drafting: int, drafts: int, seconds: float) -> None:
         """A step of decodes with `verified` drafts in all, after `drafts` were ordered for `drafting` of them."""
-        level = (drafts if self.drafter.weight_ratio else -(-verified // requests)).bit_length()
-        self._calibration_for(requests).record(
-            level, seconds / float(self._guess(requests, verified, drafting, drafts))
-        )
+        pace = seconds / float(self._guess(requests, verified, drafting, drafts))
+        self._calibration_for(requests).record(drafts.bit_length(), pace)
 
     def wants_baseline(self, requests: int) -> bool:
         return self._calibration_for(requests).wants_baseline()

@@ -3,6 +3,7 @@
 The drafter's context is the target's aux hidden states, which it projects into its own KV cache.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -48,9 +49,8 @@ class DFlashSpec(DrafterSpec):
         refuse_drafter_side_files(checkpoint)
         return read_block_drafter(checkpoint.config, target.source.config.num_hidden_layers).method
 
-    def __init__(self, config: SpeculativeConfig, checkpoint: Checkpoint | None, target: Target) -> None:
+    def __init__(self, config: SpeculativeConfig, checkpoint: Checkpoint, target: Target) -> None:
         super().__init__(config, checkpoint, target)
-        assert checkpoint is not None
         self._target = target.source
         self._backbone: BackboneBuilder = dense_backbone
         if is_block_drafter(checkpoint.config):
@@ -114,7 +114,9 @@ class DFlashDrafter:
     graphs: GraphRunner
     lookahead: int
 
-    def propose(self, batch: Batch, order: DraftOrder) -> None:
+    def propose(self, batch: Batch, order: DraftOrder, before_sampling: Callable[[], None] | None = None) -> None:
+        if before_sampling:  # One graph samples every draft, so only the first can have a mask.
+            before_sampling()
         # With no slots, a request gets only its context written: the next step overwrites the aux hidden states.
         limits = np.where(order.drafting, batch.slot_limits, 0)
         self.graphs.run(replace(batch, slot_limits=limits, draft_budget=order.num_drafts * int(order.drafting.sum())))
@@ -132,7 +134,7 @@ def dflash_program(
     sampler = DraftSampler(model, own, backend.ops, requests.drafting_table, capacity.num_drafts, splits_budget)
 
     def draft(buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
-        ops, table = backend.ops, requests.table
+        ops, table = backend.ops, requests.drafting_table
         context = build_step(buffers, target.buffers.input_batch_for(key), key, breakable)
         model.write_context(target.buffers.scratch[aux_hidden_states][: key.tokens], context)
 

@@ -1,5 +1,6 @@
 """Drafts with a smaller model of the same vocabulary, which samples with the target's options and noise."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +21,6 @@ from surefoot.spec_decode.drafter import (
     DrafterSpec,
     DrafterTraits,
     Target,
-    num_drafts_of,
     require_same_tokens,
 )
 
@@ -31,11 +31,10 @@ CATCH_UP_LEN = 2
 class DraftModelSpec(DrafterSpec):
     weights: ModelSource
 
-    def __init__(self, config: SpeculativeConfig, checkpoint: Checkpoint | None, target: Target) -> None:
+    def __init__(self, config: SpeculativeConfig, checkpoint: Checkpoint, target: Target) -> None:
         super().__init__(config, checkpoint, target)
-        assert checkpoint is not None
         self.weights = ModelSource(checkpoint, target.dtype, config.quantization)
-        self.num_drafts = num_drafts_of(config)
+        self.num_drafts = config.num_drafts
         require_same_tokens(checkpoint, target, needs_tokenizer=True)
         # With the same tokens, the sizes differ only in padding.
         self.weights.resize_vocabulary(target.source.config.vocab_size)
@@ -50,21 +49,32 @@ class DraftModelSpec(DrafterSpec):
         return self._model
 
     def allocate(self, target: Program) -> Program:
-        return draft_model_program(self._model, target.buffers, _step_shapes(target.buffers.capacity))
+        return draft_model_program(self._model, target.buffers, _step_shapes(target))
 
     def build(self, graphs: GraphRunner) -> Drafter:
         return DraftModelDrafter(graphs)
 
     def traits(self, capacity: Capacity) -> DrafterTraits:
-        tokens = _step_shapes(capacity).max_num_batched_tokens
-        return DrafterTraits(CatchUp(CATCH_UP_LEN, tokens, has_state=bool(self._model.needs.states)))
+        tokens = _most_tokens(capacity)
+        return DrafterTraits(CatchUp(tokens, has_state=bool(self._model.needs.states)))
 
 
-def _step_shapes(capacity: Capacity) -> StepShapes:
-    # Its first pass covers the target's tokens, and the one that the target sampled for each request.
-    tokens = capacity.max_num_batched_tokens + capacity.max_num_seqs
-    decode_lens = (1, CATCH_UP_LEN) if capacity.num_drafts > 1 else (CATCH_UP_LEN,)
-    return StepShapes(tokens, capacity.max_num_seqs, decode_lens, live_lens=range(1, CATCH_UP_LEN + 1))
+def _most_tokens(capacity: Capacity) -> int:
+    """Its first pass covers the target's tokens, and the one that the target sampled for each request."""
+    return capacity.max_num_batched_tokens + capacity.max_num_seqs
+
+
+def _step_shapes(target: Program) -> StepShapes:
+    capacity = target.buffers.capacity
+    # If a lookup has drafted in its place, it lacks all that the target verified.
+    longest = 2 + capacity.num_drafts if capacity.drafts_vary else CATCH_UP_LEN
+    return StepShapes(
+        _most_tokens(capacity),
+        capacity.max_num_seqs,
+        decode_lens=(1, longest) if capacity.num_drafts > 1 else (longest,),
+        live_lens=range(1, longest + 1),
+        spare_decode_lens=tuple(1 + length for length in target.shapes.spare_decode_lens),
+    )
 
 
 class DraftModelDrafter:
@@ -72,15 +82,17 @@ class DraftModelDrafter:
         self.graphs = graphs
         self.lookahead = graphs.buffers.capacity.num_drafts
 
-    def propose(self, batch: Batch, order: DraftOrder) -> None:
+    def propose(self, batch: Batch, order: DraftOrder, before_sampling: Callable[[], None] | None = None) -> None:
+        usual = batch.planned_lens + batch.samples
         if (lengths := order.catch_up) is None:
-            lengths = np.where(batch.prefill, batch.planned_lens + batch.samples, CATCH_UP_LEN)
-            self.graphs.run(replace(batch, planned_lens=lengths))
+            self.graphs.run(replace(batch, planned_lens=np.where(batch.prefill, usual, CATCH_UP_LEN)), before_sampling)
         elif (included := lengths != LEFT_OUT).any():
             # With no slots a request computes nothing, and the step keeps the key of an ordinary one.
             limits = np.where(lengths > 0, batch.slot_limits, 0)
-            planned = np.maximum(lengths, CATCH_UP_LEN)
-            self.graphs.run(Batch(batch.rows, planned, limits, lengths > CATCH_UP_LEN, batch.samples).only(included))
+            first = Batch(
+                batch.rows, np.maximum(lengths, usual), limits, batch.prefill | (lengths > usual), batch.samples
+            )
+            self.graphs.run(first.only(included), before_sampling)
         if len(drafting := batch.decoding(order.drafting)):
             for _ in range(order.num_drafts - 1):
-                self.graphs.run(drafting)
+                self.graphs.run(drafting, before_sampling)

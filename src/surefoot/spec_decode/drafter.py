@@ -1,11 +1,11 @@
-"""What a drafting method gives the engine. Each method's file has a `DrafterSpec`, and the `Drafter` that it builds."""
+"""What a model drafter gives the engine. Each method's file has a `DrafterSpec`, and the `Drafter` that it builds."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from surefoot.checkpoint.checkpoint import Checkpoint
-from surefoot.config.speculative import MAX_DRAFTS, SpeculativeConfig
+from surefoot.config.speculative import SpeculativeConfig
 from surefoot.errors import ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.limits import Capacity
@@ -17,7 +17,7 @@ from surefoot.runner.io import Drafter
 from surefoot.spec_decode.costs import DrafterCost
 from surefoot.tokenizer.tokenizer import Tokenizer
 
-PICK_ANOTHER = "Pick a drafter made for this target, or use the ngram method."
+PICK_ANOTHER = "Pick a drafter made for this target, or leave it out."
 
 
 class UnsupportedDrafterError(ConfigError):
@@ -41,7 +41,6 @@ class LoadedModel(Protocol):
 class CatchUp(NamedTuple):
     """Of a drafter that may fall behind the target, and compute later what it has left out."""
 
-    decode_len: int  # The tokens of a request in an ordinary pass after a verification.
     max_num_batched_tokens: int  # In one pass.
     has_state: bool  # A snapshot of recurrent state is of no use if it was taken while the drafter lagged.
 
@@ -51,7 +50,6 @@ class DrafterTraits:
     """All that the scheduler knows of a method."""
 
     catch_up: CatchUp | None = None
-    may_draft_fewer: bool = False  # Than it was asked for.
     splits_budget: bool = False  # Whether it gives some requests more drafts than the mean, and others fewer.
 
 
@@ -59,12 +57,12 @@ class DrafterSpec(ABC):
     """Start-up makes one, which refuses a drafter that does not fit the target, and calls its methods in order."""
 
     num_drafts: int
-    weights: WeightSource | None = None  # Nodes compare these, and the next.
-    model_config: object = None
-    weight_bytes = 0
-    cost = DrafterCost()  # Known once it has been loaded.
+    weights: WeightSource  # Nodes compare these, and the next.
+    model_config: object
+    weight_bytes: int
+    cost: DrafterCost  # Known once it has been loaded.
 
-    def __init__(self, config: SpeculativeConfig, checkpoint: Checkpoint | None, target: Target) -> None:
+    def __init__(self, config: SpeculativeConfig, checkpoint: Checkpoint, target: Target) -> None:
         """`checkpoint` is that of `config.model`. No weights are read yet."""
         self.config = config
 
@@ -73,9 +71,9 @@ class DrafterSpec(ABC):
         """The method that the checkpoint's config names, if it is a drafter of this file's."""
         return None
 
-    def load(self, placement: Placement, target: Decoder) -> LoadedModel | None:
+    @abstractmethod
+    def load(self, placement: Placement, target: Decoder) -> LoadedModel:
         """No buffers have been allocated yet, so it may ask the target for aux hidden states."""
-        return None
 
     @abstractmethod
     def allocate(self, target: Program) -> Program:
@@ -87,13 +85,6 @@ class DrafterSpec(ABC):
 
     @abstractmethod
     def traits(self, capacity: Capacity) -> DrafterTraits: ...
-
-
-def num_drafts_of(config: SpeculativeConfig) -> int:
-    """For a method that has no default."""
-    if config.num_speculative_tokens is None:
-        raise ConfigError(f"speculative_config needs num_speculative_tokens, an integer from 1 to {MAX_DRAFTS}.")
-    return config.num_speculative_tokens
 
 
 def require_equal(what: str, drafter: WeightSource, drafters: int, target: Target, targets: int) -> None:

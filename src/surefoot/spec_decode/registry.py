@@ -1,18 +1,23 @@
-"""The drafting methods. A new one is a file beside this, a line here, and a row of `config.speculative.METHODS`."""
+"""The model drafters. A new one is a file beside this, a line here, and a row of `config.speculative.METHODS`."""
+
+import logging
+from dataclasses import replace
+from typing import NamedTuple
 
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.files import locate
 from surefoot.checkpoint.overrides import Overrides
 from surefoot.config.speculative import METHODS, SpeculativeConfig
 from surefoot.errors import ConfigError
-from surefoot.spec_decode.chain import Eagle3Spec, MtpSpec
+from surefoot.models.loader import DummySource
+from surefoot.spec_decode.chain import Eagle3Spec, MtpSpec, has_mtp_tensors
 from surefoot.spec_decode.dflash import DFlashSpec
 from surefoot.spec_decode.draft_model import DraftModelSpec
 from surefoot.spec_decode.drafter import PICK_ANOTHER, DrafterSpec, Target, UnsupportedDrafterError
-from surefoot.spec_decode.ngram import NgramSpec
+
+_log = logging.getLogger(__name__)
 
 DRAFTERS: dict[str, type[DrafterSpec]] = {
-    "ngram": NgramSpec,
     "draft_model": DraftModelSpec,
     "dflash": DFlashSpec,
     "dspark": DFlashSpec,
@@ -23,15 +28,35 @@ DRAFTERS: dict[str, type[DrafterSpec]] = {
 _OTHER_KINDS = ("eagle", "medusa", "speculator", "mtp")
 
 
+class Opened(NamedTuple):
+    spec: DrafterSpec | None = None
+    unsupported: SpeculativeConfig | None = None  # A model drafter that was passed over.
+
+
+def choose_drafter(config: SpeculativeConfig, target: Target, revision: str | None) -> Opened:
+    """The model drafter that was named, or by default the target's own MTP. `revision` is the target's."""
+    source, named = target.source, config.model is not None
+    if not named:
+        if config.method or isinstance(source, DummySource) or not has_mtp_tensors(source.checkpoint):
+            return Opened()
+        config = replace(config, method="mtp", model=source.name, revision=revision)
+    try:
+        return Opened(open_drafter(config, target))
+    except ConfigError as error:
+        if named and not isinstance(error, UnsupportedDrafterError):
+            raise
+        cause = str(error).removesuffix(PICK_ANOTHER).strip()
+        _log.warning("drafter: %s Only a lookup will draft. The replies are the same.", cause)
+        return Opened(unsupported=config)
+
+
 def open_drafter(config: SpeculativeConfig, target: Target) -> DrafterSpec:
-    method, checkpoint = config.method, None
-    if config.model is not None:
-        own = target.source.checkpoint
-        overrides = Overrides(own.overrides.config) if config.model == own.name else None
-        checkpoint = Checkpoint(locate(config.model, config.revision, own.files.access), True, overrides)
-        method = _method_of(checkpoint, config.method, target)
-    assert method is not None
-    return DRAFTERS[method](config, checkpoint, target)
+    assert config.model is not None
+    own = target.source.checkpoint
+    overrides = Overrides(own.overrides.config) if config.model == own.name else None
+    checkpoint = Checkpoint(locate(config.model, config.revision, own.files.access), True, overrides)
+    method = _method_of(checkpoint, config.method, target)
+    return DRAFTERS[method](replace(config, method=method), checkpoint, target)
 
 
 def _method_of(checkpoint: Checkpoint, asked: str | None, target: Target) -> str:

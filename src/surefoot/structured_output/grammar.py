@@ -2,14 +2,15 @@
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from surefoot.sampling_params import GrammarSource
-from surefoot.structured_output.matcher import GrammarMatcher, Mask, Trigger
+from surefoot.structured_output.matcher import GrammarMatcher, Mask, Trigger, allows, only_token
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 
 _FIRST_SETBACK = 4
 _SETBACK_FACTOR = 4
+_FORCING_MEMORY = 16  # In steps.
+
+Result = TypeVar("Result")
 
 
 class MaskSource(Protocol):
@@ -44,11 +48,11 @@ class _FairPool:
 
     def __init__(self, threads: int, name: str) -> None:
         self._pool = ThreadPoolExecutor(threads, name)
-        self._jobs: dict[object, deque[tuple[Future[list[Mask]], Callable[[], list[Mask]]]]] = {}
+        self._jobs: dict[object, deque[tuple[Future[Any], Callable[[], object]]]] = {}
         self._lock = threading.Lock()
 
-    def submit(self, group: object, work: Callable[[], list[Mask]]) -> Future[list[Mask]]:
-        future: Future[list[Mask]] = Future()
+    def submit(self, group: object, work: Callable[[], Result]) -> Future[Result]:
+        future: Future[Result] = Future()
         with self._lock:
             jobs = self._jobs.setdefault(group, deque())
             jobs.append((future, work))
@@ -87,12 +91,16 @@ class Grammar:
     have been late, it is slow for some tokens: it takes no drafts, and sits steps out until its next mask is there.
     """
 
-    def __init__(self, matcher: MaskSource, threads: MaskThreads, prompt_len: int) -> None:
+    def __init__(self, matcher: MaskSource, threads: MaskThreads, prompt_len: int, is_strict: bool) -> None:
+        """One that is not strict only bans a few tokens, so drafts are about as good without its help."""
+        self.is_strict = is_strict
         self._matcher = matcher
         self._threads = threads
         self._prompt_len = prompt_len
         self._job: Future[list[Mask]] | None = None
         self._ready_for: int | None = None  # The length for which `_job` was begun ahead of its step.
+        self._helping: list[Future[Any]] = []  # Jobs for drafts, which go on if the step does not wait for them.
+        self._steps_since_missed = _FORCING_MEMORY
         self._slow_tokens = 0
         self._setback = 0
 
@@ -100,21 +108,47 @@ class Grammar:
     def is_slow(self) -> bool:
         return self._slow_tokens > 0
 
+    @property
+    def wants_forced_drafts(self) -> bool:
+        """Whether it has lately forced a token that no drafter had. Free text has none, and a lookup knows old ones."""
+        return self._steps_since_missed < _FORCING_MEMORY
+
     def has_mask(self, token_ids: list[int]) -> bool:
         """For a slow request with no sample in flight. It has the mask made if that has not begun."""
-        if self._job is not None and not self._job.done():
+        if not all(job.done() for job in [*self._helping, self._job] if job):
             return False
         if self._ready_for == len(token_ids):
             return True
-        self._job = self._submit(self._threads.slow, token_ids, (), ())
+        self._job = self._threads.slow.submit(self._matcher.group, partial(self._masks_after(token_ids, ()), ()))
         self._ready_for = len(token_ids)
         return False
 
     def masks(self, token_ids: list[int], unsettled: Sequence[int], drafts: Sequence[int]) -> Future[list[Mask]]:
         if self._job is None or not self.is_slow:
-            self._job = self._submit(self._threads.prompt, token_ids, unsettled, drafts)
+            work = partial(self._masks_after(token_ids, unsettled), drafts)
+            self._job = self._threads.prompt.submit(self._matcher.group, work)
         self._ready_for = None
         return self._job
+
+    def draft_masks(self, token_ids: list[int], unsettled: Sequence[int], drafts: Sequence[int]) -> Future[list[Mask]]:
+        """Not for a slow request, as is the next."""
+        return self._help(partial(self._masks_after(token_ids, unsettled), drafts))
+
+    def better_drafts(
+        self, token_ids: list[int], unsettled: Sequence[int], drafts: Sequence[int], most: int, deadline: float
+    ) -> Future[list[int]]:
+        """The tokens that are forced, and between them those of `drafts` that are allowed."""
+        return self._help(partial(_better_drafts, self._masks_after(token_ids, unsettled), drafts, most, deadline))
+
+    def note_masks(self, masks: Sequence[Mask], drafts: Sequence[int] | None) -> None:
+        """Those of the positions that had room for a draft, and the drafters' drafts: None after a prompt."""
+        forced = (only_token(mask) for mask in masks) if self.is_strict else ()
+        made = drafts or ()
+        if any(token is not None and token not in made[place : place + 1] for place, token in enumerate(forced)):
+            # Nothing could have drafted a reply's first token, so that earns only one look.
+            self._steps_since_missed = _FORCING_MEMORY - 1 if drafts is None else 0
+        else:
+            self._steps_since_missed += 1
 
     def note_arrival(self, late: bool) -> None:
         if late:
@@ -124,13 +158,32 @@ class Grammar:
         else:
             self._setback = max(0, self._setback - 1)
 
-    def _submit(
-        self, threads: _FairPool, token_ids: list[int], unsettled: Sequence[int], drafts: Sequence[int]
-    ) -> Future[list[Mask]]:
+    def _help(self, work: Callable[[], Result]) -> Future[Result]:
+        job = self._threads.prompt.submit(self._matcher.group, work)
+        self._helping = [*(each for each in self._helping if not each.done()), job]
+        return job
+
+    def _masks_after(self, token_ids: list[int], unsettled: Sequence[int]) -> Callable[[Sequence[int]], list[Mask]]:
         # After a preemption the matcher may have followed tokens that were dropped.
         first = min(self._matcher.followed, len(token_ids) - self._prompt_len)
-        tokens = [*token_ids[self._prompt_len + first :], *unsettled]
-        return threads.submit(self._matcher.group, partial(self._matcher.masks, first, tokens, drafts))
+        return partial(self._matcher.masks, first, [*token_ids[self._prompt_len + first :], *unsettled])
+
+
+def _better_drafts(
+    masks_after: Callable[[Sequence[int]], list[Mask]], drafts: Sequence[int], most: int, deadline: float
+) -> list[int]:
+    better: list[int] = []
+    while len(better) < most and time.monotonic() < deadline:
+        if len(masks := masks_after(better)) == len(better):
+            return better[:-1]  # It is the end of the reply, which the target samples anyway.
+        guess = drafts[len(better)] if len(drafts) > len(better) else None
+        forced = only_token(masks[-1])
+        if (token := guess if forced is None else forced) is None or not allows(masks[-1], token):
+            return better
+        if token != guess:
+            drafts = ()
+        better.append(token)
+    return [*better, *drafts[len(better) : most]]
 
 
 class Grammars:
@@ -152,8 +205,8 @@ class Grammars:
         trigger = None if after_token is None else self._trigger(after_token)
         return lambda: GrammarMatcher(grammar, allowed, trigger)
 
-    def for_reply(self, matcher: MaskSource, prompt_len: int) -> Grammar:
-        return Grammar(matcher, self._threads, prompt_len)
+    def for_reply(self, matcher: MaskSource, prompt_len: int, is_strict: bool) -> Grammar:
+        return Grammar(matcher, self._threads, prompt_len, is_strict)
 
     def _trigger(self, token: int) -> Trigger:
         if token not in self._triggers:

@@ -16,6 +16,7 @@ from surefoot.bulk.prompt_file import PromptFile
 from surefoot.bulk.settings import model_digests
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.options import EngineOptions
+from surefoot.config.speculative import NO_DRAFTS
 from surefoot.errors import ConfigError
 from surefoot.frontend.client import InprocClient
 from surefoot.models.loader import ModelSource
@@ -84,6 +85,7 @@ class Run:
             self._prompts = read_prompts(file, Tokenizer.open(model, revision), source.config.max_positions, former)
             self._private = file.is_private
         self._options = EngineOptions(
+            speculative_config=NO_DRAFTS,
             model=model,
             revision=revision,
             max_model_len=context,

@@ -8,6 +8,7 @@ from surefoot.graphs.capture import run_in_place
 from surefoot.models.dflash.backbone import dense_backbone
 from surefoot.models.dflash.config import BlockDrafterConfig, ConvolutionConfig, SelectorConfig
 from surefoot.models.dflash.model import BlockDrafterModel
+from surefoot.ops.lookup import CERTAIN, WAYS, ReplyCache
 from surefoot.ops.paged_attention import AttentionMask
 from surefoot.ops.spec_decode import ChainLinks
 from surefoot.spec_decode.dflash import dflash_program
@@ -53,7 +54,9 @@ def launches():
     ops.append_draft(table, batch, target.buffers.samples.token_ids)
     for followed in (batch, None):
         ops.prepare_chain(table, batch, followed, ChainLinks(batch.computed, batch.computed, batch.slots), 16, 96)
-    ops.ngram(table, batch.request_rows, 3, 8, DRAFTS)
+    replies = ReplyCache(*(device.zeros(shape, torch.int32) for shape in ((4096,), (4096,), (512, WAYS))))
+    ops.lookup(table, batch, replies, target.buffers.lookup_order, 1, 24, CERTAIN)
+    ops.cache_reply(replies, table.tokens[0, :99], 3, 7)
     ops.share_drafts(table, batch.request_rows, batch.live_tokens)
     ops.scatter_logits(logits[:, :32000], device.zeros((32000,), torch.int32), logits, batch.live_tokens)
     return device.launches

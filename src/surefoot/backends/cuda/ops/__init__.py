@@ -17,6 +17,7 @@ from surefoot.backends.cuda.ops.gemm import GemmOps
 from surefoot.backends.cuda.ops.hyper_connections import HyperConnectionOps
 from surefoot.backends.cuda.ops.input_batch import InputBatchOps
 from surefoot.backends.cuda.ops.linear_attention import LinearAttentionOps
+from surefoot.backends.cuda.ops.lookup import LookupOps
 from surefoot.backends.cuda.ops.lora import LoRAOps
 from surefoot.backends.cuda.ops.mla import MLAOps
 from surefoot.backends.cuda.ops.moe import MoEOps
@@ -41,6 +42,7 @@ class TritonOps(
     LoRAOps,
     SamplerOps,
     InputBatchOps,
+    LookupOps,
     SpecDecodeOps,
 ):
     pass

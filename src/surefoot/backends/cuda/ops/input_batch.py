@@ -55,6 +55,7 @@ def measure_step(
     num_tokens,
     num_tokens_stride,
     num_drafts,
+    num_looked_up,
     max_len,
     query_starts,
     logit_starts,
@@ -78,7 +79,10 @@ def measure_step(
         rows = tl.load(request_rows + each * request_rows_stride, mask=each < entries, other=-1)
         real, own = rows >= 0, rows * num_tokens_stride
         settled = tl.load(num_tokens + own, mask=real, other=1)
-        known = settled + tl.load(num_drafts + own, mask=real, other=0)
+        drafts = tl.load(num_drafts + own, mask=real, other=0)
+        if VERIFY:
+            drafts += tl.load(num_looked_up + own, mask=real & (drafts == 0), other=0)
+        known = settled + drafts
         begin = tl.minimum(tl.load(computed + rows, mask=real, other=0), known - 1)
         overwrite(computed + rows, begin, real)
         end = tl.minimum(known, begin + tl.load(planned_lens + each * planned_lens_stride, mask=real, other=0))
@@ -165,6 +169,7 @@ def accept(
     num_tokens,
     num_tokens_stride,
     num_drafts,
+    num_looked_up,
     num_stops,
     max_len,
     MOST_SAMPLES: tl.constexpr,
@@ -174,6 +179,7 @@ def accept(
         return
     own, each = row * num_tokens_stride, tl.arange(0, MOST_SAMPLES)
     length, limit = tl.load(num_tokens + own), tl.load(max_len + own)
+    looked_up = (count > 1) & (tl.load(num_drafts + own) == 0)
     history = tokens + row * tokens_stride + length + each
     samples = tl.load(sampled + first + each, mask=each < count, other=0)
     matches = (each < count - 1) & (samples == tl.load(history, mask=each < count - 1, other=0))
@@ -187,12 +193,14 @@ def accept(
     tl.store(computed + row, tl.where(emitted > 0, length + emitted - 1, advanced))
     tl.store(num_tokens + own, length + emitted)
     tl.store(num_drafts + own, 0, mask=emitted > 0)
+    tl.store(num_looked_up + own, 0, mask=emitted > 0)
     tl.store(max_len + own, length + emitted, mask=stopped)
     outcome = outcomes + tl.program_id(0) * outcomes_stride
     tl.store(outcome, first)
     tl.store(outcome + 1, emitted)
     tl.store(outcome + 2, tl.maximum(count - 1, 0))
     tl.store(outcome + 3, tl.sum((matches & (each < emitted)).to(tl.int32), axis=0))
+    tl.store(outcome + 4, looked_up.to(tl.int32))
 
 
 class InputBatchOps(Launcher):

@@ -1,4 +1,4 @@
-"""The kernels of drafters: a draft model, prompt lookup, chains, and those that draft a whole block in one pass."""
+"""The kernels of drafters: a draft model, chains, and those that draft a whole block in one pass."""
 
 import triton
 import triton.language as tl
@@ -48,47 +48,6 @@ def append_draft(
     overwrite(num_drafts + own, drafts + 1, token != NO_TOKEN)
     tl.store(computed + row, advanced)
     tl.store(tokens + row * tokens_stride + tl.load(num_tokens + own) + drafts, token, mask=token != NO_TOKEN)
-
-
-@triton.jit
-def ngram(
-    request_rows,
-    request_rows_stride,
-    tokens,
-    tokens_stride,
-    num_tokens,
-    num_tokens_stride,
-    num_drafts,
-    max_len,
-    SHORTEST: tl.constexpr,
-    LONGEST: tl.constexpr,
-    DRAFTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    row = tl.load(request_rows + tl.program_id(0) * request_rows_stride).to(tl.int64)
-    if row < 0:
-        return
-    own, history = row * num_tokens_stride, tokens + row * tokens_stride
-    length = tl.load(num_tokens + own)
-    # A match's length above the position after it, so the largest is the longest and then the latest.
-    best = tl.zeros((BLOCK,), tl.int64)
-    for offset in range(1, length, BLOCK):
-        ends = offset + tl.arange(0, BLOCK)
-        matching, matched = ends < length, tl.zeros((BLOCK,), tl.int64)
-        for back in range(1, tl.minimum(length, LONGEST) + 1):
-            matching &= ends >= back
-            matching &= tl.load(history + ends - back, mask=matching, other=0) == tl.load(history + length - back)
-            matched += matching.to(tl.int64)
-        best = tl.maximum(best, tl.where(matched >= SHORTEST, matched << 32 | ends, 0))
-    match = tl.max(best, axis=0)
-    source, match_len = match.to(tl.int32), (match >> 32).to(tl.int32)
-    earned = tl.where(match_len == LONGEST, DRAFTS, tl.minimum(1 + match_len, DRAFTS))
-    count = tl.where(source == 0, 0, tl.maximum(tl.minimum(tl.load(max_len + own) - length, earned), 0))
-    each = tl.arange(0, BLOCK)
-    # Past the history's end the copy starts again, which continues a short cycle.
-    drafts = tl.load(history + source + each % (length - source), mask=each < count, other=0)
-    tl.store(history + length + each, drafts, mask=each < count)
-    tl.store(num_drafts + own, count)
 
 
 @triton.jit(do_not_specialize=["entries", "padded_tokens", "slabs"])
@@ -463,10 +422,6 @@ def keep_drafts(
 class SpecDecodeOps(Launcher):
     def append_draft(self, requests: RequestTable, step: InputBatch, sampled: Tensor) -> None:
         self._launch(append_draft, (len(step.request_rows),), requests, step, sampled=sampled, warps=1)
-
-    def ngram(self, requests: RequestTable, request_rows: Tensor, shortest: int, longest: int, num_drafts: int) -> None:
-        lengths = {"SHORTEST": shortest, "LONGEST": longest, "DRAFTS": num_drafts}
-        self._launch(ngram, (len(request_rows),), requests, request_rows=request_rows, **lengths, BLOCK=4 * LIST_BLOCK)
 
     def prepare_chain(
         self,
