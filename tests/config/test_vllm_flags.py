@@ -39,6 +39,7 @@ def test_the_keywords_of_lm_eval_and_of_trl_are_taken_and_the_idle_ones_named_on
         ({"enable_chunked_prefill": False}, Effect.NONE),
         ({"attention_backend": "flashinfer"}, Effect.NONE),
         ({"attention_backend": "TURBOQUANT"}, Effect.REFUSED),
+        ({"trust_remote_code": True}, Effect.NONE),
         ({"block_size": 1}, Effect.NONE),
         ({"load_format": "safetensors"}, Effect.ALREADY),
         ({"load_format": "runai_streamer"}, Effect.NONE),

@@ -167,7 +167,7 @@ class EngineOptions:
         for name in OF_THE_MODELS_DTYPE:
             with noting(notes, name):
                 self.require_dtype(name, self.dtype)
-        with noting(notes, "compilation_config"):
+        with noting(notes, "compilation_config" if self.compilation_config else "cudagraph_capture_sizes"):
             self.graphs = _graph_settings(self)
         with noting(notes, "speculative_config"):
             given = self.speculative_config

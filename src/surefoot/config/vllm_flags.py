@@ -116,7 +116,12 @@ ROWS = (
         pt_load_map_location=None,
         max_parallel_loading_workers=None,
     ),
-    _row(Effect.NONE, "A checkpoint's code is never run.", code_revision=None),
+    _row(
+        Effect.NONE,
+        "A checkpoint's code is never run.",
+        trust_remote_code=When("when on", lambda value, _: value is True),
+        code_revision=None,
+    ),
     _row(
         Effect.NONE,
         "Surefoot has its own kernels.",
