@@ -95,6 +95,12 @@ def test_another_tokenizer(opened, llama, drafter):
         opened(llama, speculation)
 
 
+def test_a_tokenizer_that_the_drafter_does_not_need_may_be_unreadable(opened, tmp_path, llama, eagle, caplog):
+    (eagle.save(tmp_path) / "tokenizer.json").write_text("{")
+    assert opened(llama, {"model": tmp_path}).weight_bytes > 0
+    assert "were not compared" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("format", "fields", "message"),
     [

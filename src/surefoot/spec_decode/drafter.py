@@ -1,12 +1,13 @@
 """What a model drafter gives the engine. Each method's file has a `DrafterSpec`, and the `Drafter` that it builds."""
 
+import logging
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.speculative import SpeculativeConfig
-from surefoot.errors import ConfigError
+from surefoot.errors import CheckpointError, ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.limits import Capacity
 from surefoot.graphs.program import Program
@@ -16,6 +17,8 @@ from surefoot.ops.needs import Needs
 from surefoot.runner.io import Drafter
 from surefoot.spec_decode.costs import DrafterCost
 from surefoot.tokenizer.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
 
 PICK_ANOTHER = "Pick a drafter made for this target, or leave it out."
 
@@ -97,11 +100,17 @@ def require_equal(what: str, drafter: WeightSource, drafters: int, target: Targe
 
 def require_same_tokens(drafter: Checkpoint, target: Target, needs_tokenizer: bool = False) -> None:
     """A drafter that is made for one target seldom comes with a tokenizer, and then there is nothing to compare."""
-    if drafter.name == target.source.name or not (needs_tokenizer or Tokenizer.is_in(drafter.files)):
+    try:
+        if drafter.name == target.source.name or not (needs_tokenizer or Tokenizer.is_in(drafter.files)):
+            return
+        tokenizer = Tokenizer(drafter.files)
+    except CheckpointError as error:  # Offline, a cache may not know whether there is one.
+        if needs_tokenizer:
+            raise
+        _log.warning("The tokens of the drafter %s were not compared with the target's. %s", drafter.name, error)
         return
     own, targets = (
-        {token_id: token for token, token_id in each.vocabulary().items()}
-        for each in (Tokenizer(drafter.files), target.tokenizer)
+        {token_id: token for token, token_id in each.vocabulary().items()} for each in (tokenizer, target.tokenizer)
     )
     # Fine-tunes add a few special tokens in spare ids, which does no harm.
     for token_id in sorted(own.keys() & targets.keys()):
