@@ -124,19 +124,7 @@ class _LocalModel:
 
 class _ServedModel:
     def __init__(self, client: APIClient, name: str | None, sampling: Mapping[str, Any]) -> None:
-        try:
-            with client.json("/v1/models") as listing:
-                contexts = {str(each["id"]): int(each.get("max_model_len") or 0) for each in listing["data"]}
-        except ServerError as error:
-            if error.status == 401:
-                raise ConfigError(f"{client.url} needs a valid key. Give it with --api-key or $VLLM_API_KEY.") from None
-            if error.status is None or name is None:
-                raise
-            contexts = {}  # Some gateways list nothing.
-        if name is None and not contexts:
-            raise ConfigError(f"{client.url} lists no model. Give its name as MODEL.")
-        self.name = next(iter(contexts)) if name is None else name
-        self.context = contexts.get(self.name, 0)  # 0 if it is unknown.
+        self.name, self.context = client.model(name)
         self._client, self._sampling = client, sampling
 
     def count_tokens(self, messages: Messages) -> int:

@@ -8,16 +8,23 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.table import Table
 
-from surefoot.cli.args import add_engine_arguments, engine_options
+from surefoot.cli.args import add_engine_arguments, engine_options, integer
+from surefoot.cli.parser import UsageError
 from surefoot.cli.serve import add_server_arguments
 
 if TYPE_CHECKING:
     from surefoot.verify import Difference, Verdict
 
+_URL_SECONDS = 300
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
-    add_engine_arguments(parser)
+    parser.usage = "%(prog)s (MODEL | --url URL [MODEL]) [options]"
+    add = parser.add_argument
+    add("--json", action="store_true", help="Print the result as JSON.")
+    add("--url", metavar="URL", help="Check this OpenAI-compatible server, with --api-key. Without MODEL, its first.")
+    add("--time-limit", type=integer(1, 86_400), metavar="SECONDS", help=f"For --url. Default: {_URL_SECONDS}.")
+    add_engine_arguments(parser, optional_model=True)
     # A line that serves can be verified by changing one word.
     add_server_arguments(parser, "server options, which have no effect here")
 
@@ -26,7 +33,18 @@ def run(args: argparse.Namespace) -> int:
     """Check that these flags give the answers of the reference run, and show which fast paths ran.
 
     Takes the flags of serve. Exits with 1 if any token id or logprob differs.
+
+    With --url, check that a running server's replies do not change on a repeat, as a stream, under load, with a warm
+    cache or in rescoring, and that its drafts are accepted. Exits with 1 for a fault, and 2 if there is no verdict.
     """
+    if args.url is not None:
+        from surefoot.cli import verify_url
+
+        return verify_url.run(args, args.time_limit or _URL_SECONDS)
+    if args.model is None:
+        raise UsageError("Give a MODEL to load, or the --url of a server. See surefoot verify --help.")
+    if args.time_limit is not None:
+        raise UsageError("--time-limit is for a server. Give its --url, or leave the limit out.")
     options = engine_options(args)
 
     from surefoot.verify import verify
