@@ -17,7 +17,7 @@ QUESTION = {"role": "user", "content": "What is the weather in Paris?"}
 RESULT = "Sunny, 21 degrees."
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "get_weather", "description": "The weather in a city."}
-SAMPLED = {"model": MODEL, "extra_body": {"temperature": 0.3, "seed": 1}}
+GREEDY = {"model": MODEL, "extra_body": {"temperature": 0}}
 
 
 class Capital(BaseModel):
@@ -48,7 +48,7 @@ def through_chat(client):
     fields = {
         "tools": [{"type": "function", "function": WEATHER | {"parameters": SCHEMA}}],
         "max_tokens": 60,
-        **SAMPLED,
+        **GREEDY,
     }
     first = client.chat.completions.create(messages=messages, **fields)
     (call,) = first.choices[0].message.tool_calls
@@ -61,7 +61,7 @@ def through_chat(client):
 def through_responses(client, streamed):
     def ask(items):
         tools = [{"type": "function", **WEATHER, "parameters": SCHEMA}]
-        fields = {"instructions": SYSTEM, "input": items, "tools": tools, "max_output_tokens": 60, **SAMPLED}
+        fields = {"instructions": SYSTEM, "input": items, "tools": tools, "max_output_tokens": 60, **GREEDY}
         if not streamed:
             return client.responses.create(**fields)
         with client.responses.stream(**fields) as stream:
@@ -78,10 +78,10 @@ def through_messages(client, streamed):
     def ask(messages):
         fields = {"system": SYSTEM, "messages": messages, "tools": [WEATHER | {"input_schema": SCHEMA}]}
         if streamed:  # With ?beta=true, as Claude Code sends it.
-            with client.beta.messages.stream(max_tokens=60, **fields, **SAMPLED) as stream:
+            with client.beta.messages.stream(max_tokens=60, **fields, **GREEDY) as stream:
                 reply = stream.get_final_message()
         else:
-            reply = client.messages.create(max_tokens=60, **fields, **SAMPLED)
+            reply = client.messages.create(max_tokens=60, **fields, **GREEDY)
         assert client.messages.count_tokens(model=MODEL, **fields).input_tokens == prompt_tokens(reply.to_dict())
         return reply
 
@@ -114,10 +114,10 @@ def test_one_conversation_gives_the_same_tokens_through_all_three_apis(granite, 
 def test_the_parse_helpers(gpt, claude):
     question = [{"role": "user", "content": "Give the capital of France in JSON."}]
     paris = Capital(city="Paris")
-    assert gpt.responses.parse(input=question, text_format=Capital, **SAMPLED).output_parsed == paris
-    with gpt.responses.stream(input=question, text_format=Capital, **SAMPLED) as stream:
+    assert gpt.responses.parse(input=question, text_format=Capital, **GREEDY).output_parsed == paris
+    with gpt.responses.stream(input=question, text_format=Capital, **GREEDY) as stream:
         assert stream.get_final_response().output_parsed == paris
-    fields = {"messages": question, "max_tokens": 60, "output_format": Capital, **SAMPLED}
+    fields = {"messages": question, "max_tokens": 60, "output_format": Capital, **GREEDY}
     assert claude.messages.parse(**fields).parsed_output == paris
     with claude.messages.stream(**fields) as stream:
         assert stream.get_final_message().parsed_output == paris
