@@ -32,7 +32,7 @@
   OP(fused_add_layer_norm, FusedAddNormArgs)       \
   OP(head_rms_norm, HeadRmsNormArgs)               \
   /* activation */                                 \
-  OP(silu_and_mul, SiluAndMulArgs)                 \
+  OP(act_and_mul, ActAndMulArgs)                   \
   OP(gate, GateArgs)                               \
   OP(gelu, GeluArgs)                               \
   OP(soft_cap, SoftCapArgs)                        \
@@ -43,6 +43,7 @@
   OP(store_mm_embeddings, StoreMmEmbeddingsArgs)   \
   OP(merge_mm_embeddings, MergeMmEmbeddingsArgs)   \
   /* paged_attention */                            \
+  OP(rope, RopeArgs)                               \
   OP(rope_cache, RopeCacheArgs)                    \
   OP(paged_attention, PagedAttentionArgs)          \
   /* mla */                                        \

@@ -1,17 +1,19 @@
+#include <limits>
 
 #include "bindings/operands.h"
 
 namespace surefoot {
 
-SiluAndMulArgs bind_silu_and_mul(Operands& op) {
-  const auto [gate_up, bounds, out, live] = op.arguments<4>();
-  SiluAndMulArgs args;
+ActAndMulArgs bind_act_and_mul(Operands& op) {
+  const auto [gate_up, activation, out, live] = op.arguments<4>();
+  ActAndMulArgs args;
   args.out = op.activations("out", out);
   args.gate_up = op.matrix<float>("gate_up", gate_up, args.out.rows, 2 * args.out.columns);
-  if (!bounds.is_none()) {
-    args.bounds = {bounds.attr("soft").as_bool() ? Bounds::kSoft : Bounds::kClamp, bounds.attr("gate").as_float(),
-                   bounds.attr("up").as_float()};
-  }
+  const auto bound = [](const Operand& given) {
+    return given.is_none() ? std::numeric_limits<float>::infinity() : given.as_float();
+  };
+  args.activation = {static_cast<ActFn>(activation.attr("function").as_int()), bound(activation.attr("gate_bound")),
+                     bound(activation.attr("up_bound")), activation.attr("alpha").as_float()};
   args.live = op.live_rows(live, args.out.rows);
   return args;
 }

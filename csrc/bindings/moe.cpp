@@ -4,7 +4,7 @@
 namespace surefoot {
 
 MoeTopkArgs bind_moe_topk(Operands& op) {
-  const auto [logits, bias, routing, chosen, weights, live] = op.arguments<6>();
+  const auto [logits, bias, routing, chosen, weights, live, expert_scales] = op.arguments<7>(/*optional=*/1);
   MoeTopkArgs args;
   args.logits = op.activations("logits", logits);
   args.always = routing.attr("always").as_int();
@@ -12,6 +12,7 @@ MoeTopkArgs bind_moe_topk(Operands& op) {
   const int experts = args.logits.columns - args.always;
   op.require(args.always >= 0 && experts > 0, "routing", "must leave experts to choose from");
   args.bias = bias.is_none() ? nullptr : op.vector("bias", bias, experts);
+  if (!expert_scales.is_none()) args.expert_scales = op.vector("expert_scales", expert_scales, args.logits.columns);
   args.scoring_func = static_cast<ScoringFunc>(routing.attr("scoring_func").as_int());
   args.groups = routing.attr("groups").as_int();
   args.kept_groups = routing.attr("kept_groups").as_int();

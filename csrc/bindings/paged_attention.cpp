@@ -32,6 +32,18 @@ RelativeBias relative_bias(Operands& op, const Operand& given, int tokens, int h
 
 }  // namespace
 
+RopeArgs bind_rope(Operands& op) {
+  const auto [heads, rope_table, step] = op.arguments<3>();
+  RopeArgs args;
+  args.heads = op.slices("heads", heads);
+  args.rope_table = op.matrix<float>("rope_table", rope_table);
+  op.require(args.rope_table.columns % 2 == 0 && args.rope_table.columns <= args.heads.columns, "rope_table",
+             "must have an even width, at most that of a head");
+  args.positions = op.column<int32_t>("positions", step.attr("positions"), args.heads.rows);
+  args.live = op.live_rows(step.attr("live_tokens"), args.heads.rows);
+  return args;
+}
+
 RopeCacheArgs bind_rope_cache(Operands& op) {
   const auto [qkv, rope_table, cache, step] = op.arguments<4>();
   RopeCacheArgs args;

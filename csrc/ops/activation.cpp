@@ -5,18 +5,23 @@
 namespace surefoot::SUREFOOT_ISA {
 namespace {
 
-SUREFOOT_INLINE Vec swiglu(const Vec& gate, const Vec& up, const Bounds& bounds) {
-  if (bounds.kind == Bounds::kNone) return silu(gate) * up;
-  if (bounds.kind == Bounds::kSoft) return soft_bound(gate, bounds.gate) * sigmoid(gate) * soft_bound(up, bounds.up);
-  return silu(min(splat(bounds.gate), gate)) * max(splat(-bounds.up), min(splat(bounds.up), up));
+SUREFOOT_INLINE Vec activate(Vec gate, Vec up, const Activation& activation) {
+  const auto [function, gate_bound, up_bound, alpha] = activation;
+  if (function == ActFn::kSitu) return soft_bound(gate, gate_bound) * sigmoid(gate) * soft_bound(up, up_bound);
+  gate = min(splat(gate_bound), gate);
+  up = max(splat(-up_bound), min(splat(up_bound), up));
+  if (function == ActFn::kSilu) return silu(gate) * up;
+  if (function == ActFn::kSwigluOai) return gate * sigmoid(gate * splat(alpha)) * (up + splat(1));
+  // (1 + tanh(x)) / 2 is the sigmoid of 2x.
+  return gate * sigmoid(gate * (gate * gate * splat(0.0713548163f) + splat(1.59576912f))) * up;
 }
 
-void silu_and_mul_row(const SiluAndMulArgs& args, int row) {
+void act_and_mul_row(const ActAndMulArgs& args, int row) {
   const int width = args.out.columns;
   for (int i = 0; i < width; i += kLanes) {
     const Vec gate = load(args.gate_up[row] + i, width - i);
     const Vec up = load(args.gate_up[row] + width + i, width - i);
-    store(args.out[row] + i, swiglu(gate, up, args.bounds), width - i);
+    store(args.out[row] + i, activate(gate, up, args.activation), width - i);
   }
 }
 
@@ -67,9 +72,7 @@ void add_row(const AddArgs& args, int row) {
 
 }  // namespace
 
-KernelPtr make_silu_and_mul(const SiluAndMulArgs& args) {
-  return rowwise<silu_and_mul_row>(args, args.gate_up.columns);
-}
+KernelPtr make_act_and_mul(const ActAndMulArgs& args) { return rowwise<act_and_mul_row>(args, args.gate_up.columns); }
 
 KernelPtr make_gate(const GateArgs& args) { return rowwise<gate_row>(args, args.values.columns); }
 

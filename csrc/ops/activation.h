@@ -5,15 +5,18 @@
 
 namespace surefoot {
 
-struct Bounds {
-  enum Kind { kNone, kClamp, kSoft } kind = kNone;
-  float gate = 0;
-  float up = 0;
+enum class ActFn { kSilu, kSitu, kGeluTanh, kSwigluOai };
+
+struct Activation {
+  ActFn function;
+  float gate_bound;  // Both are infinite if there are none.
+  float up_bound;
+  float alpha;
 };
 
-struct SiluAndMulArgs {
+struct ActAndMulArgs {
   Matrix<float> gate_up;
-  Bounds bounds;
+  Activation activation;
   Matrix<float> out;
   LiveRows live;
 };

@@ -87,6 +87,8 @@ class MoeTopk final : public Kernel {
     }
     const float divisor = args_.renormalize ? total + 1e-20f : 1;
     for (int i = 0; i < args_.chosen.columns; ++i) weights[i] = weights[i] / divisor * args_.scale;
+    if (!args_.expert_scales) return;
+    for (int i = 0; i < args_.chosen.columns; ++i) weights[i] *= args_.expert_scales[args_.chosen[row][i]];
   }
 
   const MoeTopkArgs args_;

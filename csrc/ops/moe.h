@@ -20,8 +20,9 @@ struct MoeTopkArgs {
   Matrix<int32_t> chosen;
   Matrix<float> weights;
   LiveRows live;
-  int always = 0;       // This many experts, the last ones, are among every row's choices.
-  bool preset = false;  // If so, `chosen` is given and only the weights are wanted.
+  int always = 0;                        // This many experts, the last ones, are among every row's choices.
+  bool preset = false;                   // If so, `chosen` is given and only the weights are wanted.
+  const float* expert_scales = nullptr;  // Each multiplies its expert's weight.
 };
 
 struct MoeSumArgs {

@@ -17,6 +17,13 @@
 namespace surefoot::SUREFOOT_ISA {
 namespace {
 
+void rope_row(const RopeArgs& args, int row) {
+  const float* cosines = args.rope_table.at("the position", args.positions[row]);
+  for (int head = 0; head < args.heads.count; ++head) {
+    rotate_halves(args.heads.at(row, head), cosines, args.rope_table.columns / 2);
+  }
+}
+
 template <class Element>
 void rope_cache_row(const RopeCacheArgs& args, int row) {
   const KVCache cache = args.cache;
@@ -445,6 +452,8 @@ class PagedAttention final : public Kernel {
 };
 
 }  // namespace
+
+KernelPtr make_rope(const RopeArgs& args) { return rowwise<rope_row>(args, args.heads.count * args.heads.columns); }
 
 KernelPtr make_rope_cache(const RopeCacheArgs& args) {
   return with_element_type(args.cache.dtype, [&]<class Element>(Element) {

@@ -26,6 +26,13 @@ struct KVCache {
   }
 };
 
+struct RopeArgs {
+  Slices<float> heads;
+  Matrix<float> rope_table;
+  Column<int32_t> positions;
+  LiveRows live;
+};
+
 struct RopeCacheArgs {
   Matrix<float> qkv;
   Matrix<float> rope_table;

@@ -22,7 +22,7 @@ from surefoot.runner.model_program import target_program
 DRAFTS = 7
 FEW, MANY = GraphKey(8, 1, 8), GraphKey(2048, 4, None)
 # Their tiles are the same in every model, so only the Llama's are compiled.
-COMMON_KERNELS = {"gemm", "add_splits", "gather", "fused_add_norm", "silu_and_mul", "measure_step", "fill_step"}
+COMMON_KERNELS = {"gemm", "add_splits", "gather", "fused_add_norm", "act_and_mul", "measure_step", "fill_step"}
 
 
 class Recorder(TritonDevice):

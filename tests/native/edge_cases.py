@@ -14,7 +14,7 @@ from ops.test_lookup import cached_replies
 from ops.test_sampler import ALTERNATIVES, any_features, random_batch
 
 from support.kernels import REFERENCE, blank_samples, ints, step_layout
-from surefoot.ops.activation import Bounds
+from surefoot.ops.activation import SILU, ActFn, Activation
 from surefoot.ops.hyper_connections import HyperGates
 from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
 from surefoot.ops.lora import LoRARows, LoRAStack
@@ -118,8 +118,8 @@ def activation(_backend):
     # The larger values overflow a plain exponential.
     for width, scale in product(WIDTHS, (2, 200)):
         values, out, live = scale * torch.randn(20, width), blank(20, width), ints(20)
-        for bounds in (None, Bounds(2.0, 1.5), Bounds(4.0, 25.0, soft=True)):
-            yield "silu_and_mul", scale * torch.randn(20, 2 * width), bounds, out, live
+        for kind in (SILU, *(Activation(function, 4.0, 25.0, 1.702) for function in ActFn)):
+            yield "act_and_mul", scale * torch.randn(20, 2 * width), kind, out, live
         for columns, silu in product((1, width), (False, True)):
             yield "gate", values, scale * torch.randn(20, columns), silu, live
         yield "gelu", values, live
@@ -173,6 +173,7 @@ def paged_attention(backend):
             cache, _ = filled_cache(backend, KVCacheSpec(heads, head_dim), tokens, block_size, dtype)
             qkv = torch.randn(tokens, (group + 2) * heads * head_dim)
             yield "rope_cache", qkv, torch.randn(tokens, rotated), cache, scattered(tokens, cache)
+            yield "rope", torch.randn(tokens, group, head_dim), torch.randn(tokens, rotated), scattered(tokens, cache)
         yield from (attend(shape, dtype, *chunk) for chunk in chunks(tokens))
     for mask, extent in ((CAUSAL, 70), (AttentionMask(True, 37), 37), (AttentionMask(False, 5), None)):
         yield from (attend((1, 3, 24), torch.bfloat16, *chunk, mask, extent) for chunk in chunks(290))
@@ -250,7 +251,8 @@ def moe(_backend):
         logits = 2 * torch.randn(20, experts)
         logits[0] = 0  # Ties.
         bias = torch.randn(experts - routing.always) if routing.scoring_func == ScoringFunc.SIGMOID else None
-        yield "moe_topk", logits, bias, routing, indices(experts, 20, choices), blank(20, choices), ints(20)
+        scales = torch.randn(experts) if choices == 5 else None
+        yield "moe_topk", logits, bias, routing, indices(experts, 20, choices), blank(20, choices), ints(20), scales
     for width in WIDTHS:
         shared = torch.randn(20, width) if width % 2 else None
         yield "moe_sum", torch.randn(20, 3, width), torch.randn(20, 3), shared, blank(20, width), ints(20)

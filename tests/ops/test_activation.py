@@ -10,12 +10,12 @@ from support.kernels import (
     in_place,
     run_on_rows,
 )
-from surefoot.ops.activation import Bounds
+from surefoot.ops.activation import GELU_TANH, SILU, ActFn, Activation
 
 
 def silu_and_mul(backend, gate_up):
     def issue(inputs, out, live):
-        backend.ops.silu_and_mul(inputs, None, out, live)
+        backend.ops.act_and_mul(inputs, SILU, out, live)
 
     return run_on_rows(backend, issue, gate_up, gate_up.shape[1] // 2)
 
@@ -32,11 +32,20 @@ def test_silu_and_mul_is_batch_invariant(backends, width):
     assert_batch_invariant(backends, silu_and_mul, torch.randn(20, 2 * width))
 
 
-@pytest.mark.parametrize("bounds", [Bounds(2.0, 1.5), Bounds(4.0, 25.0, soft=True)], ids=["clamped", "soft"])
-def test_bounded_swiglu(backends, batch_sizes, bounds):
+@pytest.mark.parametrize(
+    "activation",
+    [
+        Activation(ActFn.SILU, 2.0, 1.5),
+        Activation(ActFn.SITU, 4.0, 25.0),
+        GELU_TANH,
+        Activation(ActFn.SWIGLU_OAI, 3.0, 2.0, 1.702),
+    ],
+    ids=lambda activation: activation.function.name,
+)
+def test_other_gated_activations(backends, batch_sizes, activation):
     def compute(device, rows):
         return run_on_rows(
-            device, lambda inputs, out, live: device.ops.silu_and_mul(inputs, bounds, out, live), rows, 33
+            device, lambda inputs, out, live: device.ops.act_and_mul(inputs, activation, out, live), rows, 33
         )
 
     rows = 3 * torch.randn(4, 66)

@@ -12,12 +12,12 @@ BY_BEST = Routing(scale=16.0, groups=4, kept_groups=2)
 BY_BEST_TWO = Routing(ScoringFunc.SIGMOID, renormalize=True, scale=1.8, groups=3, kept_groups=2, group_best=2)
 
 
-def moe_topk(backend, logits, routing, choices, bias=None):
+def moe_topk(backend, logits, routing, choices, bias=None, expert_scales=None):
     """Each row's experts, as floats, and then their weights."""
 
     def issue(inputs, out, live):
         ids = out[:, :choices].view(torch.int32)
-        backend.ops.moe_topk(inputs, bias, routing, ids, out[:, choices:], live)
+        backend.ops.moe_topk(inputs, bias, routing, ids, out[:, choices:], live, expert_scales)
 
     both = run_on_rows(backend, issue, logits, 2 * choices)
     return torch.cat([both[:, :choices].view(torch.int32).float(), both[:, choices:]], dim=1)
@@ -43,6 +43,13 @@ def test_moe_topk(backends, batch_sizes, experts, choices, routing, biased):
         return moe_topk(device, logits, routing, choices, bias)
 
     check_rows(backends, compute, 2 * torch.randn(4, experts), 1e-6 * routing.scale, batch_sizes)
+
+
+def test_an_expert_s_scale_changes_its_weight_and_not_the_choice(backend):
+    logits, scales, routing = torch.randn(4, 37), 3 * torch.randn(37), Routing(renormalize=True)
+    experts, weights = moe_topk(backend, logits, routing, 5).chunk(2, dim=1)
+    expected = torch.cat([experts, weights * scales[experts.long()]], dim=1)
+    assert torch.equal(moe_topk(backend, logits, routing, 5, expert_scales=scales), expected)
 
 
 @pytest.mark.parametrize(

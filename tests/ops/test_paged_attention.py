@@ -50,6 +50,18 @@ def test_equals_the_reference(backends, dtype, heads, group, head_dim, rotated, 
             assert_same_bits(actual_part, expected_part)
 
 
+@pytest.mark.parametrize(("head_dim", "rotated"), [(8, 8), (80, 6), (512, 128)])
+def test_rope_alone(backend, head_dim, rotated):
+    given, table = torch.randn(5, 4, head_dim), torch.randn(90, rotated)
+    step = step_layout(positions=padded(torch.randint(90, (4,)).int(), 1), live_tokens=ints(4))
+    actual, expected = given.clone(), given.clone()
+    for device, rows in ((backend, actual), (REFERENCE, expected)):
+        device.ops.rope(rows[:, :3], table, step)
+        device.synchronize()
+    assert_same_bits(actual, expected)
+    assert not torch.equal(actual, given)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_the_cache_rounds_as_torch_does(backend, dtype):
     numbers = torch.arange(1 << 15).to(torch.int16).view(dtype).double()

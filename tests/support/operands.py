@@ -4,6 +4,7 @@ import torch
 
 from support.kernels import blank_samples, ints, random_rows, reply_cache, request_table, step_layout
 from surefoot.backends.request_table import RowContents, RowOptions
+from surefoot.ops.activation import SILU
 from surefoot.ops.hyper_connections import HyperGates
 from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
 from surefoot.ops.lora import LoRARows, LoRAStack
@@ -52,7 +53,7 @@ def _dense(backend, _requests, _step):
         "gelu": {"values": random_rows(8), **live},
         "head_rms_norm": {"heads": random_rows(16), **norm, **live},
         "add": {"first": random_rows(8), "second": random_rows(8), "scale": 1.0, **out},
-        "silu_and_mul": {"gate_up": random_rows(16), "bounds": None, **out},
+        "act_and_mul": {"gate_up": random_rows(16), "activation": SILU, **out},
         "gate": {"values": random_rows(8), "gates": random_rows(8), "silu": True, **live},
         "gather": {"source": random_rows(8), "indices": ints(1, 0), **out},
     }
@@ -65,6 +66,7 @@ def _attention(backend, requests, step):
     )
     keys = {"block_table": requests.block_table, "scale": 1.0}
     return {
+        "rope": {"heads": random_rows(3, 8), "rope_table": random_rows(8), "step": step},
         "rope_cache": {"qkv": random_rows(48), "rope_table": random_rows(8), **paged},
         "paged_attention": {"queries": random_rows(16), **paged, **keys, "mask": CAUSAL, "out": random_rows(16)},
         "mla_rope_cache": {

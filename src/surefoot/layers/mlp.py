@@ -1,4 +1,4 @@
-"""The gated MLP, SwiGLU."""
+"""The gated MLP: SwiGLU, or another activation."""
 
 from dataclasses import dataclass
 
@@ -8,14 +8,14 @@ from surefoot.checkpoint.config import Config
 from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, PartsReader
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
-from surefoot.ops.activation import Bounds
+from surefoot.ops.activation import SILU, Activation
 
 
 @dataclass(frozen=True)
 class MLPConfig:
     intermediate_size: int
     bias: bool = False
-    bounds: Bounds | None = None
+    activation: Activation = SILU
     fused_gate_up: bool = False  # Whether the files and LoRAs have one gate_up_proj, with the gate's rows first.
 
     @classmethod
@@ -38,10 +38,10 @@ class GatedMLP:
             parts = [Part(name, width, own) for name in ("gate_proj", "up_proj")]
         self.gate_up_proj = Linear(scope, hidden_size, *parts, bias=config.bias, read=read)
         self.down_proj = GatheredLinear(scope, width, "down_proj", hidden_size, config.bias)
-        self._bounds = config.bounds
+        self._activation = config.activation
         self._activated = scope.scratch("activated", width)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         activated = step.scratch[self._activated]
-        step.ops.silu_and_mul(self.gate_up_proj(hidden, step), self._bounds, self._gather.own(activated), step.live)
+        step.ops.act_and_mul(self.gate_up_proj(hidden, step), self._activation, self._gather.own(activated), step.live)
         return self.down_proj(self._gather(activated, step), step)

@@ -13,7 +13,7 @@ from surefoot.layers.linear import Gather, Linear, Part, StackedLinear
 from surefoot.layers.mlp import GatedMLP, MLPConfig
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer
-from surefoot.ops.activation import Bounds
+from surefoot.ops.activation import SILU, Activation
 from surefoot.ops.moe import Routing
 from surefoot.quantization.matrix import Matrix
 
@@ -29,7 +29,7 @@ class MoEConfig:
     moe_intermediate_size: int
     routing: Routing
     e_score_correction_bias: bool = False  # Whether the router has one. It sways the choice, and not the weights.
-    bounds: Bounds | None = None
+    activation: Activation = SILU
     shared_experts: MLPConfig | None = None  # Side by side, they are one MLP.
     shared_expert_gate: bool = False
 
@@ -54,8 +54,8 @@ class MoEConfig:
         return cls(frozenset(layers), count, per_token, config.integer("moe_intermediate_size"), routing)
 
     def with_shared_experts(self, count: int, bias: bool = False) -> "MoEConfig":
-        """Each is shaped and bounded as a routed one is."""
-        shared = MLPConfig(count * self.moe_intermediate_size, bias, self.bounds)
+        """Each is shaped and activated as a routed one is."""
+        shared = MLPConfig(count * self.moe_intermediate_size, bias, self.activation)
         return replace(self, shared_experts=shared if count else None)
 
 
@@ -110,7 +110,7 @@ class RoutedExperts:
         self.gate_proj, self.up_proj = (stacked(name, inner, width) for name in ("gate_proj", "up_proj"))
         self.down_proj = stacked("down_proj", outer, config.moe_intermediate_size)
         self._gather_inner, self._gather_outer = Gather(scope, inner), Gather(scope, outer)
-        self._bounds = config.bounds
+        self._activation = config.activation
         self._scratch = [
             scope.scratch(f"experts' {name}", config.choices * size)
             for name, size in (
@@ -129,7 +129,7 @@ class RoutedExperts:
         own_activated, activated, outputs = (torch.unflatten(rows, 1, each) for rows in by_expert)
         for projection, half in zip((self.gate_proj, self.up_proj), gate_up.chunk(2, dim=1), strict=True):
             projection(hidden[:, None].expand(-1, *each), choice.experts, torch.unflatten(half, 1, each), step)
-        step.ops.silu_and_mul(gate_up, self._bounds, by_expert[0], step.live)
+        step.ops.act_and_mul(gate_up, self._activation, by_expert[0], step.live)
         self.down_proj(self._gather_inner(activated, step, own_activated), choice.experts, outputs, step)
         mixed, own = step.scratch[self._mixed], self._gather_outer.own
         step.ops.moe_sum(outputs, choice.weights, None if shared is None else own(shared), own(mixed), step.live)

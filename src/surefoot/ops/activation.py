@@ -1,30 +1,49 @@
 """Activations, and the other ops that go element by element."""
 
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 
-class Bounds(NamedTuple):
-    """On the two inputs of SwiGLU. The gate is clamped from above, and the other input from both sides."""
+class ActFn(IntEnum):
+    SILU = 0
+    SITU = 1  # Its bounds are soft, bound * tanh(x / bound), and the sigmoid sees the gate as it came.
+    GELU_TANH = 2
+    SWIGLU_OAI = 3  # gate * sigmoid(alpha * gate) * (up + 1)
 
-    gate: float
-    up: float
-    soft: bool = False  # If so each is bound * tanh(x / bound) instead, and the sigmoid sees the gate as it came.
+
+class Activation(NamedTuple):
+    """Of a gated MLP. With bounds, the gate is first clamped from above, and the other input from both sides."""
+
+    function: ActFn = ActFn.SILU
+    gate_bound: float | None = None
+    up_bound: float | None = None
+    alpha: float = 1.0
+
+
+SILU, GELU_TANH = Activation(), Activation(ActFn.GELU_TANH)
 
 
 class ActivationOps(Protocol):
-    def silu_and_mul(self, gate_up: Tensor, bounds: Bounds | None, out: Tensor, live: Tensor) -> None:
-        gate, up = gate_up[: int(live)].float().chunk(2, dim=1)
-        if bounds and bounds.soft:
-            out[: int(live)] = (
-                (gate / bounds.gate).tanh() * gate.sigmoid() * (up / bounds.up).tanh() * (bounds.gate * bounds.up)
-            )
-            return
-        if bounds:
-            gate, up = gate.clamp(max=bounds.gate), up.clamp(-bounds.up, bounds.up)
-        out[: int(live)] = torch.nn.functional.silu(gate) * up
+    def act_and_mul(self, gate_up: Tensor, activation: Activation, out: Tensor, live: Tensor) -> None:
+        rows = slice(int(live))
+        gate, up = gate_up[rows].float().chunk(2, dim=1)
+        gate_bound, up_bound = activation.gate_bound or torch.inf, activation.up_bound or torch.inf
+        if activation.function != ActFn.SITU:
+            gate, up = gate.clamp(max=gate_bound), up.clamp(-up_bound, up_bound)
+        match activation.function:
+            case ActFn.SILU:
+                out[rows] = torch.nn.functional.silu(gate) * up
+            case ActFn.SITU:
+                out[rows] = (
+                    (gate / gate_bound).tanh() * gate.sigmoid() * (up / up_bound).tanh() * (gate_bound * up_bound)
+                )
+            case ActFn.GELU_TANH:
+                out[rows] = torch.nn.functional.gelu(gate, approximate="tanh") * up
+            case ActFn.SWIGLU_OAI:
+                out[rows] = gate * (activation.alpha * gate).sigmoid() * (up + 1)
 
     def gate(self, values: Tensor, gates: Tensor, silu: bool, live: Tensor) -> None:
         """Multiplies in place by the sigmoid or the SiLU of `gates`, which may have just one column."""

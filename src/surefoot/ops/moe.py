@@ -38,15 +38,27 @@ class Routing(NamedTuple):
 
 class MoEOps(Protocol):
     def moe_topk(
-        self, logits: Tensor, bias: Tensor | None, routing: Routing, chosen: Tensor, weights: Tensor, live: Tensor
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        chosen: Tensor,
+        weights: Tensor,
+        live: Tensor,
+        expert_scales: Tensor | None = None,
     ) -> None:
-        """Writes each row's experts, the best first, and their weights. `bias` sways only the choice."""
+        """Writes each row's experts, the best first, and their weights. `bias` sways only the choice.
+
+        `expert_scales` multiply the weights, after they are renormalized.
+        """
         for row in range(int(live)):
             scores = _SCORING_FUNCS[routing.scoring_func](logits[row])
             if not routing.preset:
                 chosen[row] = _choose(scores, bias, routing, chosen.shape[1])
             best = chosen[row]
             weights[row] = scores[best] / (scores[best].sum() + 1e-20 if routing.renormalize else 1) * routing.scale
+            if expert_scales is not None:
+                weights[row] *= expert_scales[best]
 
     def moe_sum(self, parts: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor, live: Tensor) -> None:
         """`shared` plus each of [rows, parts, width] times its weight, in order."""

@@ -60,6 +60,11 @@ class KVCache:
 
 
 class PagedAttentionOps(Protocol):
+    def rope(self, heads: Tensor, rope_table: Tensor, step: InputBatch) -> None:
+        """Rotates [tokens, heads, head_dim] in place as `rope_cache` does, for a layer that has no keys of its own."""
+        live = int(step.live_tokens)
+        rotate(heads[:live, :, : rope_table.shape[1]], rope_table[step.positions[:live], None], pairs=False)
+
     def rope_cache(self, qkv: Tensor, rope_table: Tensor | None, cache: KVCache, step: InputBatch) -> None:
         """Rotates queries and keys in place, and writes keys and values to their slots.
 

@@ -8,7 +8,7 @@ from surefoot.layers.moe import MoEConfig
 from surefoot.layers.rope import RopeConfig, YarnScaling, read_rope_scaling, read_rope_theta
 from surefoot.models.decoder import DecoderConfig
 from surefoot.models.dflash.config import BlockDrafterConfig
-from surefoot.ops.activation import Bounds
+from surefoot.ops.activation import Activation
 from surefoot.ops.hyper_connections import MOST_RESIDUALS
 from surefoot.ops.moe import Routing, ScoringFunc
 from surefoot.ops.paged_attention import AttentionMask
@@ -122,7 +122,7 @@ def read_dspark(config: Config) -> BlockDrafterConfig | None:
 def _read_moe(config: Config, layers: int) -> MoEConfig:
     routing = Routing(ScoringFunc.SQRT_SOFTPLUS, renormalize=True, scale=config.number("routed_scaling_factor", 1.5))
     moe, limit = MoEConfig.read(config, range(layers), routing), config.number("swiglu_limit", 10.0)
-    moe = replace(moe, e_score_correction_bias=True, bounds=Bounds(limit, limit))
+    moe = replace(moe, e_score_correction_bias=True, activation=Activation(gate_bound=limit, up_bound=limit))
     return moe.with_shared_experts(1, MLPConfig.read(config).bias)
 
 

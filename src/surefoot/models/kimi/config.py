@@ -9,7 +9,7 @@ from surefoot.layers.mla import MLAConfig
 from surefoot.layers.mlp import MLPConfig
 from surefoot.layers.moe import MoEConfig
 from surefoot.models.decoder import DecoderConfig
-from surefoot.ops.activation import Bounds
+from surefoot.ops.activation import SILU, ActFn, Activation
 from surefoot.ops.moe import Routing, ScoringFunc
 
 _KINDS = {"linear_attention": "kda_layers", "full_attention": "full_attn_layers"}
@@ -44,9 +44,10 @@ def read_kimi(config: Config) -> KimiConfig:
     decoder = DecoderConfig.read(text.without(*_OWN_FIELDS, *_IDLE_FIELDS).with_defaults(usual), rope=None)
     decoder = replace(decoder, tie_word_embeddings=config.flag("tie_word_embeddings", decoder.tie_word_embeddings))
     attention = MLAConfig.read(text, decoder.num_attention_heads, rope=None)
-    bounds = None
+    activation = SILU
     if text.text("hidden_act", "silu") == "situ":
-        bounds = Bounds(text.number("activation_situ_beta", 1.0), text.number("activation_situ_linear_beta"), soft=True)
+        bounds = text.number("activation_situ_beta", 1.0), text.number("activation_situ_linear_beta")
+        activation = Activation(ActFn.SITU, *bounds)
 
     def optional(name: str) -> int | None:
         return text.integer(name) if name in text else None
@@ -55,8 +56,8 @@ def read_kimi(config: Config) -> KimiConfig:
         **vars(decoder),
         attention=replace(attention, output_gate=text.flag("mla_use_output_gate", False)),
         linear_attention=_read_linear_attention(text, decoder.num_hidden_layers),
-        mlp=replace(MLPConfig.read(text.without("hidden_act", "mlp_bias")), bounds=bounds),
-        moe=_read_moe(text, decoder.num_hidden_layers, bounds),
+        mlp=replace(MLPConfig.read(text.without("hidden_act", "mlp_bias")), activation=activation),
+        moe=_read_moe(text, decoder.num_hidden_layers, activation),
         use_full_rank_gate=text.section("linear_attn_config").flag("use_full_rank_gate", False),
         routed_expert_hidden_size=optional("routed_expert_hidden_size"),
         latent_moe_use_norm=text.flag("latent_moe_use_norm", False),
@@ -100,7 +101,7 @@ def _listed_kinds(section: Config, num_layers: int) -> list[str]:
     return kinds
 
 
-def _read_moe(config: Config, num_layers: int, bounds: Bounds | None) -> MoEConfig:
+def _read_moe(config: Config, num_layers: int, activation: Activation) -> MoEConfig:
     config.require("moe_router_activation_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
     config.require("moe_layer_freq", 1)
@@ -120,4 +121,4 @@ def _read_moe(config: Config, num_layers: int, bounds: Bounds | None) -> MoEConf
     layers = (index for index, kind in enumerate(kinds) if kind == "sparse")
     moe = MoEConfig.read(config, layers, routing, config.spelling("num_experts_per_token", "num_experts_per_tok"))
     shared = config.integer(config.spelling("num_shared_experts", "n_shared_experts"), 1, minimum=0)
-    return replace(moe, e_score_correction_bias=True, bounds=bounds).with_shared_experts(shared)
+    return replace(moe, e_score_correction_bias=True, activation=activation).with_shared_experts(shared)

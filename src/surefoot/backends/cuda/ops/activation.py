@@ -6,32 +6,43 @@ from torch import Tensor
 
 from surefoot.backends.cuda.common import overwrite, row_piece, sigmoid, silu, soft_bound
 from surefoot.backends.cuda.launch import Launcher, require_shape
-from surefoot.ops.activation import Bounds
+from surefoot.ops.activation import ActFn, Activation
+
+_SITU = tl.constexpr(int(ActFn.SITU))
+_GELU_TANH = tl.constexpr(int(ActFn.GELU_TANH))
+_SWIGLU_OAI = tl.constexpr(int(ActFn.SWIGLU_OAI))
 
 
 @triton.jit
-def silu_and_mul(
+def act_and_mul(
     gate_up,
     gate_up_stride,
     out,
     out_stride,
     live,
+    FUNCTION: tl.constexpr,
     GATE_BOUND: tl.constexpr,
     UP_BOUND: tl.constexpr,
-    SOFT: tl.constexpr,
+    ALPHA: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     row, columns, mask = row_piece(live, WIDTH, BLOCK)
     gates = tl.load(gate_up + row * gate_up_stride + columns, mask=mask, other=0.0)
     up = tl.load(gate_up + row * gate_up_stride + WIDTH + columns, mask=mask, other=0.0)
-    if SOFT:
+    if FUNCTION == _SITU:
         result = soft_bound(gates, GATE_BOUND) * sigmoid(gates) * soft_bound(up, UP_BOUND)
     else:
         if GATE_BOUND is not None:
             gates = tl.where(gates > GATE_BOUND, GATE_BOUND, gates)
+        if UP_BOUND is not None:
             up = tl.where(up > UP_BOUND, UP_BOUND, tl.where(up < -UP_BOUND, -UP_BOUND, up))
-        result = silu(gates) * up
+        if FUNCTION == _GELU_TANH:  # (1 + tanh(x)) / 2 is the sigmoid of 2x.
+            result = gates * sigmoid(gates * (gates * gates * 0.0713548163 + 1.59576912)) * up
+        elif FUNCTION == _SWIGLU_OAI:
+            result = gates * sigmoid(gates * ALPHA) * (up + 1.0)
+        else:
+            result = silu(gates) * up
     tl.store(out + row * out_stride + columns, result, mask=mask)
 
 
@@ -82,10 +93,11 @@ def add(
 
 
 class ActivationOps(Launcher):
-    def silu_and_mul(self, gate_up: Tensor, bounds: Bounds | None, out: Tensor, live: Tensor) -> None:
+    def act_and_mul(self, gate_up: Tensor, activation: Activation, out: Tensor, live: Tensor) -> None:
         require_shape("gate_up", gate_up, len(out), 2 * out.shape[1])
-        limits = dict(zip(("GATE_BOUND", "UP_BOUND", "SOFT"), bounds or (None, None, False), strict=True))
-        self._launch_on_rows(silu_and_mul, out, gate_up=gate_up, out=out, live=live, **limits)
+        options = {name.upper(): value for name, value in activation._asdict().items()}
+        options["FUNCTION"] = int(activation.function)
+        self._launch_on_rows(act_and_mul, out, gate_up=gate_up, out=out, live=live, **options)
 
     def gate(self, values: Tensor, gates: Tensor, silu: bool, live: Tensor) -> None:
         one_gate = gates.shape[1] == 1

@@ -40,13 +40,14 @@ def _in_best_groups(
 
 
 @triton.jit
-def _weigh_preset(scores, chosen, weights, scale, RENORMALIZE: tl.constexpr, CHOICES: tl.constexpr):
+def _weigh_preset(scores, chosen, weights, scales, RENORMALIZE: tl.constexpr, CHOICES: tl.constexpr):
     """A table may name an expert twice."""
     lanes = tl.arange(0, scores.shape[0])
-    picked = tl.zeros_like(scores)
+    picked, scale = tl.zeros_like(scores), tl.zeros_like(scores)
     for place in range(CHOICES):
-        score = tl.sum(tl.where(lanes == tl.load(chosen + place), scores, 0.0), axis=0)
-        picked = tl.where(lanes == place, score, picked)
+        named = lanes == tl.load(chosen + place)
+        picked = tl.where(lanes == place, tl.sum(tl.where(named, scores, 0.0), axis=0), picked)
+        scale = tl.where(lanes == place, tl.sum(tl.where(named, scales, 0.0), axis=0), scale)
     if RENORMALIZE:
         picked /= tl.sum(picked, axis=0) + 1e-20
     tl.store(weights + lanes, picked * scale, mask=lanes < CHOICES)
@@ -58,6 +59,7 @@ def moe_topk(
     logits_stride,
     bias,
     scale,
+    expert_scales,
     chosen,
     chosen_stride,
     weights,
@@ -86,8 +88,13 @@ def moe_topk(
     else:
         scores = tl.exp(scores - tl.max(scores, axis=0))
         scores /= tl.sum(scores, axis=0)
+    scales = tl.zeros_like(scores) + scale
+    if expert_scales is not None:
+        scales *= tl.load(expert_scales + experts, mask=experts < EXPERTS + ALWAYS, other=0.0)
     if PRESET:
-        _weigh_preset(scores, chosen + row * chosen_stride, weights + row * weights_stride, scale, RENORMALIZE, CHOICES)
+        _weigh_preset(
+            scores, chosen + row * chosen_stride, weights + row * weights_stride, scales, RENORMALIZE, CHOICES
+        )
         return
     ranks = scores
     if bias is not None:
@@ -101,7 +108,7 @@ def moe_topk(
     if RENORMALIZE:
         scores /= tl.sum(tl.where(taken, scores, 0.0), axis=0) + 1e-20
     tl.store(chosen + row * chosen_stride + places, experts, mask=taken)
-    tl.store(weights + row * weights_stride + places, scores * scale, mask=taken)
+    tl.store(weights + row * weights_stride + places, scores * scales, mask=taken)
 
 
 @triton.jit
@@ -132,14 +139,23 @@ def moe_sum(
 
 class MoEOps(Launcher):
     def moe_topk(
-        self, logits: Tensor, bias: Tensor | None, routing: Routing, chosen: Tensor, weights: Tensor, live: Tensor
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        chosen: Tensor,
+        weights: Tensor,
+        live: Tensor,
+        expert_scales: Tensor | None = None,
     ) -> None:
         rows, count, choices = len(logits), logits.shape[1] - routing.always, chosen.shape[1] - routing.always
         require_shape("bias", bias, count)
+        require_shape("expert_scales", expert_scales, logits.shape[1])
         require_shape("weights", weights, *chosen.shape)
         if count % routing.groups or choices > count // routing.groups * min(routing.kept_groups, routing.groups):
             raise ValueError("routing must keep enough equal groups to choose from")
         tensors = {"logits": logits, "bias": bias, "chosen": chosen, "weights": weights, "live": live}
+        tensors["expert_scales"] = expert_scales
         options = {name.upper(): value for name, value in routing._asdict().items()} | {
             "SCORING_FUNC": int(routing.scoring_func)
         }

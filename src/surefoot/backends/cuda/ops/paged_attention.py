@@ -65,6 +65,25 @@ def rotate(
     return lanes, own
 
 
+@triton.jit(do_not_specialize=["table_rows"])
+def rope(
+    heads,
+    heads_stride,
+    heads_slice_stride,
+    rope_table,
+    table_rows,
+    positions,
+    live_tokens,
+    ROTARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Axis 1 is a head."""
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(live_tokens):
+        head = heads + row * heads_stride + tl.program_id(1) * heads_slice_stride
+        rotate(head, rope_table, table_rows, tl.load(positions + row), False, 0, ROTARY, ROTARY, BLOCK)
+
+
 @triton.jit(do_not_specialize=["table_rows", "cache_slots"])
 def rope_cache(
     qkv,
@@ -405,6 +424,9 @@ class AttentionLauncher(Launcher):
 
 
 class PagedAttentionOps(AttentionLauncher):
+    def rope(self, heads: Tensor, rope_table: Tensor, step: InputBatch) -> None:
+        self._launch(rope, heads.shape[:2], step, heads=heads, **_angles(rope_table, heads.shape[2]))
+
     def rope_cache(self, qkv: Tensor, rope_table: Tensor | None, cache: KVCache, step: InputBatch) -> None:
         _, _, cached_heads, head_dim = cache.keys.shape
         query_heads = qkv.shape[1] // head_dim - 2 * cached_heads
@@ -462,8 +484,11 @@ def _relative(bias: RelativeBias | None, distances: int) -> dict[str, Any]:
 
 def rotation(rope_table: Tensor | None, cache: KVCache) -> dict[str, Any]:
     blocks, block_size, _, width = cache.keys.shape
+    return {"cache_slots": blocks * block_size, **_angles(rope_table, width)}
+
+
+def _angles(rope_table: Tensor | None, width: int) -> dict[str, Any]:
     rows, rotary = (0, 0) if rope_table is None else rope_table.shape
     if rotary % 2 or rotary > width:
         raise ValueError("rope_table must have an even width, at most that of a head")
-    sizes = {"table_rows": rows, "cache_slots": blocks * block_size, "ROTARY": rotary}
-    return {"rope_table": rope_table, **sizes, "BLOCK": next_power_of_2(width), "warps": 1}
+    return {"rope_table": rope_table, "table_rows": rows, "ROTARY": rotary, "BLOCK": next_power_of_2(width), "warps": 1}
