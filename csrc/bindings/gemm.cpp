@@ -52,12 +52,17 @@ LinearArgs bind_linear(Operands& op) {
 }
 
 GroupedGemmArgs bind_grouped_gemm(Operands& op) {
-  const auto [input, stack, chosen, out, live] = op.arguments<5>();
+  const auto [input, stack, chosen, out, live, bias] = op.arguments<6>(/*optional=*/1);
   GroupedGemmArgs args;
   args.weight = packed_weight(op, "stack", stack, /*stacked=*/true);
   args.chosen = op.matrix<int32_t>("chosen", chosen);
   args.input = op.slices("inputs", input, args.chosen.rows, args.chosen.columns, args.weight.inputs);
   args.out = op.slices("out", out, args.chosen.rows, args.chosen.columns, args.weight.outputs);
+  if (!bias.is_none()) {
+    const Matrix<float> rows = op.matrix<float>("bias", bias, args.weight.matrices, args.weight.outputs);
+    op.require(rows.rows == 1 || rows.stride == rows.columns, "bias", "must be contiguous");
+    args.bias = rows.data;
+  }
   op.require(args.out.data != args.input.data, "out", "must not be the input");
   args.live = op.live_rows(live, args.out.rows);
   return args;

@@ -64,7 +64,7 @@ RopeCacheArgs bind_rope_cache(Operands& op) {
 }
 
 PagedAttentionArgs bind_paged_attention(Operands& op) {
-  const auto [queries, cache, step, block_table, scale, mask, out, bias] = op.arguments<8>(/*optional=*/1);
+  const auto [queries, cache, step, block_table, scale, mask, out, bias, sinks] = op.arguments<9>(/*optional=*/2);
   PagedAttentionArgs args;
   args.cache = kv_cache(op, cache);
   args.queries = op.activations("queries", queries);
@@ -77,6 +77,7 @@ PagedAttentionArgs bind_paged_attention(Operands& op) {
   args.window = mask.attr("window").is_none() ? 0 : mask.attr("window").as_int();
   args.out = op.matrix<float>("out", out, args.queries.rows, args.queries.columns);
   if (!bias.is_none()) args.bias = relative_bias(op, bias, args.out.rows, args.out.columns / args.cache.head_dim);
+  if (!sinks.is_none()) args.sinks = op.vector("sinks", sinks, args.out.columns / args.cache.head_dim);
   return args;
 }
 

@@ -31,7 +31,7 @@ class BlockedGemm {
  public:
   static int tile_panels(int rows) { return std::max(Tiling{rows}.width, Format::kLeastWidth); }
 
-  // `bias` may be null.
+  // `bias` is [matrices][outputs], or null.
   BlockedGemm(const PackedWeight& weight, const float* bias, int most_rows, Scratch& scratch)
       : weight_(weight),
         bias_(bias),
@@ -67,7 +67,7 @@ class BlockedGemm {
     for (int panel = panels.begin; panel < panels.end; panel += tiling.width) {
       const Range columns = {panel * kPanelWidth, std::min(weight_.outputs, (panel + tiling.width) * kPanelWidth)};
       multiply_panels(weights + panel * panel_bytes_, tiling, columns);
-      write_out(columns);
+      write_out(matrix, columns);
     }
   }
 
@@ -117,8 +117,8 @@ class BlockedGemm {
     }
   }
 
-  void write_out(Range columns) const {
-    const float *acc = acc_, *bias = bias_;
+  void write_out(int matrix, Range columns) const {
+    const float *acc = acc_, *bias = bias_ ? bias_ + ptrdiff_t{matrix} * weight_.outputs : nullptr;
     for (const GemmRow& row : rows_) {
       for (int column = columns.begin; column < columns.end; column += kLanes) {
         Vec result = load(acc + column - columns.begin);

@@ -27,7 +27,7 @@ class Linear final : public Gemm<Format> {
 template <class Format>
 class GroupedGemm final : public Gemm<Format> {
  public:
-  explicit GroupedGemm(const GroupedGemmArgs& args) : Gemm<Format>(args.weight, nullptr), args_(args) {}
+  explicit GroupedGemm(const GroupedGemmArgs& args) : Gemm<Format>(args.weight, args.bias), args_(args) {}
 
  private:
   // A counting sort by matrix, so that each is read once, and only if some row chose it.

@@ -27,6 +27,7 @@ struct GroupedGemmArgs {
   Matrix<int32_t> chosen;
   Slices<float> out;
   LiveRows live;
+  const float* bias = nullptr;  // [matrices][outputs]
 };
 
 }  // namespace surefoot

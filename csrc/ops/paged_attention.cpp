@@ -181,7 +181,8 @@ class SpanAttention {
 
   void write_out(const PartialSoftmax& result) const {
     for (int row = 0; row < tiling_.rows; ++row) {
-      const Vec total = splat(result.total(row));
+      Vec total = splat(result.total(row));
+      if (args_.sinks) total = total + exp(splat(args_.sinks[head_ * group_ + row % group_] - result.peak(row)));
       float* out = head_in(args_.out, row);
       for (int i = 0; i < dim_; i += kLanes) store(out + i, load(result.acc(row) + i) / total, dim_ - i);
     }

@@ -62,6 +62,7 @@ struct PagedAttentionArgs {
   int window;   // If positive, a query sees only keys less than this far from it.
   Matrix<float> out;
   RelativeBias bias = {};
+  const float* sinks = nullptr;  // For each query head, a score that takes part in the softmax and has no value.
 };
 
 }  // namespace surefoot
