@@ -1,4 +1,4 @@
-"""Attention without RoPE, on the Triton kernels."""
+"""Attention with a bias, with sinks and without RoPE, on the Triton kernels."""
 
 import pytest
 import torch
@@ -24,6 +24,16 @@ def test_matches_the_reference_and_is_invariant(backend, dtype, group, lengths, 
     backend.kernels.clear()
     assert_same_bits(attend(backend, requests, 48, chunk_sizes=[1, 29, 55], **terms), whole)
     assert ("merge_segments" in backend.kernels) == (max(lengths) > 256)
+
+
+def test_sinks_match_the_reference_and_are_invariant(backend):
+    requests = random_requests(2, 2, 16, [260], DTYPES[0])
+    terms = {"mask": AttentionMask(True, 21), "sinks": torch.tensor([-60, 0, 3, 60.0])}
+    whole, expected = (attend(device, requests, **terms) for device in (backend, REFERENCE))
+    torch.testing.assert_close(whole, expected, rtol=0, atol=attention_tolerance(DTYPES[0]))
+    assert "merge_segments" not in backend.kernels
+    assert_same_bits(attend(backend, requests, chunk_sizes=[64], **terms), whole)
+    assert "merge_segments" in backend.kernels
 
 
 def test_without_a_table_the_cache_is_written_unrotated(backend):

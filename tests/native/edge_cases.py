@@ -85,6 +85,7 @@ def gemms(stack, inputs):
         indices(3, 11, 2),
         blank(11, 2, stack.outputs),
         ints(11),
+        None if bias is None else torch.randn(3, stack.outputs),
     )
 
 
@@ -156,6 +157,7 @@ def paged_attention(backend):
             mask,
             blank(*queries.shape),
             bias,
+            torch.randn(heads * group) if mask.window else None,
         )
 
     def chunks(tokens):

@@ -65,13 +65,13 @@ def test_no_live_rows_write_nothing(backend):
     assert linear(backend, torch.empty(0, 9), backend.pack(torch.randn(5, 9), FLOAT32)).shape == (0, 5)
 
 
-def grouped_gemm(backend, inputs, stack, chosen):
+def grouped_gemm(backend, inputs, stack, chosen, bias=None):
     """`inputs` and `chosen` each have one slice, which is then shared with a stride of 0, or one for each choice."""
     choices = max(inputs.shape[1], chosen.shape[1])
 
     def issue(rows, out, live):
         slices = rows.expand(-1, choices, -1), out.unflatten(1, (choices, -1))
-        backend.ops.grouped_gemm(slices[0], stack, padded(chosen).expand(-1, choices), slices[1], live)
+        backend.ops.grouped_gemm(slices[0], stack, padded(chosen).expand(-1, choices), slices[1], live, bias)
 
     return run_on_rows(backend, issue, inputs, choices * stack.outputs).unflatten(1, (choices, -1))
 
@@ -85,9 +85,10 @@ def test_grouped_gemm(backends, batch_sizes, dtype, outputs, inputs, slices):
     chosen = torch.tensor([[1, 4, 2], [4, 4, 2], [2, 2, 2], [4, 1, 4]], dtype=torch.int32)
     # Some kernels round their inputs to the weights' dtype, which these survive.
     rows = torch.randn(4, slices, inputs).to(dtype).float()
+    bias = torch.randn(5, outputs) if slices == 1 else None
 
     def compute(device, picks):
-        return grouped_gemm(device, rows[picks], stacks[device], chosen[picks])
+        return grouped_gemm(device, rows[picks], stacks[device], chosen[picks], bias)
 
     check_rows(backends, compute, torch.arange(4), 2e-5, batch_sizes)
 

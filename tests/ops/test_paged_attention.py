@@ -103,7 +103,7 @@ def random_requests(heads, group, head_dim, lengths, dtype):
     ]
 
 
-def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=True, mask=CAUSAL, bias=None):
+def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=True, mask=CAUSAL, bias=None, sinks=None):
     """Runs the requests through in chunks of random sizes, from blocks at random places.
 
     A slot is NaN until its token's step, and an entry of the block table is wild if the request does not reach it.
@@ -128,7 +128,7 @@ def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=Tru
         def issue(queries, out, _):
             own = bias and bias._replace(states=queries[:, : queries.shape[1] // head_dim * len(bias.profiles)])
             backend.ops.paged_attention(
-                queries, cache, attention_step(spans), block_table, head_dim**-0.5, mask, out, own
+                queries, cache, attention_step(spans), block_table, head_dim**-0.5, mask, out, own, sinks
             )
 
         queries = torch.cat([requests[row].queries[span.start : span.stop] for row, span in spans])

@@ -1,4 +1,4 @@
-"""Attention without RoPE: a bias by distance, and a window."""
+"""Attention with a bias by distance, with a window and with sinks, and without RoPE."""
 
 import pytest
 import torch
@@ -55,6 +55,15 @@ def test_the_reference_follows_the_formula_and_is_invariant():
     whole = attend(REFERENCE, [request], bias=bias)
     torch.testing.assert_close(whole, scores.masked_fill(distances < 0, -torch.inf).softmax(1) @ request.values[:, 0])
     assert_same_bits(attend(REFERENCE, [request], chunk_sizes=[1, 4], bias=bias), whole)
+
+
+@pytest.mark.parametrize(("lengths", "window"), [([3, 530], None), ([40], 7)])
+def test_sinks_match_the_reference_and_are_invariant(backends, lengths, window):
+    requests = random_requests(2, 3, 24, lengths, torch.bfloat16)
+    terms = {"mask": AttentionMask(True, window), "sinks": torch.tensor([-200, -2, 0, 3, 6, 200.0])}
+    whole = attend(backends[0], requests, together=False, **terms)
+    torch.testing.assert_close(whole, attend(REFERENCE, requests, **terms), rtol=0, atol=1e-5)
+    assert_same_bits(attend(backends[1], requests, 48, chunk_sizes=[1, 2, 5, 37, 97], **terms), whole)
 
 
 def test_without_a_table_the_cache_is_written_unrotated(backend):

@@ -13,8 +13,15 @@ class GemmOps(Protocol):
         rows = slice(int(live))
         out[rows] = torch.nn.functional.linear(weight.format.round_activations(inputs[rows]), weight.dequantize(), bias)
 
-    def grouped_gemm(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
-        """out[row, i] = stack[chosen[row, i]] @ inputs[row, i]. A matrix that no row chose is not read."""
+    def grouped_gemm(
+        self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor, bias: Tensor | None = None
+    ) -> None:
+        """out[row, i] = stack[chosen[row, i]] @ inputs[row, i], plus that matrix's row of `bias`.
+
+        A matrix that no row chose is not read.
+        """
         for row in range(int(live)):
             rounded = stack.format.round_activations(inputs[row])
             out[row] = torch.einsum("ci,coi->co", rounded, stack.dequantize(chosen[row]))
+            if bias is not None:
+                out[row] += bias[chosen[row]]

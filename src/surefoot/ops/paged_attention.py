@@ -92,8 +92,12 @@ class PagedAttentionOps(Protocol):
         mask: AttentionMask,
         out: Tensor,
         bias: RelativeBias | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
-        """Every key comes from the cache, this step's too."""
+        """Every key comes from the cache, this step's too.
+
+        `sinks` has a score for each query head, which takes part in the softmax and has no value.
+        """
         block_size, positions = cache.keys.shape[1], step.positions.tolist()
         with single_threaded():
             for row, tokens in request_spans(step):
@@ -104,7 +108,7 @@ class PagedAttentionOps(Protocol):
                     last = min(position if mask.causal else positions[tokens[-1]], position + reach - 1)
                     seen = slice(max(0, position - reach + 1), last + 1)
                     gain, biases = _bias_terms(bias, token, position, seen) if bias else (1.0, None)
-                    out[token] = attend(queries[token], keys[seen], values[seen], scale * gain, biases)
+                    out[token] = attend(queries[token], keys[seen], values[seen], scale * gain, biases, sinks)
 
 
 def rotate(heads: Tensor, angles: Tensor, pairs: bool) -> None:
@@ -113,14 +117,19 @@ def rotate(heads: Tensor, angles: Tensor, pairs: bool) -> None:
     first[:], second[:] = first * cosines - second * sines, second * cosines + first * sines
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, biases: Tensor | None = None) -> Tensor:
+def attend(
+    query: Tensor, keys: Tensor, values: Tensor, scale: float, biases: Tensor | None = None, sinks: Tensor | None = None
+) -> Tensor:
     # Fresh copies, as torch's bits also vary with strides and alignment.
     keys, values = (part.transpose(0, 1).clone(memory_format=torch.contiguous_format) for part in (keys, values))
     groups = (query.float() * scale).view(len(keys), -1, keys.shape[2])
     scores = groups @ keys.transpose(1, 2)
     if biases is not None:
         scores += biases.view(scores.shape)
-    return (scores.softmax(dim=2) @ values).flatten()
+    if sinks is None:
+        return (scores.softmax(dim=2) @ values).flatten()
+    weights = torch.cat([scores, sinks.view(len(keys), -1, 1)], dim=2).softmax(dim=2)
+    return (weights[..., :-1].contiguous() @ values).flatten()
 
 
 def _bias_terms(bias: RelativeBias, token: int, position: int, seen: slice) -> tuple[float, Tensor]:

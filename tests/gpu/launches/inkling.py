@@ -1,4 +1,4 @@
-"""Attention with a relative bias, in one of Inkling's sliding layers."""
+"""Attention with a relative bias, in one of Inkling's sliding layers. It has sinks too, to compile those."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -17,5 +17,6 @@ def launches():
     cache, heads = device.kv_cache(KVCacheSpec(16, 128), 4096, 16, torch.bfloat16), floats((2048, 64 * 128))
     bias = RelativeBias(floats((2048, 64 * 16)), floats((16, 512)))
     device.ops.rope_cache(floats((2048, 2 * 16 * 128)), None, cache, step)
-    device.ops.paged_attention(heads, cache, step, integers((4, 512)), 1 / 128, AttentionMask(True, 512), heads, bias)
+    mask, sinks = AttentionMask(True, 512), floats((64,))
+    device.ops.paged_attention(heads, cache, step, integers((4, 512)), 1 / 128, mask, heads, bias, sinks)
     return device.launches

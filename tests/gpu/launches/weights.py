@@ -22,5 +22,6 @@ def launches():
         return device.blank_weight(format.for_model(torch.bfloat16), *shape)
 
     ops.linear(floats((128, 4096)), scaled(FP8[128], 4096, 4096), None, floats((128, 4096)), live)
-    ops.grouped_gemm(floats((8, 8, 2048)), scaled(MXFP4, 128, 768, 2048), chosen, floats((8, 8, 768)), live)
+    stack, bias = scaled(MXFP4, 128, 768, 2048), floats((128, 768))
+    ops.grouped_gemm(floats((8, 8, 2048)), stack, chosen, floats((8, 8, 768)), live, bias)
     return device.launches

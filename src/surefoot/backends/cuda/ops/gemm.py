@@ -228,6 +228,8 @@ def grouped_gemm(
     matrices,
     counts,
     lists,
+    bias,
+    bias_stride,
     out,
     out_stride,
     out_slice_stride,
@@ -273,16 +275,26 @@ def grouped_gemm(
     )
     if partials is None:
         out_rows = _slices(out, out_stride, out_slice_stride, pairs, choices)
+        if bias is not None:
+            total += tl.load(
+                bias + tl.minimum(group, matrices - 1) * bias_stride + columns, mask=column_mask, other=0.0
+            )
     else:
         out_rows = partials + (pairs * splits + tl.program_id(2)) * outputs
     total += tl.where(group < matrices, 0.0, float("nan"))
     tl.store(out_rows[:, None] + columns, total, mask=row_mask & column_mask)
 
 
-@triton.jit(do_not_specialize=["choices", "splits"])
+@triton.jit(do_not_specialize=["chosen_stride", "chosen_slice_stride", "choices", "matrices", "splits"])
 def add_grouped_splits(
     partials,
+    chosen,
+    chosen_stride,
+    chosen_slice_stride,
     choices,
+    matrices,
+    bias,
+    bias_stride,
     out,
     out_stride,
     out_slice_stride,
@@ -297,6 +309,10 @@ def add_grouped_splits(
     total = tl.zeros((BLOCK,), tl.float32)
     for split in range(splits):
         total += tl.load(partials + (pair * splits + split) * outputs + columns, mask=columns < outputs, other=0.0)
+    if bias is not None:
+        matrix = tl.load(_slices(chosen, chosen_stride, chosen_slice_stride, pair, choices))
+        row = bias + tl.where(within(matrix, matrices), matrix, 0) * bias_stride  # With a wild one it is NaN already.
+        total += tl.load(row + columns, mask=columns < outputs, other=0.0)
     tl.store(_slices(out, out_stride, out_slice_stride, pair, choices) + columns, total, mask=columns < outputs)
 
 
@@ -336,10 +352,13 @@ class GemmOps(Launcher):
         if apart:
             self._launch_on_rows(add_splits, out, partials=self._workspace, **shared)
 
-    def grouped_gemm(self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor) -> None:
+    def grouped_gemm(
+        self, inputs: Tensor, stack: Weight, chosen: Tensor, out: Tensor, live: Tensor, bias: Tensor | None = None
+    ) -> None:
         require_shape("inputs", inputs, *chosen.shape, stack.inputs)
         require_shape("out", out, *chosen.shape, stack.outputs)
         pairs, matrices = chosen.numel(), len(stack.data)
+        require_shape("bias", bias, matrices, stack.outputs)
         depth = _tile_depth(stack.format)
         # The splits depend on the inputs alone, so any range of a stack's outputs has the same bits.
         split_depth = depth * cdiv(stack.inputs, max(1, stack.inputs // _SHALLOWEST_SPLIT) * depth)
@@ -350,7 +369,7 @@ class GemmOps(Launcher):
             # With a last axis of its own, `chosen` may have any strides.
             **{"chosen": chosen[..., None], "choices": chosen.shape[1], "matrices": matrices, "live": live},
             **{"out": out, "outputs": stack.outputs, "splits": splits, "partials": self._workspace if apart else None},
-            **{"counts": None, "lists": None},
+            **{"counts": None, "lists": None, "bias": bias},
         }
         if not few:
             room = self._room_for(matrices + 1 + pairs, "The list of chosen experts").view(torch.int32)

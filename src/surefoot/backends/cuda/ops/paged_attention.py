@@ -188,6 +188,13 @@ def _merge(peak, total, sums, segment_peak, segment_total, segment_sums):
 
 
 @triton.jit
+def _normalized(peak, total, sums, sinks, heads):
+    if sinks is not None:  # A row that has seen nothing stays 0 / 0.
+        total = tl.where(total > 0, total + tl.exp(tl.load(sinks + heads) - peak), total)
+    return sums / total[:, None]
+
+
+@triton.jit
 def _nothing_yet(TILE_ROWS: tl.constexpr, WIDTH: tl.constexpr):
     peak = tl.full((TILE_ROWS,), _NO_PEAK, tl.float32)
     return peak, tl.zeros((TILE_ROWS,), tl.float32), tl.zeros((TILE_ROWS, WIDTH), tl.float32)
@@ -228,6 +235,7 @@ def paged_attention(
     profiles_stride,
     log_floor,
     log_alpha,
+    sinks,
     out,
     out_stride,
     partials,
@@ -323,7 +331,7 @@ def paged_attention(
             tl.store(partial + WIDTH, own_peak, mask=real)
             tl.store(partial + WIDTH + 1, own_total, mask=real)
     if partials is None:
-        tl.store(out + tokens[:, None] * out_stride + cells, sums / total[:, None], mask=mask)
+        tl.store(out + tokens[:, None] * out_stride + cells, _normalized(peak, total, sums, sinks, heads), mask=mask)
 
 
 @triton.jit(do_not_specialize=["entries", "segments", "room"])
@@ -331,6 +339,7 @@ def merge_segments(
     query_starts,
     entries,
     positions,
+    sinks,
     out,
     out_stride,
     partials,
@@ -361,7 +370,7 @@ def merge_segments(
         own_total = tl.load(partial + WIDTH + 1, mask=real, other=1.0)
         peak, total, sums = _merge(peak, total, sums, own_peak, own_total, own_sums)
     cells = tokens[:, None] * out_stride + heads[:, None] * HEAD_DIM + lanes
-    tl.store(out + cells, sums / total[:, None], mask=real[:, None] & (lanes < HEAD_DIM))
+    tl.store(out + cells, _normalized(peak, total, sums, sinks, heads), mask=real[:, None] & (lanes < HEAD_DIM))
 
 
 class AttentionLauncher(Launcher):
@@ -377,6 +386,7 @@ class AttentionLauncher(Launcher):
         out: Tensor,
         tile: dict[str, int],
         bias: RelativeBias | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         cache_blocks, block_size, cached_heads, key_width = cache.keys.shape
         heads, entries = queries.shape[1] // tile["HEAD_DIM"], len(step.request_rows)
@@ -389,7 +399,7 @@ class AttentionLauncher(Launcher):
         tile_keys = max(SMALLEST_TILE, min(64, _KEY_TILE_BYTES // (width * cache.keys.element_size())))
         grid = (len(queries) // tile["TILE_TOKENS"] + entries, heads // tile["GROUP"])
         shared = {"entries": entries, "out": out, "segments": segments, "room": room, **tile}
-        shared |= {"CAUSAL": mask.causal, "WINDOW": mask.window, "WIDTH": width}
+        shared |= {"CAUSAL": mask.causal, "WINDOW": mask.window, "WIDTH": width, "sinks": sinks}
 
         def launch(programs: int, partials: Tensor | None) -> None:
             self._launch(
@@ -452,6 +462,7 @@ class PagedAttentionOps(AttentionLauncher):
         mask: AttentionMask,
         out: Tensor,
         bias: RelativeBias | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         require_shape("out", out, *queries.shape)
         _, _, cached_heads, head_dim = cache.keys.shape
@@ -466,7 +477,8 @@ class PagedAttentionOps(AttentionLauncher):
         }
         if bias:
             require_shape("states", bias.states, len(queries), heads * len(bias.profiles))
-        self._attend(queries, None, cache, step, block_table, scale, mask, out, tile, bias)
+        require_shape("sinks", sinks, heads)
+        self._attend(queries, None, cache, step, block_table, scale, mask, out, tile, bias, sinks)
 
 
 def largest_divisor(number: int, most: int) -> int:
