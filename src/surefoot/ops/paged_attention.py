@@ -39,6 +39,7 @@ class KVCacheSpec:
     head_dim: int
     latent: bool = False  # Whether the start of a key is also its value, so that the values have no columns.
     tokens_per_entry: int = 1  # An entry that stands for several tokens lies in the block of the last of them.
+    sliding_window: int | None = None  # No layer reads a key this far behind its query, so older blocks are released.
 
     def entries(self, block_size: int) -> int:
         """In each block."""
