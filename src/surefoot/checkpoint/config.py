@@ -87,6 +87,12 @@ class Config:
 
         return [int(n) for n in self._get(name, ..., f"a list of whole numbers of at least {minimum}", is_valid)]
 
+    def numbers(self, name: str) -> tuple[float, ...]:
+        def is_valid(value: Any) -> bool:
+            return isinstance(value, list) and all(_is_finite(number) and number > 0 for number in value)
+
+        return tuple(map(float, self._get(name, ..., "a list of numbers above 0", is_valid)))
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         return Config({**self._given, **defaults, **self._fields}, self._file, self._prefix, self.asked)
 

@@ -1,6 +1,7 @@
 """Grouped-query attention over the paged KV cache."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ class AttentionConfig:
     attn_output_gate: bool = False
     is_causal: bool = True
     sliding_window: int | None = None  # A query sees only the keys less than this far from it.
+    fused_qkv: bool = False  # Whether the files and LoRAs have one qkv_proj, with the queries' rows first.
 
     @classmethod
     def read(cls, config: Config, num_heads: int, head_dim: int) -> "AttentionConfig":
@@ -68,6 +70,15 @@ class PagedAttention:
         return self.o_proj(self._gather(attended, step), step)
 
 
+def _fused(parts: list[Part]) -> list[Part]:
+    """The same rows, from one matrix that has those parts in turn."""
+    *starts, outputs = accumulate((part.outputs for part in parts), initial=0)
+    return [
+        Part("qkv_proj", outputs, slice(start + part.own.start, start + part.own.stop), part.order)
+        for start, part in zip(starts, parts, strict=True)
+    ]
+
+
 class Attention(PagedAttention):
     def __init__(
         self, scope: Scope, config: AttentionConfig, hidden_size: int, rope_table: Tensor | None, inputs: int = 0
@@ -79,7 +90,9 @@ class Attention(PagedAttention):
             # The checkpoint has each head's gate behind its query. Here all the gates come first.
             order = torch.arange(2 * self._gates).view(-1, 2, config.head_dim).transpose(0, 1).flip(0).flatten()
             queries = Part(queries.name, 2 * queries.outputs, self._gather.shard.times(2).own, order)
-        self.qkv_proj = Linear(scope, inputs or hidden_size, queries, self._keys, self._values, bias=config.qkv_bias)
+        parts = [queries, self._keys, self._values]
+        parts = _fused(parts) if config.fused_qkv else parts
+        self.qkv_proj = Linear(scope, inputs or hidden_size, *parts, bias=config.qkv_bias)
         norm = config.qk_norm
         self.head_norms = [HeadNorm(scope / f"{name}_norm", config.head_dim, *norm) for name in "qk"] if norm else []
 

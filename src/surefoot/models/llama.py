@@ -1,7 +1,7 @@
 """Llama, and what the families that are built like it share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from surefoot.checkpoint.config import Config
 from surefoot.layers.attention import Attention, AttentionConfig
@@ -13,6 +13,8 @@ from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder, DecoderConfig, PreNormLayer
 from surefoot.models.registry import Family
 
+LAYER_TYPES = ("full_attention", "sliding_attention")
+
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaConfig(DecoderConfig):
@@ -20,6 +22,11 @@ class LlamaConfig(DecoderConfig):
     attention: AttentionConfig
     mlp: MLPConfig
     moe: MoEConfig | None = None
+    full_attention_layers: frozenset[int] = frozenset()  # They go without the attention's sliding window.
+    nope_layers: frozenset[int] = frozenset()  # They go without RoPE.
+
+    def attention_in(self, layer: int) -> AttentionConfig:
+        return replace(self.attention, sliding_window=None) if layer in self.full_attention_layers else self.attention
 
 
 def read_llama_like(config: Config, partial_rope: bool = False) -> LlamaConfig:
@@ -27,6 +34,17 @@ def read_llama_like(config: Config, partial_rope: bool = False) -> LlamaConfig:
     decoder = DecoderConfig.read(config, rope)
     attention = AttentionConfig.read(config, decoder.num_attention_heads, decoder.head_dim)
     return LlamaConfig(**vars(decoder), rope=rope, attention=attention, mlp=MLPConfig.read(config))
+
+
+def read_windowed(config: Config, partial_rope: bool = False, kinds: list[str] | None = None) -> LlamaConfig:
+    """Every layer has the `sliding_window`, if there is one, unless `layer_types` or else `kinds` says otherwise."""
+    llama = read_llama_like(config.without("sliding_window", "layer_types"), partial_rope)
+    kinds = config.layer_kinds("layer_types", LAYER_TYPES, kinds or [LAYER_TYPES[1]] * llama.num_hidden_layers)
+    full = frozenset(index for index, kind in enumerate(kinds) if kind == "full_attention")
+    window = config.integer("sliding_window", llama.max_positions)
+    if window >= llama.max_positions or len(full) == len(kinds):
+        return llama
+    return replace(llama, attention=replace(llama.attention, sliding_window=window), full_attention_layers=full)
 
 
 def read_llama(config: Config) -> LlamaConfig:
@@ -40,7 +58,8 @@ def build_llama(scope: Scope, config: LlamaConfig, encoders: Mapping[str, Encode
     rope = load_rope(scope, config.rope, config.head_dim)
 
     def build_layer(layer: Scope, index: int) -> PreNormLayer:
-        attention = Attention(layer / "self_attn", config.attention, config.hidden_size, rope)
+        table = None if index in config.nope_layers else rope
+        attention = Attention(layer / "self_attn", config.attention_in(index), config.hidden_size, table)
         mlp = mlp_or_moe(layer / "mlp", config.mlp, config.moe, config.hidden_size, index)
         return PreNormLayer(layer, config, attention, mlp)
 

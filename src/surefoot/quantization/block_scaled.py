@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from surefoot.errors import CheckpointError
 from surefoot.quantization.shape_only import is_shape_only, rows_of, shape_only
 from surefoot.quantization.weight import FormatId, WeightFormat
 
@@ -85,6 +86,16 @@ class ScaledMatrix:
             values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=nibbles.device)[nibbles.int()]
             scales = self.scales.view(torch.float8_e8m0fnu).float()
         return values.mul_(scales.repeat_interleave(self.format.group_size, dim=1)[:, : self.inputs])
+
+    def transposed(self) -> "ScaledMatrix":
+        if is_shape_only(self.codes):
+            return ScaledMatrix.shape_only(self.inputs, len(self), self.format)
+        size = self.format.group_size
+        tiles = self.scales[::size]
+        if self.format.bits != 8 or not torch.equal(tiles.repeat_interleave(size, 0)[: len(self)], self.scales):
+            raise CheckpointError("A matrix that is stored transposed must be FP8 in square tiles. Use another model.")
+        scales = tiles.T.repeat_interleave(size, 0)[: self.inputs]
+        return ScaledMatrix(self.codes.T.contiguous(), scales.contiguous(), len(self), self.format)
 
     def as_rows(self) -> Tensor:
         codes, scales = self._padded_bytes()

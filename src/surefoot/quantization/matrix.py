@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from surefoot.quantization.block_scaled import ScaledMatrix
-from surefoot.quantization.shape_only import join_rows
+from surefoot.quantization.shape_only import is_shape_only, join_rows
 from surefoot.quantization.weight import Weight, WeightFormat
 
 Matrix = Tensor | ScaledMatrix
@@ -15,6 +15,12 @@ Matrix = Tensor | ScaledMatrix
 
 def expanded(matrix: Matrix) -> Tensor:
     return matrix.float() if isinstance(matrix, ScaledMatrix) else matrix
+
+
+def transposed(matrix: Matrix) -> Matrix:
+    if isinstance(matrix, ScaledMatrix):
+        return matrix.transposed()
+    return matrix.T if is_shape_only(matrix) else matrix.T.contiguous()
 
 
 def join(matrices: Sequence[Matrix]) -> Matrix:
