@@ -133,6 +133,8 @@ def test_bad_messages(folder, messages, message):
         ("{{ raise_exception('Roles must\nalternate') }}", {}, "Roles must alternate"),
         ("{{ messages[0].content + 1 }}", {}, "refused these messages"),
         ("{{ messages.append(1) }}", {}, "unsafe"),
+        ("{{ [messages][0].pop() }}", {}, "unsafe"),
+        ("{{ [].append.__self__.__class__.__name__ }}", {}, "unsafe"),
         ("{{ messages.__class__.__name__ }}", {}, "unsafe"),
         (TRIMMING, {"continue_final_message": True}, "cannot be combined"),
         ("{{ messages[0].content | upper }}", CONTINUING, "cannot be continued"),
@@ -143,3 +145,14 @@ def test_bad_messages(folder, messages, message):
 def test_failures_while_rendering_are_request_errors(folder, template, options, message):
     with pytest.raises(RequestError, match=message):
         Tokenizer.open(str(folder), chat_template=template).read_chat(HELLO, **options)
+
+
+def test_a_template_may_keep_a_queue_and_each_render_starts_it_anew(folder):
+    template = (
+        "{% set queue = namespace(ids=[]) %}{% set plain = ['first'] %}{% for m in messages %}"
+        "{% set _ = queue.ids.append(m.role) %}{% set _ = plain.append(loop.index) %}{{ m.content }}{% endfor %}"
+        "{{ queue.ids.pop(0) }} {{ queue.ids | tojson }} {{ plain }}"
+    )
+    tokenizer = Tokenizer.open(str(folder), chat_template=template)
+    for _ in range(2):
+        assert tokenizer.read_chat(HELLO * 2).text == """HelloHellouser ["user"] ['first', 1, 2]"""

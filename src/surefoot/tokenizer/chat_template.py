@@ -15,6 +15,7 @@ from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
@@ -31,6 +32,7 @@ _OTHER_NAMES = {"developer": "system", "function": "tool"}  # OpenAI's newer and
 _TRIALS = (("user",), ("user", "assistant", "user"), ("system", "user"), ("user", "assistant", "tool"))
 _TRIAL_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]}
 _TRIAL_TOOL = {"type": "function", "function": {"name": "f", "description": "a", "parameters": _TRIAL_PARAMETERS}}
+_LIST_CHANGES = ("append", "pop")  # Some of Kimi-K2's templates keep a queue of the calls' ids.
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _BUILT_IN = {name: Path(__file__).with_name("templates") / f"{name}.jinja" for name in ("deepseek_v4", "kimi_k3")}
 Source = tuple[str, str]  # A template's text, and where it is from.
@@ -61,15 +63,15 @@ class _CallForm(NamedTuple):
 class ChatTemplate:
     def __init__(self, source: str, origin: str, named_tokens: Mapping[str, str], content_format: str = "auto") -> None:
         self._content_format = content_format
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+        environment.filters.update(tojson=_to_json, own_list=_OwnList)
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         self.source = source
         try:
             tree = environment.parse(source)
             self.roles = frozenset(_named_roles(tree))
+            if any(each.attr in _LIST_CHANGES for each in tree.find_all(nodes.Getattr)):
+                tree = _OwnLists().visit(tree)
             self._template = environment.from_string(tree, {"tools": None, "documents": None, **named_tokens})
         except jinja2.TemplateSyntaxError as error:
             raise CheckpointError(
@@ -227,6 +229,20 @@ def _named_roles(tree: nodes.Template) -> Iterator[str]:
             for constant in test.find_all(nodes.Const):
                 if isinstance(constant.value, str) and constant.value.isidentifier() and id(constant) not in keys:
                     yield constant.value
+
+
+class _OwnList(list[object]):
+    """A list that the template wrote out. Unlike what it is given, this lasts for one render and is never shared."""
+
+
+class _OwnLists(NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Filter:
+        return nodes.Filter(self.generic_visit(node), "own_list", [], [], None, None, lineno=node.lineno)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (isinstance(obj, _OwnList) and attr in _LIST_CHANGES) or super().is_safe_attribute(obj, attr, value)
 
 
 class _GenerationTag(Extension):
