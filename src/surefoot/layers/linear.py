@@ -39,7 +39,7 @@ class Part(NamedTuple):
     name: str
     outputs: int
     kept: slice | None = None  # The range of its outputs to load; all by default.
-    order: Tensor | None = None  # Of those outputs, if it is not the checkpoint's.
+    order: Tensor | None = None  # Which of those outputs it has, if not all in the checkpoint's order.
 
     @property
     def own(self) -> range:
@@ -47,7 +47,7 @@ class Part(NamedTuple):
 
     @property
     def width(self) -> int:
-        return len(self.own)
+        return len(self.own if self.order is None else self.order)
 
     def read(self, scope: Scope, kind: str, *inputs: int) -> Tensor:
         return self._ordered(scope.read(f"{self.name}.{kind}", (self.outputs, *inputs), self.kept))
@@ -87,6 +87,7 @@ class Linear:
         unsharded = sum({part.name: part.outputs for part in parts}.values())
         self.weight = scope.pack(join(matrices), exact).cut_from(unsharded)
         self.bias = scope.constant(torch.cat([part.read(scope, "bias") for part in parts])) if bias else None
+        scope.needs.token_bytes += self.weight.matrix_bytes
         self.widths = [part.width for part in parts]
         self._sites = [
             scope.lora_site([part.name], (part.outputs, inputs), (part.width, inputs), part.cut) for part in parts
@@ -124,8 +125,11 @@ class GatheredLinear(Linear):
 class StackedLinear:
     """Each part of a row goes through the matrix that it chose."""
 
-    def __init__(self, scope: Scope, stack: Weight, modules: Sequence[str], shape: Shape, cut: Cut) -> None:
-        """`modules` names each matrix for a LoRA, to which it has this `shape`."""
+    def __init__(
+        self, scope: Scope, stack: Weight, modules: Sequence[str], shape: Shape, cut: Cut, choices: int | None = None
+    ) -> None:
+        """`modules` names each matrix for a LoRA, to which it has this `shape`. A row uses `choices`, or else all."""
+        scope.needs.token_bytes += (choices or len(modules)) * stack.matrix_bytes
         self.stack = stack
         self._site = scope.lora_site(modules, shape, (stack.outputs, stack.inputs), cut)
 

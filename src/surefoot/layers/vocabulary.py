@@ -49,6 +49,7 @@ def tied_vocabularies(scope: Scope, size: int, width: int, padding: int) -> tupl
 class Head:
     def __init__(self, scope: Scope, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
+        scope.needs.token_bytes += vocabulary.weight.matrix_bytes
         own_shape = (vocabulary.part.width, vocabulary.shape[1])
         self._site = scope.lora_site([HEAD], vocabulary.shape, own_shape, vocabulary.part.cut)
 

@@ -41,3 +41,4 @@ class Needs:
     states: list[StateSpec] = field(default_factory=list)
     supports: set[CaptureSupport] = field(default_factory=set)
     rope_bytes: int = 0  # Taken already. They grow with the context, so the count of the weights leaves them out.
+    token_bytes: int = 0  # Of the matrices that one token is multiplied by: no embeddings, and only the chosen experts.

@@ -76,6 +76,11 @@ class Weight:
     format: WeightFormat
     unsharded_outputs: int | None = None  # If ranks share the matrix. A kernel that splits its sums goes by this.
 
+    @property
+    def matrix_bytes(self) -> int:
+        """Of one matrix, without a backend's padding."""
+        return self.outputs * self.format.row_bytes(self.inputs)
+
     def cut_from(self, outputs: int) -> "Weight":
         return replace(self, unsharded_outputs=outputs)
 

@@ -61,16 +61,12 @@ class ChainSpec(DrafterSpec):
                 f"The drafter {self.weights.name} takes hidden states of a shape that the target "
                 f"{target.source.name} does not have. {PICK_ANOTHER}"
             )
-        self.weight_bytes = read = counter.bytes
-        # Of the embeddings a pass reads one row, and of the head all, whoever's they are.
-        head, embeddings, targets = model.wiring.head, model.wiring.embeddings, target.source.shape_only
-        read += head.weight.data.nbytes * (head is targets.lm_head.vocabulary)
-        read -= embeddings.weight.data.nbytes * (embeddings is not targets.embed_tokens.vocabulary)
-        self.cost = DrafterCost(read / target.source.weight_bytes)
+        self.weight_bytes = counter.bytes
 
     def load(self, placement: Placement, target: Decoder) -> ChainModel:
         with self.weights.scope(placement, self.config.attention_backend) as scope:
             self._model = self._build(scope, target)
+        self.cost = DrafterCost.of(self._model.needs, target.needs)
         return self._model
 
     def allocate(self, target: Program) -> Program:

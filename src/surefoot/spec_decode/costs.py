@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from surefoot.backends.interface import Backend
+from surefoot.ops.needs import Needs
 from surefoot.quantization.weight import Weight
 
 Floats = NDArray[np.float64]
@@ -41,8 +42,12 @@ _LARGEST_DEVIATION = 0.7  # As a logarithm. One stall must not make all the rest
 class DrafterCost:
     """The work of a drafter, beside the target's."""
 
-    weight_ratio: float  # The weights that one of its passes reads, over those of the target.
+    weight_ratio: float  # The bytes of weights that one token reads in a pass of it, over those in the target.
     draft_block_size: int | None = None  # For each request, if one pass makes all drafts. Otherwise each takes a pass.
+
+    @classmethod
+    def of(cls, drafter: Needs, target: Needs, draft_block_size: int | None = None) -> "DrafterCost":
+        return cls(drafter.token_bytes / target.token_bytes, draft_block_size)
 
 
 class StepCosts:

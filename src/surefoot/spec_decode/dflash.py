@@ -51,7 +51,6 @@ class DFlashSpec(DrafterSpec):
 
     def __init__(self, config: SpeculativeConfig, checkpoint: Checkpoint, target: Target) -> None:
         super().__init__(config, checkpoint, target)
-        self._target = target.source
         self._backbone: BackboneBuilder = dense_backbone
         if is_block_drafter(checkpoint.config):
             self._config = read_block_drafter(checkpoint.config, target.source.config.num_hidden_layers)
@@ -78,10 +77,7 @@ class DFlashSpec(DrafterSpec):
         self._aux_hidden_states = target.capture_aux_hidden_states(self._config.aux_layers)
         with self.weights.scope(placement, self.config.attention_backend) as scope:
             self._model = self._build(scope, target)
-        read = self.weight_bytes
-        if (head := target.lm_head.vocabulary) is self._model.lm_head.vocabulary:
-            read += head.weight.data.nbytes * placement.ranks.size
-        self.cost = DrafterCost(read / self._target.weight_bytes, self._model.draft_block_size)
+        self.cost = DrafterCost.of(self._model.needs, target.needs, self._model.draft_block_size)
         return self._model
 
     def allocate(self, target: Program) -> Program:

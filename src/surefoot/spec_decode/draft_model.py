@@ -40,12 +40,11 @@ class DraftModelSpec(DrafterSpec):
         self.weights.resize_vocabulary(target.source.config.vocab_size)
         self.model_config = self.weights.config
         self.weight_bytes = self.weights.weight_bytes
-        self._target = target.source
 
     def load(self, placement: Placement, target: Decoder) -> Decoder:
         self._model = self.weights.load(placement, self.config.attention_backend)
         self.weight_bytes = self.weights.weight_bytes
-        self.cost = DrafterCost(self.weight_bytes / self._target.weight_bytes)
+        self.cost = DrafterCost.of(self._model.needs, target.needs)
         return self._model
 
     def allocate(self, target: Program) -> Program:

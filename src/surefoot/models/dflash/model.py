@@ -117,10 +117,10 @@ def _selector(scope: Scope, config: BlockDrafterConfig) -> Selector | None:
 def _markov_head(scope: Scope, config: BlockDrafterConfig) -> MarkovHead | None:
     if not config.markov_rank:
         return None
-    return MarkovHead(
-        scope.matrix("markov_w1.weight", config.decoder.vocab_size, config.markov_rank),
-        scope.matrix("markov_w2.weight", config.draft_vocab_size, config.markov_rank),
-    )
+    embedding = scope.matrix("markov_w1.weight", config.decoder.vocab_size, config.markov_rank)
+    projection = scope.matrix("markov_w2.weight", config.draft_vocab_size, config.markov_rank)
+    scope.needs.token_bytes += projection.matrix_bytes
+    return MarkovHead(embedding, projection)
 
 
 def _confidence_head(scope: Scope, config: BlockDrafterConfig, biased: bool) -> ConfidenceHead | None:
