@@ -14,7 +14,9 @@ from surefoot.models.registry import ARCHITECTURES
 
 QWEN3, QWEN3_MOE, DEEPSEEK, GLM = (f"{name}ForCausalLM" for name in ("Qwen3", "Qwen3Moe", "DeepseekV2", "Glm4MoeLite"))
 QWEN35, QWEN35_MOE = "Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"
+V3, GLM4, NEXT = (f"{name}ForCausalLM" for name in ("DeepseekV3", "Glm4Moe", "Qwen3Next"))
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
+K2_YARN = {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 GROUPS = {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "routed_scaling_factor": 2.5}
 VARIANTS = {
     "tied, with biases": (QWEN3, {"tie_word_embeddings": True, "attention_bias": True}),
@@ -28,6 +30,9 @@ VARIANTS = {
     "halves, full rank": (GLM, {"rope_interleave": False, "q_lora_rank": None, "norm_topk_prob": False}),
     "tied, one key head": (QWEN35, {"tie_word_embeddings": True, "linear_num_key_heads": 1}),
     "partial yarn": (QWEN35, {"rope_parameters": YARN | {"mrope_section": [2, 1, 1]}, "linear_conv_kernel_dim": 2}),
+    "Kimi-K2": (V3, {"n_group": 1, "topk_group": 1, "rope_parameters": YARN | K2_YARN, "routed_scaling_factor": 2.827}),
+    "Air": (GLM4, {"use_qk_norm": False, "n_group": 1, "topk_group": 1, "n_shared_experts": 2, "stacked": True}),
+    "a dense layer, not renormalised": (NEXT, {"mlp_only_layers": [1], "norm_topk_prob": False}),
     "stacked as released": (QWEN35_MOE, {"stacked": True}),
 }
 
@@ -78,6 +83,10 @@ def test_released_files_have_prediction_layers_and_no_list_of_layers(tmp_path, a
         (DEEPSEEK, "topk_method", "noaux_tc"),
         (DEEPSEEK, "norm_topk_prob", True),
         (DEEPSEEK, "moe_layer_freq", 2),
+        (V3, "moe_layer_freq", 2),
+        (V3, "topk_method", "greedy"),
+        (GLM4, "scoring_func", "softmax"),
+        (NEXT, "attn_output_gate", False),
         (GLM, "n_group", 3),
         (GLM, "topk_group", 2),
         (GLM, "mlp_layer_types", ["dense"]),

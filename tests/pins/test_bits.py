@@ -31,6 +31,7 @@ FAMILIES = (
     *("Qwen3_5ForCausalLM", "Qwen3_5MoeForConditionalGeneration", "VoxtralForConditionalGeneration"),
     *("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration", "InklingForConditionalGeneration"),
     "DeepseekV4ForCausalLM",
+    *("DeepseekV3ForCausalLM", "Glm4MoeForCausalLM", "Qwen3NextForCausalLM"),
 )
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 65536.0, "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -68,7 +68,8 @@ def compare(target, oracle, speculation, **flags):
 
 
 @pytest.mark.parametrize(
-    "architecture", ["Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForCausalLM", "DeepseekV4ForCausalLM"]
+    "architecture",
+    ["Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForCausalLM", "Qwen3NextForCausalLM", "DeepseekV4ForCausalLM"],
 )
 def test_mtp_equals_the_plain_chain(tmp_path, architecture):
     model = load_oracle(write_family(tmp_path, architecture))
@@ -77,11 +78,19 @@ def test_mtp_equals_the_plain_chain(tmp_path, architecture):
     compare(tmp_path, plain, {"method": "mtp"})
 
 
-@pytest.mark.parametrize("attention", ["native", "torch"])
-def test_the_mtp_of_glm_equals_that_of_transformers(tmp_path, attention):
-    model = load_oracle(write_family(tmp_path, "Glm4MoeLiteForCausalLM"))
+@pytest.mark.parametrize(
+    ("architecture", "method", "attention"),
+    [
+        ("Glm4MoeLiteForCausalLM", "glm4_moe_lite_mtp", "native"),
+        ("Glm4MoeLiteForCausalLM", "glm4_moe_lite_mtp", "torch"),
+        ("Glm4MoeForCausalLM", "glm4_moe_mtp", "native"),
+        ("DeepseekV3ForCausalLM", "deepseek_mtp", "native"),
+    ],
+)
+def test_mtp_equals_that_of_transformers(tmp_path, architecture, method, attention):
+    model = load_oracle(write_family(tmp_path, architecture))
     PlainMtp(model).save_into(tmp_path)
-    compare(tmp_path, TransformersMtp(model), {"method": "glm4_moe_lite_mtp", "attention_backend": attention})
+    compare(tmp_path, TransformersMtp(model), {"method": method, "attention_backend": attention})
 
 
 @pytest.fixture(scope="module")

@@ -93,13 +93,14 @@ def _an_expert_each(tensors):
 
 
 class PlainMtp(PlainChain):
-    """Qwen3.5's and GLM's: a model of one layer, whose embeddings are a projection."""
+    """Qwen's, GLM's and DeepSeek-V3's: a model of one layer, whose embeddings are a projection."""
 
     def __init__(self, target):
         super().__init__(target)
         architecture = type(target).__name__.replace("ForConditionalGeneration", "ForCausalLM")
-        if architecture.startswith("Glm"):
-            kind, self._prefix = {"mlp_layer_types": ["sparse"]}, f"model.layers.{target.config.num_hidden_layers}."
+        if not architecture.startswith("Qwen"):
+            kind = {"mlp_layer_types": ["sparse"]} if "Lite" in architecture else {"first_k_dense_replace": 0}
+            self._prefix = f"model.layers.{target.config.num_hidden_layers}."
             self._names = {"body.layers.0.": "", "body.norm": "shared_head.norm"}
         else:
             kind, self._prefix = {"layer_types": ["full_attention"]}, "mtp."

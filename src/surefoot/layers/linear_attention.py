@@ -1,12 +1,12 @@
 """Linear attention by the gated delta rule: a short convolution, then a matrix a head that every token corrects."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from surefoot.checkpoint.config import Config
-from surefoot.distributed.sharding import Shard
+from surefoot.distributed.sharding import HeadShard, Shard
 from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
@@ -67,22 +67,35 @@ class DeltaRule:
         return self._gather(step.scratch[self._recalled], step)
 
 
+# What gives a rank's queries, keys, values and z, in this order, and what gives its b and a.
+Projections = tuple[list[Part], list[Part]]
+ProjectionLayout = Callable[[LinearAttentionConfig, HeadShard], Projections]
+
+
+def separate_projections(config: LinearAttentionConfig, shard: HeadShard) -> Projections:
+    heads, values = shard.heads, shard.heads.times(config.value_head_dim)
+    gates = [Part(name, heads.total, heads.own) for name in ("in_proj_b", "in_proj_a")]
+    return [*_qkv_parts("in_proj_qkv", config, shard), Part("in_proj_z", values.total, values.own)], gates
+
+
+def _qkv_parts(name: str, config: LinearAttentionConfig, shard: HeadShard) -> list[Part]:
+    """Of a tensor with all the queries, then the keys, then the values."""
+    keys, values = config.num_key_heads * config.key_head_dim, shard.heads.times(config.value_head_dim)
+    own_values = slice(2 * keys + values.own.start, 2 * keys + values.own.stop)
+    ranges = shard.shared_columns(config.key_head_dim), shard.shared_columns(config.key_head_dim, keys), own_values
+    return [Part(name, 2 * keys + values.total, kept) for kept in ranges]
+
+
 class GatedDeltaNet:
-    def __init__(self, scope: Scope, config: LinearAttentionConfig, hidden_size: int, epsilon: float) -> None:
+    def __init__(
+        self, scope: Scope, config: LinearAttentionConfig, hidden_size: int, epsilon: float, layout: ProjectionLayout
+    ) -> None:
         shard = scope.ranks.shard_heads(config.num_value_heads, config.num_key_heads)
         heads, values = shard.heads, shard.heads.times(config.value_head_dim)
-        keys = config.num_key_heads * config.key_head_dim
-        own_values = slice(2 * keys + values.own.start, 2 * keys + values.own.stop)
-        ranges = (
-            shard.shared_columns(config.key_head_dim),
-            shard.shared_columns(config.key_head_dim, keys),
-            own_values,
-        )
-        qkv = [Part("in_proj_qkv", 2 * keys + values.total, kept) for kept in ranges]
-        gates = [Part(name, heads.total, heads.own) for name in ("in_proj_b", "in_proj_a")]
-        self.in_proj = Linear(scope, hidden_size, *qkv, Part("in_proj_z", values.total, values.own))
+        qkvz, gates = layout(config, shard)
+        self.in_proj = Linear(scope, hidden_size, *qkvz)
         self.in_proj_gates = Linear(scope, hidden_size, *gates, exact=True)
-        self.conv1d = silu_convolution(scope, [part._replace(name="conv1d") for part in qkv], config.conv_kernel_size)
+        self.conv1d = silu_convolution(scope, _qkv_parts("conv1d", config, shard), config.conv_kernel_size)
         log_rates, bias = (scope.read(name, (heads.total,), heads.own) for name in ("A_log", "dt_bias"))
         norm = HeadNorm(scope / "norm", config.value_head_dim, epsilon)
         self.rule = DeltaRule(scope, config, heads, log_rates, bias, norm)

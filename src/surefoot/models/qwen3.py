@@ -34,11 +34,14 @@ def read_dense(config: Config) -> LlamaConfig:
 
 
 def read_moe(config: Config) -> LlamaConfig:
-    llama, step = _read_shared(config, by_layer=False), config.integer("decoder_sparse_step", 1)
+    return replace(_with_qk_norm(_read_shared(config, by_layer=False)), moe=read_qwen3_moe(config))
+
+
+def read_qwen3_moe(config: Config) -> MoEConfig:
+    step = config.integer("decoder_sparse_step", 1)
     dense = config.integers("mlp_only_layers", minimum=0) if config.raw("mlp_only_layers") else []
-    layers = set(range(step - 1, llama.num_hidden_layers, step)).difference(dense)
-    moe = MoEConfig.read(config, layers, Routing(renormalize=config.flag("norm_topk_prob", False)))
-    return replace(_with_qk_norm(llama), moe=moe)
+    layers = set(range(step - 1, config.integer("num_hidden_layers", 32), step)).difference(dense)
+    return MoEConfig.read(config, layers, Routing(renormalize=config.flag("norm_topk_prob", False)))
 
 
 QWEN2 = Family(read_qwen2, build_llama, ("qwen2",))

@@ -5,7 +5,12 @@ from dataclasses import dataclass, replace
 from surefoot.checkpoint.config import Config
 from surefoot.layers.attention import Attention
 from surefoot.layers.linear import GatheredLinear
-from surefoot.layers.linear_attention import GatedDeltaNet, LinearAttentionConfig
+from surefoot.layers.linear_attention import (
+    GatedDeltaNet,
+    LinearAttentionConfig,
+    ProjectionLayout,
+    separate_projections,
+)
 from surefoot.layers.mlp import MLPConfig
 from surefoot.layers.moe import MoEConfig, mlp_or_moe
 from surefoot.layers.norm import NormConfig
@@ -28,9 +33,13 @@ class HybridConfig(LlamaConfig):
 
 
 def read_dense(config: Config) -> HybridConfig:
+    config.text_model().require("mlp_only_layers", [])
+    return read_hybrid(config)
+
+
+def read_hybrid(config: Config) -> HybridConfig:
     text = config.text_model().with_defaults(_DEFAULTS)
     text.require("attn_output_gate", True)
-    text.require("mlp_only_layers", [])
     text.require("output_gate_type", "silu", "swish")
     llama = read_llama_like(text.without("layer_types", "mlp_bias"), partial_rope=True)
     interval = text.integer("full_attention_interval", 4)
@@ -53,11 +62,15 @@ def read_moe(config: Config) -> HybridConfig:
     text.require("norm_topk_prob", True)
     text.require("decoder_sparse_step", 1)
     moe = MoEConfig.read(text, range(dense.num_hidden_layers), Routing(renormalize=True))
-    shared = MLPConfig(text.integer("shared_expert_intermediate_size"))
-    return replace(dense, moe=replace(moe, shared_experts=shared, shared_expert_gate=True))
+    return replace(dense, moe=with_gated_shared_expert(text, moe))
 
 
-def build(scope: Scope, config: HybridConfig) -> Decoder:
+def with_gated_shared_expert(config: Config, moe: MoEConfig) -> MoEConfig:
+    shared = MLPConfig(config.integer("shared_expert_intermediate_size"))
+    return replace(moe, shared_experts=shared, shared_expert_gate=True)
+
+
+def build(scope: Scope, config: HybridConfig, projections: ProjectionLayout = separate_projections) -> Decoder:
     scope.weights.skip_all("model.visual.")
     scope.weights.skip_all("mtp.")
     rope, width = load_rope(scope, config.rope, config.head_dim), config.hidden_size
@@ -65,7 +78,9 @@ def build(scope: Scope, config: HybridConfig) -> Decoder:
     def build_layer(layer: Scope, index: int) -> PreNormLayer:
         attention: Sublayer
         if index in config.linear_attention.layers:
-            attention = GatedDeltaNet(layer / "linear_attn", config.linear_attention, width, config.rms_norm_eps)
+            attention = GatedDeltaNet(
+                layer / "linear_attn", config.linear_attention, width, config.rms_norm_eps, projections
+            )
         else:
             attention = Attention(layer / "self_attn", config.attention, width, rope)
         return PreNormLayer(layer, config, attention, mlp_or_moe(layer / "mlp", config.mlp, config.moe, width, index))
@@ -85,6 +100,6 @@ def build_mtp(scope: Scope, config: HybridConfig, target: Decoder) -> Wiring:
     )
 
 
-_MTP = Mtp(lambda _: "mtp", "fc.weight", build_mtp)
-QWEN3_5 = Family(read_dense, build, ("qwen3_5", "qwen3_5_text"), mtp=_MTP)
-QWEN3_5_MOE = Family(read_moe, build, ("qwen3_5_moe", "qwen3_5_moe_text"), mtp=_MTP)
+MTP = Mtp(lambda _: "mtp", "fc.weight", build_mtp)
+QWEN3_5 = Family(read_dense, build, ("qwen3_5", "qwen3_5_text"), mtp=MTP)
+QWEN3_5_MOE = Family(read_moe, build, ("qwen3_5_moe", "qwen3_5_moe_text"), mtp=MTP)

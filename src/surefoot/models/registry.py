@@ -1,7 +1,9 @@
 """The architectures that are served, and what a family's module gives for each. It is imported on first use."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
@@ -25,7 +27,10 @@ ARCHITECTURES = {
     "Qwen3ForCausalLM": "qwen3:QWEN3",
     "Qwen3MoeForCausalLM": "qwen3:QWEN3_MOE",
     "DeepseekV2ForCausalLM": "deepseek_v2:DEEPSEEK_V2",
-    "Glm4MoeLiteForCausalLM": "deepseek_v2:GLM4_MOE_LITE",
+    "DeepseekV3ForCausalLM": "deepseek_v3:DEEPSEEK_V3",
+    "Glm4MoeLiteForCausalLM": "deepseek_v3:GLM4_MOE_LITE",
+    "Glm4MoeForCausalLM": "glm4_moe:GLM4_MOE",
+    "Qwen3NextForCausalLM": "qwen3_next:QWEN3_NEXT",
     "Qwen3_5ForCausalLM": "qwen3_5:QWEN3_5",
     "Qwen3_5ForConditionalGeneration": "qwen3_5:QWEN3_5",
     "Qwen3_5MoeForCausalLM": "qwen3_5:QWEN3_5_MOE",
@@ -83,8 +88,20 @@ def load_family(architecture: str) -> Family[Any]:
 def family_of(checkpoint: Checkpoint) -> Family[Any]:
     architecture = checkpoint.config.architecture
     if architecture not in ARCHITECTURES:
+        nearest = _nearest(architecture)
+        hint = f" The nearest that is supported is {nearest}." if nearest else ""
         raise CheckpointError(
-            f"{checkpoint.name} has the architecture {architecture!r}, which is not supported. "
-            f"Use a model of {', '.join(ARCHITECTURES)}."
+            f"{checkpoint.name} has the architecture {architecture!r:.100}, which is not supported.{hint} "
+            f"Use a model of {', '.join(sorted(ARCHITECTURES))}."
         )
     return load_family(architecture)
+
+
+def _nearest(architecture: str) -> str | None:
+    """By the family's part of the name. What follows it is the task, which most have in common."""
+
+    def family(name: str) -> str:
+        return re.sub(r"(For[A-Z].*|LMHeadModel|Model)$", "", name[:100]).lower()
+
+    names = {family(name): name for name in reversed(ARCHITECTURES)}
+    return next((names[each] for each in get_close_matches(family(architecture), names, 1, 0.65)), None)

@@ -7,6 +7,7 @@ from support.families.building import BASE, Tiny, noisy_model, save
 _MOE = {"moe_intermediate_size": 24, "num_experts_per_tok": 2}
 _LATENT = _MOE | {"n_routed_experts": 8, "num_key_value_heads": 4, "kv_lora_rank": 32, "v_head_dim": 12}
 _LATENT |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
+_GROUPED = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
 _DELTA = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 24,
@@ -34,6 +35,9 @@ FIELDS = {
     "Qwen3MoeForCausalLM": _MOE | {"num_experts": 8, "mlp_only_layers": [0], "norm_topk_prob": True},
     "DeepseekV2ForCausalLM": _LATENT | {"q_lora_rank": None, "first_k_dense_replace": 1},
     "Glm4MoeLiteForCausalLM": _LATENT | {"q_lora_rank": 40},
+    "DeepseekV3ForCausalLM": _LATENT | _GROUPED | {"q_lora_rank": 40},
+    "Glm4MoeForCausalLM": _MOE | _GROUPED | {"head_dim": 24, "attention_bias": True, "use_qk_norm": True},
+    "Qwen3NextForCausalLM": _DELTA_MOE | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
     "Qwen3_5ForCausalLM": _DELTA,
     "Qwen3_5ForConditionalGeneration": _DELTA,
     "Qwen3_5MoeForCausalLM": _DELTA_MOE,
