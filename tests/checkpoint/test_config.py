@@ -15,7 +15,10 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 
 
 def read(model):
-    return read_llama_like(Checkpoint.open(str(model)).config)
+    checkpoint = Checkpoint.open(str(model))
+    llama = read_llama_like(checkpoint.config)
+    assert checkpoint.generation
+    return llama
 
 
 def assert_agrees_with_transformers(model):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,12 +14,17 @@ import pytest
 import torch
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 from huggingface_hub.utils import _http
+from safetensors.torch import load_file, save_file
 
+from support.families import tiny_family
 from support.tiny import write_tiny_llama
+from surefoot import LLM, ConfigError
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.options import EngineOptions
+from surefoot.distributed.sharding import Ranks
 from surefoot.engine.startup import Sources
-from surefoot.models.loader import ModelSource
+from surefoot.models.loader import ModelSource, Placement
+from surefoot.models.registry import ARCHITECTURES
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 NAME = "owner/tiny"
@@ -102,7 +108,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def load_everything(model=NAME):
-    checkpoint = Checkpoint.open(model)
+    checkpoint = ModelSource(Checkpoint.open(model), "auto").checkpoint
     with checkpoint.weights() as weights:
         norm = weights.read("model.norm.weight", (64,))
     return norm.tolist(), checkpoint.stored_dtype(), Tokenizer.open(model).encode("a b")
@@ -113,6 +119,66 @@ def test_weights_are_measured_before_they_are_downloaded(hub):
     assert ModelSource(remote, "auto").weight_bytes == ModelSource(local, "auto").weight_bytes
     assert remote.stored_dtype() == torch.bfloat16
     assert hub.downloads == ["config.json", "generation_config.json", "model.safetensors.index.json"]
+
+
+def publish(hub, folder, architecture, **fields):
+    hub.commits[hub.main] = shutil.copytree(tiny_family(architecture), folder)
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config).update(fields)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder / "model.safetensors"
+
+
+@pytest.mark.parametrize("architecture", {family: name for name, family in ARCHITECTURES.items()}.values())
+def test_a_missing_extra_or_misshapen_tensor_is_named_before_the_download(hub, tmp_path, refused, architecture):
+    tensors = load_file(file := publish(hub, tmp_path / "model", architecture))
+    matrices = (name for name, each in tensors.items() if each.dim() == 2 and "tower" not in name)
+    name = max(name for name in matrices if "layers.1." in name)
+    faults = {
+        r"has no tensor \S*layers\.1\.": {each: tensor for each, tensor in tensors.items() if each != name},
+        "does not use: .*surplus": tensors | {f"{name}.surplus": torch.ones(2)},
+        r"layers\.1\.\S* has shape": tensors | {name: tensors[name].repeat(2, 2)},
+    }
+    for message, stored in faults.items():
+        save_file(stored, file)
+        with refused(message):
+            LLM(NAME, skip_tokenizer_init=True)
+    assert file.name not in hub.downloads
+
+
+def test_so_is_an_option_that_is_not_implemented(hub, tmp_path, refused):
+    file = publish(hub, tmp_path / "model", "DeepseekV3ForCausalLM", scoring_func="softmax")
+    with refused("scoring_func is "):
+        LLM(NAME)
+    assert not any(file.name in request for request in hub.requests)
+
+
+def test_so_is_a_layer_with_fewer_heads_than_there_are_ranks(hub, tmp_path):
+    file = publish(hub, tmp_path / "model", "DeepseekV4ForCausalLM")
+    ranks = type("Rank", (Ranks,), {"size": 4})()
+    with pytest.raises(ConfigError, match="tensor_parallel_size is 4, but o_groups"):
+        ModelSource(Checkpoint.open(NAME), "auto").load(Placement(None, ranks, 8), "torch")
+    assert file.name not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("architecture", "hint"),
+    [
+        ("DeepseekV32ForCausalLM", " The nearest that is supported is DeepseekV3ForCausalLM."),
+        ("Qwen3ForSequenceClassification", " The nearest that is supported is Qwen3ForCausalLM."),
+        ("LLaMAForCausalLM", " The nearest that is supported is LlamaForCausalLM."),
+        ("BertModel", ""),
+    ],
+)
+def test_an_unknown_architecture_is_named_before_all_else_that_is_wrong(hub, refused, architecture, hint):
+    folder = hub.commits[hub.main]
+    for path in folder.iterdir():
+        path.write_text("damaged")
+    fields = {"dtype": "int3", "quantization_config": {"quant_method": "awq"}, "auto_map": {"AutoModel": "own.Model"}}
+    (folder / "config.json").write_text(json.dumps(fields | {"architectures": [architecture], "eos_token_id": "x"}))
+    with refused(f"architecture '{architecture}', which is not supported.{hint} Use a model of .*LlamaForCausalLM"):
+        LLM(NAME, quantization="fp8", tensor_parallel_size=2)
+    assert hub.downloads == ["config.json"]
 
 
 def test_only_needed_files_are_downloaded(hub, capsys):

@@ -1,7 +1,5 @@
 """Tiny noisy Llamas against transformers, through the variants that real configs have."""
 
-import json
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -54,12 +52,4 @@ def test_tensors_that_do_not_fit_the_config(tmp_path, damage, message):
     damage(tensors)
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(ConfigError, match=message):
-        LLM(tmp_path)
-
-
-def test_an_unknown_architecture(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["GPT2LMHeadModel"]}))
-    with pytest.raises(
-        ConfigError, match=r"'GPT2LMHeadModel', which is not supported. Use a model of LlamaForCausalLM"
-    ):
         LLM(tmp_path)

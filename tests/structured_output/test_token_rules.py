@@ -253,4 +253,4 @@ def test_rules_that_we_lack_are_named_once(tmp_path, caplog):
 )
 def test_a_malformed_rule_is_refused_by_name(tmp_path, setting):
     with pytest.raises(ConfigError, match=f"generation_config.json, {next(iter(setting))} is"):
-        Checkpoint.open(str(with_settings(tmp_path, **setting)))
+        _ = Checkpoint.open(str(with_settings(tmp_path, **setting))).generation

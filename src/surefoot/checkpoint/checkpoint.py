@@ -12,7 +12,7 @@ import torch
 from surefoot.checkpoint.checksums import Piece, ReadLog
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles, locate
-from surefoot.checkpoint.generation_config import read_generation
+from surefoot.checkpoint.generation_config import GenerationDefaults, read_generation
 from surefoot.checkpoint.overrides import Overrides, overridden
 from surefoot.checkpoint.quant_methods import QuantMethod, read_quant_method, scaled_name
 from surefoot.checkpoint.reading import read_json
@@ -30,6 +30,7 @@ _SHARD_NAME = re.compile(r"(\w[\w .+-]*/)*\w[\w .+-]*\.safetensors")
 class Checkpoint:
     def __init__(self, files: ModelFiles, only_drafts: bool = False, overrides: Overrides | None = None) -> None:
         self.overrides = overrides = overrides or Overrides()
+        self._only_drafts = only_drafts
         self.files = files
         self.name = files.name
         if not files.has("config.json"):
@@ -37,8 +38,6 @@ class Checkpoint:
         self.config = Config.read(path := files.fetch("config.json"))
         if overrides.config:
             self.config = Config(overridden(read_json(path), overrides.config), f"{path} with hf_overrides")
-        own = None if only_drafts else files.find("generation_config.json")
-        self.eos_token_ids, self.generation_defaults = read_generation(self.config, own, overrides, files.access)
         self.read_log = ReadLog()
 
     @classmethod
@@ -50,6 +49,20 @@ class Checkpoint:
     def quant_method(self) -> QuantMethod | None:
         """Read on first use, so that a model of an unknown architecture is refused for that."""
         return read_quant_method(self.name, self.config)
+
+    @cached_property
+    def generation(self) -> tuple[frozenset[int], GenerationDefaults]:
+        """On first use too."""
+        own = None if self._only_drafts else self.files.find("generation_config.json")
+        return read_generation(self.config, own, self.overrides, self.files.access)
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        return self.generation[0]
+
+    @property
+    def generation_defaults(self) -> GenerationDefaults:
+        return self.generation[1]
 
     @property
     def tensor_checksums(self) -> set[Piece]:
@@ -74,6 +87,9 @@ class Checkpoint:
                 "Use a checkpoint in bfloat16, float16 or float32."
             )
         return FLOAT_DTYPES[stored]
+
+    def weights_at_hand(self) -> bool:
+        return all(map(self.files.at_hand, self._shards))
 
     def weights(self, mapper: WeightsMapper = AS_STORED) -> Weights:
         """Open the weights, downloading those that are not cached."""

@@ -67,6 +67,13 @@ class CountingScope(Scope):
         return shape_only(values.shape, dtype)
 
 
+class _FirstRank(Ranks):
+    """Cuts layers as it would among others, and talks to none."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
 @dataclass(frozen=True)
 class Placement:
     """What a target and its drafter are both built for."""
@@ -109,15 +116,15 @@ class WeightSource:
         with self.weights() as weights:
             return weights.first_differing(ordered)
 
-    def count_memory(self, build: Callable[[Scope], _Model]) -> tuple[_Model, MemoryCounter]:
-        """Builds a shape-only model from the headers, which refuses any tensor that loading would."""
+    def count_memory(self, build: Callable[[Scope], _Model], ranks: int = 1) -> tuple[_Model, MemoryCounter]:
+        """Builds a shape-only model from the headers, which refuses any tensor that loading would.
+
+        With several `ranks`, it is the shard of the first.
+        """
         counter, weights = MemoryCounter(), self._shape_only_weights()
         kernel = attention_backend("torch", counter.ops)
-        model = build(
-            CountingScope(
-                cast(Backend, counter), kernel, weights, self.dtype, positions=1, quantization=self.quantization
-            )
-        )
+        scope = CountingScope(cast(Backend, counter), kernel, weights, self.dtype, 1, self.quantization)
+        model = build(replace(scope, ranks=_FirstRank(ranks)))
         weights.finish()
         return model, counter
 
@@ -143,6 +150,7 @@ class ModelSource(WeightSource):
         self._family = family_of(checkpoint)
         super().__init__(checkpoint, dtype, quantization, self._family.weights_mapper)
         self.config: DecoderConfig = self._family.read(checkpoint.config)
+        _ = checkpoint.generation  # Refused now rather than after the weights, if it is at fault.
         if checkpoint.files.at_hand("adapter_config.json"):
             _log.warning("%s also holds a LoRA adapter. As in vLLM, only a request for it applies it.", self.name)
         report_unread(self.name, checkpoint.config)
@@ -169,6 +177,8 @@ class ModelSource(WeightSource):
 
     def load(self, placement: Placement, attention: str, loras: LoRABank | None = None) -> Decoder:
         """Only the values show whether a stored head is tied, so `config` and `weight_bytes` may change here."""
+        if placement.ranks.size > 1 and self._must_download():  # A layer may have too few heads for the ranks.
+            self.count_memory(lambda scope: self._family.build(scope, self.config), placement.ranks.size)
         with self.scope(placement, attention) as scope:
             model = self._family.build(replace(scope, loras=loras), self.config)
         if self.config.tie_word_embeddings and model.lm_head.vocabulary is not model.embed_tokens.vocabulary:
@@ -176,6 +186,9 @@ class ModelSource(WeightSource):
             model.config = self.config = replace(self.config, tie_word_embeddings=False)
             vars(self).pop("_counted", None)
         return model
+
+    def _must_download(self) -> bool:
+        return not self.checkpoint.weights_at_hand()
 
     @cached_property
     def _counted(self) -> tuple[Decoder, MemoryCounter]:
@@ -202,6 +215,9 @@ class DummySource(ModelSource):
             yield self._scope_on(
                 DummyWeights(placement.backend.device, self.checkpoint.quant_method), placement, attention
             )
+
+    def _must_download(self) -> bool:
+        return False
 
     def _shape_only_weights(self) -> DummyWeights:
         return DummyWeights(None, self.checkpoint.quant_method)
