@@ -135,6 +135,39 @@ class _PiecedText:
 
 
 @dataclass
+class RequestSpecDecodeMetrics:
+    """The verifications of one reply's drafts. Unlike the reply, they depend on the load and on earlier requests."""
+
+    num_spec_tokens: int  # The most drafts in one.
+    histogram: list[int]  # By the number that they accepted.
+    num_draft_tokens: int = 0
+    per_step_accepted: list[int] = field(default_factory=list)  # Only if detailed, as is the next.
+    per_step_drafted: list[int] = field(default_factory=list)
+
+    def observe(self, drafted: int, accepted: int, detailed: bool) -> None:
+        self.histogram[accepted] += 1
+        self.num_draft_tokens += drafted
+        if detailed:
+            self.per_step_accepted.append(accepted)
+            self.per_step_drafted.append(drafted)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As in a server's reply."""
+        steps, accepted = sum(self.histogram), sum(length * count for length, count in enumerate(self.histogram))
+        details = {"per_step_accepted": self.per_step_accepted, "per_step_drafted": self.per_step_drafted}
+        return {
+            "mean_acceptance_length": 1 + accepted / max(1, steps),
+            "draft_acceptance_rate": accepted / max(1, self.num_draft_tokens),
+            "acceptance_histogram": self.histogram,
+            "num_spec_steps": steps,
+            "num_accepted_draft_tokens": accepted,
+            "num_draft_tokens": self.num_draft_tokens,
+            "num_spec_tokens": self.num_spec_tokens,
+            **(details if self.per_step_drafted else {}),
+        }
+
+
+@dataclass
 class CompletionOutput:
     """One reply."""
 
@@ -146,6 +179,8 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     # The stop string or id that ended the reply. None for the model's own end of sequence.
     stop_reason: str | int | None = None
+    # Once it has finished, with the option per_request_spec_decode_metrics.
+    spec_decode_metrics: RequestSpecDecodeMetrics | None = field(default=None, compare=False, repr=False)
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -181,4 +216,5 @@ def append_delta(output: CompletionOutput, delta: CompletionOutput) -> None:
         output.logprobs.extend(delta.logprobs)
     output.finish_reason, output.stop_reason = delta.finish_reason, delta.stop_reason
     if output.finish_reason:
+        output.spec_decode_metrics = delta.spec_decode_metrics
         output.text = output.text  # Joined, for those who read vars(output).

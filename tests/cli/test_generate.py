@@ -24,7 +24,7 @@ def test_it_prints_only_the_reply_and_imports_no_web_package(cli_model, cli_llm)
     assert "target: captured" in done.stderr
     assert re.fullmatch(
         rf"{len(expected.prompt_token_ids)} prompt tokens, {len(reply.token_ids)} generated.* tokens/s; "
-        r"target steps: [1-9]\d* full, 0 piecewise, 0 eager; (nothing was drafted|mean acceptance length .*)",
+        r"target steps: [1-9]\d* full, 0 piecewise, 0 eager; lookup: (not )?in use.*",
         done.stderr.splitlines()[-1],
     )
 
@@ -35,7 +35,7 @@ def test_raw_with_a_stop_string_and_a_drafter(cli_model, cli_llm):
     drafter = [f"-sc.model={cli_model}", "-sc.num_speculative_tokens=1", "-sc.enable_adaptive_verification=false"]
     done = run_surefoot("generate", cli_model, "Hello", "--raw", "--temperature=0", "--stop", stop, *drafter)
     assert (done.returncode, done.stdout) == (0, text.partition(stop)[0] + "\n")
-    assert re.search(r"; drafter steps: .*; mean acceptance length 2\.00\n\Z", done.stderr)
+    assert re.search(r"; drafter steps: .*; draft_model drafter: in use, mean acceptance length 2\.00\n\Z", done.stderr)
 
 
 def test_a_closed_pipe_ends_it_quietly(endless_model):

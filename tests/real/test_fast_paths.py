@@ -54,3 +54,13 @@ def test_a_cycle_stops_at_each_place_of_an_accepted_block():
     assert [reply.text for reply in replies[2::5]] == [" red green blue amber", " red green bl", " red green blue"]
     assert stats.acceptance.drafts == 14  # With two tokens to make, there is no room for a draft.
     assert stats.acceptance.accepted_tokens == stats.acceptance.draft_tokens
+
+
+def test_on_defaults_a_lookup_drafts_what_is_repeated():
+    prompts = [(CYCLE, params(0, max_tokens=40))]
+    with engine_for(SMOLLM, speculative_config=None) as engine:
+        assert play(engine, prompts) == reference(SMOLLM, prompts)
+        stats = engine.stats()
+        assert play(engine, FOUR) == reference(SMOLLM, FOUR)
+        assert paths_taken(engine) == {"full"}
+    assert stats.drafting.drafters["lookup"].accepted_tokens >= 20 and stats.counters.overlapped_steps > 0

@@ -24,6 +24,7 @@ MARKUP = '<img src=x onerror="alert(1)"><b>bold</b>'
 WIDE, PHONE = {"width": 1280, "height": 640}, {"width": 340, "height": 700}
 SMALL = ("--enforce-eager", "--max-num-seqs=1", "--max-num-batched-tokens=64")
 CHUNK_SECONDS = 2.2
+COSTLY_ROWS = "from surefoot.spec_decode.costs import RowCurve; RowCurve.profile = lambda *_: RowCurve((1,), (1.0,))"
 SLOW_STEPS = f"""
 import time
 from surefoot.runner.model_runner import ModelRunner
@@ -220,6 +221,10 @@ def test_a_chat_shows_text_as_text_and_moves_the_figures(page, server):
     drafts = server.metric("vllm:spec_decode_num_drafts_total")
     second = server.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total", position="1") / drafts
     expect(page.locator(".position > :last-child")).to_have_text(["100%", f"{second:.0%}"])
+    drafted = server.metric("surefoot:drafter_draft_tokens_total", drafter="model")
+    expect(page.locator("#drafters > *")).to_have_text(
+        re.compile(rf"draft_modelIn use.* of {drafted:.0f} drafted tokens")
+    )
     steps = server.metric("surefoot:steps_total", runner="target", path="full")
     expect(page.locator(".legend .full").first).to_have_text(f"{steps:,.0f} full steps")
 
@@ -273,6 +278,14 @@ def test_the_policy_lets_no_string_become_markup(page, server):
     policy = server.http.get("/").headers["content-security-policy"]
     assert "default-src 'none'" in policy and "unsafe" not in policy
     assert page.evaluate("() => { try { document.body.innerHTML = '<b>' } catch (e) { return e.name } }") == "TypeError"
+
+
+def test_a_drafter_that_is_not_in_use_has_its_reason(browser_page, long_model):
+    with serving(long_model, *SMALL, "--spec-model", long_model, "--enforce-eager", prelude=COSTLY_ROWS) as server:
+        browser_page.goto(server.url)
+        model, lookup = (browser_page.locator("#drafters > *").nth(index) for index in (0, 1))
+        expect(model).to_contain_text(f"Not in use{long_model}Reason: its passes take longer than the steps")
+        expect(lookup).to_have_text("lookupIn useNothing drafted yet.")
 
 
 def test_a_prompt_s_speed_is_right_when_a_chunk_outlasts_a_poll(browser_page, long_model):

@@ -11,6 +11,7 @@ from support.serving import serving, wait_until
 from support.tiny import write_tiny_llama
 from surefoot.graphs.report import RunnerReport
 from surefoot.server.lifecycle import status_line
+from surefoot.spec_decode.policy import Idle
 
 QUICK_STATUS = "import surefoot.server.lifecycle as status; status.INTERVAL_SECONDS = 0.05"
 LONG_REPLY = {"prompt": "a", "seed": 1, "max_tokens": 201, "ignore_eos": True}
@@ -28,6 +29,14 @@ def agreed_report(server):
         assert server.metric("surefoot:graph_mode", runner=name, **modes) == 1
         for path, count in runner["steps"].items():
             assert server.metric("surefoot:steps_total", runner=name, path=path) == count
+    for kind, drafter in report["drafting"]["drafters"].items():
+        assert server.metric("surefoot:drafter_in_use", drafter=kind, method=drafter["method"]) == drafter["in_use"]
+        for reason in Idle:
+            assert server.metric("surefoot:drafter_idle", drafter=kind, reason=reason) == (drafter["reason"] == reason)
+        if drafter["estimated_speedup"] is not None:
+            assert server.metric("surefoot:drafter_estimated_speedup", drafter=kind) == drafter["estimated_speedup"]
+        for key in ("drafts", "draft_tokens", "accepted_tokens"):
+            assert server.metric(f"surefoot:drafter_{key}_total", drafter=kind) == drafter[key]
     return report
 
 
@@ -64,8 +73,10 @@ def test_the_status_line_has_the_speed_of_what_was_computed(tiny):
 )
 def test_a_model_that_drafts_for_itself(server, long_model, keys, path):
     config = json.dumps({"model": str(long_model), "num_speculative_tokens": 3, **keys, **FIXED_DRAFTS})
-    with serving(long_model, "--speculative-config", config, prelude=QUICK_STATUS) as drafting:
-        assert drafting.ask(**LONG_REPLY)["choices"] == server.ask(**LONG_REPLY)["choices"]
+    flags = ["--speculative-config", config, "--per-request-spec-decode-metrics", "summary"]
+    with serving(long_model, *flags, prelude=QUICK_STATUS) as drafting:
+        reply, plain = drafting.ask(**LONG_REPLY), server.ask(**LONG_REPLY)
+        assert reply["choices"] == plain["choices"] and "metrics" not in plain
         wait_until(lambda: re.search(r"status: .* 0 running, 0 waiting, cache 0.0% used \(0 tokens\)", drafting.log))
         drafter = agreed_report(drafting)["runners"]["drafter"]
         assert [name for name, count in drafter["steps"].items() if count] == [path]
@@ -82,6 +93,14 @@ def test_a_model_that_drafts_for_itself(server, long_model, keys, path):
             for position in "012":
                 assert drafting.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total", position=position) == 50
             assert set(re.findall(r"mean acceptance length (\S+)", drafting.log)) == {"4.00"}
+            assert "; draft_model drafter: in use, mean acceptance length 4.00" in drafting.log
+            assert reply["metrics"]["speculative_decoding"]["acceptance_histogram"] == [0, 0, 0, 50]
+        body = {**LONG_REPLY, "stream": True, "stream_options": {"include_usage": True}}
+        *chunks, last = map(
+            json.loads, re.findall(r"data: (\{.*)", drafting.http.post("/v1/completions", json=body).text)
+        )
+        assert last["metrics"] == reply["metrics"] and not any("metrics" in chunk for chunk in chunks)
+        assert "metrics" not in drafting.ask(prompt="a", n=2)
 
 
 def test_a_drafter_of_another_seed_raises_the_alarm(long_model, tmp_path):

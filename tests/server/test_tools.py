@@ -221,3 +221,13 @@ def test_a_reasoning_parser_needs_its_token(long_model):
     done = run_surefoot("serve", long_model, "--port", 0, "--enforce-eager", "--reasoning-parser", "qwen3")
     assert done.returncode == 1
     assert "needs the token </think>" in done.stderr
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
+def test_a_model_that_drafts_for_itself_has_every_draft_of_a_forced_call_accepted(agent, choice):
+    names = ["vllm:spec_decode_num_draft_tokens_total", "vllm:spec_decode_num_accepted_tokens_total"]
+    names += ["surefoot:draft_masks_total", "surefoot:grammar_waits_total"]
+    before = [agent.metric(name) for name in names]
+    assert reply(agent, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, **NO_THINKING)[2][0] in VALID_CALLS
+    drafted, accepted, masks, waits = (agent.metric(name) - old for name, old in zip(names, before, strict=True))
+    assert drafted == accepted > 10 and masks > 0 and waits > 0

@@ -113,7 +113,6 @@ def _summary(engine: "InprocClient", seconds: float, cut_off: str = "") -> str:
     ]
     for name, runner in engine.graph_report()["runners"].items():
         parts.append(f"{name} steps: " + ", ".join(f"{count} {path}" for path, count in runner["steps"].items()))
-    if stats.acceptance:
-        length = stats.acceptance.mean_acceptance_length
-        parts.append("nothing was drafted" if length is None else f"mean acceptance length {length:.2f}")
+    if stats.drafting:
+        parts += [drafter.summary() for drafter in stats.drafting.drafters.values()]
     return "; ".join(parts)

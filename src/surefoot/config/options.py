@@ -100,6 +100,9 @@ class EngineOptions:
         "JSON with the keys method, model and num_speculative_tokens. The method none turns drafts off. "
         "Default: a lookup, and the checkpoint's own MTP.",
     )
+    per_request_spec_decode_metrics: str = _option(
+        "none", "Give each reply the acceptance of its drafts: none, summary, or detailed for every step too."
+    )
 
     enable_lora: bool = _option(False, "Let requests use LoRA adapters.")
     max_loras: int = _option(4, "The most adapters in one step.")
@@ -276,6 +279,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "gpu_memory_utilization": partial(_check.number, least=0, most=1, above_least=True),
     "attention_backend": _choice(*ATTENTION_BACKENDS),
     "max_cudagraph_capture_size": _integer(1),
+    "per_request_spec_decode_metrics": _choice("none", "summary", "detailed"),
     "max_loras": _integer(1, 256),
     "max_lora_rank": _integer(1, 512),
     "tensor_parallel_size": _integer(1, 256),

@@ -326,7 +326,6 @@ ROWS = (
         cudagraph_metrics=False,
         enable_mfu_metrics=False,
         enable_per_request_metrics=False,
-        per_request_spec_decode_metrics="none",
         enable_mm_processor_stats=False,
         collect_detailed_traces=[],
         enable_layerwise_nvtx_tracing=False,

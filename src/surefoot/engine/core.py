@@ -4,7 +4,7 @@ import logging
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from surefoot.engine.messages import ChoiceStats, EngineCoreOutput, EngineCoreRe
 from surefoot.engine.request_builder import RequestBuilder
 from surefoot.engine.startup import start_engine
 from surefoot.errors import EngineError, RequestError, SurefootError
-from surefoot.outputs import FlatLogprobs, ReplyLogprobs
+from surefoot.outputs import FlatLogprobs, ReplyLogprobs, RequestSpecDecodeMetrics
 from surefoot.runner.io import Outcome, PendingStep, Phase, RowWrites, SchedulerOutput
 from surefoot.scheduler.kv_cache_manager import KVCacheManager
 from surefoot.scheduler.request import Request, ScheduledRequest
@@ -63,6 +63,8 @@ class EngineCore:
                 "Its replies may differ from those of transformers.",
                 ", ".join(defaults.lacking),
             )
+        if options.per_request_spec_decode_metrics != "none" and not self.drafting:
+            _log.warning("per_request_spec_decode_metrics has no effect, as nothing drafts.")
         config = parts.checkpoint.config
         self.info = EngineInfo(
             max_model_len=capacity.max_model_len,
@@ -114,6 +116,9 @@ class EngineCore:
             request.priority = request.priority * _MOST_ROUNDS + round_
         if request.prompt_logprobs is not None:
             self._owed_prompt_logprobs.add(request.id)
+        if self.drafting and self.options.per_request_spec_decode_metrics != "none":
+            most = self.runner.capacity.num_drafts
+            request.spec_decode_metrics = RequestSpecDecodeMetrics(most, [0] * (1 + most))
         self._unfinished.setdefault(request.id, []).append(request)
         self._scheduler.add(request)
 
@@ -188,7 +193,7 @@ class EngineCore:
             "device": self.runner.backend.device.type,
             "async_depth": self._depth,
             "overlapped_steps": self._counters.overlapped_steps,
-            "drafting": asdict(self.drafting.stats()) if self.drafting else None,
+            "drafting": self.drafting.stats().as_dict() if self.drafting else None,
             **report,
             "ranks": self._ranks.reports(report),
         }
@@ -275,7 +280,10 @@ class EngineCore:
         if self.drafting and outcome.drafted:
             # Drafts that lie past the reply's end were neither right nor wrong.
             drafted = min(outcome.drafted, kept) if taken.finish_reason else outcome.drafted
-            self.drafting.count(drafted, min(outcome.accepted, kept), outcome.looked_up, request.grammar is not None)
+            accepted = min(outcome.accepted, kept)
+            self.drafting.count(drafted, accepted, outcome.looked_up, request.grammar is not None)
+            if drafted and (metrics := request.spec_decode_metrics):
+                metrics.observe(drafted, accepted, self.options.per_request_spec_decode_metrics == "detailed")
         self._scheduler.update_from_output(scheduled)
         return self._output(request, taken, outcome)
 
@@ -307,6 +315,7 @@ class EngineCore:
                 time.monotonic() - request.first_token_at,
                 request.preemptions,
             )
+            output.spec_decode_metrics = request.spec_decode_metrics
             if request.aux_hidden_states:
                 output.aux_hidden_states = np.concatenate(request.aux_hidden_states)
             self._scheduler.note_reply(request)

@@ -10,7 +10,7 @@ from surefoot.checkpoint.generation_config import GenerationDefaults
 from surefoot.errors import EngineError, RequestError
 from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.multimodal.inputs import MultiModalFeature
-from surefoot.outputs import FinishReason, PackedLogprobs
+from surefoot.outputs import FinishReason, PackedLogprobs, RequestSpecDecodeMetrics
 from surefoot.sampling_params import GrammarSource, SamplingParams
 from surefoot.scheduler.stats import Counters, DraftingStats
 from surefoot.spec_decode.acceptance import AcceptanceStats
@@ -92,6 +92,7 @@ class EngineCoreOutput(msgspec.Struct):
     prompt_logprobs: PackedLogprobs | None = None  # In a request's first output.
     aux_hidden_states: NDArray[Any] | None = None  # In a choice's last, if the core records them: a row a position.
     error: Failure | None = None
+    spec_decode_metrics: RequestSpecDecodeMetrics | None = None  # With a `finish_reason`, if the options ask for them.
 
     @property
     def finished(self) -> bool:

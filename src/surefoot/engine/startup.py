@@ -31,7 +31,7 @@ from surefoot.runner.encoder import EncoderRunner
 from surefoot.runner.model_program import target_program
 from surefoot.runner.model_runner import ModelRunner
 from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
-from surefoot.scheduler.drafting import Drafting, LookupDrafts, ModelDrafts
+from surefoot.scheduler.drafting import Drafting, LookupDrafts, ModelDrafts, room_in_graphs
 from surefoot.scheduler.stats import DrafterStats
 from surefoot.spec_decode.costs import RowCurve, StepCosts
 from surefoot.spec_decode.drafter import PICK_ANOTHER, DrafterSpec, LoadedModel, Target
@@ -219,10 +219,12 @@ def _model_runner(
 
 def _drafting(sources: Sources, runner: ModelRunner, model: Decoder, spec: DrafterSpec | None) -> Drafting | None:
     if (config := sources.options.speculation) is None:
+        _log.info("speculation: nothing will draft, as the method is none")
         return None
     capacity, lookup, drafter, not_loaded = runner.capacity, None, None, None
     curve = RowCurve.profile(runner.backend, model.lm_head.vocabulary.weight) if capacity.drafts_vary else None
-    choices = [length - 1 for length in runner.graph_runners[0].decode_lens or range(1, capacity.num_drafts + 2)]
+    target = runner.graph_runners[0]
+    choices = [length - 1 for length in target.decode_lens or range(1, capacity.num_drafts + 2)]
     if settings := config.lookup(beside_model=spec is not None):
         method = "ngram" if config.method == "ngram" else "suffix"
         lookup = LookupDrafts(method, settings, LookupPolicy(curve, choices, settings.least_chance) if curve else None)
@@ -233,4 +235,7 @@ def _drafting(sources: Sources, runner: ModelRunner, model: Decoder, spec: Draft
     elif wanted := sources.drafter.unsupported or (sources.drafter.spec and sources.drafter.spec.config):
         reason = Idle.UNSUPPORTED if sources.drafter.unsupported else Idle.NO_MEMORY
         not_loaded = DrafterStats(wanted.method or "unknown", wanted.model, False, reason, None)
-    return Drafting(capacity, lookup, drafter, not_loaded)
+    graph_room = room_in_graphs(capacity, choices, target.has_graph) if capacity.drafts_vary else None
+    drafting = Drafting(capacity, lookup, drafter, not_loaded, graph_room)
+    _log.info("speculation: %s", drafting.plan())
+    return drafting

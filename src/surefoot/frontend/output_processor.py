@@ -56,6 +56,7 @@ class RequestState:
         )
         if output.error:
             return Update(self, delta, blamed(output.error.exception(), self.grammar_field))
+        delta.spec_decode_metrics = output.spec_decode_metrics
         if output.index == 0:
             self.num_cached_tokens = output.num_cached_tokens
         if output.logprobs:

@@ -44,6 +44,7 @@ class GraphRunner:
         wanted = keys_to_capture(self._resolution.mode, settings, program.shapes)
         self._graphs = {key: self._capture(key, path) for key, path in wanted.items()}
         self._catalog = Catalog(self._graphs)
+        self._reasons = (*self._resolution.reasons, *self._eager_decodes())
         self._steps = dict.fromkeys(StepPath, 0)
         self._checked: set[GraphKey] = set()
         self._check(one_of_each_kind(self._graphs))
@@ -61,6 +62,10 @@ class GraphRunner:
         self._steps[self._graphs[key].path] += 1
         return key
 
+    def has_graph(self, requests: int, length: int) -> bool:
+        """For a decode step in which each request has `length` tokens planned."""
+        return self._catalog.find(GraphKey(requests * length, requests, length)) is not None
+
     def check_all(self) -> None:
         """Overwrites rows and KV cache blocks, so the engine must hold no request and no cached prefix."""
         self._check(self._graphs)
@@ -72,13 +77,10 @@ class GraphRunner:
             key=len,
             default=[],
         )
-        reasons = list(self._resolution.reasons)
-        if not self._graphs and not reasons:
-            reasons.append("no decode step fits in max_num_batched_tokens")
         return RunnerReport(
             requested_mode=self._requested_mode.value,
             mode=self._resolution.mode.value,
-            reasons=reasons,
+            reasons=list(self._reasons),
             graphs=len(self._graphs),
             graphs_by_path={path.value: paths[path] for path in (StepPath.FULL, StepPath.PIECEWISE)},
             largest_graph_tokens=max((key.tokens for key in self._graphs), default=0),
@@ -88,6 +90,21 @@ class GraphRunner:
             capture_seconds=self._capture_seconds,
             steps={path.value: count for path, count in self._steps.items()},
         )
+
+    def _eager_decodes(self) -> list[str]:
+        """Adaptive drafts keep to the graphs, so then only a step without drafts must have one."""
+        if not self._graphs:
+            return [] if self._resolution.reasons else ["no decode step fits in max_num_batched_tokens"]
+        shapes = self._program.shapes
+        length = min(shapes.spare_decode_lens, default=max(shapes.decode_lens))
+        for requests in range(1, shapes.max_num_seqs + 1):
+            # A crowd verifies fewer drafts.
+            if not self.has_graph(requests, fitting := min(length, shapes.max_num_batched_tokens // requests)):
+                return [
+                    f"full batches will run eagerly, as no graph holds a decode of {requests} requests "
+                    f"({requests * fitting} tokens) and max_num_seqs is {shapes.max_num_seqs}"
+                ]
+        return []
 
     def _capture(self, key: GraphKey, path: StepPath) -> _Graph:
         self._backend.warm_up(partial(self._program.run_eagerly, Batch.of([]), key))

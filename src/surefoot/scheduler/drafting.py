@@ -1,8 +1,10 @@
 """Orders each step's drafts, from a lookup and from a model drafter, and tells their policies what came of them."""
 
 import itertools
+import logging
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,10 +21,15 @@ from surefoot.spec_decode.drafter import DrafterTraits
 from surefoot.spec_decode.lookup import LookupPolicy
 from surefoot.spec_decode.policy import DraftPolicy, Idle, Verification
 
+_log = logging.getLogger(__name__)
+
 # Rows are planned for drafts that a lookup may never find. They leave this share of a step to prompts.
 _LOOKUP_SHARE = 4
 # A lookup spares the model drafter once it expects this share of that one's drafts to be accepted.
 _SPARING_SHARE = 0.6
+# The log tells that a model drafter went out of use, or came back, once that has lasted. Its lines are this far apart.
+LASTING_STEPS = 32
+SECONDS_BETWEEN_CHANGES = 60
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,16 @@ class ModelDrafts:
     policy: DraftPolicy | None  # With none the number of drafts is fixed, and the drafter keeps up with the target.
 
 
+def room_in_graphs(capacity: Capacity, choices: Sequence[int], has_graph: Callable[[int, int], bool]) -> list[int]:
+    """By the number of requests, the most drafts that leave a step in a graph. Any, if it is eager without them too."""
+
+    def room(requests: int) -> int:
+        held = itertools.takewhile(lambda drafts: has_graph(requests, 1 + drafts), choices)
+        return max(held, default=capacity.num_drafts)
+
+    return [room(max(1, requests)) for requests in range(1 + capacity.max_num_seqs)]
+
+
 class Drafting:
     def __init__(
         self,
@@ -47,12 +64,15 @@ class Drafting:
         lookup: LookupDrafts | None,
         model: ModelDrafts | None,
         not_loaded: DrafterStats | None = None,
+        graph_room: Sequence[int] | None = None,
     ) -> None:
-        """`not_loaded` is a model drafter that the start has left out."""
+        """`not_loaded` is a model drafter that the start has left out. Adaptive drafts keep to `graph_room`."""
         lags = model.traits.catch_up if model and model.policy else None
         self.starts_cold = lags is not None and lags.has_state
         self.lookup = lookup
-        self._model = model
+        self.model = model
+        self._graph_room = graph_room
+        self._use_log = UseLog(model.policy.idle is None) if model and model.policy else None
         self._not_loaded = not_loaded
         self._capacity = capacity
         self._catch_up = CatchUpPlanner(lags, capacity.block_size) if lags else None
@@ -71,8 +91,9 @@ class Drafting:
 
         `lookups` are those beside a model drafter's.
         """
-        pairs = (drafts, lookups) if self._model else ((0,), drafts)
+        pairs = (drafts, lookups) if self.model else ((0,), drafts)
         self._dictated = zip(itertools.cycle(pairs[0]), itertools.cycle(pairs[1]))
+        self._graph_room = None
 
     def admit(self, running: RunningRequest) -> None:
         if self._catch_up:
@@ -82,15 +103,20 @@ class Drafting:
         if self._catch_up:
             self._catch_up.finish(running)
 
+    def room(self, requests: int) -> int:
+        """In a crowd everyone verifies fewer drafts, rather than some sitting the step out."""
+        most = self._graph_room[requests] if self._graph_room else self._capacity.num_drafts
+        return max(0, min(most, self._capacity.max_num_batched_tokens // (requests or 1) - 1))
+
     def to_verify(self, room: int) -> int:
         """The most drafts that a request may have in the next step, if there is room for so many."""
-        if self._model and self._model.policy is None:
+        if self.model and self.model.policy is None:
             return room
         return min(room, max(self._most_for_one(self._latest), self._latest_lookup.most_drafts))
 
     def order(self, scheduled_reqs: Sequence[ScheduledRequest], room: int) -> tuple[DraftOrder | None, LookupOrder]:
         dictated = next(self._dictated) if self._dictated else (None, None)
-        order = self._order_model(self._model, scheduled_reqs, room, dictated[0]) if self._model else None
+        order = self._order_model(self.model, scheduled_reqs, room, dictated[0]) if self.model else None
         if (requests := sum(scheduled.samples for scheduled in scheduled_reqs)) == 0:
             return order, NO_LOOKUP
         lookup = self._order_lookup(self.lookup, requests, room, dictated[1]) if self.lookup else NO_LOOKUP
@@ -126,7 +152,7 @@ class Drafting:
 
     def stats(self) -> DraftingStats:
         drafters = {"model": self._not_loaded} if self._not_loaded else {}
-        if model := self._model:
+        if model := self.model:
             idle, speedup = (model.policy.idle, model.policy.speedup) if model.policy else (None, None)
             drafters["model"] = DrafterStats.of(
                 model.method, model.model, idle, speedup, self._model_acceptance.stats()
@@ -138,8 +164,21 @@ class Drafting:
         capacity = self._capacity
         return DraftingStats(capacity.drafts_vary, capacity.num_drafts, latest, list(self._steps_by_drafts), drafters)
 
+    def plan(self) -> str:
+        """What will draft, for the log of the start."""
+        most, plans = self.room(1), []
+        for drafter in self.stats().drafters.values():
+            if reason := drafter.reason or (None if most else Idle.NO_ROOM):
+                plans.append(f"{drafter.full_name} will not draft: {reason.explanation}")
+            elif not self._capacity.drafts_vary:
+                plans.append(f"{drafter.full_name} will draft up to {most} tokens in every step")
+            else:
+                trial = "gets a trial, and then " * (drafter.model is not None)
+                plans.append(f"{drafter.full_name} {trial}will draft up to {most} tokens a step, only while that pays")
+        return "; ".join(plans)
+
     def _most_for_one(self, drafts: int) -> int:
-        return self._capacity.num_drafts if drafts and self._model and self._model.traits.splits_budget else drafts
+        return self._capacity.num_drafts if drafts and self.model and self.model.traits.splits_budget else drafts
 
     def _order_lookup(self, lookup: LookupDrafts, requests: int, room: int, dictated: int | None) -> LookupOrder:
         if lookup.policy is None:
@@ -183,6 +222,25 @@ class Drafting:
                 accepted += outcome.accepted
         if self.lookup and self.lookup.policy:
             self.lookup.policy.record(len(decodes), drafted, accepted, None if made else seconds)
-        if self._model and self._model.policy:
+        if self.model and self.model.policy:
             own = [Verification(each.drafted, each.accepted) for each in decodes if each.drafted and not each.looked_up]
-            self._model.policy.record(len(decodes), drafted, own, made, seconds)
+            self.model.policy.record(len(decodes), drafted, own, made, seconds)
+            if self._use_log and self._use_log.is_news(self.model.policy.idle is None):
+                _log.info("speculation: %s", self.stats().drafters["model"].change())
+
+
+class UseLog:
+    """Picks the changes of a drafter's use that deserve a line."""
+
+    def __init__(self, in_use: bool) -> None:
+        self._told = in_use
+        self._told_at = -math.inf
+        self._steps_otherwise = 0
+
+    def is_news(self, in_use: bool) -> bool:
+        """Call for each step with decodes."""
+        self._steps_otherwise = 0 if in_use == self._told else self._steps_otherwise + 1
+        if self._steps_otherwise < LASTING_STEPS or time.monotonic() - self._told_at < SECONDS_BETWEEN_CHANGES:
+            return False
+        self._told, self._told_at, self._steps_otherwise = in_use, time.monotonic(), 0
+        return True

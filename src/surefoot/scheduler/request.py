@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from surefoot.backends.request_table import RowContents, RowOptions, RowRules
 from surefoot.checkpoint.lora import LoRAAdapter
 from surefoot.multimodal.inputs import MultiModalFeature
-from surefoot.outputs import PromptLogprobs
+from surefoot.outputs import PromptLogprobs, RequestSpecDecodeMetrics
 from surefoot.runner.io import SampledToken
 from surefoot.sampling_params import SamplingParams
 from surefoot.scheduler.stop_checker import StopChecker
@@ -46,6 +46,7 @@ class Request:
     cached_tokens: int = 0  # Of the prompt, when it was first scheduled.
     prefilled_tokens: int = 0  # The most of the prompt that it has had, cached or computed.
     preemptions: int = 0
+    spec_decode_metrics: RequestSpecDecodeMetrics | None = None
     block_hashes: list[bytes] = field(default_factory=list)
     aux_hidden_states: list[NDArray[Any]] = field(default_factory=list)  # If recorded: a row for each position.
 

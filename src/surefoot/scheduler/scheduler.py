@@ -59,10 +59,9 @@ class Scheduler:
         self.waiting.add(request)
 
     def schedule(self) -> tuple[SchedulerOutput, list[ScheduledRequest]] | None:
-        budget = self._capacity.max_num_batched_tokens
-        # In a crowd everyone verifies fewer drafts, rather than some sitting the step out.
-        draft_room = max(0, min(self._capacity.num_drafts, budget // max(1, len(self.running)) - 1))
-        step = _Step(budget, self._drafting.to_verify(draft_room) if self._drafting else 0)
+        drafting = self._drafting
+        draft_room = drafting.room(len(self.running)) if drafting else 0
+        step = _Step(self._capacity.max_num_batched_tokens, drafting.to_verify(draft_room) if drafting else 0)
         for running in list(self.running.values()):
             if step.token_budget > 0 and running.request in self.running:
                 self._schedule_request(running, step)

@@ -1,6 +1,7 @@
 """What the engine has done so far."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from surefoot.spec_decode.acceptance import AcceptanceStats
 from surefoot.spec_decode.policy import Idle
@@ -48,6 +49,29 @@ class DrafterStats:
         in_use = reason is None
         return cls(method, model, in_use, reason, speedup, counts.drafts, counts.draft_tokens, counts.accepted_tokens)
 
+    @property
+    def name(self) -> str:
+        return f"{self.method} drafter" if self.model else "lookup"
+
+    @property
+    def full_name(self) -> str:
+        return f"the {self.name} {self.model or f'({self.method})'}"
+
+    def summary(self, before: "DrafterStats | None" = None) -> str:
+        """Its use now, and its acceptance since `before` or the start."""
+        drafts, accepted = self.drafts, self.accepted_tokens
+        if before:
+            drafts, accepted = drafts - before.drafts, accepted - before.accepted_tokens
+        acceptance = f"mean acceptance length {1 + accepted / drafts:.2f}" if drafts else "nothing drafted"
+        return f"{self.name}: {self._use('in use', 'not in use')}, {acceptance}"
+
+    def change(self) -> str:
+        return f"{self.full_name} is {self._use('in use again', 'out of use')}"
+
+    def _use(self, used: str, unused: str) -> str:
+        use = f"{unused} ({self.reason.explanation})" if self.reason else used
+        return use if self.estimated_speedup is None else f"{use}, estimated speedup {self.estimated_speedup:.2f}x"
+
 
 @dataclass(frozen=True)
 class DraftingStats:
@@ -56,3 +80,10 @@ class DraftingStats:
     latest_drafts: int  # The model drafter's if there is one, as are the next.
     steps_by_drafts: list[int]  # The steps that sampled, by the drafts a request that were ordered after them.
     drafters: dict[str, DrafterStats]  # "model" and "lookup", as far as there are such.
+
+    def as_dict(self) -> dict[str, Any]:
+        report = asdict(self)
+        for drafter in report["drafters"].values():
+            reason = drafter["reason"]
+            drafter |= {"reason": reason and reason.value, "explanation": reason and reason.explanation}
+        return report

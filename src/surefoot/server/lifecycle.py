@@ -172,8 +172,7 @@ def status_line(before: Stats, after: Stats, seconds: float, block_size: int) ->
     ]
     if queries := new.prefix_cache_queries - old.prefix_cache_queries:
         parts.append(f"prefix hit rate {(new.prefix_cache_hits - old.prefix_cache_hits) / queries:.1%}")
-    if before.acceptance and after.acceptance:
-        drafts = after.acceptance.drafts - before.acceptance.drafts
-        accepted = after.acceptance.accepted_tokens - before.acceptance.accepted_tokens
-        parts.append(f"mean acceptance length {1 + accepted / drafts:.2f}" if drafts else "nothing drafted")
-    return f"status: {', '.join(parts)}"
+    sections = [", ".join(parts)]
+    if before.drafting and after.drafting:
+        sections += [each.summary(before.drafting.drafters[kind]) for kind, each in after.drafting.drafters.items()]
+    return f"status: {'; '.join(sections)}"

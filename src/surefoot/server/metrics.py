@@ -22,6 +22,7 @@ from surefoot.frontend.async_client import OpenChoice
 from surefoot.frontend.client import EngineClient
 from surefoot.frontend.output_processor import RequestState
 from surefoot.server.lora import ServedModels
+from surefoot.spec_decode.policy import Idle
 
 # The buckets are vLLM's, so that a quantile may be taken over servers of both kinds.
 _REQUEST_SECONDS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
@@ -209,6 +210,7 @@ class EngineMetrics(_ModelCollector):
         yield from self._loras(stats)
         yield from self._speculation(stats)
         yield from self._drafting(stats)
+        yield from self._drafters(stats)
         yield from self._graphs(self._engine.graph_report())
 
     def _load(self, stats: Stats) -> Iterator[Metric]:
@@ -282,18 +284,54 @@ class EngineMetrics(_ModelCollector):
             "Tokens accepted, by their place among the drafts.",
             enumerate(stats.accepted_per_position),
         )
-        yield self._metric("surefoot:drafter_acceptance_alarm", "1 while acceptance is near zero.", stats.alarm)
+        yield self._metric(
+            "surefoot:drafter_acceptance_alarm", "1 while a model drafter's acceptance is near zero.", stats.alarm
+        )
 
     def _drafting(self, all_stats: Stats) -> Iterator[Metric]:
         if (stats := all_stats.drafting) is None:
             return
-        yield self._metric("surefoot:drafts_chosen", "Drafts a request, after the latest step.", stats.latest_drafts)
+        yield self._metric(
+            "surefoot:drafts_chosen", "The most drafts a request, after the latest step.", stats.latest_drafts
+        )
         yield self._by(
             "drafts",
             "surefoot:drafting_steps_total",
-            "Steps that sampled, by the drafts a request that were chosen after them.",
+            "Steps that sampled, by the most drafts a request that were chosen after them.",
             enumerate(stats.steps_by_drafts),
         )
+        for name, description in (
+            ("forced_drafts", "Tokens that a grammar forced, and that no drafter had proposed."),
+            ("draft_masks", "Masks of grammars that were made for a model drafter."),
+            ("grammar_waits", "Steps that waited for the device, for either of those."),
+        ):
+            yield self._metric(f"surefoot:{name}_total", description, getattr(all_stats.counters, name))
+
+    def _drafters(self, stats: Stats) -> Iterator[Metric]:
+        if stats.drafting is None:
+            return
+        drafters = stats.drafting.drafters.items()
+        yield self._metric(
+            "surefoot:drafter_in_use",
+            "1 while it is in use.",
+            {(kind, drafter.method): drafter.in_use for kind, drafter in drafters},
+            ["drafter", "method"],
+        )
+        yield self._metric(
+            "surefoot:drafter_idle",
+            "1 for the reason why it is not.",
+            {(kind, reason.value): drafter.reason is reason for kind, drafter in drafters for reason in Idle},
+            ["drafter", "reason"],
+        )
+        speedups = ((kind, each.estimated_speedup) for kind, each in drafters if each.estimated_speedup is not None)
+        yield self._by("drafter", "surefoot:drafter_estimated_speedup", "That it gives, or would give.", speedups)
+        for name, description in (
+            ("drafts", "Verifications of its drafts."),
+            ("draft_tokens", "Tokens that it drafted."),
+            ("accepted_tokens", "Those that were accepted."),
+        ):
+            counts = ((kind, getattr(drafter, name)) for kind, drafter in drafters)
+            yield self._by("drafter", f"surefoot:drafter_{name}_total", description, counts)
 
     def _graphs(self, report: Mapping[str, Any]) -> Iterator[Metric]:
         runners = report["runners"].items()

@@ -45,6 +45,7 @@ class _Reply(BaseModel):
     model: str
     system_fingerprint: str
     usage: Usage
+    metrics: Json | None = None
 
 
 class _Choice(BaseModel):

@@ -52,7 +52,7 @@ _EXPLANATIONS = {
     Idle.LOW_ACCEPTANCE: "too few of its drafts are accepted",
     Idle.BUSY: "the running requests leave too little spare compute",
     Idle.CATCHING_UP: "computing the prompts would take it longer than its drafts would save",
-    Idle.NO_ROOM: "max_num_batched_tokens leaves no room for drafts",
+    Idle.NO_ROOM: "max_num_batched_tokens or the largest graph leaves no room for drafts",
     Idle.NO_MEMORY: "it was not loaded, as its memory is needed for the KV cache",
     Idle.UNSUPPORTED: "it was not loaded, as it cannot be used; the log of the start says why",
 }
@@ -128,6 +128,14 @@ class DraftPolicy:
                 "made. Use a smaller one, or set enable_adaptive_verification to false.",
                 100 * self._costs.drafter.weight_ratio,
             )
+
+    def forecast(self, acceptance_length: float) -> tuple[float, Idle | None]:
+        """Its speedup for one request, and why it would go unused, if the most drafts had this acceptance length."""
+        most = int(self._choices[-1])
+        accepted = np.linspace(0, 1, 1001)[:, None] ** np.arange(1, most + 1)  # For each chance of a single draft.
+        nearest = accepted[np.abs(1 + accepted.sum(1) - acceptance_length).argmin()]
+        speedup = float(self._speedups(1, 1, nearest)[self._choices[1:]].max())
+        return speedup, None if speedup >= _LEAST_SPEEDUP else self.idle or Idle.LOW_ACCEPTANCE
 
     def charge_catching_up(self, tokens: int) -> None:
         if self._verifications:

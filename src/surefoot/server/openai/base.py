@@ -42,6 +42,7 @@ class ChoicesAnswer(Answer):
         as_ids = fields.spells_tokens_as_ids(default=caller.server.return_tokens_as_token_ids)
         self._logprob_writer = LogprobWriter(engine.tokenizer, as_ids)
         self._generated = [0] * self.num_choices
+        self._metrics: Json = {}  # The field of that name, if the reply has it.
 
     def body(self, updates: Iterable[Update]) -> Iterator[bytes]:
         yield to_json({**self._envelope, "object": self.whole_object}).removesuffix(b"}")
@@ -52,7 +53,7 @@ class ChoicesAnswer(Answer):
             self._generated[index] = len(update.delta.token_ids)
             yield b"," if index else b',"choices":['
             yield from json_pieces(self._choice(update))
-        yield b'],"usage":%b}' % to_json(self._usage())
+        yield b"]," + to_json(self._totals()).removeprefix(b"{")
 
     def is_long_to_write(self, update: Update) -> bool:
         has_many_ids = self.fields.return_token_ids and len(update.state.request.prompt_token_ids) > _SHORT_PROMPT
@@ -68,7 +69,7 @@ class ChoicesAnswer(Answer):
     def closing_chunks(self) -> list[Json]:
         if not self.fields.stream_options.include_usage:
             return []
-        return [{**self._envelope, "object": self.chunk_object, "choices": [], "usage": self._usage()}]
+        return [{**self._envelope, "object": self.chunk_object, "choices": [], **self._totals()}]
 
     def error_chunks(self, error: Exception) -> list[Json]:
         return [body_for(error)]
@@ -96,6 +97,8 @@ class ChoicesAnswer(Answer):
 
     def _choice(self, update: Update) -> Json:
         output = update.delta
+        if output.spec_decode_metrics and self.num_choices == 1:
+            self._metrics = {"metrics": {"speculative_decoding": output.spec_decode_metrics.to_dict()}}
         choice = {
             "index": self._index(update),
             "finish_reason": output.finish_reason,
@@ -113,6 +116,9 @@ class ChoicesAnswer(Answer):
             prompt_tokens = len(state.request.prompt_token_ids)
             chunk["usage"] = _counts(prompt_tokens, self._generated[choice["index"]]) if running else None
         return chunk
+
+    def _totals(self) -> Json:
+        return {"usage": self._usage(), **self._metrics}
 
     def _usage(self) -> Json:
         states = self.prepared.states  # A prompt counts once.
