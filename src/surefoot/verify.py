@@ -18,6 +18,7 @@ from surefoot.multimodal.audio.processor import AudioProcessor
 from surefoot.multimodal.inputs import Prompt
 from surefoot.outputs import CompletionOutput, append_delta
 from surefoot.sampling_params import SamplingParams
+from surefoot.verify_drafter import DrafterCheck, check_drafter
 
 _REPLY_TOKENS = 24
 _LONGEST_PROMPT = 2100
@@ -117,7 +118,12 @@ class Verdict:
     first_difference: Difference | None
     paths: list[PathVerdict]
     mean_acceptance_length: float | None
+    drafter_check: DrafterCheck | None  # Of a model drafter.
     report: dict[str, Any]
+
+    @property
+    def passed(self) -> bool:
+        return self.same and not (self.drafter_check and self.drafter_check.verdict == "dead")
 
 
 @dataclass(frozen=True)
@@ -145,7 +151,7 @@ def verify(options: EngineOptions) -> Verdict:
         rounds = battery(engine)
         results = [_play(engine, round_) for round_ in rounds]
         report, acceptance, paths = engine.graph_report(), engine.stats().acceptance, list(_uses(engine))
-        context = engine.info.max_model_len
+        context, drafter_check = engine.info.max_model_len, check_drafter(engine)
     # The two engines need not fit in memory together.
     del engine
     gc.collect()
@@ -172,6 +178,7 @@ def verify(options: EngineOptions) -> Verdict:
         first_difference=next(filter(None, differences), None),
         paths=[judge(path) for path in paths],
         mean_acceptance_length=acceptance.mean_acceptance_length if acceptance else None,
+        drafter_check=drafter_check,
         report=report,
     )
 
@@ -190,9 +197,9 @@ def _uses(engine: InprocClient) -> Counter[tuple[str, str]]:
     uses["preemption", "requests"] = stats.counters.preemptions
     if encoders := report.get("audio_encoders"):
         uses["audio", "windows"] = encoders["target"]["windows"]
-    if stats.acceptance:
-        uses["drafts verified", "tokens"] = stats.acceptance.draft_tokens
-        uses["drafts accepted", "tokens"] = stats.acceptance.accepted_tokens
+    for kind, drafter in stats.drafting.drafters.items() if stats.drafting else ():
+        uses[f"{kind} drafts verified", "tokens"] = drafter.draft_tokens
+        uses[f"{kind} drafts accepted", "tokens"] = drafter.accepted_tokens
     return uses
 
 

@@ -1,7 +1,10 @@
 import json
 import re
+import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from surefoot.runner.model_runner import ModelRunner
 
@@ -28,8 +31,9 @@ def test_every_fast_path_runs_and_every_graph_is_checked(verify, tiny):
     )
     result = json.loads(output)
     assert (status, result["same"], result["first_difference"]) == (0, True, None)
-    assert [(path["ran"], path["same"]) for path in result["paths"]] == [(True, True)] * 11
-    assert result["mean_acceptance_length"] > 3
+    assert [(path["ran"], path["same"]) for path in result["paths"]] == [(True, True)] * 13
+    assert result["mean_acceptance_length"] > 3 and result["drafter_check"]["verdict"] == "sound"
+    assert {"model drafts accepted", "lookup drafts accepted"} < by_name(output).keys()
     assert all(runner["checked_graphs"] == runner["graphs"] > 0 for runner in result["report"]["runners"].values())
 
 
@@ -58,3 +62,30 @@ def test_a_difference_is_traced_to_its_path_and_token(verify, monkeypatch):
     assert difference["position"] == 0 and difference["logprob"] != difference["reference_logprob"]
     status, output = verify()
     assert status == 1 and re.search(r"prefix cache\W+yes, \d+ tokens\W+NO\W+round .*token 0: id \d+", output)
+
+
+def altered(model, folder, change):
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    torch.manual_seed(0)
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: change(name, tensor) for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("adaptive", ["true", "false"])
+def test_a_drafter_with_shuffled_embeddings_fails_by_name(verify, tiny, tmp_path, adaptive):
+    dead = altered(tiny, tmp_path, lambda name, t: t[torch.randperm(len(t))] if "embed" in name else t)
+    status, output = verify("--spec-model", dead, "--spec-tokens=2", f"-sc.enable_adaptive_verification={adaptive}")
+    assert status == 1 and f"The drafter {dead} is DEAD" in output and "replies equal the reference run" in output
+
+
+def test_a_weak_drafter_passes(verify, tiny, tmp_path):
+    weak = altered(tiny, tmp_path, lambda _, t: t * (1 + 0.3 * torch.randn(t.shape)).to(t))
+    status, output = verify("--json", "--spec-model", weak, "--spec-tokens=2")
+    check = json.loads(output)["drafter_check"]
+    assert (status, check["verdict"]) == (0, "sound") and check["accepted_tokens"] < 0.2 * check["new_tokens"]
+
+
+def test_a_drafter_for_random_weights_is_not_judged(verify, tiny):
+    status, output = verify("--spec-model", tiny, "--load-format=dummy", "--enforce-eager")
+    assert status == 0 and f"The drafter {tiny} was not judged" in output

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Check that these flags give the answers of the reference run, and show which fast paths ran.
 
-    Takes the flags of serve. Exits with 1 if any token id or logprob differs.
+    Takes the flags of serve. Exits with 1 if any token id or logprob differs, or if a model drafter is dead.
 
     With --url, check that a running server's replies do not change on a repeat, as a stream, under load, with a warm
     cache or in rescoring, and that its drafts are accepted. Exits with 1 for a fault, and 2 if there is no verdict.
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(asdict(verdict), indent=2))
     else:
         _print_table(verdict)
-    return 0 if verdict.same else 1
+    return 0 if verdict.passed else 1
 
 
 def _print_table(verdict: "Verdict") -> None:
@@ -73,12 +73,34 @@ def _print_table(verdict: "Verdict") -> None:
             f"{name}: mode {runner['mode']}, {runner['checked_graphs']} of {runner['graphs']} graphs checked against "
             f"eager, {runner['steps']['eager']} eager steps{reasons}"
         )
-    if verdict.mean_acceptance_length is not None:
-        print(f"Mean acceptance length: {verdict.mean_acceptance_length:.2f}")
+    _print_drafters(verdict)
     if verdict.first_difference:
         print(f"The answers DIFFER from the reference run, first in {_describe(verdict.first_difference)}.")
     else:
         print(f"All {verdict.replies} replies equal the reference run in every token id and logprob.")
+
+
+def _print_drafters(verdict: "Verdict") -> None:
+    drafters = (verdict.report["drafting"] or {}).get("drafters", {})
+    for kind, drafter in drafters.items():
+        if drafts := drafter["drafts"]:
+            print(f"{kind} drafts: mean acceptance length {1 + drafter['accepted_tokens'] / drafts:.2f}")
+        else:
+            print(f"{kind} drafts: none" + (f"; {drafter['explanation']}" if drafter["explanation"] else ""))
+    if check := verdict.drafter_check:
+        name = f"The drafter {drafters['model']['model']}"
+        drafted = f"It drafted {check.accepted_tokens} of {check.new_tokens} tokens that were new to their context"
+        if check.verdict == "sound":
+            print(f"{name} works. {drafted}.")
+        elif check.verdict == "dead":
+            print(
+                f"{name} is DEAD. {drafted}, which guessing could do. It changes no answer, and gains nothing. "
+                "Likely causes: it was made for another target, or its weights are untrained or damaged."
+            )
+        else:
+            print(
+                f"{name} was not judged. That takes real weights, room for drafts, and longer or more varied replies."
+            )
 
 
 def _describe(difference: "Difference") -> str:
