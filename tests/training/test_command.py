@@ -8,6 +8,9 @@ import subprocess
 import pytest
 
 from support.serving import run_surefoot, started, wait_until
+from support.tiny_drafters import write_tiny_drafter
+from surefoot.config.options import EngineOptions
+from surefoot.training.forecast import forecast
 from surefoot.training.storage import open_tensors
 
 SAVE_OFTEN = "import surefoot.training.run as run; run.SECONDS_PER_SHARD = run.SECONDS_PER_SAVE = 0.01"
@@ -50,9 +53,15 @@ def test_a_run_survives_each_signal_and_ends_by_saying_how_to_use_the_drafter(cy
     assert "training on cpu: " in done.stderr
     assert "\x1b" not in done.stderr
     assert "Held-out acceptance length: " in done.stdout
+    assert "Estimated speedup for one request on this machine: " in done.stdout
     *words, config = shlex.split(done.stdout.splitlines()[-1])
     assert words == ["surefoot", "serve", str(cycling), "--speculative-config"]
     assert json.loads(config) == {"method": "dflash", "model": str(output)}
+
+
+def test_a_drafter_that_will_not_pay_is_called_so(tiny, tmp_path):
+    said = forecast(EngineOptions(model=str(tiny)), write_tiny_drafter(tmp_path, tiny, "dspark"), 1.01)
+    assert "The drafter will not pay" in said and "A lookup, which needs no drafter" in said
 
 
 @pytest.mark.parametrize(

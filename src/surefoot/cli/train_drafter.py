@@ -54,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--minutes must be above 0 and at most {_MOST_MINUTES:,}, not {args.minutes:g}.")
 
     from surefoot.host.torch_threads import use_every_core
+    from surefoot.training.forecast import forecast
     from surefoot.training.run import Run
 
     use_every_core()
@@ -75,9 +76,10 @@ def run(args: argparse.Namespace) -> int:
         return 128 + signals[0]
     print(
         f"Trained for {outcome.steps:,} steps on {outcome.reply_tokens:,} tokens of replies. "
-        f"Held-out acceptance length: {outcome.acceptance_length:.2f}. To use the drafter:\n\n"
-        f"  {_serving_line(args.model, args.revision, recipe, args.output)}"
+        f"Held-out acceptance length: {outcome.acceptance_length:.2f}."
     )
+    print(forecast(training.options, args.output, outcome.acceptance_length))
+    print(f"To use the drafter:\n\n  {_serving_line(args.model, args.revision, recipe, args.output)}")
     return 0
 
 

@@ -84,7 +84,7 @@ class Run:
             former = Tokenizer.open(model, revision, trusted=True) if has_former_digest(output) else None
             self._prompts = read_prompts(file, Tokenizer.open(model, revision), source.config.max_positions, former)
             self._private = file.is_private
-        self._options = EngineOptions(
+        self.options = EngineOptions(
             speculative_config=NO_DRAFTS,
             model=model,
             revision=revision,
@@ -116,7 +116,7 @@ class Run:
             replaceable_digests(self._output, published_digests(self._state_file))
             store = ReplyStore(self._output / "training" / "replies")
             # Even if no reply is needed, as it takes the digests while it reads the model.
-            with closing(InprocClient.open(self._options, aux_layers=self._aux_layers)) as engine:
+            with closing(InprocClient.open(self.options, aux_layers=self._aux_layers)) as engine:
                 digests = {f"{name}_digest": value for name, value in model_digests(engine).items()}
                 record_run(self._output, asked | digests, self._private)
                 if _needs_replies(store, writing_seconds):
