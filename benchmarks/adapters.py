@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from surefoot import LLM, LoRARequest, SamplingParams
 from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.config.speculative import NO_DRAFTS
 
 RANK, ADAPTERS, REQUESTS, ROUNDS = 16, 4, 8, 5
 PARAMS = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)
@@ -43,7 +44,10 @@ def speed(llm: LLM, adapters: list[LoRARequest] | None) -> float:
 
 def main() -> None:
     model = model_argument(__doc__)
-    with tempfile.TemporaryDirectory() as folder, LLM(model, enable_lora=True, max_loras=ADAPTERS) as llm:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        LLM(model, enable_lora=True, max_loras=ADAPTERS, speculative_config=NO_DRAFTS) as llm,
+    ):
         each = [LoRARequest(str(n), n, write_adapter(Path(folder, str(n)), model)) for n in range(ADAPTERS)]
         rounds = [(speed(llm, None), speed(llm, each * (REQUESTS // ADAPTERS))) for _ in range(ROUNDS)]
     base, adapted = map(statistics.median, zip(*rounds, strict=True))

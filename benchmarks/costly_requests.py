@@ -50,7 +50,7 @@ async def measure(port: int, body: dict[str, object]) -> str:
 
 
 def main() -> None:
-    with serving(model_argument(__doc__)) as server:
+    with serving(model_argument(__doc__), "--spec-method=none") as server:
         print("| The other client sends | Status | Answered after | Longest pause |\n|---|---|---|---|")
         for name, body in COSTLY.items():
             print(f"| {name} | {asyncio.run(measure(server.port, body))} |")

@@ -17,6 +17,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from surefoot import LLM, SamplingParams
+from surefoot.config.speculative import NO_DRAFTS
 
 MODES = ("NONE", "PIECEWISE", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE", "FULL")
 SHORT_PROMPT = 16
@@ -78,7 +79,12 @@ class Bench:
     def ours(self, mode: str) -> tuple[tuple[float, float], list]:
         flags = {"max_num_seqs": 4, "num_gpu_blocks_override": 1024, "enable_prefix_caching": False}
         with LLM(
-            self.folder, load_format="dummy", device=self.device, compilation_config={"cudagraph_mode": mode}, **flags
+            self.folder,
+            load_format="dummy",
+            device=self.device,
+            compilation_config={"cudagraph_mode": mode},
+            speculative_config=NO_DRAFTS,
+            **flags,
         ) as llm:
 
             def generate(prompt: int, reply: int) -> object:

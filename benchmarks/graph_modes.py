@@ -6,6 +6,7 @@ import time
 from command_line import model_argument
 
 from surefoot import LLM, SamplingParams
+from surefoot.config.speculative import NO_DRAFTS
 
 MODES = ("NONE", "PIECEWISE", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE", "FULL")
 PARAMS = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)
@@ -22,7 +23,12 @@ def measure(llm: LLM) -> tuple[float, float]:
 def main() -> None:
     model = model_argument(__doc__)
     engines = {
-        (mode, depth): LLM(model, compilation_config={"cudagraph_mode": mode}, async_scheduling=depth == 2)
+        (mode, depth): LLM(
+            model,
+            compilation_config={"cudagraph_mode": mode},
+            async_scheduling=depth == 2,
+            speculative_config=NO_DRAFTS,
+        )
         for mode in MODES
         for depth in (1, 2)
     }

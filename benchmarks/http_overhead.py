@@ -9,6 +9,7 @@ from command_line import model_argument
 from loopback import open_stream, read_tokens, serving
 
 from surefoot import LLM, SamplingParams
+from surefoot.config.speculative import NO_DRAFTS
 
 REQUESTS = 32
 SAMPLING = {"temperature": 0, "max_tokens": 64, "ignore_eos": True}
@@ -28,7 +29,7 @@ def main() -> None:
     model = model_argument(__doc__)
     tokens = REQUESTS * SAMPLING["max_tokens"]
     rounds = []
-    with serving(model) as server, LLM(model) as llm:
+    with serving(model, "--spec-method=none") as server, LLM(model, speculative_config=NO_DRAFTS) as llm:
         # The two take turns, so that a slow spell of the machine falls on both alike.
         for _ in range(ROUNDS):
             began = time.perf_counter()

@@ -11,6 +11,7 @@ from pathlib import Path
 from command_line import model_argument
 
 from surefoot import LLM, SamplingParams
+from surefoot.config.speculative import NO_DRAFTS
 
 PARAMS = SamplingParams(temperature=0, max_tokens=32, ignore_eos=True)
 ROUNDS = 3
@@ -24,7 +25,9 @@ def resident_mib() -> list[int]:
 
 
 def measure(model: str, size: int) -> str:
-    with LLM(model, tensor_parallel_size=size, max_num_seqs=1, max_num_batched_tokens=8) as llm:
+    with LLM(
+        model, tensor_parallel_size=size, max_num_seqs=1, max_num_batched_tokens=8, speculative_config=NO_DRAFTS
+    ) as llm:
 
         def collective_seconds() -> float:
             return sum(rank["collective_seconds"] for rank in llm.graph_report()["ranks"][:1])

@@ -15,7 +15,7 @@ others = [f"{number} times {number} is" for number in range(15)]
 params = SamplingParams(temperature=0.8, seed=1, max_tokens=48, ignore_eos=True, logprobs=0)
 replies = {}
 
-with LLM(model) as llm:
+with LLM(model, speculative_config={"method": "none"}) as llm:
     replies["alone"] = llm.generate(prompt, params)[0].outputs[0]
     replies["in a batch of 16"] = llm.generate([*others, prompt], params)[-1].outputs[0]
 

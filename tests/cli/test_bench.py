@@ -6,13 +6,15 @@ import pytest
 
 from support.serving import serving
 from support.tiny import write_tiny_llama
+from surefoot.bench import workloads
 from surefoot.bench.figures import Latency, Trace, summarize
-from surefoot.bench.workloads import WorkloadName, built_in
+from surefoot.bench.workloads import Task, WorkloadName, built_in
 from surefoot.errors import ConfigError
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 LIGHT = ["--max-num-seqs=4", "--max-num-batched-tokens=64"]
 FIXED = ["--num-prompts=4", "--output-len=7", "--ignore-eos"]
+NO_DRAFTS = "--spec-method=none"
 KEY = "open-sesame"
 
 
@@ -57,7 +59,7 @@ def test_figures_follow_from_the_arrival_times():
 def test_no_built_in_prompt_comes_twice_and_a_seed_fixes_the_filler():
     def texts(name, input_len=None, seed=None):
         workload = built_in(name, input_len, seed)
-        return [prompt.content for _ in range(2) for prompt in workload.take(None, 16)]
+        return [task.prompt.content for _ in range(2) for task in workload.take(None, 16)]
 
     assert len({text for name in WorkloadName for text in texts(name)}) == 4 * 2 * 32
     assert texts("prefill", seed=1) == texts("prefill", seed=1)
@@ -78,7 +80,25 @@ def test_a_server_and_the_same_model_in_process_give_the_same_counts(runs, model
     assert 0 < server.metric("vllm:prompt_tokens_total") - before - sum(run["prompt_tokens"] for run in remote) < 40
     for run in local + remote:
         assert (run["output_tokens"], run["acceptance_length"], run["profile"]) == (28, 3, None)
+        use = {"in_use": True, "reason": None, "estimated_speedup": None, "accepted_tokens": 16}
+        assert run["drafters"] == {"model": use}
         assert 0 < run["first_token_ms"]["p50"] <= run["first_token_ms"]["p99"] <= 1000 * run["seconds"]
+
+
+def test_a_repeated_task_gains_nothing_from_its_earlier_reply(runs, model, server, tmp_path):
+    (tmp_path / "in.txt").write_text("A prompt that is longer than a block of the KV cache\n")
+    plan = ["--prompts", tmp_path / "in.txt", "--output-len=30", "--ignore-eos", "--num-prompts"]
+    lookup = [*LIGHT, "--spec-method=suffix", "-sc.enable_adaptive_verification=false"]
+    (once,), (thrice,) = runs(model, *plan, 1, *lookup), runs(model, *plan, 3, *lookup)
+    assert thrice["drafters"]["lookup"]["accepted_tokens"] == 3 * once["drafters"]["lookup"]["accepted_tokens"]
+    for _ in range(2):  # The salt that keeps replies apart does the same for prefixes.
+        assert runs("tiny", *plan, 2, "--url", server.url, "--api-key", KEY)[0]["cached_tokens"] == 0
+
+
+def test_a_server_that_refuses_the_salt_is_measured_without_it(runs, server, monkeypatch, caplog):
+    monkeypatch.setattr(workloads, "Task", lambda prompt, _: Task(prompt, ["no salt that a server takes"]))
+    (run,) = runs("tiny", *FIXED, "--url", server.url, "--api-key", KEY)
+    assert run["output_tokens"] == 28 and caplog.text.count("The server refuses cache_salt") == 1
 
 
 def test_the_fields_of_a_prompt_line_are_applied_here_and_sent_to_a_server(runs, model, server, tmp_path):
@@ -93,7 +113,7 @@ def test_the_fields_of_a_prompt_line_are_applied_here_and_sent_to_a_server(runs,
 @pytest.mark.cpu_backend
 @pytest.mark.parametrize("eager", [False, True])
 def test_a_profile_counts_every_op_and_adds_up(runs, model, eager):
-    (run,) = runs(model, *FIXED, "--max-num-seqs=1", "--profile", *["--enforce-eager"] * eager)
+    (run,) = runs(model, *FIXED, NO_DRAFTS, "--max-num-seqs=1", "--profile", *["--enforce-eager"] * eager)
     profile = run["profile"]
     calls = {op["op"]: op["calls"] for op in profile["ops"]}
     assert profile["steps"] == 4 * 7
@@ -107,7 +127,9 @@ def test_a_profile_counts_every_op_and_adds_up(runs, model, eager):
 def test_the_table_of_a_prompts_file(in_process, model, tmp_path, capsys):
     prompts = tmp_path / "[bold]mine:smile:.txt"
     prompts.write_text("One\nTwo\nThree\n")
-    in_process("bench", model, "--prompts", prompts, "--raw", "--output-len=5", "--ignore-eos", "--profile", *LIGHT)
+    in_process(
+        "bench", model, "--prompts", prompts, "--raw", "--output-len=5", "--ignore-eos", "--profile", NO_DRAFTS, *LIGHT
+    )
     printed = capsys.readouterr().out
     rows = {cells[1]: cells[2:-1] for line in printed.splitlines() if (cells := re.split(r" *\| *", line))[1:]}
     assert (rows[prompts.name], rows["Requests"], rows["Output tokens"]) == (["1 at once"], ["3"], ["15"])

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from surefoot.bench.profile import Profile
@@ -21,9 +21,25 @@ class Trace:
 
 
 @dataclass(frozen=True)
+class DrafterUse:
+    in_use: bool
+    reason: str | None  # Why not.
+    estimated_speedup: float | None
+    accepted_tokens: int
+
+
+@dataclass(frozen=True)
 class Drafts:
     verifications: float
     accepted_tokens: float
+    drafters: dict[str, DrafterUse]  # As in the graph report. Only Surefoot tells of them.
+
+    def drafters_since(self, before: "Drafts") -> dict[str, DrafterUse]:
+        return {
+            kind: replace(use, accepted_tokens=use.accepted_tokens - before.drafters[kind].accepted_tokens)
+            for kind, use in self.drafters.items()
+            if kind in before.drafters
+        }
 
     def length_since(self, before: "Drafts") -> float | None:
         verifications = self.verifications - before.verifications
@@ -62,6 +78,7 @@ class Figures:
     between_tokens_ms: Latency | None
     per_token_ms: Latency | None
     acceptance_length: float | None
+    drafters: dict[str, DrafterUse]  # Their use is that at the run's end.
     profile: Profile | None
 
 
@@ -69,7 +86,8 @@ def summarize(
     workload: str,
     concurrency: int,
     traces: Sequence[Trace],
-    acceptance_length: float | None = None,
+    before: Drafts | None = None,
+    after: Drafts | None = None,
     profile: Profile | None = None,
 ) -> Figures:
     seconds = max(trace.ended_at for trace in traces) - min(trace.sent_at for trace in traces)
@@ -92,6 +110,7 @@ def summarize(
         first_token_ms=Latency.in_milliseconds([trace.arrivals[0] - trace.sent_at for trace in traces]),
         between_tokens_ms=Latency.in_milliseconds(gaps),
         per_token_ms=Latency.in_milliseconds(paces),
-        acceptance_length=acceptance_length,
+        acceptance_length=after.length_since(before) if before and after else None,
+        drafters=after.drafters_since(before) if before and after else {},
         profile=profile,
     )

@@ -6,11 +6,11 @@ from contextlib import closing
 from typing import cast
 
 from surefoot.backends.interface import ProfiledBackend
-from surefoot.bench.figures import Drafts, Trace
+from surefoot.bench.figures import DrafterUse, Drafts, Trace
 from surefoot.bench.profile import Profile
-from surefoot.bench.workloads import RequestOptions
+from surefoot.bench.workloads import RequestOptions, Task
 from surefoot.bulk.encoding import as_request
-from surefoot.bulk.prompt_file import Prompt, blaming
+from surefoot.bulk.prompt_file import blaming
 from surefoot.config.options import EngineOptions
 from surefoot.frontend.client import InprocClient, Prepared
 from surefoot.frontend.output_processor import RequestState
@@ -22,13 +22,13 @@ class LocalEngine:
         backend = self._engine.core.runner.backend
         self.description = f"{backend.device.type} ({backend.description})"
 
-    def run(self, prompts: Sequence[Prompt], options: RequestOptions, concurrency: int) -> Generator[Trace, None, None]:
+    def run(self, tasks: Sequence[Task], options: RequestOptions, concurrency: int) -> Generator[Trace, None, None]:
         traces: dict[RequestState, Trace] = {}
 
         def sent() -> Iterator[Prepared]:
-            for position, prompt in enumerate(prompts):
+            for position, task in enumerate(tasks):
                 trace = Trace(time.perf_counter())  # A server's client waits for the tokenizer too.
-                prepared = self._prepare(prompt, options, position)
+                prepared = self._prepare(task, options, position)
                 traces[prepared.states[0]] = trace
                 yield prepared
 
@@ -50,13 +50,19 @@ class LocalEngine:
         return Profile.of(times, self._engine.stats().counters.steps - steps, time.perf_counter() - began)
 
     def drafts(self) -> Drafts | None:
-        acceptance = self._engine.stats().acceptance
-        return Drafts(acceptance.drafts, acceptance.accepted_tokens) if acceptance else None
+        stats = self._engine.stats()
+        if stats.acceptance is None or stats.drafting is None:
+            return None
+        drafters = {
+            kind: DrafterUse(each.in_use, each.reason, each.estimated_speedup, each.accepted_tokens)
+            for kind, each in stats.drafting.drafters.items()
+        }
+        return Drafts(stats.acceptance.drafts, stats.acceptance.accepted_tokens, drafters)
 
     def close(self) -> None:
         self._engine.close()
 
-    def _prepare(self, prompt: Prompt, options: RequestOptions, position: int) -> Prepared:
+    def _prepare(self, task: Task, options: RequestOptions, position: int) -> Prepared:
         params = self._engine.inputs.sampling_params(options.sampling(position))
-        with blaming(prompt.place):
-            return self._engine.prepare([as_request(self._engine, prompt, options.raw, params)])
+        with blaming(task.prompt.place):
+            return self._engine.prepare([as_request(self._engine, task.prompt, options.raw, params, task.cache_salt)])

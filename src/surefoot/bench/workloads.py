@@ -1,12 +1,13 @@
 """What a run sends: its prompts, and the options of its requests."""
 
 import random
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import count, cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefoot.bench import texts
 from surefoot.bulk.prompt_file import Prompt, PromptFile
@@ -32,15 +33,20 @@ _BUILT_IN = {  # The tasks, the words of filler before each, and the longest rep
 }
 
 
+class Task(NamedTuple):
+    prompt: Prompt
+    cache_salt: str
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
-    prompts: Iterator[Prompt]  # Endless. Each run takes the next ones.
+    tasks: Iterator[Task]  # Endless. Each run takes the next ones.
     output_len: int
     least_requests: int
 
-    def take(self, requests: int | None, concurrency: int) -> Sequence[Prompt]:
-        return list(islice(self.prompts, run_length(requests, concurrency, self.least_requests)))
+    def take(self, requests: int | None, concurrency: int) -> Sequence[Task]:
+        return list(islice(self.tasks, run_length(requests, concurrency, self.least_requests)))
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,12 @@ def run_length(requests: int | None, concurrency: int, least: int = _LEAST_REQUE
     return requests or max(least, 2 * concurrency)
 
 
+def salted(prompts: Iterable[Prompt], distinct: int) -> Iterator[Task]:
+    """The salt changes whenever the prompts come round again, or a lookup would draft each reply from the last."""
+    own = uuid.uuid4().hex  # A server remembers the replies to an earlier command, too.
+    return (Task(prompt, f"{own}-{index // distinct}") for index, prompt in enumerate(prompts))
+
+
 def built_in(name: WorkloadName, input_len: int | None, seed: int | None) -> Workload:
     """Each prompt opens with its own number, so that none is found in a prefix cache.
 
@@ -74,11 +86,11 @@ def built_in(name: WorkloadName, input_len: int | None, seed: int | None) -> Wor
         notes = f"Notes: {' '.join(chance.choices(words, k=filler_len))}\n\n" if filler_len else ""
         return Prompt(f"Task {number}. {notes}{task}", f"The workload {name}")
 
-    return Workload(name, map(prompt, count(1), cycle(tasks)), output_len, _LEAST_REQUESTS)
+    return Workload(name, salted(map(prompt, count(1), cycle(tasks)), len(tasks)), output_len, _LEAST_REQUESTS)
 
 
 def from_file(path: Path) -> Workload:
     prompts = list(PromptFile(path, MAX_FILE_BYTES).read_once())
     if not prompts:
         raise ConfigError(f"{path} holds no prompts. Give a file with one on each line.")
-    return Workload(path.name, cycle(prompts), DEFAULT_OUTPUT_LEN, len(prompts))
+    return Workload(path.name, salted(cycle(prompts), len(prompts)), DEFAULT_OUTPUT_LEN, len(prompts))

@@ -34,9 +34,14 @@ def as_raw_text(prompt: Prompt, remedy: str = "Leave out --raw, or give only tex
     return prompt.content
 
 
-def as_request(engine: "EngineClient", prompt: Prompt, raw: bool, params: SamplingParams) -> "RequestState":
+def as_request(
+    engine: "EngineClient", prompt: Prompt, raw: bool, params: SamplingParams, cache_salt: str | None = None
+) -> "RequestState":
+    from surefoot.frontend.input_processor import RequestOptions  # `--help` and `bench --url` must not load torch.
+
+    options = RequestOptions(cache_salt=cache_salt)
     if raw:
-        return next(engine.inputs.requests([engine.inputs.encode(as_raw_text(prompt))], params))
+        return next(engine.inputs.requests([engine.inputs.encode(as_raw_text(prompt))], params, options))
     if not engine.tokenizer.has_chat_template:
         raise RequestError(f"{engine.options.model} has no chat template. Add --raw, or give one with --chat-template.")
-    return engine.inputs.chat(as_chat(prompt), params, param="prompt")
+    return engine.inputs.chat(as_chat(prompt), params, options, param="prompt")

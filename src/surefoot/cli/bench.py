@@ -13,9 +13,18 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from surefoot.bench.figures import Drafts, Figures, Latency, Trace, summarize
+from surefoot.bench.figures import DrafterUse, Drafts, Figures, Latency, Trace, summarize
 from surefoot.bench.profile import Profile, check_profiled
-from surefoot.bench.workloads import RequestOptions, Workload, WorkloadName, built_in, from_file, run_length
+from surefoot.bench.workloads import (
+    RequestOptions,
+    Task,
+    Workload,
+    WorkloadName,
+    built_in,
+    from_file,
+    run_length,
+    salted,
+)
 from surefoot.bulk.prompt_file import Prompt
 from surefoot.cli.args import add_engine_arguments, check_url_arguments, engine_options, integer
 from surefoot.cli.printing import progress_bar
@@ -36,7 +45,7 @@ class _Subject(Protocol):
 
     description: str
 
-    def run(self, prompts: Sequence[Prompt], request: RequestOptions, concurrency: int) -> Generator[Trace, None, None]:
+    def run(self, tasks: Sequence[Task], request: RequestOptions, concurrency: int) -> Generator[Trace, None, None]:
         """Each of `concurrency` clients sends a prompt as soon as its last reply has ended. Yields them as they end."""
 
     def drafts(self) -> Drafts | None:
@@ -84,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
     warm_up = RequestOptions(_WARM_UP_TOKENS, args.temperature, args.ignore_eos, args.raw, seed=0)
     runs = []
     with closing(_subject(options, args.url, args.api_key, args.profile)) as subject:
-        list(subject.run([_WARM_UP], warm_up, 1))
+        list(subject.run(list(salted([_WARM_UP], 1)), warm_up, 1))
         for work in workloads:
             request = RequestOptions(
                 args.output_len or work.output_len, args.temperature, args.ignore_eos, args.raw, options.seed or 0
@@ -124,20 +133,19 @@ def _subject(options: EngineOptions, url: str | None, api_key: str | None, profi
 
 
 def _measure(
-    subject: _Subject, name: str, prompts: Sequence[Prompt], request: RequestOptions, concurrency: int, profile: bool
+    subject: _Subject, name: str, tasks: Sequence[Task], request: RequestOptions, concurrency: int, profile: bool
 ) -> Figures:
     traces: list[Trace] = []
 
     def send() -> None:
-        traces.extend(progress_bar(subject.run(prompts, request, concurrency), f"{name}, {concurrency}", len(prompts)))
+        traces.extend(progress_bar(subject.run(tasks, request, concurrency), f"{name}, {concurrency}", len(tasks)))
 
     before, split = subject.drafts(), None
     if profile:
         split = cast("LocalEngine", subject).profile(send)
     else:
         send()
-    after = subject.drafts()
-    return summarize(name, concurrency, traces, after.length_since(before) if before and after else None, split)
+    return summarize(name, concurrency, traces, before, subject.drafts(), split)
 
 
 def _number(value: float | None, decimals: int = 0) -> str:
@@ -150,6 +158,14 @@ def _percentiles(latency: Latency | None) -> str:
     return " / ".join(_number(value, int(value < 100)) for value in (latency.p50, latency.p90, latency.p99))
 
 
+def _use(drafter: DrafterUse | None) -> str:
+    if drafter is None:
+        return "-"
+    speedup = "" if drafter.estimated_speedup is None else f", estimated {drafter.estimated_speedup:.2f}x"
+    use = "in use" if drafter.in_use else f"not in use ({drafter.reason})"
+    return f"{drafter.accepted_tokens:,} accepted, {use}{speedup}"
+
+
 _ROWS: dict[str, Callable[[Figures], str]] = {
     "Requests": lambda run: _number(run.requests),
     "Seconds": lambda run: _number(run.seconds, 2),
@@ -160,6 +176,8 @@ _ROWS: dict[str, Callable[[Figures], str]] = {
     "Prompt tokens/s": lambda run: _number(run.prompt_tokens_per_second, 1),
     "Output tokens/s": lambda run: _number(run.output_tokens_per_second, 1),
     "Acceptance length": lambda run: _number(run.acceptance_length, 2),
+    "Model drafter": lambda run: _use(run.drafters.get("model")),
+    "Lookup": lambda run: _use(run.drafters.get("lookup")),
     "First token": lambda run: _percentiles(run.first_token_ms),
     "Between tokens": lambda run: _percentiles(run.between_tokens_ms),
     "Per token": lambda run: _percentiles(run.per_token_ms),
