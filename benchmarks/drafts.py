@@ -1,4 +1,4 @@
-"""Speed with drafts as a multiple of that without, prompts included. The engines take turns on each batch."""
+"""Speed with drafts as a multiple of that without, prompts included. The engines take short turns."""
 
 import argparse
 import json
@@ -14,7 +14,12 @@ from surefoot.config.speculative import NO_DRAFTS
 from surefoot.frontend.chat import ChatRequest, Constraint
 from surefoot.frontend.client import InprocClient
 from surefoot.frontend.input_processor import RequestOptions
+from surefoot.frontend.output_processor import RequestState
 from surefoot.sampling_params import SamplingParams, StructuredOutputsParams
+
+# Short beside the spells of a shared machine. The engines see each pause as one slow step.
+TURN_SECONDS = 0.15
+TURN_STEPS = 8
 
 ORDERS = (
     "Mara Lind ordered 3 oak chairs for 240 euros, to be sent to Bergen by express.",
@@ -64,22 +69,37 @@ class Engine:
     def __init__(self, client: InprocClient) -> None:
         self.client = client
         self.seconds = 0.0
+        self.replies: dict[RequestState, str] = {}
+        self.tokens = 0
 
-    def reply(self, chats: Sequence[ChatRequest], salts: Sequence[str], max_tokens: int) -> list[str]:
+    def begin(self, chats: Sequence[ChatRequest], salts: Sequence[str], max_tokens: int) -> None:
         client, params = self.client, SamplingParams(temperature=0, max_tokens=max_tokens)
         began = time.perf_counter()
         options = (RequestOptions(cache_salt=salt) for salt in salts)
-        replies = {client.inputs.chat(chat, params, each): "" for chat, each in zip(chats, options, strict=True)}
-        for update in client.run([client.prepare(replies)]):
-            replies[update.state] += update.delta.text
+        self.replies = {client.inputs.chat(chat, params, each): "" for chat, each in zip(chats, options, strict=True)}
+        self.tokens = 0
+        client.add(client.prepare(self.replies))
         self.seconds += time.perf_counter() - began
-        return list(replies.values())
+
+    def take_turn(self) -> None:
+        began, steps = time.perf_counter(), 0
+        while self.client.core.has_work and (steps < TURN_STEPS or time.perf_counter() - began < TURN_SECONDS):
+            steps += 1
+            for update in self.client.outputs():
+                self.replies[update.state] += update.delta.text
+                self.tokens += len(update.delta.token_ids)
+        self.client.core.runner.backend.synchronize()
+        self.seconds += time.perf_counter() - began
 
 
 def in_turns(engines: list[Engine], chats: Sequence[ChatRequest], salts: Sequence[str], max_tokens: int) -> str:
-    """The first reply."""
+    """The one that is furthest behind goes next. Returns the first reply."""
     engines.append(engines.pop(0))
-    first, *others = (engine.reply(chats, salts, max_tokens) for engine in engines)
+    for engine in engines:
+        engine.begin(chats, salts, max_tokens)
+    while working := [engine for engine in engines if engine.client.core.has_work]:
+        min(working, key=lambda engine: engine.tokens).take_turn()
+    first, *others = (list(engine.replies.values()) for engine in engines)
     if any(replies != first for replies in others):
         raise SystemExit("Drafts changed a reply.")
     return first[0]
@@ -119,8 +139,7 @@ def main() -> None:
         for config in (NO_DRAFTS, *args.drafters):
             options = EngineOptions(model=args.model, quantization=args.quantization, speculative_config=config)
             engines.append(Engine(stack.enter_context(closing(InprocClient.open(options)))))
-            # The first grammar indexes the vocabulary.
-            engines[-1].reply([WORKLOADS["json"][0], WORKLOADS["tools"][0]], "ab", 2)
+        in_turns(list(engines), WORKLOADS["json"][:1], ["warm"], 2)  # The first grammar indexes the vocabulary.
         plain, *drafting = order = list(engines)
         print(f"| Workload | Clients | Tokens/s with no drafts | {' | '.join(map(json.dumps, args.drafters))} |")
         print("|---" * (2 + len(order)) + "|")

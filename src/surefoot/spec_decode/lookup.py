@@ -14,6 +14,9 @@ from surefoot.spec_decode.costs import RowCurve
 _BEST_CHANCE = 0.96  # That the longest match gives each further draft.
 _HIGHEST_BAR = 0.9  # Above it, too few drafts would pass to gain anything.
 _BESIDE_GEMMS = 0.03  # A first guess at a draft's attention and sampling, as a share of its request's step.
+# An accepted draft always saves a later row. It saves a share of a step only if its request is not waiting for a slower
+# one of the same batch, so that gain counts this much.
+_SURE_SHARE = 0.35
 
 _DECAY = 0.98  # Of the moving averages, for each step.
 _GUESS_WEIGHT = 0.15  # Against the squared shares of drafts in the times of the steps that are compared.
@@ -53,10 +56,12 @@ class LookupPolicy:
     def choose(self, requests: int, most: int) -> LookupOrder:
         load = self._load(requests)
         # A row pays if its tokens for the time that it takes exceed those of the steps as they are.
-        bar = max(self._least_chance, load.draft_cost * load.caution * max(1, load.speedup))
-        if load.draft_cost * load.caution >= _HIGHEST_BAR:
+        cost = min(1, load.draft_cost * load.caution)
+        if requests > 1:
+            cost /= cost + _SURE_SHARE * (1 - cost)
+        if cost >= _HIGHEST_BAR:
             return NO_LOOKUP
-        bar = min(bar, max(_HIGHEST_BAR, self._least_chance))
+        bar = max(self._least_chance, min(cost * max(1, load.speedup), _HIGHEST_BAR))
         reach = min(most, 1 + math.log(max(bar, 1 / CERTAIN), _BEST_CHANCE))
         return LookupOrder(max(each for each in self._choices if each <= reach), int(bar * CERTAIN))
 
