@@ -47,7 +47,8 @@ class LookupPolicy:
     def __init__(self, curve: RowCurve, choices: Sequence[int], least_chance: float) -> None:
         """`choices` are the numbers of drafts for which the target has its fastest graphs, ascending from 0."""
         self.speedup: float | None = None  # Over recent steps.
-        self._curve = curve
+        # Chance only ever adds time, so this is the part of the curve that a busy start disturbs least.
+        self._row_cost = min(cost / rows for rows, cost in zip(curve.rows, curve.costs, strict=True))
         self._choices = choices
         self._least_chance = least_chance
         self._loads: dict[int, _Load] = {}
@@ -94,8 +95,10 @@ class LookupPolicy:
 
     def _load(self, requests: int) -> _Load:
         if (level := (requests - 1).bit_length()) not in self._loads:
-            rows = max(4, requests // 2)
-            guess = float(self._curve(requests + rows) / self._curve(requests) - 1) * requests / rows
+            rows = max(4, requests // 4)
+            # A GEMM's time passes smoothly from that of reading its weights to that of its arithmetic.
+            fewer, more = (math.hypot(1, self._row_cost * each) for each in (requests, requests + rows))
+            guess = (more / fewer - 1) * requests / rows
             guess += _BESIDE_GEMMS * (1 - guess)
             self._loads[level] = _Load(guess, guess)
         return self._loads[level]
