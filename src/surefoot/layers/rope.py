@@ -1,7 +1,9 @@
 """Rotary position embeddings: their settings, in old and new spellings, and the table of cosines and sines."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,9 +40,23 @@ class YarnScaling:
 
 
 @dataclass(frozen=True)
+class LongRopeScaling:
+    """transformers changes from the short factors to the long ones as a sequence passes `original_positions`.
+
+    A key would then depend on the chunks, drafts and cached prefixes that led to it. So one set serves every request.
+    """
+
+    short_factor: tuple[float, ...]
+    long_factor: tuple[float, ...]
+    original_positions: int
+    attention_factor: float
+    is_long: bool = False  # `RopeConfig.for_context` decides.
+
+
+@dataclass(frozen=True)
 class RopeConfig:
     theta: float = 10000.0
-    scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
+    scaling: LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling | None = None
     partial_rotary_factor: float = 1.0
 
     @classmethod
@@ -58,7 +74,24 @@ class RopeConfig:
         theta = read_rope_theta(section, config, parameters)
         holder = next((each for each in (section, parameters) if "partial_rotary_factor" in each), config)
         factor = holder.number("partial_rotary_factor", 1.0) if partial else 1.0
-        return cls(theta, read_rope_scaling(config, section, read_trained_positions(config)), factor)
+        is_longrope = section.raw(section.spelling("rope_type", "type")) == "longrope"
+        read_scaling = _read_longrope if is_longrope else read_rope_scaling
+        return cls(theta, read_scaling(config, section, read_trained_positions(config)), factor)
+
+    def require_fit(self, config: Config, head_dim: int) -> None:
+        if (width := self.rotary_dim(head_dim)) not in range(2, head_dim + 1, 2):
+            problem = f"which leaves no even part of {head_dim} to rotate. Fix the file."
+            raise config.error("partial_rotary_factor", problem)
+        if isinstance(self.scaling, LongRopeScaling):
+            section = config.section("rope_scaling") or config.section("rope_parameters")
+            for name in ("short_factor", "long_factor"):
+                if len(section.numbers(name)) != width // 2:
+                    raise section.error(name, f"but it must have {width // 2} numbers. Fix the file.")
+
+    def for_context(self, context: int) -> "RopeConfig":
+        if not isinstance(self.scaling, LongRopeScaling):
+            return self
+        return replace(self, scaling=replace(self.scaling, is_long=context > self.scaling.original_positions))
 
     def rotary_dim(self, head_dim: int) -> int:
         return int(head_dim * self.partial_rotary_factor)
@@ -94,8 +127,7 @@ def read_rope_scaling(
     type_field = "type" if "type" in section and "rope_type" not in section else "rope_type"
     if "factor" in section and type_field not in section:
         raise section.error(type_field, "so it is not known what the factor scales. Add it.")
-    original = "original_max_position_embeddings"
-    original_positions = config.integer(original, section.integer(original, trained_positions))
+    original_positions = _read_original_positions(config, section, trained_positions)
     match section.text(type_field, "default"):
         case "default":
             return None
@@ -130,6 +162,20 @@ def read_rope_scaling(
             )
 
 
+def _read_original_positions(config: Config, section: Config, trained_positions: int) -> int:
+    original = "original_max_position_embeddings"
+    return config.integer(original, section.integer(original, trained_positions))
+
+
+def _read_longrope(config: Config, section: Config, trained_positions: int) -> LongRopeScaling:
+    section.refuse("short_mscale")  # vLLM applies these two, and transformers does not.
+    section.refuse("long_mscale")
+    original_positions = _read_original_positions(config, section, trained_positions)
+    factor = max(section.number("factor", trained_positions / original_positions), 1.0)
+    gain = section.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(max(original_positions, 2))))
+    return LongRopeScaling(section.numbers("short_factor"), section.numbers("long_factor"), original_positions, gain)
+
+
 def _yarn_gain(factor: float, strength: float) -> float:
     return 1 + 0.1 * math.log(max(factor, 1.0)) * strength
 
@@ -142,11 +188,25 @@ def _yarn_attention_factor(section: Config, factor: float) -> float:
 
 def load_rope(scope: Scope, rope: RopeConfig, head_dim: int, beyond: int = 0) -> Tensor:
     """The table on the device, for the model's positions and `beyond` more."""
-    key = rope, rope.rotary_dim(head_dim), scope.positions + beyond
+    key = rope.for_context(scope.positions), rope.rotary_dim(head_dim), scope.positions + beyond
     if key not in scope.rope_tables:
         scope.rope_tables[key] = scope.constant(rope_table(*key))
         scope.needs.rope_bytes += scope.rope_tables[key].nbytes
     return scope.rope_tables[key]
+
+
+def settle_longrope(tables: Mapping[Any, Tensor], context: int) -> LongRopeScaling | None:
+    """Gives a model's tables the factors for the context that is served, and returns those. No step may have run.
+
+    Only once a model has loaded is it known whether memory holds the context that it was built for.
+    """
+    settled = None
+    for (built, rotary_dim, positions), table in tables.items():
+        if (rope := built.for_context(context)) != built:
+            table.copy_(rope_table(rope, rotary_dim, positions))
+        if isinstance(rope.scaling, LongRopeScaling):
+            settled = rope.scaling
+    return settled
 
 
 def rope_table(rope: RopeConfig, rotary_dim: int, positions: int) -> Tensor:
@@ -156,7 +216,7 @@ def rope_table(rope: RopeConfig, rotary_dim: int, positions: int) -> Tensor:
     last bit of torch's depends on where an element falls among vectors and threads.
     """
     frequencies = _frequencies(rope, rotary_dim).numpy()
-    magnitude = rope.scaling.attention_factor if isinstance(rope.scaling, YarnScaling) else 1.0
+    magnitude = rope.scaling.attention_factor if isinstance(rope.scaling, YarnScaling | LongRopeScaling) else 1.0
     table = np.empty((positions, rotary_dim), np.float32)
     for start in range(0, positions, _ROWS_AT_ONCE):
         stop = min(start + _ROWS_AT_ONCE, positions)
@@ -180,6 +240,9 @@ def _frequencies(rope: RopeConfig, rotary_dim: int) -> Tensor:
         case YarnScaling():
             kept = _yarn_fraction_kept(scaling, rope.theta, rotary_dim)
             return (1 - kept) * (scaling.factor * periods).reciprocal() + kept * plain
+        case LongRopeScaling():
+            factors = scaling.long_factor if scaling.is_long else scaling.short_factor
+            return (torch.tensor(factors, dtype=torch.float32) * periods).reciprocal()
 
 
 def _llama3_fraction_kept(scaling: Llama3Scaling, frequencies: Tensor) -> Tensor:

@@ -54,9 +54,7 @@ class DecoderConfig:
         head_dim = _read_head_dim(config, hidden_size, num_heads)
         if rope:
             max_positions = rope.usable_positions(max_positions)
-            if rope.rotary_dim(head_dim) not in range(2, head_dim + 1, 2):
-                problem = f"which leaves no even part of {head_dim} to rotate. Fix the file."
-                raise config.error("partial_rotary_factor", problem)
+            rope.require_fit(config, head_dim)
         if not config.flag("use_sliding_window", True):
             config = config.without("sliding_window")
         if config.integer("sliding_window", max_positions) < max_positions:
