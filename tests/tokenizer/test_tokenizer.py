@@ -1,4 +1,5 @@
 import json
+from unittest.mock import patch
 
 import pytest
 import tokenizers
@@ -157,20 +158,57 @@ def test_settings_act_as_in_transformers(folder, edit, file, fields):
     assert ours.encode(f"a {TURN} b") == theirs.encode(f"a {TURN} b")
 
 
-@pytest.mark.parametrize("fields", [{}, {"legacy": True}, {"legacy": False}, {"add_prefix_space": False}])
-def test_where_sentencepiece_puts_its_space(folder, edit, fields):
-    """tokenizer.json is as in Llama 2's releases, which put one after every special token."""
+@pytest.fixture
+def sentencepiece(folder, edit):
+    """tokenizer.json is as in Llama 2's releases, which put a space after every special token."""
     entries = ["<unk>", "<s>", "</s>", "\u2581", "a", "\u2581a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    entries += [f"\u2581<{name}>" for name in ("PRE", "MID", "SUF", "EOT")]
     vocabulary = {entry: index for index, entry in enumerate(entries)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("\u2581", "a")], byte_fallback=True))
     steps = [tokenizers.normalizers.Prepend("\u2581"), tokenizers.normalizers.Replace(" ", "\u2581")]
     backend.normalizer, backend.decoder = tokenizers.normalizers.Sequence(steps), tokenizers.decoders.ByteFallback()
     backend.add_special_tokens(entries[:3])
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
     backend.save(str(folder / "tokenizer.json"))
     named = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": None}
-    edit("tokenizer_config.json", tokenizer_class="LlamaTokenizer", **named, **fields)
-    ours, theirs = assert_agrees_with_transformers(folder)
-    assert ours.encode("a</s>a a") == theirs.encode("a</s>a a")
+    edit("tokenizer_config.json", tokenizer_class="LlamaTokenizer", fill_token=None, **named)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("settings", "config", "spaces"),
+    [
+        ({}, {}, 1),
+        ({"legacy": True}, {}, 2),
+        ({"legacy": False}, {}, 1),
+        ({"add_prefix_space": False}, {}, 1),
+        ({"tokenizer_class": ...}, {}, 3),
+        ({"tokenizer_class": ...}, {"tokenizer_class": "LlamaTokenizer"}, 1),
+        ({"tokenizer_class": "CodeLlamaTokenizer", "legacy": True}, {}, 1),
+        ({"legacy": False}, {"model_type": "mistral"}, 3),
+        ({"legacy": False}, {"model_type": "mixtral"}, 3),
+        ({"legacy": False}, {"model_type": "phi3"}, 3),
+    ],
+)
+def test_where_sentencepiece_puts_its_space(sentencepiece, edit, settings, config, spaces):
+    edit("tokenizer_config.json", **settings)
+    edit("config.json", **config)
+    ours, theirs = assert_agrees_with_transformers(sentencepiece)
+    for text in (" a</s>a", "a<s> a a", "a\u2581<PRE>a"):
+        assert ours.encode(text) == theirs.encode(text)
+    assert "".join(map(ours.vocabulary_entry, ours.encode(" a</s>a"))).count("\u2581") == spaces
+
+
+@pytest.mark.parametrize(
+    ("kind", "model_type", "same"),
+    [("LlamaTokenizerFast", "llama", True), ("CodeLlamaTokenizer", "llama", False), ("LlamaTokenizer", "phi3", False)],
+)
+def test_the_digest_is_that_of_release_0_3_only_if_the_ids_are(sentencepiece, edit, kind, model_type, same):
+    edit("tokenizer_config.json", tokenizer_class=kind)
+    edit("config.json", model_type=model_type)
+    digest = Tokenizer.open(str(sentencepiece)).digests["tokenizer"]
+    with patch("surefoot.tokenizer.tokenizer.resolve_class", lambda backend, settings, files: settings):
+        assert (Tokenizer.open(str(sentencepiece)).digests["tokenizer"] == digest) == same
 
 
 def test_a_tokenizer_that_asks_for_a_fix_which_it_lacks(folder, edit, refused):

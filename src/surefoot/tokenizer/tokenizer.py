@@ -28,6 +28,7 @@ from surefoot.tokenizer.tokenizer_config import (
     read_extra_tokens,
     read_listed_tokens,
     read_named_tokens,
+    resolve_class,
 )
 
 
@@ -59,6 +60,7 @@ class Tokenizer:
             self.named_tokens = TEKKEN_ROLES | self.named_tokens
             # As in mistral_common, text is never taken for a marker, unless a template has to write them.
             self._backend.encode_special_tokens = not sources
+        settings = resolve_class(self._backend, settings, files)
         apply_settings(self._backend, settings)
         self._spelling = Spelling(self._backend, path)
         self._spelled: dict[int, bytes] = {}  # Every step asks, for every request.

@@ -15,8 +15,39 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # In the order in which transformers gives ids to those that the vocabulary lacks.
 USUAL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer")
+_SENTENCEPIECE_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer")
+# For these `model_type`s transformers takes tokenizer.json as it is, whatever class is named.
+_CLASSLESS_TYPES = ("mistral", "mistral3", "ministral", "ministral3", "mixtral", "phi3", "phimoe", "voxtral")
+_INFILLING_TOKENS = ("\u2581<PRE>", "\u2581<MID>", "\u2581<SUF>", "\u2581<EOT>")
 SPLITTING_KEYS = ("tokenizer_class", "add_prefix_space", "legacy")
 _SPACE = "\u2581"
+
+
+def resolve_class(backend: tokenizers.Tokenizer, settings: Config, files: ModelFiles) -> Config:
+    """The settings with the class by which transformers splits a SentencePiece tokenizer's text: Llama's, or none."""
+    if _byte_level_steps(backend) or _class_name(settings) not in ("", *_SENTENCEPIECE_CLASSES):
+        return settings
+    model = Config.read(files.find("config.json"))
+    if model.raw("model_type") in _CLASSLESS_TYPES:
+        return settings.without("tokenizer_class")
+    if not _class_name(settings) and _class_name(model) in _SENTENCEPIECE_CLASSES:
+        settings = settings.with_defaults({"tokenizer_class": _class_name(model)})
+    if _class_name(settings) != "CodeLlamaTokenizer":
+        return settings
+    listed = read_extra_tokens(settings, Config({}))
+    extra = [*listed, *(text for text in _INFILLING_TOKENS if backend.token_to_id(text) is not None)]
+    own = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "additional_special_tokens": extra}
+    return settings.without(*own).with_defaults(own)
+
+
+def _class_name(settings: Config) -> str:
+    return settings.text("tokenizer_class", "").removesuffix("Fast")
+
+
+def _byte_level_steps(backend: tokenizers.Tokenizer) -> list[pre_tokenizers.ByteLevel]:
+    splitter: Any = backend.pre_tokenizer
+    steps = list(splitter) if hasattr(splitter, "__getitem__") else [splitter]
+    return [step for step in steps if isinstance(step, pre_tokenizers.ByteLevel)]
 
 
 def apply_settings(backend: tokenizers.Tokenizer, settings: Config) -> None:
@@ -26,10 +57,7 @@ def apply_settings(backend: tokenizers.Tokenizer, settings: Config) -> None:
     for name in ("split_special_tokens", "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"):
         if settings.flag(name, False):
             raise settings.error(name, "which is not supported. Remove it from the file.")
-    kind = settings.text("tokenizer_class", "").removesuffix("Fast")
-    splitter: Any = backend.pre_tokenizer
-    steps = list(splitter) if hasattr(splitter, "__getitem__") else [splitter]
-    byte_level = [step for step in steps if isinstance(step, pre_tokenizers.ByteLevel)]
+    kind, splitter, byte_level = _class_name(settings), backend.pre_tokenizer, _byte_level_steps(backend)
     if kind in _BYTE_LEVEL_CLASSES and "add_prefix_space" in settings:
         for step in byte_level:
             step.add_prefix_space = settings.flag("add_prefix_space")
