@@ -27,6 +27,7 @@ class AttentionConfig:
     is_causal: bool = True
     sliding_window: int | None = None  # A query sees only the keys less than this far from it.
     fused_qkv: bool = False  # Whether the files and LoRAs have one qkv_proj, with the queries' rows first.
+    sinks: bool = False  # Whether each head has a learned score, which takes part in its softmax.
 
     @classmethod
     def read(cls, config: Config, num_heads: int, head_dim: int) -> "AttentionConfig":
@@ -52,6 +53,9 @@ class PagedAttention:
         self._rope_table = rope_table
         self._mask = AttentionMask(config.is_causal, config.sliding_window)
         self._scale = config.scale
+        self.sinks = None
+        if config.sinks:
+            self.sinks = scope.constant(scope.read("sinks", (config.num_attention_heads,), shard.heads.own))
         self._kernel = scope.attention.ops.paged_attention
         self._cache = scope.cache(KVCacheSpec(self._keys.width // dim, dim))
         self._attended = scope.scratch("attended", self._queries.outputs)
@@ -63,7 +67,8 @@ class PagedAttention:
         step.ops.rope_cache(qkv, self._rope_table, cache, batch)
         queries, out = qkv[:, : self._queries.width], self._gather.own(attended)
         step.breakable(
-            "attention", lambda: self._kernel(queries, cache, batch, block_table, self._scale, self._mask, out)
+            "attention",
+            lambda: self._kernel(queries, cache, batch, block_table, self._scale, self._mask, out, None, self.sinks),
         )
         if gates is not None:
             step.ops.gate(out, gates, False, step.live)

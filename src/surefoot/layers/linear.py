@@ -126,13 +126,21 @@ class StackedLinear:
     """Each part of a row goes through the matrix that it chose."""
 
     def __init__(
-        self, scope: Scope, stack: Weight, modules: Sequence[str], shape: Shape, cut: Cut, choices: int | None = None
+        self,
+        scope: Scope,
+        stack: Weight,
+        modules: Sequence[str],
+        shape: Shape,
+        cut: Cut,
+        choices: int | None = None,
+        bias: Tensor | None = None,
     ) -> None:
         """`modules` names each matrix for a LoRA, to which it has this `shape`. A row uses `choices`, or else all."""
         scope.needs.token_bytes += (choices or len(modules)) * stack.matrix_bytes
         self.stack = stack
+        self.bias = None if bias is None else scope.constant(bias.contiguous())
         self._site = scope.lora_site(modules, shape, (stack.outputs, stack.inputs), cut)
 
     def __call__(self, inputs: Tensor, chosen: Tensor, out: Tensor, step: Step) -> None:
-        step.ops.grouped_gemm(inputs, self.stack, chosen, out, step.live)
+        step.ops.grouped_gemm(inputs, self.stack, chosen, out, step.live, self.bias)
         self._site(inputs, chosen, out, step)

@@ -19,6 +19,8 @@ from surefoot.quantization.matrix import Matrix
 
 # From the scope of an MoE, the count of its experts, one of them, a projection and its inputs, to that matrix.
 ExpertReader = Callable[[Scope, int, int, Part, int], Matrix]
+# From that scope, that count and a projection, to its biases: [experts, the part's own outputs].
+BiasReader = Callable[[Scope, int, Part], Tensor]
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,10 @@ class Choice(NamedTuple):
 
 
 class Router:
-    def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int) -> None:
+    def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int, bias: bool = False) -> None:
         self._routing = config.routing
-        self.gate = Linear(scope, hidden_size, Part("gate", config.num_experts + config.routing.always), exact=True)
+        logits = Part("gate", config.num_experts + config.routing.always)
+        self.gate = Linear(scope, hidden_size, logits, bias=bias, exact=True)
         self.e_score_correction_bias = None
         if config.e_score_correction_bias:
             self.e_score_correction_bias = scope.constant(
@@ -95,7 +98,14 @@ def read_expert(scope: Scope, count: int, expert: int, part: Part, inputs: int) 
 class RoutedExperts:
     """Every rank has a range of the outputs of every expert."""
 
-    def __init__(self, scope: Scope, config: MoEConfig, width: int, read: ExpertReader = read_expert) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        config: MoEConfig,
+        width: int,
+        read: ExpertReader = read_expert,
+        read_biases: BiasReader | None = None,
+    ) -> None:
         """`width` is that of their inputs and outputs."""
 
         def stacked(name: str, shard: Shard, inputs: int) -> StackedLinear:
@@ -104,7 +114,8 @@ class RoutedExperts:
                 (read(scope, config.num_experts, expert, part, inputs) for expert in experts), len(experts)
             )
             modules = [f"experts.{expert}.{name}" for expert in experts]
-            return StackedLinear(scope, stack, modules, (shard.total, inputs), part.cut)
+            bias = read_biases(scope, config.num_experts, part) if read_biases else None
+            return StackedLinear(scope, stack, modules, (shard.total, inputs), part.cut, config.choices, bias)
 
         inner, outer = scope.ranks.shard(config.moe_intermediate_size), scope.ranks.shard(width)
         self.gate_proj, self.up_proj = (stacked(name, inner, width) for name in ("gate_proj", "up_proj"))
@@ -139,9 +150,16 @@ class RoutedExperts:
 class MoE:
     """A router, the experts that it chooses from, and those that every token shares."""
 
-    def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int, router: Router | None = None) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        config: MoEConfig,
+        hidden_size: int,
+        router: Router | None = None,
+        routed: RoutedExperts | None = None,
+    ) -> None:
         self.router = router or Router(scope, config, hidden_size)
-        self.routed = RoutedExperts(scope, config, hidden_size)
+        self.routed = routed or RoutedExperts(scope, config, hidden_size)
         self.shared = self.shared_gate = None
         if config.shared_experts:
             name = "shared_expert" if config.shared_expert_gate else "shared_experts"
