@@ -135,7 +135,7 @@ class LLM:
         for conversation, (params, options) in zip(conversations, settings, strict=True):
             chat, params = replace(common, messages=conversation), checked_copy(params)
             if params.structured_outputs:  # A strict tool's grammar would take its place.
-                chat = replace(chat, tool_choice="none")
+                chat = replace(chat, tool_choice="none", reasoning_parser=None)
             states.append(inputs.chat(chat, params, options))
         return self._run(states, [state.prompt_text for state in states], use_tqdm)
 

@@ -11,7 +11,7 @@ import pytest
 from support.markup import EOS, FORMATS, MARKERS, parse, parse_pieces, write_tokenizer
 from surefoot.errors import RequestError
 from surefoot.frontend.chat import ChatRequest, Constraint, ToolUse, plan_replies
-from surefoot.frontend.parsers import DETECTED_CALLS, REASONING_PARSERS, formats
+from surefoot.frontend.parsers import DETECTED_CALLS, REASONING_PARSERS, formats, harmony
 from surefoot.frontend.parsers.json_calls import NamedCalls, ObjectCalls
 from surefoot.frontend.parsers.tagged_calls import TaggedCalls
 from surefoot.sampling_params import StructuredOutputsParams
@@ -60,7 +60,8 @@ def loaded(calls):
 
 
 def test_every_parser_is_tested():
-    assert set(map(id, DETECTED_CALLS)) == {id(each) for each, _ in FORMATS.values()}
+    """Harmony is in a file of its own."""
+    assert set(map(id, DETECTED_CALLS)) == {id(harmony.CALLS), *(id(each) for each, _ in FORMATS.values())}
 
 
 @every_format

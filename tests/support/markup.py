@@ -5,6 +5,7 @@ import re
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from support import harmony
 from surefoot.frontend.output_processor import Finished, OutputProcessor
 from surefoot.frontend.parsers import formats
 from surefoot.frontend.parsers.base import ReasoningDelta, ToolCallDelta
@@ -129,6 +130,7 @@ EOS = "<|eos|>"
 MARKERS = markers_in(
     "".join(write([("f", {"a": 1})] * 2) for _, write in FORMATS.values())
     + "<think></think>[THINK][/THINK]<|content_thinking|><|content_text|><|python_tag|><|other|>"
+    + "".join(harmony.MARKERS)
 )
 
 

@@ -25,6 +25,7 @@ from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError, RequestError
 from surefoot.frontend.api_client import APIClient, ServerError, printable
 from surefoot.frontend.chat import ChatRequest
+from surefoot.frontend.parsers.base import ReasoningDelta, TextDelta
 
 Messages = list[dict[str, str]]
 
@@ -116,10 +117,16 @@ class _LocalModel:
         return len(self._engine.inputs.tokenize(ChatRequest(messages=messages).render(self._engine.tokenizer)))
 
     def reply(self, messages: Messages) -> Generator[_Piece, None, None]:
-        prepared = self._engine.prepare([self._engine.inputs.chat(ChatRequest(messages=messages), self._params)])
+        chat = ChatRequest(messages=messages).with_parsers(self._engine.tokenizer)
+        prepared = self._engine.prepare([self._engine.inputs.chat(chat, self._params)])
         with closing(self._engine.run([prepared])) as updates:
             for update in updates:
-                yield _Piece(update.delta.text, finish_reason=update.delta.finish_reason)
+                events = update.events()
+                text, reasoning = (
+                    "".join(each.text for each in events if isinstance(each, kind))
+                    for kind in (TextDelta, ReasoningDelta)
+                )
+                yield _Piece(text, reasoning, update.delta.finish_reason)
 
 
 class _ServedModel:

@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from surefoot.errors import EngineError, RequestError
-from surefoot.frontend.parsers import choose_parsers
+from surefoot.frontend.parsers import choose_parsers, harmony
 from surefoot.frontend.parsers.base import Function, ToolParser
 from surefoot.frontend.parsers.formats import HERMES
 from surefoot.frontend.parsers.grammar import Beside, Grammar, special_tokens
@@ -68,6 +68,10 @@ class ChatRequest:
 
     def render(self, tokenizer: "Tokenizer") -> Chat:
         variables = self.variables(tokenizer)
+        if isinstance(effort := variables.get("reasoning_effort"), str) and (
+            own := choose_parsers(tokenizer).reasoning
+        ):
+            variables = {**variables, "reasoning_effort": own.efforts.get(effort, effort)}
         messages = self.messages
         if self.earlier_calls:
             # As the template needs them, whichever parser reads the reply.
@@ -131,6 +135,8 @@ def plan_replies(chat: ChatRequest, use: ToolUse, prompt: str, tokenizer: "Token
     beside = _beside_calls(chat, use)
     tools = None if use.mode == "none" else chat.tool_parser or choose_parsers(tokenizer).tools
     try:
+        if chat.reasoning_parser is harmony.ANALYSIS:
+            return _plan_harmony(chat, use, tools, beside, prompt, tokenizer)
         return _plan(chat, use, tools, beside, prompt, tokenizer, skips_special)
     except Inexpressible as error:
         if beside == "text":
@@ -219,6 +225,36 @@ def _plan(
         markup=(*markup, *special) if skips_special and not constraint else markup,
     )
     return Plan(layout, constraint and replace(constraint, after_token=after_token), tuple(special.values()))
+
+
+def _plan_harmony(
+    chat: ChatRequest,
+    use: ToolUse,
+    tools: ToolParser | None,
+    beside: Beside | None,
+    prompt: str,
+    tokenizer: "Tokenizer",
+) -> Plan:
+    special, header = special_tokens(harmony.MARKERS, tokenizer), harmony.open_header(prompt)
+    asked, constraint = None if beside == "nothing" else chat.constraint, None
+    # A call would end the turn and leave no content, so tools that are only shown need a grammar too.
+    if asked or beside or (chat.tools and not tools):
+        grammar = Grammar(special)
+        field = f"{asked.field}{' or tools' * bool(beside)}" if asked else "tools"
+        with blaming(field):
+            answer = grammar.constraint(grammar_source(asked.params), asked.field) if asked else None
+            rule = harmony.reply_rule(grammar, header, use.functions, beside, answer)
+            constraint = Constraint(field, StructuredOutputsParams(grammar=grammar.written(rule)))
+    layout = harmony.HarmonyLayout(
+        reasoning=harmony.ANALYSIS,
+        tools=tools,
+        schemas={function.name: function.parameters for function in use.functions},
+        beside_calls=beside,
+        parallel_calls=chat.parallel_tool_calls,
+        header=header or "",
+        final_is_last=constraint is not None and beside != "nothing",
+    )
+    return Plan(layout, constraint, tuple(special.values()))
 
 
 def _start_of_reasoning(chat: ChatRequest, prompt: str, tokenizer: "Tokenizer") -> Start | None:

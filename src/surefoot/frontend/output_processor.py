@@ -15,7 +15,7 @@ from surefoot.engine.messages import EngineCoreOutput, EngineCoreRequest
 from surefoot.errors import EngineError, RequestError
 from surefoot.frontend.chat import blamed
 from surefoot.frontend.parsers.base import Delta, ToolCallDelta
-from surefoot.frontend.parsers.message import Layout, MessageParser
+from surefoot.frontend.parsers.message import Layout
 from surefoot.frontend.parsers.reader import Reader, any_of
 from surefoot.outputs import CompletionOutput, FinishReason, FlatLogprobs, PromptLogprobs
 from surefoot.sampling_params import PARAM
@@ -107,7 +107,7 @@ class OutputProcessor:
         self._reader = Reader()
         self._deltas: list[Delta] = []
         self._first_ids = array("i")  # As far as the reasoning may go.
-        self._parser = MessageParser(layout, self._reader, self._deltas.append)
+        self._parser = layout.parser(self._reader, self._deltas.append)
         self._reading = self._parser.read()
 
     def push(self, delta: CompletionOutput) -> list[Event]:

@@ -41,7 +41,7 @@ def translate(kind: str, text: str, special_tokens: Collection[str], unenforced:
             # As one terminal: the parser would hold an item for each string.
             return f"start: CHOICE\nCHOICE: {' | '.join(map(lark.literal, json.loads(text)))}"
         case "structural_tag":
-            return lark.rewrite(_structural_tags(json.loads(text), special_tokens), in_lark)
+            return lark.rewrite(structural_tags(json.loads(text), special_tokens), in_lark)
         case _:
             return lark.rewrite(grammar_from("grammar", text), in_lark)
 
@@ -51,7 +51,7 @@ def _in_lark(unenforced: set[str], given: Any) -> str:
     return f"%lark {{\n{schema}\n}}" if isinstance(schema, str) else f"%json {json.dumps(schema)}"
 
 
-def _structural_tags(spec: dict[str, Any], special_tokens: Collection[str]) -> str:
+def structural_tags(spec: dict[str, Any], special_tokens: Collection[str]) -> str:
     match spec:
         case {"format": {"type": "triggered_tags", "tags": [_, *_] as listed, "triggers": [*triggers], **others}}:
             if option := next((str(name) for name, value in others.items() if value), None):

@@ -21,6 +21,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
 from surefoot.checkpoint.reading import read_text
 from surefoot.errors import CheckpointError, RequestError, one_line
+from surefoot.tokenizer.messages import REASONING_FIELDS
 
 MAX_RENDER_SECONDS = 10  # Of the processor. Some templates take quadratic time in the number of messages.
 
@@ -44,8 +45,12 @@ class _CallForm(NamedTuple):
     takes_objects: bool = True  # As their arguments.
     takes_text: bool = False
     no_content: str | None = ""  # What stands for the content of a turn that has only calls.
+    takes_reasoning_beside_content: bool = True  # gpt-oss's writes either as the reasoning, and refuses both.
 
     def fitted(self, message: dict[str, Any]) -> dict[str, Any]:
+        if message["content"] and message.get("reasoning") and not self.takes_reasoning_beside_content:
+            both = f"{message['reasoning']}\n\n{message['content']}"
+            message = {name: each for name, each in message.items() if name not in REASONING_FIELDS} | {"content": both}
         calls = [
             call | {"function": call["function"] | {"arguments": self._arguments(call["function"]["arguments"])}}
             for call in message["tool_calls"]
@@ -121,7 +126,13 @@ class ChatTemplate:
 
     def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         has_calls = any("tool_calls" in message for message in messages)  # The trials are run only once needed.
-        return self._render(messages, variables, self._roles_with_parts, self._call_form if has_calls else None)
+        forms = self._roles_with_parts, self._call_form if has_calls else None
+        try:
+            return self._render(messages, variables, *forms)
+        except TemplateError:
+            if (tools := [*map(_with_texts, given := variables.get("tools") or ())]) == [*given]:
+                raise
+            return self._render(messages, {**variables, "tools": tools}, *forms)
 
     def render_unfinished(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         """Render up to the end of the last message's content, leaving out whatever closes its turn."""
@@ -156,15 +167,19 @@ class ChatTemplate:
             takes_objects = self._prints_calls(_CallForm(True, False, no_content), {"a": _trial_text(0)})
             takes_text = self._prints_calls(_CallForm(False, True, no_content), f'{{"a": "{_trial_text(0)}')
             if takes_objects or takes_text:
-                return _CallForm(takes_objects, takes_text, no_content)
+                form, both = _CallForm(takes_objects, takes_text, no_content), ("content", *REASONING_FIELDS)
+                takes_both = self._prints_calls(form, {"a": _trial_text(0)}, beside=dict.fromkeys(both, "a"))
+                return form._replace(takes_reasoning_beside_content=takes_both)
         return _CallForm()
 
-    def _prints_calls(self, form: _CallForm, arguments: object, count: int = 1) -> bool:
+    def _prints_calls(
+        self, form: _CallForm, arguments: object, count: int = 1, beside: Mapping[str, str] | None = None
+    ) -> bool:
         ids = [f"call{index:05}" for index in range(count)]  # Mistral's templates insist on nine characters.
         calls = [{"id": each, "type": "function", "function": {"name": "f", "arguments": arguments}} for each in ids]
         messages: Messages = [
             {"role": "user", "content": "a"},
-            {"role": "assistant", "content": "", "tool_calls": calls},
+            {"role": "assistant", "content": "", "tool_calls": calls, **(beside or {})},
             *({"role": "tool", "content": "a", "tool_call_id": each} for each in ids),
         ]
         with suppress(TemplateError):
@@ -208,6 +223,26 @@ class ChatTemplate:
 
 class TemplateError(RequestError):
     """The template raised an error."""
+
+
+def _with_texts(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For a template that joins to its own text a description, or the default of a choice, as gpt-oss's does."""
+
+    def with_text_default(schema: object) -> object:
+        if isinstance(schema, Mapping) and schema.keys() & {"enum", "oneOf"}:
+            default = schema.get("default", "")
+            with suppress(TypeError, ValueError, RecursionError):  # The template then gives its own reason.
+                return schema if isinstance(default, str) else {**schema, "default": _to_json(default)}
+        return schema
+
+    if not isinstance(function := tool.get("function"), Mapping):
+        return tool
+    function = {**function, "description": function.get("description") or ""}
+    match function:
+        case {"parameters": {"properties": {**properties}} as parameters}:
+            fitted = {name: with_text_default(schema) for name, schema in properties.items()}
+            function["parameters"] = {**parameters, "properties": fitted}
+    return {**tool, "function": function}
 
 
 def _trial_text(index: int) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 from surefoot.errors import RequestError
 from surefoot.multimodal.audio.parts import is_audio, read_clip
 
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # Clients and templates use any of these.
+
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 # Where clients of other APIs put content. Any other field that we do not know only describes the message.
 _MEDIA_FIELD = re.compile(r"(\w+_)?(image|audio|video|file|attachment|document)s?(_(url|id|data|embed)s?)?", re.I)
@@ -62,8 +64,8 @@ def _normalize(message: object, where: str, keep_parts: bool) -> dict[str, Any]:
         if not isinstance(calls, list):
             raise RequestError(f"{where}.tool_calls must be a list.", "messages")
         fields["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
-    if reasoning := fields.get("reasoning") or fields.get("reasoning_content") or "\n".join(thoughts):
-        fields |= {"reasoning": reasoning, "reasoning_content": reasoning}  # templates use either name
+    if reasoning := next(filter(None, map(fields.get, REASONING_FIELDS)), None) or "\n".join(thoughts):
+        fields |= dict.fromkeys(REASONING_FIELDS, reasoning)
     return fields
 
 

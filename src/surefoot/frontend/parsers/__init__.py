@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from surefoot.errors import ConfigError, RequestError
-from surefoot.frontend.parsers import formats
+from surefoot.frontend.parsers import formats, harmony
 from surefoot.frontend.parsers.base import ToolParser
 from surefoot.frontend.parsers.reasoning import ReasoningParser
 
@@ -40,6 +40,7 @@ TOOL_PARSERS: dict[str, ToolParser] = {
     "llama4_json": formats.LLAMA,
     "llama4_pythonic": formats.PYTHONIC,
     "mistral": formats.MISTRAL_LIST,
+    "openai": harmony.CALLS,
     "pythonic": formats.PYTHONIC,
     "qwen3_coder": formats.QWEN3_CODER,
     "qwen3_json": formats.HERMES,
@@ -62,6 +63,7 @@ REASONING_PARSERS: dict[str, ReasoningParser] = {
     "inkling": formats.INKLING_THINK,
     "kimi_k3": formats.KIMI_K3_THINK,
     "mistral": formats.MISTRAL_THINK,
+    "openai_gptoss": harmony.ANALYSIS,
 }
 # These names also stand for another generation of their format, if that is the one which the template writes.
 _OTHER_CALLS = {"glm45": formats.GLM_47, "glm47": formats.GLM_45, "mistral": formats.MISTRAL}
@@ -73,6 +75,7 @@ DETECTED_CALLS = (
 )
 # None of them expects reasoning, as a template may know `<think>` though its model never writes it.
 _DETECTED_REASONING = (
+    harmony.ANALYSIS,
     formats.KIMI_K3_THINK,
     formats.INKLING_THINK,
     formats.MISTRAL_THINK,
@@ -111,6 +114,8 @@ def choose_parsers(tokenizer: "Tokenizer", tools: str | None = None, reasoning: 
     if names not in known:
         tool_parser = _tool_parser(tokenizer, tools or AUTO)
         reasoning_parser = _reasoning_parser(tokenizer, reasoning) if reasoning else None
+        if reasoning_parser is harmony.ANALYSIS and names[0] == AUTO:
+            tool_parser = harmony.CALLS
         known[names] = Parsers(tool_parser, reasoning_parser or tool_parser.reasoning)
     return known[names]
 
@@ -118,6 +123,11 @@ def choose_parsers(tokenizer: "Tokenizer", tools: str | None = None, reasoning: 
 def announce_parsers(tokenizer: "Tokenizer", tools: str | None, reasoning: str | None) -> None:
     """Logs what the flags come to for this model, or refuses them."""
     chosen = choose_parsers(tokenizer, tools, reasoning)
+    if (chosen.tools is harmony.CALLS) != (chosen.reasoning is harmony.ANALYSIS):
+        raise ConfigError(
+            f"Harmony is one format of calls and reasoning, so --tool-call-parser {harmony.CALLS.name} and "
+            f"--reasoning-parser {harmony.ANALYSIS.name} go only with each other. Leave both flags out."
+        )
     if chosen.reasoning and chosen.reasoning.is_expected and tokenizer.token_id(chosen.reasoning.closer) is None:
         raise ConfigError(  # Every reply would be nothing but reasoning.
             f"--reasoning-parser {reasoning} needs the token {chosen.reasoning.closer}, which this model lacks. "

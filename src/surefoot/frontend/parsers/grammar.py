@@ -65,9 +65,12 @@ class Grammar:
         name = self._terminal(f"({terminal}) {literal(text)}" if text else terminal)
         return name if text == markup else f"{name} {self.markup(markup[len(text) :])}"
 
+    def any_text(self) -> str:
+        return self._terminal("/(?s:.*)/")
+
     def without(self, markers: Iterable[str]) -> str:
         """A terminal. A model may spell a special token's name in pieces, which is the same to a parser."""
-        anything = self._terminal("/(?s:.*)/")
+        anything = self.any_text()
         return self._terminal(f"{anything} & ~({anything} ({' | '.join(map(literal, markers))}) {anything})")
 
     def other_keys(self, listed: Collection[str]) -> str:
@@ -84,6 +87,8 @@ class Grammar:
         """What a request asked for, as a part of this grammar."""
         from llguidance import grammar_from, regex_to_lark
 
+        from surefoot.structured_output.compiler import structural_tags
+
         match source.kind:
             case "json":
                 return self.rule(f"%json {source.text}")
@@ -92,6 +97,8 @@ class Grammar:
             case "regex":
                 return self._terminal(f"/{regex_to_lark(source.text)}/")
         try:
+            if source.kind == "structural_tag":
+                return self.rule(f"%lark {{\n{structural_tags(json.loads(source.text), ())}\n}}")
             return self.rule(f"%lark {{\n{grammar_from('grammar', source.text)}\n}}")
         except ValueError as error:
             raise RequestError(f"{field} cannot be used: {one_line(error)}. Correct it.", field) from None

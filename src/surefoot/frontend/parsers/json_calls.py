@@ -40,7 +40,7 @@ class ObjectCalls(ToolParser):
             if is_bare and name and name not in calls.schemas:
                 return False
             if key in _ARGUMENTS_KEYS and name and not needs_closer and (yield from reader.sees("{")):
-                yield from _stream_call(reader, calls, name, stops)
+                yield from stream_call(reader, calls, name, stops)
                 yield from _pour_rest_of_brackets(reader, ignore, stops)
                 return True
             # In any other order the call cannot be streamed, as its name must be sent first.
@@ -91,7 +91,7 @@ class NamedCalls(ToolParser):
         is_marked = yield from self._skip_rest_of_head(reader)
         yield from reader.space()
         if (yield from reader.sees("{")):
-            yield from _stream_call(reader, calls, label[1], (self.tail.strip() or self.opener,))
+            yield from stream_call(reader, calls, label[1], (self.tail.strip() or self.opener,))
         elif is_marked and self.tail and (yield from reader.sees(self.tail.strip())):
             _add_call(calls, label[1], "{}")
         elif is_marked and (yield from reader.sees('"')):
@@ -113,7 +113,7 @@ def _add_call(calls: Calls, name: str, arguments: str) -> bool:
     return bool(arguments)
 
 
-def _stream_call(reader: Reader, calls: Calls, name: str, stops: tuple[str, ...]) -> Reading[None]:
+def stream_call(reader: Reader, calls: Calls, name: str, stops: tuple[str, ...]) -> Reading[None]:
     """A model may forget a brace. Its call is whole all the same, for the client to judge."""
     calls.begin(name)
     if (yield from pour_json(reader, calls.add_arguments, stops)) or (yield from reader.peek()):

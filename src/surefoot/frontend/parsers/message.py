@@ -40,6 +40,9 @@ class Layout:
             return ()
         return self.tools.openers if self.beside_calls is None else tuple(filter(None, [self.tools.opener]))
 
+    def parser(self, reader: Reader, emit: Callable[[Delta], None]) -> "MessageParser":
+        return MessageParser(self, reader, emit)
+
 
 class MessageParser:
     def __init__(self, layout: Layout, reader: Reader, emit: Callable[[Delta], None]) -> None:

@@ -1,6 +1,7 @@
 """How a family marks its reasoning."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 # Whether a reply is reasoning from its first token on, or only if it begins with an opener.
@@ -24,6 +25,8 @@ class ReasoningParser:
     other_markup: tuple[str, ...] = ()  # It is left out of the content.
     # The reply is a row of blocks, of which any may be reasoning. Each begins with the bridge, and perhaps a name.
     has_blocks: bool = False
+    # For each value of `reasoning_effort` that the family was not trained on, the nearest that it was.
+    efforts: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def openers(self) -> tuple[str, ...]:
