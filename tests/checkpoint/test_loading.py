@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from support.adapters import write_adapter
 from support.engines import crowd, engine_for, play, reference
 from support.families import tiny_family, write_family
+from support.families.gpt_oss import GPT_OSS, write_mxfp4
 from support.oracle import largest_error
 from support.scaled_weights import (
     DEEPSEEK_FP8,
@@ -80,8 +81,11 @@ def assert_is_read_once(model, backend):
 
 @counts_bytes
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_each_byte_is_read_once_and_a_rank_reads_its_share(architecture, backend):
-    assert_is_read_once(tiny_family(architecture), backend)
+def test_each_byte_is_read_once_and_a_rank_reads_its_share(architecture, backend, tmp_path):
+    model = tiny_family(architecture)
+    if architecture == GPT_OSS:  # Its floats are stored transposed, so a rank's share of them is no range of bytes.
+        model, _ = write_mxfp4(model, tmp_path)
+    assert_is_read_once(model, backend)
 
 
 @counts_bytes

@@ -105,11 +105,11 @@ def test_other_quantizations_are_refused_by_name(folder, edit, refused, config, 
 
 
 def test_an_unknown_architecture_is_refused_for_that_and_not_for_its_quantization(folder, edit, refused):
-    edit("config.json", architectures=["GptOssForCausalLM"], quantization_config={"quant_method": "mxfp4"})
-    with refused("has the architecture 'GptOssForCausalLM'"):
+    edit("config.json", architectures=["UnheardOfForCausalLM"], quantization_config={"quant_method": "awq"})
+    with refused("has the architecture 'UnheardOfForCausalLM'"):
         LLM(folder)
     edit("config.json", architectures=["LlamaForCausalLM"])
-    with refused("is quantized with mxfp4"):
+    with refused("is quantized with awq"):
         LLM(folder)
 
 

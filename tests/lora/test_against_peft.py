@@ -15,6 +15,7 @@ from support.tiny import write_tiny_llama
 
 FLAGS = {"enable_lora": True, "dtype": "float32", "prompt_len": 70, "cudagraph_capture_sizes": [64]}
 PATTERNS = {"rank_pattern": {"v_proj": 2, r"layers\.1\..*up_proj": 16}, "alpha_pattern": {r"0\.mlp\.down_proj": 3}}
+STACKS = {"target_parameters": ["experts.gate_up_proj", "1.mlp.experts.down_proj"], "rank_pattern": {"down_proj": 3}}
 VARIANTS = {
     "defaults": ("LlamaForCausalLM", {}),
     "patterns and rsLoRA": ("LlamaForCausalLM", {"target_modules": "all-linear", "use_rslora": True, **PATTERNS}),
@@ -22,6 +23,7 @@ VARIANTS = {
     "embeddings and head": ("Qwen3ForCausalLM", {"target_modules": ["embed_tokens", "lm_head"], "r": 3}),
     "latent": ("Glm4MoeLiteForCausalLM", {"target_modules": r".*self_attn\..*(proj|mqa)"}),
     "recurrent": ("Qwen3_5ForConditionalGeneration", {"target_modules": "all-linear"}),
+    "stacks of experts": ("GptOssForCausalLM", {"target_modules": "all-linear", **STACKS}),
 }
 
 

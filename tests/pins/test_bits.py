@@ -32,6 +32,7 @@ FAMILIES = (
     *("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration", "InklingForConditionalGeneration"),
     "DeepseekV4ForCausalLM",
     *("DeepseekV3ForCausalLM", "Glm4MoeForCausalLM", "Qwen3NextForCausalLM"),
+    "GptOssForCausalLM",
 )
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 65536.0, "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}

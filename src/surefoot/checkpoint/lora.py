@@ -1,9 +1,10 @@
 """A LoRA adapter as PEFT saves it, checked against the model that it is for."""
 
 import hashlib
+import itertools
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +41,11 @@ _TENSOR_NAME = re.compile(
 )
 _DEFAULT_TARGETS = dict.fromkeys(("llama", "qwen2", "qwen3"), ("q_proj", "v_proj"))  # PEFT has none for the others.
 _SHORTENED_FROM = 20  # PEFT cuts a list of this many whole names down to their ends.
+# With target_parameters, PEFT wraps the module of the experts once for each of its stacks.
+_WRAPPED_EXPERTS = re.compile(r"(.+\.experts)(?:\.base_layer)?")
+
+# From the rows of one expert's gate_up_proj to those of its gate and of its up projection.
+SplitGateUp = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,32 +63,35 @@ def read_lora(
     max_lora_rank: int,
     mapper: WeightsMapper,
     tied: bool,
+    split_gate_up: SplitGateUp | None,
 ) -> LoRAAdapter:
     """`name` is a folder or a hub name. `shapes` has the outputs and inputs of each module that can be adapted.
 
     `mapper` takes the names in a checkpoint's files to those. `tied` says that the model's head is its embeddings.
+    Only with `split_gate_up` may an adapter target the stacks of experts.
     """
     files = locate(name, None, base.files.access)
     if not files.has(_CONFIG):
         raise files.missing(_CONFIG, "Give the folder that PEFT's save_pretrained wrote.")
     path = files.fetch(_CONFIG)
     config = Config(read_json(path, MAX_CONFIG_BYTES), str(path))
-    _refuse_variants(config)
+    _refuse_variants(config.without("target_parameters") if split_gate_up else config)
     if not files.has(_WEIGHTS):
         raise files.missing(_WEIGHTS, "Pickled files are never loaded; save it with safe_serialization=True.")
     with closing(SafetensorsFile(files.fetch(_WEIGHTS))) as file:
-        reader = _Reader(name, file, base, shapes, max_lora_rank, mapper)
+        reader = _Reader(name, file, base, shapes, max_lora_rank, mapper, split_gate_up)
         saved = reader.sort_tensors()
-        modules = _targeted(config, saved, base.config.text("model_type", ""), tied)
+        modules = _targeted(config, saved, reader.stacks, base.config.text("model_type", ""), tied)
         names = [saved[module] for module in modules]
         lora_ranks = _fields(config, "rank_pattern", "r", names)
         alphas = _fields(config, "alpha_pattern", "lora_alpha", names)
         rslora = config.flag("use_rslora", False)
         factors = {
-            module: reader.factors(module, lora_rank, alpha, rslora)
+            matrix: (down, up)
             for module, lora_rank, alpha in zip(modules, lora_ranks, alphas, strict=True)
+            for matrix, down, up in reader.factors(module, lora_rank, alpha, rslora)
         }
-    if unused := sorted(saved.keys() - factors.keys()):
+    if unused := sorted(saved.keys() - modules):
         _log.warning(
             "The adapter %r has tensors for %d modules that its config does not target, such as %s. "
             "As in PEFT, they have no effect.",
@@ -110,9 +119,12 @@ def _refuse_variants(config: Config) -> None:
 _Field = tuple[Config, str]
 
 
-def _targeted(config: Config, saved: Mapping[str, str], model_type: str, tied: bool) -> list[str]:
+def _targeted(
+    config: Config, saved: Mapping[str, str], stacks: Container[str], model_type: str, tied: bool
+) -> list[str]:
     """The modules that PEFT adapts. Its config goes by the names that they were `saved` under."""
-    if "target_modules" not in config and model_type not in _DEFAULT_TARGETS:
+    parameters = _named(config, "target_parameters", [name for module, name in saved.items() if module in stacks])
+    if "target_modules" not in config and model_type not in _DEFAULT_TARGETS and not parameters:
         raise config.error("target_modules", "and PEFT has no default for this model. Add it.")
     config = config.with_defaults({"target_modules": list(_DEFAULT_TARGETS.get(model_type, ()))})
     names, targets = list(saved.values()), config.raw("target_modules")
@@ -130,6 +142,7 @@ def _targeted(config: Config, saved: Mapping[str, str], model_type: str, tied: b
             raise config.error("ensure_weight_tying", "but only one of the tied modules has factors. Save it again.")
         chosen |= tables
     chosen -= _named(config, "exclude_modules", names)
+    chosen = {name for module, name in saved.items() if name in (parameters if module in stacks else chosen)}
     if not chosen:
         raise config.error(
             "target_modules",
@@ -196,21 +209,25 @@ class _Reader:
         shapes: Mapping[str, tuple[int, int]],
         max_lora_rank: int,
         mapper: WeightsMapper,
+        split_gate_up: SplitGateUp | None,
     ) -> None:
         self._name = name
         self._file = file
         self._base = base
-        self._shapes = shapes
+        self._shapes = dict(shapes)
         self._max_lora_rank = max_lora_rank
         self._mapper = mapper
+        self._split_gate_up = split_gate_up
         self._stored: dict[str, dict[str, str]] = {}
+        self.stacks: dict[str, int] = {}  # The stacks of experts that have factors, each with its number of experts.
 
     def sort_tensors(self) -> dict[str, str]:
         """Returns the modules that have factors, each with the name that it was saved under."""
         saved = {}
         for stored in self._file.tensors:
             match = _TENSOR_NAME.fullmatch(stored)
-            module = self._module_name(match["module"]) if match else ""
+            saved_as = self._saved_name(match) if match else ""
+            module = self._module_name(saved_as)
             if match and module.startswith(("model.visual.", "model.vision_tower.")):
                 continue  # No text passes through it.
             if match is None or module not in self._shapes:
@@ -222,21 +239,25 @@ class _Reader:
                     raise CheckpointError(
                         f"The adapter {self._name} has two sets of factors for {module}. Save it again."
                     )
-                saved[module] = match["module"]
+                saved[module] = saved_as
             else:
                 self._require_base_weight(module, stored)
         if not saved:
             raise CheckpointError(f"The adapter {self._name} has no LoRA tensors. Save it again.")
         return saved
 
-    def factors(self, module: str, stated_rank: _Field, alpha: _Field, rslora: bool) -> tuple[Tensor, Tensor]:
+    def factors(
+        self, module: str, stated_rank: _Field, alpha: _Field, rslora: bool
+    ) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """With the name of their matrix: the module's own, or each of a stack."""
         if len(names := self._stored[module]) < 2:
             raise CheckpointError(
                 f"The adapter {self._name} has only one of the two factors of {module}. Save it again."
             )
         found = [self._file.tensors[names[factor]].shape for factor in "AB"]
-        (outputs, inputs), rank = self._shapes[module], found[0][0] if found[0] else 0
-        if rank < 1 or found != [(rank, inputs), (outputs, rank)]:
+        (outputs, inputs), count = self._shapes[module], self.stacks.get(module, 1)
+        rank = found[0][0] // count if found[0] else 0
+        if rank < 1 or found != [(count * rank, inputs), (outputs, count * rank)]:
             raise self._for_another_model(
                 f"has factors of {list(found[0])} and {list(found[1])} for {module}, which is {[outputs, inputs]} in"
             )
@@ -254,7 +275,34 @@ class _Reader:
             raise CheckpointError(
                 f"The adapter {self._name} has values that are not finite in {module}. Train it again."
             )
-        return down, up
+        if module not in self.stacks:
+            yield module, down, up
+            return
+        assert self._split_gate_up is not None
+        experts, _, stack = module.rpartition(".")
+        for expert in range(count):  # A's rows go expert by expert, and B's columns rank by rank.
+            own_down, own_up = down[expert * rank : (expert + 1) * rank], up[:, expert::count]
+            if stack == "down_proj":
+                yield f"{experts}.{expert}.down_proj", own_down, own_up
+                continue
+            for name, rows in zip(("gate_proj", "up_proj"), self._split_gate_up(own_up), strict=True):
+                yield f"{experts}.{expert}.{name}", own_down, rows
+
+    def _saved_name(self, match: re.Match[str]) -> str:
+        """What the config calls a tensor's module. The files do not name a stack of experts, so its shapes tell."""
+        wrapped = self._split_gate_up and match["factor"] and _WRAPPED_EXPERTS.fullmatch(match["module"])
+        if not wrapped or f"{(experts := self._module_name(wrapped[1]))}.0.down_proj" not in self._shapes:
+            return match["module"]
+        hidden, inner = self._shapes[f"{experts}.0.down_proj"]
+        before, after = match.string[: match.start("factor")], match.string[match.end("factor") :]
+        a, b = (self._file.tensors.get(before + factor + after) for factor in "AB")
+        is_gate_up = a and b and a.shape[1:] == (hidden,) and b.shape[:1] == (2 * inner,)
+        stack, shape = ("gate_up_proj", (2 * inner, hidden)) if is_gate_up else ("down_proj", (hidden, inner))
+        self._shapes[f"{experts}.{stack}"] = shape
+        self.stacks[f"{experts}.{stack}"] = next(
+            n for n in itertools.count() if f"{experts}.{n}.down_proj" not in self._shapes
+        )
+        return f"{wrapped[1]}.{stack}"
 
     def _module_name(self, stored: str) -> str:
         return self._mapper(text_model_name(f"{stored}.weight")).removesuffix(".weight")

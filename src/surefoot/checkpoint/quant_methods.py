@@ -105,6 +105,39 @@ class BlockScaledMethod:
         return MXFP4 if self.mxfp4_experts and ".experts." in name else self.fp8
 
 
+@dataclass(frozen=True)
+class Mxfp4Method:
+    """gpt-oss's. A stack of experts is NAME_blocks, with an axis for the groups of inputs, and NAME_scales."""
+
+    @property
+    def fp8(self) -> None:
+        return None
+
+    def matrix_name(self, name: str) -> str:
+        return name.removesuffix("_blocks")
+
+    def companions(self, name: str) -> list[str]:
+        return [f"{name}_scales"]
+
+    def read(
+        self, tensors: StoredTensors, name: str, shape: tuple[int, ...], rows: slice | None, index: int | None
+    ) -> ScaledMatrix | None:
+        if name not in tensors or not tensors.places[name].stored_name.endswith("_blocks"):
+            return None
+        (scale_name,), inputs = self.companions(name), shape[-1]
+        groups, remedy = (*shape[:-1], MXFP4.groups(inputs)), "MXFP4 is stored as U8. Use another model."
+        place = tensors.claim(name, (*groups, MXFP4.code_bytes(MXFP4.group_size)), ("U8",), remedy)
+        tensors.claim(scale_name, groups, ("U8", "F8_E8M0"), remedy)
+        if isinstance(place.shard, ShapeOnlyFile):
+            return _shape_only_scaled(math.prod(place.header.locate(rows, index)[1][:-2]), inputs, MXFP4)
+        codes = tensors.read_piece(name, rows, index).flatten(-2).flatten(0, -2)
+        scales = tensors.read_piece(scale_name, rows, index).view(torch.uint8).flatten(0, -2)
+        return ScaledMatrix(codes[:, : MXFP4.code_bytes(inputs)], scales, inputs, MXFP4)
+
+    def dummy_format(self, name: str) -> ScaledFormat | None:
+        return MXFP4 if ".experts." in name else None
+
+
 def scaled_name(name: str) -> str:
     """The matrix that has this among its `BlockScaledMethod.companions`."""
     if name.endswith(".scale"):
@@ -137,6 +170,8 @@ def read_quant_method(model: str, config: Config) -> QuantMethod | None:
         if others := _compressed_formats(section) - {_MXFP4_FORMAT}:
             raise _unsupported(model, f"{method} in the format {min(others)!r}")
         return BlockScaledMethod(None, mxfp4_experts=True)
+    if method in ("mxfp4", "gpt_oss_mxfp4"):
+        return Mxfp4Method()
     if method not in ("fp8", "deepseek_v4_fp8"):
         raise _unsupported(model, method)
     if "weight_block_size" not in section:

@@ -23,6 +23,7 @@ class LoRAReader:
                 bank.max_rank,
                 base.weights_mapper,
                 base.config.tie_word_embeddings,
+                base.family.split_gate_up,
             )
         except CheckpointError as error:
             raise RequestError(str(error), param) from None

@@ -162,7 +162,7 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
 
     # Allocate the buffers, and capture and check the graphs.
     runner = _model_runner(options, backend, model, drafter, capacity, aux_hidden_states, encoders)
-    tokenizer_eos = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
+    end_ids = (tokenizer.eos_token_id, *map(tokenizer.token_id, target.family.end_tokens))
     return Parts(
         runner=Driver(runner, ranks) if isinstance(ranks, DriverGroup) else runner,
         ranks=ranks,
@@ -170,7 +170,7 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
         loras=LoRAReader(target, bank),
         tokenizer=tokenizer,
         audio=audio["target"].config if audio else None,
-        eos_token_ids=target.checkpoint.eos_token_ids.union(tokenizer_eos),
+        eos_token_ids=target.checkpoint.eos_token_ids.union(each for each in end_ids if each is not None),
         idle_blocks=min(plan.idle_blocks, capacity.num_blocks),
         fingerprint=fingerprint(options, target, backend, checksums),
         checkpoint=target.checkpoint,

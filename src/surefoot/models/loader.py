@@ -147,9 +147,9 @@ class WeightSource:
 
 class ModelSource(WeightSource):
     def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str = "none") -> None:
-        self._family = family_of(checkpoint)
-        super().__init__(checkpoint, dtype, quantization, self._family.weights_mapper)
-        self.config: DecoderConfig = self._family.read(checkpoint.config)
+        self.family = family_of(checkpoint)
+        super().__init__(checkpoint, dtype, quantization, self.family.weights_mapper)
+        self.config: DecoderConfig = self.family.read(checkpoint.config)
         _ = checkpoint.generation  # Refused now rather than after the weights, if it is at fault.
         if checkpoint.files.at_hand("adapter_config.json"):
             _log.warning("%s also holds a LoRA adapter. As in vLLM, only a request for it applies it.", self.name)
@@ -178,9 +178,9 @@ class ModelSource(WeightSource):
     def load(self, placement: Placement, attention: str, loras: LoRABank | None = None) -> Decoder:
         """Only the values show whether a stored head is tied, so `config` and `weight_bytes` may change here."""
         if placement.ranks.size > 1 and self._must_download():  # A layer may have too few heads for the ranks.
-            self.count_memory(lambda scope: self._family.build(scope, self.config), placement.ranks.size)
+            self.count_memory(lambda scope: self.family.build(scope, self.config), placement.ranks.size)
         with self.scope(placement, attention) as scope:
-            model = self._family.build(replace(scope, loras=loras), self.config)
+            model = self.family.build(replace(scope, loras=loras), self.config)
         if self.config.tie_word_embeddings and model.lm_head.vocabulary is not model.embed_tokens.vocabulary:
             _log.warning("%s has tie_word_embeddings, but its lm_head.weight differs, so that is used.", self.name)
             model.config = self.config = replace(self.config, tie_word_embeddings=False)
@@ -192,7 +192,7 @@ class ModelSource(WeightSource):
 
     @cached_property
     def _counted(self) -> tuple[Decoder, MemoryCounter]:
-        return self.count_memory(lambda scope: self._family.build(scope, self.config))
+        return self.count_memory(lambda scope: self.family.build(scope, self.config))
 
 
 class DummySource(ModelSource):

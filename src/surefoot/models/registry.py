@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.keys import refuse_common_options
+from surefoot.checkpoint.lora import SplitGateUp
 from surefoot.checkpoint.weights import AS_STORED, WeightsMapper
 from surefoot.errors import CheckpointError
 from surefoot.layers.scope import Scope
@@ -43,6 +44,7 @@ ARCHITECTURES = {
     "DeepseekV4ForCausalLM": "deepseek_v4.model:DEEPSEEK_V4",
     "GraniteForCausalLM": "granite:GRANITE",
     "GraniteMoeHybridForCausalLM": "granite:GRANITE_HYBRID",
+    "GptOssForCausalLM": "gpt_oss:GPT_OSS",
 }
 
 _Config = TypeVar("_Config", bound=DecoderConfig)
@@ -74,6 +76,8 @@ class Family(Generic[_Config]):
     weights_mapper: WeightsMapper = AS_STORED
     drafters: Mapping[str, OwnDrafter] = field(default_factory=dict)  # By the method of speculative_config.
     mtp: Mtp[_Config] | None = None
+    end_tokens: tuple[str, ...] = ()  # They end a reply even if the checkpoint's files do not list them.
+    split_gate_up: SplitGateUp | None = None  # If a LoRA may target its stacks of experts.
 
     def read(self, config: Config) -> _Config:
         config.require("model_type", *self.model_types)

@@ -1,0 +1,116 @@
+"""gpt-oss: attention with sinks, in which every other layer slides, and an MoE with biases in every layer."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.weights import WeightsMapper
+from surefoot.layers.attention import Attention
+from surefoot.layers.linear import Part
+from surefoot.layers.moe import MoE, MoEConfig, RoutedExperts, Router, read_expert
+from surefoot.layers.rope import load_rope
+from surefoot.layers.scope import Scope
+from surefoot.models.decoder import Decoder, PreNormLayer
+from surefoot.models.llama import LlamaConfig, read_windowed
+from surefoot.models.registry import Family
+from surefoot.ops.activation import ActFn, Activation
+from surefoot.ops.moe import Routing
+from surefoot.quantization.matrix import Matrix, expanded
+from surefoot.quantization.shape_only import rows_of
+
+_DEFAULTS = {
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 64,
+    "attention_bias": True,
+    "num_experts": 128,
+    "num_experts_per_tok": 4,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 131072,
+    "rope_theta": 150000.0,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "truncate": False,
+        "original_max_position_embeddings": 4096,
+    },
+}
+
+
+def read_gpt_oss(config: Config) -> LlamaConfig:
+    # transformers reads none of these. The releases have the last two for OpenAI's own code.
+    unused = ("hidden_act", "mlp_bias", "moe_intermediate_size", "experts_per_token", "initial_context_length")
+    config = config.without(*unused).with_defaults(_DEFAULTS)
+    for name, default in (("head_dim", 64), ("num_key_value_heads", 8), ("sliding_window", 128)):
+        config = config.with_nullable(name, default)
+    layers = range(config.integer("num_hidden_layers"))
+    llama = read_windowed(config, kinds=["full_attention" if index % 2 else "sliding_attention" for index in layers])
+    # A softmax over the chosen experts is one over them all, renormalized.
+    sized = config.with_defaults({"moe_intermediate_size": llama.mlp.intermediate_size})
+    moe, limit = MoEConfig.read(sized, layers, Routing(renormalize=True)), config.number("swiglu_limit", 7.0)
+    activation = Activation(ActFn.SWIGLU_OAI, limit, limit, config.number("swiglu_alpha", 1.702))
+    return replace(llama, attention=replace(llama.attention, sinks=True), moe=replace(moe, activation=activation))
+
+
+def _stored(part: Part) -> tuple[str, int]:
+    """The tensor that has a projection of the experts, and how many projections take turns at its rows."""
+    return ("experts.down_proj", 1) if part.name == "down_proj" else ("experts.gate_up_proj", 2)
+
+
+class _ExpertReader:
+    """Of one layer. The gates are stacked first, so the up rows that were read with them wait here."""
+
+    def __init__(self) -> None:
+        self._ups: dict[int, Matrix] = {}
+        self._biases = torch.empty(0)
+
+    def matrix(self, scope: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
+        if not (scope.has("experts.gate_up_proj") or scope.has("experts.down_proj")):  # Dummy weights.
+            return read_expert(scope, count, expert, part, inputs)
+        if part.name == "up_proj":
+            return self._ups.pop(expert)
+        name, turns = _stored(part)
+        outputs, rows = turns * part.outputs, slice(turns * part.own.start, turns * part.own.stop)
+        if len(scope.weights.shape(scope.prefix + name) or ()) == 3:  # Floats, which are stored transposed.
+            floats = scope.read_matrix(name, (count, inputs, outputs), None, expert)
+            matrix: Matrix = expanded(floats).T[rows]
+        else:
+            matrix = scope.read_matrix(name, (count, outputs, inputs), rows, expert)
+        if turns == 1:
+            return matrix
+        ups = torch.arange(1, len(matrix), 2)  # They are copied, which lets the gate rows go.
+        self._ups[expert] = rows_of(matrix, ups) if isinstance(matrix, Tensor) else matrix[ups]
+        return matrix[::2]
+
+    def biases(self, scope: Scope, count: int, part: Part) -> Tensor:
+        name, turns = _stored(part)
+        if part.name != "up_proj":
+            self._biases = scope.read(f"{name}_bias", (count, turns * part.outputs))
+        return self._biases[:, int(part.name == "up_proj") :: turns][:, part.kept]
+
+
+def build(scope: Scope, config: LlamaConfig) -> Decoder:
+    rope, width, moe = load_rope(scope, config.rope, config.head_dim), config.hidden_size, config.moe
+    assert moe is not None
+
+    def build_layer(layer: Scope, index: int) -> PreNormLayer:
+        attention, mlp = Attention(layer / "self_attn", config.attention_in(index), width, rope), layer / "mlp"
+        router, read = Router(mlp, moe, width, bias=True), _ExpertReader()
+        routed = RoutedExperts(mlp, moe, width, read.matrix, read.biases)
+        return PreNormLayer(layer, config, attention, MoE(mlp, moe, width, router, routed))
+
+    return Decoder(scope, config, build_layer)
+
+
+GPT_OSS = Family(
+    read_gpt_oss,
+    build,
+    ("gpt_oss",),
+    WeightsMapper((r"\.mlp\.router\.", ".mlp.gate.")),
+    end_tokens=("<|return|>", "<|call|>"),
+    split_gate_up=lambda rows: (rows[::2], rows[1::2]),
+)
