@@ -129,3 +129,29 @@ def test_a_built_in_template_writes_back_what_was_read(tmp_path, model_type, fam
     reasoning, content, calls = parse(plan_replies(first, ToolUse.of(first), prompt, tokenizer, True).layout, reply)
     assert (reasoning, content, [(name, json.loads(text)) for name, text in calls]) == ("Hm.", "", MADE)
     assert rest == results
+
+
+def shown(folder, template, messages):
+    tokenizer = Tokenizer.open(write_tokenizer(folder, True, template))
+    return tokenizer, tokenizer.read_chat(messages, template_kwargs={"tools": TOOLS[:1]}).text
+
+
+def test_tools_reach_a_template_that_wants_them_in_the_system_message(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{{ '<|tool|>' + m.tools + '<|/tool|>' if m.tools }}{% endfor %}"
+    tokenizer, text = shown(tmp_path, template, ASKED)
+    assert text == '<|tool|>[{"name": "weather", "parameters": {}}]<|/tool|>Q'
+    assert choose_parsers(tokenizer).tools is formats.PHI4_MINI
+
+
+def test_tools_reach_a_template_that_calls_them_xml_tools(tmp_path):
+    template = "{% for t in xml_tools %}{{ t.function.name }} {% endfor %}{{ messages[0].content }}"
+    assert shown(tmp_path, template, ASKED)[1] == "weather Q"
+
+
+def test_reasoning_reaches_a_template_that_reads_it_only_as_a_part(tmp_path):
+    template = (
+        "{{ tools[0].function.name if tools }}{% for m in messages %}{% if m.content is string %} {{ m.content }}"
+        "{% else %}{% for p in m.content %} {{ p.text or '(' + p.thinking + ')' }}{% endfor %}{% endif %}{% endfor %}"
+    )
+    messages = [*ASKED, {"role": "assistant", "content": "A", "reasoning": "Hm."}, *ASKED]
+    assert shown(tmp_path, template, messages)[1] == "weather Q (Hm.) A Q"

@@ -141,8 +141,8 @@ def test_a_released_folder_and_a_fine_tune_with_a_template(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda content: content["config"].update(version="v13"), 'version is "v13"'),
-        (lambda content: content.pop("special_tokens"), "lacks the field 'special_tokens'"),
+        (lambda content: content["config"].update(version="v99"), 'version is "v99"'),
+        (lambda content: content.pop("vocab"), "lacks the field 'vocab'"),
         (lambda content: content["vocab"].pop(0), "some bytes have no token"),
     ],
 )

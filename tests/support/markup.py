@@ -88,6 +88,8 @@ FORMATS = {
     "granite 20b": (formats.GRANITE_20B, each(lambda *call: f"<function_call> {in_object(*call)}", "\n")),
     "mistral 7": (formats.MISTRAL_LIST, each(in_object, ", ", "[TOOL_CALLS][%s]")),
     "mistral 13": (formats.MISTRAL, each(lambda name, arguments: f"[TOOL_CALLS]{name}[ARGS]{as_json(arguments)}")),
+    "phi 4 mini": (formats.PHI4_MINI, each(in_object, ", ", "<|tool_call|>[%s]<|/tool_call|>")),
+    "phi 4 functools": (formats.PHI4_FUNCTOOLS, each(in_object, ", ", "functools[%s]")),
     "inkling": (formats.INKLING, each(inkling, "<|message_model|>")),
     "kimi k2": (
         formats.KIMI_K2,
@@ -121,7 +123,7 @@ FORMATS = {
 
 def markers_in(text):
     found = re.findall(
-        r"<\|\w+\|>|<\uff5c\S+?\uff5c>|\uff5cDSML\uff5c|\[/?[A-Z_]+\]|</?(?:tool_call|arg_\w+|think)>", text
+        r"<\|/?\w+\|>|<\uff5c\S+?\uff5c>|\uff5cDSML\uff5c|\[/?[A-Z_]+\]|</?(?:tool_call|arg_\w+|think)>", text
     )
     return sorted(set(found))
 

@@ -6,11 +6,11 @@ from typing import Any
 from surefoot.config.checks import RESERVED_TEMPLATE_VARIABLES
 from surefoot.errors import RequestError
 from surefoot.multimodal.audio.parts import has_audio, no_audio_encoder
-from surefoot.tokenizer import mistral
 from surefoot.tokenizer.chat import Chat
 from surefoot.tokenizer.chat_template import ChatTemplate, Messages
 from surefoot.tokenizer.markup import Markup
 from surefoot.tokenizer.messages import normalize_messages
+from surefoot.tokenizer.mistral import MistralFormat
 from surefoot.tokenizer.unprinted import describe, with_everything_printed
 
 _CONTINUING_FIELDS = ("prefix", "partial")  # How the APIs of Mistral, DeepSeek and Kimi ask to continue a message.
@@ -24,7 +24,7 @@ class ChatFormat:
         markup: Markup | None,
         *,
         template_was_given: bool,
-        is_mistral: bool,
+        mistral: MistralFormat | None,
         marks_audio: bool,
     ) -> None:
         """Without `markup`, a marker's name in a message is that marker."""
@@ -33,7 +33,8 @@ class ChatFormat:
         self._markup = markup
         self._template_was_given = template_was_given
         self._marks_audio = marks_audio
-        self._in_mistral_format = not templates and (is_mistral or marks_audio)
+        self._in_mistral_format = not templates and (mistral is not None or marks_audio)
+        self._mistral = mistral or MistralFormat()
         self.exists = "default" in templates or self._in_mistral_format
 
     def read(
@@ -66,7 +67,7 @@ class ChatFormat:
                 raise RequestError(f"A message's {name} has no effect. Set continue_final_message.", "messages")
         if in_mistral_format:
             documents = describe((), variables.get("documents") or ())
-            chat = mistral.conversation(normalized, variables.get("tools"), documents, continue_final_message)
+            chat = self._mistral.conversation(normalized, variables.get("tools"), documents, continue_final_message)
         else:
             variables = {**variables, "add_generation_prompt": add_generation_prompt}
             chat = self._render(normalized, variables, continue_final_message)

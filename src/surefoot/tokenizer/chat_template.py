@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -125,6 +125,10 @@ class ChatTemplate:
         return known
 
     def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+        if (tools := variables.get("tools")) and self._takes_tools_in_a_message:
+            messages = _with_tools_in_a_message(messages, tools)
+        elif tools and self._takes_xml_tools:
+            variables = {"xml_tools": tools, **variables}
         has_calls = any("tool_calls" in message for message in messages)  # The trials are run only once needed.
         forms = self._roles_with_parts, self._call_form if has_calls else None
         try:
@@ -160,6 +164,43 @@ class ChatTemplate:
 
         choices = [*(_PLAIN_ROLES[:count] for count in range(4)), {*_PLAIN_ROLES, *self.roles}]
         return max(choices, key=printed)
+
+    @cached_property
+    def _takes_tools_in_a_message(self) -> bool:
+        """As Phi-4-mini's does: only as text, in a field of the system message."""
+        system = {"role": "system", "content": "a", "tools": _trial_text(0)}
+        return self._prints([system, {"role": "user", "content": "a"}], {}) and not self._prints_tools("tools")
+
+    @cached_property
+    def _takes_xml_tools(self) -> bool:
+        """SmolLM3's first template knows them only by that name."""
+        return self._prints_tools("xml_tools") and not self._prints_tools("tools")
+
+    def _prints_tools(self, variable: str) -> bool:
+        tool = {
+            "type": "function",
+            "function": {"name": _trial_text(0), "description": "a", "parameters": _TRIAL_PARAMETERS},
+        }
+        return self._prints([{"role": "user", "content": "a"}], {variable: [tool]})
+
+    @cached_property
+    def _takes_reasoning_as_a_part(self) -> bool:
+        """As Mistral's do: only among the parts of the content."""
+        user, turn = (
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "a", "reasoning": _trial_text(0)},
+        )
+        fields = dict.fromkeys(REASONING_FIELDS, _trial_text(0))
+        with suppress(TemplateError):
+            text = self._run([user, _with_reasoning_as_a_part(turn) | dict.fromkeys(REASONING_FIELDS, "")], {})
+            is_read = _trial_text(0) in text and "'type'" not in text and '"type"' not in text
+            return is_read and not self._prints([user, turn | fields], {})
+        return False
+
+    def _prints(self, messages: Messages, variables: Mapping[str, Any]) -> bool:
+        with suppress(TemplateError):
+            return _trial_text(0) in self._run(messages, variables)
+        return False
 
     @cached_property
     def _call_form(self) -> _CallForm:
@@ -204,6 +245,11 @@ class ChatTemplate:
             each | {"content": [{"type": "text", "text": each["content"]}]} if each["role"] in with_parts else each
             for each in messages
         ]
+        if any("reasoning" in each for each in messages) and self._takes_reasoning_as_a_part:
+            messages = [_with_reasoning_as_a_part(each) if "reasoning" in each else each for each in messages]
+        return self._run(messages, variables, call_form)
+
+    def _run(self, messages: Messages, variables: Mapping[str, Any], call_form: _CallForm | None = None) -> str:
         chunks, deadline = [], time.thread_time() + MAX_RENDER_SECONDS
         try:
             if call_form:
@@ -243,6 +289,22 @@ def _with_texts(tool: Mapping[str, Any]) -> Mapping[str, Any]:
             fitted = {name: with_text_default(schema) for name, schema in properties.items()}
             function["parameters"] = {**parameters, "properties": fitted}
     return {**tool, "function": function}
+
+
+def _with_tools_in_a_message(messages: Messages, tools: Iterable[Mapping[str, Any]]) -> Messages:
+    first, *rest = messages if messages[0]["role"] == "system" else [{"role": "system", "content": ""}, *messages]
+    try:
+        return [first | {"tools": _to_json([tool.get("function", tool) for tool in tools])}, *rest]
+    except (TypeError, ValueError, RecursionError):
+        raise RequestError("A tool cannot be written as JSON. Give plain data.", "tools") from None
+
+
+def _with_reasoning_as_a_part(message: dict[str, Any]) -> dict[str, Any]:
+    if message["role"] != "assistant":
+        return message
+    content = message["content"]
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    return message | {"content": [{"type": "thinking", "thinking": message["reasoning"]}, *parts]}
 
 
 def _trial_text(index: int) -> str:

@@ -20,7 +20,7 @@ from surefoot.tokenizer.chat import Chat, Marker
 from surefoot.tokenizer.chat_template import ChatTemplate, Messages
 
 # A model writes these inside its own turn, and system messages teach them. Templates also look for them there.
-_WITHIN_A_TURN = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+_WITHIN_A_TURN = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[THINK]", "[/THINK]")
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 _LOOKS_LIKE_A_MARKER = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 _BARS = "|\uff5c"  # Some templates put the brackets around a key of the input.

@@ -42,6 +42,9 @@ def _normalize(message: object, where: str, keep_parts: bool) -> dict[str, Any]:
             parts = []
         case _:
             raise RequestError(f"{where}.content must be a string or a list of text parts.", "messages")
+    if role == "system" and any(map(_thought_in, parts)):  # Magistral's prompt shows how to think.
+        marked = ((_thought_in(part), part, f"{where}.content[{index}]") for index, part in enumerate(parts))
+        parts = ["".join(thought or _part_text(part, place) for thought, part, place in marked)]
     shown: list[Any] = []
     thoughts = []
     for index, part in enumerate(parts):
@@ -67,6 +70,13 @@ def _normalize(message: object, where: str, keep_parts: bool) -> dict[str, Any]:
     if reasoning := next(filter(None, map(fields.get, REASONING_FIELDS)), None) or "\n".join(thoughts):
         fields |= dict.fromkeys(REASONING_FIELDS, reasoning)
     return fields
+
+
+def _thought_in(part: object) -> str:
+    match part:
+        case {"type": "thinking", "thinking": str(thought)}:
+            return f"[THINK]{thought}[/THINK]"
+    return ""
 
 
 def _refuse_other_content(fields: dict[Any, Any], where: str) -> None:

@@ -52,10 +52,10 @@ class Tokenizer:
         sources = find_chat_templates(files, settings, chat_template)
         listed = read_listed_tokens(files, settings)
         # This file is fetched last, so that a cache that holds it also holds the optional ones.
-        if (file := next(filter(files.has, _LOADERS), None)) is None:
+        if (file := next(filter(files.has, _FILES), None)) is None:
             raise files.missing("tokenizer.json", "Save one with transformers, or give another --tokenizer.")
         self._file, path = file, files.fetch(file)
-        self._backend = _LOADERS[file](path, settings)
+        self._backend, mistral = load_tekken(path) if file == TEKKEN else (_LOADERS[file](path, settings), None)
         if file == TEKKEN:
             self.named_tokens = TEKKEN_ROLES | self.named_tokens
             # As in mistral_common, text is never taken for a marker, unless a template has to write them.
@@ -78,7 +78,7 @@ class Tokenizer:
             templates,
             None if trusted else self._markup,
             template_was_given=chat_template is not None,
-            is_mistral=file == TEKKEN,
+            mistral=mistral,
             marks_audio=self.is_special(BEGIN_AUDIO.name),
         )
         self.read_chat, self.has_chat_template = chats.read, chats.exists
@@ -88,7 +88,7 @@ class Tokenizer:
 
     @staticmethod
     def is_in(files: ModelFiles) -> bool:
-        return any(map(files.has, _LOADERS))
+        return any(map(files.has, _FILES))
 
     @classmethod
     def open(
@@ -219,5 +219,5 @@ def _load_json(path: Path, _settings: Config) -> tokenizers.Tokenizer:
     return backend
 
 
-# The first of these files that a model has is used.
-_LOADERS = {"tokenizer.json": _load_json, "tiktoken.model": load_kimi_tokenizer, TEKKEN: load_tekken}
+_LOADERS = {"tokenizer.json": _load_json, "tiktoken.model": load_kimi_tokenizer}
+_FILES = (*_LOADERS, TEKKEN)  # The first that a model has is used.

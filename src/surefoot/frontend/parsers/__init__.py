@@ -41,6 +41,7 @@ TOOL_PARSERS: dict[str, ToolParser] = {
     "llama4_pythonic": formats.PYTHONIC,
     "mistral": formats.MISTRAL_LIST,
     "openai": harmony.CALLS,
+    "phi4_mini_json": formats.PHI4_FUNCTOOLS,
     "pythonic": formats.PYTHONIC,
     "qwen3_coder": formats.QWEN3_CODER,
     "qwen3_json": formats.HERMES,
@@ -66,10 +67,16 @@ REASONING_PARSERS: dict[str, ReasoningParser] = {
     "openai_gptoss": harmony.ANALYSIS,
 }
 # These names also stand for another generation of their format, if that is the one which the template writes.
-_OTHER_CALLS = {"glm45": formats.GLM_47, "glm47": formats.GLM_45, "mistral": formats.MISTRAL}
+_OTHER_CALLS = {
+    "glm45": formats.GLM_47,
+    "glm47": formats.GLM_45,
+    "mistral": formats.MISTRAL,
+    "phi4_mini_json": formats.PHI4_MINI,
+}
 _OTHER_REASONING = {"granite": formats.GRANITE_THINK, "mistral": replace(formats.THINK, name="mistral")}
 # Any template fits Hermes's signature: a model whose template has no calls is told to write them so.
 DETECTED_CALLS = (
+    formats.PHI4_MINI,  # Ahead of Granite, whose opener it has.
     *(each for each in (*TOOL_PARSERS.values(), formats.MISTRAL) if each is not formats.HERMES),
     formats.HERMES,
 )

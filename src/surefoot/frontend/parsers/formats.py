@@ -97,6 +97,16 @@ MISTRAL_LIST = replace(
     other_closer="",
     ids=CallIds.NINE_CHARACTERS,
 )
+# Phi-4-mini's own markup, and what vLLM's template for it asks for. Earlier calls are shown to it as Hermes's.
+PHI4_MINI = replace(
+    GRANITE,
+    name="phi4_mini_json",
+    signature=r"<\|/tool(_call)?\|>",
+    closer="]<|/tool_call|>",
+)
+PHI4_FUNCTOOLS = replace(
+    PHI4_MINI, signature=r"functools\[", opener="functools[", bracket="", closer="]", other_openers=(), other_closer=""
+)
 INKLING = ObjectCalls(
     name="inkling",
     signature=re.escape("<|content_invoke_tool_json|>"),
