@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from surefoot.checkpoint.checksums import Piece, ReadLog
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles, locate
 from surefoot.checkpoint.generation_config import GenerationDefaults, read_generation
+from surefoot.checkpoint.mistral import CONSOLIDATED, PARAMS, ConsolidatedWeights, is_consolidated, read_params
 from surefoot.checkpoint.overrides import Overrides, overridden
 from surefoot.checkpoint.quant_methods import QuantMethod, read_quant_method, scaled_name
 from surefoot.checkpoint.reading import read_json
@@ -33,11 +34,14 @@ class Checkpoint:
         self._only_drafts = only_drafts
         self.files = files
         self.name = files.name
-        if not files.has("config.json"):
+        is_mistrals = not files.has("config.json")
+        if is_mistrals and not files.has(PARAMS):
             raise files.missing("config.json", "Give a model in transformers' format, not an adapter or a GGUF file.")
-        self.config = Config.read(path := files.fetch("config.json"))
+        path = files.fetch(PARAMS if is_mistrals else "config.json")
+        fields = read_params(path) if is_mistrals else read_json(path)
+        self.config = Config(fields, str(path))
         if overrides.config:
-            self.config = Config(overridden(read_json(path), overrides.config), f"{path} with hf_overrides")
+            self.config = Config(overridden(fields, overrides.config), f"{path} with hf_overrides")
         self.read_log = ReadLog()
 
     @classmethod
@@ -96,13 +100,20 @@ class Checkpoint:
         paths = [self.files.fetch(shard) for shard in self._shards]
         with ExitStack() as files:
             shards = [files.enter_context(closing(SafetensorsFile(path))) for path in paths]
-            weights = Weights(self.name, shards, self.quant_method, self.read_log, mapper)
+            weights = self._weights_in(shards, self.read_log, mapper)
             files.pop_all()
         return weights
 
     def shape_only_weights(self, mapper: WeightsMapper = AS_STORED) -> Weights:
         """Checked as the real ones are, from the headers alone."""
-        return Weights(self.name, self._shape_only_shards, self.quant_method, ReadLog(), mapper)
+        return self._weights_in(self._shape_only_shards, ReadLog(), mapper)
+
+    def _weights_in(
+        self, shards: Sequence[SafetensorsFile | ShapeOnlyFile], log: ReadLog, mapper: WeightsMapper
+    ) -> Weights:
+        if is_consolidated(shards):
+            return ConsolidatedWeights(self.name, shards, self.quant_method, log, mapper, self.config.text_model())
+        return Weights(self.name, shards, self.quant_method, log, mapper)
 
     @cached_property
     def _shards(self) -> list[str]:
@@ -125,6 +136,8 @@ def _shard_names(files: ModelFiles, config: Config) -> list[str]:
     name = config.text("transformers_weights", _SINGLE if is_single else _INDEX)
     if not _SHARD_NAME.fullmatch(name.removesuffix(".index.json")):
         raise config.error("transformers_weights", _OUTSIDE)
+    if name == _INDEX and not files.has(name):
+        name = next(filter(files.has, CONSOLIDATED), name)
     if not files.has(name):
         raise files.missing(f"{_SINGLE} or {_INDEX}" if name == _INDEX else name, _remedy(files.names()))
     if not name.endswith(".json"):

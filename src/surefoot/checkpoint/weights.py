@@ -1,7 +1,7 @@
 """A model's weights, under our names and decoded from the way in which the files store them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from torch import Tensor
@@ -52,7 +52,7 @@ class Weights(StoredTensors):
         shards: Sequence[SafetensorsFile | ShapeOnlyFile],
         method: QuantMethod | None,
         log: ReadLog,
-        names: WeightsMapper,
+        names: Callable[[str], str],
     ) -> None:
         def rename(stored: str) -> str:
             name = names(text_model_name(stored))

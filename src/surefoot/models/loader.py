@@ -182,7 +182,10 @@ class ModelSource(WeightSource):
         with self.scope(placement, attention) as scope:
             model = self.family.build(replace(scope, loras=loras), self.config)
         if self.config.tie_word_embeddings and model.lm_head.vocabulary is not model.embed_tokens.vocabulary:
-            _log.warning("%s has tie_word_embeddings, but its lm_head.weight differs, so that is used.", self.name)
+            if "tie_word_embeddings" in self.checkpoint.config.with_defaults(
+                self.checkpoint.config.text_model().fields
+            ):
+                _log.warning("%s has tie_word_embeddings, but its lm_head.weight differs, so that is used.", self.name)
             model.config = self.config = replace(self.config, tie_word_embeddings=False)
             vars(self).pop("_counted", None)
         return model

@@ -1,0 +1,27 @@
+"""Phi-3, Phi-3.5 and Phi-4: a Llama with fused projections, and often `longrope` or a sliding window."""
+
+from dataclasses import replace
+
+from surefoot.checkpoint.config import Config
+from surefoot.models.llama import LlamaConfig, build_llama, read_windowed
+from surefoot.models.registry import Family
+
+_DEFAULTS = {
+    **{"vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192, "rms_norm_eps": 1e-5},
+    **{"max_position_embeddings": 4096, "original_max_position_embeddings": 4096},
+}
+
+
+def read_config(config: Config) -> LlamaConfig:
+    config = config.with_defaults(_DEFAULTS).without("attention_bias", "mlp_bias", "resid_pdrop", "embd_pdrop")
+    for name in ("rope_scaling", "rope_parameters"):
+        rope = config.section(name)
+        if rope.raw(rope.spelling("rope_type", "type")) in ("su", "yarn"):  # The first releases' names for it.
+            config = config.without(name).with_defaults({name: {**rope.fields, "rope_type": "longrope"}})
+    llama = read_windowed(config, partial_rope=True)
+    return replace(
+        llama, attention=replace(llama.attention, fused_qkv=True), mlp=replace(llama.mlp, fused_gate_up=True)
+    )
+
+
+PHI3 = Family(read_config, build_llama, ("phi3",))

@@ -1,0 +1,76 @@
+"""The text model of Qwen3-VL, dense and MoE. On text its three axes of RoPE are one, so it is a Qwen3."""
+
+from surefoot.checkpoint.config import Config
+from surefoot.layers.attention import Attention
+from surefoot.layers.linear import Part
+from surefoot.layers.mlp import GatedMLP
+from surefoot.layers.moe import ExpertReader, MoE, MoEConfig, RoutedExperts, read_expert
+from surefoot.layers.rope import load_rope
+from surefoot.layers.scope import Scope
+from surefoot.layers.step import Sublayer
+from surefoot.models import qwen3
+from surefoot.models.decoder import Decoder, PreNormLayer
+from surefoot.models.llama import LlamaConfig
+from surefoot.models.registry import Family
+from surefoot.quantization.matrix import Matrix, transposed
+
+_DEFAULTS = {"vocab_size": 151936, "max_position_embeddings": 128000, "rope_theta": 5e5}
+_MOE_DEFAULTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 1408, "norm_topk_prob": True}
+
+
+def _text_model(config: Config) -> Config:
+    """It has no windows, and only the whole model says whether the head is tied."""
+    text = config.section("text_config").with_defaults(_DEFAULTS)
+    text = text.without("sliding_window", "use_sliding_window", "tie_word_embeddings")
+    return text.with_defaults({"tie_word_embeddings": config.flag("tie_word_embeddings", False)})
+
+
+def read_dense(config: Config) -> LlamaConfig:
+    return qwen3.read_dense(_text_model(config).with_defaults({"intermediate_size": 22016}))
+
+
+def read_moe(config: Config) -> LlamaConfig:
+    text = _text_model(config).with_defaults(_MOE_DEFAULTS)
+    text.require("norm_topk_prob", True)  # vLLM reads it, and transformers always renormalizes.
+    return qwen3.read_moe(text)
+
+
+def _expert_reader(scope: Scope, moe: MoEConfig, hidden_size: int) -> ExpertReader:
+    """The releases stack their experts as [experts, inputs, outputs], and transformers' memory the other way."""
+    count, width = moe.num_experts, moe.moe_intermediate_size
+    stored = [scope.weights.shape(f"{scope.prefix}experts.{name}") for name in ("gate_up_proj", "down_proj")]
+    if stored != [(count, hidden_size, 2 * width), (count, width, hidden_size)]:
+        return read_expert
+    up_rows: dict[int, Matrix] = {}  # They lie between the gate's in the file, and wait until the gates are packed.
+
+    def read(scope: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
+        own = slice(part.own.start, part.own.stop)
+        if part.name == "up_proj":
+            return up_rows.pop(expert)
+        if part.name == "down_proj":
+            return transposed(scope.read_matrix("experts.down_proj", (count, inputs, part.outputs), None, expert))[own]
+        both = transposed(scope.read_matrix("experts.gate_up_proj", (count, inputs, 2 * width), None, expert))
+        up_rows[expert] = both[width:][own]
+        return both[own]
+
+    return read
+
+
+def build(scope: Scope, config: LlamaConfig) -> Decoder:
+    scope.weights.skip_all("model.visual.")
+    rope, moe, width = load_rope(scope, config.rope, config.head_dim), config.moe, config.hidden_size
+
+    def build_mlp(mlp: Scope, index: int) -> Sublayer:
+        if not moe or index not in moe.layers:
+            return GatedMLP(mlp, config.mlp, width)
+        return MoE(mlp, moe, width, routed=RoutedExperts(mlp, moe, width, _expert_reader(mlp, moe, width)))
+
+    def build_layer(layer: Scope, index: int) -> PreNormLayer:
+        attention = Attention(layer / "self_attn", config.attention, width, rope)
+        return PreNormLayer(layer, config, attention, build_mlp(layer / "mlp", index))
+
+    return Decoder(scope, config, build_layer)
+
+
+QWEN3_VL = Family(read_dense, build, ("qwen3_vl",))
+QWEN3_VL_MOE = Family(read_moe, build, ("qwen3_vl_moe",))

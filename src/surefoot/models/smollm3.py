@@ -1,0 +1,28 @@
+"""SmolLM3: a Llama in which some layers have no RoPE."""
+
+from dataclasses import replace
+
+from surefoot.checkpoint.config import Config
+from surefoot.models.llama import LAYER_TYPES, LlamaConfig, build_llama, read_windowed
+from surefoot.models.registry import Family
+
+_DEFAULTS = {
+    **{"vocab_size": 128256, "hidden_size": 2048, "num_hidden_layers": 36, "num_attention_heads": 16},
+    **{"max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": True},
+}
+
+
+def read_config(config: Config) -> LlamaConfig:
+    config = config.with_defaults(_DEFAULTS).with_nullable("num_key_value_heads", 4).without("max_window_layers")
+    layers, interval = range(config.integer("num_hidden_layers")), config.integer("no_rope_layer_interval", 4)
+    has_rope = [(index + 1) % interval for index in layers]
+    if "no_rope_layers" in config:  # Despite its name, 1 is for a layer with RoPE.
+        has_rope = config.integers("no_rope_layers", minimum=0)
+        if len(has_rope) < len(layers):
+            raise config.error("no_rope_layers", f"but there are {len(layers)} layers. Fix the file.")
+    slides = config.flag("use_sliding_window", False)
+    llama = read_windowed(config, kinds=[LAYER_TYPES[slides and not has_rope[index]] for index in layers])
+    return replace(llama, nope_layers=frozenset(index for index in layers if not has_rope[index]))
+
+
+SMOLLM3 = Family(read_config, build_llama, ("smollm3",))
