@@ -1,19 +1,10 @@
-import ctypes
-import mmap
-
 import pytest
 import torch
 
 from support.kernels import ints, step_layout
+from support.resident import resident_bytes
 from surefoot.errors import ConfigError
 from surefoot.ops.paged_attention import KVCacheSpec
-
-
-def resident_bytes(tensor):
-    storage = tensor.untyped_storage()
-    pages = (ctypes.c_ubyte * -(-storage.nbytes() // mmap.PAGESIZE))()
-    assert ctypes.CDLL(None).mincore(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), pages) == 0
-    return sum(page & 1 for page in pages) * mmap.PAGESIZE
 
 
 def test_a_cache_commits_only_the_blocks_that_are_written(cpu):

@@ -49,6 +49,7 @@ def test_two_ranks_with_an_adapter_and_a_drafter(architecture, tmp_path):
         ]
         assert_every_rank_ran_the_same_steps(engine, 2)
         assert engine.stats().acceptance.accepted_tokens > 15
+        assert architecture != "InklingForCausalLM" or engine.stats().window.released_blocks > 0
         with engine_for(model, enforce_eager=True) as alone:
             assert engine.info.fingerprint == alone.info.fingerprint
 

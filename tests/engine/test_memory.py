@@ -13,7 +13,9 @@ def storage_bytes(tensors):
     return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
 
 
-@pytest.mark.parametrize("case", ["LoRA", "ngram", "dspark", "Qwen3_5ForCausalLM", "DeepseekV4ForCausalLM"])
+@pytest.mark.parametrize(
+    "case", ["LoRA", "ngram", "dspark", "Qwen3_5ForCausalLM", "DeepseekV4ForCausalLM", "InklingForCausalLM"]
+)
 def test_the_counted_bytes_are_those_allocated(tiny, tmp_path, monkeypatch, case):
     counted, real = [], memory._footprint
     monkeypatch.setattr(memory, "_footprint", lambda *arguments: counted.append(real(*arguments)) or counted[-1])
@@ -33,5 +35,6 @@ def test_the_counted_bytes_are_those_allocated(tiny, tmp_path, monkeypatch, case
         (footprint,) = counted
         assert footprint.buffers == storage_bytes(tensors) - storage_bytes(caches + states)
         assert footprint.state * (capacity.max_num_seqs + capacity.num_snapshots) == storage_bytes(states)
-        assert footprint.block * capacity.num_blocks == sum(part.nbytes for part in caches)
+        blocks = memory.Blocks(capacity.num_blocks, capacity.num_window_blocks)
+        assert blocks.total(footprint.block) == sum(part.nbytes for part in caches)
         assert bool(states) == case.endswith("ForCausalLM")

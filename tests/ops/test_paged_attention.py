@@ -106,8 +106,8 @@ def random_requests(heads, group, head_dim, lengths, dtype):
 def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=True, mask=CAUSAL, bias=None, sinks=None):
     """Runs the requests through in chunks of random sizes, from blocks at random places.
 
-    A slot is NaN until its token's step, and an entry of the block table is wild if the request does not reach it.
-    The states of a `bias` are taken from the start of each row of queries.
+    A slot is NaN until its token's step, and an entry of the block table is wild if the request does not reach it
+    or its window has passed it. The states of a `bias` are taken from the start of each row of queries.
     """
     rng = random.Random(torch.randint(1 << 30, ()).item())
     _, heads, head_dim = requests[0].keys.shape
@@ -121,6 +121,8 @@ def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=Tru
 
     def run_step(spans):
         for row, span in spans:
+            if mask.window:
+                block_table[row, : max(0, span.start - mask.window + 1) // block_size] = WILD_INDEX
             positions = torch.tensor(span)
             place = (block_table[row, positions // block_size], positions % block_size)
             cache.keys[place], cache.values[place] = requests[row].keys[positions], requests[row].values[positions]

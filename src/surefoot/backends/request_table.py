@@ -168,6 +168,7 @@ class RequestRows:
         vocab_size: int,
         num_drafts: int,
         looks_up: bool = False,
+        has_window: bool = False,
     ) -> None:
         def integers(columns: int) -> torch.Tensor:
             return backend.zeros((rows, columns), torch.int32)
@@ -195,6 +196,8 @@ class RequestRows:
         # The same table, as the sampler reads it for a prompt, and as a model drafter does. Only a lookup limits that.
         self.prompt_logprobs_table = replace(self.table, num_logprobs=num_prompt_logprobs)
         self.drafting_table = replace(self.table, max_len=self.table.draft_max_len) if looks_up else self.table
+        # And with the blocks of the sliding-window group. Those before a request's window are stale, and never read.
+        self.window_table = replace(self.table, block_table=integers(max_blocks)) if has_window else None
 
     @staticmethod
     def drafts_in(row: int, scalars: NDArray[np.int32], first: int, tokens: NDArray[np.int32]) -> RowDrafts:
@@ -224,8 +227,10 @@ class RequestRows:
         self._write(self.table.tokens, drafts.row, np.array(drafts.token_ids, np.int32), drafts.num_tokens)
         self._write(self.scalars, drafts.row, np.array([*counts, drafts.draft_max_len], np.int32), _DRAFT_COUNTS.start)
 
-    def write_blocks(self, row: int, first: int, blocks: NDArray[np.int32]) -> None:
-        self._write(self.table.block_table, row, blocks, first)
+    def write_blocks(self, row: int, first: int, blocks: NDArray[np.int32], windowed: bool = False) -> None:
+        table = self.window_table if windowed else self.table
+        assert table is not None
+        self._write(table.block_table, row, blocks, first)
 
     def _write(self, matrix: torch.Tensor, row: int, values: NDArray[Any], first: int = 0) -> None:
         if len(values):

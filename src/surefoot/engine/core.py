@@ -12,6 +12,7 @@ import numpy as np
 from surefoot.checkpoint.lora import LoRAAdapter
 from surefoot.config.options import EngineOptions
 from surefoot.engine.bitmasks import StepGrammars, has_grammars
+from surefoot.engine.memory import Blocks
 from surefoot.engine.messages import ChoiceStats, EngineCoreOutput, EngineCoreRequest, EngineInfo, Failure, Stats
 from surefoot.engine.request_builder import RequestBuilder
 from surefoot.engine.startup import start_engine
@@ -86,11 +87,13 @@ class EngineCore:
         self._step_began_at = 0.0  # When the one before was settled, or work came to an idle core.
         self._kv_cache_manager = KVCacheManager(
             capacity,
-            parts.idle_blocks,
+            parts.idle_blocks.full,
             options.enable_prefix_caching,
             self.runner.draft_lookahead,
             drafter_starts_cold=self.drafting is not None and self.drafting.starts_cold,
+            idle_window_blocks=parts.idle_blocks.window,
         )
+        self._block_bytes = parts.block_bytes
         self._scheduler = Scheduler(capacity, self._kv_cache_manager, self._counters, self.drafting)
         self._in_flight: deque[_InFlight] = deque()
         self._failures_in_a_row = 0
@@ -171,6 +174,7 @@ class EngineCore:
 
     def stats(self) -> Stats:
         running, waiting = list(self._scheduler.running), self._scheduler.waiting.snapshot()
+        pool, window = self._kv_cache_manager.block_pool, self._kv_cache_manager.window
         return Stats(
             running=len(running),
             waiting=len(waiting),
@@ -178,8 +182,10 @@ class EngineCore:
             running_loras=self._lora_ids(running),
             waiting_loras=self._lora_ids(waiting),
             pending_prompt_tokens=sum(max(0, len(each.prompt_token_ids) - each.prefilled_tokens) for each in running),
-            used_blocks=self._kv_cache_manager.block_pool.used,
-            total_blocks=self._kv_cache_manager.block_pool.size,
+            used_blocks=pool.used,
+            total_blocks=pool.size,
+            window=window.stats() if window else None,
+            kv_cache_bytes=Blocks(pool.used, window.pool.used if window else 0).total(self._block_bytes),
             counters=replace(self._counters),
             current_step_seconds=time.monotonic() - self._step_began_at if self.has_work else 0.0,
             steps_by_tokens=dict(self._steps_by_tokens),

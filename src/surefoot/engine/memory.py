@@ -6,6 +6,7 @@ No size is derived here a second time: the real allocation runs against a backen
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 from typing import NamedTuple, cast
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from surefoot.backends.interface import Backend
 from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
-from surefoot.graphs.limits import Capacity
+from surefoot.graphs.limits import WINDOW_MARGIN, Capacity
 from surefoot.models.decoder import Decoder
 from surefoot.models.loader import MemoryCounter, ModelSource
 from surefoot.ops.paged_attention import KVCache, KVCacheSpec
@@ -35,33 +36,40 @@ _MOST_SNAPSHOTS = 64
 _KEPT_FRACTION = 0.7  # Of the KV cache's blocks, beside a drafter that is there by default.
 
 
+class Blocks(NamedTuple):
+    """A number for each group of the KV cache."""
+
+    full: int
+    window: int
+
+    def total(self, each: "Blocks") -> int:
+        return self.full * each.full + self.window * each.window
+
+
 class _Footprint(NamedTuple):
     """In bytes, for the target and its drafter together."""
 
     buffers: int  # The step buffers and the request table.
     state: int  # The recurrent state of one request.
-    block: int  # One block of the KV cache.
+    block: Blocks  # One block of the KV cache.
 
 
 class MemoryPlan(NamedTuple):
     capacity: Capacity
-    idle_blocks: int  # How many to keep for prefix hits before reusing the oldest.
-    kv_cache_bytes: int
+    idle_blocks: Blocks  # How many to keep for prefix hits before reusing the oldest.
+    block_bytes: Blocks
     warnings: list[str]
 
 
 class _BufferCounter(MemoryCounter):
-    def __init__(self) -> None:
-        super().__init__()
-        self.block_bytes = 0
-
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         self.bytes += math.prod(shape) * dtype.itemsize
         return shape_only(shape, dtype)
 
     def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
-        self.block_bytes += spec.entries(block_size) * spec.elements * dtype.itemsize
-        return KVCache(unused := shape_only((0,), dtype), unused, block_size, spec.tokens_per_entry)
+        """Its keys have the size of one block's keys and values."""
+        block = shape_only((spec.entries(block_size), spec.elements), dtype)
+        return KVCache(block, shape_only((0,), dtype), block_size, spec.tokens_per_entry)
 
 
 def _gib(size: float) -> str:
@@ -105,6 +113,7 @@ def plan(
     """`spare` is what is left once the models have loaded."""
     step_tokens, context = options.max_num_batched_tokens or backend.step_tokens, context_length(options, target)
     speculation = options.speculation
+    windows = (spec.sliding_window or context for spec in model.needs.kv_caches)
     wanted = Capacity(
         max_num_seqs=min(options.max_num_seqs, step_tokens),
         max_num_batched_tokens=step_tokens,
@@ -115,6 +124,7 @@ def plan(
         num_drafts=drafter.num_drafts if drafter else speculation.num_drafts if speculation else 0,
         drafts_vary=speculation is not None and speculation.enable_adaptive_verification,
         max_loras=options.max_loras * options.enable_lora,
+        sliding_window=max((window for window in windows if window < context), default=0),
     )
     sizes = _footprint(model, drafter, wanted, options)
     if not backend.commits_lazily:
@@ -122,10 +132,15 @@ def plan(
     num_seqs, snapshots = _fit_state(sizes.state, wanted.max_num_seqs, options.enable_prefix_caching, spare)
     spare = max(0, spare - (num_seqs + snapshots) * sizes.state)
     weights = target.weight_bytes // options.tensor_parallel_size
-    blocks, idle_blocks = _fit_kv_cache(options, backend, sizes.block, context, spare, weights)
-    max_model_len = min(context, blocks * options.block_size)
+    blocks, idle_blocks = _fit_kv_cache(options, backend, sizes.block, wanted, spare, weights)
+    max_model_len = min(context, blocks.full * options.block_size)
     capacity = replace(
-        wanted, max_num_seqs=num_seqs, max_model_len=max_model_len, num_blocks=blocks, num_snapshots=snapshots
+        wanted,
+        max_num_seqs=num_seqs,
+        max_model_len=max_model_len,
+        num_blocks=blocks.full,
+        num_window_blocks=blocks.window,
+        num_snapshots=snapshots,
     )
     warnings = []
     if num_seqs < wanted.max_num_seqs:
@@ -134,7 +149,16 @@ def plan(
         warnings.append(
             f"The KV cache holds {max_model_len} tokens, so the context is limited to that, not the model's {context}."
         )
-    return MemoryPlan(capacity, idle_blocks, blocks * sizes.block, warnings)
+    return MemoryPlan(capacity, idle_blocks, sizes.block, warnings)
+
+
+def describe(capacity: Capacity, block_bytes: Blocks) -> str:
+    blocks = Blocks(capacity.num_blocks, capacity.num_window_blocks)
+    tokens, window_tokens = (count * capacity.block_size for count in blocks)
+    said = f"the KV cache holds {tokens:,} tokens in up to {_gib(blocks.total(block_bytes))}"
+    if window := capacity.sliding_window:
+        said += f"; its sliding-window layers keep each request's last {window:,}, and {window_tokens:,} in all"
+    return said
 
 
 def has_room_for(
@@ -160,7 +184,9 @@ def _footprint(model: Decoder, drafter: DrafterSpec | None, capacity: Capacity, 
     programs = [target, drafter.allocate(target)] if drafter else [target]
     states = [state.slots for program in programs for state in program.buffers.states]
     buffers = counter.bytes - sum(slots.nbytes for slots in states)
-    return _Footprint(buffers, sum(slots[0].nbytes for slots in states), counter.block_bytes)
+    block = sum(cache.keys.nbytes for program in programs for cache in program.buffers.kv_caches)
+    window_block = sum(target.buffers.kv_caches[index].keys.nbytes for index in target.buffers.window_caches)
+    return _Footprint(buffers, sum(slots[0].nbytes for slots in states), Blocks(block - window_block, window_block))
 
 
 def _fit_state(each: int, requests: int, prefix_caching: bool, spare: int) -> tuple[int, int]:
@@ -178,36 +204,75 @@ def _fit_state(each: int, requests: int, prefix_caching: bool, spare: int) -> tu
 
 
 def _fit_kv_cache(
-    options: EngineOptions, backend: Backend, block_bytes: int, context: int, spare: int, weights: int
-) -> tuple[int, int]:
-    """The number of blocks, and how many of them may be kept idle."""
-    context_blocks = -(-context // options.block_size)
-    given = options.num_gpu_blocks_override
-    if given is None and options.kv_cache_memory_bytes is not None:
-        given = options.kv_cache_memory_bytes // block_bytes
-    if given is not None and given * block_bytes > spare:
-        raise ConfigError(
-            f"A KV cache of {given:,} blocks needs {_gib(given * block_bytes)}, and the weights leave {_gib(spare)}. "
-            "Lower kv_cache_memory_bytes or num_gpu_blocks_override."
-        )
-    if given is not None:
-        blocks = idle_blocks = given
-    elif backend.commits_lazily and options.gpu_memory_utilization is None:
+    options: EngineOptions, backend: Backend, sizes: Blocks, wanted: Capacity, spare: int, weights: int
+) -> tuple[Blocks, Blocks]:
+    """The numbers of blocks, and how many of them may be kept idle."""
+    groups = _Groups(sizes, wanted, options.max_model_len is not None)
+    context, requests = groups.one_request.full, options.max_num_seqs
+    if (given := options.num_gpu_blocks_override) is not None:
+        blocks = idle = Blocks(given, given if sizes.window else 0)
+    elif backend.commits_lazily and options.gpu_memory_utilization is None and options.kv_cache_memory_bytes is None:
         # Unless the operator has sized it, the rest of the machine gets the memory that old prefixes would take.
-        idle_blocks = max(int(weights * _IDLE_FRACTION) // block_bytes, context_blocks)
-        blocks = min(
-            int(spare * _DEFAULT_CACHE_FRACTION) // block_bytes, options.max_num_seqs * context_blocks + idle_blocks
+        full, window = groups.balanced(int(weights * _IDLE_FRACTION))
+        idle = Blocks(max(full, context), max(window, int(context / groups.ratio), 2 * groups.kept))
+        most = Blocks(
+            requests * context + idle.full, requests * groups.one_request.window + groups.chunks + idle.window
         )
+        blocks = groups.divide(int(spare * _DEFAULT_CACHE_FRACTION), most)
     else:
         # As much again as the requests could ever hold is enough for their prefixes.
-        blocks = idle_blocks = min(
-            spare // block_bytes, 2 * max(options.max_num_seqs, _FEWEST_CONTEXTS) * context_blocks
+        requests = 2 * max(requests, _FEWEST_CONTEXTS)
+        most = Blocks(requests * context, requests * groups.kept + groups.chunks)
+        if (budget := options.kv_cache_memory_bytes) is not None and sizes.full:
+            most = most._replace(full=budget // sizes.full)
+        blocks = idle = groups.divide(spare if budget is None else budget, most)
+    if (needed := blocks.total(sizes)) > spare:
+        raise ConfigError(
+            f"A KV cache of {blocks.full:,} blocks needs {_gib(needed)}, and the weights leave {_gib(spare)}. "
+            "Lower kv_cache_memory_bytes or num_gpu_blocks_override."
         )
-    slots = blocks * options.block_size
+    slots = blocks.full * options.block_size
     if slots < (options.max_model_len or 1):
         raise ConfigError(
-            f"The KV cache holds {slots:,} tokens, too few for a request of {context:,}, which needs "
-            f"{context_blocks * block_bytes:,} bytes. "
+            f"The KV cache holds {slots:,} tokens, too few for a request of {wanted.max_model_len:,}, which needs "
+            f"{groups.one_request.total(sizes):,} bytes. "
             "Lower max_model_len, or raise gpu_memory_utilization, kv_cache_memory_bytes or num_gpu_blocks_override."
         )
-    return blocks, idle_blocks
+    return blocks, idle
+
+
+class _Groups:
+    """Divides memory between the full-attention group and the sliding-window group.
+
+    Short requests want as many blocks of one as of the other, and long ones mostly the first. At `ratio`, both kinds
+    get the same share of what a cache made for them alone would hold, which is over a half.
+    """
+
+    def __init__(self, sizes: Blocks, capacity: Capacity, context_is_given: bool) -> None:
+        self._sizes = sizes
+        self._context_is_given = context_is_given
+        context = capacity.blocks_for(capacity.max_model_len)
+        # A window may begin inside a block, and two steps of drafts and a drafter's lookahead lie ahead of it.
+        window = min(context, 1 + capacity.blocks_for(capacity.sliding_window + 3 * capacity.num_drafts))
+        self.one_request = Blocks(context, window if sizes.window else 0)
+        self.kept = window + capacity.blocks_for(WINDOW_MARGIN)  # For a hit at the end of a prompt.
+        self.chunks = 2 * capacity.blocks_for(capacity.max_num_batched_tokens)  # Of a prefill, in flight.
+        self.ratio = Fraction(context * sum(sizes), context * sizes.full + window * sizes.window)
+
+    def balanced(self, budget: int) -> Blocks:
+        window = budget / (self.ratio * self._sizes.full + self._sizes.window)
+        return Blocks(int(window * self.ratio), int(window))
+
+    def divide(self, budget: int, most: Blocks) -> Blocks:
+        """`most` is what could be of any use."""
+        sizes, one = self._sizes, self.one_request
+        if not sizes.window:
+            return Blocks(min(budget // sizes.full, most.full), 0)
+        if (alike := budget // sum(sizes)) < one.window:  # No request could be long enough to release a block.
+            return Blocks(alike, alike)
+        window = min(max(self.balanced(budget).window, one.window + self.chunks), alike, most.window)
+        if self._context_is_given:
+            window = max(one.window, min(window, (budget - one.full * sizes.full) // sizes.window))
+        # If every layer has a window, the full-attention group only finds prefixes, and its blocks take no memory.
+        full = (budget - window * sizes.window) // sizes.full if sizes.full else math.ceil(window * self.ratio)
+        return Blocks(min(full, most.full), min(window, most.full))

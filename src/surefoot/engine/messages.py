@@ -12,7 +12,7 @@ from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.multimodal.inputs import MultiModalFeature
 from surefoot.outputs import FinishReason, PackedLogprobs, RequestSpecDecodeMetrics
 from surefoot.sampling_params import GrammarSource, SamplingParams
-from surefoot.scheduler.stats import Counters, DraftingStats
+from surefoot.scheduler.stats import Counters, DraftingStats, WindowStats
 from surefoot.spec_decode.acceptance import AcceptanceStats
 
 
@@ -107,10 +107,17 @@ class Stats:
     running_loras: list[int]  # Their ids, as given to `load_lora`.
     waiting_loras: list[int]
     pending_prompt_tokens: int  # Of the running, not yet computed.
-    used_blocks: int
+    used_blocks: int  # Of the KV cache's full-attention group, as is the next.
     total_blocks: int
+    window: WindowStats | None
+    kv_cache_bytes: int  # Of the blocks that requests hold, on this rank.
     counters: Counters
     current_step_seconds: float  # The counts of tokens are this old, which a rate must allow for. 0 when idle.
     steps_by_tokens: dict[int, int]  # By their computed prompt tokens and reply tokens, rounded up to a power of two.
     acceptance: AcceptanceStats | None  # None without a drafter, as is the next.
     drafting: DraftingStats | None
+
+    @property
+    def kv_cache_usage(self) -> float:
+        """That of the fuller group, as requests wait or are preempted when either is full."""
+        return max(group.used_blocks / group.total_blocks for group in (self, self.window) if group)

@@ -55,7 +55,8 @@ class Parts:
     tokenizer: Tokenizer
     audio: AudioConfig | None
     eos_token_ids: frozenset[int]
-    idle_blocks: int
+    idle_blocks: memory.Blocks
+    block_bytes: memory.Blocks
     fingerprint: str
     checkpoint: Checkpoint
     weights_digest: str
@@ -148,14 +149,13 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
         _log.warning("%s", warning)
     capacity = agreement.smallest_capacity(ranks, plan.capacity)
     _log.info(
-        "loaded %s in %s on %s (%s)%s; the KV cache holds %s tokens in up to %.2f GiB",
+        "loaded %s in %s on %s (%s)%s; %s",
         options.model,
         target.formats,
         backend.device.type,
         backend.description,
         f", as one of {ranks.size} ranks" * (ranks.size > 1),
-        f"{capacity.num_blocks * options.block_size:,}",
-        plan.kv_cache_bytes / 2**30,
+        memory.describe(capacity, plan.block_bytes),
     )
     if encoders and (remedy := missing_extra()):
         _log.warning("Only text will be taken. %s", remedy)
@@ -171,7 +171,8 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
         tokenizer=tokenizer,
         audio=audio["target"].config if audio else None,
         eos_token_ids=target.checkpoint.eos_token_ids.union(each for each in end_ids if each is not None),
-        idle_blocks=min(plan.idle_blocks, capacity.num_blocks),
+        idle_blocks=plan.idle_blocks,
+        block_bytes=plan.block_bytes,
         fingerprint=fingerprint(options, target, backend, checksums),
         checkpoint=target.checkpoint,
         weights_digest=weights_digest(checksums),

@@ -10,7 +10,7 @@ from surefoot.backends.interface import Backend
 from surefoot.backends.request_table import RequestRows
 from surefoot.graphs.key import Batch, GraphKey
 from surefoot.graphs.limits import Capacity, StepShapes
-from surefoot.ops.input_batch import NO_REQUEST, InputBatch, OutcomeColumn
+from surefoot.ops.input_batch import NO_REQUEST, InputBatch, OutcomeColumn, RequestTable
 from surefoot.ops.linear_attention import State, StateMarks
 from surefoot.ops.lookup import LookupOrder
 from surefoot.ops.needs import Needs, Scratch
@@ -52,6 +52,8 @@ class StepBuffers:
     slab_logits: Tensor
     samples: Samples
     outcomes: Tensor
+    window_caches: frozenset[int]  # The indexes of the KV caches that are in the sliding-window group.
+    window_slots: Tensor | None  # What those have for `input_batch.slots`.
     extra: object = None  # A dataclass of the tensors that only this program has.
 
     @classmethod
@@ -64,7 +66,10 @@ class StepBuffers:
         needs: Needs,
         sampling: SamplingNeeds,
         cache_dtype: torch.dtype,
+        sliding_window: int = 0,
     ) -> "StepBuffers":
+        """The KV caches whose windows are no wider than `sliding_window` go into the sliding-window group."""
+
         def integers(*shape: int) -> Tensor:
             return backend.zeros(shape, torch.int32)
 
@@ -89,7 +94,14 @@ class StepBuffers:
         logprobs = (logit_rows, sampling.logprob_columns)
         marks = StateMarks(integers(capacity.max_num_seqs), integers(capacity.max_num_seqs))
         state_slots = capacity.max_num_seqs + capacity.num_snapshots
-        blocks, block_size = capacity.num_blocks, capacity.block_size
+        windowed = frozenset(
+            index for index, spec in enumerate(needs.kv_caches) if 0 < (spec.sliding_window or 0) <= sliding_window
+        )
+
+        def kv_cache(index: int) -> KVCache:
+            blocks = capacity.num_window_blocks if index in windowed else capacity.num_blocks
+            return backend.kv_cache(needs.kv_caches[index], blocks, capacity.block_size, cache_dtype)
+
         return cls(
             backend=backend,
             capacity=capacity,
@@ -99,7 +111,7 @@ class StepBuffers:
             lookup_order=plan.view(-1)[1 : 1 + len(LookupOrder._fields)],
             input_batch=input_batch,
             scratch={scratch: floats(tokens, scratch.width) for scratch in sorted(needs.scratch)},
-            kv_caches=tuple(backend.kv_cache(spec, blocks, block_size, cache_dtype) for spec in needs.kv_caches),
+            kv_caches=tuple(map(kv_cache, range(len(needs.kv_caches)))),
             states=tuple(
                 State(floats(state_slots, spec.parts, spec.part_size(capacity.num_drafts)), marks)
                 for spec in needs.states
@@ -110,6 +122,8 @@ class StepBuffers:
             slab_logits=floats(slab_rows, capacity.vocab_size),
             samples=Samples(integers(logit_rows), floats(*logprobs), integers(*logprobs)),
             outcomes=integers(entries, len(OutcomeColumn)),
+            window_caches=windowed,
+            window_slots=integers(tokens) if windowed else None,
         )
 
     def fill(self, batch: Batch, key: GraphKey) -> None:
@@ -144,6 +158,12 @@ class StepBuffers:
         return replace(
             self.input_batch, **{name: getattr(self.input_batch, name)[:size] for name, size in lengths.items()}
         )
+
+    def window_inputs(self, batch: InputBatch) -> tuple[RequestTable, InputBatch] | None:
+        """The request table and a step's batch with the sliding-window group's blocks and slots, if it has caches."""
+        if self.window_slots is None or (table := self.requests.window_table) is None:
+            return None
+        return table, replace(batch, slots=self.window_slots[: len(batch.slots)])
 
     def scratch_for(self, key: GraphKey) -> dict[Scratch, Tensor]:
         return {scratch: buffer[: key.tokens] for scratch, buffer in self.scratch.items()}

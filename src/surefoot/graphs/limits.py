@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# Prompts seldom part just where a prefix hit is expected, so sliding windows stay cached this many tokens before too.
+WINDOW_MARGIN = 512
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -17,9 +20,15 @@ class Capacity:
     num_snapshots: int = 0  # Of recurrent state, for prefix hits.
     drafts_vary: bool = False  # Whether the host chooses their number for each step.
     max_loras: int = 0
+    sliding_window: int = 0  # The widest of the target's that is shorter than the context, if there is one.
+    num_window_blocks: int = 0  # Those layers have these in place of `num_blocks`, and never more.
 
     def blocks_for(self, slots: int) -> int:
         return -(-slots // self.block_size)
+
+    def first_window_block(self, position: int) -> int:
+        """The first of a request's blocks that a query at this position, or a later one, can see."""
+        return max(0, position - self.sliding_window + 1) // self.block_size
 
 
 @dataclass(frozen=True)

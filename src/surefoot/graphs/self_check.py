@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -70,6 +71,14 @@ class _DummyRequest:
     contents: RowContents
 
 
+class _CacheTensor(NamedTuple):
+    """The keys or the values of a KV cache."""
+
+    tensor: Tensor
+    tokens_per_entry: int
+    watched_blocks: list[int]
+
+
 class DummyBatch:
     """A few requests that fit the key and leave padding where they can. They overwrite rows and KV cache blocks."""
 
@@ -80,7 +89,7 @@ class DummyBatch:
         self._key = key
         self._random = random.Random(key.tokens * 1000 + key.requests)
         # The first and last blocks are where a stray slot of 0 or -1 would land, so they are used last.
-        count = self._capacity.num_blocks
+        self._num_blocks = count = self._capacity.num_window_blocks or self._capacity.num_blocks
         self._spare_blocks = list(dict.fromkeys([*range(1, min(count - 1, 64)), count - 1, 0]))
         self._requests: list[_DummyRequest] = []
         for length in self._lengths():
@@ -97,9 +106,12 @@ class DummyBatch:
 
     def set_up(self) -> None:
         """The same state every time, with poison wherever a step has no business reading."""
+        rows = self._buffers.requests
         for request in self._requests:
-            self._buffers.requests.write(request.entry.row, request.contents)
-            self._buffers.requests.write_blocks(request.entry.row, 0, np.array(request.blocks, np.int32))
+            rows.write(request.entry.row, request.contents)
+            for windowed in (False, True) if rows.window_table else (False,):
+                blocks = self._in_group(request.blocks, windowed)
+                rows.write_blocks(request.entry.row, 0, np.array(blocks, np.int32), windowed)
         self._reset(self._buffers)
         if upstream := self._program.upstream:
             self._reset(upstream.buffers)
@@ -116,8 +128,8 @@ class DummyBatch:
         )
         seen = {f"the buffer {scratch.name}": buffer[:tokens] for scratch, buffer in buffers.scratch.items()}
         seen |= {
-            f"KV cache tensor {index}": tensor[self._watched_blocks]
-            for index, (tensor, _) in enumerate(_cache_tensors(buffers))
+            f"KV cache tensor {index}": tensor[watched]
+            for index, (tensor, _, watched) in enumerate(self._cache_tensors(buffers))
         }
         seen |= {f"state {index}": state.slots[self._watched_rows] for index, state in enumerate(buffers.states)}
         seen |= {
@@ -144,19 +156,19 @@ class DummyBatch:
             for request in self._requests
             for position in range(request.computed, request.entry.slot_limit)
         }
-        for tensor, span, initial in self._initial_caches(self._buffers):
-            for index, entry in (tensor[self._watched_blocks] != initial).flatten(2).any(2).nonzero().tolist():
+        for (tensor, span, watched), initial in self._initial_caches(self._buffers):
+            for index, entry in (tensor[watched] != initial).flatten(2).any(2).nonzero().tolist():
                 first = self._watched_blocks[index] * block_size
                 if own.isdisjoint(range(first + entry * span, first + min(block_size, (entry + 1) * span))):
-                    return int(first + entry * span)
+                    return int(watched[index] * block_size + entry * span)
         return None
 
     def _reset(self, buffers: StepBuffers) -> None:
         for request in self._requests:
             buffers.set_computed(request.entry.row, request.computed)
         buffers.backend.synchronize()
-        for tensor, _, contents in self._initial_caches(buffers):
-            tensor[self._watched_blocks] = contents
+        for (tensor, _, watched), contents in self._initial_caches(buffers):
+            tensor[watched] = contents
         noise = {shape: _noise(*shape) for shape in {state.slots.shape[1:] for state in buffers.states}}
         for state in buffers.states:
             state.slots[self._watched_rows] = noise[state.slots.shape[1:]].to(state.slots)
@@ -169,6 +181,8 @@ class DummyBatch:
         batch = buffers.input_batch_for(self._key)
         for stale in (batch.slots, batch.token_ids, batch.request_rows, buffers.samples.token_ids[:logit_rows]):
             stale.zero_()
+        if buffers.window_slots is not None:
+            buffers.window_slots[: self._key.tokens].zero_()
         batch.planned_lens.fill_(1)
         batch.slot_limits.fill_(self._capacity.block_size)
 
@@ -186,7 +200,7 @@ class DummyBatch:
         length = min(planned_len, capacity.max_model_len - 1)
         # Near the end of a block, so that longer queries cross into the next.
         computed = max(0, min(capacity.block_size - 2 + index, capacity.max_model_len - 1 - length))
-        slots = min(computed + length + self._program.lookahead, capacity.num_blocks * capacity.block_size)
+        slots = min(computed + length + self._program.lookahead, self._num_blocks * capacity.block_size)
         block_count = capacity.blocks_for(slots)
         if block_count > len(self._spare_blocks):
             return
@@ -212,21 +226,30 @@ class DummyBatch:
         )
         self._requests.append(_DummyRequest(entry, computed, blocks[::-1], contents))
 
-    def _initial_caches(self, buffers: StepBuffers) -> list[tuple[Tensor, int, Tensor]]:
-        """Each of `_cache_tensors`, with noise for its watched blocks in place of a prefill."""
-        tensors, blocks = _cache_tensors(buffers), len(self._watched_blocks)
-        noise = {shape: _noise(blocks, *shape) for shape in {tensor.shape[1:] for tensor, _ in tensors}}
-        return [(tensor, span, noise[tensor.shape[1:]].to(tensor)) for tensor, span in tensors]
+    def _in_group(self, blocks: list[int], windowed: bool) -> list[int]:
+        """The groups number them differently, so that a write through the wrong table is a stray one."""
+        last = self._num_blocks - 1
+        if windowed:
+            return [last - block for block in blocks]
+        return [self._capacity.num_blocks - 1 if block == last else block for block in blocks]
+
+    def _cache_tensors(self, buffers: StepBuffers) -> list[_CacheTensor]:
+        return [
+            _CacheTensor(part, cache.tokens_per_entry, self._in_group(self._watched_blocks, i in buffers.window_caches))
+            for i, cache in enumerate(buffers.kv_caches)
+            for part in (cache.keys, cache.values)
+            if part.numel()
+        ]
+
+    def _initial_caches(self, buffers: StepBuffers) -> list[tuple[_CacheTensor, Tensor]]:
+        """Each with noise for its watched blocks, in place of a prefill."""
+        parts, blocks = self._cache_tensors(buffers), len(self._watched_blocks)
+        noise = {shape: _noise(blocks, *shape) for shape in {part.tensor.shape[1:] for part in parts}}
+        return [(part, noise[part.tensor.shape[1:]].to(part.tensor)) for part in parts]
 
 
 def _noise(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
-
-
-def _cache_tensors(buffers: StepBuffers) -> list[tuple[Tensor, int]]:
-    """The keys and values of every KV cache, each with its tokens an entry."""
-    caches = buffers.kv_caches
-    return [(part, cache.tokens_per_entry) for cache in caches for part in (cache.keys, cache.values) if part.numel()]
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:

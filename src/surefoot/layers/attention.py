@@ -57,7 +57,7 @@ class PagedAttention:
         if config.sinks:
             self.sinks = scope.constant(scope.read("sinks", (config.num_attention_heads,), shard.heads.own))
         self._kernel = scope.attention.ops.paged_attention
-        self._cache = scope.cache(KVCacheSpec(self._keys.width // dim, dim))
+        self._cache = scope.cache(KVCacheSpec(self._keys.width // dim, dim, sliding_window=config.sliding_window))
         self._attended = scope.scratch("attended", self._queries.outputs)
         scope.needs.supports.add(scope.attention.support)
 

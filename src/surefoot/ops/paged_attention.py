@@ -102,14 +102,16 @@ class PagedAttentionOps(Protocol):
         block_size, positions = cache.keys.shape[1], step.positions.tolist()
         with single_threaded():
             for row, tokens in request_spans(step):
-                blocks = block_table[row, : max(positions[token] for token in tokens) // block_size + 1]
+                first = max(0, positions[tokens[0]] - mask.window + 1) // block_size if mask.window else 0
+                blocks = block_table[row, first : max(positions[token] for token in tokens) // block_size + 1]
                 keys, values = (part[blocks].flatten(0, 1).float() for part in (cache.keys, cache.values))
                 for token in tokens:
                     position, reach = positions[token], mask.window or len(keys)
                     last = min(position if mask.causal else positions[tokens[-1]], position + reach - 1)
                     seen = slice(max(0, position - reach + 1), last + 1)
                     gain, biases = _bias_terms(bias, token, position, seen) if bias else (1.0, None)
-                    out[token] = attend(queries[token], keys[seen], values[seen], scale * gain, biases, sinks)
+                    held = slice(seen.start - first * block_size, seen.stop - first * block_size)
+                    out[token] = attend(queries[token], keys[held], values[held], scale * gain, biases, sinks)
 
 
 def rotate(heads: Tensor, angles: Tensor, pairs: bool) -> None:

@@ -32,8 +32,8 @@ class DraftOrder:
 class Drafter(Protocol):
     """Writes drafts into the request table, behind each request's tokens. The host need not see them.
 
-    A drafter's KV cache, if it has one, uses the target's block tables. It covers every position that the target has
-    computed, so that a prefix hit serves both, unless its orders have told it to fall behind.
+    A drafter's KV cache, if it has one, lies in the blocks of the full-attention group. It covers every position that
+    the target has computed, so that a prefix hit serves both, unless its orders have told it to fall behind.
     """
 
     graphs: GraphRunner
@@ -80,6 +80,7 @@ class NewBlocks(NamedTuple):
     row: int
     first: int  # The place of the first of `blocks` in the row's table.
     blocks: NDArray[np.int32]
+    windowed: bool = False  # Whether that is the sliding-window group's.
 
 
 class StateCopy(NamedTuple):

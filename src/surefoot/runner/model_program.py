@@ -38,6 +38,7 @@ def target_program(
         vocab_size=capacity.vocab_size,
         num_drafts=capacity.num_drafts,
         looks_up=lookup is not None,
+        has_window=capacity.sliding_window > 0,
     )
     shorter = tuple(1 << power for power in range(capacity.num_drafts.bit_length())) if capacity.drafts_vary else ()
     shapes = StepShapes(
@@ -50,7 +51,9 @@ def target_program(
     )
     needs = replace(model.needs, scratch=model.needs.scratch | {_TOKEN_REQUESTS}) if capacity.max_loras else model.needs
     sampling = SamplingNeeds(verified, model.config.hidden_size, 1 + max_logprobs)
-    buffers = StepBuffers.allocate(backend, capacity, shapes, requests, needs, sampling, model.dtype)
+    buffers = StepBuffers.allocate(
+        backend, capacity, shapes, requests, needs, sampling, model.dtype, capacity.sliding_window
+    )
     if lookup:
         size = max(1, lookup.cached_tokens)
         shapes_of_cache = (size,), (size,), (-(-size * len(KEY_LENS) // WAYS), WAYS)
@@ -59,7 +62,7 @@ def target_program(
 
 
 def draft_model_program(model: Decoder, target: StepBuffers, shapes: StepShapes) -> Program:
-    """It shares the target's request table, and so its block tables."""
+    """It shares the target's request table, and holds every position: it may lag by more than a window."""
     sampling = SamplingNeeds(1, model.config.hidden_size, 0)
     buffers = StepBuffers.allocate(
         target.backend, target.capacity, shapes, target.requests, model.needs, sampling, model.dtype
@@ -68,9 +71,13 @@ def draft_model_program(model: Decoder, target: StepBuffers, shapes: StepShapes)
 
 
 def build_step(buffers: StepBuffers, batch: InputBatch, key: GraphKey, breakable: Breakable) -> Step:
-    """What the layers get. Every KV cache is in the full-attention group, so all have its block table and slots."""
+    """What the layers get. Each KV cache comes with the block table and the slots of its group."""
     block_table = buffers.requests.table.block_table
     kv_caches = [KVCacheView(cache, block_table, batch) for cache in buffers.kv_caches]
+    if window := buffers.window_inputs(batch):
+        table, own_batch = window
+        for index in buffers.window_caches:
+            kv_caches[index] = KVCacheView(buffers.kv_caches[index], table.block_table, own_batch)
     return Step(buffers.backend.ops, batch, kv_caches, buffers.scratch_for(key), breakable, buffers.states)
 
 
@@ -108,6 +115,8 @@ class _Stages:
     def forward(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
         ops, table, batch = buffers.backend.ops, self._table(buffers), buffers.input_batch_for(key)
         ops.prepare_inputs(table, batch, buffers.capacity.block_size, SLAB_ROWS, self.is_target)
+        if window := buffers.window_inputs(batch):  # The same layout again, for its slots.
+            ops.prepare_inputs(*window, buffers.capacity.block_size, SLAB_ROWS, self.is_target)
         if buffers.states:
             # A drafter that could not draft from a request's newest token is given that token again.
             ops.mark_state(table, batch, buffers.state_marks, int(not self.is_target))

@@ -1,4 +1,4 @@
-"""The KV cache's blocks: who holds them, and which full ones can be found again by their hashes."""
+"""The blocks of one group of the KV cache: who holds them, and which full ones can be found again by their hashes."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -30,6 +30,9 @@ class BlockPool:
     @property
     def free(self) -> int:
         return self.size - self.used
+
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._block_of
 
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         blocks = []
@@ -64,10 +67,16 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def cache_block(self, block: int, block_hash: bytes) -> None:
-        """Makes a full, settled block findable. Of two with the same tokens, the first stays."""
-        if self._block_of.setdefault(block_hash, block) == block:
+    def cache_block(self, block: int, block_hash: bytes) -> int:
+        """Makes a full, settled block findable. Of two with the same tokens, the first stays, and is returned."""
+        if (found := self._block_of.setdefault(block_hash, block)) == block:
             self._hash_of[block] = block_hash
+        return found
+
+    def uncache_block(self, block: int) -> None:
+        """Call before releasing it, to have it reused at once. Nothing happens while another request holds it too."""
+        if self._holders[block] == 1 and block in self._hash_of:
+            del self._block_of[self._hash_of.pop(block)]
 
     def check_nothing_held(self) -> None:
         if self._holders or len(self._empty) + len(self._idle) != self._touched:

@@ -18,6 +18,7 @@ from surefoot.scheduler.cache_groups import (
     FullAttentionGroup,
     PagedGroup,
     RecurrentStateGroup,
+    SlidingWindowGroup,
 )
 from surefoot.scheduler.request import Request
 
@@ -47,16 +48,19 @@ class KVCacheManager:
         enable_prefix_caching: bool,
         draft_lookahead: int = 0,
         drafter_starts_cold: bool = False,
+        idle_window_blocks: int = 0,
     ) -> None:
         """`draft_lookahead` is the slots that a drafter wants beyond each step. One that starts cold takes no hit."""
         self.enable_prefix_caching = enable_prefix_caching
-        self.block_pool = BlockPool(capacity.num_blocks, idle_blocks)
+        self.block_pool = BlockPool(capacity.num_blocks, idle_blocks)  # The full-attention group's.
         self._capacity = capacity
         self._block_size = capacity.block_size
         self._draft_lookahead = draft_lookahead
         self._drafter_starts_cold = drafter_starts_cold
         self._attention = FullAttentionGroup(self.block_pool)
-        self._paged: list[PagedGroup] = [self._attention]
+        window_pool = BlockPool(capacity.num_window_blocks, idle_window_blocks)
+        self.window = SlidingWindowGroup(window_pool, capacity) if capacity.sliding_window else None
+        self._paged: list[PagedGroup] = [self._attention, self.window] if self.window else [self._attention]
         # There are snapshots if a layer has asked for state and prefixes are cached.
         snapshot_slots = range(capacity.max_num_seqs, capacity.max_num_seqs + capacity.num_snapshots)
         self._state = RecurrentStateGroup(snapshot_slots) if snapshot_slots else None
@@ -65,7 +69,6 @@ class KVCacheManager:
 
     def reset_prefix_cache(self) -> None:
         """Every request loses its blocks too, so none may go on running."""
-        self.block_pool.clear()
         for group in self._groups:
             group.clear()
         self._allocations: dict[Request, _Allocation] = {}
@@ -90,19 +93,20 @@ class KVCacheManager:
     def admit(self, request: Request, row: int, hit: PrefixHit) -> bool:
         """Starts it from the hit that was just found, or does nothing if there are too few free blocks.
 
-        It gets blocks for all its tokens, or a long prompt would be preempted halfway, again and again.
+        It gets the blocks for its whole prefill, or a long prompt would be preempted halfway, again and again.
         """
         size, length = self._block_size, self._capacity.blocks_for(len(request.token_ids))
         hashes = request.block_hashes[: hit.length // size]
-        if sum(group.num_blocks_to_admit(hashes, length) for group in self._paged) > self.block_pool.free:
+        if any(group.num_blocks_to_admit(hashes, length) > group.pool.free for group in self._paged):
             return False
         for group in self._groups:
             group.admit(row, hashes, length, self._updates)
-        due = []
-        if self._state:
-            # One where the prompt parts from those before it, for its siblings, and one at its end, for its sequel.
-            ends = {hit.common_length, (len(request.token_ids) - 1) // size * size}
-            due = sorted((end for end in ends if end > hit.length), reverse=True)
+        # Hits are expected where the prompt parts from those before it, from siblings, and at its end, from a sequel.
+        ends = {hit.common_length, (len(request.token_ids) - 1) // size * size}
+        due = sorted((end for end in ends if end > hit.length), reverse=True) if self._state else []
+        if self.window:
+            self.window.expect_hits(row, [end // size for end in (*ends, len(request.prompt_token_ids))])
+            length = self.window.length(row)
         self._allocations[request] = _Allocation(row, length * size, len(hashes), hit.drafter_length // size, due)
         return True
 
@@ -114,8 +118,8 @@ class KVCacheManager:
     def allocate_slots(self, request: Request, needed: int, wanted: int) -> int | None:
         """For a step that takes the request to at least `needed` positions and at most `wanted`.
 
-        Returns how many slots it now has, or None if it cannot have those needed. The rest, which only drafts and the
-        drafter want, it gets as far as blocks are free.
+        Returns how many slots it now has, or None if it cannot have those needed. It gets the rest as far as blocks
+        are free: only drafts, the drafter and a chunk that the window must yet make room for can go without.
         """
         allocation = self._allocations[request]
         if wanted + self._draft_lookahead > allocation.num_slots:
@@ -123,10 +127,14 @@ class KVCacheManager:
             fewest, most = min(needed, last_slot), min(wanted, last_slot) + self._draft_lookahead
             if not self._grow(allocation, self._capacity.blocks_for(fewest), self._capacity.blocks_for(most)):
                 return None
-        if allocation.snapshots_due and allocation.snapshots_due[-1] == wanted:
+        if allocation.snapshots_due and allocation.snapshots_due[-1] == wanted <= allocation.num_slots:
             blocks = allocation.snapshots_due.pop() // self._block_size
             self._to_save.append((allocation.row, request.block_hashes[blocks - 1]))
         return allocation.num_slots
+
+    def will_release(self, request: Request, position: int) -> bool:
+        """Whether it gives blocks back once it has settled up to `position`."""
+        return self.window is not None and self.window.num_blocks_before(self._allocations[request].row, position) > 0
 
     def slots(self, request: Request, positions: range) -> NDArray[np.int32]:
         blocks = np.array(self._attention.blocks[self._allocations[request].row], np.int32)
@@ -143,19 +151,23 @@ class KVCacheManager:
             self._to_save = []
         return updates
 
-    def cache_blocks(self, request: Request, num_computed: int, num_drafter_computed: int) -> None:
-        """Offers the request's full blocks to later ones. Both numbers count settled positions only."""
-        if not self.enable_prefix_caching:
-            return
+    def settle(self, request: Request, num_computed: int, num_drafter_computed: int) -> None:
+        """Offers the request's full blocks to later ones, and releases those that its window has passed.
+
+        Both numbers count settled positions only: a draft that is rejected takes the request back, but not past those.
+        """
         allocation = self._allocations[request]
-        if (full := num_computed // self._block_size) > allocation.num_cached_blocks:
-            hashes = self._block_hashes(request)
-            for group in self._paged:
-                group.cache_blocks(allocation.row, hashes, allocation.num_cached_blocks, full)
-            allocation.num_cached_blocks = full
-        if (drafted := num_drafter_computed // self._block_size) > allocation.num_drafted_blocks:
-            self._attention.mark_drafted(allocation.row, allocation.num_drafted_blocks, drafted)
-            allocation.num_drafted_blocks = drafted
+        if self.enable_prefix_caching:
+            if (full := num_computed // self._block_size) > allocation.num_cached_blocks:
+                hashes = self._block_hashes(request)
+                for group in self._paged:
+                    group.cache_blocks(allocation.row, hashes, allocation.num_cached_blocks, full)
+                allocation.num_cached_blocks = full
+            if (drafted := num_drafter_computed // self._block_size) > allocation.num_drafted_blocks:
+                self._attention.mark_drafted(allocation.row, allocation.num_drafted_blocks, drafted)
+                allocation.num_drafted_blocks = drafted
+        if self.window:
+            self.window.release_before(allocation.row, num_computed)
 
     def will_cache_prompt(self, request: Request) -> bool:
         """Whether it has yet to cache blocks of its prompt that another choice could use."""
@@ -168,16 +180,16 @@ class KVCacheManager:
         for group in self._paged:
             group.free(row)
         if not self._allocations:
-            self.block_pool.check_nothing_held()
+            for group in self._paged:
+                group.pool.check_nothing_held()
 
     def _grow(self, allocation: _Allocation, fewest: int, most: int) -> bool:
-        for length in range(most, fewest - 1, -1):
-            if sum(group.num_blocks_to_grow(allocation.row, length) for group in self._paged) <= self.block_pool.free:
-                for group in self._paged:
-                    group.grow(allocation.row, length, self._updates)
-                allocation.num_slots = max(allocation.num_slots, length * self._block_size)
-                return True
-        return False
+        if (length := min(most, *(group.reach(allocation.row) for group in self._paged))) < fewest:
+            return False
+        for group in self._paged:
+            group.grow(allocation.row, length, self._updates)
+        allocation.num_slots = max(allocation.num_slots, length * self._block_size)
+        return True
 
     def _block_hashes(self, request: Request) -> list[bytes]:
         salt, size = f"{request.lora.digest if request.lora else ''}:{request.cache_salt}", self._block_size

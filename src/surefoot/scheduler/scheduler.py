@@ -79,7 +79,7 @@ class Scheduler:
         running.tokens_in_flight -= scheduled.tokens
         running.samples_in_flight -= scheduled.samples
         running.computed = len(request.token_ids) - 1 if scheduled.samples else running.computed + scheduled.tokens
-        self.kv_cache_manager.cache_blocks(request, running.computed, running.computed - running.drafter_lag)
+        self.kv_cache_manager.settle(request, running.computed, running.computed - running.drafter_lag)
         if scheduled.prefill:
             prefilled = max(request.prefilled_tokens, min(running.computed, len(request.prompt_token_ids)))
             self._counters.computed_prompt_tokens += prefilled - request.prefilled_tokens
@@ -128,28 +128,31 @@ class Scheduler:
 
     def _schedule_request(self, running: RunningRequest, step: _Step) -> None:
         request, start = running.request, running.computed + running.tokens_in_flight
-        if start < running.prefill_len:
+        if prefill := start < running.prefill_len:
             end = min(self.kv_cache_manager.max_chunk_end(request, running.prefill_len), start + step.token_budget)
-            missing = request.missing_prompt_logprobs
-            prompt_logprobs = range(max(start, missing.start), min(end, missing.stop))
-            scheduled = ScheduledRequest(running, end - start, True, end == running.prefill_len, prompt_logprobs)
-            step.has_prompt_logprobs |= bool(prompt_logprobs)
-            self._counters.chunked_prefills += not scheduled.samples
         elif len(request.token_ids) + running.samples_in_flight < request.max_len:
-            tokens = min(1 + step.num_drafts, step.token_budget)
+            end = start + min(1 + step.num_drafts, step.token_budget)
             if request.grammar and request.grammar.is_slow:
                 if running.samples_in_flight or not request.grammar.has_mask(request.token_ids):
                     return
-                tokens = 1
-            scheduled = ScheduledRequest(running, tokens, prefill=False, samples=True)
+                end = start + 1
         else:
             return
-        end = start + scheduled.tokens
         while (num_slots := self.kv_cache_manager.allocate_slots(request, start + 1, end)) is None:
+            if self.kv_cache_manager.will_release(request, start):
+                return  # It waits for its step in flight. Alone in a small cache, it would preempt itself for ever.
             self.preempt_newest()
             step.preempted = True
             if request not in self.running:
                 return
+        if prefill:
+            end, missing = min(end, num_slots), request.missing_prompt_logprobs
+            prompt_logprobs = range(max(start, missing.start), min(end, missing.stop))
+            scheduled = ScheduledRequest(running, end - start, True, end == running.prefill_len, prompt_logprobs)
+            step.has_prompt_logprobs |= bool(prompt_logprobs)
+            self._counters.chunked_prefills += not scheduled.samples
+        else:
+            scheduled = ScheduledRequest(running, end - start, prefill=False, samples=True)
         running.num_slots = num_slots
         while running.unencoded and running.unencoded[-1].positions.start < end:
             self._schedule_encoder_input(running, start, step)

@@ -32,6 +32,16 @@ class Counters:
 
 
 @dataclass(frozen=True)
+class WindowStats:
+    """Of the KV cache's sliding-window group."""
+
+    tokens: int  # The window.
+    used_blocks: int
+    total_blocks: int
+    released_blocks: int  # By requests that went on running.
+
+
+@dataclass(frozen=True)
 class DrafterStats:
     method: str
     model: str | None

@@ -170,6 +170,8 @@ def status_line(before: Stats, after: Stats, seconds: float, block_size: int) ->
         f"{after.waiting} waiting",
         f"cache {after.used_blocks / after.total_blocks:.1%} used ({after.used_blocks * block_size:,} tokens)",
     ]
+    if window := after.window:
+        parts.append(f"sliding windows {window.used_blocks / window.total_blocks:.1%} used")
     if queries := new.prefix_cache_queries - old.prefix_cache_queries:
         parts.append(f"prefix hit rate {(new.prefix_cache_hits - old.prefix_cache_hits) / queries:.1%}")
     sections = [", ".join(parts)]

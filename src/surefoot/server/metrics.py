@@ -242,8 +242,17 @@ class EngineMetrics(_ModelCollector):
         yield steps.add_to(Metric("vllm:iteration_tokens_total", description, "histogram"), self._labels)
 
     def _cache(self, stats: Stats) -> Iterator[Metric]:
-        counters, options, share = stats.counters, self._engine.options, stats.used_blocks / stats.total_blocks
-        yield self._metric("vllm:kv_cache_usage_perc", "The share of blocks in use, from 0 to 1.", share)
+        counters, options, window = stats.counters, self._engine.options, stats.window
+        yield self._metric("vllm:kv_cache_usage_perc", "The share of blocks in use, from 0 to 1.", stats.kv_cache_usage)
+        tokens = stats.used_blocks * options.block_size
+        yield self._metric("surefoot:kv_cache_used_tokens", "The slots in the blocks that requests hold.", tokens)
+        yield self._metric("surefoot:kv_cache_used_bytes", "The memory of those blocks.", stats.kv_cache_bytes)
+        if window:
+            share = window.used_blocks / window.total_blocks
+            yield self._metric("surefoot:window_usage_perc", "The share of sliding-window blocks in use.", share)
+            yield self._metric(
+                "surefoot:window_released_blocks_total", "Blocks that a window has passed.", window.released_blocks
+            )
         yield self._metric("vllm:prefix_cache_queries_total", "Tokens looked up.", counters.prefix_cache_queries)
         yield self._metric("vllm:prefix_cache_hits_total", "Tokens found.", counters.prefix_cache_hits)
         yield self._info(
@@ -252,6 +261,7 @@ class EngineMetrics(_ModelCollector):
             1,
             block_size=options.block_size,
             num_gpu_blocks=stats.total_blocks,
+            **({"sliding_window": window.tokens, "num_window_blocks": window.total_blocks} if window else {}),
             cache_dtype="auto",
             enable_prefix_caching=options.enable_prefix_caching,
             gpu_memory_utilization=options.gpu_memory_utilization,
