@@ -155,3 +155,17 @@ def test_reasoning_reaches_a_template_that_reads_it_only_as_a_part(tmp_path):
     )
     messages = [*ASKED, {"role": "assistant", "content": "A", "reasoning": "Hm."}, *ASKED]
     assert shown(tmp_path, template, messages)[1] == "weather Q (Hm.) A Q"
+
+
+@pytest.mark.parametrize("family", ["deepseek v3", "deepseek v3.1"])
+def test_a_template_that_lists_no_tools_is_told_the_format_that_is_read(tmp_path, family):
+    parser, write = FORMATS[family]
+    calls = json.dumps(write([("probe", {"key": "value"})]))
+    template = (
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        f"{{{{ {calls} | replace('probe', c.function.name) }}}}{{% endfor %}}{{% endfor %}}"
+    )
+    tokenizer = Tokenizer.open(write_tokenizer(tmp_path, False, template))
+    assert choose_parsers(tokenizer).tools is parser
+    told = ChatRequest(messages=ASKED, tools=TOOLS).render(tokenizer).text.partition("To call one, write:\n")[2]
+    assert told.replace("{...}", '{"a": 1}') == write([("NAME", {"a": 1})]) + "Q"

@@ -76,7 +76,10 @@ class ChatRequest:
         if self.earlier_calls:
             # As the template needs them, whichever parser reads the reply.
             messages = with_fitted_ids(messages, choose_parsers(tokenizer).tools.ids)
-        return tokenizer.read_chat(messages, self.add_generation_prompt, self.continue_final_message, variables)
+        example = choose_parsers(tokenizer).tools.example_call if variables.get("tools") else None
+        return tokenizer.read_chat(
+            messages, self.add_generation_prompt, self.continue_final_message, variables, example
+        )
 
     @cached_property
     def earlier_calls(self) -> int:

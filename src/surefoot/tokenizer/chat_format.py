@@ -43,6 +43,7 @@ class ChatFormat:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
+        example_call: str | None = None,
     ) -> Chat:
         """Audio always takes Mistral's format, as a template has no way to place it."""
         if (with_audio := has_audio(messages)) and not self._marks_audio:
@@ -70,14 +71,16 @@ class ChatFormat:
             chat = self._mistral.conversation(normalized, variables.get("tools"), documents, continue_final_message)
         else:
             variables = {**variables, "add_generation_prompt": add_generation_prompt}
-            chat = self._render(normalized, variables, continue_final_message)
+            chat = self._render(normalized, variables, continue_final_message, example_call)
         check_unicode(chat.text, "messages")
         return chat
 
-    def _render(self, messages: Messages, variables: Mapping[str, Any], unfinished: bool) -> Chat:
+    def _render(
+        self, messages: Messages, variables: Mapping[str, Any], unfinished: bool, example_call: str | None
+    ) -> Chat:
         uses_tools = variables.get("tools") is not None and "tool_use" in self._templates
         template = self._templates["tool_use" if uses_tools else "default"]
-        messages = with_everything_printed(template, template.with_known_roles(messages), variables)
+        messages = with_everything_printed(template, template.with_known_roles(messages), variables, example_call)
         render = template.render_unfinished if unfinished else template.render
         return self._markup.split(render, messages, variables) if self._markup else Chat(render(messages, variables))
 

@@ -16,20 +16,24 @@ _TAGGED = re.compile(rf"{_TAG}(\d{{8}})")
 _LISTS = ("tools", "documents")
 # After the lists and the tools' results, a developer's message may become the system's, join one, and be the user's.
 _MOST_TRIALS = 6
-_HOW_TO_CALL = 'To call one, write:\n<tool_call>\n{"name": NAME, "arguments": {...}}\n</tool_call>'
+_PLAIN_CALL = '<tool_call>\n{"name": NAME, "arguments": {...}}\n</tool_call>'
 
 # "content" or "tool_calls" and the index of a message, or "tools" or "documents" and the index of one.
 _Place = tuple[str, int]
 
 
-def with_everything_printed(template: ChatTemplate, messages: Messages, variables: Mapping[str, Any]) -> Messages:
+def with_everything_printed(
+    template: ChatTemplate, messages: Messages, variables: Mapping[str, Any], example_call: str | None
+) -> Messages:
+    """`example_call` is for a template that has a format of calls, and yet does not list the tools."""
     if any(len(message.get("tool_calls", ())) > 1 for message in messages) and template.takes_one_call_a_turn:
         messages = _with_a_turn_for_each_call(messages)
     described: set[_Place] = set()
     for _ in range(_MOST_TRIALS):
         if not (lost := _unprinted(template, messages, variables) - described):
             return messages
-        if preamble := describe(*(_lost_items(name, variables, lost) for name in _LISTS)):
+        tools, documents = (_lost_items(name, variables, lost) for name in _LISTS)
+        if preamble := describe(tools, documents, example_call):
             described |= {place for place in lost if place[0] in _LISTS}
             messages = _with_preamble(template, messages, preamble)
         else:
@@ -41,10 +45,11 @@ def with_everything_printed(template: ChatTemplate, messages: Messages, variable
     )
 
 
-def describe(tools: Iterable[object], documents: Iterable[object]) -> str:
+def describe(tools: Iterable[object], documents: Iterable[object], example_call: str | None = None) -> str:
     paragraphs = []
     if lines := "".join(f"{_as_json(tool)}\n" for tool in tools):
-        paragraphs.append(f"You may call these functions:\n<tools>\n{lines}</tools>\n{_HOW_TO_CALL}")
+        how = f"To call one, write:\n{example_call or _PLAIN_CALL}"
+        paragraphs.append(f"You may call these functions:\n<tools>\n{lines}</tools>\n{how}")
     if lines := "".join(f"{_as_json(document)}\n" for document in documents):
         paragraphs.append(f"You may use these documents:\n<documents>\n{lines}</documents>")
     return "\n\n".join(paragraphs)

@@ -120,6 +120,11 @@ class ToolParser(ABC):
         """All that the parser must see."""
         return (*self.openers, self.head, self.tail, self.separator or "", self.closer, self.other_closer)
 
+    @property
+    def example_call(self) -> str | None:
+        """What the model is told to write, if its template does not list the tools. None is Hermes's format."""
+        return None
+
     def beginnings(self, names: Iterable[str]) -> Iterable[str]:
         """What tells enforced calls from another reply."""
         return [self.opener] if self.opener else (self.bracket + self.head_of(name) for name in names)

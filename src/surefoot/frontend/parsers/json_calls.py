@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from surefoot.frontend.parsers.base import LONGEST_NAME, NAME, NAME_CHARACTERS, Calls, Function, ToolParser
+from surefoot.frontend.parsers.base import LONGEST_NAME, NAME, NAME_CHARACTERS, NUMBER, Calls, Function, ToolParser
 from surefoot.frontend.parsers.reader import Reader, Reading, Sink, ignore
 from surefoot.frontend.parsers.values import Inexpressible, arguments_schema, as_text
 
@@ -73,6 +73,10 @@ class NamedCalls(ToolParser):
     @property
     def markup(self) -> Iterable[str]:
         return (*super().markup, self.id_marker)
+
+    @property
+    def example_call(self) -> str:
+        return f"{self.opener}{self.head_of('NAME')}{{...}}{self.tail}{self.closer}".replace(NUMBER, "0")
 
     def head_of(self, name: str) -> str:
         return super().head_of(self.label.replace(NAME, name))
