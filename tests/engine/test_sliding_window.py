@@ -136,7 +136,7 @@ def test_a_small_window_group_cuts_chunks_and_preempts(model, expected, monkeypa
         assert (engine.stats().counters.preemptions > 0) == (window_blocks > 3)
 
 
-def test_a_cache_of_exactly_one_context(model):
+def test_a_cache_of_exactly_one_context(model, caplog):
     prompts = [(random_ids(150), params(max_tokens=CONTEXT - 150, prompt_logprobs=1)), *PROMPTS[:2]]
     full, window = (2 * 2 * head_dim * 4 * 16 for head_dim in (16, 8))
     needed, flags = 12 * full + 3 * window, SMALL | {"enforce_eager": True, "max_num_batched_tokens": 64}
@@ -146,6 +146,18 @@ def test_a_cache_of_exactly_one_context(model):
         poison_released_blocks(engine)
         assert (engine.stats().total_blocks, engine.stats().window.total_blocks) == (12, 3)
         assert play(engine, prompts) == reference(model, prompts)
+    assert "room for only 48 tokens, so long prompts go in short chunks" in caplog.text
+    with engine_for(model, kv_cache_memory_bytes=needed, **flags | {"max_model_len": None}) as engine:
+        assert (engine.info.max_model_len, engine.stats().window.total_blocks) == (144, 9)
+
+
+def test_every_layer_may_have_a_window(tmp_path):
+    model = write_family(tmp_path, INKLING, local_layer_ids=[0, 1], sliding_window_size=WINDOW)
+    with engine_for(model, kv_cache_memory_bytes=8 * 4096, **SMALL) as engine:
+        poison_released_blocks(engine)
+        assert play(engine, PROMPTS[:3]) == reference(model, PROMPTS[:3])
+        stats = engine.stats()
+    assert stats.window.total_blocks == 8 and stats.window.released_blocks > 10
 
 
 @pytest.mark.cpu_backend

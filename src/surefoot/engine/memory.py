@@ -146,8 +146,15 @@ def plan(
     if num_seqs < wanted.max_num_seqs:
         warnings.append(f"Memory holds the recurrent state of {num_seqs} requests, so max_num_seqs is limited to that.")
     if max_model_len < context:
+        could_take_more = 0 < blocks.window < blocks.full and sizes.block.full > 0
         warnings.append(
             f"The KV cache holds {max_model_len} tokens, so the context is limited to that, not the model's {context}."
+            + " A longer max_model_len may fit, with less room for short requests." * could_take_more
+        )
+    if 0 < (slots := blocks.window * options.block_size) < min(max_model_len, wanted.sliding_window + step_tokens):
+        warnings.append(
+            f"The sliding-window layers have room for only {slots:,} tokens, so long prompts go in short chunks and "
+            "few requests run at once. Lower max_model_len, or give the KV cache more memory."
         )
     return MemoryPlan(capacity, idle_blocks, sizes.block, warnings)
 
