@@ -67,8 +67,8 @@ def load(model, backend, rank=0, size=1):
 
 def assert_is_read_once(model, backend):
     tensors = load_file(model / "model.safetensors")
-    size = sum(tensor.nbytes for name, tensor in tensors.items() if "vis" not in name)
     whole, read = load(model, backend)
+    size = sum(tensor.nbytes for name, tensor in tensors.items() if "vis" not in whole.weights_mapper(name))
     assert 0.9 * size < read < 1.02 * size
     halves = [load(model, backend, rank, 2) for rank in range(2)]
     for source, read in halves:

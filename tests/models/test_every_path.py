@@ -8,7 +8,11 @@ from surefoot.models.registry import ARCHITECTURES
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_sizes": [4, 28]}
 
-pytestmark = [pytest.mark.parametrize("mode", MODES), pytest.mark.parametrize("architecture", ARCHITECTURES)]
+# Each is wired as another architecture is, so one mode will do.
+RENAMED = ("Gemma3ForConditionalGeneration", "Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration")
+CASES = [(name, mode) for name in ARCHITECTURES for mode in (MODES[-1:] if name in RENAMED else MODES)]
+
+pytestmark = pytest.mark.parametrize(("architecture", "mode"), CASES)
 
 
 @pytest.mark.parametrize("depth", [1, 2])

@@ -30,7 +30,7 @@ def test_the_last_stream_gives_the_engines_logprobs(architecture, tmp_path):
         (request,) = make_requests(engine, [(random_ids(9), params(0, max_tokens=1))])
         (update,) = stream_updates(engine, [request])
     stream = torch.from_numpy(np.concatenate(request.aux_hidden_states))[-1]
-    found = (target.final_norm(stream) @ target.head.T).log_softmax(0)
+    found = target.logits(stream, target.head).log_softmax(0)
     (expected,) = update.delta.logprobs
     assert {token: float(found[token]) for token in expected} == pytest.approx(
         {token: entry.logprob for token, entry in expected.items()}, abs=1e-4

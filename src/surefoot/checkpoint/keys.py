@@ -43,8 +43,8 @@ _HARMLESS = (
 _MOST_SHOWN = 12
 
 
-def refuse_common_options(config: Config) -> None:
-    for section in (config, config.text_model()):
+def refuse_common_options(config: Config, apart_from: tuple[str, ...] = ()) -> None:
+    for section in (config.without(*apart_from), config.text_model().without(*apart_from)):
         for name, value in _FIXED.items():
             section.require(name, value)
         for name in _REFUSED:

@@ -41,8 +41,15 @@ class AttentionConfig:
 class PagedAttention:
     """All but the projections into heads, which a subclass supplies. A rank has only its own heads."""
 
-    def __init__(self, scope: Scope, config: AttentionConfig, hidden_size: int, rope_table: Tensor | None) -> None:
-        """Without a table, nothing is rotated."""
+    def __init__(
+        self,
+        scope: Scope,
+        config: AttentionConfig,
+        hidden_size: int,
+        rope_table: Tensor | None,
+        kv_source: "PagedAttention | None" = None,
+    ) -> None:
+        """Without a table, nothing is rotated. With a `kv_source`, it reads that earlier layer's cache and has none."""
         shard, dim = scope.ranks.shard_heads(config.num_attention_heads, config.num_key_value_heads), config.head_dim
         self._gather = Gather(scope, shard.heads.times(dim))
         self._queries = Part("q_proj", config.num_attention_heads * dim, self._gather.shard.own)
@@ -57,15 +64,20 @@ class PagedAttention:
         if config.sinks:
             self.sinks = scope.constant(scope.read("sinks", (config.num_attention_heads,), shard.heads.own))
         self._kernel = scope.attention.ops.paged_attention
-        self._cache = scope.cache(KVCacheSpec(self._keys.width // dim, dim, sliding_window=config.sliding_window))
+        spec = KVCacheSpec(self._keys.width // dim, dim, sliding_window=config.sliding_window)
+        self._cache: int = kv_source._cache if kv_source else scope.cache(spec)
         self._attended = scope.scratch("attended", self._queries.outputs)
         scope.needs.supports.add(scope.attention.support)
 
     def _attend(self, qkv: Tensor, step: Step, gates: Tensor | None = None) -> Tensor:
+        cache, _, batch = step.kv_caches[self._cache]
+        step.ops.rope_cache(qkv, self._rope_table, cache, batch)
+        return self._attend_to_cache(qkv[:, : self._queries.width], step, gates)
+
+    def _attend_to_cache(self, queries: Tensor, step: Step, gates: Tensor | None = None) -> Tensor:
         cache, block_table, batch = step.kv_caches[self._cache]
         attended = step.scratch[self._attended]
-        step.ops.rope_cache(qkv, self._rope_table, cache, batch)
-        queries, out = qkv[:, : self._queries.width], self._gather.own(attended)
+        out = self._gather.own(attended)
         step.breakable(
             "attention",
             lambda: self._kernel(queries, cache, batch, block_table, self._scale, self._mask, out, None, self.sinks),

@@ -54,7 +54,9 @@ class Part(NamedTuple):
 
     def matrix(self, scope: Scope, inputs: int) -> Matrix:
         """Fit only for picking rows, `Scope.pack` and `Scope.stack`."""
-        matrix = scope.read_matrix(f"{self.name}.weight", (self.outputs, inputs), self.kept)
+        return self.in_order(scope.read_matrix(f"{self.name}.weight", (self.outputs, inputs), self.kept))
+
+    def in_order(self, matrix: Matrix) -> Matrix:
         if isinstance(matrix, Tensor):
             return self._ordered(matrix)
         return matrix if self.order is None else matrix[self.order]

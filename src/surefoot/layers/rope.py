@@ -21,6 +21,14 @@ class LinearScaling:
 
 
 @dataclass(frozen=True)
+class ProportionalScaling:
+    """A part of a head turns, at the frequencies that it would have if the whole head did."""
+
+    factor: float
+    head_dim: int
+
+
+@dataclass(frozen=True)
 class Llama3Scaling:
     factor: float
     original_positions: int
@@ -56,7 +64,7 @@ class LongRopeScaling:
 @dataclass(frozen=True)
 class RopeConfig:
     theta: float = 10000.0
-    scaling: LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling | None = None
+    scaling: LinearScaling | ProportionalScaling | Llama3Scaling | YarnScaling | LongRopeScaling | None = None
     partial_rotary_factor: float = 1.0
 
     @classmethod
@@ -227,12 +235,13 @@ def rope_table(rope: RopeConfig, rotary_dim: int, positions: int) -> Tensor:
 
 def _frequencies(rope: RopeConfig, rotary_dim: int) -> Tensor:
     """Radians per position, [rotary_dim / 2]. In float32 on purpose: position 100,000 magnifies any other rounding."""
-    periods: Tensor = rope.theta ** (torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim)
+    span = rope.scaling.head_dim if isinstance(rope.scaling, ProportionalScaling) else rotary_dim
+    periods: Tensor = rope.theta ** (torch.arange(0, rotary_dim, 2, dtype=torch.float32) / span)
     plain = periods.reciprocal()
     match scaling := rope.scaling:
         case None:
             return plain
-        case LinearScaling():
+        case LinearScaling() | ProportionalScaling():
             return plain / scaling.factor
         case Llama3Scaling():
             kept = _llama3_fraction_kept(scaling, plain)

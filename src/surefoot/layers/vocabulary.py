@@ -47,8 +47,9 @@ def tied_vocabularies(scope: Scope, size: int, width: int, padding: int) -> tupl
 
 
 class Head:
-    def __init__(self, scope: Scope, vocabulary: Vocabulary) -> None:
+    def __init__(self, scope: Scope, vocabulary: Vocabulary, soft_cap: float | None = None) -> None:
         self.vocabulary = vocabulary
+        self._soft_cap = soft_cap
         scope.needs.token_bytes += vocabulary.weight.matrix_bytes
         own_shape = (vocabulary.part.width, vocabulary.shape[1])
         self._site = scope.lora_site([HEAD], vocabulary.shape, own_shape, vocabulary.part.cut)
@@ -57,6 +58,8 @@ class Head:
         own = self.vocabulary.gather.own(logits)
         rows.ops.linear(hidden, self.vocabulary.weight, None, own, rows.live)
         self._site(hidden[:, None], None, own[:, None], rows)
+        if self._soft_cap:
+            rows.ops.soft_cap(own, 1, self._soft_cap, rows.live)
         self.vocabulary.gather(logits, rows)
 
 

@@ -39,6 +39,7 @@ class DecoderConfig:
     padding_tokens: int = 0  # Rows of the stored embeddings and head past the vocabulary.
     norm_offset: float = 0.0  # Added to the weights of the residual's norms.
     logits_scaling: float = 1.0  # Divides the logits.
+    final_logit_softcapping: float | None = None  # Then each becomes cap * tanh(logit / cap).
 
     def norm(self, scope: Scope) -> RMSNorm:
         return RMSNorm(scope, self.hidden_size, self.rms_norm_eps, self.norm_offset)
@@ -107,7 +108,7 @@ def language_model_head(scope: Scope, config: DecoderConfig) -> tuple[Vocabulary
         embeddings, head = tied_vocabularies(scope, *shape)
     else:
         embeddings, head = Vocabulary(scope, EMBEDDINGS, *shape), Vocabulary(scope, HEAD, *shape)
-    return embeddings, Head(scope, head)
+    return embeddings, Head(scope, head, config.final_logit_softcapping)
 
 
 class Decoder:

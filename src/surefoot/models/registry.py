@@ -45,6 +45,12 @@ ARCHITECTURES = {
     "GraniteForCausalLM": "granite:GRANITE",
     "GraniteMoeHybridForCausalLM": "granite:GRANITE_HYBRID",
     "GptOssForCausalLM": "gpt_oss:GPT_OSS",
+    "Gemma3ForCausalLM": "gemma.model:GEMMA3",
+    "Gemma3ForConditionalGeneration": "gemma.model:GEMMA3",
+    "Gemma4ForCausalLM": "gemma.model:GEMMA4",
+    "Gemma4ForConditionalGeneration": "gemma.model:GEMMA4",
+    "Gemma4UnifiedForCausalLM": "gemma.model:GEMMA4_UNIFIED",
+    "Gemma4UnifiedForConditionalGeneration": "gemma.model:GEMMA4_UNIFIED",
 }
 
 _Config = TypeVar("_Config", bound=DecoderConfig)
@@ -78,10 +84,11 @@ class Family(Generic[_Config]):
     mtp: Mtp[_Config] | None = None
     end_tokens: tuple[str, ...] = ()  # They end a reply even if the checkpoint's files do not list them.
     split_gate_up: SplitGateUp | None = None  # If a LoRA may target its stacks of experts.
+    own_options: tuple[str, ...] = ()  # Keys that other families are refused for, and that its reader deals with.
 
     def read(self, config: Config) -> _Config:
         config.require("model_type", *self.model_types)
-        refuse_common_options(config)
+        refuse_common_options(config, self.own_options)
         return self.read_config(config)
 
 

@@ -25,7 +25,7 @@ DRAFTERS: dict[str, type[DrafterSpec]] = {
     "eagle3": Eagle3Spec,
 }
 # In the architecture or the speculators_model_type of drafters that vLLM has, and none of those above reads.
-_OTHER_KINDS = ("eagle", "medusa", "speculator", "mtp")
+_OTHER_KINDS = ("eagle", "medusa", "speculator", "mtp", "assistant")
 
 
 class Opened(NamedTuple):

@@ -41,8 +41,8 @@ def draft_block_loss(
     inside = positions < len(last_hidden_states)
     positions = positions.clamp(max=len(last_hidden_states) - 1)
     distinct, places = torch.unique(positions, return_inverse=True)
-    target_hidden = drafter.target.final_norm(last_hidden_states[distinct])
-    wanted = torch.addmm(log_weights, target_hidden / _TEMPERATURE, head.T).softmax(-1)[places]
+    target_logits = drafter.target.logits(last_hidden_states[distinct], head)
+    wanted = log_weights.add(target_logits, alpha=1 / _TEMPERATURE).softmax(-1)[places]
 
     hidden, previous = drafter(aux_hidden_states, token_ids, anchors), token_ids[positions]
     logits = drafter.logits(hidden, previous, candidates, head)

@@ -35,10 +35,13 @@ class Target:
         # The last layer is left out, because engines disagree on whether its output is taken before the final norm.
         depth = config.num_hidden_layers
         self.aux_layers = tuple(sorted({min(layer, depth - 2) for layer in (-1, depth // 2, depth * 3 // 4, depth)}))
-        self.last_aux_layer = depth  # For `final_norm`. The drafter does not see it.
+        self.last_aux_layer = depth  # For `logits`. The drafter does not see it.
 
-    def final_norm(self, hidden_states: Tensor) -> Tensor:
-        return functional.rms_norm(hidden_states, self._norm.shape, self._norm, self.config.rms_norm_eps)
+    def logits(self, hidden_states: Tensor, head: Tensor) -> Tensor:
+        """From what the final norm takes, for these rows of the head."""
+        logits = functional.rms_norm(hidden_states, self._norm.shape, self._norm, self.config.rms_norm_eps) @ head.T
+        cap = self.config.final_logit_softcapping
+        return cap * (logits / cap).tanh() if cap else logits
 
     def head_components(self, rank: int) -> Tensor:
         """[vocabulary, rank] of unit RMS: the head's leading principal components, in which like tokens lie close."""
