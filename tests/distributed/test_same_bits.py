@@ -21,6 +21,12 @@ FIXED = {"num_speculative_tokens": 3, "enable_adaptive_verification": False}
 RENAMED = (
     "GraniteForCausalLM",
     "InklingForConditionalGeneration",
+    "Mistral3ForConditionalGeneration",
+    "MistralForCausalLM",
+    "MixtralForCausalLM",
+    "Qwen3VLForConditionalGeneration",
+    "Qwen3VLMoeForConditionalGeneration",
+    "SmolLM3ForCausalLM",
     "Qwen3_5ForConditionalGeneration",
     "Qwen3_5MoeForConditionalGeneration",
     "VoxtralForConditionalGeneration",

@@ -22,6 +22,8 @@ VARIANTS = {
     "one layer": ("Qwen2ForCausalLM", {"target_modules": ["k_proj", "gate_proj"], "layers_to_transform": [1]}),
     "embeddings and head": ("Qwen3ForCausalLM", {"target_modules": ["embed_tokens", "lm_head"], "r": 3}),
     "latent": ("Glm4MoeLiteForCausalLM", {"target_modules": r".*self_attn\..*(proj|mqa)"}),
+    "fused": ("Phi3ForCausalLM", {"target_modules": "all-linear"}),
+    "nested": ("Mistral3ForConditionalGeneration", {"target_modules": "all-linear"}),
     "recurrent": ("Qwen3_5ForConditionalGeneration", {"target_modules": "all-linear"}),
     "stacks of experts": ("GptOssForCausalLM", {"target_modules": "all-linear", **STACKS}),
 }

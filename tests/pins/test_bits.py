@@ -31,6 +31,8 @@ FAMILIES = (
     *("Qwen3_5ForCausalLM", "Qwen3_5MoeForConditionalGeneration", "VoxtralForConditionalGeneration"),
     *("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration", "InklingForConditionalGeneration"),
     "DeepseekV4ForCausalLM",
+    *("MinistralForCausalLM", "MixtralForCausalLM", "Ministral3ForCausalLM", "Phi3ForCausalLM", "SmolLM3ForCausalLM"),
+    "Qwen3VLMoeForConditionalGeneration",
     *("DeepseekV3ForCausalLM", "Glm4MoeForCausalLM", "Qwen3NextForCausalLM"),
     "GptOssForCausalLM",
 )

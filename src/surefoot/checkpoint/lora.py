@@ -40,7 +40,9 @@ _TENSOR_NAME = re.compile(
     r"(?:lora_(?:embedding_)?(?P<factor>[AB])(?:\.default)?(?:\.weight)?|(?:base_layer\.)?weight)"
 )
 # PEFT has none for the others.
-_DEFAULT_TARGETS = dict.fromkeys(("gemma3_text", "gemma4", "llama", "qwen2", "qwen3"), ("q_proj", "v_proj"))
+_DEFAULT_TARGETS = dict.fromkeys(
+    ("gemma3_text", "gemma4", "llama", "mistral", "mixtral", "qwen2", "qwen3"), ("q_proj", "v_proj")
+)
 _SHORTENED_FROM = 20  # PEFT cuts a list of this many whole names down to their ends.
 # With target_parameters, PEFT wraps the module of the experts once for each of its stacks.
 _WRAPPED_EXPERTS = re.compile(r"(.+\.experts)(?:\.base_layer)?")

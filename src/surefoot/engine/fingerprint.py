@@ -23,7 +23,13 @@ def weights_digest(checksums: list[tuple[str, int]]) -> str:
     return hashlib.sha256(json.dumps(sorted(checksums)).encode()).hexdigest()
 
 
-def fingerprint(options: EngineOptions, target: ModelSource, backend: Backend, checksums: list[tuple[str, int]]) -> str:
+def fingerprint(
+    options: EngineOptions,
+    target: ModelSource,
+    backend: Backend,
+    checksums: list[tuple[str, int]],
+    rope_factors: str | None = None,
+) -> str:
     config = _as_json(target.config)
     del config["max_positions"]  # It limits requests, and changes no answer.
     facts = {
@@ -38,6 +44,7 @@ def fingerprint(options: EngineOptions, target: ModelSource, backend: Backend, c
         # Only then does torch compute a part of each step, or make up the weights.
         "torch": (options.attention_backend == "torch" or options.load_format == "dummy") and str(torch.__version__),
         "quantization_config": target.checkpoint.quant_method,
+        **({"longrope": rope_factors} if rope_factors else {}),  # The served context chooses them.
     }
     return f"fp_{hashlib.sha256(json.dumps(facts, sort_keys=True, default=_as_json).encode()).hexdigest()[:16]}"
 

@@ -22,6 +22,7 @@ from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.limits import Capacity
 from surefoot.layers.audio_encoder import AudioEncoder
 from surefoot.layers.lora import LoRABank
+from surefoot.layers.rope import settle_longrope
 from surefoot.models.decoder import Decoder
 from surefoot.models.loader import DummySource, ModelSource, Placement
 from surefoot.multimodal.audio.config import AudioConfig
@@ -159,6 +160,7 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
     )
     if encoders and (remedy := missing_extra()):
         _log.warning("Only text will be taken. %s", remedy)
+    rope_factors = _choose_rope_factors(models, capacity.max_model_len)
 
     # Allocate the buffers, and capture and check the graphs.
     runner = _model_runner(options, backend, model, drafter, capacity, aux_hidden_states, encoders)
@@ -173,10 +175,21 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
         eos_token_ids=target.checkpoint.eos_token_ids.union(each for each in end_ids if each is not None),
         idle_blocks=plan.idle_blocks,
         block_bytes=plan.block_bytes,
-        fingerprint=fingerprint(options, target, backend, checksums),
+        fingerprint=fingerprint(options, target, backend, checksums, rope_factors),
         checkpoint=target.checkpoint,
         weights_digest=weights_digest(checksums),
     )
+
+
+def _choose_rope_factors(models: Sequence[LoadedModel], context: int) -> str | None:
+    """Which of `longrope`'s sets the target has, if any. A draft model goes by the same context."""
+    scaling, *_ = [settle_longrope(model.rope_tables, context) for model in models if isinstance(model, Decoder)]
+    if scaling is None:
+        return None
+    name, limit = "long_factor" if scaling.is_long else "short_factor", scaling.original_positions
+    other = f"; a max_model_len of {limit} or less takes short_factor, which suits short prompts better"
+    _log.info("longrope: every request uses %s, as the context is %d tokens%s", name, context, other * scaling.is_long)
+    return name
 
 
 def _audio_encoders(models: Sequence[LoadedModel]) -> dict[str, AudioEncoder]:

@@ -24,9 +24,18 @@ if TYPE_CHECKING:
 # By the name in config.json: a module of this package, and its Family.
 ARCHITECTURES = {
     "LlamaForCausalLM": "llama:LLAMA",
+    "MistralForCausalLM": "mistral:MISTRAL",
+    "MinistralForCausalLM": "mistral:MISTRAL",
+    "MixtralForCausalLM": "mistral:MIXTRAL",
+    "Ministral3ForCausalLM": "mistral:MINISTRAL3",
+    "Mistral3ForConditionalGeneration": "mistral:MISTRAL3",
+    "Phi3ForCausalLM": "phi3:PHI3",
+    "SmolLM3ForCausalLM": "smollm3:SMOLLM3",
     "Qwen2ForCausalLM": "qwen3:QWEN2",
     "Qwen3ForCausalLM": "qwen3:QWEN3",
     "Qwen3MoeForCausalLM": "qwen3:QWEN3_MOE",
+    "Qwen3VLForConditionalGeneration": "qwen3_vl:QWEN3_VL",
+    "Qwen3VLMoeForConditionalGeneration": "qwen3_vl:QWEN3_VL_MOE",
     "DeepseekV2ForCausalLM": "deepseek_v2:DEEPSEEK_V2",
     "DeepseekV3ForCausalLM": "deepseek_v3:DEEPSEEK_V3",
     "Glm4MoeLiteForCausalLM": "deepseek_v3:GLM4_MOE_LITE",

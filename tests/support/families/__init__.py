@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
-from support.families import deepseek_v4, gemma, gpt_oss, inkling, kimi, pre_norm, voxtral
+from support.families import deepseek_v4, dense, gemma, gpt_oss, inkling, kimi, pre_norm, voxtral
 
 TINY = pre_norm.TINY | voxtral.TINY | kimi.TINY | inkling.TINY | deepseek_v4.TINY | gpt_oss.TINY | gemma.TINY
+TINY |= dense.TINY
 
 _shared_folder = tempfile.TemporaryDirectory()
 
