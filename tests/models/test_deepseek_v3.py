@@ -6,7 +6,7 @@ import torch
 from support.engines import params, reference
 from support.families import tiny_family, write_family
 from support.oracle import largest_error, load_oracle
-from support.plain_chains import add_to_checkpoint
+from support.plain_chains import PlainMtp, add_to_checkpoint
 from support.scaled_weights import PROJECTIONS, QWEN_FP8, fp8_config, write_scaled
 from surefoot import LLM, ConfigError
 
@@ -28,3 +28,11 @@ def test_mtp_modules_are_skipped_and_a_layer_that_the_config_does_not_count_is_r
     assert reference(tmp_path, prompts) == reference(tiny_family(architecture), prompts)
     with pytest.raises(ConfigError, match=r"does not use: 'model\.layers\.1\."):
         LLM(tiny_family(architecture), hf_overrides={"num_hidden_layers": 1})
+
+
+def test_a_fault_of_the_target_is_not_blamed_on_its_mtp(tmp_path, caplog):
+    PlainMtp(load_oracle(write_family(tmp_path, V3))).save_into(tmp_path)
+    add_to_checkpoint(tmp_path, {"model.norm.weight": torch.ones(3)})
+    with pytest.raises(ConfigError, match=r"model\.norm\.weight has shape"):
+        LLM(tmp_path)
+    assert "drafter:" not in caplog.text

@@ -39,6 +39,7 @@ def choose_drafter(config: SpeculativeConfig, target: Target, revision: str | No
     if not named:
         if config.method or isinstance(source, DummySource) or not has_mtp_tensors(source.checkpoint):
             return Opened()
+        _ = source.shape_only  # So that a fault in the target's own tensors is not blamed on the drafter.
         config = replace(config, method="mtp", model=source.name, revision=revision)
     try:
         return Opened(open_drafter(config, target))
