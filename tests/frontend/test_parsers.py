@@ -72,6 +72,7 @@ def test_calls_parse_back_to_themselves(tokenizers, family):
         parser.line_opener,
     ]
     markers += [parser.closer.strip(), getattr(parser, "value_closer", "").strip(), "</think>"]
+    markers = [each for each in markers if each != getattr(parser, "quote", None)]  # No string can hold it.
 
     def text():
         # Without escapes, a string cannot hold its closer right before the markup that follows one.
@@ -193,6 +194,7 @@ def test_calls_and_reasoning(tokenizers, family):
         (formats.THINK, "<think>Hm.</think>Yes."),
         (formats.MISTRAL_THINK, "[THINK]Hm.[/THINK]Yes."),
         (formats.GRANITE_THOUGHTS, "Here's my thought process:Hm.Here is my response:Yes."),
+        (formats.GEMMA4_THINK, "<|channel>thought\nHm.<channel|>Yes."),
         (formats.GRANITE_THINK, "<think>Hm.</think><response>Yes.</response>"),
         (
             formats.KIMI_K3_THINK,
@@ -374,7 +376,7 @@ def test_a_constraint_holds_the_content_within_its_markup(tokenizers, thinks, gi
     assert not model.can_write(reply % "maybe")
 
 
-@pytest.mark.parametrize("family", ["qwen3 coder", "pythonic"])
+@pytest.mark.parametrize("family", ["qwen3 coder", "pythonic", "functiongemma"])
 def test_parameters_that_only_json_can_be_held_to(tokenizers, family):
     schemas = {"get": {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}}
     parser, tokenizer = FORMATS[family][0], tokenizers[False]
@@ -383,3 +385,53 @@ def test_parameters_that_only_json_can_be_held_to(tokenizers, family):
     assert not model.can_write(own_reply("hermes", [("get", {})]))
     with pytest.raises(RequestError, match=r"strict tool cannot be enforced, as .* anyOf"):
         planned(tokenizer, parser, schemas, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        (':get{text:<|"|>a<|"|>}', {"text": "a"}),
+        ('call:get(text:<|"|>a)<|"|>, count: 2)', {"text": "a)", "count": 2}),
+        ('call:get{"text":"a\\n",flag:True,nothing:None,}', {"text": "a\n", "flag": True, "nothing": None}),
+        ('call:get{count:<|"|>2<|"|>,text:12,more_text:null}', {"count": 2, "text": "12", "more_text": None}),
+        ("call:get{options:{a b:[1,word", {"options": {"a b": [1, "word"]}}),
+    ],
+)
+def test_the_slips_of_gemma_are_read(tokenizers, written, arguments):
+    _, content, calls = parse(free_layout(tokenizers, "gemma 4"), f"<|tool_call>{written}<tool_call|>")
+    assert (content, loaded(calls)) == ("", [("get", arguments)])
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_gemma_s_nested_values_are_held_to_their_schemas_in_its_own_form(tokenizers, special):
+    node = {"type": "object", "required": ["Name"], "additionalProperties": False}
+    children = {"type": "array", "items": {"$ref": "#/$defs/node"}, "minItems": 1, "maxItems": 2}
+    node["properties"] = {"below": children, "Name": {"type": "string"}}
+    schema = {"properties": {"tree": {"$ref": "#/$defs/node"}, "any": {}}, "$defs": {"node": node}}
+    plan = planned(tokenizers[special], formats.GEMMA4, {"get": schema}, tool_choice="required")
+    model, rng = Model(tokenizers[special], plan), random.Random(0)
+
+    def call(text):
+        return f"<|tool_call>call:get{{{text}}}<tool_call|>".replace("'", '<|"|>')
+
+    assert model.can_write(call("any:{é b:[1,'',{}]},tree:{below:[{Name:'b'},{Name:'c'}],Name:'a'}"))
+    for wrong in ("{}", "{Name:1}", "{below:[],Name:''}", "{below:[{Name:''},{Name:''},{Name:''}],Name:''}"):
+        assert not model.can_write(call(f"tree:{wrong}"))
+    replies = [reply for _ in range(4) if (reply := model.write(rng, '<|"|>'))]
+    assert replies
+    for reply in replies:
+        for _, arguments in loaded(parse(plan.layout, reply)[2]):
+            jsonschema.Draft202012Validator(schema).validate(arguments)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "expected"),
+    [
+        ("<tool_response|>", "<|channel>thought\n<channel|>Yes.", ("", "Yes.")),
+        ("<tool_response|><|channel>thought\n", "Hm.<channel|>Yes.", ("Hm.", "Yes.")),
+        ("<|channel>thought\n<channel|>", "thought\nYes.", ("", "thought\nYes.")),
+    ],
+)
+def test_gemma_s_channel_is_read_though_thinking_is_off(tokenizers, prompt, reply, expected):
+    plan = planned(tokenizers[True], formats.GEMMA4, {}, prompt=prompt, template_kwargs={"enable_thinking": False})
+    assert parse(plan.layout, reply)[:2] == expected

@@ -80,6 +80,18 @@ def inkling(name, arguments):
     return f"{name}<|content_invoke_tool_json|>{call}<|end_message|>"
 
 
+def gemma(opener, closer, quote):
+    def value(given):
+        if isinstance(given, dict):
+            keys = {key: key if key.isidentifier() else value(key) for key in sorted(given)}
+            return "{" + ",".join(f"{written}:{value(given[key])}" for key, written in keys.items()) + "}"
+        if isinstance(given, list):
+            return f"[{','.join(map(value, given))}]"
+        return quote + given + quote if isinstance(given, str) else as_json(given)
+
+    return each(lambda name, arguments: f"{opener}call:{name}{value(arguments)}{closer}")
+
+
 # Each format's parser, and how a list of names and arguments is written in it.
 FORMATS = {
     "hermes": (formats.HERMES, each(lambda *call: f"<tool_call>\n{in_object(*call)}\n</tool_call>", "\n")),
@@ -114,6 +126,8 @@ FORMATS = {
             kimi_k3, around="<|close|>response<|sep|><|open|>tools<|sep|>%s<|close|>tools<|sep|><|close|>message<|sep|>"
         ),
     ),
+    "gemma 4": (formats.GEMMA4, gemma("<|tool_call>", "<tool_call|>", '<|"|>')),
+    "functiongemma": (formats.FUNCTION_GEMMA, gemma("<start_function_call>", "<end_function_call>", "<escape>")),
     "pythonic": (
         formats.PYTHONIC,
         each(lambda name, given: f"{name}({', '.join(f'{k}={v!r}' for k, v in given.items())})", ", ", "[%s]"),
@@ -125,13 +139,14 @@ def markers_in(text):
     found = re.findall(
         r"<\|/?\w+\|>|<\uff5c\S+?\uff5c>|\uff5cDSML\uff5c|\[/?[A-Z_]+\]|</?(?:tool_call|arg_\w+|think)>", text
     )
-    return sorted(set(found))
+    return sorted({*found, *re.findall(r'<\|\w+>|<\w+\|>|<\|"\|>|<\w+_function_call>|<escape>', text)})
 
 
 EOS = "<|eos|>"
 MARKERS = markers_in(
     "".join(write([("f", {"a": 1})] * 2) for _, write in FORMATS.values())
     + "<think></think>[THINK][/THINK]<|content_thinking|><|content_text|><|python_tag|><|other|>"
+    + '<|channel><channel|><|"|><escape>'
     + "".join(harmony.MARKERS)
 )
 

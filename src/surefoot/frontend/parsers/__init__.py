@@ -27,6 +27,8 @@ TOOL_PARSERS: dict[str, ToolParser] = {
     "deepseek_v32": formats.DEEPSEEK_V32,
     "deepseek_v4": formats.DEEPSEEK_V4,
     "deepseek_v41": formats.DEEPSEEK_V41,
+    "functiongemma": formats.FUNCTION_GEMMA,
+    "gemma4": formats.GEMMA4,
     "glm45": formats.GLM_45,
     "glm47": formats.GLM_47,
     "granite": formats.GRANITE,
@@ -60,6 +62,7 @@ _EXPECTING = (
 REASONING_PARSERS: dict[str, ReasoningParser] = {
     **{name: replace(formats.THINK, name=name, is_expected=True) for name in _EXPECTING},
     "deepseek_v3": formats.THINK,
+    "gemma4": formats.GEMMA4_THINK,
     "granite": formats.GRANITE_THOUGHTS,
     "inkling": formats.INKLING_THINK,
     "kimi_k3": formats.KIMI_K3_THINK,
@@ -83,6 +86,7 @@ DETECTED_CALLS = (
 # None of them expects reasoning, as a template may know `<think>` though its model never writes it.
 _DETECTED_REASONING = (
     harmony.ANALYSIS,
+    formats.GEMMA4_THINK,
     formats.KIMI_K3_THINK,
     formats.INKLING_THINK,
     formats.MISTRAL_THINK,
@@ -145,7 +149,7 @@ def announce_parsers(tokenizer: "Tokenizer", tools: str | None, reasoning: str |
     own = choose_parsers(tokenizer, AUTO, AUTO)
     source = ", from the chat template" if tools in (None, AUTO) else ""
     if chosen.reasoning:
-        split = f"{chosen.reasoning.name} ({chosen.reasoning.opener} to {chosen.reasoning.closer})"
+        split = f"{chosen.reasoning.name} ({chosen.reasoning.opener.strip()} to {chosen.reasoning.closer})"
     elif own.reasoning:
         split = f"none, so reasoning stays in the content (--reasoning-parser {AUTO} splits it off)"
     else:

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from surefoot.frontend.parsers.base import ANY_NAME, NAME, NUMBER
+from surefoot.frontend.parsers.gemma_calls import GemmaCalls
 from surefoot.frontend.parsers.history import CallIds
 from surefoot.frontend.parsers.json_calls import NamedCalls, ObjectCalls
 from surefoot.frontend.parsers.pythonic import PythonicCalls
@@ -43,6 +44,14 @@ INKLING_THINK = ReasoningParser(
     content_closer="<|end_message|>",
     other_markup=("<|content_invoke_tool_json|>", "<|content_invoke_tool_text|>", "<|content_tool_error|>"),
     has_blocks=True,
+)
+GEMMA4_THINK = ReasoningParser(
+    name="gemma4",
+    signature=r"<\|channel>thought|<\|think\|>",
+    opener="<|channel>thought\n",
+    closer="<channel|>",
+    ignores_switch=True,
+    other_openers=("<|channel>thought", "<|channel>"),
 )
 
 _JSON_HEAD = f'{{"name": "{NAME}", "arguments": '
@@ -247,6 +256,26 @@ KIMI_K3 = TaggedCalls(
     value_closer="<|close|>argument<|sep|>",
     escapes=True,
     reasoning=KIMI_K3_THINK,
+)
+
+GEMMA4 = GemmaCalls(
+    name="gemma4",
+    signature=re.escape("<|tool_call>call:probe"),
+    opener="<|tool_call>",
+    head=f"call:{NAME}{{",
+    tail="}",
+    closer="<tool_call|>",
+    quote='<|"|>',
+    reasoning=GEMMA4_THINK,
+)
+FUNCTION_GEMMA = replace(
+    GEMMA4,
+    name="functiongemma",
+    signature="<start_function_call>call:probe",
+    opener="<start_function_call>",
+    closer="<end_function_call>",
+    quote="<escape>",
+    reasoning=None,
 )
 
 PYTHONIC = PythonicCalls(

@@ -35,17 +35,9 @@ class PythonicCalls(ToolParser):
                 values += [literal(repr(name)) for name in names]
             return grammar.rule(f"{grammar.ending_in(keys, '=')} ({' | '.join(values)})")
 
-        some, may_be_empty = None, True  # The rule for one or more of the arguments so far.
-        for key, is_required in members:
-            one = argument(literal(key), parameters.of(key))
-            ways: list[str] = [f'{some} ", " {one}', *[some] * (not is_required)] if some else []
-            some = grammar.rule(" | ".join(ways + [one] * may_be_empty))
-            may_be_empty &= not is_required
-        if parameters.others is not False:
-            other = argument(grammar.other_keys(keys), parameters.others)
-            first = " | ".join(filter(None, [some, other * may_be_empty]))
-            some = grammar.rule(f'({first}) (", " {other})*')
-        return f"{some}{'?' * may_be_empty}" if some else ""
+        listed = [(argument(literal(key), parameters.of(key)), is_required) for key, is_required in members]
+        other = None if parameters.others is False else argument(grammar.other_keys(keys), parameters.others)
+        return grammar.separated(listed, other, ", ")
 
     def _read_call(self, reader: Reader, calls: Calls, is_bare: bool, is_first: bool) -> Reading[bool]:
         if is_first and not (yield from reader.skip_markup(self.bracket)):

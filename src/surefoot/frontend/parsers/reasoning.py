@@ -17,6 +17,7 @@ class ReasoningParser:
     opener: str
     closer: str
     is_expected: bool = False  # A reply begins with reasoning even if neither it nor the prompt has the opener.
+    ignores_switch: bool = False  # Its models may write the markers though thinking is off.
     bridge: str = ""
     other_openers: tuple[str, ...] = ()  # They are read, and never forced.
     other_closers: tuple[str, ...] = ()
@@ -43,11 +44,11 @@ class ReasoningParser:
     def start_after(self, prompt: str, thinking: bool) -> Start | None:
         """A template that writes a marker last knows better than a switch that it may not have."""
         end = prompt.rstrip()
-        if end.endswith(self.opener):
+        if end.endswith(self.opener.rstrip()):
             return "certain"
         if self.has_blocks:
             return "possible"
-        if not thinking or end.endswith((self.closer, self.bridge or self.closer)):
+        if not (thinking or self.ignores_switch) or end.endswith((self.closer, self.bridge or self.closer)):
             return None
         return "certain" if self.is_expected else "possible"
 

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 _STRING = frozenset({"string"})
 _FIRST_CHARACTERS = {"array": "[(", "object": "{"}  # Of a value that is read as one of that kind.
-_MOST_COUNTED = 16
 _KEY_CHARACTERS = re.compile(r"[^<>\n]*")
 
 
@@ -99,11 +98,9 @@ class TaggedCalls(ToolParser):
             return " | ".join(literal(spell(value)) for value in values for spell in spellings)
         if way.kind != "string":
             return None
+        text = grammar.unescaped(way, self.value_closer)
         if "enum" in way.schema:
-            return " | ".join(map(literal, way.schema["enum"]))
-        text = grammar.without([self.value_closer])
-        if shortest := way.schema.get("minLength"):
-            text += f" & /(?s:.{{{shortest},}})/"
+            return text
         if not self.kind_names and (first := "".join(_FIRST_CHARACTERS.get(kind, "") for kind in sorted(kinds))):
             text += rf" & ~/(?s:[ \t\r\n]*[{re.escape(first)}].*)/"
         return text
@@ -123,7 +120,7 @@ class TaggedCalls(ToolParser):
             if "enum" in way.schema:
                 if not all(self._reads_back(value, kinds) for value in way.schema["enum"]):
                     return None
-            elif is_ambiguous or not _is_free(way):
+            elif is_ambiguous or not way.is_free_text:
                 return None
         return ways
 
@@ -266,9 +263,3 @@ class _Value:
 
 def _is_bound(way: Way) -> bool:
     return way.schema.keys() != {"type"}
-
-
-def _is_free(way: Way) -> bool:
-    """The lexer cannot count many characters while it also watches for the closer."""
-    shortest = way.schema.get("minLength", 0)
-    return way.schema.keys() <= {"type", "minLength"} and type(shortest) is int and 0 <= shortest <= _MOST_COUNTED

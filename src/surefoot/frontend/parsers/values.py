@@ -24,6 +24,7 @@ SPACES = " \t\r\n"
 
 _JSON_NAMES = {"true": True, "false": False, "null": None}
 _MOST_SCHEMAS_VISITED = 256  # References may form a cycle.
+_MOST_COUNTED = 16
 _LONGEST_PYTHON = 1 << 18  # Its syntax tree takes some hundred bytes a character.
 # With any other keyword, a schema may allow arguments that its `properties` do not list.
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
@@ -175,6 +176,12 @@ class Parameters:
 class Way(NamedTuple):
     kind: str
     schema: Schema  # It has `type` or `enum`, and only the keywords that constrain its kind.
+
+    @property
+    def is_free_text(self) -> bool:
+        """The lexer cannot count many characters while it also watches for a closer."""
+        shortest = self.schema.get("minLength", 0)
+        return self.schema.keys() <= {"type", "minLength"} and type(shortest) is int and 0 <= shortest <= _MOST_COUNTED
 
 
 def _way(schema: Schema, kind: str) -> Way:
