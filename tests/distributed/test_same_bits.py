@@ -19,6 +19,9 @@ SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_siz
 FIXED = {"num_speculative_tokens": 3, "enable_adaptive_verification": False}
 # Each has the layers of another family, under other names.
 RENAMED = (
+    "Gemma3ForConditionalGeneration",
+    "Gemma4UnifiedForCausalLM",
+    "Gemma4UnifiedForConditionalGeneration",
     "GraniteForCausalLM",
     "InklingForConditionalGeneration",
     "Mistral3ForConditionalGeneration",

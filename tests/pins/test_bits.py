@@ -35,6 +35,7 @@ FAMILIES = (
     "Qwen3VLMoeForConditionalGeneration",
     *("DeepseekV3ForCausalLM", "Glm4MoeForCausalLM", "Qwen3NextForCausalLM"),
     "GptOssForCausalLM",
+    *("Gemma3ForCausalLM", "Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"),
 )
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 65536.0, "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
