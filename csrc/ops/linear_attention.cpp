@@ -95,7 +95,9 @@ class HeadRecurrence {
   }
 
  private:
-  static constexpr int kStripVecs = kTileVecs >= 8 ? 4 : 2;
+  // A decode step finds the matrix in no cache. Whole rows, where the registers allow it, read it in order.
+  static constexpr int kStripVecs = kTileVecs >= 16 ? 8 : 2;
+  static constexpr int kPrefetchRows = 32;
 
   float* kept(int position) const {
     return stored_ + key_dim_ * value_dim_ + position % args_.ring() * args_.update_size();
@@ -133,13 +135,21 @@ class HeadRecurrence {
   // The stored matrix takes only settled tokens. The rest go into a copy, which is thrown away.
   void apply(int position, const float* update, const float* query, float* out) {
     float* next = position < settled_ ? stored_ : tentative_;
-    int column = 0;
-    for (; column + kStripVecs * kLanes <= value_dim_; column += kStripVecs * kLanes) {
-      apply_to_strip<kStripVecs>(column, kLanes, update, query, next, out);
-    }
-    for (; column < value_dim_; column += kLanes)
-      apply_to_strip<1>(column, value_dim_ - column, update, query, next, out);
+    apply_from<kStripVecs>(0, update, query, next, out);
     current_ = next;
+  }
+
+  // In ever narrower strips.
+  template <int Vecs>
+  SUREFOOT_INLINE void apply_from(int column, const float* update, const float* query, float* next, float* out) const {
+    if constexpr (Vecs == 1) {
+      for (; column < value_dim_; column += kLanes)
+        apply_to_strip<1>(column, value_dim_ - column, update, query, next, out);
+    } else {
+      for (; column + Vecs * kLanes <= value_dim_; column += Vecs * kLanes)
+        apply_to_strip<Vecs>(column, kLanes, update, query, next, out);
+      apply_from<Vecs / 2>(column, update, query, next, out);
+    }
   }
 
   // Columns are independent, and a strip of them stays in the cache between the two passes.
@@ -153,8 +163,12 @@ class HeadRecurrence {
     for (int v = 0; v < Vecs; ++v) deltas[v] = sums[v] = splat(0);
     for (ptrdiff_t i = 0; i < key_dim_; ++i) {
       const Vec factor = splat(key[i] * decays[i * decay_step]);
+      const float* later = current + std::min<ptrdiff_t>(i + kPrefetchRows, key_dim_ - 1) * width;
       SUREFOOT_UNROLL
-      for (int v = 0; v < Vecs; ++v) deltas[v] = fma(factor, load(current + i * width + v * kLanes, lanes), deltas[v]);
+      for (int v = 0; v < Vecs; ++v) {
+        __builtin_prefetch(later + v * kLanes, 0, 2);
+        deltas[v] = fma(factor, load(current + i * width + v * kLanes, lanes), deltas[v]);
+      }
     }
     const Vec beta = splat(decays[args_.decays()]);
     for (int v = 0; v < Vecs; ++v) deltas[v] = (load(value + column + v * kLanes, lanes) - deltas[v]) * beta;

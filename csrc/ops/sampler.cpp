@@ -58,6 +58,8 @@ class RowSampler {
 
  private:
   static constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+  static constexpr int kRaceTokens = 128;
+  static constexpr bool kHashesVectors = kRegisterLanes == 16;  // Only AVX-512 multiplies vectors of 64-bit integers.
 
   int valid(int token) const { return checked("the token id", token, vocab_); }
 
@@ -192,14 +194,26 @@ class RowSampler {
     int winner = likeliest;
     double best = scores_[winner] / -std::log1p(-noise.uniform(winner));
     const float hopeless = static_cast<float>(best * Noise::kSmallestUniform / 2);
-    for (int token = 0; token < vocab_; ++token) {
-      if (scores_[token] <= hopeless) continue;
-      const double uniform = noise.uniform(token);
-      if (scores_[token] < best * uniform) continue;
-      const double speed = scores_[token] / -std::log1p(-uniform);
-      if (speed > best || (speed == best && token < winner)) {
-        best = speed;
-        winner = token;
+    for (int first = 0; first < vocab_; first += kRaceTokens) {
+      const int end = std::min(vocab_, first + kRaceTokens);
+      // These two loops have no branches, so the compiler runs them on vectors.
+      int hopeful = 0;
+      for (int token = first; token < end; ++token) hopeful += scores_[token] > hopeless;
+      if (hopeful == 0) continue;
+      if (kHashesVectors) {
+        int close = 0;
+        for (int token = first; token < end; ++token) close += scores_[token] >= best * noise.uniform(token);
+        if (close == 0) continue;
+      }
+      for (int token = first; token < end; ++token) {
+        if (scores_[token] <= hopeless) continue;
+        const double uniform = noise.uniform(token);
+        if (scores_[token] < best * uniform) continue;
+        const double speed = scores_[token] / -std::log1p(-uniform);
+        if (speed > best || (speed == best && token < winner)) {
+          best = speed;
+          winner = token;
+        }
       }
     }
     return winner;

@@ -120,6 +120,7 @@ LARGER_LAYERS = {
     "plain conv of size 2": lambda: Convolution(2, 1030, silu=False),
     "shared keys": lambda: DeltaRule(2, 4, 8, 3, per_channel=False),
     "bounded decays": lambda: DeltaRule(2, 2, 19, 3, per_channel=True, bound=-5.0),
+    "strips of every width": lambda: DeltaRule(1, 1, 3, 128 + 64 + 32 + 16 + 3, per_channel=False),
     "real, per head": lambda: DeltaRule(1, 1, 128, 128, per_channel=False),
     "real, per channel": lambda: DeltaRule(1, 1, 128, 128, per_channel=True),
 }
