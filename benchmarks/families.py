@@ -1,8 +1,9 @@
 """The rate at which one request's decode reads each family's weights, as a share of Llama's.
 
 The configs in shapes/ are the real ones, with fewer layers and experts. Their `released_layers` is the real number of
-layers, and the vocabulary is cut in the same proportion, so that the head keeps its share of a step. The weights are
-random, and nothing is downloaded. A machine's speed drifts, so a family takes short turns with Llama.
+layers, and the vocabulary is cut in the same proportion, so that the head keeps its share of a step. Enough layers
+stay for a token to read about 1 GB or more, as Llama's does, or the host's work for a step would count too much.
+The weights are random, and nothing is downloaded. A machine's speed drifts, so a family takes short turns with Llama.
 """
 
 import argparse
