@@ -113,8 +113,12 @@ def test_an_unknown_architecture_is_refused_for_that_and_not_for_its_quantizatio
         LLM(folder)
 
 
-def test_modelopts_own_file_is_named(folder, edit, refused):
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+@pytest.mark.parametrize(("codes", "name"), [(torch.float8_e4m3fn, "F8_E4M3"), (torch.uint8, "U8")])
+def test_modelopts_own_file_is_named(folder, edit, refused, codes, name, dtype):
+    """Most of the bytes are floats, as where the embeddings are large."""
     edit("hf_quant_config.json", quantization={"quant_algo": "FP8"})
-    save_file({NAME: torch.ones(SHAPE).to(torch.float8_e4m3fn)}, folder / "model.safetensors")
-    with refused("stored as F8_E4M3 by ModelOpt .hf_quant_config.json"):
-        LLM(folder)
+    assert Checkpoint.open(str(folder)).stored_dtype().is_floating_point
+    save_file({NAME: torch.ones(SHAPE).to(codes), "w2.weight": torch.ones(SHAPE)}, folder / "model.safetensors")
+    with refused(f"stored as {name} by ModelOpt .hf_quant_config.json"):
+        LLM(folder, dtype=dtype)

@@ -84,8 +84,6 @@ class Checkpoint:
                 sizes[header.dtype] += header.numel * FLOAT_DTYPES.get(header.dtype, torch.int8).itemsize
         stored = max(sizes, key=sizes.__getitem__, default="empty files")
         if stored not in FLOAT_DTYPES:
-            if self.files.has("hf_quant_config.json"):
-                stored += " by ModelOpt (hf_quant_config.json)"
             raise CheckpointError(
                 f"The weights of {self.name} are stored as {stored}, which is not supported. "
                 "Use a checkpoint in bfloat16, float16 or float32."
@@ -122,7 +120,16 @@ class Checkpoint:
     @cached_property
     @collector_paused()
     def _shape_only_shards(self) -> list[ShapeOnlyFile]:
-        return [ShapeOnlyFile(Path(self.name, shard), self.files.tensor_headers(shard)) for shard in self._shards]
+        shards = [ShapeOnlyFile(Path(self.name, shard), self.files.tensor_headers(shard)) for shard in self._shards]
+        if not self.quant_method:
+            # Older ModelOpt says nothing in config.json. Its file alone proves nothing: dequantized copies keep it.
+            codes = {header.dtype for shard in shards for header in shard.tensors.values()} & CODE_DTYPES.keys()
+            if codes and self.files.has("hf_quant_config.json"):
+                raise CheckpointError(
+                    f"The weights of {self.name} are stored as {' and '.join(sorted(codes))} by ModelOpt "
+                    "(hf_quant_config.json), which is not supported. Use a checkpoint in bfloat16, float16 or float32."
+                )
+        return shards
 
     @cached_property
     def headers(self) -> dict[str, TensorHeader]:
