@@ -197,7 +197,9 @@ class DummyBatch:
 
     def _add_request(self, planned_len: int) -> None:
         capacity, index = self._capacity, len(self._requests)
-        length = min(planned_len, capacity.max_model_len - 1)
+        verifies = self._key.query_len is not None and (self._program.upstream or self._program).verifies
+        # Requests often have fewer drafts than were planned. One long one is enough, as each row delays the start.
+        length = min(planned_len, capacity.max_model_len - 1, 1 + index if verifies and index else planned_len)
         # Near the end of a block, so that longer queries cross into the next.
         computed = max(0, min(capacity.block_size - 2 + index, capacity.max_model_len - 1 - length))
         slots = min(computed + length + self._program.lookahead, self._num_blocks * capacity.block_size)
@@ -209,7 +211,7 @@ class DummyBatch:
         ids = [self._random.randrange(capacity.vocab_size) for _ in range(2)]
         tokens = [self._random.choice(ids) for _ in range(computed + length)]
         decodes = self._key.query_len is not None
-        settled = computed + 1 if decodes and (self._program.upstream or self._program).verifies else len(tokens)
+        settled = computed + 1 if verifies else len(tokens)
         options = RowOptions(
             prompt_len=1,
             max_len=capacity.max_model_len,

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+
 from surefoot.backends.interface import Backend
 from surefoot.backends.request_table import RequestRows, RowDrafts
 from surefoot.graphs.graph_runner import GraphRunner
@@ -50,6 +52,9 @@ class ModelRunner:
         self._encoders = encoders
         self._num_logprobs: dict[int, int] = {}  # By row, as is the next.
         self._num_prompt_logprobs: dict[int, int] = {}
+        if isinstance(replies := target.buffers.extra, ReplyCache):
+            # Replies scatter over the index, so each of the first would wait for hundreds of its pages to be committed.
+            self.backend.upload(replies.reply_index, np.zeros(replies.reply_index.shape, np.int32))
 
     def execute_model(self, scheduler_output: SchedulerOutput, hooks: Hooks | None = None) -> PendingStep:
         """Each hook is called once all the work before its phase is queued."""

@@ -22,6 +22,7 @@ Counts = int | NDArray[np.int64]
 _LEAST_SHARE_OF_GUESS = 0.5
 
 _PROFILED_ROWS = (1, 2, 4, 6, 8, 16, 32, 64, 128, 256)
+_ROUGH_ROWS = (1, 32, 128, 512)
 _PROFILE_REPEATS = 2  # In a row, and then all over again.
 # From this cost on a matmul is bound by arithmetic, and its time grows in step with its rows.
 _COMPUTE_BOUND = 3
@@ -96,13 +97,15 @@ class RowCurve:
     costs: tuple[float, ...]
 
     @classmethod
-    def profile(cls, backend: Backend, weight: Weight) -> "RowCurve":
+    def profile(cls, backend: Backend, weight: Weight, roughly: bool = False) -> "RowCurve":
+        """`roughly` finds only the cost of a row once arithmetic is the limit, in a quarter of the time."""
+        all_rows, bound = (_ROUGH_ROWS, 2) if roughly else (_PROFILED_ROWS, _COMPUTE_BOUND)
         seconds: list[float] = []
-        for rows in _PROFILED_ROWS:
+        for rows in all_rows:
             seconds.append(_matmul_seconds(backend, weight, rows))
-            if rows >= 16 and seconds[-1] >= _COMPUTE_BOUND * seconds[0]:
+            if rows >= 16 and seconds[-1] >= bound * seconds[0]:
                 break
-        profiled = _PROFILED_ROWS[: len(seconds)]
+        profiled = all_rows[: len(seconds)]
         best = np.minimum(seconds, [_matmul_seconds(backend, weight, rows) for rows in profiled])
         # Chance only ever adds time, and fewer rows cannot take longer than more.
         best = np.minimum.accumulate(best[::-1])[::-1]
