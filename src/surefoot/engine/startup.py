@@ -236,7 +236,8 @@ def _drafting(sources: Sources, runner: ModelRunner, model: Decoder, spec: Draft
         _log.info("speculation: nothing will draft, as the method is none")
         return None
     capacity, lookup, drafter, not_loaded = runner.capacity, None, None, None
-    curve = RowCurve.profile(runner.backend, model.lm_head.vocabulary.weight) if capacity.drafts_vary else None
+    head = model.lm_head.vocabulary.weight
+    curve = RowCurve.profile(runner.backend, head, spec is None) if capacity.drafts_vary else None
     target = runner.graph_runners[0]
     choices = [length - 1 for length in target.decode_lens or range(1, capacity.num_drafts + 2)]
     if settings := config.lookup(beside_model=spec is not None):
