@@ -17,6 +17,7 @@ from huggingface_hub.utils import _http
 from safetensors.torch import load_file, save_file
 
 from support.families import tiny_family
+from support.families.dense import MINISTRAL, write_consolidated
 from support.tiny import write_tiny_llama
 from surefoot import LLM, ConfigError
 from surefoot.checkpoint.checkpoint import Checkpoint
@@ -119,6 +120,19 @@ def test_weights_are_measured_before_they_are_downloaded(hub):
     assert ModelSource(remote, "auto").weight_bytes == ModelSource(local, "auto").weight_bytes
     assert remote.stored_dtype() == torch.bfloat16
     assert hub.downloads == ["config.json", "generation_config.json", "model.safetensors.index.json"]
+
+
+def test_a_model_of_only_mistrals_files_opens_again_without_a_request(hub, tmp_path):
+    def weight_bytes():
+        return ModelSource(Checkpoint.open(NAME), "auto").weight_bytes
+
+    (folder := tmp_path / "own").mkdir()
+    hub.commits[hub.main] = write_consolidated(folder, tiny_family(MINISTRAL), MINISTRAL)
+    size = weight_bytes()
+    assert hub.downloads == ["params.json"]
+    with Checkpoint.open(NAME).weights():
+        hub.requests.clear()
+    assert weight_bytes() == size and hub.requests == []
 
 
 def publish(hub, folder, architecture, **fields):

@@ -35,6 +35,7 @@ class HubFiles(ModelFiles):
         self._cache_dir = access.cache_dir and os.path.expanduser(access.cache_dir)  # noqa: PTH111  (as in `locate`)
         self._revision = revision or "main"
         self._snapshot: Path | None = None
+        self._absent: set[str] = set()  # Found missing before any file had shown which commit this is.
         self._cached("config.json")
 
     def names(self) -> list[str]:
@@ -61,6 +62,8 @@ class HubFiles(ModelFiles):
             ) from error
         if self._snapshot and not exists:
             self._record_absence(self._snapshot, file)
+        elif not exists:
+            self._absent.add(file)
         return exists
 
     def fetch(self, file: str) -> Path:
@@ -120,6 +123,8 @@ class HubFiles(ModelFiles):
         """Take every later file from the commit that this one came from, even if the branch moves."""
         self._snapshot = path.parents[file.count("/")]
         self._revision = self._snapshot.name
+        while self._absent:
+            self._record_absence(self._snapshot, self._absent.pop())
         return path
 
     @staticmethod

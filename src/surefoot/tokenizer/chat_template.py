@@ -177,19 +177,14 @@ class ChatTemplate:
         return self._prints_tools("xml_tools") and not self._prints_tools("tools")
 
     def _prints_tools(self, variable: str) -> bool:
-        tool = {
-            "type": "function",
-            "function": {"name": _trial_text(0), "description": "a", "parameters": _TRIAL_PARAMETERS},
-        }
-        return self._prints([{"role": "user", "content": "a"}], {variable: [tool]})
+        function = {"name": _trial_text(0), "description": "a", "parameters": _TRIAL_PARAMETERS}
+        return self._prints([{"role": "user", "content": "a"}], {variable: [_TRIAL_TOOL | {"function": function}]})
 
     @cached_property
     def _takes_reasoning_as_a_part(self) -> bool:
         """As Mistral's do: only among the parts of the content."""
-        user, turn = (
-            {"role": "user", "content": "a"},
-            {"role": "assistant", "content": "a", "reasoning": _trial_text(0)},
-        )
+        user = {"role": "user", "content": "a"}
+        turn = {"role": "assistant", "content": "a", "reasoning": _trial_text(0)}
         fields = dict.fromkeys(REASONING_FIELDS, _trial_text(0))
         with suppress(TemplateError):
             text = self._run([user, _with_reasoning_as_a_part(turn) | dict.fromkeys(REASONING_FIELDS, "")], {})
@@ -245,8 +240,8 @@ class ChatTemplate:
             each | {"content": [{"type": "text", "text": each["content"]}]} if each["role"] in with_parts else each
             for each in messages
         ]
-        if any("reasoning" in each for each in messages) and self._takes_reasoning_as_a_part:
-            messages = [_with_reasoning_as_a_part(each) if "reasoning" in each else each for each in messages]
+        if any(each.get("reasoning") for each in messages) and self._takes_reasoning_as_a_part:
+            messages = [*map(_with_reasoning_as_a_part, messages)]
         return self._run(messages, variables, call_form)
 
     def _run(self, messages: Messages, variables: Mapping[str, Any], call_form: _CallForm | None = None) -> str:
@@ -300,7 +295,7 @@ def _with_tools_in_a_message(messages: Messages, tools: Iterable[Mapping[str, An
 
 
 def _with_reasoning_as_a_part(message: dict[str, Any]) -> dict[str, Any]:
-    if message["role"] != "assistant":
+    if message["role"] != "assistant" or not message.get("reasoning"):
         return message
     content = message["content"]
     parts = content if isinstance(content, list) else [{"type": "text", "text": content}]

@@ -114,7 +114,7 @@ class MistralFormat:
         return [Marker(part) if index % 2 else part for index, part in enumerate(parts)]
 
     def _assistant_turn(self, messages: Sequence[_Message]) -> list[Piece]:
-        thoughts = [each["reasoning"] for each in messages if isinstance(each.get("reasoning"), str)]
+        thoughts = [str(each["reasoning"]) for each in messages if each.get("reasoning")]
         pieces = _within("THINK", _joined(thoughts)) if thoughts and self.has_think else []
         pieces += self._with_think_markers(_text(messages).rstrip(" "))
         calls = [_call(call) for call in _calls(messages)]
