@@ -152,9 +152,8 @@ class _HarmonyParser(MessageParser):
                 fields[key] = value
             elif fields and not (yield from reader.peek()):  # The reply is cut off.
                 break
-            elif not (
-                value and (yield from self._sees_header(_MESSAGE, _CONSTRAIN))
-            ):  # A content type may lack its marker.
+            # A content type may lack its marker.
+            elif not (value and (yield from self._sees_header(_MESSAGE, _CONSTRAIN))):
                 reader.unread(space + value)
                 break
         return _Header(fields.get(_CHANNEL, ""), fields.get(_TO, ""))
