@@ -36,10 +36,10 @@ def test_arguments_reach_the_template_as_an_object(long_model, sent, shown):
     ]
 
 
-@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content", "thinking"])
 def test_a_message_that_is_sent_back_as_it_came(long_model, name):
     sent = {"role": "assistant", "content": "Hi", "tool_calls": [], "refusal": None, name: "Hm."}
-    shown = {"role": "assistant", "content": "Hi", "reasoning": "Hm.", "reasoning_content": "Hm."}
+    shown = {"role": "assistant", "content": "Hi", "reasoning": "Hm.", "reasoning_content": "Hm.", "thinking": "Hm."}
     assert seen(long_model, "messages[1]", sent) == shown
 
 
