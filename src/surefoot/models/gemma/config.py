@@ -143,10 +143,9 @@ def _read_rope(text: Config, section: Config, head_dim: int) -> RopeConfig:
 def _read_gemma4_layers(text: Config, decoder: DecoderConfig) -> tuple[LayerConfig, ...]:
     kinds = [*_read_kinds(text, 6)[:-1], _FULL]  # transformers overrules the file on the last.
     text.refuse("rope_scaling")
-    thetas = (
-        {kind: text.number("rope_theta", _THETAS[kind]) for kind in _KINDS} if "rope_parameters" in text else _THETAS
-    )
-    ropes = _rope_sections(text.with_defaults({"rope_parameters": _GEMMA4_ROPE}), thetas)
+    thetas = {kind: text.number("rope_theta", _THETAS[kind]) for kind in _KINDS}
+    usual = {kind: {"rope_theta": _THETAS[kind], **_GEMMA4_ROPE.get(kind, {})} for kind in _KINDS}
+    ropes = _rope_sections(text.with_defaults({"rope_parameters": usual}), thetas)
     k_eq_v, double_wide = text.flag("attention_k_eq_v", False), text.flag("use_double_wide_mlp", False)
     first_shared = len(kinds) - text.integer("num_kv_shared_layers", 0, minimum=0)
     sources = {kind: index for index, kind in enumerate(kinds) if index < first_shared}

@@ -43,9 +43,8 @@ class _Gemma3Layer:
         self._result = scope.scratch("normed result", config.hidden_size)
 
     def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor | None:
-        return self.post_feedforward_layernorm(
-            None, self._up_to_mlp(hidden, residual, step), step, step.scratch[self._result]
-        )
+        hidden = self._up_to_mlp(hidden, residual, step)
+        return self.post_feedforward_layernorm(None, hidden, step, step.scratch[self._result])
 
     def _up_to_mlp(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor:
         hidden = self.self_attn(self.input_layernorm(hidden, residual, step), step)
@@ -153,9 +152,8 @@ def build_gemma3(scope: Scope, config: GemmaConfig) -> Decoder:
     def build_layer(layer: Scope, index: int) -> _Gemma3Layer:
         own = config.layers[index]
         rope = load_rope(scope, own.rope, config.head_dim)
-        return _Gemma3Layer(
-            layer, config, index, Attention(layer / "self_attn", own.attention, config.hidden_size, rope)
-        )
+        attention = Attention(layer / "self_attn", own.attention, config.hidden_size, rope)
+        return _Gemma3Layer(layer, config, index, attention)
 
     return Decoder(scope, config, build_layer, embed_scale=_embedding_scale(config.hidden_size, scope.dtype))
 
