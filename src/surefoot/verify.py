@@ -66,7 +66,10 @@ def battery(engine: InprocClient) -> list[Round]:
         return token_ids[:room], params
 
     crowd = [prompt(text, index) for index, text in enumerate(_TEXTS)]
-    long_len = min(max(engine.core.runner.capacity.max_num_batched_tokens, options.block_size) + 9, _LONGEST_PROMPT)
+    capacity = engine.core.runner.capacity
+    past_window = capacity.sliding_window + 2 * options.block_size if capacity.sliding_window else 0
+    lengths = (capacity.max_num_batched_tokens, options.block_size, past_window * (past_window < _LONGEST_PROMPT))
+    long_len = min(max(lengths) + 9, _LONGEST_PROMPT)
     long_ids, greedy = prompt(" ".join(_TEXTS), length=long_len)
     rounds = [
         Round("alone", [prompt("It was the first warm day of the year, so we")]),
@@ -195,6 +198,8 @@ def _uses(engine: InprocClient) -> Counter[tuple[str, str]]:
     uses["chunked prefill", "chunks"] = stats.counters.chunked_prefills
     uses["prefix cache", "tokens"] = stats.counters.prefix_cache_hits
     uses["preemption", "requests"] = stats.counters.preemptions
+    if stats.window:
+        uses["sliding window", "blocks released"] = stats.window.released_blocks
     if encoders := report.get("audio_encoders"):
         uses["audio", "windows"] = encoders["target"]["windows"]
     for kind, drafter in stats.drafting.drafters.items() if stats.drafting else ():

@@ -22,11 +22,13 @@ from support.engines import (
 from support.families import tiny_family, write_family
 from support.resident import resident_bytes
 from support.tiny_drafters import write_tiny_drafter
+from surefoot.config.options import EngineOptions
 from surefoot.engine import memory
 from surefoot.errors import ConfigError
 from surefoot.scheduler import cache_groups
 from surefoot.server.lifecycle import status_line
 from surefoot.server.metrics import EngineMetrics
+from surefoot.verify import verify
 
 INKLING, WINDOW, CONTEXT = "InklingForCausalLM", 21, 192
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_sizes": [4, 28], "max_model_len": CONTEXT}
@@ -209,3 +211,9 @@ def test_neither_short_requests_nor_long_ones_starve(full_layers, window):
     assert blocks.window <= blocks.full
     assert blocks.window > budget / sum(sizes) / 2
     assert min(blocks.full / one.full, blocks.window / one.window) > budget / one.total(sizes) / 2
+
+
+def test_verify_outruns_a_window_that_is_wider_than_a_chunk(tmp_path):
+    model = write_family(tmp_path, INKLING, sliding_window_size=120, vocab_size=320)
+    verdict = verify(EngineOptions(model=model, **SMALL))
+    assert [(path.ran, path.same) for path in verdict.paths if path.name == "sliding window"] == [(True, True)]

@@ -76,6 +76,7 @@ class Verdict:
     paths: list[Check]
     mean_acceptance_length: float | None
     report: dict[str, Any]
+    drafter_check: None = None  # It needs the drafter's weights. The key is here so that one reader serves both forms.
 
 
 def verify_url(url: str, api_key: str | None, model: str | None, seconds: int, seed: int) -> Verdict:
