@@ -54,8 +54,9 @@ def target(tmp_path_factory):
 
 def test_block_drafters_are_told_from_other_models():
     assert all(is_block_drafter(Config(fields)) for fields in (dflash(), dflash2(), dspark(), speculators("dspark")))
-    assert is_block_drafter(Config({"architectures": ["K3DSparkModel"]}))
-    assert not any(is_block_drafter(Config(fields)) for fields in (CONFIG, {}, speculators("eagle3")))
+    sparse = dspark(architectures=["DSparkDraftModel"], model_type="deepseek_v4")
+    others = (CONFIG, {}, speculators("eagle3"), dspark(architectures=["K3DSparkModel"]), sparse)
+    assert not any(is_block_drafter(Config(fields)) for fields in others)
 
 
 def test_dflash_defaults():
@@ -172,9 +173,6 @@ def test_both_formats_describe_the_same_drafter(tmp_path, target, kind, options)
 @pytest.mark.parametrize(
     ("field", "fields"),
     [
-        ("architectures", dspark(architectures=["K3DSparkModel"])),
-        ("model_type", dspark(architectures=["DSparkDraftModel"], model_type="deepseek_v4")),
-        ("speculators_model_type", speculators("eagle3")),
         ("transformer_layer_config", speculators(transformer_layer_config=None)),
         ("dflash_config.attention_sink_bias", dflash({"attention_sink_bias": True})),
         ("add_swa_attention_sink_bias", dflash(add_swa_attention_sink_bias=True)),

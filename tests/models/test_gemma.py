@@ -102,14 +102,14 @@ def test_a_lora_matches_peft(tmp_path, architecture, modules):
     assert largest_error(model, adapter=tmp_path, oracle=oracle, enable_lora=True, dtype="float32", **FLAGS) < 1e-4
 
 
-def test_the_assistant_is_passed_over_with_a_warning(tmp_path, caplog):
-    fields = {"architectures": ["Gemma4AssistantForCausalLM"], "model_type": "gemma4_assistant"}
-    (tmp_path / "config.json").write_text(json.dumps(fields))
-    speculation = {"method": "mtp", "model": tmp_path, "num_speculative_tokens": 2}
+@pytest.mark.parametrize(("kind", "method"), [("Gemma4AssistantForCausalLM", "mtp"), ("Gemma4DSparkModel", "dspark")])
+def test_its_own_drafters_are_passed_over_with_a_warning(tmp_path, caplog, kind, method):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": [kind]}))
+    speculation = {"method": method, "model": tmp_path, "num_speculative_tokens": 2}
     with engine_for(tiny_family(EXPERTS), speculative_config=speculation, enforce_eager=True) as engine:
         drafter, _ = engine.stats().drafting.drafters.values()
     assert drafter.reason == "unsupported"
-    assert any("Gemma4Assistant" in message and "Only a lookup will draft" in message for message in caplog.messages)
+    assert any(kind in message and "Only a lookup will draft" in message for message in caplog.messages)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ DRAFTERS: dict[str, type[DrafterSpec]] = {
     "eagle3": Eagle3Spec,
 }
 # In the architecture or the speculators_model_type of drafters that vLLM has, and none of those above reads.
-_OTHER_KINDS = ("eagle", "medusa", "speculator", "mtp", "assistant")
+_OTHER_KINDS = ("eagle", "medusa", "speculator", "mtp", "assistant", "dflash", "dspark")
 
 
 class Opened(NamedTuple):

@@ -88,9 +88,13 @@ class BlockDrafterConfig:
 
 
 def is_block_drafter(config: Config) -> bool:
-    """True for the variants that `read_block_drafter` refuses too, so that they are refused for the right reason."""
-    described = str(config.raw("speculators_model_type") or config.raw("architectures")).lower()
-    return "dflash" in described or "dspark" in described
+    """Of a kind that `read_block_drafter` reads."""
+    if "speculators_model_type" in config:
+        return config.text("speculators_model_type") in _SPECULATORS_DEFAULTS
+    if not config.raw("architectures") or config.architecture not in _KINDS:
+        return False
+    # DeepSeek-V4's drafter, which has sparse attention and experts, goes by the same name as the dense one.
+    return config.architecture != "DSparkDraftModel" or config.raw("model_type") == "qwen3"
 
 
 def read_block_drafter(config: Config, target_layers: int) -> BlockDrafterConfig:
@@ -135,12 +139,7 @@ class _Fields:
 
 
 def _read_native(config: Config, target_layers: int) -> BlockDrafterConfig:
-    kind = _KINDS.get(config.architecture)
-    if kind is None:
-        raise config.error("architectures", f"but a block drafter must be one of {', '.join(_KINDS)}. Use another.")
-    # DeepSeek-V4's drafter, which has sparse attention and experts, goes by the same name as the dense one.
-    if config.architecture == "DSparkDraftModel" and config.text("model_type") != "qwen3":
-        raise config.error("model_type", "but only a DSparkDraftModel of type qwen3 is supported. Use another drafter.")
+    kind = _KINDS[config.architecture]
     _refuse_unsupported(config, config.section("dflash_config"), config.section("eagle_config"))
     decoder = _read_decoder(config.with_defaults(QWEN3_DEFAULTS))
     if kind == "dspark":
@@ -157,8 +156,6 @@ def _read_native(config: Config, target_layers: int) -> BlockDrafterConfig:
 
 def _read_speculators(config: Config, target_layers: int) -> BlockDrafterConfig:
     kind = config.text("speculators_model_type")
-    if kind not in _SPECULATORS_DEFAULTS:
-        raise config.error("speculators_model_type", "but it must be dflash, dflash2 or dspark. Use another drafter.")
     layers = config.section("transformer_layer_config")
     if not layers:
         raise config.error("transformer_layer_config", "so the drafter has no layers. Download the file again.")
