@@ -68,7 +68,8 @@ def test_with_a_drafter(tiny, adapters, tmp_path, kind):
     drafter = {"method": kind, "model": model, "num_speculative_tokens": 3, "enable_adaptive_verification": False}
     with engine_for(tiny, speculative_config=drafter, **LORA) as engine:
         assert play(engine, mixed(adapters)) == expected(tiny, mixed(adapters))
-        assert paths_taken(engine) == paths_taken(engine, "drafter") == {"full"}
+        runners = ["target", "drafter"] if model else ["target"]  # A lookup is part of the target's graphs.
+        assert [paths_taken(engine, runner) for runner in runners] == [{"full"}] * len(runners)
         assert engine.stats().acceptance.draft_tokens > 0
 
 

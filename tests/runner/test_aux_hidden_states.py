@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 from support.engines import MODES, make_requests, params, random_ids, stream_updates
 from support.tiny import write_tiny_llama
 from surefoot.config.options import EngineOptions
+from surefoot.config.speculative import NO_DRAFTS
 from surefoot.engine.core import EngineCore
 
 
@@ -15,6 +16,7 @@ def test_they_are_the_hidden_states_of_transformers_in_every_mode(tmp_path):
     aux_hidden_states = []
     for mode in MODES:
         flags = {"enable_prefix_caching": False, "num_gpu_blocks_override": 6, "max_num_batched_tokens": 16}
+        flags["speculative_config"] = NO_DRAFTS
         engine = EngineCore(
             EngineOptions(model=model, compilation_config={"cudagraph_mode": mode}, **flags), (1, -1, 0)
         )

@@ -13,6 +13,7 @@ from pydantic_core import to_json
 
 from support.engines import REFERENCE, client_of, engine_for
 from support.serving import ENDLESS, connect_and_send, events, joined, serving, status_of, wait_until
+from surefoot.config.speculative import NO_DRAFTS
 from surefoot.engine.messages import EngineCoreOutput
 from surefoot.frontend.async_client import TOKEN_BYTES, OutputQueue
 from surefoot.outputs import FlatLogprobs
@@ -145,7 +146,15 @@ def test_a_grammar_counts_once_for_as_long_as_a_request_has_it(long_model):
             assert send("c")[0] == status
 
 
-def test_a_long_reply_is_the_same_whole_streamed_and_read_late(server):
+@pytest.fixture
+def undrafted(long_model):
+    """Every step gives one token, so a stream that is behind fills its chunks exactly."""
+    with serving(long_model, "--served-model-name", "tiny", "--speculative-config", json.dumps(NO_DRAFTS)) as server:
+        yield server
+
+
+def test_a_long_reply_is_the_same_whole_streamed_and_read_late(undrafted):
+    server = undrafted
     body = ENDLESS | {"prompt": [5] * 200, "max_tokens": 600, "n": 8, "seed": 1, "logprobs": 20, "echo": True}
     body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
     whole = server.post(**body)

@@ -622,7 +622,7 @@ def test_the_choices_of_one_request_do_not_hold_up_another(masks):
     def job(grammar, work):
         matcher = GrammarMatcher(grammar, ALL, None)
         matcher.masks = lambda *_: work()
-        return Grammar(matcher, threads, 0).masks([], (), ())
+        return Grammar(matcher, threads, 0, is_strict=True).masks([], (), ())
 
     costly = masks.compile(regex="costly")
     jobs = [job(costly, lambda: made.append(released.wait(20))) for _ in range(128)]
