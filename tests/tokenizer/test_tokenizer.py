@@ -200,15 +200,22 @@ def test_where_sentencepiece_puts_its_space(sentencepiece, edit, settings, confi
 
 
 @pytest.mark.parametrize(
-    ("kind", "model_type", "same"),
-    [("LlamaTokenizerFast", "llama", True), ("CodeLlamaTokenizer", "llama", False), ("LlamaTokenizer", "phi3", False)],
+    ("kind", "config"),
+    [
+        ("CodeLlamaTokenizer", {}),
+        ("LlamaTokenizer", {"model_type": "phi3"}),
+        (..., {"tokenizer_class": "LlamaTokenizer"}),
+    ],
 )
-def test_the_digest_is_that_of_release_0_3_only_if_the_ids_are(sentencepiece, edit, kind, model_type, same):
+def test_the_class_that_is_picked_is_no_part_of_the_digest(sentencepiece, edit, kind, config):
+    """Release 0.3 picked none, and its runs must resume."""
     edit("tokenizer_config.json", tokenizer_class=kind)
-    edit("config.json", model_type=model_type)
-    digest = Tokenizer.open(str(sentencepiece)).digests["tokenizer"]
+    edit("config.json", **config)
+    picked = Tokenizer.open(str(sentencepiece))
     with patch("surefoot.tokenizer.tokenizer.resolve_class", lambda backend, settings, files: settings):
-        assert (Tokenizer.open(str(sentencepiece)).digests["tokenizer"] == digest) == same
+        stated = Tokenizer.open(str(sentencepiece))
+    assert picked.encode(" a</s>a") != stated.encode(" a</s>a")
+    assert picked.digests == stated.digests
 
 
 def test_a_tokenizer_that_asks_for_a_fix_which_it_lacks(folder, edit, refused):

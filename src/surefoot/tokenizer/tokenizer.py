@@ -60,14 +60,16 @@ class Tokenizer:
             self.named_tokens = TEKKEN_ROLES | self.named_tokens
             # As in mistral_common, text is never taken for a marker, unless a template has to write them.
             self._backend.encode_special_tokens = not sources
-        settings = resolve_class(self._backend, settings, files)
-        apply_settings(self._backend, settings)
+        resolved = resolve_class(self._backend, settings, files)
+        apply_settings(self._backend, resolved)
         self._spelling = Spelling(self._backend, path)
         self._spelled: dict[int, bytes] = {}  # Every step asks, for every request.
         add_listed_tokens(self._backend, listed, self.name)
         self.eos_token_id = self._find_eos_token_id()
-        self.extra_tokens = read_extra_tokens(settings, token_map)
-        add_named_tokens(self._backend, [*self.named_tokens.values(), *self.extra_tokens])
+        add_named_tokens(self._backend, [*self.named_tokens.values(), *read_extra_tokens(settings, token_map)])
+        self._added_by_files = self._backend.get_added_tokens_decoder()
+        self.extra_tokens = read_extra_tokens(resolved, token_map)
+        add_named_tokens(self._backend, self.extra_tokens)
         added = self._backend.get_added_tokens_decoder()
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
@@ -108,10 +110,10 @@ class Tokenizer:
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """Of the "tokenizer" and the "chat template", by their content and not by where they lie."""
+        """Of the "tokenizer" and the "chat template", by what their files say: not by their place or by the release."""
         added = {
             token_id: [token.content, token.special, token.lstrip, token.rstrip]
-            for token_id, token in self._backend.get_added_tokens_decoder().items()
+            for token_id, token in self._added_by_files.items()
         }
         parts = {
             "tokenizer": [read_text(self._path), self._splitting, added, self.named_tokens],
