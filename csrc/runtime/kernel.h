@@ -36,6 +36,8 @@ class Kernel {
   // Reads the live sizes from their buffers, and returns how many independent tasks the work has.
   virtual int plan(int /*threads*/) { return 1; }
   virtual void run(int task, Scratch& scratch) const = 0;
+  // Once all the tasks are done: the number of tasks in a further phase, or 0 at the end.
+  virtual int plan_next(int /*threads*/) { return 0; }
 
   std::string op;  // Its name in a profile.
 };

@@ -23,8 +23,10 @@ void Pool::stop() {
 }
 
 void Pool::run(Kernel& kernel) {
-  const int tasks = kernel.plan(threads_);
-  if (tasks == 0) return;
+  for (int tasks = kernel.plan(threads_); tasks > 0; tasks = kernel.plan_next(threads_)) run_phase(kernel, tasks);
+}
+
+void Pool::run_phase(const Kernel& kernel, int tasks) {
   if (tasks == 1) {
     caller_scratch_.release();
     kernel.run(0, caller_scratch_);

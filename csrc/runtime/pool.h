@@ -22,6 +22,7 @@ class Pool {
   void run(Kernel& kernel);
 
  private:
+  void run_phase(const Kernel& kernel, int tasks);
   void help();
   void work(Scratch& scratch);
   void stop();

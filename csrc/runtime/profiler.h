@@ -55,6 +55,7 @@ class Profiler {
     explicit Timed(Kernel& kernel) : kernel_(kernel) {}
 
     int plan(int threads) override { return kernel_.plan(threads); }
+    int plan_next(int threads) override { return kernel_.plan_next(threads); }
     void run(int task, Scratch& scratch) const override {
       const Clock::time_point began = Clock::now();
       kernel_.run(task, scratch);

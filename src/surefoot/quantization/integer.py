@@ -6,11 +6,12 @@ group's bytes.
 """
 
 import functools
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from surefoot.quantization.weight import FormatId, WeightFormat
+from surefoot.quantization.weight import FormatId, ScaleLayout, WeightFormat
 
 GROUP = 32  # The inputs that share a scale.
 STRIP = 2 * GROUP  # Rows are padded with zeros to a multiple of this.
@@ -21,7 +22,11 @@ LEAST_PEAK = 2.0**-100
 _SLAB_WEIGHTS = 1 << 24
 
 
+@dataclass(frozen=True)
 class IntegerFormat(WeightFormat):
+    scales: ScaleLayout = ScaleLayout.SCALES
+    scale_dtype: torch.dtype = torch.bfloat16
+
     def row_bytes(self, inputs: int) -> int:
         return (inputs + -inputs % STRIP) // GROUP * (GROUP * self.bits // 8 + torch.bfloat16.itemsize)
 

@@ -20,6 +20,21 @@ class FormatId(IntEnum):
     FP8_GROUP_64 = 6
     FP8_GROUP_128 = 7
     MXFP4 = 8
+    INT4_GROUP_16 = 9
+    INT4_TABLE = 10
+    INT5 = 11
+    INT6_GROUP_16 = 12
+
+
+class ScaleLayout(IntEnum):
+    """`ScaleLayout` of csrc/gemm/packed_weight.h: what the header of a strip of integers holds."""
+
+    SCALES = 0
+    SCALES_AND_MINS = 1
+    SCALES_AND_ZEROS = 2
+    SCALE_AND_ZERO = 3
+    K_SCALES = 4
+    K_SCALES_AND_MINS = 5
 
 
 @dataclass(frozen=True)
