@@ -21,7 +21,7 @@ def random_matrix(outputs, inputs, format):
     )
     matrix = torch.randn(outputs, inputs) * gains / inputs**0.5
     codes, scales, values = to_fp8(matrix, (1, format.group_size)) if format.bits == 8 else to_mxfp4(matrix)
-    return ScaledMatrix(codes.view(torch.uint8), scales, inputs, format), values
+    return ScaledMatrix(codes.view(torch.uint8), inputs, format, scales), values
 
 
 def every_code(format):
@@ -29,11 +29,11 @@ def every_code(format):
     places, powers = torch.arange(256)[:, None] + 17 * torch.arange(8), torch.arange(256)[:, None] % 41 - 30
     if format.bits == 8:
         codes = torch.where(places % 128 == 127, 0, places % 256).to(torch.uint8)
-        return ScaledMatrix(codes, 3 * 2.0**powers, 8, format), codes.view(
+        return ScaledMatrix(codes, 8, format, 3 * 2.0**powers), codes.view(
             torch.float8_e4m3fn
         ).float() * 3 * 2.0**powers
     nibbles = (places % 16).to(torch.uint8)
-    matrix = ScaledMatrix(nibbles[:, ::2] | nibbles[:, 1::2] << 4, (powers + 127).to(torch.uint8), 8, format)
+    matrix = ScaledMatrix(nibbles[:, ::2] | nibbles[:, 1::2] << 4, 8, format, (powers + 127).to(torch.uint8))
     return matrix, torch.cat([E2M1, -E2M1])[places % 16] * 2.0**powers
 
 

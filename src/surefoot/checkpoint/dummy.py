@@ -30,7 +30,7 @@ def random_scaled(outputs: int, inputs: int, format: ScaledFormat, generator: to
     scale = inputs**-0.5 / _CODE_RMS[format.bits]
     stored = scale if format.bits == 8 else _E8M0_BIAS + round(math.log2(scale))
     scales = torch.full((outputs, format.groups(inputs)), stored, dtype=format.scale_dtype)
-    return ScaledMatrix(codes.bitwise_and_(_FP8_MASK) if format.bits == 8 else codes, scales, inputs, format)
+    return ScaledMatrix(codes.bitwise_and_(_FP8_MASK) if format.bits == 8 else codes, inputs, format, scales)
 
 
 class DummyWeights:

@@ -99,7 +99,7 @@ class BlockScaledMethod:
             tiles = torch.arange(outputs) // min(height, outputs)
             scales = scales.index_select(-2, tiles if cut_first else tiles[rows or ...])
         codes = tensors.read_piece(name, rows, index).view(torch.uint8)
-        return ScaledMatrix(codes.flatten(0, -2), scales.flatten(0, -2), inputs, format)
+        return ScaledMatrix(codes.flatten(0, -2), inputs, format, scales.flatten(0, -2))
 
     def dummy_format(self, name: str) -> ScaledFormat | None:
         return MXFP4 if self.mxfp4_experts and ".experts." in name else self.fp8
@@ -132,7 +132,7 @@ class Mxfp4Method:
             return _shape_only_scaled(math.prod(place.header.locate(rows, index)[1][:-2]), inputs, MXFP4)
         codes = tensors.read_piece(name, rows, index).flatten(-2).flatten(0, -2)
         scales = tensors.read_piece(scale_name, rows, index).view(torch.uint8).flatten(0, -2)
-        return ScaledMatrix(codes[:, : MXFP4.code_bytes(inputs)], scales, inputs, MXFP4)
+        return ScaledMatrix(codes[:, : MXFP4.code_bytes(inputs)], inputs, MXFP4, scales)
 
     def dummy_format(self, name: str) -> ScaledFormat | None:
         return MXFP4 if ".experts." in name else None

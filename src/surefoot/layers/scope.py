@@ -16,9 +16,8 @@ from surefoot.layers.lora import Cut, LoRABank, LoRASite, Shape, uncut
 from surefoot.ops.linear_attention import StateSpec
 from surefoot.ops.needs import Needs, Scratch
 from surefoot.ops.paged_attention import KVCacheSpec
-from surefoot.quantization.block_scaled import ScaledMatrix
 from surefoot.quantization.integer import INT8, IntegerFormat
-from surefoot.quantization.matrix import Matrix, expanded
+from surefoot.quantization.matrix import Matrix, QuantizedMatrix, expanded
 from surefoot.quantization.weight import FLOATS, Weight, WeightFormat
 
 
@@ -53,7 +52,7 @@ class Scope:
     def read_matrix(
         self, name: str, shape: tuple[int, ...], rows: slice | None = None, index: int | None = None
     ) -> Matrix:
-        """FP8 and MXFP4 stay as they are, for `pack` and `stack`. `index` picks one matrix of a stack."""
+        """A quantized one stays as it is, for `pack` and `stack`. `index` picks one matrix of a stack."""
         return self.weights.read_matrix(self.prefix + name, shape, rows, index)
 
     def read_ids(self, name: str, *shape: int) -> Tensor:
@@ -104,7 +103,7 @@ class Scope:
         if exact:
             return expanded(matrix), FLOATS[self.dtype]
         format = self.quantization or FLOATS[self.dtype]
-        if isinstance(matrix, ScaledMatrix) and matrix.format.bits <= format.bits:
+        if isinstance(matrix, QuantizedMatrix) and matrix.format.bits <= format.bits:
             return matrix, matrix.format.for_model(self.dtype)
         return expanded(matrix), format
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surefoot.errors import CheckpointError
-from surefoot.quantization.shape_only import is_shape_only, rows_of, shape_only
+from surefoot.quantization.matrix import QuantizedMatrix
+from surefoot.quantization.shape_only import is_shape_only, shape_only
 from surefoot.quantization.weight import FormatId, WeightFormat
 
 STRIP = 128  # Rows are padded with zeros to a multiple of this.
@@ -39,7 +39,7 @@ class ScaledFormat(WeightFormat):
     def dequantize(self, rows: Tensor, inputs: int) -> Tensor:
         flat = rows.flatten(0, -2)
         scales = flat[:, self.code_bytes(inputs + -inputs % STRIP) :].view(self.scale_dtype)
-        matrix = ScaledMatrix(flat[:, : self.code_bytes(inputs)], scales[:, : self.groups(inputs)], inputs, self)
+        matrix = ScaledMatrix(flat[:, : self.code_bytes(inputs)], inputs, self, scales[:, : self.groups(inputs)])
         return matrix.float().view(*rows.shape[:-1], -1)
 
 
@@ -53,32 +53,16 @@ MXFP4 = ScaledFormat(FormatId.MXFP4, "MXFP4", 4, 32, torch.uint8, torch.float32,
 
 
 @dataclass(frozen=True)
-class ScaledMatrix:
-    """Every output has scales of its own, so that rows can be cut, reordered and joined anywhere."""
-
-    codes: Tensor  # [outputs, bytes]
-    scales: Tensor  # [outputs, groups]
-    inputs: int
+class ScaledMatrix(QuantizedMatrix):
     format: ScaledFormat
+    scales: Tensor  # [outputs, groups]
 
     @classmethod
     def shape_only(cls, outputs: int, inputs: int, format: ScaledFormat) -> "ScaledMatrix":
         codes = shape_only((outputs, format.code_bytes(inputs)), torch.uint8)
-        return cls(codes, shape_only((outputs, format.groups(inputs)), format.scale_dtype), inputs, format)
+        return cls(codes, inputs, format, shape_only((outputs, format.groups(inputs)), format.scale_dtype))
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self), self.inputs
-
-    def __len__(self) -> int:
-        return len(self.codes)
-
-    def __getitem__(self, picks: Tensor | slice) -> "ScaledMatrix":
-        return replace(self, codes=rows_of(self.codes, picks), scales=rows_of(self.scales, picks))
-
-    def float(self) -> Tensor:
-        if is_shape_only(self.codes):
-            return shape_only(self.shape)
+    def _values(self) -> Tensor:
         if self.format.bits == 8:
             values, scales = self.codes.view(torch.float8_e4m3fn).float(), self.scales
         else:
@@ -87,22 +71,21 @@ class ScaledMatrix:
             scales = self.scales.view(torch.float8_e8m0fnu).float()
         return values.mul_(scales.repeat_interleave(self.format.group_size, dim=1)[:, : self.inputs])
 
-    def transposed(self) -> "ScaledMatrix":
+    def transposed(self) -> QuantizedMatrix:
         if is_shape_only(self.codes):
             return ScaledMatrix.shape_only(self.inputs, len(self), self.format)
         size = self.format.group_size
         tiles = self.scales[::size]
         if self.format.bits != 8 or not torch.equal(tiles.repeat_interleave(size, 0)[: len(self)], self.scales):
-            raise CheckpointError("A matrix that is stored transposed must be FP8 in square tiles. Use another model.")
+            return super().transposed()
         scales = tiles.T.repeat_interleave(size, 0)[: self.inputs]
-        return ScaledMatrix(self.codes.T.contiguous(), scales.contiguous(), len(self), self.format)
+        return ScaledMatrix(self.codes.T.contiguous(), len(self), self.format, scales.contiguous())
 
     def as_rows(self) -> Tensor:
         codes, scales = self._padded_bytes()
         return torch.cat([codes, pad(scales, (0, -scales.shape[1] % _ROW_ALIGNMENT))], dim=1)
 
     def as_strips(self) -> Tensor:
-        """A row of bytes for each output, in which each strip's scales precede its codes."""
         codes, scales = (part.reshape(len(self), -(-self.inputs // STRIP), -1) for part in self._padded_bytes())
         return torch.cat([scales, codes], dim=2).flatten(1)
 

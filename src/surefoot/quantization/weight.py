@@ -55,6 +55,10 @@ class WeightFormat(ABC):
     def dequantize(self, rows: Tensor, inputs: int) -> Tensor:
         """Their exact values, in float32."""
 
+    def for_model(self, dtype: torch.dtype) -> "WeightFormat":
+        """As a model of this dtype holds a matrix that is stored in it."""
+        return self
+
     def quantize(self, matrix: Tensor) -> Tensor:
         """Rounds floats to rows, each output by itself."""
         raise ValueError(f"Nothing is rounded to {self.name}: a matrix must be stored in it.")

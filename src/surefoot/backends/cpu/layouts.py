@@ -5,8 +5,7 @@ from torch import Tensor
 
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
 from surefoot.ops.paged_attention import KVCache, KVCacheSpec
-from surefoot.quantization.block_scaled import ScaledMatrix
-from surefoot.quantization.matrix import Matrix
+from surefoot.quantization.matrix import Matrix, QuantizedMatrix
 from surefoot.quantization.weight import FLOAT16, FloatFormat, Weight, WeightFormat
 
 _PANEL_WIDTH = 16
@@ -23,7 +22,7 @@ def blank_stack(count: int, outputs: int, inputs: int, format: WeightFormat, are
 
 def packing(matrix: Matrix, stack: Weight) -> tuple[Tensor, Weight]:
     """What the `pack` kernel reads and writes. It rounds to integers by itself, and only moves anything else."""
-    if isinstance(matrix, ScaledMatrix):
+    if isinstance(matrix, QuantizedMatrix):
         words = matrix.as_strips().view(torch.float16)
         return words, Weight(stack.data.view(torch.float16), len(words), words.shape[1], FLOAT16)
     return stack.format.quantize(matrix) if isinstance(stack.format, FloatFormat) else matrix.contiguous(), stack
