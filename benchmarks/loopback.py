@@ -2,17 +2,21 @@
 
 import asyncio
 import json
+import os
 import re
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+_SECONDS_TO_STOP = 10
 
 
 @dataclass
@@ -20,6 +24,43 @@ class Server:
     port: int
     pid: int
     log: Path
+
+    def has_exited(self) -> bool:
+        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+    def memory_bytes(self) -> int:
+        """The proportional set size of its process group, which counts the resident part of mapped files too."""
+        total = 0
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):  # It has just ended.
+                if os.getpgid(int(process.name)) == self.pid:
+                    sizes = re.findall(r"^Pss: +(\d+) kB", (process / "smaps_rollup").read_text(), re.MULTILINE)
+                    total += 1024 * sum(map(int, sizes))
+        return total
+
+
+@contextmanager
+def launched(command: Sequence[str]) -> Iterator[Server]:
+    """Any server, at once, with `{port}` in its command replaced. Its processes all end with the block."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    words = [word.replace("{port}", str(port)) for word in command]
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0) as process,
+    ):
+        server = Server(port, process.pid, Path(log.name))
+        try:
+            yield server
+        finally:
+            # It is not waited for until both signals are sent, so its group's id cannot have passed to another.
+            os.killpg(process.pid, signal.SIGTERM)
+            deadline = time.monotonic() + _SECONDS_TO_STOP
+            try:
+                while not server.has_exited() and time.monotonic() < deadline:
+                    time.sleep(0.05)
+            finally:
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 @contextmanager
