@@ -18,9 +18,11 @@ from safetensors.torch import load_file, save_file
 
 from support.families import tiny_family
 from support.families.dense import MINISTRAL, write_consolidated
+from support.gguf_bytes import LLAMA, LLAMA_TENSORS, Q2_K, write, write_splits
 from support.tiny import write_tiny_llama
 from surefoot import LLM, ConfigError
 from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.checkpoint.files import locate
 from surefoot.config.options import EngineOptions
 from surefoot.distributed.sharding import Ranks
 from surefoot.engine.startup import Sources
@@ -56,17 +58,18 @@ class HubHandler(BaseHTTPRequestHandler):
             entries = [{"type": "file", "path": path.name, "size": 1, "oid": "0"} for path in folder.iterdir()]
             return self.reply(200, {}, json.dumps(entries).encode())
         if is_listing:
-            siblings = [{"rfilename": path.name} for path in folder.iterdir()]
+            siblings = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*") if path.is_file()]
             return self.reply(200, {}, json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode())
-        if not (folder / parts[4]).exists():
+        if not (folder / (file := "/".join(parts[4:]))).exists():
             return self.reply(404, {} if hub.is_mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        data = (folder / parts[4]).read_bytes()
+        data = (folder / file).read_bytes()
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
         if span := self.headers["Range"]:
             first, last = map(int, span.removeprefix("bytes=").split("-"))
+            headers["Content-Range"] = f"bytes {first}-{min(last, len(data) - 1)}/{len(data)}"
             return self.reply(206, headers, data[first : last + 1])
         if self.command == "GET":
-            hub.downloads.append(parts[4])
+            hub.downloads.append(file)
         return self.reply(200, headers, data)
 
     do_HEAD = do_GET
@@ -336,3 +339,80 @@ def test_the_options_choose_the_cache_the_token_and_the_tokenizers_revision(hub,
             assert sources.tokenizer.read_chat([{"role": "user", "content": "a"}]).text == "second a"
         assert hub.tokens == expected_tokens
     assert not (tmp_path / "cache").exists()
+
+
+@pytest.fixture
+def ggufs(hub, tmp_path):
+    """A repository as people publish them, with the original's config.json."""
+    hub.commits[hub.main] = folder = tmp_path / "ggufs"
+    for name in ("tiny-Q4_K_M", "tiny-BF16", "mmproj-Q4_K_M"):
+        write(folder / f"{name}.gguf", LLAMA | {"general.name": name}, LLAMA_TENSORS)
+    write(folder / "tiny-Q2_K.gguf", LLAMA, {"w": ((256,), Q2_K)})
+    write_splits(folder / "Q8_0" / "tiny-Q8_0", LLAMA | {"general.name": "splits"}, LLAMA_TENSORS)
+    (folder / "config.json").write_text("{}")
+    return folder
+
+
+def fetch_gguf(name, revision=None):
+    files = locate(name, revision)
+    assert Tokenizer(files).encode("a") and all(path.is_file() for path in files.fetch_gguf().paths)
+    return files.gguf.metadata["general.name"]
+
+
+SPLITS = [f"Q8_0/tiny-Q8_0-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("ending", "files"),
+    [("", ["tiny-Q4_K_M.gguf"]), (":bf16", ["tiny-BF16.gguf"]), (":Q8_0", SPLITS), (f"/{SPLITS[1]}", SPLITS)],
+)
+def test_only_the_chosen_gguf_files_are_downloaded_and_then_need_no_request(hub, ggufs, ending, files):
+    title = fetch_gguf(NAME + ending)
+    assert hub.downloads == files
+    hub.requests.clear()
+    assert fetch_gguf(NAME + ending) == title and locate(NAME + ending, None).gguf_at_hand() and hub.requests == []
+
+
+def test_a_gguf_file_is_refused_before_it_is_downloaded(hub, ggufs, refused):
+    (ggufs / SPLITS[2]).unlink()
+    faults = {
+        ":Q2_K": "has weights in Q2_K",
+        ":Q5_K_M": "no GGUF file for 'Q5_K_M'.* these: BF16, Q2_K, Q4_K_M, Q8_0.$",
+        "/other.gguf": "no GGUF file for 'other.gguf'",
+        ":Q8_0": "has no 'Q8_0/tiny-Q8_0-00003-of-00003.gguf'",
+    }
+    for ending, message in faults.items():
+        with refused(message):
+            fetch_gguf(NAME + ending)
+    with refused("owner/typo is neither a folder nor a model on the hub"):
+        fetch_gguf("owner/typo:Q4_K_M")
+    assert Tokenizer(Tokenizer.locate(f"{NAME}:Q2_K", None)).has_chat_template and hub.downloads == []
+
+
+def test_what_is_cached_does_not_change_which_gguf_file_a_name_means(hub, ggufs):
+    assert [fetch_gguf(f"{NAME}:BF16"), fetch_gguf(NAME)] == ["tiny-BF16", "tiny-Q4_K_M"]
+
+
+def test_gguf_files_that_another_program_cached_load_offline(hub, ggufs, monkeypatch, refused):
+    hf_hub_download(NAME, "tiny-BF16.gguf")
+    hub.requests.clear()
+    assert fetch_gguf(f"{NAME}:BF16") == "tiny-BF16" and hub.requests == []
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch_gguf(NAME) == "tiny-BF16"
+    with refused("HF_HUB_OFFLINE.* The cache of owner/tiny has no GGUF file for 'Q8_0'.* these: BF16"):
+        fetch_gguf(f"{NAME}:Q8_0")
+
+
+def test_gguf_files_across_revisions(hub, ggufs, tmp_path, refused):
+    first, files = hub.main, locate(f"{NAME}:Q4_K_M", None)
+    assert files.gguf.tensors
+    hub.commits["b" * 40] = later = shutil.copytree(ggufs, tmp_path / "later")
+    for tag in ("Q4_K_M", "Q6_K"):
+        write(later / f"tiny-{tag}.gguf", LLAMA | {"general.name": f"later {tag}"}, LLAMA_TENSORS)
+    hub.main = "b" * 40
+    with refused("changed on the hub during the download"):
+        files.fetch_gguf()
+    assert fetch_gguf(f"{NAME}:Q4_K_M", first) == "tiny-Q4_K_M" and fetch_gguf(f"{NAME}:Q4_K_M") == "later Q4_K_M"
+    hub.commits["c" * 40], hub.main = shutil.copytree(later, tmp_path / "last"), "c" * 40
+    write(tmp_path / "last" / "tiny-Q5_0.gguf", LLAMA | {"general.name": "added"}, LLAMA_TENSORS)
+    assert fetch_gguf(f"{NAME}:Q5_0") == "added"

@@ -135,7 +135,6 @@ def test_file_cut_off_while_open(folder, refused):
     ("name", "message"),
     [
         ("pytorch_model.bin", "pickles.*Convert them"),
-        ("model.gguf", "GGUF"),
         ("model-00001-of-00002.safetensors", "Add the index"),
         ("notes.txt", "Download the model's weights"),
     ],

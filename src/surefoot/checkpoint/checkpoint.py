@@ -36,7 +36,7 @@ class Checkpoint:
         self.name = files.name
         is_mistrals = not files.has("config.json")
         if is_mistrals and not files.has(PARAMS):
-            raise files.missing("config.json", "Give a model in transformers' format, not an adapter or a GGUF file.")
+            raise files.missing("config.json", "Give a model in transformers' format or in GGUF, not an adapter.")
         path = files.fetch(PARAMS if is_mistrals else "config.json")
         fields = read_params(path) if is_mistrals else read_json(path)
         self.config = Config(fields, str(path))
@@ -57,7 +57,7 @@ class Checkpoint:
     @cached_property
     def generation(self) -> tuple[frozenset[int], GenerationDefaults]:
         """On first use too."""
-        own = None if self._only_drafts else self.files.find("generation_config.json")
+        own = None if self._only_drafts else self.files.generation_config()
         return read_generation(self.config, own, self.overrides, self.files.access)
 
     @property
@@ -170,7 +170,7 @@ def _remedy(names: list[str]) -> str:
     if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in names):
         return "Its weights are pickles, which can run code and are never loaded. Convert them to safetensors."
     if any(name.endswith(".gguf") for name in names):
-        return "GGUF files are not supported. Use the model that they were made from."
+        return "For one of its GGUF files, put a tag such as :Q4_K_M after its name."
     return "Download the model's weights in safetensors format."
 
 

@@ -6,11 +6,19 @@ from abc import ABC, abstractmethod
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.safetensors_file import SafetensorsFile, TensorHeader
 from surefoot.errors import CheckpointError
 
+if TYPE_CHECKING:
+    from surefoot.checkpoint.hub import HubFiles
+
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_GGUF_ON_HUB = re.compile(
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>\w[^:]*)|/(?P<file>\w.*\.(?i:gguf)))", re.ASCII
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,9 @@ class ModelFiles(ABC):
     def find(self, file: str) -> Path | None:
         return self.fetch(file) if self.has(file) else None
 
+    def generation_config(self) -> Config | None:
+        return Config.read(path) if (path := self.find("generation_config.json")) else None
+
     def missing(self, file: str, remedy: str) -> CheckpointError:
         return CheckpointError(f"{self.name} has no {file}. {remedy}")
 
@@ -73,17 +84,47 @@ class FolderFiles(ModelFiles):
 
 
 def locate(model: str, revision: str | None, access: HubAccess = USUAL_ACCESS) -> ModelFiles:
-    """A folder wins over a hub repository of the same name. Only the hub has revisions."""
+    """A model in transformers' format or in GGUF. A path wins over a hub name. Only the hub has revisions."""
+    from surefoot.checkpoint.gguf import files as gguf  # which imports this module
+
     # Unlike pathlib's, these functions do not raise on a name that is too long or an unknown ~user.
     path = os.path.expanduser(model)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112
-        return FolderFiles(model, Path(path), access)
+        return gguf.in_folder(model, Path(path), None, access) or FolderFiles(model, Path(path), access)
     if os.path.lexists(path):
-        raise CheckpointError(f"{model} is not a folder. Give the folder with config.json and the safetensors files.")
-    if not _HUB_NAME.fullmatch(model):
-        raise CheckpointError(
-            f"There is no folder {model!r}. Give a model's folder, or a hub name such as owner/model."
-        )
+        if model.endswith((".json", ".safetensors")):
+            raise CheckpointError(f"{model} is not a folder. Give the folder with config.json and the weights.")
+        return gguf.GgufFiles(model, Path(path), access)  # Ollama's files have no suffix.
+    folder, _, tag = path.rpartition(":")
+    if tag and os.path.isdir(folder) and (found := gguf.in_folder(model, Path(folder), tag, access)):  # noqa: PTH112
+        return found
+    if not (named := _GGUF_ON_HUB.fullmatch(model)):
+        if model.lower().endswith(".gguf") and not _is_repository_name(model):
+            raise CheckpointError(f"There is no file {model!r}. Give a GGUF file's path, or owner/model:Q4_K_M.")
+        repository = _on_hub(model, revision, access)
+        return gguf.on_hub(model, repository, None) or repository
+    repository = _on_hub(named["repository"], revision, access)
+    return gguf.on_hub(model, repository, named["tag"] or named["file"]) or repository
+
+
+def locate_folder(name: str, revision: str | None, access: HubAccess = USUAL_ACCESS) -> ModelFiles:
+    """The files of a folder or of a hub repository, whatever they are."""
+    path = os.path.expanduser(name)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
+        return FolderFiles(name, Path(path), access)
+    if os.path.lexists(path):
+        raise CheckpointError(f"{name} is not a folder. Give the folder with the JSON and safetensors files.")
+    return _on_hub(name, revision, access)
+
+
+def _is_repository_name(name: str) -> bool:
+    """Some repositories are named as files are. A mistyped path is far more common."""
+    return "/" in name and _HUB_NAME.fullmatch(name) is not None and not Path(name).parent.is_dir()
+
+
+def _on_hub(name: str, revision: str | None, access: HubAccess) -> "HubFiles":
+    if not _HUB_NAME.fullmatch(name):
+        raise CheckpointError(f"There is no folder {name!r}. Give a model's folder, or a hub name such as owner/model.")
     from surefoot.checkpoint.hub import HubFiles  # slow to import, and a folder does not need it
 
-    return HubFiles(model, revision, access)
+    return HubFiles(name, revision, access)

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from surefoot.backends.request_table import BAD_WORDS_ROOM, MOST_BIASES
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.files import HubAccess, locate
+from surefoot.checkpoint.files import HubAccess, locate_folder
 from surefoot.checkpoint.overrides import Overrides
 
 # What transformers' `generate` acts on and we do not, with the value at which it does nothing.
@@ -20,6 +19,7 @@ _LACKING = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints"), None),
     **dict.fromkeys(("top_h", "dola_layers", "watermarking_config", "exponential_decay_length_penalty"), None),
     "max_time": None,
+    **{"mirostat": 0, "xtc_probability": 0, "penalty_last_n": -1},  # llama.cpp's, in a GGUF file.
     "max_length": 20,  # The library's own default, which it once wrote into every file.
 }
 _FILE = "generation_config.json"
@@ -42,21 +42,21 @@ class GenerationDefaults:
 
 
 def read_generation(
-    config: Config, own: Path | None, overrides: Overrides, access: HubAccess
+    config: Config, own: Config | None, overrides: Overrides, access: HubAccess
 ) -> tuple[frozenset[int], GenerationDefaults]:
     """The end tokens and the defaults. The checkpoint's `own` file adds its end tokens whatever the source."""
-    generation, source = Config.read(own), overrides.generation_source
+    generation, source = Config({}) if own is None else own, overrides.generation_source
     eos_token_ids = read_eos_token_ids(config, generation)
     if source == "auto" and not overrides.generation:
-        return eos_token_ids, read_generation_defaults(config, generation if own else None)
+        return eos_token_ids, read_generation_defaults(config, own)
     chosen, name = dict(overrides.generation), "override_generation_config"
     if source not in ("auto", "vllm"):
-        if (path := (files := locate(source, None, access)).find(_FILE)) is None:
+        if (path := (files := locate_folder(source, None, access)).find(_FILE)) is None:
             raise files.missing(_FILE, "Give generation_config a folder that has one, or auto or vllm.")
         base, name = Config.read(path).fields, f"{path} with {name}" if chosen else str(path)
         chosen = {**base, **chosen}
     else:
-        base = {} if source == "vllm" else (generation if own else _with_text_model(config)).fields
+        base = {} if source == "vllm" else (_with_text_model(config) if own is None else own).fields
     sampled = {"do_sample": True} if overrides.generation.get("temperature") else {}
     generation, asked = Config({**base, **sampled, **overrides.generation}, name), Config(chosen, name)
     defaults = read_generation_defaults(config, generation)

@@ -1,6 +1,8 @@
 """A model on the Hugging Face hub. The cache is asked first, so a cached model starts without a request."""
 
+import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +18,7 @@ from surefoot.checkpoint.files import HubAccess, ModelFiles
 from surefoot.checkpoint.safetensors_file import LENGTH_BYTES, MAX_HEADER_BYTES, TensorHeader, parse_header
 from surefoot.errors import CheckpointError, one_line
 
+_COMMIT = re.compile("[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 10
 _USUAL_HEADER_BYTES = 1 << 17  # Most headers fit, and take one request.
 
@@ -33,13 +36,45 @@ class HubFiles(ModelFiles):
     def __init__(self, name: str, revision: str | None, access: HubAccess) -> None:
         super().__init__(name, access)
         self._cache_dir = access.cache_dir and os.path.expanduser(access.cache_dir)  # noqa: PTH111  (as in `locate`)
-        self._revision = revision or "main"
+        self._revision = self._asked_revision = revision or "main"
+        self._cache = Path(self._cache_dir or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+        self._keeps_names = False
+        self._unlisted: CheckpointError | None = None
         self._snapshot: Path | None = None
         self._absent: set[str] = set()  # Found missing before any file had shown which commit this is.
         self._cached("config.json")
 
     def names(self) -> list[str]:
         return self._listing
+
+    def latest_names(self) -> list[str]:
+        """Those on the hub now. Later files come from that commit, whichever one the cache holds."""
+        self._listing = self._ask_for_names(self._asked_revision)
+        self._revision, self._snapshot = self._asked_revision, None
+        return self._listing
+
+    def keep_names(self) -> None:
+        """Beside the next file that is fetched, so that a choice among them needs no request again."""
+        self._keeps_names = True
+
+    def cached_names(self) -> list[str]:
+        snapshot = self._cached_snapshot()
+        paths = snapshot.rglob("*") if snapshot else ()
+        return [path.relative_to(snapshot or "").as_posix() for path in paths if path.is_file()]
+
+    def pin_to_cache(self) -> None:
+        if snapshot := self._cached_snapshot():
+            self._snapshot, self._revision = snapshot, snapshot.name
+
+    def size(self, file: str) -> int:
+        with self._explaining(f"read the header of {file} of"):
+            url = hub.hf_hub_url(self.name, file, revision=self._revision)
+            return int(_get(url, self.access.token, range="bytes=0-0").headers["Content-Range"].rpartition("/")[2])
+
+    def read(self, file: str, start: int, count: int) -> bytes:
+        """Without downloading the rest."""
+        with self._explaining(f"read the header of {file} of"):
+            return self._bytes(file, start, count)
 
     def at_hand(self, file: str) -> bool:
         return bool(self._cached(file))
@@ -77,7 +112,7 @@ class HubFiles(ModelFiles):
             except errors.HfHubHTTPError as error:
                 if not error.response.is_server_error:
                     raise
-                self._first_bytes(file, 1)  # The library retries all else in a download. This waits out a 5xx.
+                self._bytes(file, 0, 1)  # The library retries all else in a download. This waits out a 5xx.
                 path = self._download(file)
         return self._pin(Path(path), file)
 
@@ -85,12 +120,12 @@ class HubFiles(ModelFiles):
         if self._cached(file):
             return super().tensor_headers(file)
         with self._explaining(f"read the header of {file} of"):
-            data = self._first_bytes(file, _USUAL_HEADER_BYTES)
+            data = self._bytes(file, 0, _USUAL_HEADER_BYTES)
             end = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little")
             if end > MAX_HEADER_BYTES:
                 raise ValueError("it is no safetensors file")
             if end > len(data):
-                data = self._first_bytes(file, end)
+                data = self._bytes(file, 0, end)
             return parse_header(data[LENGTH_BYTES:end])
 
     @cached_property
@@ -99,17 +134,39 @@ class HubFiles(ModelFiles):
             with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves one.
                 tree = hub.get_cached_repo_tree(self.name, revision=self._revision, cache_dir=self._cache_dir)
                 return [file.path for file in tree]
-            url = f"{constants.ENDPOINT}/api/models/{self.name}/revision/{quote(self._revision, safe='')}"
-            info = _get(url, self.access.token).json()
-            return [sibling["rfilename"] for sibling in info["siblings"]]
+            if self._snapshot:
+                with suppress(OSError, ValueError):
+                    return list(json.loads(self._kept_names(self._snapshot).read_bytes()))
+        return self._ask_for_names(self._revision)
+
+    def _ask_for_names(self, revision: str) -> list[str]:
+        """A failure has been retried already, and is not waited for again."""
+        if self._unlisted:
+            raise self._unlisted
+        url = f"{constants.ENDPOINT}/api/models/{self.name}/revision/{quote(revision, safe='')}"
+        try:
+            with self._explaining("look up"):
+                return [sibling["rfilename"] for sibling in _get(url, self.access.token).json()["siblings"]]
+        except CheckpointError as error:
+            self._unlisted = error
+            raise
+
+    def _kept_names(self, snapshot: Path) -> Path:
+        return self._cache / ".surefoot" / f"{snapshot.name}.json"
+
+    def _cached_snapshot(self) -> Path | None:
+        commit = self._revision
+        with suppress(OSError, ValueError):
+            commit = (self._cache / "refs" / commit).read_text()
+        return self._cache / "snapshots" / commit if _COMMIT.fullmatch(commit) else None
 
     def _download(self, file: str) -> str:
         token = self.access.token
         return hf_hub_download(self.name, file, revision=self._revision, cache_dir=self._cache_dir, token=token)
 
-    def _first_bytes(self, file: str, count: int) -> bytes:
+    def _bytes(self, file: str, start: int, count: int) -> bytes:
         url = hub.hf_hub_url(self.name, file, revision=self._revision)
-        return bytes(_get(url, self.access.token, range=f"bytes=0-{count - 1}").content)
+        return bytes(_get(url, self.access.token, range=f"bytes={start}-{start + count - 1}").content)
 
     def _cached(self, file: str) -> Path | Literal[False] | None:
         """The file's path; False if the cache knows that the model has no such file; None if it does not know."""
@@ -125,6 +182,12 @@ class HubFiles(ModelFiles):
         self._revision = self._snapshot.name
         while self._absent:
             self._record_absence(self._snapshot, self._absent.pop())
+        if self._keeps_names:
+            self._keeps_names = False
+            with suppress(OSError):
+                (kept := self._kept_names(self._snapshot)).parent.mkdir(exist_ok=True)
+                with kept.open("x") as note:
+                    json.dump(self._listing, note)
         return path
 
     @staticmethod

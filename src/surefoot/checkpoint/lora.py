@@ -14,7 +14,7 @@ from torch import Tensor
 
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.files import locate
+from surefoot.checkpoint.files import locate_folder
 from surefoot.checkpoint.patterns import Found, first_matches
 from surefoot.checkpoint.reading import read_json
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, SafetensorsFile
@@ -73,7 +73,7 @@ def read_lora(
     `mapper` takes the names in a checkpoint's files to those. `tied` says that the model's head is its embeddings.
     Only with `split_gate_up` may an adapter target the stacks of experts.
     """
-    files = locate(name, None, base.files.access)
+    files = locate_folder(name, None, base.files.access)
     if not files.has(_CONFIG):
         raise files.missing(_CONFIG, "Give the folder that PEFT's save_pretrained wrote.")
     path = files.fetch(_CONFIG)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from surefoot.backends.devices import open_backend
 from surefoot.backends.interface import Backend
 from surefoot.checkpoint.checkpoint import Checkpoint
-from surefoot.checkpoint.files import HubAccess, locate
+from surefoot.checkpoint.files import HubAccess, ModelFiles, locate
 from surefoot.checkpoint.overrides import Overrides
 from surefoot.config.options import OF_THE_MODELS_DTYPE, EngineOptions
 from surefoot.distributed.sharding import Ranks
@@ -89,7 +89,7 @@ class Sources:
         self.target = source(checkpoint, options.dtype, options.quantization)
         for name in OF_THE_MODELS_DTYPE:
             options.require_dtype(name, str(self.target.dtype).removeprefix("torch."))
-        self.tokenizer = NoTokenizer() if options.skip_tokenizer_init else _open_tokenizer(options, access)
+        self.tokenizer = NoTokenizer() if options.skip_tokenizer_init else _open_tokenizer(options, checkpoint.files)
         Ranks.require_heads(self.target.config.num_attention_heads, options.tensor_parallel_size)
         self.context = memory.context_length(options, self.target)
         target, speculation = Target(self.target, self.tokenizer, options.dtype), options.speculation
@@ -102,10 +102,14 @@ def _overrides(options: EngineOptions) -> Overrides:
     return Overrides(options.json("hf_overrides"), source, options.json("override_generation_config"))
 
 
-def _open_tokenizer(options: EngineOptions, access: HubAccess) -> Tokenizer:
-    revision = options.tokenizer_revision or (None if options.tokenizer else options.revision)
+def _open_tokenizer(options: EngineOptions, files: ModelFiles) -> Tokenizer:
+    """`files` are the model's."""
+    if options.tokenizer:
+        files = Tokenizer.locate(options.tokenizer, options.tokenizer_revision, files.access)
+    elif options.tokenizer_revision:
+        files = locate(options.model, options.tokenizer_revision, files.access)
     return Tokenizer(
-        locate(options.tokenizer or options.model, revision, access),
+        files,
         options.chat_template,
         options.allow_special_tokens_in_messages,
         options.chat_template_content_format,

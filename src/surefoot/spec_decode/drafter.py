@@ -114,7 +114,8 @@ def require_same_tokens(drafter: Checkpoint, target: Target, needs_tokenizer: bo
     )
     # Fine-tunes add a few special tokens in spare ids, which does no harm.
     for token_id in sorted(own.keys() & targets.keys()):
-        if own[token_id] != targets[token_id]:
+        # A GGUF file spells some tokens with the spaces that the original marks.
+        if own[token_id].replace("\u2581", " ") != targets[token_id].replace("\u2581", " "):
             raise ConfigError(
                 f"The drafter {drafter.name} has another vocabulary: its token {token_id} is {own[token_id]!r} "
                 f"where the target {target.source.name} has {targets[token_id]!r}. {PICK_ANOTHER}"

@@ -3,19 +3,22 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import tokenizers
 
 from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.files import ModelFiles, locate
+from surefoot.checkpoint.files import USUAL_ACCESS, HubAccess, ModelFiles, locate, locate_folder
+from surefoot.checkpoint.gguf.files import GgufFiles
 from surefoot.checkpoint.reading import read_text
 from surefoot.errors import CheckpointError, RequestError, one_line
 from surefoot.multimodal.inputs import Clip
 from surefoot.tokenizer.chat import Chat, Marker, Piece
 from surefoot.tokenizer.chat_format import ChatFormat, check_unicode
 from surefoot.tokenizer.chat_template import ChatTemplate, find_chat_templates
+from surefoot.tokenizer.gguf import GgufTokenizer, what_the_file_says
 from surefoot.tokenizer.markup import Markup
 from surefoot.tokenizer.mistral import BEGIN_AUDIO, TEKKEN, TEKKEN_ROLES, load_tekken
 from surefoot.tokenizer.tiktoken import load_kimi_tokenizer
@@ -46,16 +49,23 @@ class Tokenizer:
         self.template_defaults = template_defaults or {}  # Variables, for a chat that does not set them.
         self.name = files.name
         self._opened_with = (files, chat_template, trusted, content_format)
-        self.settings = settings = Config.read(files.find("tokenizer_config.json"))
+        gguf = GgufTokenizer(files.tokenizer_metadata(), self.name) if isinstance(files, GgufFiles) else None
+        self.settings = settings = gguf.settings if gguf else Config.read(files.find("tokenizer_config.json"))
         token_map = Config.read(files.find("special_tokens_map.json"))
         self.named_tokens = read_named_tokens(settings, token_map)
-        sources = find_chat_templates(files, settings, chat_template)
+        sources = (
+            gguf.templates if gguf and chat_template is None else find_chat_templates(files, settings, chat_template)
+        )
         listed = read_listed_tokens(files, settings)
+        if gguf:
+            file, path, self._backend, mistral = "GGUF file", Path(self.name), gguf.backend, None
         # This file is fetched last, so that a cache that holds it also holds the optional ones.
-        if (file := next(filter(files.has, _FILES), None)) is None:
+        elif file := next(filter(files.has, _FILES), ""):
+            path = files.fetch(file)
+            self._backend, mistral = load_tekken(path) if file == TEKKEN else (_LOADERS[file](path, settings), None)
+        else:
             raise files.missing("tokenizer.json", "Save one with transformers, or give another --tokenizer.")
-        self._file, path = file, files.fetch(file)
-        self._backend, mistral = load_tekken(path) if file == TEKKEN else (_LOADERS[file](path, settings), None)
+        self._file = file
         if file == TEKKEN:
             self.named_tokens = TEKKEN_ROLES | self.named_tokens
             # As in mistral_common, text is never taken for a marker, unless a template has to write them.
@@ -90,13 +100,21 @@ class Tokenizer:
 
     @staticmethod
     def is_in(files: ModelFiles) -> bool:
-        return any(map(files.has, _FILES))
+        return isinstance(files, GgufFiles) or any(map(files.has, _FILES))
+
+    @staticmethod
+    def locate(source: str, revision: str | None, access: HubAccess = USUAL_ACCESS) -> ModelFiles:
+        """For a tokenizer that is named apart from its model. Its own files win over a GGUF file beside them."""
+        with suppress(CheckpointError):
+            if Tokenizer.is_in(files := locate_folder(source, revision, access)):
+                return files
+        return locate(source, revision, access)
 
     @classmethod
     def open(
         cls, source: str, revision: str | None = None, chat_template: str | None = None, trusted: bool = False
     ) -> "Tokenizer":
-        """`source` is a folder or a hub name. `chat_template`, a path or a template, replaces the model's own.
+        """`source` names a model. `chat_template`, a path or a template, replaces the model's own.
 
         Only `trusted` messages can hold special tokens.
         """
@@ -115,10 +133,11 @@ class Tokenizer:
             token_id: [token.content, token.special, token.lstrip, token.rstrip]
             for token_id, token in self._added_by_files.items()
         }
-        parts = {
-            "tokenizer": [read_text(self._path), self._splitting, added, self.named_tokens],
-            "chat template": self.template_sources,
-        }
+        if isinstance(files := self._opened_with[0], GgufFiles):
+            stated: object = what_the_file_says(files.tokenizer_metadata())
+        else:
+            stated = [read_text(self._path), self._splitting, added, self.named_tokens]
+        parts = {"tokenizer": stated, "chat template": self.template_sources}
         return {
             name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
         }

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import struct
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -112,6 +113,7 @@ class Header(NamedTuple):
 
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensor]
+    checksum: int
 
 
 class GgufFile:
@@ -128,6 +130,7 @@ class GgufFile:
         self.path = self.paths[0]
         self.metadata = headers[0].metadata
         self.tensors = given.tensors if len(headers) == 1 else _joined(self.paths, headers)
+        self.checksums = [header.checksum for header in headers]
         self._check_is_model()
 
     def _check_is_model(self) -> None:
@@ -246,7 +249,8 @@ class _Parser:
             name = self._name(tensors)
             tensors[name] = self._tensor(name)
         self._spend("header_bytes", self._at, 0)
-        return Header(metadata, self._placed(tensors, metadata.get("general.alignment", 32)))
+        placed = self._placed(tensors, metadata.get("general.alignment", 32))
+        return Header(metadata, placed, zlib.crc32(memoryview(self._data)[: self._at]))
 
     def _check_start(self) -> None:
         if not self._data.startswith(MAGIC):
@@ -311,6 +315,8 @@ class _Parser:
         if not 0 < length <= MAX_NAME_BYTES:
             raise _damaged(self._path, f"a name in its header has {length:,} bytes, not 1 to {MAX_NAME_BYTES}")
         name: str = self._numbers("s", length)[0].decode("utf-8", "replace")
+        if not name.isprintable():  # So that any message may hold a name as it is.
+            raise _damaged(self._path, f"its header has the name {quoted(name)}")
         if name in taken:
             raise _damaged(self._path, f"it has {quoted(name)} twice")
         return name
