@@ -3,6 +3,22 @@
 
 namespace surefoot {
 
+namespace {
+
+FormatTraits integer_traits(Operands& op, const char* name, const FormatTraits& codes, const Operand& format) {
+  const auto scales = static_cast<ScaleLayout>(format.attr("scales").as_int());
+  op.require(ScaleLayout::kScales <= scales && scales <= ScaleLayout::kKScalesAndMins, name,
+             "must have a layout of scales that the kernels know");
+  const std::string dtype = format.attr("scale_dtype").as_text();
+  const bool wide = dtype == "torch.float32", half = dtype == "torch.float16";
+  op.require(half || dtype == "torch.bfloat16" || (wide && scales != ScaleLayout::kScaleAndZero), name,
+             "must have scales of a dtype that their layout can hold");
+  op.require(codes.group_inputs == 32 || scales == ScaleLayout::kKScales, name, "must have K scales for groups of 16");
+  return codes.with_scales(scales, wide ? Dtype::kFloat32 : half ? Dtype::kFloat16 : Dtype::kBFloat16);
+}
+
+}  // namespace
+
 PackedWeight packed_weight(Operands& op, const char* name, const Operand& weight, bool stacked) {
   const int outputs = weight.attr("outputs").as_int(), inputs = weight.attr("inputs").as_int();
   op.require(outputs > 0 && inputs > 0, name, "must not be empty");
@@ -12,7 +28,8 @@ PackedWeight packed_weight(Operands& op, const char* name, const Operand& weight
   const Tensor data = op.tensor(name, weight.attr("data"));
   PackedWeight view = {data.data, static_cast<WeightFormat>(id), outputs, inputs};
   view.bfloat16_activations = view.is_block_scaled() && format.attr("activation_dtype").as_text() == "torch.bfloat16";
-  const Dtype dtype = view.traits().dtype;
+  if (view.traits.dot == Dot::kInteger) view.traits = integer_traits(op, name, view.traits, format);
+  const Dtype dtype = view.traits.dtype;
   op.require(data.dtype == dtype, name, "must have the dtype of its format");
   const int line = kLineBytes / (dtype == Dtype::kUInt8 ? 1 : dtype == Dtype::kFloat32 ? 4 : 2), lines = view.lines();
   const int64_t panels = view.panels(), panel_size = int64_t{lines} * line;
@@ -30,12 +47,14 @@ PackedWeight packed_weight(Operands& op, const char* name, const Operand& weight
 PackArgs bind_pack(Operands& op) {
   const auto [source, stack, matrix] = op.arguments<3>();
   const PackedWeight weight = packed_weight(op, "stack", stack, /*stacked=*/true);
-  op.require(!weight.is_block_scaled(), "stack", "must be packed as words if it is FP8 or MXFP4");
+  const bool rounds = (weight.format == WeightFormat::kInt8 || weight.format == WeightFormat::kInt4) &&
+                      weight.traits.scales == ScaleLayout::kScales && weight.traits.scale_dtype == Dtype::kBFloat16;
+  op.require(rounds || !weight.is_quantized(), "stack", "must be packed as words if nothing is rounded to its format");
   const Tensor tensor = op.tensor("matrix", source);
   op.check_shape("matrix", tensor, {weight.outputs, weight.inputs});
   op.check_strides("matrix", tensor, {weight.inputs, 1});
   const Dtype dtype = op.float_dtype("matrix", tensor);
-  op.require(weight.is_quantized() || dtype == weight.traits().dtype, "matrix", "must have the dtype of the weight");
+  op.require(weight.is_quantized() || dtype == weight.traits.dtype, "matrix", "must have the dtype of the weight");
   return {tensor.data, dtype, weight, checked("the matrix", matrix.as_int(), weight.matrices)};
 }
 

@@ -3,8 +3,8 @@
 // For the GEMM:
 //   kDot              The dot product that its micro-kernels use, as compiled here.
 //   kTileRows         The most rows in a tile.
-//   kLeastWidth       The fewest panels in a tile.
-//   kBlockStrips      The most strips in a K block.
+//   kLeastWidth       The fewest panels in a tile, and kMostWidth the most.
+//   kBlockInputs      The most inputs in a K block.
 //   kPrefetchBytes    How far ahead to fetch the weights of a tile's panels together. At least one K block is.
 //   PackedRow         One row's activations over a K block.
 //   pack_activations  Fills one from `count` inputs, padded with zeros to whole strips.
@@ -14,7 +14,8 @@
 //   Decoded, decode   That copy, of one K block. The sums must be the same either way.
 // Unless Python lays it out:
 //   pack_weights      Writes the strips of `count` inputs of one panel.
-//   read              One weight, as a float.
+// If it can be an embedding table:
+//   read              The weights of one output, as floats.
 #pragma once
 
 #include "gemm/microkernel.h"
@@ -24,6 +25,13 @@ namespace surefoot::SUREFOOT_ISA {
 
 // Between the accumulators of two rows.
 constexpr int kAccStride = kWidestTile * kLanes;
+
+// Into the second-level cache, which can wait for more lines at once than the first.
+template <int Width>
+SUREFOOT_INLINE void prefetch_panels(uintptr_t first, ptrdiff_t panel_bytes) {
+  SUREFOOT_UNROLL
+  for (int i = 0; i < Width; ++i) __builtin_prefetch(reinterpret_cast<const void*>(first + i * panel_bytes), 0, 2);
+}
 
 // Where a tile is in each of its panels, and what it fetches meanwhile for a later K block.
 struct Lines {
@@ -36,9 +44,7 @@ struct Lines {
 
   template <int Width>
   SUREFOOT_INLINE void advance() {
-    // Into the second-level cache, which can wait for more lines at once than the first.
-    SUREFOOT_UNROLL
-    for (int i = 0; i < Width; ++i) __builtin_prefetch(reinterpret_cast<const void*>(prefetch + i * panel_bytes), 0, 2);
+    prefetch_panels<Width>(prefetch, panel_bytes);
     line += kLineBytes;
     prefetch += prefetch_step;
   }
@@ -51,7 +57,7 @@ struct KBlock {
   Lines lines;
   const float* decoded;  // Null unless the tiles share a decoded copy of the lines.
   int strips;
-  int group_inputs;
+  const FormatTraits* traits;
   bool first;  // If not, `acc` has the sums of the K blocks before.
   float* acc;
 };

@@ -18,9 +18,17 @@ auto with_format(WeightFormat format, Function function) {
     case WeightFormat::kBFloat16:
       return function(FloatFormat<BFloat16>{});
     case WeightFormat::kInt8:
-      return function(IntegerFormat<8>{});
+      return function(IntegerFormat<Codes8>{});
     case WeightFormat::kInt4:
-      return function(IntegerFormat<4>{});
+      return function(IntegerFormat<Codes4<32>>{});
+    case WeightFormat::kInt4Group16:
+      return function(IntegerFormat<Codes4<16>>{});
+    case WeightFormat::kInt4Table:
+      return function(IntegerFormat<TableCodes>{});
+    case WeightFormat::kInt5:
+      return function(IntegerFormat<Codes5>{});
+    case WeightFormat::kInt6Group16:
+      return function(IntegerFormat<Codes6>{});
     case WeightFormat::kFp8Group32:
     case WeightFormat::kFp8Group64:
     case WeightFormat::kFp8Group128:
@@ -33,11 +41,9 @@ auto with_format(WeightFormat format, Function function) {
 
 // Writes the weights of one output as floats.
 inline void read_row(const PackedWeight& weight, int output, float* row) {
-  const char* panel = weight.panel(output / kPanelWidth);
-  const int inputs = weight.inputs, lane = output % kPanelWidth;
   with_format(weight.format, [&]<class Format>(Format) {
     if constexpr (requires { &Format::read; }) {
-      for (int input = 0; input < inputs; ++input) row[input] = Format::read(panel, lane, input);
+      Format::read(weight, weight.panel(output / kPanelWidth), output % kPanelWidth, row);
     } else {
       throw std::logic_error("only the GEMMs read this format");
     }

@@ -21,6 +21,42 @@ struct GemmRow {
   float* out;
 };
 
+// Kernels run one at a time on the thread that plans them, so all GEMMs can use the same memory.
+inline Scratch& planner_scratch() {
+  thread_local Scratch scratch;
+  scratch.release();
+  return scratch;
+}
+
+// How a weight's inputs are cut into K blocks, and the activations of some rows in them, as [K block][row].
+template <class Format>
+class KBlocks {
+ public:
+  using PackedRow = Format::PackedRow;
+
+  explicit KBlocks(const PackedWeight& weight)
+      : count(ceil_div(weight.strips(), Format::kBlockInputs / weight.traits.strip_inputs)),
+        strips(ceil_div(weight.strips(), count)),
+        weight_(weight) {}
+
+  // Fills in the rows `own`.
+  void pack_activations(std::span<const GemmRow> rows, Range own, PackedRow* packed) const {
+    const int inputs = strips * weight_.traits.strip_inputs;
+    for (int row = own.begin; row < own.end; ++row) {
+      for (int k = 0, first = 0; k < count; ++k, first += inputs) {
+        Format::pack_activations(weight_, rows[row].input + first, std::min(inputs, weight_.inputs - first),
+                                 packed[k * rows.size() + row]);
+      }
+    }
+  }
+
+  const int count;
+  const int strips;  // In each but the last.
+
+ private:
+  const PackedWeight& weight_;
+};
+
 // A block of rows times a range of panels, on one thread.
 template <class Format>
 class BlockedGemm {
@@ -29,34 +65,27 @@ class BlockedGemm {
   static constexpr bool kDecodes = requires { typename Format::Decoded; };
 
  public:
-  static int tile_panels(int rows) { return std::max(Tiling{rows}.width, Format::kLeastWidth); }
+  static int tile_panels(int rows) { return std::clamp(Tiling{rows}.width, Format::kLeastWidth, Format::kMostWidth); }
 
   // `bias` is [matrices][outputs], or null.
-  BlockedGemm(const PackedWeight& weight, const float* bias, int most_rows, Scratch& scratch)
+  BlockedGemm(const PackedWeight& weight, const KBlocks<Format>& k_blocks, const float* bias, int most_rows,
+              Scratch& scratch)
       : weight_(weight),
         bias_(bias),
-        traits_(weight.traits()),
         strips_(weight.strips()),
-        k_blocks_(ceil_div(strips_, Format::kBlockStrips)),
-        block_strips_(ceil_div(strips_, k_blocks_)),
-        block_bytes_(block_strips_ * traits_.strip_lines * kLineBytes),
-        panel_bytes_(ptrdiff_t{strips_} * traits_.strip_lines * kLineBytes),
+        k_blocks_(k_blocks.count),
+        block_strips_(k_blocks.strips),
+        block_bytes_(block_strips_ * weight.traits.strip_lines() * kLineBytes),
+        panel_bytes_(ptrdiff_t{weight.lines()} * kLineBytes),
         matrix_bytes_(panel_bytes_ * weight.panels()),
-        packed_(scratch.take<PackedRow>(size_t{1} * k_blocks_ * most_rows)),
         acc_(scratch.take<float>(most_rows * kAccStride)) {
     if constexpr (kDecodes) decoded_ = *scratch.take<typename Format::Decoded>(1);
   }
 
   // These are the rows of every `multiply` until the next call.
-  void pack_activations(std::span<const GemmRow> rows) {
+  void set_rows(std::span<const GemmRow> rows, const PackedRow* packed) {
     rows_ = rows;
-    const int block_inputs = block_strips_ * traits_.strip_inputs;
-    for (size_t row = 0; row < rows.size(); ++row) {
-      for (int k = 0; k < k_blocks_; ++k) {
-        const int first = k * block_inputs, count = std::min(block_inputs, weight_.inputs - first);
-        Format::pack_activations(rows[row].input + first, count, packed_[k * rows.size() + row]);
-      }
-    }
+    packed_ = packed;
   }
 
   // `panels` begins at a multiple of `tile_panels`.
@@ -64,19 +93,20 @@ class BlockedGemm {
     const int rows = static_cast<int>(rows_.size());
     const Tiling tiling = {.rows = rows, .width = tile_panels(rows)};
     const char* weights = static_cast<const char*>(weight_.data) + matrix * matrix_bytes_;
+    const float* bias = bias_ ? bias_ + ptrdiff_t{matrix} * weight_.outputs : nullptr;
     for (int panel = panels.begin; panel < panels.end; panel += tiling.width) {
       const Range columns = {panel * kPanelWidth, std::min(weight_.outputs, (panel + tiling.width) * kPanelWidth)};
-      multiply_panels(weights + panel * panel_bytes_, tiling, columns);
-      write_out(matrix, columns);
+      multiply_panels(weights + panel * panel_bytes_, tiling, columns, bias);
     }
   }
 
  private:
-  void multiply_panels(const char* start, const Tiling& tiling, Range columns) const {
+  void multiply_panels(const char* start, const Tiling& tiling, Range columns, const float* bias) const {
     bool decodes = false;
     if constexpr (kDecodes) decodes = tiling.rows > Format::kDirectRows;
     // The decoding and each tile take equal parts of the prefetching, which runs on into the next tile's panels.
     const int prefetch_step = ceil_div(kLineBytes, tiling.count + decodes);
+    const int least_height = tiling.rows / tiling.count, taller_tiles = tiling.rows % tiling.count;
     int later = Format::kPrefetchBytes ? ceil_div(Format::kPrefetchBytes, tiling.width * block_bytes_) : 1;
     uintptr_t later_panels = reinterpret_cast<uintptr_t>(start);
     for (int k = 0; k < k_blocks_; ++k, ++later) {
@@ -86,11 +116,11 @@ class BlockedGemm {
           .lines = {start + k * block_bytes_, panel_bytes_, later_panels + later * block_bytes_, prefetch_step},
           .decoded = nullptr,
           .strips = std::min(block_strips_, strips_ - k * block_strips_),
-          .group_inputs = traits_.group_inputs,
+          .traits = &weight_.traits,
           .first = k == 0,
           .acc = acc_,
       };
-      const int prefetch_bytes = block.strips * traits_.strip_lines * prefetch_step;
+      const int prefetch_bytes = block.strips * weight_.traits.strip_lines() * prefetch_step;
       if constexpr (kDecodes) {
         if (decodes) {
           Format::decode(block, decoded_);
@@ -99,9 +129,10 @@ class BlockedGemm {
         }
       }
       for (int tile = 0, row = 0; tile < tiling.count; ++tile) {
-        const int height = (tile + 1 == tiling.count ? tiling.rows : tiling.first_row(tile + 1)) - row;
+        const int height = least_height + (tile < taller_tiles);
         if (k + 1 == k_blocks_) prefetch_outputs(rows_.subspan(row, height), columns);
         Format::multiply(height, tiling.width, block);
+        if (k + 1 == k_blocks_) write_out(rows_.subspan(row, height), block.acc, columns, bias);
         row += height;
         block.rows += height;
         block.acc += height * kAccStride;
@@ -117,9 +148,10 @@ class BlockedGemm {
     }
   }
 
-  void write_out(int matrix, Range columns) const {
-    const float *acc = acc_, *bias = bias_ ? bias_ + ptrdiff_t{matrix} * weight_.outputs : nullptr;
-    for (const GemmRow& row : rows_) {
+  // A tile at a time, so that the stores drain while the next one is multiplied.
+  static SUREFOOT_INLINE void write_out(std::span<const GemmRow> rows, const float* acc, Range columns,
+                                        const float* bias) {
+    for (const GemmRow& row : rows) {
       for (int column = columns.begin; column < columns.end; column += kLanes) {
         Vec result = load(acc + column - columns.begin);
         if (bias) result = result + load(bias + column, columns.end - column);
@@ -131,48 +163,64 @@ class BlockedGemm {
 
   const PackedWeight& weight_;
   const float* const bias_;
-  const FormatTraits traits_;
   const int strips_;
   const int k_blocks_;
   const int block_strips_;
   const ptrdiff_t block_bytes_;
   const ptrdiff_t panel_bytes_;
   const ptrdiff_t matrix_bytes_;
-  PackedRow* const packed_;  // [K block][row]
   float* const acc_;
   float* decoded_ = nullptr;
   std::span<const GemmRow> rows_;
+  const PackedRow* packed_ = nullptr;
 };
 
 // Shares a GEMM between threads. A unit of work is a block of rows that have one matrix, times a few of its panels.
+// Unless there are too few activations to repay a wait, a first phase packs them once for all threads.
 // A subclass lists the rows.
 template <class Format>
 class Gemm : public Kernel {
+  using PackedRow = Format::PackedRow;
+
  public:
-  Gemm(const PackedWeight& weight, const float* bias) : weight_(weight), bias_(bias) {}
+  Gemm(const PackedWeight& weight, const float* bias) : weight_(weight), k_blocks_(weight_), bias_(bias) {}
 
   int plan(int threads) final {
     blocks_.clear();
     row_tiles_ = most_rows_ = 0;
     list_rows();
     if (blocks_.empty()) return 0;
-    unit_panels_ = blocks_.size() == 1 ? BlockedGemm<Format>::tile_panels(most_rows_) : kWidestTile;
+    const int blocks = static_cast<int>(blocks_.size()), rows = static_cast<int>(rows_.size());
+    unit_panels_ = blocks == 1 ? BlockedGemm<Format>::tile_panels(most_rows_) : kWidestTile;
     block_units_ = ceil_div(weight_.outputs, unit_panels_ * kPanelWidth);
-    const int units = static_cast<int>(blocks_.size()) * block_units_;
+    const int units = blocks * block_units_;
     const int64_t lines = int64_t{block_units_} * unit_panels_ * weight_.lines() * row_tiles_;
-    const int tasks = static_cast<int>(std::clamp<int64_t>(lines / kFewestTaskLines, 1, std::min(threads, units)));
-    ranges_.reset(units, tasks);
-    return tasks;
+    tasks_ = static_cast<int>(std::clamp<int64_t>(lines / kFewestTaskLines, 1, std::min(threads, units)));
+    ranges_.reset(units, tasks_);
+    // With one matrix, each task keeps to its own panels at any number of rows. With many, it keeps to its own blocks.
+    const bool one_matrix = blocks_.front().matrix == blocks_.back().matrix;
+    slices_ = one_matrix ? std::min(tasks_, block_units_) : 1;
+    const int64_t activations = int64_t{rows} * weight_.inputs;
+    const bool shares = tasks_ > 1 && (one_matrix || blocks < tasks_) && activations >= 2 * kFewestTaskActivations;
+    shared_ = shares ? planner_scratch().take<PackedRow>(size_t{1} * rows * k_blocks_.count) : nullptr;
+    packers_ =
+        shares ? static_cast<int>(std::min<int64_t>(activations / kFewestTaskActivations, std::min(threads, rows))) : 0;
+    return shares ? packers_ : tasks_;
   }
 
+  int plan_next(int) final { return std::exchange(packers_, 0) ? tasks_ : 0; }
+
   void run(int task, Scratch& scratch) const final {
-    BlockedGemm<Format> gemm(weight_, bias_, most_rows_, scratch);
-    const Block* packed = nullptr;
+    if (packers_) return pack_share(share(static_cast<int>(rows_.size()), packers_, task));
+    BlockedGemm<Format> gemm(weight_, k_blocks_, bias_, most_rows_, scratch);
+    PackedRow* const own = shared_ ? nullptr : scratch.take<PackedRow>(size_t{1} * most_rows_ * k_blocks_.count);
+    const Block* last = nullptr;
     ranges_.for_each(task, [&](int unit) {
-      const Block& block = blocks_[unit / block_units_];
-      const int panel = unit % block_units_ * unit_panels_;
-      if (std::exchange(packed, &block) != &block)
-        gemm.pack_activations(std::span(rows_).subspan(block.rows.begin, block.rows.size()));
+      const auto [block, panel] = place_of(unit);
+      if (std::exchange(last, &block) != &block) {
+        if (own) k_blocks_.pack_activations(rows_of(block), {0, block.rows.size()}, own);
+        gemm.set_rows(rows_of(block), own ? own : shared_part(block));
+      }
       gemm.multiply(block.matrix, {panel, panel + unit_panels_});
     });
   }
@@ -197,6 +245,7 @@ class Gemm : public Kernel {
 
  private:
   static constexpr int kFewestTaskLines = 1024;
+  static constexpr int kFewestTaskActivations = 8192;
   // Enough that reading the weights again for each block costs little. Every height of tile divides it.
   static constexpr int kBlockRows = 96;
 
@@ -205,7 +254,31 @@ class Gemm : public Kernel {
     Range rows;
   };
 
+  std::span<const GemmRow> rows_of(const Block& block) const {
+    return std::span(rows_).subspan(block.rows.begin, block.rows.size());
+  }
+
+  PackedRow* shared_part(const Block& block) const { return shared_ + ptrdiff_t{block.rows.begin} * k_blocks_.count; }
+
+  void pack_share(Range rows) const {
+    for (const Block& block : blocks_) {
+      const int first = block.rows.begin;
+      const Range own = {std::max(rows.begin, first) - first, std::min(rows.end, block.rows.end) - first};
+      k_blocks_.pack_activations(rows_of(block), own, shared_part(block));
+    }
+  }
+
+  // A unit's block and first panel. Units go by slice of the panels, then by block, then by panel.
+  std::pair<const Block&, int> place_of(int unit) const {
+    const int blocks = static_cast<int>(blocks_.size());
+    if (blocks == 1) return {blocks_[0], unit * unit_panels_};
+    const Range slice = share(block_units_, slices_, ((unit / blocks + 1) * slices_ - 1) / block_units_);
+    const int place = unit - slice.begin * blocks;
+    return {blocks_[place / slice.size()], (slice.begin + place % slice.size()) * unit_panels_};
+  }
+
   const PackedWeight weight_;
+  const KBlocks<Format> k_blocks_;
   const float* const bias_;
 
   std::vector<Block> blocks_;
@@ -213,6 +286,10 @@ class Gemm : public Kernel {
   int most_rows_ = 0;
   int unit_panels_ = 0;
   int block_units_ = 0;
+  int slices_ = 0;
+  int tasks_ = 0;
+  int packers_ = 0;  // The tasks of the first phase, while it runs.
+  PackedRow* shared_ = nullptr;
   mutable WorkRanges ranges_;
 };
 

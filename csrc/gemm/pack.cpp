@@ -21,8 +21,8 @@ class Pack final : public Kernel {
 
   void run(int task, Scratch&) const override {
     const Range panels = share(panels_, tasks_, task);
-    const FormatTraits& traits = args_.weight.traits();
-    const int packed_bytes = kPackInputs / traits.strip_inputs * traits.strip_lines * kLineBytes;
+    const FormatTraits& traits = args_.weight.traits;
+    const int packed_bytes = kPackInputs / traits.strip_inputs * traits.strip_lines() * kLineBytes;
     for (int panel = panels.begin; panel < panels.end; ++panel) {
       char* line = args_.weight.panel(panel, args_.matrix);
       for (int first = 0; first < args_.weight.inputs; first += kPackInputs) {

@@ -31,6 +31,10 @@ inline Register load_widened(const Float16* from) {
 
 using ByteTable = uint8_t __attribute__((vector_size(16)));
 
+inline Register look_up_bytes(Register indices, ByteTable table) {
+  return (Register)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (__m256i)indices);
+}
+
 // Gives a lane to each word in one half of 16, and looks up a word for the low or the high nibble of both its bytes.
 inline Register look_up_nibbles(const char* from, int half, bool high, ByteTable low_bytes, ByteTable high_bytes) {
   const __m256i words = _mm256_permute4x64_epi64(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)), 0xd8);
@@ -66,10 +70,11 @@ inline void store_bytes(int8_t* to, Integers a) {
   _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(halves, halves));
 }
 
-// The multiplication takes its first factors as unsigned.
+// The multiplication takes its first factors as unsigned, and saturates past 128. So signed weights go as words.
+#define SUREFOOT_WORD_DOT
+
 inline Pairs byte_pairs(Integers weights, Integers inputs) {
-  return (Pairs)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
-                                     _mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
+  return (Pairs)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
 }
 
 // Given intrinsics for these additions, GCC reorders them and spills the sums.
@@ -82,5 +87,12 @@ inline Integers add_pairs(Pairs pairs, Integers sums) {
   asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1))));
   return sums;
 }
+
+inline Integers dot_words(Integers weights, Integers inputs, Integers sums) {
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((__m256i)weights, (__m256i)inputs)));
+  return sums;
+}
+
+inline Integers widen_pairs(Pairs pairs) { return (Integers)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
 
 }  // namespace surefoot::SUREFOOT_ISA

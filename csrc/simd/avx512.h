@@ -22,6 +22,12 @@ inline Register load_widened(const Float16* from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
 
+using ByteTable = uint8_t __attribute__((vector_size(16)));
+
+inline Register look_up_bytes(Register indices, ByteTable table) {
+  return (Register)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)indices);
+}
+
 // A register holds a table of 16 floats.
 #define SUREFOOT_TABLES
 

@@ -2,7 +2,7 @@
 //
 // An instruction set that defines SUREFOOT_INTEGERS supplies `dot_quads`, which adds the four products of a lane to its
 // sum. Failing that, it supplies `byte_pairs` and `add_nibble_pairs`, which add them two by two into 16 bits, and
-// `add_pairs`. Nothing is rounded.
+// `widen_pairs` and `add_pairs`. Nothing is rounded, so the choice changes no bit.
 #pragma once
 
 #include "simd/vec.h"
@@ -11,50 +11,73 @@
 
 namespace surefoot::SUREFOOT_ISA {
 
-// The dot product of at most 32 inputs from -127 to 127 and as many weights, each `kZeroPoint` above its value.
-// `sums` begins as `start(correction)`, where the correction is -kExcess times the sum of the inputs.
-template <int Bits>
-struct IntegerDot;
+// Each class is the dot product of at most 32 weights and as many inputs from -127 to 127. A term is what one call of
+// `add` takes of a quad. A sum begins at -(kExcess + the weights' zero point) times the sum of the inputs.
+struct ByteTerms {
+  static constexpr int kQuadTerms = 1;
+  static constexpr int kExcess = 0;
+
+  static SUREFOOT_INLINE Integers term(Integers quads, int /*index*/) { return quads; }
+  static SUREFOOT_INLINE Integers weight_term(Integers quads, int /*index*/) { return quads; }
+  static int32_t start(int32_t correction) { return correction; }
+  static SUREFOOT_INLINE Integers finish(Integers sums) { return sums; }
+};
 
 #ifdef SUREFOOT_QUAD_DOT
 
-template <int Bits>
-struct IntegerDot {
-  static constexpr int kZeroPoint = Bits == 4 ? 8 : kDotTakesUnsigned ? 128 : 0;
-
-  static SUREFOOT_INLINE Integers start(int32_t correction) { return Integers{} + (kZeroPoint ? correction : 0); }
+struct QuadDot : ByteTerms {
   static SUREFOOT_INLINE Integers add(Integers weights, Integers inputs, Integers sums) {
     return dot_quads(weights, inputs, sums);
   }
-  static SUREFOOT_INLINE Integers finish(Integers sums, int32_t) { return sums; }
 };
+
+struct RaisedQuadDot : QuadDot {
+  static constexpr int kExcess = 128;
+
+  static SUREFOOT_INLINE Integers weight_term(Integers quads, int) {
+    return (Integers)((RegisterBits)quads ^ 0x80808080);
+  }
+};
+
+// For unsigned weights of 4 bits, for those of up to 6, and for signed ones of 8.
+using NibbleDot = QuadDot;
+using SmallDot = QuadDot;
+using SignedDot = std::conditional_t<kDotTakesUnsigned, RaisedQuadDot, QuadDot>;
 
 #else
 
-template <>
-struct IntegerDot<8> {
-  static constexpr int kZeroPoint = 0;
-
-  static SUREFOOT_INLINE Integers start(int32_t) { return Integers{}; }
-  static SUREFOOT_INLINE Integers add(Integers weights, Integers inputs, Integers sums) {
-    return add_pairs(byte_pairs(weights, inputs), sums);
-  }
-  static SUREFOOT_INLINE Integers finish(Integers sums, int32_t) { return sums; }
-};
-
-// Sixteen products of 15 and 127 fit in 16 bits, so the sums stay in pairs until the end.
-template <>
-struct IntegerDot<4> {
-  static constexpr int kZeroPoint = 8;
-
-  static SUREFOOT_INLINE Integers start(int32_t) { return Integers{}; }
+// Sixteen products of 15 and 127 fit in 16 bits, so the sums stay in pairs until the end. With a zero point of 8, the
+// first of a pair still fits when it has taken the whole correction.
+struct NibbleDot : ByteTerms {
+  static int32_t start(int32_t correction) { return correction & 0xffff; }
   static SUREFOOT_INLINE Integers add(Integers weights, Integers inputs, Integers sums) {
     return add_nibble_pairs(weights, inputs, sums);
   }
-  static SUREFOOT_INLINE Integers finish(Integers sums, int32_t correction) {
-    return add_pairs((Pairs)sums, Integers{} + correction);
+  static SUREFOOT_INLINE Integers finish(Integers sums) { return widen_pairs((Pairs)sums); }
+};
+
+struct SmallDot : ByteTerms {
+  static SUREFOOT_INLINE Integers add(Integers weights, Integers inputs, Integers sums) {
+    return add_pairs(byte_pairs(weights, inputs), sums);
   }
 };
+
+#ifdef SUREFOOT_WORD_DOT
+// A term is the even or the odd bytes of a quad, as two words.
+struct SignedDot : ByteTerms {
+  static constexpr int kQuadTerms = 2;
+
+  static SUREFOOT_INLINE Integers term(Integers quads, int index) {
+    return (Integers)((index ? (Pairs)quads : (Pairs)quads << 8) >> 8);
+  }
+  static SUREFOOT_INLINE Integers weight_term(Integers quads, int index) { return term(quads, index); }
+  static SUREFOOT_INLINE Integers add(Integers weights, Integers inputs, Integers sums) {
+    return dot_words(weights, inputs, sums);
+  }
+};
+#else
+using SignedDot = SmallDot;
+#endif
 
 #endif
 

@@ -19,6 +19,12 @@ inline Register load_widened(const BFloat16* from) {
 
 inline Register load_widened(const Float16* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits))); }
 
+using ByteTable = uint8x16_t;
+
+inline Register look_up_bytes(Register indices, ByteTable table) {
+  return (Register)vqtbl1q_u8(table, (ByteTable)indices);
+}
+
 // The rest serves quantized weights, as simd/integers.h describes.
 #define SUREFOOT_INTEGERS
 
@@ -45,5 +51,7 @@ inline Integers add_nibble_pairs(Integers weights, Integers inputs, Integers sum
 }
 
 inline Integers add_pairs(Pairs pairs, Integers sums) { return vpadalq_s16(sums, pairs); }
+
+inline Integers widen_pairs(Pairs pairs) { return vpaddlq_s16(pairs); }
 
 }  // namespace surefoot::SUREFOOT_ISA

@@ -21,6 +21,15 @@ Register load_widened(const Narrow* from) {
   return Register{widen(from[0]), widen(from[1]), widen(from[2]), widen(from[3])};
 }
 
+using ByteTable = uint8_t __attribute__((vector_size(16)));
+
+// Each byte of `indices` is below 16.
+[[gnu::noinline]] inline Register look_up_bytes(Register indices, ByteTable table) {
+  ByteTable found;
+  for (int i = 0; i < 16; ++i) found[i] = table[((ByteTable)indices)[i]];
+  return (Register)found;
+}
+
 // The rest serves quantized weights, as simd/integers.h describes.
 #define SUREFOOT_INTEGERS
 
@@ -45,8 +54,8 @@ inline Integers add_nibble_pairs(Integers weights, Integers inputs, Integers sum
   return (Integers)((Pairs)sums + (a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
 }
 
-inline Integers add_pairs(Pairs pairs, Integers sums) {
-  return sums + ((Integers)pairs << 16 >> 16) + ((Integers)pairs >> 16);
-}
+inline Integers widen_pairs(Pairs pairs) { return ((Integers)pairs << 16 >> 16) + ((Integers)pairs >> 16); }
+
+inline Integers add_pairs(Pairs pairs, Integers sums) { return sums + widen_pairs(pairs); }
 
 }  // namespace surefoot::SUREFOOT_ISA

@@ -105,14 +105,15 @@ class BlockScaledFormat {
   static constexpr Dot kDot = Terms::kDot;
   static constexpr int kTileRows = SUREFOOT_ISA::kTileRows;
   static constexpr int kLeastWidth = tile_width(kTileRows);
-  static constexpr int kBlockStrips = 1;
+  static constexpr int kMostWidth = kWidestTile;
+  static constexpr int kBlockInputs = kStripInputs;
   static constexpr int kPrefetchBytes = 8192;
   static constexpr int kDirectRows = 4;
   using PackedRow = float[kStripTerms];
   // For each panel, a line for each group's scales and then one for each term.
   using Decoded = float[kLeastWidth * kDecodedLines * kLanes];
 
-  static void pack_activations(const float* inputs, int count, PackedRow& row) {
+  static void pack_activations(const PackedWeight&, const float* inputs, int count, PackedRow& row) {
     if (count < kStripInputs) std::fill_n(row, kStripTerms, 0.0f);
     Terms::pack(inputs, count, row);
   }
@@ -171,7 +172,7 @@ class BlockScaledFormat {
 
   // In a strip. A division would delay the first load of every call.
   static int groups_of(const KBlock<PackedRow>& block) {
-    return kStripInputs >> std::countr_zero<unsigned>(block.group_inputs);
+    return kStripInputs >> std::countr_zero<unsigned>(block.traits->group_inputs);
   }
 
   // The driver's step is for each line of the packed strip, and the loops here go over the source's lines of terms.
@@ -186,7 +187,7 @@ class BlockScaledFormat {
     constexpr bool kFromCopy = std::is_same_v<Source, FromCopy>;
     const ptrdiff_t panel_bytes = block.lines.panel_bytes;
     const ptrdiff_t stride = kFromCopy ? kDecodedLines * kLineBytes : panel_bytes;
-    const int groups = groups_of(block), group_lines = block.group_inputs / Terms::kInputs / Source::kLineTerms;
+    const int groups = groups_of(block), group_lines = block.traits->group_inputs / Terms::kInputs / Source::kLineTerms;
     const int prefetch_step = prefetch_step_of<Source>(block, groups);
     const char* const strip = kFromCopy ? reinterpret_cast<const char*>(block.decoded) : block.lines.line;
     const char* line = strip + Source::scale_lines(groups) * kLineBytes;

@@ -53,11 +53,14 @@ class FloatFormat {
   static constexpr Dot kDot = Terms::kDot;
   static constexpr int kTileRows = SUREFOOT_ISA::kTileRows;
   static constexpr int kLeastWidth = 1;
-  static constexpr int kBlockStrips = 128;
+  static constexpr int kMostWidth = kWidestTile;
+  static constexpr int kBlockInputs = 128 * kLineInputs;
   static constexpr int kPrefetchBytes = 0;
-  using PackedRow = float[kBlockStrips * kLineTerms];
+  using PackedRow = float[kBlockInputs / kLineInputs * kLineTerms];
 
-  static void pack_activations(const float* inputs, int count, PackedRow& row) { Terms::pack(inputs, count, row); }
+  static void pack_activations(const PackedWeight&, const float* inputs, int count, PackedRow& row) {
+    Terms::pack(inputs, count, row);
+  }
 
   static void multiply(int rows, int width, const KBlock<PackedRow>& block) {
     with_tile_shape(rows, width, [&]<int Rows, int Width> { micro_kernel<Rows, Width>(block); });
@@ -84,9 +87,11 @@ class FloatFormat {
     }
   }
 
-  static float read(const char* panel, int lane, int input) {
-    const int index = kInterleaved ? (input / 2 * kPanelWidth + lane) * 2 + input % 2 : input * kPanelWidth + lane;
-    return widen(reinterpret_cast<const Element*>(panel)[index]);
+  static void read(const PackedWeight& weight, const char* panel, int lane, float* row) {
+    for (int input = 0; input < weight.inputs; ++input) {
+      const int index = kInterleaved ? (input / 2 * kPanelWidth + lane) * 2 + input % 2 : input * kPanelWidth + lane;
+      row[input] = widen(reinterpret_cast<const Element*>(panel)[index]);
+    }
   }
 
  private:

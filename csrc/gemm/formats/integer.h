@@ -1,221 +1,196 @@
-// Weights rounded at load to int8 or int4. Each group of 32 along the inputs has a scale, and two groups make a strip.
+// Integer weights with a scale for each group of inputs: those rounded at load, and those stored so by GGUF, AWQ, GPTQ
+// and compressed-tensors. integer_strip.h has their layout.
 //
-// A strip's first line has its scales, as [16][2] of bfloat16, and the others are [16][4] of bytes. With 8 bits, a line
-// has the quants of four inputs, signed. With 4 bits it has those of eight, with a zero point of 8: the first four in
-// the low halves of the bytes.
-//
-// The GEMM scales each group of a row's activations to bytes. Its dot product with a group of quants is an exact
-// integer, which is multiplied by the two scales and added to the output's float sum.
+// The GEMM scales each 32 of a row's activations to bytes. Their dot product with a group of codes is an exact integer,
+// which is multiplied by the two scales and added to the output's float sum. Then the group's min, if it has one, is
+// multiplied by the sum of those activations and added too.
 #pragma once
 
-#include <limits>
-#include <span>
-
-#include "gemm/format.h"
+#include "gemm/formats/integer_strip.h"
+#include "gemm/quantizer.h"
 #include "simd/integers.h"
-#include "simd/transpose.h"
 
 namespace surefoot::SUREFOOT_ISA {
 
-constexpr int kGroupInputs = traits_of(WeightFormat::kInt8).group_inputs;
-constexpr int kStripInputs = traits_of(WeightFormat::kInt8).strip_inputs;
-static_assert(kStripInputs == 2 * kGroupInputs && kStripInputs == kPackInputs);
+constexpr int kActivationGroup = 32;
+constexpr int kMostStripGroups = 16;
 
-// Each is tried as the quant of a group's amax, its weight of the largest magnitude. The negative end is the longer.
-constexpr float kAmaxQuants8[] = {-128, -127, -126, -125};
-constexpr float kAmaxQuants4[] = {-7, -7.4f, -7.7f, -8, -8.3f, -8.6f};
-
-// Rounds one group of as many outputs as a register has lanes. quantization/integer.py has the same arithmetic, step
-// for step. Nothing is fused and each output has a lane of its own, so the bits are the same on every processor.
-template <int Bits>
-class GroupQuantizer {
- public:
-  // `weights` is [kGroupInputs][kPanelWidth].
-  explicit GroupQuantizer(const float* weights) : weights_(weights) {
-    Register amax = broadcast(0), spoiled = broadcast(0);
-    for (int i = 0; i < kGroupInputs; ++i) {
-      amax = magnitude(weight(i)) > magnitude(amax) ? weight(i) : amax;
-      spoiled += weight(i) * broadcast(0);
-    }
-    amax = magnitude(amax) > broadcast(kLeastAmax) ? amax : broadcast(kLeastAmax);
-    Register least_cost = broadcast(std::numeric_limits<float>::infinity());
-    for (const float amax_quant : Bits == 8 ? std::span<const float>(kAmaxQuants8) : kAmaxQuants4) {
-      const auto [scale, cost] = Bits == 8 ? divide(amax, amax_quant) : fit(amax, amax_quant);
-      scale_ = cost < least_cost ? scale : scale_;
-      least_cost = cost < least_cost ? cost : least_cost;
-    }
-    inverse_ = broadcast(1) / scale_;
-    // A weight that is not finite must show in the outputs.
-    scale_ = spoiled == spoiled ? scale_ : broadcast(std::numeric_limits<float>::quiet_NaN());
-  }
-
-  // As bfloat16, in the low half of each lane.
-  RegisterBits scale() const { return (RegisterBits)scale_ >> 16; }
-
-  // As it is stored, in the low bits of each lane.
-  RegisterBits quant(int input) const {
-    const Register zero_point = broadcast(kRounder + (Bits == 4 ? 8 : 0));
-    return (RegisterBits)(clamped(weight(input) * inverse_) + zero_point) & ((1u << Bits) - 1);
-  }
-
- private:
-  static constexpr float kLeastAmax = 0x1p-100f;  // Keeps a scale's reciprocal finite.
-  static constexpr float kLowest = -(1 << (Bits - 1));
-
-  struct Trial {
-    Register scale;
-    Register cost;
-  };
-
-  static Register magnitude(Register value) { return (Register)((RegisterBits)value & 0x7fffffff); }
-
-  static Register to_bfloat16(Register value) {
-    const RegisterBits bits = (RegisterBits)value;
-    return (Register)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
-  }
-
-  static Register clamped(Register quant) {
-    quant = quant > broadcast(kLowest) ? quant : broadcast(kLowest);
-    return quant < broadcast(-kLowest - 1) ? quant : broadcast(-kLowest - 1);
-  }
-
-  Register weight(int input) const {
-    return *reinterpret_cast<const UnalignedRegister*>(weights_ + input * kPanelWidth);
-  }
-
-  static Register quant_near(Register value) { return clamped(value) + broadcast(kRounder) - broadcast(kRounder); }
-
-  // With 8 bits, rounding the scale moves the quants, so each scale is judged as it will be stored.
-  Trial divide(Register amax, float amax_quant) const {
-    const Register scale = to_bfloat16(amax / broadcast(amax_quant)), inverse = broadcast(1) / scale;
-    Register cost = broadcast(0);
-    for (int i = 0; i < kGroupInputs; ++i) {
-      const Register exact = weight(i) * inverse, miss = quant_near(exact) - exact;
-      cost += miss * miss;
-    }
-    return {scale, cost};
-  }
-
-  // With 4 bits, the scale is fitted to the quants by least squares. A miss counts by the square of its weight, as a
-  // model suffers most from errors in its large weights.
-  Trial fit(Register amax, float amax_quant) const {
-    const Register inverse = broadcast(1) / amax;
-    Register overlap = broadcast(0), energy = broadcast(0);
-    for (int i = 0; i < kGroupInputs; ++i) {
-      const Register share = weight(i) * inverse, quant = quant_near(share * broadcast(amax_quant));
-      const Register counted = share * share * quant;
-      overlap += counted * share;
-      energy += counted * quant;
-    }
-    const Register ratio = overlap / energy;
-    return {to_bfloat16(ratio * amax), -(ratio * overlap)};
-  }
-
-  const float* const weights_;
-  Register scale_ = broadcast(kLeastAmax);  // Stays if no trial has a cost, as when every weight is zero.
-  Register inverse_;
+// The factors of a group's dot product and of its activations' sum, for one panel.
+struct GroupScales {
+  float scales[kPanelWidth];
+  float mins[kPanelWidth];
 };
 
-template <int Bits>
-class IntegerFormat {
-  static constexpr int kLineInputs = 32 / Bits;
-  static constexpr int kStripLines = traits_of(Bits == 8 ? WeightFormat::kInt8 : WeightFormat::kInt4).strip_lines;
+// Those of some strips in `width` panels, as [group][panel].
+[[gnu::noinline]] inline void read_scales(const FormatTraits traits, const Lines& lines, int strips, int width,
+                                          GroupScales* groups) {
+  const int strip_scales = traits.strip_inputs / traits.group_inputs * width;
+  for (int strip = 0; strip < strips; ++strip, groups += strip_scales) {
+    for (int column = 0; column < width * kRegisters; ++column) {
+      const int panel = column / kRegisters, part = column % kRegisters;
+      const auto at = [&](float* row) -> UnalignedRegister& { return reinterpret_cast<UnalignedRegister*>(row)[part]; };
+      StripHeader(traits, lines.of_panel(panel) + strip * traits.strip_lines() * kLineBytes + part * sizeof(Register))
+          .read([&](int group, Register scale) { at(groups[group * width + panel].scales) = scale; },
+                [&](int group, Register offset) {
+                  GroupScales& both = groups[group * width + panel];
+                  at(both.mins) = traits.has_zeros() ? -offset * at(both.scales) : offset;
+                });
+    }
+  }
+}
 
-  struct PackedGroup {
-    int8_t quants[kGroupInputs];
-    float scale;
-    int32_t correction;  // For the zero point of the weights.
-  };
+#ifdef SUREFOOT_INTEGERS
+
+// A row's activations for one group of weights.
+template <class Dot, int GroupInputs>
+struct PackedGroup {
+  static constexpr int kQuads = GroupInputs / 4;
+
+  int32_t terms[Dot::kQuadTerms][kQuads];
+  int32_t start;  // Of the integer sum.
+  float scale;
+  float sum;
+};
+
+// The float sums of a tile, to which it adds one group at a time.
+template <class Dot, int GroupInputs, int BlockGroups, int Rows, int Width>
+class IntegerTile {
+  using Group = PackedGroup<Dot, GroupInputs>;
+  static constexpr int kColumns = Width * kRegisters;
+  // Elsewhere the integer sums fill the registers.
+  static constexpr bool kSumsInRegisters = kRegisters == 1;
 
  public:
-  static constexpr Dot kDot = Dot::kInteger;
-  // Products made in pairs need spare registers, and with VNNI a taller tile is no faster.
-  static constexpr int kTileRows = 4;
-  static constexpr int kLeastWidth = 1;
-  static constexpr int kBlockStrips = Bits == 8 ? 9 : 16;
-  static constexpr int kPrefetchBytes = 0;
-  using PackedRow = PackedGroup[kBlockStrips * kStripInputs / kGroupInputs];
+  SUREFOOT_INLINE IntegerTile(const Group* packed, float* acc, bool first, bool has_mins)
+      : packed_(packed), acc_(acc), has_mins_(has_mins), sums_(first ? nullptr : acc, kAccStride) {
+    if (!kSumsInRegisters && first) sums_.save(acc, kAccStride);
+  }
 
-  template <class Source>
-  static void pack_weights(const SourceRows<Source>& source, int /*count*/, char* strip) {
-    alignas(kLineBytes) float weights[kStripInputs][kPanelWidth];
-    for (int first = 0; first < kStripInputs; first += kLanes) {
-      transpose([&](int row, int lane) { return load(source[row] + first).parts[lane / kRegisterLanes]; },
-                weights[first]);
+  SUREFOOT_INLINE void finish() const {
+    if constexpr (kSumsInRegisters) sums_.save(acc_, kAccStride);
+  }
+
+  // `weights_at(quad, term, column)` gives the weights, and `before_quad(quad)` may prefetch.
+  template <class WeightsAt, class BeforeQuad>
+  SUREFOOT_INLINE void add_group(const GroupScales* scales, WeightsAt weights_at, BeforeQuad before_quad) {
+    Integers dots[Rows][kColumns];
+    for_each([&](int row, int i) __attribute__((always_inline)) { dots[row][i] = Integers{} + group(row).start; });
+    SUREFOOT_UNROLL
+    for (int step = 0; step < Group::kQuads * Dot::kQuadTerms; ++step) {
+      const int quad = step / Dot::kQuadTerms, term = step % Dot::kQuadTerms;
+      if (term == 0) before_quad(quad);
+      Integers weights[kColumns];
+      SUREFOOT_UNROLL
+      for (int i = 0; i < kColumns; ++i) weights[i] = weights_at(quad, term, i);
+      for_each([&](int row, int i) __attribute__((always_inline)) {
+        dots[row][i] = Dot::add(weights[i], Integers{} + group(row).terms[term][quad], dots[row][i]);
+      });
     }
-    quantize_strip(weights[0], strip);
-  }
-
-  static float read(const char* panel, int lane, int input) {
-    const char* strip = panel + input / kStripInputs * kStripLines * kLineBytes;
-    const int place = input % kStripInputs;
-    const int byte = static_cast<int8_t>(strip[(1 + place / kLineInputs) * kLineBytes + lane * 4 + place % 4]);
-    const int quant = Bits == 8 ? byte : (byte >> (place & 4) & 15) - 8;
-    return static_cast<float>(quant) * widen(reinterpret_cast<const BFloat16*>(strip)[lane * 2 + place / kGroupInputs]);
-  }
-
-#ifdef SUREFOOT_INTEGERS
-  static void pack_activations(const float* inputs, int count, PackedRow& row) {
-    for (int first = 0; first < round_up(count, kStripInputs); first += kGroupInputs) {
-      const auto vec_at = [&](int start) { return load(inputs + std::min(start, count), count - start); };
-      pack_group({vec_at(first), vec_at(first + kLanes)}, row[first / kGroupInputs]);
+    const auto part = [&](const float* row, int i) __attribute__((always_inline)) -> Register {
+      return reinterpret_cast<const UnalignedRegister*>(row)[i % kRegisters];
+    };
+    for_each([&](int row, int i) __attribute__((always_inline)) {
+      const Register dot = __builtin_convertvector(Dot::finish(dots[row][i]), Register);
+      add(row, i, dot, part(scales[i / kRegisters].scales, i) * broadcast(group(row).scale));
+    });
+    if (has_mins_) {
+      for_each([&](int row, int i) __attribute__((always_inline)) {
+        add(row, i, part(scales[i / kRegisters].mins, i), broadcast(group(row).sum));
+      });
     }
+    ++packed_;
   }
-
-  static void multiply(int rows, int width, const KBlock<PackedRow>& block) {
-    with_tile_shape<kTileRows>(rows, width, [&]<int Rows, int Width> { micro_kernel<Rows, Width>(block); });
-  }
-#endif
 
  private:
-  // `weights` is [kStripInputs][kPanelWidth].
-  static void quantize_strip(const float* weights, char* strip) {
-    for (int lane = 0; lane < kPanelWidth; lane += kRegisterLanes) {
-      const auto write = [&](int line, RegisterBits bits) {
-        std::memcpy(strip + line * kLineBytes + lane * sizeof(float), &bits, sizeof bits);
-      };
-      RegisterBits scales = {};
-      for (int first = 0; first < kStripInputs; first += kGroupInputs) {
-        const GroupQuantizer<Bits> group(weights + first * kPanelWidth + lane);
-        scales |= group.scale() << (first / kGroupInputs * 16);
-        for (int input = 0; input < kGroupInputs; input += kLineInputs) {
-          RegisterBits quants = {};
-          for (int i = 0; i < kLineInputs; ++i) quants |= group.quant(input + i) << (i % 4 * 8 + i / 4 * 4);
-          write(1 + (first + input) / kLineInputs, quants);
-        }
-      }
-      write(0, scales);
+  SUREFOOT_INLINE const Group& group(int row) const { return packed_[row * BlockGroups]; }
+
+  template <class Function>
+  static SUREFOOT_INLINE void for_each(Function function) {
+    SUREFOOT_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      SUREFOOT_UNROLL
+      for (int i = 0; i < kColumns; ++i) function(row, i);
     }
   }
 
-#ifdef SUREFOOT_INTEGERS
-  static constexpr int kStride = std::extent_v<PackedRow>;
+  SUREFOOT_INLINE void add(int row, int i, Register a, Register b) {
+    if constexpr (kSumsInRegisters) {
+      sums_.acc[row][i].parts[0] = multiply_add(a, b, sums_.acc[row][i].parts[0]);
+    } else {
+      UnalignedRegister& sum = reinterpret_cast<UnalignedRegister*>(acc_ + row * kAccStride)[i];
+      sum = multiply_add(a, b, sum);
+    }
+  }
 
+  const Group* packed_;
+  float* const acc_;
+  const bool has_mins_;
+  MicroKernel<Rows, Width> sums_;
+};
+
+// What the formats with one dot product and one size of group share: packed activations, and the tiles over a decoded
+// copy.
+template <class Dot, int GroupInputs>
+class IntegerGemm {
+ protected:
+  using Group = PackedGroup<Dot, GroupInputs>;
+
+ public:
+  // With 32 registers of 16 lanes, a tile of 6 by 2 holds both its integer and its float sums.
+  static constexpr int kTileRows = kRegisters == 1 ? 6 : 4;
+  static constexpr int kLeastWidth = kRegisters == 1 ? 2 : 1;
+  static constexpr int kMostWidth = 2;
+  static constexpr int kDirectRows = kRegisters == 1 ? 2 * kTileRows : kTileRows;
+  static constexpr int kBlockInputs = 576;
+  static constexpr int kBlockGroups = kBlockInputs / GroupInputs;
+  static constexpr int kPrefetchBytes = 0;
+  using PackedRow = Group[kBlockGroups];
+
+  struct Copy {
+    GroupScales scales[kBlockGroups][kLeastWidth];
+    Integers weights[kBlockGroups][Group::kQuads][Dot::kQuadTerms][kLeastWidth * kRegisters];
+  };
+  using Decoded = float[sizeof(Copy) / sizeof(float)];
+
+ protected:
   template <int Rows, int Width>
-  [[gnu::noinline]] static void micro_kernel(const KBlock<PackedRow>& block) {
-    // The integer sums fill the registers, so the float sums stay in memory.
-    float* const acc = block.acc;
-    if (block.first) MicroKernel<Rows, Width>(nullptr, 0).save(acc, kAccStride);
-    const PackedGroup* packed = *block.rows;
-    Lines lines = block.lines;
-    for (int left = block.strips; left > 0; --left) {
-      const Lines scales = lines;
-      lines.advance<Width>();
-      for (int shift = 16; shift >= 0; shift -= 16) {
-        GroupDots<Rows, Width> group(packed++);
-        SUREFOOT_KEEP_LOOP
-        for (int input = 0; input < kGroupInputs; input += kLineInputs) {
-          group.add_line(lines, input);
-          lines.advance<Width>();
-        }
-        group.scale_into(acc, scales, shift);
-        // Or the compiler unrolls this loop, and keeps a second copy of the sums on the stack.
-        asm volatile("" : "+r"(shift) : : "memory");
-      }
+  using Tile = IntegerTile<Dot, GroupInputs, kBlockGroups, Rows, Width>;
+
+  static int groups_in(const FormatTraits& traits) { return traits.strip_inputs / GroupInputs; }
+
+  static void pack_row(const float* inputs, int count, int padded, int zero_point, PackedRow& row) {
+    for (int first = 0; first < padded; first += kActivationGroup) {
+      const auto vec_at = [&](int start) { return load(inputs + std::min(start, count), count - start); };
+      pack_groups({vec_at(first), vec_at(first + kLanes)}, zero_point + Dot::kExcess, row + first / GroupInputs);
     }
   }
 
-  static SUREFOOT_INLINE void pack_group(const Vec (&inputs)[2], PackedGroup& packed) {
+  template <int Rows>
+  [[gnu::noinline]] static void from_copy(const KBlock<PackedRow>& block) {
+    const Copy& copy = *reinterpret_cast<const Copy*>(block.decoded);
+    Tile<Rows, kLeastWidth> tile(*block.rows, block.acc, block.first, block.traits->has_offsets());
+    const int strip_groups = groups_in(*block.traits), groups = block.strips * strip_groups;
+    uintptr_t prefetch = block.lines.prefetch, later_rows = reinterpret_cast<uintptr_t>(block.rows + Rows);
+    const int group_bytes = ceil_div(block.lines.prefetch_step * block.traits->strip_lines(), strip_groups);
+    const int prefetches = ceil_div(group_bytes, kLineBytes), step = ceil_div(group_bytes, prefetches);
+    for (int group = 0; group < groups; ++group) {
+      SUREFOOT_KEEP_LOOP
+      for (int left = prefetches; left > 0; --left, prefetch += step)
+        prefetch_panels<kLeastWidth>(prefetch, block.lines.panel_bytes);
+      tile.add_group(
+          copy.scales[group],
+          [&](int quad, int term, int i) __attribute__((always_inline)) { return copy.weights[group][quad][term][i]; },
+          [&](int quad) __attribute__((always_inline)) {
+            if (quad * kLineBytes < Rows * int{sizeof(Group)})
+              __builtin_prefetch(reinterpret_cast<const void*>(later_rows + quad * kLineBytes));
+          });
+      later_rows += Rows * sizeof(Group);
+    }
+    tile.finish();
+  }
+
+ private:
+  static SUREFOOT_INLINE void pack_groups(const Vec (&inputs)[2], int zero_point, Group* groups) {
     // Compared as integers, a NaN is the largest, and so reaches the outputs by way of the scale.
     // The floor keeps the reciprocal finite.
     Integers amaxes = Integers{} + std::bit_cast<int32_t>(0x1p-100f);
@@ -225,89 +200,168 @@ class IntegerFormat {
         amaxes = magnitudes > amaxes ? magnitudes : amaxes;
       }
     }
-    const float amax = std::bit_cast<float>(largest_lane(amaxes));
+    const float amax = std::bit_cast<float>(largest_lane(amaxes)), scale = amax * (1.0f / 127);
     const Register factor = broadcast(127 / amax);
-    Integers total = {};
-    int8_t* quants = packed.quants;
-    for (const Vec& vec : inputs) {
-      for (const Register part : vec.parts) {
+    SUREFOOT_UNROLL
+    for (int first = 0; first < kActivationGroup; first += GroupInputs, ++groups) {
+      Integers total = {};
+      int8_t* const quants = reinterpret_cast<int8_t*>(groups->terms);
+      SUREFOOT_UNROLL
+      for (int i = 0; i < GroupInputs; i += kRegisterLanes) {
+        const Register part = inputs[(first + i) / kLanes].parts[i % kLanes / kRegisterLanes];
         // The low byte alone, so that the garbage which a NaN leaves cannot overflow a sum.
         const Integers rounded = (Integers)((RegisterBits)(part * factor + broadcast(kRounder)) << 24) >> 24;
-        store_bytes(quants, rounded);
-        quants += kRegisterLanes;
+        store_bytes(quants + i, rounded);
         total += rounded;
       }
+      if constexpr (Dot::kQuadTerms > 1) {
+        static_assert(sizeof(Integers) == GroupInputs);
+        Integers quads;
+        std::memcpy(&quads, quants, sizeof quads);
+        const Integers terms[] = {Dot::term(quads, 0), Dot::term(quads, 1)};
+        std::memcpy(groups->terms, terms, sizeof terms);
+      }
+      const int32_t sum = lane_sum(total);
+      groups->start = Dot::start(-zero_point * sum);
+      groups->scale = scale;
+      groups->sum = static_cast<float>(sum) * scale;
     }
-    packed.scale = amax * (1.0f / 127);
-    packed.correction = -IntegerDot<Bits>::kZeroPoint * lane_sum(total);
+  }
+};
+
+template <class Codes>
+using DotOf = std::conditional_t<Codes::kSigned, SignedDot, std::conditional_t<Codes::kBits == 4, NibbleDot, SmallDot>>;
+
+#endif
+
+// What an instruction set needs of integer weights even if it leaves their GEMM to another.
+template <class Codes>
+class IntegerWeights {
+ public:
+  static constexpr Dot kDot = Dot::kInteger;
+
+  template <class Source>
+    requires std::is_same_v<Codes, Codes8> || std::is_same_v<Codes, Codes4<32>>
+  static void pack_weights(const SourceRows<Source>& source, int /*count*/, char* strip) {
+    quantize_strip<Codes::kBits>(source, strip);
   }
 
-  // The integer sums of a tile over one group.
-  template <int Rows, int Width>
-  class GroupDots {
-   public:
-    SUREFOOT_INLINE explicit GroupDots(const PackedGroup* packed) : packed_(packed) {
-      SUREFOOT_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        SUREFOOT_UNROLL
-        for (int i = 0; i < kColumns; ++i) acc_[row][i] = IntegerDot<Bits>::start(packed[row * kStride].correction);
-      }
-    }
-
-    SUREFOOT_INLINE void add_line(Lines& lines, int input) {
-      if constexpr (Bits == 8) {
-        add_quads(lines, input, [](RegisterBits bytes) { return bytes ^ IntegerDot<Bits>::kZeroPoint * 0x01010101u; });
-      } else {
-        add_quads(lines, input, [](RegisterBits bytes) { return bytes & 0x0f0f0f0f; });
-        // Makes the compiler load the line again: holding it in registers would spill sums.
-        asm("" : "+r"(lines.line));
-        add_quads(lines, input + 4, [](RegisterBits bytes) { return bytes >> 4 & 0x0f0f0f0f; });
-      }
-    }
-
-    // `shift` brings this group's half of each pair of scales to the top.
-    SUREFOOT_INLINE void scale_into(float* acc, const Lines& scale_lines, int shift) const {
-      SUREFOOT_UNROLL
-      for (int i = 0; i < kColumns; ++i) {
-        const Register scales = (Register)(bits_at(scale_lines, i) << shift & 0xffff0000);
-        SUREFOOT_UNROLL
-        for (int row = 0; row < Rows; ++row) {
-          const PackedGroup& packed = packed_[row * kStride];
-          const Register dot =
-              __builtin_convertvector(IntegerDot<Bits>::finish(acc_[row][i], packed.correction), Register);
-          UnalignedRegister& sum = *reinterpret_cast<UnalignedRegister*>(acc + row * kAccStride + i * kRegisterLanes);
-          sum = multiply_add(dot, scales * broadcast(packed.scale), sum);
+  static void read(const PackedWeight& weight, const char* panel, int lane, float* row) {
+    const FormatTraits& traits = weight.traits;
+    const char* lines = panel + lane / kRegisterLanes * sizeof(Register);
+    lane %= kRegisterLanes;
+    for (int input = 0; input < weight.inputs;) {
+      float scales[kMostStripGroups], offsets[kMostStripGroups] = {};
+      StripHeader(traits, lines)
+          .read([&](int group, Register scale) { scales[group] = scale[lane]; },
+                [&](int group, Register offset) { offsets[group] = offset[lane]; });
+      lines += traits.header_lines * kLineBytes;
+      for (int group = 0; group < traits.strip_inputs / Codes::kGroupInputs; ++group, lines += kGroupBytes) {
+        const float zero = traits.has_zeros() ? offsets[group] : static_cast<float>(zero_point(traits));
+        for (int quad = 0; quad < Codes::kGroupInputs / 4; ++quad) {
+          const uint32_t codes = Codes::quad(lines, quad)[lane];
+          for (int i = 0; i < 4 && input < weight.inputs; ++i, ++input) {
+            row[input] = (static_cast<int8_t>(codes >> 8 * i) - zero) * scales[group];
+            if (traits.has_offsets() && !traits.has_zeros()) row[input] += offsets[group];
+          }
         }
       }
     }
+  }
 
-   private:
-    static constexpr int kColumns = Width * kRegisters;
+ protected:
+  static constexpr int kGroupLines = Codes::kGroupInputs * Codes::kBits / 32;
+  static constexpr int kGroupBytes = kGroupLines * kLineBytes;
 
-    static SUREFOOT_INLINE RegisterBits bits_at(const Lines& lines, int column) {
-      return (RegisterBits) reinterpret_cast<const UnalignedRegister*>(
-          lines.of_panel(column / kRegisters))[column % kRegisters];
-    }
+  // That which all groups share.
+  static int zero_point(const FormatTraits& traits) {
+    return Codes::kSigned || traits.has_offsets() ? 0 : 1 << (Codes::kBits - 1);
+  }
+};
 
-    template <class Unpack>
-    SUREFOOT_INLINE void add_quads(const Lines& lines, int input, Unpack unpack) {
-      Integers weights[kColumns];
-      SUREFOOT_UNROLL
-      for (int i = 0; i < kColumns; ++i) weights[i] = (Integers)unpack(bits_at(lines, i));
-      SUREFOOT_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        int32_t quad;
-        std::memcpy(&quad, packed_[row * kStride].quants + input, sizeof quad);
+#ifndef SUREFOOT_INTEGERS
+
+template <class Codes>
+using IntegerFormat = IntegerWeights<Codes>;
+
+#else
+
+template <class Codes>
+class IntegerFormat : public IntegerWeights<Codes>, public IntegerGemm<DotOf<Codes>, Codes::kGroupInputs> {
+  using Weights = IntegerWeights<Codes>;
+  using Gemm = IntegerGemm<DotOf<Codes>, Codes::kGroupInputs>;
+
+ public:
+  using PackedRow = Gemm::PackedRow;
+
+  static void pack_activations(const PackedWeight& weight, const float* inputs, int count, PackedRow& row) {
+    Gemm::pack_row(inputs, count, round_up(count, weight.traits.strip_inputs), Weights::zero_point(weight.traits), row);
+  }
+
+  static void multiply(int rows, int /*width*/, const KBlock<PackedRow>& block) {
+    with_tile_shape<Gemm::kTileRows, 1>(rows, 1, [&]<int Rows, int> {
+      // Rows are cut into tiles of nearly one height, so those that share a copy are at least half the most.
+      if constexpr (2 * Rows >= Gemm::kTileRows) {
+        if (block.decoded) return Gemm::template from_copy<Rows>(block);
+      }
+      from_codes<Rows, std::clamp(tile_width(Rows), Gemm::kLeastWidth, Gemm::kMostWidth)>(block);
+    });
+  }
+
+  [[gnu::noinline]] static void decode(const KBlock<PackedRow>& block, float* decoded) {
+    constexpr int kWidth = Gemm::kLeastWidth;
+    auto& copy = *reinterpret_cast<Gemm::Copy*>(decoded);
+    const int strip_groups = Gemm::groups_in(*block.traits);
+    Lines lines = block.lines;
+    read_scales(*block.traits, block.lines, block.strips, kWidth, copy.scales[0]);
+    for (int group = 0, strip = 0; strip < block.strips; ++strip) {
+      for (int left = block.traits->header_lines; left > 0; --left) lines.advance<kWidth>();
+      for (const int end = group + strip_groups; group < end; ++group) {
+        const Lines codes = lines;
         SUREFOOT_UNROLL
-        for (int i = 0; i < kColumns; ++i)
-          acc_[row][i] = IntegerDot<Bits>::add(weights[i], Integers{} + quad, acc_[row][i]);
+        for (int quad = 0; quad < Gemm::Group::kQuads; ++quad) {
+          if (quad < Weights::kGroupLines) lines.advance<kWidth>();
+          SUREFOOT_UNROLL
+          for (int i = 0; i < DotOf<Codes>::kQuadTerms * kWidth * kRegisters; ++i) {
+            const int term = i / (kWidth * kRegisters), column = i % (kWidth * kRegisters);
+            copy.weights[group][quad][term][column] = weights_at(codes, quad, term, column);
+          }
+        }
       }
     }
+  }
 
-    const PackedGroup* const packed_;
-    Integers acc_[Rows][kColumns];
-  };
-#endif
+ private:
+  static SUREFOOT_INLINE Integers weights_at(const Lines& group, int quad, int term, int column) {
+    const char* words = group.of_panel(column / kRegisters) + column % kRegisters * sizeof(Register);
+    return DotOf<Codes>::weight_term((Integers)Codes::quad(words, quad), term);
+  }
+
+  template <int Rows, int Width>
+  [[gnu::noinline]] static void from_codes(const KBlock<PackedRow>& block) {
+    alignas(kLineBytes) GroupScales scales[Gemm::kBlockGroups][Width];
+    read_scales(*block.traits, block.lines, block.strips, Width, scales[0]);
+    typename Gemm::template Tile<Rows, Width> tile(*block.rows, block.acc, block.first, block.traits->has_offsets());
+    const int strip_groups = Gemm::groups_in(*block.traits);
+    Lines lines = block.lines;
+    for (int group = 0, strip = 0; strip < block.strips; ++strip) {
+      for (int left = block.traits->header_lines; left > 0; --left) lines.advance<Width>();
+      for (const int end = group + strip_groups; group < end; ++group) {
+        Lines codes = lines;
+        tile.add_group(
+            scales[group],
+            [&](int quad, int term, int i) __attribute__((always_inline)) { return weights_at(codes, quad, term, i); },
+            [&](int quad) __attribute__((always_inline)) {
+              if (quad < Weights::kGroupLines) lines.advance<Width>();
+              // Makes the compiler load a line again for its next quad: holding it in registers would spill sums.
+              asm("" : "+r"(codes.line));
+            });
+      }
+    }
+    tile.finish();
+  }
 };
+
+#endif
 
 }  // namespace surefoot::SUREFOOT_ISA
