@@ -79,14 +79,20 @@ test-sanitize-graphs: .venv/.installed-dev build-sanitize
 		nice $(BIN)/python -m pytest -p support.sanitized -p no:faulthandler -p no:cacheprovider --capture=sys \
 		tests/spec_decode/test_block_drafters.py -k context_limit
 
+build/pinned-calls: .venv/.installed-dev $(shell find src/surefoot tests/native tests/pins -name '*.py' -o -name '*.json')
+	PYTHONPATH=tests nice $(BIN)/python tests/native/record_pins.py $@.partial
+	mv $@.partial $@
+
 # The first processor has the integer dot product, and the second lacks it.
-test-neon: build/kernel-calls
+test-neon: build/kernel-calls build/pinned-calls
 	@command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null || { \
 		echo "This needs a cross compiler and qemu. On Debian, install g++-aarch64-linux-gnu and qemu-user." >&2; exit 1; }
 	$(call build_kernel_check,neon,-DSUREFOOT_EXTENSION=OFF -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
 	qemu-aarch64 -cpu max build/neon/kernel_check $<
 	qemu-aarch64 -cpu cortex-a72 build/neon/kernel_check $<
+	qemu-aarch64 -cpu max build/neon/kernel_check build/pinned-calls neon_dot
+	qemu-aarch64 -cpu cortex-a72 build/neon/kernel_check build/pinned-calls neon
 
 # Says $(1), runs $(2), and shows its output only if it fails.
 define quietly

@@ -1,6 +1,8 @@
 #include "dispatch.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -14,7 +16,7 @@
   constexpr KernelSet kKernels = {#isa, SUREFOOT_OPS(SUREFOOT_ENTRY)}; \
   }
 
-// One that only adds a dot product to another. Nothing but the GEMMs gains from that.
+// One that only adds a dot product to another. The GEMMs gain from that, and attention from bfloat16's.
 #define SUREFOOT_GEMM_ISA(isa)                         \
   namespace isa {                                      \
   KernelPtr make_linear(const LinearArgs&);            \
@@ -32,9 +34,13 @@ namespace surefoot {
 SUREFOOT_FULL_ISA(portable)
 #if defined(__x86_64__)
 SUREFOOT_FULL_ISA(avx2)
+SUREFOOT_GEMM_ISA(avx_vnni)
 SUREFOOT_FULL_ISA(avx512)
 SUREFOOT_GEMM_ISA(avx512_vnni)
 SUREFOOT_GEMM_ISA(avx512_bf16)
+namespace avx512_bf16 {
+SUREFOOT_DECLARATION(paged_attention, PagedAttentionArgs)
+}
 #elif defined(__aarch64__)
 SUREFOOT_FULL_ISA(neon)
 SUREFOOT_GEMM_ISA(neon_dot)
@@ -55,13 +61,12 @@ KernelSet combine(const char* name) {
   return kernels;
 }
 
-// Integer dot products are exact, so the choice among them changes no bit and has no name.
 #if defined(__x86_64__)
 
-template <const KernelSet& ForBFloat16>
-KernelSet avx512_with(const char* name) {
-  return __builtin_cpu_supports("avx512vnni") ? combine<avx512::kKernels, ForBFloat16, avx512_vnni::kKernels>(name)
-                                              : combine<avx512::kKernels, ForBFloat16, avx2::kKernels>(name);
+// Not every compiler's `__builtin_cpu_supports` knows it.
+bool has_avx_vnni() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1;
 }
 
 std::vector<KernelSet> find_kernel_sets() {
@@ -69,10 +74,19 @@ std::vector<KernelSet> find_kernel_sets() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   std::vector<KernelSet> sets;
-  if (has_avx512 && __builtin_cpu_supports("avx512bf16"))
-    sets.push_back(avx512_with<avx512_bf16::kKernels>("avx512_bf16"));
-  if (has_avx512) sets.push_back(avx512_with<avx512::kKernels>("avx512"));
+  if (has_vnni && __builtin_cpu_supports("avx512bf16")) {
+    sets.push_back(combine<avx512::kKernels, avx512_bf16::kKernels, avx512_vnni::kKernels>("avx512_bf16"));
+    sets.back().paged_attention = [](const PagedAttentionArgs& args) {
+      return (args.cache.dtype == Dtype::kBFloat16 ? avx512_bf16::make_paged_attention
+                                                   : avx512::make_paged_attention)(args);
+    };
+  }
+  if (has_vnni) sets.push_back(combine<avx512::kKernels, avx512::kKernels, avx512_vnni::kKernels>("avx512_vnni"));
+  if (has_avx512) sets.push_back(combine<avx512::kKernels, avx512::kKernels, avx2::kKernels>("avx512"));
+  if (has_avx2 && has_avx_vnni())
+    sets.push_back(combine<avx2::kKernels, avx2::kKernels, avx_vnni::kKernels>("avx_vnni"));
   if (has_avx2) sets.push_back(avx2::kKernels);
   sets.push_back(portable::kKernels);
   return sets;
@@ -88,8 +102,11 @@ std::vector<KernelSet> find_kernel_sets() {
 #else
   const bool has_dot = false;
 #endif
-  return {has_dot ? combine<neon::kKernels, neon::kKernels, neon_dot::kKernels>("neon") : neon::kKernels,
-          portable::kKernels};
+  std::vector<KernelSet> sets;
+  if (has_dot) sets.push_back(combine<neon::kKernels, neon::kKernels, neon_dot::kKernels>("neon_dot"));
+  sets.push_back(neon::kKernels);
+  sets.push_back(portable::kKernels);
+  return sets;
 }
 
 #else

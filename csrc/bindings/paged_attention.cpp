@@ -10,6 +10,7 @@ KVCache kv_cache(Operands& op, const Operand& cache) {
   op.check_shape("keys", keys, {kAny, kAny, kAny, kAny});
   const int64_t blocks = keys.size(0), block_size = keys.size(1), heads = keys.size(2), dim = keys.size(3);
   op.require(!keys.empty() && block_size % kLanes == 0, "keys", "must have blocks of a multiple of 16 tokens");
+  op.require(dim % 2 == 0, "cache", "must have an even head size");
   op.require(values.dtype == keys.dtype, "values", "must have the dtype of the keys");
   op.check_shape("values", values, {blocks, block_size, heads, dim});
   const KVCache view = {keys.data,    values.data, op.float_dtype("keys", keys), keys.size(0), keys.size(1),
@@ -49,7 +50,6 @@ RopeCacheArgs bind_rope_cache(Operands& op) {
   RopeCacheArgs args;
   args.cache = kv_cache(op, cache);
   const int dim = args.cache.head_dim;
-  op.require(dim % 2 == 0, "cache", "must have an even head size");
   args.qkv = op.activations("qkv", qkv);
   op.require(args.qkv.columns % dim == 0 && args.qkv.columns / dim >= 2 * args.cache.heads, "qkv",
              "must hold whole heads of queries, keys and values");

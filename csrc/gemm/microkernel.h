@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <type_traits>
 
-#include "simd/vec.h"
+#include "simd/bfloat16.h"
 
 namespace surefoot::SUREFOOT_ISA {
 
@@ -45,6 +45,27 @@ struct MicroKernel {
   template <class VectorAt>
   SUREFOOT_INLINE void add(const float* factors, ptrdiff_t stride, VectorAt vector_at) {
     add(factors, stride, vector_at, [](Register a, Register b, Register c) { return multiply_add(a, b, c); });
+  }
+
+  // The same for two inputs, by the rules of simd/bfloat16.h. `terms` are from `store_terms`, kPairTerms of each row,
+  // and `line_at(0..Width)` each point to [16][2] of bfloat16.
+  template <class LineAt>
+  SUREFOOT_INLINE void add_pairs(const float* terms, ptrdiff_t stride, LineAt line_at) {
+    const auto pairs = [](const void* line) { return load(static_cast<const float*>(line)); };
+#ifdef SUREFOOT_BF16_DOT
+    const auto dot = [](Register a, Register b, Register c) { return dot_pairs(a, b, c); };
+    add(terms, stride, [&](int i) { return pairs(line_at(i)); }, dot);
+#else
+    const auto upper = [&](int i) { return map([](Register r) { return upper_halves(r); }, pairs(line_at(i))); };
+    const auto lower = [&](int i) {
+      const void* line = line_at(i);
+      asm("" : "+r"(line));  // Makes the compiler load it again: holding it in registers would spill accumulators.
+      return map([](Register r) { return lower_halves(r); }, pairs(line));
+    };
+    const auto exact = [](Register a, Register b, Register c) { return add_exact_product(a, b, c); };
+    add(terms, stride, upper, exact);
+    add(terms + 1, stride, lower, exact);
+#endif
   }
 
   SUREFOOT_INLINE void save(float* to, ptrdiff_t stride) const {

@@ -96,7 +96,7 @@ struct PackedWeight {
   int inputs;
   FormatTraits traits = traits_of(format);
   int matrices = 1;  // A stack has several, one after the other.
-  // Lets a GEMM of FP8 or MXFP4 round its activations, as that of bfloat16 weights may.
+  // Has a GEMM of FP8 or MXFP4 round its activations, as that of bfloat16 weights does.
   bool bfloat16_activations = false;
 
   Dot dot() const { return bfloat16_activations ? Dot::kBFloat16 : traits.dot; }

@@ -1,6 +1,7 @@
 #include "ops/hyper_connections.h"
 
 #include "ops/common/rowwise.h"
+#include "simd/elementary.h"
 
 namespace surefoot::SUREFOOT_ISA {
 namespace {
@@ -8,7 +9,7 @@ namespace {
 void softmax(float* values, int count) {
   const float peak = *std::max_element(values, values + count);
   float total = 0;
-  for (int i = 0; i < count; ++i) total += values[i] = std::exp(values[i] - peak);
+  for (int i = 0; i < count; ++i) total += values[i] = exp(values[i] - peak);
   for (int i = 0; i < count; ++i) values[i] /= total;
 }
 

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "runtime/kernel.h"
-#include "simd/vec.h"
+#include "simd/elementary.h"
 
 namespace surefoot::SUREFOOT_ISA {
 namespace {
@@ -51,15 +51,6 @@ class CausalConv1d final : public Kernel {
   const CausalConv1dArgs args_;
   const int strips_;
 };
-
-// log(1 + small) is 2 atanh(small / (2 + small)), whose series keeps the digits that 1 + small would round away.
-SUREFOOT_INLINE Vec softplus(const Vec& vec) {
-  const Vec small = exp(min(vec, splat(0) - vec)), ratio = small / (splat(2) + small), square = ratio * ratio;
-  Vec series = splat(2.0f / 15);
-  SUREFOOT_UNROLL
-  for (int odd = 13; odd > 0; odd -= 2) series = fma(series, square, splat(2.0f / static_cast<float>(odd)));
-  return fma(series, ratio, max(splat(0), vec));
-}
 
 // One head of one request.
 class HeadRecurrence {
@@ -129,7 +120,7 @@ class HeadRecurrence {
     for (int i = 0; i < decays; i += kLanes) {
       store(rest + i, exp(log_decay(load(logits + i, decays - i) + load(biases + i, decays - i))), decays - i);
     }
-    rest[decays] = 1 / (1 + std::exp(-args_.beta_logits[token][head_]));
+    rest[decays] = 1 / (1 + exp(-args_.beta_logits[token][head_]));
   }
 
   // The stored matrix takes only settled tokens. The rest go into a copy, which is thrown away.

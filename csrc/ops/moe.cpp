@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ops/common/rowwise.h"
+#include "simd/elementary.h"
 
 namespace surefoot::SUREFOOT_ISA {
 namespace {
@@ -43,7 +44,8 @@ class MoeTopk final : public Kernel {
   void score(const float* logits, float* scores, int padded) const {
     std::fill(std::copy_n(logits, args_.logits.columns, scores), scores + padded, kOut);
     if (args_.scoring_func == ScoringFunc::kSqrtSoftplus) {
-      for (float& x : std::span(scores, args_.logits.columns)) x = std::sqrt(x > 20 ? x : std::log1p(std::exp(x)));
+      for (int i = 0; i < padded; i += kLanes) store(scores + i, softplus(load(scores + i)));
+      for (float& x : std::span(scores, args_.logits.columns)) x = std::sqrt(x);
       return;
     }
     if (args_.scoring_func == ScoringFunc::kSigmoid) {

@@ -1,26 +1,49 @@
 // One formula serves prefill, decode and verify.
 //
-// The keys are cut into KV splits, fixed by absolute position. Each split's softmax starts afresh and runs over its
-// segments, and the splits are merged in order, so threads can share a long context. A query never multiplies a value
-// that it may not see, not even by zero, so its result cannot depend on the queries beside it.
+// The keys are cut into KV splits, fixed by absolute position. Each split's softmax starts afresh, and the splits are
+// merged in order, so threads can share a context. A query never multiplies a value that it may not see, not even by
+// zero, so its result cannot depend on the queries beside it.
 #include "ops/paged_attention.h"
 
 #include <atomic>
 #include <cmath>
 #include <limits>
+#include <span>
 #include <vector>
 
 #include "gemm/microkernel.h"
+#include "ops/common/attention_factors.h"
 #include "ops/common/rope.h"
 #include "ops/common/rowwise.h"
+#include "simd/elementary.h"
 
 namespace surefoot::SUREFOOT_ISA {
 namespace {
 
-void rope_row(const RopeArgs& args, int row) {
+[[maybe_unused]] void rope_row(const RopeArgs& args, int row) {
   const float* cosines = args.rope_table.at("the position", args.positions[row]);
   for (int head = 0; head < args.heads.count; ++head) {
     rotate_halves(args.heads.at(row, head), cosines, args.rope_table.columns / 2);
+  }
+}
+
+// Rounds `count` floats for the cache, and writes them `stride` apart.
+template <class Element>
+SUREFOOT_INLINE void write_head(const float* from, int count, Element* to, ptrdiff_t stride) {
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    for (int i = 0; i < count; i += kLanes) {
+      uint32_t lanes[kLanes];
+      const Vec factors = RoundedFactors::round(load(from + i, count - i));
+      std::memcpy(lanes, &factors, sizeof lanes);
+      const auto write = [&](int lane) { to[(i + lane) * stride].bits = lanes[lane] >> 16; };
+      if (count - i >= kLanes) {
+        for (int lane = 0; lane < kLanes; ++lane) write(lane);
+      } else {
+        for (int lane = 0; lane < count - i; ++lane) write(lane);
+      }
+    }
+  } else {
+    for (int i = 0; i < count; ++i) to[i * stride] = narrow<Element>(from[i]);
   }
 }
 
@@ -40,14 +63,14 @@ void rope_cache_row(const RopeCacheArgs& args, int row) {
   for (int head = 0; head < cache.heads; ++head) {
     Element* key = static_cast<Element*>(cache.keys) + cache.key_offset(block, head, token);
     Element* value = static_cast<Element*>(cache.values) + cache.value_offset(block, head, token);
-    for (int i = 0; i < dim; ++i) key[i * cache.block_size] = narrow<Element>(keys[head * dim + i]);
-    for (int i = 0; i < dim; ++i) value[i] = narrow<Element>(values[head * dim + i]);
+    write_head(keys + head * dim, dim, key, cache.block_size);
+    write_head(values + head * dim, dim, value, 1);
   }
 }
 
 float score_gain(const RelativeBias& bias, int position) {
   if (bias.log_alpha == 0) return 1;
-  return 1 + bias.log_alpha * std::log(std::max(1.0f, static_cast<float>(position + 1) / bias.log_floor));
+  return 1 + bias.log_alpha * log(std::max(1.0f, static_cast<float>(position + 1) / bias.log_floor));
 }
 
 // Adds the relative bias for some heads of one token, whose scores for the keys from `first_key` on are in `scores`.
@@ -85,47 +108,59 @@ struct BiasedHeads {
   }
 };
 
-// The softmax over some KV splits: for each row, the weighted sum of the values, and the peak and total of the weights.
+constexpr int kSplitKeys = 128;
+constexpr int kSplitPages = kSplitKeys / kLanes;  // A page is the 16 tokens of one vector of keys.
+constexpr int kScoreStride = kSplitKeys + kLanes;
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+// The peak of a row that has seen no key. Differences of infinities would be NaN.
+constexpr float kNoPeak = std::numeric_limits<float>::lowest();
+
+Range overlap(Range a, Range b) { return {std::max(a.begin, b.begin), std::min(a.end, b.end)}; }
+Range pages_of(Range keys) { return {keys.begin / kLanes, ceil_div(keys.end, kLanes)}; }
+
+// The softmax over some KV splits. A row has a peak, the weighted sum of the values, and the weights' total by lane.
 struct PartialSoftmax {
-  float* data;
+  float* peaks;
+  float* first_sums;
   int rows;
-  int width;  // A multiple of the lanes.
+  int stride;
 
-  size_t size() const { return size_t{1} * rows * (width + kLanes); }
-  float* acc(int row) const { return data + row * (width + kLanes); }
-  float& peak(int row) const { return acc(row)[width]; }
-  float& total(int row) const { return acc(row)[width + 1]; }
+  static size_t floats(int rows, int width) { return round_up(rows, kLanes) + size_t{1} * rows * (width + kLanes); }
+  static PartialSoftmax in(float* data, int rows, int width) {
+    return {data, data + round_up(rows, kLanes), rows, width + kLanes};
+  }
 
-  // A row that saw none of one side's keys keeps the other's bits.
+  float* sums(int row) const { return first_sums + row * stride; }
+  float* totals(int row) const { return sums(row + 1) - kLanes; }
+  PartialSoftmax part(int first, int count) const { return {peaks + first, sums(first), count, stride}; }
+  void pad_peaks() const { store(peaks + (rows - 1) / kLanes * kLanes, splat(kNoPeak)); }
+
+  // A row that saw none of one side's keys keeps the other's values, though not the sign of a zero.
   void merge(const PartialSoftmax& later) const {
-    for (int row = 0; row < rows; ++row) {
-      if (total(row) == 0) {
-        std::copy_n(later.acc(row), width + 2, acc(row));
-      } else if (later.total(row) != 0) {
-        merge_row(row, later);
+    for (int first = 0; first < rows; first += kLanes) {
+      const Vec own = load(peaks + first), other = load(later.peaks + first), highest = max(own, other);
+      float decays[2][kLanes];
+      store(decays[0], exp(own - highest));
+      store(decays[1], exp(other - highest));
+      store(peaks + first, highest);
+      float* to = sums(first);
+      const float* from = later.sums(first);
+      for (int lane = 0; lane < std::min(kLanes, rows - first); ++lane) {
+        const Vec decay = splat(decays[0][lane]), later_decay = splat(decays[1][lane]);
+        for (const float* end = to + stride; to < end; to += kLanes, from += kLanes) {
+          store(to, fma(load(to), decay, load(from) * later_decay));
+        }
       }
     }
   }
-
- private:
-  void merge_row(int row, const PartialSoftmax& later) const {
-    const float highest = std::max(peak(row), later.peak(row));
-    const Vec decay = exp(splat(peak(row) - highest)), later_decay = exp(splat(later.peak(row) - highest));
-    for (int i = 0; i < width; i += kLanes) {
-      store(acc(row) + i, fma(load(acc(row) + i), decay, load(later.acc(row) + i) * later_decay));
-    }
-    store(&total(row), fma(splat(total(row)), decay, splat(later.total(row)) * later_decay), 1);
-    peak(row) = highest;
-  }
 };
-
-constexpr int kSplitKeys = 512;
 
 // Consecutive tokens of one request.
 struct QuerySpan {
   int request_row;
   Range tokens;
   int last_token;  // Of the request in this step.
+  Range keys;      // Those that any of the tokens sees.
 
   Range context_of(const PagedAttentionArgs& args, int token) const {
     const int slots = args.block_table.columns * args.cache.block_size;
@@ -135,235 +170,385 @@ struct QuerySpan {
     return {std::max(0, position - window + 1), std::min(end, position + window)};
   }
 
-  // The splits that hold a key that one of the tokens sees.
-  Range splits(const PagedAttentionArgs& args) const {
-    const int begin = context_of(args, tokens.begin).begin / kSplitKeys;
-    return {begin, std::max(begin + 1, ceil_div(context_of(args, tokens.end - 1).end, kSplitKeys))};
+  Range splits() const {
+    const int begin = keys.begin / kSplitKeys;
+    return {begin, std::max(begin + 1, ceil_div(keys.end, kSplitKeys))};
   }
 };
 
-// Its rows are the span's tokens times the query heads that share one KV head.
+// Where one KV head's part of a split lies in the cache.
+template <class Element>
+struct SplitPages {
+  int first_key;
+  Range seen;  // The keys that the span sees, counted from the first. Only their pages may be read.
+  const Element* keys[kSplitPages];
+  const Element* values[kSplitPages];
+  const Element* key_memory[kSplitPages];  // For prefetches. A block's pages of keys are interleaved.
+
+  SplitPages(const PagedAttentionArgs& args, const QuerySpan& span, int head, int split)
+      : first_key(split * kSplitKeys),
+        seen(overlap({span.keys.begin - first_key, span.keys.end - first_key}, {0, kSplitKeys})) {
+    const KVCache& cache = args.cache;
+    const int32_t* blocks = args.block_table[span.request_row];
+    const Range pages = pages_of(seen);
+    std::fill_n(key_memory, kSplitPages, static_cast<const Element*>(cache.keys));
+    auto [index, token] = std::div(first_key + pages.begin * kLanes, cache.block_size);
+    for (int page = pages.begin; page < pages.end; ++page, token += kLanes) {
+      if (token == cache.block_size) ++index, token = 0;
+      const int block = checked("the cache block", blocks[index], cache.blocks);
+      keys[page] = static_cast<const Element*>(cache.keys) + cache.key_offset(block, head, token);
+      values[page] = static_cast<const Element*>(cache.values) + cache.value_offset(block, head, token);
+      key_memory[page] = keys[page] + token * (cache.head_dim - 1);
+    }
+  }
+};
+
+template <class Factors, class Tile, class VectorAt>
+SUREFOOT_INLINE void add_to(Tile& tile, const float* factors, ptrdiff_t stride, VectorAt vector_at) {
+  tile.add(factors, stride, vector_at, [](Register a, Register b, Register sum) { return Factors::add(a, b, sum); });
+}
+
+template <class Factors, int Rows, int Width>
+[[gnu::noinline]] void score_unpacked(const float* queries, ptrdiff_t stride, const float* keys, int steps,
+                                      float* scores) {
+  MicroKernel<Rows, Width> tile(nullptr, 0);
+  for (ptrdiff_t d = 0; d < steps; ++d) {
+    add_to<Factors>(tile, queries + d, stride, [&](int i) { return load(keys + (d * Width + i) * kLanes); });
+  }
+  tile.save(scores, kScoreStride);
+}
+
+// The attention of a span's tokens for some query heads. A group is those of one KV head, and has a row for each token
+// and head.
 template <class Element>
 class SpanAttention {
  public:
-  SpanAttention(const PagedAttentionArgs& args, QuerySpan span, int head, Scratch& scratch)
+  SpanAttention(const PagedAttentionArgs& args, const QuerySpan& span, Range heads, int group_size, Scratch& scratch)
       : args_(args),
         span_(span),
-        head_(head),
+        heads_(heads),
+        group_size_(group_size),
         dim_(args.cache.head_dim),
         width_(args.cache.value_width()),
-        group_(args.queries.columns / dim_ / args.cache.heads),
-        tiling_{span.tokens.size() * group_},
-        queries_(scratch.take<float>(tiling_.rows * width_)),
+        tiling_{span.tokens.size() * group_size},
+        queries_(scratch.take<float>(span.tokens.size() * heads.size() * width_)),
         scores_(scratch.take<float>(tiling_.rows * kScoreStride)),
-        acc_(scratch.take<float>(tiling_.rows * width_)),
-        states_(scratch.take<float>(tiling_.rows * args.bias.rank())),
-        rows_(scratch.take<Row>(tiling_.rows)) {}
+        states_(scratch.take<float>(span.tokens.size() * heads.size() * args.bias.rank())),
+        contexts_(scratch.take<Range>(tiling_.rows)),
+        visible_(scratch.take<Range>(tiling_.rows)),
+        tiles_(scratch.take<Tile>(tiling_.count), tiling_.count),
+        widest_(widest(ceil_div(tiling_.rows, tiling_.count))),
+        pace_(ceil_div(kTerms * kLanes * sizeof(Element), tiling_.count)),
+        unpacked_(tiling_.count < kFewestTilesToUnpack
+                      ? nullptr
+                      : scratch.take<float>(std::max(width_, kSplitKeys) * kWidestTile * kLanes)) {
+    for (int tile = 0; tile < tiling_.count; ++tile) {
+      tiles_[tile] = {tile, {tiling_.first_row(tile), tiling_.first_row(tile + 1)}, {}, {}};
+    }
+    read_queries();
+  }
 
-  // Writes each row's softmax over one KV split.
-  void run(int split, const PartialSoftmax& result) {
-    const Range context = start_rows();
-    const int begin = std::max(split * kSplitKeys, context.begin - context.begin % kSegmentKeys);
-    const int end = std::min((split + 1) * kSplitKeys, context.end);
-    for (int first_key = begin; first_key < end; first_key += kSegmentKeys) {
-      find_pages(first_key, {std::max(context.begin, first_key), std::min(end, first_key + kSegmentKeys)});
-      score_keys();
-      if (args_.bias.rank() > 0) add_biases(first_key);
-      for (int row = 0; row < tiling_.rows; ++row) weigh_scores(row, first_key);
-      add_values();
+  // Writes one group's softmax over a KV split, and meanwhile fetches the keys that come next.
+  void run(int group, const SplitPages<Element>& split, const SplitPages<Element>& next,
+           const PartialSoftmax& all_groups) const {
+    const PartialSoftmax result = all_groups.part(group * tiling_.rows, tiling_.rows);
+    if (group == 0) {
+      find_visible(split);
+      all_groups.pad_peaks();
     }
-    for (int row = 0; row < tiling_.rows; ++row) {
-      std::copy_n(acc_ + row * width_, width_, result.acc(row));
-      result.peak(row) = rows_[row].peak;
-      result.total(row) = sum_lanes(rows_[row].totals);
-    }
+    score_keys(split, queries_ + group * tiling_.rows * width_);
+    if (args_.bias.rank() > 0) add_biases(split.first_key, states_ + group * tiling_.rows * args_.bias.rank());
+    find_peaks(result);
+    weigh_scores(result);
+    add_values(split, next, result);
   }
 
   void write_out(const PartialSoftmax& result) const {
-    for (int row = 0; row < tiling_.rows; ++row) {
-      Vec total = splat(result.total(row));
-      if (args_.sinks) total = total + exp(splat(args_.sinks[head_ * group_ + row % group_] - result.peak(row)));
-      float* out = head_in(args_.out, row);
-      for (int i = 0; i < dim_; i += kLanes) store(out + i, load(result.acc(row) + i) / total, dim_ - i);
-    }
+    for_each_row([&](int row, int token, int head) {
+      Vec total = splat(sum_lanes(load(result.totals(row))));
+      if (args_.sinks) total = total + exp(splat(args_.sinks[head] - result.peaks[row]));
+      float* out = args_.out[token] + head * dim_;
+      // Adding zero gives every zero one sign.
+      for (int i = 0; i < dim_; i += kLanes) store(out + i, load(result.sums(row) + i) / total + splat(0), dim_ - i);
+    });
   }
 
  private:
-  static constexpr int kSegmentPages = 16;  // A page is the 16 tokens of one vector of keys.
-  static constexpr int kSegmentKeys = kSegmentPages * kLanes;
-  static constexpr int kScoreStride = kSegmentKeys + (kWidestTile - 1) * kLanes;  // A tile may start at the last page.
-  static constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+  using Factors = FactorsFor<Element>;
+  static constexpr int kTerms = Factors::kTerms;
+  // With so many tiles of rows, keys and values are made ready once for all of them.
+  static constexpr int kFewestTilesToUnpack = 4;
 
-  struct Row {
-    Vec totals;  // The softmax's denominator, by lane.
-    float peak;
-    Range context;
-    Range visible;  // The part of the context in this segment, counted from its start.
+  // Rows whose sums are in registers together.
+  struct Tile {
+    int number;
+    Range rows;
+    Range seen;    // The keys of the split that any of them sees,
+    Range shared;  // and those that they all see, in whole terms.
   };
 
-  float* head_in(const Matrix<float>& matrix, int row) const {
-    return matrix[span_.tokens.begin + row / group_] + (head_ * group_ + row % group_) * dim_;
+  // Enough sums to hide the latency of a multiply-add, and no spills.
+  static constexpr int widest(int rows) {
+    return rows == 1 ? kWidestTile : std::max(tile_width(rows), kTileVecs / kTileRows);
   }
 
-  // Returns the keys that any row sees.
-  Range start_rows() {
-    Range all = span_.context_of(args_, span_.tokens.begin);
-    for (int row = 0; row < tiling_.rows; ++row) {
-      const int token = span_.tokens.begin + row / group_, rank = args_.bias.rank();
-      const Range context = span_.context_of(args_, token);
+  // As `with_tile_shape`, but a low tile is wider, as it has only one split's keys to work on.
+  template <int Rows = kTileRows, int Width = widest(Rows), class Function>
+  SUREFOOT_INLINE static void with_shape(int rows, int width, Function function) {
+    if constexpr (Rows > 1) {
+      if (rows < Rows) return with_shape<Rows - 1>(rows, width, function);
+    }
+    if constexpr (Width > 1) {
+      if (width < Width) return with_shape<Rows, Width / 2>(rows, width, function);
+    }
+    function.template operator()<Rows, Width>();
+  }
+
+  // How many of `vectors` all the tiles can take at once.
+  int step(int vectors) const { return std::bit_floor(static_cast<unsigned>(std::min(vectors, widest_))); }
+
+  template <class Function>
+  void for_each_row(Function function) const {
+    for (int first = heads_.begin, row = 0; first < heads_.end; first += group_size_) {
+      for (int token = span_.tokens.begin; token < span_.tokens.end; ++token) {
+        for (int head = first; head < first + group_size_; ++head) function(row++, token, head);
+      }
+    }
+  }
+
+  void read_queries() const {
+    const int rank = args_.bias.rank();
+    for_each_row([&](int row, int token, int head) {
+      if (row < tiling_.rows) contexts_[row] = span_.context_of(args_, token);
       const float gain = score_gain(args_.bias, args_.step.positions[token]);
-      rows_[row] = {splat(0), kMinusInfinity, context, {}};
-      all = {std::min(all.begin, context.begin), std::max(all.end, context.end)};
-      const float* query = head_in(args_.queries, row);
+      const float* query = args_.queries[token] + head * dim_;
       for (int i = 0; i < dim_; i += kLanes) {
-        store(queries_ + row * width_ + i, load(query + i, dim_ - i) * splat(args_.scale * gain));
-        store(acc_ + row * width_ + i, splat(0));
+        const Vec scaled = load(query + i, dim_ - i) * splat(args_.scale * gain);
+        Factors::store(queries_ + row * width_, i, Factors::round(scaled));
       }
-      for (int i = 0; i < rank; ++i) {
-        states_[row * rank + i] = args_.bias.states[token][(head_ * group_ + row % group_) * rank + i] * gain;
-      }
-    }
-    return all;
+      for (int i = 0; i < rank; ++i) states_[row * rank + i] = args_.bias.states[token][head * rank + i] * gain;
+    });
   }
 
-  void find_pages(int first_key, Range seen) {
-    const KVCache& cache = args_.cache;
-    const int32_t* blocks = args_.block_table[span_.request_row];
-    pages_ = {(seen.begin - first_key) / kLanes, ceil_div(seen.end - first_key, kLanes)};
-    for (int page = pages_.begin; page < pages_.end; ++page) {
-      const int key = first_key + page * kLanes;
-      const int block = checked("the cache block", blocks[key / cache.block_size], cache.blocks);
-      const int token = key % cache.block_size;
-      keys_[page] = static_cast<const Element*>(cache.keys) + cache.key_offset(block, head_, token);
-      values_[page] = static_cast<const Element*>(cache.values) + cache.value_offset(block, head_, token);
-    }
-    // A wide tile and its prefetch run past the last page, and meet that page again.
-    std::fill_n(keys_ + pages_.end, 2 * kWidestTile, keys_[pages_.end - 1]);
-    std::fill_n(values_ + pages_.end, 2 * kWidestTile, values_[pages_.end - 1]);
+  void prefetch_page(const Element* page) const {
+    for (int i = 0; i < dim_ * kLanes; i += kLineBytes / sizeof(Element)) __builtin_prefetch(page + i);
   }
 
-  void score_keys() const {
-    for (int page = pages_.begin; page < pages_.end; page += tiling_.width) {
-      for (int tile = 0; tile < tiling_.count; ++tile) {
-        with_tile_shape(tiling_.height(tile), tiling_.width,
-                        [&]<int Rows, int Width> { score_tile<Rows, Width>(tiling_.first_row(tile), page); });
+  void find_visible(const SplitPages<Element>& split) const {
+    for (Tile& tile : tiles_) {
+      Range seen = {kSplitKeys, 0}, shared = split.seen;
+      for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
+        Range own = overlap({contexts_[row].begin - split.first_key, contexts_[row].end - split.first_key}, split.seen);
+        if (own.size() > 0) {
+          seen = {std::min(seen.begin, own.begin), std::max(seen.end, own.end)};
+        } else {
+          own = {0, 0};
+        }
+        visible_[row] = own;
+        shared = overlap(shared, own);
+      }
+      shared = whole_terms(shared);
+      tile.seen = seen;
+      tile.shared = shared.size() > 0 ? shared : Range{seen.begin, seen.begin};
+    }
+  }
+
+  void score_keys(const SplitPages<Element>& split, const float* queries) const {
+    const Range pages = pages_of(split.seen);
+    for (int page = pages.begin, width; page < pages.end; page += width) {
+      width = step(pages.end - page);
+      if (unpacked_) unpack_keys(split.keys + page, width);
+      int fetched = page;
+      for (const Tile& tile : tiles_) {
+        if (unpacked_ && fetched < page + width) prefetch_page(split.values[fetched++]);
+        if (tile.seen.end <= page * kLanes || tile.seen.begin >= (page + width) * kLanes) continue;
+        const float* rows = queries + tile.rows.begin * width_;
+        float* scores = scores_ + tile.rows.begin * kScoreStride + page * kLanes;
+        with_shape(tile.rows.size(), width, [&]<int Rows, int Width> {
+          if (!unpacked_) return score_tile<Rows, Width>(rows, split, page, tile.number, scores);
+          score_unpacked<Factors, Rows, Width>(rows, width_, unpacked_, dim_ / kTerms, scores);
+        });
+      }
+    }
+  }
+
+  void unpack_keys(const Element* const* pages, int count) const {
+    const ptrdiff_t stride = args_.cache.block_size, dim = dim_;
+    for (int i = 0; i < count; ++i) {
+      float* to = unpacked_ + i * kLanes;
+      const Element* from = pages[i];
+      for (ptrdiff_t d = 0; d < dim; d += kTerms, to += count * kLanes) {
+        store(to, Factors::load_keys(from + d * stride, stride));
       }
     }
   }
 
   template <int Rows, int Width>
-  [[gnu::noinline]] void score_tile(int row, int page) const {
+  [[gnu::noinline]] void score_tile(const float* queries, const SplitPages<Element>& split, int page, int tile_number,
+                                    float* scores) const {
     MicroKernel<Rows, Width> tile(nullptr, 0);
-    const float* queries = queries_ + row * width_;
-    const ptrdiff_t key_stride = args_.cache.block_size;
-    for (ptrdiff_t d = 0; d < dim_; ++d) {
-      SUREFOOT_UNROLL
-      for (int i = 0; i < Width; ++i) {
-        __builtin_prefetch(keys_[page + Width + i] + d * key_stride);
-        __builtin_prefetch(values_[page + i] + d * kLanes);
+    const ptrdiff_t width = width_, steps = dim_ / kTerms, pace = pace_;
+    const auto add_terms = [&](ptrdiff_t stride) __attribute__((always_inline)) {
+      for (ptrdiff_t d = 0, ahead = tile_number * steps * pace; d < steps; ++d, ahead += pace) {
+        add_to<Factors>(tile, queries + d, width, [&](int i) __attribute__((always_inline)) {
+          __builtin_prefetch(reinterpret_cast<const char*>(split.values[page + i]) + ahead);
+          return Factors::load_keys(split.keys[page + i] + d * kTerms * stride, stride);
+        });
       }
-      tile.add(queries + d, width_, [&](int i) { return load(keys_[page + i] + d * key_stride); });
-    }
-    tile.save(scores_ + row * kScoreStride + page * kLanes, kScoreStride);
+    };
+    // In the smallest blocks, one load gets both terms of a pair.
+    kTerms > 1 && args_.cache.block_size == kLanes ? add_terms(kLanes) : add_terms(args_.cache.block_size);
+    tile.save(scores, kScoreStride);
   }
 
-  void add_biases(int first_key) const {
-    for (int row = 0; row < tiling_.rows; row += group_) {
-      const Matrix<float> scores = {scores_ + row * kScoreStride, group_, kSegmentKeys, kScoreStride};
-      const int position = args_.step.positions[span_.tokens.begin + row / group_];
-      BiasedHeads{args_.bias, states_ + row * args_.bias.rank(), scores, position}.add(first_key);
+  void add_biases(int first_key, const float* states) const {
+    for (int row = 0; row < tiling_.rows; row += group_size_) {
+      const Matrix<float> scores = {scores_ + row * kScoreStride, group_size_, kSplitKeys, kScoreStride};
+      const int position = args_.step.positions[span_.tokens.begin + row / group_size_];
+      BiasedHeads{args_.bias, states + row * args_.bias.rank(), scores, position}.add(first_key);
     }
   }
 
-  // Turns a row's scores into weights against its running peak, and rescales what it has summed so far.
-  void weigh_scores(int index, int first_key) {
-    Row& row = rows_[index];
-    row.visible = {std::clamp(row.context.begin - first_key, 0, kSegmentKeys),
-                   std::clamp(row.context.end - first_key, 0, kSegmentKeys)};
-    if (row.visible.size() <= 0) return;
-    float* scores = scores_ + index * kScoreStride;
-    const int padded = round_up(row.visible.end, kLanes);
-    std::fill_n(scores, row.visible.begin, kMinusInfinity);
-    store(scores + row.visible.end, splat(kMinusInfinity));
-    const float peak = std::max(row.peak, max_of(scores, padded));
-    const Vec decay = exp(splat(row.peak - peak));
-    Vec totals = row.totals * decay;
-    for (int i = 0; i < padded; i += kLanes) {
-      const Vec weights = exp(load(scores + i) - splat(peak));
-      store(scores + i, weights);
-      totals = totals + weights;
+  // And masks the scores that share a page with visible ones.
+  void find_peaks(const PartialSoftmax& result) const {
+    for (int row = 0; row < tiling_.rows; ++row) {
+      const Range visible = visible_[row], pages = pages_of(visible);
+      float* scores = scores_ + row * kScoreStride;
+      if (visible.begin % kLanes) mask(scores, pages.begin, visible);
+      if (visible.end % kLanes) mask(scores, pages.end - 1, visible);
+      Vec peaks = splat(kNoPeak);
+      for (int page = pages.begin; page < pages.end; ++page) peaks = max(load(scores + page * kLanes), peaks);
+      result.peaks[row] = reduce(peaks, [](float a, float b) { return std::max(a, b); });
     }
-    row.totals = totals;
-    row.peak = peak;
-    float* acc = acc_ + index * width_;
-    for (int i = 0; i < width_; i += kLanes) store(acc + i, load(acc + i) * decay);
   }
 
-  void add_values() const {
-    for (int tile = 0; tile < tiling_.count; ++tile) {
-      const Range rows = {tiling_.first_row(tile), tiling_.first_row(tile + 1)};
-      // The keys that all these rows see go through one tile, and those before and after them row by row.
-      Range shared = {0, kSegmentKeys};
-      for (int row = rows.begin; row < rows.end; ++row) {
-        shared = {std::max(shared.begin, rows_[row].visible.begin), std::min(shared.end, rows_[row].visible.end)};
+  SUREFOOT_INLINE static void mask(float* scores, int page, Range visible) {
+    static constexpr float kLaneNumbers[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Register begin = broadcast(visible.begin - page * kLanes), end = broadcast(visible.end - page * kLanes);
+    const auto masked = [&](Register score, Register lane) {
+      return (lane >= begin) & (lane < end) ? score : broadcast(kMinusInfinity);
+    };
+    store(scores + page * kLanes, map(masked, load(scores + page * kLanes), load(kLaneNumbers)));
+  }
+
+  // Turns the scores into weights, in place.
+  [[gnu::noinline]] void weigh_scores(const PartialSoftmax result) const {
+    for (int row = 0; row < tiling_.rows; ++row) {
+      const Range pages = pages_of(visible_[row]);
+      float* scores = scores_ + row * kScoreStride;
+      const Vec peak = splat(result.peaks[row]);
+      Vec totals = splat(0);
+      for (ptrdiff_t key = pages.begin * kLanes; key < pages.end * kLanes; key += kLanes) {
+        const Vec weights = Factors::weigh(load(scores + key) - peak);
+        Factors::store(scores, key, weights);
+        totals = totals + weights;
       }
-      if (shared.size() <= 0) shared = {0, 0};
-      for (int row = rows.begin; row < rows.end; ++row)
-        add_values({row, row + 1}, {rows_[row].visible.begin, shared.begin});
-      add_values(rows, shared);
-      for (int row = rows.begin; row < rows.end; ++row) {
-        add_values({row, row + 1}, {std::max(shared.end, rows_[row].visible.begin), rows_[row].visible.end});
+      store(result.totals(row), totals);
+    }
+  }
+
+  void add_values(const SplitPages<Element>& split, const SplitPages<Element>& next,
+                  const PartialSoftmax& result) const {
+    const Range upcoming = pages_of(next.seen);
+    int page = upcoming.begin;
+    for (int column = 0, width; column < width_; column += width * kLanes) {
+      width = step((width_ - column) / kLanes);
+      if (unpacked_) unpack_values(split, column, width);
+      for (const Tile& tile : tiles_) {
+        if (unpacked_ && page < upcoming.end) prefetch_page(next.key_memory[page++]);
+        with_shape(tile.rows.size(), width,
+                   [&]<int Rows, int Width> { value_tile<Rows, Width>(split, next, tile, column, result); });
       }
     }
   }
 
-  void add_values(Range rows, Range keys) const {
-    if (keys.size() <= 0) return;
-    for (int column = 0; column < width_;) {
-      const int vecs_left = (width_ - column) / kLanes;
-      with_tile_shape(rows.size(), vecs_left, [&]<int Rows, int Width> {
-        value_tile<Rows, Width>(rows.begin, column, keys);
-        column += Width * kLanes;
-      });
+  void unpack_values(const SplitPages<Element>& split, int column, int count) const {
+    const ptrdiff_t width = width_;
+    const Range keys = whole_terms(split.seen);
+    float* to = unpacked_ + keys.begin / kTerms * count * kLanes;
+    for (size_t key = keys.begin; key < static_cast<size_t>(keys.end); key += kTerms) {
+      const Element* value = split.values[key / kLanes] + key % kLanes * width + column;
+      for (int i = 0; i < count; ++i, to += kLanes)
+        store(to, Factors::template load_values<1>(value + i * kLanes, width, 0));
     }
   }
+
+  // Without a key whose pair is not whole.
+  static Range whole_terms(Range keys) { return {round_up(keys.begin, kTerms), keys.end / kTerms * kTerms}; }
 
   template <int Rows, int Width>
-  [[gnu::noinline]] void value_tile(int row, int column, Range keys) const {
+  [[gnu::noinline]] void value_tile(const SplitPages<Element>& split, const SplitPages<Element>& next, const Tile& own,
+                                    int column, const PartialSoftmax& result) const {
+    const int row = own.rows.begin;
+    const Range seen = own.seen, shared = own.shared;
     const ptrdiff_t width = width_;
-    float* acc = acc_ + row * width + column;
     const float* weights = scores_ + row * kScoreStride;
-    MicroKernel<Rows, Width> tile(acc, width);
-    for (ptrdiff_t key = keys.begin; key < keys.end;) {
-      const Element* value = values_[key / kLanes] + key % kLanes * width + column;
-      const ptrdiff_t page_end = std::min<ptrdiff_t>(keys.end, (key / kLanes + 1) * kLanes);
-      for (; key < page_end; ++key) {
-        tile.add(weights + key, kScoreStride, [&](int i) { return load(value + i * kLanes); });
-        value += width;
+    const Range* visible = visible_ + row;
+    const auto value_of = [&](size_t key) { return split.values[key / kLanes] + key % kLanes * width + column; };
+    MicroKernel<Rows, Width> tile(nullptr, 0);
+
+    // The keys that all these rows see go through the tile, and those before and after them row by row.
+    const auto add_one = [](Register a, Register b, Register sum) { return Factors::add_one(a, b, sum); };
+    const auto add_by_row = [&](Range keys) __attribute__((always_inline)) {
+      for (int key = keys.begin; key < keys.end; ++key) {
+        const Element* value = value_of(key);
+        SUREFOOT_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          if (key < visible[r].begin || key >= visible[r].end) continue;
+          const Vec weight = splat(Factors::at(weights + r * kScoreStride, key));
+          SUREFOOT_UNROLL
+          for (int i = 0; i < Width; ++i)
+            tile.acc[r][i] = map(add_one, weight, load(value + i * kLanes), tile.acc[r][i]);
+        }
+      }
+    };
+    add_by_row({seen.begin, shared.begin});
+    if (unpacked_) {
+      for (ptrdiff_t at = shared.begin / kTerms; at < shared.end / kTerms; ++at) {
+        add_to<Factors>(tile, weights + at, kScoreStride,
+                        [&](int i) { return load(unpacked_ + (at * Width + i) * kLanes); });
+      }
+    } else {
+      // Each half of the keys fetches four pages side by side, which memory delivers faster than one after another.
+      constexpr size_t kHalf = kSplitKeys / 2, kSteps = kHalf / kTerms;
+      const size_t vector = column / kLanes, pace = pace_, passes = vector / 4 * tiling_.count + own.number;
+      for (size_t key = shared.begin; key < static_cast<size_t>(shared.end);) {
+        const Element* value = value_of(key);
+        const Element* const* upcoming = next.key_memory + key / kHalf * 4 + vector % 4;
+        size_t ahead = (passes * kSteps + key % kHalf / kTerms) * pace;
+        const size_t page_end = std::min<size_t>(shared.end, (key / kLanes + 1) * kLanes);
+        for (; key < page_end; key += kTerms, value += kTerms * width, ahead += pace) {
+          add_to<Factors>(tile, weights + key / kTerms, kScoreStride, [&](int i) {
+            __builtin_prefetch(reinterpret_cast<const char*>(upcoming[i]) + ahead);
+            return Factors::template load_values<Width>(value, width, i);
+          });
+        }
       }
     }
-    tile.save(acc, width);
+    add_by_row({shared.end, seen.end});
+    tile.save(result.sums(row) + column, result.stride);
   }
 
   const PagedAttentionArgs& args_;
   const QuerySpan span_;
-  const int head_;
+  const Range heads_;
+  const int group_size_;
   const int dim_;
   const int width_;
-  const int group_;
   const Tiling tiling_;
   float* const queries_;
   float* const scores_;
-  float* const acc_;
   float* const states_;
-  Row* const rows_;
-  Range pages_ = {};  // Those of the segment that hold a key that a row sees.
-  const Element* keys_[kSegmentPages + 2 * kWidestTile];
-  const Element* values_[kSegmentPages + 2 * kWidestTile];
+  Range* const contexts_;
+  Range* const visible_;  // The part of each row's context in this split, counted from its start.
+  const std::span<Tile> tiles_;
+  const int widest_;
+  const int pace_;  // The bytes that a tile prefetches for each vector that it reads, so that they all take a share.
+  float* const unpacked_;
 };
 
-// A task is a span and a KV head, with all its splits. If that would leave threads idle it is one split, and
-// whichever finishes last merges them. The bits are the same.
+// A task is a span, some query heads and some splits. Where tasks share the splits, whichever finishes last merges
+// them. The bits are the same.
 template <class Element>
 class PagedAttention final : public Kernel {
  public:
@@ -371,88 +556,148 @@ class PagedAttention final : public Kernel {
       : args_(args), group_(args.queries.columns / args.cache.head_dim / args.cache.heads) {}
 
   int plan(int threads) override {
-    list_spans();
-    const int heads = args_.cache.heads, wholes = static_cast<int>(spans_.size()) * heads;
-    shared_ = nullptr;
-    if (threads == 1 || wholes >= threads * kFewestTasksPerThread) return wholes;
     // Kernels run one at a time on the thread that plans them, so they can all use one.
-    thread_local SharedSplits shared;
-    shared.tasks.clear();
-    size_t floats = 0;
-    for (int whole = 0; whole < wholes; ++whole) {
-      const QuerySpan& span = spans_[whole / heads];
-      const Range splits = span.splits(args_);
-      for (int split = splits.begin; split < splits.end; ++split) shared.tasks.push_back({whole, split, floats});
-      floats += splits.size() * partial_softmax(span, nullptr).size();
+    thread_local Plan plan;
+    plan_ = &plan;
+    list_spans();
+    int64_t total_cost = 0, total_splits = 0;
+    for (const QuerySpan& span : plan.spans) {
+      total_cost += cost(span);
+      total_splits += span.splits().size() * args_.cache.heads;
     }
-    if (static_cast<int>(shared.tasks.size()) == wholes) return wholes;
-    shared.results.resize(std::max(floats, shared.results.size()));
-    shared.finished.assign(wholes, 0);
-    shared_ = &shared;
-    return static_cast<int>(shared.tasks.size());
+    plan.tasks.clear();
+    plan.finished.clear();
+    plan.floats = 0;
+    const int64_t tasks =
+        std::clamp<int64_t>(total_cost * args_.cache.heads / kLeastCost, threads, threads * kTasksPerThread);
+    for (const QuerySpan& span : plan.spans) {
+      const int wanted = threads == 1 ? 1 : 1 + (cost(span) * tasks - 1) / total_cost;
+      list_tasks(span, wanted, std::clamp<int64_t>(threads / total_splits, 1, group_));
+    }
+    plan.results.resize(std::max(plan.floats + kLanes, plan.results.size()));
+    return static_cast<int>(plan.tasks.size());
   }
 
-  void run(int task, Scratch& scratch) const override {
-    const int whole = shared_ ? shared_->tasks[task].whole : task;
-    const QuerySpan& span = spans_[whole / args_.cache.heads];
-    const Range splits = span.splits(args_);
-    const size_t size = partial_softmax(span, nullptr).size();
-    SpanAttention<Element> attention(args_, span, whole % args_.cache.heads, scratch);
-    float* results = shared_ ? &shared_->results[shared_->tasks[task].offset] : scratch.take<float>(2 * size);
-    const PartialSoftmax merged = partial_softmax(span, results);
-    if (shared_) {
-      const int split = shared_->tasks[task].split;
-      attention.run(split, partial_softmax(span, results + (split - splits.begin) * size));
-      if (++std::atomic_ref(shared_->finished[whole]) < splits.size()) return;
-      for (int i = 1; i < splits.size(); ++i) merged.merge(partial_softmax(span, results + i * size));
-    } else {
-      attention.run(splits.begin, merged);
-      for (int split = splits.begin + 1; split < splits.end; ++split) {
-        attention.run(split, partial_softmax(span, results + size));
-        merged.merge(partial_softmax(span, results + size));
+  void run(int index, Scratch& scratch) const override {
+    const Task& task = plan_->tasks[index];
+    const QuerySpan& span = *task.span;
+    const Range splits = span.splits();
+    const bool shared = task.splits.size() < splits.size();
+    const int rows = span.tokens.size() * task.heads.size(), width = args_.cache.value_width();
+    const size_t size = PartialSoftmax::floats(rows, width);
+    float* results = shared ? plan_->aligned_results() + task.offset : scratch.take<float>(2 * size);
+    const auto result = [&](int number) { return PartialSoftmax::in(results + number * size, rows, width); };
+
+    const int first_head = task.heads.begin / group_, groups = ceil_div(task.heads.size(), group_);
+    const SpanAttention<Element> attention(args_, span, task.heads, task.heads.size() / groups, scratch);
+    SplitPages<Element> next(args_, span, first_head, task.splits.begin);
+    for (int split = task.splits.begin; split < task.splits.end; ++split) {
+      const int number = split - splits.begin;
+      // Neighbouring heads go in turn, as they are neighbours in each block.
+      for (int group = 0; group < groups; ++group) {
+        const SplitPages<Element> pages = next;
+        if (group + 1 < groups) {
+          next = {args_, span, first_head + group + 1, split};
+        } else if (split + 1 < task.splits.end) {
+          next = {args_, span, first_head, split + 1};
+        }
+        attention.run(group, pages, next, result(shared ? number : number > 0));
       }
+      if (!shared && number > 0) result(0).merge(result(1));
     }
-    attention.write_out(merged);
+    if (shared) {
+      if ((std::atomic_ref(plan_->finished[task.counter]) += task.splits.size()) < splits.size()) return;
+      for (int number = 1; number < splits.size(); ++number) result(0).merge(result(number));
+    }
+    attention.write_out(result(0));
   }
 
  private:
-  static constexpr int kSpanRows = 48;
-  static constexpr int kFewestTasksPerThread = 8;
+  static constexpr int kSpanRows = 96;
+  static constexpr int kTasksPerThread = 8;
+  static constexpr int kLeastCost = 4 * kSplitKeys * kTileRows;  // Of a task, unless a thread would have none.
+  static constexpr int kMostKVHeads = 8;                         // Of a task.
+  static constexpr size_t kMostSharedFloats = 16 << 20;
 
-  struct SharedSplits {
-    struct Task {
-      int whole;
-      int split;
-      size_t offset;  // Of the whole's results.
-    };
-    std::vector<Task> tasks;
-    std::vector<float> results;
-    std::vector<int> finished;
+  struct Task {
+    const QuerySpan* span;
+    Range heads;  // Of the queries.
+    Range splits;
+    size_t offset = 0;  // Of the results that it shares with the tasks of the other splits,
+    int counter = 0;    // and of the count of those that are finished.
   };
 
-  void list_spans() {
+  struct Plan {
+    std::vector<QuerySpan> spans;
+    std::vector<Task> tasks;
+    std::vector<int> finished;
+    std::vector<float> results;
+    size_t floats;
+
+    float* aligned_results() { return &results[-reinterpret_cast<uintptr_t>(results.data()) / sizeof(float) % kLanes]; }
+  };
+
+  void list_spans() const {
     const int span_tokens = ceil_div(kSpanRows, group_);
-    spans_.clear();
+    plan_->spans.clear();
     for (int entry = 0; entry < args_.step.request_rows.size; ++entry) {
       const auto [row, tokens, position] = args_.step.at(entry, args_.block_table.rows);
       // Later tokens see more keys, so they go first and the short tasks fill the gaps at the end.
       for (int last = tokens.end; last > tokens.begin; last -= span_tokens) {
-        spans_.push_back({row, {std::max(tokens.begin, last - span_tokens), last}, tokens.end - 1});
+        QuerySpan span = {row, {std::max(tokens.begin, last - span_tokens), last}, tokens.end - 1, {}};
+        span.keys = {span.context_of(args_, span.tokens.begin).begin, span.context_of(args_, last - 1).end};
+        plan_->spans.push_back(span);
       }
     }
   }
 
-  PartialSoftmax partial_softmax(const QuerySpan& span, float* data) const {
-    return {data, span.tokens.size() * group_, args_.cache.value_width()};
+  // Reading a key takes about as long as multiplying it with a tile of rows.
+  int64_t cost(const QuerySpan& span) const {
+    return int64_t{std::max(1, span.keys.size())} * (span.tokens.size() * group_ + kTileRows);
+  }
+
+  // Cuts long runs of splits first, then the KV heads, then single splits, and at last the groups.
+  void list_tasks(const QuerySpan& span, int wanted, int group_parts) const {
+    const Range splits = span.splits();
+    const int kv_heads = args_.cache.heads, rows = span.tokens.size() * group_, width = args_.cache.value_width();
+    const size_t floats = PartialSoftmax::floats(rows, width) * splits.size() * kv_heads;
+    const int most_cuts = plan_->floats + floats > kMostSharedFloats ? 1 : splits.size();
+    const int fewest_parts = ceil_div(kv_heads, std::clamp(4 * kTileRows / rows, 1, kMostKVHeads));
+    const int parts = group_parts > 1 ? kv_heads * group_parts
+                                      : std::clamp(ceil_div(wanted, ceil_div(most_cuts, 4)), fewest_parts, kv_heads);
+    const int cuts = std::min(most_cuts, ceil_div(wanted, parts));
+    const int unit = group_parts > 1 ? 1 : group_;
+    for (int part = 0; part < parts; ++part) {
+      const Range units = share(kv_heads * group_ / unit, parts, part), heads = {units.begin * unit, units.end * unit};
+      for (int cut = 0; cut < cuts; ++cut) {
+        const Range own = share(splits.size(), cuts, cut);
+        plan_->tasks.push_back({&span,
+                                heads,
+                                {splits.begin + own.begin, splits.begin + own.end},
+                                plan_->floats,
+                                static_cast<int>(plan_->finished.size())});
+      }
+      if (cuts == 1) continue;
+      plan_->finished.push_back(0);
+      plan_->floats += PartialSoftmax::floats(span.tokens.size() * heads.size(), width) * splits.size();
+    }
   }
 
   const PagedAttentionArgs args_;
   const int group_;
-  std::vector<QuerySpan> spans_;
-  SharedSplits* shared_ = nullptr;
+  Plan* plan_ = nullptr;
 };
 
 }  // namespace
+
+#ifdef SUREFOOT_BF16_DOT
+
+// All that gains from the dot product.
+KernelPtr make_paged_attention(const PagedAttentionArgs& args) {
+  return std::make_unique<PagedAttention<BFloat16>>(args);
+}
+
+#else
 
 KernelPtr make_rope(const RopeArgs& args) { return rowwise<rope_row>(args, args.heads.count * args.heads.columns); }
 
@@ -467,5 +712,7 @@ KernelPtr make_paged_attention(const PagedAttentionArgs& args) {
     return std::make_unique<PagedAttention<Element>>(args);
   });
 }
+
+#endif
 
 }  // namespace surefoot::SUREFOOT_ISA

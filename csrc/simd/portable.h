@@ -13,8 +13,35 @@ constexpr int kTileVecs = 6;
 
 inline Register broadcast(float value) { return Register{value, value, value, value}; }
 
-// Rounded twice: without the instruction, a fused one is a library call.
-inline Register multiply_add(Register a, Register b, Register c) { return a * b + c; }
+#if defined(__FP_FAST_FMAF)
+
+inline Register multiply_add(Register a, Register b, Register c) {
+  for (int i = 0; i < 4; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
+#else
+
+#define SUREFOOT_SLOW_FMA
+
+// Rounded once, and many times faster than the C library's. The product is exact as a double. The sum is rounded toward
+// zero, with its last bit set if it is inexact, so that narrowing it cannot mistake it for a tie.
+[[gnu::noinline]] inline Register multiply_add(Register a, Register b, Register c) {
+  typedef double Doubles __attribute__((vector_size(16)));
+  typedef uint64_t Bits __attribute__((vector_size(16)));
+  const auto half = [&](int i) __attribute__((always_inline)) {
+    const Doubles product = Doubles{a[i], a[i + 1]} * Doubles{b[i], b[i + 1]}, addend = {c[i], c[i + 1]};
+    const Doubles sum = product + addend, taken = sum - product;
+    const Doubles error = (product - (sum - taken)) + (addend - taken);
+    const Bits inexact = (Bits)((Doubles)((Bits)error << 1 >> 1) > 0) >> 63;
+    const Bits too_far = ((Bits)error ^ (Bits)sum) >> 63 & inexact;
+    return (Doubles)(((Bits)sum - too_far) | inexact);
+  };
+  const Doubles low = half(0), high = half(2);
+  return Register{float(low[0]), float(low[1]), float(high[0]), float(high[1])};
+}
+
+#endif
 
 template <class Narrow>
 Register load_widened(const Narrow* from) {

@@ -1,5 +1,6 @@
 """What a request gives back."""
 
+import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -57,7 +58,7 @@ class FlatLogprobs(Sequence[_Entry]):
 
     def total(self) -> float:
         """Of the tokens' own logprobs."""
-        return sum(self._logprobs[:: self._width])
+        return math.fsum(self._logprobs[:: self._width])  # The bits of `sum` depend on Python's release.
 
     def __len__(self) -> int:
         return self._leading_none + len(self._logprobs) // self._width

@@ -1,3 +1,3 @@
 """The release. It is part of every fingerprint."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"

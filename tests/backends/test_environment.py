@@ -1,9 +1,12 @@
 """SUREFOOT_ISA and SUREFOOT_THREADS."""
 
+import re
+import subprocess
 from contextlib import closing
 
 import pytest
 
+from surefoot.backends.cpu import _native
 from surefoot.backends.cpu.backend import CpuBackend, supported_isas
 from surefoot.errors import ConfigError
 
@@ -39,3 +42,11 @@ def test_a_bad_thread_count_is_refused(monkeypatch, threads):
     monkeypatch.setenv("SUREFOOT_THREADS", threads)
     with pytest.raises(ConfigError, match="SUREFOOT_THREADS must be an integer from 1 to 1024"):
         CpuBackend()
+
+
+def test_the_kernels_take_nothing_from_libm_that_could_differ():
+    """sqrt is exact, and only sets errno there."""
+    listed = subprocess.check_output(["nm", "--dynamic", "--undefined-only", _native.__file__], text=True)
+    names = {line.split()[-1].partition("@")[0] for line in listed.splitlines()}
+    inexact = re.compile(r"(exp(2|10|m1)?|log(2|10|1p)?|pow|a?(sin|cos|tan)h?|sincos|atan2|erfc?|cbrt|hypot)[fl]?")
+    assert "memcpy" in names and not list(filter(inexact.fullmatch, names))

@@ -10,10 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from support.rounding import spoil_kernels
 from support.tiny import write_tiny_llama
 from support.tiny_drafters import write_tiny_drafter
 from surefoot import ConfigError
-from surefoot.backends.devices import open_backend
 from surefoot.config.options import EngineOptions
 from surefoot.distributed.group import RankGroup
 from surefoot.distributed.rendezvous import RankSetup, listen
@@ -28,17 +28,19 @@ def bytes_read_by_this_thread():
     return int(Path("/proc/thread-self/io").read_text().split()[1])
 
 
-def start_nodes(*folders):
+def start_nodes(*folders, isas=None):
     """Each folder has a `model`, and may have a `drafter`. Gives each node's fingerprint and bytes read, or error."""
+    from surefoot.backends.cpu.backend import CpuBackend
 
     def start(rank):
         folder, size = folders[rank], len(folders)
         flags = {"tensor_parallel_size": size, "nnodes": size, "node_rank": rank, "enforce_eager": True}
         if (folder / "drafter").exists():
             flags["speculative_config"] = {"model": str(folder / "drafter"), "num_speculative_tokens": 2}
+        isa = isas and isas[rank]
         setup = RankSetup(*listener.getsockname(), rank, size, 1, "what the nodes share")
         group = RankGroup(setup, None if rank else listener, torch.device("cpu"), lambda _: None)
-        with nullcontext() if rank else closing(group), closing(open_backend("cpu", size)) as backend:
+        with nullcontext() if rank else closing(group), closing(CpuBackend(isa, local_ranks=size)) as backend:
             sources = Sources(EngineOptions.from_keywords(folder / "model", flags | {"max_num_seqs": 2}))
             before = bytes_read_by_this_thread()
             return start_rank(backend, group, sources).fingerprint, bytes_read_by_this_thread() - before
@@ -47,8 +49,8 @@ def start_nodes(*folders):
         return [each.exception() or each.result() for each in [pool.submit(start, n) for n in range(len(folders))]]
 
 
-def assert_refused(cause, *folders):
-    errors = start_nodes(*folders)
+def assert_refused(cause, *folders, isas=None):
+    errors = start_nodes(*folders, isas=isas)
     assert isinstance(errors[0], ConfigError) and all(cause in str(error) for error in errors), errors
 
 
@@ -89,6 +91,13 @@ def test_one_other_value_among_the_rows_of_the_last_node_is_refused(own):
 def test_rows_that_a_node_does_not_use_do_not_matter(own):
     change_weight((other := copy_of(own)) / "model", QUERIES, 0)
     assert start_nodes(own, other)[0][0] == start_nodes(own, own)[0][0]
+
+
+def test_nodes_may_differ_in_their_instruction_set_unless_one_computes_wrongly(own, monkeypatch):
+    (fingerprint, _), (theirs, _) = start_nodes(own, own, isas=[None, "portable"])
+    assert theirs == fingerprint
+    spoil_kernels(monkeypatch, "portable")
+    assert_refused("differ in what fails the known-answer check", own, own, isas=[None, "portable"])
 
 
 def test_another_config_is_refused_by_its_field(own):

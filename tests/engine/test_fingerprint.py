@@ -70,11 +70,11 @@ def test_a_table_of_experts_counts_among_the_weights(tmp_path):
 
 
 @pytest.mark.cpu_backend
-def test_the_instruction_set_changes_it(tiny, monkeypatch):
+def test_the_instruction_set_does_not_change_it(tiny, monkeypatch):
     from surefoot.backends.cpu.backend import supported_isas
 
     found = set()
     for isa in supported_isas():
         monkeypatch.setenv("SUREFOOT_ISA", isa)
         found.add(fingerprint(tiny))
-    assert len(found) == len(supported_isas())
+    assert len(found) == 1 < len(supported_isas())

@@ -7,11 +7,11 @@ import threading
 
 import numpy as np
 import pytest
-import soxr
 
 from support.audio import Pipe, as_file, sound, through_ffmpeg
 from surefoot.multimodal.audio import decoding
 from surefoot.multimodal.audio.decoding import BadAudioError, Budget, TooLongError, decode
+from surefoot.multimodal.audio.resampling import resample
 
 RATE = 16000
 WAV = as_file(sound(1), subtype="PCM_16")
@@ -45,7 +45,7 @@ def test_a_file_gives_the_mean_of_its_channels_at_one_rate(kind, subtype, rate, 
     samples = np.stack([sound(0.5, seed, rate) for seed in range(channels)], 1)
     found, expected = (
         decode(as_file(samples, rate, kind, subtype), RATE, RATE),
-        soxr.resample(samples.mean(1), rate, RATE),
+        np.concatenate(list(resample([samples.mean(1)], rate, RATE))),
     )
     assert len(found) == len(expected) and (found - expected).std() < noise
 

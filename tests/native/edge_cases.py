@@ -161,9 +161,9 @@ def paged_attention(backend):
         )
 
     def chunks(tokens):
-        """The whole prompt, single tokens around a page, a segment and a KV split, and every height of tile."""
+        """The whole prompt, single tokens around a page and a KV split, and every height of tile."""
         yield [range(tokens)], 16
-        yield from (([range(end - 1, end)], 32) for end in (1, 16, 17, 256, 257, 512, 513, tokens) if end <= tokens)
+        yield from (([range(end - 1, end)], 32) for end in (1, 16, 17, 128, 129, 513, tokens) if end <= tokens)
         for size in range(2, min(14, tokens)):
             end = random.randint(size + 1, tokens)
             yield [range(end - size - 1, end - size), range(end - size, end)], 48
@@ -179,7 +179,7 @@ def paged_attention(backend):
         yield from (attend(shape, dtype, *chunk) for chunk in chunks(tokens))
     for mask, extent in ((CAUSAL, 70), (AttentionMask(True, 37), 37), (AttentionMask(False, 5), None)):
         yield from (attend((1, 3, 24), torch.bfloat16, *chunk, mask, extent) for chunk in chunks(290))
-    # The bias in tiles of every height, and windows of which only some reach back into the first KV split.
+    # The bias in tiles of every height, and windows of which only some reach back into the KV split before.
     for group in range(1, 7):
         yield attend((1, group, 24), torch.float32, [range(514, 522)], 16, AttentionMask(True, 5), 37)
 

@@ -1,7 +1,9 @@
 // Replays the calls that record.py wrote, on every instruction set and with several numbers of threads, and requires
 // the recorded bits. It needs no Python, so it runs under sanitizers and emulators.
 //
-// usage: kernel_check RECORDING
+// usage: kernel_check RECORDING [INSTRUCTION_SET]
+//
+// With an instruction set it replays the calls once, on that set, and the recording need not have every op.
 #include <cstdio>
 #include <fstream>
 #include <map>
@@ -32,9 +34,8 @@ struct Call {
   // Each is a heap block of exactly its size, so that a sanitizer sees any overrun.
   std::vector<Bytes> storages;
   std::vector<Operand> arguments;
-  // The blob that each storage holds: before the call, and after it with each kind of arithmetic.
-  std::vector<int> before;
-  std::map<std::string, std::vector<int>> after;
+  // The blob that each storage holds: before the call, and after it.
+  std::vector<int> before, after;
 };
 
 // record.py describes the format.
@@ -57,10 +58,7 @@ class Recording {
     call.before = read_list<int>();
     for (const int index : call.before) call.storages.push_back(blob(index));
     for (int left = read<int>(); left > 0; --left) call.arguments.push_back(read_operand(call));
-    for (int left = read<int>(); left > 0; --left) {
-      const std::string arithmetic = read<std::string>();
-      call.after[arithmetic] = read_list<int>();
-    }
+    call.after = read_list<int>();
     return call;
   }
 
@@ -110,22 +108,14 @@ class Recording {
   std::vector<Bytes> blobs_;
 };
 
-// The kernel sets that must give the same bits have the same arithmetic.
-std::string arithmetic_of(const std::string& kernel_set, const Call& call) {
-  if (kernel_set == "portable") return "unfused";
-  return kernel_set == "avx512_bf16" && call.after.contains("bfloat16_dot") ? "bfloat16_dot" : "fused";
-}
-
 // Throws unless every storage ends with the recorded bits, those that the op should not have written included.
 void replay(const Recording& recording, Call& call, const Op& op, const KernelSet& kernels, int threads) {
-  const std::string arithmetic = arithmetic_of(kernels.name, call);
-  if (!call.after.contains(arithmetic)) throw std::runtime_error("the recording has no " + arithmetic + " results");
   for (size_t i = 0; i < call.storages.size(); ++i)
     std::ranges::copy(recording.blob(call.before[i]), call.storages[i].begin());
   // A new pool, whose scratch is then no larger than this kernel asks for.
   Pool(threads).run(*op.record(kernels, call.arguments).kernels.at(0));
   for (size_t i = 0; i < call.storages.size(); ++i) {
-    const Bytes &found = call.storages[i], &expected = recording.blob(call.after[arithmetic].at(i));
+    const Bytes &found = call.storages[i], &expected = recording.blob(call.after.at(i));
     if (found == expected) continue;
     const ptrdiff_t byte = std::ranges::mismatch(found, expected).in1 - found.begin();
     throw std::runtime_error("storage " + std::to_string(i) + " differs from byte " + std::to_string(byte) + " on");
@@ -133,15 +123,18 @@ void replay(const Recording& recording, Call& call, const Op& op, const KernelSe
 }
 
 // Returns the number of failures.
-int replay_all(Recording& recording) {
+int replay_all(Recording& recording, const std::string& only) {
+  std::vector<KernelSet> sets = supported_kernel_sets();
+  std::erase_if(sets, [&](const KernelSet& kernels) { return !only.empty() && kernels.name != only; });
+  if (sets.empty()) throw std::invalid_argument("this processor cannot run " + only);
   int failures = 0;
   std::map<std::string, int> calls;
   while (std::optional<Call> call = recording.next_call()) {
     const auto op = std::ranges::find(all_ops(), call->op, &Op::name);
     if (op == all_ops().end()) throw std::runtime_error("there is no op named " + call->op);
     ++calls[call->op];
-    for (const KernelSet& kernels : supported_kernel_sets()) {
-      for (const int threads : {1, 2, 5}) {
+    for (const KernelSet& kernels : sets) {
+      for (const int threads : only.empty() ? std::vector{1, 2, 5} : std::vector{1}) {
         try {
           replay(recording, *call, *op, kernels, threads);
         } catch (const std::exception& error) {
@@ -153,14 +146,14 @@ int replay_all(Recording& recording) {
     }
   }
   for (const Op& op : all_ops()) {
-    if (calls[op.name] > 0) continue;
+    if (calls.contains(op.name) || !only.empty()) continue;
     std::printf("FAILED %s: the recording has no call of it\n", op.name);
     ++failures;
   }
   int total = 0;
   for (const auto& [name, count] : calls) total += count;
-  std::printf("%d failures in %d calls of %zu ops, on", failures, total, all_ops().size());
-  for (const KernelSet& kernels : supported_kernel_sets()) std::printf(" %s", kernels.name);
+  std::printf("%d failures in %d calls of %zu ops, on", failures, total, calls.size());
+  for (const KernelSet& kernels : sets) std::printf(" %s", kernels.name);
   std::puts("");
   return failures;
 }
@@ -178,9 +171,9 @@ std::optional<Tensor> Operand::as_tensor() const { return recorded(*this).tensor
 
 int main(int argc, char** argv) {
   try {
-    if (argc != 2) throw std::invalid_argument("name one recording, which tests/native/record.py writes");
+    if (argc != 2 && argc != 3) throw std::invalid_argument("name one recording, which tests/native/record.py writes");
     surefoot::Recording recording(argv[1]);
-    return surefoot::replay_all(recording) > 0;
+    return surefoot::replay_all(recording, argc == 3 ? argv[2] : "") > 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "kernel_check: %s\n", error.what());
     return 2;

@@ -7,7 +7,7 @@ usage: PYTHONPATH=tests python tests/native/record.py RECORDING
 A recording is words between spaces. A list is its length and then its items, and blobs count from 0.
 
     blob SIZE, a newline, and the bytes
-    call OP DESCRIPTION [the blob in each storage] [OPERAND] [ARITHMETIC [the blob in each storage afterwards]]
+    call OP DESCRIPTION [the blob in each storage] [OPERAND] [the blob in each storage afterwards]
     end
     OPERAND: none | scalar TEXT | tensor DTYPE STORAGE OFFSET [shape] [strides] | object [NAME OPERAND]
 """
@@ -25,9 +25,6 @@ from support.operands import valid_operands
 from surefoot.backends.cpu import _native
 from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.ops import OP_NAMES
-
-# The kernel set that stands for each kind of arithmetic is the first of these that the machine has.
-ARITHMETIC = {"unfused": ["portable"], "fused": ["avx2", "neon"], "bfloat16_dot": ["avx512_bf16"]}
 
 
 def listed(items):
@@ -50,33 +47,23 @@ def encode(operand, storages):
     return "object " + listed(f"{name} {encode(field, storages)}" for name, field in fields.items())
 
 
-def rounds_to_bfloat16(op, operands):
-    """Whether a dot product of bfloat16 may change this call's bits. No other call's may differ for it."""
-    if op not in ("linear", "grouped_gemm"):
-        return False
-    return operands[1].format.activation_dtype == torch.bfloat16
-
-
 class Recorder:
     def __init__(self, file):
         self._file, self._blobs, self._stream = file, {}, _native.Stream(1)
-        supported = {kernels.name: kernels for kernels in _native.supported_kernel_sets()}
-        self._kernels = {kind: supported[isa] for kind, isas in ARITHMETIC.items() for isa in isas if isa in supported}
+        self._kernels = _native.supported_kernel_sets()[0]
 
     def record(self, op, operands):
-        storages, results = {}, []
+        """The operands are left as they were."""
+        storages = {}
         encoded = listed(encode(operand, storages) for operand in operands)
         originals = [storage.copy() for storage in storages.values()]
-        for kind, kernels in self._kernels.items():
-            if kind == "bfloat16_dot" and not rounds_to_bfloat16(op, operands):
-                continue
-            assert self._stream.wait(self._stream.submit(getattr(kernels, op)(*operands)), 600_000)
-            results.append(f"{kind} {listed(map(self._blob, storages.values()))}")
-            for storage, original in zip(storages.values(), originals, strict=True):
-                storage[:] = original
+        assert self._stream.wait(self._stream.submit(getattr(self._kernels, op)(*operands)), 600_000)
+        after = listed(map(self._blob, storages.values()))
+        for storage, original in zip(storages.values(), originals, strict=True):
+            storage[:] = original
         shapes = ",".join("x".join(map(str, each.shape)) for each in operands if isinstance(each, torch.Tensor))
         before = listed(map(self._blob, originals))
-        self._file.write(f"call {op} {shapes or '-'} {before} {encoded} {listed(results)}\n".encode())
+        self._file.write(f"call {op} {shapes or '-'} {before} {encoded} {after}\n".encode())
 
     def close(self):
         self._file.write(b"end\n")

@@ -12,7 +12,7 @@ from support.kernels import (
     padded,
     run_on_rows,
 )
-from surefoot.quantization.weight import FLOAT32, FLOATS
+from surefoot.quantization.weight import BFLOAT16, FLOAT32, FLOATS
 
 # Inputs end on both sides of a vector and of a chunk, and outputs on both sides of a panel and of a group of panels.
 every_shape = pytest.mark.parametrize(
@@ -20,17 +20,17 @@ every_shape = pytest.mark.parametrize(
 )
 
 
-def as_multiplied(rows, isa, dtype):
-    return rows.bfloat16().float() if (isa, dtype) == ("avx512_bf16", torch.bfloat16) else rows
+def as_multiplied(rows, dtype):
+    return rows.bfloat16().float() if dtype == torch.bfloat16 else rows
 
 
 @every_dtype
 @every_shape
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_matches_the_reference(backend, isa, dtype, outputs, inputs, has_bias):
+def test_matches_the_reference(backend, dtype, outputs, inputs, has_bias):
     matrix, rows = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(43, inputs)
     bias = torch.randn(outputs) if has_bias else None
-    expected = linear(REFERENCE, as_multiplied(rows, isa, dtype), REFERENCE.pack(matrix, FLOATS[dtype]), bias)
+    expected = linear(REFERENCE, as_multiplied(rows, dtype), REFERENCE.pack(matrix, FLOATS[dtype]), bias)
     # Outputs are about 1 in size, and each input adds a rounding to the walk.
     tolerance = 4e-7 * inputs**0.5
     torch.testing.assert_close(
@@ -46,11 +46,24 @@ def test_is_batch_invariant(backends, dtype, outputs, inputs):
 
 
 @every_dtype
-def test_rounds_only_what_it_must(backend, isa, dtype):
+def test_rounds_only_what_it_must(backend, dtype):
     rows = torch.randn(7, 301)
-    assert_same_bits(
-        linear(backend, rows, backend.pack(torch.eye(301), FLOATS[dtype])), as_multiplied(rows, isa, dtype)
-    )
+    assert_same_bits(linear(backend, rows, backend.pack(torch.eye(301), FLOATS[dtype])), as_multiplied(rows, dtype))
+
+
+def test_bfloat16_factors_too_small_for_a_normal_sum_count_as_zero(backend):
+    """AVX-512's dot product would flush such a sum, and a fused multiply-add would not."""
+    least = 2.0**-56
+    factors = torch.tensor([[least], [-least], [least * 255 / 256], [2.0**-130], [3.0]])
+    kept = factors * (factors.abs() >= least)
+    assert torch.equal(linear(backend, factors, backend.pack(factors, BFLOAT16)), kept * kept.T)
+
+
+def test_a_multiply_add_is_rounded_once(backend):
+    """Each product is just off half a unit of the sum before it, by less than a float64 of that sum can hold."""
+    matrix = torch.tensor([[1 + 2.0**-23, 1 + 2.0**-23], [-1 - 2.0**-23, 1 + 2.0**-23]])
+    rows = torch.tensor([[1, 2.0**-24 - 2.0**-47], [1, 2.0**-47 - 2.0**-24]])
+    assert torch.equal(linear(backend, rows, backend.pack(matrix, FLOAT32)), matrix[:, 0].expand(2, 2))
 
 
 @every_dtype

@@ -1,4 +1,5 @@
 import random
+from contextlib import closing
 from typing import NamedTuple
 
 import pytest
@@ -17,8 +18,11 @@ from support.kernels import (
     run_on_rows,
     step_layout,
 )
+from surefoot.backends.cpu.backend import CpuBackend, supported_isas
 from surefoot.ops.input_batch import NO_SLOT
 from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCacheSpec
+
+ROUNDED_TOLERANCE = 2e-2  # With a bfloat16 cache, the queries and the softmax's weights are rounded too.
 
 
 def rope_cache(backend, qkv, table, positions, slots, spec, block_size, dtype):
@@ -62,8 +66,8 @@ def test_rope_alone(backend, head_dim, rotated):
     assert not torch.equal(actual, given)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_the_cache_rounds_as_torch_does(backend, dtype):
+@pytest.mark.parametrize(("dtype", "least"), [(torch.bfloat16, 2.0**-56), (torch.float16, 0)], ids=str)
+def test_the_cache_rounds_as_torch_does(backend, dtype, least):
     numbers = torch.arange(1 << 15).to(torch.int16).view(dtype).double()
     numbers = numbers[numbers.isfinite()]
     # Halfway to each number's successor; for the largest, that is where overflow begins.
@@ -74,17 +78,17 @@ def test_the_cache_rounds_as_torch_does(backend, dtype):
     spec = KVCacheSpec(1, values.shape[1])
     operands = (values.repeat(1, 3), torch.ones(1, spec.head_dim), torch.zeros(16), torch.arange(16), spec, 16, dtype)
     _, _, cached = rope_cache(backend, *operands)
-    assert_same_bits(cached[0, :, 0], values.to(dtype))
+    assert_same_bits(cached[0, :, 0], torch.where(values.abs() < least, 0, values).to(dtype))
 
 
-# The lengths end on both sides of a page of 16 keys, of a segment of 256 and of a part of 512.
+# The lengths end on both sides of a page of 16 keys and of a KV split of 128.
 every_shape = pytest.mark.parametrize(
     ("heads", "group", "head_dim", "lengths", "dtype"),
     [
-        (2, 1, 8, [1, 16, 257, 1030], torch.float32),
+        (2, 1, 8, [1, 16, 257, 650], torch.float32),
         (3, 3, 24, [17, 256, 300], torch.float16),
         (1, 8, 64, [15, 513], torch.bfloat16),
-        (1, 64, 80, [2, 260], torch.bfloat16),
+        (1, 64, 80, [2, 132], torch.bfloat16),
     ],
     ids=["1x8", "3x24", "8x64", "64x80"],
 )
@@ -149,7 +153,8 @@ def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=Tru
 @every_shape
 def test_matches_the_reference(backend, dtype, heads, group, head_dim, lengths):
     requests = random_requests(heads, group, head_dim, lengths, dtype)
-    torch.testing.assert_close(attend(backend, requests), attend(REFERENCE, requests), rtol=0, atol=3e-6)
+    tolerance = ROUNDED_TOLERANCE if dtype == torch.bfloat16 else 3e-6
+    torch.testing.assert_close(attend(backend, requests), attend(REFERENCE, requests), rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("slope", [-1, 1], ids=["falling", "rising"])
@@ -187,7 +192,7 @@ def test_the_reference_is_invariant_too():
 
 @pytest.mark.parametrize("window", [1, 5, 16, 40, 300])
 def test_a_sliding_window_matches_the_reference_and_is_invariant(backends, window):
-    requests, mask = random_requests(2, 3, 24, [17, 600], torch.bfloat16), AttentionMask(True, window)
+    requests, mask = random_requests(2, 3, 24, [17, 400], torch.float16), AttentionMask(True, window)
     whole = attend(backends[0], requests, together=False, mask=mask)
     torch.testing.assert_close(whole, attend(REFERENCE, requests, mask=mask), rtol=0, atol=3e-6)
     assert_same_bits(attend(backends[1], requests, 32, chunk_sizes=[1], mask=mask), whole)
@@ -197,7 +202,7 @@ def test_a_sliding_window_matches_the_reference_and_is_invariant(backends, windo
 @pytest.mark.parametrize("window", [None, 3, 40])
 @pytest.mark.parametrize("draft_block", [7, 32])
 def test_a_block_that_is_not_causal_sees_all_of_itself(backends, draft_block, window):
-    requests = random_requests(2, 3, 24, [17, 300], torch.bfloat16)
+    requests = random_requests(2, 3, 24, [17, 300], torch.float16)
     blocks = {"chunk_sizes": [draft_block], "mask": AttentionMask(False, window)}
     alone = attend(backends[0], requests, together=False, **blocks)
     torch.testing.assert_close(alone, attend(REFERENCE, requests, **blocks), rtol=0, atol=3e-6)
@@ -205,8 +210,41 @@ def test_a_block_that_is_not_causal_sees_all_of_itself(backends, draft_block, wi
     assert not torch.equal(alone[0], attend(backends[0], requests, mask=AttentionMask(True, window))[0])
 
 
-def test_a_window_sees_nothing_of_the_tokens_before_it(backend):
-    (request,), mask = random_requests(2, 1, 24, [280], torch.float32), AttentionMask(True, 10)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_window_sees_nothing_of_the_tokens_before_it(backend, dtype):
+    (request,), mask = random_requests(2, 1, 24, [280], dtype), AttentionMask(True, 10)
     clean = attend(backend, [request], mask=mask)
-    request.keys[:250] = request.values[:250] = torch.nan
-    assert_same_bits(attend(backend, [request], mask=mask)[259:], clean[259:])
+    request.keys[:251] = request.values[:251] = torch.nan
+    assert_same_bits(attend(backend, [request], mask=mask)[260:], clean[260:])
+
+
+@pytest.mark.parametrize("mask", [CAUSAL, AttentionMask(True, 37), AttentionMask(False, 6)], ids=str)
+def test_pairs_of_bfloat16_take_in_each_visible_value_once(cpu, mask):
+    """With queries of zero, every weight is exactly one."""
+    (request,) = random_requests(1, 3, 40, [150], torch.bfloat16)
+    request.queries.zero_()
+    for size in (3, 150):
+        found, expected = (attend(device, [request], chunk_sizes=[size], mask=mask) for device in (cpu, REFERENCE))
+        torch.testing.assert_close(found, expected, rtol=0, atol=3e-6)
+
+
+@pytest.mark.parametrize("size", [1, 2.0**-50], ids=["ordinary", "tiny"])
+@pytest.mark.parametrize("mask", [CAUSAL, AttentionMask(True, 37)], ids=str)
+def test_every_instruction_set_gives_the_same_bits(mask, size):
+    """Sharp scores give the least weights, whose products with tiny values come near the subnormals."""
+    (request,) = random_requests(3, 2, 96, [140], torch.bfloat16)
+    request.queries.mul_(20)
+    request.values[:] = torch.nn.functional.hardshrink(request.values, 2.0**-6) * size
+    results = []
+    for isa in supported_isas():
+        with closing(CpuBackend(isa, threads=2)) as backend:
+            results.append(attend(backend, [request], 16 << len(results) % 2, [1, 2, 7, 50], mask=mask))
+    for result in results:
+        assert_same_bits(result, results[0])
+
+
+def test_many_threads_share_a_short_context_with_the_same_bits(cpu):
+    """They divide the splits, and the query heads of one KV head."""
+    requests, sinks = random_requests(2, 7, 24, [270], torch.bfloat16), torch.randn(14)
+    with closing(CpuBackend(threads=24)) as many:
+        assert_same_bits(attend(many, requests, chunk_sizes=[1, 40], sinks=sinks), attend(cpu, requests, sinks=sinks))

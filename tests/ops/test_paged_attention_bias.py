@@ -39,7 +39,7 @@ def check_blocks_before_a_window_are_not_read(backend):
     [(1, [3, 530], None, 16, 300, (100, 0.1)), (3, [270], 37, 5, 37, ()), (8, [40], None, 1, 1, (7, 0.3))],
 )
 def test_matches_the_reference_and_is_invariant(backends, group, lengths, window, rank, extent, log_scaling):
-    requests = random_requests(2, group, 24, lengths, torch.bfloat16)
+    requests = random_requests(2, group, 24, lengths, torch.float16)
     terms = {"mask": AttentionMask(True, window), "bias": random_bias(rank, extent, *log_scaling)}
     whole = attend(backends[0], requests, together=False, **terms)
     torch.testing.assert_close(whole, attend(REFERENCE, requests, **terms), rtol=0, atol=1e-5)
@@ -59,7 +59,7 @@ def test_the_reference_follows_the_formula_and_is_invariant():
 
 @pytest.mark.parametrize(("lengths", "window"), [([3, 530], None), ([40], 7)])
 def test_sinks_match_the_reference_and_are_invariant(backends, lengths, window):
-    requests = random_requests(2, 3, 24, lengths, torch.bfloat16)
+    requests = random_requests(2, 3, 24, lengths, torch.float16)
     terms = {"mask": AttentionMask(True, window), "sinks": torch.tensor([-200, -2, 0, 3, 6, 200.0])}
     whole = attend(backends[0], requests, together=False, **terms)
     torch.testing.assert_close(whole, attend(REFERENCE, requests, **terms), rtol=0, atol=1e-5)

@@ -95,6 +95,24 @@ def test_is_batch_invariant(backends):
             assert_same_buffers(batch[place : place + 1], alone[row])
 
 
+def test_threads_that_share_a_row_change_no_bit(backends):
+    logits, table, requests, positions = random_batch(backends[0], 20_500, 24, any_features)
+    logits[5, -1] = torch.nan
+    whole = sample_rows(backends[0], logits, table, requests, positions, 1 + ALTERNATIVES)
+    for backend, size in ((backends[1], 1), (backends[2], 1), (backends[2], 2)):
+        for rows in (slice(first, first + size) for first in range(0, len(logits), size)):
+            shared = sample_rows(backend, logits[rows], table, requests[rows], positions[rows], 1 + ALTERNATIVES)
+            assert_same_buffers(shared, whole[rows])
+
+
+@pytest.mark.parametrize("spread", [0.0, 0.5])
+@pytest.mark.parametrize("options", [{"top_p": 0.003}, {"top_p": 0.6}, {"top_k": 300}], ids=str)
+def test_a_flat_distribution_matches_the_reference(backend, spread, options):
+    options = RowOptions(prompt_len=1, max_len=64, temperature=1.0, num_logprobs=2, **options)
+    table, logits = request_table(backend, [RowContents.of([0], options)], 1283), spread * torch.randn(20, 1283)
+    assert_matches_the_reference(backend, (logits, table, torch.zeros(20), torch.arange(1, 21)))
+
+
 @pytest.mark.parametrize(
     ("options", "winners"),
     [

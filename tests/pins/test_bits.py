@@ -1,34 +1,36 @@
-"""The bits of answers, against stored ones. Every other equality compares two runs of the same code.
+"""The bits of answers, against stored ones, on every instruction set. Other equalities compare two runs of one code.
 
 They may change only on purpose, in one commit with the version. To write them anew:
 
-    PYTHONPATH=tests python tests/pins/test_bits.py portable > tests/pins/bits.json
+    PYTHONPATH=tests python tests/pins/test_bits.py > tests/pins/bits.json
 """
 
+import functools
 import hashlib
 import json
 import math
 import os
-import struct
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from numpy._core._multiarray_umath import __cpu_dispatch__
+from pins.pinned_requests import answers, dummy_digest, host_digests
 from safetensors.torch import load_file, save_file
 
 from support import scaled_weights as scaled
 from support.adapters import write_adapter
 from support.families import write_family
-from surefoot import LLM, LoRARequest, SamplingParams
 
 pytestmark = pytest.mark.cpu_backend
 
-LLAMA, MOE = "LlamaForCausalLM", "Qwen3MoeForCausalLM"
+LLAMA, MOE, VOXTRAL = "LlamaForCausalLM", "Qwen3MoeForCausalLM", "VoxtralForConditionalGeneration"
 FAMILIES = (
     *(LLAMA, "Qwen2ForCausalLM", "Qwen3ForCausalLM", MOE, "DeepseekV2ForCausalLM", "Glm4MoeLiteForCausalLM"),
-    *("Qwen3_5ForCausalLM", "Qwen3_5MoeForConditionalGeneration", "VoxtralForConditionalGeneration"),
+    *("Qwen3_5ForCausalLM", "Qwen3_5MoeForConditionalGeneration", VOXTRAL),
     *("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration", "InklingForConditionalGeneration"),
     "DeepseekV4ForCausalLM",
     *("MinistralForCausalLM", "MixtralForCausalLM", "Ministral3ForCausalLM", "Phi3ForCausalLM", "SmolLM3ForCausalLM"),
@@ -37,8 +39,9 @@ FAMILIES = (
     "GptOssForCausalLM",
     *("Gemma3ForCausalLM", "Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"),
 )
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 65536.0, "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 1.5e5, "factor": 32.0, "original_max_position_embeddings": 16}
 MIXED = {scaled.ROUTED_EXPERTS: scaled.DEEPSEEK_MXFP4, scaled.PROJECTIONS: scaled.DEEPSEEK_FP8}
 CASES = {
     **{architecture: {"architecture": architecture} for architecture in FAMILIES},
@@ -48,13 +51,30 @@ CASES = {
     "FP8": {"architecture": MOE, "styles": {scaled.PROJECTIONS: scaled.QWEN_FP8}},
     "FP8 and MXFP4": {"architecture": "Glm4MoeLiteForCausalLM", "styles": MIXED},
     "LoRA": {"architecture": LLAMA, "lora": True},
+    "YaRN": {"architecture": LLAMA, "config": {"head_dim": 64, "rope_parameters": YARN | {"truncate": False}}},
     "long": {
         "architecture": LLAMA,
         "config": {"max_position_embeddings": 2048, "rope_parameters": LLAMA3},
         "prompt_tokens": 1100,
     },
 }
-SAMPLED = {"temperature": 0.9, "top_p": 0.9, "top_k": 40, "repetition_penalty": 1.2, "frequency_penalty": 0.3}
+# Those for which the host computes a table or a scale.
+HOST_CASES = ("YaRN", "Phi3ForCausalLM", "Ministral3ForCausalLM", "Qwen3_5ForCausalLM", VOXTRAL)
+HOST = "RoPE tables and audio features"
+# The libraries then take the code that they have for the oldest processors.
+OLD_PROCESSOR = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "NPY_DISABLE_CPU_FEATURES": " ".join(__cpu_dispatch__),
+    "GLIBC_TUNABLES": "glibc.cpu.hwcaps=-AVX2,-FMA,-AVX512F",
+    "OPENBLAS_CORETYPE": "Nehalem",
+}
+
+# These differ from the next set only in the integer dot product.
+INTEGER_ISAS = ("avx512_vnni", "avx_vnni", "neon_dot")
+# The pins are written with the defaults.
+QUICK = {"enforce_eager": True, "speculative_config": {"method": "none"}, "threads": 1}
+
+_folder = tempfile.TemporaryDirectory()
 
 
 def drawn(name, count):
@@ -80,36 +100,45 @@ def redraw(file):
     save_file(tensors, file, {"format": "pt"})
 
 
-def answers(folder, architecture, config=None, styles=None, lora=False, prompt_tokens=50, **flags):
+def write_case(folder, architecture, config=None, styles=None, lora=False, **keywords):
     model = write_family(folder / "model", architecture, dtype=torch.bfloat16, **config or {})
     redraw(model / "model.safetensors")
     if styles:
         model, _ = scaled.write_scaled(model, folder, styles, scaled.fp8_config())
-    adapter = None
     if lora:
-        adapter = LoRARequest("pinned", 1, write_adapter(folder / "adapter", model))
+        keywords["adapter"] = str(write_adapter(folder / "adapter", model))
         redraw(folder / "adapter" / "adapter_model.safetensors")
-    prompt = [40 + byte for byte in hashlib.shake_128(b"prompt").digest(prompt_tokens)]
-    usual = {"max_tokens": 10, "ignore_eos": True, "logprobs": 0}
-    settings = [SamplingParams(temperature=0, **usual), SamplingParams(n=2, seed=7, **SAMPLED, **usual)]
-    with LLM(model, max_num_seqs=4, max_num_batched_tokens=64, enable_lora=lora, **flags) as llm:
-        greedy, seeded = llm.generate([prompt, prompt[:19]], settings, lora_request=adapter)
-    return [
-        " ".join(
-            f"{token}:{struct.pack('>f', scores[token].logprob).hex()}"
-            for token, scores in zip(reply.token_ids, reply.logprobs, strict=True)
-        )
-        for reply in (*greedy.outputs, *seeded.outputs)
-    ]
+    return {"model": str(model), "audio": architecture == VOXTRAL, **keywords}
+
+
+@functools.cache
+def run_of(case):
+    """The keywords for `answers`."""
+    return write_case(Path(_folder.name, case), **CASES[case])
+
+
+def pinned(case):
+    return json.loads(Path(__file__).with_name("bits.json").read_text())[case]
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_ids_and_logprobs(case, tmp_path, monkeypatch):
-    monkeypatch.setenv("SUREFOOT_ISA", "portable")
-    assert answers(tmp_path, **CASES[case]) == json.loads(Path(__file__).with_name("bits.json").read_text())[case]
+def test_ids_and_logprobs(case, monkeypatch):
+    from surefoot.backends.cpu.backend import supported_isas
+
+    for isa in supported_isas():
+        if isa in INTEGER_ISAS and "quantization" not in CASES[case]:
+            continue
+        monkeypatch.setenv("SUREFOOT_ISA", isa)
+        assert answers(**run_of(case), **QUICK) == pinned(case), isa
+
+
+def test_the_host_computes_the_same_with_any_code_of_torch_numpy_and_libm():
+    assert host_digests() == pinned(HOST)
+    runs = json.dumps([run_of(case) | QUICK for case in HOST_CASES])
+    command, tests = [sys.executable, "-m", "pins.pinned_requests", runs], Path(__file__).parents[1]
+    found = json.loads(subprocess.check_output(command, cwd=tests, env=os.environ | OLD_PROCESSOR))
+    assert found == ["DEFAULT", list(map(pinned, HOST_CASES)), pinned(HOST), dummy_digest()]
 
 
 if __name__ == "__main__":
-    os.environ["SUREFOOT_ISA"] = sys.argv[1]
-    with tempfile.TemporaryDirectory() as root:
-        print(json.dumps({case: answers(Path(root, case), **CASES[case]) for case in CASES}, indent=1))
+    print(json.dumps({case: answers(**run_of(case)) for case in CASES} | {HOST: host_digests()}, indent=1))

@@ -5,7 +5,7 @@
 // is, so Python packs such a weight as float16.
 //
 // An output's products with the codes of one group are summed from zero, and that sum times the group's scale is added
-// to its total.
+// to its total. The second input of each pair comes first, as simd/bfloat16.h has it.
 #pragma once
 
 #include <bit>
@@ -95,14 +95,14 @@ class Codes {
 
 template <int Bits>
 class BlockScaledFormat {
-  using Terms = BFloat16Terms;
+  static constexpr int kTermInputs = 2 / kPairTerms;
   static constexpr int kStripInputs = traits_of(WeightFormat::kMxfp4).strip_inputs;
-  static constexpr int kStripTerms = kStripInputs / Terms::kInputs;
+  static constexpr int kStripTerms = kStripInputs / kTermInputs;
   static constexpr int kMostGroups = 4;
   static constexpr int kDecodedLines = kMostGroups + kStripTerms;
 
  public:
-  static constexpr Dot kDot = Terms::kDot;
+  static constexpr Dot kDot = kPairDot;
   static constexpr int kTileRows = SUREFOOT_ISA::kTileRows;
   static constexpr int kLeastWidth = tile_width(kTileRows);
   static constexpr int kMostWidth = kWidestTile;
@@ -113,9 +113,10 @@ class BlockScaledFormat {
   // For each panel, a line for each group's scales and then one for each term.
   using Decoded = float[kLeastWidth * kDecodedLines * kLanes];
 
-  static void pack_activations(const PackedWeight&, const float* inputs, int count, PackedRow& row) {
+  static void pack_activations(const PackedWeight& weight, const float* inputs, int count, PackedRow& row) {
     if (count < kStripInputs) std::fill_n(row, kStripTerms, 0.0f);
-    Terms::pack(inputs, count, row);
+    if (kDot == Dot::kBFloat16 || weight.bfloat16_activations) return pack_terms(inputs, count, row);
+    for (int i = 0; i < count; i += kLanes) store(row + i, map(swap_neighbours, load(inputs + i, count - i)));
   }
 
   static void multiply(int rows, int /*width*/, const KBlock<PackedRow>& block) {
@@ -152,13 +153,13 @@ class BlockScaledFormat {
  private:
   // The two places from which a tile reads weights.
   struct FromCodes : Codes<Bits> {
-    static constexpr int kLineTerms = Codes<Bits>::kLineInputs / Terms::kInputs;
+    static constexpr int kLineTerms = Codes<Bits>::kLineInputs / kTermInputs;
     static int scale_lines(int groups) { return Bits == 8 ? groups : 1; }
     static SUREFOOT_INLINE Vec term(const char* line, int index) {
       if constexpr (kDot == Dot::kBFloat16) {
         return Codes<Bits>::pairs(line, index);
       } else {
-        return Codes<Bits>::floats(line, index);
+        return Codes<Bits>::floats(line, index ^ 1);
       }
     }
   };
@@ -169,6 +170,14 @@ class BlockScaledFormat {
     static SUREFOOT_INLINE Vec term(const char* line, int) { return load(reinterpret_cast<const float*>(line)); }
     static SUREFOOT_INLINE Vec scales(const char* strip, int group) { return term(strip + group * kLineBytes, 0); }
   };
+
+  static SUREFOOT_INLINE Register add_term(Register a, Register b, Register c) {
+#ifdef SUREFOOT_BF16_DOT
+    return dot_pairs(a, b, c);
+#else
+    return multiply_add(a, b, c);
+#endif
+  }
 
   // In a strip. A division would delay the first load of every call.
   static int groups_of(const KBlock<PackedRow>& block) {
@@ -187,7 +196,7 @@ class BlockScaledFormat {
     constexpr bool kFromCopy = std::is_same_v<Source, FromCopy>;
     const ptrdiff_t panel_bytes = block.lines.panel_bytes;
     const ptrdiff_t stride = kFromCopy ? kDecodedLines * kLineBytes : panel_bytes;
-    const int groups = groups_of(block), group_lines = block.traits->group_inputs / Terms::kInputs / Source::kLineTerms;
+    const int groups = groups_of(block), group_lines = block.traits->group_inputs / kTermInputs / Source::kLineTerms;
     const int prefetch_step = prefetch_step_of<Source>(block, groups);
     const char* const strip = kFromCopy ? reinterpret_cast<const char*>(block.decoded) : block.lines.line;
     const char* line = strip + Source::scale_lines(groups) * kLineBytes;
@@ -204,7 +213,7 @@ class BlockScaledFormat {
           tile.add(
               packed++, kStripTerms,
               [&](int i) __attribute__((always_inline)) { return Source::term(line + i * stride, term); },
-              [](Register a, Register b, Register c) { return Terms::accumulate(a, b, c); });
+              [](Register a, Register b, Register c) { return add_term(a, b, c); });
         }
         SUREFOOT_UNROLL
         for (int i = 0; i < Width; ++i) __builtin_prefetch(reinterpret_cast<const void*>(prefetch + i * panel_bytes));

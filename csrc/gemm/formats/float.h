@@ -1,5 +1,7 @@
 // Weights of float32, float16 or bfloat16. A strip is one line: [16] of float32 for one input, and for two inputs
 // [2][16] of float16 or [16][2] of bfloat16.
+//
+// With bfloat16 weights the activations are rounded to bfloat16 too. With the others they stay float32.
 #pragma once
 
 #include "gemm/format.h"
@@ -7,50 +9,17 @@
 
 namespace surefoot::SUREFOOT_ISA {
 
-// Two ways to hold activations. A term is what one instruction adds to a sum, and takes one float of a packed row.
-
-// They stay float32, so 16-bit weights are the only rounding.
-struct FloatTerms {
-  static constexpr Dot kDot = Dot::kFloat;
-  static constexpr int kInputs = 1;
-
-  // Pads with zeros to a whole vector.
-  static void pack(const float* inputs, int count, float* packed) {
-    for (int i = 0; i < count; i += kLanes) store(packed + i, load(inputs + i, count - i));
-  }
-  static SUREFOOT_INLINE Register accumulate(Register a, Register b, Register c) { return multiply_add(a, b, c); }
-};
-
-#ifdef SUREFOOT_BF16_DOT
-// They are rounded to bfloat16, and a term is a pair of them.
-struct PairTerms {
-  static constexpr Dot kDot = Dot::kBFloat16;
-  static constexpr int kInputs = 2;
-
-  static void pack(const float* inputs, int count, float* packed) {
-    for (int i = 0; i < count; i += 2 * kLanes) {
-      const Vec second = count - i > kLanes ? load(inputs + i + kLanes, count - i - kLanes) : splat(0);
-      store(packed + i / 2, map(narrow_to_pairs, load(inputs + i, count - i), second));
-    }
-  }
-  static SUREFOOT_INLINE Register accumulate(Register a, Register b, Register c) { return dot_pairs(a, b, c); }
-};
-
-// For weights that fit in bfloat16.
-using BFloat16Terms = PairTerms;
-#else
-using BFloat16Terms = FloatTerms;
-#endif
+// That of the micro-kernels for bfloat16 activations, as compiled here.
+constexpr Dot kPairDot = kPairTerms == 1 ? Dot::kBFloat16 : Dot::kFloat;
 
 template <class Element>
 class FloatFormat {
   static constexpr bool kInterleaved = std::is_same_v<Element, BFloat16>;
   static constexpr int kLineInputs = sizeof(float) / sizeof(Element);
-  using Terms = std::conditional_t<kInterleaved, BFloat16Terms, FloatTerms>;
-  static constexpr int kLineTerms = kLineInputs / Terms::kInputs;
+  static constexpr int kLineTerms = kInterleaved ? kPairTerms : kLineInputs;
 
  public:
-  static constexpr Dot kDot = Terms::kDot;
+  static constexpr Dot kDot = kInterleaved ? kPairDot : Dot::kFloat;
   static constexpr int kTileRows = SUREFOOT_ISA::kTileRows;
   static constexpr int kLeastWidth = 1;
   static constexpr int kMostWidth = kWidestTile;
@@ -59,7 +28,8 @@ class FloatFormat {
   using PackedRow = float[kBlockInputs / kLineInputs * kLineTerms];
 
   static void pack_activations(const PackedWeight&, const float* inputs, int count, PackedRow& row) {
-    Terms::pack(inputs, count, row);
+    if constexpr (kInterleaved) return pack_terms(inputs, count, row);
+    for (int i = 0; i < count; i += kLanes) store(row + i, load(inputs + i, count - i));
   }
 
   static void multiply(int rows, int width, const KBlock<PackedRow>& block) {
@@ -71,7 +41,9 @@ class FloatFormat {
     for (int first = 0; first < kPackInputs; first += kLanes * kLineInputs) {
       transpose(
           [&](int row, int lane) -> Register {
-            return *reinterpret_cast<const UnalignedRegister*>(source[row] + first + lane * kLineInputs);
+            const Register words =
+                *reinterpret_cast<const UnalignedRegister*>(source[row] + first + lane * kLineInputs);
+            return kInterleaved ? flush_tiny_pairs(words) : words;
           },
           lanes[first / kLineInputs]);
     }
@@ -113,18 +85,8 @@ class FloatFormat {
   static SUREFOOT_INLINE void add_line(MicroKernel<Rows, Width>& tile, const float* packed, const char* line,
                                        ptrdiff_t panel_bytes) {
     constexpr ptrdiff_t kStride = std::extent_v<PackedRow>;
-    const auto pairs = [&](int i) { return load(reinterpret_cast<const float*>(line + i * panel_bytes)); };
-    if constexpr (kDot == Dot::kBFloat16) {
-      tile.add(packed, kStride, pairs, [](Register a, Register b, Register c) { return Terms::accumulate(a, b, c); });
-    } else if constexpr (kInterleaved) {
-      // A lane holds two weights: shifting gives the first as a float, and masking the second.
-      tile.add(packed, kStride,
-               [&](int i) { return map([](Register r) { return (Register)((RegisterBits)r << 16); }, pairs(i)); });
-      // Makes the compiler load the line again: holding it in registers would spill accumulators.
-      asm("" : "+r"(line));
-      tile.add(packed + 1, kStride, [&](int i) {
-        return map([](Register r) { return (Register)((RegisterBits)r & 0xffff0000u); }, pairs(i));
-      });
+    if constexpr (kInterleaved) {
+      tile.add_pairs(packed, kStride, [&](int i) { return line + i * panel_bytes; });
     } else {
       SUREFOOT_UNROLL
       for (int k = 0; k < kLineInputs; ++k) {

@@ -139,8 +139,12 @@ class IntegerGemm {
   // With 32 registers of 16 lanes, a tile of 6 by 2 holds both its integer and its float sums.
   static constexpr int kTileRows = kRegisters == 1 ? 6 : 4;
   static constexpr int kLeastWidth = kRegisters == 1 ? 2 : 1;
-  static constexpr int kMostWidth = 2;
+#ifdef SUREFOOT_SLOW_FMA
+  static constexpr int kDirectRows = 0;  // Decoding is the least of its costs, and each kernel is slow to compile.
+#else
   static constexpr int kDirectRows = kRegisters == 1 ? 2 * kTileRows : kTileRows;
+#endif
+  static constexpr int kMostWidth = kDirectRows ? 2 : kLeastWidth;
   static constexpr int kBlockInputs = 576;
   static constexpr int kBlockGroups = kBlockInputs / GroupInputs;
   static constexpr int kPrefetchBytes = 0;
@@ -300,11 +304,12 @@ class IntegerFormat : public IntegerWeights<Codes>, public IntegerGemm<DotOf<Cod
 
   static void multiply(int rows, int /*width*/, const KBlock<PackedRow>& block) {
     with_tile_shape<Gemm::kTileRows, 1>(rows, 1, [&]<int Rows, int> {
-      // Rows are cut into tiles of nearly one height, so those that share a copy are at least half the most.
-      if constexpr (2 * Rows >= Gemm::kTileRows) {
+      // Rows are cut into tiles of nearly one height, so the lowest tiles never share a copy.
+      if constexpr (Rows * (Gemm::kDirectRows / Gemm::kTileRows + 1) >= Gemm::kDirectRows) {
         if (block.decoded) return Gemm::template from_copy<Rows>(block);
       }
-      from_codes<Rows, std::clamp(tile_width(Rows), Gemm::kLeastWidth, Gemm::kMostWidth)>(block);
+      if constexpr (Gemm::kDirectRows > 0)
+        from_codes<Rows, std::clamp(tile_width(Rows), Gemm::kLeastWidth, Gemm::kMostWidth)>(block);
     });
   }
 

@@ -32,13 +32,16 @@ class Download(Protocol):
 class Backend(Protocol):
     device: torch.device
     description: str
-    kernel_set: str  # What in the description can change a result's bits.
+    kernel_set: str | None  # What in the description can change a result's bits, if anything.
     commits_lazily: bool  # Whether memory that has not been written costs nothing.
     step_tokens: int  # The default for the most tokens in a step.
     records_torch_ops: bool  # Whether a capture takes in plain torch ops too.
 
     @property
     def ops(self) -> Ops: ...
+
+    def open_for_known_answers(self) -> "Backend | None":
+        """Another with the same kernels, as packed weights are never freed. None if their answers are not known."""
 
     def available_bytes(self, utilization: float | None) -> int:
         """For weights, buffers and cache together."""

@@ -27,7 +27,7 @@ def random_scaled(outputs: int, inputs: int, format: ScaledFormat, generator: to
     size = outputs * format.code_bytes(inputs)
     words = torch.empty(-(-size // 8), dtype=torch.int64).random_(-(2**63), None, generator=generator)
     codes = words.view(torch.uint8)[:size].view(outputs, -1)
-    scale = inputs**-0.5 / _CODE_RMS[format.bits]
+    scale = 1 / math.sqrt(inputs) / _CODE_RMS[format.bits]
     stored = scale if format.bits == 8 else _E8M0_BIAS + round(math.log2(scale))
     scales = torch.full((outputs, format.groups(inputs)), stored, dtype=format.scale_dtype)
     return ScaledMatrix(codes.bitwise_and_(_FP8_MASK) if format.bits == 8 else codes, inputs, format, scales)
@@ -50,8 +50,9 @@ class DummyWeights:
         tensor = torch.empty(shape, device=self._device) if self._device else shape_only(shape)
         if self._device and not tensor.is_meta:
             # Scaled so that activations stay near 1, and so finite in every dtype.
-            bound = (3 / shape[-1]) ** 0.5 if len(shape) > 1 else 1
-            tensor.uniform_(-bound, bound, generator=_generator(name, self._device))
+            bound = math.sqrt(3 / shape[-1]) if len(shape) > 1 else 1
+            # With other bounds torch would round in a way that depends on the processor.
+            tensor.uniform_(-1, 1, generator=_generator(name, self._device)).mul_(bound)
         return tensor if rows is None else tensor[rows]
 
     def read_matrix(

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import logging
+import math
 import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -273,7 +274,7 @@ class _Reader:
                 f"Raise that to {rank}."
             )
         down, up = (self._file.read(names[factor], None).float() for factor in "AB")
-        up *= alpha[0].number(alpha[1], 8, allow_zero=True) / (rank**0.5 if rslora else rank)
+        up *= alpha[0].number(alpha[1], 8, allow_zero=True) / (math.sqrt(rank) if rslora else rank)
         if not (down.isfinite().all() and up.isfinite().all()):
             raise CheckpointError(
                 f"The adapter {self._name} has values that are not finite in {module}. Train it again."

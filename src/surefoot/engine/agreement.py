@@ -9,6 +9,7 @@ from surefoot.checkpoint.checksums import tensor_name, whole_checksums
 from surefoot.config.options import EngineOptions
 from surefoot.distributed.sharding import Ranks
 from surefoot.engine.fingerprint import fingerprint
+from surefoot.engine.known_answer import deviations
 from surefoot.errors import ConfigError
 from surefoot.graphs.limits import Capacity
 from surefoot.models.loader import ModelSource, WeightSource
@@ -27,6 +28,7 @@ def require_same_settings(
     ranks: Ranks, options: EngineOptions, backend: Backend, target: ModelSource, drafter: DrafterSpec | None
 ) -> None:
     facts: dict[str, Any] = {"Surefoot's version": __version__, "the kind of processor": backend.kernel_set}
+    facts["what fails the known-answer check"] = deviations(backend)
     facts |= {name: value for name, value in options.as_keywords().items() if name not in _OWN_OPTIONS}
     speculation = asdict(options.speculation) if options.speculation else {}
     facts["speculative_config"] = {name: speculation[name] for name in speculation.keys() - {"model", "revision"}}

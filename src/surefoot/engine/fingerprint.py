@@ -11,6 +11,8 @@ import torch
 
 from surefoot.backends.interface import Backend
 from surefoot.config.options import EngineOptions
+from surefoot.engine.known_answer import deviations
+from surefoot.host.machine import processor_name
 from surefoot.models.loader import ModelSource
 from surefoot.version import __version__
 
@@ -46,6 +48,9 @@ def fingerprint(
         "quantization_config": target.checkpoint.quant_method,
         **({"longrope": rope_factors} if rope_factors else {}),  # The served context chooses them.
     }
+    # torch and its BLAS choose their kernels by the processor.
+    if (wrong := deviations(backend)) or (options.attention_backend == "torch" and backend.kernel_set is None):
+        facts["processor"] = [processor_name(), torch.backends.cpu.get_cpu_capability(), wrong]
     return f"fp_{hashlib.sha256(json.dumps(facts, sort_keys=True, default=_as_json).encode()).hexdigest()[:16]}"
 
 

@@ -35,6 +35,13 @@ def available_bytes(root: Path = Path("/")) -> int:
     return max(0, available)
 
 
+def processor_name(root: Path = Path("/")) -> str:
+    """Its maker and model, as Linux lists them for the first core."""
+    naming = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+    lines = [line.partition(":") for line in _text(root / "proc/cpuinfo").partition("\n\n")[0].splitlines()]
+    return " ".join([os.uname().machine, *(value.strip() for name, _, value in lines if name.strip() in naming)])
+
+
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and those above it, in either version of the interface."""
     for line in _text(root / "proc/self/cgroup").splitlines():

@@ -1,5 +1,6 @@
 """Grouped-query attention over the paged KV cache."""
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -35,7 +36,7 @@ class AttentionConfig:
         num_kv_heads, bias = config.integer("num_key_value_heads", num_heads), config.flag("attention_bias", False)
         if num_heads % num_kv_heads:
             raise config.error("num_key_value_heads", f"which does not divide the {num_heads} heads. Fix the file.")
-        return cls(num_heads, num_kv_heads, head_dim, head_dim**-0.5, qkv_bias=bias, o_bias=bias)
+        return cls(num_heads, num_kv_heads, head_dim, 1 / math.sqrt(head_dim), qkv_bias=bias, o_bias=bias)
 
 
 class PagedAttention:

@@ -1,5 +1,6 @@
 """Whisper's encoder, in which each frame of a window sees all the others, and its projection into a decoder."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -124,7 +125,7 @@ class _Attention:
         self.qkv_proj.bias = torch.cat([query_bias, torch.zeros_like(query_bias), value_bias])  # Keys have none.
         self.out_proj = GatheredLinear(scope, width, "out_proj", width, bias=True)
         self.cache_spec = KVCacheSpec(heads.size, dim)
-        self._scale = dim**-0.5
+        self._scale = 1 / math.sqrt(dim)
         self._kernel = scope.attention.ops.paged_attention
         self._attended = scope.scratch("attended", width)
 

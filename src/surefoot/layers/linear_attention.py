@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from surefoot import ieee
 from surefoot.checkpoint.config import Config
 from surefoot.distributed.sharding import HeadShard, Shard
 from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
@@ -42,8 +44,7 @@ class DeltaRule:
     def __init__(
         self, scope: Scope, config: LinearAttentionConfig, heads: Shard, log_rates: Tensor, bias: Tensor, norm: HeadNorm
     ) -> None:
-        # In float64, as the last bit of torch's float32 exp depends on where an element falls among vectors.
-        self.decay_rates = scope.constant(log_rates.double().exp())
+        self.decay_rates = scope.constant(torch.from_numpy(ieee.exp(log_rates.cpu().double().numpy())))
         self.dt_bias = scope.constant(bias)
         self.norm = norm
         self._config = config

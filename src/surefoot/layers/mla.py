@@ -1,5 +1,6 @@
 """Multi-head latent attention (MLA), always absorbed: the KV cache holds one short vector for each token."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -43,7 +44,7 @@ class MLAConfig:
             qk_nope_head_dim=nope_dim,
             qk_rope_head_dim=rope_dim,
             v_head_dim=config.integer("v_head_dim"),
-            scale=(nope_dim + rope_dim) ** -0.5 * gain**2,
+            scale=gain * gain / math.sqrt(nope_dim + rope_dim),
             attention_bias=config.flag("attention_bias", False),
         )
 

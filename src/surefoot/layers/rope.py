@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot import ieee
 from surefoot.checkpoint.config import Config
 from surefoot.layers.scope import Scope
 
-_ROWS_AT_ONCE = 4096  # Bounds the float64 scratch.
+_ANGLES_AT_ONCE = 8192  # These stay in the processor's cache.
 
 
 @dataclass(frozen=True)
@@ -180,12 +181,16 @@ def _read_longrope(config: Config, section: Config, trained_positions: int) -> L
     section.refuse("long_mscale")
     original_positions = _read_original_positions(config, section, trained_positions)
     factor = max(section.number("factor", trained_positions / original_positions), 1.0)
-    gain = section.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(max(original_positions, 2))))
+    gain = section.number("attention_factor", math.sqrt(1 + _log(factor) / _log(max(original_positions, 2))))
     return LongRopeScaling(section.numbers("short_factor"), section.numbers("long_factor"), original_positions, gain)
 
 
+def _log(value: float) -> float:
+    return float(ieee.log(value))
+
+
 def _yarn_gain(factor: float, strength: float) -> float:
-    return 1 + 0.1 * math.log(max(factor, 1.0)) * strength
+    return 1 + 0.1 * _log(max(factor, 1.0)) * strength
 
 
 def _yarn_attention_factor(section: Config, factor: float) -> float:
@@ -220,23 +225,24 @@ def settle_longrope(tables: Mapping[Any, Tensor], context: int) -> LongRopeScali
 def rope_table(rope: RopeConfig, rotary_dim: int, positions: int) -> Tensor:
     """Return float32 [positions, rotary_dim]: a row's cosines, then its sines, times the attention factor.
 
-    Angles are rounded to float32, as they were in training. Their cosines are taken in float64 by numpy, because the
-    last bit of torch's depends on where an element falls among vectors and threads.
+    Angles are rounded to float32, as they were in training. Their cosines are taken in float64.
     """
     frequencies = _frequencies(rope, rotary_dim).numpy()
     magnitude = rope.scaling.attention_factor if isinstance(rope.scaling, YarnScaling | LongRopeScaling) else 1.0
     table = np.empty((positions, rotary_dim), np.float32)
-    for start in range(0, positions, _ROWS_AT_ONCE):
-        stop = min(start + _ROWS_AT_ONCE, positions)
-        angles = np.outer(np.arange(start, stop).astype(np.float32), frequencies).astype(np.float64)
-        table[start:stop] = np.hstack([np.cos(angles), np.sin(angles)]) * magnitude
+    rows = max(1, _ANGLES_AT_ONCE // max(1, len(frequencies)))
+    for start in range(0, positions, rows):
+        stop = min(start + rows, positions)
+        angles = np.outer(np.arange(start, stop).astype(np.float32), frequencies)
+        table[start:stop] = np.hstack(ieee.cos_sin(angles)) * magnitude
     return torch.from_numpy(table)
 
 
 def _frequencies(rope: RopeConfig, rotary_dim: int) -> Tensor:
     """Radians per position, [rotary_dim / 2]. In float32 on purpose: position 100,000 magnifies any other rounding."""
     span = rope.scaling.head_dim if isinstance(rope.scaling, ProportionalScaling) else rotary_dim
-    periods: Tensor = rope.theta ** (torch.arange(0, rotary_dim, 2, dtype=torch.float32) / span)
+    exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / np.float32(span)
+    periods = torch.from_numpy(ieee.exp(exponents.astype(np.float64) * _log(float(np.float32(rope.theta))))).float()
     plain = periods.reciprocal()
     match scaling := rope.scaling:
         case None:
@@ -266,7 +272,7 @@ def _yarn_fraction_kept(scaling: YarnScaling, theta: float, rotary_dim: int) -> 
     """The same idea, with a ramp that is linear in the pair's index."""
 
     def pair_with(turns: float) -> float:
-        return rotary_dim * math.log(scaling.original_positions / (2 * math.pi * turns)) / (2 * math.log(theta))
+        return rotary_dim * _log(scaling.original_positions / (2 * math.pi * turns)) / (2 * _log(theta))
 
     first, last = pair_with(scaling.beta_fast), pair_with(scaling.beta_slow)
     if scaling.truncate:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot import ieee
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.weights import WeightsMapper
 from surefoot.layers.attention import Attention
@@ -108,7 +109,7 @@ def build(scope: Scope, config: LlamaConfig) -> Decoder:
         return build_llama(scope, config)
     rope = load_rope(scope, config.rope, config.head_dim)
     periods = np.arange(scope.positions)[:, None] // config.query_scaling_period
-    gains = scope.constant(torch.from_numpy(1 + config.query_scaling_beta * np.log1p(periods)))
+    gains = scope.constant(torch.from_numpy(1 + config.query_scaling_beta * ieee.log(1 + periods)))
 
     def build_layer(layer: Scope, index: int) -> PreNormLayer:
         attention = _ScaledQueryAttention(layer / "self_attn", config, index, rope, gains)

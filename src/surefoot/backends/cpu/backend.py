@@ -63,6 +63,7 @@ class _Download:
 
 class CpuBackend:
     device = torch.device("cpu")
+    kernel_set: str | None = None
     commits_lazily = True
     step_tokens = 512
     records_torch_ops = False
@@ -75,7 +76,6 @@ class CpuBackend:
             raise ConfigError(f"{ISA_VARIABLE} is {isa!r}, but this processor can run only {', '.join(supported)}.")
         threads = threads or machine.thread_count(local_ranks=local_ranks)
         self._local_ranks = local_ranks
-        self.kernel_set = isa
         self.description = f"{isa}, {threads} thread{'s' * (threads > 1)}"
         self._kernels = _native.supported_kernel_sets()[supported.index(isa)]
         self.ops = cast(Ops, _NativeOps(self._kernels, self._issue))
@@ -87,6 +87,9 @@ class CpuBackend:
         self._stream = _native.Stream(threads)
         # Also at exit: a callback must not ask for the GIL of an interpreter that is shutting down.
         self._close = weakref.finalize(self, self._stream.close)
+
+    def open_for_known_answers(self) -> "CpuBackend":
+        return CpuBackend(self._kernels.name, threads=1)
 
     def available_bytes(self, utilization: float | None) -> int:
         return int(machine.available_bytes() * (utilization or 1) / self._local_ranks)

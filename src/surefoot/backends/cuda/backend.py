@@ -40,7 +40,8 @@ class CudaBackend(TritonDevice):
     def __init__(self) -> None:
         # Device 0 is every thread's default, and CUDA_VISIBLE_DEVICES says which GPU that is.
         super().__init__(torch.device("cuda", 0), self._issue)
-        self.kernel_set = self.description = f"{torch.cuda.get_device_name(self.device)}, Triton {triton.__version__}"
+        self.description = f"{torch.cuda.get_device_name(self.device)}, Triton {triton.__version__}"
+        self.kernel_set: str | None = self.description
         self._staging = Staging()
         self._download_stream = torch.cuda.Stream()
         # Graphs that share a pool must be captured on one stream, and never run at the same time.
@@ -49,6 +50,9 @@ class CudaBackend(TritonDevice):
         self._graphs: list[torch.cuda.CUDAGraph] = []  # Empty ones too: a pool dies with its last graph.
         self._capturing: _CudaGraph | None = None
         self._undo_capture = contextlib.ExitStack()
+
+    def open_for_known_answers(self) -> None:
+        return None
 
     def available_bytes(self, utilization: float | None) -> int:
         gc.collect()

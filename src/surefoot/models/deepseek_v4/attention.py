@@ -3,6 +3,8 @@
 A compressor makes one entry of compressed KV from each group of tokens, and an indexer picks those that a query sees.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -112,7 +114,7 @@ class SparseAttention:
         queries, attended = (self._by_head(rows) for rows in (queries, step.scratch[self._attended]))
         self._rotate(queries, step)
         window = Window(entries, step.states[self._recent], config.sliding_window, self.causal, self._dtype)
-        scale = config.head_dim**-0.5
+        scale = 1 / math.sqrt(config.head_dim)
         step.breakable(
             "attention",
             lambda: self._kernel(queries, window, compressed_kv, picks, self.sinks, scale, step.batch, attended),

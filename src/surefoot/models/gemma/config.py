@@ -1,5 +1,6 @@
 """Gemma's config.json. Its releases leave many fields out, so the defaults matter."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -50,7 +51,7 @@ def read_gemma3(config: Config) -> GemmaConfig:
     if "text_config" in config:
         text.refuse("final_logit_softcapping")  # Likewise.
     decoder = replace(_read_decoder(config, text), norm_offset=1.0)
-    scale = text.number("query_pre_attn_scalar", 256) ** -0.5
+    scale = 1 / math.sqrt(text.number("query_pre_attn_scalar", 256))
     ropes, layers = _read_gemma3_ropes(text), []
     for kind in _read_kinds(text.without("_sliding_window_pattern"), text.integer("sliding_window_pattern", 6)):
         attention = _read_attention(text, decoder, kind, scale)

@@ -1,5 +1,6 @@
 """Gemma's layers, which norm each sublayer's result as well as its input."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -57,7 +58,7 @@ class _Experts:
 
     def __init__(self, scope: Scope, config: GemmaConfig, moe: MoEConfig) -> None:
         router, width = scope / "router", config.hidden_size
-        self.scale = scope.constant(router.read("scale", (width,))) * width**-0.5
+        self.scale = scope.constant(router.read("scale", (width,))) * (1 / math.sqrt(width))
         self.proj = Linear(router, width, Part("proj", moe.num_experts), exact=True)
         self.per_expert_scale = scope.constant(router.read("per_expert_scale", (moe.num_experts,)))
         self.pre_norm = config.norm(scope / "pre_feedforward_layernorm_2")
@@ -98,7 +99,7 @@ class _PerLayerInputs(Residual):
         inputs = step.scratch[self._inputs][:, self.width :]
         self.embed_tokens(inputs, step)
         self.norm(projected := self.projection(embeddings, step), step)
-        step.ops.add(projected, inputs, 2**-0.5, inputs, step.live)
+        step.ops.add(projected, inputs, math.sqrt(0.5), inputs, step.live)
         return embeddings
 
     def gate_and_input(self, layer: int, step: Step) -> Tensor:
@@ -143,7 +144,7 @@ class _Gemma4Layer(_Gemma3Layer):
 
 def _embedding_scale(width: int, dtype: torch.dtype) -> float:
     """Rounded to the model's dtype, as it was in training."""
-    return float(torch.tensor(width**0.5).to(dtype))
+    return float(torch.tensor(math.sqrt(width)).to(dtype))
 
 
 def build_gemma3(scope: Scope, config: GemmaConfig) -> Decoder:

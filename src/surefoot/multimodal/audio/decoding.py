@@ -14,12 +14,13 @@ from surefoot.errors import RequestError
 from surefoot.multimodal.audio import mp4
 from surefoot.multimodal.audio.framing import CUT_OFF, DAMAGED, check_framing, frame_size
 from surefoot.multimodal.audio.framing import BadAudioError as BadAudioError
+from surefoot.multimodal.audio.resampling import resample
 
 if TYPE_CHECKING:
     from av import AudioFrame, AudioStream, Packet
     from av.container import InputContainer
 
-_MODULES = ("av", "soxr", "python_multipart")
+_MODULES = ("av", "python_multipart")
 RATES = range(1_000, 768_001)
 MOST_CHANNELS = 32
 # These two bound the time that the small files of one prompt can take together.
@@ -154,8 +155,6 @@ def _resampled(
     most: int,
     budget: Budget,
 ) -> NDArray[np.float32]:
-    import soxr
-
     own_rate, channels = stream.sample_rate, stream.channels
     if own_rate not in RATES or not 0 < channels <= MOST_CHANNELS:
         raise BadAudioError(
@@ -166,17 +165,21 @@ def _resampled(
     if stated * rate > most + rate:
         raise TooLongError
     budget.require_samples(int(stated * own_rate) * channels)
-    resampler, pieces, count = soxr.ResampleStream(own_rate, rate, 1), [], 0
-    for piece in _pieces(frames, channels):
-        count += len(piece)
-        if round(count * rate / own_rate) > most:
-            raise TooLongError
-        budget.count_samples(piece.size)
-        with np.errstate(all="ignore"):
-            pieces.append(resampler.resample_chunk(sum(piece.T) / np.float32(channels)))
-    if container.format.name == "flac" and count < stated * own_rate:
-        raise BadAudioError(CUT_OFF)
-    return np.concatenate([*pieces, resampler.resample_chunk(np.zeros(0, np.float32), last=True)])[:most]
+
+    def mixed() -> Iterator[NDArray[np.float32]]:
+        count = 0
+        for piece in _pieces(frames, channels):
+            count += len(piece)
+            if round(count * rate / own_rate) > most:
+                raise TooLongError
+            budget.count_samples(piece.size)
+            with np.errstate(all="ignore"):
+                mean = np.asarray(sum(piece.T)) / np.float32(channels)
+            yield mean
+        if container.format.name == "flac" and count < stated * own_rate:
+            raise BadAudioError(CUT_OFF)
+
+    return np.concatenate([np.zeros(0, np.float32), *resample(mixed(), own_rate, rate)])[:most]
 
 
 def _pieces(frames: Iterator["AudioFrame"], channels: int) -> Iterator[NDArray[np.float32]]:
