@@ -5,7 +5,7 @@
 //   kTileRows         The most rows in a tile.
 //   kLeastWidth       The fewest panels in a tile, and kMostWidth the most.
 //   kBlockInputs      The most inputs in a K block.
-//   kPrefetchBytes    How far ahead to fetch the weights of a tile's panels together. At least one K block is.
+//   kPrefetchBytes    How far ahead to fetch the weights of a tile's long panels together. At least one K block is.
 //   PackedRow         One row's activations over a K block.
 //   pack_activations  Fills one from `count` inputs, padded with zeros to whole strips.
 //   multiply          Adds the products of one tile and one K block to the accumulators.
@@ -26,28 +26,44 @@ namespace surefoot::SUREFOOT_ISA {
 // Between the accumulators of two rows.
 constexpr int kAccStride = kWidestTile * kLanes;
 
-// Into the second-level cache, which can wait for more lines at once than the first.
-template <int Width>
-SUREFOOT_INLINE void prefetch_panels(uintptr_t first, ptrdiff_t panel_bytes) {
-  SUREFOOT_UNROLL
-  for (int i = 0; i < Width; ++i) __builtin_prefetch(reinterpret_cast<const void*>(first + i * panel_bytes), 0, 2);
-}
+// Fetches weights for a later K block or tile, a step at a time while a micro-kernel works.
+class Prefetcher {
+ public:
+  // Panels that are `panel_bytes` apart or, if that is 0, one run of memory.
+  struct Share {
+    uintptr_t first;  // An integer, as it may point past the weights.
+    ptrdiff_t panel_bytes;
+    int line_step;  // The bytes of each panel to fetch for each packed line of the K block.
+  };
 
-// Where a tile is in each of its panels, and what it fetches meanwhile for a later K block.
+  // For a loop that calls `next` so many times for so many packed lines.
+  SUREFOOT_INLINE Prefetcher(const Share& share, int width, int calls = 1, int lines = 1) : at_(share.first) {
+    const int step = ceil_div(share.line_step * lines, calls);
+    stride_ = share.panel_bytes ? share.panel_bytes : step;
+    step_ = share.panel_bytes ? step : step * width;
+  }
+
+  // By default into the second-level cache, which can wait for more lines at once than the first.
+  template <int Width, bool FirstLevel = false>
+  SUREFOOT_INLINE void next() {
+    SUREFOOT_UNROLL
+    for (int i = 0; i < Width; ++i)
+      __builtin_prefetch(reinterpret_cast<const void*>(at_ + i * stride_), 0, FirstLevel ? 3 : 2);
+    at_ += step_;
+  }
+
+ private:
+  uintptr_t at_;
+  ptrdiff_t stride_;
+  ptrdiff_t step_;
+};
+
+// Where a tile is in each of its panels.
 struct Lines {
   const char* line;
   ptrdiff_t panel_bytes;
-  uintptr_t prefetch;  // An integer, as it may point past the weights.
-  int prefetch_step;   // For each line.
 
   const char* of_panel(int index) const { return line + index * panel_bytes; }
-
-  template <int Width>
-  SUREFOOT_INLINE void advance() {
-    prefetch_panels<Width>(prefetch, panel_bytes);
-    line += kLineBytes;
-    prefetch += prefetch_step;
-  }
 };
 
 // One tile's share of a K block: a run of the inputs whose weights fit in the first-level cache.
@@ -55,6 +71,7 @@ template <class PackedRow>
 struct KBlock {
   const PackedRow* rows;
   Lines lines;
+  Prefetcher::Share prefetch;
   const float* decoded;  // Null unless the tiles share a decoded copy of the lines.
   int strips;
   const FormatTraits* traits;

@@ -28,6 +28,24 @@ inline Scratch& planner_scratch() {
   return scratch;
 }
 
+// The GEMM that followed another when that last ran. In a graph it will again, so each task ends by fetching the
+// weights with which it will start there. They are never read through this, so they may be gone.
+struct Successor {
+  const char* weights = nullptr;
+  ptrdiff_t unit_bytes = 0;
+  int units = 0;
+  int slices = 1;
+
+  // Every GEMM tells the one before about itself.
+  static void note(const Successor& self, const std::shared_ptr<Successor>& own) {
+    thread_local std::shared_ptr<Successor> last;
+    if (last) *last = self;
+    last = own;
+  }
+
+  const char* first_weights(int task) const { return weights + share(units, slices, task % slices).begin * unit_bytes; }
+};
+
 // How a weight's inputs are cut into K blocks, and the activations of some rows in them, as [K block][row].
 template <class Format>
 class KBlocks {
@@ -77,7 +95,6 @@ class BlockedGemm {
         block_strips_(k_blocks.strips),
         block_bytes_(block_strips_ * weight.traits.strip_lines() * kLineBytes),
         panel_bytes_(ptrdiff_t{weight.lines()} * kLineBytes),
-        matrix_bytes_(panel_bytes_ * weight.panels()),
         acc_(scratch.take<float>(most_rows * kAccStride)) {
     if constexpr (kDecodes) decoded_ = *scratch.take<typename Format::Decoded>(1);
   }
@@ -88,44 +105,60 @@ class BlockedGemm {
     packed_ = packed;
   }
 
-  // `panels` begins at a multiple of `tile_panels`.
-  void multiply(int matrix, Range panels) const {
+  // `panels` begins at a multiple of `tile_panels`. `next` is where the weights begin that this thread will need next.
+  void multiply(int matrix, Range panels, const char* next) const {
     const int rows = static_cast<int>(rows_.size());
     const Tiling tiling = {.rows = rows, .width = tile_panels(rows)};
-    const char* weights = static_cast<const char*>(weight_.data) + matrix * matrix_bytes_;
+    const char* weights = weight_.panel(panels.begin, matrix);
     const float* bias = bias_ ? bias_ + ptrdiff_t{matrix} * weight_.outputs : nullptr;
     for (int panel = panels.begin; panel < panels.end; panel += tiling.width) {
       const Range columns = {panel * kPanelWidth, std::min(weight_.outputs, (panel + tiling.width) * kPanelWidth)};
-      multiply_panels(weights + panel * panel_bytes_, tiling, columns, bias);
+      const char* const start = std::exchange(weights, weights + tiling.width * panel_bytes_);
+      multiply_panels(start, panel + tiling.width < panels.end ? weights : next, tiling, columns, bias);
     }
   }
 
  private:
-  void multiply_panels(const char* start, const Tiling& tiling, Range columns, const float* bias) const {
+  // Memory is read fastest in one run, so the next tile's panels are fetched that way if two tiles fit in the cache.
+  static constexpr int kLongestRunBytes = 128 << 10;
+
+  // What to fetch while K block `k` is multiplied.
+  Prefetcher::Share prefetch_during(int k, const char* start, const char* next, int width, int line_step) const {
+    const auto address = [](const char* weights, ptrdiff_t offset) {
+      return reinterpret_cast<uintptr_t>(weights) + offset;
+    };
+    if (width * panel_bytes_ <= kLongestRunBytes) return {address(next, k * block_bytes_ * width), 0, line_step};
+    const int later = k + (Format::kPrefetchBytes ? ceil_div(Format::kPrefetchBytes, width * block_bytes_) : 1);
+    return {
+        later < k_blocks_ ? address(start, later * block_bytes_) : address(next, (later - k_blocks_) * block_bytes_),
+        panel_bytes_, line_step};
+  }
+
+  void multiply_panels(const char* start, const char* next, const Tiling& tiling, Range columns,
+                       const float* bias) const {
     bool decodes = false;
     if constexpr (kDecodes) decodes = tiling.rows > Format::kDirectRows;
-    // The decoding and each tile take equal parts of the prefetching, which runs on into the next tile's panels.
-    const int prefetch_step = ceil_div(kLineBytes, tiling.count + decodes);
+    // The decoding and each tile take equal parts of the prefetching.
+    const int line_step = ceil_div(kLineBytes, tiling.count + decodes);
     const int least_height = tiling.rows / tiling.count, taller_tiles = tiling.rows % tiling.count;
-    int later = Format::kPrefetchBytes ? ceil_div(Format::kPrefetchBytes, tiling.width * block_bytes_) : 1;
-    uintptr_t later_panels = reinterpret_cast<uintptr_t>(start);
-    for (int k = 0; k < k_blocks_; ++k, ++later) {
-      for (; later >= k_blocks_; later -= k_blocks_) later_panels += tiling.width * panel_bytes_;
+    for (int k = 0; k < k_blocks_; ++k) {
       KBlock<PackedRow> block = {
           .rows = packed_ + ptrdiff_t{k} * tiling.rows,
-          .lines = {start + k * block_bytes_, panel_bytes_, later_panels + later * block_bytes_, prefetch_step},
+          .lines = {start + k * block_bytes_, panel_bytes_},
+          .prefetch = prefetch_during(k, start, next, tiling.width, line_step),
           .decoded = nullptr,
           .strips = std::min(block_strips_, strips_ - k * block_strips_),
           .traits = &weight_.traits,
           .first = k == 0,
           .acc = acc_,
       };
-      const int prefetch_bytes = block.strips * weight_.traits.strip_lines() * prefetch_step;
+      const int prefetch_bytes =
+          block.strips * weight_.traits.strip_lines() * line_step * (block.prefetch.panel_bytes ? 1 : tiling.width);
       if constexpr (kDecodes) {
         if (decodes) {
           Format::decode(block, decoded_);
           block.decoded = decoded_;
-          block.lines.prefetch += prefetch_bytes;
+          block.prefetch.first += prefetch_bytes;
         }
       }
       for (int tile = 0, row = 0; tile < tiling.count; ++tile) {
@@ -136,7 +169,7 @@ class BlockedGemm {
         row += height;
         block.rows += height;
         block.acc += height * kAccStride;
-        block.lines.prefetch += prefetch_bytes;
+        block.prefetch.first += prefetch_bytes;
       }
     }
   }
@@ -168,7 +201,6 @@ class BlockedGemm {
   const int block_strips_;
   const ptrdiff_t block_bytes_;
   const ptrdiff_t panel_bytes_;
-  const ptrdiff_t matrix_bytes_;
   float* const acc_;
   float* decoded_ = nullptr;
   std::span<const GemmRow> rows_;
@@ -176,7 +208,8 @@ class BlockedGemm {
 };
 
 // Shares a GEMM between threads. A unit of work is a block of rows that have one matrix, times a few of its panels.
-// Unless there are too few activations to repay a wait, a first phase packs them once for all threads.
+// Each task packs the activations of its own blocks. Where many would pack the same ones, a first phase packs them
+// once for all; with two, reading them from the other core costs more than it saves.
 // A subclass lists the rows.
 template <class Format>
 class Gemm : public Kernel {
@@ -197,11 +230,13 @@ class Gemm : public Kernel {
     const int64_t lines = int64_t{block_units_} * unit_panels_ * weight_.lines() * row_tiles_;
     tasks_ = static_cast<int>(std::clamp<int64_t>(lines / kFewestTaskLines, 1, std::min(threads, units)));
     ranges_.reset(units, tasks_);
-    // With one matrix, each task keeps to its own panels at any number of rows. With many, it keeps to its own blocks.
-    const bool one_matrix = blocks_.front().matrix == blocks_.back().matrix;
-    slices_ = one_matrix ? std::min(tasks_, block_units_) : 1;
     const int64_t activations = int64_t{rows} * weight_.inputs;
-    const bool shares = tasks_ > 1 && (one_matrix || blocks < tasks_) && activations >= 2 * kFewestTaskActivations;
+    const bool shares = tasks_ > 2 * blocks && activations >= 2 * kFewestTaskActivations;
+    // Tasks that share one matrix's activations keep to their own panels, whatever the number of rows.
+    slices_ = shares && blocks_.front().matrix == blocks_.back().matrix ? std::min(tasks_, block_units_) : 1;
+    const ptrdiff_t unit_bytes = ptrdiff_t{unit_panels_} * weight_.lines() * kLineBytes;
+    Successor::note({weight_.panel(0, blocks_[0].matrix), unit_bytes, block_units_, blocks == 1 ? tasks_ : slices_},
+                    successor_);
     shared_ = shares ? planner_scratch().take<PackedRow>(size_t{1} * rows * k_blocks_.count) : nullptr;
     packers_ =
         shares ? static_cast<int>(std::min<int64_t>(activations / kFewestTaskActivations, std::min(threads, rows))) : 0;
@@ -215,13 +250,15 @@ class Gemm : public Kernel {
     BlockedGemm<Format> gemm(weight_, k_blocks_, bias_, most_rows_, scratch);
     PackedRow* const own = shared_ ? nullptr : scratch.take<PackedRow>(size_t{1} * most_rows_ * k_blocks_.count);
     const Block* last = nullptr;
+    const int end = share(static_cast<int>(blocks_.size()) * block_units_, tasks_, task).end;
+    const char* const after_all = successor_->first_weights(task);
     ranges_.for_each(task, [&](int unit) {
       const auto [block, panel] = place_of(unit);
       if (std::exchange(last, &block) != &block) {
         if (own) k_blocks_.pack_activations(rows_of(block), {0, block.rows.size()}, own);
         gemm.set_rows(rows_of(block), own ? own : shared_part(block));
       }
-      gemm.multiply(block.matrix, {panel, panel + unit_panels_});
+      gemm.multiply(block.matrix, {panel, panel + unit_panels_}, unit + 1 == end ? after_all : weights_of(unit + 1));
     });
   }
 
@@ -277,6 +314,13 @@ class Gemm : public Kernel {
     return {blocks_[place / slice.size()], (slice.begin + place % slice.size()) * unit_panels_};
   }
 
+  // Past the last unit, it is the first's.
+  const char* weights_of(int unit) const {
+    const auto [block, panel] = place_of(unit < static_cast<int>(blocks_.size()) * block_units_ ? unit : 0);
+    return weight_.panel(panel, block.matrix);
+  }
+
+  const std::shared_ptr<Successor> successor_ = std::make_shared<Successor>();
   const PackedWeight weight_;
   const KBlocks<Format> k_blocks_;
   const float* const bias_;

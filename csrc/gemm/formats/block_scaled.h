@@ -131,21 +131,20 @@ class BlockScaledFormat {
   }
 
   [[gnu::noinline]] static void decode(const KBlock<PackedRow>& block, float* decoded) {
-    const int groups = groups_of(block), prefetch_step = prefetch_step_of<FromCodes>(block, groups);
+    const int groups = groups_of(block);
+    Prefetcher prefetcher = prefetcher_of<FromCodes>(block, groups, kLeastWidth);
     for (int panel = 0; panel < kLeastWidth; ++panel, decoded += kDecodedLines * kLanes) {
       const char* strip = block.lines.of_panel(panel);
       for (int group = 0; group < groups; ++group) store(decoded + group * kLanes, FromCodes::scales(strip, group));
       const char* line = strip + FromCodes::scale_lines(groups) * kLineBytes;
-      uintptr_t prefetch = block.lines.prefetch + panel * block.lines.panel_bytes;
       SUREFOOT_KEEP_LOOP
       for (int first = 0; first < kStripTerms; first += FromCodes::kLineTerms) {
-        __builtin_prefetch(reinterpret_cast<const void*>(prefetch));
+        if (first % (kLeastWidth * FromCodes::kLineTerms) == 0) prefetcher.next<kLeastWidth>();
         SUREFOOT_UNROLL
         for (int i = 0; i < FromCodes::kLineTerms; ++i) {
           store(decoded + (kMostGroups + first + i) * kLanes, FromCodes::term(line, i));
         }
         line += kLineBytes;
-        prefetch += prefetch_step;
       }
     }
   }
@@ -184,25 +183,23 @@ class BlockScaledFormat {
     return kStripInputs >> std::countr_zero<unsigned>(block.traits->group_inputs);
   }
 
-  // The driver's step is for each line of the packed strip, and the loops here go over the source's lines of terms.
+  // The loops here go over the source's lines of terms.
   template <class Source>
-  static int prefetch_step_of(const KBlock<PackedRow>& block, int groups) {
+  static SUREFOOT_INLINE Prefetcher prefetcher_of(const KBlock<PackedRow>& block, int groups, int width) {
     const int packed_lines = FromCodes::scale_lines(groups) + kStripTerms / FromCodes::kLineTerms;
-    return ceil_div(block.lines.prefetch_step * packed_lines, kStripTerms / Source::kLineTerms);
+    return Prefetcher(block.prefetch, width, kStripTerms / Source::kLineTerms, packed_lines);
   }
 
   template <int Rows, int Width, class Source>
   [[gnu::noinline]] static void micro_kernel(const KBlock<PackedRow>& block) {
     constexpr bool kFromCopy = std::is_same_v<Source, FromCopy>;
-    const ptrdiff_t panel_bytes = block.lines.panel_bytes;
-    const ptrdiff_t stride = kFromCopy ? kDecodedLines * kLineBytes : panel_bytes;
+    const ptrdiff_t stride = kFromCopy ? kDecodedLines * kLineBytes : block.lines.panel_bytes;
     const int groups = groups_of(block), group_lines = block.traits->group_inputs / kTermInputs / Source::kLineTerms;
-    const int prefetch_step = prefetch_step_of<Source>(block, groups);
     const char* const strip = kFromCopy ? reinterpret_cast<const char*>(block.decoded) : block.lines.line;
     const char* line = strip + Source::scale_lines(groups) * kLineBytes;
     const float* packed = *block.rows;
     float* const acc = block.acc;
-    uintptr_t prefetch = block.lines.prefetch;
+    Prefetcher prefetcher = prefetcher_of<Source>(block, groups, Width);
     if (block.first) MicroKernel<Rows, Width>(nullptr, 0).save(acc, kAccStride);
     for (int group = 0; group < groups; ++group) {
       MicroKernel<Rows, Width> tile(nullptr, 0);
@@ -215,10 +212,8 @@ class BlockScaledFormat {
               [&](int i) __attribute__((always_inline)) { return Source::term(line + i * stride, term); },
               [](Register a, Register b, Register c) { return add_term(a, b, c); });
         }
-        SUREFOOT_UNROLL
-        for (int i = 0; i < Width; ++i) __builtin_prefetch(reinterpret_cast<const void*>(prefetch + i * panel_bytes));
+        prefetcher.next<Width>();
         line += kLineBytes;
-        prefetch += prefetch_step;
       }
       SUREFOOT_UNROLL
       for (int i = 0; i < Width; ++i) {

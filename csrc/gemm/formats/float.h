@@ -72,10 +72,12 @@ class FloatFormat {
     MicroKernel<Rows, Width> tile(block.first ? nullptr : block.acc, kAccStride);
     const float* packed = *block.rows;
     Lines lines = block.lines;
+    Prefetcher prefetcher(block.prefetch, Width);
     for (int left = block.strips; left > 0; --left) {
       add_line(tile, packed, lines.line, lines.panel_bytes);
       packed += kLineTerms;
-      lines.advance<Width>();
+      lines.line += kLineBytes;
+      prefetcher.next<Width>();
     }
     tile.save(block.acc, kAccStride);
   }

@@ -21,21 +21,20 @@ struct GroupScales {
   float mins[kPanelWidth];
 };
 
-// Those of some strips in `width` panels, as [group][panel].
-[[gnu::noinline]] inline void read_scales(const FormatTraits traits, const Lines& lines, int strips, int width,
-                                          GroupScales* groups) {
-  const int strip_scales = traits.strip_inputs / traits.group_inputs * width;
-  for (int strip = 0; strip < strips; ++strip, groups += strip_scales) {
-    for (int column = 0; column < width * kRegisters; ++column) {
-      const int panel = column / kRegisters, part = column % kRegisters;
-      const auto at = [&](float* row) -> UnalignedRegister& { return reinterpret_cast<UnalignedRegister*>(row)[part]; };
-      StripHeader(traits, lines.of_panel(panel) + strip * traits.strip_lines() * kLineBytes + part * sizeof(Register))
-          .read([&](int group, Register scale) { at(groups[group * width + panel].scales) = scale; },
-                [&](int group, Register offset) {
-                  GroupScales& both = groups[group * width + panel];
-                  at(both.mins) = traits.has_zeros() ? -offset * at(both.scales) : offset;
-                });
-    }
+// Those of a strip in each of a tile's panels. Inlined, since a call would spill the tile's sums.
+template <int Width>
+SUREFOOT_INLINE void read_scales(const FormatTraits& traits, const Lines& strip, GroupScales (*groups)[Width]) {
+  SUREFOOT_KEEP_LOOP
+  for (int column = 0; column < Width * kRegisters; ++column) {
+    const int panel = column / kRegisters, part = column % kRegisters;
+    const auto at = [&](float* row) -> UnalignedRegister& { return reinterpret_cast<UnalignedRegister*>(row)[part]; };
+    StripHeader(traits, strip.of_panel(panel) + part * sizeof(Register))
+        .read([&](int group, Register scale)
+                  __attribute__((always_inline)) { at(groups[group][panel].scales) = scale; },
+              [&](int group, Register offset) __attribute__((always_inline)) {
+                GroupScales& both = groups[group][panel];
+                at(both.mins) = traits.has_zeros() ? -offset * at(both.scales) : offset;
+              });
   }
 }
 
@@ -174,13 +173,14 @@ class IntegerGemm {
     const Copy& copy = *reinterpret_cast<const Copy*>(block.decoded);
     Tile<Rows, kLeastWidth> tile(*block.rows, block.acc, block.first, block.traits->has_offsets());
     const int strip_groups = groups_in(*block.traits), groups = block.strips * strip_groups;
-    uintptr_t prefetch = block.lines.prefetch, later_rows = reinterpret_cast<uintptr_t>(block.rows + Rows);
-    const int group_bytes = ceil_div(block.lines.prefetch_step * block.traits->strip_lines(), strip_groups);
-    const int prefetches = ceil_div(group_bytes, kLineBytes), step = ceil_div(group_bytes, prefetches);
+    // Few prefetches will do when many tiles share them.
+    const int strip_lines = block.traits->strip_lines();
+    const int prefetches = ceil_div(block.prefetch.line_step * strip_lines, strip_groups * kLineBytes);
+    Prefetcher prefetcher(block.prefetch, kLeastWidth, prefetches * strip_groups, strip_lines);
+    uintptr_t later_rows = reinterpret_cast<uintptr_t>(block.rows + Rows);
     for (int group = 0; group < groups; ++group) {
       SUREFOOT_KEEP_LOOP
-      for (int left = prefetches; left > 0; --left, prefetch += step)
-        prefetch_panels<kLeastWidth>(prefetch, block.lines.panel_bytes);
+      for (int left = prefetches; left > 0; --left) prefetcher.next<kLeastWidth>();
       tile.add_group(
           copy.scales[group],
           [&](int quad, int term, int i) __attribute__((always_inline)) { return copy.weights[group][quad][term][i]; },
@@ -314,26 +314,20 @@ class IntegerFormat : public IntegerWeights<Codes>, public IntegerGemm<DotOf<Cod
   }
 
   [[gnu::noinline]] static void decode(const KBlock<PackedRow>& block, float* decoded) {
-    constexpr int kWidth = Gemm::kLeastWidth;
+    constexpr int kColumns = Gemm::kLeastWidth * kRegisters;
     auto& copy = *reinterpret_cast<Gemm::Copy*>(decoded);
-    const int strip_groups = Gemm::groups_in(*block.traits);
-    Lines lines = block.lines;
-    read_scales(*block.traits, block.lines, block.strips, kWidth, copy.scales[0]);
-    for (int group = 0, strip = 0; strip < block.strips; ++strip) {
-      for (int left = block.traits->header_lines; left > 0; --left) lines.advance<kWidth>();
-      for (const int end = group + strip_groups; group < end; ++group) {
-        const Lines codes = lines;
-        SUREFOOT_UNROLL
-        for (int quad = 0; quad < Gemm::Group::kQuads; ++quad) {
-          if (quad < Weights::kGroupLines) lines.advance<kWidth>();
-          SUREFOOT_UNROLL
-          for (int i = 0; i < DotOf<Codes>::kQuadTerms * kWidth * kRegisters; ++i) {
-            const int term = i / (kWidth * kRegisters), column = i % (kWidth * kRegisters);
-            copy.weights[group][quad][term][column] = weights_at(codes, quad, term, column);
-          }
-        }
-      }
-    }
+    for_each_group<false>(block, copy.scales,
+                          [&](int group, Lines codes, auto before_quad) __attribute__((always_inline)) {
+                            SUREFOOT_UNROLL
+                            for (int quad = 0; quad < Gemm::Group::kQuads; ++quad) {
+                              before_quad(quad);
+                              SUREFOOT_UNROLL
+                              for (int i = 0; i < DotOf<Codes>::kQuadTerms * kColumns; ++i) {
+                                copy.weights[group][quad][i / kColumns][i % kColumns] =
+                                    weights_at(codes, quad, i / kColumns, i % kColumns);
+                              }
+                            }
+                          });
   }
 
  private:
@@ -342,27 +336,56 @@ class IntegerFormat : public IntegerWeights<Codes>, public IntegerGemm<DotOf<Cod
     return DotOf<Codes>::weight_term((Integers)Codes::quad(words, quad), term);
   }
 
+  // Zen 5 streams integers up to a tenth faster through its first-level cache, and Zen 4 slower.
+  static bool prefers_first_level() {
+#ifdef __AVX512F__
+    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+#else
+    return false;
+#endif
+  }
+
+  // Calls `use(group, codes, before_quad)` once the group's scales are read. All lines are read in the order of their
+  // addresses: taking a K block's headers first costs a seventh of the bandwidth.
+  template <bool FewRows, int Width, class Use>
+  static SUREFOOT_INLINE void for_each_group(const KBlock<PackedRow>& block, GroupScales (*scales)[Width], Use use) {
+    const FormatTraits traits = *block.traits;
+    Lines lines = block.lines;
+    Prefetcher prefetcher(block.prefetch, Width);
+    const bool first_level = FewRows && prefers_first_level();
+    const auto prefetch = [&]() __attribute__((always_inline)) {
+      first_level ? prefetcher.next<Width, true>() : prefetcher.next<Width>();
+    };
+    for (int group = 0, left = block.strips; left > 0; --left) {
+      read_scales(traits, lines, scales + group);
+      SUREFOOT_KEEP_LOOP
+      for (int line = 0; line < traits.header_lines; ++line, lines.line += kLineBytes) prefetch();
+      SUREFOOT_KEEP_LOOP
+      for (const int end = group + Gemm::groups_in(traits); group < end; ++group, lines.line += Weights::kGroupBytes) {
+        use(group, lines, [&](int quad) __attribute__((always_inline)) {
+          if (quad < Weights::kGroupLines) prefetch();
+        });
+      }
+    }
+  }
+
   template <int Rows, int Width>
   [[gnu::noinline]] static void from_codes(const KBlock<PackedRow>& block) {
     alignas(kLineBytes) GroupScales scales[Gemm::kBlockGroups][Width];
-    read_scales(*block.traits, block.lines, block.strips, Width, scales[0]);
     typename Gemm::template Tile<Rows, Width> tile(*block.rows, block.acc, block.first, block.traits->has_offsets());
-    const int strip_groups = Gemm::groups_in(*block.traits);
-    Lines lines = block.lines;
-    for (int group = 0, strip = 0; strip < block.strips; ++strip) {
-      for (int left = block.traits->header_lines; left > 0; --left) lines.advance<Width>();
-      for (const int end = group + strip_groups; group < end; ++group) {
-        Lines codes = lines;
-        tile.add_group(
-            scales[group],
-            [&](int quad, int term, int i) __attribute__((always_inline)) { return weights_at(codes, quad, term, i); },
-            [&](int quad) __attribute__((always_inline)) {
-              if (quad < Weights::kGroupLines) lines.advance<Width>();
-              // Makes the compiler load a line again for its next quad: holding it in registers would spill sums.
-              asm("" : "+r"(codes.line));
-            });
-      }
-    }
+    for_each_group<Rows <= 2>(block, scales,
+                              [&](int group, Lines codes, auto before_quad) __attribute__((always_inline)) {
+                                tile.add_group(
+                                    scales[group],
+                                    [&](int quad, int term, int i)
+                                        __attribute__((always_inline)) { return weights_at(codes, quad, term, i); },
+                                    [&](int quad) __attribute__((always_inline)) {
+                                      before_quad(quad);
+                                      // Makes the compiler load a line again for its next quad: holding it in registers
+                                      // would spill sums.
+                                      asm("" : "+r"(codes.line));
+                                    });
+                              });
     tile.finish();
   }
 };
