@@ -136,6 +136,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<OpTime>(module, "OpTime")
       .def_ro("calls", &OpTime::calls)
+      .def_ro("phases", &OpTime::phases)
       .def_ro("seconds", &OpTime::seconds)
       .def_ro("task_seconds", &OpTime::task_seconds);
 

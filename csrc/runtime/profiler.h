@@ -14,6 +14,7 @@ namespace surefoot {
 
 struct OpTime {
   int64_t calls = 0;
+  int64_t phases = 0;
   double seconds = 0;       // From start to end, less the kernels that it issued itself.
   double task_seconds = 0;  // In its tasks, summed over the threads.
 };
@@ -42,6 +43,7 @@ class Profiler {
     std::lock_guard lock(mutex_);
     OpTime& time = times_[kernel.op];
     ++time.calls;
+    time.phases += timed.phases;
     time.seconds += Seconds(whole - nested).count();
     time.task_seconds += Seconds(timed.in_tasks() - nested).count();
   }
@@ -55,13 +57,18 @@ class Profiler {
     explicit Timed(Kernel& kernel) : kernel_(kernel) {}
 
     int plan(int threads) override { return kernel_.plan(threads); }
-    int plan_next(int threads) override { return kernel_.plan_next(threads); }
+    int plan_next(int threads) override {
+      ++phases;
+      return kernel_.plan_next(threads);
+    }
     void run(int task, Scratch& scratch) const override {
       const Clock::time_point began = Clock::now();
       kernel_.run(task, scratch);
       ticks_.fetch_add((Clock::now() - began).count(), std::memory_order_relaxed);
     }
     Clock::duration in_tasks() const { return Clock::duration(ticks_); }
+
+    int phases = 0;  // Those that have ended.
 
    private:
     Kernel& kernel_;

@@ -97,6 +97,8 @@ def gemm(backend):
             stack = backend.pack_stack(matrices, 3, format)
             yield "pack", matrices[0].clone(), replace(stack, data=torch.zeros_like(stack.data[:2])), 1
             yield from gemms(stack, inputs)
+    # Five threads share these rows' packed activations.
+    yield "linear", torch.randn(101, 600), backend.pack(torch.randn(420, 600), INT4), None, blank(101, 420), ints(101)
     scaled = [(FP8[128], 65, 257), (FP8[64], 35, 256), (FP8[32], 15, 33)]
     for (format, outputs, width), dtype in product([*scaled, (MXFP4, 17, 385), (MXFP4, 1, 1)], DTYPES[:2]):
         stack = backend.pack_stack(

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from support.kernels import (
     padded,
     run_on_rows,
 )
+from surefoot.quantization.integer import INT4
 from surefoot.quantization.weight import BFLOAT16, FLOAT32, FLOATS
 
 # Inputs end on both sides of a vector and of a chunk, and outputs on both sides of a panel and of a group of panels.
@@ -43,6 +46,23 @@ def test_matches_the_reference(backend, dtype, outputs, inputs, has_bias):
 def test_is_batch_invariant(backends, dtype, outputs, inputs):
     weight, bias = backends[0].pack(torch.randn(outputs, inputs), FLOATS[dtype]), torch.randn(outputs)
     assert_batch_invariant(backends, lambda backend, rows: linear(backend, rows, weight, bias), torch.randn(20, inputs))
+
+
+@pytest.mark.parametrize("format", [BFLOAT16, INT4], ids=lambda format: format.name)
+def test_threads_that_share_packed_activations_change_no_bit(backends, format):
+    """Two blocks of rows, and seven units of panels for five threads."""
+    stack, rows = backends[0].pack_stack(torch.randn(2, 420, 600), 2, format), torch.randn(101, 600)
+    chosen = (torch.arange(101)[:, None] % 3 == 0).int()
+
+    def both(backend):
+        with backend.time_ops() as times:
+            alone = linear(backend, rows, replace(stack, data=stack.data[1]))
+            grouped = grouped_gemm(backend, rows[:, None], stack, chosen)
+        return torch.cat([alone, grouped[:, 0]]), [times.ops[op].phases for op in ("linear", "grouped_gemm")]
+
+    (expected, private), (actual, shared) = both(backends[0]), both(backends[-1])
+    assert (private, shared) == ([1, 1], [2, 2])
+    assert_same_bits(actual, expected)
 
 
 @every_dtype

@@ -95,6 +95,7 @@ class OpTime:
     """Both times are means over the threads, so they add up to the time that passed."""
 
     calls: int
+    phases: int  # Of all calls together. The threads wait for each other after each.
     working_seconds: float
     waiting_seconds: float  # Without a task, while the op ran on other threads.
 

@@ -20,6 +20,7 @@ class KernelSet:
 
 class OpTime:
     calls: int
+    phases: int
     seconds: float
     task_seconds: float
 

@@ -185,7 +185,7 @@ class CpuBackend:
                 times.python_seconds = time.seconds
             else:
                 working = time.task_seconds / self._threads
-                times.ops[name] = OpTime(time.calls, working, time.seconds - working)
+                times.ops[name] = OpTime(time.calls, time.phases, working, time.seconds - working)
 
     def close(self) -> None:
         self._close()
