@@ -111,5 +111,5 @@ def test_bytes_that_are_not_of_their_stated_format_are_refused(cpu):
 
 def test_floats_are_not_rounded_to_a_scaled_format(cpu):
     for backend in (cpu, REFERENCE):
-        with pytest.raises(ValueError, match="FP8"):
+        with pytest.raises(ValueError, match=r"[Nn]othing is rounded to"):
             backend.pack(torch.randn(8, 128), FP8[128])
