@@ -191,7 +191,7 @@ def test_an_unknown_architecture_is_named_before_all_else_that_is_wrong(hub, ref
     folder = hub.commits[hub.main]
     for path in folder.iterdir():
         path.write_text("damaged")
-    fields = {"dtype": "int3", "quantization_config": {"quant_method": "awq"}, "auto_map": {"AutoModel": "own.Model"}}
+    fields = {"dtype": "int3", "quantization_config": {"quant_method": "hqq"}, "auto_map": {"AutoModel": "own.Model"}}
     (folder / "config.json").write_text(json.dumps(fields | {"architectures": [architecture], "eos_token_id": "x"}))
     with refused(f"architecture '{architecture}', which is not supported.{hint} Use a model of .*LlamaForCausalLM"):
         LLM(NAME, quantization="fp8", tensor_parallel_size=2)

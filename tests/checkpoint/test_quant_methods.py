@@ -82,17 +82,16 @@ def test_bad_tensors_are_refused(holding, refused, style, name, tensor, complain
 @pytest.mark.parametrize(
     ("config", "complaint"),
     [
-        ({"quant_method": "gptq"}, "quantized with gptq"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quantized with modelopt"),
-        ({"quant_method": "fp8"}, "fp8 without a weight_block_size"),
+        ({"quant_method": "bitsandbytes"}, "quantized with bitsandbytes"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quantized with modelopt .NVFP4"),
         (fp8_config(moe_quant_algo="NVFP4"), "NVFP4 in its experts"),
         (fp8_config(fmt="e5m2"), 'fmt is "e5m2"'),
-        (fp8_config(activation_scheme="static"), 'activation_scheme is "static"'),
+        (fp8_config(activation_scheme="other"), 'activation_scheme is "other"'),
         (fp8_config(expert_dtype="int4"), 'expert_dtype is "int4"'),
-        (fp8_config((128, 48)), "32, 64 or 128 columns"),
-        (fp8_config((128,)), "32, 64 or 128 columns"),
+        (fp8_config((128, 48)), "a multiple of 32 columns"),
+        (fp8_config((128,)), "a multiple of 32 columns"),
         (MXFP4_CONFIG | {"format": "nvfp4-pack-quantized"}, "in the format 'nvfp4-pack-quantized'"),
-        (MXFP4_CONFIG | {"config_groups": {"a": {}, "b": {"format": "float-quantized"}}}, "'float-quantized'"),
+        (MXFP4_CONFIG | {"config_groups": {"a": {}, "b": {"format": "mxfp8-quantized"}}}, "'mxfp8-quantized'"),
         (MXFP4_CONFIG | {"config_groups": {"a": {"weights": {"group_size": 16}}}}, "group_size is 16"),
     ],
 )
@@ -105,11 +104,11 @@ def test_other_quantizations_are_refused_by_name(folder, edit, refused, config, 
 
 
 def test_an_unknown_architecture_is_refused_for_that_and_not_for_its_quantization(folder, edit, refused):
-    edit("config.json", architectures=["UnheardOfForCausalLM"], quantization_config={"quant_method": "awq"})
+    edit("config.json", architectures=["UnheardOfForCausalLM"], quantization_config={"quant_method": "hqq"})
     with refused("has the architecture 'UnheardOfForCausalLM'"):
         LLM(folder)
     edit("config.json", architectures=["LlamaForCausalLM"])
-    with refused("is quantized with awq"):
+    with refused("is quantized with hqq"):
         LLM(folder)
 
 

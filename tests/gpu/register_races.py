@@ -25,7 +25,7 @@ from surefoot.host.memory import collect_rarely
 from surefoot.ops.paged_attention import CAUSAL, KVCacheSpec
 from surefoot.ops.sparse_attention import CompressedKV
 from surefoot.quantization.block_scaled import FP8, MXFP4
-from surefoot.quantization.integer import INT4, INT8
+from surefoot.quantization.integer import INT8, stored_format
 from surefoot.quantization.weight import BFLOAT16
 
 _INSTRUCTION = re.compile(r"^(?:(\.L\w+):|\s+/\*\w+\*/\s+(.*?)\s*;)", re.M)
@@ -75,7 +75,7 @@ def cases():
     def latest(kernel):
         return next(launch for launch in reversed(device.launches) if launch.kernel.__name__ == kernel)
 
-    formats = {"bfloat16": BFLOAT16, "int8": INT8, "int4": INT4}
+    formats = {"bfloat16": BFLOAT16, "int8": INT8, "int4": stored_format(4, 32, torch.float16, has_zeros=True)}
     formats |= {format.name: format.for_model(torch.bfloat16) for format in (FP8[128], MXFP4)}
     for name, rows in (("bfloat16", 8), ("bfloat16", 128), ("int8", 128), ("FP8", 8)):
         ops.linear(floats((rows, 4096)), weight(formats[name]), None, floats((rows, 4096)), live)

@@ -127,7 +127,7 @@ def test_what_is_quantized_and_what_it_is_counted_for(tmp_path, packed, architec
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        ({"quantization": "awq"}, "quantization=awq is refused.* int8 or int4"),
+        ({"quantization": "modelopt"}, "quantization=modelopt is refused.* int8 or int4"),
         ({"speculative_config": {"model": "any", "quantization": 4}}, "speculative_config's quantization"),
     ],
 )

@@ -15,7 +15,8 @@ from surefoot.checkpoint.files import ModelFiles, locate
 from surefoot.checkpoint.generation_config import GenerationDefaults, read_generation
 from surefoot.checkpoint.mistral import CONSOLIDATED, PARAMS, ConsolidatedWeights, is_consolidated, read_params
 from surefoot.checkpoint.overrides import Overrides, overridden
-from surefoot.checkpoint.quant_methods import QuantMethod, read_quant_method, scaled_name
+from surefoot.checkpoint.quant_methods import QuantMethod, read_quant_method, read_separate_method
+from surefoot.checkpoint.quant_methods.block_scaled import scaled_name
 from surefoot.checkpoint.reading import read_json
 from surefoot.checkpoint.safetensors_file import CODE_DTYPES, FLOAT_DTYPES, SafetensorsFile, ShapeOnlyFile, TensorHeader
 from surefoot.checkpoint.weights import AS_STORED, Weights, WeightsMapper
@@ -50,9 +51,16 @@ class Checkpoint:
         return cls(locate(model, revision), only_drafts)
 
     @cached_property
-    def quant_method(self) -> QuantMethod | None:
-        """Read on first use, so that a model of an unknown architecture is refused for that."""
+    def stated_quant_method(self) -> QuantMethod | None:
+        """By config.json alone. Read on first use, so that a model of an unknown architecture is refused for that."""
         return read_quant_method(self.name, self.config)
+
+    @cached_property
+    def quant_method(self) -> QuantMethod | None:
+        """The older files beside config.json count only with packed weights, as dequantized copies keep them."""
+        if self.stated_quant_method or not any(name.endswith(".qweight") for name in self.headers):
+            return self.stated_quant_method
+        return read_separate_method(self.files, self.config)
 
     @cached_property
     def generation(self) -> tuple[frozenset[int], GenerationDefaults]:
@@ -76,7 +84,7 @@ class Checkpoint:
     def stored_dtype(self) -> torch.dtype:
         """The dtype of most of the weights' bytes. The one that config.json states is often stale.
 
-        FP8 and MXFP4 matrices and their scales do not count.
+        Quantized matrices and their scales do not count.
         """
         headers, sizes = self.headers, Counter[str]()
         for name, header in headers.items():
@@ -121,7 +129,7 @@ class Checkpoint:
     @collector_paused()
     def _shape_only_shards(self) -> list[ShapeOnlyFile]:
         shards = [ShapeOnlyFile(Path(self.name, shard), self.files.tensor_headers(shard)) for shard in self._shards]
-        if not self.quant_method:
+        if not self.stated_quant_method:
             # Older ModelOpt says nothing in config.json. Its file alone proves nothing: dequantized copies keep it.
             codes = {header.dtype for shard in shards for header in shard.tensors.values()} & CODE_DTYPES.keys()
             if codes and self.files.has("hf_quant_config.json"):
@@ -176,4 +184,4 @@ def _remedy(names: list[str]) -> str:
 
 def _scales_codes(name: str, headers: Mapping[str, TensorHeader]) -> bool:
     matrix = headers.get(scaled_name(name))
-    return matrix is not None and matrix.dtype in CODE_DTYPES
+    return name.endswith((".scales", ".weight_scale")) or (matrix is not None and matrix.dtype in CODE_DTYPES)

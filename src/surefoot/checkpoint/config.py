@@ -73,6 +73,11 @@ class Config:
         self.asked.add(f"{self._prefix}{name}.")
         return Config(fields, self._file, f"{self._prefix}{name}.", self.asked)
 
+    def unreported(self, name: str) -> "Config":
+        """A section whose fields `unread` leaves out."""
+        fields = self._get(name, {}, "an object", lambda value: isinstance(value, dict))
+        return Config(fields, self._file, f"{self._prefix}{name}.")
+
     def token_ids(self, name: str) -> list[int]:
         """One id or a list of them, empty if the field is absent."""
 

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint.quant_methods import QuantMethod
+from surefoot.checkpoint.quant_methods.method import shape_only_matrix
 from surefoot.quantization.block_scaled import ScaledFormat, ScaledMatrix
+from surefoot.quantization.integer import STRIP, IntegerFormat, IntegerMatrix
 from surefoot.quantization.matrix import Matrix
 from surefoot.quantization.shape_only import shape_only
 
@@ -23,14 +25,26 @@ def counting_ids(shape: tuple[int, ...]) -> Tensor:
 
 
 def random_scaled(outputs: int, inputs: int, format: ScaledFormat, generator: torch.Generator) -> ScaledMatrix:
-    """Its codes are random bytes, drawn eight at a time."""
-    size = outputs * format.code_bytes(inputs)
-    words = torch.empty(-(-size // 8), dtype=torch.int64).random_(-(2**63), None, generator=generator)
-    codes = words.view(torch.uint8)[:size].view(outputs, -1)
+    codes = _random_bytes(outputs, format.code_bytes(inputs), generator)
     scale = 1 / math.sqrt(inputs) / _CODE_RMS[format.bits]
     stored = scale if format.bits == 8 else _E8M0_BIAS + round(math.log2(scale))
     scales = torch.full((outputs, format.groups(inputs)), stored, dtype=format.scale_dtype)
     return ScaledMatrix(codes.bitwise_and_(_FP8_MASK) if format.bits == 8 else codes, inputs, format, scales)
+
+
+def random_integers(outputs: int, inputs: int, format: IntegerFormat, generator: torch.Generator) -> IntegerMatrix:
+    """The groups' scales take turns in sign, as the codes' mean lies half a step below their zero point."""
+    codes, group = _random_bytes(outputs, format.code_bytes(inputs), generator), STRIP // format.header_groups
+    signs = 1 - 2 * ((torch.arange(outputs)[:, None] + torch.arange(-(-inputs // group))) % 2)
+    scales = (signs * math.sqrt(12 / inputs) / 2**format.bits).to(format.scale_dtype)
+    zeros = torch.full(scales.shape, 8 * (format.bits == 4)) if format.has_zeros else None
+    return IntegerMatrix.of(codes, inputs, format.bits, group, scales, zeros)
+
+
+def _random_bytes(rows: int, width: int, generator: torch.Generator) -> Tensor:
+    """Drawn eight at a time."""
+    words = torch.empty(-(-rows * width // 8), dtype=torch.int64).random_(-(2**63), None, generator=generator)
+    return words.view(torch.uint8)[: rows * width].view(rows, width)
 
 
 class DummyWeights:
@@ -64,8 +78,11 @@ class DummyWeights:
         if not format:
             return self.read(name, shape, rows)
         if not self._device:
-            return ScaledMatrix.shape_only(shape[0], shape[1], format)[rows or slice(None)]
-        return random_scaled(shape[0], shape[1], format, _generator(name, torch.device("cpu")))[rows or slice(None)]
+            return shape_only_matrix(shape[0], shape[1], format)[rows or slice(None)]
+        (outputs, inputs), generator = shape, _generator(name, torch.device("cpu"))
+        if isinstance(format, IntegerFormat):
+            return random_integers(outputs, inputs, format, generator)[rows or slice(None)]
+        return random_scaled(outputs, inputs, format, generator)[rows or slice(None)]
 
     def read_ids(self, name: str, *shape: int) -> Tensor:
         return counting_ids(shape)

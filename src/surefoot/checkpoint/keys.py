@@ -17,7 +17,6 @@ _REFUSED = (
     *("attention_chunk_size", "rswa_window", "dual_chunk_attention_config"),  # Other masks.
     *("per_layer_config", "num_kv_shared_layers", "kv_sharing_modes"),  # Layers that differ from the rest.
     "configuration_files",  # transformers would read one of those in place of config.json.
-    "compression_config",  # The older name of quantization_config.
 )
 _HARMLESS = (
     # About the file, and read elsewhere.

@@ -43,6 +43,8 @@ class TensorHeader(NamedTuple):
 
     def locate(self, rows: slice | None, index: int | None) -> tuple[int, tuple[int, ...]]:
         """The first byte and the shape of a range of dim 0, in the tensor or in its matrix `index`."""
+        if not self.shape:
+            return 0, ()
         length, *rest = self.shape if index is None else self.shape[1:]
         own = range(length)[rows or slice(None)]
         if rows is not None and (own.step != 1 or (rows.stop or 0) > length or not own):

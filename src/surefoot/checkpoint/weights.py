@@ -9,6 +9,7 @@ from torch import Tensor
 from surefoot.checkpoint.checksums import ReadLog
 from surefoot.checkpoint.dummy import counting_ids
 from surefoot.checkpoint.quant_methods import QuantMethod
+from surefoot.checkpoint.quant_methods.method import ACTIVATION_SCALES
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, ID_DTYPES, SafetensorsFile, ShapeOnlyFile
 from surefoot.checkpoint.stored_tensors import StoredTensors
 from surefoot.quantization.matrix import Matrix
@@ -60,6 +61,8 @@ class Weights(StoredTensors):
 
         super().__init__(model, shards, log, rename)
         self._method = method
+        if method:
+            self._unused -= {name for name in self._unused if name.endswith(ACTIVATION_SCALES)}
 
     def read(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
         """Return a fresh tensor in the stored dtype, or in float32 if it is stored quantized.

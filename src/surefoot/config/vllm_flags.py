@@ -62,9 +62,14 @@ _ATTENTION_KERNELS = _only(
     *("auto", "*FLASH*", "*_ATTN*", "*_MLA*", "ROCM_*", "*_MSA", "*_SPARSE"),
     *("FLEX_ATTENTION", "TORCH_SDPA", "XFORMERS", "B12X"),
 )
-_OTHER_FORMATS = _only(
-    *("*awq*", "*gptq*", "modelopt*", "bitsandbytes", "gguf", "*marlin*", "fp8_*", "fbgemm_fp8", "fp_quant", "nvfp4*"),
-    *("mxfp8", "int8_*", "experts_int8", "moe_wna16", "humming", "quark", "torchao", "inc", "online"),
+_STORED_FORMATS = (
+    *("awq", "awq_marlin", "auto_awq", "cpu_awq", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16", "auto-round", "inc"),
+    *("compressed-tensors", "*mxfp4", "deepseek_v4_fp8"),
+)
+_OTHER_FORMATS = (
+    *("gptq_marlin_24", "gptq_bitblas", "modelopt*", "bitsandbytes", "gguf", "marlin"),
+    *("fp8_*", "fbgemm_fp8", "fp_quant", "nvfp4*"),
+    *("mxfp8", "int8_*", "experts_int8", "humming", "quark", "torchao", "online"),
 )
 
 NOTHING_ASKED = _row(Effect.ALREADY, "At this value it asks for nothing that Surefoot lacks.")
@@ -100,7 +105,7 @@ ROWS = (
         config_format=("auto", "hf"),
         load_format=_only("mistral"),
         tokenizer_mode=_only("slow", "mistral", "deepseek_v4", "kimi_k3", "inkling"),
-        quantization=_only("compressed-tensors", "*mxfp4", "deepseek_v4_fp8"),
+        quantization=_only(*_STORED_FORMATS),
         allow_deprecated_quantization=False,
     ),
     _row(
@@ -192,7 +197,7 @@ ROWS = (
         "It would tune the drafter, which changes no reply.",
         _keys(
             "speculative_config",
-            quantization=_OTHER_FORMATS,
+            quantization=_only(*_STORED_FORMATS, *_OTHER_FORMATS),
             rejection_sample_method=_only("standard", "block", "strict", "probabilistic"),
             **dict.fromkeys(("draft_sample_method", "draft_tensor_parallel_size", "draft_load_config")),
             **dict.fromkeys(("max_model_len", "kv_cache_dtype", "code_revision", "parallel_drafting")),
@@ -396,9 +401,9 @@ ROWS = (
     ),
     _row(
         Effect.REFUSED,
-        "This format is not offered. Use a checkpoint in FP8, MXFP4 or 16 bits; --quantization int8 or int4 shrinks "
-        "the last as it loads.",
-        quantization=_OTHER_FORMATS,
+        "This format is not offered. Use a checkpoint in AWQ, GPTQ, compressed-tensors, FP8, MXFP4 or 16 bits; "
+        "--quantization int8 or int4 shrinks the last as it loads.",
+        quantization=_only(*_OTHER_FORMATS),
         quantization_config={},
     ),
     _row(

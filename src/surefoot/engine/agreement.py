@@ -40,7 +40,7 @@ def require_same_settings(
 
 def _model_facts(whose: str, source: WeightSource, config: object) -> dict[str, str]:
     facts = {"architectures": source.checkpoint.config.raw("architectures"), **vars(config)}
-    facts |= {"dtype": source.dtype, "quantization_config": source.checkpoint.quant_method}
+    facts |= {"dtype": source.dtype, "quantization_config": source.quant_method}
     return {f"{whose} {name}": str(value) for name, value in facts.items()}
 
 

@@ -45,7 +45,7 @@ def fingerprint(
         "quantization": target.quantization.name if target.quantization else "none",  # fp8 rounds nothing.
         # Only then does torch compute a part of each step, or make up the weights.
         "torch": (options.attention_backend == "torch" or options.load_format == "dummy") and str(torch.__version__),
-        "quantization_config": target.checkpoint.quant_method,
+        "quantization_config": target.quant_method,
         **({"longrope": rope_factors} if rope_factors else {}),  # The served context chooses them.
     }
     # torch and its BLAS choose their kernels by the processor.

@@ -19,6 +19,7 @@ from surefoot.graphs.limits import WINDOW_MARGIN, Capacity
 from surefoot.models.decoder import Decoder
 from surefoot.models.loader import MemoryCounter, ModelSource
 from surefoot.ops.paged_attention import KVCache, KVCacheSpec
+from surefoot.quantization.integer import INT4, INT8
 from surefoot.quantization.shape_only import shape_only
 from surefoot.runner.model_program import target_program
 from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
@@ -92,8 +93,10 @@ def spare_bytes(target: ModelSource, drafter_bytes: int, available: int, ranks: 
     if needed > available:
         names = f"{target.name} and its drafter" if drafter_bytes else target.name
         narrower = " or dtype bfloat16" if target.dtype.itemsize > 2 and not target.quantization else ""
-        bits = target.quantization.bits if target.quantization else 8 if target.checkpoint.quant_method else None
-        narrower += {None: " or quantization int8", 8: " or quantization int4"}.get(bits, "")
+        # Only what is wider than its format is rounded at load.
+        narrower += next(
+            (f" or quantization {each.name}" for each in (INT8, INT4) if each.bits < target.usual_bits), ""
+        )
         raise ConfigError(
             f"The weights of {names} need {_gib(needed)} of memory{' on each rank' * (ranks > 1)}, and "
             f"{_gib(available)} is available. "

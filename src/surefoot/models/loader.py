@@ -1,7 +1,7 @@
 """A model from its config to its weights on the device. All that can be refused without the weights comes first."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +16,7 @@ from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.checksums import Piece
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.keys import report_unread
+from surefoot.checkpoint.quant_methods import QuantMethod
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
 from surefoot.checkpoint.weights import AS_STORED, Weights, WeightsMapper
 from surefoot.distributed.sharding import Ranks
@@ -44,6 +45,7 @@ class MemoryCounter:
     def __init__(self) -> None:
         self.bytes = 0
         self.formats: set[str] = set()  # Of the matrices that are stored quantized.
+        self.bytes_by_bits = Counter[int]()  # Of all the matrices.
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return shape_only(shape, dtype)
@@ -57,6 +59,7 @@ class MemoryCounter:
         if not isinstance(matrix, Tensor):
             self.formats.add(format.name)
         self.bytes += count * outputs * (width := format.row_bytes(inputs))
+        self.bytes_by_bits[format.bits] += count * outputs * width
         return Weight(shape_only((outputs, width), torch.uint8), outputs, inputs, format)
 
 
@@ -87,7 +90,7 @@ class WeightSource:
     def __init__(
         self, checkpoint: Checkpoint, dtype: str, quantization: str, mapper: WeightsMapper = AS_STORED
     ) -> None:
-        method = checkpoint.quant_method
+        method = checkpoint.stated_quant_method
         if quantization == "fp8" and not (method and method.fp8):
             raise ConfigError(
                 f"quantization is fp8, but {checkpoint.name} is not stored in FP8, and nothing is rounded to it at "
@@ -102,6 +105,10 @@ class WeightSource:
     @cached_property
     def dtype(self) -> torch.dtype:
         return self.checkpoint.stored_dtype() if self._dtype == "auto" else getattr(torch, self._dtype)
+
+    @property
+    def quant_method(self) -> QuantMethod | None:
+        return self.checkpoint.quant_method
 
     def weights(self) -> Weights:
         return self.checkpoint.weights(self.weights_mapper)
@@ -170,6 +177,11 @@ class ModelSource(WeightSource):
         return self._counted[1].bytes
 
     @property
+    def usual_bits(self) -> int:
+        """Of a weight, in the format that takes the most memory."""
+        return self.quantization.bits if self.quantization else self._counted[1].bytes_by_bits.most_common(1)[0][0]
+
+    @property
     def formats(self) -> str:
         """In words, what its matrices are held in."""
         plain = (self.quantization or FLOATS[self.dtype]).name
@@ -212,15 +224,17 @@ class DummySource(ModelSource):
             "dtype" if "dtype" in config else "torch_dtype", "which is not supported. Give the option dtype."
         )
 
+    @property
+    def quant_method(self) -> QuantMethod | None:
+        return self.checkpoint.stated_quant_method
+
     @contextmanager
     def scope(self, placement: Placement, attention: str) -> Iterator[Scope]:
         with reusing_memory():
-            yield self._scope_on(
-                DummyWeights(placement.backend.device, self.checkpoint.quant_method), placement, attention
-            )
+            yield self._scope_on(DummyWeights(placement.backend.device, self.quant_method), placement, attention)
 
     def _must_download(self) -> bool:
         return False
 
     def _shape_only_weights(self) -> DummyWeights:
-        return DummyWeights(None, self.checkpoint.quant_method)
+        return DummyWeights(None, self.quant_method)

@@ -87,7 +87,7 @@ class ScaledMatrix(QuantizedMatrix):
 
     def as_strips(self) -> Tensor:
         codes, scales = (part.reshape(len(self), -(-self.inputs // STRIP), -1) for part in self._padded_bytes())
-        return torch.cat([scales, codes], dim=2).flatten(1)
+        return torch.cat([scales, codes], dim=2).flatten(1).view(torch.float16)
 
     def _padded_bytes(self) -> tuple[Tensor, Tensor]:
         codes, scales, inputs = self.codes, self.scales, self.inputs + -self.inputs % STRIP

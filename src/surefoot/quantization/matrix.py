@@ -52,7 +52,10 @@ class QuantizedMatrix(ABC):
 
     @abstractmethod
     def as_strips(self) -> Tensor:
-        """For the CPU's `pack`: a row of bytes for each output, in which each strip's header precedes its codes."""
+        """For the CPU's `pack`: a row for each output, in which each strip's header precedes its codes.
+
+        Its dtype is that of the floats whose panels are laid out as the format's.
+        """
 
     @abstractmethod
     def _values(self) -> Tensor:

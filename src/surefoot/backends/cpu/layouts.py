@@ -6,7 +6,7 @@ from torch import Tensor
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
 from surefoot.ops.paged_attention import KVCache, KVCacheSpec
 from surefoot.quantization.matrix import Matrix, QuantizedMatrix
-from surefoot.quantization.weight import FLOAT16, FloatFormat, Weight, WeightFormat
+from surefoot.quantization.weight import FLOATS, FloatFormat, Weight, WeightFormat
 
 _PANEL_WIDTH = 16
 _PANEL_MULTIPLE = 4
@@ -23,8 +23,8 @@ def blank_stack(count: int, outputs: int, inputs: int, format: WeightFormat, are
 def packing(matrix: Matrix, stack: Weight) -> tuple[Tensor, Weight]:
     """What the `pack` kernel reads and writes. It rounds to integers by itself, and only moves anything else."""
     if isinstance(matrix, QuantizedMatrix):
-        words = matrix.as_strips().view(torch.float16)
-        return words, Weight(stack.data.view(torch.float16), len(words), words.shape[1], FLOAT16)
+        words = matrix.as_strips()
+        return words, Weight(stack.data.view(words.dtype), len(words), words.shape[1], FLOATS[words.dtype])
     return stack.format.quantize(matrix) if isinstance(stack.format, FloatFormat) else matrix.contiguous(), stack
 
 

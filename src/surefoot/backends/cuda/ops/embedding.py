@@ -6,7 +6,7 @@ from torch import Tensor
 from triton import cdiv
 
 from surefoot.backends.cuda.common import row_piece, within
-from surefoot.backends.cuda.formats import dequantized_row
+from surefoot.backends.cuda.formats import dequantized_row, format_constants
 from surefoot.backends.cuda.launch import Launcher, require_shape
 from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.paged_attention import KVCache
@@ -47,6 +47,8 @@ def embed_quantized(
     out_stride,
     live,
     BITS: tl.constexpr,
+    SCALE: tl.constexpr,
+    ZEROS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -54,7 +56,7 @@ def embed_quantized(
     row, columns, mask = row_piece(live, WIDTH, BLOCK)
     token = tl.load(token_ids + row * token_ids_stride).to(tl.int64)
     known = columns < tl.where(within(token, table_rows), WIDTH, 0)
-    values = dequantized_row(table + token * table_stride, columns, known, WIDTH, BITS)
+    values = dequantized_row(table + token * table_stride, columns, known, WIDTH, BITS, SCALE, ZEROS)
     tl.store(out + row * out_stride + columns, tl.where(known, values, float("nan")), mask=mask)
 
 
@@ -110,7 +112,7 @@ class EmbeddingOps(Launcher):
             self.gather(table.data, token_ids, out, live)
         elif isinstance(table.format, IntegerFormat):
             given = {"table": table.data, "table_rows": table.outputs, "token_ids": token_ids, "out": out, "live": live}
-            self._launch_on_rows(embed_quantized, out, **given, BITS=table.format.bits)
+            self._launch_on_rows(embed_quantized, out, **given, **format_constants(table.format))
         else:
             raise ValueError("embed: table must not be FP8 or MXFP4")
 

@@ -8,8 +8,6 @@ matrix, so a matrix that none chose is not read. With many pairs, `list_pairs` f
 each tile finds its own. Wild indices form one more group, after the last matrix, whose outputs are NaN.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -19,8 +17,8 @@ from triton import cdiv, next_power_of_2
 from surefoot.backends.cuda.common import (
     within,
 )
-from surefoot.backends.cuda.formats import integer_product, scaled_product
-from surefoot.backends.cuda.launch import Launcher, require_shape, triton_dtype
+from surefoot.backends.cuda.formats import format_constants, integer_product, scaled_product
+from surefoot.backends.cuda.launch import Launcher, require_shape
 from surefoot.quantization.weight import Weight, WeightFormat
 
 _PADDING = tl.constexpr(-1)  # The group of the pairs past the live rows.
@@ -53,6 +51,8 @@ def _sum_splits(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     DTYPE: tl.constexpr,
+    SCALE: tl.constexpr,
+    ZEROS: tl.constexpr,
 ):
     """A tile of the product, over `splits` splits from the one that axis 2 of the grid names."""
     total = tl.zeros((input_rows.shape[0], weight_columns.shape[1]), tl.float32)
@@ -71,7 +71,9 @@ def _sum_splits(
                 # and 3.7 load the next factors into the registers that Hopper's `wgmma` is still reading.
                 sums = tl.where(row_mask, sums, 0.0)
             elif DTYPE.is_int8():
-                sums += integer_product(input_rows, row_mask, weight_columns, column_mask, first, inputs, BITS)
+                sums += integer_product(
+                    input_rows, row_mask, weight_columns, column_mask, first, inputs, BITS, SCALE, ZEROS
+                )
             else:
                 sums += scaled_product(
                     input_rows, row_mask, weight_columns, column_mask, first, inputs, TILE_DEPTH, BITS, GROUP, DTYPE
@@ -101,6 +103,8 @@ def gemm(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     DTYPE: tl.constexpr,
+    SCALE: tl.constexpr,
+    ZEROS: tl.constexpr,
 ):
     live_rows = tl.load(live)
     if tl.program_id(0) * TILE_ROWS >= live_rows:
@@ -123,6 +127,8 @@ def gemm(
         BITS,
         GROUP,
         DTYPE,
+        SCALE,
+        ZEROS,
     )
     if partials is None:
         _store_with_bias(total, bias, out, out_stride, rows, columns, row_mask & column_mask, OUTPUTS)
@@ -245,6 +251,8 @@ def grouped_gemm(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     DTYPE: tl.constexpr,
+    SCALE: tl.constexpr,
+    ZEROS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """The sizes are not constants, so that the stacks of a model share a few compiled kernels."""
@@ -272,6 +280,8 @@ def grouped_gemm(
         BITS,
         GROUP,
         DTYPE,
+        SCALE,
+        ZEROS,
     )
     if partials is None:
         out_rows = _slices(out, out_stride, out_slice_stride, pairs, choices)
@@ -345,7 +355,7 @@ class GemmOps(Launcher):
             SPLIT_DEPTH=split_depth,
             TILE_COLUMNS=_TILE_COLUMNS,
             TILE_DEPTH=depth,
-            **_constants(weight.format),
+            **format_constants(weight.format),
             stages=2 if torch.version.hip else 3,
             **shared,
         )
@@ -386,7 +396,7 @@ class GemmOps(Launcher):
             TILE_ROWS=_TILE_ROWS,
             TILE_COLUMNS=_TILE_COLUMNS,
             TILE_DEPTH=depth,
-            **_constants(stack.format),
+            **format_constants(stack.format),
             BLOCK=_FEW_PAIRS if few else max(_PAIRS_BLOCK, next_power_of_2(matrices + 1)),
             stages=2 if torch.version.hip else 3,
             **shared,
@@ -400,7 +410,3 @@ def _tile_depth(format: WeightFormat) -> int:
     # Float32 has no tensor cores to feed, and its tiles would not fit in shared memory at the same depth.
     depth = 32 if format.activation_dtype == torch.float32 else 64
     return min(depth, format.group_size or depth)
-
-
-def _constants(format: WeightFormat) -> dict[str, Any]:
-    return {"BITS": format.bits, "GROUP": format.group_size, "DTYPE": triton_dtype(format.activation_dtype)}
