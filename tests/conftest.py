@@ -12,6 +12,9 @@ from surefoot.host.memory import collect_rarely
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# No test, nor any process that one starts, may write into the user's cache folder.
+os.environ["SUREFOOT_CACHE_GIB"] = "0"
+
 # The oracles' threads would spin against ours.
 torch.set_num_threads(1)
 

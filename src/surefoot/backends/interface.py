@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
 
 import torch
 from numpy.typing import NDArray
@@ -29,6 +30,17 @@ class Download(Protocol):
         """Raises the error of anything that failed before the copy."""
 
 
+class WeightFiles(Protocol):
+    """How a device takes its packed weights back from a file."""
+
+    layout: str  # With the contents of `library`, it names the way in which they are packed.
+    library: Path
+    threads: int  # For reading and checking.
+
+    def load(self, file: BinaryIO, size: int) -> Tensor:
+        """The first bytes of the file."""
+
+
 class Backend(Protocol):
     device: torch.device
     description: str
@@ -43,6 +55,10 @@ class Backend(Protocol):
     def open_for_known_answers(self) -> "Backend | None":
         """Another with the same kernels, as packed weights are never freed. None if their answers are not known."""
 
+    @property
+    def weight_files(self) -> WeightFiles | None:
+        """None if its packed weights are not worth keeping."""
+
     def available_bytes(self, utilization: float | None) -> int:
         """For weights, buffers and cache together."""
 
@@ -53,6 +69,9 @@ class Backend(Protocol):
 
     def pack_stack(self, matrices: Iterable[Matrix], count: int, format: WeightFormat) -> Weight:
         """Takes them one at a time, so that they need never be in memory together."""
+
+    def loading(self) -> AbstractContextManager[None]:
+        """In this block a matrix may still be packing while the next is read. At its end all are packed."""
 
     def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache: ...
 

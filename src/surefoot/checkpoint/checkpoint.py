@@ -101,9 +101,13 @@ class Checkpoint:
     def weights_at_hand(self) -> bool:
         return all(map(self.files.at_hand, self._shards))
 
+    def weight_paths(self) -> list[Path]:
+        """Downloads the files that are not cached."""
+        return [self.files.fetch(shard) for shard in self._shards]
+
     def weights(self, mapper: WeightsMapper = AS_STORED) -> Weights:
         """Open the weights, downloading those that are not cached."""
-        paths = [self.files.fetch(shard) for shard in self._shards]
+        paths = self.weight_paths()
         with ExitStack() as files:
             shards = [files.enter_context(closing(SafetensorsFile(path))) for path in paths]
             weights = self._weights_in(shards, self.read_log, mapper)

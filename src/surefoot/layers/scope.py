@@ -9,6 +9,7 @@ from torch import Tensor
 
 from surefoot.backends.interface import AttentionBackend, Backend
 from surefoot.checkpoint.dummy import DummyWeights
+from surefoot.checkpoint.packer import Packer
 from surefoot.checkpoint.weights import Weights
 from surefoot.distributed.sharding import Ranks
 from surefoot.errors import CheckpointError
@@ -33,6 +34,7 @@ class Scope:
     prefix: str = ""
     ranks: Ranks = field(default_factory=Ranks)
     loras: LoRABank | None = None
+    packer: Packer = field(default_factory=Packer)
     rope_tables: dict[object, Tensor] = field(default_factory=dict)  # Those made so far. A drafter has its target's.
 
     def __truediv__(self, name: str) -> "Scope":
@@ -52,8 +54,11 @@ class Scope:
     def read_matrix(
         self, name: str, shape: tuple[int, ...], rows: slice | None = None, index: int | None = None
     ) -> Matrix:
-        """A quantized one stays as it is, for `pack` and `stack`. `index` picks one matrix of a stack."""
-        return self.weights.read_matrix(self.prefix + name, shape, rows, index)
+        """Only for `pack` and `stack`, as it may be shape-only. A quantized one stays as it is.
+
+        `index` picks one matrix of a stack.
+        """
+        return self.packer.source(self.weights).read_matrix(self.prefix + name, shape, rows, index)
 
     def read_ids(self, name: str, *shape: int) -> Tensor:
         """Whole numbers, as int64."""
@@ -68,12 +73,12 @@ class Scope:
 
     def pack(self, matrix: Matrix, exact: bool = False) -> Weight:
         """An `exact` matrix is never quantized: it is small, and much depends on it."""
-        return self.backend.pack(*self._held(matrix, exact))
+        return self.packer.pack(self.backend, *self._held(matrix, exact))
 
     def stack(self, matrices: Iterable[Matrix], count: int, exact: bool = False) -> Weight:
         held = (self._held(matrix, exact) for matrix in matrices)
         first, format = next(held)
-        return self.backend.pack_stack(chain([first], self._all_in(format, held)), count, format)
+        return self.packer.pack_stack(self.backend, chain([first], self._all_in(format, held)), count, format)
 
     def lora_site(self, modules: Sequence[str], shape: Shape, own_shape: Shape, cut: Cut = uncut) -> LoRASite:
         if self.loras is None:

@@ -18,6 +18,7 @@ from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.keys import report_unread
 from surefoot.checkpoint.quant_methods import QuantMethod
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES
+from surefoot.checkpoint.weight_cache import WeightCache
 from surefoot.checkpoint.weights import AS_STORED, Weights, WeightsMapper
 from surefoot.distributed.sharding import Ranks
 from surefoot.errors import ConfigError
@@ -138,7 +139,7 @@ class WeightSource:
     @contextmanager
     def scope(self, placement: Placement, attention: str) -> Iterator[Scope]:
         """By its end, every tensor must have been read."""
-        with self.weights() as weights, reusing_memory():
+        with self.weights() as weights, reusing_memory(), placement.backend.loading():
             yield self._scope_on(weights, placement, attention)
             weights.finish()
 
@@ -153,6 +154,8 @@ class WeightSource:
 
 
 class ModelSource(WeightSource):
+    _is_worth_keeping = True  # In the weight cache.
+
     def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str = "none") -> None:
         self.family = family_of(checkpoint)
         super().__init__(checkpoint, dtype, quantization, self.family.weights_mapper)
@@ -191,8 +194,12 @@ class ModelSource(WeightSource):
         """Only the values show whether a stored head is tied, so `config` and `weight_bytes` may change here."""
         if placement.ranks.size > 1 and self._must_download():  # A layer may have too few heads for the ranks.
             self.count_memory(lambda scope: self.family.build(scope, self.config), placement.ranks.size)
+        cache = self._weight_cache(placement)
+        packer = cache.packer(self.weights_mapper)
         with self.scope(placement, attention) as scope:
-            model = self.family.build(replace(scope, loras=loras), self.config)
+            model = self.family.build(replace(scope, loras=loras, packer=packer), self.config)
+            packer.finish(scope.weights)
+        cache.keep(packer)
         if self.config.tie_word_embeddings and model.lm_head.vocabulary is not model.embed_tokens.vocabulary:
             if "tie_word_embeddings" in self.checkpoint.config.with_defaults(
                 self.checkpoint.config.text_model().fields
@@ -201,6 +208,16 @@ class ModelSource(WeightSource):
             model.config = self.config = replace(self.config, tie_word_embeddings=False)
             vars(self).pop("_counted", None)
         return model
+
+    def _weight_cache(self, placement: Placement) -> WeightCache:
+        ranks, config = placement.ranks, self.config
+        settings = {
+            "formats": [self._dtype, self.quantization],
+            "vocabulary": [config.vocab_size, config.padding_tokens, config.tie_word_embeddings],
+            "rank": [ranks.tp_rank, ranks.size],
+        }
+        files = placement.backend.weight_files if self._is_worth_keeping else None
+        return WeightCache(self.checkpoint, files, self.weight_bytes // ranks.size, settings)
 
     def _must_download(self) -> bool:
         return not self.checkpoint.weights_at_hand()
@@ -212,6 +229,8 @@ class ModelSource(WeightSource):
 
 class DummySource(ModelSource):
     """Needs only the config, and so takes the dtype from that."""
+
+    _is_worth_keeping = False
 
     @cached_property
     def dtype(self) -> torch.dtype:

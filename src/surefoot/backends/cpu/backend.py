@@ -14,6 +14,7 @@ from torch import Tensor
 
 from surefoot.backends.cpu import _native, layouts
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
+from surefoot.backends.cpu.weight_files import CpuWeightFiles
 from surefoot.backends.interface import Graph, OpTime, OpTimes, refusal_in_capture
 from surefoot.errors import ConfigError
 from surefoot.host import machine
@@ -79,7 +80,9 @@ class CpuBackend:
         self.description = f"{isa}, {threads} thread{'s' * (threads > 1)}"
         self._kernels = _native.supported_kernel_sets()[supported.index(isa)]
         self.ops = cast(Ops, _NativeOps(self._kernels, self._issue))
+        self.weight_files = CpuWeightFiles(isa, threads)
         self._arena = WeightArena()
+        self._is_loading = False
         self._recording: list[_native.Graph] | None = None
         self._last_ticket = 0
         self._callback_error: Exception | None = None
@@ -107,9 +110,22 @@ class CpuBackend:
         for index, matrix in enumerate(matrices):
             if index == 0:
                 stack = layouts.blank_stack(count, len(matrix), matrix.shape[1], format, self._arena)
-            self._issue(self._kernels.pack(*layouts.packing(matrix, stack), index))
+            packing = self._kernels.pack(*layouts.packing(matrix, stack), index)
+            earlier = self._last_ticket
+            self._issue(packing)
+            self._wait(earlier)  # So that the matrices which wait to be packed do not pile up.
+        if not self._is_loading:
             self.synchronize()
         return stack
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        self._is_loading = True
+        try:
+            yield
+        finally:
+            self._is_loading = False
+        self.synchronize()
 
     def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         return layouts.kv_cache(spec, blocks, block_size, dtype)
