@@ -6,30 +6,26 @@ import io
 import logging
 import os
 import sys
+from importlib import import_module
 
 from surefoot import __version__
-from surefoot.cli import bench, chat, generate, serve, train_drafter, verify
 from surefoot.cli.args import add_vllm_arguments
 from surefoot.cli.parser import CommandParser, FlagsError, Parser, UsageError
 from surefoot.errors import SurefootError
 
-# Each has `add_arguments(parser)`, and `run(args)`, whose docstring is its help and which returns the exit status.
-_COMMANDS = {
-    "generate": generate,
-    "chat": chat,
-    "serve": serve,
-    "verify": verify,
-    "bench": bench,
-    "train-drafter": train_drafter,
-}
+# Each is a module with `add_arguments(parser)`, and `run(args)`, whose docstring is its help and which returns the exit
+# status.
+_COMMANDS = ("generate", "chat", "serve", "verify", "bench", "train-drafter")
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def build_parser() -> Parser:
+def build_parser(first_word: str | None = None) -> Parser:
+    """If the first word is a command, no other is imported."""
     parser = Parser(prog="surefoot", description="A language-model server whose fast paths never change the answer.")
     parser.add_argument("--version", action="version", version=f"surefoot {__version__}", help="Print the version.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, parser_class=CommandParser)
-    for name, module in _COMMANDS.items():
+    for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
+        module = import_module(f"surefoot.cli.{name.replace('-', '_')}")
         about = inspect.getdoc(module.run) or ""
         usage = "%(prog)s MODEL [options]"
         command = commands.add_parser(name, help=about.partition("\n")[0], description=about, usage=usage)
@@ -45,7 +41,7 @@ def run(arguments: list[str]) -> int:
     _set_up_output()
     try:
         try:
-            args = build_parser().parse_args(arguments or ["--help"])
+            args = build_parser(*arguments[:1]).parse_args(arguments or ["--help"])
             return int(args.run(args))
         finally:
             print(end="", flush=True)  # At Python's exit it would be too late to report a failure.

@@ -26,6 +26,7 @@ from surefoot.errors import ConfigError, RequestError
 from surefoot.frontend.api_client import APIClient, ServerError, printable
 from surefoot.frontend.chat import ChatRequest
 from surefoot.frontend.parsers.base import ReasoningDelta, TextDelta
+from surefoot.host.memory import importing_torch
 
 Messages = list[dict[str, str]]
 
@@ -104,7 +105,8 @@ class _Piece(NamedTuple):
 
 class _LocalModel:
     def __init__(self, options: EngineOptions, sampling: Mapping[str, Any]) -> None:
-        from surefoot.frontend.client import InprocClient
+        with importing_torch():
+            from surefoot.frontend.client import InprocClient
 
         self._engine = InprocClient.open(options)
         self.name, self.context, self.close = options.model, self._engine.info.max_model_len, self._engine.close

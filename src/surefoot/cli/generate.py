@@ -19,6 +19,7 @@ from surefoot.cli.printing import print_text, progress_bar
 from surefoot.cli.signals import interruptible
 from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
+from surefoot.host.memory import importing_torch
 
 if TYPE_CHECKING:
     from surefoot.frontend.client import InprocClient
@@ -57,7 +58,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print_one(options: EngineOptions, prompt: str, given: Mapping[str, Any], raw: bool) -> None:
-    from surefoot.frontend.client import InprocClient
+    with importing_torch():
+        from surefoot.frontend.client import InprocClient
 
     with closing(InprocClient.open(options)) as engine:
         params = engine.inputs.sampling_params(given, max_tokens=DEFAULT_MAX_TOKENS)
@@ -77,7 +79,8 @@ def _answer_file(options: EngineOptions, job: Job, given: Mapping[str, Any], pat
     with open_reply_file(path, settings, job.source.is_private) as output:
         start = output.count_finished(iter(job.source))
 
-        from surefoot.frontend.client import InprocClient
+        with importing_torch():
+            from surefoot.frontend.client import InprocClient
 
         # Even for a finished file, which may hold the replies of other weights.
         with closing(InprocClient.open(options)) as engine:

@@ -11,6 +11,7 @@ from rich.table import Table
 from surefoot.cli.args import add_engine_arguments, engine_options, integer
 from surefoot.cli.parser import UsageError
 from surefoot.cli.serve import add_server_arguments
+from surefoot.host.memory import importing_torch
 
 if TYPE_CHECKING:
     from surefoot.verify import Difference, Verdict
@@ -47,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--time-limit is for a server. Give its --url, or leave the limit out.")
     options = engine_options(args)
 
-    from surefoot.verify import verify
+    with importing_torch():
+        from surefoot.verify import verify
 
     verdict = verify(options)
     if args.json:

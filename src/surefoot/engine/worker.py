@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from surefoot.config.options import EngineOptions
 from surefoot.distributed.rendezvous import RankSetup
 from surefoot.errors import EngineError, SurefootError
-from surefoot.host.memory import collect_rarely
+from surefoot.host.memory import collect_rarely, importing_torch
 
 if TYPE_CHECKING:
     from surefoot.distributed.group import RankGroup
@@ -49,9 +49,10 @@ def _exit_with(parent: Connection) -> None:
 
 
 def _run(parent: Connection, setup: RankSetup, model: str, keywords: dict[str, Any]) -> None:
-    from surefoot.backends.devices import open_backend
-    from surefoot.distributed.group import RankGroup
-    from surefoot.engine.startup import Sources, start_rank
+    with importing_torch():
+        from surefoot.backends.devices import open_backend
+        from surefoot.distributed.group import RankGroup
+        from surefoot.engine.startup import Sources, start_rank
 
     group, failing = None, threading.Lock()
 

@@ -53,3 +53,13 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """For a command. What the block makes is there to stay, so the collector need never walk it."""
+    is_first = "torch" not in sys.modules
+    with collector_paused():
+        yield
+        if is_first:
+            gc.freeze()

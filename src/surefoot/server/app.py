@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Coroutine
-from functools import partial
+from functools import cache, partial
 from inspect import signature
 from typing import Any
 
@@ -89,18 +89,20 @@ def create_app(engine: AsyncEngineClient, options: ServerOptions, on_loopback: b
     _add_tokenizer_info(app, engine, options)
     add_page(app)
     if not options.disable_fastapi_docs:
-        servers = {"servers": [{"url": options.root_path}]} if options.root_path else {}
-        _add_constant(app, "/openapi.json", describe(app) | servers, include_in_schema=False)
+        _add_description(app, options)
     return app
 
 
-def _add_constant(app: FastAPI, path: str, value: Json, **about: Any) -> None:
-    content = to_json(value, inf_nan_mode="null")
+def _add_description(app: FastAPI, options: ServerOptions) -> None:
+    servers = {"servers": [{"url": options.root_path}]} if options.root_path else {}
 
-    async def constant() -> Response:
-        return Response(content, media_type="application/json")
+    @cache
+    def content() -> asyncio.Task[bytes]:
+        return asyncio.create_task(asyncio.to_thread(lambda: to_json(describe(app) | servers, inf_nan_mode="null")))
 
-    app.add_api_route(path, constant, **about)
+    @app.get("/openapi.json", include_in_schema=False)
+    async def description() -> Response:
+        return Response(await asyncio.shield(content()), media_type="application/json")
 
 
 def _add_tokenizer_info(app: FastAPI, engine: AsyncEngineClient, options: ServerOptions) -> None:
@@ -109,9 +111,12 @@ def _add_tokenizer_info(app: FastAPI, engine: AsyncEngineClient, options: Server
 
     if options.enable_tokenizer_info_endpoint:
         about = "The tokenizer's config, with the named tokens and the chat template that are in use."
-        _add_constant(
-            app, "/tokenizer_info", tokenizer_info(engine.tokenizer), name="tokenizer_info", description=about
-        )
+        content = to_json(tokenizer_info(engine.tokenizer), inf_nan_mode="null")
+
+        async def info() -> Response:
+            return Response(content, media_type="application/json")
+
+        app.add_api_route("/tokenizer_info", info, name="tokenizer_info", description=about)
     else:
         app.add_api_route("/tokenizer_info", disabled, include_in_schema=False)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
+from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
 from surefoot import __version__
@@ -15,27 +16,31 @@ from surefoot.server.schemas import Error
 from surefoot.server.wire import Json, inline_schema
 
 _EVENTS = {"schema": {"type": "object", "description": "An event's data is JSON. [DONE] ends a stream of choices."}}
+_FORMS = "forms"  # A route's media type and forms, which `describe` turns into schemas.
 
 
 def takes(*forms: type[BaseModel], streams: bool = True) -> dict[str, Any]:
     """The keywords for the decorator of a route whose body has one of the forms."""
-    schemas = [inline_schema(form) for form in forms]
     extra: Json = {}
     if streams and issubclass(forms[0], Fields):
         extra["responses"] = {"200": {"content": {"text/event-stream": _EVENTS}}}
-    schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
-    extra["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
-    return {"openapi_extra": extra}
+    return {"openapi_extra": extra | {_FORMS: ("application/json", *forms)}}
 
 
 def takes_form(form: type[BaseModel]) -> dict[str, Any]:
     """As `takes`, for a multipart body whose reply may also be events or plain text."""
-    body = {"required": True, "content": {"multipart/form-data": {"schema": inline_schema(form)}}}
     replies = {"text/event-stream": _EVENTS, "text/plain": {"schema": {"type": "string"}}}
-    return {"openapi_extra": {"requestBody": body, "responses": {"200": {"content": replies}}}}
+    return {"openapi_extra": {"responses": {"200": {"content": replies}}, _FORMS: ("multipart/form-data", form)}}
 
 
 def describe(app: FastAPI) -> Json:
+    """Only once. It takes about half a second, so it is no part of the start."""
+    for route in app.routes:
+        if isinstance(route, APIRoute) and (extra := route.openapi_extra):
+            media_type, *forms = extra.pop(_FORMS)
+            schemas = [inline_schema(form) for form in forms]
+            schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
+            extra["requestBody"] = {"required": True, "content": {media_type: {"schema": schema}}}
     description = get_openapi(title="Surefoot", version=__version__, routes=app.routes)
     description["components"]["securitySchemes"] = {
         "key": {"type": "http", "scheme": "bearer"},
