@@ -48,10 +48,11 @@ class CaptureGuard(TorchFunctionMode):
         name = _name_of(func)
         indexes = args[1] if name == "__getitem__" else ()
         parts = indexes if isinstance(indexes, tuple) else (indexes,)
+        if name in _METADATA or (name == "__getitem__" and all(map(_is_plain_index, parts))):
+            return func(*args, **(kwargs or {}))  # Nearly every call of a capture ends here.
         if name in _HOST_READS or any(map(_is_read_on_host, parts)):
             raise _refusal(name, "reads a tensor on the host, and a replay would keep the value of the capture")
-        is_view = name in _METADATA or (name == "__getitem__" and all(map(_is_plain_index, parts)))
-        if is_view or self._records_torch_ops:
+        if self._records_torch_ops:
             return func(*args, **(kwargs or {}))
         if name in _MAYBE_VIEWS and (result := func(*args, **(kwargs or {}))).data_ptr() == args[0].data_ptr():
             return result
@@ -59,18 +60,20 @@ class CaptureGuard(TorchFunctionMode):
 
 
 def _name_of(func: Callable[..., Any]) -> str:
-    name: str = getattr(func, "__name__", repr(func))
+    name: str = getattr(func, "__name__", None) or repr(func)
     return func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
 
 
 def _is_read_on_host(index: object) -> bool:
     if isinstance(index, slice):
-        return any(isinstance(bound, torch.Tensor) for bound in (index.start, index.stop, index.step))
+        return isinstance(index.start, Tensor) or isinstance(index.stop, Tensor) or isinstance(index.step, Tensor)
     return isinstance(index, torch.Tensor) and (index.dim() == 0 or index.dtype == torch.bool)
 
 
 def _is_plain_index(index: object) -> bool:
-    return index is None or index is Ellipsis or type(index) in (int, slice)
+    if type(index) is slice:
+        return not _is_read_on_host(index)
+    return index is None or index is Ellipsis or type(index) is int
 
 
 def _refusal(name: str, fault: str) -> CaptureError:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.backends.request_table import RowContents, RowOptions
@@ -23,6 +24,7 @@ _MOST_REQUESTS = len(_MIXED_LENS)
 # A graph for this many has room for a few live requests and for padding.
 _ROOMY_REQUESTS = 4
 _ROOMY_TOKENS = 8
+_CACHE_TENSOR = "KV cache tensor {}"
 Launch = Callable[[Batch, GraphKey], None]
 
 
@@ -51,7 +53,7 @@ def check_graph(name: str, program: Program, key: GraphKey, replay: Launch) -> N
         dummy.set_up()
         launch(dummy.batch, launch_key)
         seen = dummy.observe()
-        if (slot := dummy.stray_slot()) is not None:
+        if (slot := dummy.stray_slot(seen)) is not None:
             raise fault(f"KV cache slot {slot} was written, which belongs to no live token")
         return seen
 
@@ -95,6 +97,7 @@ class DummyBatch:
         for length in self._lengths():
             self._add_request(length)
         self._watched_blocks = sorted({0, count - 1}.union(*(request.blocks for request in self._requests)))
+        self._cache_noise: dict[object, Tensor] = {}
         self._watched_rows = sorted({0}.union(request.entry.row for request in self._requests))
         drafts = self._capacity.num_drafts
         self.batch = replace(
@@ -128,7 +131,7 @@ class DummyBatch:
         )
         seen = {f"the buffer {scratch.name}": buffer[:tokens] for scratch, buffer in buffers.scratch.items()}
         seen |= {
-            f"KV cache tensor {index}": tensor[watched]
+            _CACHE_TENSOR.format(index): tensor[watched]
             for index, (tensor, _, watched) in enumerate(self._cache_tensors(buffers))
         }
         seen |= {f"state {index}": state.slots[self._watched_rows] for index, state in enumerate(buffers.states)}
@@ -148,7 +151,7 @@ class DummyBatch:
             seen[f"the tokens of row {row}"] = table.tokens[row, : table.num_tokens[row] + drafts]
         return {name: tensor.clone() for name, tensor in seen.items()}
 
-    def stray_slot(self) -> int | None:
+    def stray_slot(self, seen: Mapping[str, Tensor]) -> int | None:
         """A watched KV cache slot that the step changed although none of its tokens lies there."""
         block_size = self._capacity.block_size
         own = {
@@ -156,8 +159,9 @@ class DummyBatch:
             for request in self._requests
             for position in range(request.computed, request.entry.slot_limit)
         }
-        for (tensor, span, watched), initial in self._initial_caches(self._buffers):
-            for index, entry in (tensor[watched] != initial).flatten(2).any(2).nonzero().tolist():
+        for number, ((_, span, watched), initial) in enumerate(self._initial_caches(self._buffers)):
+            changed = _as_integers(seen[_CACHE_TENSOR.format(number)]) != _as_integers(initial)
+            for index, entry in np.argwhere(changed.any(tuple(range(2, changed.ndim)))).tolist():
                 first = self._watched_blocks[index] * block_size
                 if own.isdisjoint(range(first + entry * span, first + min(block_size, (entry + 1) * span))):
                     return int(watched[index] * block_size + entry * span)
@@ -245,9 +249,14 @@ class DummyBatch:
 
     def _initial_caches(self, buffers: StepBuffers) -> list[tuple[_CacheTensor, Tensor]]:
         """Each with noise for its watched blocks, in place of a prefill."""
-        parts, blocks = self._cache_tensors(buffers), len(self._watched_blocks)
-        noise = {shape: _noise(blocks, *shape) for shape in {part.tensor.shape[1:] for part in parts}}
-        return [(part, noise[part.tensor.shape[1:]].to(part.tensor)) for part in parts]
+        return [(part, self._noise_for(part)) for part in self._cache_tensors(buffers)]
+
+    def _noise_for(self, part: _CacheTensor) -> Tensor:
+        """In the cache's own order in memory, which makes copies and comparisons several times as fast."""
+        if (kind := (part.tensor.shape[1:], part.tensor.stride()[1:], part.tensor.dtype)) not in self._cache_noise:
+            blocks = part.tensor[part.watched_blocks]
+            self._cache_noise[kind] = blocks.copy_(_noise(*blocks.shape))
+        return self._cache_noise[kind]
 
 
 def _noise(*shape: int) -> Tensor:
@@ -255,5 +264,9 @@ def _noise(*shape: int) -> Tensor:
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:
-    integer = {2: torch.int16, 4: torch.int32}[a.element_size()]
-    return torch.equal(a.view(integer), b.view(integer))
+    return np.array_equal(_as_integers(a), _as_integers(b))
+
+
+def _as_integers(tensor: Tensor) -> NDArray[np.integer]:
+    """numpy compares them several times as fast as torch."""
+    return tensor.view({2: torch.int16, 4: torch.int32}[tensor.element_size()]).cpu().numpy()
