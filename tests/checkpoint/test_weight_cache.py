@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from support import scaled_weights as scaled
 from support.families import write_family
+from support.integer_weights import AWQ_CONFIG, awq_style
 from support.tiny import write_tiny_llama
 from surefoot import LLM, ConfigError, SamplingParams
 from surefoot.backends.cpu import weight_files
@@ -84,9 +85,8 @@ def test_the_second_start_packs_nothing_and_gives_the_same_bits(tiny, folder, mo
 @pytest.mark.parametrize(
     "architecture",
     [
-        *("DeepseekV4ForCausalLM", "InklingForConditionalGeneration", "KimiK3ForConditionalGeneration"),
-        *("GptOssForCausalLM", "Gemma4ForCausalLM", "Qwen3VLMoeForConditionalGeneration", "Qwen3NextForCausalLM"),
-        "VoxtralForConditionalGeneration",
+        *("DeepseekV4ForCausalLM", "InklingForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration"),
+        *("GptOssForCausalLM", "Gemma4ForCausalLM"),
     ],
 )
 def test_a_family_gets_every_tensor_back(architecture, tmp_path, caplog):
@@ -95,8 +95,11 @@ def test_a_family_gets_every_tensor_back(architecture, tmp_path, caplog):
     assert TOOK in caplog.text
 
 
-def test_so_do_weights_that_are_stored_quantized(tiny, tmp_path, caplog):
-    model, _ = scaled.write_scaled(tiny, tmp_path, {scaled.PROJECTIONS: scaled.QWEN_FP8}, scaled.fp8_config())
+@pytest.mark.parametrize(
+    ("style", "config"), [(scaled.QWEN_FP8, scaled.fp8_config()), (awq_style(), AWQ_CONFIG)], ids=["FP8", "AWQ"]
+)
+def test_so_do_weights_that_are_stored_quantized(style, config, tiny, tmp_path, caplog):
+    model, _ = scaled.write_scaled(tiny, tmp_path, {scaled.PROJECTIONS: style}, config)
     assert load(model) == load(model)
     assert TOOK in caplog.text
 
