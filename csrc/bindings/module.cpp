@@ -140,6 +140,10 @@ NB_MODULE(_native, module) {
       .def_ro("seconds", &OpTime::seconds)
       .def_ro("task_seconds", &OpTime::task_seconds);
 
+  nb::class_<Pool::TaskCounts>(module, "TaskCounts")
+      .def_ro("own", &Pool::TaskCounts::own)
+      .def_ro("taken", &Pool::TaskCounts::taken);
+
   nb::class_<Stream>(module, "Stream")
       .def(nb::init<int>())
       .def("submit", [](Stream& stream, std::shared_ptr<Graph> graph) { return stream.submit(std::move(graph)); })
@@ -153,6 +157,8 @@ NB_MODULE(_native, module) {
       .def("cancel", &Stream::cancel)
       .def("clear_failure", &Stream::clear_failure)
       .def("close", &Stream::close, WithoutGil())
+      .def("confine", &Stream::confine)
+      .def("task_counts", &Stream::task_counts)
       .def("on_own_thread", &Stream::on_own_thread)
       .def(
           "run_nested",

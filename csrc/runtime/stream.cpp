@@ -1,5 +1,7 @@
 #include "runtime/stream.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <cfenv>
 #include <optional>
@@ -58,6 +60,23 @@ void Stream::close() {
   std::deque<std::shared_ptr<const Graph>> dropped;
   std::lock_guard lock(mutex_);
   dropped.swap(graphs_);
+}
+
+bool Stream::confine([[maybe_unused]] int thread, [[maybe_unused]] const std::vector<int>& cpus) {
+#ifdef __linux__
+  Pool& pool = open_pool();
+  std::vector<cpu_set_t> mask(1 + (cpus.empty() ? 0 : std::ranges::max(cpus)) / CPU_SETSIZE);
+  const size_t bytes = mask.size() * sizeof(cpu_set_t);
+  for (const int cpu : cpus) CPU_SET_S(cpu, bytes, mask.data());
+  return pthread_setaffinity_np((thread ? pool.helper(thread) : driver_).native_handle(), bytes, mask.data()) == 0;
+#else
+  return false;
+#endif
+}
+
+Pool& Stream::open_pool() const {
+  if (closed_) throw std::runtime_error("the stream is closed");
+  return *pool_;
 }
 
 void Stream::run_nested(const Graph& graph) {

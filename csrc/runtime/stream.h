@@ -40,6 +40,10 @@ class Stream {
   // Drops what is queued, lets the running kernel end, and stops the threads.
   void close();
 
+  // Lets one of the pool's threads run only on these CPUs. False if the system refuses.
+  bool confine(int thread, const std::vector<int>& cpus);
+  std::vector<Pool::TaskCounts> task_counts() const { return open_pool().task_counts(); }
+
   bool on_own_thread() const { return std::this_thread::get_id() == driver_.get_id(); }
   // For a kernel that is itself running on the stream and issues others.
   void run_nested(const Graph& graph);
@@ -49,6 +53,7 @@ class Stream {
  private:
   static constexpr Ticket kNever = UINT64_MAX;
 
+  Pool& open_pool() const;
   void drive();
   void run_next();
   void release_finished();

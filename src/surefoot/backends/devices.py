@@ -40,7 +40,7 @@ def environment_of_rank(name: str, local_rank: int, local_ranks: int) -> dict[st
     return {variable: ",".join(visible[local_rank:] + visible[:local_rank])}
 
 
-def open_backend(name: str, local_ranks: int = 1, threads: int | None = None) -> "Backend":
+def open_backend(name: str, local_ranks: int = 1, threads: int | None = None, local_rank: int = 0) -> "Backend":
     if resolve_device(name) == "cuda":
         if threads:
             _log.warning("No effect: threads. The model runs on a GPU.")
@@ -53,4 +53,6 @@ def open_backend(name: str, local_ranks: int = 1, threads: int | None = None) ->
         raise ConfigError("The CPU's kernels have not been built. Install the package with pip, or run make.")
     from surefoot.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(threads=threads, local_ranks=local_ranks)
+    backend = CpuBackend(threads=threads, local_ranks=local_ranks, local_rank=local_rank)
+    _log.info("the kernels' threads%s are %s", " of this rank" * (local_ranks > 1), backend.placement)
+    return backend

@@ -70,7 +70,7 @@ class EngineOptions:
     trust_remote_code: bool = _option(False, "Accepted and unused: a checkpoint's code is never run.")
     load_format: str = _option("auto", "auto, or dummy for random weights of the model's shapes.")
     device: str = _option("auto", f"{', '.join(DEVICES)}. auto is the GPU if there is one.")
-    threads: int | None = _option(None, "The CPU threads of each rank. Default: $SUREFOOT_THREADS, or every core.")
+    threads: int | None = _option(None, "The CPU threads of each rank. Default: $SUREFOOT_THREADS, or one a core.")
     dtype: str = _option("auto", "Of weights and KV cache: auto (the checkpoint's), bfloat16, float16 or float32.")
     kv_cache_dtype: str = _option("auto", "auto, or a dtype that the model must have. The KV cache has the model's.")
     quantization: str = _option(

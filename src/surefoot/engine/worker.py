@@ -71,7 +71,7 @@ def _run(parent: Connection, setup: RankSetup, model: str, keywords: dict[str, A
 
     try:
         options = EngineOptions.from_keywords(model, keywords)
-        backend = open_backend(options.device, setup.local_size, options.threads)
+        backend = open_backend(options.device, setup.local_size, options.threads, setup.tp_rank % setup.local_size)
         group = RankGroup(setup, None, backend.device, fail)
         _make_calls(start_rank(backend, group, Sources(options)).runner, group)
     except Exception as error:

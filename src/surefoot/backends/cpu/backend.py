@@ -18,6 +18,7 @@ from surefoot.backends.cpu.weight_files import CpuWeightFiles
 from surefoot.backends.interface import Graph, OpTime, OpTimes, refusal_in_capture
 from surefoot.errors import ConfigError
 from surefoot.host import machine
+from surefoot.host.pinning import Pinning
 from surefoot.host.torch_threads import single_threaded
 from surefoot.ops import OP_NAMES, Ops
 from surefoot.ops.paged_attention import KVCache, KVCacheSpec
@@ -69,7 +70,7 @@ class CpuBackend:
     step_tokens = 512
     records_torch_ops = False
 
-    def __init__(self, isa: str | None = None, threads: int | None = None, local_ranks: int = 1) -> None:
+    def __init__(self, isa: str | None = None, threads: int | None = None, local_ranks: int = 1, local_rank: int = 0) -> None:
         """`local_ranks` is the number of ranks among which the machine's cores and memory are divided."""
         supported = supported_isas()
         isa = isa or os.environ.get(ISA_VARIABLE, "").lower() or supported[0]
@@ -90,6 +91,9 @@ class CpuBackend:
         self._stream = _native.Stream(threads)
         # Also at exit: a callback must not ask for the GIL of an interpreter that is shutting down.
         self._close = weakref.finalize(self, self._stream.close)
+        pinning = Pinning(self._stream.confine, threads, local_rank, local_ranks)
+        self._unpin = weakref.finalize(self, pinning.release)
+        self.placement = pinning.summary
 
     def open_for_known_answers(self) -> "CpuBackend":
         return CpuBackend(self._kernels.name, threads=1)
@@ -205,6 +209,7 @@ class CpuBackend:
 
     def close(self) -> None:
         self._close()
+        self._unpin()
         self._arena = WeightArena()  # Its last region holds weights too.
 
     def _issue(self, graph: _native.Graph) -> None:

@@ -1,0 +1,65 @@
+"""Which thread runs a task, and where that thread runs."""
+
+import os
+from contextlib import closing
+
+import pytest
+import torch
+
+from support.kernels import ints
+from surefoot.backends.cpu.backend import CpuBackend
+from surefoot.host import machine
+
+ROW = 8192  # A task of `add`.
+
+
+def add_ones(backend, tasks, times):
+    out, ones = torch.zeros(tasks, ROW), torch.ones(tasks, ROW)
+    backend.begin_capture()
+    backend.ops.add(out, ones, 1.0, out, ints(tasks))
+    graph = backend.end_capture()
+    for _ in range(times):
+        backend.replay(graph)
+    backend.synchronize()
+    assert (out == times).all()
+    return backend._stream.task_counts()
+
+
+@pytest.mark.parametrize("threads", [3, 8, 19])
+def test_every_task_runs_once(threads):
+    with closing(CpuBackend(threads=threads)) as backend:
+        sizes = (2, threads - 1, threads, threads + 1, 2 * threads + 9)
+        for tasks in sizes:
+            counts = add_ones(backend, tasks, 20)
+        assert sum(each.own + each.taken for each in counts) == 20 * sum(sizes)
+
+
+def test_a_task_goes_to_its_own_thread_or_to_one_that_is_done():
+    with closing(CpuBackend(threads=5)) as backend:
+        for _ in range(2000):
+            first, second, *others = add_ones(backend, 2, 50)
+            if second.own:
+                break
+    assert second.own
+    assert first.own + second.taken == second.own + first.taken
+    assert not any(each.own or each.taken for each in others)
+
+
+def test_threads_that_share_a_cpu_are_not_waited_for():
+    with closing(CpuBackend(threads=4)) as backend:
+        assert all(backend._stream.confine(thread, machine.allowed_cpus()[:1]) for thread in range(4))
+        assert any(each.taken for each in add_ones(backend, 4, 200))
+        assert not backend._stream.confine(1, [5000])
+
+
+def test_threads_are_where_the_backend_says(monkeypatch):
+    monkeypatch.delenv("SUREFOOT_THREADS", raising=False)
+    cores, allowed, before = machine.physical_cores(), machine.allowed_cpus(), set(os.listdir("/proc/self/task"))
+    with closing(CpuBackend(threads=len(cores))) as backend:
+        masks = [sorted(os.sched_getaffinity(int(task))) for task in set(os.listdir("/proc/self/task")) - before]
+    if backend.placement.startswith("pinned"):
+        assert sorted(masks) == sorted(list(core.cpus) for core in cores)
+    else:  # Tests run side by side.
+        assert "another engine" in backend.placement
+        assert masks == len(cores) * [sorted(cpu for core in cores for cpu in core.cpus)]
+    assert machine.allowed_cpus() == allowed
