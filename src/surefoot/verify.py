@@ -45,6 +45,7 @@ class Round:
     prompts: Sequence[tuple[list[int] | Prompt, SamplingParams]]
     preempt_at: tuple[int, ...] = ()  # Steps after which the newest request is preempted.
     varies_drafts: bool = False  # If their number is adaptive. Other rounds take the most.
+    chunk_tokens: int | None = None  # What a prompt gets beside a decode, in place of what the times would give.
 
 
 def battery(engine: InprocClient) -> list[Round]:
@@ -77,7 +78,7 @@ def battery(engine: InprocClient) -> list[Round]:
         Round("repetition", [prompt(" north east south west" * 6), prompt(" one two three" * 6, 1)]),
         Round("long prompt", [crowd[2], (long_ids, greedy)]),
         Round("shared prefix", [(long_ids[: 2 * options.block_size + 1], replace(greedy, temperature=0.8))]),
-        Round("preemption", crowd[:2], preempt_at=(2, 5), varies_drafts=True),
+        Round("preemption", crowd[:2], preempt_at=(2, 5), varies_drafts=True, chunk_tokens=5),
     ]
     if engine.info.audio:
         audio_processor = AudioProcessor(engine.info.audio, engine.info.max_model_len)
@@ -162,7 +163,7 @@ def verify(options: EngineOptions) -> Verdict:
     _log.info("starting the reference run")
     # Whole prompts in one step where the battery's are chunked, so that chunking is put to the test too.
     longest = max(len(token_ids) for round_ in rounds for token_ids, _ in round_.prompts)
-    plain = replace(reference_options(options), max_model_len=context, max_num_batched_tokens=longest)
+    plain = replace(reference_options(options), max_model_len=context, max_num_batched_tokens=longest, long_prefill_token_threshold=0)
     with closing(InprocClient.open(plain)) as reference:
         differences = [
             _first_difference(round_.name, result.replies, _play(reference, replace(round_, preempt_at=())).replies)
@@ -196,6 +197,7 @@ def _uses(engine: InprocClient) -> Counter[tuple[str, str]]:
     uses["overlap", "steps"] = stats.counters.overlapped_steps
     uses["batching", "steps"] = stats.counters.batched_steps
     uses["chunked prefill", "chunks"] = stats.counters.chunked_prefills
+    uses["chunks sized by time", "chunks"] = stats.counters.shortened_chunks
     uses["prefix cache", "tokens"] = stats.counters.prefix_cache_hits
     uses["preemption", "requests"] = stats.counters.preemptions
     if stats.window:
@@ -214,6 +216,8 @@ def _play(engine: InprocClient, round_: Round) -> _Result:
         # Left to itself, it might choose no drafts at all.
         most = engine.core.runner.capacity.num_drafts
         engine.core.drafting.dictate((most, 0, 0, 1, most) if round_.varies_drafts else (most,), lookups=(0, most))
+    if engine.core.chunk_sizer:
+        engine.core.chunk_sizer.dictated = round_.chunk_tokens
     states = [state for prompt, params in round_.prompts for state in engine.inputs.requests([prompt], params)]
     replies = {state: state.empty_replies() for state in states}
     engine.add(engine.prepare(states))

@@ -31,7 +31,7 @@ def test_every_fast_path_runs_and_every_graph_is_checked(verify, tiny):
     )
     result = json.loads(output)
     assert (status, result["same"], result["first_difference"]) == (0, True, None)
-    assert [(path["ran"], path["same"]) for path in result["paths"]] == [(True, True)] * 13
+    assert [(path["ran"], path["same"]) for path in result["paths"]] == [(True, True)] * 14
     assert result["mean_acceptance_length"] > 3 and result["drafter_check"]["verdict"] == "sound"
     assert {"model drafts accepted", "lookup drafts accepted"} < by_name(output).keys()
     assert all(runner["checked_graphs"] == runner["graphs"] > 0 for runner in result["report"]["runners"].values())

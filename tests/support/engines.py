@@ -50,7 +50,8 @@ _states = WeakKeyDictionary()  # By the core's request.
 
 
 def engine_for(model, mode=None, **flags):
-    """With no drafts unless they are asked for, as tests count steps. `speculative_config=None` is the default's."""
+    """Tests count steps, so no drafts or chunks by time unless asked. `speculative_config=None` is the default's."""
+    flags.setdefault("prefill_step_seconds", 0)
     flags.setdefault("speculative_config", NO_DRAFTS)
     if mode is not None:
         flags["compilation_config"] = {"cudagraph_mode": mode}

@@ -23,6 +23,7 @@ _SPEED_OPTIONS = {
     *("enforce_eager", "cudagraph_capture_sizes", "max_cudagraph_capture_size", "compilation_config"),
     *("trust_remote_code", "max_logprobs", "enable_lora", "max_loras", "max_lora_rank"),
     *("kv_cache_dtype", "lora_dtype", "threads", "download_dir", "hf_token", "per_request_spec_decode_metrics"),
+    *("long_prefill_token_threshold", "prefill_step_seconds"),
     *("tensor_parallel_size", "nnodes", "node_rank", "master_addr", "master_port"),
 }
 # What these lead to is compared in their place.

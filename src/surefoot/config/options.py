@@ -82,6 +82,10 @@ class EngineOptions:
 
     max_num_seqs: int = _option(256, "The most requests that run at once.")
     max_num_batched_tokens: int | None = _option(None, "The most tokens in one step. Default: set by the device.")
+    long_prefill_token_threshold: int = _option(0, "The most tokens of one prompt in a step. 0: no such limit.")
+    prefill_step_seconds: float = _option(
+        0.35, "While others decode, cut prompts into chunks so that a step takes about this long. 0: never."
+    )
     async_scheduling: bool = _option(True, "Plan the next step while this one runs.")
     enable_prefix_caching: bool = _option(True, "Reuse the KV cache of prompts that begin alike.")
 
@@ -273,6 +277,8 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "max_logprobs": _max_logprobs,
     "max_num_seqs": _integer(1, 16384),
     "max_num_batched_tokens": _integer(1, _MOST_STEP_TOKENS),
+    "long_prefill_token_threshold": _integer(0),
+    "prefill_step_seconds": partial(_check.number, least=0, most=3600),
     "block_size": _block_size,
     "num_gpu_blocks_override": _integer(1),
     "kv_cache_memory_bytes": _integer(1),

@@ -162,10 +162,10 @@ ROWS = (
     ),
     _row(
         Effect.NONE,
-        "Prompts are always prefilled in chunks, within --max-num-batched-tokens and --max-num-seqs.",
+        "Prompts are always prefilled in chunks, within --max-num-batched-tokens, --max-num-seqs and "
+        "--prefill-step-seconds.",
         enable_chunked_prefill=True,
         disable_chunked_mm_input=False,
-        long_prefill_token_threshold=0,
         long_prefill_token_threshold_adaptive=False,
         max_num_scheduled_tokens=None,
         max_num_active_seqs=None,

@@ -19,6 +19,7 @@ from surefoot.engine.startup import start_engine
 from surefoot.errors import EngineError, RequestError, SurefootError
 from surefoot.outputs import FlatLogprobs, ReplyLogprobs, RequestSpecDecodeMetrics
 from surefoot.runner.io import Outcome, PendingStep, Phase, RowWrites, SchedulerOutput
+from surefoot.scheduler.chunk_sizer import ChunkSizer
 from surefoot.scheduler.kv_cache_manager import KVCacheManager
 from surefoot.scheduler.request import Request, ScheduledRequest
 from surefoot.scheduler.scheduler import Scheduler
@@ -40,8 +41,10 @@ _NOT_FINITE = (
 class _InFlight:
     scheduler_output: SchedulerOutput
     scheduled_reqs: list[ScheduledRequest]
+    # It settles before another is queued: it is slow, or the host waited for it as it queued it and may do so again.
+    awaited: bool
+    queued_at: float
     pending: PendingStep | None = None  # None while it is being queued.
-    awaited: bool = False  # The host waited for it as it queued it, and may do so for the next. So it settles first.
 
 
 class EngineCore:
@@ -94,7 +97,10 @@ class EngineCore:
             idle_window_blocks=parts.idle_blocks.window,
         )
         self._block_bytes = parts.block_bytes
-        self._scheduler = Scheduler(capacity, self._kv_cache_manager, self._counters, self.drafting)
+        seconds = options.prefill_step_seconds
+        self.chunk_sizer = ChunkSizer(seconds, capacity.max_num_batched_tokens) if seconds else None
+        self._scheduler = Scheduler(capacity, self._kv_cache_manager, self._counters, self.drafting, self.chunk_sizer, options.long_prefill_token_threshold)
+        self._result_at = 0.0  # Of the latest step whose end the host was there to see.
         self._in_flight: deque[_InFlight] = deque()
         self._failures_in_a_row = 0
         self._fatal_error: EngineError | None = None
@@ -139,9 +145,8 @@ class EngineCore:
         if self.fatal_error:
             raise self.fatal_error
         while self._has_room() and (planned := self._scheduler.schedule()):
-            scheduler_output, scheduled_reqs = planned
             ahead = self._in_flight[-1].pending if self._in_flight else None
-            self._in_flight.append(step := _InFlight(scheduler_output, scheduled_reqs))
+            self._in_flight.append(step := _InFlight(*planned, time.monotonic()))
             try:
                 step.pending = self._launch(step, ahead)
             except Exception as error:
@@ -223,7 +228,8 @@ class EngineCore:
             self._count_step(step.scheduled_reqs, ahead)
             return pending
         grammars = StepGrammars(self.runner, step.scheduler_output, step.scheduled_reqs, self._counters)
-        hooks, step.awaited = grammars.hooks(), grammars.waits_for_drafter
+        hooks = grammars.hooks()
+        step.awaited |= grammars.waits_for_drafter
 
         def before_sampling() -> RowWrites:
             # Now, as the masks wait for the step ahead while this one's pass runs.
@@ -243,16 +249,17 @@ class EngineCore:
     def _settle_oldest(self) -> list[EngineCoreOutput]:
         step = self._in_flight[0]
         assert step.pending is not None
+        waits = not step.pending.finished()
         try:
             outcomes = step.pending.wait()
         except Exception as error:
             return self._recover(step, error)
         self._in_flight.popleft()
         self._failures_in_a_row = 0
+        self._time_step(step, outcomes, waits)
         if self.drafting:
             self.drafting.settle(step.scheduler_output, step.scheduled_reqs, outcomes)
         counters, outputs = self._counters, []
-        self._step_began_at = time.monotonic()
         before = counters.computed_prompt_tokens + counters.generation_tokens
         for scheduled, outcome in zip(step.scheduled_reqs, outcomes, strict=True):
             if not self._scheduler.is_current(scheduled):
@@ -272,6 +279,16 @@ class EngineCore:
         if tokens := counters.computed_prompt_tokens + counters.generation_tokens - before:
             self._steps_by_tokens[1 << (tokens - 1).bit_length()] += 1
         return outputs
+
+    def _time_step(self, step: _InFlight, outcomes: list[Outcome], waited: bool) -> None:
+        """If the host came late for this result or for the one before, it knows only an upper bound."""
+        now, began = time.monotonic(), max(step.queued_at, self._result_at)
+        if self.chunk_sizer:
+            exact = waited and began >= self._step_began_at
+            self.chunk_sizer.settle(step.scheduler_output, step.scheduled_reqs, outcomes, now - began, exact)
+        self._step_began_at = now
+        if waited:
+            self._result_at = now
 
     def _take_tokens(self, scheduled: ScheduledRequest, outcome: Outcome) -> EngineCoreOutput:
         request = scheduled.running.request

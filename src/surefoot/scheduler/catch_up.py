@@ -55,7 +55,7 @@ class CatchUpPlanner:
                 backlogs[index] = Backlog(lag, left + running.later_turns * min(longest, self._reply_len))
         return backlogs
 
-    def plan(self, scheduled_reqs: Sequence[ScheduledRequest], drafting: NDArray[np.bool_]) -> NDArray[np.int32]:
+    def plan(self, scheduled_reqs: Sequence[ScheduledRequest], drafting: NDArray[np.bool_], most: int | None) -> NDArray[np.int32]:
         """`DraftOrder.catch_up`. It notes how far each request is left behind, and clears `drafting` if it still is."""
         wanted = drafting.tolist()
         # Those that it leaves in the pass take their usual room, even if they compute nothing.
@@ -65,11 +65,12 @@ class CatchUpPlanner:
         ]
         usual = [scheduled.tokens + scheduled.samples for scheduled in scheduled_reqs]
         spare = self._traits.max_num_batched_tokens - sum(compress(usual, included))
+        spare = spare if most is None else min(spare, most)
         lengths = []
         for index, scheduled in enumerate(scheduled_reqs):
             running = scheduled.running
             # An upper bound, which must not outgrow the request.
-            behind = max(0, min(running.drafter_lag, running.computed + running.tokens_in_flight - scheduled.tokens))
+            behind = max(0, min(running.drafter_lag, running.next_position - scheduled.tokens))
             if wanted[index]:
                 spare -= (extra := min(behind, spare))
                 lengths.append(usual[index] + extra)

@@ -114,9 +114,9 @@ class Drafting:
             return room
         return min(room, max(self._most_for_one(self._latest), self._latest_lookup.most_drafts))
 
-    def order(self, scheduled_reqs: Sequence[ScheduledRequest], room: int) -> tuple[DraftOrder | None, LookupOrder]:
+    def order(self, scheduled_reqs: Sequence[ScheduledRequest], room: int, most_catch_up: int | None = None) -> tuple[DraftOrder | None, LookupOrder]:
         dictated = next(self._dictated) if self._dictated else (None, None)
-        order = self._order_model(self.model, scheduled_reqs, room, dictated[0]) if self.model else None
+        order = self._order_model(self.model, scheduled_reqs, room, dictated[0], most_catch_up) if self.model else None
         if (requests := sum(scheduled.samples for scheduled in scheduled_reqs)) == 0:
             return order, NO_LOOKUP
         lookup = self._order_lookup(self.lookup, requests, room, dictated[1]) if self.lookup else NO_LOOKUP
@@ -192,7 +192,7 @@ class Drafting:
         return order
 
     def _order_model(
-        self, model: ModelDrafts, scheduled_reqs: Sequence[ScheduledRequest], room: int, dictated: int | None
+        self, model: ModelDrafts, scheduled_reqs: Sequence[ScheduledRequest], room: int, dictated: int | None, most_catch_up: int | None
     ) -> DraftOrder:
         samples = np.array([scheduled.samples for scheduled in scheduled_reqs])
         if model.policy is None:
@@ -209,7 +209,7 @@ class Drafting:
         if self._catch_up is None:
             return DraftOrder(drafts, drafting)
         drafting[behind[caught_up:]] = False
-        catch_up = self._catch_up.plan(scheduled_reqs, drafting)
+        catch_up = self._catch_up.plan(scheduled_reqs, drafting, most_catch_up)
         if caught_up:
             model.policy.charge_catching_up(int(catch_up[behind[:caught_up]].sum()))
         return DraftOrder(drafts, drafting, catch_up)

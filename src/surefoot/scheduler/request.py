@@ -105,6 +105,16 @@ class RunningRequest:
     drafter_lag: int = 0  # At most this many positions are missing from a draft model's cache, once all queued has run.
     later_turns: float = 0  # The replies after its own that catching up would serve, by a guess.
 
+    @property
+    def next_position(self) -> int:
+        """Exact in the prefill, and an upper bound after it."""
+        return self.computed + self.tokens_in_flight
+
+    @property
+    def has_tokens_left(self) -> bool:
+        """Whether the reply may be longer than the steps in flight make it."""
+        return len(self.request.token_ids) + self.samples_in_flight < self.request.max_len
+
 
 class ScheduledRequest(NamedTuple):
     """A running request's part in one step."""

@@ -6,13 +6,16 @@ It plans from upper bounds, as the step before may still be running. The device 
 import heapq
 import itertools
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from surefoot.graphs.key import Batch, Entry
 from surefoot.graphs.limits import Capacity
 from surefoot.ops.input_batch import NO_SLOT
 from surefoot.ops.lookup import NO_LOOKUP
 from surefoot.runner.io import EncoderInput, LoRALoad, NewRequestData, PromptLogprobsSpan, SchedulerOutput
+from surefoot.scheduler.chunk_sizer import Chunk, ChunkSizer, PrefillBudget
 from surefoot.scheduler.drafting import Drafting
 from surefoot.scheduler.kv_cache_manager import KVCacheManager
 from surefoot.scheduler.lora_slots import LoRASlots
@@ -23,6 +26,8 @@ from surefoot.scheduler.stats import Counters
 
 # The host copies and hashes a prompt to admit it, cached or not. A step admits no more once it has done so many tokens.
 ADMITTED_TOKENS = 1 << 16
+# How far down the queue it looks for short prompts that may pass a long one.
+_PASSING_REQUESTS = 32
 
 
 @dataclass
@@ -37,12 +42,33 @@ class _Step:
     encoder_inputs: list[EncoderInput] = field(default_factory=list)
     has_prompt_logprobs: bool = False
     preempted: bool = False
+    prefill_budget: PrefillBudget | None = None
+    decodes: set[RunningRequest] = field(default_factory=set)  # Those still to come, if prompts leave them room.
+    passing: dict[Request, Chunk] = field(default_factory=dict)  # Short prompts behind a long one.
+    chunks: list[Chunk] = field(default_factory=list)
+
+    def prefill_tokens(self, request: Request) -> int:
+        """The most that this prompt can have."""
+        budget, is_short = self.prefill_budget, request in self.passing
+        if budget is None:
+            return self.token_budget
+        kept = len(self.decodes) * (1 + self.num_drafts) + budget.kept_tokens * (not is_short)
+        return max(0, self.token_budget - kept) * budget.has_time(is_short)
+
+
+class Plan(NamedTuple):
+    output: SchedulerOutput
+    scheduled_reqs: list[ScheduledRequest]
+    is_slow: bool  # A step queued behind it would double the wait of a request that arrives meanwhile.
 
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, kv_cache_manager: KVCacheManager, counters: Counters, drafting: Drafting | None
+        self, capacity: Capacity, kv_cache_manager: KVCacheManager, counters: Counters, drafting: Drafting | None,
+        chunk_sizer: ChunkSizer | None = None, longest_chunk: int = 0,
     ) -> None:
+        self._chunk_sizer = chunk_sizer
+        self._longest_chunk = longest_chunk or capacity.max_num_batched_tokens
         self.kv_cache_manager = kv_cache_manager
         self._capacity = capacity
         self._counters = counters
@@ -58,16 +84,25 @@ class Scheduler:
         request.serial = next(self._serials)
         self.waiting.add(request)
 
-    def schedule(self) -> tuple[SchedulerOutput, list[ScheduledRequest]] | None:
+    def schedule(self) -> Plan | None:
         drafting = self._drafting
         draft_room = drafting.room(len(self.running)) if drafting else 0
         step = _Step(self._capacity.max_num_batched_tokens, drafting.to_verify(draft_room) if drafting else 0)
+        sizer = self._chunk_sizer
+        if sizer:
+            self._budget_prefill(sizer, step)
         for running in list(self.running.values()):
             if step.token_budget > 0 and running.request in self.running:
                 self._schedule_request(running, step)
         if self._free_rows and self.waiting:
             self._admit_waiting(step)
-        return (self._output(step, draft_room), step.scheduled_reqs) if step.scheduled_reqs else None
+        if not step.scheduled_reqs:
+            return None
+        is_slow = bool(sizer and step.chunks and not step.prefill_budget and sizer.is_slow(step.chunks))
+        output = self._output(step, draft_room)
+        if sizer:
+            sizer.note_plan(output)
+        return Plan(output, step.scheduled_reqs, is_slow)
 
     def is_current(self, scheduled: ScheduledRequest) -> bool:
         """False if the request has ended or been preempted since, so that its result must be dropped."""
@@ -102,6 +137,7 @@ class Scheduler:
         self.kv_cache_manager.free(request)
         self._lora_slots.release(request.lora)
         heapq.heappush(self._free_rows, running.row)
+        self._is_full = False
 
     def preempt(self, request: Request) -> None:
         self.remove(request)
@@ -123,14 +159,52 @@ class Scheduler:
         """Drops every request too."""
         self.reset_prefix_cache()
         self._free_rows = list(range(self._capacity.max_num_seqs))
+        self._is_full = False  # Whether an admission has failed since a request last left.
         self.waiting = RequestQueue()
         self.running: dict[Request, RunningRequest] = {}  # In the order of `sort_key`.
 
+    def _budget_prefill(self, sizer: ChunkSizer, step: _Step) -> None:
+        everyone = self.running.values()
+        prompts = {each.request: Chunk.rest_of(each) for each in everyone if each.next_position < each.prefill_len}
+        if not prompts and not (self._free_rows and self.waiting):
+            return
+        step.decodes = {each for each in everyone if each.request not in prompts and each.has_tokens_left}
+        if behind := list(itertools.dropwhile(lambda request: not sizer.holds_up(prompts[request]), prompts)):
+            step.passing = {request: prompts[request] for request in behind if prompts[request].is_short}
+            step.passing |= itertools.islice(self._short_waiting(), 0 if self._is_full else len(self._free_rows))
+        positions = sorted(each.next_position for each in step.decodes)
+        step.prefill_budget = sizer.budget(positions, next(iter(prompts.values()), None), list(step.passing.values()))
+
+    def _short_waiting(self) -> Iterator[tuple[Request, Chunk]]:
+        """Not the choices that wait for the prefill of another."""
+        prefilling = self._prompts_being_cached()
+        for request in filter(_could_sample, itertools.islice(self.waiting, _PASSING_REQUESTS)):
+            if id(request.prompt_hashes) not in prefilling:
+                cached = self.kv_cache_manager.get_computed_blocks(request).length
+                chunk = Chunk(cached, len(request.token_ids) - cached, bool(request.missing_prompt_logprobs))
+                if chunk.is_short:
+                    yield request, chunk
+
+    def _prompts_being_cached(self) -> set[int]:
+        return {id(each.prompt_hashes) for each in self.running if self.kv_cache_manager.will_cache_prompt(each)}
+
+    def _chunk_end(self, running: RunningRequest, step: _Step) -> int:
+        request, rest = running.request, Chunk.rest_of(running)
+        due = self.kv_cache_manager.max_chunk_end(request, running.prefill_len)
+        tokens = most = min(due - rest.start, step.prefill_tokens(request), self._longest_chunk)
+        if most and step.prefill_budget:
+            tokens = step.prefill_budget.take(rest._replace(tokens=most), request in step.passing)
+            self._counters.shortened_chunks += tokens < most
+        step.chunks.append(rest._replace(tokens=tokens))
+        return rest.start + tokens
+
     def _schedule_request(self, running: RunningRequest, step: _Step) -> None:
-        request, start = running.request, running.computed + running.tokens_in_flight
+        request, start = running.request, running.next_position
+        step.decodes.discard(running)
         if prefill := start < running.prefill_len:
-            end = min(self.kv_cache_manager.max_chunk_end(request, running.prefill_len), start + step.token_budget)
-        elif len(request.token_ids) + running.samples_in_flight < request.max_len:
+            if (end := self._chunk_end(running, step)) == start:
+                return
+        elif running.has_tokens_left:
             end = start + min(1 + step.num_drafts, step.token_budget)
             if request.grammar and request.grammar.is_slow:
                 if running.samples_in_flight or not request.grammar.has_mask(request.token_ids):
@@ -173,11 +247,12 @@ class Scheduler:
 
     def _admit_waiting(self, step: _Step) -> None:
         """A choice lets another of its prompt finish the prefill that both need. A row is kept free for it."""
-        will_cache_prompt = self.kv_cache_manager.will_cache_prompt
-        prefilling = {id(request.prompt_hashes) for request in self.running if will_cache_prompt(request)}
+        prefilling = self._prompts_being_cached()
         kept_rows = tokens = 0
-        for request in filter(_could_sample, self.waiting):
-            if step.token_budget <= 0 or step.preempted:
+        passing = [request for request in step.passing if request not in self.running]
+        others = (request for request in self.waiting if request not in step.passing and _could_sample(request))
+        for request in itertools.chain(passing, others):
+            if step.prefill_tokens(request) <= 0 or step.preempted:
                 return
             if tokens >= ADMITTED_TOKENS or len(self._free_rows) <= kept_rows:
                 return
@@ -185,10 +260,11 @@ class Scheduler:
                 kept_rows += 1
                 continue
             if (running := self._admit(request, step)) is None:
+                self._is_full = True
                 return
             self._schedule_request(running, step)
             tokens += running.prefill_len
-            if will_cache_prompt(request):
+            if self.kv_cache_manager.will_cache_prompt(request):
                 prefilling.add(id(request.prompt_hashes))
 
     def _admit(self, request: Request, step: _Step) -> RunningRequest | None:
@@ -225,7 +301,10 @@ class Scheduler:
     def _output(self, step: _Step, draft_room: int) -> SchedulerOutput:
         scheduled_reqs = step.scheduled_reqs
         spans = _put_prompt_logprobs_first(scheduled_reqs) if step.has_prompt_logprobs else []
-        drafts, lookup = self._drafting.order(scheduled_reqs, draft_room) if self._drafting else (None, NO_LOOKUP)
+        drafts, lookup, sizer = None, NO_LOOKUP, self._chunk_sizer
+        if self._drafting:
+            catch_up = sizer.most_catch_up() if sizer and self._drafting.model else None
+            drafts, lookup = self._drafting.order(scheduled_reqs, draft_room, catch_up)
         entries = [
             Entry(running.row, tokens, running.num_slots, prefill, samples)
             for running, tokens, prefill, samples, _ in scheduled_reqs
@@ -258,7 +337,7 @@ def _put_prompt_logprobs_first(scheduled_reqs: list[ScheduledRequest]) -> list[P
     spans, first_token = [], 0
     for scheduled in itertools.takewhile(lambda scheduled: scheduled.prompt_logprobs, scheduled_reqs):
         running, positions = scheduled.running, scheduled.prompt_logprobs
-        offset = positions.start - (running.computed + running.tokens_in_flight - scheduled.tokens)
+        offset = positions.start - (running.next_position - scheduled.tokens)
         spans.append(PromptLogprobsSpan(running.row, first_token + offset, positions.start, len(positions)))
         first_token += scheduled.tokens
     return spans

@@ -13,6 +13,7 @@ class Counters:
     generation_tokens: int = 0
     preemptions: int = 0
     chunked_prefills: int = 0  # Prompt chunks that left some of their prompt for a later step.
+    shortened_chunks: int = 0  # Those of them that were cut to keep their step short.
     prefix_cache_queries: int = 0  # In tokens, as the hits are.
     prefix_cache_hits: int = 0
     steps: int = 0
