@@ -1,6 +1,5 @@
 """A long prompt beside a stream: the stream's waits between tokens, and the prompt's speed against its speed alone."""
 
-import argparse
 import itertools
 import random
 import statistics
@@ -33,7 +32,7 @@ def until_token_of(engine: InprocClient, wanted: int) -> list[float]:
 
 
 def main() -> None:
-    parser: argparse.ArgumentParser = CommandParser(description=__doc__)
+    parser = CommandParser(description=__doc__)
     add_engine_arguments(parser)
     parser.add_argument("--prompt-tokens", type=int, default=4000)
     args = parser.parse_args()
@@ -53,7 +52,7 @@ def main() -> None:
     speed, speed_alone = (args.prompt_tokens / (times[-1] - times[0]) for times in (beside, alone))
     print(f"the stream's {len(waits)} waits: median {statistics.median(waits):.3f} s, longest {max(waits):.3f} s")
     print(f"the prompt: {speed:.1f} tokens/s beside it and {speed_alone:.1f} alone, or {speed / speed_alone:.0%}")
-    print(f"a short prompt that arrives behind a long one has its token {arrival[-1] - arrival[0]:.3f} s after the running step")
+    print(f"a short prompt behind a long one: its token comes {arrival[-1] - arrival[0]:.3f} s after the running step")
 
 
 if __name__ == "__main__":

@@ -12,10 +12,11 @@ class Pack final : public Kernel {
  public:
   explicit Pack(const PackArgs& args) : args_(args), panels_(ceil_div(args.weight.outputs, kPanelWidth)) {}
 
-  // Each task has a long run of memory to itself, as threads that first touch the same huge page wait for each other.
+  // A thread packs the panels that it will multiply, which puts them on its NUMA node. Its run of memory is long, as
+  // threads that first touch the same huge page wait for each other.
   int plan(int threads) override {
     const int64_t weights = int64_t{args_.weight.outputs} * args_.weight.inputs;
-    tasks_ = static_cast<int>(std::clamp<int64_t>(weights / kFewestTaskWeights, 1, threads * kTasksPerThread));
+    tasks_ = static_cast<int>(std::clamp<int64_t>(weights / kFewestTaskWeights, 1, threads));
     return tasks_;
   }
 
@@ -37,7 +38,6 @@ class Pack final : public Kernel {
 
  private:
   static constexpr int kFewestTaskWeights = 1 << 16;
-  static constexpr int kTasksPerThread = 4;
 
   // Pads with zeros.
   void read_source(int panel, int first, int count, SourceRows<Source>& source) const {

@@ -1,5 +1,6 @@
 #include "ops/lora.h"
 
+#include <utility>
 #include <vector>
 
 #include "gemm/microkernel.h"
@@ -15,40 +16,83 @@ void token_requests(const TokenRequestsArgs& args) {
   }
 }
 
-// A task is a few rows that share their matrices, and so one read of them.
-template <class Element>
-class Lora final : public Kernel {
+// Memory is read fastest in order, and the loops below jump from line to line. So they fetch what the next loop reads.
+class Prefetcher {
  public:
-  explicit Lora(const LoraArgs& args) : args_(args) {}
+  Prefetcher() = default;
+  Prefetcher(const void* first, size_t bytes) : next_(static_cast<const char*>(first)), end_(next_ + bytes) {}
 
-  int plan(int) override {
-    list_rows();
-    std::sort(rows_.begin(), rows_.end(), [](const Row& a, const Row& b) { return a.place < b.place; });
-    tasks_.clear();
-    for (int row = 0; row < static_cast<int>(rows_.size()); ++row) {
-      const bool joins = row > 0 && rows_[row].place == rows_[row - 1].place && tasks_.back().size() < kTaskRows;
-      if (!joins) tasks_.push_back({row, row});
-      ++tasks_.back().end;
-    }
-    return static_cast<int>(tasks_.size());
+  Prefetcher in_steps(int steps) const {
+    Prefetcher paced = *this;
+    paced.step_ = (end_ - next_) / std::max(steps, 1);
+    return paced;
   }
 
-  void run(int task, Scratch& scratch) const override {
-    const Row* rows = &rows_[tasks_[task].begin];
-    if (task == 0 || rows[-1].place != rows->place) {
-      fetch(args_.lora_a, *rows, args_.input.columns);
-      fetch(args_.lora_b, *rows, args_.out.columns);
-    }
-    float* shrunk = scratch.take<float>(kTaskRows * (args_.lora_a.lines + kLinesAtOnce));
-    with_tile_shape<kTaskRows>(tasks_[task].size(), 1, [&]<int Rows, int> {
-      shrink<Rows>(rows, shrunk);
-      expand<Rows>(rows, shrunk);
-    });
+  SUREFOOT_INLINE void step() {
+    for (owed_ += step_; owed_ > 0; owed_ -= kLineBytes, next_ += kLineBytes) __builtin_prefetch(next_, 0, 3);
   }
 
  private:
-  static constexpr int kTaskRows = 4;
-  static constexpr int kLinesAtOnce = kTileVecs >= 16 ? 4 : 1;
+  const char* next_ = nullptr;
+  const char* end_ = nullptr;
+  ptrdiff_t step_ = 0;
+  ptrdiff_t owed_ = 0;
+};
+
+// A tile is a few rows that share their matrices, and so one read of them. With enough tiles, a task is a run of them.
+// With few, threads share each one's lines of A, and then in a second phase its columns of B.
+template <class Element>
+class Lora final : public Kernel {
+ public:
+  explicit Lora(const LoraArgs& args) : args_(args), tile_floats_(kMostRows * args.lora_a.lines) {}
+
+  int plan(int threads) override {
+    list_rows();
+    std::sort(rows_.begin(), rows_.end(), [](const Row& a, const Row& b) { return a.place < b.place; });
+    tiles_.clear();
+    int rank = 0;
+    for (int row = 0; row < static_cast<int>(rows_.size()); ++row) {
+      const bool joins = row > 0 && rows_[row].place == rows_[row - 1].place && tiles_.back().size() < kMostRows;
+      if (!joins) tiles_.push_back({row, row});
+      ++tiles_.back().end;
+      rank = std::max(rank, rows_[row].rank);
+    }
+    const int tiles = static_cast<int>(tiles_.size());
+    if (tiles == 0) return 0;
+    parts_ = std::min(threads / tiles, rank * (args_.input.columns + args_.out.columns) / kFewestPartWeights);
+    phase_ = parts_ > 1 ? kShrink : kWhole;
+    if (phase_ == kWhole) return tasks_ = std::max(std::min(tiles, threads), tiles / kTaskTiles);
+    shrunk_.resize(tiles * tile_floats_);
+    return tasks_ = tiles * parts_;
+  }
+
+  int plan_next(int) override { return std::exchange(phase_, kExpand) == kShrink ? tasks_ : 0; }
+
+  void run(int task, Scratch& scratch) const override {
+    if (phase_ != kWhole) return run_part(task / parts_, task % parts_);
+    float* shrunk = scratch.take<float>(tile_floats_);
+    const Range own = share(static_cast<int>(tiles_.size()), tasks_, task);
+    const auto is_new = [&](int tile) {
+      return tile < own.end && (tile == own.begin || first_row(tile).place != first_row(tile - 1).place);
+    };
+    lines_of_a(own.begin, {0, first_row(own.begin).rank}).in_steps(1).step();
+    for (int tile = own.begin; tile < own.end; ++tile) {
+      const Row* rows = &first_row(tile);
+      const Prefetcher b = is_new(tile) ? lines_of(args_.lora_b, *rows, {0, rows->rank}) : Prefetcher();
+      const Prefetcher a = is_new(tile + 1) ? lines_of_a(tile + 1, {0, first_row(tile + 1).rank}) : Prefetcher();
+      with_tile_shape<kMostRows>(tiles_[tile].size(), 1, [&]<int Rows, int> {
+        shrink<Rows>(rows, {0, rows->rank}, shrunk, b);
+        expand<Rows>(rows, {0, args_.out.columns}, shrunk, a);
+      });
+    }
+  }
+
+ private:
+  enum Phase { kWhole, kShrink, kExpand };
+  static constexpr int kMostRows = 4;
+  static constexpr int kWidth = kTileVecs >= 16 ? 4 : 1;  // Of a tile: lines of A, or vectors of B.
+  static constexpr int kTaskTiles = 8;
+  static constexpr int kFewestPartWeights = 1 << 15;
 
   struct Row {
     int place;  // In the stack.
@@ -75,60 +119,104 @@ class Lora final : public Kernel {
     }
   }
 
-  // Memory is read fastest in order, and the loops below jump from line to line.
-  static SUREFOOT_INLINE void fetch(const LoraWeights& weights, const Row& row, int columns) {
-    const Element* first = weights.line<Element>(row.place, 0);
-    const int size = row.rank * round_up(columns, kLanes);
-    for (int i = 0; i < size; i += kLineBytes / sizeof(Element)) __builtin_prefetch(first + i, 0, 2);
+  const Row& first_row(int tile) const { return rows_[tiles_[tile].begin]; }
+
+  static Prefetcher lines_of(const LoraWeights& weights, const Row& row, Range lines) {
+    return {weights.line<Element>(row.place, lines.begin), sizeof(Element) * lines.size() * weights.width};
   }
 
-  // Into [rank][kTaskRows].
+  // An embedding reads only one element of each.
+  Prefetcher lines_of_a(int tile, Range lines) const {
+    return args_.input.data ? lines_of(args_.lora_a, first_row(tile), lines) : Prefetcher();
+  }
+
+  void run_part(int tile, int part) const {
+    const Row* rows = &first_row(tile);
+    float* shrunk = &shrunk_[tile * tile_floats_];
+    const Range lines = share(rows->rank, parts_, part);
+    const Range vectors = share(ceil_div(args_.out.columns, kLanes), parts_, part);
+    const Range columns = {vectors.begin * kLanes, std::min(vectors.end * kLanes, args_.out.columns)};
+    with_tile_shape<kMostRows>(tiles_[tile].size(), 1, [&]<int Rows, int> {
+      phase_ == kShrink ? shrink<Rows>(rows, lines, shrunk, {}) : expand<Rows>(rows, columns, shrunk, {});
+    });
+  }
+
+  // Into [rank][kMostRows].
   template <int Rows>
-  void shrink(const Row* rows, float* shrunk) const {
-    const int rank = rows->rank, inputs = args_.input.columns;
-    for (int first = 0; first < rank; first += kLinesAtOnce) {
-      const Element* lines[kLinesAtOnce];
-      for (int i = 0; i < kLinesAtOnce; ++i)
-        lines[i] = args_.lora_a.line<Element>(rows->place, std::min(first + i, rank - 1));
-      MicroKernel<Rows, kLinesAtOnce> tile(nullptr, 0);
-      for (int column = 0; column < inputs; column += kLanes) {
+  void shrink(const Row* rows, Range own, float* shrunk, const Prefetcher& later) const {
+    const int inputs = args_.input.columns, whole = inputs / kLanes * kLanes;
+    Prefetcher ahead = later.in_steps(ceil_div(own.size(), kWidth) * (whole / kLanes));
+    alignas(kLineBytes) float tails[Rows][kLanes];
+    if (whole < inputs) {
+      for (int row = 0; row < Rows; ++row) store(tails[row], load(rows[row].input + whole, inputs - whole));
+    }
+    for (int first = own.begin; first < own.end; first += kWidth) {
+      const Element* lines[kWidth];
+      for (int i = 0; i < kWidth; ++i)
+        lines[i] = args_.lora_a.line<Element>(rows->place, std::min(first + i, own.end - 1));
+      MicroKernel<Rows, kWidth> tile(nullptr, 0);
+      const auto add = [&](int column, auto input_of) __attribute__((always_inline)) {
         SUREFOOT_UNROLL
-        for (int i = 0; i < kLinesAtOnce; ++i) {
+        for (int i = 0; i < kWidth; ++i) {
           const Vec weights = load(lines[i] + column);
           SUREFOOT_UNROLL
-          for (int row = 0; row < Rows; ++row) {
-            tile.acc[row][i] = fma(load(rows[row].input + column, inputs - column), weights, tile.acc[row][i]);
-          }
+          for (int row = 0; row < Rows; ++row) tile.acc[row][i] = fma(load(input_of(row)), weights, tile.acc[row][i]);
         }
+      };
+      for (int column = 0; column < whole; column += kLanes) {
+        ahead.step();
+        add(column, [&](int row) { return rows[row].input + column; });
       }
-      for (int i = 0; i < kLinesAtOnce; ++i) {
+      if (whole < inputs) add(whole, [&](int row) { return tails[row]; });
+      alignas(kLineBytes) float sums[Rows][kWidth * kLanes];
+      tile.save(sums[0], kWidth * kLanes);
+      for (int i = 0; i < std::min(kWidth, own.end - first); ++i) {
         for (int row = 0; row < Rows; ++row) {
-          shrunk[(first + i) * kTaskRows + row] =
-              inputs ? sum_lanes(tile.acc[row][i]) : widen(lines[i][rows[row].token]);
+          shrunk[(first + i) * kMostRows + row] =
+              inputs ? sum_lanes(load(sums[row] + i * kLanes)) : widen(lines[i][rows[row].token]);
         }
       }
     }
   }
 
   template <int Rows>
-  void expand(const Row* rows, const float* shrunk) const {
-    const int outputs = args_.out.columns;
-    for (int column = 0; column < outputs; column += kLanes) {
-      MicroKernel<Rows, 1> tile(nullptr, 0);
-      const Element* weights = args_.lora_b.line<Element>(rows->place, 0) + column;
-      for (int line = 0; line < rows->rank; ++line, weights += args_.lora_b.width) {
-        tile.add(shrunk + line * kTaskRows, 1, [&](int) { return load(weights); });
-      }
-      for (int row = 0; row < Rows; ++row) {
-        float* out = rows[row].out + column;
-        store(out, load(out, outputs - column) + tile.acc[row][0], outputs - column);
+  void expand(const Row* rows, Range columns, const float* shrunk, const Prefetcher& later) const {
+    constexpr int kColumns = kWidth * kLanes;
+    Prefetcher ahead = later.in_steps(ceil_div(columns.size(), kColumns) * rows->rank);
+    int column = columns.begin;
+    for (; column + kColumns <= columns.end; column += kColumns)
+      expand<Rows, kWidth>(rows, column, kLanes, shrunk, ahead);
+    for (Prefetcher none; column < columns.end; column += kLanes)
+      expand<Rows, 1>(rows, column, columns.end - column, shrunk, none);
+  }
+
+  // `count` is of each vector's columns.
+  template <int Rows, int Width>
+  SUREFOOT_INLINE void expand(const Row* rows, int column, int count, const float* shrunk, Prefetcher& ahead) const {
+    MicroKernel<Rows, Width> tile(nullptr, 0);
+    const Element* weights = args_.lora_b.line<Element>(rows->place, 0) + column;
+    for (int line = 0; line < rows->rank; ++line, weights += args_.lora_b.width) {
+      ahead.step();
+      tile.add(shrunk + line * kMostRows, 1, [&](int i) { return load(weights + i * kLanes); });
+    }
+    SUREFOOT_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      SUREFOOT_UNROLL
+      for (int i = 0; i < Width; ++i) {
+        float* out = rows[row].out + column + i * kLanes;
+        store(out, load(out, count) + tile.acc[row][i], count);
       }
     }
   }
 
   const LoraArgs args_;
+  const int tile_floats_;
   std::vector<Row> rows_;
-  std::vector<Range> tasks_;
+  std::vector<Range> tiles_;
+  mutable std::vector<float> shrunk_;  // Between the two phases.
+  int parts_ = 0;
+  int tasks_ = 0;
+  Phase phase_ = kWhole;
 };
 
 }  // namespace

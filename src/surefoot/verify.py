@@ -163,7 +163,12 @@ def verify(options: EngineOptions) -> Verdict:
     _log.info("starting the reference run")
     # Whole prompts in one step where the battery's are chunked, so that chunking is put to the test too.
     longest = max(len(token_ids) for round_ in rounds for token_ids, _ in round_.prompts)
-    plain = replace(reference_options(options), max_model_len=context, max_num_batched_tokens=longest, long_prefill_token_threshold=0)
+    plain = replace(
+        reference_options(options),
+        max_model_len=context,
+        max_num_batched_tokens=longest,
+        long_prefill_token_threshold=0,
+    )
     with closing(InprocClient.open(plain)) as reference:
         differences = [
             _first_difference(round_.name, result.replies, _play(reference, replace(round_, preempt_at=())).replies)

@@ -5,8 +5,10 @@ from contextlib import closing
 
 import pytest
 import torch
+from ops.test_lora import lora, operands
+from ops.test_sampler import sample_one
 
-from support.kernels import ints
+from support.kernels import assert_same_bits, ints
 from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.host import machine
 
@@ -63,3 +65,22 @@ def test_threads_are_where_the_backend_says(monkeypatch):
         assert "another engine" in backend.placement
         assert masks == len(cores) * [sorted(cpu for core in cores for cpu in core.cpus)]
     assert machine.allowed_cpus() == allowed
+
+
+def tasks_shared(backend):
+    return sum(each.own + each.taken for each in backend._stream.task_counts())
+
+
+@pytest.mark.parametrize("kind", ["matrix", "embedding"])
+def test_threads_share_one_requests_lora(kind):
+    stack, rows = operands(kind, torch.bfloat16, 530, 20_003, 5)
+    with closing(CpuBackend(threads=1)) as alone, closing(CpuBackend(threads=3)) as shared:
+        assert_same_bits(lora(shared, stack, rows, [2, 4]), lora(alone, stack, rows, [2, 4]))
+        assert tasks_shared(shared) == 2 * 3
+
+
+@pytest.mark.parametrize(("temperature", "passes"), [(0.0, 1), (1.0, 2)])
+def test_threads_share_one_requests_sampling(temperature, passes):
+    with closing(CpuBackend(threads=3)) as backend:
+        sample_one(backend, torch.randn(20_000), temperature=temperature)
+        assert tasks_shared(backend) == passes * 3

@@ -59,7 +59,9 @@ def place(root, threads=None, rank=0, ranks=1, accepted=99):
         pytest.param(
             {"cores": HYBRID, "atoms": "4-7", "l3": range(6)}, [(0, 1), (4,), (2, 3), (5,)], id="low-power cores"
         ),
-        pytest.param({"cores": HYBRID, "atoms": "4-7", "l3": range(6), "allowed": [6, 7]}, [(6,), (7,)], id="only those"),
+        pytest.param(
+            {"cores": HYBRID, "atoms": "4-7", "l3": range(6), "allowed": [6, 7]}, [(6,), (7,)], id="only those"
+        ),
         pytest.param(
             {"cores": [(0,), (1,), (2,), (3,), (4,)], "capacities": [400, 400, 800, 800, 1024]},
             [(4,), (2,), (3,)],

@@ -64,6 +64,9 @@ class Backend(Protocol):
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
 
+    def weight_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """For what steps read whole, again and again. Its memory may be committed at once."""
+
     def pack(self, matrix: Matrix, format: WeightFormat) -> Weight:
         """Floats are rounded to `format`. A matrix that is stored quantized is only moved, and `format` is its own."""
 

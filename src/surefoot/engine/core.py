@@ -99,7 +99,14 @@ class EngineCore:
         self._block_bytes = parts.block_bytes
         seconds = options.prefill_step_seconds
         self.chunk_sizer = ChunkSizer(seconds, capacity.max_num_batched_tokens) if seconds else None
-        self._scheduler = Scheduler(capacity, self._kv_cache_manager, self._counters, self.drafting, self.chunk_sizer, options.long_prefill_token_threshold)
+        self._scheduler = Scheduler(
+            capacity,
+            self._kv_cache_manager,
+            self._counters,
+            self.drafting,
+            self.chunk_sizer,
+            options.long_prefill_token_threshold,
+        )
         self._result_at = 0.0  # Of the latest step whose end the host was there to see.
         self._in_flight: deque[_InFlight] = deque()
         self._failures_in_a_row = 0

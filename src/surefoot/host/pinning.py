@@ -92,4 +92,6 @@ def _listed(numbers: list[int]) -> str:
     """As Linux writes them: 0-3,8."""
     given = set(numbers)
     firsts, lasts = (sorted(number for number in given if number + step not in given) for step in (-1, 1))
-    return ",".join(f"{first}-{last}" if first < last else str(first) for first, last in zip(firsts, lasts, strict=True))
+    return ",".join(
+        f"{first}-{last}" if first < last else str(first) for first, last in zip(firsts, lasts, strict=True)
+    )

@@ -1,13 +1,14 @@
 """A matmul against one or more of the checkpoint's matrices, joined along their outputs."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from surefoot.distributed.sharding import Shard
-from surefoot.layers.lora import Cut, Shape
+from surefoot.layers.lora import Cut, Factors, Shape
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows, Step
 from surefoot.quantization.matrix import Matrix, join
@@ -72,6 +73,25 @@ class Part(NamedTuple):
 PartsReader = Callable[[Scope, Sequence[Part], int], list[Matrix]]
 
 
+class _PartsSite:
+    """Neighbouring parts of one shape, such as gate and up, are a stack to a LoRA, and so take one call."""
+
+    def __init__(self, scope: Scope, parts: Sequence[Part], inputs: int) -> None:
+        def cut(matrix: int, down: Tensor, up: Tensor) -> Factors:
+            return parts[matrix].cut(matrix, down, up)
+
+        shape, own_shape = (parts[0].outputs, inputs), (parts[0].width, inputs)
+        self.width = len(parts) * parts[0].width
+        self._site = scope.lora_site([part.name for part in parts], shape, own_shape, cut)
+        self._each = scope.constant(torch.arange(len(parts)), torch.int32)
+        self._by_part = len(parts), parts[0].width
+
+    def __call__(self, inputs: Tensor, out: Tensor, step: Step) -> None:
+        count = self._by_part[0]
+        chosen = self._each.expand(len(out), -1) if count > 1 else None
+        self._site(inputs[:, None].expand(-1, count, -1), chosen, torch.unflatten(out, 1, self._by_part), step)
+
+
 class Linear:
     def __init__(
         self,
@@ -91,17 +111,18 @@ class Linear:
         self.bias = scope.constant(torch.cat([part.read(scope, "bias") for part in parts])) if bias else None
         scope.needs.token_bytes += self.weight.matrix_bytes
         self.widths = [part.width for part in parts]
-        self._sites = [
-            scope.lora_site([part.name], (part.outputs, inputs), (part.width, inputs), part.cut) for part in parts
-        ]
+        runs = groupby(parts if scope.loras else (), lambda part: (part.outputs, part.width))
+        self._sites = [_PartsSite(scope, list(run), inputs) for _, run in runs]
         self._out = scope.scratch("+".join(part.name for part in parts), self._out_width())
 
     def __call__(self, inputs: Tensor, step: Step, out: Tensor | None = None) -> Tensor:
         out = step.scratch[self._out] if out is None else out
         step.ops.linear(inputs, self.weight, self.bias, out, step.live)
         if step.lora_rows:
-            for site, columns in zip(self._sites, out.split_with_sizes(self.widths, 1), strict=True):
-                site(inputs[:, None], None, columns[:, None], step)
+            first = 0
+            for site in self._sites:
+                site(inputs, out[:, first : first + site.width], step)
+                first += site.width
         return out
 
     def _out_width(self) -> int:

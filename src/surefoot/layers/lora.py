@@ -12,6 +12,7 @@ from surefoot.layers.step import Rows, Step
 from surefoot.ops.lora import LoRAStack
 
 _LANES = 16
+_MOST_PARTS = 3  # Of a dense matmul, as in q, k and v.
 
 Shape = tuple[int, int]  # Outputs and inputs.
 # The update of a matrix is up @ down: [outputs, lora_rank] and [lora_rank, inputs].
@@ -59,7 +60,9 @@ class LoRABank:
         """`modules` has a name for each matrix of a stack."""
         self.shapes |= dict.fromkeys(modules, shape)
         count, zeros = self.slots * len(modules), self._backend.zeros
-        up, down = (zeros((count, self.max_rank, size + -size % _LANES), self._dtype) for size in own_shape)
+        # Few adapters touch the experts, whose slots are large, so those take memory only once they are written.
+        room = self._backend.weight_zeros if len(modules) <= _MOST_PARTS else zeros
+        up, down = (room((count, self.max_rank, size + -size % _LANES), self._dtype) for size in own_shape)
         self._sites.append(_Site(modules, cut, LoRAStack(down, up, zeros((self.slots, len(modules)), torch.int32))))
         return self._sites[-1]
 

@@ -55,7 +55,9 @@ class CatchUpPlanner:
                 backlogs[index] = Backlog(lag, left + running.later_turns * min(longest, self._reply_len))
         return backlogs
 
-    def plan(self, scheduled_reqs: Sequence[ScheduledRequest], drafting: NDArray[np.bool_], most: int | None) -> NDArray[np.int32]:
+    def plan(
+        self, scheduled_reqs: Sequence[ScheduledRequest], drafting: NDArray[np.bool_], most: int | None
+    ) -> NDArray[np.int32]:
         """`DraftOrder.catch_up`. It notes how far each request is left behind, and clears `drafting` if it still is."""
         wanted = drafting.tolist()
         # Those that it leaves in the pass take their usual room, even if they compute nothing.

@@ -67,7 +67,9 @@ class ChunkSizer:
 
     def holds_up(self, prompt: Chunk) -> bool:
         """Whether short prompts should pass this one."""
-        return not prompt.is_short and self._timer.is_calibrated and self._timer.seconds(prompt.work) > self._timer.limit
+        return (
+            not prompt.is_short and self._timer.is_calibrated and self._timer.seconds(prompt.work) > self._timer.limit
+        )
 
     def budget(self, decodes: Sequence[int], first: Chunk | None, passing: Sequence[Chunk]) -> PrefillBudget | None:
         """`decodes` are positions, and `first` is a prompt that has begun. None if nobody waits for this step's end."""

@@ -114,7 +114,9 @@ class Drafting:
             return room
         return min(room, max(self._most_for_one(self._latest), self._latest_lookup.most_drafts))
 
-    def order(self, scheduled_reqs: Sequence[ScheduledRequest], room: int, most_catch_up: int | None = None) -> tuple[DraftOrder | None, LookupOrder]:
+    def order(
+        self, scheduled_reqs: Sequence[ScheduledRequest], room: int, most_catch_up: int | None = None
+    ) -> tuple[DraftOrder | None, LookupOrder]:
         dictated = next(self._dictated) if self._dictated else (None, None)
         order = self._order_model(self.model, scheduled_reqs, room, dictated[0], most_catch_up) if self.model else None
         if (requests := sum(scheduled.samples for scheduled in scheduled_reqs)) == 0:
@@ -192,7 +194,12 @@ class Drafting:
         return order
 
     def _order_model(
-        self, model: ModelDrafts, scheduled_reqs: Sequence[ScheduledRequest], room: int, dictated: int | None, most_catch_up: int | None
+        self,
+        model: ModelDrafts,
+        scheduled_reqs: Sequence[ScheduledRequest],
+        room: int,
+        dictated: int | None,
+        most_catch_up: int | None,
     ) -> DraftOrder:
         samples = np.array([scheduled.samples for scheduled in scheduled_reqs])
         if model.policy is None:

@@ -64,8 +64,13 @@ class Plan(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, kv_cache_manager: KVCacheManager, counters: Counters, drafting: Drafting | None,
-        chunk_sizer: ChunkSizer | None = None, longest_chunk: int = 0,
+        self,
+        capacity: Capacity,
+        kv_cache_manager: KVCacheManager,
+        counters: Counters,
+        drafting: Drafting | None,
+        chunk_sizer: ChunkSizer | None = None,
+        longest_chunk: int = 0,
     ) -> None:
         self._chunk_sizer = chunk_sizer
         self._longest_chunk = longest_chunk or capacity.max_num_batched_tokens

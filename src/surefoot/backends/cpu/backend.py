@@ -70,7 +70,9 @@ class CpuBackend:
     step_tokens = 512
     records_torch_ops = False
 
-    def __init__(self, isa: str | None = None, threads: int | None = None, local_ranks: int = 1, local_rank: int = 0) -> None:
+    def __init__(
+        self, isa: str | None = None, threads: int | None = None, local_ranks: int = 1, local_rank: int = 0
+    ) -> None:
         """`local_ranks` is the number of ranks among which the machine's cores and memory are divided."""
         supported = supported_isas()
         isa = isa or os.environ.get(ISA_VARIABLE, "").lower() or supported[0]
@@ -103,6 +105,9 @@ class CpuBackend:
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return lazy_zeros(shape, dtype)
+
+    def weight_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._arena.zeros(shape, dtype)
 
     def pack(self, matrix: Matrix, format: WeightFormat) -> Weight:
         stack = self.pack_stack([matrix], 1, format)

@@ -27,6 +27,9 @@ class TritonDevice:
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
 
+    def weight_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self.zeros(shape, dtype)
+
     def pack(self, matrix: Matrix, format: WeightFormat) -> Weight:
         return pack_in_rows(matrix, format, self.device)
 
