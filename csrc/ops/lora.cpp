@@ -146,7 +146,7 @@ class Lora final : public Kernel {
   void shrink(const Row* rows, Range own, float* shrunk, const Prefetcher& later) const {
     const int inputs = args_.input.columns, whole = inputs / kLanes * kLanes;
     Prefetcher ahead = later.in_steps(ceil_div(own.size(), kWidth) * (whole / kLanes));
-    alignas(kLineBytes) float tails[Rows][kLanes];
+    alignas(kLineBytes) float tails[Rows][kLanes] = {};
     if (whole < inputs) {
       for (int row = 0; row < Rows; ++row) store(tails[row], load(rows[row].input + whole, inputs - whole));
     }

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,10 +14,11 @@ from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.host import machine
 
 ROW = 8192  # A task of `add`.
+THREADS = Path("/proc/self/task")
 
 
-def add_ones(backend, tasks, times):
-    out, ones = torch.zeros(tasks, ROW), torch.ones(tasks, ROW)
+def add_ones(backend, tasks, times, width=ROW):
+    out, ones = torch.zeros(tasks, width), torch.ones(tasks, width)
     backend.begin_capture()
     backend.ops.add(out, ones, 1.0, out, ints(tasks))
     graph = backend.end_capture()
@@ -38,8 +40,8 @@ def test_every_task_runs_once(threads):
 
 def test_a_task_goes_to_its_own_thread_or_to_one_that_is_done():
     with closing(CpuBackend(threads=5)) as backend:
-        for _ in range(2000):
-            first, second, *others = add_ones(backend, 2, 50)
+        for _ in range(200):
+            first, second, *others = add_ones(backend, 2, 20, width=1 << 20)
             if second.own:
                 break
     assert second.own
@@ -56,9 +58,9 @@ def test_threads_that_share_a_cpu_are_not_waited_for():
 
 def test_threads_are_where_the_backend_says(monkeypatch):
     monkeypatch.delenv("SUREFOOT_THREADS", raising=False)
-    cores, allowed, before = machine.physical_cores(), machine.allowed_cpus(), set(os.listdir("/proc/self/task"))
+    cores, allowed, before = machine.physical_cores(), machine.allowed_cpus(), set(THREADS.iterdir())
     with closing(CpuBackend(threads=len(cores))) as backend:
-        masks = [sorted(os.sched_getaffinity(int(task))) for task in set(os.listdir("/proc/self/task")) - before]
+        masks = [sorted(os.sched_getaffinity(int(task.name))) for task in set(THREADS.iterdir()) - before]
     if backend.placement.startswith("pinned"):
         assert sorted(masks) == sorted(list(core.cpus) for core in cores)
     else:  # Tests run side by side.

@@ -60,6 +60,7 @@ def until_its_token(engine, request):
 
 def prompt_beside_a_stream(engine, steps, length, **options):
     until_its_token(engine, add(engine, 2, max_tokens=4000))
+    step(engine)
     steps.clear()
     until_its_token(engine, add(engine, length, **options))
     return [each for each in steps if each.chunks]

@@ -1,6 +1,6 @@
 """Where the threads of the CPU kernels may run.
 
-Engines cannot see each other across containers, so two that each chose a part of the machine would choose the same part.
+Engines cannot see each other across containers, so two that each chose a part of the machine would choose the same one.
 Threads are therefore pinned only when there is nothing to choose: when there is one for every core.
 """
 
