@@ -1,6 +1,7 @@
 """Cores and the threads' places, on made-up machines."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -134,3 +135,17 @@ def test_what_prevents_pinning_is_told(made_up, monkeypatch):
     monkeypatch.setenv("SUREFOOT_PIN_THREADS", "no")
     with pytest.raises(ConfigError, match="must be 0 or 1"):
         place(root)
+
+
+@pytest.mark.skipif(len(machine.allowed_cpus()) < 2, reason="One CPU leaves nowhere to go.")
+def test_the_scheduling_thread_keeps_off_the_first_core(tmp_path):
+    cpus, policy = machine.allowed_cpus(), os.sched_getscheduler(0)
+    pinning, _ = place(tmp_path, len(cpus))
+
+    def where():
+        pinning.give_way()
+        return sorted(os.sched_getaffinity(0)), os.sched_getscheduler(0)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(where).result() == (cpus[1:], os.SCHED_BATCH if policy == os.SCHED_OTHER else policy)
+    assert (machine.allowed_cpus(), os.sched_getscheduler(0)) == (cpus, policy)

@@ -106,6 +106,9 @@ class Backend(Protocol):
     def drain(self) -> None:
         """Returns soon, with nothing running. What was queued may not have run, and any failure is forgotten."""
 
+    def adopt_host_thread(self) -> None:
+        """The calling thread will do nothing but drive this backend, which may keep it out of the kernels' way."""
+
     def busy_seconds(self) -> float | None:
         """None if it is not measured."""
 

@@ -216,6 +216,7 @@ class AsyncEngineClient(EngineClient):
 
     def _run(self) -> None:
         try:
+            self.core.runner.backend.adopt_host_thread()
             while self._wait_for_work():
                 outputs = self.core.step()
                 if self.core.fatal_error:  # Set first, so that a client who gets an error finds the engine dead.

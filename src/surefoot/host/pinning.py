@@ -4,6 +4,7 @@ Engines cannot see each other across containers, so two that each chose a part o
 Threads are therefore pinned only when there is nothing to choose: when there is one for every core.
 """
 
+import contextlib
 import fcntl
 import os
 from collections.abc import Callable
@@ -29,7 +30,19 @@ class Pinning:
     ) -> None:
         self._confine = confine
         self._lock: int | None = None
+        self._host_cpus: list[int] = []  # Once pinned: all but those of thread 0, which runs a step's serial parts.
         self.summary = self._place(threads, local_rank, local_ranks, root)
+
+    def give_way(self) -> None:
+        """For a thread that only plans steps. The next step has begun when it wakes, and it must not hold that up.
+
+        As a batch thread it does not preempt a helper in the middle of a task, but waits until the helper has none.
+        """
+        if self._host_cpus:
+            with contextlib.suppress(OSError):  # Only speed depends on it.
+                os.sched_setaffinity(0, self._host_cpus)
+                if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
     def release(self) -> None:
         """Lets another engine pin its threads."""
@@ -53,11 +66,13 @@ class Pinning:
             reason = f"there is not one for each of the {_count(len(cores), 'physical core')}"
         elif not self._claim(root / machine.CPU_FOLDER / f"cpu{cpus[0]}"):
             reason = "another engine has pinned its own there"
-        elif threads == len(cores):
-            done = self._apply([list(core.cpus) for core in cores], allowed)
-            return f"pinned, one to each physical core ({where})" if done else _REFUSED
         else:
-            return f"pinned, one to each of {where}" if self._apply([[cpu] for cpu in cpus], allowed) else _REFUSED
+            by_core = threads == len(cores)
+            masks = [list(core.cpus) for core in cores] if by_core else [[cpu] for cpu in cpus]
+            if not self._apply(masks, allowed):
+                return _REFUSED
+            self._host_cpus = [cpu for cpu in cpus if cpu not in masks[0]]
+            return f"pinned, one to each physical core ({where})" if by_core else f"pinned, one to each of {where}"
         if len(cpus) < len(allowed) and not self._apply([cpus] * threads, allowed):
             return _REFUSED
         return f"free to move among {where}, as {reason}"

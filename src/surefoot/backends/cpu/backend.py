@@ -95,6 +95,7 @@ class CpuBackend:
         self._close = weakref.finalize(self, self._stream.close)
         pinning = Pinning(self._stream.confine, threads, local_rank, local_ranks)
         self._unpin = weakref.finalize(self, pinning.release)
+        self._pinning = pinning
         self.placement = pinning.summary
 
     def open_for_known_answers(self) -> "CpuBackend":
@@ -191,6 +192,9 @@ class CpuBackend:
             self.synchronize()
         self._stream.clear_failure()
         self._callback_error = None
+
+    def adopt_host_thread(self) -> None:
+        self._pinning.give_way()
 
     def busy_seconds(self) -> float:
         return self._stream.busy_seconds()

@@ -119,6 +119,9 @@ class CudaBackend(TritonDevice):
         with contextlib.suppress(RuntimeError):
             torch.cuda.synchronize()
 
+    def adopt_host_thread(self) -> None:
+        """The kernels need no core."""
+
     def busy_seconds(self) -> None:
         return None
 
