@@ -165,7 +165,7 @@ class Scheduler:
         self.reset_prefix_cache()
         self._free_rows = list(range(self._capacity.max_num_seqs))
         self._is_full = False  # Whether an admission has failed since a request last left.
-        self.waiting = RequestQueue()
+        self.waiting: RequestQueue = RequestQueue()
         self.running: dict[Request, RunningRequest] = {}  # In the order of `sort_key`.
 
     def _budget_prefill(self, sizer: ChunkSizer, step: _Step) -> None:
