@@ -130,10 +130,11 @@ class DummyBatch:
             int(buffers.input_batch.logit_starts[len(rows)]),
         )
         seen = {f"the buffer {scratch.name}": buffer[:tokens] for scratch, buffer in buffers.scratch.items()}
-        seen |= {
+        copies = {  # Indexing by a list has copied them.
             _CACHE_TENSOR.format(index): tensor[watched]
             for index, (tensor, _, watched) in enumerate(self._cache_tensors(buffers))
         }
+        seen |= copies
         seen |= {f"state {index}": state.slots[self._watched_rows] for index, state in enumerate(buffers.states)}
         seen |= {
             "the sampled ids": buffers.samples.token_ids[:logits],
@@ -149,7 +150,7 @@ class DummyBatch:
         for row in rows:
             drafts = table.num_drafts[row] or table.num_looked_up[row]
             seen[f"the tokens of row {row}"] = table.tokens[row, : table.num_tokens[row] + drafts]
-        return {name: tensor.clone() for name, tensor in seen.items()}
+        return {name: tensor if name in copies else tensor.clone() for name, tensor in seen.items()}
 
     def stray_slot(self, seen: Mapping[str, Tensor]) -> int | None:
         """A watched KV cache slot that the step changed although none of its tokens lies there."""

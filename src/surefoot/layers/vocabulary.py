@@ -37,7 +37,9 @@ def tied_vocabularies(scope: Scope, size: int, width: int, padding: int) -> tupl
     stored = [EMBEDDINGS, HEAD] if scope.has(f"{HEAD}.weight") else [EMBEDDINGS]
     names = dict.fromkeys(map(scope.weights.table, stored))
     table, *heads = (_own_rows(scope, name, size, width, padding) for name in names)
-    differs = any(not is_shape_only(head) and not torch.equal(table, head) for head in heads)
+    differs = scope.packer.decide(
+        lambda: any(not is_shape_only(head) and not torch.equal(table, head) for head in heads)
+    )
     embeddings = Vocabulary(scope, EMBEDDINGS, size, width, padding, table)
     if any(scope.ranks.exchange(differs)):  # Each rank has seen only its own rows.
         return embeddings, Vocabulary(scope, HEAD, size, width, padding, heads[0] if heads else table)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
@@ -24,6 +24,7 @@ _LEAST_SHARE_OF_GUESS = 0.5
 _PROFILED_ROWS = (1, 2, 4, 6, 8, 16, 32, 64, 128, 256)
 _ROUGH_ROWS = (1, 32, 128, 512)
 _PROFILE_REPEATS = 2  # In a row, and then all over again.
+_STEADY_SECONDS = 0.005  # A matmul that takes longer runs only once the second time, as each delays the start.
 # From this cost on a matmul is bound by arithmetic, and its time grows in step with its rows.
 _COMPUTE_BOUND = 3
 
@@ -101,12 +102,15 @@ class RowCurve:
         """`roughly` finds only the cost of a row once arithmetic is the limit, in a quarter of the time."""
         all_rows, bound = (_ROUGH_ROWS, 2) if roughly else (_PROFILED_ROWS, _COMPUTE_BOUND)
         seconds: list[float] = []
+        timers = []
         for rows in all_rows:
-            seconds.append(_matmul_seconds(backend, weight, rows))
+            timers.append(_matmul_timer(backend, weight, rows))
+            seconds.append(timers[-1](_PROFILE_REPEATS))
             if rows >= 16 and seconds[-1] >= bound * seconds[0]:
                 break
         profiled = all_rows[: len(seconds)]
-        best = np.minimum(seconds, [_matmul_seconds(backend, weight, rows) for rows in profiled])
+        repeats = (1 if first > _STEADY_SECONDS else _PROFILE_REPEATS for first in seconds)
+        best = np.minimum(seconds, [timer(count) for timer, count in zip(timers, repeats, strict=True)])
         # Chance only ever adds time, and fewer rows cannot take longer than more.
         best = np.minimum.accumulate(best[::-1])[::-1]
         return cls(profiled, tuple((best / best[0]).tolist()))
@@ -117,16 +121,20 @@ class RowCurve:
         return costs
 
 
-def _matmul_seconds(backend: Backend, weight: Weight, rows: int) -> float:
+def _matmul_timer(backend: Backend, weight: Weight, rows: int) -> Callable[[int], float]:
     inputs, out = (backend.zeros((rows, width), torch.float32) for width in (weight.inputs, weight.outputs))
     backend.upload(live := backend.zeros((1,), torch.int32), np.array([rows], np.int32))
-    best = math.inf
-    for _ in range(_PROFILE_REPEATS):
-        began = time.perf_counter()
-        backend.ops.linear(inputs, weight, None, out, live)
-        backend.synchronize()
-        best = min(best, time.perf_counter() - began)
-    return best
+
+    def seconds(repeats: int) -> float:
+        best = math.inf
+        for _ in range(repeats):
+            began = time.perf_counter()
+            backend.ops.linear(inputs, weight, None, out, live)
+            backend.synchronize()
+            best = min(best, time.perf_counter() - began)
+        return best
+
+    return seconds
 
 
 class CostCalibration:
