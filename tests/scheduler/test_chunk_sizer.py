@@ -129,13 +129,15 @@ def test_a_short_prompt_passes_long_ones_and_they_keep_their_order(model):
         assert steps[3].chunks == [512] and second.first_token_at is None
 
 
-def test_a_burst_of_chats_fills_its_steps(model):
-    with engine_for(model, **ROOMY) as engine:
+def test_a_burst_of_chats_is_cut_only_beside_an_earlier_stream(model):
+    with engine_for(model, **ROOMY | {"max_num_seqs": 64}) as engine:
         steps = slow_machine(engine)
-        requests = [add(engine, 40, max_tokens=64, seed=seed) for seed in range(32)]
-        until_its_token(engine, requests[-1])
-    assert sum(steps[0].chunks) == 512
-    assert min(each.seconds for each in steps[:-1]) > 3 * 0.07  # Memory would set the time of shorter ones.
+        until_its_token(engine, [add(engine, 40, max_tokens=64, seed=seed) for seed in range(32)][-1])
+        assert [sum(each.chunks) + each.decodes for each in steps[:2]] == [512, 512]
+        assert engine.stats().counters.shortened_chunks == 0
+        steps.clear()
+        until_its_token(engine, [add(engine, 40, seed=seed) for seed in range(32, 40)][-1])
+    assert max(each.seconds for each in steps) < 0.45
 
 
 def test_a_draft_model_catches_up_in_pieces(model):

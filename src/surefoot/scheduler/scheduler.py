@@ -5,8 +5,9 @@ It plans from upper bounds, as the step before may still be running. The device 
 
 import heapq
 import itertools
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from surefoot.graphs.limits import Capacity
 from surefoot.ops.input_batch import NO_SLOT
 from surefoot.ops.lookup import NO_LOOKUP
 from surefoot.runner.io import EncoderInput, LoRALoad, NewRequestData, PromptLogprobsSpan, SchedulerOutput
-from surefoot.scheduler.chunk_sizer import Chunk, ChunkSizer, PrefillBudget
+from surefoot.scheduler.chunk_sizer import SHORT_PROMPT, Chunk, ChunkSizer, PrefillBudget
 from surefoot.scheduler.drafting import Drafting
 from surefoot.scheduler.kv_cache_manager import KVCacheManager
 from surefoot.scheduler.lora_slots import LoRASlots
@@ -177,8 +178,22 @@ class Scheduler:
         if behind := list(itertools.dropwhile(lambda request: not sizer.holds_up(prompts[request]), prompts)):
             step.passing = {request: prompts[request] for request in behind if prompts[request].is_short}
             step.passing |= itertools.islice(self._short_waiting(), 0 if self._is_full else len(self._free_rows))
+        elif not sizer.dictated and self._is_burst(prompts, step):
+            return
         positions = sorted(each.next_position for each in step.decodes)
         step.prefill_budget = sizer.budget(positions, next(iter(prompts.values()), None), list(step.passing.values()))
+
+    def _is_burst(self, prompts: Iterable[Request], step: _Step) -> bool:
+        """Whether the step's prompts are short and came before any stream began. Cutting them costs throughput."""
+        began = min((each.request.first_token_at or math.inf for each in step.decodes), default=math.inf)
+        tokens = 0
+        for request in itertools.chain(prompts, itertools.islice(self.waiting, len(self._free_rows))):
+            length = len(request.token_ids) - request.cached_tokens
+            if length > SHORT_PROMPT or request.arrived_at > began:
+                return False
+            if request not in self.running and (tokens := tokens + length) >= step.token_budget:
+                break
+        return True
 
     def _short_waiting(self) -> Iterator[tuple[Request, Chunk]]:
         """Not the choices that wait for the prefill of another."""
