@@ -46,6 +46,7 @@ class WeightCache:
         """`settings` are all that decides the packed bytes, besides the checkpoint's files and config and the code."""
         self._checkpoint, self._settings = checkpoint, settings
         self._name: str | None = None  # Of the file, if the cache is in use.
+        self._digests: dict[str, str] = {}  # By stamp, in case the folder has no room for a note of them.
         if files is None or size < LEAST_BYTES or not (limit := limit_bytes()):
             return
         if size > limit:
@@ -118,6 +119,8 @@ class WeightCache:
         """Of every byte. It is remembered for as long as the file is untouched, as reading it would take seconds."""
         with open_binary(path) as file:
             stamp, status = _stamp(file), os.fstat(file.fileno())
+            if stamp in self._digests:
+                return self._digests[stamp]
             if note := self._folder.open(f"{stamp}.digest"):
                 with note:
                     if (known := note.read(1024).split()) and known[1:] == [_digest(known[0]).encode()]:
@@ -129,8 +132,9 @@ class WeightCache:
                 starts = range(0, status.st_size, _CHUNK_BYTES)
                 digest = _digest([status.st_size, *pool.map(lambda start: _chunk_checksum(file, start), starts)])
             if has_settled and _stamp(file) == stamp:
+                self._digests[stamp] = digest
                 text = f"{digest} {_digest(digest.encode())}".encode()
-                with suppress(OSError), self._folder.writing(f"{stamp}.digest", len(text)) as note:
+                with suppress(OSError), self._folder.writing(f"{stamp}.digest", len(text), wait_seconds=1) as note:
                     if note:
                         note.write(text)
             return digest

@@ -45,6 +45,9 @@ class CacheFolder:
             file = (self.path / name).open("rb", buffering=0)
         except FileNotFoundError:
             return None
+        if os.fstat(file.fileno()).st_uid != os.geteuid():  # A folder above may not be private.
+            file.close()
+            raise OSError(errno.EPERM, "It belongs to another user", str(self.path / name))
         with suppress(OSError):  # A read-only folder still serves what it has.
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             os.utime(file.fileno())
@@ -54,9 +57,9 @@ class CacheFolder:
         (self.path / name).unlink(missing_ok=True)
 
     @contextmanager
-    def writing(self, name: str, size: int) -> Iterator[BinaryIO | None]:
+    def writing(self, name: str, size: int, wait_seconds: float = _SECONDS_TO_WAIT) -> Iterator[BinaryIO | None]:
         """The file appears whole or not at all. It is None if another process has just written it."""
-        with self._alone():
+        with self._alone(wait_seconds):
             if (self.path / name).exists():
                 yield None
                 return
@@ -88,9 +91,9 @@ class CacheFolder:
             path.unlink(missing_ok=True)
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _alone(self, wait_seconds: float) -> Iterator[None]:
         with open(self.path / "lock", "ab", opener=_open_privately) as lock:
-            deadline = time.monotonic() + _SECONDS_TO_WAIT
+            deadline = time.monotonic() + wait_seconds
             while not _take(lock):
                 if time.monotonic() > deadline:
                     raise OSError(errno.EBUSY, "Another process is still writing to it", str(self.path))
