@@ -45,17 +45,24 @@ PackedWeight packed_weight(Operands& op, const char* name, const Operand& weight
 }
 
 PackArgs bind_pack(Operands& op) {
-  const auto [source, stack, matrix] = op.arguments<3>();
+  const auto [source, stack, matrix, gguf_type] = op.arguments<4>(/*optional=*/1);
   const PackedWeight weight = packed_weight(op, "stack", stack, /*stacked=*/true);
+  const Tensor tensor = op.tensor("matrix", source);
+  const int index = checked("the matrix", matrix.as_int(), weight.matrices);
+  if (!gguf_type.is_none()) {
+    op.require(tensor.dtype == Dtype::kUInt8 && gguf_type.as_int() > 0, "matrix", "must be bytes of a type of GGUF");
+    op.check_shape("matrix", tensor, {weight.outputs, kAny});
+    op.check_strides("matrix", tensor, {tensor.size(1), 1});
+    return {tensor.data, tensor.dtype, weight, index, static_cast<GgufType>(gguf_type.as_int()), tensor.size(1)};
+  }
   const bool rounds = (weight.format == WeightFormat::kInt8 || weight.format == WeightFormat::kInt4) &&
                       weight.traits.scales == ScaleLayout::kScales && weight.traits.scale_dtype == Dtype::kBFloat16;
   op.require(rounds || !weight.is_quantized(), "stack", "must be packed as words if nothing is rounded to its format");
-  const Tensor tensor = op.tensor("matrix", source);
   op.check_shape("matrix", tensor, {weight.outputs, weight.inputs});
   op.check_strides("matrix", tensor, {weight.inputs, 1});
   const Dtype dtype = op.float_dtype("matrix", tensor);
   op.require(weight.is_quantized() || dtype == weight.traits.dtype, "matrix", "must have the dtype of the weight");
-  return {tensor.data, dtype, weight, checked("the matrix", matrix.as_int(), weight.matrices)};
+  return {tensor.data, dtype, weight, index};
 }
 
 LinearArgs bind_linear(Operands& op) {

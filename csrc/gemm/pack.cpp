@@ -1,6 +1,7 @@
 // Turns a matrix as a checkpoint has it into the panels of a PackedWeight.
 
 #include "gemm/formats.h"
+#include "gemm/gguf.h"
 #include "ops/gemm.h"
 #include "runtime/kernel.h"
 
@@ -67,6 +68,7 @@ class Pack final : public Kernel {
 }  // namespace
 
 KernelPtr make_pack(const PackArgs& args) {
+  if (args.gguf_type != GgufType::kNone) return make_gguf_pack(args);
   return with_format(args.weight.format, [&]<class Format>(Format) {
     return with_element_type(args.source_dtype, [&]<class Source>(Source) -> KernelPtr {
       if constexpr (requires(const SourceRows<Source>& source) { Format::pack_weights(source, 0, nullptr); }) {

@@ -14,6 +14,7 @@ from ops.test_lookup import cached_replies
 from ops.test_sampler import ALTERNATIVES, any_features, random_batch
 
 from support.kernels import REFERENCE, blank_samples, ints, step_layout
+from surefoot.checkpoint.gguf.file import GGML_TYPES
 from surefoot.ops.activation import SILU, ActFn, Activation
 from surefoot.ops.hyper_connections import HyperGates
 from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
@@ -22,6 +23,7 @@ from surefoot.ops.moe import Routing, ScoringFunc
 from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCacheSpec, RelativeBias
 from surefoot.ops.sparse_attention import CompressedKV, Pooling, Window
 from surefoot.ops.spec_decode import ChainLinks
+from surefoot.quantization import gguf
 from surefoot.quantization.block_scaled import FP8, MXFP4
 from surefoot.quantization.integer import INT4, INT8
 from surefoot.quantization.weight import FLOATS
@@ -105,6 +107,12 @@ def gemm(backend):
             [random_matrix(outputs, width, format)[0] for _ in range(3)], 3, format.for_model(dtype)
         )
         yield from gemms(stack, [torch.randn(rows, width) for rows in ROW_COUNTS])
+    for kind, format in gguf.FORMATS.items():
+        block = GGML_TYPES[kind]
+        for outputs, width in ((1, block.block_size), (17, 256 + block.block_size)):
+            blocks = torch.zeros(outputs, block.row_bytes(width), dtype=torch.uint8)
+            stack = backend.pack_stack([gguf.GgufMatrix(blocks, width, format, kind)], 1, format)
+            yield "pack", blocks, replace(stack, data=stack.data.clone()), 0, int(kind)
 
 
 def norm(_backend):

@@ -24,6 +24,7 @@ from safetensors.torch import load_file, save_file
 from support import scaled_weights as scaled
 from support.adapters import write_adapter
 from support.families import write_family
+from support.gguf_models import write_mixed
 
 pytestmark = pytest.mark.cpu_backend
 
@@ -51,6 +52,7 @@ CASES = {
     "FP8": {"architecture": MOE, "styles": {scaled.PROJECTIONS: scaled.QWEN_FP8}},
     "FP8 and MXFP4": {"architecture": "Glm4MoeLiteForCausalLM", "styles": MIXED},
     "LoRA": {"architecture": LLAMA, "lora": True},
+    "GGUF": {"architecture": None, "quantization": "none"},  # A Llama with a matrix in each type.
     "YaRN": {"architecture": LLAMA, "config": {"head_dim": 64, "rope_parameters": YARN | {"truncate": False}}},
     "long": {
         "architecture": LLAMA,
@@ -101,6 +103,8 @@ def redraw(file):
 
 
 def write_case(folder, architecture, config=None, styles=None, lora=False, **keywords):
+    if architecture is None:
+        return {"model": str(write_mixed(folder)[0]), "audio": False, **keywords}
     model = write_family(folder / "model", architecture, dtype=torch.bfloat16, **config or {})
     redraw(model / "model.safetensors")
     if styles:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -35,15 +36,20 @@ class Checkpoint:
         self._only_drafts = only_drafts
         self.files = files
         self.name = files.name
+        fields, source = self._read_config()
+        self.config = Config(fields, source)
+        if overrides.config:
+            self.config = Config(overridden(fields, overrides.config), f"{source} with hf_overrides")
+        self.read_log = ReadLog()
+
+    def _read_config(self) -> tuple[dict[str, Any], str]:
+        """Its fields, and what errors call it."""
+        files = self.files
         is_mistrals = not files.has("config.json")
         if is_mistrals and not files.has(PARAMS):
             raise files.missing("config.json", "Give a model in transformers' format or in GGUF, not an adapter.")
         path = files.fetch(PARAMS if is_mistrals else "config.json")
-        fields = read_params(path) if is_mistrals else read_json(path)
-        self.config = Config(fields, str(path))
-        if overrides.config:
-            self.config = Config(overridden(fields, overrides.config), f"{path} with hf_overrides")
-        self.read_log = ReadLog()
+        return read_params(path) if is_mistrals else read_json(path), str(path)
 
     @classmethod
     def open(cls, model: str, revision: str | None = None, only_drafts: bool = False) -> "Checkpoint":

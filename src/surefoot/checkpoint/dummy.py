@@ -50,6 +50,8 @@ def _random_bytes(rows: int, width: int, generator: torch.Generator) -> Tensor:
 class DummyWeights:
     """A tensor's values depend only on its name and the kind of device. Without a device they are shape-only."""
 
+    mixes_types = False
+
     def __init__(self, device: torch.device | None, method: QuantMethod | None = None) -> None:
         self._device = device
         self._method = method
@@ -83,6 +85,9 @@ class DummyWeights:
         if isinstance(format, IntegerFormat):
             return random_integers(outputs, inputs, format, generator)[rows or slice(None)]
         return random_scaled(outputs, inputs, format, generator)[rows or slice(None)]
+
+    def input_order(self, name: str) -> Tensor | None:
+        return None
 
     def read_ids(self, name: str, *shape: int) -> Tensor:
         return counting_ids(shape)

@@ -10,8 +10,6 @@ from surefoot.checkpoint.safetensors_file import DTYPES, SafetensorsFile, ShapeO
 from surefoot.errors import CheckpointError
 from surefoot.host.memory import collector_paused
 
-_MISMATCH = "Check that config.json belongs to these weights, or download the model again."
-
 
 class Place(NamedTuple):
     shard: SafetensorsFile | ShapeOnlyFile
@@ -20,6 +18,8 @@ class Place(NamedTuple):
 
 
 class StoredTensors:
+    mismatch = "Check that config.json belongs to these weights, or download the model again."
+
     @collector_paused()
     def __init__(
         self, model: str, shards: Sequence[SafetensorsFile | ShapeOnlyFile], log: ReadLog, rename: Callable[[str], str]
@@ -53,13 +53,14 @@ class StoredTensors:
     def claim(self, name: str, shape: tuple[int, ...], dtypes: Container[str], remedy: str) -> Place:
         """Check a tensor's header, and mark it as used."""
         if (place := self.places.get(name)) is None:
-            raise CheckpointError(f"{self.model} has no tensor {name}. {_MISMATCH}")
+            raise CheckpointError(f"{self.model} has no tensor {name}. {self.mismatch}")
         header, path = place.header, place.shard.path
         if header.dtype not in dtypes:
             raise CheckpointError(f"In {path}, {name} is stored as {header.dtype}, which is not supported. {remedy}")
         if header.shape != tuple(shape):
             raise CheckpointError(
-                f"In {path}, {name} has shape {list(header.shape)} where the config needs {list(shape)}. {_MISMATCH}"
+                f"In {path}, {name} has shape {list(header.shape)} where the config needs {list(shape)}. "
+                f"{self.mismatch}"
             )
         self._unused.discard(name)
         return place
@@ -94,7 +95,9 @@ class StoredTensors:
         if self._unused:
             first, others = min(self._unused), len(self._unused) - 1
             more = f" and {others:,} more" if others else ""
-            raise CheckpointError(f"{self.model} has tensors that the model does not use: {first!r}{more}. {_MISMATCH}")
+            raise CheckpointError(
+                f"{self.model} has tensors that the model does not use: {first!r}{more}. {self.mismatch}"
+            )
 
     def _add(self, name: str, place: Place) -> None:
         if (first := self.places.setdefault(name, place)) is not place:

@@ -47,6 +47,8 @@ def text_model_name(stored: str) -> str:
 
 
 class Weights(StoredTensors):
+    mixes_types = False  # Whether each matrix has a type of its own, chosen on purpose.
+
     def __init__(
         self,
         model: str,
@@ -80,6 +82,10 @@ class Weights(StoredTensors):
             return matrix
         self.claim(name, shape, FLOAT_DTYPES, _USE_FLOATS)
         return self.read_piece(name, rows, index)
+
+    def input_order(self, name: str) -> Tensor | None:
+        """If a matrix is stored with its inputs in another order, the column that has each."""
+        return None
 
     def read_ids(self, name: str, *shape: int) -> Tensor:
         """Return whole numbers as int64."""

@@ -25,6 +25,7 @@ from surefoot.layers.lora import LoRABank
 from surefoot.layers.rope import settle_longrope
 from surefoot.models.decoder import Decoder
 from surefoot.models.loader import DummySource, ModelSource, Placement
+from surefoot.models.registry import open_checkpoint
 from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.multimodal.audio.decoding import missing_extra
 from surefoot.ops.needs import Scratch
@@ -85,7 +86,7 @@ class Sources:
         source = DummySource if options.load_format == "dummy" else ModelSource
         self.options = options
         access = HubAccess(options.download_dir, options.hf_token)
-        checkpoint = Checkpoint(locate(options.model, options.revision, access), overrides=_overrides(options))
+        checkpoint = open_checkpoint(locate(options.model, options.revision, access), overrides=_overrides(options))
         self.target = source(checkpoint, options.dtype, options.quantization)
         for name in OF_THE_MODELS_DTYPE:
             options.require_dtype(name, str(self.target.dtype).removeprefix("torch."))

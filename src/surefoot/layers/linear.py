@@ -1,7 +1,7 @@
 """A matmul against one or more of the checkpoint's matrices, joined along their outputs."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import torch
@@ -92,6 +92,20 @@ class _PartsSite:
         self._site(inputs[:, None].expand(-1, count, -1), chosen, torch.unflatten(out, 1, self._by_part), step)
 
 
+def _unsharded(parts: Sequence[Part]) -> int:
+    return sum({part.name: part.outputs for part in parts}.values())
+
+
+def _runs(matrices: Sequence[Matrix]) -> list[slice]:
+    """Of neighbours in one type. Each is a GEMM of its own, as joining them all would make floats of them."""
+
+    def is_like(one: Matrix, other: Matrix) -> bool:
+        return isinstance(other, Tensor) and one.dtype == other.dtype if isinstance(one, Tensor) else one.is_like(other)
+
+    starts = [index for index, matrix in enumerate(matrices) if not index or not is_like(matrices[index - 1], matrix)]
+    return [slice(start, stop) for start, stop in pairwise([*starts, len(matrices)])]
+
+
 class Linear:
     def __init__(
         self,
@@ -106,18 +120,30 @@ class Linear:
             matrices = read(scope, parts, inputs)
         else:
             matrices = [part.read(scope, "weight", inputs) if exact else part.matrix(scope, inputs) for part in parts]
-        unsharded = sum({part.name: part.outputs for part in parts}.values())
-        self.weight = scope.pack(join(matrices), exact).cut_from(unsharded)
-        self.bias = scope.constant(torch.cat([part.read(scope, "bias") for part in parts])) if bias else None
-        scope.needs.token_bytes += self.weight.matrix_bytes
+        runs = _runs(matrices) if scope.weights.mixes_types else [slice(None)]
+        self.weights = [scope.pack(join(matrices[run]), exact).cut_from(_unsharded(parts[run])) for run in runs]
+        self.biases = [
+            scope.constant(torch.cat([part.read(scope, "bias") for part in parts[run]])) if bias else None
+            for run in runs
+        ]
+        scope.needs.token_bytes += sum(weight.matrix_bytes for weight in self.weights)
+        self._reordering = None
+        if (order := scope.weights.input_order(f"{scope.prefix}{parts[0].name}.weight")) is not None:
+            self._reordering = scope.constant(order, torch.int32), scope.scratch("reordered inputs", inputs)
         self.widths = [part.width for part in parts]
-        runs = groupby(parts if scope.loras else (), lambda part: (part.outputs, part.width))
-        self._sites = [_PartsSite(scope, list(run), inputs) for _, run in runs]
+        alike = groupby(parts if scope.loras else (), lambda part: (part.outputs, part.width))
+        self._sites = [_PartsSite(scope, list(run), inputs) for _, run in alike]
         self._out = scope.scratch("+".join(part.name for part in parts), self._out_width())
 
     def __call__(self, inputs: Tensor, step: Step, out: Tensor | None = None) -> Tensor:
         out = step.scratch[self._out] if out is None else out
-        step.ops.linear(inputs, self.weight, self.bias, out, step.live)
+        ordered = inputs
+        if self._reordering:
+            order, ordered = self._reordering[0], step.scratch[self._reordering[1]]
+            step.ops.scatter_logits(inputs, order, ordered, step.live)  # Every column is filled.
+        outs = out.split_with_sizes([weight.outputs for weight in self.weights], 1) if self.weights[1:] else [out]
+        for weight, bias, columns in zip(self.weights, self.biases, outs, strict=True):
+            step.ops.linear(ordered, weight, bias, columns, step.live)
         if step.lora_rows:
             first = 0
             for site in self._sites:
@@ -126,7 +152,7 @@ class Linear:
         return out
 
     def _out_width(self) -> int:
-        return self.weight.outputs
+        return sum(weight.outputs for weight in self.weights)
 
 
 class GatheredLinear(Linear):

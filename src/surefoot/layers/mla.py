@@ -1,6 +1,7 @@
 """Multi-head latent attention (MLA), always absorbed: the KV cache holds one short vector for each token."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from surefoot.layers.rope import RopeConfig, YarnScaling
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.ops.paged_attention import KVCacheSpec
+from surefoot.quantization.matrix import Matrix
 
 # transformers gives the two inner norms this, whatever rms_norm_eps is.
 _INNER_EPSILON = 1e-6
@@ -123,7 +125,15 @@ def _split_kv_b_proj(scope: Scope, config: MLAConfig, heads: Shard) -> tuple[Sta
     """kv_b_proj has each head's keys and values. The first, transposed, take a query to the latent; the rest, back."""
     nope_dim, each = config.qk_nope_head_dim, config.qk_nope_head_dim + config.v_head_dim
     shape, own, modules = (heads.total * each, config.kv_lora_rank), heads.times(each).own, ["kv_b_proj"] * heads.size
-    matrices = scope.read("kv_b_proj.weight", shape, own).view(heads.size, each, config.kv_lora_rank)
+    keys: Iterable[Matrix]
+    values: Iterable[Matrix]
+    if scope.has("k_b_proj.weight"):  # GGUF has the two as they are wanted here, each quantized along its own inputs.
+        scope.weights.skip(f"{scope.prefix}kv_b_proj.weight")
+        keys = _own_heads(scope, "k_b_proj.weight", heads, config.kv_lora_rank, nope_dim)
+        values = _own_heads(scope, "v_b_proj.weight", heads, config.v_head_dim, config.kv_lora_rank)
+    else:
+        matrices = scope.read("kv_b_proj.weight", shape, own).view(heads.size, each, config.kv_lora_rank)
+        keys, values = matrices[:, :nope_dim].mT, matrices[:, nope_dim:]
 
     def cut_keys(head: int, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         return up[own][head * each :][:nope_dim].T, down.T
@@ -131,6 +141,11 @@ def _split_kv_b_proj(scope: Scope, config: MLAConfig, heads: Shard) -> tuple[Sta
     def cut_values(head: int, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         return down, up[own][head * each :][nope_dim:each]
 
-    w_uk = StackedLinear(scope, scope.stack(matrices[:, :nope_dim].mT, heads.size), modules, shape, cut_keys)
-    w_uv = StackedLinear(scope, scope.stack(matrices[:, nope_dim:], heads.size), modules, shape, cut_values)
+    w_uk = StackedLinear(scope, scope.stack(keys, heads.size), modules, shape, cut_keys)
+    w_uv = StackedLinear(scope, scope.stack(values, heads.size), modules, shape, cut_values)
     return w_uk, w_uv
+
+
+def _own_heads(scope: Scope, name: str, heads: Shard, outputs: int, inputs: int) -> Iterator[Matrix]:
+    for head in range(heads.total)[heads.own]:
+        yield scope.read_matrix(name, (heads.total, outputs, inputs), None, head)

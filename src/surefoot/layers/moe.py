@@ -85,11 +85,11 @@ class Router:
 
 
 def read_expert(scope: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
-    """From a tensor of its own, or from one for them all, whose gate rows precede its up rows."""
-    if not scope.has("experts.gate_up_proj"):
+    """From a tensor of its own, or from one for them all. If that has the gate's too, its rows come first."""
+    if scope.has(f"experts.{part.name}"):
+        return scope.read_matrix(f"experts.{part.name}", (count, part.outputs, inputs), part.kept, expert)
+    if part.name == "down_proj" or not scope.has("experts.gate_up_proj"):
         return scope.read_matrix(f"experts.{expert}.{part.name}.weight", (part.outputs, inputs), part.kept)
-    if part.name == "down_proj":
-        return scope.read_matrix("experts.down_proj", (count, part.outputs, inputs), part.kept, expert)
     own, first = part.own, part.outputs * (part.name == "up_proj")
     rows = slice(first + own.start, first + own.stop)
     return scope.read_matrix("experts.gate_up_proj", (count, 2 * part.outputs, inputs), rows, expert)

@@ -38,6 +38,13 @@ class Llama3Scaling:
 
 
 @dataclass(frozen=True)
+class RopeFreqs:
+    """A divisor for each frequency, which is how GGUF stores Llama 3's scaling."""
+
+    factors: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class YarnScaling:
     factor: float
     original_positions: int
@@ -62,10 +69,13 @@ class LongRopeScaling:
     is_long: bool = False  # `RopeConfig.for_context` decides.
 
 
+Scaling = LinearScaling | ProportionalScaling | Llama3Scaling | RopeFreqs | YarnScaling | LongRopeScaling
+
+
 @dataclass(frozen=True)
 class RopeConfig:
     theta: float = 10000.0
-    scaling: LinearScaling | ProportionalScaling | Llama3Scaling | YarnScaling | LongRopeScaling | None = None
+    scaling: Scaling | None = None
     partial_rotary_factor: float = 1.0
 
     @classmethod
@@ -91,9 +101,9 @@ class RopeConfig:
         if (width := self.rotary_dim(head_dim)) not in range(2, head_dim + 1, 2):
             problem = f"which leaves no even part of {head_dim} to rotate. Fix the file."
             raise config.error("partial_rotary_factor", problem)
-        if isinstance(self.scaling, LongRopeScaling):
+        if isinstance(self.scaling, LongRopeScaling | RopeFreqs):
             section = config.section("rope_scaling") or config.section("rope_parameters")
-            for name in ("short_factor", "long_factor"):
+            for name in ("factors",) if isinstance(self.scaling, RopeFreqs) else ("short_factor", "long_factor"):
                 if len(section.numbers(name)) != width // 2:
                     raise section.error(name, f"but it must have {width // 2} numbers. Fix the file.")
 
@@ -130,7 +140,7 @@ def read_rope_theta(*sources: Config) -> float:
 
 def read_rope_scaling(
     config: Config, section: Config, trained_positions: int
-) -> LinearScaling | Llama3Scaling | YarnScaling | None:
+) -> LinearScaling | Llama3Scaling | RopeFreqs | YarnScaling | None:
     section.refuse("rope_dim")  # These two are vLLM's alone.
     section.refuse("use_fope")
     type_field = "type" if "type" in section and "rope_type" not in section else "rope_type"
@@ -154,6 +164,8 @@ def read_rope_scaling(
             if high < low:
                 raise section.error("high_freq_factor", "which is below low_freq_factor. Fix the file.")
             return Llama3Scaling(section.number("factor"), original_positions, low, high)
+        case "rope_freqs":
+            return RopeFreqs(section.numbers("factors"))
         case "yarn":
             factor = section.number("factor", trained_positions / original_positions)
             return YarnScaling(
@@ -249,6 +261,8 @@ def _frequencies(rope: RopeConfig, rotary_dim: int) -> Tensor:
             return plain
         case LinearScaling() | ProportionalScaling():
             return plain / scaling.factor
+        case RopeFreqs():
+            return plain / torch.tensor(scaling.factors, dtype=torch.float32)
         case Llama3Scaling():
             kept = _llama3_fraction_kept(scaling, plain)
             return (1 - kept) * plain / scaling.factor + kept * plain

@@ -36,6 +36,7 @@ class Scope:
     loras: LoRABank | None = None
     packer: Packer = field(default_factory=Packer)
     rope_tables: dict[object, Tensor] = field(default_factory=dict)  # Those made so far. A drafter has its target's.
+    keeps_floats: bool = False  # Whether a matrix of floats keeps its own dtype, rather than taking `dtype`.
 
     def __truediv__(self, name: str) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -67,7 +68,7 @@ class Scope:
     def matrix(self, name: str, outputs: int, inputs: int, exact: bool = False) -> Weight:
         return self.pack_table(self.read(name, (outputs, inputs)), exact)
 
-    def pack_table(self, matrix: Tensor, exact: bool = False) -> Weight:
+    def pack_table(self, matrix: Matrix, exact: bool = False) -> Weight:
         """An embedding table or a head, whose errors go straight into the logits."""
         return self.at_least_int8().pack(matrix, exact)
 
@@ -105,9 +106,11 @@ class Scope:
 
     def _held(self, matrix: Matrix, exact: bool) -> tuple[Matrix, WeightFormat]:
         """The one place where a format is chosen. What is stored quantized is rounded again only to fewer bits."""
+        own = matrix.dtype if isinstance(matrix, Tensor) else torch.float32
+        floats = FLOATS[own if self.keeps_floats else self.dtype]
         if exact:
-            return expanded(matrix), FLOATS[self.dtype]
-        format = self.quantization or FLOATS[self.dtype]
+            return expanded(matrix), floats
+        format = self.quantization or floats
         if isinstance(matrix, QuantizedMatrix) and matrix.format.bits <= format.bits:
             return matrix, matrix.format.for_model(self.dtype)
         return expanded(matrix), format

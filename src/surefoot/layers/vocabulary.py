@@ -8,12 +8,14 @@ from surefoot.distributed.sharding import Shard
 from surefoot.layers.linear import Gather, Part
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Rows, Step
-from surefoot.quantization.shape_only import is_shape_only, join_rows
+from surefoot.quantization.integer import IntegerFormat
+from surefoot.quantization.matrix import Matrix, expanded, with_zero_rows
+from surefoot.quantization.shape_only import is_shape_only
 
 
 class Vocabulary:
     def __init__(
-        self, scope: Scope, name: str, size: int, width: int, padding: int = 0, rows: Tensor | None = None
+        self, scope: Scope, name: str, size: int, width: int, padding: int = 0, rows: Matrix | None = None
     ) -> None:
         """`rows` are this rank's, if they have been read already. `padding` is negative if fewer rows are stored."""
         self.shape = (size + padding, width)  # As stored.
@@ -23,13 +25,13 @@ class Vocabulary:
         self.weight = scope.pack_table(rows).cut_from(size)
 
 
-def _own_rows(scope: Scope, name: str, size: int, width: int, padding: int) -> Tensor:
+def _own_rows(scope: Scope, name: str, size: int, width: int, padding: int) -> Matrix:
     """Those that the file lacks are zeros."""
     own, stored = scope.ranks.shard(size).own, size + padding
-    if own.stop <= stored:
-        return scope.read(f"{name}.weight", (stored, width), own)
-    rows = scope.read(f"{name}.weight", (stored, width))[own]
-    return join_rows([rows, rows.new_zeros(own.stop - own.start - len(rows), width)])
+    rows = scope.read_matrix(f"{name}.weight", (stored, width), own if own.stop <= stored else None)
+    if not isinstance(rows, Tensor) and not isinstance(rows.format, IntegerFormat):
+        rows = rows.float()  # `embed` reads neither FP8 nor MXFP4.
+    return rows if own.stop <= stored else with_zero_rows(rows[own], own.stop - max(own.start, stored))
 
 
 def tied_vocabularies(scope: Scope, size: int, width: int, padding: int) -> tuple[Vocabulary, Vocabulary]:
@@ -38,7 +40,7 @@ def tied_vocabularies(scope: Scope, size: int, width: int, padding: int) -> tupl
     names = dict.fromkeys(map(scope.weights.table, stored))
     table, *heads = (_own_rows(scope, name, size, width, padding) for name in names)
     differs = scope.packer.decide(
-        lambda: any(not is_shape_only(head) and not torch.equal(table, head) for head in heads)
+        lambda: any(not is_shape_only(head) and not torch.equal(expanded(table), head) for head in map(expanded, heads))
     )
     embeddings = Vocabulary(scope, EMBEDDINGS, size, width, padding, table)
     if any(scope.ranks.exchange(differs)):  # Each rank has seen only its own rows.

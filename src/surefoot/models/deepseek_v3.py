@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.gguf.translation import Translation
 from surefoot.layers.linear import GatheredLinear
 from surefoot.layers.mla import MLA
 from surefoot.layers.moe import MoE, MoEConfig
@@ -22,6 +23,12 @@ _V3_DEFAULTS = {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "fi
 _V3_DEFAULTS |= {"num_experts_per_tok": 8, "max_position_embeddings": 4096}
 _LITE_DEFAULTS = {"routed_scaling_factor": 1.8, "rms_norm_eps": 1e-5, "max_position_embeddings": 202752}
 _MTP_MARKER = "eh_proj.weight"
+_GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2
+_GGUF_NAMES = {
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q_a", "q_b", "kv_b", "k_b", "v_b")},
+    **{f"attn_{name}_norm": f"self_attn.{name}_layernorm" for name in ("q_a", "kv_a")},
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+}
 
 
 def read_v3(config: Config) -> DeepseekV2Config:
@@ -91,6 +98,50 @@ def _mtp_layer(scope: Scope, config: DeepseekV2Config) -> PreNormLayer:
     rope, width = load_rope(scope, config.rope, config.head_dim), config.hidden_size
     attention = MLA(scope / "self_attn", config.attention, width, rope)
     return PreNormLayer(scope, config, attention, MoE(scope / "mlp", config.moe, width))
+
+
+def from_gguf(gguf: Translation) -> None:
+    """V2 has this architecture too. Older files do not name their router's function, and only V3's has a bias."""
+    keys = gguf.keys
+    keys.require("expert_gating_func", _GGUF_SOFTMAX, GGUF_SIGMOID)
+    usual = GGUF_SIGMOID if gguf.has("exp_probs_b.bias") else _GGUF_SOFTMAX
+    if keys.integer("expert_gating_func", usual) == GGUF_SIGMOID:
+        gguf.describe("DeepseekV3ForCausalLM", "deepseek_v3", _GGUF_NAMES)
+    else:
+        gguf.describe("DeepseekV2ForCausalLM", "deepseek_v2", _GGUF_NAMES)
+        if keys.integer("expert_group_count", 1, minimum=0) > 1:
+            gguf.config["topk_method"] = "group_limited_greedy"
+    experts_from_gguf(gguf)
+    rotated = keys.integer("rope.dimension_count")
+    # Newer files give the plain keys to the latent.
+    sizes = (f"attention.{name}_length" for name in ("key", "value"))
+    key, value = (keys.integer(keys.spelling(f"{size}_mla", size)) for size in sizes)
+    gguf.config |= {
+        "num_key_value_heads": gguf.heads,
+        "q_lora_rank": keys.integer("attention.q_lora_rank", 0, minimum=0) or None,
+        "kv_lora_rank": keys.integer("attention.kv_lora_rank"),
+        "qk_rope_head_dim": rotated,
+        "qk_nope_head_dim": key - rotated,
+        "v_head_dim": value,
+        "attention_bias": gguf.has("attn_kv_a_mqa.bias"),
+    }
+    # The file has a tenth of mscale_all_dim, and no mscale. In every release the two are equal.
+    strength = round(10 * keys.number("rope.scaling.yarn_log_multiplier", 0.0, allow_zero=True), 6)
+    if strength and (rope := gguf.config["rope_parameters"]).get("rope_type") == "yarn":
+        rope |= {"mscale": strength, "mscale_all_dim": strength}
+
+
+def experts_from_gguf(gguf: Translation) -> None:
+    keys = gguf.keys
+    gguf.copy_experts()
+    gguf.config |= {
+        "first_k_dense_replace": keys.integer("leading_dense_block_count", 0, minimum=0),
+        "n_shared_experts": keys.integer("expert_shared_count", minimum=0),
+        "routed_scaling_factor": keys.number("expert_weights_scale", 1.0, allow_zero=True) or 1.0,
+        "norm_topk_prob": keys.flag("expert_weights_norm", False),
+        "n_group": keys.integer("expert_group_count", 1, minimum=0) or 1,
+        "topk_group": keys.integer("expert_group_used_count", 1, minimum=0) or 1,
+    }
 
 
 _MTP = mtp_after_layers(_mtp_layer)

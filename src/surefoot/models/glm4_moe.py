@@ -3,13 +3,21 @@
 from dataclasses import replace
 
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.gguf.translation import Translation
 from surefoot.layers.attention import Attention
 from surefoot.layers.moe import MoE
 from surefoot.layers.norm import NormConfig
 from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder, PreNormLayer
-from surefoot.models.deepseek_v3 import layers_after_dense, mtp_after_layers, read_v3_moe, skip_mtp_layers
+from surefoot.models.deepseek_v3 import (
+    GGUF_SIGMOID,
+    experts_from_gguf,
+    layers_after_dense,
+    mtp_after_layers,
+    read_v3_moe,
+    skip_mtp_layers,
+)
 from surefoot.models.llama import LlamaConfig, build_llama, read_llama_like
 from surefoot.models.registry import Family
 
@@ -35,6 +43,15 @@ def _mtp_layer(scope: Scope, config: LlamaConfig) -> PreNormLayer:
     rope, width = load_rope(scope, config.rope, config.head_dim), config.hidden_size
     attention = Attention(scope / "self_attn", config.attention, width, rope)
     return PreNormLayer(scope, config, attention, MoE(scope / "mlp", config.moe, width))
+
+
+def from_gguf(gguf: Translation) -> None:
+    gguf.keys.require("expert_gating_func", GGUF_SIGMOID)
+    gguf.describe("Glm4MoeForCausalLM", "glm4_moe")
+    gguf.config["use_qk_norm"] = gguf.has("attn_q_norm.weight")
+    gguf.read_partial_rope()
+    gguf.cut_qkv()
+    experts_from_gguf(gguf)
 
 
 GLM4_MOE = Family(read_glm, build, ("glm4_moe",), mtp=mtp_after_layers(_mtp_layer))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.gguf.translation import Translation
 from surefoot.checkpoint.weights import WeightsMapper
 from surefoot.layers.attention import Attention
 from surefoot.layers.linear import Part
@@ -69,7 +70,7 @@ class _ExpertReader:
         self._biases = torch.empty(0)
 
     def matrix(self, scope: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
-        if not (scope.has("experts.gate_up_proj") or scope.has("experts.down_proj")):  # Dummy weights.
+        if not scope.has("experts.gate_up_proj"):  # GGUF, or dummy weights.
             return read_expert(scope, count, expert, part, inputs)
         if part.name == "up_proj":
             return self._ups.pop(expert)
@@ -87,6 +88,8 @@ class _ExpertReader:
         return matrix[::2]
 
     def biases(self, scope: Scope, count: int, part: Part) -> Tensor:
+        if scope.has("experts.gate_proj_bias"):
+            return scope.read(f"experts.{part.name}_bias", (count, part.outputs))[:, part.kept]
         name, turns = _stored(part)
         if part.name != "up_proj":
             self._biases = scope.read(f"{name}_bias", (count, turns * part.outputs))
@@ -104,6 +107,15 @@ def build(scope: Scope, config: LlamaConfig) -> Decoder:
         return PreNormLayer(layer, config, attention, MoE(mlp, moe, width, router, routed))
 
     return Decoder(scope, config, build_layer)
+
+
+def from_gguf(gguf: Translation) -> None:
+    biases = {f"ffn_{name}_exps.bias": f"mlp.experts.{name}_proj_bias" for name in ("gate", "up", "down")}
+    gguf.describe("GptOssForCausalLM", "gpt_oss", biases | {"attn_sinks.weight": "self_attn.sinks"})
+    gguf.cut_qkv()
+    gguf.copy_experts()
+    gguf.copy(intermediate_size="expert_feed_forward_length", sliding_window="attention.sliding_window")
+    gguf.config["rope_parameters"].setdefault("truncate", False)  # Older files lack the key.
 
 
 GPT_OSS = Family(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.gguf.translation import Translation
 from surefoot.checkpoint.weights import WeightsMapper
 from surefoot.layers.attention import Attention
 from surefoot.layers.mlp import GatedMLP, MLPConfig
@@ -12,7 +13,7 @@ from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer
 from surefoot.models.decoder import Decoder, PreNormLayer
-from surefoot.models.llama import LlamaConfig, read_llama
+from surefoot.models.llama import LlamaConfig, describe_llama_like, read_llama
 from surefoot.models.registry import Family
 
 _ATTENTION, _MAMBA = ("attention", "full_attention"), ("mamba", "linear_attention")  # As released, and as saved.
@@ -83,6 +84,35 @@ def build(scope: Scope, config: GraniteConfig) -> Decoder:
         return PreNormLayer(layer, config, *(_Scaled(each, config.residual_multiplier) for each in (attention, mlp)))
 
     return Decoder(scope, config, build_layer, embed_scale=config.embedding_multiplier)
+
+
+def from_gguf(gguf: Translation) -> None:
+    keys = gguf.keys
+    describe_llama_like(gguf, "GraniteForCausalLM", "granite")
+    for field, key, usual in (
+        ("attention_multiplier", "attention.scale", gguf.head_dim**-0.5),
+        ("embedding_multiplier", "embedding_scale", 1.0),
+        ("residual_multiplier", "residual_scale", 1.0),
+        ("logits_scaling", "logit_scale", 1.0),
+    ):
+        gguf.config[field] = keys.number(key, 0.0, allow_zero=True) or usual
+    if "ssm.conv_kernel" not in keys:
+        keys.require("rope.scaling.finetuned", True)  # llama.cpp's switch for RoPE.
+        return
+    # A dense Granite 4. Its adapters have one matrix for the gate and up projections.
+    keys.without(*(key for key in keys if key.startswith("ssm.")))
+    gguf.copy(shared_intermediate_size=keys.spelling("expert_shared_feed_forward_length", "feed_forward_length"))
+    gguf.config |= {
+        "architectures": ["GraniteMoeHybridForCausalLM"],
+        "model_type": "granitemoehybrid",
+        "layer_types": ["attention"] * gguf.layers,
+        "num_local_experts": 0,
+        "position_embedding_type": "rope" if keys.flag("rope.scaling.finetuned", True) else "nope",
+    }
+    for layer in range(gguf.layers):
+        gate, up, both = (f"model.layers.{layer}.mlp.{name}_proj.weight" for name in ("gate", "up", "gate_up"))
+        if gate in gguf.views and up in gguf.views and gguf.views[gate].shape == gguf.views[up].shape:
+            gguf.views[both] = replace(gguf.views.pop(gate), continued_in=gguf.views.pop(up))
 
 
 GRANITE = Family(read_granite, build, ("granite",))

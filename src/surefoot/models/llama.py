@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.gguf.translation import Translation
 from surefoot.layers.attention import Attention, AttentionConfig
 from surefoot.layers.encoder import Encoder
 from surefoot.layers.mlp import MLPConfig
@@ -64,6 +65,23 @@ def build_llama(scope: Scope, config: LlamaConfig, encoders: Mapping[str, Encode
         return PreNormLayer(layer, config, attention, mlp)
 
     return Decoder(scope, config, build_layer, encoders=encoders)
+
+
+def from_gguf(gguf: Translation) -> None:
+    """Mistral and Mixtral have this architecture too. The converter drops their sliding window."""
+    if gguf.keys.integer("expert_count", 0, minimum=0):
+        describe_llama_like(gguf, "MixtralForCausalLM", "mixtral")
+        gguf.copy_experts()
+    else:
+        describe_llama_like(gguf, "LlamaForCausalLM", "llama")
+
+
+def describe_llama_like(gguf: Translation, architecture: str, model_type: str) -> None:
+    """For the families that llama.cpp converts as it does Llama."""
+    gguf.describe(architecture, model_type)
+    gguf.config["mlp_bias"] = gguf.has("ffn_up.bias")
+    gguf.cut_qkv()
+    gguf.restore_halves()
 
 
 LLAMA = Family(read_llama, build_llama, ("llama", "mistral"))

@@ -132,7 +132,7 @@ class WeightSource:
         counter, weights = MemoryCounter(), self._shape_only_weights()
         kernel = attention_backend("torch", counter.ops)
         scope = CountingScope(cast(Backend, counter), kernel, weights, self.dtype, 1, self.quantization)
-        model = build(replace(scope, ranks=_FirstRank(ranks)))
+        model = build(replace(scope, ranks=_FirstRank(ranks), keeps_floats=self._keeps_floats(weights)))
         weights.finish()
         return model, counter
 
@@ -148,9 +148,11 @@ class WeightSource:
 
     def _scope_on(self, weights: Weights | DummyWeights, placement: Placement, attention: str) -> Scope:
         backend, kernel = placement.backend, attention_backend(attention, placement.backend.ops)
-        return Scope(
-            backend, kernel, weights, self.dtype, placement.positions, self.quantization, ranks=placement.ranks
-        )
+        scope = Scope(backend, kernel, weights, self.dtype, placement.positions, self.quantization)
+        return replace(scope, ranks=placement.ranks, keeps_floats=self._keeps_floats(weights))
+
+    def _keeps_floats(self, weights: Weights | DummyWeights) -> bool:
+        return weights.mixes_types and self._dtype == "auto"
 
 
 class ModelSource(WeightSource):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from surefoot import ieee
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.gguf.translation import Translation
 from surefoot.checkpoint.weights import WeightsMapper
 from surefoot.layers.attention import Attention
 from surefoot.layers.mlp import GatedMLP
@@ -16,7 +17,7 @@ from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.models.decoder import Decoder, PreNormLayer
-from surefoot.models.llama import LlamaConfig, build_llama, read_windowed
+from surefoot.models.llama import LlamaConfig, build_llama, describe_llama_like, read_windowed
 from surefoot.models.registry import Family
 from surefoot.ops.moe import Routing
 
@@ -116,6 +117,20 @@ def build(scope: Scope, config: LlamaConfig) -> Decoder:
         return PreNormLayer(layer, config, attention, GatedMLP(layer / "mlp", config.mlp, config.hidden_size))
 
     return Decoder(scope, config, build_layer)
+
+
+def from_gguf(gguf: Translation) -> None:
+    """The text model of any Mistral 3. Only a Ministral 3 scales its queries."""
+    keys, rope = gguf.keys, gguf.config["rope_parameters"]
+    if strength := keys.number("rope.scaling.yarn_log_multiplier", 0.0, allow_zero=True):
+        rope |= {"mscale": 1.0, "mscale_all_dim": strength}
+    if beta := keys.number("attention.temperature_scale", 0.0, allow_zero=True):
+        period = keys.integer("rope.scaling.original_context_length", keys.integer("context_length"))
+        rope |= {"llama_4_scaling_beta": beta, "original_max_position_embeddings": period}
+        describe_llama_like(gguf, "Ministral3ForCausalLM", "ministral3")
+    else:
+        describe_llama_like(gguf, "MistralForCausalLM", "mistral")
+    gguf.config["sliding_window"] = None
 
 
 MISTRAL = Family(read_mistral, build, ("mistral", "ministral"), _WEIGHTS_MAPPER)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.gguf.translation import Translation
 from surefoot.models.llama import LlamaConfig, build_llama, read_windowed
 from surefoot.models.registry import Family
 
@@ -22,6 +23,17 @@ def read_config(config: Config) -> LlamaConfig:
     return replace(
         llama, attention=replace(llama.attention, fused_qkv=True), mlp=replace(llama.mlp, fused_gate_up=True)
     )
+
+
+def from_gguf(gguf: Translation) -> None:
+    gguf.describe("Phi3ForCausalLM", "phi3", {"ffn_up": "mlp.gate_up_proj"})
+    gguf.read_partial_rope()
+    gguf.copy(original_max_position_embeddings="rope.scaling.original_context_length")
+    gguf.config["sliding_window"] = gguf.keys.integer("attention.sliding_window", 0, minimum=0) or None
+    if gguf.has("rope_factors_long.weight"):
+        rope = gguf.config["rope_parameters"]
+        rope |= {"rope_type": "longrope", "attention_factor": gguf.keys.number("rope.scaling.attn_factor", 1.0)}
+        rope |= {f"{kind}_factor": gguf.take_factors(f"rope_factors_{kind}.weight") for kind in ("short", "long")}
 
 
 PHI3 = Family(read_config, build_llama, ("phi3",))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.gguf.translation import Translation
 from surefoot.layers.moe import MoEConfig
 from surefoot.layers.norm import NormConfig
 from surefoot.models.llama import LlamaConfig, build_llama, read_llama_like
@@ -42,6 +43,27 @@ def read_qwen3_moe(config: Config) -> MoEConfig:
     dense = config.integers("mlp_only_layers", minimum=0) if config.raw("mlp_only_layers") else []
     layers = set(range(step - 1, config.integer("num_hidden_layers", 32), step)).difference(dense)
     return MoEConfig.read(config, layers, Routing(renormalize=config.flag("norm_topk_prob", False)))
+
+
+def qwen2_from_gguf(gguf: Translation) -> None:
+    gguf.describe("Qwen2ForCausalLM", "qwen2")
+    gguf.cut_qkv()
+
+
+def from_gguf(gguf: Translation) -> None:
+    """Also for Qwen3-VL, whose file has only the text model."""
+    if gguf.keys.integer("expert_count", 0, minimum=0):
+        gguf.describe("Qwen3MoeForCausalLM", "qwen3_moe")
+        experts_from_gguf(gguf)
+    else:
+        gguf.describe("Qwen3ForCausalLM", "qwen3")
+    gguf.cut_qkv()
+
+
+def experts_from_gguf(gguf: Translation) -> None:
+    """No key says that their weights are renormalized: in llama.cpp they always are."""
+    gguf.copy_experts()
+    gguf.config["norm_topk_prob"] = True
 
 
 QWEN2 = Family(read_qwen2, build_llama, ("qwen2",))

@@ -1,8 +1,14 @@
 """Qwen3.5, dense and MoE: Gated DeltaNet layers among gated attention ones. Of a multimodal model, only the text."""
 
+import math
+import re
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.gguf.translation import Translation
+from surefoot.checkpoint.gguf.weights import Indices, Order
 from surefoot.layers.attention import Attention
 from surefoot.layers.linear import GatheredLinear
 from surefoot.layers.linear_attention import (
@@ -20,11 +26,25 @@ from surefoot.layers.step import Sublayer
 from surefoot.models.chain.model import NormedPair, Wiring, mtp_wiring
 from surefoot.models.decoder import Decoder, PreNormLayer
 from surefoot.models.llama import LlamaConfig, read_llama_like
+from surefoot.models.qwen3 import experts_from_gguf
 from surefoot.models.registry import Family, Mtp
 from surefoot.ops.moe import Routing
 
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768}
 _KINDS = ("linear_attention", "full_attention")
+_GGUF_LINEAR_NAMES = {
+    **{"attn_gate": "in_proj_z", "ssm_beta": "in_proj_b", "ssm_alpha": "in_proj_a", "ssm_out": "out_proj"},
+    **{"ssm_conv1d": "conv1d", "ssm_a": "A_log", "ssm_dt.bias": "dt_bias", "ssm_norm": "norm"},
+    **{"attn_qkv_gate": "in_proj_qkv_z", "ssm_beta_alpha": "in_proj_b_a"},
+    **{"ssm_in": "in_proj_qkvz", "ssm_ba": "in_proj_ba"},  # Qwen3-Next's.
+}
+_GGUF_NAMES = {
+    **{stored: f"linear_attn.{own}" for stored, own in _GGUF_LINEAR_NAMES.items()},
+    **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")},
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{"nextn.eh_proj": "mtp.fc", "nextn.shared_head_norm": "mtp.norm"},
+    **{"nextn.enorm": "mtp.pre_fc_norm_embedding", "nextn.hnorm": "mtp.pre_fc_norm_hidden"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +118,71 @@ def build_mtp(scope: Scope, config: HybridConfig, target: Decoder) -> Wiring:
         PreNormLayer(layer, config, attention, mlp_or_moe(layer / "mlp", config.mlp, config.moe, width, 0)),
         config.norm(scope / "norm"),
     )
+
+
+def from_gguf(gguf: Translation) -> None:
+    if gguf.keys.integer("expert_count", 0, minimum=0):
+        describe_hybrid(gguf, "Qwen3_5MoeForCausalLM", "qwen3_5_moe")
+    else:
+        describe_hybrid(gguf, "Qwen3_5ForCausalLM", "qwen3_5")
+    key_heads, heads = gguf.config["linear_num_key_heads"], gguf.config["linear_num_value_heads"]
+    dim, keys = gguf.config["linear_value_head_dim"], 2 * key_heads * gguf.config["linear_key_head_dim"]
+    for name in list(gguf.views):  # Newer files have these in pairs.
+        if name.endswith(".in_proj_qkv_z.weight"):
+            gguf.cut(name, in_proj_qkv=keys + heads * dim, in_proj_z=heads * dim)
+        elif name.endswith(".in_proj_b_a.weight"):
+            gguf.cut(name, in_proj_b=heads, in_proj_a=heads)
+    if heads <= key_heads:
+        return
+
+    def tiled(dim: int, first: int = 0) -> Order:
+        """The file has the first value head of every key head, then the second of each, and so on."""
+
+        def stored(rows: Indices) -> Indices:
+            key_head, within = np.divmod((rows - first) // dim, heads // key_heads)
+            return np.where(rows < first, rows, first + (within * key_heads + key_head) * dim + (rows - first) % dim)
+
+        return stored
+
+    gguf.change(r"\.(in_proj_qkv|conv1d)\.", lambda view: replace(view, row_order=tiled(dim, keys)))
+    gguf.change(r"\.in_proj_z\.", lambda view: replace(view, row_order=tiled(dim)))
+    gguf.change(r"\.(in_proj_[ab]\.|A_log|dt_bias)", lambda view: replace(view, row_order=tiled(1)))
+    gguf.change(r"\.out_proj\.", lambda view: replace(view, input_order=tiled(dim)))
+
+
+def describe_hybrid(gguf: Translation, architecture: str, model_type: str) -> None:
+    keys, heads = gguf.keys, gguf.keys.integer("ssm.time_step_rank")
+    gguf.describe(architecture, model_type, _GGUF_NAMES)
+    gguf.read_partial_rope()
+    gguf.copy(linear_conv_kernel_dim="ssm.conv_kernel", full_attention_interval="full_attention_interval")
+    gguf.config |= {
+        "linear_num_key_heads": keys.integer("ssm.group_count"),
+        "linear_num_value_heads": heads,
+        "linear_key_head_dim": keys.integer("ssm.state_size"),
+        "linear_value_head_dim": max(keys.integer("ssm.inner_size") // heads, 1),
+    }
+    if recurrent := gguf.layer_flags("attention.recurrent_layers"):
+        gguf.config["layer_types"] = [_KINDS[not each] for each in recurrent]
+    if model_type != "qwen3_5":
+        experts_from_gguf(gguf)
+        gguf.copy(shared_expert_intermediate_size="expert_shared_feed_forward_length")
+
+    def own_name(name: str) -> str:
+        """attn_qkv is linear attention's in the layers that have it. The MTP module is stored as one more layer."""
+        prefix, fused, ending = name.partition(".self_attn.qkv_proj.")
+        if fused and f"{prefix}.linear_attn.A_log" in gguf.views:
+            return f"{prefix}.linear_attn.in_proj_qkv.{ending}"
+        if not (layer := re.fullmatch(r"model\.layers\.([0-9]{1,4})\.(.+)", name)) or int(layer[1]) < gguf.layers:
+            return name
+        return layer[2] if layer[2].startswith("mtp.") else f"mtp.layers.{int(layer[1]) - gguf.layers}.{layer[2]}"
+
+    gguf.views = {own_name(name): view for name, view in gguf.views.items()}
+    gguf.cut_qkv(gated=True)
+    gguf.restore_norms(r"(?<!linear_attn\.)norm(_embedding|_hidden)?\.weight$")
+    # In float64, so that the layer's exp gives the stored rates back.
+    gguf.change(r"\.A_log$", lambda view: replace(view, restore=lambda rates: rates.double().neg().log()))
+    gguf.change(r"\.conv1d\.", lambda view: replace(view, shape=(view.shape[0], 1, *view.shape[1:])))
+    gguf.change(r"\.shared_expert_gate\.", lambda view: replace(view, shape=(1, math.prod(view.shape))))
 
 
 MTP = Mtp(lambda _: "mtp", "fc.weight", build_mtp)

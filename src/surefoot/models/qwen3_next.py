@@ -1,16 +1,18 @@
 """Qwen3-Next and Qwen3-Coder-Next: Qwen3.5-MoE's layers, with the projections into Gated DeltaNet fused."""
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.gguf.translation import Translation
 from surefoot.distributed.sharding import HeadShard
 from surefoot.layers.linear import Part
-from surefoot.layers.linear_attention import LinearAttentionConfig, Projections
+from surefoot.layers.linear_attention import LinearAttentionConfig, Projections, separate_projections
+from surefoot.layers.scope import Scope
+from surefoot.models.decoder import Decoder
 from surefoot.models.qwen3 import read_qwen3_moe
-from surefoot.models.qwen3_5 import MTP, HybridConfig, build, read_hybrid, with_gated_shared_expert
+from surefoot.models.qwen3_5 import MTP, HybridConfig, build, describe_hybrid, read_hybrid, with_gated_shared_expert
 from surefoot.models.registry import Family
 
 
@@ -34,4 +36,19 @@ def fused_projections(config: LinearAttentionConfig, shard: HeadShard) -> Projec
     return [part("in_proj_qkvz", [config.key_head_dim] * 2, config.value_head_dim)], [part("in_proj_ba", [], 1)]
 
 
-QWEN3_NEXT = Family(read_next, partial(build, projections=fused_projections), ("qwen3_next",), mtp=MTP)
+def _with_fused_gates(config: LinearAttentionConfig, shard: HeadShard) -> Projections:
+    """As GGUF has them, but for its first files."""
+    return separate_projections(config, shard)[0], fused_projections(config, shard)[1]
+
+
+def build_next(scope: Scope, config: HybridConfig) -> Decoder:
+    first = min(config.linear_attention.layers, default=0)
+    is_cut = scope.has(f"model.layers.{first}.linear_attn.in_proj_z.weight")
+    return build(scope, config, _with_fused_gates if is_cut else fused_projections)
+
+
+def from_gguf(gguf: Translation) -> None:
+    describe_hybrid(gguf, "Qwen3NextForCausalLM", "qwen3_next")
+
+
+QWEN3_NEXT = Family(read_next, build_next, ("qwen3_next",), mtp=MTP)

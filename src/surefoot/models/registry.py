@@ -9,8 +9,14 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.config import Config
+from surefoot.checkpoint.files import ModelFiles
+from surefoot.checkpoint.gguf.checkpoint import GgufCheckpoint
+from surefoot.checkpoint.gguf.file import quoted
+from surefoot.checkpoint.gguf.files import GgufFiles
+from surefoot.checkpoint.gguf.translation import Translation
 from surefoot.checkpoint.keys import refuse_common_options
 from surefoot.checkpoint.lora import SplitGateUp
+from surefoot.checkpoint.overrides import Overrides
 from surefoot.checkpoint.weights import AS_STORED, WeightsMapper
 from surefoot.errors import CheckpointError
 from surefoot.layers.scope import Scope
@@ -62,6 +68,24 @@ ARCHITECTURES = {
     "Gemma4UnifiedForConditionalGeneration": "gemma.model:GEMMA4_UNIFIED",
 }
 
+# By a GGUF file's general.architecture: a module, and its function that completes a `Translation`.
+GGUF_ARCHITECTURES = {
+    "llama": "llama:from_gguf",
+    "mistral3": "mistral:from_gguf",
+    "phi3": "phi3:from_gguf",
+    "smollm3": "smollm3:from_gguf",
+    "qwen2": "qwen3:qwen2_from_gguf",
+    **dict.fromkeys(("qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"), "qwen3:from_gguf"),
+    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen3_5:from_gguf"),
+    "qwen3next": "qwen3_next:from_gguf",
+    "deepseek2": "deepseek_v3:from_gguf",
+    "glm4moe": "glm4_moe:from_gguf",
+    "granite": "granite:from_gguf",
+    "gpt-oss": "gpt_oss:from_gguf",
+    "gemma3": "gemma.gguf:gemma3_from_gguf",
+    "gemma4": "gemma.gguf:gemma4_from_gguf",
+}
+
 _Config = TypeVar("_Config", bound=DecoderConfig)
 
 
@@ -103,6 +127,22 @@ class Family(Generic[_Config]):
 
 def load_family(architecture: str) -> Family[Any]:
     return cast(Family[Any], resolve_name(f"{__package__}.{ARCHITECTURES[architecture]}"))
+
+
+def open_checkpoint(files: ModelFiles, only_drafts: bool = False, overrides: Overrides | None = None) -> Checkpoint:
+    """In either format. Only its family can make a config of a GGUF file."""
+    if not isinstance(files, GgufFiles):
+        return Checkpoint(files, only_drafts, overrides)
+    architecture = files.gguf.metadata.get("general.architecture")
+    if not isinstance(architecture, str) or architecture not in GGUF_ARCHITECTURES:
+        raise CheckpointError(
+            f"{files.name} has the architecture {quoted(architecture)}, which is not supported in GGUF. "
+            f"Use the model's safetensors, or a GGUF file of {', '.join(sorted(GGUF_ARCHITECTURES))}."
+        )
+    translation = Translation(files, architecture)
+    resolve_name(f"{__package__}.{GGUF_ARCHITECTURES[architecture]}")(translation)
+    translation.finish()
+    return GgufCheckpoint(files, translation, only_drafts, overrides)
 
 
 def family_of(checkpoint: Checkpoint) -> Family[Any]:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from surefoot.checkpoint.config import Config
-from surefoot.models.llama import LAYER_TYPES, LlamaConfig, build_llama, read_windowed
+from surefoot.checkpoint.gguf.translation import Translation
+from surefoot.models.llama import LAYER_TYPES, LlamaConfig, build_llama, describe_llama_like, read_windowed
 from surefoot.models.registry import Family
 
 _DEFAULTS = {
@@ -23,6 +24,12 @@ def read_config(config: Config) -> LlamaConfig:
     slides = config.flag("use_sliding_window", False)
     llama = read_windowed(config, kinds=[LAYER_TYPES[slides and not has_rope[index]] for index in layers])
     return replace(llama, nope_layers=frozenset(index for index in layers if not has_rope[index]))
+
+
+def from_gguf(gguf: Translation) -> None:
+    describe_llama_like(gguf, "SmolLM3ForCausalLM", "smollm3")
+    if has_rope := gguf.layer_flags("attention.rope_pattern"):
+        gguf.config["no_rope_layers"] = list(map(int, has_rope))
 
 
 SMOLLM3 = Family(read_config, build_llama, ("smollm3",))

@@ -92,6 +92,17 @@ def join(matrices: Sequence[Matrix]) -> Matrix:
     return join_rows([expanded(matrix) for matrix in matrices])
 
 
+def with_zero_rows(matrix: Matrix, count: int) -> Matrix:
+    """Further outputs. A quantized one's scales are zeros too."""
+
+    def longer(rows: Tensor) -> Tensor:
+        return join_rows([rows, rows.new_zeros(count, *rows.shape[1:])])
+
+    if isinstance(matrix, Tensor):
+        return longer(matrix)
+    return matrix._with_tensors(lambda name: longer(getattr(matrix, name)))
+
+
 def pack_in_rows(matrix: Matrix, format: WeightFormat, device: torch.device) -> Weight:
     """`Backend.pack` for the GPU and the reference ops."""
     rows = format.quantize(matrix.to(device)) if isinstance(matrix, Tensor) else matrix.as_rows().to(device)

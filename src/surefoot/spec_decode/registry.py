@@ -10,6 +10,7 @@ from surefoot.checkpoint.overrides import Overrides
 from surefoot.config.speculative import METHODS, SpeculativeConfig
 from surefoot.errors import ConfigError
 from surefoot.models.loader import DummySource
+from surefoot.models.registry import open_checkpoint
 from surefoot.spec_decode.chain import Eagle3Spec, MtpSpec, has_mtp_tensors
 from surefoot.spec_decode.dflash import DFlashSpec
 from surefoot.spec_decode.draft_model import DraftModelSpec
@@ -55,7 +56,7 @@ def open_drafter(config: SpeculativeConfig, target: Target) -> DrafterSpec:
     assert config.model is not None
     own = target.source.checkpoint
     overrides = Overrides(own.overrides.config) if config.model == own.name else None
-    checkpoint = Checkpoint(locate(config.model, config.revision, own.files.access), True, overrides)
+    checkpoint = open_checkpoint(locate(config.model, config.revision, own.files.access), True, overrides)
     method = _method_of(checkpoint, config.method, target)
     return DRAFTERS[method](replace(config, method=method), checkpoint, target)
 

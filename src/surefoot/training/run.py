@@ -14,12 +14,13 @@ from torch import Tensor
 from surefoot.backends.devices import resolve_device
 from surefoot.bulk.prompt_file import PromptFile
 from surefoot.bulk.settings import model_digests
-from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.checkpoint.files import locate
 from surefoot.config.options import EngineOptions
 from surefoot.config.speculative import NO_DRAFTS
 from surefoot.errors import ConfigError
 from surefoot.frontend.client import InprocClient
 from surefoot.models.loader import ModelSource
+from surefoot.models.registry import open_checkpoint
 from surefoot.tokenizer.tokenizer import Tokenizer
 from surefoot.training.folder import (
     claimed,
@@ -76,7 +77,7 @@ class Run:
                 "Leave it out, or use --method dspark."
             )
         refuse_foreign(output)
-        source = ModelSource(Checkpoint.open(model, revision), "auto")
+        source = ModelSource(open_checkpoint(locate(model, revision)), "auto")
         context = min(source.config.max_positions, MAX_PROMPT_TOKENS + MAX_REPLY_TOKENS)
         self._prompts, self._private = None, False
         if prompts_file is not None:

@@ -17,7 +17,7 @@ class Target:
         self.dtype = source.dtype
         self.device = device
         name = source.checkpoint.name
-        self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
+        self.name = str(Path(name).resolve()) if Path(name).exists() else name
         shape, tokens = (config.vocab_size + config.padding_tokens, config.hidden_size), slice(0, config.vocab_size)
         with source.weights() as weights:
             norm = weights.read("model.norm.weight", shape[1:]).float() + config.norm_offset

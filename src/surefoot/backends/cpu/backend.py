@@ -22,6 +22,7 @@ from surefoot.host.pinning import Pinning
 from surefoot.host.torch_threads import single_threaded
 from surefoot.ops import OP_NAMES, Ops
 from surefoot.ops.paged_attention import KVCache, KVCacheSpec
+from surefoot.quantization.gguf import GgufMatrix
 from surefoot.quantization.matrix import Matrix
 from surefoot.quantization.weight import Weight, WeightFormat
 
@@ -120,7 +121,10 @@ class CpuBackend:
         for index, matrix in enumerate(matrices):
             if index == 0:
                 stack = layouts.blank_stack(count, len(matrix), matrix.shape[1], format, self._arena)
-            packing = self._kernels.pack(*layouts.packing(matrix, stack), index)
+            if isinstance(matrix, GgufMatrix):
+                packing = self._kernels.pack(matrix.as_strips(), stack, index, matrix.type)
+            else:
+                packing = self._kernels.pack(*layouts.packing(matrix, stack), index)
             earlier = self._last_ticket
             self._issue(packing)
             self._wait(earlier)  # So that the matrices which wait to be packed do not pile up.

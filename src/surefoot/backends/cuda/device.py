@@ -9,8 +9,10 @@ from torch import Tensor
 
 from surefoot.backends.cuda.launch import WORKSPACE_FLOATS, Launch
 from surefoot.backends.cuda.ops import TritonOps
+from surefoot.errors import ConfigError
 from surefoot.ops import Ops
 from surefoot.ops.paged_attention import KVCache, KVCacheSpec
+from surefoot.quantization.gguf import GgufMatrix
 from surefoot.quantization.matrix import Matrix, pack_in_rows
 from surefoot.quantization.weight import Weight, WeightFormat
 
@@ -31,6 +33,11 @@ class TritonDevice:
         return self.zeros(shape, dtype)
 
     def pack(self, matrix: Matrix, format: WeightFormat) -> Weight:
+        if isinstance(matrix, GgufMatrix):
+            raise ConfigError(
+                f"The model has weights in GGUF's {matrix.type.name}, which only the CPU runs. "
+                "Give device cpu, or use the model's safetensors."
+            )
         return pack_in_rows(matrix, format, self.device)
 
     def pack_stack(self, matrices: Iterable[Matrix], count: int, format: WeightFormat) -> Weight:
