@@ -1,6 +1,9 @@
 """What each quantization costs in perplexity on a text.
 
 usage: python benchmarks/perplexity.py MODEL TEXT_FILE [--tokens N] [--window N] [--dtype DTYPE] [--quantizations ...]
+       [--also MODEL ...]
+
+A model may be a GGUF file. Those of --also are run as they are stored, on the same tokens.
 """
 
 import argparse
@@ -34,6 +37,7 @@ def main() -> None:
     parser.add_argument("--window", type=int, default=512)
     parser.add_argument("--dtype", choices=DTYPES, default="auto")
     parser.add_argument("--quantizations", nargs="+", choices=["none", *INTEGERS], default=["none", *INTEGERS])
+    parser.add_argument("--also", nargs="+", default=[], metavar="MODEL", help="such as GGUF files of the first")
     arguments = parser.parse_args()
     tokens, window = arguments.tokens, arguments.window
     if min(tokens, window) < 3:
@@ -48,13 +52,14 @@ def main() -> None:
 
     print("| Quantization | Perplexity | Rise | Its standard error |\n|---|---|---|---|")
     first = None
-    for quantization in arguments.quantizations:
-        own = losses(arguments.model, arguments.dtype, quantization, windows)
+    runs = [(each, arguments.model, each) for each in arguments.quantizations]
+    for name, model, quantization in (*runs, *((Path(each).name, each, "none") for each in arguments.also)):
+        own = losses(model, arguments.dtype, quantization, windows)
         first = first or own
         rises = [loss - baseline for loss, baseline in zip(own, first, strict=True)]
         perplexity, rise = math.exp(statistics.fmean(own)), math.expm1(statistics.fmean(rises))
         error = statistics.stdev(rises) / len(rises) ** 0.5
-        print(f"| {quantization} | {perplexity:.3f} | {rise:+.2%} | {error:.2%} |", flush=True)
+        print(f"| {name} | {perplexity:.3f} | {rise:+.2%} | {error:.2%} |", flush=True)
 
 
 if __name__ == "__main__":

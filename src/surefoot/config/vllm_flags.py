@@ -64,10 +64,10 @@ _ATTENTION_KERNELS = _only(
 )
 _STORED_FORMATS = (
     *("awq", "awq_marlin", "auto_awq", "cpu_awq", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16", "auto-round", "inc"),
-    *("compressed-tensors", "*mxfp4", "deepseek_v4_fp8"),
+    *("compressed-tensors", "*mxfp4", "deepseek_v4_fp8", "gguf"),
 )
 _OTHER_FORMATS = (
-    *("gptq_marlin_24", "gptq_bitblas", "modelopt*", "bitsandbytes", "gguf", "marlin"),
+    *("gptq_marlin_24", "gptq_bitblas", "modelopt*", "bitsandbytes", "marlin"),
     *("fp8_*", "fbgemm_fp8", "fp_quant", "nvfp4*"),
     *("mxfp8", "int8_*", "experts_int8", "humming", "quark", "torchao", "online"),
 )
@@ -103,7 +103,7 @@ ROWS = (
         Effect.NONE,
         "The model's own files say how its config, weights and tokenizer are read.",
         config_format=("auto", "hf"),
-        load_format=_only("mistral"),
+        load_format=_only("mistral", "gguf"),
         tokenizer_mode=_only("slow", "mistral", "deepseek_v4", "kimi_k3", "inkling"),
         quantization=_only(*_STORED_FORMATS),
         allow_deprecated_quantization=False,
@@ -401,17 +401,15 @@ ROWS = (
     ),
     _row(
         Effect.REFUSED,
-        "This format is not offered. Use a checkpoint in AWQ, GPTQ, compressed-tensors, FP8, MXFP4 or 16 bits; "
+        "This format is not offered. Use a checkpoint in AWQ, GPTQ, compressed-tensors, GGUF, FP8, MXFP4 or 16 bits; "
         "--quantization int8 or int4 shrinks the last as it loads.",
         quantization=_only(*_OTHER_FORMATS),
         quantization_config={},
     ),
     _row(
         Effect.REFUSED,
-        "Only safetensors files in transformers' layout are read. Leave it out, and give a model that has them.",
-        load_format=_only(
-            *("pt", "npcache", "tensorizer", "*sharded*", "bitsandbytes", "gguf", "ipc_cache", "modelexpress")
-        ),
+        "Only safetensors and GGUF files are read. Leave it out, and give a model that has them.",
+        load_format=_only(*("pt", "npcache", "tensorizer", "*sharded*", "bitsandbytes", "ipc_cache", "modelexpress")),
     ),
     _row(
         Effect.REFUSED,
@@ -420,7 +418,7 @@ ROWS = (
     ),
     _row(
         Effect.REFUSED,
-        "A model runs as its own config.json says. Change that with --hf-overrides.",
+        "A model runs as its own config.json or GGUF file says. Change that with --hf-overrides.",
         _keys("attention_config", use_non_causal=False),
         hf_config_path=None,
         disable_sliding_window=False,
