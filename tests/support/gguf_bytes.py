@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import pre_tokenizers
 
 from support.tiny import BOS, CHAT_TEMPLATE, EOS, PAD, TURN
-from surefoot.checkpoint.gguf.file import GGML_TYPES, MAGIC
+from surefoot.checkpoint.gguf.file import GGML_TYPES, MAGIC, GgufFile
 
 F32, Q8_0, Q2_K = 0, 8, 10
 
@@ -130,3 +130,45 @@ LLAMA_TENSORS = {
         f"blk.0.{name}.weight": ((64, 64), Q8_0) for name in ("attn_q", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
     },
 }
+
+_WILD = [
+    *(..., 0, -1, 1, 2, 3, 33, 1025, 2**20, 2**31, 2**40, 2**63 - 1, True, False),
+    *(0.0, -1.0, 0.5, 1e-40, 3e38, math.inf, math.nan, Raw(struct.pack("<Id", 12, 1e300))),
+    *("", "a\n\x1b[2J", "yarn", "linear", "llama", "gemma4", "{{", b"\xff"),
+    *([], [0], [2, 1], [2**40, 1], [True, False], [0.5, math.nan], ["a", "b"]),
+]
+_ABSENT = (
+    *("{}.expert_count", "{}.expert_used_count", "{}.nextn_predict_layers", "{}.attention.sliding_window"),
+    *("{}.attention.key_length", "{}.rope.scaling.type", "{}.rope.scaling.factor", "{}.a key"),
+    *("general.type", "general.name", "general.sampling.temp", "general.sampling.top_k", "general.sampling.mirostat"),
+    *tokenizer_keys(eot_token_id=0, unknown_token_id=0, add_eos_token=0, suppress_tokens=0, scores=0),
+    *("tokenizer.chat_template.tool_use", "split.count", "split.no"),
+)
+
+
+def mutations(path, rng):
+    """Without end, the file with one or two things wrong in its header, and what they are."""
+    file, data = GgufFile(path), path.read_bytes()
+    ids, start = {kind: id for id, kind in GGML_TYPES.items()}, min(each.offset for each in file.tensors.values())
+    architecture = file.metadata["general.architecture"]
+    keys = [*file.metadata, *(key.format(architecture) for key in _ABSENT)]
+    keys += [key for key in file.metadata if key.startswith(architecture)] * 2
+    while True:
+        metadata, changes = dict(file.metadata), []
+        entries = [[name, each.shape, ids[each.type], each.offset - start] for name, each in file.tensors.items()]
+        for _ in range(rng.choice((1, 1, 2))):
+            if rng.random() < 0.75:
+                old = metadata.get(key := rng.choice(keys))
+                metadata[key] = new = rng.choice(_WILD)
+                if isinstance(old, list) and old and rng.random() < 0.5:
+                    new = rng.choice([each for each in _WILD if type(each) is type(old[0])])
+                    metadata[key] = [*old[: (at := rng.randrange(len(old)))], new, *old[at + 1 :]]
+                changes.append((key, new))
+            else:
+                name, shape, _, _ = entry = rng.choice(entries)
+                shapes = [shape[::-1], (math.prod(shape),), (1, *shape), shape[1:], (*shape[:-1], 32), (1, *shape[1:])]
+                names = ["x", "rope_freqs.weight", name.replace("blk.", "blk.9"), name.replace("weight", "bias")]
+                field = rng.choice((0, 1, 1, 2))
+                entry[field] = rng.choice((names, shapes, [1, 2, Q8_0, 30, 39])[field])
+                changes.append((name, entry[field]))
+        yield header(metadata, entries) + data[start:], changes

@@ -178,6 +178,7 @@ def test_padding_is_no_token_and_a_role_makes_no_letter_special(opened):
     tokenizer = opened(with_tokens(kinds, padding_token_id=TOKENS.index("a"), unknown_token_id=2**32 - 1))
     assert (tokenizer.special_ids, tokenizer.added_ids) == ({0, 1, 2, 3}, {0, 1, 2, 3, 320})
     assert tokenizer.decode([320, 321, 322]) == "<think>" and 321 not in tokenizer.encode("[PAD321]")
+    assert opened(with_tokens({"<think>": 3}, pre="kimi-k2")).decode([320]) == "<think>"
 
 
 def generation(tmp_path, metadata):

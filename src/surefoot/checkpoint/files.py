@@ -98,13 +98,13 @@ def locate(model: str, revision: str | None, access: HubAccess = USUAL_ACCESS) -
     folder, _, tag = path.rpartition(":")
     if tag and os.path.isdir(folder) and (found := gguf.in_folder(model, Path(folder), tag, access)):  # noqa: PTH112
         return found
-    if not (named := _GGUF_ON_HUB.fullmatch(model)):
-        if model.lower().endswith(".gguf") and not _is_repository_name(model):
-            raise CheckpointError(f"There is no file {model!r}. Give a GGUF file's path, or owner/model:Q4_K_M.")
-        repository = _on_hub(model, revision, access)
-        return gguf.on_hub(model, repository, None) or repository
-    repository = _on_hub(named["repository"], revision, access)
-    return gguf.on_hub(model, repository, named["tag"] or named["file"]) or repository
+    named = _GGUF_ON_HUB.fullmatch(model)
+    # Some repositories are named as files are, but a file that is missing from a folder was meant as a path.
+    is_path = os.path.isdir(os.path.dirname(path) or ".") or not (named or _HUB_NAME.fullmatch(model))  # noqa: PTH112, PTH120
+    if model.lower().endswith(".gguf") and is_path:
+        raise CheckpointError(f"There is no file {model!r}. Give a GGUF file's path, or owner/model:Q4_K_M.")
+    repository = _on_hub(named["repository"] if named else model, revision, access)
+    return gguf.on_hub(model, repository, named["tag"] or named["file"] if named else None) or repository
 
 
 def locate_folder(name: str, revision: str | None, access: HubAccess = USUAL_ACCESS) -> ModelFiles:
@@ -115,11 +115,6 @@ def locate_folder(name: str, revision: str | None, access: HubAccess = USUAL_ACC
     if os.path.lexists(path):
         raise CheckpointError(f"{name} is not a folder. Give the folder with the JSON and safetensors files.")
     return _on_hub(name, revision, access)
-
-
-def _is_repository_name(name: str) -> bool:
-    """Some repositories are named as files are. A mistyped path is far more common."""
-    return "/" in name and _HUB_NAME.fullmatch(name) is not None and not Path(name).parent.is_dir()
 
 
 def _on_hub(name: str, revision: str | None, access: HubAccess) -> "HubFiles":

@@ -49,7 +49,7 @@ def integer(least: int, most: int | None = None) -> Callable[[str], int]:
 
 
 def add_model_argument(parser: argparse.ArgumentParser, optional: bool = False) -> None:
-    about = "A folder, or a name on the Hugging Face hub."
+    about = "A folder, a GGUF file, or a name on the Hugging Face hub, with :Q4_K_M or another tag for GGUF."
     parser.add_argument("model", metavar="MODEL", nargs="?" if optional else None, help=about)
 
 

@@ -50,7 +50,7 @@ class EngineOptions:
     download_dir: str | None = _option(None, "The folder that caches hub models. Default: that of the hub's library.")
     hf_token: str | bool | None = _option(None, "For private and gated hub models. Default: $HF_TOKEN.", is_secret=True)
     hf_overrides: JsonOption = _option(None, "JSON with fields that replace those of the model's config.json.")
-    tokenizer: str | None = _option(None, "Take the tokenizer from this hub name or folder.")
+    tokenizer: str | None = _option(None, "Take the tokenizer from this hub name, folder or GGUF file.")
     tokenizer_revision: str | None = _option(None, "The branch, tag or commit of a hub tokenizer.")
     skip_tokenizer_init: bool = _option(False, "Load no tokenizer. Prompts are token ids, and replies have no text.")
     chat_template: str | None = _option(None, "A Jinja chat template, or the path of one.")

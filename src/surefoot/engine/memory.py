@@ -25,6 +25,8 @@ from surefoot.runner.model_program import target_program
 from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
 from surefoot.spec_decode.drafter import DrafterSpec
 
+MAX_CONTEXT = 1 << 24  # RoPE takes a position as a float32, which tells no larger ones apart.
+
 # Of the memory that the weights leave.
 _DEFAULT_CACHE_FRACTION = 0.5
 # Of the weights' size.
@@ -84,7 +86,21 @@ def context_length(options: EngineOptions, target: ModelSource) -> int:
             f"max_model_len is {options.max_model_len:,}, but {options.model} has only {limit:,} positions. "
             f"Give {limit:,} or less."
         )
-    return options.max_model_len or limit
+    if (context := options.max_model_len or limit) > MAX_CONTEXT:
+        raise ConfigError(
+            f"{options.model} would be served with {context:,} positions, and the limit is {MAX_CONTEXT:,}. "
+            "Give a max_model_len within it."
+        )
+    return context
+
+
+def require_room_for_rope(target: ModelSource, context: int, spare: int) -> None:
+    """Before the tables are computed. The model was counted with one position."""
+    if (needed := target.shape_only.needs.rope_bytes * context) > spare:
+        raise ConfigError(
+            f"RoPE's tables for the {context:,} positions of {target.name} need {_gib(needed)} of memory, and the "
+            f"weights leave {_gib(spare)}. Give a smaller max_model_len."
+        )
 
 
 def spare_bytes(target: ModelSource, drafter_bytes: int, available: int, ranks: int) -> int:

@@ -131,7 +131,7 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
 
     # Refuses a model that cannot fit before it loads. Only loading shows whether a stored head is kept.
     is_optional = options.speculation is not None and options.speculation.model is None
-    spare_bytes(None if is_optional else drafter)
+    memory.require_room_for_rope(target, sources.context, spare_bytes(None if is_optional else drafter))
     bank = LoRABank(backend, options.max_loras, options.max_lora_rank, target.dtype) if options.enable_lora else None
     placement = Placement(backend, ranks, sources.context)
     model = target.load(placement, options.attention_backend, bank)

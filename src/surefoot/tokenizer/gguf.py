@@ -213,12 +213,14 @@ class GgufTokenizer:
         # Phi-3's markers take the whitespace after them, which no file records.
         title = f"{metadata.raw('general.architecture')} {metadata.text('general.name', '')}".lower()
         strips = self._model == "llama" and re.search("phi[- ]?3", title) is not None
+        is_kimi = metadata.raw(f"{PREFIX}pre") == "kimi-k2"  # The converter makes all of its added tokens special.
         for token_id, (token, kind) in enumerate(zip(vocabulary.tokens, vocabulary.kinds, strict=True)):
             if kind == Kind.NORMAL and token_id not in ends:
                 continue
             is_special = kind in (Kind.CONTROL, Kind.UNKNOWN) or token_id in ends or vocabulary.is_padding(token, kind)
             if is_special or kind == Kind.USER_DEFINED:
                 is_special |= self._model == "gemma4" and _GEMMA4_MARKERS.fullmatch(token) is not None
+                is_special &= not (is_kimi and token in ("<think>", "</think>"))
                 rstrip = strips and token not in ("<unk>", "<s>", "<|endoftext|>")
                 yield AddedToken(token, special=is_special, normalized=False, rstrip=rstrip)
 

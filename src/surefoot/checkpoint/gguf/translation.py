@@ -23,9 +23,10 @@ from surefoot.errors import CheckpointError
 _log = logging.getLogger(__name__)
 
 MAX_LAYERS = 1024
+MAX_WINDOW = 1 << 24
 _MAX_ROPE_FACTORS = 4096
 _IN_LAYER = re.compile(r"blk\.(0|[1-9][0-9]{0,3})\.(.+)")
-_SIZE = re.compile(r"(key|value)_length|dimension_count|head_count|ssm\.(state_size|group_count|time_step_rank)")
+_SIZE = re.compile(r"(key|value)_length|dimension_count|head_count|ssm\.(\w+_size|group_count|time_step_rank)")
 _PROJECTIONS = ("gate", "up", "down")
 # A name with its ending wins over one without, which keeps its .weight or .bias.
 _NAMES = {
@@ -217,6 +218,8 @@ class Translation:
             sizes = [each for each in (value if isinstance(value, list) else [value]) if type(each) in (int, float)]
             if _SIZE.search(key) and any(size > largest for size in sizes):
                 raise self.keys.error(key, f"but no tensor is larger than {largest:,}. Download the file again.")
+            if key == "attention.sliding_window" and any(size > MAX_WINDOW for size in sizes):
+                raise self.keys.error(key, f"and the limit is {MAX_WINDOW:,}. Download the file again.")
 
     def _rope(self) -> dict[str, Any]:
         keys = self.keys
