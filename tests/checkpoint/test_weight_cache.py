@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from support import scaled_weights as scaled
 from support.families import write_family
+from support.gguf_models import write_mixed
 from support.integer_weights import AWQ_CONFIG, awq_style
 from support.tiny import write_tiny_llama
 from surefoot import LLM, ConfigError, SamplingParams
@@ -21,10 +22,12 @@ from surefoot.backends.cpu import weight_files
 from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.checkpoint import weight_cache
 from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.checkpoint.files import locate
 from surefoot.distributed.sharding import Ranks
 from surefoot.host import cache_folder
 from surefoot.host.cache_folder import CacheFolder
 from surefoot.models.loader import ModelSource, Placement
+from surefoot.models.registry import open_checkpoint
 
 pytestmark = pytest.mark.cpu_backend
 
@@ -55,7 +58,7 @@ def tensors_in(value, seen):
 
 def load(model, dtype="auto", quantization="none", ranks=None):
     """Every tensor of the model, and what its fingerprint is made of."""
-    source = ModelSource(Checkpoint.open(str(model)), dtype, quantization)
+    source = ModelSource(open_checkpoint(locate(str(model), None)), dtype, quantization)
     with closing(CpuBackend(threads=2)) as backend:
         decoder = source.load(Placement(backend, ranks or Ranks(), 64), "native")
         return list(tensors_in(decoder, {})), source.checkpoint.tensor_checksums, source.config
@@ -100,6 +103,12 @@ def test_a_family_gets_every_tensor_back(architecture, tmp_path, caplog):
 )
 def test_so_do_weights_that_are_stored_quantized(style, config, tiny, tmp_path, caplog):
     model, _ = scaled.write_scaled(tiny, tmp_path, {scaled.PROJECTIONS: style}, config)
+    assert load(model) == load(model)
+    assert TOOK in caplog.text
+
+
+def test_so_does_a_gguf_file_of_every_type(tmp_path, caplog):
+    model, _ = write_mixed(tmp_path)
     assert load(model) == load(model)
     assert TOOK in caplog.text
 

@@ -73,9 +73,6 @@ class Backend(Protocol):
     def pack_stack(self, matrices: Iterable[Matrix], count: int, format: WeightFormat) -> Weight:
         """Takes them one at a time, so that they need never be in memory together."""
 
-    def loading(self) -> AbstractContextManager[None]:
-        """In this block a matrix may still be packing while the next is read. At its end all are packed."""
-
     def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache: ...
 
     def upload(self, destination: Tensor, values: NDArray[Any]) -> None:

@@ -139,7 +139,7 @@ class WeightSource:
     @contextmanager
     def scope(self, placement: Placement, attention: str) -> Iterator[Scope]:
         """By its end, every tensor must have been read."""
-        with self.weights() as weights, reusing_memory(), placement.backend.loading():
+        with self.weights() as weights, reusing_memory():
             yield self._scope_on(weights, placement, attention)
             weights.finish()
 

@@ -86,7 +86,6 @@ class CpuBackend:
         self.ops = cast(Ops, _NativeOps(self._kernels, self._issue))
         self.weight_files = CpuWeightFiles(isa, threads)
         self._arena = WeightArena()
-        self._is_loading = False
         self._recording: list[_native.Graph] | None = None
         self._last_ticket = 0
         self._callback_error: Exception | None = None
@@ -128,18 +127,8 @@ class CpuBackend:
             earlier = self._last_ticket
             self._issue(packing)
             self._wait(earlier)  # So that the matrices which wait to be packed do not pile up.
-        if not self._is_loading:
-            self.synchronize()
+        self.synchronize()  # Reading the next weight meanwhile would raise the peak of memory by several matrices.
         return stack
-
-    @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
-        self._is_loading = True
-        try:
-            yield
-        finally:
-            self._is_loading = False
-        self.synchronize()
 
     def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         return layouts.kv_cache(spec, blocks, block_size, dtype)

@@ -1,7 +1,6 @@
 """The ops and the memory of the Triton kernels. None of this needs a GPU, so Triton's interpreter can run it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -47,9 +46,6 @@ class TritonDevice:
                 data = self.zeros((count, *weight.data.shape), weight.data.dtype)
             data[index] = weight.data
         return replace(weight, data=data)
-
-    def loading(self) -> AbstractContextManager[None]:
-        return nullcontext()
 
     def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         keys = self.zeros((blocks, spec.entries(block_size), spec.heads, spec.head_dim), dtype)
