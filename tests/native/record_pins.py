@@ -39,7 +39,8 @@ def recording_backend(recorder):
     def open_backend(*_, **__):
         backend = CpuBackend(threads=1)
         backend._arena = SimpleNamespace(zeros=lambda shape, dtype: torch.zeros(shape, dtype=dtype))
-        backend._kernels = SimpleNamespace(**{op: recorded(backend, op) for op in (*OP_NAMES, "pack")})
+        kernels = {op: recorded(backend, op) for op in (*OP_NAMES, "pack")}
+        backend._kernels = SimpleNamespace(name=backend._kernels.name, **kernels)
         backend.ops = _NativeOps(backend._kernels, backend._issue)
         return backend
 

@@ -25,6 +25,7 @@ from support import scaled_weights as scaled
 from support.adapters import write_adapter
 from support.families import write_family
 from support.gguf_models import write_mixed
+from support.integer_weights import AWQ_CONFIG, awq_style
 
 pytestmark = pytest.mark.cpu_backend
 
@@ -53,6 +54,7 @@ CASES = {
     "FP8 and MXFP4": {"architecture": "Glm4MoeLiteForCausalLM", "styles": MIXED},
     "LoRA": {"architecture": LLAMA, "lora": True},
     "GGUF": {"architecture": None, "quantization": "none"},  # A Llama with a matrix in each type.
+    "AWQ": {"architecture": LLAMA, "styles": {scaled.PROJECTIONS: awq_style()}, "method": AWQ_CONFIG},
     "YaRN": {"architecture": LLAMA, "config": {"head_dim": 64, "rope_parameters": YARN | {"truncate": False}}},
     "long": {
         "architecture": LLAMA,
@@ -102,13 +104,13 @@ def redraw(file):
     save_file(tensors, file, {"format": "pt"})
 
 
-def write_case(folder, architecture, config=None, styles=None, lora=False, **keywords):
+def write_case(folder, architecture, config=None, styles=None, method=None, lora=False, **keywords):
     if architecture is None:
         return {"model": str(write_mixed(folder)[0]), "audio": False, **keywords}
     model = write_family(folder / "model", architecture, dtype=torch.bfloat16, **config or {})
     redraw(model / "model.safetensors")
     if styles:
-        model, _ = scaled.write_scaled(model, folder, styles, scaled.fp8_config())
+        model, _ = scaled.write_scaled(model, folder, styles, method or scaled.fp8_config())
     if lora:
         keywords["adapter"] = str(write_adapter(folder / "adapter", model))
         redraw(folder / "adapter" / "adapter_model.safetensors")
@@ -130,7 +132,7 @@ def test_ids_and_logprobs(case, monkeypatch):
     from surefoot.backends.cpu.backend import supported_isas
 
     for isa in supported_isas():
-        if isa in INTEGER_ISAS and "quantization" not in CASES[case]:
+        if isa in INTEGER_ISAS and CASES[case].keys().isdisjoint({"quantization", "method"}):
             continue
         monkeypatch.setenv("SUREFOOT_ISA", isa)
         assert answers(**run_of(case), **QUICK) == pinned(case), isa

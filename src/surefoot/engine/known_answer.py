@@ -25,8 +25,9 @@ from surefoot.ops.activation import SILU
 from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.paged_attention import CAUSAL, KVCacheSpec
 from surefoot.ops.sampler import Samples
+from surefoot.quantization import gguf
 from surefoot.quantization.block_scaled import FP8, MXFP4, ScaledMatrix
-from surefoot.quantization.integer import INTEGERS
+from surefoot.quantization.integer import INTEGERS, IntegerMatrix
 from surefoot.quantization.matrix import Matrix
 from surefoot.quantization.weight import FLOATS, WeightFormat
 
@@ -81,9 +82,9 @@ _Outputs = Iterator[tuple[str, list[Tensor]]]
 
 
 def _gemms(backend: Backend) -> _Outputs:
-    inputs = _floats("inputs", _ROWS, _WIDTH)
-    inputs.view(torch.int32)[-1] &= ~(0x3F << 25)  # Processors differ most near and among the subnormal numbers.
     for name, matrix, format in _matrices():
+        inputs = _floats("inputs", _ROWS, matrix.shape[1])
+        inputs.view(torch.int32)[-1] &= ~(0x3F << 25)  # Processors differ most near and among the subnormal numbers.
         weight, outs = backend.pack(matrix, format), [torch.zeros(rows, _OUTPUTS) for rows in (1, _ROWS)]
         for out in outs:
             backend.ops.linear(inputs[: len(out)], weight, None, out, _ints(len(out)))
@@ -98,6 +99,12 @@ def _matrices() -> Iterator[tuple[str, Matrix, WeightFormat]]:
     for stored, scales in (FP8[32], floats[:, :4].abs()), (MXFP4, codes[:, :4] % 8 + 124):
         scaled = stored.for_model(torch.bfloat16)
         yield scaled.name, ScaledMatrix(codes[:, : scaled.code_bytes(_WIDTH)], _WIDTH, scaled, scales), scaled
+    integers = IntegerMatrix.of(codes[:, : _WIDTH // 2], _WIDTH, 4, 64, floats[:, :2].half(), codes[:, :2] % 16)
+    yield "zero-point", integers, integers.format
+    # Codes of 5 and 6 bits and from a table, and sub-scales with and without mins.
+    for kind, size in (gguf.BlockType.Q5_K, 176), (gguf.BlockType.Q6_K, 210), (gguf.BlockType.IQ4_XS, 136):
+        blocks = _bytes("blocks", _OUTPUTS, size) & 0xBF
+        yield kind.name, gguf.GgufMatrix(blocks, 256, gguf.FORMATS[kind], kind), gguf.FORMATS[kind]
 
 
 def _activations(backend: Backend) -> _Outputs:
