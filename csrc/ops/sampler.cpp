@@ -218,7 +218,8 @@ class RowSampler {
     for (int i = 0; i < kRegisterLanes; ++i) lanes[i] = 1u << i;
     for (int i = 0; i < count; i += kRegisterLanes) {
       UnalignedRegister& own = *reinterpret_cast<UnalignedRegister*>(scores + i);
-      own = (lanes & static_cast<uint32_t>(mask[i / 32]) >> i % 32) != 0 ? own : broadcast(kMinusInfinity);
+      const RegisterBits allowed = lanes & static_cast<uint32_t>(mask[i / 32]) >> i % 32;
+      own = allowed != 0 ? Register(own) : broadcast(kMinusInfinity);
     }
   }
 

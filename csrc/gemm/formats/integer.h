@@ -33,7 +33,7 @@ SUREFOOT_INLINE void read_scales(const FormatTraits& traits, const Lines& strip,
                   __attribute__((always_inline)) { at(groups[group][panel].scales) = scale; },
               [&](int group, Register offset) __attribute__((always_inline)) {
                 GroupScales& both = groups[group][panel];
-                at(both.mins) = traits.has_zeros() ? -offset * at(both.scales) : offset;
+                at(both.mins) = traits.has_zeros() ? -offset * Register(at(both.scales)) : offset;
               });
   }
 }
