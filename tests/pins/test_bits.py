@@ -25,7 +25,7 @@ from support import scaled_weights as scaled
 from support.adapters import write_adapter
 from support.families import write_family
 from support.gguf_models import write_mixed
-from support.integer_weights import AWQ_CONFIG, awq_style
+from support.integer_weights import AWQ_CONFIG, awq_style, gptq_config, gptq_style
 
 pytestmark = pytest.mark.cpu_backend
 
@@ -55,6 +55,7 @@ CASES = {
     "LoRA": {"architecture": LLAMA, "lora": True},
     "GGUF": {"architecture": None, "quantization": "none"},  # A Llama with a matrix in each type.
     "AWQ": {"architecture": LLAMA, "styles": {scaled.PROJECTIONS: awq_style()}, "method": AWQ_CONFIG},
+    "GPTQ": {"architecture": LLAMA, "styles": {"_proj": gptq_style(8, 32, False)}, "method": gptq_config(8, 32, False)},
     "YaRN": {"architecture": LLAMA, "config": {"head_dim": 64, "rope_parameters": YARN | {"truncate": False}}},
     "long": {
         "architecture": LLAMA,

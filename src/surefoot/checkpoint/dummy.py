@@ -86,6 +86,9 @@ class DummyWeights:
             return random_integers(outputs, inputs, format, generator)[rows or slice(None)]
         return random_scaled(outputs, inputs, format, generator)[rows or slice(None)]
 
+    def must_stay_exact(self, name: str) -> bool:
+        return False
+
     def input_order(self, name: str) -> Tensor | None:
         return None
 

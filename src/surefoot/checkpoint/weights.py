@@ -65,6 +65,7 @@ class Weights(StoredTensors):
         self._method = method
         if method:
             self._unused -= {name for name in self._unused if name.endswith(ACTIVATION_SCALES)}
+            self.mixes_types = method.never_rounds
 
     def read(self, name: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
         """Return a fresh tensor in the stored dtype, or in float32 if it is stored quantized.
@@ -82,6 +83,11 @@ class Weights(StoredTensors):
             return matrix
         self.claim(name, shape, FLOAT_DTYPES, _USE_FLOATS)
         return self.read_piece(name, rows, index)
+
+    def must_stay_exact(self, name: str) -> bool:
+        """Whether it is quantized by a method whose matrices are never rounded, even where they are expanded."""
+        is_exact = self._method and self._method.never_rounds and name in self
+        return bool(is_exact) and self.places[name].header.dtype not in FLOAT_DTYPES
 
     def input_order(self, name: str) -> Tensor | None:
         """If a matrix is stored with its inputs in another order, the column that has each."""

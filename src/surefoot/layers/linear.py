@@ -121,7 +121,8 @@ class Linear:
         else:
             matrices = [part.read(scope, "weight", inputs) if exact else part.matrix(scope, inputs) for part in parts]
         runs = _runs(matrices) if scope.weights.mixes_types else [slice(None)]
-        self.weights = [scope.pack(join(matrices[run]), exact).cut_from(_unsharded(parts[run])) for run in runs]
+        packing = scope.without_rounding(*(part.name for part in parts)) if exact else scope
+        self.weights = [packing.pack(join(matrices[run]), exact).cut_from(_unsharded(parts[run])) for run in runs]
         self.biases = [
             scope.constant(torch.cat([part.read(scope, "bias") for part in parts[run]])) if bias else None
             for run in runs

@@ -45,6 +45,12 @@ class Scope:
         """For matrices that 4 bits would harm too much."""
         return replace(self, quantization=self.quantization and INT8)
 
+    def without_rounding(self, *modules: str) -> "Scope":
+        """For packing their matrices as floats. Only float32 holds the values of a quantized one."""
+        if any(self.weights.must_stay_exact(f"{self.prefix}{module}.weight") for module in modules):
+            return replace(self, dtype=torch.float32, quantization=None)
+        return self
+
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights
 

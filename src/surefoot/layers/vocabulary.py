@@ -21,7 +21,10 @@ class Vocabulary:
         self.shape = (size + padding, width)  # As stored.
         self.gather = Gather(scope, scope.ranks.shard(size))
         self.part = Part(name, size + padding, self.gather.shard.own)
+        stays = name == HEAD and scope.weights.must_stay_exact(f"{name}.weight")
         rows = _own_rows(scope, name, size, width, padding) if rows is None else rows
+        if not (stays or isinstance(rows, Tensor) or isinstance(rows.format, IntegerFormat)):
+            rows, scope = rows.float(), scope.without_rounding(name)  # `embed` reads neither FP8 nor MXFP4.
         self.weight = scope.pack_table(rows).cut_from(size)
 
 
@@ -29,8 +32,6 @@ def _own_rows(scope: Scope, name: str, size: int, width: int, padding: int) -> M
     """Those that the file lacks are zeros."""
     own, stored = scope.ranks.shard(size).own, size + padding
     rows = scope.read_matrix(f"{name}.weight", (stored, width), own if own.stop <= stored else None)
-    if not isinstance(rows, Tensor) and not isinstance(rows.format, IntegerFormat):
-        rows = rows.float()  # `embed` reads neither FP8 nor MXFP4.
     return rows if own.stop <= stored else with_zero_rows(rows[own], own.stop - max(own.start, stored))
 
 

@@ -38,6 +38,10 @@ class Fp8Method:
     def fp8(self) -> ScaledFormat:
         return fp8_format(self.tile or ROW)
 
+    @property
+    def never_rounds(self) -> bool:
+        return not self.tile
+
     def matrix_name(self, name: str) -> str:
         return name.removesuffix("_packed") if name.endswith(".weight_packed") else name
 
@@ -65,6 +69,10 @@ class Mxfp4Method:
     @property
     def fp8(self) -> None:
         return None
+
+    @property
+    def never_rounds(self) -> bool:
+        return False
 
     def matrix_name(self, name: str) -> str:
         return name.removesuffix("_blocks")

@@ -64,6 +64,10 @@ class CompressedTensorsMethod:
     def fp8(self) -> ScaledFormat | None:
         return next((fp8_format(scheme.tile) for scheme in self.schemes if scheme.kind == "fp8"), None)
 
+    @property
+    def never_rounds(self) -> bool:
+        return any(scheme.kind != "mxfp4" for scheme in self.schemes)
+
     def matrix_name(self, name: str) -> str:
         return name.removesuffix("_packed") if name.endswith(".weight_packed") else name
 

@@ -38,7 +38,7 @@ _HARMLESS = (
     *("module_name_preceding_first_block", "use_cuda_fp16", "use_exllama", "disable_exllama", "exllama_config"),
     *("max_input_length", "cache_block_outputs", "backend", "do_fuse", "fuse_max_seq_len", "modules_to_fuse"),
     *("autoround_version", "iters", "nsamples", "seqlen", "lr", "minmax_lr", "enable_quanted_input", "amp"),
-    *("to_quant_block_names", "data_type", "sym"),
+    *("to_quant_block_names", "data_type", "sym", "model_free"),
 )
 
 
@@ -54,6 +54,10 @@ class GptqMethod:
     @property
     def fp8(self) -> None:
         return None
+
+    @property
+    def never_rounds(self) -> bool:
+        return True
 
     def matrix_name(self, name: str) -> str:
         return f"{name.removesuffix('.qweight')}.weight" if name.endswith(".qweight") else name

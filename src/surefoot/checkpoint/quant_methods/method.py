@@ -34,6 +34,10 @@ class QuantMethod(Protocol):
     def fp8(self) -> ScaledFormat | None:
         """The format of its FP8 matrices, if it has any."""
 
+    @property
+    def never_rounds(self) -> bool:
+        """Otherwise a matrix that must be expanded takes the model's dtype, as does one beside another format."""
+
     def matrix_name(self, name: str) -> str:
         """What the model calls the tensor that has this name in the files."""
 
