@@ -16,10 +16,13 @@ from surefoot.config.options import DTYPES
 from surefoot.quantization.integer import INTEGERS
 from surefoot.tokenizer.tokenizer import Tokenizer
 
+FP8_CACHE = "fp8-kv-cache"
+
 
 def losses(model: str, dtype: str, quantization: str, windows: list[list[int]]) -> list[float]:
     """Each window is scored afresh, from its second token on."""
-    with LLM(model, dtype=dtype, quantization=quantization, max_model_len=len(windows[0]) + 1) as llm:
+    flags = {"kv_cache_dtype": "fp8"} if quantization == FP8_CACHE else {"quantization": quantization}
+    with LLM(model, dtype=dtype, **flags, max_model_len=len(windows[0]) + 1) as llm:
         results = llm.generate(windows, SamplingParams(max_tokens=0, prompt_logprobs=0))
     return [
         -entry[token].logprob
@@ -36,7 +39,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=20_000)
     parser.add_argument("--window", type=int, default=512)
     parser.add_argument("--dtype", choices=DTYPES, default="auto")
-    parser.add_argument("--quantizations", nargs="+", choices=["none", *INTEGERS], default=["none", *INTEGERS])
+    parser.add_argument(
+        "--quantizations", nargs="+", choices=["none", *INTEGERS, FP8_CACHE], default=["none", *INTEGERS]
+    )
     parser.add_argument("--also", nargs="+", default=[], metavar="MODEL", help="such as GGUF files of the first")
     arguments = parser.parse_args()
     tokens, window = arguments.tokens, arguments.window

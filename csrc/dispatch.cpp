@@ -79,8 +79,8 @@ std::vector<KernelSet> find_kernel_sets() {
   if (has_vnni && __builtin_cpu_supports("avx512bf16")) {
     sets.push_back(combine<avx512::kKernels, avx512_bf16::kKernels, avx512_vnni::kKernels>("avx512_bf16"));
     sets.back().paged_attention = [](const PagedAttentionArgs& args) {
-      return (args.cache.dtype == Dtype::kBFloat16 ? avx512_bf16::make_paged_attention
-                                                   : avx512::make_paged_attention)(args);
+      const bool rounds = args.cache.dtype == Dtype::kBFloat16 || args.cache.scales;
+      return rounds ? avx512_bf16::make_paged_attention(args) : avx512::make_paged_attention(args);
     };
   }
   if (has_vnni) sets.push_back(combine<avx512::kKernels, avx512::kKernels, avx512_vnni::kKernels>("avx512_vnni"));

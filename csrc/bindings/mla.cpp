@@ -3,20 +3,33 @@
 
 namespace surefoot {
 
-LatentCache latent_cache(Operands& op, const Operand& cache) {
+namespace {
+
+LatentCache entries_of(Operands& op, const Operand& cache, bool takes_fp8) {
   const Tensor entries = op.tensor("keys", cache.attr("keys"));
   op.check_shape("keys", entries, {kAny, kAny, 1, kAny});
   op.require(!entries.empty() && entries.size(1) % kLanes == 0, "keys", "must have blocks of a multiple of 16 tokens");
-  const LatentCache view = {entries.data, op.float_dtype("keys", entries), entries.size(0), entries.size(1),
-                            entries.size(3)};
+  const Dtype dtype = takes_fp8 && entries.dtype == Dtype::kUInt8 ? entries.dtype : op.float_dtype("keys", entries);
+  LatentCache view = {entries.data, dtype, entries.size(0), entries.size(1), entries.size(3)};
   op.check_strides("keys", entries, {int64_t{view.block_size} * view.stride(), view.stride(), 0, 1});
+  if (dtype == Dtype::kUInt8) {
+    const Tensor scales = op.tensor("scales", cache.attr("scales"));
+    op.require(scales.dtype == Dtype::kBFloat16, "scales", "must be bfloat16");
+    op.check_shape("scales", scales, {view.blocks, view.block_size, 1, 1});
+    op.check_strides("scales", scales, {view.block_size, 1});
+    view.scales = static_cast<BFloat16*>(scales.data);
+  }
   return view;
 }
+
+}  // namespace
+
+LatentCache latent_cache(Operands& op, const Operand& cache) { return entries_of(op, cache, /*takes_fp8=*/false); }
 
 MlaRopeCacheArgs bind_mla_rope_cache(Operands& op) {
   const auto [queries, entries, rope_table, pairs, cache, step] = op.arguments<6>();
   MlaRopeCacheArgs args = {};
-  args.cache = latent_cache(op, cache);
+  args.cache = entries_of(op, cache, /*takes_fp8=*/true);
   args.entries = op.matrix<float>("entries", entries, kAny, args.cache.width);
   args.queries = op.slices("queries", queries, args.entries.rows);
   op.require(args.queries.columns % 2 == 0 && args.queries.columns < args.cache.width, "queries",
@@ -32,7 +45,7 @@ MlaRopeCacheArgs bind_mla_rope_cache(Operands& op) {
 MlaAttentionArgs bind_mla_attention(Operands& op) {
   const auto [absorbed, rotated, cache, step, block_table, scale, out] = op.arguments<7>();
   MlaAttentionArgs args;
-  args.cache = latent_cache(op, cache);
+  args.cache = entries_of(op, cache, /*takes_fp8=*/true);
   args.absorbed = op.slices("absorbed", absorbed);
   const int rows = args.absorbed.rows, heads = args.absorbed.count, rank = args.absorbed.columns;
   op.require(rank < args.cache.width, "absorbed", "must be narrower than the cache");

@@ -13,11 +13,18 @@ KVCache kv_cache(Operands& op, const Operand& cache) {
   op.require(dim % 2 == 0, "cache", "must have an even head size");
   op.require(values.dtype == keys.dtype, "values", "must have the dtype of the keys");
   op.check_shape("values", values, {blocks, block_size, heads, dim});
-  const KVCache view = {keys.data,    values.data, op.float_dtype("keys", keys), keys.size(0), keys.size(1),
-                        keys.size(2), keys.size(3)};
+  const Dtype dtype = keys.dtype == Dtype::kUInt8 ? keys.dtype : op.float_dtype("keys", keys);
+  KVCache view = {keys.data, values.data, dtype, keys.size(0), keys.size(1), keys.size(2), keys.size(3)};
   const int64_t width = view.value_width();
   op.check_strides("keys", keys, {heads * dim * block_size, 1, dim * block_size, block_size});
   op.check_strides("values", values, {heads * block_size * width, width, block_size * width, 1});
+  if (dtype == Dtype::kUInt8) {
+    const Tensor scales = op.tensor("scales", cache.attr("scales"));
+    op.require(scales.dtype == Dtype::kBFloat16, "scales", "must be bfloat16");
+    op.check_shape("scales", scales, {blocks, block_size, heads, 2});
+    op.check_strides("scales", scales, {heads * 2 * block_size, 1, 2 * block_size, block_size});
+    view.scales = static_cast<BFloat16*>(scales.data);
+  }
   return view;
 }
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "ops/common/fp8_cache.h"
 #include "ops/common/mqa.h"
 #include "ops/common/rope.h"
 #include "ops/common/rowwise.h"
@@ -19,7 +20,11 @@ void mla_rope_cache_row(const MlaRopeCacheArgs& args, int row) {
     for (int head = 0; head < args.queries.count; ++head) rotate(args.queries.at(row, head));
     rotate(args.entries[row] + args.cache.width - 2 * half);
   }
-  if (args.slots[row] >= 0) args.cache.write(args.slots[row], args.entries[row]);
+  const int slot = args.slots[row];
+  if (slot < 0) return;
+  if (!args.cache.scales) return args.cache.write(slot, args.entries[row]);
+  Float8* codes = args.cache.in_slot<Float8>(slot);
+  args.cache.scales[slot] = write_codes(args.entries[row], args.cache.width, codes, 1);
 }
 
 // A task is one token and up to 16 heads. Its pages are fixed by absolute position.
@@ -43,8 +48,8 @@ class MlaAttention final : public Kernel {
     OnlineSoftmax attention(queries, heads.size(), args_.out.columns, nullptr, scratch);
     KeyPage page(args_.cache.width, scratch);
     for (int first = 0; first <= position; first += kPageKeys) {
-      with_element_type(args_.cache.dtype,
-                        [&]<class Element>(Element) { fill<Element>(page, blocks, first, position + 1); });
+      with_cache_element(args_.cache.dtype,
+                         [&]<class Element>(Element) { fill<Element>(page, blocks, first, position + 1); });
       attention.attend(page);
     }
     attention.write_out(args_.out, token.index, heads.begin);
@@ -58,7 +63,17 @@ class MlaAttention final : public Kernel {
       return cache.entry<Element>(blocks[key / cache.block_size], key % cache.block_size);
     };
     const Element* entries = entry(first);
-    page.fill(std::min(kPageKeys, keys - first), [&](int index) { return entries + index * cache.stride(); });
+    const int count = std::min(kPageKeys, keys - first);
+    if constexpr (std::is_same_v<Element, Float8>) {
+      const BFloat16* scales = cache.scales + (entries - static_cast<const Element*>(cache.entries)) / cache.stride();
+      page.fill_by_reader(count, [&](int index) {
+        const Element* codes = entries + index * cache.stride();
+        const float scale = widen(scales[index]) * kCodeGain;
+        return [=](int column) { return load(codes + column) * splat(scale); };
+      });
+    } else {
+      page.fill(count, [&](int index) { return entries + index * cache.stride(); });
+    }
     page.expect(first + kPageKeys < keys ? entry(first + kPageKeys) : entries);
   }
 

@@ -13,6 +13,7 @@ struct LatentCache {
   int blocks;
   int block_size;
   int width;
+  BFloat16* scales = nullptr;  // One for each slot, if the entries are FP8. Only MLA takes those.
 
   int stride() const { return round_up(width, kLanes); }
   template <class Element>
@@ -34,7 +35,6 @@ struct LatentCache {
     });
   }
 
- private:
   template <class Element>
   Element* in_slot(int slot) const {
     checked("the cache slot", slot, INT32_MAX);

@@ -63,8 +63,14 @@ void rope_cache_row(const RopeCacheArgs& args, int row) {
   for (int head = 0; head < cache.heads; ++head) {
     Element* key = static_cast<Element*>(cache.keys) + cache.key_offset(block, head, token);
     Element* value = static_cast<Element*>(cache.values) + cache.value_offset(block, head, token);
-    write_head(keys + head * dim, dim, key, cache.block_size);
-    write_head(values + head * dim, dim, value, 1);
+    if constexpr (std::is_same_v<Element, Float8>) {
+      BFloat16* scales = cache.key_scale(block, head, token);
+      scales[0] = write_codes(keys + head * dim, dim, key, cache.block_size);
+      scales[cache.block_size] = write_codes(values + head * dim, dim, value, 1);
+    } else {
+      write_head(keys + head * dim, dim, key, cache.block_size);
+      write_head(values + head * dim, dim, value, 1);
+    }
   }
 }
 
@@ -183,6 +189,7 @@ struct SplitPages {
   Range seen;  // The keys that the span sees, counted from the first. Only their pages may be read.
   const Element* keys[kSplitPages];
   const Element* values[kSplitPages];
+  const BFloat16* scales[kSplitPages];
   const Element* key_memory[kSplitPages];  // For prefetches. A block's pages of keys are interleaved.
 
   SplitPages(const PagedAttentionArgs& args, const QuerySpan& span, int head, int split)
@@ -198,6 +205,7 @@ struct SplitPages {
       const int block = checked("the cache block", blocks[index], cache.blocks);
       keys[page] = static_cast<const Element*>(cache.keys) + cache.key_offset(block, head, token);
       values[page] = static_cast<const Element*>(cache.values) + cache.value_offset(block, head, token);
+      if (cache.scales) scales[page] = cache.key_scale(block, head, token);
       key_memory[page] = keys[page] + token * (cache.head_dim - 1);
     }
   }
@@ -256,10 +264,12 @@ class SpanAttention {
       find_visible(split);
       all_groups.pad_peaks();
     }
+    if constexpr (kScaled) prefetch_scales(next);
     score_keys(split, queries_ + group * tiling_.rows * width_);
+    if constexpr (kScaled) scale_scores(split);
     if (args_.bias.rank() > 0) add_biases(split.first_key, states_ + group * tiling_.rows * args_.bias.rank());
     find_peaks(result);
-    weigh_scores(result);
+    weigh_scores(split, result);
     add_values(split, next, result);
   }
 
@@ -276,6 +286,7 @@ class SpanAttention {
  private:
   using Factors = FactorsFor<Element>;
   static constexpr int kTerms = Factors::kTerms;
+  static constexpr bool kScaled = std::is_same_v<Element, Float8>;
   // With so many tiles of rows, keys and values are made ready once for all of them.
   static constexpr int kFewestTilesToUnpack = 4;
 
@@ -332,6 +343,11 @@ class SpanAttention {
 
   void prefetch_page(const Element* page) const {
     for (int i = 0; i < dim_ * kLanes; i += kLineBytes / sizeof(Element)) __builtin_prefetch(page + i);
+  }
+
+  void prefetch_scales(const SplitPages<Element>& split) const {
+    const Range pages = pages_of(split.seen);
+    for (int page = pages.begin; page < pages.end; ++page) __builtin_prefetch(split.scales[page]);
   }
 
   void find_visible(const SplitPages<Element>& split) const {
@@ -401,6 +417,18 @@ class SpanAttention {
     tile.save(scores, kScoreStride);
   }
 
+  SUREFOOT_INLINE static Vec scales_of(const BFloat16* page) { return load(page) * splat(kCodeGain); }
+
+  void scale_scores(const SplitPages<Element>& split) const {
+    for (int row = 0; row < tiling_.rows; ++row) {
+      const Range pages = pages_of(visible_[row]);
+      float* scores = scores_ + row * kScoreStride;
+      for (int page = pages.begin; page < pages.end; ++page) {
+        store(scores + page * kLanes, load(scores + page * kLanes) * scales_of(split.scales[page]));
+      }
+    }
+  }
+
   void add_biases(int first_key, const float* states) const {
     for (int row = 0; row < tiling_.rows; row += group_size_) {
       const Matrix<float> scores = {scores_ + row * kScoreStride, group_size_, kSplitKeys, kScoreStride};
@@ -431,8 +459,8 @@ class SpanAttention {
     store(scores + page * kLanes, map(masked, load(scores + page * kLanes), load(kLaneNumbers)));
   }
 
-  // Turns the scores into weights, in place.
-  [[gnu::noinline]] void weigh_scores(const PartialSoftmax result) const {
+  // Turns the scores into weights, in place. They take in the values' scales.
+  [[gnu::noinline]] void weigh_scores(const SplitPages<Element>& split, const PartialSoftmax result) const {
     for (int row = 0; row < tiling_.rows; ++row) {
       const Range pages = pages_of(visible_[row]);
       float* scores = scores_ + row * kScoreStride;
@@ -440,7 +468,8 @@ class SpanAttention {
       Vec totals = splat(0);
       for (ptrdiff_t key = pages.begin * kLanes; key < pages.end * kLanes; key += kLanes) {
         const Vec weights = Factors::weigh(load(scores + key) - peak);
-        Factors::store(scores, key, weights);
+        const auto scaled = [&] { return weights * scales_of(split.scales[key / kLanes] + args_.cache.block_size); };
+        Factors::store(scores, key, kScaled ? Factors::round(scaled()) : weights);
         totals = totals + weights;
       }
       store(result.totals(row), totals);
@@ -694,6 +723,7 @@ class PagedAttention final : public Kernel {
 
 // All that gains from the dot product.
 KernelPtr make_paged_attention(const PagedAttentionArgs& args) {
+  if (args.cache.scales) return std::make_unique<PagedAttention<Float8>>(args);
   return std::make_unique<PagedAttention<BFloat16>>(args);
 }
 
@@ -702,13 +732,13 @@ KernelPtr make_paged_attention(const PagedAttentionArgs& args) {
 KernelPtr make_rope(const RopeArgs& args) { return rowwise<rope_row>(args, args.heads.count * args.heads.columns); }
 
 KernelPtr make_rope_cache(const RopeCacheArgs& args) {
-  return with_element_type(args.cache.dtype, [&]<class Element>(Element) {
+  return with_cache_element(args.cache.dtype, [&]<class Element>(Element) {
     return rowwise<rope_cache_row<Element>>(args, args.qkv.columns);
   });
 }
 
 KernelPtr make_paged_attention(const PagedAttentionArgs& args) {
-  return with_element_type(args.cache.dtype, [&]<class Element>(Element) -> KernelPtr {
+  return with_cache_element(args.cache.dtype, [&]<class Element>(Element) -> KernelPtr {
     return std::make_unique<PagedAttention<Element>>(args);
   });
 }

@@ -8,6 +8,7 @@ namespace surefoot {
 
 // Keys are [blocks][heads][head_dim][block_size], so that a vector holds 16 tokens.
 // Values are [blocks][heads][block_size][head_dim rounded up to 16]. The block size is a multiple of 16.
+// An FP8 cache holds bytes, and has scales of [blocks][heads][the keys' and the values'][block_size].
 struct KVCache {
   void* keys;
   void* values;
@@ -16,6 +17,7 @@ struct KVCache {
   int block_size;
   int heads;
   int head_dim;
+  BFloat16* scales = nullptr;
 
   int value_width() const { return round_up(head_dim, kLanes); }
   ptrdiff_t key_offset(int block, int head, int token) const {
@@ -23,6 +25,9 @@ struct KVCache {
   }
   ptrdiff_t value_offset(int block, int head, int token) const {
     return ((ptrdiff_t{block} * heads + head) * block_size + token) * value_width();
+  }
+  BFloat16* key_scale(int block, int head, int token) const {
+    return scales + (ptrdiff_t{block} * heads + head) * 2 * block_size + token;
   }
 };
 

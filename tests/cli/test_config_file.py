@@ -104,7 +104,7 @@ ALIASES = "".join(f"    k{n + 1}: &k{n + 1} [{f'*k{n}, ' * 9}]\n" for n in range
         ("max-num-seq: many", 2, "invalid int value"),
         ("max-num-seqs: 0", 2, "max_num_seqs must be an integer from 1"),
         ("prot: 1", 2, "Did you mean --port"),
-        ("kv-cache-dtype: fp8", 2, "--kv-cache-dtype fp8 is refused"),
+        ("kv-cache-dtype: nvfp4", 2, "--kv-cache-dtype nvfp4 is refused"),
         ("allowed-origins: nobody", 2, "takes a JSON list"),
         ("api-key:", 2, "an API key that is empty"),
         ("enforce-eager: maybe", 2, "must be true or false"),

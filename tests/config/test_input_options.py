@@ -79,6 +79,8 @@ def test_only_what_can_change_a_reply_is_in_the_digest_of_a_run():
     assert digest(hf_overrides='{ "a": 1, "b": 2 }') == digest(hf_overrides={"b": 2, "a": 1})
     names = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
     others = [digest(), digest(chat_template_content_format="string"), *(digest(**{n: {"a": 1}}) for n in names)]
+    others.append(digest(kv_cache_dtype="fp8"))
+    assert digest(kv_cache_dtype="fp8_e4m3") == others[-1]
     assert len(set(others)) == len(others)
 
 

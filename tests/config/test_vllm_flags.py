@@ -47,7 +47,9 @@ def test_the_keywords_of_lm_eval_and_of_trl_are_taken_and_the_idle_ones_named_on
         ({"quantization": "compressed-tensors"}, Effect.NONE),
         ({"quantization": "awq_marlin"}, Effect.NONE),
         ({"quantization": "modelopt_fp4"}, Effect.REFUSED),
-        ({"kv_cache_dtype": "fp8_e4m3"}, Effect.REFUSED),
+        ({"kv_cache_dtype": "fp8_e5m2"}, Effect.REFUSED),
+        ({"kv_cache_dtype_skip_layers": ["0"]}, Effect.NONE),
+        ({"kv_cache_dtype_skip_layers": ["0"], "kv_cache_dtype": "fp8"}, Effect.REFUSED),
         ({"mamba_ssm_cache_dtype": "float32"}, Effect.ALREADY),
         ({"mamba_ssm_cache_dtype": "float16"}, Effect.REFUSED),
         ({"headless": True}, Effect.REFUSED),
@@ -85,10 +87,16 @@ def test_a_drafter_that_is_lacking_is_left_out_with_one_warning(caplog):
 
 
 def test_every_bad_keyword_is_in_the_one_error():
-    keywords = {"max_num_seq": 1, "kv_cache_dtype": "fp8", "max_loras": 0, "dtype": "int8", "spec_method": "psychic"}
+    keywords = {"max_num_seq": 1, "kv_cache_dtype": "nvfp4", "max_loras": 0, "dtype": "int8", "spec_method": "psychic"}
     with pytest.raises(ConfigError) as error:
         EngineOptions.from_keywords("m", keywords)
-    starts = ["The option 'max_num_seq'", "kv_cache_dtype=fp8 is", "dtype must", "max_loras must", "speculative_config"]
+    starts = [
+        "The option 'max_num_seq'",
+        "kv_cache_dtype=nvfp4 is",
+        "dtype must",
+        "max_loras must",
+        "speculative_config",
+    ]
     lines = str(pickle.loads(pickle.dumps(error.value))).splitlines()
     assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
 

@@ -13,14 +13,14 @@ from ops.test_input_batch import BLOCK_SIZE, ENTRIES, SLAB_ROWS, random_samples,
 from ops.test_lookup import cached_replies
 from ops.test_sampler import ALTERNATIVES, any_features, random_batch
 
-from support.kernels import REFERENCE, blank_samples, ints, step_layout
+from support.kernels import REFERENCE, blank_samples, fill_with_nan, ints, step_layout
 from surefoot.checkpoint.gguf.file import GGML_TYPES
 from surefoot.ops.activation import SILU, ActFn, Activation
 from surefoot.ops.hyper_connections import HyperGates
 from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
 from surefoot.ops.lora import LoRARows, LoRAStack
 from surefoot.ops.moe import Routing, ScoringFunc
-from surefoot.ops.paged_attention import CAUSAL, AttentionMask, KVCacheSpec, RelativeBias
+from surefoot.ops.paged_attention import CAUSAL, FP8_CODES, AttentionMask, KVCacheSpec, RelativeBias
 from surefoot.ops.sparse_attention import CompressedKV, Pooling, Window
 from surefoot.ops.spec_decode import ChainLinks
 from surefoot.quantization import gguf
@@ -59,9 +59,8 @@ def filled_cache(backend, spec, entries, block_size, dtype, capacity=None):
     blocks = -(-(capacity or entries) // (each := spec.entries(block_size)))
     cache, table = backend.kv_cache(spec, blocks, block_size, dtype), torch.randperm(blocks, dtype=torch.int32)
     places = table[torch.arange(entries) // each], torch.arange(entries) % each
-    for part in (cache.keys, cache.values):
-        part[:] = torch.nan
-        part[places] = torch.randn(entries, *part.shape[2:]).to(dtype)
+    fill_with_nan(cache)
+    cache.write(places, *torch.randn(spec.parts, entries, spec.heads, spec.head_dim))
     return cache, table[None]
 
 
@@ -179,7 +178,7 @@ def paged_attention(backend):
             yield [range(end - size - 1, end - size), range(end - size, end)], 48
 
     shapes = {(1, 1, 8): 1, (2, 1, 8): 530, (2, 3, 24): 257, (1, 8, 64): 48, (1, 64, 80): 17, (1, 1, 128): 256}
-    for (shape, tokens), dtype in product(shapes.items(), DTYPES):
+    for (shape, tokens), dtype in [*product(shapes.items(), DTYPES), (((2, 3, 40), 130), FP8_CODES)]:
         heads, group, head_dim = shape
         for rotated, block_size in ((head_dim, 16), (head_dim // 4, 48)):
             cache, _ = filled_cache(backend, KVCacheSpec(heads, head_dim), tokens, block_size, dtype)
@@ -197,7 +196,7 @@ def paged_attention(backend):
 def mla(backend):
     # Heads end on both sides of a vector's lanes, and contexts on both sides of a page of 16 keys.
     shapes = ((1, 1, 2, 1), (2, 37, 4, 3), (3, 21, 6, 49), (16, 32, 38, 16), (20, 512, 64, 17))
-    for (heads, rank, rotary, tokens), dtype in product(shapes, DTYPES):
+    for (heads, rank, rotary, tokens), dtype in [*product(shapes, DTYPES), (shapes[2], FP8_CODES)]:
         spec = KVCacheSpec(1, rank + rotary, latent=True)
         for pairs, block_size, span in ((False, 16, range(tokens)), (True, 48, range(tokens)[-7:])):
             cache, table = filled_cache(backend, spec, tokens, block_size, dtype)

@@ -8,6 +8,7 @@ from support.kernels import (
     assert_only_spoilt,
     assert_same_bits,
     attention_step,
+    fill_with_nan,
     ints,
     padded,
     run_on_rows,
@@ -58,8 +59,8 @@ class MLARequests:
     """The entries of some requests, and the queries of the last four tokens of each."""
 
     def __init__(self, heads, rank, rotary, lengths, dtype):
-        self.rank = rank
-        self.entries = [torch.randn(length, rank + rotary).to(dtype) for length in lengths]
+        self.rank, self.dtype = rank, dtype
+        self.entries = [torch.randn(length, rank + rotary) for length in lengths]
         self.spans = [(row, range(length)[-4:]) for row, length in enumerate(lengths)]
         self.queries = [torch.randn(len(span), heads, rank + rotary) for _, span in self.spans]
 
@@ -67,14 +68,14 @@ class MLARequests:
         """From blocks at random places. Slots past the step's tokens are NaN, and blocks past them are wild."""
         width, most_blocks = self.entries[0].shape[1], -(-max(map(len, self.entries)) // block_size)
         blocks = len(self.entries) * most_blocks
-        cache = backend.kv_cache(KVCacheSpec(1, width, latent=True), blocks, block_size, self.entries[0].dtype)
-        cache.keys[:] = torch.nan
+        cache = backend.kv_cache(KVCacheSpec(1, width, latent=True), blocks, block_size, self.dtype)
+        fill_with_nan(cache)
         places = torch.randperm(blocks, dtype=torch.int32).view(len(self.entries), -1)
         block_table, step = torch.full_like(places, WILD_INDEX), attention_step(spans)
         for row, span in spans:
             positions = torch.arange(span.stop)
             block_table[row, positions // block_size] = used = places[row, positions // block_size]
-            cache.keys[used, positions % block_size, 0] = self.entries[row][: span.stop]
+            cache.write((used, positions % block_size), self.entries[row][: span.stop, None])
         if spoil:
             spoil(step, block_table)
         queries = torch.cat([self.queries[row][[p - self.spans[row][1].start for p in span]] for row, span in spans])

@@ -13,6 +13,7 @@ from support.kernels import (
     assert_same_bits,
     attention_step,
     every_dtype,
+    fill_with_nan,
     ints,
     padded,
     run_on_rows,
@@ -107,7 +108,17 @@ def random_requests(heads, group, head_dim, lengths, dtype):
     ]
 
 
-def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=True, mask=CAUSAL, bias=None, sinks=None):
+def attend(
+    backend,
+    requests,
+    block_size=16,
+    chunk_sizes=(10_000,),
+    together=True,
+    mask=CAUSAL,
+    bias=None,
+    sinks=None,
+    dtype=None,
+):
     """Runs the requests through in chunks of random sizes, from blocks at random places.
 
     A slot is NaN until its token's step, and an entry of the block table is wild if the request does not reach it
@@ -118,8 +129,8 @@ def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=Tru
     lengths = [len(request.keys) for request in requests]
     most_blocks = -(-max(lengths) // block_size)
     blocks = len(requests) * most_blocks
-    cache = backend.kv_cache(KVCacheSpec(heads, head_dim), blocks, block_size, requests[0].keys.dtype)
-    cache.keys[:] = cache.values[:] = torch.nan
+    cache = backend.kv_cache(KVCacheSpec(heads, head_dim), blocks, block_size, dtype or requests[0].keys.dtype)
+    fill_with_nan(cache)
     block_table = torch.randperm(blocks, dtype=torch.int32).view(len(requests), -1)
     block_table[torch.arange(most_blocks) * block_size >= torch.tensor(lengths)[:, None]] = WILD_INDEX
 
@@ -129,7 +140,7 @@ def attend(backend, requests, block_size=16, chunk_sizes=(10_000,), together=Tru
                 block_table[row, : max(0, span.start - mask.window + 1) // block_size] = WILD_INDEX
             positions = torch.tensor(span)
             place = (block_table[row, positions // block_size], positions % block_size)
-            cache.keys[place], cache.values[place] = requests[row].keys[positions], requests[row].values[positions]
+            cache.write(place, requests[row].keys[positions], requests[row].values[positions])
 
         def issue(queries, out, _):
             own = bias and bias._replace(states=queries[:, : queries.shape[1] // head_dim * len(bias.profiles)])

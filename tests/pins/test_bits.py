@@ -52,6 +52,8 @@ CASES = {
     "tied int4": {"architecture": LLAMA, "config": {"tie_word_embeddings": True}, "quantization": "int4"},
     "FP8": {"architecture": MOE, "styles": {scaled.PROJECTIONS: scaled.QWEN_FP8}},
     "FP8 and MXFP4": {"architecture": "Glm4MoeLiteForCausalLM", "styles": MIXED},
+    "FP8 KV cache": {"architecture": "GptOssForCausalLM", "kv_cache_dtype": "fp8"},
+    "FP8 KV cache in MLA": {"architecture": "DeepseekV2ForCausalLM", "kv_cache_dtype": "fp8"},
     "LoRA": {"architecture": LLAMA, "lora": True},
     "GGUF": {"architecture": None, "quantization": "none"},  # A Llama with a matrix in each type.
     "AWQ": {"architecture": LLAMA, "styles": {scaled.PROJECTIONS: awq_style()}, "method": AWQ_CONFIG},

@@ -10,7 +10,7 @@ from surefoot.backends.request_table import RequestRows
 from surefoot.ops import ReferenceOps
 from surefoot.ops.input_batch import NO_REQUEST, InputBatch
 from surefoot.ops.lookup import WAYS, ReplyCache
-from surefoot.ops.paged_attention import KVCache
+from surefoot.ops.paged_attention import FP8_CODES, FP8_SCALES, KVCache
 from surefoot.ops.sampler import Samples
 from surefoot.quantization.matrix import pack_in_rows
 
@@ -38,7 +38,8 @@ class _Reference:
 
     def kv_cache(self, spec, blocks, block_size, dtype):
         keys, values = torch.zeros(2, blocks, spec.entries(block_size), spec.heads, spec.head_dim, dtype=dtype)
-        return KVCache(keys, values, block_size, spec.tokens_per_entry)
+        scales = torch.zeros(*keys.shape[:3], spec.parts, dtype=FP8_SCALES) if dtype == FP8_CODES else None
+        return KVCache(keys, values, block_size, spec.tokens_per_entry, scales)
 
     def synchronize(self):
         pass
@@ -62,8 +63,13 @@ def padded(rows, count=3):
     )
 
 
+def fill_with_nan(cache):
+    for part in (cache.keys, cache.values) if cache.scales is None else (cache.scales,):
+        part[:] = torch.nan
+
+
 def assert_same_bits(actual, expected):
-    bits = {2: torch.int16, 4: torch.int32}[expected.itemsize]
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[expected.itemsize]
     assert actual.dtype == expected.dtype
     assert torch.equal(actual.contiguous().view(bits), expected.contiguous().view(bits))
 

@@ -6,6 +6,7 @@
 // sum, where `add_one` adds one.
 #pragma once
 
+#include "ops/common/fp8_cache.h"
 #include "simd/bfloat16.h"
 
 namespace surefoot::SUREFOOT_ISA {
@@ -76,13 +77,14 @@ struct PairedFactors : RoundedFactors {
     return std::bit_cast<float>(index % 2 ? pair << 16 : pair & 0xffff0000);
   }
 
-  SUREFOOT_INLINE static Vec load_keys(const BFloat16* from, ptrdiff_t stride) {
+  template <class Element>
+  SUREFOOT_INLINE static Vec load_keys(const Element* from, ptrdiff_t stride) {
     if (__builtin_constant_p(stride) && stride == kLanes) return {pair_halves(load_row(from))};
     return {pair_rows(load_half_row(from), load_half_row(from + stride), 0)};
   }
 
-  template <int Width>
-  SUREFOOT_INLINE static Vec load_values(const BFloat16* from, ptrdiff_t stride, int index) {
+  template <int Width, class Element>
+  SUREFOOT_INLINE static Vec load_values(const Element* from, ptrdiff_t stride, int index) {
     if constexpr (Width == 1) return load_keys(from, stride);
     from += index / 2 * 2 * kLanes;
     return {pair_rows(load_row(from), load_row(from + stride), index % 2)};
@@ -97,6 +99,7 @@ using BFloat16Factors = RoundedFactors;
 #endif
 
 template <class Element>
-using FactorsFor = std::conditional_t<std::is_same_v<Element, BFloat16>, BFloat16Factors, FloatFactors>;
+using FactorsFor = std::conditional_t<std::is_same_v<Element, BFloat16> || std::is_same_v<Element, Float8>,
+                                      BFloat16Factors, FloatFactors>;
 
 }  // namespace surefoot::SUREFOOT_ISA

@@ -44,10 +44,18 @@ class KeyPage {
   // `key_at(index)` points to floats, or to a cache's entry, which is padded to whole vectors.
   template <class KeyAt>
   void fill(int count, KeyAt key_at) {
+    fill_by_reader(count, [&](int index) {
+      return [this, from = key_at(index)](int column) { return piece(from + column, width_ - column); };
+    });
+  }
+
+  // `reader_of(index)` is a function from a column of that key to its vector.
+  template <class ReaderOf>
+  void fill_by_reader(int count, ReaderOf reader_of) {
     count_ = count;
     for (int index = 0; index < count; ++index) {
-      const auto* from = key_at(index);
-      for (int i = 0; i < stride_; i += kLanes) store(keys_ + index * stride_ + i, piece(from + i, width_ - i));
+      const auto read = reader_of(index);
+      for (int i = 0; i < stride_; i += kLanes) store(keys_ + index * stride_ + i, read(i));
     }
     std::fill(keys_ + count * stride_, keys_ + round_up(count, kKeyRows) * stride_, 0.0f);
   }

@@ -11,7 +11,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from surefoot.config.options import EngineOptions
+from surefoot.config.options import FP8_KV_CACHE, EngineOptions
 
 if TYPE_CHECKING:
     from surefoot.frontend.client import EngineClient
@@ -22,7 +22,7 @@ _SPEED_OPTIONS = {
     *("num_gpu_blocks_override", "kv_cache_memory_bytes", "gpu_memory_utilization", "speculative_config"),
     *("enforce_eager", "cudagraph_capture_sizes", "max_cudagraph_capture_size", "compilation_config"),
     *("trust_remote_code", "max_logprobs", "enable_lora", "max_loras", "max_lora_rank"),
-    *("kv_cache_dtype", "lora_dtype", "threads", "download_dir", "hf_token", "per_request_spec_decode_metrics"),
+    *("lora_dtype", "threads", "download_dir", "hf_token", "per_request_spec_decode_metrics"),
     *("long_prefill_token_threshold", "prefill_step_seconds"),
     *("tensor_parallel_size", "nnodes", "node_rank", "master_addr", "master_port"),
 }
@@ -68,6 +68,8 @@ class Settings:
             and option.name not in _SPEED_OPTIONS
             and (value := getattr(options, option.name)) != option.default
         }
+        if options.kv_cache_dtype != FP8_KV_CACHE:  # Any other is the model's dtype.
+            self._asked.pop("kv_cache_dtype", None)
         flags = {name: value for name, value in self._asked.items() if name not in _NAMING_OPTIONS}
         self._parts = {"other flags": digest([flags, sampling, raw])[:_PART_DIGITS]}
 

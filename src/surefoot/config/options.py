@@ -28,6 +28,8 @@ DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 OF_THE_MODELS_DTYPE = ("kv_cache_dtype", "lora_dtype")
+FP8_KV_CACHE = "fp8"
+_FP8_SPELLINGS = (FP8_KV_CACHE, "fp8_e4m3", "fp8_per_token_head")
 _MOST_CAPTURE_SIZES = 1024
 _MOST_LOGPROBS = 4096
 _MOST_STEP_TOKENS = 1 << 17
@@ -72,7 +74,7 @@ class EngineOptions:
     device: str = _option("auto", f"{', '.join(DEVICES)}. auto is the GPU if there is one.")
     threads: int | None = _option(None, "The CPU threads of each rank. Default: $SUREFOOT_THREADS, or one a core.")
     dtype: str = _option("auto", "Of weights and KV cache: auto (the checkpoint's), bfloat16, float16 or float32.")
-    kv_cache_dtype: str = _option("auto", "auto, or a dtype that the model must have. The KV cache has the model's.")
+    kv_cache_dtype: str = _option("auto", "auto (the model's dtype), or fp8 for half the memory at 16 bits.")
     quantization: str = _option(
         "none", "Shrink the weights as they load: none, int8 or int4. fp8 requires a checkpoint stored so."
     )
@@ -184,10 +186,10 @@ class EngineOptions:
 
     def require_dtype(self, name: str, dtype: str) -> None:
         """`name` is one of OF_THE_MODELS_DTYPE, and `dtype` the model's, or auto until that is known."""
-        if "auto" != getattr(self, name) != dtype != "auto":
+        if dtype != "auto" and getattr(self, name) not in ("auto", dtype, FP8_KV_CACHE):
             raise ConfigError(
                 f"{name} is {getattr(self, name)}, but it can only be the model's dtype, {dtype}. "
-                "Leave it out, or give the same as dtype."
+                f"Leave it out, or give the same as dtype{', or fp8' * (name == 'kv_cache_dtype')}."
             )
 
 
@@ -199,9 +201,14 @@ def _choice(*allowed: str) -> Callable[[str, Any], str]:
     return lambda name, value: _check.choice(name, str(value), allowed)
 
 
-def _dtype(name: str, value: object) -> str:
+def _dtype(name: str, value: object, allowed: Sequence[str] = DTYPES) -> str:
     dtype = str(value).removeprefix("torch.")
-    return _check.choice(name, _DTYPE_ALIASES.get(dtype, dtype), DTYPES)
+    return _check.choice(name, _DTYPE_ALIASES.get(dtype, dtype), allowed)
+
+
+def _kv_cache_dtype(name: str, value: object) -> str:
+    dtype = _dtype(name, value, (*DTYPES, *_FP8_SPELLINGS))
+    return FP8_KV_CACHE if dtype in _FP8_SPELLINGS else dtype
 
 
 def _block_size(name: str, value: object) -> int:
@@ -260,7 +267,8 @@ def _media_limits(name: str, value: object) -> dict[str, int] | None:
 # Each takes an option's name and value, and gives the value to keep.
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
     **dict.fromkeys(("model", "revision", "tokenizer", "chat_template", "master_addr"), _check.name),
-    **dict.fromkeys(("dtype", *OF_THE_MODELS_DTYPE), _dtype),
+    **dict.fromkeys(("dtype", "lora_dtype"), _dtype),
+    "kv_cache_dtype": _kv_cache_dtype,
     **dict.fromkeys(("download_dir", "tokenizer_revision"), _check.name),
     **dict.fromkeys(("hf_overrides", "override_generation_config"), _json),
     "hf_token": _token,

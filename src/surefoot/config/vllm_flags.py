@@ -53,6 +53,10 @@ def _only(*patterns: str) -> When:
     return When(", ".join(f"`{pattern}`" for pattern in patterns), matches)
 
 
+def _has_fp8_cache(given: Mapping[str, Any]) -> bool:
+    return str(given.get("kv_cache_dtype")).lower().startswith("fp8")
+
+
 def _is_lacking_method(value: object, _given: object) -> bool:
     method = method_name(value)
     return method in ("eagle", "medusa", "mlp_speculator", "custom_class")
@@ -181,7 +185,7 @@ ROWS = (
         prefix_cache_retention_interval=None,
         prefix_match_unit=None,
         disable_hybrid_kv_cache_manager=False,
-        kv_cache_dtype_skip_layers=[],
+        kv_cache_dtype_skip_layers=When("without an FP8 KV cache", lambda _value, given: not _has_fp8_cache(given)),
         kv_sharing_fast_prefill=False,
         swa_bounded_replay=bool,
         mamba_block_size=None,
@@ -387,11 +391,16 @@ ROWS = (
     # The answer would change.
     _row(
         Effect.REFUSED,
-        "The KV cache is not quantized. Leave it out, which doubles the memory that a token takes in an FP8 cache.",
+        "The KV cache can be quantized in one way. Give --kv-cache-dtype fp8 in its place, or leave it out.",
         _keys("attention_config", use_prefill_query_quantization=False, use_fp4_indexer_cache=False),
         _keys("attention_config", indexer_kv_dtype="auto"),
-        kv_cache_dtype=_only("*fp8*", "*fp4*", "int[0-9]*", "*quant*"),
+        kv_cache_dtype=_only("fp8_e5m2", "fp8_inc", "*_ds_mla", "*fp4*", "int[0-9]*", "*quant*"),
         attention_backend=_only("*QUANT"),
+    ),
+    _row(
+        Effect.REFUSED,
+        "Layers cannot be left out of an FP8 KV cache by hand. Leave it out, or --kv-cache-dtype too.",
+        kv_cache_dtype_skip_layers=[],
     ),
     _row(
         Effect.REFUSED,

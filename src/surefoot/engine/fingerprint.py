@@ -31,6 +31,7 @@ def fingerprint(
     backend: Backend,
     checksums: list[tuple[str, int]],
     rope_factors: str | None = None,
+    fp8_caches: Set[int] = frozenset(),
 ) -> str:
     config = _as_json(target.config)
     del config["max_positions"]  # It limits requests, and changes no answer.
@@ -47,6 +48,7 @@ def fingerprint(
         "torch": (options.attention_backend == "torch" or options.load_format == "dummy") and str(torch.__version__),
         "quantization_config": target.quant_method,
         **({"longrope": rope_factors} if rope_factors else {}),  # The served context chooses them.
+        **({"fp8_kv_caches": fp8_caches} if fp8_caches else {}),
     }
     # torch and its BLAS choose their kernels by the processor.
     if (wrong := deviations(backend)) or (options.attention_backend == "torch" and backend.kernel_set is None):

@@ -23,7 +23,7 @@ from surefoot.multimodal.audio.mel import log_mel
 from surefoot.multimodal.audio.resampling import resample
 from surefoot.ops.activation import SILU
 from surefoot.ops.input_batch import InputBatch
-from surefoot.ops.paged_attention import CAUSAL, KVCacheSpec
+from surefoot.ops.paged_attention import CAUSAL, FP8_CODES, KVCacheSpec
 from surefoot.ops.sampler import Samples
 from surefoot.quantization import gguf
 from surefoot.quantization.block_scaled import FP8, MXFP4, ScaledMatrix
@@ -117,14 +117,14 @@ def _activations(backend: Backend) -> _Outputs:
 def _attention(backend: Backend) -> _Outputs:
     """A prompt and then one token, with two query heads for one of keys."""
     angles, blocks = _floats("angles", _ROWS, _HEAD_DIM), _ints(0, 1)[None]
-    for dtype, format in FLOATS.items():
+    for dtype, name in ({dtype: format.name for dtype, format in FLOATS.items()} | {FP8_CODES: "FP8"}).items():
         cache = backend.kv_cache(KVCacheSpec(1, _HEAD_DIM), 2, 16, dtype)
         qkv, out = _floats("qkv", _ROWS, 4 * _HEAD_DIM), torch.zeros(_ROWS, 2 * _HEAD_DIM)
         for own in (slice(0, _ROWS - 1), slice(_ROWS - 1, _ROWS)):
             step = _step(range(_ROWS)[own])
             backend.ops.rope_cache(qkv[own], angles, cache, step)
             backend.ops.paged_attention(qkv[own, : 2 * _HEAD_DIM], cache, step, blocks, 1.0, CAUSAL, out[own])
-        yield f"{format.name} attention", [out]
+        yield f"{name} attention", [out]
 
 
 def _step(positions: range) -> InputBatch:

@@ -71,7 +71,7 @@ class _BufferCounter(MemoryCounter):
 
     def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         """Its keys have the size of one block's keys and values."""
-        block = shape_only((spec.entries(block_size), spec.elements), dtype)
+        block = shape_only((spec.entries(block_size), spec.entry_bytes(dtype)), torch.uint8)
         return KVCache(block, shape_only((0,), dtype), block_size, spec.tokens_per_entry)
 
 
@@ -178,10 +178,10 @@ def plan(
     return MemoryPlan(capacity, idle_blocks, sizes.block, warnings)
 
 
-def describe(capacity: Capacity, block_bytes: Blocks) -> str:
+def describe(capacity: Capacity, block_bytes: Blocks, fp8: bool = False) -> str:
     blocks = Blocks(capacity.num_blocks, capacity.num_window_blocks)
     tokens, window_tokens = (count * capacity.block_size for count in blocks)
-    said = f"the KV cache holds {tokens:,} tokens in up to {_gib(blocks.total(block_bytes))}"
+    said = f"the {'FP8 ' * fp8}KV cache holds {tokens:,} tokens in up to {_gib(blocks.total(block_bytes))}"
     if window := capacity.sliding_window:
         said += f"; its sliding-window layers keep each request's last {window:,}, and {window_tokens:,} in all"
     return said

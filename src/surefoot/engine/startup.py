@@ -10,11 +10,12 @@ from surefoot.backends.interface import Backend
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.checkpoint.files import HubAccess, ModelFiles, locate
 from surefoot.checkpoint.overrides import Overrides
-from surefoot.config.options import OF_THE_MODELS_DTYPE, EngineOptions
+from surefoot.config.options import FP8_KV_CACHE, OF_THE_MODELS_DTYPE, EngineOptions
 from surefoot.distributed.sharding import Ranks
 from surefoot.engine import agreement, memory
 from surefoot.engine.driver import Driver, Executor
 from surefoot.engine.fingerprint import fingerprint, weights_digest
+from surefoot.engine.kv_cache_dtype import choose_fp8_caches
 from surefoot.engine.launcher import DriverGroup
 from surefoot.engine.lora import LoRAReader
 from surefoot.errors import ConfigError
@@ -135,11 +136,15 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
     bank = LoRABank(backend, options.max_loras, options.max_lora_rank, target.dtype) if options.enable_lora else None
     placement = Placement(backend, ranks, sources.context)
     model = target.load(placement, options.attention_backend, bank)
+    if options.kv_cache_dtype == FP8_KV_CACHE:
+        choose_fp8_caches(target.name, model.needs, ranks)
     taken = (bank.total_bytes if bank else 0) + model.needs.rope_bytes
     if drafter and is_optional:
         fits = memory.has_room_for(options, backend, target, model, drafter, spare_bytes(None) - taken)
         drafter = drafter if all(ranks.exchange(fits)) else None
     draft_model = drafter.load(placement, model) if drafter else None
+    if draft_model and options.kv_cache_dtype == FP8_KV_CACHE:
+        choose_fp8_caches("The drafter", draft_model.needs, ranks)
     agreement.require_same_weights(ranks, target, drafter)
     checksums = agreement.every_checksum(ranks, target)
     aux_hidden_states = model.capture_aux_hidden_states(aux_layers) if aux_layers else None
@@ -161,7 +166,7 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
         backend.device.type,
         backend.description,
         f", as one of {ranks.size} ranks" * (ranks.size > 1),
-        memory.describe(capacity, plan.block_bytes),
+        memory.describe(capacity, plan.block_bytes, fp8=bool(model.needs.fp8_caches)),
     )
     if encoders and (remedy := missing_extra()):
         _log.warning("Only text will be taken. %s", remedy)
@@ -180,7 +185,7 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
         eos_token_ids=target.checkpoint.eos_token_ids.union(each for each in end_ids if each is not None),
         idle_blocks=plan.idle_blocks,
         block_bytes=plan.block_bytes,
-        fingerprint=fingerprint(options, target, backend, checksums, rope_factors),
+        fingerprint=fingerprint(options, target, backend, checksums, rope_factors, model.needs.fp8_caches),
         checkpoint=target.checkpoint,
         weights_digest=weights_digest(checksums),
     )

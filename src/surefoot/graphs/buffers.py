@@ -14,7 +14,7 @@ from surefoot.ops.input_batch import NO_REQUEST, InputBatch, OutcomeColumn, Requ
 from surefoot.ops.linear_attention import State, StateMarks
 from surefoot.ops.lookup import LookupOrder
 from surefoot.ops.needs import Needs, Scratch
-from surefoot.ops.paged_attention import KVCache
+from surefoot.ops.paged_attention import FP8_CODES, KVCache
 from surefoot.ops.sampler import Samples
 
 # Logits are made this many rows at a time, which bounds their memory.
@@ -100,7 +100,8 @@ class StepBuffers:
 
         def kv_cache(index: int) -> KVCache:
             blocks = capacity.num_window_blocks if index in windowed else capacity.num_blocks
-            return backend.kv_cache(needs.kv_caches[index], blocks, capacity.block_size, cache_dtype)
+            dtype = FP8_CODES if index in needs.fp8_caches else cache_dtype
+            return backend.kv_cache(needs.kv_caches[index], blocks, capacity.block_size, dtype)
 
         return cls(
             backend=backend,

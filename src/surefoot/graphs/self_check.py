@@ -18,6 +18,7 @@ from surefoot.graphs.key import Batch, Entry, GraphKey
 from surefoot.graphs.program import Program
 from surefoot.ops.lookup import CERTAIN, LookupOrder
 from surefoot.ops.lora import NO_LORA
+from surefoot.ops.paged_attention import FP8_CODES, to_fp8
 
 _MIXED_LENS = (3, 1, 2)
 _MOST_REQUESTS = len(_MIXED_LENS)
@@ -74,7 +75,7 @@ class _DummyRequest:
 
 
 class _CacheTensor(NamedTuple):
-    """The keys or the values of a KV cache."""
+    """The keys, the values or the scales of a KV cache."""
 
     tensor: Tensor
     tokens_per_entry: int
@@ -244,8 +245,8 @@ class DummyBatch:
         return [
             _CacheTensor(part, cache.tokens_per_entry, self._in_group(self._watched_blocks, i in buffers.window_caches))
             for i, cache in enumerate(buffers.kv_caches)
-            for part in (cache.keys, cache.values)
-            if part.numel()
+            for part in (cache.keys, cache.values, cache.scales)
+            if part is not None and part.numel()
         ]
 
     def _initial_caches(self, buffers: StepBuffers) -> list[tuple[_CacheTensor, Tensor]]:
@@ -256,7 +257,8 @@ class DummyBatch:
         """In the cache's own order in memory, which makes copies and comparisons several times as fast."""
         if (kind := (part.tensor.shape[1:], part.tensor.stride()[1:], part.tensor.dtype)) not in self._cache_noise:
             blocks = part.tensor[part.watched_blocks]
-            self._cache_noise[kind] = blocks.copy_(_noise(*blocks.shape))
+            noise = _noise(*blocks.shape)
+            self._cache_noise[kind] = blocks.copy_(to_fp8(noise)[0] if blocks.dtype == FP8_CODES else noise)
         return self._cache_noise[kind]
 
 
@@ -270,4 +272,4 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
 
 def _as_integers(tensor: Tensor) -> NDArray[np.integer]:
     """numpy compares them several times as fast as torch."""
-    return tensor.view({2: torch.int16, 4: torch.int32}[tensor.element_size()]).cpu().numpy()
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]).cpu().numpy()

@@ -66,7 +66,7 @@ class PagedAttention:
             self.sinks = scope.constant(scope.read("sinks", (config.num_attention_heads,), shard.heads.own))
         self._kernel = scope.attention.ops.paged_attention
         spec = KVCacheSpec(self._keys.width // dim, dim, sliding_window=config.sliding_window)
-        self._cache: int = kv_source._cache if kv_source else scope.cache(spec)
+        self._cache: int = kv_source._cache if kv_source else scope.cache(spec, may_be_fp8=True)
         self._attended = scope.scratch("attended", self._queries.outputs)
         scope.needs.supports.add(scope.attention.support)
 
@@ -113,6 +113,8 @@ class Attention(PagedAttention):
         self.qkv_proj = Linear(scope, inputs or hidden_size, *parts, bias=config.qkv_bias)
         norm = config.qk_norm
         self.head_norms = [HeadNorm(scope / f"{name}_norm", config.head_dim, *norm) for name in "qk"] if norm else []
+        if (bias := self.qkv_proj.bias) is not None and not norm:
+            scope.needs.fp8_candidates[self._cache] = bias[-2 * self._keys.width : -self._keys.width]
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         qkv, gates = self._project(hidden, step)

@@ -77,7 +77,7 @@ class MLA:
         self._config = config
         self._rope_table = rope_table
         self._kernel = scope.attention.ops.mla_attention
-        self._cache = scope.cache(KVCacheSpec(1, entry_width, latent=True))
+        self._cache = scope.cache(KVCacheSpec(1, entry_width, latent=True), may_be_fp8=True)
         self._heads = torch.arange(heads, dtype=torch.int32, device=scope.backend.device)
         self._absorbed = scope.scratch("absorbed queries", heads * config.kv_lora_rank)
         self._latents = scope.scratch("attended latents", heads * config.kv_lora_rank)

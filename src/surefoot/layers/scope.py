@@ -100,8 +100,10 @@ class Scope:
         self.needs.scratch.add(scratch := Scratch(name, width))
         return scratch
 
-    def cache(self, spec: KVCacheSpec) -> int:
+    def cache(self, spec: KVCacheSpec, may_be_fp8: bool = False) -> int:
         """Returns the cache's index in `Step.kv_caches`."""
+        if may_be_fp8:
+            self.needs.fp8_candidates[len(self.needs.kv_caches)] = None
         self.needs.kv_caches.append(spec)
         return len(self.needs.kv_caches) - 1
 

@@ -30,7 +30,7 @@ class MLAOps(Protocol):
                 rotate(heads, rope_table[step.positions[:live], None], pairs)
         written = step.slots[:live] >= 0
         slots = step.slots[:live][written]
-        cache.keys[slots // block_size, slots % block_size, 0] = entries[:live][written].to(cache.keys.dtype)
+        cache.write((slots // block_size, slots % block_size), entries[:live][written, None])
 
     def mla_attention(
         self,
@@ -46,7 +46,7 @@ class MLAOps(Protocol):
         block_size, positions = cache.keys.shape[1], step.positions.tolist()
         with single_threaded():
             for row, tokens in request_spans(step):
-                keys = cache.keys[block_table[row, : positions[tokens[-1]] // block_size + 1]].flatten(0, 1).float()
+                keys = cache.read(block_table[row, : positions[tokens[-1]] // block_size + 1])
                 for token in tokens:
                     query, seen = torch.cat([absorbed[token], rotated[token]], 1), keys[: positions[token] + 1]
                     out[token] = attend(query, seen, seen[..., : out.shape[2]], scale).view(out.shape[1:])

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+from torch import Tensor
+
 from surefoot.ops.linear_attention import StateSpec
 from surefoot.ops.paged_attention import KVCacheSpec
 
@@ -38,6 +40,9 @@ class Scratch(NamedTuple):
 class Needs:
     scratch: set[Scratch] = field(default_factory=set)
     kv_caches: list[KVCacheSpec] = field(default_factory=list)
+    # By index, the KV caches whose kernels could take FP8, each with the bias that its keys have on this rank.
+    fp8_candidates: dict[int, Tensor | None] = field(default_factory=dict)
+    fp8_caches: set[int] = field(default_factory=set)  # Those that start-up has chosen.
     states: list[StateSpec] = field(default_factory=list)
     supports: set[CaptureSupport] = field(default_factory=set)
     rope_bytes: int = 0  # Taken already. They grow with the context, so the count of the weights leaves them out.

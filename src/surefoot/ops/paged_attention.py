@@ -17,6 +17,8 @@ class AttentionMask(NamedTuple):
 
 
 CAUSAL = AttentionMask(causal=True, window=None)
+FP8_CODES = torch.uint8  # The dtype of an FP8 KV cache. Not every device or library knows e4m3.
+FP8_SCALES = torch.bfloat16
 
 
 class RelativeBias(NamedTuple):
@@ -46,18 +48,48 @@ class KVCacheSpec:
         return -(-block_size // self.tokens_per_entry)
 
     @property
-    def elements(self) -> int:
-        return self.heads * self.head_dim * (1 if self.latent else 2)
+    def parts(self) -> int:
+        return 1 if self.latent else 2
+
+    def entry_bytes(self, dtype: torch.dtype) -> int:
+        scale = FP8_SCALES.itemsize if dtype == FP8_CODES else 0
+        return self.heads * self.parts * (self.head_dim * dtype.itemsize + scale)
 
 
 @dataclass(frozen=True)
 class KVCache:
-    """Both are [blocks, entries, heads, head_dim] in the model's dtype, with strides of the backend's choice."""
+    """Both are [blocks, entries, heads, head_dim], in the model's dtype or FP8_CODES. Strides are the backend's."""
 
     keys: Tensor
     values: Tensor
     block_size: int  # In tokens. Unless the cache is compressed, each has an entry.
     tokens_per_entry: int
+    scales: Tensor | None = None  # Only in FP8: [blocks, entries, heads, the key's and then any value's].
+
+    def write(self, place: tuple[Tensor, Tensor], *parts: Tensor) -> None:
+        """The keys, and the values if it has any, to those blocks and entries."""
+        for index, (held, given) in enumerate(zip((self.keys, self.values), parts, strict=False)):
+            if self.scales is None:
+                held[place] = given.to(held.dtype)
+            else:
+                held[place], self.scales[..., index][place] = to_fp8(given.float())
+
+    def read(self, blocks: Tensor, values: bool = False) -> Tensor:
+        """The blocks' keys or values, as float32 of [entries, heads, head_dim]."""
+        held = (self.values if values else self.keys)[blocks]
+        if self.scales is not None:
+            held = held.view(torch.float8_e4m3fn).float() * self.scales[blocks][..., int(values), None].float()
+        return held.flatten(0, 1).float()
+
+
+def to_fp8(heads: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes of e4m3, and a scale for each head that depends on nothing else. It takes the head's peak to 448.
+
+    The codes stay among the normal numbers, which are cheap to widen. A head that is not finite has such a scale.
+    """
+    scales = (heads.abs().amax(-1) * (1 / 448)).clamp(min=2.0**-48).to(FP8_SCALES)
+    magnitudes = (heads.abs() / scales.float()[..., None]).nan_to_num(0).clamp(2.0**-6, 448)
+    return magnitudes.copysign(heads).to(torch.float8_e4m3fn).view(FP8_CODES), scales
 
 
 class PagedAttentionOps(Protocol):
@@ -79,9 +111,8 @@ class PagedAttentionOps(Protocol):
             rotate(heads[:, :-cached_heads, : rope_table.shape[1]], angles, pairs=False)
         written = step.slots[:live] >= 0
         slots = step.slots[:live][written]
-        place = (slots // block_size, slots % block_size)
-        cache.keys[place] = heads[written, -2 * cached_heads : -cached_heads].to(cache.keys.dtype)
-        cache.values[place] = heads[written, -cached_heads:].to(cache.values.dtype)
+        keys, values = heads[written, -2 * cached_heads :].chunk(2, dim=1)
+        cache.write((slots // block_size, slots % block_size), keys, values)
 
     def paged_attention(
         self,
@@ -104,7 +135,7 @@ class PagedAttentionOps(Protocol):
             for row, tokens in request_spans(step):
                 first = max(0, positions[tokens[0]] - mask.window + 1) // block_size if mask.window else 0
                 blocks = block_table[row, first : max(positions[token] for token in tokens) // block_size + 1]
-                keys, values = (part[blocks].flatten(0, 1).float() for part in (cache.keys, cache.values))
+                keys, values = cache.read(blocks), cache.read(blocks, values=True)
                 for token in tokens:
                     position, reach = positions[token], mask.window or len(keys)
                     last = min(position if mask.causal else positions[tokens[-1]], position + reach - 1)

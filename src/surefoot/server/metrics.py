@@ -262,7 +262,7 @@ class EngineMetrics(_ModelCollector):
             block_size=options.block_size,
             num_gpu_blocks=stats.total_blocks,
             **({"sliding_window": window.tokens, "num_window_blocks": window.total_blocks} if window else {}),
-            cache_dtype="auto",
+            cache_dtype=options.kv_cache_dtype,
             enable_prefix_caching=options.enable_prefix_caching,
             gpu_memory_utilization=options.gpu_memory_utilization,
             kv_cache_memory_bytes=options.kv_cache_memory_bytes,

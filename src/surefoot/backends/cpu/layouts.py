@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.cpu.memory import WeightArena, lazy_zeros
-from surefoot.ops.paged_attention import KVCache, KVCacheSpec
+from surefoot.ops.paged_attention import FP8_CODES, FP8_SCALES, KVCache, KVCacheSpec
 from surefoot.quantization.matrix import Matrix, QuantizedMatrix
 from surefoot.quantization.weight import FLOATS, FloatFormat, Weight, WeightFormat
 
@@ -32,7 +32,10 @@ def kv_cache(spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype
     width = spec.head_dim + -spec.head_dim % _PANEL_WIDTH
     entries = spec.entries(block_size)
     by_token = lazy_zeros((blocks, spec.heads, entries, width), dtype).transpose(1, 2)[..., : spec.head_dim]
+    scales = None
+    if dtype == FP8_CODES:
+        scales = lazy_zeros((blocks, spec.heads, spec.parts, entries), FP8_SCALES).permute(0, 3, 1, 2)
     if spec.latent:
-        return KVCache(by_token, by_token[..., :0], block_size, spec.tokens_per_entry)
+        return KVCache(by_token, by_token[..., :0], block_size, spec.tokens_per_entry, scales)
     keys = lazy_zeros((blocks, spec.heads, spec.head_dim, entries), dtype).permute(0, 3, 1, 2)
-    return KVCache(keys, by_token, block_size, spec.tokens_per_entry)
+    return KVCache(keys, by_token, block_size, spec.tokens_per_entry, scales)

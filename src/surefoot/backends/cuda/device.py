@@ -10,7 +10,7 @@ from surefoot.backends.cuda.launch import WORKSPACE_FLOATS, Launch
 from surefoot.backends.cuda.ops import TritonOps
 from surefoot.errors import ConfigError
 from surefoot.ops import Ops
-from surefoot.ops.paged_attention import KVCache, KVCacheSpec
+from surefoot.ops.paged_attention import FP8_CODES, FP8_SCALES, KVCache, KVCacheSpec
 from surefoot.quantization.gguf import GgufMatrix
 from surefoot.quantization.matrix import Matrix, pack_in_rows
 from surefoot.quantization.weight import Weight, WeightFormat
@@ -50,4 +50,5 @@ class TritonDevice:
     def kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         keys = self.zeros((blocks, spec.entries(block_size), spec.heads, spec.head_dim), dtype)
         values = keys[..., :0] if spec.latent else torch.zeros_like(keys)
-        return KVCache(keys, values, block_size, spec.tokens_per_entry)
+        scales = self.zeros((*keys.shape[:3], spec.parts), FP8_SCALES) if dtype == FP8_CODES else None
+        return KVCache(keys, values, block_size, spec.tokens_per_entry, scales)

@@ -40,7 +40,9 @@ class RelativeAttention:
         self._config = config
         self._widths = [queries.width, states.width, 2 * keys.width]
         self._kernel = scope.attention.ops.paged_attention
-        self._cache = scope.cache(KVCacheSpec(keys.width // dim, dim, sliding_window=config.sliding_window))
+        self._cache = scope.cache(
+            KVCacheSpec(keys.width // dim, dim, sliding_window=config.sliding_window), may_be_fp8=True
+        )
         self._attended = scope.scratch("attended", queries.outputs)
         scope.needs.supports.add(scope.attention.support)
 

@@ -7,7 +7,7 @@ from triton import next_power_of_2
 
 from surefoot.backends.cuda.common import within
 from surefoot.backends.cuda.launch import SMALLEST_TILE, require_shape
-from surefoot.backends.cuda.ops.paged_attention import AttentionLauncher, largest_divisor, rotate, rotation
+from surefoot.backends.cuda.ops.paged_attention import AttentionLauncher, largest_divisor, rotate, rotation, store_head
 from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.paged_attention import CAUSAL, KVCache
 
@@ -22,6 +22,7 @@ def mla_rope_cache(
     rope_table,
     table_rows,
     keys,
+    scales,
     cache_slots,
     positions,
     slots,
@@ -44,7 +45,7 @@ def mla_rope_cache(
         entry, slot = entries + row * entries_stride, tl.load(slots + row).to(tl.int64)
         lanes, rotated = rotate(entry, rope_table, table_rows, position, PAIRS, WIDTH - ROTARY, ROTARY, WIDTH, BLOCK)
         if within(slot, cache_slots):
-            tl.store(keys + slot * WIDTH + lanes, rotated.to(keys.dtype.element_ty), mask=lanes < WIDTH)
+            store_head(keys + slot * WIDTH + lanes, rotated, lanes < WIDTH, scales, slot)
 
 
 class MLAOps(AttentionLauncher):

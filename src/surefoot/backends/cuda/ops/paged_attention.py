@@ -27,6 +27,9 @@ from surefoot.ops.paged_attention import AttentionMask, KVCache, RelativeBias
 _SEGMENT_KEYS = tl.constexpr(256)
 # Stands in for minus infinity, whose differences are NaN.
 _NO_PEAK = tl.constexpr(-1e30)
+_CODE_OFFSET = tl.constexpr((127 - 7) << 3)  # From the exponent of e4m3 to that of float32.
+_LEAST_SCALE_BITS = tl.constexpr((127 - 48) << 23)
+_NAN_BITS = tl.constexpr(0x7FC00000)
 _ATTENTION_ROWS = 32
 _KEY_TILE_BYTES = 16384
 _FEW_TOKENS = 64
@@ -65,6 +68,42 @@ def rotate(
     return lanes, own
 
 
+@triton.jit
+def store_head(places, head, mask, scales, scale_index):
+    """With `scales` it follows `to_fp8`, in integers, as older GPUs have no e4m3. The head is zero outside the mask."""
+    if scales is None:
+        tl.store(places, head.to(places.dtype.element_ty), mask=mask)
+    else:
+        bits = head.to(tl.int32, bitcast=True)
+        peak = tl.max(bits & 0x7FFFFFFF, axis=0).to(tl.float32, bitcast=True)  # NaN has the highest bits.
+        scale = (peak * (1 / 448)).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+        scale = _rounded(tl.minimum(tl.maximum(scale, _LEAST_SCALE_BITS), _NAN_BITS), 16)
+        ratios = tl.div_rn(tl.abs(head), (scale << 16).to(tl.float32, bitcast=True))
+        ratios = tl.minimum(tl.where(ratios > 2.0**-6, ratios, 2.0**-6), 448.0)
+        codes = (_rounded(ratios.to(tl.int32, bitcast=True), 20) - _CODE_OFFSET) | (bits >> 24 & 0x80)
+        tl.store(places, codes.to(tl.uint8), mask=mask)
+        tl.store(scales + scale_index, scale.to(tl.int16).to(tl.bfloat16, bitcast=True))
+
+
+@triton.jit
+def _rounded(bits, PLACES: tl.constexpr):
+    """Shifts right, with ties to even."""
+    return (bits + ((1 << PLACES - 1) - 1) + (bits >> PLACES & 1)) >> PLACES
+
+
+@triton.jit
+def _load_heads(places, mask, scales, scale_indexes, known):
+    """A tile of keys or values. FP8 is widened to float16."""
+    if scales is None:
+        tile = tl.load(places, mask=mask, other=0.0)
+    else:
+        codes = tl.load(places, mask=mask, other=0).to(tl.int32)
+        floats = (((codes & 0x7F) + _CODE_OFFSET) << 20 | (codes >> 7) << 31).to(tl.float32, bitcast=True)
+        own = tl.load(scales + scale_indexes, mask=known, other=0.0).to(tl.float32)
+        tile = tl.where(mask, floats * own[:, None], 0.0).to(tl.float16)
+    return tile
+
+
 @triton.jit(do_not_specialize=["table_rows"])
 def rope(
     heads,
@@ -92,6 +131,7 @@ def rope_cache(
     table_rows,
     keys,
     values,
+    scales,
     cache_slots,
     positions,
     slots,
@@ -110,10 +150,11 @@ def rope_cache(
     lanes, rotated = rotate(source, rope_table, table_rows, tl.load(positions + row), False, 0, ROTARY, HEAD_DIM, BLOCK)
     slot = tl.load(slots + row).to(tl.int64)
     if (head >= QUERY_HEADS) & within(slot, cache_slots):
-        place, mask = (slot * CACHED_HEADS + head - QUERY_HEADS) * HEAD_DIM + lanes, lanes < HEAD_DIM
+        entry = slot * CACHED_HEADS + head - QUERY_HEADS
+        place, mask = entry * HEAD_DIM + lanes, lanes < HEAD_DIM
         value = tl.load(source + CACHED_HEADS * HEAD_DIM + lanes, mask=mask, other=0.0)
-        tl.store(keys + place, rotated.to(keys.dtype.element_ty), mask=mask)
-        tl.store(values + place, value.to(values.dtype.element_ty), mask=mask)
+        store_head(keys + place, rotated, mask, scales, 2 * entry)
+        store_head(values + place, value, mask, scales, 2 * entry + 1)
 
 
 @triton.jit
@@ -217,6 +258,7 @@ def paged_attention(
     rotated_slice_stride,
     keys,
     values,
+    scales,
     cache_blocks,
     cached_heads,
     request_rows,
@@ -267,18 +309,19 @@ def paged_attention(
     if _has_room(stops, room) == (partials is None):
         return
     first_key, end_key = tl.min(starts, axis=0), tl.max(stops, axis=0)
+    factor: tl.constexpr = keys.dtype.element_ty if scales is None else tl.float16
     lanes = tl.arange(0, WIDTH)[None, :]
     cells, mask = heads[:, None] * HEAD_DIM + lanes, real[:, None] & (lanes < HEAD_DIM)
-    query = tl.load(queries + tokens[:, None] * queries_stride + cells, mask=mask, other=0.0).to(keys.dtype.element_ty)
+    query = tl.load(queries + tokens[:, None] * queries_stride + cells, mask=mask, other=0.0).to(factor)
     if rotated is not None:
         rotary_lanes = tl.arange(0, ROTARY_WIDTH)[None, :]
         rotated_rows = rotated + tokens[:, None] * rotated_stride + heads[:, None] * rotated_slice_stride
         rotated_query = tl.load(rotated_rows + rotary_lanes, mask=real[:, None] & (rotary_lanes < ROTARY), other=0.0)
-        rotated_query = rotated_query.to(keys.dtype.element_ty)
+        rotated_query = rotated_query.to(factor)
     if states is not None:
         ranks = tl.arange(0, RANK_WIDTH)[None, :]
         state_rows = states + tokens[:, None] * states_stride + heads[:, None] * RANK
-        state = tl.load(state_rows + ranks, mask=real[:, None] & (ranks < RANK), other=0.0).to(keys.dtype.element_ty)
+        state = tl.load(state_rows + ranks, mask=real[:, None] & (ranks < RANK), other=0.0).to(factor)
         newest = tl.load(positions + first) + TILE_TOKENS - 1  # A request's positions are consecutive.
         lags = tl.maximum(0, TILE_TOKENS - 1 - tl.arange(0, TILE_ROWS) // GROUP)
         gains = 1 + log_alpha * tl.log(tl.maximum(1.0, (newest - lags + 1).to(tl.float32) / log_floor))
@@ -299,15 +342,18 @@ def paged_attention(
             listed = (places >= first_key) & (places < listed_end)
             blocks = tl.load(block_table + row * block_table_stride + places // BLOCK_SIZE, mask=listed, other=-1)
             known, slots = within(blocks, cache_blocks), blocks.to(tl.int64) * BLOCK_SIZE + places % BLOCK_SIZE
-            cached = (slots[:, None] * cached_heads + cached_head) * (HEAD_DIM + ROTARY)
+            held = slots * cached_heads + cached_head
+            cached, key_scales = held[:, None] * (HEAD_DIM + ROTARY), held * (2 if rotated is None else 1)
             cached_mask = known[:, None] & (lanes < HEAD_DIM)
-            key_tile = tl.load(keys + cached + lanes, mask=cached_mask, other=0.0)
+            key_tile = _load_heads(keys + cached + lanes, cached_mask, scales, key_scales, known)
             scores = tl.dot(query, tl.trans(key_tile), input_precision="ieee")
             if rotated is None:
-                value_tile = tl.load(values + cached + lanes, mask=cached_mask, other=0.0)
+                value_tile = _load_heads(values + cached + lanes, cached_mask, scales, key_scales + 1, known)
             else:
                 value_tile, rotary_mask = key_tile, known[:, None] & (rotary_lanes < ROTARY)
-                rotated_keys = tl.load(keys + cached + HEAD_DIM + rotary_lanes, mask=rotary_mask, other=0.0)
+                rotated_keys = _load_heads(
+                    keys + cached + HEAD_DIM + rotary_lanes, rotary_mask, scales, key_scales, known
+                )
                 scores = tl.dot(rotated_query, tl.trans(rotated_keys), scores, input_precision="ieee")
             scores *= scale
             if states is not None:
@@ -396,7 +442,7 @@ class AttentionLauncher(Launcher):
         room = min(segments, len(self._workspace) // (len(queries) * heads * (width + 2)))
         if room < 2 or len(queries) > _FEW_TOKENS:
             room = 0
-        tile_keys = max(SMALLEST_TILE, min(64, _KEY_TILE_BYTES // (width * cache.keys.element_size())))
+        tile_keys = max(SMALLEST_TILE, min(64, _KEY_TILE_BYTES // (width * max(2, cache.keys.element_size()))))
         grid = (len(queries) // tile["TILE_TOKENS"] + entries, heads // tile["GROUP"])
         shared = {"entries": entries, "out": out, "segments": segments, "room": room, **tile}
         shared |= {"CAUSAL": mask.causal, "WINDOW": mask.window, "WIDTH": width, "sinks": sinks}
