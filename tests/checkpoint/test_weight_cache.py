@@ -123,15 +123,27 @@ def test_a_stored_head_is_tied_as_it_was_the_first_time(factor, tmp_path, caplog
     assert first[-1].tie_word_embeddings == (factor == 1)
 
 
-@pytest.mark.parametrize("share", [0, 2], ids=["mapped", "read"])
-def test_a_file_is_mapped_only_in_huge_pages(share, tmp_path, monkeypatch):
-    monkeypatch.setattr(weight_files, "_LEAST_HUGE_SHARE", share)
-    monkeypatch.setattr(weight_files, "_CHUNK_BYTES", 8192)
-    (path := tmp_path / "bytes").write_bytes(content := os.urandom(30_000))
+@pytest.mark.parametrize(
+    ("change", "mapped_chunks"),
+    [
+        ({}, 0),  # None is large enough for a huge page.
+        ({"_LEAST_HUGE_SHARE": 0}, 4),
+        ({"_chunks_in_small_pages": lambda *_: [1 << 16, 3 << 16]}, 2),
+        ({"_MADV_POPULATE_READ": 9999}, 0),
+    ],
+    ids=["small pages", "huge pages", "both", "an older kernel"],
+)
+def test_only_what_lies_in_huge_pages_stays_mapped(change, mapped_chunks, tmp_path, monkeypatch):
+    for name, value in {"_CHUNK_BYTES": 1 << 16, **change}.items():
+        monkeypatch.setattr(weight_files, name, value)
+    (path := tmp_path / "bytes").write_bytes(content := os.urandom(5 << 16))
     with path.open("rb") as file:
-        data = weight_files.CpuWeightFiles("portable", 2).load(file, 29_000)
-    assert data.numpy().tobytes() == content[:29_000]
-    assert (str(path) in Path("/proc/self/maps").read_text()) == (share == 0)
+        data = weight_files.CpuWeightFiles("portable", 2).load(file, size := (4 << 16) - 100)
+    assert data.numpy().tobytes() == content[:size]
+    spans = [
+        line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line
+    ]
+    assert sum(int(end, 16) - int(start, 16) for start, end in spans) == mapped_chunks << 16
 
 
 def test_each_format_and_rank_has_its_own(tiny, folder):
