@@ -113,7 +113,8 @@ class Attention(PagedAttention):
         self.qkv_proj = Linear(scope, inputs or hidden_size, *parts, bias=config.qkv_bias)
         norm = config.qk_norm
         self.head_norms = [HeadNorm(scope / f"{name}_norm", config.head_dim, *norm) for name in "qk"] if norm else []
-        if (bias := self.qkv_proj.bias) is not None and not norm:
+        if (biases := [bias for bias in self.qkv_proj.biases if bias is not None]) and not norm:
+            bias = torch.cat(biases)
             scope.needs.fp8_candidates[self._cache] = bias[-2 * self._keys.width : -self._keys.width]
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
