@@ -121,7 +121,7 @@ def test_rope_freqs_take_effect(tmp_path):
 def test_mixed_types_stay_as_they_are(mixed):
     path, twin = mixed
     source = source_of(path)
-    assert source.dtype == torch.float16
+    assert source.dtype == torch.bfloat16
     assert 0.95 < source.weight_bytes / path.stat().st_size < 1.05
     layers = source.shape_only.layers
     held = [[weight.format.name for weight in layer.self_attn.qkv_proj.weights] for layer in layers]

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -14,9 +16,14 @@ def seeded_torch():
         yield
 
 
-@pytest.fixture(params=supported_isas())
-def isa(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    """A set that would run the same code as another is left out: VNNI serves only the integer GEMM."""
+    if "isa" in metafunc.fixturenames:
+        fastest, *others = supported_isas()
+        twins = ("avx512_vnni", "avx512" if "gemm_integer" in metafunc.module.__name__ else "avx_vnni")
+        if not re.search("gemm|paged_attention|kv_cache", metafunc.module.__name__):
+            twins += ("avx512",)
+        metafunc.parametrize("isa", [fastest, *(isa for isa in others if isa not in twins)])
 
 
 @pytest.fixture

@@ -33,10 +33,10 @@ class GgufCheckpoint(Checkpoint):
         return self._translation.config | own, f"the config made from {self.name}"
 
     def stored_dtype(self) -> torch.dtype:
-        """That of most of its bytes. Quantized types count as their scales' float16, and MXFP4 as bfloat16."""
-        dtypes, sizes = FLOAT_DTYPES | {"MXFP4": torch.bfloat16}, Counter[torch.dtype]()
+        """That of most of its bytes. Quantized types count as bfloat16, in which attention is fastest."""
+        sizes = Counter[torch.dtype]()
         for tensor in self.files.gguf.tensors.values():
-            sizes[dtypes.get(tensor.type.name, torch.float16)] += tensor.nbytes
+            sizes[FLOAT_DTYPES.get(tensor.type.name, torch.bfloat16)] += tensor.nbytes
         return max(sizes, key=sizes.__getitem__)
 
     def weights_at_hand(self) -> bool:
