@@ -46,6 +46,7 @@ class GraphRunner:
         self._catalog = Catalog(self._graphs)
         self._reasons = (*self._resolution.reasons, *self._eager_decodes())
         self._steps = dict.fromkeys(StepPath, 0)
+        self._latest: tuple[Batch, GraphKey, GraphKey | None] | None = None  # With its exact key, and its graph's.
         self._checked: set[GraphKey] = set()
         self._check(one_of_each_kind(self._graphs))
         self._capture_seconds = time.perf_counter() - began if self._graphs else 0.0
@@ -53,8 +54,11 @@ class GraphRunner:
 
     def run(self, batch: Batch, between_stages: Callable[[], None] | None = None) -> GraphKey:
         """Queues the step, and returns the key that it runs under."""
-        exact = GraphKey.exact(batch, self._program.shapes.max_loras)
-        if (key := self._catalog.find(exact)) is None:
+        if self._latest is None or self._latest[0] is not batch:
+            exact = GraphKey.exact(batch, self._program.shapes.max_loras)
+            self._latest = batch, exact, self._catalog.find(exact)
+        _, exact, key = self._latest
+        if key is None:
             self._program.run_eagerly(batch, exact, between_stages)
             self._steps[StepPath.EAGER] += 1
             return exact

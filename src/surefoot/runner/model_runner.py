@@ -1,13 +1,15 @@
 """Queues one step on the device: admit, run the target, start the download, draft."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from torch import Tensor
 
 from surefoot.backends.interface import Backend
 from surefoot.backends.request_table import RequestRows, RowDrafts
+from surefoot.graphs.buffers import StepBuffers
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.key import GraphKey
 from surefoot.layers.lora import LoRABank
@@ -50,6 +52,7 @@ class ModelRunner:
         self._loras = loras
         self._aux_hidden_states = aux_hidden_states
         self._encoders = encoders
+        self._results = lru_cache(maxsize=16)(partial(_results_in, target.buffers))  # Slicing tensors is slow.
         self._num_logprobs: dict[int, int] = {}  # By row, as is the next.
         self._num_prompt_logprobs: dict[int, int] = {}
         if isinstance(replies := target.buffers.extra, ReplyCache):
@@ -132,16 +135,18 @@ class ModelRunner:
                 [buffers.input_batch.query_starts, buffers.scratch[self._aux_hidden_states][: key.tokens]]
             )
         num_logprobs = [self._num_logprobs[row] for row in batch.rows.tolist()]
-        samples = buffers.samples[: buffers.logit_rows(key)]
-        wanted = [buffers.outcomes[: len(batch)], samples.token_ids]
-        if max(num_logprobs) >= 0:
-            wanted += [samples.logprobs, samples.logprob_ids]
+        wanted = self._results(len(batch), buffers.logit_rows(key), max(num_logprobs) >= 0)
         return PendingStep(self.backend.download(wanted), num_logprobs, aux_hidden_states, prompt_logprobs)
 
     def _copy_states(self, copies: list[StateCopy]) -> None:
         for copy in copies:
             for graphs in self.graph_runners:
                 graphs.buffers.copy_state(*copy)
+
+
+def _results_in(buffers: StepBuffers, requests: int, logit_rows: int, with_logprobs: bool) -> list[Tensor]:
+    samples = buffers.samples[:logit_rows]
+    return [buffers.outcomes[:requests], samples.token_ids, *(samples.logprobs, samples.logprob_ids) * with_logprobs]
 
 
 class TailSpan(NamedTuple):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from surefoot.graphs.key import Batch, Entry
 from surefoot.graphs.limits import Capacity
 from surefoot.ops.input_batch import NO_SLOT
-from surefoot.ops.lookup import NO_LOOKUP
+from surefoot.ops.lookup import NO_LOOKUP, LookupOrder
 from surefoot.runner.io import EncoderInput, LoRALoad, NewRequestData, PromptLogprobsSpan, SchedulerOutput
 from surefoot.scheduler.chunk_sizer import SHORT_PROMPT, Chunk, ChunkSizer, PrefillBudget
 from surefoot.scheduler.drafting import Drafting
@@ -83,6 +83,8 @@ class Scheduler:
         self._reply_cache = ReplyCacheManager(
             drafting.lookup.settings.cached_tokens if drafting and drafting.lookup else 0
         )
+        self._latest_entries: tuple[list[Entry], LookupOrder] = [], NO_LOOKUP
+        self._latest_batch = Batch.of([])
         self._serials = itertools.count(1)
         self.clear()
 
@@ -329,7 +331,10 @@ class Scheduler:
             Entry(running.row, tokens, running.num_slots, prefill, samples)
             for running, tokens, prefill, samples, _ in scheduled_reqs
         ]
-        batch = Batch.of(entries, lookup)
+        # Most decode steps are planned as the last was, and numpy is slow once the weights have swept the caches.
+        if (entries, lookup) != self._latest_entries:
+            self._latest_entries, self._latest_batch = (entries, lookup), Batch.of(entries, lookup)
+        batch = self._latest_batch
         if self._capacity.max_loras and any(scheduled.running.request.lora for scheduled in scheduled_reqs):
             batch = replace(batch, has_lora=True)
         updates = self.kv_cache_manager.take_updates()
