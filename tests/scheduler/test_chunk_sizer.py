@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.engines import engine_for, make_requests, params, play, random_ids, reference, step
+from support.engines import FIXED_DRAFTS, engine_for, make_requests, params, play, random_ids, reference, step
 from support.tiny import write_tiny_llama
 from surefoot.scheduler.chunk_sizer import FEWEST_TOKENS
 
@@ -36,6 +36,7 @@ def slow_machine(engine, floor=0.07, token=0.005, doubling=4000, logit_row=0.000
                 seconds=seconds,
                 chunks=[each.tokens for each in scheduled_reqs if each.prefill],
                 decodes=sum(not each.prefill for each in scheduled_reqs),
+                drafts=sum(each.drafted for each in outcomes),
                 catch_up=0 if catch_up is None else int(catch_up.clip(0).sum()),
             )
         )
@@ -138,6 +139,17 @@ def test_a_burst_of_chats_is_cut_only_beside_an_earlier_stream(model):
         steps.clear()
         until_its_token(engine, [add(engine, 40, seed=seed) for seed in range(32, 40)][-1])
     assert max(each.seconds for each in steps) < 0.45
+
+
+def test_drafts_give_way_to_a_long_prompt(model):
+    with engine_for(
+        model, **ROOMY, speculative_config={"model": str(model), "num_speculative_tokens": 4} | FIXED_DRAFTS
+    ) as engine:
+        steps = prompt_beside_a_stream(engine, everything := slow_machine(engine), 700)
+        for _ in range(4):
+            step(engine)
+    assert max(each.drafts for each in steps[1:6]) <= 1  # In the first, the prompt was only arriving.
+    assert everything[-1].drafts == 4
 
 
 def test_a_draft_model_catches_up_in_pieces(model):

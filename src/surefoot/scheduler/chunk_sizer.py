@@ -15,6 +15,7 @@ from surefoot.scheduler.step_timer import StepTimer, Work
 FEWEST_TOKENS = 16
 # A prompt with no more than this to compute may pass a longer one.
 SHORT_PROMPT = 256
+_TOKENS_PER_DRAFT = 64
 
 
 class Chunk(NamedTuple):
@@ -86,6 +87,10 @@ class ChunkSizer:
         kept_tokens = min(int(wanted.tokens), max(0, self._step_tokens - len(decodes)) // 2)
         # A little more than they need, as the last of them would otherwise lose a token to rounding.
         return PrefillBudget(timer, seconds, min(1.05 * timer.seconds(wanted), seconds / 2), kept_tokens)
+
+    def most_drafts(self, decodes: int) -> int:
+        """For each, beside a long prompt. Arithmetic bounds such a step, so a draft takes a token from the prompt."""
+        return self._timer.tokens_within(self._timer.limit, 0, False) // (_TOKENS_PER_DRAFT * decodes)
 
     def most_catch_up(self) -> int | None:
         """The tokens that a draft model may catch up on after one step."""

@@ -37,6 +37,7 @@ class _Step:
 
     token_budget: int
     num_drafts: int  # The most that a request may verify.
+    draft_room: int  # The most that it may be given for the next step.
     scheduled_reqs: list[ScheduledRequest] = field(default_factory=list)
     new_requests: list[NewRequestData] = field(default_factory=list)
     lora_loads: list[LoRALoad] = field(default_factory=list)
@@ -95,7 +96,9 @@ class Scheduler:
     def schedule(self) -> Plan | None:
         drafting = self._drafting
         draft_room = drafting.room(len(self.running)) if drafting else 0
-        step = _Step(self._capacity.max_num_batched_tokens, drafting.to_verify(draft_room) if drafting else 0)
+        step = _Step(
+            self._capacity.max_num_batched_tokens, drafting.to_verify(draft_room) if drafting else 0, draft_room
+        )
         sizer = self._chunk_sizer
         if sizer:
             self._budget_prefill(sizer, step)
@@ -107,7 +110,7 @@ class Scheduler:
         if not step.scheduled_reqs:
             return None
         is_slow = bool(sizer and step.chunks and not step.prefill_budget and sizer.is_slow(step.chunks))
-        output = self._output(step, draft_room)
+        output = self._output(step)
         if sizer:
             sizer.note_plan(output)
         return Plan(output, step.scheduled_reqs, is_slow)
@@ -180,6 +183,9 @@ class Scheduler:
         if behind := list(itertools.dropwhile(lambda request: not sizer.holds_up(prompts[request]), prompts)):
             step.passing = {request: prompts[request] for request in behind if prompts[request].is_short}
             step.passing |= itertools.islice(self._short_waiting(), 0 if self._is_full else len(self._free_rows))
+            if step.decodes and not sizer.dictated:
+                step.draft_room = min(step.draft_room, sizer.most_drafts(len(step.decodes)))
+                step.num_drafts = min(step.num_drafts, step.draft_room)
         elif not sizer.dictated and self._is_burst(prompts, step):
             return
         positions = sorted(each.next_position for each in step.decodes)
@@ -320,13 +326,13 @@ class Scheduler:
             self._counters.prefix_cache_hits += hit.length
         return running
 
-    def _output(self, step: _Step, draft_room: int) -> SchedulerOutput:
+    def _output(self, step: _Step) -> SchedulerOutput:
         scheduled_reqs = step.scheduled_reqs
         spans = _put_prompt_logprobs_first(scheduled_reqs) if step.has_prompt_logprobs else []
         drafts, lookup, sizer = None, NO_LOOKUP, self._chunk_sizer
         if self._drafting:
             catch_up = sizer.most_catch_up() if sizer and self._drafting.model else None
-            drafts, lookup = self._drafting.order(scheduled_reqs, draft_room, catch_up)
+            drafts, lookup = self._drafting.order(scheduled_reqs, step.draft_room, catch_up)
         entries = [
             Entry(running.row, tokens, running.num_slots, prefill, samples)
             for running, tokens, prefill, samples, _ in scheduled_reqs
