@@ -105,6 +105,16 @@ def test_the_tensors_that_the_converter_may_fuse(tmp_path):
     assert answer(write(tmp_path / "fused.gguf", architecture, keys, tensors)) == expected
 
 
+def test_an_older_deepseek_file_with_kv_b_whole(tmp_path):
+    architecture, keys, tensors = converted(tiny_family("DeepseekV2ForCausalLM"))
+    expected = answer(write(tmp_path / "split.gguf", architecture, keys, tensors))
+    for layer in ("blk.0.attn", "blk.1.attn"):
+        both = tensors.pop(f"{layer}_k_b.weight").mT, tensors.pop(f"{layer}_v_b.weight")
+        tensors[f"{layer}_kv_b.weight"] = torch.cat(both, 1).flatten(0, 1)
+    keys |= {f"attention.{name}_length": keys.pop(f"attention.{name}_length_mla") for name in ("key", "value")}
+    assert answer(write(tmp_path / "whole.gguf", architecture, keys, tensors)) == expected
+
+
 def test_rope_freqs_take_effect(tmp_path):
     scaling = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
     scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -258,6 +268,7 @@ def test_an_unknown_architecture_is_named(tmp_path):
 def test_keys_that_change_nothing_pass_in_silence(tmp_path, caplog):
     architecture, keys, tensors = converted(tiny_family(LLAMA))
     keys |= {"attention.max_alibi_bias": 0.0, "attention.causal": True, "rope.dimension_sections": [4, 2, 2, 0]}
+    keys |= {"expert_count": 0, "expert_shared_feed_forward_length": 256}
     with caplog.at_level(logging.INFO, "surefoot"):
         assert source_of(write(tmp_path / "model.gguf", architecture, keys, tensors)).weight_bytes
     assert not caplog.records

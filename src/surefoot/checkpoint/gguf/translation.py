@@ -194,6 +194,8 @@ class Translation:
 
     def finish(self) -> None:
         keys = self.keys.without(*_HARMLESS)
+        if not keys.fields.get("expert_count"):  # The converter copies the sizes of experts that are not there.
+            keys.without(*(key for key in keys if key.startswith("expert_")))
         if self._prefix + "rope.dimension_count" not in keys.asked:
             keys.require("rope.dimension_count", self.head_dim)
         if self.has("rope_freqs.weight") and "rope_freqs.weight" not in self._taken:

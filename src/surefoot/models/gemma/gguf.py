@@ -64,7 +64,6 @@ def gemma4_from_gguf(gguf: Translation) -> None:
     if keys.integer("expert_count", 0, minimum=0):
         gguf.copy_experts()
         config |= {"enable_moe_block": True, "top_k_experts": config.pop("num_experts_per_tok")}
-    keys.without("expert_feed_forward_length", "expert_used_count")
 
 
 def _read_shared(gguf: Translation) -> None:
