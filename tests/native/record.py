@@ -42,7 +42,7 @@ def encode(operand, storages):
         place = f"{list(storages).index(storage.data_ptr())} {operand.storage_offset() * operand.itemsize}"
         return f"tensor {operand.dtype} {place} {listed(operand.shape)} {listed(operand.stride())}"
     if isinstance(operand, int | float | str | torch.dtype):
-        return f"scalar {int(operand) if isinstance(operand, int) else operand}"
+        return "scalar " + str(int(operand) if isinstance(operand, int) else operand).replace(" ", "_")
     fields = operand._asdict() if isinstance(operand, tuple) else vars(operand)
     return "object " + listed(f"{name} {encode(field, storages)}" for name, field in fields.items())
 

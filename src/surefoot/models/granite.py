@@ -1,5 +1,6 @@
 """Granite: a Llama with four multipliers. Of the hybrid Granite 4, the models without Mamba layers or experts."""
 
+import math
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -90,7 +91,7 @@ def from_gguf(gguf: Translation) -> None:
     keys = gguf.keys
     describe_llama_like(gguf, "GraniteForCausalLM", "granite")
     for field, key, usual in (
-        ("attention_multiplier", "attention.scale", gguf.head_dim**-0.5),
+        ("attention_multiplier", "attention.scale", 1 / math.sqrt(gguf.head_dim)),
         ("embedding_multiplier", "embedding_scale", 1.0),
         ("residual_multiplier", "residual_scale", 1.0),
         ("logits_scaling", "logit_scale", 1.0),
