@@ -13,9 +13,10 @@ class Rowwise final : public Kernel {
  public:
   Rowwise(const Args& args, int width) : args_(args), task_rows_(ceil_div(kTaskElements, width)) {}
 
-  int plan(int) override {
+  // One run of rows for each thread, as in a GEMM of many rows, so that they stay in that core's cache.
+  int plan(int threads) override {
     rows_ = args_.live.read();
-    tasks_ = ceil_div(rows_, task_rows_);
+    tasks_ = std::min(ceil_div(rows_, task_rows_), threads);
     return tasks_;
   }
 
