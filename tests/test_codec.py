@@ -55,7 +55,8 @@ def test_an_object_cannot_be_sent(flags):
 
 def test_a_message_leaves_no_cycle_to_hold_its_arrays():
     CODEC.decode(CODEC.encode(MESSAGE))
-    gc.collect()
+    while gc.collect():  # A finalizer of an earlier test's garbage may leave more.
+        pass
     CODEC.decode(CODEC.encode(MESSAGE))
     assert gc.collect() == 0
 

@@ -188,7 +188,8 @@ void extend_drafts(const ExtendDraftsArgs& args) {
     if (args.sampled[block] == kNoToken || position + 1 >= requests.max_len[row]) continue;
     requests.token(row, position++) = args.cursors.previous[block] = args.sampled[block];
     const int draft = checked("the draft", requests.num_drafts[row]++, requests.survival.columns);
-    const float odds_against = args.confidence_logits.data ? exp(-args.confidence_logits[block]) : 0;
+    const float doubt = args.confidence_logits.data ? -args.confidence_logits[block] : -INFINITY;
+    const float odds_against = doubt > 88 ? INFINITY : exp(doubt);  // Ours stops there.
     const float survival = (draft == 0 ? 1 : requests.survival[row][draft - 1]) / (1 + odds_against);
     requests.survival[row][draft] = std::isnan(survival) ? 0 : survival;
   }

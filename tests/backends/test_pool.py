@@ -7,13 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 from ops.test_lora import lora, operands
+from ops.test_moe import moe_topk
 from ops.test_sampler import sample_one
 
 from support.kernels import assert_same_bits, ints
 from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.host import machine
+from surefoot.ops.moe import Routing
 
-ROW = 8192  # A task of `add`.
+ROW = 8192  # A task of `add`, which has at most one for each thread.
+ROUTER_ROWS = 16  # A task of `moe_topk`.
 THREADS = Path("/proc/self/task")
 
 
@@ -33,8 +36,10 @@ def add_ones(backend, tasks, times, width=ROW):
 def test_every_task_runs_once(threads):
     with closing(CpuBackend(threads=threads)) as backend:
         sizes = (2, threads - 1, threads, threads + 1, 2 * threads + 9)
-        for tasks in sizes:
-            counts = add_ones(backend, tasks, 20)
+        for tasks in sizes * 20:
+            logits = torch.randn(tasks * ROUTER_ROWS, 4)
+            assert torch.equal(moe_topk(backend, logits, Routing(), 1)[:, 0].long(), logits.argmax(1))
+        counts = backend._stream.task_counts()
         assert sum(each.own + each.taken for each in counts) == 20 * sum(sizes)
 
 

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 from transformers import AutoConfig
@@ -36,7 +37,7 @@ def assert_agrees_with_transformers(model):
             theirs.num_attention_heads,
             theirs.num_key_value_heads,
             theirs.head_dim,
-            scale=theirs.head_dim**-0.5,
+            scale=1 / math.sqrt(theirs.head_dim),
             qkv_bias=theirs.attention_bias,
             o_bias=theirs.attention_bias,
         ),

@@ -22,9 +22,9 @@ def sources(path, **keywords):
 
 def test_a_tag_finds_splits_that_chat_under_a_grammar(tmp_path):
     write_splits(tmp_path / "Q8_0" / "m-Q8_0", LLAMA | {"general.sampling.temp": 0.0}, LLAMA_TENSORS)
-    schema = StructuredOutputsParams(json={"enum": ["ab", "é"]})
+    schema = StructuredOutputsParams(json={"enum": ["a", "é"]})
     with LLM(f"{tmp_path}:q8_0", **SMALL) as llm:
-        params = SamplingParams(max_tokens=20, structured_outputs=schema, bad_words=["ab"])
+        params = SamplingParams(max_tokens=20, structured_outputs=schema, bad_words=["a"])
         [reply] = llm.chat([{"role": "user", "content": "<|eos|>"}], params, use_tqdm=False)
         assert json.loads(reply.outputs[0].text) == "é" and reply.outputs[0].finish_reason == "stop"
         assert reply.prompt_token_ids.count(1) == 1 and llm.get_default_sampling_params().temperature == 0

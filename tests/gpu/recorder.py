@@ -25,6 +25,12 @@ FEW, MANY = GraphKey(8, 1, 8), GraphKey(2048, 4, None)
 COMMON_KERNELS = {"gemm", "add_splits", "gather", "fused_add_norm", "act_and_mul", "measure_step", "fill_step"}
 
 
+class _Weights(DummyWeights):
+    def read(self, name, shape, rows=None):
+        tensor = super().read(name, shape, rows)
+        return torch.zeros(tensor.shape) if name.endswith("A_log") else tensor  # The host takes its exp.
+
+
 class Recorder(TritonDevice):
     """Its tensors have shapes and no memory."""
 
@@ -38,7 +44,7 @@ class Recorder(TritonDevice):
         return Weight(data, *shape[-2:], format)
 
     def scope(self):
-        return Scope(self, attention_backend("native", self.ops), DummyWeights(self.device), torch.bfloat16, 8192)
+        return Scope(self, attention_backend("native", self.ops), _Weights(self.device), torch.bfloat16, 8192)
 
 
 def build(device, fields, **scope):

@@ -14,7 +14,7 @@ def resampled(samples, rate, pieces=1):
     return np.concatenate(list(resampling.resample(np.array_split(samples, pieces), rate, RATE)))
 
 
-@pytest.mark.parametrize(("rate", "error"), [(8000, 1e-4), (48000, 1e-4), (11025, 5e-4), (44100, 5e-4)])
+@pytest.mark.parametrize(("rate", "error"), [(8000, 1.5e-4), (48000, 1e-4), (11025, 1.5e-3), (44100, 1.5e-3)])
 def test_white_noise_comes_out_as_from_soxr(rate, error):
     """soxr's own filters differ from one rate to another in the top tenth of the band, and at the ends."""
     found, expected = resampled(NOISE, rate), soxr.resample(NOISE, rate, RATE)

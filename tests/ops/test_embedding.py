@@ -42,8 +42,10 @@ def test_embed_equals_the_reference(backends, dtype, width):
 def test_embed_widens_every_number(backend, dtype):
     numbers = torch.arange(1 << 16).to(torch.int16).view(dtype).view(64, -1)
     numbers[numbers.isnan()] = 0
+    # Packing drops those that the bfloat16 dot product could not multiply alike on every processor.
+    held = torch.where(numbers.abs() < 2.0**-56, 0, numbers) if dtype == torch.bfloat16 else numbers
     assert_same_bits(
-        embed(backend, torch.arange(64, dtype=torch.int32), backend.pack(numbers, FLOATS[dtype])), numbers.float()
+        embed(backend, torch.arange(64, dtype=torch.int32), backend.pack(numbers, FLOATS[dtype])), held.float()
     )
 
 

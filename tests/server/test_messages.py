@@ -1,6 +1,7 @@
 """`/v1/messages` and its `count_tokens`. A `choice` of one text makes a random model say just that."""
 
 import json
+from contextlib import ExitStack
 
 import anthropic
 import pytest
@@ -119,8 +120,14 @@ def test_a_full_context_and_a_full_server(long_model):
         reply = message(small, max_tokens=32000, **body)
         assert reply["stop_reason"] == "model_context_window_exceeded"
         assert message(small, max_tokens=reply["usage"]["output_tokens"], **body)["stop_reason"] == "max_tokens"
-        with connect_and_send(small, body, missing_bytes=1, route="/v1/messages"):
-            wait_until(lambda: small.http.post("/v1/messages/count_tokens", json=body).status_code == 429)
+        with ExitStack() as stalled:
+
+            def is_full():
+                # Each may itself be refused, if another request holds the one place just then.
+                stalled.enter_context(connect_and_send(small, body, missing_bytes=1, route="/v1/messages"))
+                return small.http.post("/v1/messages/count_tokens", json=body).status_code == 429
+
+            wait_until(is_full)
             refusal = small.http.post("/v1/messages", json=body)
         assert (refusal.json()["error"]["type"], refusal.headers["Retry-After"]) == ("rate_limit_error", "1")
 

@@ -53,6 +53,4 @@ def open_backend(name: str, local_ranks: int = 1, threads: int | None = None, lo
         raise ConfigError("The CPU's kernels have not been built. Install the package with pip, or run make.")
     from surefoot.backends.cpu.backend import CpuBackend
 
-    backend = CpuBackend(threads=threads, local_ranks=local_ranks, local_rank=local_rank)
-    _log.info("the kernels' threads%s are %s", " of this rank" * (local_ranks > 1), backend.placement)
-    return backend
+    return CpuBackend(threads=threads, local_ranks=local_ranks, local_rank=local_rank)

@@ -52,6 +52,10 @@ class Backend(Protocol):
     @property
     def ops(self) -> Ops: ...
 
+    @property
+    def placement(self) -> str | None:
+        """In words, where its threads run. None if it has none."""
+
     def open_for_known_answers(self) -> "Backend | None":
         """Another with the same kernels, as packed weights are never freed. None if their answers are not known."""
 

@@ -168,6 +168,8 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
         f", as one of {ranks.size} ranks" * (ranks.size > 1),
         memory.describe(capacity, plan.block_bytes, fp8=bool(model.needs.fp8_caches)),
     )
+    if backend.placement:
+        _log.info("the kernels' threads%s are %s", " of this rank" * (ranks.size > 1), backend.placement)
     if encoders and (remedy := missing_extra()):
         _log.warning("Only text will be taken. %s", remedy)
     rope_factors = _choose_rope_factors(models, capacity.max_model_len)

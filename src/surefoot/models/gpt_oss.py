@@ -70,7 +70,8 @@ class _ExpertReader:
         self._biases = torch.empty(0)
 
     def matrix(self, scope: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
-        if not scope.has("experts.gate_up_proj"):  # GGUF, or dummy weights.
+        is_dummy = not (scope.has("experts.gate_up_proj") or scope.has("experts.down_proj"))
+        if is_dummy or scope.has("experts.gate_proj"):  # GGUF has a tensor for each.
             return read_expert(scope, count, expert, part, inputs)
         if part.name == "up_proj":
             return self._ups.pop(expert)

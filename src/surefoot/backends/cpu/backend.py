@@ -99,7 +99,7 @@ class CpuBackend:
         self.placement = pinning.summary
 
     def open_for_known_answers(self) -> "CpuBackend":
-        return CpuBackend(self._kernels.name, threads=1)
+        return CpuBackend(isa=self._kernels.name, threads=1)
 
     def available_bytes(self, utilization: float | None) -> int:
         return int(machine.available_bytes() * (utilization or 1) / self._local_ranks)

@@ -41,6 +41,7 @@ class CudaBackend(TritonDevice):
         # Device 0 is every thread's default, and CUDA_VISIBLE_DEVICES says which GPU that is.
         super().__init__(torch.device("cuda", 0), self._issue)
         self.description = f"{torch.cuda.get_device_name(self.device)}, Triton {triton.__version__}"
+        self.placement = None
         self.kernel_set: str | None = self.description
         self._staging = Staging()
         self._download_stream = torch.cuda.Stream()
