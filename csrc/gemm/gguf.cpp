@@ -203,10 +203,10 @@ class PackBlocks final : public Kernel {
     }
   }
 
-  // Each task has a long run of memory to itself, as threads that first touch the same huge page wait for each other.
+  // One run of panels for each thread, for the reasons that pack.cpp gives.
   int plan(int threads) override {
     const int64_t weights = int64_t{args_.weight.outputs} * args_.weight.inputs;
-    tasks_ = static_cast<int>(std::clamp<int64_t>(weights / kFewestTaskWeights, 1, threads * kTasksPerThread));
+    tasks_ = static_cast<int>(std::clamp<int64_t>(weights / kFewestTaskWeights, 1, threads));
     return tasks_;
   }
 
@@ -231,7 +231,6 @@ class PackBlocks final : public Kernel {
 
  private:
   static constexpr int kFewestTaskWeights = 1 << 18;
-  static constexpr int kTasksPerThread = 4;
   static constexpr int kRunStrips = kRunInputs / Reader::kInputs, kRunBytes = kRunStrips * Reader::kBytes;
   static constexpr int kRunWords = round_up(ceil_div(kRunBytes, 4), kLanes);
 

@@ -121,9 +121,8 @@ class GptqMethod:
                     "that they are symmetric. Set its sym to false."
                 )
             return None
-        if (
-            self.packing == "gptq"
-        ):  # To whole words, as GPTQModel subtracts it from those: a zero borrows from the next.
+        if self.packing == "gptq":
+            # To whole words, as GPTQModel subtracts it from those: a zero borrows from the next.
             words = words + (0x01010101 if bits == 8 else 0x11111111)
         fields = unpacked(words, bits)
         if self.packing == "awq":
