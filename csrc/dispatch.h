@@ -7,6 +7,7 @@
 #include "ops/embedding.h"
 #include "ops/gemm.h"
 #include "ops/hyper_connections.h"
+#include "ops/image_positions.h"
 #include "ops/input_batch.h"
 #include "ops/linear_attention.h"
 #include "ops/lookup.h"
@@ -46,6 +47,9 @@
   OP(rope, RopeArgs)                               \
   OP(rope_cache, RopeCacheArgs)                    \
   OP(paged_attention, PagedAttentionArgs)          \
+  /* image_positions */                            \
+  OP(mrope, MropeArgs)                             \
+  OP(image_last_keys, ImageLastKeysArgs)           \
   /* mla */                                        \
   OP(mla_rope_cache, MlaRopeCacheArgs)             \
   OP(mla_attention, MlaAttentionArgs)              \

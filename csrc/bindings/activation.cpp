@@ -33,9 +33,9 @@ GateArgs bind_gate(Operands& op) {
 }
 
 GeluArgs bind_gelu(Operands& op) {
-  const auto [values, live] = op.arguments<2>();
+  const auto [values, live, tanh] = op.arguments<3>(/*optional=*/1);
   const Matrix<float> rows = op.activations("values", values);
-  return {rows, op.live_rows(live, rows.rows)};
+  return {rows, op.live_rows(live, rows.rows), !tanh.is_none() && tanh.as_bool()};
 }
 
 SoftCapArgs bind_soft_cap(Operands& op) {

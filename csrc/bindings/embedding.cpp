@@ -34,7 +34,7 @@ StoreMmEmbeddingsArgs bind_store_mm_embeddings(Operands& op) {
 }
 
 MergeMmEmbeddingsArgs bind_merge_mm_embeddings(Operands& op) {
-  const auto [cache, step, mm_ends, placeholder, out] = op.arguments<5>();
+  const auto [cache, step, mm_ends, placeholder, out, add] = op.arguments<6>(/*optional=*/1);
   MergeMmEmbeddingsArgs args;
   args.cache = latent_cache(op, cache);
   args.out = op.matrix<float>("out", out, kAny, args.cache.width);
@@ -43,6 +43,7 @@ MergeMmEmbeddingsArgs bind_merge_mm_embeddings(Operands& op) {
   args.slots = op.column<int32_t>("slots", step.attr("slots"), args.out.rows);
   args.mm_ends = op.column<int32_t>("mm_ends", mm_ends);
   args.placeholder = placeholder.as_int();
+  args.add = !add.is_none() && add.as_bool();
   return args;
 }
 

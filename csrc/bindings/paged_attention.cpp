@@ -90,6 +90,9 @@ PagedAttentionArgs bind_paged_attention(Operands& op) {
   args.scale = scale.as_float();
   args.causal = mask.attr("causal").as_bool();
   args.window = mask.attr("window").is_none() ? 0 : mask.attr("window").as_int();
+  if (const Operand last_keys = mask.attr("last_keys"); !last_keys.is_none()) {
+    args.last_keys = op.column<int32_t>("last_keys", last_keys, args.queries.rows);
+  }
   args.out = op.matrix<float>("out", out, args.queries.rows, args.queries.columns);
   if (!bias.is_none()) args.bias = relative_bias(op, bias, args.out.rows, args.out.columns / args.cache.head_dim);
   if (!sinks.is_none()) args.sinks = op.vector("sinks", sinks, args.out.columns / args.cache.head_dim);

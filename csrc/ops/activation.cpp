@@ -5,6 +5,9 @@
 namespace surefoot::SUREFOOT_ISA {
 namespace {
 
+// (1 + tanh(x)) / 2 is the sigmoid of 2x.
+SUREFOOT_INLINE Vec gelu_tanh(Vec x) { return x * sigmoid(x * (x * x * splat(0.0713548163f) + splat(1.59576912f))); }
+
 SUREFOOT_INLINE Vec activate(Vec gate, Vec up, const Activation& activation) {
   const auto [function, gate_bound, up_bound, alpha] = activation;
   if (function == ActFn::kSitu) return soft_bound(gate, gate_bound) * sigmoid(gate) * soft_bound(up, up_bound);
@@ -12,8 +15,7 @@ SUREFOOT_INLINE Vec activate(Vec gate, Vec up, const Activation& activation) {
   up = max(splat(-up_bound), min(splat(up_bound), up));
   if (function == ActFn::kSilu) return silu(gate) * up;
   if (function == ActFn::kSwigluOai) return gate * sigmoid(gate * splat(alpha)) * (up + splat(1));
-  // (1 + tanh(x)) / 2 is the sigmoid of 2x.
-  return gate * sigmoid(gate * (gate * gate * splat(0.0713548163f) + splat(1.59576912f))) * up;
+  return gelu_tanh(gate) * up;
 }
 
 void act_and_mul_row(const ActAndMulArgs& args, int row) {
@@ -50,7 +52,7 @@ void gelu_row(const GeluArgs& args, int row) {
   const int width = args.values.columns;
   for (int i = 0; i < width; i += kLanes) {
     const Vec values = load(args.values[row] + i, width - i);
-    store(args.values[row] + i, values * normal_cdf(values), width - i);
+    store(args.values[row] + i, args.tanh ? gelu_tanh(values) : values * normal_cdf(values), width - i);
   }
 }
 

@@ -32,6 +32,7 @@ struct GateArgs {
 struct GeluArgs {
   Matrix<float> values;
   LiveRows live;
+  bool tanh = false;
 };
 
 struct SoftCapArgs {

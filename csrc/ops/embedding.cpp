@@ -26,7 +26,7 @@ void merge_mm_embeddings(const MergeMmEmbeddingsArgs& args) {
     const Sequence sequence = args.step.at(entry, args.mm_ends.size);
     for (int token = sequence.tokens.begin; token < sequence.tokens.end; ++token) {
       if (args.step.positions[token] >= args.mm_ends[sequence.row]) break;
-      if (args.token_ids[token] == args.placeholder) args.cache.read(args.slots[token], args.out[token]);
+      if (args.token_ids[token] == args.placeholder) args.cache.read(args.slots[token], args.out[token], args.add);
     }
   }
 }

@@ -34,6 +34,7 @@ struct MergeMmEmbeddingsArgs {
   Column<int32_t> mm_ends;  // For each request, the position from which the placeholder is a token like any other.
   int placeholder;
   Matrix<float> out;
+  bool add = false;
 };
 
 }  // namespace surefoot

@@ -28,10 +28,10 @@ struct LatentCache {
     });
   }
 
-  void read(int slot, float* row) const {
+  void read(int slot, float* row, bool add) const {
     with_element_type(dtype, [&]<class Element>(Element) {
       const Element* from = in_slot<Element>(slot);
-      std::transform(from, from + width, row, [](Element value) { return widen(value); });
+      for (int i = 0; i < width; ++i) row[i] = add ? row[i] + widen(from[i]) : widen(from[i]);
     });
   }
 

@@ -175,9 +175,11 @@ struct QuerySpan {
   Range context_of(const PagedAttentionArgs& args, int token) const {
     const int slots = args.block_table.columns * args.cache.block_size;
     const int position = checked("the position", args.step.positions[token], slots);
-    const int end = checked("the position", args.step.positions[args.causal ? token : last_token], slots) + 1;
     const int window = args.window > 0 ? std::min(args.window, slots) : slots;
-    return {std::max(0, position - window + 1), std::min(end, position + window)};
+    const int begin = std::max(0, position - window + 1);
+    if (args.last_keys.data) return {begin, checked("the last key", args.last_keys[token], slots) + 1};
+    const int end = checked("the position", args.step.positions[args.causal ? token : last_token], slots) + 1;
+    return {begin, std::min(end, position + window)};
   }
 
   Range splits() const {

@@ -76,7 +76,8 @@ struct PagedAttentionArgs {
   int window;   // If positive, a query sees only keys less than this far from it.
   Matrix<float> out;
   RelativeBias bias = {};
-  const float* sinks = nullptr;  // For each query head, a score that takes part in the softmax and has no value.
+  const float* sinks = nullptr;    // For each query head, a score that takes part in the softmax and has no value.
+  Column<int32_t> last_keys = {};  // If given, the position of the last key that each token sees, whatever the window.
 };
 
 }  // namespace surefoot

@@ -206,7 +206,7 @@ class AsyncLLM:
             lora = self._added_loras.get(_checked_lora(lora_request).lora_int_id)
             lora = lora or self._known_loras.load(lora_request.lora_path, "lora_request")
         options = RequestOptions(priority, encoded.cache_salt, lora)
-        states = self._engine.inputs.requests([encoded.token_ids], replace(params, **truncation), options)
+        states = self._engine.inputs.requests([encoded.prompt], replace(params, **truncation), options)
         return encoded.text, self._engine.prepare(states)
 
 

@@ -75,15 +75,16 @@ class LLM:
         """Continues each prompt: a string, a list of ids, a `TextPrompt` or a `TokensPrompt`."""
         self._check_processor_kwargs(mm_processor_kwargs)
         add_special_tokens, truncation = tokenization(tokenization_kwargs, add_special_tokens=True)
-        encoded = [encode_prompt(self._engine.inputs, prompt, add_special_tokens) for prompt in _each_prompt(prompts)]
+        encode = partial(encode_prompt, self._engine.inputs)
+        encoded = [encode(prompt, add_special_tokens, mm_processor_kwargs) for prompt in _each_prompt(prompts)]
         settings = self._settings(len(encoded), sampling_params, lora_request, priority, truncation)
         states: list[RequestState] = []
         # Neighbours with the same settings have them checked once.
         pairs = zip(encoded, settings, strict=True)
         for (_, salt), alike in itertools.groupby(pairs, lambda pair: (id(pair[1]), pair[0].cache_salt)):
             prompts_alike, ((params, options), *_) = zip(*alike, strict=True)
-            token_ids = [prompt.token_ids for prompt in prompts_alike]
-            states += self._engine.inputs.requests(token_ids, params, replace(options, cache_salt=salt))
+            own = [each.prompt for each in prompts_alike]
+            states += self._engine.inputs.requests(own, params, replace(options, cache_salt=salt))
         return self._run(states, [prompt.text for prompt in encoded], use_tqdm)
 
     def chat(
@@ -113,6 +114,7 @@ class LLM:
             continue_final_message=continue_final_message,
             add_special_tokens=add_special_tokens,
             template_kwargs=chat_template_kwargs,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
         if tools:
             common = replace(common, tools=_checked_tools(tools), tool_choice="auto").with_parsers(tokenizer)
@@ -222,7 +224,7 @@ class LLM:
     def _check_processor_kwargs(self, given: object) -> None:
         if given and self._engine.info.audio:
             raise _check.refuse("mm_processor_kwargs", given, "left out, as audio is always processed in one way")
-        if given:
+        if given and not self._engine.info.images:
             _say_once("mm_processor_kwargs has no effect, as this model takes only text.")
 
     def _run(

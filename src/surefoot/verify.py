@@ -15,6 +15,8 @@ from surefoot.config.options import EngineOptions
 from surefoot.config.speculative import NO_DRAFTS
 from surefoot.frontend.inproc_client import InprocClient
 from surefoot.multimodal.audio.processor import AudioProcessor
+from surefoot.multimodal.image.config import ImageConfig
+from surefoot.multimodal.image.processor import ImageProcessor
 from surefoot.multimodal.inputs import Prompt
 from surefoot.outputs import CompletionOutput, append_delta
 from surefoot.sampling_params import SamplingParams
@@ -85,7 +87,21 @@ def battery(engine: InprocClient) -> list[Round]:
         spoken = [(_with_noise(audio_processor, ids, params.seed), params) for ids, params in crowd[:2]]
         if all(len(each) <= room for each, _ in spoken):
             rounds.append(Round("audio", spoken, preempt_at=(5,), varies_drafts=True))
+    if images := engine.info.images:
+        processor = ImageProcessor(images, engine.info.max_model_len)
+        shown = [(_with_image(images, processor, ids, params.seed), params) for ids, params in crowd[:2]]
+        if all(len(each) <= room for each, _ in shown):
+            rounds.append(Round("images", shown, preempt_at=(5,), varies_drafts=True))
     return rounds
+
+
+def _with_image(config: ImageConfig, processor: ImageProcessor, text_ids: list[int], seed: int | None) -> Prompt:
+    """One feature of noise, after the first token."""
+    (width, height), *_ = config.sizing.feature_sizes((5 * config.token_side, 3 * config.token_side), config.token_side)
+    feature = processor.feature(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+    text_ids = [token for token in text_ids if token != config.token_id]
+    image = Prompt([config.token_id] * len(feature.positions), [feature])
+    return Prompt.join([Prompt(text_ids[:1]), image, Prompt(text_ids[1:])])
 
 
 def _with_noise(audio_processor: AudioProcessor, text_ids: list[int], seed: int | None) -> Prompt:
@@ -209,6 +225,8 @@ def _uses(engine: InprocClient) -> Counter[tuple[str, str]]:
         uses["sliding window", "blocks released"] = stats.window.released_blocks
     if encoders := report.get("audio_encoders"):
         uses["audio", "windows"] = encoders["target"]["windows"]
+    if encoders := report.get("image_encoders"):
+        uses["images", "encoded"] = encoders["target"]["images"]
     for kind, drafter in stats.drafting.drafters.items() if stats.drafting else ():
         uses[f"{kind} drafts verified", "tokens"] = drafter.draft_tokens
         uses[f"{kind} drafts accepted", "tokens"] = drafter.accepted_tokens

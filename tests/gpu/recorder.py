@@ -11,6 +11,7 @@ import torch
 from surefoot.backends.cuda.device import TritonDevice
 from surefoot.backends.interface import attention_backend
 from surefoot.checkpoint.checkpoint import Checkpoint
+from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.distributed.sharding import Ranks
 from surefoot.graphs.capture import run_in_place
@@ -87,13 +88,16 @@ def shapes_of(name, **changes):
     return fields
 
 
-def build(device, fields, setting, loras=False, **scope):
+def build(device, fields, setting, loras=False, preprocessor=None, **scope):
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(fields))
         checkpoint = Checkpoint.open(folder)
     family, bank = family_of(checkpoint), LoRABank(device, 1, 16, torch.bfloat16) if loras else None
     own = replace(device.scope(), ranks=_LastRank(setting.ranks), loras=bank, **scope)
-    return family.build(own, family.read_config(checkpoint.config))
+    config = family.read_config(checkpoint.config)
+    if preprocessor:
+        config = replace(config, vision=family.read_vision(checkpoint.config, Config(preprocessor)))
+    return family.build(own, config)
 
 
 def program_of(model, device, setting, lookup=None):

@@ -7,6 +7,7 @@ from support.drafts import drafts_by_anchor
 from support.engines import (
     FIXED_DRAFTS,
     REFERENCE,
+    client_of,
     engine_for,
     params,
     paths_taken,
@@ -16,6 +17,8 @@ from support.engines import (
     runner_report,
 )
 from support.families import write_family
+from support.families.vision import GEMMA3, QWEN3_VL, write_vision
+from support.images import noise, showing
 from support.oracle import load_oracle
 from support.plain_chains import PlainEagle3
 from support.tiny import write_tiny_llama
@@ -148,3 +151,17 @@ def test_a_family_with_experts_drafts_for_itself(tmp_path, monkeypatch, architec
         assert paths_taken(engine) == paths_taken(engine, "drafter") == {"full"}
         acceptance = engine.stats().acceptance
     assert acceptance.accepted_tokens == acceptance.draft_tokens > 0
+
+
+@pytest.mark.parametrize("kind", [QWEN3_VL, GEMMA3])
+def test_an_image(kind, tmp_path, monkeypatch):
+    tower = {"depth": 1, "deepstack_visual_indexes": [0]} if kind == QWEN3_VL else {"num_hidden_layers": 1}
+    layers = {"num_hidden_layers": 1} | ({"layer_types": ["sliding_attention"]} if kind == GEMMA3 else {})
+    model, found = write_vision(kind, tmp_path, vision=tower, **layers), []
+    for opened in (lambda *_: CpuBackend(), lambda *_: interpreted_backend()):
+        monkeypatch.setattr(startup, "open_backend", opened)
+        with engine_for(model, **REFERENCE, max_model_len=64, max_num_batched_tokens=48) as engine:
+            chat = engine.tokenizer.read_chat(showing(noise(18, 12)), add_generation_prompt=False)
+            found += play(engine, [(client_of(engine).inputs.encode_chat(chat), params(0, max_tokens=2, logprobs=0))])
+    assert found[0].token_ids == found[1].token_ids
+    assert found[0].cumulative_logprob == pytest.approx(found[1].cumulative_logprob, abs=1e-4)

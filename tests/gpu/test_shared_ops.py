@@ -12,6 +12,7 @@ from ops.test_activation import (  # noqa: F401
 from ops.test_embedding import test_stored_audio_replaces_only_the_audio_tokens_of_a_prompt  # noqa: F401
 from ops.test_gemm import test_grouped_gemm, test_rows_may_share_their_choices_and_one_that_is_nan_spoils_no_other  # noqa: F401
 from ops.test_hyper_connections import *  # noqa: F403
+from ops.test_image_positions import *  # noqa: F403
 from ops.test_linear_attention import *  # noqa: F403
 from ops.test_lora import *  # noqa: F403
 from ops.test_mla import *  # noqa: F403

@@ -16,6 +16,7 @@ from ops.test_sampler import ALTERNATIVES, any_features, random_batch
 from support.kernels import REFERENCE, blank_samples, fill_with_nan, ints, step_layout
 from surefoot.ops.activation import SILU, ActFn, Activation
 from surefoot.ops.hyper_connections import HyperGates
+from surefoot.ops.image_positions import ImageSpans
 from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
 from surefoot.ops.lora import LoRARows, LoRAStack
 from surefoot.ops.moe import Routing, ScoringFunc
@@ -133,7 +134,7 @@ def activation(_backend):
         yield "act_and_mul", torch.randn(20, 6 * width), SILU, blank(20, 3 * width), live, 3
         for columns, silu in product((1, width), (False, True)):
             yield "gate", values, scale * torch.randn(20, columns), silu, live
-        yield "gelu", values, live
+        yield from (("gelu", values, live, tanh) for tanh in (False, True))
         yield "soft_cap", values, 0.5, 3.0, live
         yield "add", None if scale == 2 else torch.randn(20, width), values, 0.3, out, live
 
@@ -149,6 +150,7 @@ def embedding(backend):
         step = replace(batch_of(range(3)), token_ids=ints(9, 1, 9), slots=ints(31, 5, 0))
         yield "store_mm_embeddings", torch.randn(3, width), ints(31, -1, 0), cache
         yield "merge_mm_embeddings", cache, step, ints(3), 9, blank(3, width)
+        yield "merge_mm_embeddings", cache, step, ints(3), 9, torch.randn(3, width), True
 
 
 def paged_attention(backend):
@@ -193,6 +195,19 @@ def paged_attention(backend):
     # The bias in tiles of every height, and windows of which only some reach back into the KV split before.
     for group in range(1, 7):
         yield attend((1, group, 24), torch.float32, [range(514, 522)], 16, AttentionMask(True, 5), 37)
+
+
+def image_positions(backend):
+    """The table of spans is full, and the last position is RoPE's last."""
+    step, images = batch_of(range(1, 7), range(7, 140)), ImageSpans(ints(2), ints(2, 8, 3, 2, 9, 135, 1, 6)[None])
+    for half in (1, 17):
+        yield "mrope", step, images, torch.randn(137, 2 * half), indices(3, half), blank(139, 2 * half), indices(1, 139)
+    yield "image_last_keys", step, images, (last_keys := indices(1, 139))
+    REFERENCE.ops.image_last_keys(step, images, last_keys)
+    for dtype, window in product(DTYPES, (None, 5)):
+        cache, table = filled_cache(backend, KVCacheSpec(1, 24), 140, 16, dtype)
+        mask = AttentionMask(True, window, last_keys)
+        yield "paged_attention", torch.randn(139, 48), cache, step, table, 0.2, mask, blank(139, 48)
 
 
 def mla(backend):
@@ -352,6 +367,7 @@ def edge_cases(backend):
         activation,
         embedding,
         paged_attention,
+        image_positions,
         mla,
         sparse_attention,
         linear_attention,

@@ -77,11 +77,12 @@ def test_gate(backends, batch_sizes, width, gates, silu):
     check_rows(backends, lambda device, picked: multiply(device, picked, width), rows, 2e-6, batch_sizes)
 
 
-def test_gelu(backends, batch_sizes):
+@pytest.mark.parametrize("tanh", [False, True])
+def test_gelu(backends, batch_sizes, tanh):
     def compute(backend, rows):
         def issue(_inputs, out, live):
             out[: len(rows)] = rows
-            backend.ops.gelu(out, live)
+            backend.ops.gelu(out, live, tanh)
 
         return run_on_rows(backend, issue, rows, rows.shape[1])
 

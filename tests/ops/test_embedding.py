@@ -69,4 +69,7 @@ def test_stored_audio_replaces_only_the_audio_tokens_of_a_prompt(backends, dtype
         backend.ops.merge_mm_embeddings(cache, step, ints(0, 4, 8), audio, out)
         backend.synchronize()
         assert_same_bits(out, expected)
+        backend.ops.merge_mm_embeddings(cache, step, ints(0, 4, 8), audio, doubled := expected.clone(), True)
+        backend.synchronize()
+        assert_same_bits(doubled[[0, 2, 6]], 2 * expected[[0, 2, 6]])
         assert cache.keys.flatten(0, 1).any(2).nonzero()[:, 0].tolist() == [3, 16, 31]

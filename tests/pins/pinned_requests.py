@@ -13,6 +13,7 @@ import wave
 import torch
 
 from support.audio import saying
+from support.images import noise, showing
 from surefoot import LLM, LoRARequest, SamplingParams
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.layers import rope
@@ -38,7 +39,7 @@ def noise_file(rate):
     return file.getvalue()
 
 
-def answers(model, adapter=None, prompt_tokens=50, audio=False, **flags):
+def answers(model, adapter=None, prompt_tokens=50, audio=False, images=False, **flags):
     prompt = [40 + byte for byte in hashlib.shake_128(b"prompt").digest(prompt_tokens)]
     usual = {"max_tokens": 10, "ignore_eos": True, "logprobs": 0}
     settings = [SamplingParams(temperature=0, **usual), SamplingParams(n=2, seed=7, **SAMPLED, **usual)]
@@ -47,6 +48,8 @@ def answers(model, adapter=None, prompt_tokens=50, audio=False, **flags):
         results = llm.generate([prompt, prompt[:19]], settings, lora_request=lora)
         if audio:
             results += llm.chat(saying(noise_file(22050), "What is it?"), settings[0])
+        if images:
+            results += llm.chat(showing(noise(61, 23), "What is it?", noise(9, 14)), settings[0])
     return [
         " ".join(
             f"{token}:{struct.pack('>f', scores[token].logprob).hex()}"

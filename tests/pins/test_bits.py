@@ -24,6 +24,7 @@ from safetensors.torch import load_file, save_file
 from support import scaled_weights as scaled
 from support.adapters import write_adapter
 from support.families import write_family
+from support.families.vision import KINDS, write_vision
 from support.gguf_models import write_mixed
 from support.integer_weights import AWQ_CONFIG, awq_style, gptq_config, gptq_style
 
@@ -64,9 +65,11 @@ CASES = {
         "config": {"max_position_embeddings": 2048, "rope_parameters": LLAMA3},
         "prompt_tokens": 1100,
     },
+    **{f"images in {architecture}": {"architecture": architecture, "images": True} for architecture in KINDS},
 }
 # Those for which the host computes a table or a scale.
 HOST_CASES = ("YaRN", "Phi3ForCausalLM", "Ministral3ForCausalLM", "Qwen3_5ForCausalLM", VOXTRAL)
+HOST_CASES += ("images in Idefics3ForConditionalGeneration", "images in Qwen3VLForConditionalGeneration")
 HOST = "RoPE tables and audio features"
 # The libraries then take the code that they have for the oldest processors.
 OLD_PROCESSOR = {
@@ -110,7 +113,10 @@ def redraw(file):
 def write_case(folder, architecture, config=None, styles=None, method=None, lora=False, **keywords):
     if architecture is None:
         return {"model": str(write_mixed(folder)[0]), "audio": False, **keywords}
-    model = write_family(folder / "model", architecture, dtype=torch.bfloat16, **config or {})
+    if keywords.get("images"):
+        model = write_vision(architecture, folder / "model", torch.bfloat16)
+    else:
+        model = write_family(folder / "model", architecture, dtype=torch.bfloat16, **config or {})
     redraw(model / "model.safetensors")
     if styles:
         model, _ = scaled.write_scaled(model, folder, styles, method or scaled.fp8_config())

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from support.families.vision import QWEN3_VL
+from support.images import as_file, data_url, noise, tiny_vision
 from support.serving import NO_START, PLANTED_FAULT, connect_and_send, serving
 from support.tiny import write_tiny_llama
 
@@ -363,3 +365,27 @@ def test_an_engine_that_fails_and_servers_that_take_its_place(browser_page, long
         box.press("Enter")
         expect(page.locator(".note")).to_contain_text("tokens/s")
     assert page.page_errors() == []
+
+
+def test_images_can_be_attached_if_the_model_takes_them(page):
+    enter_key(page)
+    expect_state(page, "Live")
+    expect(page.get_by_role("button", name="Image", exact=True)).to_be_hidden()
+    pictures = [noise(20, 20, seed) for seed in range(2)]
+    files = [{"name": "a.png", "mimeType": "image/png", "buffer": as_file(each)} for each in pictures]
+    with serving(tiny_vision(QWEN3_VL), *SMALL) as server, requests_to(page, "chat/completions") as sent:
+        page.goto(server.url)
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Image", exact=True).click()
+        chooser.value.set_files([*files, files[0] | {"buffer": b"broken"}])
+        expect(attached := page.get_by_title("Remove this image")).to_have_count(3)
+        say(page, "What?")
+        expect(page.locator(".note")).to_contain_text("is not a JPEG")
+        attached.nth(2).click()
+        attached.nth(0).click()
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator(".note")).to_contain_text("tokens/s")
+        expect(page.locator(".turn img")).to_have_count(1)
+        expect(attached).to_have_count(0)
+        image, text = sent[-1].post_data_json["messages"][0]["content"]
+        assert (image["image_url"]["url"], text["text"]) == (data_url(pictures[1]), "What?")

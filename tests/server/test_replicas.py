@@ -17,8 +17,10 @@ from support.audio import saying, sound
 from support.engines import random_ids
 from support.failover import FLAGS, REFERENCE_FLAGS, kill_in_turn, kinds, soak, streamed
 from support.families import tiny_family
+from support.families.vision import QWEN3_VL
 from support.families.voxtral import VOXTRAL
 from support.forking import forked
+from support.images import noise, showing, tiny_vision
 from support.serving import ENDLESS, NO_START, children, connect_and_send, is_running, serving, wait_until
 from support.tiny import write_tiny_llama
 
@@ -142,9 +144,12 @@ def test_every_kind_of_reply_goes_on_from_its_last_token(long_model, reference, 
         assert server.log.count("holds a slice of every expert") == 1 and "Traceback" not in server.log
 
 
-def test_audio_goes_on_and_the_usage_keeps_its_cached_tokens(tmp_path):
-    body = {"messages": saying(sound(1)), "max_tokens": 20, "ignore_eos": True, "seed": 1}
-    with held(tiny_family(VOXTRAL), tmp_path, "--max-model-len", 256) as (server, hold), ThreadPoolExecutor(1) as pool:
+@pytest.mark.parametrize("is_audio", [True, False])
+def test_media_goes_on_and_the_usage_keeps_its_cached_tokens(tmp_path, is_audio):
+    model = tiny_family(VOXTRAL) if is_audio else tiny_vision(QWEN3_VL)
+    messages = saying(sound(1)) if is_audio else showing(noise(40, 24))
+    body = {"messages": messages, "max_tokens": 20, "ignore_eos": True, "seed": 1}
+    with held(model, tmp_path, "--max-model-len", 256) as (server, hold), ThreadPoolExecutor(1) as pool:
         (stream,) = across(server, hold, [body], [lose(server, 0, signal.SIGKILL)])
         assert stream == streamed(server.http, body) and server.metric("surefoot:moved_requests_total") == 1
         unbroken = server.ask(**body)

@@ -11,7 +11,7 @@ def write_adapter(folder, model, seed=0, rank=4, modules=("_proj", "_mqa", "_qkv
     generator, tensors, targets = torch.Generator().manual_seed(seed), {}, set()
     for name, weight in load_file(model / "model.safetensors").items():
         module = name.removesuffix(".weight")
-        if weight.dim() == 2 and module.endswith(modules) and "visual" not in module:
+        if weight.dim() == 2 and module.endswith(modules):
             targets.add(module.rpartition(".")[2])
             embeds = module.endswith("embed_tokens")
             outputs, inputs = weight.T.shape if embeds else weight.shape

@@ -6,6 +6,7 @@ from support.kernels import blank_samples, ints, random_rows, reply_cache, reque
 from surefoot.backends.request_table import RowContents, RowOptions
 from surefoot.ops.activation import SILU
 from surefoot.ops.hyper_connections import HyperGates
+from surefoot.ops.image_positions import ImageSpans
 from surefoot.ops.linear_attention import DeltaGates, State, StateMarks
 from surefoot.ops.lora import LoRARows, LoRAStack
 from surefoot.ops.moe import Routing
@@ -172,9 +173,18 @@ def _input_batch(backend, requests, step):
     )
     samples = {"samples": blank_samples(2, 3), "live": ints(2)}
     cache = backend.kv_cache(KVCacheSpec(1, 8, latent=True), 2, 16, torch.bfloat16)
-    replies = reply_cache(8)
+    replies, images = reply_cache(8), ImageSpans(ints(1), ints(0, 4, 2, 0)[None])
     return {
         "store_mm_embeddings": {"embeddings": random_rows(8), "slots": ints(0, 31), "cache": cache},
+        "mrope": {
+            "step": step,
+            "images": images,
+            "rope_table": torch.randn(64, 4),
+            "axes": ints(2, 1),
+            "out": random_rows(4),
+            "rows": torch.zeros_like(step.positions),
+        },
+        "image_last_keys": {"step": step, "images": images, "out": torch.zeros_like(step.positions)},
         "merge_mm_embeddings": {
             "cache": cache,
             "step": step,

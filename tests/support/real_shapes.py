@@ -31,3 +31,15 @@ QWEN3_5_35B_A3B = (
     | {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "shared_expert_intermediate_size": 512}
     | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 )
+
+_TOWER = {"hidden_size": 1152, "intermediate_size": 4304}
+QWEN3_VL_8B = {
+    "architectures": ["Qwen3VLForConditionalGeneration"],
+    "text_config": _config("", 151936, 4096, 32, 8, head_dim=128, intermediate_size=12288),
+    "vision_config": _TOWER | {"depth": 1, "deepstack_visual_indexes": [0]},
+}
+GEMMA_3_4B = {
+    "architectures": ["Gemma3ForConditionalGeneration"],
+    "text_config": _config("", 262208, 2560, 8, 4, intermediate_size=10240, sliding_window=1024),
+    "vision_config": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 16, "image_size": 896, "patch_size": 14},
+}

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from surefoot.backends.interface import Backend
 from surefoot.backends.token_masks import BAD_WORDS_ROOM, MOST_BIASES, MOST_STOPS, mask_bits
+from surefoot.config.options import MAX_IMAGES
+from surefoot.ops.image_positions import ImageSpan, ImageSpans
 from surefoot.ops.input_batch import NO_TOKEN, RequestTable
 from surefoot.ops.lookup import NO_OWNER
 from surefoot.ops.lora import NO_LORA
@@ -19,7 +21,7 @@ from surefoot.sampling_params import MAX_LOGPROB_TOKEN_IDS
 _INTEGERS = (
     *("num_tokens", "num_drafts", "num_looked_up", "draft_max_len", "prompt_len", "min_len", "max_len", "top_k"),
     *("num_logprobs", "seed_low", "seed_high", "num_biases", "num_stops", "masked", "bad_words_len"),
-    *("num_prompt_logprobs", "lora", "feature_end", "reply_owner", "logprob_flags"),
+    *("num_prompt_logprobs", "lora", "feature_end", "num_images", "reply_owner", "logprob_flags"),
 )
 _FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 _DRAFT_COUNTS = slice(_INTEGERS.index("num_drafts"), _INTEGERS.index("draft_max_len") + 1)
@@ -33,6 +35,7 @@ class RowOptions:
     seed: int = 0  # 64 bits, unsigned.
     lora: int = NO_LORA  # Its slot.
     feature_end: int = 0  # The position after its last multimodal feature.
+    images: Sequence[ImageSpan] = ()
     reply_owner: int = NO_OWNER
     top_k: int = 0
     num_logprobs: int = -1
@@ -55,6 +58,7 @@ class RowContents:
     scalars: NDArray[np.int32]
     tokens: NDArray[np.int32]
     logprob_token_ids: NDArray[np.int32]
+    images: NDArray[np.int32]
     bias_ids: NDArray[np.int32]
     bias_values: NDArray[np.float32]
     stop_ids: NDArray[np.int32]
@@ -118,6 +122,7 @@ class RowRules:
             "draft_max_len": options.max_len,
             "seed_low": options.seed,
             "seed_high": options.seed >> 32,
+            "num_images": len(options.images),
             "num_biases": len(self.bias_ids),
             "num_stops": len(self.stop_ids),
             "bad_words_len": len(self.bad_words),
@@ -126,8 +131,8 @@ class RowRules:
         integers = np.array([values[name] & 0xFFFFFFFF for name in _INTEGERS], np.uint32)
         floats = np.array([values[name] for name in _FLOATS], np.float32)
         scalars = np.concatenate([integers.view(np.int32), floats.view(np.int32)])
-        listed = np.array(options.logprob_token_ids, np.int32)
-        return RowContents(scalars, np.array([*tokens, *drafts], np.int32), listed, **vars(self))
+        listed, images = np.array(options.logprob_token_ids, np.int32), np.array(options.images, np.int32).ravel()
+        return RowContents(scalars, np.array([*tokens, *drafts], np.int32), listed, images, **vars(self))
 
 
 class RowDrafts(NamedTuple):
@@ -173,6 +178,7 @@ class RequestRows:
         num_prompt_logprobs = columns.pop("num_prompt_logprobs")
         self.lora_slots = columns.pop("lora")
         self.feature_ends = columns.pop("feature_end")
+        self.images = ImageSpans(columns.pop("num_images"), integers(MAX_IMAGES * len(ImageSpan._fields)))
         self.table = RequestTable(
             tokens=integers(max_len),
             block_table=integers(max_blocks),
@@ -203,6 +209,7 @@ class RequestRows:
         self._write(self.scalars, row, contents.scalars)
         self._write(self.table.tokens, row, contents.tokens)
         self._write(self.table.logprob_token_ids, row, contents.logprob_token_ids)
+        self._write(self.images.spans, row, contents.images)
         self._write(self.table.bias_ids, row, contents.bias_ids)
         self._write(self.table.bias_values, row, contents.bias_values)
         self._write(self.table.stop_ids, row, contents.stop_ids)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # Of finished replies that wait for an earlier, longer one. Past this no prompt is started.
 MAX_WAITING_BYTES = 64 << 20
-MAX_AUDIO_BYTES = 256 << 20  # Of the features of those that have started. Likewise.
+MAX_FEATURE_BYTES = 256 << 20  # Of the features of those that have started. Likewise.
 
 
 @dataclass
@@ -61,17 +61,17 @@ class Job:
         """Yields the fields of each reply as it ends, which may be before those ahead of it are written."""
         running: dict[RequestState, _Running] = {}
         waiting: dict[int, bytes] = {}
-        waiting_bytes, audio_bytes, written = 0, 0, start
+        waiting_bytes, feature_bytes, written = 0, 0, start
 
         def has_room() -> bool:
-            return waiting_bytes < MAX_WAITING_BYTES and audio_bytes < MAX_AUDIO_BYTES
+            return waiting_bytes < MAX_WAITING_BYTES and feature_bytes < MAX_FEATURE_BYTES
 
         def started() -> Iterator["Prepared"]:
-            nonlocal audio_bytes
+            nonlocal feature_bytes
             for index, prompt, prepared in self._requests(engine, params, start):
                 (state,) = prepared.states
                 running[state] = _Running(index, prompt, CompletionOutput(0))
-                audio_bytes += state.feature_bytes
+                feature_bytes += state.feature_bytes
                 yield prepared
 
         # Twice what can run, so that a place that frees is filled in the very next step.
@@ -82,7 +82,7 @@ class Job:
                 if not update.final:
                     continue
                 ended = running.pop(update.state)
-                audio_bytes -= update.state.feature_bytes
+                feature_bytes -= update.state.feature_bytes
                 fields = _fields(update.state, ended.reply)
                 waiting[ended.index] = output.line(ended.index, ended.prompt, fields)
                 waiting_bytes += len(waiting[ended.index])

@@ -47,7 +47,8 @@ _UNSUPPORTED_FIELDS = {
     **dict.fromkeys(("audio", "audios"), "Put the audio in a message"),
     **dict.fromkeys(("reasoning_effort", "enable_thinking"), "Put it in chat_template_kwargs"),
     "functions": "Give them as tools",
-    **dict.fromkeys(("image", "images", "video", "videos", "multi_modal_data", "prompt_embeds"), "Leave it out"),
+    **dict.fromkeys(("image", "images"), "Put the image in a message"),
+    **dict.fromkeys(("video", "videos", "multi_modal_data", "prompt_embeds"), "Leave it out"),
     **dict.fromkeys(
         ("prompt_token_ids", "chat_template", "add_special_tokens", "suffix", "lora_request"), "Leave it out"
     ),

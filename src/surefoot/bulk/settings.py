@@ -24,6 +24,7 @@ _SPEED_OPTIONS = {
     *("trust_remote_code", "max_logprobs", "enable_lora", "max_loras", "max_lora_rank"),
     *("lora_dtype", "threads", "download_dir", "hf_token", "per_request_spec_decode_metrics"),
     *("long_prefill_token_threshold", "prefill_step_seconds", "logprobs_mode", "weight_transfer_config"),
+    *("allowed_media_domains", "allowed_local_media_path"),
     *("tensor_parallel_size", "nnodes", "node_rank", "master_addr", "master_port"),
     *("data_parallel_size", "data_parallel_backend", "engine_heartbeat_timeout", "engine_step_timeout"),
 }
@@ -71,6 +72,8 @@ class Settings:
         }
         if options.kv_cache_dtype != FP8_KV_CACHE:  # Any other is the model's dtype.
             self._asked.pop("kv_cache_dtype", None)
+        if "audio" in (limits := self._asked.pop("limit_mm_per_prompt", {})):  # Stored digests have only that key.
+            self._asked["limit_mm_per_prompt"] = {"audio": limits["audio"]}
         flags = {name: value for name, value in self._asked.items() if name not in _NAMING_OPTIONS}
         self._parts = {"other flags": digest([flags, sampling, raw])[:_PART_DIGITS]}
 
@@ -89,6 +92,8 @@ class Settings:
         }
         self._parts |= {name: value[:_PART_DIGITS] for name, value in digests.items()}
         self._parts["a --max-model-len of {stored}, where it is now {current}"] = str(engine.info.max_model_len)
+        if vision := engine.info.vision_digest:  # Last, as the lines of a run that took no images lack it.
+            self._parts["another vision tower or preprocessor_config.json"] = vision[:_PART_DIGITS]
 
     def differences(self, stored: str) -> list[str]:
         """What a line with `stored` was made with. Before `add_model`, only the flags are compared."""

@@ -32,7 +32,7 @@ _HARMLESS = (
     # The defaults of a request, which generation_config.py reads if there is no generation_config.json.
     *("do_sample", "temperature", "top_[kp]", "typical_p", "*_penalty", "m??_length", "num_beam*", "early_stopping"),
     *("*no_repeat_ngram_size", "num_return_sequences", "*suppress_tokens", "bad_words_ids", "remove_invalid_values"),
-    # Images, which are refused in a request, and the layers that only draft.
+    # Images, which a family reads only if the engine takes them, and the layers that only draft.
     *("vision_*", "mrope_section", "mrope_interleaved"),
     *("*mtp_*", "num_nextn_predict_layers", "chain_hidden_post_norm", "dspark_*", "enable_confidence_head"),
     # Which tensors are quantized, and how activations would be. Their dtypes say the first, and we do not round those.

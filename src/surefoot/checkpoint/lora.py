@@ -19,7 +19,7 @@ from surefoot.checkpoint.files import locate_folder
 from surefoot.checkpoint.patterns import Found, first_matches
 from surefoot.checkpoint.reading import read_json
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, SafetensorsFile
-from surefoot.checkpoint.weights import EMBEDDINGS, HEAD, WeightsMapper, text_model_name
+from surefoot.checkpoint.weights import EMBEDDINGS, HEAD, VISION_TOWERS, WeightsMapper, text_model_name
 from surefoot.errors import CheckpointError
 from surefoot.host.torch_threads import single_threaded
 
@@ -219,6 +219,7 @@ class _Reader:
         self._file = file
         self._base = base
         self._shapes = dict(shapes)
+        self._takes_images = any(module.startswith(VISION_TOWERS) for module in shapes)
         self._max_lora_rank = max_lora_rank
         self._mapper = mapper
         self._split_gate_up = split_gate_up
@@ -232,8 +233,13 @@ class _Reader:
             match = _TENSOR_NAME.fullmatch(stored)
             saved_as = self._saved_name(match) if match else ""
             module = self._module_name(saved_as)
-            if match and module.startswith(("model.visual.", "model.vision_tower.")):
-                continue  # No text passes through it.
+            if match and module.startswith(VISION_TOWERS) and module not in self._shapes:
+                if not self._takes_images:
+                    continue  # No text passes through it.
+                raise CheckpointError(
+                    f"The adapter {self._name} changes {module[:200]}, and of the vision tower only linear layers can "
+                    "be adapted. Merge it, or serve only text with language_model_only."
+                )
             if match is None or module not in self._shapes:
                 raise self._for_another_model(f"has the tensor {stored[:200]!r}, which adapts nothing in")
             if self._file.tensors[stored].dtype not in FLOAT_DTYPES:

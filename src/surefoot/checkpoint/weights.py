@@ -15,6 +15,7 @@ from surefoot.checkpoint.stored_tensors import StoredTensors
 from surefoot.quantization.matrix import Matrix
 
 EMBEDDINGS, HEAD = "model.embed_tokens", "lm_head"
+VISION_TOWERS = ("model.visual.", "model.vision_tower.")  # Where every family has the tensors that only images need.
 _USE_FLOATS = "Use a checkpoint in bfloat16, float16 or float32."
 
 

@@ -132,6 +132,8 @@ def _parsing(option: Field[Any]) -> dict[str, Any]:
         return _PARSING[dict]
     if option.type == Sequence[int] | None:
         return {"action": "append", "type": int, "metavar": "N ..."}
+    if option.type == Sequence[str] | None:
+        return _PARSING[list]
     if option.name == "hf_token":  # Alone, or as true, it asks for the saved token.
         return {"nargs": "?", "type": lambda text: None if text.lower() == "true" else text, "metavar": "TOKEN"}
     if option.name in _SIZES:

@@ -3,14 +3,14 @@
 import argparse
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from surefoot.bulk.encoding import as_request
 from surefoot.bulk.job import Job
-from surefoot.bulk.prompt_file import Prompt, PromptFile
+from surefoot.bulk.prompt_file import Content, Prompt, PromptFile
 from surefoot.bulk.reply_file import open_reply_file
 from surefoot.bulk.settings import Settings
 from surefoot.cli.args import add_engine_arguments, add_sampling_arguments, engine_options, given_sampling
@@ -20,6 +20,7 @@ from surefoot.cli.signals import interruptible
 from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
 from surefoot.host.memory import importing_torch
+from surefoot.multimodal.loading import MAX_BYTES
 
 if TYPE_CHECKING:
     from surefoot.frontend.client import BlockingClient
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_arguments(parser)
     add = parser.add_argument
     add("prompt", nargs="?", metavar="PROMPT", help="The user's message, or with --raw the whole text.")
+    add("--image", type=Path, action="append", metavar="FILE", help="An image to go before PROMPT. May be repeated.")
     add("--input", type=Path, metavar="FILE", help="A prompt on each line, as text or JSON.")
     add("--output", type=Path, metavar="FILE", help="Gets a JSON line for each prompt of --input, in order.")
     add("--raw", action="store_true", help="Continue the prompt as it is, with no chat template.")
@@ -47,8 +49,10 @@ def run(args: argparse.Namespace) -> int:
     options = engine_options(args)
     given = given_sampling(args)
     if args.prompt is not None and args.input is None and args.output is None:
-        _print_one(options, args.prompt, given, args.raw)
+        _print_one(options, _with_images(args.prompt, args.image or [], args.raw), given, args.raw)
         return 0
+    if args.image:
+        raise UsageError("--image goes with PROMPT. In a file of prompts, put each image in its message.")
     if args.prompt is None and args.input is not None and args.output is not None:
         with suppress(OSError):  # Opening them gives the better error.
             if args.output.samefile(args.input):
@@ -57,7 +61,25 @@ def run(args: argparse.Namespace) -> int:
     raise UsageError("Give either PROMPT, or both --input and --output.")
 
 
-def _print_one(options: EngineOptions, prompt: str, given: Mapping[str, Any], raw: bool) -> None:
+def _with_images(text: str, paths: Sequence[Path], raw: bool) -> Content:
+    """The user has named these files, so they need no --allowed-local-media-path."""
+    if not paths:
+        return text
+    if raw:
+        raise UsageError("--image needs the chat template to place it. Leave out --raw.")
+    parts: list[dict[str, Any]] = []
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                parts.append({"type": "image", "image": (data := file.read(MAX_BYTES + 1))})
+        except OSError as error:
+            raise ConfigError(f"Cannot read the image {path}: {error.strerror}. Check the path.") from None
+        if len(data) > MAX_BYTES:
+            raise ConfigError(f"The image {path} is over the limit of {MAX_BYTES >> 20} MiB. Shrink it.")
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+
+
+def _print_one(options: EngineOptions, prompt: Content, given: Mapping[str, Any], raw: bool) -> None:
     with importing_torch():
         from surefoot.frontend.inproc_client import InprocClient
 

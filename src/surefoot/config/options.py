@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from surefoot.config.checks import (
@@ -19,8 +20,20 @@ from surefoot.config.checks import (
 )
 from surefoot.config.checks import OPTION_CHECKS as _check
 from surefoot.config.graphs import GraphMode, GraphSettings
-from surefoot.config.review import GRAPH_KEYS, Note, OptionsError, as_keyword, noting, refused, sift, warn_of_unused
+from surefoot.config.review import (
+    GRAPH_KEYS,
+    MODALITIES,
+    PROCESSOR_KEYS,
+    Note,
+    OptionsError,
+    as_keyword,
+    noting,
+    refused,
+    sift,
+    warn_of_unused,
+)
 from surefoot.config.speculative import SpeculativeConfig, parse_speculative_config
+from surefoot.config.vllm_flags import Effect
 from surefoot.errors import ConfigError
 from surefoot.host.machine import MOST_THREADS
 
@@ -31,6 +44,9 @@ OF_THE_MODELS_DTYPE = ("kv_cache_dtype", "lora_dtype")
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
 FP8_KV_CACHE = "fp8"
 _FP8_SPELLINGS = (FP8_KV_CACHE, "fp8_e4m3", "fp8_per_token_head")
+MAX_IMAGES = 256  # In one prompt.
+_MOST_PIXELS = 1 << 27
+_MOST_DOMAINS = 1024
 _MOST_CAPTURE_SIZES = 1024
 _MOST_LOGPROBS = 4096
 _MOST_STEP_TOKENS = 1 << 17
@@ -68,8 +84,13 @@ class EngineOptions:
         "auto", "Where sampling defaults come from: auto (the checkpoint), vllm (nowhere) or a folder."
     )
     override_generation_config: JsonOption = _option(None, "JSON with fields that replace those defaults.")
-    limit_mm_per_prompt: JsonOption = _option(None, "JSON with the key audio: the most clips in a prompt.")
-    language_model_only: bool = _option(False, "Take no audio.")
+    limit_mm_per_prompt: JsonOption = _option(None, "JSON with the keys image and audio: the most of each in a prompt.")
+    language_model_only: bool = _option(False, "Take no images or audio, and load no vision tower.")
+    mm_processor_kwargs: JsonOption = _option(
+        None, "JSON that sizes images, with the keys min_pixels, max_pixels, size and do_image_splitting."
+    )
+    allowed_media_domains: Sequence[str] | None = _option(None, "The hosts from which images and audio may be fetched.")
+    allowed_local_media_path: str | None = _option(None, "The folder from which file: URLs may be read.")
     trust_remote_code: bool = _option(False, "Accepted and unused: a checkpoint's code is never run.")
     load_format: str = _option("auto", "auto, or dummy for random weights of the model's shapes.")
     device: str = _option("auto", f"{', '.join(DEVICES)}. auto is the GPU if there is one.")
@@ -164,9 +185,8 @@ class EngineOptions:
         """A JSON option that `_json` has checked."""
         return dict(getattr(self, name) or {})
 
-    @property
-    def most_audio_clips(self) -> int | None:
-        return 0 if self.language_model_only else self.json("limit_mm_per_prompt").get("audio")
+    def most_media(self, modality: str) -> int | None:
+        return 0 if self.language_model_only else self.json("limit_mm_per_prompt").get(modality)
 
     def as_keywords(self) -> dict[str, Any]:
         """As JSON would give them back."""
@@ -279,9 +299,47 @@ def _template_kwargs(name: str, value: object) -> dict[str, Any] | None:
 
 
 def _media_limits(name: str, value: object) -> dict[str, int] | None:
-    limit = _check.json_object(name, value, ("audio",)).get("audio")
-    count = limit.get("count") if isinstance(limit, Mapping) else limit  # Its other keys size vLLM's profiling run.
-    return None if count is None else {"audio": _check.integer(f"{name}'s audio", count, 0)}
+    limits = {}
+    for modality, limit in _check.json_object(name, value, MODALITIES).items():
+        # Its other keys size vLLM's profiling run.
+        if (count := limit.get("count") if isinstance(limit, Mapping) else limit) is not None:
+            limits[modality] = _check.integer(f"{name}'s {modality}", count, 0)
+    return limits or None
+
+
+def _processor_kwargs(name: str, value: object) -> dict[str, Any] | None:
+    def pixels(given: Mapping[str, object]) -> dict[str, int]:
+        return {key: _check.integer(f"{name}'s {key}", each, 1, _MOST_PIXELS) for key, each in given.items()}
+
+    given, checked = _check.json_object(name, value, PROCESSOR_KEYS), dict[str, Any]()
+    if (size := given.pop("size", None)) is not None:
+        checked["size"] = pixels(_check.json_object(f"{name}'s size", size, ("shortest_edge", "longest_edge")))
+    if (splits := given.pop("do_image_splitting", None)) is not None:
+        checked["do_image_splitting"] = _check.flag(f"{name}'s do_image_splitting", splits)
+    return checked | pixels(given) or None
+
+
+def processor_kwargs(value: object) -> tuple[dict[str, Any], list[str]]:
+    """Those of a request, checked as the engine's are, and the names of those that have no effect."""
+    name = "mm_processor_kwargs"
+    kept, notes = sift({name: value}, [name])
+    if refused(notes):
+        raise OptionsError(refused(notes))
+    unused = [note.name.partition(".")[2] for note in notes if note.effect is Effect.NONE]
+    return _processor_kwargs(name, kept.get(name, {})) or {}, unused
+
+
+def _domains(name: str, value: object) -> tuple[str, ...] | None:
+    domains = [_check.text(f"Each of {name}", each).lower() for each in _check.items(name, value, _MOST_DOMAINS)]
+    for domain in domains:
+        if not re.fullmatch(r"[a-z0-9_.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", domain):
+            raise _check.refuse(f"Each of {name}", domain, "a whole host name, with no scheme, port, path or *")
+    return tuple(domains) or None
+
+
+def _folder(name: str, value: object) -> str | None:
+    """An empty one is vLLM's way to give none."""
+    return str(Path(os.path.expanduser(_check.name(name, value))).absolute()) if value != "" else None  # noqa: PTH111
 
 
 def _weight_transfer(name: str, value: object) -> dict[str, str] | None:
@@ -301,6 +359,9 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "default_chat_template_kwargs": _template_kwargs,
     "generation_config": _generation_source,
     "limit_mm_per_prompt": _media_limits,
+    "mm_processor_kwargs": _processor_kwargs,
+    "allowed_media_domains": _domains,
+    "allowed_local_media_path": _folder,
     "threads": _integer(1, MOST_THREADS),
     "load_format": _choice("auto", "dummy"),
     "device": _choice(*DEVICES),

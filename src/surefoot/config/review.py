@@ -17,10 +17,13 @@ from surefoot.errors import ConfigError
 _log = logging.getLogger(__name__)
 
 GRAPH_KEYS = ("cudagraph_mode", "cudagraph_capture_sizes", "max_cudagraph_capture_size")
+MODALITIES = ("audio", "image")
+PROCESSOR_KEYS = ("min_pixels", "max_pixels", "size", "do_image_splitting")
 _OWN_KEYS = {
     "compilation_config": GRAPH_KEYS,
     "speculative_config": [each.name for each in fields(SpeculativeConfig)],
-    "limit_mm_per_prompt": ("audio",),
+    "limit_mm_per_prompt": MODALITIES,
+    "mm_processor_kwargs": PROCESSOR_KEYS,
 }
 # Each is another way to give one key of a JSON option.
 SHORTHANDS = {

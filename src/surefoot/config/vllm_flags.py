@@ -53,6 +53,9 @@ def _only(*patterns: str) -> When:
     return When(", ".join(f"`{pattern}`" for pattern in patterns), matches)
 
 
+_OF_VIDEO = ("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames", "videos_kwargs")
+
+
 def _has_fp8_cache(given: Mapping[str, Any]) -> bool:
     return str(given.get("kv_cache_dtype")).lower().startswith("fp8")
 
@@ -278,9 +281,11 @@ ROWS = (
     ),
     _row(
         Effect.NONE,
-        "Surefoot takes no images or video, fetches no URL, and encodes audio in one way.",
+        "Surefoot takes no video, and has one way to prepare, cache and encode images and audio.",
         _keys("limit_mm_per_prompt", others=0),
-        allowed_media_domains=[],
+        _keys("media_io_kwargs", video=None),
+        _keys("mm_processor_kwargs", **dict.fromkeys(_OF_VIDEO), use_fast=None, truncation=None),
+        video_pruning_rate=0,
         mm_processor_cache_gb=0,
         mm_processor_cache_type=None,
         mm_processor_device="auto",
@@ -560,11 +565,13 @@ ROWS = (
     ),
     _row(
         Effect.REFUSED,
-        "Images, video, embeddings and local files are not taken as input. Leave it out to serve text and audio.",
-        allowed_local_media_path=None,
-        media_io_kwargs={},
-        mm_processor_kwargs={},
-        video_pruning_rate=0,
+        "Images are only sized by min_pixels, max_pixels, size and do_image_splitting. Leave it out.",
+        _keys("media_io_kwargs", others=None),
+        _keys("mm_processor_kwargs", do_pan_and_scan=False, others=None),
+    ),
+    _row(
+        Effect.REFUSED,
+        "Embeddings are not taken as input. Leave it out to serve text, images and audio.",
         enable_mm_embeds=False,
         enable_prompt_embeds=False,
     ),

@@ -21,6 +21,7 @@ _OWN_OPTIONS = (
     *("node_rank", "master_addr", "master_port", "threads", "revision", "download_dir", "hf_token"),
     *("tokenizer", "tokenizer_revision", "chat_template", "chat_template_content_format"),
     *("default_chat_template_kwargs", "generation_config", "override_generation_config"),
+    *("allowed_media_domains", "allowed_local_media_path"),
     *("engine_heartbeat_timeout", "engine_step_timeout"),
 )
 

@@ -34,7 +34,7 @@ from surefoot.outputs import FlatLogprobs, ReplyLogprobs, RequestSpecDecodeMetri
 from surefoot.runner.io import Outcome, PendingStep, Phase, RowWrites, SchedulerOutput
 from surefoot.scheduler.chunk_sizer import ChunkSizer
 from surefoot.scheduler.kv_cache_manager import KVCacheManager
-from surefoot.scheduler.request import Request, ScheduledRequest
+from surefoot.scheduler.request import Request, RunningRequest, ScheduledRequest
 from surefoot.scheduler.scheduler import Scheduler
 from surefoot.scheduler.stats import Counters
 from surefoot.scheduler.stop_checker import Taken
@@ -54,6 +54,7 @@ _NOT_FINITE = (
 class _InFlight:
     scheduler_output: SchedulerOutput
     scheduled_reqs: list[ScheduledRequest]
+    encoding: list[RunningRequest]
     # It settles before another is queued: it is slow, or the host waited for it as it queued it and may do so again.
     awaited: bool
     queued_at: float
@@ -91,6 +92,8 @@ class EngineCore:
             eos_token_ids=parts.checkpoint.eos_token_ids,
             defaults=defaults,
             audio=parts.audio,
+            images=parts.images,
+            no_images_reason=parts.no_images_reason,
             model_config={name: config.raw(name) for name in config},
             **parts.identity._asdict(),
         )
@@ -124,6 +127,7 @@ class EngineCore:
             self.drafting,
             self.chunk_sizer,
             options.long_prefill_token_threshold,
+            parts.encoders,
         )
         self._result_at = 0.0  # Of the latest step whose end the host was there to see.
         self._in_flight: deque[_InFlight] = deque()
@@ -322,7 +326,7 @@ class EngineCore:
         counters, outputs = self._counters, []
         before = counters.computed_prompt_tokens + counters.generation_tokens
         for scheduled, outcome in zip(step.scheduled_reqs, outcomes, strict=True):
-            if not self._scheduler.is_current(scheduled):
+            if not self._scheduler.is_current(scheduled.running):
                 continue
             request = scheduled.running.request
             if outcome.aux_hidden_states is not None:
@@ -433,9 +437,9 @@ class EngineCore:
                 f"The engine has stopped after {FAILURES_BEFORE_GIVING_UP} failed steps in a row. The last: {cause}"
             )
         outputs = [
-            self._fail(scheduled.running.request, EngineError(f"A step of this request failed: {cause}"))
-            for scheduled in failed.scheduled_reqs
-            if self._scheduler.is_current(scheduled)
+            self._fail(running.request, EngineError(f"A step of this request failed: {cause}"))
+            for running in (*(scheduled.running for scheduled in failed.scheduled_reqs), *failed.encoding)
+            if self._scheduler.is_current(running)
         ]
         self._restart_requests()
         return outputs

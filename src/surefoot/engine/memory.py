@@ -114,6 +114,7 @@ def spare_bytes(target: ModelSource, drafter_bytes: int, available: int, options
         narrower += next(
             (f" or quantization {each.name}" for each in (INT8, INT4) if each.bits < target.usual_bits), ""
         )
+        narrower += " or language_model_only" * bool(target.config.vision)
         raise ConfigError(
             f"The weights of {names} need {_gib(needed)} of memory{' on each rank' * (ranks > 1)}, and "
             f"{_gib(available)} is available{f' to each of {replicas} replicas' * (replicas > 1)}. "
@@ -132,7 +133,12 @@ def plan(
 ) -> MemoryPlan:
     """`spare` is what is left once the models have loaded."""
     step_tokens, context = options.max_num_batched_tokens or backend.step_tokens, context_length(options, target)
-    speculation = options.speculation
+    speculation, warnings = options.speculation, []
+    if step_tokens < model.needs.unsplit_tokens:
+        step_tokens = model.needs.unsplit_tokens
+        warnings.append(
+            f"An image's {step_tokens} tokens must share a step, so max_num_batched_tokens is raised to that."
+        )
     windows = (spec.sliding_window or context for spec in model.needs.kv_caches)
     wanted = Capacity(
         max_num_seqs=min(options.max_num_seqs, step_tokens),
@@ -145,6 +151,7 @@ def plan(
         drafts_vary=speculation is not None and speculation.enable_adaptive_verification,
         max_loras=options.max_loras * options.enable_lora,
         sliding_window=max((window for window in windows if window < context), default=0),
+        unsplit_tokens=model.needs.unsplit_tokens,
     )
     sizes = _footprint(model, drafter, wanted, options)
     if not backend.commits_lazily:
@@ -162,7 +169,6 @@ def plan(
         num_window_blocks=blocks.window,
         num_snapshots=snapshots,
     )
-    warnings = []
     if num_seqs < wanted.max_num_seqs:
         warnings.append(f"Memory holds the recurrent state of {num_seqs} requests, so max_num_seqs is limited to that.")
     if max_model_len < context:
@@ -279,8 +285,10 @@ class _Groups:
         self._sizes = sizes
         self._context_is_given = context_is_given
         context = capacity.blocks_for(capacity.max_model_len)
-        # A window may begin inside a block, and two steps of drafts and a drafter's lookahead lie ahead of it.
-        window = min(context, 1 + capacity.blocks_for(capacity.sliding_window + 3 * capacity.num_drafts))
+        # A window may begin inside a block, and two steps of drafts and a drafter's lookahead lie ahead of it,
+        # or a whole image.
+        ahead = max(3 * capacity.num_drafts, capacity.unsplit_tokens + capacity.num_drafts)
+        window = min(context, 1 + capacity.blocks_for(capacity.sliding_window + ahead))
         self.one_request = Blocks(context, window if sizes.window else 0)
         self.kept = window + capacity.blocks_for(WINDOW_MARGIN)  # For a hit at the end of a prompt.
         self.chunks = 2 * capacity.blocks_for(capacity.max_num_batched_tokens)  # Of a prefill, in flight.

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from surefoot.checkpoint.generation_config import GenerationDefaults
 from surefoot.errors import EngineError, RequestError
 from surefoot.multimodal.audio.config import AudioConfig
+from surefoot.multimodal.image.config import ImageConfig
 from surefoot.multimodal.inputs import MultiModalFeature
 from surefoot.outputs import FinishReason, PackedLogprobs, RequestSpecDecodeMetrics
 from surefoot.sampling_params import GrammarSource, SamplingParams
@@ -18,7 +19,7 @@ from surefoot.spec_decode.acceptance import AcceptanceStats
 
 @dataclass(frozen=True)
 class EngineInfo:
-    """What a core knows once it has started. It never changes, so the last two are those of its first weights."""
+    """What a core knows once it has started. It never changes, so the last three are those of its first weights."""
 
     max_model_len: int
     vocab_size: int
@@ -27,8 +28,11 @@ class EngineInfo:
     eos_token_ids: frozenset[int]  # The checkpoint's. The tokenizer's ends a reply too.
     defaults: GenerationDefaults
     audio: AudioConfig | None
+    images: ImageConfig | None
+    no_images_reason: str | None  # If the model has a vision tower that is not loaded. It ends with the remedy.
     model_config: dict[str, Any]  # config.json.
-    weights_digest: str
+    weights_digest: str  # Without a vision tower, which may or may not be loaded.
+    vision_digest: str | None  # Of that tower, with its preprocessor's config.
     fingerprint: str
 
 
@@ -41,6 +45,7 @@ class WeightFiles(NamedTuple):
 
 class WeightsIdentity(NamedTuple):
     weights_digest: str
+    vision_digest: str | None
     fingerprint: str
 
 

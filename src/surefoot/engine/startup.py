@@ -15,7 +15,8 @@ from surefoot.config.options import FP8_KV_CACHE, OF_THE_MODELS_DTYPE, EngineOpt
 from surefoot.distributed.sharding import Ranks
 from surefoot.engine import agreement, memory
 from surefoot.engine.driver import Driver, Executor
-from surefoot.engine.fingerprint import fingerprint, weights_digest
+from surefoot.engine.encoders import Encoders, add_vision_tower
+from surefoot.engine.fingerprint import fingerprint, vision_digest, weights_digest
 from surefoot.engine.kv_cache_dtype import choose_fp8_caches
 from surefoot.engine.launcher import DriverGroup
 from surefoot.engine.lora import LoRAReader
@@ -25,24 +26,23 @@ from surefoot.errors import CaptureError, ConfigError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.limits import Capacity
 from surefoot.host.memory import release_freed_memory
-from surefoot.layers.audio_encoder import AudioEncoder
 from surefoot.layers.lora import LoRABank
 from surefoot.layers.rope import settle_longrope
 from surefoot.models.decoder import Decoder
 from surefoot.models.loader import DummySource, ModelSource, Placement
 from surefoot.models.registry import open_checkpoint
 from surefoot.multimodal.audio.config import AudioConfig
-from surefoot.multimodal.audio.decoding import missing_extra
+from surefoot.multimodal.image.config import ImageConfig
 from surefoot.ops.needs import Scratch
-from surefoot.runner.encoder import EncoderRunner
 from surefoot.runner.model_program import target_program
 from surefoot.runner.model_runner import ModelRunner
 from surefoot.runner.prompt_logprobs import PromptLogprobsRunner
 from surefoot.scheduler.drafting import Drafting, LookupDrafts, ModelDrafts, room_in_graphs
+from surefoot.scheduler.encoder_cache import EncoderTraits
 from surefoot.scheduler.stats import DrafterStats
 from surefoot.spec_decode.acceptance import Idle
 from surefoot.spec_decode.costs import RowCurve, StepCosts
-from surefoot.spec_decode.drafter import PICK_ANOTHER, DrafterSpec, LoadedModel, Target
+from surefoot.spec_decode.drafter import DrafterSpec, LoadedModel, Target
 from surefoot.spec_decode.lookup import LookupPolicy
 from surefoot.spec_decode.policy import DraftPolicy
 from surefoot.spec_decode.registry import Opened, choose_drafter
@@ -62,6 +62,9 @@ class Parts:
     loras: LoRAReader
     tokenizer: Tokenizer
     audio: AudioConfig | None
+    images: ImageConfig | None
+    no_images_reason: str | None
+    encoders: dict[str, EncoderTraits]
     eos_token_ids: frozenset[int]
     idle_blocks: memory.Blocks
     block_bytes: memory.Blocks
@@ -105,6 +108,7 @@ class Sources:
         self.tokenizer = open_tokenizer(options, checkpoint.files)
         Ranks.require_heads(self.target.config.num_attention_heads, options.tensor_parallel_size)
         self.context = memory.context_length(options, self.target)
+        self.no_images_reason = add_vision_tower(options, self.target)
         target, speculation = Target(self.target, self.tokenizer, options.dtype), options.speculation
         self.drafter = choose_drafter(speculation, target, options.revision) if speculation else Opened()
 
@@ -150,10 +154,9 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
 
     # Size the KV cache from the memory that they leave.
     models: list[LoadedModel] = [model, draft_model] if draft_model else [model]
-    audio = _audio_encoders(models)
-    encoders = {name: EncoderRunner(encoder, backend) for name, encoder in audio.items()}
+    encoders = Encoders(models, backend, sources.context, model.needs.token_bytes * ranks.size * 8 // target.usual_bits)
     spare = spare_bytes(drafter) - taken - (draft_model.needs.rope_bytes if draft_model else 0)
-    spare -= sum(encoder.buffer_bytes for encoder in encoders.values())
+    spare -= encoders.buffer_bytes
     plan = memory.plan(options, backend, target, model, drafter, spare)
     for warning in plan.warnings:
         _log.warning("%s", warning)
@@ -169,8 +172,6 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
     )
     if backend.placement:
         _log.info("the kernels' threads%s are %s", " of this rank" * (ranks.size > 1), backend.placement)
-    if encoders and (remedy := missing_extra()):
-        _log.warning("Only text will be taken. %s", remedy)
     rope_factors = _choose_rope_factors(models, capacity.max_model_len)
 
     # Allocate the buffers, and capture and check the graphs.
@@ -180,7 +181,7 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
 
     def identify(options: EngineOptions, checksums: list[tuple[str, int]]) -> WeightsIdentity:
         own = fingerprint(options, target, backend, checksums, rope_factors, model.needs.fp8_caches)
-        return WeightsIdentity(weights_digest(checksums), own)
+        return WeightsIdentity(weights_digest(checksums), vision_digest(target, checksums), own)
 
     return Parts(
         runner=Driver(runner, ranks) if isinstance(ranks, DriverGroup) else runner,
@@ -188,7 +189,10 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
         drafting=_drafting(sources, runner, model, drafter) if ranks.tp_rank == 0 else None,
         loras=LoRAReader(target, bank),
         tokenizer=tokenizer,
-        audio=audio["target"].config if audio else None,
+        audio=encoders.audio,
+        images=target.config.vision.images if target.config.vision else None,
+        no_images_reason=sources.no_images_reason,
+        encoders=encoders.traits,
         eos_token_ids=target.checkpoint.eos_token_ids.union(each for each in end_ids if each is not None),
         idle_blocks=plan.idle_blocks,
         block_bytes=plan.block_bytes,
@@ -217,16 +221,6 @@ def _choose_rope_factors(models: Sequence[LoadedModel], context: int) -> str | N
     return name
 
 
-def _audio_encoders(models: Sequence[LoadedModel]) -> dict[str, AudioEncoder]:
-    """A draft model with an encoder gets the audio too. One without drafts from the text around it."""
-    named = zip(("target", "drafter"), models, strict=False)
-    found = {name: model.encoders.get("audio") for name, model in named if isinstance(model, Decoder)}
-    encoders = {name: encoder for name, encoder in found.items() if isinstance(encoder, AudioEncoder)}
-    if len({encoder.config.interface for encoder in encoders.values()}) > 1:
-        raise ConfigError(f"The drafter and the target cut audio into tokens in different ways. {PICK_ANOTHER}")
-    return encoders if "target" in encoders else {}
-
-
 def _model_runner(
     options: EngineOptions,
     backend: Backend,
@@ -234,7 +228,7 @@ def _model_runner(
     spec: DrafterSpec | None,
     capacity: Capacity,
     aux_hidden_states: Scratch | None,
-    encoders: dict[str, EncoderRunner],
+    encoders: Encoders,
 ) -> ModelRunner:
     settings, speculation = options.graphs, options.speculation
     if model.loras:
@@ -246,13 +240,10 @@ def _model_runner(
     if spec:
         settings = replace(settings, enforce_eager=spec.config.enforce_eager)
         drafter = spec.build(GraphRunner("drafter", spec.allocate(program), settings))
-    prompt_logprobs, by_modality = PromptLogprobsRunner(model, program.buffers), {"audio": encoders} if encoders else {}
-    runner = ModelRunner(target, prompt_logprobs, drafter, model.loras, aux_hidden_states, by_modality)
+    prompt_logprobs = PromptLogprobsRunner(model, program.buffers)
+    runner = ModelRunner(target, prompt_logprobs, drafter, model.loras, aux_hidden_states, encoders.runners)
     for graphs in runner.graph_runners:
-        if encoder := encoders.get(graphs.name):
-            encoder.attach(graphs.buffers.kv_caches)
-            size = encoder.buffer_bytes / 2**20
-            _log.info("%s: its audio encoder runs outside graphs, in %.0f MiB of buffers", graphs.name, size)
+        encoders.attach(graphs)
     return runner
 
 

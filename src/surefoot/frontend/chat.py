@@ -49,6 +49,7 @@ class ChatRequest:
     continue_final_message: bool = False
     add_special_tokens: bool = False  # The template writes them.
     template_kwargs: Mapping[str, Any] | None = None
+    mm_processor_kwargs: object = None
     tool_parser: ToolParser | None = None  # If None, that of the chat template.
     reasoning_parser: ReasoningParser | None = None
 
@@ -77,9 +78,10 @@ class ChatRequest:
             # As the template needs them, whichever parser reads the reply.
             messages = with_fitted_ids(messages, choose_parsers(tokenizer).tools.ids)
         example = choose_parsers(tokenizer).tools.example_call if variables.get("tools") else None
-        return tokenizer.read_chat(
+        chat = tokenizer.read_chat(
             messages, self.add_generation_prompt, self.continue_final_message, variables, example
         )
+        return replace(chat, processor_kwargs=self.mm_processor_kwargs) if self.mm_processor_kwargs else chat
 
     @cached_property
     def earlier_calls(self) -> int:

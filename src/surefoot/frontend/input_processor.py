@@ -18,10 +18,9 @@ from surefoot.engine.messages import Choice, EngineCoreRequest, EngineInfo
 from surefoot.errors import RequestError
 from surefoot.frontend.chat import ChatRequest, Constraint, ToolUse, blaming, plan_replies
 from surefoot.frontend.lora import LoadedLoRA
+from surefoot.frontend.media import MediaInputs
 from surefoot.frontend.output_processor import RequestState
-from surefoot.multimodal.audio.parts import no_audio_encoder
-from surefoot.multimodal.audio.processor import AudioProcessor
-from surefoot.multimodal.inputs import Clip, MultiModalProcessor, Prompt
+from surefoot.multimodal.inputs import ImagePart, Prompt
 from surefoot.sampling_params import PARAM, Default, SamplingParams, checked_copy, grammar_source
 from surefoot.tokenizer.absent import NoTokenizer, needs_tokenizer
 from surefoot.tokenizer.chat import Chat
@@ -53,9 +52,8 @@ class InputProcessor:
     def __init__(self, info: EngineInfo, tokenizer: Tokenizer, options: EngineOptions) -> None:
         self._info = info
         self._tokenizer = tokenizer
-        self._media: MultiModalProcessor | None = AudioProcessor(info.audio, info.max_model_len) if info.audio else None
+        self._media = MediaInputs(info, options)
         self._max_logprobs = min(options.max_logprobs, info.vocab_size)
-        self._most_clips = options.most_audio_clips
         self._seed = options.seed
         self._seeds = {"": random.Random(options.seed)}  # By cache salt, as are the next.
         self._returned_seeds: dict[str, list[int]] = {}
@@ -80,21 +78,23 @@ class InputProcessor:
         cancelled: threading.Event | None = None,
     ) -> Prompt:
         """Its text may be longer than the context. Its media may not."""
-        if not chat.has_audio:
-            return Prompt(self._tokenizer.encode_prompt(chat, add_special_tokens))
-        if self._media is None:
-            raise no_audio_encoder(param)
-        clips = [piece for piece in chat.pieces if isinstance(piece, Clip)]
-        if self._most_clips is not None and len(clips) > self._most_clips:
-            raise RequestError(
-                f"A prompt may have at most {self._most_clips} audio clips, by limit_mm_per_prompt or "
-                f"language_model_only, and this has {len(clips)}. Send fewer.",
-                param,
-            )
-        texts = [Prompt(self._tokenizer.encode_pieces([each])) for each in chat.pieces if not isinstance(each, Clip)]
-        token_budget = self._info.max_model_len - 1 - sum(map(len, texts))
-        media, text = iter(self._media.process(clips, token_budget, param, cancelled)), iter(texts)
-        return Prompt.join(next(media if isinstance(piece, Clip) else text) for piece in chat.pieces)
+        if chat.images:
+            return self._media.with_images(chat, self._tokenizer, add_special_tokens, param, cancelled)
+        if chat.has_audio:
+            return self._media.with_audio(chat, self._tokenizer, param, cancelled)
+        return Prompt(self._tokenizer.encode_prompt(chat, add_special_tokens))
+
+    def encode_with_images(
+        self, given: str | Sequence[int], images: Sequence[ImagePart], kwargs: object, add_special_tokens: bool
+    ) -> Prompt:
+        """A text or ids, with the model's placeholder for each image."""
+        if not isinstance(given, str):
+            return self._media.ids_with_images(self._known_ids("prompt", given), images, kwargs, self._tokenizer)
+        if isinstance(self._tokenizer, NoTokenizer):
+            raise needs_tokenizer("A prompt of text", "prompt")
+        check_unicode(given, "prompt")
+        chat = Chat(given, self._tokenizer.markup.pieces(given), images, kwargs)
+        return self.encode_chat(chat, add_special_tokens, "prompt")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         self._check_characters(text, "prompt")
@@ -120,7 +120,7 @@ class InputProcessor:
         prompt = self.encode_chat(rendered, chat.add_special_tokens, param, options.cancelled)
         (state,) = self.requests([prompt], params, options, param, plan.constraint, plan.marker_ids)
         state.layout, state.prompt_text = plan.layout, rendered.text
-        state.media_bytes = sum(len(piece.data) for piece in rendered.pieces if isinstance(piece, Clip))
+        state.media_bytes = rendered.media_bytes
         return state
 
     def requests(
@@ -147,7 +147,9 @@ class InputProcessor:
         for given in prompts:
             prompt = given if isinstance(given, Prompt) else Prompt(given)
             if prompt.mm_features and params.truncate_prompt_tokens is not None:
-                raise RequestError("A prompt with audio cannot be truncated. Shorten it.", "truncate_prompt_tokens")
+                raise RequestError(
+                    "A prompt with images or audio cannot be truncated. Shorten it.", "truncate_prompt_tokens"
+                )
             token_ids = self._checked_prompt(self._truncated(prompt.token_ids, params), param)
             room = self._info.max_model_len - len(token_ids)
             if params.min_tokens > room:

@@ -22,6 +22,7 @@ class Capacity:
     max_loras: int = 0
     sliding_window: int = 0  # The widest of the target's that is shorter than the context, if there is one.
     num_window_blocks: int = 0  # Those layers have these in place of `num_blocks`, and never more.
+    unsplit_tokens: int = 0  # If the tokens of a feature see each other, the most that one has.
 
     def blocks_for(self, slots: int) -> int:
         return -(-slots // self.block_size)

@@ -16,6 +16,7 @@ from surefoot.errors import CaptureError
 from surefoot.graphs.buffers import StepBuffers
 from surefoot.graphs.key import Batch, Entry, GraphKey
 from surefoot.graphs.program import Program
+from surefoot.ops.image_positions import ImageSpan
 from surefoot.ops.lookup import CERTAIN, LookupOrder
 from surefoot.ops.lora import NO_LORA
 from surefoot.ops.paged_attention import FP8_CODES, to_fp8
@@ -223,6 +224,7 @@ class DummyBatch:
             max_len=capacity.max_model_len,
             seed=self._random.getrandbits(64),
             lora=0 if self._key.loras and index != 1 else NO_LORA,
+            images=[ImageSpan(computed - 2, computed + 2, 2, computed - 2)] * (index == 1 and computed >= 2),
             temperature=0.9 * index,
             frequency_penalty=0.5 * index,
             num_logprobs=max(0, min(2, self._buffers.samples.logprobs.shape[1] - 1)),

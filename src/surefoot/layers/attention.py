@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint.config import Config
+from surefoot.layers.image_positions import BidirectionalImages, MRope
 from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
 from surefoot.layers.norm import NormConfig, norm_weight
 from surefoot.layers.scope import Scope
@@ -49,6 +50,7 @@ class PagedAttention:
         hidden_size: int,
         rope_table: Tensor | None,
         kv_source: "PagedAttention | None" = None,
+        images: MRope | BidirectionalImages | None = None,
     ) -> None:
         """Without a table, nothing is rotated. With a `kv_source`, it reads that earlier layer's cache and has none."""
         shard, dim = scope.ranks.shard_heads(config.num_attention_heads, config.num_key_value_heads), config.head_dim
@@ -58,7 +60,7 @@ class PagedAttention:
             Part(name, config.num_key_value_heads * dim, shard.shared_columns(dim)) for name in ("k_proj", "v_proj")
         )
         self.o_proj = GatheredLinear(scope, self._queries.outputs, "o_proj", hidden_size, config.o_bias)
-        self._rope_table = rope_table
+        self._rope_table, self._images = rope_table, images
         self.head_norms: HeadNorms | None = None
         self._mask = AttentionMask(config.is_causal, config.sliding_window)
         self._scale = config.scale
@@ -78,15 +80,19 @@ class PagedAttention:
 
     def _write_cache(self, qkv: Tensor, step: Step) -> None:
         cache, _, batch = step.kv_caches[self._cache]
-        step.ops.rope_cache(qkv, self._rope_table, cache, batch, self.head_norms)
+        table = self._rope_table
+        if isinstance(self._images, MRope):
+            table, batch = self._images.table_and_batch(step, batch)
+        step.ops.rope_cache(qkv, table, cache, batch, self.head_norms)
 
     def _attend_to_cache(self, queries: Tensor, step: Step, gates: Tensor | None = None) -> Tensor:
         cache, block_table, batch = step.kv_caches[self._cache]
         attended = step.scratch[self._attended]
         out = self._gather.own(attended)
+        mask = self._images.widened(self._mask, step) if isinstance(self._images, BidirectionalImages) else self._mask
         step.breakable(
             "attention",
-            lambda: self._kernel(queries, cache, batch, block_table, self._scale, self._mask, out, None, self.sinks),
+            lambda: self._kernel(queries, cache, batch, block_table, self._scale, mask, out, None, self.sinks),
         )
         if gates is not None:
             step.ops.gate(out, gates, False, step.live)
@@ -104,10 +110,16 @@ def _fused(parts: list[Part]) -> list[Part]:
 
 class Attention(PagedAttention):
     def __init__(
-        self, scope: Scope, config: AttentionConfig, hidden_size: int, rope_table: Tensor | None, inputs: int = 0
+        self,
+        scope: Scope,
+        config: AttentionConfig,
+        hidden_size: int,
+        rope_table: Tensor | None,
+        inputs: int = 0,
+        images: MRope | BidirectionalImages | None = None,
     ) -> None:
         """`inputs` is the width of what it takes, if that is not `hidden_size`."""
-        super().__init__(scope, config, hidden_size, rope_table)
+        super().__init__(scope, config, hidden_size, rope_table, images=images)
         queries, self._gates = self._queries, self._queries.width * config.attn_output_gate
         if self._gates:
             # The checkpoint has each head's gate behind its query. Here all the gates come first.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from surefoot.ops import Ops
+from surefoot.ops.image_positions import ImageSpans
 from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.linear_attention import State
 from surefoot.ops.lora import LoRARows
@@ -33,6 +34,13 @@ class KVCacheView(NamedTuple):
     batch: InputBatch  # The step's, with this cache's slots.
 
 
+class FeatureRows(NamedTuple):
+    """Where each request's multimodal features lie."""
+
+    ends: Tensor  # The position after its last.
+    images: ImageSpans
+
+
 @dataclass(frozen=True)
 class Step:
     ops: Ops
@@ -42,6 +50,7 @@ class Step:
     breakable: Breakable
     states: Sequence[State] = ()
     lora_rows: LoRARows | None = None  # None under a key without LoRAs.
+    features: FeatureRows | None = None  # None in an encoder.
 
     @property
     def live(self) -> Tensor:

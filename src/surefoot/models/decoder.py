@@ -15,6 +15,7 @@ from surefoot.layers.residual import Residual
 from surefoot.layers.rope import RopeConfig, read_trained_positions
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer, input_dtype_of
+from surefoot.layers.vision_encoder import VisionConfig
 from surefoot.layers.vocabulary import Embedding, Head, Vocabulary, tied_vocabularies
 from surefoot.ops.needs import Scratch
 
@@ -41,6 +42,7 @@ class DecoderConfig:
     norm_offset: float = 0.0  # Added to the weights of the residual's norms.
     logits_scaling: float = 1.0  # Divides the logits.
     final_logit_softcapping: float | None = None  # Then each becomes cap * tanh(logit / cap).
+    vision: VisionConfig | None = None  # Only if the engine takes images.
 
     def norm(self, scope: Scope, reader: Sublayer | None = None) -> RMSNorm:
         """If only `reader` takes its result, that is written as it wants it."""
@@ -125,6 +127,7 @@ class Decoder:
         embed_scale: float = 1.0,
         head: Callable[[Scope, DecoderConfig], tuple[Vocabulary, Head]] = language_model_head,
         encoders: Mapping[str, Encoder] | None = None,
+        before_layers: Callable[[Step], None] | None = None,
     ) -> None:
         """`head` also reads the embeddings, as it may be tied to them. `encoders` go by their modality."""
         self.config = config
@@ -133,6 +136,7 @@ class Decoder:
         self.loras = scope.loras
         self.rope_tables = scope.rope_tables
         self.encoders = encoders or {}
+        self._before_layers = before_layers
         embeddings, self.lm_head = head(scope, config)
         self.embed_tokens = Embedding(scope, embeddings, embed_scale)
         self.layers: Sequence[DecoderLayer] = [
@@ -160,10 +164,14 @@ class Decoder:
     def embed(self, step: Step) -> Tensor:
         embeddings = step.scratch[self._embeddings]
         self.embed_tokens(embeddings, step)
+        for encoder in self.encoders.values():
+            encoder.merge_embeddings(embeddings, step)
         return embeddings
 
     def forward(self, embeddings: Tensor, step: Step) -> Tensor:
         """Overwrites `embeddings`, and returns the final norm's result in the scratch `output`."""
+        if self._before_layers:
+            self._before_layers(step)
         hidden, residual = None, self._residual.enter(embeddings, step)
         self._copy_aux(-1, self._residual, hidden, residual, step)
         for index, layer in enumerate(self.layers):

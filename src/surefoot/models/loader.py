@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,6 +28,7 @@ from surefoot.layers.lora import LoRABank
 from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder, DecoderConfig
 from surefoot.models.registry import family_of
+from surefoot.multimodal.image.config import ImageConfig, read_preprocessor
 from surefoot.ops import ReferenceOps
 from surefoot.quantization.ggml_types import BlockType
 from surefoot.quantization.integer import INTEGERS
@@ -235,6 +236,7 @@ class WeightSource:
 
 class ModelSource(WeightSource):
     _is_worth_keeping = True  # In the weight cache.
+    preprocessor: Mapping[str, Any] | None = None  # The config of that, once there is a vision tower.
 
     def __init__(self, checkpoint: Checkpoint, dtype: str, quantization: str = "none") -> None:
         self.family = family_of(checkpoint)
@@ -244,6 +246,30 @@ class ModelSource(WeightSource):
         if checkpoint.files.at_hand("adapter_config.json"):
             _log.warning("%s also holds a LoRA adapter. As in vLLM, only a request for it applies it.", self.name)
         report_unread(self.name, checkpoint.config)
+
+    @property
+    def has_vision_tower(self) -> bool:
+        """By its config, and of a kind that can be run."""
+        return self.family.read_vision is not None and "vision_config" in self.checkpoint.config
+
+    def add_vision_tower(self, sizing: Mapping[str, Any] | ImageConfig) -> None:
+        """Before it is loaded, with mm_processor_kwargs or for the images of a target.
+
+        After a `CheckpointError` it is still a model of text.
+        """
+        assert self.family.read_vision is not None
+        preprocessor = read_preprocessor(self.checkpoint.files)
+        vision = self.family.read_vision(self.checkpoint.config, preprocessor)
+        if (token_id := vision.images.token_id) >= self.config.vocab_size:
+            raise CheckpointError(
+                f"The image token of {self.name}, {token_id}, is past its vocabulary. Fix config.json."
+            )
+        images = sizing if isinstance(sizing, ImageConfig) else vision.images.with_kwargs(sizing)
+        if not vision.images.takes_features_of(images):
+            raise CheckpointError(f"{self.name} and its target cut images into tokens in different ways.")
+        config = replace(self.config, vision=replace(vision, images=images))
+        vars(self)["_counted"] = self.count_memory(lambda scope: self.family.build(scope, config))
+        self.config, self.preprocessor = config, preprocessor.fields
 
     def resize_vocabulary(self, size: int) -> None:
         """Before it is counted or loaded. Its embeddings and head lose their last rows, or gain rows of zeros."""
@@ -294,6 +320,7 @@ class ModelSource(WeightSource):
             "formats": [self._dtype, self.quantization],
             "vocabulary": [config.vocab_size, config.padding_tokens, config.tie_word_embeddings],
             "rank": [ranks.tp_rank, ranks.size],
+            "images": config.vision is not None,
         }
         files = placement.backend.weight_files if self._is_worth_keeping else None
         return WeightCache(self.checkpoint, files, self.weight_bytes // ranks.size, settings)

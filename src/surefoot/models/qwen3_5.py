@@ -1,8 +1,9 @@
-"""Qwen3.5, dense and MoE: Gated DeltaNet layers among gated attention ones. Of a multimodal model, only the text."""
+"""Qwen3.5, dense and MoE: Gated DeltaNet layers among gated attention ones."""
 
 import math
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -20,13 +21,13 @@ from surefoot.layers.linear_attention import (
 from surefoot.layers.mlp import MLPConfig
 from surefoot.layers.moe import MoEConfig, mlp_or_moe
 from surefoot.layers.norm import NormConfig
-from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Sublayer
 from surefoot.models.chain.model import NormedPair, Wiring, mtp_wiring
 from surefoot.models.decoder import Decoder, PreNormLayer
 from surefoot.models.llama import LlamaConfig, read_llama_like
 from surefoot.models.qwen3 import experts_from_gguf
+from surefoot.models.qwen_vision import build_encoders, build_rope, read_qwen_vision
 from surefoot.models.registry import Family, Mtp
 from surefoot.ops.moe import Routing
 
@@ -91,9 +92,9 @@ def with_gated_shared_expert(config: Config, moe: MoEConfig) -> MoEConfig:
 
 
 def build(scope: Scope, config: HybridConfig, projections: ProjectionLayout = separate_projections) -> Decoder:
-    scope.weights.skip_all("model.visual.")
     scope.weights.skip_all("mtp.")
-    rope, width = load_rope(scope, config.rope, config.head_dim), config.hidden_size
+    encoders, width = build_encoders(scope, config), config.hidden_size
+    rope, mrope = build_rope(scope, config, config.vision)
 
     def build_layer(layer: Scope, index: int) -> PreNormLayer:
         attention: Sublayer
@@ -102,22 +103,24 @@ def build(scope: Scope, config: HybridConfig, projections: ProjectionLayout = se
                 layer / "linear_attn", config.linear_attention, width, config.rms_norm_eps, projections
             )
         else:
-            attention = Attention(layer / "self_attn", config.attention, width, rope)
+            attention = Attention(layer / "self_attn", config.attention, width, rope, images=mrope)
         return PreNormLayer(layer, config, attention, mlp_or_moe(layer / "mlp", config.mlp, config.moe, width, index))
 
-    return Decoder(scope, config, build_layer)
+    return Decoder(scope, config, build_layer, encoders=encoders, before_layers=mrope)
 
 
 def build_mtp(scope: Scope, config: HybridConfig, target: Decoder) -> Wiring:
     width, layer = config.hidden_size, scope / "layers.0"
-    attention = Attention(layer / "self_attn", config.attention, width, load_rope(scope, config.rope, config.head_dim))
-    return mtp_wiring(
+    rope, mrope = build_rope(scope, config, target.config.vision)
+    attention = Attention(layer / "self_attn", config.attention, width, rope, images=mrope)
+    wiring = mtp_wiring(
         target,
         NormedPair(scope, config, "pre_fc_norm_embedding", "pre_fc_norm_hidden"),
         GatheredLinear(scope, 2 * width, "fc", width),
         PreNormLayer(layer, config, attention, mlp_or_moe(layer / "mlp", config.mlp, config.moe, width, 0)),
         config.norm(scope / "norm"),
     )
+    return replace(wiring, before_layers=mrope)
 
 
 def from_gguf(gguf: Translation) -> None:
@@ -185,6 +188,7 @@ def describe_hybrid(gguf: Translation, architecture: str, model_type: str) -> No
     gguf.change(r"\.shared_expert_gate\.", lambda view: replace(view, shape=(1, math.prod(view.shape))))
 
 
+_read_vision = partial(read_qwen_vision, first_id=248053, mrope_section=[11, 11, 10], deepstack=None)
 MTP = Mtp(lambda _: "mtp", "fc.weight", build_mtp)
-QWEN3_5 = Family(read_dense, build, ("qwen3_5", "qwen3_5_text"), mtp=MTP)
-QWEN3_5_MOE = Family(read_moe, build, ("qwen3_5_moe", "qwen3_5_moe_text"), mtp=MTP)
+QWEN3_5 = Family(read_dense, build, ("qwen3_5", "qwen3_5_text"), mtp=MTP, read_vision=_read_vision)
+QWEN3_5_MOE = Family(read_moe, build, ("qwen3_5_moe", "qwen3_5_moe_text"), mtp=MTP, read_vision=_read_vision)

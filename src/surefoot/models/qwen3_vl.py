@@ -1,16 +1,21 @@
-"""The text model of Qwen3-VL, dense and MoE. On text its three axes of RoPE are one, so it is a Qwen3."""
+"""Qwen3-VL, dense and MoE: a Qwen3 with M-RoPE, whose first layers each get more of an image added."""
+
+from functools import partial
+
+from torch import Tensor
 
 from surefoot.checkpoint.config import Config
 from surefoot.layers.attention import Attention
+from surefoot.layers.encoder import Encoder
 from surefoot.layers.linear import Part
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.moe import ExpertReader, MoE, MoEConfig, RoutedExperts, read_expert
-from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
-from surefoot.layers.step import Sublayer
+from surefoot.layers.step import Step, Sublayer
 from surefoot.models import qwen3
-from surefoot.models.decoder import Decoder, PreNormLayer
+from surefoot.models.decoder import Decoder, DecoderLayer, PreNormLayer
 from surefoot.models.llama import LlamaConfig
+from surefoot.models.qwen_vision import build_encoders, build_rope, read_qwen_vision
 from surefoot.models.registry import Family
 from surefoot.quantization.matrix import Matrix, transposed
 
@@ -56,21 +61,34 @@ def _expert_reader(scope: Scope, moe: MoEConfig, hidden_size: int) -> ExpertRead
     return read
 
 
+class _DeepstackLayer:
+    def __init__(self, layer: PreNormLayer, encoder: Encoder, cache_index: int) -> None:
+        self.layer, self._encoder, self._cache_index = layer, encoder, cache_index
+
+    def __call__(self, hidden: Tensor | None, residual: Tensor, step: Step) -> Tensor:
+        hidden = self.layer(hidden, residual, step)
+        self._encoder.merge_embeddings(hidden, step, self._cache_index)
+        return hidden
+
+
 def build(scope: Scope, config: LlamaConfig) -> Decoder:
-    scope.weights.skip_all("model.visual.")
-    rope, moe, width = load_rope(scope, config.rope, config.head_dim), config.moe, config.hidden_size
+    encoders, moe, width = build_encoders(scope, config), config.moe, config.hidden_size
+    rope, mrope = build_rope(scope, config, config.vision)
 
     def build_mlp(mlp: Scope, index: int) -> Sublayer:
         if not moe or index not in moe.layers:
             return GatedMLP(mlp, config.mlp, width)
         return MoE(mlp, moe, width, routed=RoutedExperts(mlp, moe, width, _expert_reader(mlp, moe, width)))
 
-    def build_layer(layer: Scope, index: int) -> PreNormLayer:
-        attention = Attention(layer / "self_attn", config.attention, width, rope)
-        return PreNormLayer(layer, config, attention, build_mlp(layer / "mlp", index))
+    def build_layer(layer: Scope, index: int) -> DecoderLayer:
+        attention = Attention(layer / "self_attn", config.attention, width, rope, images=mrope)
+        plain = PreNormLayer(layer, config, attention, build_mlp(layer / "mlp", index))
+        is_early = config.vision and index < len(config.vision.deepstack_visual_indexes)
+        return _DeepstackLayer(plain, encoders["image"], 1 + index) if is_early else plain
 
-    return Decoder(scope, config, build_layer)
+    return Decoder(scope, config, build_layer, encoders=encoders, before_layers=mrope)
 
 
-QWEN3_VL = Family(read_dense, build, ("qwen3_vl",))
-QWEN3_VL_MOE = Family(read_moe, build, ("qwen3_vl_moe",))
+_read_vision = partial(read_qwen_vision, first_id=151652, mrope_section=[24, 20, 20], deepstack=[8, 16, 24])
+QWEN3_VL = Family(read_dense, build, ("qwen3_vl",), read_vision=_read_vision)
+QWEN3_VL_MOE = Family(read_moe, build, ("qwen3_vl_moe",), read_vision=_read_vision)

@@ -20,6 +20,7 @@ from surefoot.checkpoint.overrides import Overrides
 from surefoot.checkpoint.weights import AS_STORED, WeightsMapper
 from surefoot.errors import CheckpointError
 from surefoot.layers.scope import Scope
+from surefoot.layers.vision_encoder import VisionConfig
 from surefoot.models.decoder import Decoder, DecoderConfig
 
 if TYPE_CHECKING:
@@ -52,6 +53,8 @@ ARCHITECTURES = {
     "Qwen3_5MoeForCausalLM": "qwen3_5:QWEN3_5_MOE",
     "Qwen3_5MoeForConditionalGeneration": "qwen3_5:QWEN3_5_MOE",
     "VoxtralForConditionalGeneration": "voxtral:VOXTRAL",
+    "Idefics3ForConditionalGeneration": "smolvlm:SMOLVLM",
+    "SmolVLMForConditionalGeneration": "smolvlm:SMOLVLM",
     "KimiLinearForCausalLM": "kimi.model:KIMI",
     "KimiK3ForConditionalGeneration": "kimi.model:KIMI",
     "InklingForCausalLM": "inkling.model:INKLING",
@@ -118,6 +121,7 @@ class Family(Generic[_Config]):
     end_tokens: tuple[str, ...] = ()  # They end a reply even if the checkpoint's files do not list them.
     split_gate_up: SplitGateUp | None = None  # If a LoRA may target its stacks of experts.
     own_options: tuple[str, ...] = ()  # Keys that other families are refused for, and that its reader deals with.
+    read_vision: Callable[[Config, Config], VisionConfig] | None = None  # From the config and the preprocessor's.
 
     def read(self, config: Config) -> _Config:
         config.require("model_type", *self.model_types)

@@ -1,30 +1,45 @@
 """A prompt as the model takes it, and the media in it."""
 
-import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
+from surefoot.errors import RequestError
 
-@dataclass(frozen=True)
-class Clip:
+
+class TooMuchMediaError(RequestError):
+    """A prompt with less of it would be taken."""
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    source: Any = field(repr=False)  # A file's bytes, or a URL that `MediaLoader` has yet to read.
+    where: str  # Its place in the request, for an error to name.
+
+    @property
+    def sent_bytes(self) -> int:
+        return len(self.source) if isinstance(self.source, bytes) else 0
+
+
+class Clip(Media):
     """An audio file."""
 
-    data: bytes = field(repr=False)
-    where: str  # Its place in the request, for an error to name.
+
+class ImagePart(Media):
+    """An image file. From Python, its source may also be one of Pillow's images or an array."""
 
 
 @dataclass(frozen=True, eq=False)
 class MultiModalFeature:
-    """What an encoder takes at once, such as a window of audio."""
+    """What an encoder takes at once, such as a window of audio or a tile of an image."""
 
     modality: str
     positions: range  # Of its tokens in the prompt.
-    data: NDArray[np.float32] = field(repr=False)
+    data: NDArray[Any] = field(repr=False)
     hash: bytes  # Of the data.
+    width: int = 0  # If the decoder is told that its tokens are a grid, the number in each row.
 
 
 @dataclass(frozen=True)
@@ -47,13 +62,3 @@ class Prompt:
             token_ids += part.token_ids
             seconds += part.audio_seconds
         return cls(token_ids, features, seconds)
-
-
-class MultiModalProcessor(Protocol):
-    def process(
-        self, media: Sequence[Clip], token_budget: int, param: str, cancelled: threading.Event | None = None
-    ) -> list[Prompt]:
-        """Each item's placeholder tokens and features, as if it stood alone. Together they fit in `token_budget`.
-
-        A refusal names `param`. The work may take seconds, and stops once `cancelled` is set.
-        """

@@ -9,6 +9,7 @@ from surefoot.ops.activation import ActivationOps
 from surefoot.ops.embedding import EmbeddingOps
 from surefoot.ops.gemm import GemmOps
 from surefoot.ops.hyper_connections import HyperConnectionOps
+from surefoot.ops.image_positions import ImagePositionOps
 from surefoot.ops.input_batch import InputBatchOps
 from surefoot.ops.linear_attention import LinearAttentionOps
 from surefoot.ops.lookup import LookupOps
@@ -28,6 +29,7 @@ class Ops(
     ActivationOps,
     EmbeddingOps,
     PagedAttentionOps,
+    ImagePositionOps,
     MLAOps,
     SparseAttentionOps,
     LinearAttentionOps,

@@ -51,9 +51,9 @@ class ActivationOps(Protocol):
         rows = slice(int(live))
         values[rows] *= torch.nn.functional.silu(gates[rows]) if silu else gates[rows].sigmoid()
 
-    def gelu(self, values: Tensor, live: Tensor) -> None:
-        """In place, and not the approximation by tanh."""
-        values[: int(live)] = torch.nn.functional.gelu(values[: int(live)])
+    def gelu(self, values: Tensor, live: Tensor, tanh: bool = False) -> None:
+        """In place: exactly, or by the approximation with `tanh`."""
+        values[: int(live)] = torch.nn.functional.gelu(values[: int(live)], approximate="tanh" if tanh else "none")
 
     def soft_cap(self, logits: Tensor, multiplier: float, cap: float, live: Tensor) -> None:
         """Multiplies in place, and then bounds by cap * tanh(x / cap) unless `cap` is 0."""

@@ -22,13 +22,14 @@ class EmbeddingOps(Protocol):
         cache.keys[slots[kept] // block_size, slots[kept] % block_size, 0] = embeddings[kept].to(cache.keys.dtype)
 
     def merge_mm_embeddings(
-        self, cache: KVCache, step: InputBatch, mm_ends: Tensor, placeholder: int, out: Tensor
+        self, cache: KVCache, step: InputBatch, mm_ends: Tensor, placeholder: int, out: Tensor, add: bool = False
     ) -> None:
-        """Replaces the embedding of each `placeholder` token by what its slot holds.
+        """Replaces the embedding of each `placeholder` token by what its slot holds, or with `add` adds that.
 
         From its request's `mm_ends` on it is a token like any other: a reply or a prompt of ids may have it too.
         """
         for row, tokens in request_spans(step):
             for token in tokens:
                 if step.positions[token] < mm_ends[row] and step.token_ids[token] == placeholder:
-                    out[token] = cache.keys[divmod(int(step.slots[token]), cache.keys.shape[1])][0]
+                    held = cache.keys[divmod(int(step.slots[token]), cache.keys.shape[1])][0]
+                    out[token] = out[token] + held if add else held

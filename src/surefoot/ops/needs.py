@@ -48,4 +48,5 @@ class Needs:
     states: list[StateSpec] = field(default_factory=list)
     supports: set[CaptureSupport] = field(default_factory=set)
     rope_bytes: int = 0  # Taken already. They grow with the context, so the count of the weights leaves them out.
+    unsplit_tokens: int = 0  # If the tokens of a feature see each other, the most that one has.
     token_bytes: int = 0  # Of the matrices that one token is multiplied by: no embeddings, and only the chosen experts.

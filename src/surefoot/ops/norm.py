@@ -18,11 +18,19 @@ class NormOps(Protocol):
         out[rows] = rms_norm(residual[rows].float(), weight.shape, weight, epsilon)
 
     def fused_add_layer_norm(
-        self, hidden: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor, live: Tensor
+        self,
+        hidden: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        epsilon: float,
+        out: Tensor,
+        live: Tensor,
     ) -> None:
         """As `fused_add_rms_norm`, with the mean taken away first and `bias` added last."""
         rows = slice(int(live))
-        residual[rows] += hidden[rows]
+        if hidden is not None:
+            residual[rows] += hidden[rows]
         out[rows] = layer_norm(residual[rows], weight.shape, weight, bias, epsilon)
 
     def head_rms_norm(self, heads: Tensor, weight: Tensor, epsilon: float, live: Tensor) -> None:

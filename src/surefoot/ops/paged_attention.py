@@ -15,6 +15,8 @@ from surefoot.ops.input_batch import InputBatch, request_spans
 class AttentionMask(NamedTuple):
     causal: bool  # If not, a query sees up to the last token of its request in this step.
     window: int | None  # A query sees only the keys less than this far from it.
+    # For each token, the position of the last key that it sees, whatever the other two say. They never fall.
+    last_keys: Tensor | None = None
 
 
 CAUSAL = AttentionMask(causal=True, window=None)
@@ -150,11 +152,13 @@ class PagedAttentionOps(Protocol):
         with single_threaded():
             for row, tokens in request_spans(step):
                 first = max(0, positions[tokens[0]] - mask.window + 1) // block_size if mask.window else 0
-                blocks = block_table[row, first : max(positions[token] for token in tokens) // block_size + 1]
+                ends = step.positions if mask.last_keys is None else mask.last_keys
+                blocks = block_table[row, first : int(ends[tokens.start : tokens.stop].max()) // block_size + 1]
                 keys, values = cache.read(blocks), cache.read(blocks, values=True)
                 for token in tokens:
                     position, reach = positions[token], mask.window or len(keys)
                     last = min(position if mask.causal else positions[tokens[-1]], position + reach - 1)
+                    last = last if mask.last_keys is None else int(mask.last_keys[token])
                     seen = slice(max(0, position - reach + 1), last + 1)
                     gain, biases = _bias_terms(bias, token, position, seen) if bias else (1.0, None)
                     held = slice(seen.start - first * block_size, seen.stop - first * block_size)

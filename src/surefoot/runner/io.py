@@ -15,6 +15,7 @@ from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.key import Batch
 from surefoot.layers.lora import Factors
 from surefoot.ops.input_batch import NO_TOKEN
+from surefoot.ops.lora import NO_LORA
 
 # In `DraftOrder.catch_up`. With none to compute, a draft model only takes back the drafts that were rejected.
 LEFT_OUT = -1
@@ -103,17 +104,21 @@ class LoRALoad(NamedTuple):
 
 
 class EncoderInput(NamedTuple):
-    """A multimodal feature, and the KV cache slot of each of its tokens: NO_SLOT for those that a prefix hit has."""
+    """An encoder's part in a step, for one multimodal feature."""
 
     modality: str
-    data: NDArray[np.float32]
-    slots: NDArray[np.int32]
-    key: str | None = None  # Features with the same one may share their embeddings.
+    rows: range  # Those of its embeddings in the encoder cache.
+    data: NDArray[Any] | None = None  # With the first of its steps.
+    progress: float | None = None  # The fraction of its work that is done after this. None if it was cached.
+    work: float = 0  # In this step, as a number of prompt tokens.
+    lora: int = NO_LORA
+    # Once it is done, the KV cache slot of each of its tokens: NO_SLOT for those that a prefix hit has.
+    slots: NDArray[np.int32] | None = None
 
 
 @dataclass(frozen=True)
 class SchedulerOutput:
-    batch: Batch
+    batch: Batch  # Empty in a step that only admits or encodes.
     new_requests: list[NewRequestData]
     new_blocks: list[NewBlocks]
     drafts: DraftOrder | None
@@ -167,6 +172,8 @@ class PendingStep:
 
     def wait(self) -> list[Outcome]:
         outcomes, sampled, *logprob_arrays = self.download.wait()
+        if not self.num_logprobs:
+            return []
         token_ids = sampled.tolist()
         results = []
         for columns, count in zip(outcomes.tolist(), self.num_logprobs, strict=True):

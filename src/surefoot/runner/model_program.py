@@ -14,7 +14,7 @@ from surefoot.graphs.buffers import SLAB_ROWS, SamplingNeeds, StepBuffers
 from surefoot.graphs.key import GraphKey
 from surefoot.graphs.limits import Capacity, StepShapes
 from surefoot.graphs.program import Program
-from surefoot.layers.step import KVCacheView, Rows, Step
+from surefoot.layers.step import FeatureRows, KVCacheView, Rows, Step
 from surefoot.models.decoder import Decoder
 from surefoot.ops.input_batch import InputBatch, RequestTable
 from surefoot.ops.lookup import CERTAIN, KEY_LENS, WAYS, ReplyCache
@@ -78,7 +78,8 @@ def build_step(buffers: StepBuffers, batch: InputBatch, key: GraphKey, breakable
         table, own_batch = window
         for index in buffers.window_caches:
             kv_caches[index] = KVCacheView(buffers.kv_caches[index], table.block_table, own_batch)
-    return Step(buffers.backend.ops, batch, kv_caches, buffers.scratch_for(key), breakable, buffers.states)
+    features, scratch = FeatureRows(buffers.requests.feature_ends, buffers.requests.images), buffers.scratch_for(key)
+    return Step(buffers.backend.ops, batch, kv_caches, scratch, breakable, buffers.states, features=features)
 
 
 def sample_logit_rows(
@@ -124,10 +125,7 @@ class _Stages:
         if key.loras:
             ops.token_requests(batch, requests := step.scratch[_TOKEN_REQUESTS].view(torch.int32)[:, 0])
             step = replace(step, lora_rows=LoRARows(requests, buffers.requests.lora_slots))
-        embeddings = self.model.embed(step)
-        for encoder in self.model.encoders.values():
-            encoder.merge_embeddings(embeddings, buffers.requests.feature_ends, step)
-        self.model.forward(embeddings, step)
+        self.model.forward(self.model.embed(step), step)
 
     def sample(self, buffers: StepBuffers, key: GraphKey, breakable: Breakable) -> None:
         ops, table, batch = buffers.backend.ops, self._table(buffers), buffers.input_batch_for(key)

@@ -66,6 +66,8 @@ class ModelRunner:
         for feature in scheduler_output.encoder_inputs:
             for encoder in self._encoders[feature.modality].values():
                 encoder.launch(feature)
+        if not len(scheduler_output.batch):  # The download only tells when the rest has run.
+            return PendingStep(self.backend.download(self._results(1, 1, False)), [], None, None)
         if Phase.FORWARD in calls:
             calls[Phase.FORWARD]()
         key = self._target.run(scheduler_output.batch, calls.get(Phase.SAMPLING))
@@ -94,9 +96,6 @@ class ModelRunner:
 
     def drain(self) -> None:
         self.backend.drain()
-        for encoders in self._encoders.values():
-            for encoder in encoders.values():
-                encoder.forget()
 
     def _write_from(self, hook: Callable[[], RowWrites]) -> None:
         writes = hook()

@@ -22,19 +22,23 @@ class Chunk(NamedTuple):
     start: int
     tokens: int
     with_logits: bool = False  # For prompt logprobs.
+    encoder_work: float = 0
 
     @classmethod
     def rest_of(cls, running: RunningRequest) -> "Chunk":
         start = running.next_position
-        return cls(start, running.prefill_len - start, start < running.request.missing_prompt_logprobs.stop)
+        with_logits = start < running.request.missing_prompt_logprobs.stop
+        return cls(start, running.prefill_len - start, with_logits, running.encoder_work)
 
     @property
     def work(self) -> Work:
-        return Work.of(self.start, self.tokens, self.tokens * self.with_logits)
+        return Work.of(self.start, self.tokens, self.tokens * self.with_logits)._replace(
+            encoder_tokens=self.encoder_work
+        )
 
     @property
     def is_short(self) -> bool:
-        return self.tokens <= SHORT_PROMPT
+        return self.tokens + self.encoder_work <= SHORT_PROMPT
 
 
 @dataclass
@@ -55,6 +59,13 @@ class PrefillBudget:
         tokens = max(1, self.timer.tokens_within(self.seconds - others, chunk.start, chunk.with_logits))
         self.seconds = others if tokens < chunk.tokens else self.seconds - self.timer.seconds(chunk.work)
         return min(tokens, chunk.tokens)
+
+    def most_encoder_work(self, is_short: bool) -> float:
+        seconds = self.seconds - (0 if is_short else self.kept_seconds)
+        return _encoder_work_within(self.timer, seconds) if seconds > 0 else 0
+
+    def take_encoder_work(self, work: float) -> None:
+        self.seconds -= self.timer.seconds(Work(encoder_tokens=work)) * (1 + 1e-9)  # All of it must leave none.
 
 
 class ChunkSizer:
@@ -82,7 +93,9 @@ class ChunkSizer:
         decoding = timer.seconds(Work.total(Work.of(start, 1 + self._drafts, 1 + self._drafts) for start in decodes))
         left = timer.limit - decoding - timer.seconds(Work(drafter_tokens=self._planned_catch_up))
         # However many decode, prompts get half of a step, or nobody new would ever start.
-        seconds = max(left, decoding, timer.seconds((first or Chunk(0, 0))._replace(tokens=FEWEST_TOKENS).work))
+        seconds = max(
+            left, decoding, timer.seconds((first or Chunk(0, 0))._replace(tokens=FEWEST_TOKENS, encoder_work=0).work)
+        )
         wanted = Work.total(chunk.work for chunk in passing)
         kept_tokens = min(int(wanted.tokens), max(0, self._step_tokens - len(decodes)) // 2)
         # A little more than they need, as the last of them would otherwise lose a token to rounding.
@@ -97,6 +110,10 @@ class ChunkSizer:
         if not self._timer.is_calibrated:
             return None
         return max(FEWEST_TOKENS, math.floor(self._timer.limit / 2 / self._timer.seconds(Work(drafter_tokens=1))))
+
+    def most_encoder_work(self) -> float:
+        """In a step that nobody waits for yet. Cutting an encoder's work costs nothing, so it keeps to the limit."""
+        return _encoder_work_within(self._timer, self._timer.limit) if self._timer.is_calibrated else math.inf
 
     def note_plan(self, output: SchedulerOutput) -> None:
         self._planned_catch_up = _catch_up_of(output)
@@ -116,10 +133,12 @@ class ChunkSizer:
     ) -> None:
         """Call before the requests take in the step. If `seconds` is not exact, it is an upper bound."""
         catch_up, self._settled_catch_up = self._settled_catch_up, _catch_up_of(output)
-        if not catch_up and not any(scheduled.prefill for scheduled in scheduled_reqs):
-            self._timer.record_decodes(seconds)
+        encoded = sum(each.work for each in output.encoder_inputs)
+        if not (catch_up or encoded or any(scheduled.prefill for scheduled in scheduled_reqs)):
+            if scheduled_reqs:
+                self._timer.record_decodes(seconds)
             return
-        parts, drafts = [Work(drafter_tokens=catch_up)], []
+        parts, drafts = [Work(drafter_tokens=catch_up, encoder_tokens=encoded)], []
         for scheduled, outcome in zip(scheduled_reqs, outcomes, strict=True):
             start = scheduled.running.computed
             if scheduled.prefill:
@@ -128,7 +147,12 @@ class ChunkSizer:
                 parts.append(Work.of(start, 1 + outcome.drafted, 1 + outcome.drafted))
                 drafts.append(outcome.drafted)
         self._drafts = sum(drafts) / max(1, len(drafts))
-        self._timer.record(Work.total(parts), seconds, exact and not (output.encoder_inputs or output.lora_loads))
+        self._timer.record(Work.total(parts), seconds, exact and not output.lora_loads)
+
+
+def _encoder_work_within(timer: StepTimer, seconds: float) -> float:
+    """With no least amount, the fixed cost of short steps would make each next one shorter."""
+    return max(FEWEST_TOKENS, seconds / timer.seconds(Work(encoder_tokens=1)))
 
 
 def _catch_up_of(output: SchedulerOutput) -> int:

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -221,6 +222,10 @@ class KVCacheManager:
         return request.block_hashes
 
 
+def _start_of(feature: MultiModalFeature) -> int:
+    return feature.positions.start
+
+
 def extend_block_hashes(
     hashes: list[bytes],
     token_ids: Sequence[int],
@@ -231,8 +236,9 @@ def extend_block_hashes(
     """Appends the hash of each further full block. A hash covers the salt, and all tokens and features to its end."""
     for start in range(len(hashes) * block_size, len(token_ids) - block_size + 1, block_size):
         tokens = array("i", token_ids[start : start + block_size]).tobytes()
-        for feature in mm_features:
-            if start <= feature.positions.start < start + block_size:
+        if mm_features:
+            first, stop = (bisect_left(mm_features, at, key=_start_of) for at in (start, start + block_size))
+            for feature in mm_features[first:stop]:
                 tokens += array("i", [feature.positions.start]).tobytes() + feature.hash
         # Longer than a hash, so that no salt can pass for a prefix.
         parent = hashes[-1] if hashes else hashlib.sha512(salt.encode(errors="surrogatepass")).digest()

@@ -1,6 +1,7 @@
 """One choice of one prompt, from its arrival to its end."""
 
 import time
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from surefoot.backends.request_table import RowContents, RowOptions, RowRules
 from surefoot.checkpoint.lora import LoRAAdapter
 from surefoot.multimodal.inputs import MultiModalFeature
+from surefoot.ops.image_positions import ImageSpan
+from surefoot.ops.lora import NO_LORA
 from surefoot.outputs import PromptLogprobs, RequestSpecDecodeMetrics
 from surefoot.runner.io import SampledToken
 from surefoot.sampling_params import SamplingParams
@@ -76,6 +79,7 @@ class Request:
             lora=lora_slot,
             reply_owner=reply_owner,
             feature_end=self.mm_features[-1].positions.stop if self.mm_features else 0,
+            images=self._image_spans(),
             top_k=min(params.top_k, vocab_size),
             num_logprobs=-1 if params.logprobs is None else params.logprobs,
             num_prompt_logprobs=-1 if params.prompt_logprobs is None else params.prompt_logprobs,
@@ -91,6 +95,21 @@ class Request:
         )
         return self.rules.contents(self.token_ids, options)
 
+    def feature_around(self, boundary: int) -> range | None:
+        """The positions of the feature that has tokens on both sides of it."""
+        index = bisect_right(self.mm_features, boundary, key=lambda feature: feature.positions.stop)
+        return next(
+            (each.positions for each in self.mm_features[index : index + 1] if each.positions.start < boundary), None
+        )
+
+    def _image_spans(self) -> list[ImageSpan]:
+        spans: list[ImageSpan] = []
+        for feature in self.mm_features:
+            if feature.width:
+                start, shift = feature.positions.start, spans[-1].rope_end - spans[-1].end if spans else 0
+                spans.append(ImageSpan(start, feature.positions.stop, feature.width, start + shift))
+        return spans
+
 
 @dataclass(eq=False)
 class RunningRequest:
@@ -103,6 +122,8 @@ class RunningRequest:
     reply_owner: int  # In the reply cache.
     num_slots: int = 0  # In the KV cache, as of its latest step.
     unencoded: list[MultiModalFeature] = field(default_factory=list)  # The last first.
+    encoder_work: float = 0  # What is left of it for those, as a number of prompt tokens.
+    lora_slot: int = NO_LORA
     tokens_in_flight: int = 0  # An upper bound.
     samples_in_flight: int = 0  # A lower bound.
     drafter_lag: int = 0  # At most this many positions are missing from a draft model's cache, once all queued has run.

@@ -7,17 +7,19 @@ import heapq
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from surefoot.graphs.key import Batch, Entry
 from surefoot.graphs.limits import Capacity
+from surefoot.multimodal.inputs import MultiModalFeature
 from surefoot.ops.input_batch import NO_SLOT
 from surefoot.ops.lookup import NO_LOOKUP, LookupOrder
 from surefoot.runner.io import EncoderInput, LoRALoad, NewRequestData, PromptLogprobsSpan, SchedulerOutput
 from surefoot.scheduler.chunk_sizer import SHORT_PROMPT, Chunk, ChunkSizer, PrefillBudget
 from surefoot.scheduler.drafting import Drafting
+from surefoot.scheduler.encoder_cache import EncoderCacheManager, EncoderTraits
 from surefoot.scheduler.kv_cache_manager import KVCacheManager
 from surefoot.scheduler.lora_slots import LoRASlots
 from surefoot.scheduler.reply_cache import ReplyCacheManager
@@ -38,10 +40,12 @@ class _Step:
     token_budget: int
     num_drafts: int  # The most that a request may verify.
     draft_room: int  # The most that it may be given for the next step.
+    encoder_budget: float  # As a number of prompt tokens.
     scheduled_reqs: list[ScheduledRequest] = field(default_factory=list)
     new_requests: list[NewRequestData] = field(default_factory=list)
     lora_loads: list[LoRALoad] = field(default_factory=list)
     encoder_inputs: list[EncoderInput] = field(default_factory=list)
+    encoding: list[RunningRequest] = field(default_factory=list)  # Whose those are.
     has_prompt_logprobs: bool = False
     preempted: bool = False
     prefill_budget: PrefillBudget | None = None
@@ -61,6 +65,7 @@ class _Step:
 class Plan(NamedTuple):
     output: SchedulerOutput
     scheduled_reqs: list[ScheduledRequest]
+    encoding: list[RunningRequest]  # They may have no token in the step.
     is_slow: bool  # A step queued behind it would double the wait of a request that arrives meanwhile.
 
 
@@ -73,10 +78,15 @@ class Scheduler:
         drafting: Drafting | None,
         chunk_sizer: ChunkSizer | None = None,
         longest_chunk: int = 0,
+        encoders: Mapping[str, EncoderTraits] | None = None,
     ) -> None:
         self._chunk_sizer = chunk_sizer
         self._longest_chunk = longest_chunk or capacity.max_num_batched_tokens
         self.kv_cache_manager = kv_cache_manager
+        self._encoders = {
+            modality: EncoderCacheManager(traits, kv_cache_manager.enable_prefix_caching)
+            for modality, traits in (encoders or {}).items()
+        }
         self._capacity = capacity
         self._counters = counters
         self._drafting = drafting
@@ -96,10 +106,9 @@ class Scheduler:
     def schedule(self) -> Plan | None:
         drafting = self._drafting
         draft_room = drafting.room(len(self.running)) if drafting else 0
-        step = _Step(
-            self._capacity.max_num_batched_tokens, drafting.to_verify(draft_room) if drafting else 0, draft_room
-        )
-        sizer = self._chunk_sizer
+        sizer, tokens = self._chunk_sizer, self._capacity.max_num_batched_tokens
+        encoder_budget = min(tokens, sizer.most_encoder_work()) if sizer and self._encoders else tokens
+        step = _Step(tokens, drafting.to_verify(draft_room) if drafting else 0, draft_room, encoder_budget)
         if sizer:
             self._budget_prefill(sizer, step)
         for running in list(self.running.values()):
@@ -107,17 +116,17 @@ class Scheduler:
                 self._schedule_request(running, step)
         if self._free_rows and self.waiting:
             self._admit_waiting(step)
-        if not step.scheduled_reqs:
+        if not (step.scheduled_reqs or step.encoder_inputs or step.new_requests):
             return None
         is_slow = bool(sizer and step.chunks and not step.prefill_budget and sizer.is_slow(step.chunks))
         output = self._output(step)
         if sizer:
             sizer.note_plan(output)
-        return Plan(output, step.scheduled_reqs, is_slow)
+        return Plan(output, step.scheduled_reqs, step.encoding, is_slow)
 
-    def is_current(self, scheduled: ScheduledRequest) -> bool:
+    def is_current(self, running: RunningRequest) -> bool:
         """False if the request has ended or been preempted since, so that its result must be dropped."""
-        return self.running.get(scheduled.running.request) is scheduled.running
+        return self.running.get(running.request) is running
 
     def update_from_output(self, scheduled: ScheduledRequest) -> None:
         """Call once the step's tokens have been added to the request."""
@@ -147,6 +156,8 @@ class Scheduler:
             return
         self.kv_cache_manager.free(request)
         self._lora_slots.release(request.lora)
+        for encoder in self._encoders.values():
+            encoder.abandon(running)
         heapq.heappush(self._free_rows, running.row)
         self._is_full = False
 
@@ -165,6 +176,8 @@ class Scheduler:
         self.kv_cache_manager.reset_prefix_cache()
         self._lora_slots.clear()
         self._reply_cache.clear()
+        for encoder in self._encoders.values():
+            encoder.clear()
 
     def clear(self) -> None:
         """Drops every request too."""
@@ -197,7 +210,7 @@ class Scheduler:
         tokens = 0
         for request in itertools.chain(prompts, itertools.islice(self.waiting, len(self._free_rows))):
             length = len(request.token_ids) - request.cached_tokens
-            if length > SHORT_PROMPT or request.arrived_at > began:
+            if length > SHORT_PROMPT or request.mm_features or request.arrived_at > began:
                 return False
             if request not in self.running and (tokens := tokens + length) >= step.token_budget:
                 break
@@ -209,7 +222,8 @@ class Scheduler:
         for request in filter(_could_sample, itertools.islice(self.waiting, _PASSING_REQUESTS)):
             if id(request.prompt_hashes) not in prefilling:
                 cached = self.kv_cache_manager.get_computed_blocks(request).length
-                chunk = Chunk(cached, len(request.token_ids) - cached, bool(request.missing_prompt_logprobs))
+                work = self._encoder_work(_features_after(request, cached))
+                chunk = Chunk(cached, len(request.token_ids) - cached, bool(request.missing_prompt_logprobs), work)
                 if chunk.is_short:
                     yield request, chunk
 
@@ -217,14 +231,57 @@ class Scheduler:
         return {id(each.prompt_hashes) for each in self.running if self.kv_cache_manager.will_cache_prompt(each)}
 
     def _chunk_end(self, running: RunningRequest, step: _Step) -> int:
-        request, rest = running.request, Chunk.rest_of(running)
+        request, rest = running.request, Chunk.rest_of(running)._replace(encoder_work=0)
         due = self.kv_cache_manager.max_chunk_end(request, running.prefill_len)
+        if running.unencoded:
+            due = min(
+                due, self._encode(running, rest.start + min(step.prefill_tokens(request), self._longest_chunk), step)
+            )
         tokens = most = min(due - rest.start, step.prefill_tokens(request), self._longest_chunk)
         if most and step.prefill_budget:
             tokens = step.prefill_budget.take(rest._replace(tokens=most), request in step.passing)
             self._counters.shortened_chunks += tokens < most
+        if tokens and (feature := self._unsplit_around(request, rest.start + tokens)):
+            # One that the chunk begins with goes whole, however long that takes.
+            fits = feature.start <= rest.start and feature.stop - rest.start <= step.token_budget
+            tokens = (feature.stop if fits else max(feature.start, rest.start)) - rest.start
         step.chunks.append(rest._replace(tokens=tokens))
         return rest.start + tokens
+
+    def _unsplit_around(self, request: Request, boundary: int) -> range | None:
+        """The feature that forbids a chunk to end there. A prefix hit may, as its keys have seen all of the feature."""
+        return request.feature_around(boundary) if self._capacity.unsplit_tokens else None
+
+    def _encode(self, running: RunningRequest, end: int, step: _Step) -> int:
+        """Gives the encoder what time there is for the features that begin before `end`.
+
+        Returns how far a chunk may go. A request has blocks for its whole prompt, so a feature is stored at once.
+        """
+        request, budget, start = running.request, step.prefill_budget, running.next_position
+        while running.unencoded and max(start, (feature := running.unencoded[-1]).positions.start) < end:
+            encoder = self._encoders[feature.modality]
+            most = min(step.encoder_budget, budget.most_encoder_work(request in step.passing) if budget else math.inf)
+            if (given := encoder.advance(running, feature, most)) is None:
+                break
+            step.encoder_budget -= given.work
+            if budget:
+                budget.take_encoder_work(given.work)
+            step.chunks.append(Chunk(0, 0, encoder_work=given.work))
+            step.encoding.append(running)
+            running.encoder_work -= encoder.work(len(feature.positions)) if given.progress is None else given.work
+            if given.progress not in (None, 1):
+                step.encoder_inputs.append(given)
+                break
+            slots = self.kv_cache_manager.slots(request, running.unencoded.pop().positions)
+            slots[: max(0, running.computed - feature.positions.start)] = NO_SLOT
+            step.encoder_inputs.append(given._replace(slots=slots))
+        if running.unencoded:
+            return max(start, running.unencoded[-1].positions.start)
+        running.encoder_work = 0
+        return running.prefill_len
+
+    def _encoder_work(self, features: Iterable[MultiModalFeature]) -> float:
+        return sum(self._encoders[feature.modality].work(len(feature.positions)) for feature in features)
 
     def _schedule_request(self, running: RunningRequest, step: _Step) -> None:
         request, start = running.request, running.next_position
@@ -240,7 +297,8 @@ class Scheduler:
                 end = start + 1
         else:
             return
-        while (num_slots := self.kv_cache_manager.allocate_slots(request, start + 1, end)) is None:
+        needed = feature.stop if prefill and (feature := self._unsplit_around(request, start + 1)) else start + 1
+        while (num_slots := self.kv_cache_manager.allocate_slots(request, needed, end)) is None:
             if self.kv_cache_manager.will_release(request, start):
                 return  # It waits for its step in flight. Alone in a small cache, it would preempt itself for ever.
             self.preempt_newest()
@@ -249,6 +307,7 @@ class Scheduler:
                 return
         if prefill:
             end, missing = min(end, num_slots), request.missing_prompt_logprobs
+            end = feature.start if (feature := self._unsplit_around(request, end)) else end
             prompt_logprobs = range(max(start, missing.start), min(end, missing.stop))
             scheduled = ScheduledRequest(running, end - start, True, end == running.prefill_len, prompt_logprobs)
             step.has_prompt_logprobs |= bool(prompt_logprobs)
@@ -256,22 +315,10 @@ class Scheduler:
         else:
             scheduled = ScheduledRequest(running, end - start, prefill=False, samples=True)
         running.num_slots = num_slots
-        while running.unencoded and running.unencoded[-1].positions.start < end:
-            self._schedule_encoder_input(running, start, step)
         running.tokens_in_flight += scheduled.tokens
         running.samples_in_flight += scheduled.samples
         step.token_budget -= scheduled.tokens
         step.scheduled_reqs.append(scheduled)
-
-    def _schedule_encoder_input(self, running: RunningRequest, start: int, step: _Step) -> None:
-        """A request has blocks for its whole prompt, so all of a feature is stored when a chunk first reaches it."""
-        request, feature = running.request, running.unencoded.pop()
-        slots = self.kv_cache_manager.slots(request, feature.positions)
-        slots[: max(0, running.computed - feature.positions.start)] = NO_SLOT
-        key = f"{feature.hash.hex()}:{request.cache_salt}" if self.kv_cache_manager.enable_prefix_caching else None
-        step.encoder_inputs.append(EncoderInput(feature.modality, feature.data, slots, key))
-        # The encoder takes a feature whole, so its cached tokens count, or a step could have dozens of features.
-        step.token_budget -= max(0, start - feature.positions.start)
 
     def _admit_waiting(self, step: _Step) -> None:
         """A choice lets another finish the prefill that both need: one of its prompt, or one that scores the same
@@ -315,17 +362,16 @@ class Scheduler:
         running.drafter_lag = hit.length - hit.drafter_length
         if self._drafting:
             self._drafting.admit(running)
-        running.unencoded = [
-            feature for feature in reversed(request.mm_features) if feature.positions.stop > hit.length
-        ]
+        running.unencoded = _features_after(request, hit.length)[::-1]
+        running.encoder_work = self._encoder_work(running.unencoded)
         request.aux_hidden_states.clear()
         self.waiting.discard(request)
         overtakes = self.running and sort_key(request) < sort_key(next(reversed(self.running)))
         self.running[request] = running
         if overtakes:
             self.running = {each: self.running[each] for each in sorted(self.running, key=sort_key)}
-        lora_slot = self._lora_slots.hold(request.lora, step.lora_loads)
-        contents = request.row_contents(self._capacity.vocab_size, lora_slot, owner)
+        running.lora_slot = self._lora_slots.hold(request.lora, step.lora_loads)
+        contents = request.row_contents(self._capacity.vocab_size, running.lora_slot, owner)
         step.new_requests.append(NewRequestData(running.row, hit.length, hit.drafter_length, contents))
         if request.first_scheduled_at is None:
             request.first_scheduled_at = time.monotonic()
@@ -338,7 +384,7 @@ class Scheduler:
         scheduled_reqs = step.scheduled_reqs
         spans = _put_prompt_logprobs_first(scheduled_reqs) if step.has_prompt_logprobs else []
         drafts, lookup, sizer = None, NO_LOOKUP, self._chunk_sizer
-        if self._drafting:
+        if self._drafting and scheduled_reqs:
             catch_up = sizer.most_catch_up() if sizer and self._drafting.model else None
             drafts, lookup = self._drafting.order(scheduled_reqs, step.draft_room, catch_up)
         entries = [
@@ -364,6 +410,10 @@ class Scheduler:
             encoder_inputs=step.encoder_inputs,
             finished_replies=self._reply_cache.take_finished(),
         )
+
+
+def _features_after(request: Request, position: int) -> list[MultiModalFeature]:
+    return [feature for feature in request.mm_features if feature.positions.stop > position]
 
 
 def _could_sample(request: Request) -> bool:

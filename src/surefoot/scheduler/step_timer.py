@@ -15,6 +15,7 @@ class Work(NamedTuple):
     keys: float = 0  # Read from the KV cache.
     logit_rows: float = 0
     drafter_tokens: float = 0  # That a draft model catches up on.
+    encoder_tokens: float = 0  # The prompt tokens that have as many multiply-adds as an encoder's slices.
 
     @classmethod
     def of(cls, start: int, tokens: float, logit_rows: float = 0) -> "Work":
@@ -27,7 +28,7 @@ class Work(NamedTuple):
 
 
 # In tokens, for a model of a billion weights or so. The times correct it.
-_FIRST_GUESS = Work(tokens=1, pairs=1 / 4096, keys=1 / 1024, logit_rows=0.2, drafter_tokens=0.3)
+_FIRST_GUESS = Work(tokens=1, pairs=1 / 4096, keys=1 / 1024, logit_rows=0.2, drafter_tokens=0.3, encoder_tokens=1.2)
 # Variances of logarithms: of that guess, of a measurement, and of a step's change in all weights together and in each.
 _GUESS_VARIANCE, _NOISE, _DRIFT, _WANDER = 0.5, 0.02, 0.01, 1e-4
 _LARGEST_SURPRISE = 1.0  # One stall must not unlearn the rest.

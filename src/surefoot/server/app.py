@@ -22,7 +22,7 @@ from surefoot.frontend.async_client import AsyncEngineClient
 from surefoot.frontend.parsers import announce_parsers
 from surefoot.frontend.replicas.replica import ReplicaStatus
 from surefoot.multimodal.audio.decoding import require_extra
-from surefoot.multimodal.audio.parts import no_audio_encoder
+from surefoot.multimodal.parts import no_audio_encoder
 from surefoot.server import schemas
 from surefoot.server.answer import MAX_PROMPT_TOKENS, Answer, Caller, request_id_of
 from surefoot.server.anthropic.answer import MessagesAnswer, count_tokens
@@ -31,9 +31,9 @@ from surefoot.server.anthropic.schemas import Message, TokenCount
 from surefoot.server.auth import RefuseWebPages, RequireKey, key_of
 from surefoot.server.fingerprint import SystemFingerprint
 from surefoot.server.http import (
-    MAX_AUDIO_BODY_BYTES,
     MAX_BODY_BYTES,
     MAX_BYTES_OF_ALL_BODIES,
+    MAX_MEDIA_BODY_BYTES,
     NotFoundError,
     add_error_handlers,
     error_response,
@@ -60,7 +60,7 @@ from surefoot.server.streaming import AnswerResponse, HeldResponse, watching
 from surefoot.server.tokenize import Detokenize, TokenizeChat, TokenizeText, detokenize, tokenize, tokenizer_info
 from surefoot.server.wire import Json
 
-MAX_BYTES_OF_ALL_AUDIO = 1 << 30  # The features of the requests that wait or run.
+MAX_BYTES_OF_ALL_FEATURES = 1 << 30  # The features of the requests that wait or run.
 MAX_BYTES_OF_ALL_GRAMMARS = 1 << 30
 
 
@@ -162,7 +162,7 @@ def _limits(options: ServerOptions, metrics: RequestMetrics) -> Limits:
         ),
         body_bytes=limit(MAX_BYTES_OF_ALL_BODIES, "bytes of bodies at once"),
         prompt_tokens=limit(MAX_PROMPT_TOKENS, "prompt tokens at once", "max_num_queued_tokens"),
-        audio_bytes=limit(MAX_BYTES_OF_ALL_AUDIO, "bytes of audio features at once"),
+        feature_bytes=limit(MAX_BYTES_OF_ALL_FEATURES, "bytes of decoded images and audio at once"),
         grammar_bytes=limit(MAX_BYTES_OF_ALL_GRAMMARS, "bytes of compiled grammars at once"),
     )
 
@@ -170,7 +170,7 @@ def _limits(options: ServerOptions, metrics: RequestMetrics) -> Limits:
 def _add_model_routes(
     app: FastAPI, engine: AsyncEngineClient, options: ServerOptions, models: ServedModels, limits: Limits
 ) -> None:
-    chat_limit = MAX_AUDIO_BODY_BYTES if engine.info.audio else MAX_BODY_BYTES
+    chat_limit = MAX_MEDIA_BODY_BYTES if engine.info.audio or engine.info.images else MAX_BODY_BYTES
     preparer, log = Preparer(), RequestLog(options, engine.tokenizer)
     fingerprint = SystemFingerprint(engine, options)
 
@@ -242,17 +242,17 @@ def _add_model_routes(
     @app.post("/v1/responses", response_model=ResponseObject, **takes(ResponsesFields))
     async def responses(request: Request) -> Response:
         """OpenAI's Responses API, with no stored state."""
-        return await prepare(request, partial(ResponsesAnswer, engine, options))
+        return await prepare(request, partial(ResponsesAnswer, engine, options), chat_limit)
 
     @app.post("/v1/messages", response_model=Message, **takes(MessagesFields))
     async def messages(request: Request) -> Response:
         """Anthropic's Messages API."""
-        return await prepare(request, partial(MessagesAnswer, engine, options))
+        return await prepare(request, partial(MessagesAnswer, engine, options), chat_limit)
 
     @app.post("/v1/messages/count_tokens", response_model=TokenCount, **takes(MessagesFields, streams=False))
     async def count_message_tokens(request: Request) -> Response:
         """The number of tokens in the prompt of a request to /v1/messages."""
-        return await prepare(request, partial(count_tokens, engine, options))
+        return await prepare(request, partial(count_tokens, engine, options), chat_limit)
 
     @app.post("/v1/audio/transcriptions", response_model=schemas.Transcription, **takes_form(TranscriptionForm))
     async def transcriptions(request: Request) -> Response:
@@ -264,7 +264,7 @@ def _add_model_routes(
             require_extra()
             return parse_form(request.headers.get("content-type", ""), body)
 
-        return await prepare(request, partial(TranscriptionAnswer, engine), MAX_AUDIO_BODY_BYTES, read_form)
+        return await prepare(request, partial(TranscriptionAnswer, engine), MAX_MEDIA_BODY_BYTES, read_form)
 
     @app.post("/tokenize", name="tokenize", response_model=schemas.Tokens, **takes(TokenizeText, TokenizeChat))
     async def tokenize_route(request: Request) -> Response:
@@ -281,6 +281,8 @@ def _add_status_routes(app: FastAPI, engine: AsyncEngineClient, served: ServedMo
     started_at = int(time.time())
     this_run = {"X-Server-Run": uuid.uuid4().hex}  # The status page tells a restart by it, even without a key.
 
+    modalities = ["text", *["image"] * bool(engine.info.images), *["audio"] * bool(engine.info.audio)]
+
     def not_ready(request: Request) -> Response:
         failure = None if engine.error is None else str(engine.error)
         return _unavailable(request, failure, "The engine's core is starting again. Requests wait for it.")
@@ -288,7 +290,7 @@ def _add_status_routes(app: FastAPI, engine: AsyncEngineClient, served: ServedMo
     def card(name: str, model: Served) -> Json:
         about = {"id": name, "object": "model", "created": started_at, "owned_by": "surefoot", "root": model.path}
         parent = served.find(None).name if model.lora else None
-        return about | {"parent": parent, "max_model_len": engine.info.max_model_len}
+        return about | {"parent": parent, "max_model_len": engine.info.max_model_len, "input_modalities": modalities}
 
     @app.get("/v1/models", response_model=schemas.ModelList)
     async def models() -> Response:

@@ -28,6 +28,7 @@ class SystemFingerprint:
             "end tokens": sorted(info.eos_token_ids),
             "max_model_len": info.max_model_len,  # A reply ends there.
             "audio": info.audio and [msgspec.to_builtins(info.audio), _version("av")],
+            **({"images": _version("pillow")} if info.images else {}),
             "grammars": _version("llguidance"),
             **{name: getattr(engine.options, name) for name in _ENGINE_OPTIONS},
             **{name: getattr(options, name) for name in _SERVER_OPTIONS},

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from python_multipart.multipart import Field, File
 
 MAX_BODY_BYTES = 16 << 20
-MAX_AUDIO_BODY_BYTES = 32 << 20  # For a conversation or a transcription, if the model takes audio.
+MAX_MEDIA_BODY_BYTES = 32 << 20  # For a conversation or a transcription, if the model takes images or audio.
 MAX_BYTES_OF_ALL_BODIES = 512 << 20  # Of the open requests, and the replies of /tokenize and /detokenize.
 MAX_VALUES = 1 << 21  # Bounds the memory of a parsed body, and how long the parser can hold the GIL.
 MAX_PARTS = 64  # Of a form.

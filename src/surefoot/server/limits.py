@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from fastapi import HTTPException
 
-from surefoot.multimodal.audio.parts import has_audio, names_audio
+from surefoot.multimodal.parts import has_media, names_media
 from surefoot.server.http import parse_object
 
 _LARGE_BODY_BYTES = 256 << 10
@@ -75,7 +75,7 @@ class Limits(NamedTuple):
     choices: ConcurrencyLimit
     body_bytes: ConcurrencyLimit
     prompt_tokens: ConcurrencyLimit
-    audio_bytes: ConcurrencyLimit
+    feature_bytes: ConcurrencyLimit
     grammar_bytes: ConcurrencyLimit
 
 
@@ -100,17 +100,17 @@ class Preparer:
         self._plain = _Lane(2, "plain")
         self._grammars = _Lane(4, "grammar")
         self._large = _Lane(1, "large")  # One at a time, as each may need much memory.
-        self._audio = _Lane(2, "audio")  # A small file may take seconds to decode.
+        self._media = _Lane(2, "media")  # A small file may take seconds to fetch or to decode.
 
     async def prepare(self, key: int | None, body: bytearray, make: Callable[[dict[str, Any]], _Prepared]) -> _Prepared:
         if len(body) > _LARGE_BODY_BYTES:
-            return await (self._audio if names_audio(body) else self._large).run(key, lambda: make(parse_object(body)))
+            return await (self._media if names_media(body) else self._large).run(key, lambda: make(parse_object(body)))
         is_small = len(body) <= _SMALL_BODY_BYTES
         given = parse_object(body) if is_small else await self._plain.run(key, lambda: parse_object(body))
-        if has_audio(given.get("messages")):
-            return await self._audio.run(key, lambda: make(given))
+        if has_media(given.get("messages")) or has_media(given.get("input")):
+            return await self._media.run(key, lambda: make(given))
         lane = self._grammars if any(map(given.get, _GRAMMAR_FIELDS)) else self._plain
         return await lane.run(key, lambda: make(given))
 
     async def prepare_audio(self, key: int | None, make: Callable[[], _Prepared]) -> _Prepared:
-        return await self._audio.run(key, make)
+        return await self._media.run(key, make)

@@ -402,6 +402,11 @@ class EngineMetrics(_ModelCollector):
         if encoders := report.get("audio_encoders"):
             windows = ((name, encoder["windows"]) for name, encoder in encoders.items())
             yield self._by("runner", "surefoot:audio_windows_total", "Windows encoded, outside graphs.", windows)
+        if encoders := report.get("image_encoders"):
+            images = ((name, encoder["images"]) for name, encoder in encoders.items())
+            yield self._by(
+                "runner", "surefoot:encoded_images_total", "Images or tiles encoded, outside graphs.", images
+            )
         yield self._metric("surefoot:async_depth", "The most steps in flight.", report["async_depth"])
         yield self._metric(
             "surefoot:overlapped_steps_total", "Steps queued before the one ahead ended.", report["overlapped_steps"]

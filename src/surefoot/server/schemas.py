@@ -148,6 +148,7 @@ class ModelCard(BaseModel):
     root: str
     parent: str | None
     max_model_len: int
+    input_modalities: list[Literal["text", "image", "audio"]]
 
 
 class ModelList(BaseModel):
@@ -194,5 +195,6 @@ class GraphReport(BaseModel):
     device_busy_seconds: float | None
     runners: dict[str, Json]
     audio_encoders: dict[str, Json] | None = None
+    image_encoders: dict[str, Json] | None = None
     ranks: list[Json]
     replicas: list[Replica]

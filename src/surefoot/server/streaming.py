@@ -73,7 +73,7 @@ class AnswerResponse(Response):
             limits.choices.holding(key, answer.num_choices),
             limits.body_bytes.holding(key, self._body_bytes),
             limits.prompt_tokens.holding(key, answer.prompt_tokens),
-            limits.audio_bytes.holding(key, prepared.states[0].feature_bytes),
+            limits.feature_bytes.holding(key, prepared.states[0].feature_bytes),
             limits.grammar_bytes.sharing(key, prepared.grammar, prepared.grammar_bytes),
             self._engine.add(prepared, streamed, key, (answer.id, answer.caller.request_id)) as queue,
             watching(receive, answer.caller.left) as gone,

@@ -38,6 +38,7 @@ class TranslatedFields(Fields):
     own_names: ClassVar[Mapping[str, str]]  # The API's names for the fields of a chat.
 
     chat_template_kwargs: Json = Field(default={})
+    mm_processor_kwargs: Json = Field(default={})
     include_reasoning: bool = True
 
     @abstractmethod
@@ -77,6 +78,15 @@ def function_tool(where: str, function: Json) -> Json:
 
 def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def tool_result(call_id: str, parts: list[str | Json]) -> Json:
+    texts = [part for part in parts if isinstance(part, str)]
+    return {"role": "tool", "tool_call_id": call_id, "content": "\n".join(texts) if texts == parts else parts}
 
 
 def joined(message: Json) -> Json:

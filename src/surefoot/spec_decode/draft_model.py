@@ -1,5 +1,6 @@
 """Drafts with a smaller model of the same vocabulary, which samples with the target's options and noise."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from surefoot.checkpoint.checkpoint import Checkpoint
 from surefoot.config.speculative import SpeculativeConfig
+from surefoot.errors import CheckpointError
 from surefoot.graphs.graph_runner import GraphRunner
 from surefoot.graphs.key import Batch
 from surefoot.graphs.limits import Capacity, StepShapes
@@ -24,6 +26,8 @@ from surefoot.spec_decode.drafter import (
     require_same_tokens,
 )
 
+_log = logging.getLogger(__name__)
+
 # After a verification it lacks the target's new token and, if every draft was accepted, its own last draft.
 CATCH_UP_LEN = 2
 
@@ -38,8 +42,18 @@ class DraftModelSpec(DrafterSpec):
         require_same_tokens(checkpoint, target, needs_tokenizer=True)
         # With the same tokens, the sizes differ only in padding.
         self.weights.resize_vocabulary(target.source.config.vocab_size)
+        if target.source.config.vision and self.weights.has_vision_tower:
+            self._add_vision_tower(target)
         self.model_config = self.weights.config
         self.weight_bytes = self.weights.weight_bytes
+
+    def _add_vision_tower(self, target: Target) -> None:
+        """Without one, it drafts from the text around an image."""
+        assert target.source.config.vision is not None
+        try:
+            self.weights.add_vision_tower(target.source.config.vision.images)
+        except CheckpointError as error:
+            _log.warning("The drafter will not see images, which changes no reply. %s", error)
 
     def load(self, placement: Placement, target: Decoder) -> Decoder:
         self._model = self.weights.load(placement, self.config.attention_backend)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from surefoot.multimodal.inputs import Clip
+from surefoot.multimodal.inputs import Clip, ImagePart
 
 
 class Marker(NamedTuple):
@@ -15,6 +15,7 @@ class Marker(NamedTuple):
 
 Piece = str | Marker | Clip
 AUDIO = Marker("[AUDIO]")
+IMAGE = Marker("[IMAGE]")  # Where the template had no way to write the model's own placeholder.
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,16 @@ class Chat:
 
     text: str
     pieces: Sequence[Piece] = ()
+    images: Sequence[ImagePart] = ()  # In the order of their placeholders.
+    processor_kwargs: object = None  # Its mm_processor_kwargs, as they were given.
 
     @property
     def has_audio(self) -> bool:
         return any(isinstance(piece, Clip) for piece in self.pieces)
+
+    @property
+    def media_bytes(self) -> int:
+        return sum(each.sent_bytes for each in (*self.pieces, *self.images) if isinstance(each, Clip | ImagePart))
 
     @classmethod
     def of(cls, pieces: Sequence[Piece]) -> "Chat":

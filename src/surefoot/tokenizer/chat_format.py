@@ -1,15 +1,17 @@
 """Lays a conversation out as a prompt: by the model's chat template, or in Mistral's format."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from surefoot.config.checks import RESERVED_TEMPLATE_VARIABLES
 from surefoot.errors import RequestError
-from surefoot.multimodal.audio.parts import has_audio, no_audio_encoder
-from surefoot.tokenizer.chat import Chat
+from surefoot.multimodal.inputs import ImagePart
+from surefoot.multimodal.parts import has_audio, no_audio_encoder
+from surefoot.tokenizer.chat import IMAGE, Chat, Piece
 from surefoot.tokenizer.chat_template import ChatTemplate, Messages
 from surefoot.tokenizer.markup import Markup
-from surefoot.tokenizer.messages import normalize_messages
+from surefoot.tokenizer.messages import IMAGE_MARKS, normalize_messages
 from surefoot.tokenizer.mistral import MistralFormat
 from surefoot.tokenizer.unprinted import describe, with_everything_printed
 
@@ -21,16 +23,18 @@ class ChatFormat:
         self,
         name: str,
         templates: Mapping[str, ChatTemplate],
-        markup: Markup | None,
+        markup: Markup,
         *,
+        trusted: bool,
         template_was_given: bool,
         mistral: MistralFormat | None,
         marks_audio: bool,
     ) -> None:
-        """Without `markup`, a marker's name in a message is that marker."""
+        """If `trusted`, a marker's name in a message is that marker."""
         self._name = name
         self._templates = templates
         self._markup = markup
+        self._trusted = trusted
         self._template_was_given = template_was_given
         self._marks_audio = marks_audio
         self._in_mistral_format = not templates and (mistral is not None or marks_audio)
@@ -62,27 +66,48 @@ class ChatFormat:
             )
         variables = _check_variables(template_kwargs)
         in_mistral_format = self._in_mistral_format or with_audio
-        normalized = normalize_messages(messages, keep_parts=in_mistral_format)
+        images: list[ImagePart] = []
+        normalized = normalize_messages(messages, in_mistral_format, images)
         for name in _CONTINUING_FIELDS:
             if normalized[-1].get(name) is True and not continue_final_message:
                 raise RequestError(f"A message's {name} has no effect. Set continue_final_message.", "messages")
         if in_mistral_format:
             documents = describe((), variables.get("documents") or ())
             chat = self._mistral.conversation(normalized, variables.get("tools"), documents, continue_final_message)
+            chat = _with_images(chat.pieces, images) if images else chat
         else:
             variables = {**variables, "add_generation_prompt": add_generation_prompt}
-            chat = self._render(normalized, variables, continue_final_message, example_call)
+            chat = self._render(normalized, variables, continue_final_message, example_call, images)
         check_unicode(chat.text, "messages")
         return chat
 
     def _render(
-        self, messages: Messages, variables: Mapping[str, Any], unfinished: bool, example_call: str | None
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any],
+        unfinished: bool,
+        example_call: str | None,
+        images: Sequence[ImagePart],
     ) -> Chat:
         uses_tools = variables.get("tools") is not None and "tool_use" in self._templates
         template = self._templates["tool_use" if uses_tools else "default"]
         messages = with_everything_printed(template, template.with_known_roles(messages), variables, example_call)
         render = template.render_unfinished if unfinished else template.render
-        return self._markup.split(render, messages, variables) if self._markup else Chat(render(messages, variables))
+        chat = Chat(render(messages, variables)) if self._trusted else self._markup.split(render, messages, variables)
+        if not images:
+            return chat
+        # Messages may have moved.
+        ordered = [images[int(number)] for message in messages for number in IMAGE_MARKS.findall(message["content"])]
+        return _with_images(chat.pieces or self._markup.pieces(chat.text), ordered)
+
+
+def _with_images(pieces: Sequence[Piece], images: Sequence[ImagePart]) -> Chat:
+    """The marks that are still in the text become pieces."""
+    split: list[Piece] = []
+    for piece in pieces:
+        parts = enumerate(IMAGE_MARKS.split(piece)) if isinstance(piece, str) else [(0, piece)]
+        split += [IMAGE if index % 2 else part for index, part in parts if part]
+    return replace(Chat.of(split), images=images)
 
 
 def check_unicode(text: str, param: str) -> None:

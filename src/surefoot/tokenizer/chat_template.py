@@ -21,7 +21,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
 from surefoot.checkpoint.reading import read_text
 from surefoot.errors import CheckpointError, RequestError, one_line
-from surefoot.tokenizer.messages import REASONING_FIELDS
+from surefoot.tokenizer.messages import IMAGE_MARKS, REASONING_FIELDS
 
 MAX_RENDER_SECONDS = 10  # Of the processor. Some templates take quadratic time in the number of messages.
 
@@ -145,7 +145,7 @@ class ChatTemplate:
         # The space after the mark shows whether the template trims content; if it does, ours is trimmed too.
         marked = self.render([*earlier, {**last, "content": f"{last['content']}{_END_MARK} "}], variables)
         text, mark, rest = marked.rpartition(_END_MARK)
-        if not mark or last["content"].strip() not in text:
+        if not mark or any(part.strip() not in text for part in IMAGE_MARKS.split(last["content"])[::2]):
             raise RequestError(
                 "The chat template changes or drops the last message, so it cannot be continued. "
                 "Leave out continue_final_message.",
@@ -237,13 +237,39 @@ class ChatTemplate:
         with_parts: Collection[str],
         call_form: _CallForm | None = None,
     ) -> str:
-        messages = [
-            each | {"content": [{"type": "text", "text": each["content"]}]} if each["role"] in with_parts else each
-            for each in messages
-        ]
+        messages = [self._with_parts(message, message["role"] in with_parts) for message in messages]
         if any(each.get("reasoning") for each in messages) and self._takes_reasoning_as_a_part:
             messages = [*map(_with_reasoning_as_a_part, messages)]
         return self._run(messages, variables, call_form)
+
+    def _with_parts(self, message: dict[str, Any], even_for_text: bool) -> dict[str, Any]:
+        """An image stays a mark in the text unless the template has a way to write it."""
+        texts = IMAGE_MARKS.split(message["content"])[::2]
+        if len(texts) > 1 and message["role"] in self._roles_with_images:
+            parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})]
+            return message | {"content": [part for part in parts[1:] if part.get("text") != ""]}
+        return message | {"content": [{"type": "text", "text": message["content"]}]} if even_for_text else message
+
+    @cached_property
+    def _roles_with_images(self) -> Collection[str]:
+        """Those in whose content it writes something for an image."""
+
+        def rendered(roles: tuple[str, ...], role: str, images: int) -> str:
+            parts = [{"type": "text", "text": _trial_text(0)}, *[{"type": "image"}] * images]
+            messages = [
+                self._with_parts({"role": each, "content": "a"}, each in self._roles_with_parts) for each in roles
+            ]
+            with suppress(TemplateError):
+                return self._run([each | {"content": parts} if each["role"] == role else each for each in messages], {})
+            return ""
+
+        def writes_images(role: str) -> bool:
+            roles = next(each for each in _TRIALS if role in each)
+            without, with_one = (rendered(roles, role, images) for images in (0, 1))
+            is_read = _trial_text(0) in with_one and "'type'" not in with_one and '"type"' not in with_one
+            return is_read and len(with_one) > len(without)
+
+        return [] if self._content_format == "string" else [*filter(writes_images, _PLAIN_ROLES)]
 
     def _run(self, messages: Messages, variables: Mapping[str, Any], call_form: _CallForm | None = None) -> str:
         chunks, deadline = [], time.thread_time() + MAX_RENDER_SECONDS

@@ -57,16 +57,20 @@ class Markup:
         masks = _unused_masks([*self._delimiters, *(word[0] for word in self._words)], text)
         masked = self._masked_inputs(messages, variables, masks)
         if masked == (messages, variables):
-            return Chat(text, self._pieces(text))
-        pieces = self._pieces(render(*masked))
+            return Chat(text, self.pieces(text))
+        pieces = self.pieces(render(*masked))
         chat = Chat.of(_replaced(pieces, {mask: character for character, mask in masks.items()}))
         if chat.text == text:
             return chat
         # The template looks at the masked characters, or escapes them.
-        if _markers(as_written := self._pieces(text)) == _markers(pieces):
+        if _markers(as_written := self.pieces(text)) == _markers(pieces):
             return Chat(text, as_written)
         escapes = {json.dumps(mask)[1:-1]: json.dumps(character)[1:-1] for character, mask in masks.items()}
         return Chat.of(_replaced(chat.pieces, escapes))
+
+    def pieces(self, text: str) -> list[str | Marker]:
+        """Of a trusted text, in which a marker's name is that marker."""
+        return [Marker(part) if index % 2 else part for index, part in enumerate(self._marker.split(text)) if part]
 
     def encode(self, pieces: Sequence[str | Marker]) -> list[int]:
         """The ids of the joined text, in which only the pieces that are markers become such."""
@@ -108,9 +112,6 @@ class Markup:
         plain.add_tokens(list(renamed.values()))
         own_ids = {token.content: own_id for own_id, token in plain.get_added_tokens_decoder().items()}
         return plain, aliases, {own_ids[token.content]: token_id for token_id, token in renamed.items()}
-
-    def _pieces(self, text: str) -> list[str | Marker]:
-        return [Marker(part) if index % 2 else part for index, part in enumerate(self._marker.split(text)) if part]
 
     def _masked_inputs(
         self, messages: Messages, variables: Mapping[str, Any], masks: Mapping[str, str]

@@ -2,11 +2,14 @@
 
 import json
 import re
+import secrets
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from surefoot.errors import RequestError
-from surefoot.multimodal.audio.parts import is_audio, read_clip
+from surefoot.multimodal.inputs import ImagePart
+from surefoot.multimodal.parts import is_audio, is_image, read_clip, read_image
 
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # Clients and templates use any of these.
 
@@ -15,19 +18,30 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _MEDIA_FIELD = re.compile(r"(\w+_)?(image|audio|video|file|attachment|document)s?(_(url|id|data|embed)s?)?", re.I)
 # Claude Code opens its system prompt with this line. It differs in each request, so no prefix would ever be cached.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n?")
+# In a message's text, this and a number stand for an image. No client can guess it, and digits survive any filter.
+_IMAGE_MARK = f"{secrets.randbits(100):031}"
+IMAGE_MARKS = re.compile(rf"{_IMAGE_MARK}(\d{{7}})")
 
 
-def normalize_messages(messages: object, keep_parts: bool = False) -> list[dict[str, Any]]:
+def image_mark(number: int) -> str:
+    return f"{_IMAGE_MARK}{number:07}"
+
+
+def normalize_messages(
+    messages: object, keep_parts: bool = False, images: list[ImagePart] | None = None
+) -> list[dict[str, Any]]:
     """Return copies whose content is a string. Fields that are null are dropped, and harmless ones pass through.
 
-    With `keep_parts` the content is a list of strings and clips instead.
+    With `keep_parts` the content is a list of strings and clips instead. Images are added to `images`, and a mark
+    with that number takes the place of each.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
-    return [_normalize(message, f"messages[{index}]", keep_parts) for index, message in enumerate(messages)]
+    images = [] if images is None else images
+    return [_normalize(message, f"messages[{index}]", keep_parts, images) for index, message in enumerate(messages)]
 
 
-def _normalize(message: object, where: str, keep_parts: bool) -> dict[str, Any]:
+def _normalize(message: object, where: str, keep_parts: bool, images: list[ImagePart]) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str) or not message["role"]:
         raise RequestError(f'{where} must be an object with a role, such as "user".', "messages")
     _refuse_other_content(message, where)
@@ -53,11 +67,14 @@ def _normalize(message: object, where: str, keep_parts: bool) -> dict[str, Any]:
                 thoughts.append(thought)
             case _ if keep_parts and is_audio(part):
                 shown.append(read_clip(part, f"{where}.content[{index}]"))
+            case _ if is_image(part):
+                shown.append(image_mark(len(images)))
+                images.append(read_image(part, f"{where}.content[{index}]"))
             case _:
                 text = _part_text(part, f"{where}.content[{index}]")
                 if (rest := _BILLING_LINE.sub("", text) if role == "system" else text) or not text:
                     shown.append(rest)
-    content = shown if keep_parts else "\n".join(shown)
+    content = shown if keep_parts else _joined(shown)
     # Clients send back the messages that they got, nulls and all, and templates test whether a field is defined.
     fields = {name: value for name, value in message.items() if value is not None} | {"role": role, "content": content}
     older_call = fields.pop("function_call", None)
@@ -70,6 +87,12 @@ def _normalize(message: object, where: str, keep_parts: bool) -> dict[str, Any]:
     if reasoning := next(filter(None, map(fields.get, REASONING_FIELDS)), None) or "\n".join(thoughts):
         fields |= dict.fromkeys(REASONING_FIELDS, reasoning)
     return fields
+
+
+def _joined(texts: list[str]) -> str:
+    """Texts get a line each. Nothing comes between an image and its neighbours."""
+    runs = groupby(texts, lambda text: text.startswith(_IMAGE_MARK))
+    return "".join(("" if is_image else "\n").join(run) for is_image, run in runs)
 
 
 def _thought_in(part: object) -> str:
@@ -112,7 +135,7 @@ def _part_text(part: object, where: str) -> str:
             return text
         case {"type": str(kind)} if kind != "text":
             raise RequestError(
-                f"{where} has the type {kind[:40]!r}, but only text and audio parts are supported.", "messages"
+                f"{where} has the type {kind[:40]!r}, but only text, image and audio parts are supported.", "messages"
             )
         case _:
             raise RequestError(f'{where} must have the form {{"type": "text", "text": "..."}}.', "messages")

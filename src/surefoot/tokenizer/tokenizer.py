@@ -84,11 +84,12 @@ class Tokenizer:
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         templates = {name: ChatTemplate(*source, self.named_tokens, content_format) for name, source in sources.items()}
-        self._markup = Markup(self._backend, templates.values())
+        self.markup = Markup(self._backend, templates.values())
         chats = ChatFormat(
             self.name,
             templates,
-            None if trusted else self._markup,
+            self.markup,
+            trusted=trusted,
             template_was_given=chat_template is not None,
             mistral=mistral,
             marks_audio=self.is_special(BEGIN_AUDIO.name),
@@ -149,6 +150,10 @@ class Tokenizer:
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def encode_prompt(self, chat: Chat, add_special_tokens: bool = False) -> list[int]:
+        if chat.images:
+            raise RequestError(
+                f"{chat.images[0].where} is an image, and only text is taken here. Remove it.", "messages"
+            )
         if not chat.pieces:
             return self.encode(chat.text, add_special_tokens)
         # Mistral's format is the whole prompt.
@@ -160,12 +165,12 @@ class Tokenizer:
         for piece in pieces:
             if isinstance(piece, Clip):
                 raise RequestError(f"{piece.where} is audio, and only text is taken here. Remove it.", "messages")
-            if isinstance(piece, Marker) and piece.name not in self._markup.ids:
+            if isinstance(piece, Marker) and piece.name not in self.markup.ids:
                 raise RequestError(
                     f"The tokenizer of {self.name} lacks {piece.name}. Give the model's own --tokenizer."
                 )
             checked.append(piece)
-        return self._markup.encode(checked)
+        return self.markup.encode(checked)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         data = b"".join(self.token_bytes(token_id, skip_special_tokens) for token_id in ids)

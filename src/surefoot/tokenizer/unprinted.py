@@ -9,6 +9,7 @@ from typing import Any
 
 from surefoot.errors import RequestError
 from surefoot.tokenizer.chat_template import ChatTemplate, Messages, TemplateError
+from surefoot.tokenizer.messages import IMAGE_MARKS
 
 # A trial run has a numbered tag at the end of each text. Digits survive any filter.
 _TAG = "9071426385"
@@ -40,7 +41,8 @@ def with_everything_printed(
             left_out, messages = messages[min(index for _, index in lost)], _moved(messages, lost)
     raise RequestError(
         f"The chat template leaves out a message of the role {left_out['role']}, which starts "
-        f"{left_out['content'][:40]!r}. Remove or move it, or give another template with --chat-template.",
+        f"{IMAGE_MARKS.sub('', left_out['content'])[:40]!r}. Remove or move it, or give another template with "
+        "--chat-template.",
         "messages",
     )
 

@@ -92,6 +92,7 @@ class Run:
             max_model_len=context,
             max_num_seqs=REQUESTS_AT_ONCE,
             enable_prefix_caching=False,
+            language_model_only=True,
         )
         self._target = Target(source, torch.device(resolve_device("auto")))
         self._aux_layers = (*self._target.aux_layers, self._target.last_aux_layer)

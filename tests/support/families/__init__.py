@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from support.families import deepseek_v4, dense, gemma, gpt_oss, inkling, kimi, pre_norm, voxtral
+from support.families import deepseek_v4, dense, gemma, gpt_oss, inkling, kimi, pre_norm, vision, voxtral
 
 TINY = pre_norm.TINY | voxtral.TINY | kimi.TINY | inkling.TINY | deepseek_v4.TINY | gpt_oss.TINY | gemma.TINY
-TINY |= dense.TINY
+TINY |= dense.TINY | vision.TINY
 
 _shared_folder = tempfile.TemporaryDirectory()
 

@@ -28,6 +28,7 @@ class Wiring:
     source: Scratch  # Where the target's step leaves its hidden states.
     fuse: Sublayer | None = None  # Makes one of the drafter's width of them.
     join: Join
+    before_layers: Callable[[Step], None] | None = None
     layers: Sequence[DecoderLayer]
     # Stands in for the last layer where only its KV cache is wanted.
     write_context: Callable[[Tensor | None, Tensor, Step], object]
@@ -73,6 +74,8 @@ class ChainModel:
     def _run(self, layers: Sequence[DecoderLayer], states: Tensor, step: Step) -> tuple[Tensor | None, Tensor]:
         self.embed_tokens(embeddings := step.scratch[self._embeddings], step)
         hidden, residual = self.wiring.join(embeddings, states, step)
+        if self.wiring.before_layers:
+            self.wiring.before_layers(step)
         for layer in layers:
             hidden = layer(hidden, residual, step)
         return hidden, residual

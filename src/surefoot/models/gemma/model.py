@@ -8,6 +8,7 @@ from torch import Tensor
 
 from surefoot.checkpoint.weights import WeightsMapper
 from surefoot.layers.attention import Attention
+from surefoot.layers.image_positions import BidirectionalImages
 from surefoot.layers.linear import GatheredLinear, Linear, Part
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.moe import Choice, MoEConfig, RoutedExperts
@@ -20,16 +21,18 @@ from surefoot.layers.vocabulary import Embedding, Vocabulary
 from surefoot.models.decoder import Decoder
 from surefoot.models.gemma.attention import Gemma4Attention
 from surefoot.models.gemma.config import GemmaConfig, read_gemma3, read_gemma4, read_gemma4_unified
+from surefoot.models.gemma.vision import build_encoder, read_vision
 from surefoot.models.registry import Family
 from surefoot.ops.activation import GELU_TANH
 
 _MAPPER = WeightsMapper(
     (r"^language_model\.", ""),
-    # All that only images and audio pass through goes under one name, which is skipped in a LoRA too.
+    # All that only images and audio pass through goes under one name.
     (
         r"^(model\.)?(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio|vision_embedder)\b",
         r"model.vision_tower.\2",
     ),
+    (r"^model\.vision_tower\.vision_tower\.(vision_model\.)?", "model.vision_tower."),
 )
 
 
@@ -148,15 +151,21 @@ def _embedding_scale(width: int, dtype: torch.dtype) -> float:
 
 
 def build_gemma3(scope: Scope, config: GemmaConfig) -> Decoder:
-    scope.weights.skip_all("model.vision_tower.")
+    encoders, images = {}, None
+    if vision := config.vision:
+        encoders["image"] = build_encoder(scope / "model.vision_tower", vision, config.hidden_size)
+        images = BidirectionalImages(scope, vision.images.most_tokens)
+    else:
+        scope.weights.skip_all("model.vision_tower.")
 
     def build_layer(layer: Scope, index: int) -> _Gemma3Layer:
         own = config.layers[index]
         rope = load_rope(scope, own.rope, config.head_dim)
-        attention = Attention(layer / "self_attn", own.attention, config.hidden_size, rope)
+        attention = Attention(layer / "self_attn", own.attention, config.hidden_size, rope, images=images)
         return _Gemma3Layer(layer, config, index, attention)
 
-    return Decoder(scope, config, build_layer, embed_scale=_embedding_scale(config.hidden_size, scope.dtype))
+    scale = _embedding_scale(config.hidden_size, scope.dtype)
+    return Decoder(scope, config, build_layer, embed_scale=scale, encoders=encoders, before_layers=images)
 
 
 def build_gemma4(scope: Scope, config: GemmaConfig) -> Decoder:
@@ -175,7 +184,7 @@ def build_gemma4(scope: Scope, config: GemmaConfig) -> Decoder:
     return Decoder(scope, config, build_layer, residual=inputs, embed_scale=scale)
 
 
-GEMMA3 = Family(read_gemma3, build_gemma3, ("gemma3", "gemma3_text"), _MAPPER)
+GEMMA3 = Family(read_gemma3, build_gemma3, ("gemma3", "gemma3_text"), _MAPPER, read_vision=read_vision)
 GEMMA4 = Family(
     read_gemma4,
     build_gemma4,

@@ -26,12 +26,16 @@ class AudioProcessor:
     def process(
         self, media: Sequence[Clip], token_budget: int, param: str, cancelled: threading.Event | None = None
     ) -> list[Prompt]:
+        """Each clip's tokens and features, as if it stood alone. Together they fit in `token_budget`.
+
+        A refusal names `param`. The work may take seconds, and stops once `cancelled` is set.
+        """
         fitting = max(0, token_budget // self._config.tokens)
         most = left = min(fitting, int(MAX_SECONDS / self._window_seconds))
         parts, budget = [], Budget(cancelled)
         for clip in media:
             try:
-                samples = decode(clip.data, SAMPLE_RATE, left * self._config.columns * HOP, budget)
+                samples = decode(clip.source, SAMPLE_RATE, left * self._config.columns * HOP, budget)
             except TooLongError:
                 raise self._too_long(most, most == fitting, param) from None
             except BadAudioError as error:

@@ -8,7 +8,16 @@ from pydantic import Field
 from surefoot.errors import RequestError
 from surefoot.server.anthropic.schemas import CustomTool, InputMessage, TextBlock
 from surefoot.server.openai.requests import MAX_TOOLS
-from surefoot.server.translation import CONTINUING, TranslatedFields, function_tool, joined, refusal, tool_call
+from surefoot.server.translation import (
+    CONTINUING,
+    TranslatedFields,
+    function_tool,
+    image_part,
+    joined,
+    refusal,
+    tool_call,
+    tool_result,
+)
 from surefoot.server.wire import Json, Lacking, WireObject, described_as
 
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
@@ -151,14 +160,16 @@ class _Conversation:
     def _add_user_block(self, block: object, where: str) -> None:
         match block:
             case {"type": "tool_result", "tool_use_id": str(call_id), **rest}:
-                text = "\n".join(_all_texts(rest.get("content") or "", f"{where}.content"))
+                blocks = _blocks(rest.get("content") or "", f"{where}.content")
+                parts = [part for each, place in blocks for part in _parts(each, place)]
                 if rest.get("is_error") or rest.get("status") == "failed":  # Chat templates have no such field.
-                    text = f"Error: {text}"
-                self.messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+                    first = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+                    parts.insert(0, f"Error: {first}")
+                self.messages.append(tool_result(call_id, parts))
             case {"type": "tool_result"}:
                 raise refusal(where, "must have a tool_use_id")
             case _:
-                self._turn("user")["content"] += _texts(block, where)
+                self._turn("user")["content"] += _parts(block, where)
 
     def _add_assistant_block(self, block: object, where: str) -> None:
         turn = self._turn("assistant")
@@ -206,6 +217,18 @@ def _blocks(content: object, where: str) -> Iterator[tuple[object, str]]:
     if not isinstance(content, list):
         raise refusal(where, "must be a string or a list of blocks")
     return ((block, f"{where}[{place}]") for place, block in enumerate(content))
+
+
+def _parts(block: object, where: str) -> list[str | Json]:
+    """Where there may be images too."""
+    match block:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return [image_part(f"data:,{data}")]
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return [image_part(url)]
+        case {"type": "image"}:
+            raise refusal(where, 'must have a source of the form {"type": "base64", "data": "..."}. No file is stored')
+    return [*_texts(block, where)]
 
 
 def _all_texts(content: object, where: str) -> list[str]:

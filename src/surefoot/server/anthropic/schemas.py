@@ -13,6 +13,11 @@ class TextBlock(BaseModel):
     text: str
 
 
+class ImageBlock(BaseModel):
+    type: Literal["image"]
+    source: dict[Literal["type", "media_type", "data", "url"], str]
+
+
 class ThinkingBlock(BaseModel):
     type: Literal["thinking"]
     thinking: str
@@ -29,13 +34,13 @@ class ToolUseBlock(BaseModel):
 class ToolResultBlock(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[TextBlock] = ""
+    content: str | list[TextBlock | ImageBlock] = ""
     is_error: bool = False
 
 
 class InputMessage(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: str | list[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock]
+    content: str | list[TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock]
 
 
 class CustomTool(BaseModel):

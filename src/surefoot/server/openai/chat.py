@@ -52,7 +52,7 @@ class ChatAnswer(ChoicesAnswer):
         super().__init__(engine, caller, fields, [self._state])
         self._echoed = _echoed(fields)
         self._role = options.response_role if fields.add_generation_prompt else fields.messages[-1]["role"].lower()
-        fields.messages = None  # Their audio may be many times the size of its features, and no limit counts it now.
+        fields.messages = None  # Their media may be many times the size of its features, and no limit counts it now.
         self.dropped_bytes = self._state.media_bytes * 4 // 3  # In base64.
         self._reasons = options.reasoning_parser is not None or self._state.layout.reasoning is not None
         self._reasoning_tokens = 0

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeIn
 from surefoot.errors import RequestError
 from surefoot.frontend.chat import ChatRequest, Constraint, blaming
 from surefoot.frontend.input_processor import MAX_CACHE_SALT_LENGTH
-from surefoot.multimodal.audio.parts import has_audio
+from surefoot.multimodal.parts import has_media
 from surefoot.sampling_params import PARAM, RELAXED, StructuredOutputsParams
 from surefoot.server.wire import Json, Lacking, WireObject, converted, described_as, ignore, unsupported
 
@@ -176,6 +176,9 @@ class TextPart(BaseModel):
     text: str
 
 
+_URLS = "A data: URL, or one within --allowed-media-domains or --allowed-local-media-path."
+
+
 class InputAudioPart(BaseModel):
     type: Literal["input_audio"]
     input_audio: dict[Literal["data", "format"], str] = Field(description="`data` is a file in base64.")
@@ -183,17 +186,27 @@ class InputAudioPart(BaseModel):
 
 class AudioUrlPart(BaseModel):
     type: Literal["audio_url"]
-    audio_url: dict[Literal["url"], str] = Field(description="Only a data: URL is taken.")
+    audio_url: dict[Literal["url"], str] = Field(description=_URLS)
+
+
+class ImageUrlPart(BaseModel):
+    type: Literal["image_url"]
+    image_url: dict[Literal["url", "detail"], str] = Field(description=_URLS)
 
 
 class Message(BaseModel):
     """Fields of media, such as `images`, are refused. Others reach the chat template as they are."""
 
     role: str = Field(examples=["system", "user", "assistant", "tool"])
-    content: str | list[TextPart | InputAudioPart | AudioUrlPart] | None = None
+    content: str | list[TextPart | ImageUrlPart | InputAudioPart | AudioUrlPart] | None = None
     reasoning: str | None = None
     tool_calls: list[Json] | None = None
     tool_call_id: str | None = None
+
+
+def _asks_of_media(kwargs: object) -> bool:
+    """That is all that is kept. No video is taken, so its options ask for nothing."""
+    return any(kwargs[name] for name in kwargs.keys() - {"video"}) if isinstance(kwargs, dict) else bool(kwargs)
 
 
 class Conversation(WireObject):
@@ -207,16 +220,16 @@ class Conversation(WireObject):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json = Field(default={})
-    # These can change only what is made of media. All that is kept is whether they ask for anything.
-    media_io_kwargs: Annotated[Any, AfterValidator(bool), described_as(Json)] = None
-    mm_processor_kwargs: Annotated[Any, AfterValidator(bool), described_as(Json)] = None
+    # These can change only what is made of media.
+    media_io_kwargs: Annotated[Any, AfterValidator(_asks_of_media), described_as(Json)] = None
+    mm_processor_kwargs: Annotated[Any, described_as(Json)] = None
 
     def chat(self) -> ChatRequest:
         for name in ("media_io_kwargs", "mm_processor_kwargs"):
-            if getattr(self, name):
-                if has_audio(self.messages):
-                    raise unsupported(name)
+            if getattr(self, name) and not has_media(self.messages):
                 ignore(name)
+            elif name == "media_io_kwargs" and self.media_io_kwargs:
+                raise unsupported(name)
         variables = dict(self.chat_template_kwargs)
         if self.documents:
             variables["documents"] = self.documents
@@ -230,6 +243,7 @@ class Conversation(WireObject):
             continue_final_message=self.continue_final_message,
             add_special_tokens=self.add_special_tokens,
             template_kwargs=variables,
+            mm_processor_kwargs=self.mm_processor_kwargs,
         )
 
 

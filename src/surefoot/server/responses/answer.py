@@ -14,6 +14,7 @@ from surefoot.errors import RequestError
 from surefoot.frontend.client import EngineClient
 from surefoot.frontend.output_processor import Finished, Update
 from surefoot.frontend.parsers.base import ReasoningDelta, TextDelta, ToolCallDelta
+from surefoot.multimodal.inputs import TooMuchMediaError
 from surefoot.outputs import CompletionOutput, append_delta
 from surefoot.server.answer import Caller
 from surefoot.server.http import error_body, explain
@@ -98,7 +99,9 @@ class ResponsesAnswer(BlocksAnswer):
         def fits(start: int) -> bool:
             rendered = chat_request(engine, options, beginning_at(start)).render(engine.tokenizer)
             is_far_too_long = len(rendered.text) > context * engine.tokenizer.max_token_chars
-            return not is_far_too_long and len(engine.inputs.tokenize(rendered)) <= most
+            with suppress(TooMuchMediaError):
+                return not is_far_too_long and len(engine.inputs.tokenize(rendered)) <= most
+            return False
 
         starts = [place for place, role in enumerate(roles) if role == "user" and place > opening]
         if not starts or fits(opening):

@@ -9,7 +9,16 @@ from pydantic import Field, NonNegativeInt
 from surefoot.server.http import NotFoundError
 from surefoot.server.openai.requests import MAX_TOOLS
 from surefoot.server.responses.schemas import AllowedTools, FunctionTool, InputItem, Namespace
-from surefoot.server.translation import CONTINUING, TranslatedFields, function_tool, joined, refusal, tool_call
+from surefoot.server.translation import (
+    CONTINUING,
+    TranslatedFields,
+    function_tool,
+    image_part,
+    joined,
+    refusal,
+    tool_call,
+    tool_result,
+)
 from surefoot.server.wire import Json, Lacking, WireObject, described_as, ignore
 
 MAX_METADATA_KEYS = 256
@@ -230,18 +239,17 @@ def _messages(items: list[object]) -> list[Json]:
             case "message", {"role": "assistant", "content": content}:
                 turn(begins_after_text=True)["content"] += _texts(content, f"{where}.content")
             case "message", {"role": "user" | "system" | "developer" as role, "content": content}:
-                messages.append({"role": role, "content": list(_texts(content, f"{where}.content"))})
+                messages.append({"role": role, "content": _parts(content, f"{where}.content")})
             case "reasoning", {**rest}:  # An encrypted_content could be read only by the model that wrote it.
                 name = "content" if rest.get("content") else "summary"
-                if texts := list(_texts(rest.get(name) or [], f"{where}.{name}")):
+                if texts := _texts(rest.get(name) or [], f"{where}.{name}"):
                     turn(begins_after_text=True).setdefault("reasoning", []).append("\n".join(texts))
             case "function_call", {"call_id": str(call_id), "name": str(name), "arguments": str(text), **rest}:
                 add_call(call_id, Callee(name, _namespace_of(rest)), text)
             case "custom_tool_call", {"call_id": str(call_id), "name": str(name), "input": str(text), **rest}:
                 add_call(call_id, Callee(name, _namespace_of(rest)), {CUSTOM_INPUT: text})
             case "function_call_output" | "custom_tool_call_output", {"call_id": str(call_id), "output": output}:
-                text = "\n".join(_texts(output, f"{where}.output"))
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+                messages.append(tool_result(call_id, _parts(output, f"{where}.output")))
             case "additional_tools", _:
                 pass
             case kind, _:
@@ -279,16 +287,38 @@ def _namespace_of(fields: dict[Any, Any]) -> str | None:
     return namespace if isinstance(namespace := fields.get("namespace"), str) else None
 
 
-def _texts(content: object, where: str) -> Iterator[str]:
+def _parts(content: object, where: str) -> list[str | Json]:
+    """Where there may be images too."""
+
+    def read(part: object, place: str) -> str | Json:
+        match part:
+            case {"type": "input_image", "image_url": str(url) | {"url": str(url)}}:
+                return image_part(url)
+            case {"type": "input_image"}:
+                raise refusal(place, "must have an image_url, such as a data: URL. This server stores no files")
+        return _text(part, place)
+
+    return [read(*each) for each in _listed(content, where)]
+
+
+def _texts(content: object, where: str) -> list[str]:
+    return [_text(*each) for each in _listed(content, where)]
+
+
+def _listed(content: object, where: str) -> Iterator[tuple[object, str]]:
     if not isinstance(content, str | list):
         raise refusal(where, "must be a string or a list of parts")
-    for place, part in enumerate([content] if isinstance(content, str) else content):
-        match part:
-            case str(text) | {"type": "refusal", "refusal": str(text)}:
-                yield text
-            case {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}:
-                yield text
-            case {"type": str(kind)} if not kind.endswith("text"):
-                raise refusal(f"{where}[{place}]", f"has the type {kind[:60]!r}, but this route takes only text")
-            case _:
-                raise refusal(f"{where}[{place}]", 'must have the form {"type": "input_text", "text": "..."}')
+    return (
+        (part, f"{where}[{place}]") for place, part in enumerate([content] if isinstance(content, str) else content)
+    )
+
+
+def _text(part: object, where: str) -> str:
+    match part:
+        case str(text) | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}:
+            return text
+        case {"type": str(kind)} if not kind.endswith("text"):
+            raise refusal(where, f"has the type {kind[:60]!r}, which the model cannot be shown there. Send text")
+    raise refusal(where, 'must have the form {"type": "input_text", "text": "..."}')

@@ -13,10 +13,15 @@ class InputText(BaseModel):
     text: str
 
 
+class InputImage(BaseModel):
+    type: Literal["input_image"]
+    image_url: str
+
+
 class InputMessage(BaseModel):
     type: Literal["message"] = "message"
     role: Literal["user", "assistant", "system", "developer"]
-    content: str | list[InputText]
+    content: str | list[InputText | InputImage]
 
 
 class ReasoningText(BaseModel):
@@ -48,7 +53,7 @@ class CustomToolCall(BaseModel):
 class CallOutput(BaseModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: str | list[InputText]
+    output: str | list[InputText | InputImage]
 
 
 class FunctionTool(BaseModel):

@@ -16,6 +16,7 @@ from surefoot.backends.cuda.ops.all_gather import AllGatherOps
 from surefoot.backends.cuda.ops.embedding import EmbeddingOps
 from surefoot.backends.cuda.ops.gemm import GemmOps
 from surefoot.backends.cuda.ops.hyper_connections import HyperConnectionOps
+from surefoot.backends.cuda.ops.image_positions import ImagePositionOps
 from surefoot.backends.cuda.ops.input_batch import InputBatchOps
 from surefoot.backends.cuda.ops.linear_attention import LinearAttentionOps
 from surefoot.backends.cuda.ops.lookup import LookupOps
@@ -35,6 +36,7 @@ class TritonOps(
     ActivationOps,
     EmbeddingOps,
     PagedAttentionOps,
+    ImagePositionOps,
     MLAOps,
     SparseAttentionOps,
     LinearAttentionOps,

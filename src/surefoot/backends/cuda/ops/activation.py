@@ -14,6 +14,12 @@ _SWIGLU_OAI = tl.constexpr(int(ActFn.SWIGLU_OAI))
 
 
 @triton.jit
+def _gelu_tanh(values):
+    """(1 + tanh(x)) / 2 is the sigmoid of 2x."""
+    return values * sigmoid(values * (values * values * 0.0713548163 + 1.59576912))
+
+
+@triton.jit
 def act_and_mul(
     gate_up,
     gate_up_stride,
@@ -38,8 +44,8 @@ def act_and_mul(
             gates = tl.where(gates > GATE_BOUND, GATE_BOUND, gates)
         if UP_BOUND is not None:
             up = tl.where(up > UP_BOUND, UP_BOUND, tl.where(up < -UP_BOUND, -UP_BOUND, up))
-        if FUNCTION == _GELU_TANH:  # (1 + tanh(x)) / 2 is the sigmoid of 2x.
-            result = gates * sigmoid(gates * (gates * gates * 0.0713548163 + 1.59576912)) * up
+        if FUNCTION == _GELU_TANH:
+            result = _gelu_tanh(gates) * up
         elif FUNCTION == _SWIGLU_OAI:
             result = gates * sigmoid(gates * ALPHA) * (up + 1.0)
         else:
@@ -66,11 +72,11 @@ def gate(
 
 
 @triton.jit
-def gelu(values, values_stride, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def gelu(values, values_stride, live, TANH: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row, columns, mask = row_piece(live, WIDTH, BLOCK)
     cells = values + row * values_stride + columns
     inputs = tl.load(cells, mask=mask, other=0.0)
-    overwrite(cells, inputs * (0.5 + 0.5 * tl.erf(inputs * 0.7071067811865476)), mask)
+    overwrite(cells, _gelu_tanh(inputs) if TANH else inputs * (0.5 + 0.5 * tl.erf(inputs * 0.7071067811865476)), mask)
 
 
 @triton.jit(do_not_specialize=["live"])
@@ -107,8 +113,8 @@ class ActivationOps(Launcher):
         require_shape("gates", gates, len(values), 1 if one_gate else values.shape[1])
         self._launch_on_rows(gate, values, values=values, gates=gates, live=live, SILU=silu, ONE_GATE=one_gate)
 
-    def gelu(self, values: Tensor, live: Tensor) -> None:
-        self._launch_on_rows(gelu, values, values=values, live=live)
+    def gelu(self, values: Tensor, live: Tensor, tanh: bool = False) -> None:
+        self._launch_on_rows(gelu, values, values=values, live=live, TANH=tanh)
 
     def soft_cap(self, logits: Tensor, multiplier: float, cap: float, live: Tensor) -> None:
         self._launch_on_rows(soft_cap, logits, logits=logits, multiplier=float(multiplier), live=live, CAP=float(cap))

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv
 
-from surefoot.backends.cuda.common import row_piece, within
+from surefoot.backends.cuda.common import overwrite, row_piece, within
 from surefoot.backends.cuda.formats import dequantized_row, format_constants
 from surefoot.backends.cuda.launch import Launcher, require_shape
 from surefoot.ops.input_batch import InputBatch
@@ -87,6 +87,7 @@ def merge_mm_embeddings(
     placeholder,
     out,
     out_stride,
+    ADD: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -101,8 +102,11 @@ def merge_mm_embeddings(
         if tl.load(token_ids + token) == placeholder:
             slot = tl.load(slots + token).to(tl.int64)
             known = columns < tl.where(within(slot, cache_slots), WIDTH, 0)
-            values = tl.load(keys + slot * WIDTH + columns, mask=known, other=float("nan"))
-            tl.store(out + token * out_stride + columns, values.to(tl.float32), mask=columns < WIDTH)
+            values = tl.load(keys + slot * WIDTH + columns, mask=known, other=float("nan")).to(tl.float32)
+            cells = out + token * out_stride + columns
+            if ADD:
+                values += tl.load(cells, mask=columns < WIDTH, other=0.0)
+            overwrite(cells, values, columns < WIDTH)
 
 
 class EmbeddingOps(Launcher):
@@ -133,10 +137,11 @@ class EmbeddingOps(Launcher):
         )
 
     def merge_mm_embeddings(
-        self, cache: KVCache, step: InputBatch, mm_ends: Tensor, placeholder: int, out: Tensor
+        self, cache: KVCache, step: InputBatch, mm_ends: Tensor, placeholder: int, out: Tensor, add: bool = False
     ) -> None:
         blocks, block_size, _, width = cache.keys.shape
         require_shape("out", out, len(step.token_ids), width)
         grid = (len(step.request_rows), cdiv(width, _BLOCK))
         sizes = {"cache_slots": blocks * block_size, "table_rows": len(mm_ends), "WIDTH": width, "BLOCK": _BLOCK}
-        self._launch(merge_mm_embeddings, grid, cache, step, mm_ends=mm_ends, placeholder=placeholder, out=out, **sizes)
+        given = {"mm_ends": mm_ends, "placeholder": placeholder, "out": out, "ADD": add}
+        self._launch(merge_mm_embeddings, grid, cache, step, **given, **sizes)

@@ -65,7 +65,14 @@ class NormOps(Launcher):
         self._add_norm(hidden, residual, weight, None, epsilon, out, live)
 
     def fused_add_layer_norm(
-        self, hidden: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor, live: Tensor
+        self,
+        hidden: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        epsilon: float,
+        out: Tensor,
+        live: Tensor,
     ) -> None:
         require_shape("bias", bias, len(weight))
         self._add_norm(hidden, residual, weight, bias, epsilon, out, live)

@@ -192,6 +192,7 @@ def _find_tile(query_starts, entries, TILE_TOKENS: tl.constexpr):
 @triton.jit
 def _tile_rows(
     positions,
+    last_keys,
     first,
     end,
     segments,
@@ -205,13 +206,16 @@ def _tile_rows(
     rows = tl.arange(0, TILE_ROWS)
     tokens, heads = first + rows // GROUP, tl.program_id(1) * GROUP + rows % GROUP
     real = (rows < TILE_TOKENS * GROUP) & (tokens < end)
-    own = tl.load(positions + tl.minimum(tokens, tl.minimum(first + TILE_TOKENS, end) - 1))
+    nearest = tl.minimum(tokens, tl.minimum(first + TILE_TOKENS, end) - 1)
+    own = tl.load(positions + nearest)
     stops = own + 1
     if not CAUSAL:
         stops = tl.maximum(stops, tl.load(positions + end - 1) + 1)
     starts = tl.zeros_like(own)
     if WINDOW is not None:
         starts, stops = tl.maximum(0, own - WINDOW + 1), tl.minimum(stops, own + WINDOW)
+    if last_keys is not None:
+        stops = tl.load(last_keys + nearest) + 1
     # A row at a wild position sees nothing, which makes it 0 / 0.
     known = within(own, segments * _SEGMENT_KEYS) & (stops <= segments * _SEGMENT_KEYS)
     return tokens.to(tl.int64), heads, real, tl.where(known, starts, 0), tl.where(known, stops, 0)
@@ -283,6 +287,7 @@ def paged_attention(
     query_starts,
     entries,
     positions,
+    last_keys,
     block_table,
     block_table_stride,
     table_rows,
@@ -321,7 +326,7 @@ def paged_attention(
     if first >= end:
         return
     tokens, heads, real, starts, stops = _tile_rows(
-        positions, first, end, segments, CAUSAL, WINDOW, GROUP, TILE_TOKENS, TILE_ROWS
+        positions, last_keys, first, end, segments, CAUSAL, WINDOW, GROUP, TILE_TOKENS, TILE_ROWS
     )
     if _has_room(stops, room) == (partials is None):
         return
@@ -402,6 +407,7 @@ def merge_segments(
     query_starts,
     entries,
     positions,
+    last_keys,
     sinks,
     out,
     out_stride,
@@ -420,7 +426,7 @@ def merge_segments(
     if first >= end:
         return
     tokens, heads, real, starts, stops = _tile_rows(
-        positions, first, end, segments, CAUSAL, WINDOW, GROUP, TILE_TOKENS, TILE_ROWS
+        positions, last_keys, first, end, segments, CAUSAL, WINDOW, GROUP, TILE_TOKENS, TILE_ROWS
     )
     if ~_has_room(stops, room):
         return
@@ -463,6 +469,7 @@ class AttentionLauncher(Launcher):
         grid = (len(queries) // tile["TILE_TOKENS"] + entries, heads // tile["GROUP"])
         shared = {"entries": entries, "out": out, "segments": segments, "room": room, **tile}
         shared |= {"CAUSAL": mask.causal, "WINDOW": mask.window, "WIDTH": width, "sinks": sinks}
+        shared["last_keys"] = mask.last_keys
 
         def launch(programs: int, partials: Tensor | None) -> None:
             self._launch(

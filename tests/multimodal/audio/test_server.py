@@ -22,7 +22,7 @@ ENCODED = base64.b64encode(FILE).decode()
 GREEDY = {"temperature": 0, "max_tokens": 6}
 SHORT = {"max_completion_tokens": 6}
 # Room for the features of 30 windows.
-LITTLE_ROOM = "import surefoot.server.app as app; app.MAX_BYTES_OF_ALL_AUDIO = 30 * 80 * 20 * 4"
+LITTLE_ROOM = "import surefoot.server.app as app; app.MAX_BYTES_OF_ALL_FEATURES = 30 * 80 * 20 * 4"
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +126,7 @@ def test_a_stream_as_vllm_writes_it(server, expected):
         ({}, b"", 400, "The audio in file is empty"),
         ({}, FILE[:9000], 400, "cut off"),
         ({}, as_file(sound(41, rate=1000), 1000), 400, "context length is 512 tokens, which leaves room for 40 s"),
-        ({}, as_file(sound(25, rate=1000), 1000), 429, "audio features"),
+        ({}, as_file(sound(25, rate=1000), 1000), 429, "decoded images and audio"),
         ({}, bytes(33 << 20), 413, "32 MiB"),
         ({"model": "other"}, FILE, 404, "does not exist"),
         ({"response_format": "srt"}, FILE, 400, "response_format must be 'json' or 'text'"),
@@ -150,8 +150,8 @@ def test_a_bad_transcription_gets_its_cause(server, fields, file, status, cause)
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({"messages": asking(audio_url("https://example.invalid/a.wav"))}, "No URL is fetched"),
-        ({"messages": asking(audio_url("file:///nowhere/a.wav"))}, "no path is read"),
+        ({"messages": asking(audio_url("https://example.invalid/a.wav"))}, "--allowed-media-domains"),
+        ({"messages": asking(audio_url("file:///nowhere/a.wav"))}, "--allowed-local-media-path"),
         ({"messages": asking(audio_url("data:audio/wav;base64,<é>"))}, "is not base64"),
         ({"messages": asking({"type": "input_audio"})}, "must have the form"),
         ({"messages": saying("a", b"RIFF")}, "The audio in messages[0].content[1] is not in a supported format"),

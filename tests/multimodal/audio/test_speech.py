@@ -13,7 +13,7 @@ from support.audio import saying, sound
 from support.engines import client_of, engine_for, params, play
 from support.families.building import BASE, noisy_model
 from support.families.voxtral import VOXTRAL, write_tiny_tekken
-from surefoot.layers.audio_encoder import WhisperEncoder
+from surefoot.layers import audio_encoder
 from surefoot.multimodal.audio.decoding import decode
 from surefoot.multimodal.audio.mel import log_mel
 
@@ -50,13 +50,13 @@ def test_the_encoder(speech, tmp_path, monkeypatch):
     model.model.audio_tower.load_state_dict(whisper.model.encoder.state_dict())
     model.save_pretrained(tmp_path)
     write_tiny_tekken(tmp_path)
-    frames, run = [], WhisperEncoder.__call__
+    frames, run = [], audio_encoder.final_norm
 
     def keeping_frames(*arguments):
         frames.append(run(*arguments))
         return frames[-1]
 
-    monkeypatch.setattr(WhisperEncoder, "__call__", keeping_frames)
+    monkeypatch.setattr(audio_encoder, "final_norm", keeping_frames)
     with engine_for(tmp_path, enforce_eager=True) as engine:
         play(
             engine,

@@ -33,6 +33,7 @@ from support.tiny_drafters import write_tiny_drafter
 from surefoot import LLM, ConfigError
 from surefoot.config.options import EngineOptions
 from surefoot.multimodal.inputs import Prompt
+from surefoot.scheduler import encoder_cache
 from surefoot.verify import verify
 
 # A chunk ends inside most windows.
@@ -168,10 +169,11 @@ def test_the_prefix_cache_is_keyed_by_the_audio(model, prompt_of):
         assert play(engine, [(first, params())]) == expected[:1] and windows(engine) == (8, 1)
 
 
-def test_a_clip_with_more_windows_than_are_remembered(model, prompt_of):
+def test_a_clip_with_more_windows_than_are_remembered(model, prompt_of, monkeypatch):
+    monkeypatch.setattr(encoder_cache, "CACHED_TOKENS", 8 * WINDOW_TOKENS)
     prompts = [(prompt_of(saying(text, sound(9 * WINDOW_SECONDS))), params()) for text in "ab"]
     with engine_for(model, max_num_batched_tokens=256, enforce_eager=True) as engine:
-        assert play(engine, prompts) == reference(model, prompts)
+        assert [play(engine, [each])[0] for each in prompts] == reference(model, prompts)
         assert windows(engine) == (18, 0)
 
 
@@ -205,7 +207,7 @@ def test_two_ranks_with_quantized_weights_and_an_adapter(model, crowd, tmp_path)
     with engine_for(model, tensor_parallel_size=2, **flags, **SMALL) as engine:
         assert play(engine, prompts) == reference(model, prompts, **flags)
         assert paths_taken(engine) == {"piecewise"}
-        assert windows(engine) == WINDOWS
+        assert windows(engine) == (7, 4)  # Only requests with the same adapter share them.
 
         wait_until(lambda: "audio_encoders" in engine.graph_report()["ranks"][1])
 
