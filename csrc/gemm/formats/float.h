@@ -4,6 +4,8 @@
 // With bfloat16 weights the activations are rounded to bfloat16 too. With the others they stay float32.
 #pragma once
 
+#include <limits>
+
 #include "gemm/format.h"
 #include "simd/transpose.h"
 
@@ -17,15 +19,20 @@ class FloatFormat {
   static constexpr bool kInterleaved = std::is_same_v<Element, BFloat16>;
   static constexpr int kLineInputs = sizeof(float) / sizeof(Element);
   static constexpr int kLineTerms = kInterleaved ? kPairTerms : kLineInputs;
+  // Without the dot product, widening bfloat16 takes the ports that multiply.
+  static constexpr bool kWidens = kInterleaved && kPairTerms == 2;
+  static constexpr int kCopyWidth = tile_width(SUREFOOT_ISA::kTileRows);
 
  public:
   static constexpr Dot kDot = kInterleaved ? kPairDot : Dot::kFloat;
   static constexpr int kTileRows = SUREFOOT_ISA::kTileRows;
   static constexpr int kLeastWidth = 1;
   static constexpr int kMostWidth = kWidestTile;
-  static constexpr int kBlockInputs = 128 * kLineInputs;
+  static constexpr int kBlockInputs = kWidens ? 128 : 128 * kLineInputs;
   static constexpr int kPrefetchBytes = 0;
   using PackedRow = float[kBlockInputs / kLineInputs * kLineTerms];
+  static constexpr int kDirectRows = kWidens ? 8 * kTileRows : std::numeric_limits<int>::max();
+  using Decoded = float[kWidens ? kBlockInputs * kCopyWidth * kLanes : 1];  // [term][panel][16]
 
   static void pack_activations(const PackedWeight&, const float* inputs, int count, PackedRow& row) {
     if constexpr (kInterleaved) return pack_terms(inputs, count, row);
@@ -33,7 +40,27 @@ class FloatFormat {
   }
 
   static void multiply(int rows, int width, const KBlock<PackedRow>& block) {
-    with_tile_shape(rows, width, [&]<int Rows, int Width> { micro_kernel<Rows, Width>(block); });
+    with_tile_shape(rows, width, [&]<int Rows, int Width> {
+      // Rows are cut into tiles of nearly one height, so those that share a copy are high.
+      if constexpr (kWidens && Rows >= kTileRows - 2 && Width == kCopyWidth) {
+        if (block.decoded) return multiply_copy<Rows>(block);
+      }
+      micro_kernel<Rows, Width>(block);
+    });
+  }
+
+  static void decode(const KBlock<PackedRow>& block, float* decoded) {
+    Lines lines = block.lines;
+    Prefetcher prefetcher(block.prefetch, kCopyWidth);
+    for (int left = block.strips; left > 0; --left, lines.line += kLineBytes, decoded += 2 * kCopyWidth * kLanes) {
+      SUREFOOT_UNROLL
+      for (int i = 0; i < kCopyWidth; ++i) {
+        const Vec pairs = load(reinterpret_cast<const float*>(lines.of_panel(i)));
+        store(decoded + i * kLanes, map([](Register r) { return upper_halves(r); }, pairs));
+        store(decoded + (kCopyWidth + i) * kLanes, map([](Register r) { return lower_halves(r); }, pairs));
+      }
+      prefetcher.next<kCopyWidth>();
+    }
   }
 
   static void pack_weights(const SourceRows<Element>& source, int count, char* line) {
@@ -78,6 +105,23 @@ class FloatFormat {
       packed += kLineTerms;
       lines.line += kLineBytes;
       prefetcher.next<Width>();
+    }
+    tile.save(block.acc, kAccStride);
+  }
+
+  template <int Rows>
+  [[gnu::noinline]] static void multiply_copy(const KBlock<PackedRow>& block) {
+    MicroKernel<Rows, kCopyWidth> tile(block.first ? nullptr : block.acc, kAccStride);
+    const float *packed = *block.rows, *weights = block.decoded;
+    Prefetcher prefetcher(block.prefetch, kCopyWidth);
+    for (int left = block.strips; left > 0; --left) {
+      SUREFOOT_UNROLL
+      for (int term = 0; term < 2; ++term, weights += kCopyWidth * kLanes) {
+        tile.add(
+            packed++, std::extent_v<PackedRow>, [&](int i) { return load(weights + i * kLanes); },
+            [](Register a, Register b, Register c) { return add_exact_product(a, b, c); });
+      }
+      prefetcher.next<kCopyWidth>();
     }
     tile.save(block.acc, kAccStride);
   }
