@@ -1,18 +1,20 @@
 """The time to an image's first token, beside transformers, and how long a stream waits while an encoder runs.
 
-usage: python benchmarks/encoders.py [--model NAME] [--rounds N] [--quantization int8] [--audio FOLDER]
+usage: python benchmarks/encoders.py [--model NAME] [--rounds N] [--quantization int8] [--audio]
 
 Each round has a new photograph-sized JPEG, so nothing is cached. Both sides start from the file's bytes.
 """
 
 import argparse
-import base64
 import io
+import json
 import statistics
+import tempfile
 import time
 import wave
 from contextlib import closing
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -103,7 +105,13 @@ def audio(args, flags):
         writer.setparams((1, 2, 16000, 0, "NONE", ""))
         writer.writeframes(np.random.default_rng(0).bytes(2 * 16000 * 30))
     flags = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 2048} | flags
-    with closing(InprocClient.open(EngineOptions.from_keywords(args.audio, flags))) as engine:
+    config = json.loads((Path(__file__).parent / "shapes/Voxtral-Mini-3B.json").read_text())
+    config["audio_config"]["num_hidden_layers"] = 32  # As released. A short decoder leaves the waits to the encoder.
+    config["text_config"]["num_hidden_layers"] = 1
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        engine = InprocClient.open(EngineOptions.from_keywords(folder, flags))
+    with closing(engine):
         prompts = AudioProcessor(engine.info.audio, 2048).process([Clip(file.getvalue(), "clip")], 2000, "prompt")
         (state,) = engine.inputs.requests(prompts, SamplingParams(max_tokens=1))
         report_waits("30 s of audio", waits_beside(engine, state))
@@ -114,7 +122,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer-dtypes", nargs="*", default=["float32", "bfloat16"])
-    parser.add_argument("--audio", metavar="FOLDER", help="Time only the waits beside this Voxtral, with dummy weights.")
+    parser.add_argument("--audio", action="store_true", help="Time the waits beside Voxtral's encoder instead.")
     parser.add_argument("--quantization", default="none")
     args = parser.parse_args()
     (audio if args.audio else images)(args, {"quantization": args.quantization})
