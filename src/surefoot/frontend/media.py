@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 from surefoot.config.options import MAX_IMAGES, EngineOptions, processor_kwargs
@@ -57,7 +58,7 @@ class MediaInputs:
             return tokenizer.encode_prompt(Chat.of(list(pieces)), add_special_tokens)
 
         (marker,), whole = pieces_of([placeholder]), pieces_of([*before, placeholder, *after])
-        pieces = list(_replaced(chat.pieces, IMAGE, iter(lambda: whole, None)))
+        pieces = list(_replaced(chat.pieces, IMAGE, repeat(whole)))
         _require_places(pieces.count(marker), len(chat.images), tokenizer.token_text(placeholder), param)
         images = self._process(config, chat.images, len(encode(pieces)), param, cancelled)
         token_ids = encode(_replaced(pieces, marker, (pieces_of(image.layout) for image in images)))

@@ -69,7 +69,8 @@ def _images(data: object) -> list[multimodal.ImagePart]:
         if items and name != "image":
             raise RequestError(f"multi_modal_data cannot have {name!r}. Give 'image'; audio goes in a chat.", "prompt")
     return [
-        image_from(each, f"multi_modal_data['image'][{index}]") for index, each in enumerate(lists.get("image", ()))
+        image_from(each, f"multi_modal_data['image'][{index}]", "prompt")
+        for index, each in enumerate(lists.get("image", ()))
     ]
 
 

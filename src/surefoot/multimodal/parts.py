@@ -45,9 +45,9 @@ def read_clip(part: object, where: str) -> Clip:
     """A stated format plays no part, as the file's own header is surer."""
     match part:
         case {"type": "input_audio", "input_audio": {"data": str(text)} | str(text)}:
-            return Clip(_from_base64(text, f"The audio in {where}"), where)
+            return Clip(_from_base64(text, f"The audio in {where}", "messages"), where)
         case {"type": "audio_url", "audio_url": {"url": str(url)} | str(url)}:
-            return Clip(_from_url(url, f"The audio in {where}"), where)
+            return Clip(_from_url(url, f"The audio in {where}", "messages"), where)
     raise RequestError(
         f'{where} must have the form {{"type": "input_audio", "input_audio": {{"data": "..."}}}} or '
         '{"type": "audio_url", "audio_url": {"url": "data:..."}}.',
@@ -59,27 +59,31 @@ def read_image(part: object, where: str) -> ImagePart:
     """`detail` plays no part, as in vLLM."""
     match part:
         case {"image_url": {"url": str(url)} | str(url)} | {"type": "image", "url": str(url)}:
-            return image_from(url, where)
+            return image_from(url, where, "messages")
         case {"type": "image", "path": str(path)}:
-            return image_from(Path(path), where)
+            return image_from(Path(path), where, "messages")
         case {"image_pil": image} | {"type": "image", "image": image}:
-            return image_from(image, where)
+            return image_from(image, where, "messages")
     raise RequestError(
         f'{where} must have the form {{"type": "image_url", "image_url": {{"url": "data:image/png;base64,..."}}}}.',
         "messages",
     )
 
 
-def image_from(given: object, where: str) -> ImagePart:
+def image_from(given: object, where: str, param: str) -> ImagePart:
     """A URL, a path, a file's bytes, one of Pillow's images, or an array that Pillow can make one of."""
+    what = f"The image in {where}"
     if isinstance(given, str):
-        return ImagePart(_from_url(given, f"The image in {where}"), where)
+        return ImagePart(_from_url(given, what, param), where)
     if isinstance(given, Path):
-        return ImagePart(given.absolute().as_uri(), where)
+        try:
+            return ImagePart(given.absolute().as_uri(), where)
+        except UnicodeEncodeError:
+            raise RequestError(f"{what} has a path that no file can have. Send valid Unicode.", param) from None
     # Asked of the class, as one of Pillow's images would decode itself to answer.
     if isinstance(given, bytes) or hasattr(type(given), "__array_interface__"):
         return ImagePart(given, where)
-    raise RequestError(f"The image in {where} must be a URL, a file's bytes or one of Pillow's images.", "messages")
+    raise RequestError(f"{what} must be a URL, a file's bytes, one of Pillow's images or a NumPy array.", param)
 
 
 def _parts_of(messages: object) -> Iterator[object]:
@@ -88,18 +92,18 @@ def _parts_of(messages: object) -> Iterator[object]:
             yield from parts if isinstance(parts := message.get(name), list) else ()
 
 
-def _from_url(url: str, what: str) -> bytes | str:
-    return _from_base64(url, what) if _is_data_url(url) else url
+def _from_url(url: str, what: str, param: str) -> bytes | str:
+    return _from_base64(url, what, param) if _is_data_url(url) else url
 
 
-def _from_base64(text: str, what: str) -> bytes:
+def _from_base64(text: str, what: str, param: str) -> bytes:
     try:
         # As tools write it: in lines, in the alphabet for URLs, or without its padding.
         encoded = unquote(text.partition(",")[2]) if _is_data_url(text) else text
         bare = encoded.encode("ascii").translate(_STANDARD_ALPHABET, b" \t\r\n").rstrip(b"=")
         return b64decode(bare + b"=" * (-len(bare) % 4), validate=True)
     except ValueError:
-        raise RequestError(f"{what} is not base64. Send the file's bytes in that.", "messages") from None
+        raise RequestError(f"{what} is not base64. Send the file's bytes in that.", param) from None
 
 
 def _is_data_url(text: str) -> bool:

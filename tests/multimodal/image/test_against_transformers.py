@@ -56,6 +56,13 @@ def their_logprobs(model, inputs, reply_ids):
         return model(**inputs, use_cache=False).logits[0, -1 - len(reply_ids) :].log_softmax(1)
 
 
+def assert_their_logprobs(reply, model, inputs):
+    expected = their_logprobs(model, inputs, reply.token_ids)
+    assert len(reply.logprobs) == len(reply.token_ids) > 0
+    for position, entry in enumerate(reply.logprobs):
+        assert all(abs(found.logprob - expected[position, token]) < 1e-4 for token, found in entry.items())
+
+
 @pytest.mark.parametrize(
     ("architecture", "attention", "stacked"),
     [
@@ -69,9 +76,7 @@ def test_tiny_models_in_float32(tmp_path, architecture, attention, stacked):
         (result,) = llm.chat(CONVERSATION, params(1, logprobs=5, logit_bias={IMAGE_ID: -100}))
     inputs, (reply,) = their_inputs(tmp_path, architecture, result.prompt, PICTURES), result.outputs
     assert result.prompt_token_ids == inputs["input_ids"][0].tolist()
-    expected = their_logprobs(load_with_transformers(tmp_path), inputs, reply.token_ids)
-    for position, entry in enumerate(reply.logprobs):
-        assert all(abs(found.logprob - expected[position, token]) < 1e-4 for token, found in entry.items())
+    assert_their_logprobs(reply, load_with_transformers(tmp_path), inputs)
 
 
 def test_an_image_of_several_chunks(tmp_path):
@@ -83,9 +88,7 @@ def test_an_image_of_several_chunks(tmp_path):
         (result,) = llm.chat(showing(picture := noise(300, 126)), params(max_tokens=3, logit_bias={IMAGE_ID: -100}))
     inputs, (reply,) = their_inputs(tmp_path, QWEN3_5, result.prompt, [picture]), result.outputs
     assert result.prompt_token_ids.count(IMAGE_ID) == 1050
-    expected = their_logprobs(load_with_transformers(tmp_path), inputs, reply.token_ids)
-    for position, entry in enumerate(reply.logprobs):
-        assert all(abs(found.logprob - expected[position, token]) < 1e-4 for token, found in entry.items())
+    assert_their_logprobs(reply, load_with_transformers(tmp_path), inputs)
 
 
 def test_the_sizes_of_the_releases(monkeypatch):

@@ -3,7 +3,9 @@
 import io
 import random
 import struct
+import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from support.images import as_file, drawn_picture, noise
 from surefoot import RequestError
 from surefoot.multimodal.image import processor
 from surefoot.multimodal.image.config import DynamicSize, ImageConfig
-from surefoot.multimodal.image.decoding import open_image, upright_rgb
+from surefoot.multimodal.image.decoding import upright_rgb
 from surefoot.multimodal.inputs import ImagePart
 
 PICTURE = drawn_picture().resize((64, 32), Image.Resampling.NEAREST)
@@ -22,7 +24,7 @@ CONFIG = ImageConfig(0, 32, 3, DynamicSize(1024, 1 << 20, 1, 2))
 
 
 def seen(source):
-    return np.asarray(upright_rgb(open_image(source))).astype(int)
+    return np.asarray(upright_rgb(source)).astype(int)
 
 
 def process(*sources, budget=10**6):
@@ -103,8 +105,20 @@ def test_16_bits_and_one():
 
 def test_an_array_is_an_image():
     assert np.array_equal(seen(np.asarray(PICTURE)), np.asarray(PICTURE))
-    with pytest.raises(RequestError, match="place 0 is damaged"):
-        process(np.zeros((3, 8, 8)))
+    for array in (np.zeros((3, 8, 8), np.uint8), np.zeros((8, 8, 3)), np.zeros((8, 8)), np.zeros((8, 8), np.int32)):
+        with pytest.raises(RequestError, match="place 0 must have bytes in the shape"):
+            process(array)
+
+
+def test_threads_may_share_an_image_that_is_opened_and_not_yet_read():
+    class SlowFile(io.BytesIO):
+        def read(self, size=-1):
+            time.sleep(0.002)
+            return super().read(size)
+
+    data = as_file(noise(300, 300), "BMP")
+    with ThreadPoolExecutor(4) as pool:
+        assert all(np.array_equal(each, seen(data)) for each in pool.map(seen, [Image.open(SlowFile(data))] * 4))
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

@@ -62,6 +62,7 @@ def test_every_form_of_a_part(llm, folder):
         ({"type": "image"}, "must have the form"),
         ({"type": "image_url", "image_url": {"url": None}}, "must have the form"),
         ({"type": "image_pil", "image_pil": 7}, "must be a URL"),
+        ({"type": "image", "path": "\ud800"}, "a path that no file can have"),
         (image_url("data:image/png;base64,!!"), "is not base64"),
         (image_url("data:image/png;base64,AAAA"), "is not a JPEG"),
         (image_url("https://example.invalid/a.png"), "--allowed-media-domains"),
@@ -85,7 +86,14 @@ def test_generate_takes_multi_modal_data(kind):
                 llm.generate(prompt | {"multi_modal_data": {"image": PICTURE}})
 
 
-def test_so_does_async_llm(llm):
+@pytest.mark.parametrize("image", [7, "data:,!", b"text"])
+def test_a_bad_image_there_is_blamed_on_the_prompt(llm, image):
+    with pytest.raises(RequestError, match=r"The image in multi_modal_data\['image'\]\[0\]") as error:
+        llm.generate({"prompt": PLACEHOLDER, "multi_modal_data": {"image": image}})
+    assert error.value.param == "prompt"
+
+
+def test_async_llm_takes_multi_modal_data(llm):
     prompt = {"prompt": PLACEHOLDER, "multi_modal_data": {"image": PICTURE}, "mm_processor_kwargs": {"max_pixels": 216}}
 
     async def last_output():
@@ -124,7 +132,7 @@ def test_a_template_that_cannot_write_an_image_gets_the_placeholder_in_its_text(
 
 def test_a_template_that_drops_an_image_is_refused(llm):
     template = "{% for m in messages %}{{ m.content | replace('0', '') }}{% endfor %}"
-    with pytest.raises(RequestError):
+    with pytest.raises(RequestError, match="template leaves out a message"):
         asked(llm, showing("a", PICTURE), chat_template=template)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import peft
 import pytest
 import torch
-from multimodal.image.test_against_transformers import PICTURES, their_inputs, their_logprobs
+from multimodal.image.test_against_transformers import PICTURES, assert_their_logprobs, their_inputs
 
 from support.adapters import write_adapter
 from support.engines import (
@@ -277,10 +277,7 @@ def test_an_adapter_of_the_tower_matches_peft(kind, tmp_path):
         asked = showing("What?", PICTURES[0]), params(0, max_tokens=3, logit_bias={IMAGE_ID: -100})
         llm.chat(*asked)  # Its embeddings must not be used again.
         (result,) = llm.chat(*asked, lora_request=LoRARequest("a", 1, str(tmp_path)))
-    (reply,) = result.outputs
-    expected = their_logprobs(oracle, their_inputs(model, kind, result.prompt, PICTURES[:1]), reply.token_ids)
-    for position, entry in enumerate(reply.logprobs):
-        assert all(abs(found.logprob - expected[position, token]) < 1e-4 for token, found in entry.items())
+    assert_their_logprobs(result.outputs[0], oracle, their_inputs(model, kind, result.prompt, PICTURES[:1]))
 
 
 def test_an_adapter_of_the_patches_convolution_is_refused_only_with_images(tmp_path):

@@ -1,8 +1,9 @@
 """From an image file to its pixels as a viewer shows them: upright, in RGB, and on white where it is transparent."""
 
 import io
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,11 @@ MAX_SIDE = 1 << 16
 # Pillow reads dozens more, some by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 _TOO_LARGE = f"is over the limit of {MAX_PIXELS:,} pixels, or of {MAX_SIDE:,} on a side. Shrink it"
+_NOT_BYTES = (
+    "must have bytes in the shape [height, width], or [height, width, 3 or 4]. Convert it to uint8 in one of those"
+)
+# `Image.open` leaves the pixels in the file until their first use, and two threads that read them at once spoil them.
+_CALLERS_IMAGES = threading.Lock()
 
 
 def missing_extra() -> str | None:
@@ -32,10 +38,15 @@ def open_image(source: Any) -> "Image":
     """Of a file, it reads only the header. `source` may also be one of Pillow's images, or an array."""
     from PIL import Image
 
-    with _explaining():
-        if isinstance(source, bytes):
+    if isinstance(source, bytes):
+        with _explaining():
             source = Image.open(io.BytesIO(source), formats=_FORMATS)
+    try:
         image = source if isinstance(source, Image.Image) else Image.fromarray(source)
+    except (TypeError, ValueError, IndexError):
+        raise UnfitImageError(_NOT_BYTES) from None
+    if image.mode in ("I", "F"):  # Their range is unknown. Pillow would take it for 0 to 255, and cut off the rest.
+        raise UnfitImageError(_NOT_BYTES)
     if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
         raise UnfitImageError(_TOO_LARGE)
     if not min(image.size):
@@ -43,12 +54,14 @@ def open_image(source: Any) -> "Image":
     return image
 
 
-def upright_rgb(image: "Image") -> "Image":
-    """An animation gives its first frame. `image` keeps its pixels."""
+def upright_rgb(source: Any) -> "Image":
+    """An animation gives its first frame. `source` keeps its pixels, and other threads may be given it too."""
     from PIL import Image, ImageOps
 
+    image = open_image(source)
     with _explaining():
-        image = image.copy()
+        with _CALLERS_IMAGES if image is source else nullcontext():
+            image = image.copy()
         with suppress(Exception):  # Damaged EXIF data spoils no pixel.
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I;16"):

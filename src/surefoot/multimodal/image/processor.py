@@ -56,7 +56,7 @@ class ImageProcessor:
             if cancelled and cancelled.is_set():
                 raise RequestError("The request was cancelled.", param)
             with _blaming(part, param):
-                image = upright_rgb(open_image(part.source))  # Opened anew, so that only one is held decoded.
+                image = upright_rgb(part.source)  # Opened anew, so that only one is held decoded.
             features = [
                 self.feature(np.asarray(each)) for each in sizing.cut(image, config.token_side, config.resample)
             ]
