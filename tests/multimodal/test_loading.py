@@ -20,7 +20,11 @@ class Handler(BaseHTTPRequestHandler):
         kind, _, rest = self.path[1:].partition("/")
         self.send_response({"to": 302, "loop": 307, "gone": 404}.get(kind, 200))
         if kind in ("to", "loop"):
-            self.send_header("Location", unquote(rest) or self.path)
+            self.send_header("Location", unquote(rest, "latin-1") or self.path)
+        for _ in range(40 if kind == "slow-headers" else 0):
+            self.flush_headers()
+            time.sleep(0.1)
+            self.send_header("More", "to come")
         if kind == "stated":
             self.send_header("Content-Length", rest)
         self.end_headers()
@@ -56,13 +60,12 @@ def load(*urls, domains=("127.0.0.1",), folder=None, cancelled=None):
 
 
 def test_an_allowed_host_and_its_redirects(site, host):
-    assert load(f"{site}/a b/é.png?x=%20#top", f"{site}/to/{quote('/other', safe='')}", b"sent") == [b"picture"] * 2 + [
-        b"sent"
-    ]
-    assert host.asked == ["/a%20b/%C3%A9.png?x=%20", "/to/%2Fother", "/other"]
+    urls = f"{site}/a b/é.png?x=%20#top", f"{site}/to/{quote('/ö', safe='')}"
+    assert load(*urls, b"sent") == [b"picture", b"picture", b"sent"]
+    assert host.asked == ["/a%20b/%C3%A9.png?x=%20", "/to/%2F%C3%B6", "/%C3%B6"]
 
 
-def test_no_other_is_asked(site, host):
+def test_no_other_host_is_asked(site, host):
     other = site.replace("127.0.0.1", "localhost")
     for url, domains in [(site, ()), (other, ["127.0.0.1"]), (site.replace("//", "//localhost@"), ["localhost"])]:
         with pytest.raises(RequestError, match="names a host that is not among --allowed-media-domains"):
@@ -72,7 +75,14 @@ def test_no_other_is_asked(site, host):
     assert host.asked == []
 
 
-def test_nor_by_a_redirect(site, host, tmp_path):
+def test_a_port_out_of_range_is_not_wrapped_around(site, host):
+    for port in (host.server_port + (1 << 16), host.server_port + (1 << 64)):
+        with pytest.raises(RequestError, match="a port that is no number up to 65535"):
+            load(f"http://127.0.0.1:{port}/a")
+    assert host.asked == []
+
+
+def test_no_other_host_is_asked_after_a_redirect(site, host, tmp_path):
     (tmp_path / "a").write_text("secret")
     for target in (site.replace("127.0.0.1", "localhost"), (tmp_path / "a").as_uri()):
         with pytest.raises(RequestError, match="redirects to a host that is not among"):
@@ -88,14 +98,24 @@ def test_nor_by_a_redirect(site, host, tmp_path):
         (["stated/9"], "cut off"),
         (["stated/11"], "past the limit"),
         (["a", "b"], "past the limit"),
-        (["slow"], "takes longer than"),
     ],
 )
 def test_a_host_that_fails(site, monkeypatch, paths, words):
-    monkeypatch.setattr(loading, "MAX_SECONDS", 0.3 if paths == ["slow"] else 30)
-    monkeypatch.setattr(loading, "MAX_BYTES", 1000 if paths == ["slow"] else 10)
+    monkeypatch.setattr(loading, "MAX_BYTES", 10)
     with pytest.raises(RequestError, match=f"The URL in the part .*{words}"):
         load(*(f"{site}/{path}" for path in paths))
+
+
+@pytest.mark.parametrize(("path", "ending"), [("slow", "time"), ("slow-headers", "time"), ("slow-headers", "client")])
+def test_a_reply_that_trickles_in_is_not_waited_for(site, monkeypatch, path, ending):
+    left, began = threading.Event(), time.monotonic()
+    if ending == "time":
+        monkeypatch.setattr(loading, "MAX_SECONDS", 0.3)
+    else:
+        threading.Timer(0.1, left.set).start()
+    with pytest.raises(RequestError, match="takes longer than"):
+        load(f"{site}/{path}", cancelled=left)
+    assert time.monotonic() - began < 3
 
 
 def test_a_client_that_has_left_is_not_fetched_for(site, host):

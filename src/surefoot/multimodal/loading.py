@@ -2,10 +2,12 @@
 
 import os
 import stat
+import string
 import threading
 import time
 import urllib.request
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import wait
 from dataclasses import replace
 from http.client import HTTPException
 from io import BufferedIOBase
@@ -14,6 +16,7 @@ from typing import TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from surefoot.errors import RequestError
+from surefoot.host.threads import in_daemon_thread
 from surefoot.multimodal.inputs import Media
 from surefoot.version import __version__
 
@@ -23,6 +26,7 @@ MAX_SECONDS = 30
 MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 _PIECE_BYTES = 1 << 20
+_POLL_SECONDS = 0.05
 _SEND_IT = "Send the file itself, as a data: URL in base64"
 _Media = TypeVar("_Media", bound=Media)
 
@@ -41,6 +45,14 @@ class _Budget:
         if (left := self._deadline - time.monotonic()) <= 0 or (self._cancelled and self._cancelled.is_set()):
             raise TimeoutError
         return left
+
+    def in_time(self, work: Callable[[], bytes]) -> bytes:
+        """A socket's timeout is for one read. It bounds neither a look-up of the host nor a reply that trickles in."""
+        self.seconds()
+        outcome = in_daemon_thread(work)
+        while wait([outcome], min(_POLL_SECONDS, self.seconds())).not_done:
+            pass
+        return outcome.result()
 
     def read(self, file: BufferedIOBase, stated_size: int | None) -> bytes:
         pieces, room = list[bytes](), self._bytes
@@ -76,9 +88,10 @@ class MediaLoader:
         try:
             parts = urlsplit(url)
             if parts.scheme in ("http", "https"):
-                return self._fetch(url, budget)
+                return budget.in_time(lambda: self._fetch(url, budget))
             if parts.scheme == "file" and parts.netloc in ("", "localhost"):
-                return self._read_file(Path(unquote(parts.path, errors="surrogateescape")), budget)
+                path = Path(unquote(parts.path, errors="surrogateescape"))
+                return budget.in_time(lambda: self._read_file(path, budget))
         except (OSError, HTTPException, ValueError, RuntimeError) as error:
             cause = getattr(error, "reason", error)  # urllib wraps the socket's.
             if isinstance(cause, TimeoutError):
@@ -108,12 +121,17 @@ class MediaLoader:
                     return data
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     raise _Refusal(f"is answered with the status {response.status}. Check it")
-                url = urljoin(url, response.headers["Location"])
+                # Headers are read as Latin-1, so this gives the host its own bytes back.
+                url = urljoin(url, quote(response.headers["Location"], string.punctuation, "latin-1"))
         raise _Refusal(f"redirects more than {MAX_REDIRECTS} times. Give the URL of the file itself")
 
     def _is_allowed(self, url: str) -> bool:
-        """Parsers disagree on where a host ends if there is a user's name before it, so none may be."""
+        """Parsers disagree on where a host ends if a user's name is before it, or anything but a port after it."""
         parts = urlsplit(url)
+        try:
+            _ = parts.port
+        except ValueError:
+            raise _Refusal("has or redirects to a port that is no number up to 65535. Check it") from None
         return parts.scheme in ("http", "https") and parts.hostname in self._domains and "@" not in parts.netloc
 
     def _read_file(self, path: Path, budget: _Budget) -> bytes:
