@@ -14,6 +14,7 @@ from torch._C import _distributed_c10d as c10d
 
 from surefoot.backends.cuda.ops import TritonOps
 from surefoot.errors import ConfigError
+from surefoot.host.threads import in_daemon_thread
 
 # Where torch keeps the random id of a group's first communicator. Nobody can join without it.
 _ID_KEY = "0"
@@ -57,7 +58,7 @@ class NcclCommunicator:
     def connect(self, exchange: Callable[[Any], list[Any]], check: Callable[[], None]) -> None:
         """Now, so that NCCL's memory is not taken for free. It would wait for ever for a lost rank, hence a thread."""
         deadline = time.monotonic() + _CONNECT_SECONDS
-        connected = _in_background(lambda: self._group.eager_connect_single_device(self._device))
+        connected = in_daemon_thread(lambda: self._group.eager_connect_single_device(self._device))
 
         def wait_until(ready: Callable[[], bool]) -> None:
             while not (ready() or connected.done()):
@@ -96,21 +97,5 @@ class NcclCommunicator:
     def abort(self) -> Future[None]:
         """NCCL tells its kernels to end at once, but returns only when no graph holds one of them any more."""
         with self._lock:
-            self._aborting = self._aborting or _in_background(self._group.abort)
+            self._aborting = self._aborting or in_daemon_thread(self._group.abort)
             return self._aborting
-
-
-def _in_background(work: Callable[[], None]) -> Future[None]:
-    """Not in a pool, whose threads Python waits for as it exits."""
-    outcome: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-        except Exception as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
-
-    threading.Thread(target=run, name="surefoot-nccl", daemon=True).start()
-    return outcome

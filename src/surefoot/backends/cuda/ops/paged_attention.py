@@ -16,10 +16,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from surefoot.backends.cuda.common import (
-    overwrite,
-    within,
-)
+from surefoot.backends.cuda.common import overwrite, within
 from surefoot.backends.cuda.launch import SMALLEST_TILE, Launcher, require_rows_for_gemm, require_shape, tile_side
 from surefoot.backends.cuda.ops.norm import norm_head
 from surefoot.ops.input_batch import InputBatch

@@ -10,12 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from surefoot.backends.cuda.common import (
-    find_cut,
-    make_cut,
-    overwrite,
-    within,
-)
+from surefoot.backends.cuda.common import find_cut, make_cut, overwrite, within
 from surefoot.backends.cuda.launch import SMALLEST_TILE, Launcher, require_shape, tile_side, triton_dtype
 from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.linear_attention import State
