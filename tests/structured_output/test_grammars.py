@@ -515,8 +515,6 @@ def test_a_rewritten_grammar_has_the_same_language(masks):
         generator = random.Random(seed)
         grammar = f'start: {expression(generator, 1)} | "a"\nx: {expression(generator, 1)} | ""'
         matchers = masks.compile(grammar=grammar).matcher, masks.compiler._vocabulary.matcher(grammar)
-        letters = dict(zip(masks.encode("a") + masks.encode("b"), "ab", strict=True))
-        assert len(letters) == 2
         for tokens in texts:
             ours, theirs = (matcher.validate_tokens([*tokens, EOS]) for matcher in matchers)
             assert ours == theirs, (grammar, tokens)

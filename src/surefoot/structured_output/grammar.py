@@ -80,7 +80,7 @@ class MaskThreads:
     """Slow grammars have threads of their own, so that they keep no other from its masks."""
 
     def __init__(self) -> None:
-        self.prompt = _FairPool(max(2, min(8, (os.cpu_count() or 1) // 2)), "surefoot-masks")
+        self.fast = _FairPool(max(2, min(8, (os.cpu_count() or 1) // 2)), "surefoot-masks")
         self.slow = _FairPool(2, "surefoot-slow-masks")
 
 
@@ -126,12 +126,12 @@ class Grammar:
     def masks(self, token_ids: list[int], unsettled: Sequence[int], drafts: Sequence[int]) -> Future[list[Mask]]:
         if self._job is None or not self.is_slow:
             work = partial(self._masks_after(token_ids, unsettled), drafts)
-            self._job = self._threads.prompt.submit(self._matcher.group, work)
+            self._job = self._threads.fast.submit(self._matcher.group, work)
         self._ready_for = None
         return self._job
 
     def draft_masks(self, token_ids: list[int], unsettled: Sequence[int], drafts: Sequence[int]) -> Future[list[Mask]]:
-        """Not for a slow request, as is the next."""
+        """Neither this nor `better_drafts` is for a slow request."""
         return self._help(partial(self._masks_after(token_ids, unsettled), drafts))
 
     def better_drafts(
@@ -159,7 +159,7 @@ class Grammar:
             self._setback = max(0, self._setback - 1)
 
     def _help(self, work: Callable[[], Result]) -> Future[Result]:
-        job = self._threads.prompt.submit(self._matcher.group, work)
+        job = self._threads.fast.submit(self._matcher.group, work)
         self._helping = [*(each for each in self._helping if not each.done()), job]
         return job
 

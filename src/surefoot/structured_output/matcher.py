@@ -38,14 +38,14 @@ class Trigger:
         is_piece = len(self._spellings[reply[-1]]) < len(self._text)
         return reply[-1] == self._token or (is_piece and self._tail(reply).endswith(self._text))
 
-    def narrow(self, allowed: NDArray[np.int32], reply: Sequence[int]) -> NDArray[np.int32]:
+    def narrow(self, allowed: Mask, reply: Sequence[int]) -> Mask:
         allowed, tail = allowed & self._going_on, self._tail(reply)
         for written, safe in self._safe.items():
             if tail.endswith(written):
                 allowed = allowed & safe
         return allowed
 
-    def _stopping_at(self, rest: bytes) -> NDArray[np.int32]:
+    def _stopping_at(self, rest: bytes) -> Mask:
         return mask_bits(np.array([each == rest or not each.startswith(rest) for each in self._spellings]))
 
     def _tail(self, reply: Sequence[int]) -> bytes:
