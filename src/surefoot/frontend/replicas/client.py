@@ -73,7 +73,10 @@ class ReplicaClient(EngineClient):
         return False not in self.pool.call_each(channel.RESET_PREFIX_CACHE, preempt)
 
     def update_weights(self, files: WeightFiles, label: str) -> None:
-        """Every core checks them while it serves. None takes them while any has a request."""
+        """Every core checks them while it serves, so that a refusal stops no request and changes no core.
+
+        None takes them while any has a request. That wait may be long, so each then checks the files again.
+        """
         for outcome in self._on_some_cores(channel.CHECK_WEIGHTS, files):
             if isinstance(outcome, RequestError):
                 raise outcome

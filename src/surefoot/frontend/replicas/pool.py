@@ -1,6 +1,5 @@
 """All the replicas of a front end, and the thread that talks to their cores. The other threads post work to it."""
 
-import itertools
 import logging
 import socket
 import threading
@@ -8,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -17,13 +16,15 @@ import zmq
 
 from surefoot.config.options import EngineOptions
 from surefoot.engine import channel
-from surefoot.engine.channel import Argument, CoreSetup, LoRAFactors, Method, Ready, Result
+from surefoot.engine.channel import Argument, LoRAFactors, Method, Ready, Result
 from surefoot.engine.messages import EngineCoreOutput, EngineInfo, Failure, WeightFiles
 from surefoot.errors import ConfigError, EngineError, SurefootError, UnavailableError, public_cause
+from surefoot.frontend.replicas.calls import PendingCall, PendingCalls
 from surefoot.frontend.replicas.failover import BROUGHT_DOWN, Dispatcher, OpenRequest
 from surefoot.frontend.replicas.local import LocalPlacement
 from surefoot.frontend.replicas.replica import Ending, Placement, Replica, ReplicaStatus, State
 from surefoot.frontend.replicas.routing import Load
+from surefoot.frontend.replicas.served_model import ServedModel, WeightUpdate
 from surefoot.tokenizer.opening import open_tokenizer
 from surefoot.tokenizer.tokenizer import Tokenizer
 
@@ -34,16 +35,6 @@ STATUS_SECONDS = 1  # A core that takes longer to answer is described by its las
 _TICK_MILLISECONDS = 20  # While some replica has no connection.
 _SECONDS_TO_END = 5
 _Outcome = TypeVar("_Outcome")
-
-
-@dataclass(eq=False)
-class _Call:
-    message: channel.Call
-    hashes: Sequence[int] = ()
-    is_for_one: bool = False  # It ends with its core, where another would go to the next.
-    engine: int | None = None
-    crashes: int = 0
-    outcome: Future[bytes] = field(default_factory=Future)
 
 
 class ReplicaPool:
@@ -57,23 +48,18 @@ class ReplicaPool:
         self.on_outputs: Callable[[list[EngineCoreOutput]], None] = lambda _: None
         self.on_stop: Callable[[], None] = lambda: None
         self.on_close: Callable[[], None] = lambda: None  # But the caller of `close` calls this.
-        self._info: EngineInfo | None = None  # Once all have started.
-        self._tokenizer_digest = ""
+        self._model = ServedModel(options)
         self._replicas: list[Replica] = []
         self._first_readies: dict[int, Ready] = {}
         self._started: Future[None] = Future()
         self._dispatcher = Dispatcher()
-        self._loras: dict[int, LoRAFactors] = {}  # Their files may be gone by the time that a core starts again.
-        self._update: tuple[WeightFiles, str] | None = None  # The latest, with the fingerprint that it gave.
-        self._updating: dict[int, tuple[Ready, object]] = {}  # The cores that have started since, and what each got.
         self._draining: dict[Future[None], object] = {}  # With the holder that waits for each.
-        self._calls: dict[int, _Call] = {}
-        self._numbers = itertools.count()
+        self._calls = PendingCalls()
         self._warnings: set[str] = set()  # Of cores that were starting.
         self._posted: SimpleQueue[Callable[[], object]] = SimpleQueue()  # A finalizer may post, so no lock will do.
         self._woken, self._waking = socket.socketpair()
         self._waking.setblocking(False)
-        self._ended: Future[bytes] = Future()
+        self._ended: Future[None] = Future()
         place: Callable[[EngineOptions], Placement] = LocalPlacement
         if options.data_parallel_backend == "ray":
             from surefoot.frontend.replicas.on_ray import RayPlacement
@@ -89,7 +75,7 @@ class ReplicaPool:
         """Opens the tokenizer meanwhile."""
         try:
             tokenizer = open_tokenizer(self.options)
-            self._tokenizer_digest = tokenizer.digests["tokenizer"]
+            self._model.tokenizer_digest = tokenizer.digests["tokenizer"]
         except SurefootError:
             self._started.result()  # A core says first what is wrong with the model itself.
             raise
@@ -98,9 +84,9 @@ class ReplicaPool:
         context = min(ready.info().max_model_len for _, ready in readies)
         info = replace(readies[0][1].info(), max_model_len=context)
         for index, ready in readies:
-            if difference := self._difference(info, ready):
+            if difference := self._model.difference(info, ready):
                 raise ConfigError(self._named(index, difference))
-        self._info = info
+        self._model.info = info
         return info, tokenizer
 
     def add(self, requests: Sequence[OpenRequest]) -> None:
@@ -128,27 +114,28 @@ class ReplicaPool:
 
     def adopt_weights(self, files: WeightFiles, fingerprint: str) -> None:
         """A core that has others starts again, and one that starts is given these."""
-        self._post(partial(self._adopt_weights, files, fingerprint))
+        self._post(partial(self._adopt_weights, WeightUpdate(files, fingerprint)))
 
     def add_lora(self, lora_id: int, lora: LoRAFactors) -> None:
         """Every core has it before any request that is added after this."""
-        self._post(partial(self._change_lora, lora_id, lora))
+        self._post(partial(self._model.change_lora, self._replicas, lora_id, lora))
 
     def remove_lora(self, lora_id: int) -> None:
-        self._post(partial(self._change_lora, lora_id, None))
+        self._post(partial(self._model.change_lora, self._replicas, lora_id, None))
 
     def call(self, method: Method[Argument, Result], argument: Argument, hashes: Sequence[int] = ()) -> Result:
         """On the core that a request with these `hashes` would get. It waits for one to be ready."""
-        call = _Call(channel.Call(next(self._numbers), method.name, method.argument.encode(argument)), hashes)
-        self._post(partial(self._calls.__setitem__, call.message.number, call))
-        return method.result.decode(self._outcome_of(call.outcome))
+        self._post(partial(self._calls.add, call := PendingCall(method.name, method.argument.encode(argument), hashes)))
+        result = self._outcome_of(call.outcome)
+        assert result is not None
+        return method.result.decode(result)
 
     def call_each(self, method: Method[Argument, Result], argument: Argument) -> list[Result | SurefootError]:
         """On every core that is ready, which may be none."""
         outcomes: list[Result | SurefootError] = []
         for call in self._send_to_each(method, argument):
             try:
-                if result := self._outcome_of(call.outcome):
+                if (result := self._outcome_of(call.outcome)) is not None:
                     outcomes.append(method.result.decode(result))
             except SurefootError as error:
                 outcomes.append(error)
@@ -180,10 +167,10 @@ class ReplicaPool:
             raise self.stopped()
         return outcome.result()
 
-    def _send_to_each(self, method: Method[Argument, Result], argument: Argument) -> list[_Call]:
-        message = partial(channel.Call, method=method.name, argument=method.argument.encode(argument))
-        calls = [_Call(message(next(self._numbers)), is_for_one=True, engine=each.index) for each in self._replicas]
-        self._post(partial(self._send_calls, calls))
+    def _send_to_each(self, method: Method[Argument, Result], argument: Argument) -> list[PendingCall]:
+        encoded = method.argument.encode(argument)
+        calls = [PendingCall(method.name, encoded, engine=each.index) for each in self._replicas]
+        self._post(partial(self._calls.send_to_each, self._replicas, calls))
         return calls
 
     def _post(self, work: Callable[[], object]) -> None:
@@ -196,19 +183,6 @@ class ReplicaPool:
 
     def _named(self, index: int, text: str) -> str:
         return f"engine {index}: {text}" if self.options.data_parallel_size > 1 else text
-
-    def _difference(self, info: EngineInfo, ready: Ready) -> str | None:
-        """Such a core would answer differently, so it may take no request."""
-        other = ready.info()
-        if other.fingerprint != info.fingerprint:
-            what = f"the fingerprint {other.fingerprint}, and the server has {info.fingerprint}"
-        elif ready.tokenizer_digest not in (None, self._tokenizer_digest):
-            what = "another tokenizer than the server"
-        elif (other.defaults, other.eos_token_ids) != (info.defaults, info.eos_token_ids):
-            what = "other generation settings than the server"
-        else:
-            return None
-        return f"It has {what}. Give all replicas the same files, release and kind of device, and restart the server."
 
     # On its own thread.
 
@@ -232,13 +206,13 @@ class ReplicaPool:
         finally:
             self._woken.close()
             self._waking.close()
-            self._ended.set_result(b"")
+            self._ended.set_result(None)
 
     def _serve(self, placement: Placement) -> None:
         poller, options, woken = zmq.Poller(), self.options, self._woken.fileno()
         poller.register(woken, zmq.POLLIN)
         self._replicas = [
-            Replica(index, placement, self._setup, poller, options.engine_heartbeat_timeout)
+            Replica(index, placement, self._model.setup, poller, options.engine_heartbeat_timeout)
             for index in range(options.data_parallel_size)
         ]
         readable: dict[object, int] = {}
@@ -268,21 +242,16 @@ class ReplicaPool:
         if placement:
             placement.close()
 
-    def _setup(self) -> CoreSetup:
-        options, keywords = self.options, self.options.as_keywords()
-        if self._info:  # With less memory free, it would shorten the context that clients were told.
-            keywords["max_model_len"] = self._info.max_model_len
-        may_differ = self._info is not None or options.data_parallel_backend == "ray"
-        return CoreSetup(options.model, keywords, logging.getLogger("surefoot").getEffectiveLevel(), may_differ, {})
-
     def _handle(self, replica: Replica, event: channel.Event | Ending) -> Ending | None:
         match event:
             case channel.Outputs(outputs):
                 self.on_outputs(self._dispatcher.receive(replica.index, outputs))
             case channel.Reply(_, result) if replica.state is State.STARTING:
-                return self._admit_if_updated(replica, result)
+                return self._admit(replica, self._model.on_updated(replica, result))
             case channel.Reply(number, result):
-                self._settle(replica, self._calls.pop(number), result)
+                if not isinstance(result, Failure):
+                    self._note_result(replica, self._calls.method_of(number), result)
+                self._calls.settle(number, result)
             case channel.Log(level, text) if level == logging.WARNING and replica.state is State.STARTING:
                 if text not in self._warnings:  # Each core would give them again.
                     self._warnings.add(text)
@@ -290,40 +259,20 @@ class ReplicaPool:
             case channel.Log(level, text):
                 _log.log(level, "%s", self._named(replica.index, text))
             case Ready():
-                replica.fingerprint = event.info().fingerprint
-                info = (
-                    replace(self._info, fingerprint=replica.fingerprint) if self._info and self._update else self._info
-                )
-                if info and (difference := self._difference(info, event)):
-                    return Ending(difference, is_crash=False)
-                self._update_or_admit(replica, event)
+                return self._admit(replica, self._model.on_loaded(replica, event))
             case Ending():
                 return event
         return None
 
-    def _update_or_admit(self, replica: Replica, ready: Ready) -> None:
-        if not self._update or replica.fingerprint == self._update[1]:
-            self._admit(replica, ready)
-            return
-        self._updating[replica.index] = ready, self._update
-        replica.send(
-            channel.Call(0, channel.UPDATE_WEIGHTS.name, channel.UPDATE_WEIGHTS.argument.encode(self._update[0]))
-        )
-
-    def _admit_if_updated(self, replica: Replica, result: bytes | Failure) -> Ending | None:
-        ready, update = self._updating.pop(replica.index)
-        if not isinstance(result, Failure):
+    def _note_result(self, replica: Replica, method: str, result: bytes) -> None:
+        if method == channel.STATUS.name:
+            replica.core_status = channel.STATUS.result.decode(result)
+        elif method == channel.UPDATE_WEIGHTS.name:
             replica.fingerprint = channel.UPDATE_WEIGHTS.result.decode(result).fingerprint
-        assert self._update
-        if update is self._update and replica.fingerprint != self._update[1]:
-            cause = result.message if isinstance(result, Failure) else "They have changed."
-            return Ending(f"It cannot take the files of the last update. {cause} Update the weights again.", False)
-        self._update_or_admit(replica, ready)
-        return None
 
-    def _admit(self, replica: Replica, ready: Ready) -> None:
-        for lora_id, lora in self._loras.items():
-            replica.send(channel.AddLoRA(lora_id, lora))
+    def _admit(self, replica: Replica, ready: Ready | Ending | None) -> Ending | None:
+        if not isinstance(ready, Ready):
+            return ready
         replica.note_ready()
         self._dispatcher.add_core(Load(replica.index, self.options.block_size, ready.idle_blocks))
         status = replica.status()
@@ -332,9 +281,10 @@ class ReplicaPool:
             self._first_readies[replica.index] = ready
             if len(self._first_readies) == len(self._replicas):
                 self._started.set_result(None)
+        return None
 
     def _lose(self, replica: Replica, ending: Ending) -> None:
-        if self._info is None:
+        if self._model.info is None:
             raise EngineError(f"Engine {replica.index} did not start. " * (not ending.is_reported) + ending.cause)
         if self.options.nnodes > 1:  # The ranks of the other nodes have ended with it.
             raise EngineError(f"Engine {replica.index} is lost. {ending.cause}")
@@ -346,7 +296,7 @@ class ReplicaPool:
                 raise EngineError(f"No engine core could be started in {MOST_FAILED_STARTS} tries. {ending.cause}")
             _log.error("Engine %d did not start. %s %s", replica.index, ending.cause, again)
             return
-        had_calls = self._recall(replica.index, ending)
+        had_calls = self._calls.take_back(replica.index, ending)
         moved, culprit = self._dispatcher.lose_core(replica.index, ending.is_crash, had_calls)
         replica.moved_requests += moved
         _log.error("Engine %d is lost. %s %s Its %d request(s) go on.", replica.index, ending.cause, again, moved)
@@ -355,10 +305,7 @@ class ReplicaPool:
             self.on_outputs(culprit.failure(BROUGHT_DOWN))
 
     def _dispatch(self) -> None:
-        for call in self._calls.values():
-            if call.engine is None and (engine := self._dispatcher.engine_for(call.hashes)) is not None:
-                call.engine = engine
-                self._replicas[engine].send(call.message)
+        self._calls.dispatch(self._replicas, self._dispatcher.engine_for)
         for request in self._dispatcher.dispatch():
             try:
                 self._replicas[request.engine].send(request.message())
@@ -398,45 +345,8 @@ class ReplicaPool:
             del self._draining[held]
             held.set_result(None)
 
-    def _adopt_weights(self, files: WeightFiles, fingerprint: str) -> None:
-        self._update = files, fingerprint
+    def _adopt_weights(self, update: WeightUpdate) -> None:
+        self._model.update = update
         for replica in self._replicas:
-            if replica.state is State.READY and replica.fingerprint != fingerprint:
+            if replica.state is State.READY and replica.fingerprint != update.fingerprint:
                 self._lose(replica, Ending("It has not taken the new weights.", is_crash=False))
-
-    def _change_lora(self, lora_id: int, lora: LoRAFactors | None) -> None:
-        if lora:
-            self._loras[lora_id] = lora
-        else:
-            del self._loras[lora_id]
-        for replica in self._replicas:
-            if replica.state is State.READY:
-                replica.send(channel.AddLoRA(lora_id, lora) if lora else channel.RemoveLoRA(lora_id))
-
-    def _send_calls(self, calls: list[_Call]) -> None:
-        for replica, call in zip(self._replicas, calls, strict=True):
-            if replica.state is State.READY:
-                self._calls[call.message.number] = call
-                replica.send(call.message)
-            else:
-                call.outcome.set_result(b"")
-
-    def _settle(self, replica: Replica, call: _Call, result: bytes | Failure) -> None:
-        if isinstance(result, Failure):
-            call.outcome.set_exception(result.exception())
-            return
-        if call.message.method == channel.STATUS.name:
-            replica.core_status = channel.STATUS.result.decode(result)
-        elif call.message.method == channel.UPDATE_WEIGHTS.name:
-            replica.fingerprint = channel.UPDATE_WEIGHTS.result.decode(result).fingerprint
-        call.outcome.set_result(result)
-
-    def _recall(self, engine: int, ending: Ending) -> bool:
-        """Takes back a lost core's calls. Returns whether any of them may have brought it down."""
-        calls = [call for call in self._calls.values() if call.engine == engine]
-        for call in calls:
-            call.engine, call.crashes = None, call.crashes + ending.is_crash
-            if call.is_for_one or call.crashes == 2:
-                cause = f"Engine {engine} is lost. {ending.cause}" if call.is_for_one else BROUGHT_DOWN
-                self._calls.pop(call.message.number).outcome.set_exception(EngineError(cause))
-        return any(not call.is_for_one for call in calls)
