@@ -221,6 +221,18 @@ def test_abort_by_id_and_reset(server, fresh):
     assert server.ask(**ASKED)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
 
+@pytest.mark.parametrize("route", ["/reset_prefix_cache", "/collective_rpc"])
+def test_a_prefix_that_is_gone_draws_no_request_to_its_replica(server, route):
+    def answered():
+        return [server.total("vllm:request_success_total", engine=engine) for engine in "01"]
+
+    before = answered()
+    server.ask(**ASKED)
+    call(server, route, method="reload_weights")
+    server.ask(**ASKED)
+    assert answered() == [count + 1 for count in before]
+
+
 def test_a_request_that_is_aborted_before_it_begins(server):
     call(server, "/pause")
     with ThreadPoolExecutor(1) as pool:

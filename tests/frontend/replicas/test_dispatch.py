@@ -52,6 +52,14 @@ def test_a_prefix_is_that_of_one_salt_and_one_adapter(other, engine):
     assert place(dispatcher, request(1, range(100), **other)) == engine
 
 
+@pytest.mark.parametrize(("has_ended", "engine"), [(True, 1), (False, 0)])
+def test_an_emptied_cache_holds_only_the_prefixes_of_open_requests(has_ended, engine):
+    dispatcher = dispatcher_of(2)
+    place(dispatcher, request(0, range(1000)), ends=has_ended)
+    dispatcher.forget_prefixes(0)
+    assert place(dispatcher, request(1, range(1000))) == engine
+
+
 def test_what_the_cache_has_no_room_for_is_forgotten_from_its_end():
     load, first, second = Load(0, 16, 6), request(0, range(64)), request(1, range(1, 65))
     load.note_prompt(first.hashes)

@@ -97,6 +97,13 @@ class Dispatcher:
     def add_core(self, load: Load) -> None:
         self._cores[load.engine] = _Core(load)
 
+    def forget_prefixes(self, engine: int) -> None:
+        """Its prefix cache was emptied. Its open requests will fill it again."""
+        core = self._cores[engine]
+        core.load.forget_prompts()
+        for request in core.requests.values():
+            core.load.note_prompt(request.hashes)
+
     def add(self, request: OpenRequest) -> None:
         (self._suspects if request.suspicion >= _CRASH else self._waiting)[request.request.id] = request
 

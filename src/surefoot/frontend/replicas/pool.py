@@ -269,6 +269,9 @@ class ReplicaPool:
             replica.core_status = channel.STATUS.result.decode(result)
         elif method == channel.UPDATE_WEIGHTS.name:
             replica.fingerprint = channel.UPDATE_WEIGHTS.result.decode(result).fingerprint
+            self._dispatcher.forget_prefixes(replica.index)
+        elif method == channel.RESET_PREFIX_CACHE.name and channel.RESET_PREFIX_CACHE.result.decode(result):
+            self._dispatcher.forget_prefixes(replica.index)
 
     def _admit(self, replica: Replica, ready: Ready | Ending | None) -> Ending | None:
         if not isinstance(ready, Ready):

@@ -41,6 +41,9 @@ class Load:
     def held_tokens(self, hashes: Sequence[int]) -> int:
         return self._block_size * sum(1 for _ in itertools.takewhile(self._blocks.__contains__, hashes))
 
+    def forget_prompts(self) -> None:
+        self._blocks.clear()
+
     def note_prompt(self, hashes: Sequence[int]) -> None:
         self.last_turn = next(_turns)
         for block in reversed(hashes):  # A prompt's end is forgotten first.
