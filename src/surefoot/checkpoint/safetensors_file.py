@@ -13,16 +13,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from surefoot.checkpoint.reading import open_binary
-from surefoot.checkpoint.safetensors_header import LENGTH_BYTES, TensorHeader, parse_header
+from surefoot.checkpoint.safetensors_header import LENGTH_BYTES, STORED_DTYPES, TensorHeader, parse_header
 from surefoot.errors import CheckpointError, one_line
 from surefoot.quantization.shape_only import shape_only
 
-FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-ID_DTYPES = {"I32": torch.int32, "I64": torch.int64}
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, each.torch_name) for name, each in STORED_DTYPES.items()}
+FLOAT_DTYPES = {name: DTYPES[name] for name in ("BF16", "F16", "F32")}
+ID_DTYPES = {name: DTYPES[name] for name in ("I32", "I64")}
 FP8_DTYPE = "F8_E4M3"
-CODE_DTYPES = {FP8_DTYPE: torch.float8_e4m3fn, "I8": torch.int8, "U8": torch.uint8}  # Bytes hold MXFP4.
-SCALE_DTYPES = {**FLOAT_DTYPES, "F8_E8M0": torch.float8_e8m0fnu, "U8": torch.uint8}  # And there, exponents.
-DTYPES = ID_DTYPES | CODE_DTYPES | SCALE_DTYPES
+CODE_DTYPES = {name: DTYPES[name] for name in (FP8_DTYPE, "I8", "U8")}  # Bytes hold MXFP4.
+SCALE_DTYPES = {name: DTYPES[name] for name in (*FLOAT_DTYPES, "F8_E8M0", "U8")}  # And there, exponents.
 
 _shape_only = lru_cache(64)(shape_only)  # Thousands of experts have one shape.
 

@@ -10,6 +10,24 @@ LENGTH_BYTES = 8  # A file opens with the length of its header.
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
+class StoredDtype(NamedTuple):
+    torch_name: str
+    itemsize: int
+
+
+STORED_DTYPES = {
+    "BF16": StoredDtype("bfloat16", 2),
+    "F16": StoredDtype("float16", 2),
+    "F32": StoredDtype("float32", 4),
+    "F8_E4M3": StoredDtype("float8_e4m3fn", 1),
+    "F8_E8M0": StoredDtype("float8_e8m0fnu", 1),
+    "I8": StoredDtype("int8", 1),
+    "U8": StoredDtype("uint8", 1),
+    "I32": StoredDtype("int32", 4),
+    "I64": StoredDtype("int64", 8),
+}
+
+
 class TensorHeader(NamedTuple):
     dtype: str
     shape: tuple[int, ...]

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from surefoot.checkpoint.safetensors_header import LENGTH_BYTES
+from surefoot.checkpoint.safetensors_header import LENGTH_BYTES, STORED_DTYPES
 from surefoot.config.checks import Checks
 from surefoot.engine.messages import WeightFiles
 from surefoot.errors import RequestError
@@ -26,18 +26,7 @@ MOST_NAME_LENGTH = 512
 MOST_TENSOR_BYTES = 64 << 30
 _MOST_DIMENSIONS = 8
 _HEADER_BYTES = (1 << 20) - LENGTH_BYTES  # Set aside in each file, as the data comes before all names are known.
-# By torch's name: that of safetensors, and the bytes of an element.
-_DTYPES = {
-    "bfloat16": ("BF16", 2),
-    "float16": ("F16", 2),
-    "float32": ("F32", 4),
-    "float8_e4m3fn": ("F8_E4M3", 1),
-    "float8_e8m0fnu": ("F8_E8M0", 1),
-    "int8": ("I8", 1),
-    "uint8": ("U8", 1),
-    "int32": ("I32", 4),
-    "int64": ("I64", 8),
-}
+_STORED_NAMES = {each.torch_name: name for name, each in STORED_DTYPES.items()}
 _check = Checks(RequestError)
 
 
@@ -85,16 +74,16 @@ class StagedWeights:
             raise RequestError(f"The update has {name} twice. Send each tensor once, and whole.")
         if len(self._names) == MOST_TENSORS:
             raise RequestError(f"The update has more than the limit of {MOST_TENSORS:,} tensors. Save it to a folder.")
-        dtype = _check.choice(f"The dtype of {name}", str(dtype).removeprefix("torch."), list(_DTYPES))
+        dtype = _check.choice(f"The dtype of {name}", str(dtype).removeprefix("torch."), list(_STORED_NAMES))
         given = _check.items(f"The shape of {name}", shape, _MOST_DIMENSIONS)
         lengths = [_check.integer(f"A length in the shape of {name}", each, 1) for each in given]
-        if (size := math.prod(lengths) * _DTYPES[dtype][1]) > MOST_TENSOR_BYTES:
+        if (size := math.prod(lengths) * STORED_DTYPES[_STORED_NAMES[dtype]].itemsize) > MOST_TENSOR_BYTES:
             raise RequestError(f"{name} is over the limit of {MOST_TENSOR_BYTES >> 30} GiB. Check its shape.")
         if not self._shards or self._shards[-1].header_room < 16 * MOST_NAME_LENGTH:
             with _explaining():
                 self._shards.append(_Shard(self._is_shared))
         start = (shard := self._shards[-1]).data_bytes
-        entry = {"dtype": _DTYPES[dtype][0], "shape": lengths, "data_offsets": [start, start + size]}
+        entry = {"dtype": _STORED_NAMES[dtype], "shape": lengths, "data_offsets": [start, start + size]}
         shard.entries.append(f"{json.dumps(name)}:{json.dumps(entry)}")
         shard.header_room -= len(shard.entries[-1]) + 1
         shard.data_bytes += size
