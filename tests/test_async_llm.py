@@ -28,11 +28,13 @@ def reference(model):
 def engine(model):
     engine = AsyncLLM.from_engine_args(AsyncEngineArgs(model=model, enable_lora=True, max_num_batched_tokens=64))
     (core,) = engine._engine.pool.statuses()
+    asyncio.run(engine.check_health())
     yield engine
     engine.shutdown()
     assert not is_running(core.pid)
-    with pytest.raises(EngineError, match="shut down"):
-        asyncio.run(all_of(engine, [5], params()))
+    for call in (all_of(engine, [5], params()), engine.check_health()):
+        with pytest.raises(EngineError, match="shut down"):
+            asyncio.run(call)
 
 
 async def all_of(engine, prompt, own, request_id="id", **more):

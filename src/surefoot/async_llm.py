@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -22,7 +22,6 @@ from surefoot.frontend.weights.updates import NewWeights, WeightUpdates
 from surefoot.host.threads import off_the_loop
 from surefoot.outputs import CompletionOutput, RequestOutput, append_delta, snapshot
 from surefoot.sampling_params import RequestOutputKind, SamplingParams, checked_copy
-from surefoot.tokenizer.absent import needs_tokenizer
 from surefoot.tokenizer.pretrained import PreTrainedTokenizer
 
 _check = Checks(RequestError)
@@ -48,9 +47,7 @@ class AsyncLLM:
         self._added_loras: dict[int, LoadedLoRA] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._preparing: dict[object, str] = {}  # The ids of the requests that the engine has yet to get.
-        self.model_config = SimpleNamespace(
-            model=self._engine.options.model, max_model_len=self._engine.info.max_model_len
-        )
+        self.model_config = self._engine.model_config
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> Self:
@@ -70,7 +67,8 @@ class AsyncLLM:
         if (loop := asyncio.get_running_loop()) is not self._loop:
             self._loop = loop
             self._engine.start()
-        self._preparing[ticket := object()] = request_id = _check.text("request_id", request_id)
+        request_id, ticket = _check.text("request_id", request_id), object()
+        self._preparing[ticket] = request_id
         try:
             given = checked_copy(sampling_params)
             text, prepared = await asyncio.to_thread(
@@ -185,17 +183,11 @@ class AsyncLLM:
 
     def get_tokenizer(self) -> PreTrainedTokenizer:
         """It acts as transformers' does."""
-        if self._engine.options.skip_tokenizer_init:
-            raise needs_tokenizer("get_tokenizer", "tokenizer")
-        return self._pretrained_tokenizer
+        return self._engine.pretrained_tokenizer
 
     def shutdown(self) -> None:
         """Ends the engine's processes. It also happens when the object is collected."""
         self._close()
-
-    @cached_property
-    def _pretrained_tokenizer(self) -> PreTrainedTokenizer:
-        return PreTrainedTokenizer(self._engine.tokenizer)
 
     def _prepare(
         self, prompt: Prompt, params: SamplingParams, lora_request: LoRARequest | None, priority: int, kwargs: object

@@ -8,10 +8,10 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, lru_cache, partial
 from numbers import Integral
 from types import SimpleNamespace, TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tqdm import tqdm
 
@@ -25,9 +25,9 @@ from surefoot.frontend.lora import KnownLoRAs, LoadedLoRA, LoRARequest
 from surefoot.frontend.output_processor import RequestState
 from surefoot.frontend.prompts import Prompt, encode_prompt, tokenization
 from surefoot.frontend.weights.updates import NewWeights, WeightUpdates
+from surefoot.multimodal import inputs as multimodal
 from surefoot.outputs import RequestOutput, append_delta
 from surefoot.sampling_params import SamplingParams, checked_copy
-from surefoot.tokenizer.absent import needs_tokenizer
 from surefoot.tokenizer.pretrained import PreTrainedTokenizer
 from surefoot.tokenizer.tokenizer import Tokenizer
 
@@ -39,6 +39,12 @@ Progress = bool | Callable[..., Any]  # A function makes the bar, as `tqdm` does
 
 _log = logging.getLogger(__name__)
 _check = Checks(RequestError)
+
+
+class _Request(NamedTuple):
+    prompt: Sequence[int] | multimodal.Prompt
+    params: SamplingParams
+    options: RequestOptions
 
 
 class LLM:
@@ -55,10 +61,7 @@ class LLM:
         self._request_ids = itertools.count()
         self._lock = threading.Lock()
         self._process = os.getpid()
-        # Where vLLM's programs look for the context's length.
-        self.model_config = SimpleNamespace(
-            model=self._engine.options.model, max_model_len=self._engine.info.max_model_len
-        )
+        self.model_config = self._engine.model_config
         self.llm_engine = SimpleNamespace(model_config=self.model_config)
 
     def generate(
@@ -77,14 +80,16 @@ class LLM:
         add_special_tokens, truncation = tokenization(tokenization_kwargs, add_special_tokens=True)
         encode = partial(encode_prompt, self._engine.inputs)
         encoded = [encode(prompt, add_special_tokens, mm_processor_kwargs) for prompt in _each_prompt(prompts)]
-        settings = self._settings(len(encoded), sampling_params, lora_request, priority, truncation)
+        settings = self._settings(len(encoded), sampling_params, lora_request, priority)
+        requests = [
+            _Request(each.prompt, params, replace(options, cache_salt=each.cache_salt))
+            for each, (params, options) in zip(encoded, settings, strict=True)
+        ]
         states: list[RequestState] = []
         # Neighbours with the same settings have them checked once.
-        pairs = zip(encoded, settings, strict=True)
-        for (_, salt), alike in itertools.groupby(pairs, lambda pair: (id(pair[1]), pair[0].cache_salt)):
-            prompts_alike, ((params, options), *_) = zip(*alike, strict=True)
-            own = [each.prompt for each in prompts_alike]
-            states += self._engine.inputs.requests(own, params, replace(options, cache_salt=salt))
+        for _, (first, *rest) in itertools.groupby(requests, lambda each: (id(each.params), each.options)):
+            alike, params = [each.prompt for each in (first, *rest)], checked_copy(first.params, **truncation)
+            states += self._engine.inputs.requests(alike, params, first.options)
         return self._run(states, [prompt.text for prompt in encoded], use_tqdm)
 
     def chat(
@@ -120,9 +125,9 @@ class LLM:
             common = replace(common, tools=_checked_tools(tools), tool_choice="auto").with_parsers(tokenizer)
         several = isinstance(messages, list | tuple) and len(messages) > 0 and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
-        settings, states = self._settings(len(conversations), sampling_params, lora_request, priority, truncation), []
+        settings, states = self._settings(len(conversations), sampling_params, lora_request, priority), []
         for conversation, (params, options) in zip(conversations, settings, strict=True):
-            chat, params = replace(common, messages=conversation), checked_copy(params)
+            chat, params = replace(common, messages=conversation), checked_copy(params, **truncation)
             if params.structured_outputs:  # A strict tool's grammar would take its place.
                 chat = replace(chat, tool_choice="none", reasoning_parser=None)
             states.append(inputs.chat(chat, params, options))
@@ -130,9 +135,7 @@ class LLM:
 
     def get_tokenizer(self) -> PreTrainedTokenizer:
         """It acts as transformers' does."""
-        if self._engine.options.skip_tokenizer_init:
-            raise needs_tokenizer("get_tokenizer", "tokenizer")
-        return self._pretrained_tokenizer
+        return self._engine.pretrained_tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses."""
@@ -199,10 +202,6 @@ class LLM:
     ) -> None:
         self.close()
 
-    @cached_property
-    def _pretrained_tokenizer(self) -> PreTrainedTokenizer:
-        return PreTrainedTokenizer(self._engine.tokenizer)
-
     def _check_process(self) -> None:
         if os.getpid() != self._process:
             raise EngineError("This LLM was made before a fork, which its threads did not survive. Make a new one.")
@@ -251,24 +250,15 @@ class LLM:
         return [None if path is None else read[path] for path in paths]
 
     def _settings(
-        self, count: int, params: Params, lora_request: LoRAs, priority: Priority, truncation: Mapping[str, Any]
+        self, count: int, params: Params, lora_request: LoRAs, priority: Priority
     ) -> list[tuple[SamplingParams, RequestOptions]]:
-        """For each prompt. It is one object where all have the same."""
+        """For each prompt."""
         self._check_process()
         loras = self._loras(lora_request, count)
         if params is None:
             params = self.get_default_sampling_params()
-        if truncation:
-            cut = [
-                replace(checked_copy(each), **truncation)
-                for each in (params if isinstance(params, Sequence) else [params])
-            ]
-            params = cut if isinstance(params, Sequence) else cut[0]
         if priority is None or isinstance(priority, Integral):
-            shared = 0 if priority is None else int(priority)
-            if not isinstance(params, Sequence) and len(set(loras)) == 1:
-                return [(params, RequestOptions(shared, lora=loras[0]))] * count
-            priority = [shared] * count
+            priority = [0 if priority is None else int(priority)] * count
         if not isinstance(priority, Sequence) or len(priority) != count:
             raise RequestError(f"priority must be an integer, or a list of {count}: one for each prompt.", "priority")
         if not isinstance(params, Sequence):

@@ -160,11 +160,11 @@ class SamplingParams:
         return deepcopy(self)
 
 
-def checked_copy(params: object) -> SamplingParams:
+def checked_copy(params: object, **changes: Any) -> SamplingParams:
     """A copy that later changes to `params` cannot reach, checked again in case earlier ones did."""
     if not isinstance(params, SamplingParams):
         raise _check.refuse("sampling_params", params, "a SamplingParams")
-    return replace(params)
+    return replace(params, **changes)
 
 
 def _token_ids(name: str, ids: object, most: int) -> list[int] | None:

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 from surefoot.config.options import EngineOptions
@@ -12,6 +14,8 @@ from surefoot.frontend.chat import blamed
 from surefoot.frontend.input_processor import InputProcessor
 from surefoot.frontend.lora import LoadedLoRA
 from surefoot.frontend.output_processor import RequestState, Update, WeightVersion
+from surefoot.tokenizer.absent import needs_tokenizer
+from surefoot.tokenizer.pretrained import PreTrainedTokenizer
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 
@@ -36,6 +40,14 @@ class EngineClient(ABC):
         self.tokenizer = tokenizer
         self.inputs = InputProcessor(info, tokenizer, options)
         self.weights = WeightVersion("default", info.fingerprint)
+        # Where vLLM's programs look for the context's length.
+        self.model_config = SimpleNamespace(model=options.model, max_model_len=info.max_model_len)
+
+    @cached_property
+    def pretrained_tokenizer(self) -> PreTrainedTokenizer:
+        if self.options.skip_tokenizer_init:
+            raise needs_tokenizer("get_tokenizer", "tokenizer")
+        return PreTrainedTokenizer(self.tokenizer)
 
     def prepare(self, states: Iterable[RequestState]) -> Prepared:
         """Has the core compile their grammars, which may take seconds. It accepts all of them, or raises."""

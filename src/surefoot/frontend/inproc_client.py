@@ -77,6 +77,6 @@ class InprocClient(BlockingClient):
 @cache
 def _warn_of_replicas() -> None:
     _log.warning(
-        "No effect: data_parallel_size, data_parallel_backend. Only serve and generate --input have replicas; "
-        "this runs one engine in its own process."
+        "No effect: data_parallel_size, data_parallel_backend. Only serve, generate --input and AsyncLLM have "
+        "replicas; this runs one engine in its own process."
     )

@@ -172,15 +172,16 @@ class InputProcessor:
                 priority=priority,
                 cache_salt=cache_salt.encode("unicode_escape").decode(),  # The codec takes no lone surrogate.
             )
-            drawn = seed if params.seed is None else None
-            yield RequestState(request, self._tokenizer.token_text, grammar_field, options.lora, seed, drawn)
+            yield RequestState(
+                request, self._tokenizer.token_text, grammar_field, options.lora, seed, params.seed is None
+            )
 
     def return_seeds(self, refused: Sequence[RequestState]) -> None:
         """The next requests get them, so that what the core refuses leaves the engine's `seed` where it was."""
         for state in reversed(refused):
             salt = state.request.cache_salt.encode().decode("unicode_escape")
-            if state.drawn_seed is not None and self._seed is not None and salt in self._seeds:
-                self._returned_seeds.setdefault(salt, []).append(state.drawn_seed)
+            if state.is_seed_drawn and self._seed is not None and salt in self._seeds:
+                self._returned_seeds.setdefault(salt, []).append(state.seed)
 
     def _for_the_core(self, params: SamplingParams) -> SamplingParams:
         """With the checkpoint's defaults filled in, and only plain values that fit in 64 bits."""

@@ -43,7 +43,7 @@ class RequestState:
     grammar_field: str = PARAM  # The field that asked for its grammar.
     lora: LoadedLoRA | None = None  # The core keeps an adapter for as long as its handle lives.
     seed: int = 0
-    drawn_seed: int | None = None  # The same, if the request gave none.
+    is_seed_drawn: bool = False  # The request gave none.
     prompt_text: str | None = None  # Of a chat, as its template wrote it.
     media_bytes: int = 0  # Of the files in a chat. Only their features are kept.
     layout: Layout = field(default_factory=Layout)
@@ -55,6 +55,10 @@ class RequestState:
     def __post_init__(self) -> None:
         self._lengths = [0] * len(self.request.choices)
         self._versions: list[tuple[WeightVersion, list[int]]] = []  # With the replies' lengths when each came.
+
+    @property
+    def drawn_seed(self) -> int | None:
+        return self.seed if self.is_seed_drawn else None
 
     @property
     def is_sampled(self) -> bool:
