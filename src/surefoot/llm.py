@@ -122,16 +122,24 @@ class LLM:
             mm_processor_kwargs=mm_processor_kwargs,
         )
         if tools:
-            common = replace(common, tools=_checked_tools(tools), tool_choice="auto").with_parsers(tokenizer)
+            common = replace(common, tools=_checked_tools(tools), tool_choice="auto")
+        common = common.with_parsers(tokenizer)
         several = isinstance(messages, list | tuple) and len(messages) > 0 and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
-        settings, states = self._settings(len(conversations), sampling_params, lora_request, priority), []
+        settings = self._settings(len(conversations), sampling_params, lora_request, priority)
+        states, are_parsed = [], []
         for conversation, (params, options) in zip(conversations, settings, strict=True):
             chat, params = replace(common, messages=conversation), checked_copy(params, **truncation)
-            if params.structured_outputs:  # A strict tool's grammar would take its place.
+            if params.structured_outputs:  # It holds the whole text. A strict tool's grammar would take its place.
                 chat = replace(chat, tool_choice="none", reasoning_parser=None)
             states.append(inputs.chat(chat, params, options))
-        return self._run(states, [state.prompt_text for state in states], use_tqdm)
+            # A family whose parser is always on cannot be read with its markers merely skipped.
+            are_parsed.append(chat.reasoning_parser is not None and params.skip_special_tokens and not tools)
+        results = self._run(states, [state.prompt_text for state in states], use_tqdm)
+        for state, result in itertools.compress(zip(states, results, strict=True), are_parsed):
+            for reply in result.outputs:
+                state.split_reasoning(reply)
+        return results
 
     def get_tokenizer(self) -> PreTrainedTokenizer:
         """It acts as transformers' does."""

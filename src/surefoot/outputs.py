@@ -216,6 +216,7 @@ class CompletionOutput:
     spec_decode_metrics: RequestSpecDecodeMetrics | None = field(default=None, compare=False, repr=False)
     # Once it has finished. There are several only if the engine was paused and updated in its middle.
     weight_versions: list[WeightVersionSpan] | None = field(default=None, compare=False, repr=False)
+    reasoning: str | None = None  # If `LLM.chat` has split any from the text.
 
     @property
     def cumulative_logprob(self) -> float | None:
