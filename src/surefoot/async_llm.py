@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from surefoot.config.checks import Checks
 from surefoot.config.options import EngineOptions
@@ -22,7 +22,9 @@ from surefoot.frontend.weights.updates import NewWeights, WeightUpdates
 from surefoot.host.threads import off_the_loop
 from surefoot.outputs import CompletionOutput, RequestOutput, append_delta, snapshot
 from surefoot.sampling_params import RequestOutputKind, SamplingParams, checked_copy
-from surefoot.tokenizer.pretrained import PreTrainedTokenizer
+
+if TYPE_CHECKING:
+    from surefoot.tokenizer.pretrained import PreTrainedTokenizer
 
 _check = Checks(RequestError)
 
@@ -181,7 +183,7 @@ class AsyncLLM:
         if self._engine.error:
             raise self._engine.pool.stopped()
 
-    def get_tokenizer(self) -> PreTrainedTokenizer:
+    def get_tokenizer(self) -> "PreTrainedTokenizer":
         """It acts as transformers' does."""
         return self._engine.pretrained_tokenizer
 

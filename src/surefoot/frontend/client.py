@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from surefoot.config.options import EngineOptions
 from surefoot.engine.messages import CoreStatus, EngineCoreOutput, EngineInfo, WeightFiles
@@ -15,8 +15,10 @@ from surefoot.frontend.input_processor import InputProcessor
 from surefoot.frontend.lora import LoadedLoRA
 from surefoot.frontend.output_processor import RequestState, Update, WeightVersion
 from surefoot.tokenizer.absent import needs_tokenizer
-from surefoot.tokenizer.pretrained import PreTrainedTokenizer
 from surefoot.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from surefoot.tokenizer.pretrained import PreTrainedTokenizer
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +46,9 @@ class EngineClient(ABC):
         self.model_config = SimpleNamespace(model=options.model, max_model_len=info.max_model_len)
 
     @cached_property
-    def pretrained_tokenizer(self) -> PreTrainedTokenizer:
+    def pretrained_tokenizer(self) -> "PreTrainedTokenizer":
+        from surefoot.tokenizer.pretrained import PreTrainedTokenizer  # It imports torch.
+
         if self.options.skip_tokenizer_init:
             raise needs_tokenizer("get_tokenizer", "tokenizer")
         return PreTrainedTokenizer(self.tokenizer)
