@@ -13,8 +13,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 from tqdm import tqdm
 
+from support import harmony
+from support.markup import write_tokenizer
 from support.tiny import write_tiny_llama
 from surefoot import LLM, EngineError, RequestError, SamplingParams, StructuredOutputsParams, TextPrompt, TokensPrompt
 
@@ -75,10 +79,8 @@ def test_what_lm_eval_passes_and_reads(tiny):
         scored, written = llm.generate(prompts, sampling_params=[scoring, writing], use_tqdm=False, lora_request=None)
         assert scored.prompt_logprobs[0] is None and scored.prompt_logprobs[2][80].logprob < 0
         assert (scored.outputs[0].text, scored.outputs[0].token_ids) == ("", written.outputs[0].token_ids[:1])
-        assert (
-            written.outputs[0] == reply(llm, [0, 70, 80], stop="\n", skip_special_tokens=False)
-            and written.outputs[0].text
-        )
+        assert written.outputs[0] == reply(llm, [0, 70, 80], stop="\n", skip_special_tokens=False)
+        assert written.outputs[0].text
 
 
 def test_a_clone_shares_nothing_and_none_is_the_default():
@@ -156,6 +158,48 @@ def test_chat_applies_the_template(llm):
     assert result.prompt == "<|bos|><|turn|>user\nhi<|eos|><|turn|>assistant\n"
     assert result.prompt_token_ids.count(0) == 1
     assert [each.outputs for each in llm.chat([conversation] * 2, greedy)] == [result.outputs] * 2
+
+
+@pytest.fixture(scope="module")
+def blank(tmp_path_factory):
+    """It has every family's markers as special tokens, and all its logits are 0."""
+    folder = write_tiny_llama(tmp_path_factory.mktemp("blank"), vocab_size=512, bos_token_id=256, eos_token_id=256)
+    tensors = load_file(weights := folder / "model.safetensors")
+    save_file(tensors | {"model.norm.weight": 0 * tensors["model.norm.weight"]}, weights)
+    tokenizer = Tokenizer.from_file(file := f"{write_tokenizer(folder, special=True)}/tokenizer.json")
+    tokenizer.add_tokens(["assistant", "final", "response"])
+    tokenizer.save(file)
+    with LLM(folder, enforce_eager=True, max_num_seqs=2) as loaded:
+        yield loaded
+
+
+@pytest.mark.parametrize(
+    ("template", "written", "reasoning", "text"),
+    [
+        (harmony.TEMPLATE + harmony.ANALYSIS, f"H{harmony.NEXT}{harmony.FINAL}Y", "H", "Y"),
+        ("Q{{ '<|tool_call>call:probe' if tools }}<|channel>thought\n", "H<channel|>Y", "H", "Y"),
+        (
+            "Q{{ '<|open|>tools<|sep|>' if tools }}<|open|>response<|sep|>",
+            "Y<|close|>response<|sep|>",
+            None,
+            "Y",
+        ),
+        ("Q<think>", "H</think>Y", None, "HY"),
+    ],
+    ids=["gpt-oss", "gemma 4", "kimi k3", "no parser is on"],
+)
+def test_chat_splits_the_reasoning_of_a_family_that_marks_its_content(blank, template, written, reasoning, text):
+    def said(skip_special_tokens=True, **keywords):
+        ids = blank.get_tokenizer().encode(written)
+        in_turn = {"logit_bias": {token: 1 - place / 16 for place, token in enumerate(ids)}, "presence_penalty": 2}
+        params = SamplingParams(temperature=0, max_tokens=len(ids), skip_special_tokens=skip_special_tokens, **in_turn)
+        (result,) = blank.chat([{"role": "user", "content": "Q"}], params, chat_template=template, **keywords)
+        assert result.outputs[0].token_ids == ids
+        return result.outputs[0].reasoning, result.outputs[0].text
+
+    assert said() == (reasoning, text)
+    assert said(skip_special_tokens=False) == (None, written)
+    assert said(tools=[CLOCK]) == (None, text if "<think>" in template else written)
 
 
 def test_seeds_and_choices(llm):

@@ -3,9 +3,8 @@
 import json
 import random
 
-import jsonschema
 import pytest
-from frontend.test_parsers import HELD, NAMES, VALID, WORDS, Model, cut, loaded, planned
+from frontend.test_parsers import HELD, NAMES, VALID, WORDS, Model, check_random_calls, cut, loaded, planned
 
 from support import harmony
 from support.harmony import ANALYSIS, CALL_HEADERS, FINAL, NEXT, PREAMBLE
@@ -109,13 +108,7 @@ def test_what_a_forced_grammar_allows_is_read_and_fits_its_schema(tokenizer):
         assert loaded(parse(plan.layout, reply)[2]) == [made]
     for wrong in (call("get", {"count": 2}), call("other", {}), f"{FINAL}A", THOUGHT, ""):
         assert not model.can_write(wrong)
-    replies = [reply for _ in range(6) if (reply := model.write(rng, rng.choice(['"', "<|end|>"])))]
-    assert replies
-    for reply in replies:
-        _, content, calls, may_run = parse_pieces(plan.layout, cut(rng, reply))
-        assert (content, may_run) == ("", True), reply
-        for name, arguments in loaded(calls):
-            jsonschema.Draft202012Validator(schemas[name]).validate(arguments)
+    check_random_calls(model, rng, [model.write(rng, rng.choice(['"', "<|end|>"])) for _ in range(6)], schemas)
 
 
 def test_strict_tools_are_called_or_not(tokenizer):

@@ -275,6 +275,16 @@ class Model:
         return None
 
 
+def check_random_calls(model, rng, replies, schemas):
+    ended = list(filter(None, replies))
+    assert ended
+    for reply in ended:
+        _, content, calls, may_run = parse_pieces(model.plan.layout, cut(rng, reply))
+        assert (content, may_run) == ("", True), reply
+        for name, arguments in loaded(calls):
+            jsonschema.Draft202012Validator(schemas[name]).validate(arguments)
+
+
 UNIT = {"enum": ["°C", "1", "</tool_call>"]}
 PROPERTIES = {
     "text": {"type": "string", "description": "Any."},
@@ -315,15 +325,8 @@ def test_what_a_forced_grammar_allows_is_read_and_fits_its_schema(tokenizers, fa
     assert model.can_write(own_reply(family, VALID[:1] if parser.one_call_a_turn else VALID))
     for wrong in ("get", {"count": 2}), ("get", {}), ("other", {}), ("get_time", {"a": 1}), ("ns.get-2", {"a": 3}):
         assert not model.can_write(own_reply(family, [wrong]))
-    replies = [
-        reply for _ in range(3) if (reply := model.write(rng, getattr(parser, "value_closer", parser.closer or '"')))
-    ]
-    assert replies
-    for reply in replies:
-        _, content, calls, may_run = parse_pieces(plan.layout, cut(rng, reply))
-        assert (content, may_run) == ("", True), reply
-        for name, arguments in loaded(calls):
-            jsonschema.Draft202012Validator(HELD[name]).validate(arguments)
+    closer = getattr(parser, "value_closer", parser.closer or '"')
+    check_random_calls(model, rng, [model.write(rng, closer) for _ in range(3)], HELD)
 
 
 @every_format
@@ -417,11 +420,7 @@ def test_gemma_s_nested_values_are_held_to_their_schemas_in_its_own_form(tokeniz
     assert model.can_write(call("any:{é b:[1,'',{}]},tree:{below:[{Name:'b'},{Name:'c'}],Name:'a'}"))
     for wrong in ("{}", "{Name:1}", "{below:[],Name:''}", "{below:[{Name:''},{Name:''},{Name:''}],Name:''}"):
         assert not model.can_write(call(f"tree:{wrong}"))
-    replies = [reply for _ in range(4) if (reply := model.write(rng, '<|"|>'))]
-    assert replies
-    for reply in replies:
-        for _, arguments in loaded(parse(plan.layout, reply)[2]):
-            jsonschema.Draft202012Validator(schema).validate(arguments)
+    check_random_calls(model, rng, [model.write(rng, '<|"|>') for _ in range(4)], {"get": schema})
 
 
 @pytest.mark.parametrize(
