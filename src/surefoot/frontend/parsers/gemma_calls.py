@@ -14,7 +14,7 @@ from surefoot.frontend.parsers.values import (
     SPACES,
     Inexpressible,
     Parameters,
-    Way,
+    Variant,
     arguments_schema,
     as_json,
     as_text,
@@ -115,7 +115,7 @@ class GemmaCalls(ToolParser):
             return bool(end)
         if "string" in kinds:  # It is streamed, as it may be a whole file.
             emit('"')
-            end = yield from reader.pour_until((self.quote,), lambda text: emit(as_text(text)[1:-1]))
+            end = yield from reader.copy_until((self.quote,), lambda text: emit(as_text(text)[1:-1]))
             rest = '"'
         else:
             text, end = yield from reader.text_until(self.quote)
@@ -128,7 +128,7 @@ class GemmaCalls(ToolParser):
 def _read_json_string(reader: Reader) -> Reading[str]:
     """From after its first quote. One that JSON cannot read stays as it was written."""
     pieces: list[str] = []
-    while (yield from reader.pour_until(('"', "\\"), pieces.append)) == "\\":
+    while (yield from reader.copy_until(('"', "\\"), pieces.append)) == "\\":
         pieces.append((yield from reader.character()) + (yield from reader.character()))
     yield from reader.skip('"')
     with suppress(ValueError):
@@ -165,9 +165,11 @@ class _Rules:
 
     def _value(self, schema: Any, depth: int) -> str:
         if (id(schema), depth) not in self._made:
-            ways = self._parameters.ways(schema) if depth <= _DEEPEST else None
+            variants = self._parameters.variants(schema) if depth <= _DEEPEST else None
             options = (
-                [self._own(way, depth) or self._json(way.schema) for way in ways] if ways else [self._json(schema)]
+                [self._own(variant, depth) or self._json(variant.schema) for variant in variants]
+                if variants
+                else [self._json(schema)]
             )
             self._made[id(schema), depth] = self._grammar.rule(" | ".join(options))
         return self._made[id(schema), depth]
@@ -175,28 +177,32 @@ class _Rules:
     def _json(self, schema: Any) -> str:
         return self._grammar.json(self._parameters.standalone(schema), self._is_strict, compact=True)
 
-    def _own(self, way: Way, depth: int) -> str | None:
-        keywords = way.schema.keys() - {"type"}
-        if way.kind == "string":
-            return self._string(way)
-        if way.kind == "array" and keywords <= {"items", "minItems", "maxItems"}:
-            return self._array(way, depth)
-        if way.kind == "object" and keywords <= {"properties", "required", "additionalProperties"}:
+    def _own(self, variant: Variant, depth: int) -> str | None:
+        keywords = variant.schema.keys() - {"type"}
+        if variant.kind == "string":
+            return self._string(variant)
+        if variant.kind == "array" and keywords <= {"items", "minItems", "maxItems"}:
+            return self._array(variant, depth)
+        if variant.kind == "object" and keywords <= {"properties", "required", "additionalProperties"}:
             with suppress(Inexpressible):
-                return f'"{{" {self.members(Parameters(way.schema), depth)} "}}"'
+                return f'"{{" {self.members(Parameters(variant.schema), depth)} "}}"'
         return None
 
-    def _string(self, way: Way) -> str | None:
+    def _string(self, variant: Variant) -> str | None:
         grammar, quote = self._grammar, self._quote
-        if "enum" in way.schema:
-            if any(quote in value for value in way.schema["enum"]):
+        if "enum" in variant.schema:
+            if any(quote in value for value in variant.schema["enum"]):
                 return None
-        elif not way.is_free_text:
+        elif not variant.is_free_text:
             return None
-        return f"{grammar.markup(quote)} {grammar.ending_in(grammar.unescaped(way, quote), quote)}"
+        return f"{grammar.markup(quote)} {grammar.ending_in(grammar.unescaped(variant, quote), quote)}"
 
-    def _array(self, way: Way, depth: int) -> str | None:
-        items, fewest, most = way.schema.get("items", True), way.schema.get("minItems", 0), way.schema.get("maxItems")
+    def _array(self, variant: Variant, depth: int) -> str | None:
+        items, fewest, most = (
+            variant.schema.get("items", True),
+            variant.schema.get("minItems", 0),
+            variant.schema.get("maxItems"),
+        )
         counts = [fewest] if most is None else [fewest, most]
         if not all(type(count) is int and 0 <= count <= _MOST_COUNTED for count in counts) or counts != sorted(counts):
             return None

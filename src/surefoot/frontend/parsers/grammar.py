@@ -9,7 +9,7 @@ from surefoot.errors import RequestError, one_line
 from surefoot.frontend.parsers.base import ANY_NAME, NUMBER, Function, Schema, ToolParser
 from surefoot.frontend.parsers.reader import any_of
 from surefoot.frontend.parsers.reasoning import ReasoningParser, Start
-from surefoot.frontend.parsers.values import Inexpressible, Way
+from surefoot.frontend.parsers.values import Inexpressible, Variant
 from surefoot.sampling_params import MAX_GRAMMAR_CHARACTERS, RELAXED, GrammarSource
 from surefoot.structured_output.lark import literal
 
@@ -73,11 +73,11 @@ class Grammar:
         anything = self.any_text()
         return self._terminal(f"{anything} & ~({anything} ({' | '.join(map(literal, markers))}) {anything})")
 
-    def unescaped(self, way: Way, closer: str) -> str:
+    def unescaped(self, variant: Variant, closer: str) -> str:
         """A terminal for a string that is written as it is. It must have an `enum`, or be free text."""
-        if "enum" in way.schema:
-            return " | ".join(map(literal, way.schema["enum"]))
-        shortest = way.schema.get("minLength")
+        if "enum" in variant.schema:
+            return " | ".join(map(literal, variant.schema["enum"]))
+        shortest = variant.schema.get("minLength")
         return self.without([closer]) + (f" & /(?s:.{{{shortest},}})/" if shortest else "")
 
     def other_keys(self, listed: Collection[str], pattern: str = "[A-Za-z_][A-Za-z0-9_-]{0,127}") -> str:
@@ -87,8 +87,8 @@ class Grammar:
         """The members in their order, each with whether it is required, and then any number of `other`."""
         some, may_be_empty = None, True  # The rule for one or more of the members so far.
         for one, is_required in members:
-            ways: list[str] = [f"{some} {literal(separator)} {one}", *[some] * (not is_required)] if some else []
-            some = self.rule(" | ".join(ways + [one] * may_be_empty))
+            variants: list[str] = [f"{some} {literal(separator)} {one}", *[some] * (not is_required)] if some else []
+            some = self.rule(" | ".join(variants + [one] * may_be_empty))
             may_be_empty &= not is_required
         if other:
             first = " | ".join(filter(None, [some, other * may_be_empty]))

@@ -133,7 +133,7 @@ class _HarmonyParser(MessageParser):
                 self.is_reasoning = False
             sink = self._writer(ReasoningDelta if is_reasoning else TextDelta, written)
             if layout.final_is_last and channel == "final":
-                yield from reader.pour_until((), sink)
+                yield from reader.copy_until((), sink)
             else:
                 yield from self._read_body(sink)
 
@@ -181,7 +181,7 @@ class _HarmonyParser(MessageParser):
     def _read_body(self, sink: Sink) -> Reading[None]:
         """A marker ends it only if a header or nothing follows, so a body may speak of markers."""
         reader = self._reader
-        while marker := (yield from reader.pour_until(_BREAKS, sink)):
+        while marker := (yield from reader.copy_until(_BREAKS, sink)):
             yield from reader.skip(marker)
             if (yield from self._sees_header(_START)):
                 return

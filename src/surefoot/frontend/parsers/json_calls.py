@@ -41,11 +41,11 @@ class ObjectCalls(ToolParser):
                 return False
             if key in _ARGUMENTS_KEYS and name and not needs_closer and (yield from reader.sees("{")):
                 yield from stream_call(reader, calls, name, stops)
-                yield from _pour_rest_of_brackets(reader, ignore, stops)
+                yield from _copy_rest_of_brackets(reader, ignore, stops)
                 return True
             # In any other order the call cannot be streamed, as its name must be sent first.
             pieces: list[str] = []
-            if not (yield from pour_json(reader, pieces.append, stops)):
+            if not (yield from copy_json(reader, pieces.append, stops)):
                 return False
             written[key] = "".join(pieces)
             if not (yield from reader.skip_markup(",")):
@@ -100,7 +100,7 @@ class NamedCalls(ToolParser):
             _add_call(calls, label[1], "{}")
         elif is_marked and (yield from reader.sees('"')):
             pieces: list[str] = []
-            yield from pour_json(reader, pieces.append)
+            yield from copy_json(reader, pieces.append)
             if not _add_call(calls, label[1], _arguments("".join(pieces))):
                 return False
         else:
@@ -120,36 +120,36 @@ def _add_call(calls: Calls, name: str, arguments: str) -> bool:
 def stream_call(reader: Reader, calls: Calls, name: str, stops: tuple[str, ...]) -> Reading[None]:
     """A model may forget a brace. Its call is whole all the same, for the client to judge."""
     calls.begin(name)
-    if (yield from pour_json(reader, calls.add_arguments, stops)) or (yield from reader.peek()):
+    if (yield from copy_json(reader, calls.add_arguments, stops)) or (yield from reader.peek()):
         calls.end()
 
 
-def pour_json(reader: Reader, sink: Sink, stops: tuple[str, ...] = ()) -> Reading[bool]:
+def copy_json(reader: Reader, sink: Sink, stops: tuple[str, ...] = ()) -> Reading[bool]:
     """One value, unchecked. False if the reply's end comes first, or one of `stops` outside a string."""
     if (first := (yield from reader.peek())) not in ('"', "{", "["):
         sink(scalar := (yield from reader.run(_SCALAR)))
         return bool(scalar)
     sink((yield from reader.character()))
     return (
-        yield from _pour_rest_of_string(reader, sink) if first == '"' else _pour_rest_of_brackets(reader, sink, stops)
+        yield from _copy_rest_of_string(reader, sink) if first == '"' else _copy_rest_of_brackets(reader, sink, stops)
     )
 
 
-def _pour_rest_of_brackets(reader: Reader, sink: Sink, stops: tuple[str, ...]) -> Reading[bool]:
+def _copy_rest_of_brackets(reader: Reader, sink: Sink, stops: tuple[str, ...]) -> Reading[bool]:
     depth, markers = 1, ('"', "{", "}", "[", "]", *stops)
     while depth:
-        if (mark := (yield from reader.pour_until(markers, sink))) is None or mark in stops:
+        if (mark := (yield from reader.copy_until(markers, sink))) is None or mark in stops:
             return False
         sink((yield from reader.character()))
         if mark == '"':
-            yield from _pour_rest_of_string(reader, sink)
+            yield from _copy_rest_of_string(reader, sink)
         else:
             depth += 1 if mark in "{[" else -1
     return True
 
 
-def _pour_rest_of_string(reader: Reader, sink: Sink) -> Reading[bool]:
-    while (yield from reader.pour_until(('"', "\\"), sink)) == "\\":
+def _copy_rest_of_string(reader: Reader, sink: Sink) -> Reading[bool]:
+    while (yield from reader.copy_until(('"', "\\"), sink)) == "\\":
         sink((yield from reader.character()))
         sink((yield from reader.character()))
     sink(quote := (yield from reader.character()))

@@ -79,7 +79,7 @@ class MessageParser:
         openers = layout.call_openers if layout.calls_in_reasoning else ()
         self.reasoning_ends = self.reasoning_ends or parser.closers
         while marker := (
-            yield from reader.pour_until((*parser.closers, *openers, *layout.markup), self._add_reasoning)
+            yield from reader.copy_until((*parser.closers, *openers, *layout.markup), self._add_reasoning)
         ):
             if marker in openers:
                 if (yield from self._is_call_that_ends_reasoning(parser)):
@@ -137,7 +137,7 @@ class MessageParser:
         if layout.tools and layout.tools.line_opener and not layout.beside_calls:
             openers += (layout.tools.line_opener,)
         markers = (*openers, *layout.markup, *(blocks.openers if blocks else ()))
-        while marker := (yield from reader.pour_until(markers, self._add_text)):
+        while marker := (yield from reader.copy_until(markers, self._add_text)):
             if layout.tools and marker in openers:
                 yield from self._read_calls(layout.tools)
                 continue

@@ -30,7 +30,7 @@ class PythonicCalls(ToolParser):
 
         def argument(keys: str, schema: Any) -> str:
             values = [grammar.json(parameters.standalone(schema), function.strict)]
-            for kind, part in parameters.ways(schema) or ():
+            for kind, part in parameters.variants(schema) or ():
                 names = {"null": [None], "boolean": part.get("enum", [True, False])}.get(kind, ())
                 values += [literal(repr(name)) for name in names]
             return grammar.rule(f"{grammar.ending_in(keys, '=')} ({' | '.join(values)})")
@@ -53,7 +53,7 @@ class PythonicCalls(ToolParser):
         while key:
             calls.add_arguments(f"{separator}{as_text(key)}: ")
             pieces: list[str] = []
-            if not (yield from _pour_value(reader, pieces.append)):
+            if not (yield from _copy_value(reader, pieces.append)):
                 return True
             calls.add_arguments(as_json("".join(pieces), ANY_KIND, is_quoted=True))
             separator, key = ", ", (yield from _read_key(reader)) if (yield from reader.skip(",")) else ""
@@ -70,15 +70,15 @@ def _read_key(reader: Reader) -> Reading[str | None]:
     return key if not key or (yield from reader.skip_markup("=")) else None
 
 
-def _pour_value(reader: Reader, sink: Sink) -> Reading[bool]:
+def _copy_value(reader: Reader, sink: Sink) -> Reading[bool]:
     """Up to the comma or bracket that ends it. False if the reply ends first."""
     depth = 0
-    while mark := (yield from reader.pour_until((*_QUOTES, *"()[]{},"), sink)):
+    while mark := (yield from reader.copy_until((*_QUOTES, *"()[]{},"), sink)):
         if mark in ",)]}" and not depth:
             return True
         sink((yield from reader.skip_any([mark])))
         if mark in _QUOTES:
-            while (yield from reader.pour_until((mark, "\\"), sink)) == "\\":
+            while (yield from reader.copy_until((mark, "\\"), sink)) == "\\":
                 sink((yield from reader.character()) + (yield from reader.character()))
             sink((yield from reader.skip_any([mark])))
         else:

@@ -107,7 +107,7 @@ class Reader:
                 return "".join(pieces)
             yield
 
-    def pour_until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str | None]:
+    def copy_until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str | None]:
         """Gives `sink` the text before the first marker, and returns that marker unread, or None at the end.
 
         Of markers that begin at one place, the longest counts.
@@ -126,7 +126,7 @@ class Reader:
 
     def text_until(self, *markers: str) -> Reading[tuple[str, str | None]]:
         pieces: list[str] = []
-        marker = yield from self.pour_until(markers, pieces.append)
+        marker = yield from self.copy_until(markers, pieces.append)
         return "".join(pieces), marker
 
     def _restart(self, text: str) -> None:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from surefoot.frontend.parsers.base import NAME, NAME_CHARACTERS, Calls, Function, ToolParser
-from surefoot.frontend.parsers.json_calls import pour_json
+from surefoot.frontend.parsers.json_calls import copy_json
 from surefoot.frontend.parsers.reader import Reader, Reading, Sink, ignore
 from surefoot.frontend.parsers.values import (
     ANY_KIND,
     Inexpressible,
     Parameters,
-    Way,
+    Variant,
     arguments_schema,
     as_json,
     as_text,
@@ -78,51 +78,52 @@ class TaggedCalls(ToolParser):
         def in_json(part: Any) -> str:
             return f"{grammar.json(parameters.standalone(part), function.strict)} {grammar.markup(self.value_closer)}"
 
-        if (ways := self._unquoted_ways(parameters, schema)) is None:
+        if (variants := self._unquoted_variants(parameters, schema)) is None:
             kinds = parameters.kinds_of(schema)
             options = [opened(kinds - _STRING or {"object"}, in_json(schema))]
         else:
             options = []
-            for way in ways:
-                if text := self._text_rule(grammar, way, {each.kind for each in ways}):
-                    options.append(opened([way.kind], grammar.ending_in(text, self.value_closer)))
+            for variant in variants:
+                if text := self._text_rule(grammar, variant, {each.kind for each in variants}):
+                    options.append(opened([variant.kind], grammar.ending_in(text, self.value_closer)))
                 else:
-                    options.append(opened([way.kind], in_json(way.schema)))
+                    options.append(opened([variant.kind], in_json(variant.schema)))
         return grammar.rule(f"({' | '.join(options)}) {grammar.markup(self.gap)}")
 
-    def _text_rule(self, grammar: "Grammar", way: Way, kinds: Iterable[str]) -> str | None:
+    def _text_rule(self, grammar: "Grammar", variant: Variant, kinds: Iterable[str]) -> str | None:
         """A terminal for the value. The lexer never backs up, so what may begin as a string does must be one."""
-        if way.kind in ("null", "boolean"):
-            values = way.schema.get("enum", [None] if way.kind == "null" else [True, False])
+        if variant.kind in ("null", "boolean"):
+            values = variant.schema.get("enum", [None] if variant.kind == "null" else [True, False])
             spellings = (as_text,) if self.kind_names else (as_text, repr)
             return " | ".join(literal(spell(value)) for value in values for spell in spellings)
-        if way.kind != "string":
+        if variant.kind != "string":
             return None
-        text = grammar.unescaped(way, self.value_closer)
-        if "enum" in way.schema:
+        text = grammar.unescaped(variant, self.value_closer)
+        if "enum" in variant.schema:
             return text
         if not self.kind_names and (first := "".join(_FIRST_CHARACTERS.get(kind, "") for kind in sorted(kinds))):
             text += rf" & ~/(?s:[ \t\r\n]*[{re.escape(first)}].*)/"
         return text
 
-    def _unquoted_ways(self, parameters: Parameters, schema: Any) -> list[Way] | None:
+    def _unquoted_variants(self, parameters: Parameters, schema: Any) -> list[Variant] | None:
         """None if a grammar can hold the value to its schema only in JSON, where a string has quotes."""
-        if (ways := parameters.ways(schema)) is None:
+        if (variants := parameters.variants(schema)) is None:
             return None
-        kinds = _STRING if self.kind_names else {way.kind for way in ways}
+        kinds = _STRING if self.kind_names else {variant.kind for variant in variants}
         # Text that looks like a number or a boolean is read as one, whatever their schema says.
         is_ambiguous = any(
-            way.kind in kinds - {"string", "null", *_FIRST_CHARACTERS} and _is_bound(way) for way in ways
+            variant.kind in kinds - {"string", "null", *_FIRST_CHARACTERS} and _is_bound(variant)
+            for variant in variants
         )
-        for way in ways:
-            if way.kind != "string":
+        for variant in variants:
+            if variant.kind != "string":
                 continue
-            if "enum" in way.schema:
-                if not all(self._reads_back(value, kinds) for value in way.schema["enum"]):
+            if "enum" in variant.schema:
+                if not all(self._reads_back(value, kinds) for value in variant.schema["enum"]):
                     return None
-            elif is_ambiguous or not way.is_free_text:
+            elif is_ambiguous or not variant.is_free_text:
                 return None
-        return ways
+        return variants
 
     def _reads_back(self, text: str, kinds: Collection[str]) -> bool:
         first = tuple("".join(_FIRST_CHARACTERS.get(kind, "") for kind in kinds))
@@ -161,7 +162,7 @@ class TaggedCalls(ToolParser):
         unwritten, separator = set(parameters.listed), ""
         markers = (self.key_opener, self._end, self.closer.strip())
         key = None  # If the end of the last value has already read it.
-        while key is not None or (yield from reader.pour_until(markers, ignore)) == self.key_opener:
+        while key is not None or (yield from reader.copy_until(markers, ignore)) == self.key_opener:
             if key is None:
                 yield from reader.skip(self.key_opener)
                 key = (yield from reader.text_until(self.key_closer))[0]
@@ -198,7 +199,7 @@ class TaggedCalls(ToolParser):
         closer = self.value_closer.strip()
         left_open = (f"\n{self.key_opener}", f"\n{self._end}") if self.may_leave_open else ()
         # A tag ends the value only if the markup goes on after it, as a value may speak of tags.
-        while marker := (yield from reader.pour_until((self.value_closer, closer, *left_open), value.add)):
+        while marker := (yield from reader.copy_until((self.value_closer, closer, *left_open), value.add)):
             passed, next_key = (yield from reader.skip_any([marker])), None
             if marker.endswith(closer):
                 passed += yield from reader.space()
@@ -222,15 +223,15 @@ class TaggedCalls(ToolParser):
     def _read_enforced_value(
         self, reader: Reader, calls: Calls, parameters: Parameters, key: str, is_string: bool | None
     ) -> Reading[None]:
-        ways = self._unquoted_ways(parameters, parameters.of(key))
-        kinds = _STRING if is_string else frozenset(way.kind for way in ways or ())
+        variants = self._unquoted_variants(parameters, parameters.of(key))
+        kinds = _STRING if is_string else frozenset(variant.kind for variant in variants or ())
         first = yield from reader.peek()
         is_bracketed = bool(first) and any(first in _FIRST_CHARACTERS.get(kind, "") for kind in kinds)
-        if ways is None or is_string is False or is_bracketed:
-            yield from pour_json(reader, calls.add_arguments)  # Its strings may hold the closer.
+        if variants is None or is_string is False or is_bracketed:
+            yield from copy_json(reader, calls.add_arguments)  # Its strings may hold the closer.
         else:
             value = _Value(calls, kinds, is_quoted=False)
-            if (yield from reader.pour_until((self.value_closer,), value.add)):
+            if (yield from reader.copy_until((self.value_closer,), value.add)):
                 value.end()
 
     def _escaped(self, text: str) -> str:
@@ -261,5 +262,5 @@ class _Value:
         self._emit('"' if self._pieces is None else as_json("".join(self._pieces), self._kinds, self._is_quoted))
 
 
-def _is_bound(way: Way) -> bool:
-    return way.schema.keys() != {"type"}
+def _is_bound(variant: Variant) -> bool:
+    return variant.schema.keys() != {"type"}

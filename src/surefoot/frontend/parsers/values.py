@@ -109,13 +109,13 @@ class Parameters:
                     pending.append(self._follow(reference))
         return frozenset(kinds & ANY_KIND) or ANY_KIND
 
-    def ways(self, schema: Any) -> list["Way"] | None:
+    def variants(self, schema: Any) -> list["Variant"] | None:
         """The schema as a choice among values of one kind each. None if it cannot be taken apart so."""
-        ways: list[Way] = []
+        variants: list[Variant] = []
         pending = [schema]
         for _ in range(_MOST_SCHEMAS_VISITED):
             if not pending:
-                return ways or None
+                return variants or None
             node = {} if (node := pending.pop(0)) is True else node
             if not isinstance(node, dict):
                 return None
@@ -127,11 +127,11 @@ class Parameters:
             elif keywords == {"allOf"} and isinstance(node["allOf"], list) and len(node["allOf"]) == 1:
                 pending += node["allOf"]
             elif keywords - {"type"} in ({"enum"}, {"const"}) and isinstance(node.get("enum", []), list):
-                ways += _constants(node.get("enum", [node.get("const")]), self.kinds_of(node))
+                variants += _constants(node.get("enum", [node.get("const")]), self.kinds_of(node))
             elif keywords & _APPLICATORS:
                 return None
             else:
-                ways += [_way(node, kind) for kind in sorted(self.kinds_of(node))]
+                variants += [_variant(node, kind) for kind in sorted(self.kinds_of(node))]
         return None
 
     def standalone(self, schema: Any) -> dict[str, Any]:
@@ -173,7 +173,7 @@ class Parameters:
         return node
 
 
-class Way(NamedTuple):
+class Variant(NamedTuple):
     kind: str
     schema: Schema  # It has `type` or `enum`, and only the keywords that constrain its kind.
 
@@ -184,22 +184,22 @@ class Way(NamedTuple):
         return self.schema.keys() <= {"type", "minLength"} and type(shortest) is int and 0 <= shortest <= _MOST_COUNTED
 
 
-def _way(schema: Schema, kind: str) -> Way:
+def _variant(schema: Schema, kind: str) -> Variant:
     keywords = _KEYWORDS.get("number" if kind == "integer" else kind, ())
     kept = {keyword: value for keyword, value in schema.items() if keyword in keywords}
     if kind == "string" and schema.get("format") in _FORMATS:  # Any other only describes.
         kept["format"] = schema["format"]
     if kind == "array" and "additionalItems" in schema:
         kept["additionalItems"] = schema["additionalItems"]
-    return Way(kind, {"type": kind, **kept})
+    return Variant(kind, {"type": kind, **kept})
 
 
-def _constants(values: list[Any], kinds: Collection[str]) -> Iterator[Way]:
+def _constants(values: list[Any], kinds: Collection[str]) -> Iterator[Variant]:
     by_kind = defaultdict(list)
     for value in values:
         if _is_among(value, kinds):
             by_kind[kind_of(value)].append(value)
-    return (Way(kind, {"enum": alike}) for kind, alike in by_kind.items())
+    return (Variant(kind, {"enum": alike}) for kind, alike in by_kind.items())
 
 
 def kind_of(value: object) -> str:
