@@ -123,9 +123,8 @@ class OutputQueue:
             if self._latest[choice := (update.state, update.delta.index)] is update:
                 del self._latest[choice]
             tokens += len(update.delta.token_ids) or 1
-            self.held_bytes -= (
-                len(update.delta.token_ids) * self._logprob_bytes
-            )  # The core and the pool keep the tokens.
+            # The core and the pool keep the tokens.
+            self.held_bytes -= len(update.delta.token_ids) * self._logprob_bytes
         return batch
 
 
@@ -155,9 +154,8 @@ class AsyncEngineClient(ReplicaClient):
     def __init__(self, pool: ReplicaPool) -> None:
         super().__init__(pool)
         self._open: dict[tuple[int, int], OpenChoice] = {}  # Whichever thread removes a choice counts its end.
-        self._queues: dict[
-            OutputQueue, tuple[int | None, int]
-        ] = {}  # The loop's own: each one's tenant and last round.
+        # The loop's own: each one's tenant and last round.
+        self._queues: dict[OutputQueue, tuple[int | None, int]] = {}
         self._backlog: dict[OutputQueue, None] = {}  # The loop's own, the longest waiting first.
         self._unchecked_bytes = 0  # The pool's thread's own.
         self._round = 0  # The latest in which a choice has begun.

@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from surefoot.errors import EngineError, RequestError
@@ -69,15 +69,11 @@ class ChatRequest:
 
     def render(self, tokenizer: "Tokenizer") -> Chat:
         variables = self.variables(tokenizer)
-        if isinstance(effort := variables.get("reasoning_effort"), str) and (
-            own := choose_parsers(tokenizer).reasoning
-        ):
-            variables = {**variables, "reasoning_effort": own.efforts.get(effort, effort)}
-        messages = self.messages
-        if self.earlier_calls:
-            # As the template needs them, whichever parser reads the reply.
-            messages = with_fitted_ids(messages, choose_parsers(tokenizer).tools.ids)
-        example = choose_parsers(tokenizer).tools.example_call if variables.get("tools") else None
+        own = partial(choose_parsers, tokenizer)  # The template's, whichever parsers read the reply.
+        if isinstance(effort := variables.get("reasoning_effort"), str) and (reasoning := own().reasoning):
+            variables = {**variables, "reasoning_effort": reasoning.efforts.get(effort, effort)}
+        messages = with_fitted_ids(self.messages, own().tools.ids) if self.earlier_calls else self.messages
+        example = own().tools.example_call if variables.get("tools") else None
         chat = tokenizer.read_chat(
             messages, self.add_generation_prompt, self.continue_final_message, variables, example
         )

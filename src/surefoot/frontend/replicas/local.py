@@ -16,6 +16,8 @@ from surefoot.frontend.replicas.replica import Ending
 from surefoot.host import children, machine
 from surefoot.host.cache_folder import LIMIT_VARIABLE
 
+_FEWER = "Lower --data-parallel-size, or use more machines with --data-parallel-backend ray."
+
 
 class LocalCore:
     """The process ends with the thread that makes this."""
@@ -89,9 +91,6 @@ class LocalPlacement:
 
     def close(self) -> None:
         pass
-
-
-_FEWER = "Lower --data-parallel-size, or use more machines with --data-parallel-backend ray."
 
 
 def divide_cores(cores: list[machine.Core], count: int) -> list[list[machine.Core]]:

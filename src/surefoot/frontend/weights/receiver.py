@@ -70,10 +70,8 @@ class Receiver:
             self._process = spawn(__name__, theirs, _SIGNALS)
 
     def join(self) -> None:
-        """Waits for the trainer."""
-        self._ask(
-            astuple(self._group), "The trainer's group was not joined", PATIENCE_SECONDS
-        )  # torch would try again.
+        """Waits for the trainer. The limit is kept here, as torch would try again."""
+        self._ask(astuple(self._group), "The trainer's group was not joined", PATIENCE_SECONDS)
 
     def receive(self, places: Sequence[Place]) -> None:
         self._ask(places, "The tensors did not arrive", None)
