@@ -160,6 +160,9 @@ def test_chat_applies_the_template(llm):
     assert [each.outputs for each in llm.chat([conversation] * 2, greedy)] == [result.outputs] * 2
 
 
+SAID = "{% for m in messages %}{{ m.content }}{% endfor %}"
+
+
 @pytest.fixture(scope="module")
 def blank(tmp_path_factory):
     """It has every family's markers as special tokens, and all its logits are 0."""
@@ -177,14 +180,14 @@ def blank(tmp_path_factory):
     ("template", "written", "reasoning", "text"),
     [
         (harmony.TEMPLATE + harmony.ANALYSIS, f"H{harmony.NEXT}{harmony.FINAL}Y", "H", "Y"),
-        ("Q{{ '<|tool_call>call:probe' if tools }}<|channel>thought\n", "H<channel|>Y", "H", "Y"),
+        (SAID + "{{ '<|tool_call>call:probe' if tools }}<|channel>thought\n", "H<channel|>Y", "H", "Y"),
         (
-            "Q{{ '<|open|>tools<|sep|>' if tools }}<|open|>response<|sep|>",
+            SAID + "{{ '<|open|>tools<|sep|>' if tools }}<|open|>response<|sep|>",
             "Y<|close|>response<|sep|>",
             None,
             "Y",
         ),
-        ("Q<think>", "H</think>Y", None, "HY"),
+        (SAID + "<think>", "H</think>Y", None, "HY"),
     ],
     ids=["gpt-oss", "gemma 4", "kimi k3", "no parser is on"],
 )
