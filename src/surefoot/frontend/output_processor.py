@@ -15,7 +15,7 @@ from surefoot.engine.messages import EngineCoreOutput, EngineCoreRequest
 from surefoot.errors import EngineError, RequestError
 from surefoot.frontend.chat import blamed
 from surefoot.frontend.lora import LoadedLoRA
-from surefoot.frontend.parsers.base import Delta, ToolCallDelta
+from surefoot.frontend.parsers.base import Delta, ReasoningDelta, TextDelta, ToolCallDelta
 from surefoot.frontend.parsers.message import Layout
 from surefoot.frontend.parsers.reader import Reader, any_of
 from surefoot.outputs import (
@@ -43,7 +43,7 @@ class RequestState:
     grammar_field: str = PARAM  # The field that asked for its grammar.
     lora: LoadedLoRA | None = None  # The core keeps an adapter for as long as its handle lives.
     seed: int = 0
-    drawn_seed: int | None = None  # The same, if the request gave none.
+    is_seed_drawn: bool = False  # The request gave none.
     prompt_text: str | None = None  # Of a chat, as its template wrote it.
     media_bytes: int = 0  # Of the files in a chat. Only their features are kept.
     layout: Layout = field(default_factory=Layout)
@@ -55,6 +55,10 @@ class RequestState:
     def __post_init__(self) -> None:
         self._lengths = [0] * len(self.request.choices)
         self._versions: list[tuple[WeightVersion, list[int]]] = []  # With the replies' lengths when each came.
+
+    @property
+    def drawn_seed(self) -> int | None:
+        return self.seed if self.is_seed_drawn else None
 
     @property
     def is_sampled(self) -> bool:
@@ -82,6 +86,12 @@ class RequestState:
             seed=self.seed if self.is_sampled else None,
             finished=all(reply.finished() for reply in replies),
         )
+
+    def split_reasoning(self, reply: CompletionOutput) -> None:
+        """Leaves only the content in the text of a whole reply."""
+        events = self.processors[reply.index].push(reply)
+        reply.text = "".join(each.text for each in events if isinstance(each, TextDelta))
+        reply.reasoning = "".join(each.text for each in events if isinstance(each, ReasoningDelta)) or None
 
     def receive(self, output: EngineCoreOutput, weights: WeightVersion) -> "Update":
         params = self.request.params
