@@ -50,7 +50,7 @@ def saying(text, role="user"):
 
 def markers(tokenizer, messages, **variables):
     ids = encode_chat(tokenizer, messages, template_kwargs=variables)
-    return [tokenizer.token_text(each) for each in ids if each in tokenizer._markup.ids.values()]
+    return [tokenizer.token_text(each) for each in ids if each in tokenizer.markup.ids.values()]
 
 
 @settings(max_examples=120, derandomize=True, deadline=None)
@@ -68,7 +68,7 @@ def test_any_text_gives_the_markers_of_a_greeting(tokenizer, text, role):
 
 def test_which_tokens_are_markers(model):
     def names(template):
-        return set(Tokenizer.open(model, None, TEMPLATES[template])._markup.ids) & set(ADDED)
+        return set(Tokenizer.open(model, None, TEMPLATES[template]).markup.ids) & set(ADDED)
 
     assert names("assembled") == {"<|user|>", "<|assistant|>", "<|tool|>"}
     assert names("reasoning") == {"</think>", "<tool_response>"}

@@ -31,7 +31,7 @@ class _PlainTemplate(ChatTemplate):
     """It gets the messages as they are."""
 
     def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
-        return self._render(messages, variables, ())
+        return self._run(messages, variables)
 
 
 class PreTrainedTokenizer:
