@@ -8,6 +8,7 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
+from surefoot.errors import RequestError
 from surefoot.frontend.parsers import choose_parsers, formats
 from surefoot.tokenizer.tokenizer import Tokenizer
 
@@ -74,6 +75,14 @@ def test_reasoning_in_the_system_message_and_in_earlier_turns(both):
         parts[3],
     ]
     assert both["v13"][0].read_chat(plain).pieces == both["v13"][0].read_chat(parts).pieces
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_what_is_not_json_is_refused(both, version):
+    odd = {"function": {"name": "weather", "parameters": {"city": {"Zürich"}}, "arguments": {"city": {"Zürich"}}}}
+    for messages, tools in (([], [odd]), ([turn("assistant", None, tool_calls=[odd])], None)):
+        with pytest.raises(RequestError, match="cannot be written as JSON"):
+            both[version][0].read_chat([turn("user", "Hi"), *messages], template_kwargs={"tools": tools})
 
 
 def test_the_version_picks_the_parsers(both):

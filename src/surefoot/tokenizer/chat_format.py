@@ -9,9 +9,9 @@ from surefoot.errors import RequestError
 from surefoot.multimodal.inputs import ImagePart
 from surefoot.multimodal.parts import has_audio, no_audio_encoder
 from surefoot.tokenizer.chat import IMAGE, Chat, Piece
-from surefoot.tokenizer.chat_template import ChatTemplate, Messages
+from surefoot.tokenizer.chat_template import ChatTemplate
 from surefoot.tokenizer.markup import Markup
-from surefoot.tokenizer.messages import IMAGE_MARKS, normalize_messages
+from surefoot.tokenizer.messages import IMAGE_MARKS, Messages, normalize_messages
 from surefoot.tokenizer.mistral import MistralFormat
 from surefoot.tokenizer.unprinted import describe, with_everything_printed
 

@@ -1,31 +1,19 @@
-"""Finds a model's chat templates, and renders them in a sandbox that offers what transformers offers."""
+"""Renders a chat template, and finds by trial runs the form in which it reads a conversation."""
 
-import json
-import os
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from datetime import datetime
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jinja2
 from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.visitor import NodeTransformer
 
-from surefoot.checkpoint.config import Config
-from surefoot.checkpoint.files import ModelFiles
-from surefoot.checkpoint.reading import read_text
 from surefoot.errors import CheckpointError, RequestError, one_line
-from surefoot.tokenizer.messages import IMAGE_MARKS, REASONING_FIELDS
+from surefoot.tokenizer.messages import IMAGE_MARKS, REASONING_FIELDS, Messages, as_json
+from surefoot.tokenizer.sandbox import Sandbox
 
 MAX_RENDER_SECONDS = 10  # Of the processor. Some templates take quadratic time in the number of messages.
-
-Messages = list[dict[str, Any]]
 
 _END_MARK = "SUREFOOT_MESSAGE_ENDS_HERE"
 _PLAIN_ROLES = ("user", "assistant", "system", "tool")
@@ -33,10 +21,6 @@ _OTHER_NAMES = {"developer": "system", "function": "tool"}  # OpenAI's newer and
 _TRIALS = (("user",), ("user", "assistant", "user"), ("system", "user"), ("user", "assistant", "tool"))
 _TRIAL_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]}
 _TRIAL_TOOL = {"type": "function", "function": {"name": "f", "description": "a", "parameters": _TRIAL_PARAMETERS}}
-_LIST_CHANGES = ("append", "pop")  # Some of Kimi-K2's templates keep a queue of the calls' ids.
-_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-_BUILT_IN = {name: Path(__file__).with_name("templates") / f"{name}.jinja" for name in ("deepseek_v4", "kimi_k3")}
-Source = tuple[str, str]  # A template's text, and where it is from.
 
 
 class _CallForm(NamedTuple):
@@ -62,23 +46,19 @@ class _CallForm(NamedTuple):
             return given
         if not self.takes_text:
             return {}  # The call stays in the conversation, so refusing it would refuse every later turn too.
-        return given if isinstance(given, str) or self.takes_objects else _to_json(given)
+        return given if isinstance(given, str) or self.takes_objects else as_json(given)
 
 
 class ChatTemplate:
     def __init__(self, source: str, origin: str, named_tokens: Mapping[str, str], content_format: str = "auto") -> None:
         self._content_format = content_format
-        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-        environment.filters.update(tojson=_to_json, own_list=_OwnList)
-        environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         self.source = source
+        sandbox = Sandbox()
         try:
-            tree = environment.parse(source)
+            tree = sandbox.parse(source)
             self.roles = frozenset(_named_roles(tree))
             self.date_formats = frozenset(_date_formats(tree))
-            if any(each.attr in _LIST_CHANGES for each in tree.find_all(nodes.Getattr)):
-                tree = _OwnLists().visit(tree)
-            self._template = environment.from_string(tree, {"tools": None, "documents": None, **named_tokens})
+            self._template = sandbox.from_tree(tree, {"tools": None, "documents": None, **named_tokens})
         except jinja2.TemplateSyntaxError as error:
             raise CheckpointError(
                 f"The chat template in {origin} has an error on line {error.lineno}: {one_line(error)}. "
@@ -189,8 +169,7 @@ class ChatTemplate:
         fields = dict.fromkeys(REASONING_FIELDS, _trial_text(0))
         with suppress(TemplateError):
             text = self._run([user, _with_reasoning_as_a_part(turn) | dict.fromkeys(REASONING_FIELDS, "")], {})
-            is_read = _trial_text(0) in text and "'type'" not in text and '"type"' not in text
-            return is_read and not self._prints([user, turn | fields], {})
+            return _reads_parts(text) and not self._prints([user, turn | fields], {})
         return False
 
     def _prints(self, messages: Messages, variables: Mapping[str, Any]) -> bool:
@@ -266,8 +245,7 @@ class ChatTemplate:
         def writes_images(role: str) -> bool:
             roles = next(each for each in _TRIALS if role in each)
             without, with_one = (rendered(roles, role, images) for images in (0, 1))
-            is_read = _trial_text(0) in with_one and "'type'" not in with_one and '"type"' not in with_one
-            return is_read and len(with_one) > len(without)
+            return _reads_parts(with_one) and len(with_one) > len(without)
 
         return [] if self._content_format == "string" else [*filter(writes_images, _PLAIN_ROLES)]
 
@@ -299,8 +277,8 @@ def _with_texts(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     def with_text_default(schema: object) -> object:
         if isinstance(schema, Mapping) and schema.keys() & {"enum", "oneOf"}:
             default = schema.get("default", "")
-            with suppress(TypeError, ValueError, RecursionError):  # The template then gives its own reason.
-                return schema if isinstance(default, str) else {**schema, "default": _to_json(default)}
+            with suppress(RequestError):  # The template then gives its own reason.
+                return schema if isinstance(default, str) else {**schema, "default": as_json(default)}
         return schema
 
     if not isinstance(function := tool.get("function"), Mapping):
@@ -315,10 +293,7 @@ def _with_texts(tool: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _with_tools_in_a_message(messages: Messages, tools: Iterable[Mapping[str, Any]]) -> Messages:
     first, *rest = messages if messages[0]["role"] == "system" else [{"role": "system", "content": ""}, *messages]
-    try:
-        return [first | {"tools": _to_json([tool.get("function", tool) for tool in tools])}, *rest]
-    except (TypeError, ValueError, RecursionError):
-        raise RequestError("A tool cannot be written as JSON. Give plain data.", "tools") from None
+    return [first | {"tools": as_json([tool.get("function", tool) for tool in tools], "tools")}, *rest]
 
 
 def _with_reasoning_as_a_part(message: dict[str, Any]) -> dict[str, Any]:
@@ -331,6 +306,11 @@ def _with_reasoning_as_a_part(message: dict[str, Any]) -> dict[str, Any]:
 
 def _trial_text(index: int) -> str:
     return f"31415926{index}"
+
+
+def _reads_parts(text: str) -> bool:
+    """Whether a trial printed the text of its part, and not the part as an object."""
+    return _trial_text(0) in text and "'type'" not in text and '"type"' not in text
 
 
 def _named_roles(tree: nodes.Template) -> Iterator[str]:
@@ -350,96 +330,9 @@ def _named_roles(tree: nodes.Template) -> Iterator[str]:
                     yield constant.value
 
 
-class _OwnList(list[object]):
-    """A list that the template wrote out. Unlike what it is given, this lasts for one render and is never shared."""
-
-
-class _OwnLists(NodeTransformer):
-    def visit_List(self, node: nodes.List) -> nodes.Filter:
-        return nodes.Filter(self.generic_visit(node), "own_list", [], [], None, None, lineno=node.lineno)
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        return (isinstance(obj, _OwnList) and attr in _LIST_CHANGES) or super().is_safe_attribute(obj, attr, value)
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-def _to_json(
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
 def _date_formats(tree: nodes.Template) -> Iterator[str]:
     """Those in which it may print the time. One that it computes is taken to show the day."""
     for call in tree.find_all(nodes.Call):
         if isinstance(call.node, nodes.Name) and call.node.name == "strftime_now":
             given = getattr(next(iter(call.args), None), "value", None)
             yield given if isinstance(given, str) and given.isprintable() else "%Y-%m-%d"
-
-
-def _strftime_now(format: str) -> str:
-    return datetime.now().strftime(format)
-
-
-def find_chat_templates(files: ModelFiles, settings: Config, override: str | None) -> dict[str, Source]:
-    """The templates named `default` and `tool_use`, as far as they exist. `settings` is tokenizer_config.json."""
-    if override is not None:
-        return {"default": _from_option(override)}
-    paths = {name: path for name, file in _TEMPLATE_FILES.items() if (path := files.find(file))}
-    if paths:
-        return {name: (read_text(path), str(path)) for name, path in paths.items()}
-    if "chat_template" in settings:
-        return _from_field(settings, f"tokenizer_config.json of {files.name}")
-    older = _from_field(Config.read(files.find("chat_template.json")), f"chat_template.json of {files.name}")
-    return older or _built_in(files)
-
-
-def _built_in(files: ModelFiles) -> dict[str, Source]:
-    """For the models that are released without a template."""
-    model_type = Config.read(files.find("config.json")).raw("model_type")
-    path = _BUILT_IN.get(str(model_type))
-    return {"default": (read_text(path), str(path))} if path else {}
-
-
-def _from_option(option: str) -> Source:
-    path = os.path.expanduser(option)  # noqa: PTH111
-    if os.path.lexists(path):
-        return read_text(Path(path), any_kind=True), option
-    if "{{" not in option and "{%" not in option:
-        raise CheckpointError(f"--chat-template {option!r} is neither a file nor a Jinja template. Check the path.")
-    return option, "--chat-template"
-
-
-def _from_field(config: Config, origin: str) -> dict[str, Source]:
-    field = config.raw("chat_template") or []
-    templates = {}
-    for entry in field if isinstance(field, list) else [{"name": "default", "template": field}]:
-        match entry:
-            case {"name": str(name), "template": str(source)}:
-                if name in _TEMPLATE_FILES:
-                    templates[name] = (source, origin)
-            case _:
-                raise config.error(
-                    "chat_template", "but it must be a string or a list of named templates. Fix the file."
-                )
-    return templates

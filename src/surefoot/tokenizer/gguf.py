@@ -18,7 +18,7 @@ from surefoot.checkpoint.gguf.file import MAX_ARRAY_ITEMS
 from surefoot.checkpoint.gguf.vocabulary import MERGES, PREFIX, TOKENS, Kind, Vocabulary, array
 from surefoot.host.memory import collector_paused
 from surefoot.tokenizer import tiktoken
-from surefoot.tokenizer.chat_template import Source
+from surefoot.tokenizer.template_sources import Source
 
 _SPACE = "\u2581"
 _OTHER_TOKENIZER = "Give the original model as --tokenizer."

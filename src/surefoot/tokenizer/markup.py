@@ -17,7 +17,8 @@ import tokenizers
 
 from surefoot.errors import RequestError
 from surefoot.tokenizer.chat import Chat, Marker
-from surefoot.tokenizer.chat_template import ChatTemplate, Messages
+from surefoot.tokenizer.chat_template import ChatTemplate
+from surefoot.tokenizer.messages import Messages
 
 # A model writes these inside its own turn, and system messages teach them. Templates also look for them there.
 _WITHIN_A_TURN = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[THINK]", "[/THINK]")

@@ -3,13 +3,17 @@
 import json
 import re
 import secrets
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 from surefoot.errors import RequestError
 from surefoot.multimodal.inputs import ImagePart
 from surefoot.multimodal.parts import is_audio, is_image, read_clip, read_image
+
+Messages = list[dict[str, Any]]
+_Result = TypeVar("_Result", bound=Mapping[str, Any])
 
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # Clients and templates use any of these.
 
@@ -27,9 +31,7 @@ def image_mark(number: int) -> str:
     return f"{_IMAGE_MARK}{number:07}"
 
 
-def normalize_messages(
-    messages: object, keep_parts: bool = False, images: list[ImagePart] | None = None
-) -> list[dict[str, Any]]:
+def normalize_messages(messages: object, keep_parts: bool = False, images: list[ImagePart] | None = None) -> Messages:
     """Return copies whose content is a string. Fields that are null are dropped, and harmless ones pass through.
 
     With `keep_parts` the content is a list of strings and clips instead. Images are added to `images`, and a mark
@@ -39,6 +41,19 @@ def normalize_messages(
         raise RequestError("messages must be a list of at least one message.", "messages")
     images = [] if images is None else images
     return [_normalize(message, f"messages[{index}]", keep_parts, images) for index, message in enumerate(messages)]
+
+
+def as_json(value: object, param: str = "messages") -> str:
+    """For a part of a conversation that a prompt shows in JSON."""
+    with suppress(TypeError, ValueError, RecursionError):
+        return json.dumps(value, ensure_ascii=False)
+    raise RequestError("A tool, a call or a document cannot be written as JSON. Give plain data.", param)
+
+
+def in_order_of_calls(results: Iterable[_Result], calls: Sequence[Mapping[str, Any]]) -> list[_Result]:
+    """Those that answer none of the calls come last."""
+    order = {str(call.get("id")): place for place, call in enumerate(calls)}
+    return sorted(results, key=lambda result: order.get(str(result.get("tool_call_id")), len(calls)))
 
 
 def _normalize(message: object, where: str, keep_parts: bool, images: list[ImagePart]) -> dict[str, Any]:

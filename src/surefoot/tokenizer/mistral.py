@@ -17,6 +17,7 @@ from surefoot.checkpoint.reading import read_json
 from surefoot.errors import CheckpointError, RequestError, one_line
 from surefoot.multimodal.inputs import Clip
 from surefoot.tokenizer.chat import Chat, Marker, Piece
+from surefoot.tokenizer.messages import as_json, in_order_of_calls
 from surefoot.tokenizer.tiktoken import ranked_tokenizer
 
 TEKKEN = "tekken.json"
@@ -97,7 +98,7 @@ class MistralFormat:
         for index, (role, run) in enumerate(runs):
             if role == "user":
                 if tools and index == users[0 if self.version >= 13 else -1]:
-                    pieces += _within("AVAILABLE_TOOLS", [_as_json(_described(tools))])
+                    pieces += _within("AVAILABLE_TOOLS", [as_json(_described(tools), "tools")])
                 pieces += _within("INST", _content(run))
             elif role == "assistant":
                 pieces += self._assistant_turn(run)
@@ -119,18 +120,17 @@ class MistralFormat:
         pieces += self._with_think_markers(_text(messages).rstrip(" "))
         calls = [_call(call) for call in _calls(messages)]
         if self.version < 11:
-            return [*pieces, _TOOL_CALLS, _as_json(calls), _END] if calls else [*pieces, _END]
+            return [*pieces, _TOOL_CALLS, as_json(calls), _END] if calls else [*pieces, _END]
         for call in calls:
             call_id: list[Piece] = [Marker("[CALL_ID]"), str(call["id"])] if self.version < 13 and "id" in call else []
-            pieces += [_TOOL_CALLS, call["name"], *call_id, Marker("[ARGS]"), _as_json(call["arguments"])]
+            pieces += [_TOOL_CALLS, call["name"], *call_id, Marker("[ARGS]"), as_json(call["arguments"])]
         return [*pieces, _END]
 
     def _results(self, messages: Sequence[_Message], calls: Sequence[_Message]) -> Iterator[Piece]:
         if not all(isinstance(message.get("tool_call_id"), str) for message in messages):
             raise RequestError("A tool's message needs the tool_call_id of the call that it answers.", "messages")
         if self.version >= 13:  # It writes no ids, so only their order tells whose results they are.
-            order = {str(call.get("id")): place for place, call in enumerate(calls)}
-            messages = sorted(messages, key=lambda message: order.get(message["tool_call_id"], len(calls)))
+            messages = in_order_of_calls(messages, calls)
         for message in messages:
             call_id, text = message["tool_call_id"], _text([message])
             if self.version < 7:
@@ -199,8 +199,8 @@ def _call(call: Mapping[str, Any]) -> dict[str, Any]:
 
 def _result_as_json(text: str, call_id: str) -> str:
     with suppress(ValueError, RecursionError):
-        return _as_json({"content": json.loads(text or "{}"), "call_id": call_id})
-    return _as_json({"content": text, "call_id": call_id})
+        return as_json({"content": json.loads(text or "{}"), "call_id": call_id})
+    return as_json({"content": text, "call_id": call_id})
 
 
 def _described(tools: Any) -> list[dict[str, Any]]:
@@ -216,7 +216,3 @@ def _described(tools: Any) -> list[dict[str, Any]]:
         )
         return [{"type": "function", "function": function} for function in described]
     raise RequestError('Each tool must have the form {"function": {"name": ...}}.', "tools")
-
-
-def _as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

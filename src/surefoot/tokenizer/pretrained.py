@@ -9,7 +9,8 @@ import torch
 
 from surefoot.config.checks import Checks
 from surefoot.errors import RequestError
-from surefoot.tokenizer.chat_template import ChatTemplate, Messages
+from surefoot.tokenizer.chat_template import ChatTemplate
+from surefoot.tokenizer.messages import Messages
 from surefoot.tokenizer.tokenizer import Tokenizer
 from surefoot.tokenizer.tokenizer_config import USUAL_ROLES
 

@@ -17,10 +17,11 @@ from surefoot.errors import CheckpointError, RequestError, one_line
 from surefoot.multimodal.inputs import Clip
 from surefoot.tokenizer.chat import Chat, Marker, Piece
 from surefoot.tokenizer.chat_format import ChatFormat, check_unicode
-from surefoot.tokenizer.chat_template import ChatTemplate, find_chat_templates
+from surefoot.tokenizer.chat_template import ChatTemplate
 from surefoot.tokenizer.gguf import GgufTokenizer, what_the_file_says
 from surefoot.tokenizer.markup import Markup
 from surefoot.tokenizer.mistral import BEGIN_AUDIO, TEKKEN, TEKKEN_ROLES, load_tekken
+from surefoot.tokenizer.template_sources import find_chat_templates
 from surefoot.tokenizer.tiktoken import load_kimi_tokenizer
 from surefoot.tokenizer.token_bytes import Spelling
 from surefoot.tokenizer.tokenizer_config import (

@@ -1,15 +1,13 @@
 """Finds what a chat template would leave out of a conversation, and writes that in where it is printed."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
 from surefoot.errors import RequestError
-from surefoot.tokenizer.chat_template import ChatTemplate, Messages, TemplateError
-from surefoot.tokenizer.messages import IMAGE_MARKS
+from surefoot.tokenizer.chat_template import ChatTemplate, TemplateError
+from surefoot.tokenizer.messages import IMAGE_MARKS, Messages, as_json, in_order_of_calls
 
 # A trial run has a numbered tag at the end of each text. Digits survive any filter.
 _TAG = "9071426385"
@@ -49,10 +47,10 @@ def with_everything_printed(
 
 def describe(tools: Iterable[object], documents: Iterable[object], example_call: str | None = None) -> str:
     paragraphs = []
-    if lines := "".join(f"{_as_json(tool)}\n" for tool in tools):
+    if lines := "".join(f"{as_json(tool)}\n" for tool in tools):
         how = f"To call one, write:\n{example_call or _PLAIN_CALL}"
         paragraphs.append(f"You may call these functions:\n<tools>\n{lines}</tools>\n{how}")
-    if lines := "".join(f"{_as_json(document)}\n" for document in documents):
+    if lines := "".join(f"{as_json(document)}\n" for document in documents):
         paragraphs.append(f"You may use these documents:\n<documents>\n{lines}</documents>")
     return "\n\n".join(paragraphs)
 
@@ -115,9 +113,7 @@ def _with_a_turn_for_each_call(messages: Messages) -> Messages:
         if not is_result or not turns or len(calls := turns[-1].get("tool_calls", ())) < 2:
             turns += group
             continue
-        order = {str(call.get("id")): place for place, call in enumerate(calls)}
-        results = sorted(group, key=lambda result: order.get(str(result.get("tool_call_id")), len(calls)))
-        turn = turns.pop()
+        results, turn = in_order_of_calls(group, calls), turns.pop()
         for place, call in enumerate(calls):
             turns += [turn | {"tool_calls": [call]}, *results[place : place + 1]]
             turn = {"role": "assistant", "content": ""}
@@ -166,15 +162,9 @@ def _moved(messages: Messages, lost: set[_Place]) -> Messages:
 def _calls(message: Mapping[str, Any]) -> Iterable[str]:
     for call in message["tool_calls"]:
         written = {name: call["function"][name] for name in ("name", "arguments")}
-        yield f"<tool_call>\n{_as_json(written)}\n</tool_call>"
+        yield f"<tool_call>\n{as_json(written)}\n</tool_call>"
 
 
 def _joined(messages: Iterable[dict[str, Any]]) -> dict[str, Any]:
     first, *rest = messages
     return first | {"content": "\n\n".join(filter(None, (each["content"] for each in (first, *rest))))}
-
-
-def _as_json(value: object) -> str:
-    with suppress(TypeError, ValueError, RecursionError):
-        return json.dumps(value, ensure_ascii=False)
-    raise RequestError("A tool, a call or a document cannot be written as JSON. Give plain data.", "messages")
