@@ -11,16 +11,16 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, normalizers, processors
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.gguf.file import MAX_ARRAY_ITEMS
 from surefoot.checkpoint.gguf.vocabulary import MERGES, PREFIX, TOKENS, Kind, Vocabulary, array
 from surefoot.host.memory import collector_paused
 from surefoot.tokenizer import tiktoken
+from surefoot.tokenizer.steps import SPACE, use_byte_level, use_sentencepiece
 from surefoot.tokenizer.template_sources import Source
 
-_SPACE = "\u2581"
 _OTHER_TOKENIZER = "Give the original model as --tokenizer."
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
 _TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
@@ -29,8 +29,6 @@ _GEMMA4_MARKERS = re.compile(r'<\|(channel|tool_call|tool_response)>|<(channel|t
 
 
 class _Splitting(NamedTuple):
-    """Each pattern divides the pieces that the one before it left. Merges stay within a piece."""
-
     patterns: tuple[str, ...]
     ignore_merges: bool = False  # A piece that is a token is taken whole.
     nfc: bool = False
@@ -134,10 +132,7 @@ class GgufTokenizer:
         is_ranked = name == "kimi-k2" and not self._metadata.raw(MERGES)
         merges = self._every_merge(self._normal_tokens()) if is_ranked else self._listed_merges()
         backend = self._bpe(merges, ignore_merges=splitting.ignore_merges)
-        steps = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splitting.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
-        backend.decoder = decoders.ByteLevel()
+        use_byte_level(backend, splitting.patterns)
         if self._flag("normalizer.nfc", splitting.nfc):
             backend.normalizer = normalizers.NFC()
         return backend, splitting.add_bos
@@ -149,7 +144,7 @@ class GgufTokenizer:
         score_of = {token: scores[vocabulary.ids[token]] for token in self._normal_tokens()}
         if len(set(score_of.values())) == 1:
             # From a tokenizer.json the converter takes no scores. Ids follow them, but for the runs of spaces.
-            score_of = {token: -vocabulary.ids[token] if token.strip(_SPACE) else -math.inf for token in score_of}
+            score_of = {token: -vocabulary.ids[token] if token.strip(SPACE) else -math.inf for token in score_of}
         # Of equal scores the leftmost pair is joined first, so a run of spaces grows from its left.
         merges = self._every_merge(sorted(score_of, key=lambda token: (-score_of[token], -len(token))))
         # Only new files say where a space is put. Mistral's originals with these markers put none after one.
@@ -163,17 +158,10 @@ class GgufTokenizer:
         return self._with_marked_spaces(self._listed_merges(), "never"), True
 
     def _with_marked_spaces(self, merges: list[tuple[str, str]], scheme: str) -> tokenizers.Tokenizer:
-        """With the scheme `each`, even a piece of text that starts with a space gets one more, as in SentencePiece."""
         vocabulary = self._vocabulary
         unknown = None if (token_id := vocabulary.id_of("unknown")) is None else vocabulary.tokens[token_id]
         backend = self._bpe(merges, byte_fallback=True, unk_token=unknown, fuse_unk=True)
-        marking = normalizers.Replace(" ", _SPACE)
-        if scheme == "each":
-            backend.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), marking])
-        else:
-            backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
-        steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        backend.decoder = decoders.Sequence(steps if scheme == "never" else [*steps, decoders.Strip(" ", 1)])
+        use_sentencepiece(backend, scheme)
         return backend
 
     def _bpe(self, merges: list[tuple[str, str]], **options: Any) -> tokenizers.Tokenizer:

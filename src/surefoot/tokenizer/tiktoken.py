@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
-from tokenizers import AddedToken, decoders, pre_tokenizers
+from tokenizers import AddedToken
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.reading import read_text
 from surefoot.errors import CheckpointError, one_line
+from surefoot.tokenizer.steps import use_byte_level
 from surefoot.tokenizer.token_bytes import BYTE_OF_CHARACTER
 
 _CHARACTER_OF_BYTE = {byte: character for character, byte in BYTE_OF_CHARACTER.items()}
@@ -50,13 +51,7 @@ def ranked_tokenizer(
         if entry[:cut] in known and entry[cut:] in known
     ]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, ignore_merges=True))
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    backend.decoder = decoders.ByteLevel()
+    use_byte_level(backend, [pattern])
     backend.add_tokens(list(specials))
     return backend
 

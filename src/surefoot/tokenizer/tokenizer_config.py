@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, pre_tokenizers
+from tokenizers import pre_tokenizers
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
 from surefoot.errors import CheckpointError
+from surefoot.tokenizer.steps import use_sentencepiece
 
 _ADDED_TOKENS = "added_tokens.json"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -20,7 +21,6 @@ _SENTENCEPIECE_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer")
 _CLASSLESS_TYPES = ("mistral", "mistral3", "ministral", "ministral3", "mixtral", "phi3", "phimoe", "voxtral")
 _INFILLING_TOKENS = ("\u2581<PRE>", "\u2581<MID>", "\u2581<SUF>", "\u2581<EOT>")
 SPLITTING_KEYS = ("tokenizer_class", "add_prefix_space", "legacy")
-_SPACE = "\u2581"
 
 
 def resolve_class(backend: tokenizers.Tokenizer, settings: Config, files: ModelFiles) -> Config:
@@ -62,20 +62,12 @@ def apply_settings(backend: tokenizers.Tokenizer, settings: Config) -> None:
         for step in byte_level:
             step.add_prefix_space = settings.flag("add_prefix_space")
     elif kind == "LlamaTokenizer" and not byte_level:
-        _place_prefix_space(backend, settings.flag("add_prefix_space", True), settings.flag("legacy", False))
+        scheme = "always" if settings.flag("legacy", False) else "first"  # The former also after every special token.
+        use_sentencepiece(backend, scheme if settings.flag("add_prefix_space", True) else "never")
     # Other models carry this key too, to no effect. The fixed pattern parts words by case.
     is_mistral = settings.flag("fix_mistral_regex", False) and backend.token_to_id("[INST]") is not None
     if is_mistral and not (splitter and b"{Lu}" in splitter.__getstate__()):
         raise settings.error("fix_mistral_regex", "and tokenizer.json lacks the fix. Save it again with transformers.")
-
-
-def _place_prefix_space(backend: tokenizers.Tokenizer, wanted: bool, legacy: bool) -> None:
-    """SentencePiece puts a space before the text, and with `legacy` after every special token too."""
-    scheme = "never" if not wanted else "always" if legacy else "first"
-    backend.normalizer = None
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)] if wanted else steps)
 
 
 def read_named_tokens(settings: Config, token_map: Config) -> dict[str, str]:
