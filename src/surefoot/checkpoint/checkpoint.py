@@ -21,7 +21,7 @@ from surefoot.checkpoint.quant_methods.block_scaled import scaled_name
 from surefoot.checkpoint.reading import read_json
 from surefoot.checkpoint.safetensors_file import CODE_DTYPES, FLOAT_DTYPES, SafetensorsFile, ShapeOnlyFile
 from surefoot.checkpoint.safetensors_header import TensorHeader
-from surefoot.checkpoint.weights import AS_STORED, Weights, WeightsMapper
+from surefoot.checkpoint.weights import AS_STORED, USE_FLOATS, Weights, WeightsMapper
 from surefoot.errors import CheckpointError
 from surefoot.host.memory import collector_paused
 
@@ -71,7 +71,7 @@ class Checkpoint:
 
     @cached_property
     def generation(self) -> tuple[frozenset[int], GenerationDefaults]:
-        """On first use too."""
+        """The end tokens and the defaults, which are read on first use for the same reason as the method."""
         own = None if self._only_drafts else self.files.generation_config()
         return read_generation(self.config, own, self.overrides, self.files.access)
 
@@ -100,8 +100,7 @@ class Checkpoint:
         stored = max(sizes, key=sizes.__getitem__, default="empty files")
         if stored not in FLOAT_DTYPES:
             raise CheckpointError(
-                f"The weights of {self.name} are stored as {stored}, which is not supported. "
-                "Use a checkpoint in bfloat16, float16 or float32."
+                f"The weights of {self.name} are stored as {stored}, which is not supported. {USE_FLOATS}"
             )
         return FLOAT_DTYPES[stored]
 
@@ -146,7 +145,7 @@ class Checkpoint:
             if codes and self.files.has("hf_quant_config.json"):
                 raise CheckpointError(
                     f"The weights of {self.name} are stored as {' and '.join(sorted(codes))} by ModelOpt "
-                    "(hf_quant_config.json), which is not supported. Use a checkpoint in bfloat16, float16 or float32."
+                    f"(hf_quant_config.json), which is not supported. {USE_FLOATS}"
                 )
         return shards
 

@@ -18,12 +18,12 @@ PARAMS = "params.json"
 CONSOLIDATED = ("consolidated.safetensors", "consolidated.safetensors.index.json")
 
 _SIZES = {
-    **{
-        "vocab_size": "vocab_size",
-        "dim": "hidden_size",
-        "hidden_dim": "intermediate_size",
-    },
-    **{"n_layers": "num_hidden_layers", "n_heads": "num_attention_heads", "n_kv_heads": "num_key_value_heads"},
+    "vocab_size": "vocab_size",
+    "dim": "hidden_size",
+    "hidden_dim": "intermediate_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
 }
 _ORIGINAL = "original_max_position_embeddings"
 _USUAL_POSITIONS = 128_000  # As in vLLM. Most of the files state none.

@@ -1,10 +1,11 @@
 """Opens a checkpoint's files, and says what is wrong with one that cannot be read."""
 
 import json
+import os
 import stat
 from io import BufferedReader
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 from surefoot.errors import CheckpointError, one_line
 
@@ -25,6 +26,22 @@ def open_binary(path: Path, any_kind: bool = False) -> BufferedReader:
         file.close()
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
     return file
+
+
+def read_tensor_into(buffer: memoryview, file: BinaryIO, start: int, name: str) -> None:
+    """Weights are read rather than mapped, as mapped pages would stay resident beside the packed copy."""
+    done = 0
+    try:
+        while done < len(buffer):  # One call reads at most 2 GiB.
+            if not (count := os.preadv(file.fileno(), [buffer[done:]], start + done)):
+                raise EOFError(f"it ends inside {name}")
+            done += count
+    except (OSError, EOFError) as error:
+        raise cut_off(file.name, error) from error
+
+
+def cut_off(path: Path | str, error: Exception) -> CheckpointError:
+    return CheckpointError(f"{path} is cut off or damaged ({one_line(error)}). Delete it and download it again.")
 
 
 def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES, any_kind: bool = False) -> str:

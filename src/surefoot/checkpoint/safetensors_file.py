@@ -1,9 +1,7 @@
 """One safetensors file. The library checks it, but would read a whole tensor for each slice, so bytes are read here."""
 
 import math
-import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -12,9 +10,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from surefoot.checkpoint.reading import open_binary
+from surefoot.checkpoint.reading import cut_off, open_binary, read_tensor_into
 from surefoot.checkpoint.safetensors_header import LENGTH_BYTES, TensorHeader, parse_header
-from surefoot.errors import CheckpointError, one_line
 from surefoot.quantization.shape_only import shape_only
 
 FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -52,15 +49,16 @@ class ShapeOnlyFile:
 
 
 class SafetensorsFile:
-    """Read rather than mapped: mapped pages would stay resident beside the packed copy of the weights."""
-
     def __init__(self, path: Path) -> None:
         self.path = path
-        with ExitStack() as on_failure, self._explaining():
-            self._file = on_failure.enter_context(open_binary(path))
-            with safe_open(path, "pt", backend="pread"):
-                length = int.from_bytes(self._file.read(LENGTH_BYTES), "little")
-                self.tensors = parse_header(self._file.read(length))
+        with ExitStack() as on_failure:
+            try:
+                self._file = on_failure.enter_context(open_binary(path))
+                with safe_open(path, "pt", backend="pread"):
+                    length = int.from_bytes(self._file.read(LENGTH_BYTES), "little")
+                    self.tensors = parse_header(self._file.read(length))
+            except (SafetensorError, OSError) as error:
+                raise cut_off(path, error) from error
             on_failure.pop_all()
         self._data_start = LENGTH_BYTES + length
 
@@ -70,23 +68,9 @@ class SafetensorsFile:
         return self.read_bytes(name, start, math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
     def read_bytes(self, name: str, start: int, size: int) -> Tensor:
-        data, done = torch.empty(size, dtype=torch.uint8), 0
-        start += self._data_start + self.tensors[name].start
-        with self._explaining():
-            while done < size:  # One call reads at most 2 GiB.
-                if not (count := os.preadv(self._file.fileno(), [data.numpy().data[done:]], start + done)):
-                    raise EOFError(f"it ends inside {name}")
-                done += count
+        data = torch.empty(size, dtype=torch.uint8)
+        read_tensor_into(data.numpy().data, self._file, self._data_start + self.tensors[name].start + start, name)
         return data
 
     def close(self) -> None:
         self._file.close()
-
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except (SafetensorError, OSError, EOFError) as error:
-            raise CheckpointError(
-                f"{self.path} is cut off or damaged ({one_line(error)}). Delete it and download it again."
-            ) from error

@@ -16,7 +16,7 @@ from surefoot.quantization.matrix import Matrix
 
 EMBEDDINGS, HEAD = "model.embed_tokens", "lm_head"
 VISION_TOWERS = ("model.visual.", "model.vision_tower.")  # Where every family has the tensors that only images need.
-_USE_FLOATS = "Use a checkpoint in bfloat16, float16 or float32."
+USE_FLOATS = "Use a checkpoint in bfloat16, float16 or float32."
 
 
 class WeightsMapper:
@@ -82,7 +82,7 @@ class Weights(StoredTensors):
         """The same in its stored format. Of a stack, `index` picks a matrix, and `rows` are that one's."""
         if self._method and (matrix := self._method.read(self, name, shape, rows, index)) is not None:
             return matrix
-        self.claim(name, shape, FLOAT_DTYPES, _USE_FLOATS)
+        self.claim(name, shape, FLOAT_DTYPES, USE_FLOATS)
         return self.read_piece(name, rows, index)
 
     def must_stay_exact(self, name: str) -> bool:

@@ -1,1 +1,1 @@
-"""The formats in which weights are held: floats, integers that are rounded at load, and FP8 and MXFP4 as stored."""
+"""The formats in which weights are held: floats, integers of 8 or 4 bits, FP8, MXFP4 and GGUF's blocks."""

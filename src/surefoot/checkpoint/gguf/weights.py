@@ -1,7 +1,6 @@
 """The tensors of a GGUF file, under the names and in the order that the model's config.json would have had."""
 
 import math
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,13 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surefoot.checkpoint.checksums import ReadLog, piece_checksum, tensor_name
-from surefoot.checkpoint.gguf.file import LOADED_TYPES, GgufFile, GgufTensor
-from surefoot.checkpoint.reading import open_binary
+from surefoot.checkpoint.checksums import Piece, ReadLog, piece_checksum, tensor_name
+from surefoot.checkpoint.gguf.file import LOADED_TYPES, GgufFile
+from surefoot.checkpoint.reading import open_binary, read_tensor_into
 from surefoot.checkpoint.safetensors_file import FLOAT_DTYPES, ShapeOnlyFile
 from surefoot.checkpoint.safetensors_header import TensorHeader
 from surefoot.checkpoint.weights import Weights
-from surefoot.errors import CheckpointError, one_line
+from surefoot.errors import CheckpointError
 from surefoot.quantization.ggml_types import BlockType
 from surefoot.quantization.gguf import FORMATS, GgufMatrix
 from surefoot.quantization.matrix import Matrix, join
@@ -125,24 +124,11 @@ class GgufWeights(Weights):
             self._log.pieces.add(self._read_into(run, view.tensor, int(ordered[start]) * row_bytes))
         return torch.from_numpy(data.numpy()[np.searchsorted(ordered, wanted)])
 
-    def _read_into(self, data: Tensor, name: str, start: int) -> tuple[str, int, int, int]:
-        """Returns their checksum. The file is read rather than mapped, as mapped pages would stay resident."""
-        tensor, done = self._tensors[name], 0
-        buffer = data.view(-1).numpy().data
-        if start + len(buffer) > tensor.nbytes:
+    def _read_into(self, data: Tensor, name: str, start: int) -> Piece:
+        tensor = self._tensors[name]
+        if start + data.nbytes > tensor.nbytes:
             raise CheckpointError(f"In {tensor.path}, {name} has too few rows. {self.mismatch}")
-        try:
-            while done < len(buffer):  # One call reads at most 2 GiB.
-                if not (count := os.preadv(self._descriptor(tensor), [buffer[done:]], tensor.offset + start + done)):
-                    raise EOFError(f"it ends inside {name}")
-                done += count
-        except (OSError, EOFError) as error:
-            raise CheckpointError(
-                f"{tensor.path} is cut off or damaged ({one_line(error)}). Delete it and download it again."
-            ) from error
-        return f"{name} {tensor.type.name}", *piece_checksum(name, data, start)[1:]
-
-    def _descriptor(self, tensor: GgufTensor) -> int:
         if tensor.path not in self._open:
             self._open[tensor.path] = self._closing.enter_context(open_binary(tensor.path))
-        return self._open[tensor.path].fileno()
+        read_tensor_into(data.view(-1).numpy().data, self._open[tensor.path], tensor.offset + start, name)
+        return f"{name} {tensor.type.name}", *piece_checksum(name, data, start)[1:]
