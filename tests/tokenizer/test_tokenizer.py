@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 from support.chats import encode_chat
 from support.tiny import EOS, SMOLLM, TURN
 from surefoot.errors import RequestError
+from surefoot.models.registry import ARCHITECTURES, load_family
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 TEXTS = [
@@ -186,8 +187,7 @@ def sentencepiece(folder, edit):
         ({"tokenizer_class": ...}, {"tokenizer_class": "LlamaTokenizer"}, 1),
         ({"tokenizer_class": "CodeLlamaTokenizer", "legacy": True}, {}, 1),
         ({"legacy": False}, {"model_type": "mistral"}, 3),
-        ({"legacy": False}, {"model_type": "mixtral"}, 3),
-        ({"legacy": False}, {"model_type": "phi3"}, 3),
+        ({"legacy": False}, {"model_type": "granite"}, 3),
     ],
 )
 def test_where_sentencepiece_puts_its_space(sentencepiece, edit, settings, config, spaces):
@@ -197,6 +197,28 @@ def test_where_sentencepiece_puts_its_space(sentencepiece, edit, settings, confi
     for text in (" a</s>a", "a<s> a a", "a\u2581<PRE>a"):
         assert ours.encode(text) == theirs.encode(text)
     assert "".join(map(ours.vocabulary_entry, ours.encode(" a</s>a"))).count("\u2581") == spaces
+
+
+def differing_model_types(folder):
+    """Those of the families with which the folder's tokenizer gives other ids than in transformers."""
+
+    def differs(model_type):
+        (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+        ours, theirs = Tokenizer.open(str(folder)), AutoTokenizer.from_pretrained(folder)
+        return any(ours.encode(text) != theirs.encode(text) for text in ("a", " a</s>a"))
+
+    model_types = {each for name in ARCHITECTURES for each in load_family(name).model_types}
+    with_qwens_steps = {"qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"}  # transformers forces them.
+    return sorted(filter(differs, model_types - with_qwens_steps))
+
+
+def test_llamas_class_counts_for_the_families_that_it_does_in_transformers(sentencepiece):
+    assert differing_model_types(sentencepiece) == []
+
+
+def test_so_does_a_byte_level_class(folder, edit):
+    edit("tokenizer_config.json", tokenizer_class="GPT2Tokenizer", add_prefix_space=True, unk_token=EOS)
+    assert differing_model_types(folder) == []
 
 
 @pytest.mark.parametrize(

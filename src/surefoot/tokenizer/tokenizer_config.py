@@ -18,14 +18,17 @@ USUAL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", 
 _BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer")
 _SENTENCEPIECE_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer")
 # For these `model_type`s transformers takes tokenizer.json as it is, whatever class is named.
-_CLASSLESS_TYPES = ("mistral", "mistral3", "ministral", "ministral3", "mixtral", "phi3", "phimoe", "voxtral")
+_CLASSLESS_TYPES = (
+    *("mistral", "mistral3", "ministral", "ministral3", "mixtral", "voxtral", "phi3", "phimoe"),
+    *("granite", "granitemoehybrid", "glm4_moe", "glm4_moe_lite", "kimi_linear", "smolvlm"),
+)
 _INFILLING_TOKENS = ("\u2581<PRE>", "\u2581<MID>", "\u2581<SUF>", "\u2581<EOT>")
 SPLITTING_KEYS = ("tokenizer_class", "add_prefix_space", "legacy")
 
 
 def resolve_class(backend: tokenizers.Tokenizer, settings: Config, files: ModelFiles) -> Config:
-    """The settings with the class by which transformers splits a SentencePiece tokenizer's text: Llama's, or none."""
-    if _byte_level_steps(backend) or _class_name(settings) not in ("", *_SENTENCEPIECE_CLASSES):
+    """The settings with the class by which transformers splits the text, which config.json may name or cancel."""
+    if not _class_could_matter(backend, settings):  # So the hub need not be asked for config.json.
         return settings
     model = Config.read(files.find("config.json"))
     if model.raw("model_type") in _CLASSLESS_TYPES:
@@ -38,6 +41,14 @@ def resolve_class(backend: tokenizers.Tokenizer, settings: Config, files: ModelF
     extra = [*listed, *(text for text in _INFILLING_TOKENS if backend.token_to_id(text) is not None)]
     own = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "additional_special_tokens": extra}
     return settings.without(*own).with_defaults(own)
+
+
+def _class_could_matter(backend: tokenizers.Tokenizer, settings: Config) -> bool:
+    if not (steps := _byte_level_steps(backend)):
+        return _class_name(settings) in ("", *_SENTENCEPIECE_CLASSES)
+    return _class_name(settings) in _BYTE_LEVEL_CLASSES and any(
+        step.add_prefix_space != settings.flag("add_prefix_space", step.add_prefix_space) for step in steps
+    )
 
 
 def _class_name(settings: Config) -> str:
