@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 from support.chats import encode_chat
 from support.tiny import CHAT_TEMPLATE
 from surefoot.errors import RequestError
+from surefoot.tokenizer.messages import normalize_messages
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -105,6 +106,16 @@ def test_content_parts_are_joined_and_the_messages_left_alone(folder):
     before = copy.deepcopy(messages)
     assert tokenizer.read_chat(messages).text == "[one\n{{ 1 + 1 }}][]"
     assert messages == before
+
+
+def test_no_text_that_a_client_sees_has_the_mark_of_an_image(folder):
+    """A chat's `echo` repeats a message's content."""
+    parts = [{"type": "text", "text": "one "}, {"type": "image", "image": b"\0"}, {"type": "text", "text": "two"}]
+    messages = [{"role": "assistant", "content": parts}]
+    assert normalize_messages(messages)[0]["content"] == "one two"
+    tokenizer = Tokenizer.open(str(folder), chat_template="{{ raise_exception(messages[0].content) }}")
+    with pytest.raises(RequestError, match=r"messages: one two\.$"):
+        tokenizer.read_chat(messages)
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,7 @@ USES = [
         tokenize=False,
         mood="calm",
     ),
+    lambda t: t.apply_chat_template([{"role": "assistant", "tool_calls": [CALL]}], None, None, EVERYTHING),
 ]
 
 

@@ -10,7 +10,7 @@ import jinja2
 from jinja2 import nodes
 
 from surefoot.errors import CheckpointError, RequestError, one_line
-from surefoot.tokenizer.messages import IMAGE_MARKS, REASONING_FIELDS, Messages, as_json
+from surefoot.tokenizer.messages import IMAGE_MARKS, REASONING_FIELDS, Messages, as_json, without_marks
 from surefoot.tokenizer.sandbox import Sandbox
 
 MAX_RENDER_SECONDS = 10  # Of the processor. Some templates take quadratic time in the number of messages.
@@ -261,7 +261,8 @@ class ChatTemplate:
             else:
                 return "".join(chunks)
         except Exception as error:  # a template is a program, and odd messages can make it fail in any way
-            raise TemplateError(f"The chat template refused these messages: {one_line(error)}.", "messages") from error
+            reason = without_marks(one_line(error))
+            raise TemplateError(f"The chat template refused these messages: {reason}.", "messages") from error
         raise RequestError(
             f"The chat template takes more than {MAX_RENDER_SECONDS} s on these messages. Send fewer.", "messages"
         )

@@ -27,20 +27,24 @@ _IMAGE_MARK = f"{secrets.randbits(100):031}"
 IMAGE_MARKS = re.compile(rf"{_IMAGE_MARK}(\d{{7}})")
 
 
-def image_mark(number: int) -> str:
-    return f"{_IMAGE_MARK}{number:07}"
-
-
 def normalize_messages(messages: object, keep_parts: bool = False, images: list[ImagePart] | None = None) -> Messages:
     """Return copies whose content is a string. Fields that are null are dropped, and harmless ones pass through.
 
     With `keep_parts` the content is a list of strings and clips instead. Images are added to `images`, and a mark
-    with that number takes the place of each.
+    with that number takes the place of each. Without that list, which `keep_parts` needs, they are left out.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
-    images = [] if images is None else images
-    return [_normalize(message, f"messages[{index}]", keep_parts, images) for index, message in enumerate(messages)]
+    found = [] if images is None else images
+    copies = [_normalize(message, f"messages[{index}]", keep_parts, found) for index, message in enumerate(messages)]
+    if images is None and found:
+        return [each | {"content": without_marks(each["content"])} for each in copies]
+    return copies
+
+
+def without_marks(text: str) -> str:
+    """For a text that a client may see, who could otherwise forge them."""
+    return IMAGE_MARKS.sub("", text)
 
 
 def as_json(value: object, param: str = "messages") -> str:
@@ -83,7 +87,7 @@ def _normalize(message: object, where: str, keep_parts: bool, images: list[Image
             case _ if keep_parts and is_audio(part):
                 shown.append(read_clip(part, f"{where}.content[{index}]"))
             case _ if is_image(part):
-                shown.append(image_mark(len(images)))
+                shown.append(f"{_IMAGE_MARK}{len(images):07}")
                 images.append(read_image(part, f"{where}.content[{index}]"))
             case _:
                 text = _part_text(part, f"{where}.content[{index}]")

@@ -7,7 +7,7 @@ from typing import Any
 
 from surefoot.errors import RequestError
 from surefoot.tokenizer.chat_template import ChatTemplate, TemplateError
-from surefoot.tokenizer.messages import IMAGE_MARKS, Messages, as_json, in_order_of_calls
+from surefoot.tokenizer.messages import Messages, as_json, in_order_of_calls, without_marks
 
 # A trial run has a numbered tag at the end of each text. Digits survive any filter.
 _TAG = "9071426385"
@@ -39,7 +39,7 @@ def with_everything_printed(
             left_out, messages = messages[min(index for _, index in lost)], _moved(messages, lost)
     raise RequestError(
         f"The chat template leaves out a message of the role {left_out['role']}, which starts "
-        f"{IMAGE_MARKS.sub('', left_out['content'])[:40]!r}. Remove or move it, or give another template with "
+        f"{without_marks(left_out['content'])[:40]!r}. Remove or move it, or give another template with "
         "--chat-template.",
         "messages",
     )
