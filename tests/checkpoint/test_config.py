@@ -167,6 +167,15 @@ def test_sampling_defaults(folder, edit):
     assert Checkpoint.open(str(folder)).generation_defaults.sampling == {**shared, "max_tokens": 77}
 
 
+def test_a_bias_too_large_for_a_float_counts_as_infinite(folder, edit, refused):
+    edit("generation_config.json", sequence_bias=[[[5], -(10**400)], [[6], 10**400], [[7], 2]])
+    defaults = Checkpoint.open(str(folder)).generation_defaults
+    assert (defaults.suppress_tokens, defaults.logit_bias, defaults.lacking) == ([5], {7: 2}, ["part of sequence_bias"])
+    edit("generation_config.json", sequence_bias=[[[5], math.nan]])
+    with refused("sequence_bias is"):
+        read(folder)
+
+
 @pytest.mark.parametrize("field", [{"top_p": 7}, {"repetition_penalty": 0}, {"temperature": -1}, {"top_k": 1.5}])
 def test_bad_sampling_defaults(folder, edit, refused, field):
     edit("generation_config.json", **field)

@@ -115,7 +115,7 @@ def read_generation_defaults(config: Config, generation: Config | None) -> Gener
         elif bias < -_LARGEST_BIAS:
             suppressed += token_ids
         else:
-            logit_bias[token_ids[0]] = bias
+            logit_bias[token_ids[0]] = float(bias)
     if biased_sequences:
         lacking.append("part of sequence_bias")
     if sum(1 + len(word) for word in _bad_words_ids(generation)) > BAD_WORDS_ROOM:
@@ -175,8 +175,10 @@ def _sequence_bias(generation: Config) -> list[tuple[list[int], float]]:
     pairs = []
     for pair in given if isinstance(given, list) else [given]:
         match pair:
-            case [token_ids, int() | float() as bias] if _are_token_ids(token_ids) and not math.isnan(bias):
-                pairs.append((token_ids, float(bias)))
+            case [token_ids, int() | float() as bias] if (
+                _are_token_ids(token_ids) and abs(bias) <= math.inf
+            ):  # Not NaN.
+                pairs.append((token_ids, bias))  # A whole number may be too large for a float.
             case _:
                 raise generation.error("sequence_bias", "but it must be a list of [token ids, bias]. Fix the file.")
     return pairs
