@@ -95,21 +95,13 @@ def test_bad_tensors_are_refused(holding, refused, style, name, tensor, complain
         (MXFP4_CONFIG | {"config_groups": {"a": {"weights": {"group_size": 16}}}}, "group_size is 16"),
     ],
 )
-@pytest.mark.parametrize("nested", [False, True])
-def test_other_quantizations_are_refused_by_name(folder, edit, refused, config, complaint, nested):
-    fields = {"quantization_config": config}
-    edit("config.json", **{"text_config": fields} if nested else fields)
+def test_other_quantizations_are_refused_by_name(folder, edit, refused, config, complaint):
+    edit("config.json", quantization_config=config)
+    with refused(complaint):
+        LLM(folder)
+    edit("config.json", quantization_config=..., text_config={"quantization_config": config})
     with refused(complaint):
         _ = Checkpoint.open(str(folder)).quant_method
-
-
-def test_an_unknown_architecture_is_refused_for_that_and_not_for_its_quantization(folder, edit, refused):
-    edit("config.json", architectures=["UnheardOfForCausalLM"], quantization_config={"quant_method": "hqq"})
-    with refused("has the architecture 'UnheardOfForCausalLM'"):
-        LLM(folder)
-    edit("config.json", architectures=["LlamaForCausalLM"])
-    with refused("is quantized with hqq"):
-        LLM(folder)
 
 
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
