@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, pre_tokenizers
+from tokenizers import pre_tokenizers
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.files import ModelFiles
 from surefoot.errors import CheckpointError
+from surefoot.tokenizer.steps import use_sentencepiece
 
 _ADDED_TOKENS = "added_tokens.json"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -17,15 +18,17 @@ USUAL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", 
 _BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer")
 _SENTENCEPIECE_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer")
 # For these `model_type`s transformers takes tokenizer.json as it is, whatever class is named.
-_CLASSLESS_TYPES = ("mistral", "mistral3", "ministral", "ministral3", "mixtral", "phi3", "phimoe", "voxtral")
+_CLASSLESS_TYPES = (
+    *("mistral", "mistral3", "ministral", "ministral3", "mixtral", "voxtral", "phi3", "phimoe"),
+    *("granite", "granitemoehybrid", "glm4_moe", "glm4_moe_lite", "kimi_linear", "smolvlm"),
+)
 _INFILLING_TOKENS = ("\u2581<PRE>", "\u2581<MID>", "\u2581<SUF>", "\u2581<EOT>")
 SPLITTING_KEYS = ("tokenizer_class", "add_prefix_space", "legacy")
-_SPACE = "\u2581"
 
 
 def resolve_class(backend: tokenizers.Tokenizer, settings: Config, files: ModelFiles) -> Config:
-    """The settings with the class by which transformers splits a SentencePiece tokenizer's text: Llama's, or none."""
-    if _byte_level_steps(backend) or _class_name(settings) not in ("", *_SENTENCEPIECE_CLASSES):
+    """The settings with the class by which transformers splits the text, which config.json may name or cancel."""
+    if not _class_could_matter(backend, settings):  # So the hub need not be asked for config.json.
         return settings
     model = Config.read(files.find("config.json"))
     if model.raw("model_type") in _CLASSLESS_TYPES:
@@ -38,6 +41,14 @@ def resolve_class(backend: tokenizers.Tokenizer, settings: Config, files: ModelF
     extra = [*listed, *(text for text in _INFILLING_TOKENS if backend.token_to_id(text) is not None)]
     own = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "additional_special_tokens": extra}
     return settings.without(*own).with_defaults(own)
+
+
+def _class_could_matter(backend: tokenizers.Tokenizer, settings: Config) -> bool:
+    if not (steps := _byte_level_steps(backend)):
+        return _class_name(settings) in ("", *_SENTENCEPIECE_CLASSES)
+    return _class_name(settings) in _BYTE_LEVEL_CLASSES and any(
+        step.add_prefix_space != settings.flag("add_prefix_space", step.add_prefix_space) for step in steps
+    )
 
 
 def _class_name(settings: Config) -> str:
@@ -62,20 +73,12 @@ def apply_settings(backend: tokenizers.Tokenizer, settings: Config) -> None:
         for step in byte_level:
             step.add_prefix_space = settings.flag("add_prefix_space")
     elif kind == "LlamaTokenizer" and not byte_level:
-        _place_prefix_space(backend, settings.flag("add_prefix_space", True), settings.flag("legacy", False))
+        scheme = "always" if settings.flag("legacy", False) else "first"  # The former also after every special token.
+        use_sentencepiece(backend, scheme if settings.flag("add_prefix_space", True) else "never")
     # Other models carry this key too, to no effect. The fixed pattern parts words by case.
     is_mistral = settings.flag("fix_mistral_regex", False) and backend.token_to_id("[INST]") is not None
     if is_mistral and not (splitter and b"{Lu}" in splitter.__getstate__()):
         raise settings.error("fix_mistral_regex", "and tokenizer.json lacks the fix. Save it again with transformers.")
-
-
-def _place_prefix_space(backend: tokenizers.Tokenizer, wanted: bool, legacy: bool) -> None:
-    """SentencePiece puts a space before the text, and with `legacy` after every special token too."""
-    scheme = "never" if not wanted else "always" if legacy else "first"
-    backend.normalizer = None
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)] if wanted else steps)
 
 
 def read_named_tokens(settings: Config, token_map: Config) -> dict[str, str]:
