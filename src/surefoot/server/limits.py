@@ -7,15 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
-from fastapi import HTTPException
+from fastapi import HTTPException, Request
 
 from surefoot.multimodal.parts import has_media, names_media
-from surefoot.server.http import parse_object
+from surefoot.server.auth import FIRST_KEY
+from surefoot.server.http import MAX_BODY_BYTES, parse_object, read_body
+from surefoot.server.wire import WireObject
 
 _LARGE_BODY_BYTES = 256 << 10
 _SMALL_BODY_BYTES = 8 << 10  # Parsed in less time than a change of threads takes.
 _GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools", "text", "output_config", "output_format")
 _Prepared = TypeVar("_Prepared")
+_Form = TypeVar("_Form", bound=WireObject)
 
 
 class ConcurrencyLimit:
@@ -81,6 +84,15 @@ class Limits(NamedTuple):
 
 def server_full(what_it_takes: str) -> HTTPException:
     return HTTPException(429, f"The server is full: it takes {what_it_takes}. Retry later.", {"Retry-After": "1"})
+
+
+async def read_fields(
+    request: Request, form: type[_Form], body_bytes: ConcurrencyLimit, limit: int = MAX_BODY_BYTES
+) -> _Form:
+    """For the routes that need the first key. An empty body has no fields."""
+    with body_bytes.holding(FIRST_KEY, 0) as reserve:
+        body = await read_body(request, reserve, limit)
+        return await asyncio.to_thread(lambda: form.parse(parse_object(body) if body else {}))
 
 
 class _Lane:

@@ -1,11 +1,10 @@
 """The adapters that requests may name as their `model`, and the routes that change them."""
 
-import asyncio
 import logging
 import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -15,9 +14,8 @@ from surefoot.errors import RequestError
 from surefoot.frontend.client import EngineClient
 from surefoot.frontend.lora import LoadedLoRA
 from surefoot.host.threads import off_the_loop
-from surefoot.server.auth import FIRST_KEY
-from surefoot.server.http import NotFoundError, parse_object, read_body
-from surefoot.server.limits import ConcurrencyLimit, server_full
+from surefoot.server.http import NotFoundError
+from surefoot.server.limits import ConcurrencyLimit, read_fields, server_full
 from surefoot.server.openapi import takes
 from surefoot.server.options import ServerOptions
 from surefoot.server.wire import WireObject
@@ -28,7 +26,6 @@ MOST_LORAS = 1024  # Each is held in the host's memory.
 MOST_LOADS = 16  # At once.
 
 _MAX_BODY_BYTES = 1 << 20
-_Form = TypeVar("_Form", bound=WireObject)
 
 
 class Served(NamedTuple):
@@ -105,11 +102,6 @@ def add_lora_routes(app: FastAPI, models: ServedModels, body_bytes: ConcurrencyL
     """Only the event loop changes `models`. No request waits for another."""
     loads: list[_Load] = []  # Under way, the oldest first.
 
-    async def read_fields(request: Request, form: type[_Form]) -> _Form:
-        with body_bytes.holding(FIRST_KEY, 0) as reserve:
-            body = await read_body(request, reserve, _MAX_BODY_BYTES)
-            return await asyncio.to_thread(lambda: form.parse(parse_object(body)))
-
     def overtake(earlier: list[_Load], name: str) -> None:
         for load in earlier:
             load.is_overtaken |= load.name == name
@@ -117,7 +109,7 @@ def add_lora_routes(app: FastAPI, models: ServedModels, body_bytes: ConcurrencyL
     @app.post("/v1/load_lora_adapter", response_class=PlainTextResponse, **takes(LoadLoRA))
     async def load_lora_adapter(request: Request) -> Response:
         """Reads an adapter from a folder of the server's, or from the hub."""
-        fields = await read_fields(request, LoadLoRA)
+        fields = await read_fields(request, LoadLoRA, body_bytes, _MAX_BODY_BYTES)
         models.check_name(name := fields.lora_name, fields.load_inplace)
         if len(loads) >= MOST_LOADS:
             raise server_full(f"{MOST_LOADS} loads of adapters at once")
@@ -135,6 +127,7 @@ def add_lora_routes(app: FastAPI, models: ServedModels, body_bytes: ConcurrencyL
     @app.post("/v1/unload_lora_adapter", response_class=PlainTextResponse, **takes(UnloadLoRA))
     async def unload_lora_adapter(request: Request) -> Response:
         """Its requests run to their ends."""
-        models.unload(name := (await read_fields(request, UnloadLoRA)).lora_name)
+        fields = await read_fields(request, UnloadLoRA, body_bytes, _MAX_BODY_BYTES)
+        models.unload(name := fields.lora_name)
         overtake(loads, name)
         return PlainTextResponse(f"Unloaded the adapter {name!r}.")

@@ -11,16 +11,15 @@ from pydantic import Field
 from surefoot.frontend.async_client import AsyncEngineClient
 from surefoot.frontend.weights.updates import WeightUpdates
 from surefoot.host.threads import off_the_loop
-from surefoot.server.auth import FIRST_KEY, RL_PATHS
-from surefoot.server.http import error_response, parse_object, read_body
-from surefoot.server.limits import ConcurrencyLimit
+from surefoot.server.auth import RL_PATHS
+from surefoot.server.http import error_response
+from surefoot.server.limits import ConcurrencyLimit, read_fields
 from surefoot.server.openapi import takes
 from surefoot.server.options import ServerOptions
 from surefoot.server.wire import Json, WireObject
 
 MOST_WAITING = 64  # Calls at once. Each has a thread.
 
-_Form = TypeVar("_Form", bound=WireObject)
 _Result = TypeVar("_Result")
 
 
@@ -77,11 +76,6 @@ def add_rl_routes(
     engine.pool.on_close = updates.close
     waiting = ConcurrencyLimit(MOST_WAITING, "calls that control it at once", 1, lambda: None)
 
-    async def read(request: Request, form: type[_Form]) -> _Form:
-        with body_bytes.holding(FIRST_KEY, 0) as reserve:
-            body = await read_body(request, reserve)
-            return await asyncio.to_thread(lambda: form.parse(parse_object(body) if body else {}))
-
     async def run(work: Callable[..., _Result], *arguments: object) -> _Result:
         with waiting.holding(None, 1):
             return await off_the_loop(work, *arguments)
@@ -105,7 +99,7 @@ def add_rl_routes(
     @app.post("/abort_requests", **takes(AbortRequests))
     async def abort_requests(request: Request) -> Response:
         """Their replies end with the finish_reason abort."""
-        ids = set((await read(request, AbortRequests)).request_ids)
+        ids = set((await read_fields(request, AbortRequests, body_bytes)).request_ids)
         return JSONResponse({"status": "aborted", "aborted": engine.abort(ids or None)})
 
     @app.post("/reset_prefix_cache")
@@ -117,7 +111,7 @@ def add_rl_routes(
     @app.post("/init_weight_transfer_engine", **takes(InitTransfer))
     async def init_weight_transfer_engine(request: Request) -> Response:
         """Joins the trainer's group of torch.distributed, and answers once that is whole."""
-        await run(updates.init_transfer, (await read(request, InitTransfer)).init_info)
+        await run(updates.init_transfer, (await read_fields(request, InitTransfer, body_bytes)).init_info)
         return JSONResponse({"message": "Weight transfer initialized"})
 
     @app.post("/shutdown_weight_transfer_engine")
@@ -133,24 +127,24 @@ def add_rl_routes(
     @app.post("/update_weights", **takes(UpdateWeights))
     async def update_weights(request: Request) -> Response:
         """Receives the tensors that the trainer broadcasts. Without /start_weight_update they are a whole update."""
-        await run(updates.update, {"update_info": (await read(request, UpdateWeights)).update_info})
+        await run(updates.update, {"update_info": (await read_fields(request, UpdateWeights, body_bytes)).update_info})
         return JSONResponse({"message": "Weights updated"})
 
     @app.post("/finish_weight_update", **takes(FinishUpdate))
     async def finish_weight_update(request: Request) -> Response:
         """Checks what was sent, and puts it in the place of the model's weights."""
-        await run(updates.finish, (await read(request, FinishUpdate)).weight_version)
+        await run(updates.finish, (await read_fields(request, FinishUpdate, body_bytes)).weight_version)
         return JSONResponse({"message": "Weight update finished"})
 
     @app.post("/collective_rpc", **takes(CollectiveRpc))
     async def collective_rpc(request: Request) -> Response:
         """The only method is reload_weights."""
-        call = await read(request, CollectiveRpc)
+        call = await read_fields(request, CollectiveRpc, body_bytes)
         return JSONResponse({"results": await run(updates.collective_rpc, call.method, call.args, call.kwargs)})
 
     @app.post("/update_weight_version", **takes(NewVersion))
     async def update_weight_version(request: Request) -> Response:
-        await run(updates.set_version, version := (await read(request, NewVersion)).new_version)
+        await run(updates.set_version, version := (await read_fields(request, NewVersion, body_bytes)).new_version)
         return JSONResponse({"success": True, "new_version": version})
 
     @app.get("/weight_info")
