@@ -212,7 +212,7 @@ def _add_model_routes(
     @app.post("/v1/chat/completions", response_model=schemas.ChatCompletion, **takes(ChatFields))
     async def chat_completions(request: Request) -> Response:
         """Replies to a conversation."""
-        return await prepare(request, partial(ChatAnswer, engine, options), chat_limit)
+        return await prepare(request, partial(ChatAnswer, engine), chat_limit)
 
     @app.post(
         "/invocations",
@@ -223,9 +223,7 @@ def _add_model_routes(
         """For SageMaker: a chat if the body has messages, and a completion if not."""
 
         def answer(caller: Caller, given: Json) -> Answer:
-            if given.get("messages") is None:
-                return CompletionAnswer(engine, caller, given)
-            return ChatAnswer(engine, options, caller, given)
+            return (CompletionAnswer if given.get("messages") is None else ChatAnswer)(engine, caller, given)
 
         return await prepare(request, answer, chat_limit)
 
@@ -242,17 +240,17 @@ def _add_model_routes(
     @app.post("/v1/responses", response_model=ResponseObject, **takes(ResponsesFields))
     async def responses(request: Request) -> Response:
         """OpenAI's Responses API, with no stored state."""
-        return await prepare(request, partial(ResponsesAnswer, engine, options), chat_limit)
+        return await prepare(request, partial(ResponsesAnswer, engine), chat_limit)
 
     @app.post("/v1/messages", response_model=Message, **takes(MessagesFields))
     async def messages(request: Request) -> Response:
         """Anthropic's Messages API."""
-        return await prepare(request, partial(MessagesAnswer, engine, options), chat_limit)
+        return await prepare(request, partial(MessagesAnswer, engine), chat_limit)
 
     @app.post("/v1/messages/count_tokens", response_model=TokenCount, **takes(MessagesFields, streams=False))
     async def count_message_tokens(request: Request) -> Response:
         """The number of tokens in the prompt of a request to /v1/messages."""
-        return await prepare(request, partial(count_tokens, engine, options), chat_limit)
+        return await prepare(request, partial(count_tokens, engine), chat_limit)
 
     @app.post("/v1/audio/transcriptions", response_model=schemas.Transcription, **takes_form(TranscriptionForm))
     async def transcriptions(request: Request) -> Response:

@@ -16,7 +16,6 @@ from surefoot.frontend.parsers.base import Delta, TextDelta, ToolCallDelta
 from surefoot.server.answer import Answer, Caller, aborted
 from surefoot.server.openai.chat import chat_state
 from surefoot.server.openai.requests import ChatFields, Fields, Function
-from surefoot.server.options import ServerOptions
 from surefoot.server.wire import Json, json_pieces, unsupported
 
 CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
@@ -120,10 +119,10 @@ class BlocksAnswer(Answer):
 
     names_events = True
 
-    def __init__(self, engine: EngineClient, options: ServerOptions, caller: Caller, fields: TranslatedFields) -> None:
+    def __init__(self, engine: EngineClient, caller: Caller, fields: TranslatedFields) -> None:
         with fields.in_own_names():
-            chat = self._fitted(engine, options, fields.chat_fields())
-            self._state = state = chat_state(engine, options, caller, chat)
+            chat = self._fitted(engine, caller, fields.chat_fields())
+            self._state = state = chat_state(engine, caller, chat)
             state.grammar_field = state.grammar_field.replace("response_format", fields.own_names["response_format"])
             super().__init__(engine, caller, [state], fields.stream)
         self._asked_tokens = chat.asked_tokens
@@ -157,7 +156,7 @@ class BlocksAnswer(Answer):
         """The first and the last events may repeat the instructions, the tools and all of the reply."""
         return (update.final or not self._has_begun) and self._input_tokens + self._output_tokens > _FEW_TOKENS
 
-    def _fitted(self, engine: EngineClient, options: ServerOptions, chat: ChatFields) -> ChatFields:
+    def _fitted(self, engine: EngineClient, caller: Caller, chat: ChatFields) -> ChatFields:
         """For an API that may shorten a conversation."""
         return chat
 

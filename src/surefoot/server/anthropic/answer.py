@@ -15,15 +15,14 @@ from surefoot.server.answer import Caller
 from surefoot.server.anthropic.request import MessagesFields
 from surefoot.server.http import anthropic_error_body, explain
 from surefoot.server.openai.chat import chat_request
-from surefoot.server.options import ServerOptions
 from surefoot.server.tokenize import token_ids
 from surefoot.server.translation import Block, BlocksAnswer
 from surefoot.server.wire import Json
 
 
-def count_tokens(engine: EngineClient, options: ServerOptions, caller: Caller, given: Mapping[str, Any]) -> Json:
+def count_tokens(engine: EngineClient, caller: Caller, given: Mapping[str, Any]) -> Json:
     with MessagesFields.in_own_names():
-        chat = chat_request(engine, options, MessagesFields.parse(given).chat_fields())
+        chat = chat_request(engine, caller.server, MessagesFields.parse(given).chat_fields())
     rendered = chat.render(engine.tokenizer)
     return {"input_tokens": len(token_ids(engine, caller, rendered, chat.add_special_tokens, "messages"))}
 
@@ -31,9 +30,9 @@ def count_tokens(engine: EngineClient, options: ServerOptions, caller: Caller, g
 class MessagesAnswer(BlocksAnswer):
     id_prefix = "msg_"
 
-    def __init__(self, engine: EngineClient, options: ServerOptions, caller: Caller, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: EngineClient, caller: Caller, given: Mapping[str, Any]) -> None:
         fields = MessagesFields.parse(given)
-        super().__init__(engine, options, caller, fields)
+        super().__init__(engine, caller, fields)
         self._stop_sequences = fields.stop_sequences or []
         self._max_model_len = engine.info.max_model_len
         self._content: list[Json] = []

@@ -30,9 +30,9 @@ def chat_request(engine: EngineClient, options: ServerOptions, fields: ChatField
     ).with_parsers(engine.tokenizer, options.tool_call_parser, options.reasoning_parser)
 
 
-def chat_state(engine: EngineClient, options: ServerOptions, caller: Caller, fields: ChatFields) -> RequestState:
+def chat_state(engine: EngineClient, caller: Caller, fields: ChatFields) -> RequestState:
     """Every API's chats come this way, so they get the same prompt, parsers and defaults."""
-    chat = chat_request(engine, options, fields)
+    chat = chat_request(engine, caller.server, fields)
     logprobs = _alternatives(fields, engine.options.max_logprobs)
     decided = {"logprobs": logprobs, "prompt_logprobs": fields.prompt_logprobs}
     params = engine.inputs.sampling_params(fields.sampling() | decided, max_tokens=None)
@@ -46,15 +46,16 @@ class ChatAnswer(ChoicesAnswer):
     chunk_object = "chat.completion.chunk"
     fields: ChatFields
 
-    def __init__(self, engine: EngineClient, options: ServerOptions, caller: Caller, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: EngineClient, caller: Caller, given: Mapping[str, Any]) -> None:
         fields = ChatFields.parse(given)
-        self._state = chat_state(engine, options, caller, fields)
+        self._state = chat_state(engine, caller, fields)
         super().__init__(engine, caller, fields, [self._state])
         self._echoed = _echoed(fields)
-        self._role = options.response_role if fields.add_generation_prompt else fields.messages[-1]["role"].lower()
+        last_role = fields.messages[-1]["role"].lower()
+        self._role = caller.server.response_role if fields.add_generation_prompt else last_role
         fields.messages = None  # Their media may be many times the size of its features, and no limit counts it now.
         self.dropped_bytes = self._state.media_bytes * 4 // 3  # In base64.
-        self._reasons = options.reasoning_parser is not None or self._state.layout.reasoning is not None
+        self._reasons = caller.server.reasoning_parser is not None or self._state.layout.reasoning is not None
         self._reasoning_tokens = 0
 
     def opening_chunks(self) -> Iterator[Json]:

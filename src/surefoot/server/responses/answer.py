@@ -21,7 +21,6 @@ from surefoot.server.http import error_body, explain
 from surefoot.server.openai.chat import chat_request
 from surefoot.server.openai.logprobs import LogprobWriter
 from surefoot.server.openai.requests import ChatFields
-from surefoot.server.options import ServerOptions
 from surefoot.server.responses.request import CUSTOM_INPUT, Callee, ResponsesFields
 from surefoot.server.translation import Block, BlocksAnswer
 from surefoot.server.wire import Json
@@ -32,10 +31,10 @@ _FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 class ResponsesAnswer(BlocksAnswer):
     id_prefix = "resp_"
 
-    def __init__(self, engine: EngineClient, options: ServerOptions, caller: Caller, given: Mapping[str, Any]) -> None:
+    def __init__(self, engine: EngineClient, caller: Caller, given: Mapping[str, Any]) -> None:
         fields = ResponsesFields.parse(given)
         self._truncates = fields.truncation == "auto"
-        super().__init__(engine, options, caller, fields)
+        super().__init__(engine, caller, fields)
         layout, params = self._state.layout, self._state.request.params
         if fields.asks_for_logprobs and (layout.reasoning or layout.tools):
             raise RequestError(
@@ -84,7 +83,7 @@ class ResponsesAnswer(BlocksAnswer):
     def is_long_to_write(self, update: Update) -> bool:
         return (update.final and self._scored.logprobs is not None) or super().is_long_to_write(update)
 
-    def _fitted(self, engine: EngineClient, options: ServerOptions, chat: ChatFields) -> ChatFields:
+    def _fitted(self, engine: EngineClient, caller: Caller, chat: ChatFields) -> ChatFields:
         """Drops the oldest turns. Cutting tokens instead would take the instructions and the tools first."""
         if not self._truncates:
             return chat
@@ -97,7 +96,7 @@ class ResponsesAnswer(BlocksAnswer):
             return chat.model_copy(update={"messages": messages[:opening] + messages[start:]})
 
         def fits(start: int) -> bool:
-            rendered = chat_request(engine, options, beginning_at(start)).render(engine.tokenizer)
+            rendered = chat_request(engine, caller.server, beginning_at(start)).render(engine.tokenizer)
             is_far_too_long = len(rendered.text) > context * engine.tokenizer.max_token_chars
             with suppress(TooMuchMediaError):
                 return not is_far_too_long and len(engine.inputs.tokenize(rendered)) <= most
