@@ -26,7 +26,7 @@ from surefoot.config.options import EngineOptions
 from surefoot.engine import memory
 from surefoot.errors import ConfigError
 from surefoot.scheduler import cache_groups
-from surefoot.server.lifecycle import status_line
+from surefoot.server.logs import status_line
 from surefoot.server.metrics import EngineMetrics
 from surefoot.verify import verify
 

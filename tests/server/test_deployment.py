@@ -190,8 +190,7 @@ def test_by_default_a_request_is_one_line_without_its_text(server):
 
 def test_a_quiet_server(long_model):
     flags = ["--enforce-eager", "--disable-uvicorn-access-log", "--disable-log-stats", "--disable-fastapi-docs"]
-    prelude = "import surefoot.server.lifecycle as lifecycle; lifecycle.INTERVAL_SECONDS = 0.001\n"
-    prelude += "import surefoot.server.logs as logs; logs._SECONDS_TO_GATHER = 0"
+    prelude = "import surefoot.server.logs as logs; logs.STATUS_SECONDS, logs._SECONDS_TO_GATHER = 0.001, 0"
     with serving(long_model, *flags, prelude=prelude) as server:
         server.ask(**TEXT | {"max_tokens": 30})
         assert server.http.get("/openapi.json").status_code == 404

@@ -10,10 +10,10 @@ from support.engines import FIXED_DRAFTS, engine_for, params, play, random_ids
 from support.serving import serving, wait_until
 from support.tiny import write_tiny_llama
 from surefoot.graphs.report import RunnerReport
-from surefoot.server.lifecycle import status_line
+from surefoot.server.logs import status_line
 from surefoot.spec_decode.acceptance import Idle
 
-QUICK_STATUS = "import surefoot.server.lifecycle as status; status.INTERVAL_SECONDS = 0.05"
+QUICK_STATUS = "import surefoot.server.logs as logs; logs.STATUS_SECONDS = 0.05"
 LONG_REPLY = {"prompt": "a", "seed": 1, "max_tokens": 201, "ignore_eos": True}
 
 

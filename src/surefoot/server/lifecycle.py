@@ -14,7 +14,6 @@ from typing import cast
 
 import uvicorn
 
-from surefoot.engine.messages import Stats
 from surefoot.errors import public_cause
 from surefoot.frontend.async_client import AsyncEngineClient
 from surefoot.frontend.replicas.pool import ReplicaPool
@@ -29,7 +28,7 @@ from surefoot.server.connections import (
     drop_stalled_clients,
 )
 from surefoot.server.listener import Listener
-from surefoot.server.logs import AccessLog
+from surefoot.server.logs import AccessLog, log_status
 from surefoot.server.lora import ServedModels
 from surefoot.server.middleware import Outermost, UntilReady
 from surefoot.server.options import ServerOptions
@@ -41,7 +40,6 @@ _SECONDS_TO_REPORT_DEATH = 2  # For `/health` to be asked before the process end
 _SECONDS_TO_FLUSH = 1  # For clients to take their last bytes.
 _SPARE_FILES = 256  # For the server's own, and for connections that are accepted and not yet counted.
 _SPARE_CONNECTIONS = 16384  # Beside one for each request that may be queued.
-INTERVAL_SECONDS = 10
 
 
 def run_server(pool: ReplicaPool, options: ServerOptions, listener: Listener) -> None:
@@ -171,44 +169,3 @@ def _raise_file_limit() -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return sys.maxsize if files == resource.RLIM_INFINITY else files
-
-
-async def log_status(engine: AsyncEngineClient) -> None:
-    """Runs until it is cancelled. An idle replica logs nothing."""
-    earlier: dict[tuple[int, int], tuple[Stats, float]] = {}  # By core, with the time when its counts last moved.
-    while True:
-        statuses, now = await asyncio.to_thread(engine.pool.statuses), time.monotonic()
-        cores = {(each.engine, each.restarts): each.core.stats for each in statuses if each.core}
-        latest = {core: (stats, now - stats.current_step_seconds) for core, stats in cores.items()}
-        for core in sorted(latest.keys() & earlier.keys()):
-            (before, began), (after, ended) = earlier[core], latest[core]
-            if after.running or after.waiting or after.counters != before.counters:
-                line = status_line(before, after, ended - began or INTERVAL_SECONDS, engine.options.block_size)
-                _log.info("%s%s", f"engine {core[0]}: " * (len(statuses) > 1), line)
-        earlier = latest
-        await asyncio.sleep(INTERVAL_SECONDS)
-
-
-def status_line(before: Stats, after: Stats, seconds: float, block_size: int) -> str:
-    """Rates and means are those of the interval."""
-    old, new = before.counters, after.counters
-    if after.current_step_seconds >= INTERVAL_SECONDS:
-        parts = [f"one step has run for {after.current_step_seconds:.0f} s"]
-    else:
-        parts = [
-            f"prompt {(new.computed_prompt_tokens - old.computed_prompt_tokens) / seconds:.1f} tokens/s",
-            f"generation {(new.generation_tokens - old.generation_tokens) / seconds:.1f} tokens/s",
-        ]
-    parts += [
-        f"{after.running} running",
-        f"{after.waiting} waiting",
-        f"cache {after.used_blocks / after.total_blocks:.1%} used ({after.used_blocks * block_size:,} tokens)",
-    ]
-    if window := after.window:
-        parts.append(f"sliding windows {window.used_blocks / window.total_blocks:.1%} used")
-    if queries := new.prefix_cache_queries - old.prefix_cache_queries:
-        parts.append(f"prefix hit rate {(new.prefix_cache_hits - old.prefix_cache_hits) / queries:.1%}")
-    sections = [", ".join(parts)]
-    if before.drafting and after.drafting:
-        sections += [each.summary(before.drafting.drafters[kind]) for kind, each in after.drafting.drafters.items()]
-    return f"status: {'; '.join(sections)}"

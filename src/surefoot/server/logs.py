@@ -1,8 +1,9 @@
-"""The log's lines about single requests. Users' text is escaped, and an API key in it is masked."""
+"""The log's lines on requests and on the engine's status. Users' text is escaped, and an API key in it is masked."""
 
 import asyncio
 import logging
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -12,6 +13,8 @@ from urllib.parse import quote
 
 from starlette.types import Scope
 
+from surefoot.engine.messages import Stats
+from surefoot.frontend.async_client import AsyncEngineClient
 from surefoot.frontend.output_processor import Update
 from surefoot.outputs import append_delta
 from surefoot.sampling_params import SamplingParams
@@ -22,6 +25,7 @@ from surefoot.tokenizer.tokenizer import Tokenizer
 _log = logging.getLogger(__name__)
 
 MAX_LOGGED_CHARACTERS = 256  # Of a path, an address or a parameter.
+STATUS_SECONDS = 10  # Between two status lines.
 
 _SECONDS_TO_GATHER = 0.1
 _POLLED = ("/health", "/metrics", "/graphs", "/v1/models")
@@ -134,3 +138,44 @@ class RequestLog(_Masking):
             for name, value in given
             if name != "max_tokens" and value not in (getattr(_DEFAULTS, name), [])
         )
+
+
+async def log_status(engine: AsyncEngineClient) -> None:
+    """Runs until it is cancelled. An idle replica logs nothing."""
+    earlier: dict[tuple[int, int], tuple[Stats, float]] = {}  # By core, with the time when its counts last moved.
+    while True:
+        statuses, now = await asyncio.to_thread(engine.pool.statuses), time.monotonic()
+        cores = {(each.engine, each.restarts): each.core.stats for each in statuses if each.core}
+        latest = {core: (stats, now - stats.current_step_seconds) for core, stats in cores.items()}
+        for core in sorted(latest.keys() & earlier.keys()):
+            (before, began), (after, ended) = earlier[core], latest[core]
+            if after.running or after.waiting or after.counters != before.counters:
+                line = status_line(before, after, ended - began or STATUS_SECONDS, engine.options.block_size)
+                _log.info("%s%s", f"engine {core[0]}: " * (len(statuses) > 1), line)
+        earlier = latest
+        await asyncio.sleep(STATUS_SECONDS)
+
+
+def status_line(before: Stats, after: Stats, seconds: float, block_size: int) -> str:
+    """Rates and means are those of the interval."""
+    old, new = before.counters, after.counters
+    if after.current_step_seconds >= STATUS_SECONDS:
+        parts = [f"one step has run for {after.current_step_seconds:.0f} s"]
+    else:
+        parts = [
+            f"prompt {(new.computed_prompt_tokens - old.computed_prompt_tokens) / seconds:.1f} tokens/s",
+            f"generation {(new.generation_tokens - old.generation_tokens) / seconds:.1f} tokens/s",
+        ]
+    parts += [
+        f"{after.running} running",
+        f"{after.waiting} waiting",
+        f"cache {after.used_blocks / after.total_blocks:.1%} used ({after.used_blocks * block_size:,} tokens)",
+    ]
+    if window := after.window:
+        parts.append(f"sliding windows {window.used_blocks / window.total_blocks:.1%} used")
+    if queries := new.prefix_cache_queries - old.prefix_cache_queries:
+        parts.append(f"prefix hit rate {(new.prefix_cache_hits - old.prefix_cache_hits) / queries:.1%}")
+    sections = [", ".join(parts)]
+    if before.drafting and after.drafting:
+        sections += [each.summary(before.drafting.drafters[kind]) for kind, each in after.drafting.drafters.items()]
+    return f"status: {'; '.join(sections)}"
