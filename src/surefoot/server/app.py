@@ -183,7 +183,7 @@ def _add_model_routes(
         key, left = key_of(request.scope) if len(options.api_keys) > 1 else None, threading.Event()
 
         def in_its_turn(kept_bytes: int, given: Json) -> Response:
-            if left.is_set():  # Or clients that give up and retry would keep a lane busy for nobody.
+            if left.is_set():  # Or clients that give up and retry would keep a pool busy for nobody.
                 raise ClientDisconnect
             scope, priority = request.scope, request.headers.get("x-vllm-priority")
             scope["request_id"] = request_id = request_id_of(scope.get("request_id"), given.get("request_id"))

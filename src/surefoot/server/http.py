@@ -25,6 +25,7 @@ MAX_VALUES = 1 << 21  # Bounds the memory of a parsed body, and how long the par
 MAX_PARTS = 64  # Of a form.
 MAX_FIELD_BYTES = 64 << 10  # Of each part but the file.
 PATIENCE_SECONDS = 60
+CLIENT_LEFT = 499  # nginx's status for a request that got no reply.
 # A body that is too large is still read this far, or a client that is busy sending sees a broken pipe and no 413.
 _MOST_BYTES_READ = 8 * MAX_BODY_BYTES
 
@@ -88,10 +89,6 @@ def error_response(
     status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
 ) -> Response:
     return _ErrorResponse(status, message, param, headers)
-
-
-def body_for(error: Exception) -> dict[str, Any]:
-    return error_body(*explain(error))
 
 
 def add_error_handlers(app: FastAPI) -> None:

@@ -95,7 +95,7 @@ async def read_fields(
         return await asyncio.to_thread(lambda: form.parse(parse_object(body) if body else {}))
 
 
-class _Lane:
+class _FairPool:
     """No API key has more work in the pool than there are threads, so a key's backlog keeps only that key waiting."""
 
     def __init__(self, threads: int, name: str) -> None:
@@ -108,11 +108,13 @@ class _Lane:
 
 
 class Preparer:
+    """Parses and tokenizes requests in a thread pool for each kind, so a costly one waits only behind its like."""
+
     def __init__(self) -> None:
-        self._plain = _Lane(2, "plain")
-        self._grammars = _Lane(4, "grammar")
-        self._large = _Lane(1, "large")  # One at a time, as each may need much memory.
-        self._media = _Lane(2, "media")  # A small file may take seconds to fetch or to decode.
+        self._plain = _FairPool(2, "plain")
+        self._grammars = _FairPool(4, "grammar")
+        self._large = _FairPool(1, "large")  # One at a time, as each may need much memory.
+        self._media = _FairPool(2, "media")  # A small file may take seconds to fetch or to decode.
 
     async def prepare(self, key: int | None, body: bytearray, make: Callable[[dict[str, Any]], _Prepared]) -> _Prepared:
         if len(body) > _LARGE_BODY_BYTES:
@@ -121,8 +123,8 @@ class Preparer:
         given = parse_object(body) if is_small else await self._plain.run(key, lambda: parse_object(body))
         if has_media(given.get("messages")) or has_media(given.get("input")):
             return await self._media.run(key, lambda: make(given))
-        lane = self._grammars if any(map(given.get, _GRAMMAR_FIELDS)) else self._plain
-        return await lane.run(key, lambda: make(given))
+        pool = self._grammars if any(map(given.get, _GRAMMAR_FIELDS)) else self._plain
+        return await pool.run(key, lambda: make(given))
 
     async def prepare_audio(self, key: int | None, make: Callable[[], _Prepared]) -> _Prepared:
         return await self._media.run(key, make)

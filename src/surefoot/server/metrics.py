@@ -23,6 +23,7 @@ from surefoot.frontend.async_client import OpenChoice, OutputListener
 from surefoot.frontend.output_processor import RequestState
 from surefoot.frontend.replicas.client import ReplicaClient
 from surefoot.frontend.replicas.replica import ReplicaStatus, State
+from surefoot.server.http import CLIENT_LEFT
 from surefoot.server.lora import ServedModels
 from surefoot.spec_decode.acceptance import Idle
 
@@ -472,7 +473,7 @@ class CountRequests:
 
         try:
             await self._app(scope, counted_receive, counted_send)
-            status = status or 499  # The client left first, which is no fault of the server's.
+            status = status or CLIENT_LEFT  # It is no fault of the server's.
         finally:
             # By the path, as a request that is refused for its key never reaches the router.
             handler = next((route.path_format for route in self._routes if route.path_regex.match(path)), "none")

@@ -13,10 +13,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from surefoot.server.answer import MAX_REQUEST_ID_LENGTH
 from surefoot.server.auth import OPEN_PATHS
+from surefoot.server.http import CLIENT_LEFT
 from surefoot.server.logs import AccessLog
 from surefoot.server.options import ServerOptions
-
-_CLIENT_LEFT = 499  # nginx's status for a request that got no reply.
 
 
 class UntilReady:
@@ -62,7 +61,7 @@ class Outermost:
             scope["path"] = self._without_root(scope["path"])
         if given := dict(scope["headers"]).get(b"x-request-id"):
             scope["request_id"] = given.decode(errors="replace")
-        began, status = time.monotonic(), _CLIENT_LEFT
+        began, status = time.monotonic(), CLIENT_LEFT
 
         async def send_and_note(message: Message) -> None:
             nonlocal status

@@ -51,7 +51,7 @@ class WireObject(BaseModel):
         given = {name: value for name, value in given.items() if value is not None}
         if cls.model_config["extra"] == "allow":
             return given
-        for name in sorted(given.keys() - (declared := _declared(cls))):
+        for name in sorted(given.keys() - (declared := declared_names(cls))):
             # A form spells a list as name[], and an object as name[key].
             if (lacking := cls.lacking.get(name.partition("[")[0])) is None:
                 ignore(name, declared)
@@ -69,7 +69,7 @@ class WireObject(BaseModel):
 
 
 @cache
-def _declared(form: type[WireObject]) -> frozenset[str]:
+def declared_names(form: type[WireObject]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in form.model_fields.items())
 
 

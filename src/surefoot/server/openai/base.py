@@ -11,7 +11,7 @@ from surefoot.frontend.client import EngineClient
 from surefoot.frontend.output_processor import RequestState, Update
 from surefoot.sampling_params import SamplingParams
 from surefoot.server.answer import Answer, Caller, check_size
-from surefoot.server.http import body_for
+from surefoot.server.http import error_body, explain
 from surefoot.server.openai.logprobs import LogprobWriter, prompt_entries
 from surefoot.server.openai.requests import Fields, StreamOptions
 from surefoot.server.wire import Json, json_pieces
@@ -69,7 +69,7 @@ class ChoicesAnswer(Answer):
         return [{**self._envelope, "object": self.chunk_object, "choices": [], **self._totals()}]
 
     def error_chunks(self, error: Exception) -> list[Json]:
-        return [body_for(error)]
+        return [error_body(*explain(error))]
 
     @abstractmethod
     def _content(self, update: Update) -> Json:

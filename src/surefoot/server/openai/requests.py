@@ -10,9 +10,10 @@ from surefoot.frontend.chat import ChatRequest, Constraint, blaming
 from surefoot.frontend.input_processor import MAX_CACHE_SALT_LENGTH
 from surefoot.multimodal.parts import has_media
 from surefoot.sampling_params import PARAM, RELAXED, StructuredOutputsParams
-from surefoot.server.wire import Json, Lacking, WireObject, converted, described_as, ignore, unsupported
+from surefoot.server.wire import Json, Lacking, WireObject, converted, declared_names, described_as, ignore, unsupported
 
 MAX_TOOLS = 512
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # Hints for other providers' caches and tool searches.
 _HARMLESS_FIELDS = ("cache_control", "defer_loading")
@@ -154,8 +155,7 @@ class StructuredOutputs(_Layout):
     def _refuse_misplaced_constraint(cls, given: object) -> object:
         """A bare schema, or one under another name, would leave the reply free without a word."""
         asked = {name for name, value in given.items() if value} if isinstance(given, dict) else set()
-        declared = {field.alias or name for name, field in cls.model_fields.items()}
-        if not asked & declared and any(not name.startswith(("_", "disable_")) for name in asked):
+        if not asked & declared_names(cls) and any(not name.startswith(("_", "disable_")) for name in asked):
             raise ValueError("It should have one of json, regex, choice, grammar, json_object and structural_tag")
         return given
 
@@ -215,7 +215,7 @@ class Conversation(WireObject):
     messages: Annotated[Any, described_as(list[Message])]  # The tokenizer checks them, as it does for `LLM.chat`.
     tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     documents: list[Json] = Field(default=[], fail_fast=True)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: ReasoningEffort | None = None
     add_special_tokens: bool = False  # The template writes them.
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -341,7 +341,8 @@ class CompletionFields(Fields):
 
     @model_validator(mode="after")
     def _list_logprobs(self) -> Self:
-        self.logprobs = self.logprobs or 0 if self.logprob_token_ids else self.logprobs
+        if self.logprob_token_ids and self.logprobs is None:
+            self.logprobs = 0
         return self
 
 

@@ -48,8 +48,8 @@ class ResponsesAnswer(BlocksAnswer):
         as_ids = fields.spells_tokens_as_ids(default=caller.server.return_tokens_as_token_ids)
         self._logprob_writer = LogprobWriter(engine.tokenizer, as_ids)
         self._top_logprobs = fields.top_logprobs
-        self._scored = CompletionOutput(0)  # The reply so far, if logprobs are asked for.
-        self._num_scores_sent = 0
+        self._reply = CompletionOutput(0)  # So far, and only if logprobs are asked for.
+        self._num_logprobs_sent = 0
         self._response: Json = {
             "id": self.id,
             "object": "response",
@@ -66,7 +66,7 @@ class ResponsesAnswer(BlocksAnswer):
 
     def chunks(self, update: Update) -> Iterator[Json]:
         if update.delta.logprobs:
-            append_delta(self._scored, update.delta)
+            append_delta(self._reply, update.delta)
         yield from super().chunks(update)
 
     def error_chunks(self, error: Exception) -> Iterator[Json]:
@@ -81,7 +81,7 @@ class ResponsesAnswer(BlocksAnswer):
         yield self._event("failed", response=self._whole())
 
     def is_long_to_write(self, update: Update) -> bool:
-        return (update.final and self._scored.logprobs is not None) or super().is_long_to_write(update)
+        return (update.final and self._reply.logprobs is not None) or super().is_long_to_write(update)
 
     def _fitted(self, engine: EngineClient, caller: Caller, chat: ChatFields) -> ChatFields:
         """Drops the oldest turns. Cutting tokens instead would take the instructions and the tools first."""
@@ -140,7 +140,7 @@ class ResponsesAnswer(BlocksAnswer):
             case "reasoning":
                 yield self._item_event(block, "reasoning_text.delta", delta=text)
             case "message":
-                start, self._num_scores_sent = self._num_scores_sent, len(self._scored.token_ids)
+                start, self._num_logprobs_sent = self._num_logprobs_sent, len(self._reply.token_ids)
                 yield self._item_event(block, "output_text.delta", delta=text, logprobs=self._logprobs(start))
             case "function_call":
                 yield self._item_event(block, "function_call_arguments.delta", delta=text)
@@ -194,12 +194,12 @@ class ResponsesAnswer(BlocksAnswer):
 
     def _with_logprobs(self, item: Json) -> Json:
         """Each use gets its own, as they are made while they are written."""
-        if self._scored.logprobs is None:
+        if self._reply.logprobs is None:
             return item
         return item | {"content": [item["content"][0] | {"logprobs": self._logprobs()}]}
 
     def _logprobs(self, start: int = 0) -> Iterator[Json] | list[Json]:
-        token_ids, logprobs = self._scored.token_ids, self._scored.logprobs
+        token_ids, logprobs = self._reply.token_ids, self._reply.logprobs
         if logprobs is None:
             return []
         positions = ((token_ids[place], logprobs[place]) for place in range(start, len(token_ids)))

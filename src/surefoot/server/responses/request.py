@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import Field, NonNegativeInt
 
 from surefoot.server.http import NotFoundError
-from surefoot.server.openai.requests import MAX_TOOLS
+from surefoot.server.openai.requests import MAX_TOOLS, ReasoningEffort
 from surefoot.server.responses.schemas import AllowedTools, FunctionTool, InputItem, Namespace
 from surefoot.server.translation import (
     CONTINUING,
@@ -55,7 +55,7 @@ class Text(WireObject):
 
 
 class Reasoning(WireObject):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: ReasoningEffort | None = None
 
 
 class Callee(NamedTuple):
