@@ -19,8 +19,13 @@ SPEECH = body(messages=[{"role": "user", "content": [{"type": "input_audio", "in
 
 @pytest.mark.parametrize(
     ("costly", "prompt"),
-    [(body(prompt=LONG), "a"), (body(structured_outputs={"regex": "a"}), "a"), (SPEECH, f'"input_audio" {LONG}')],
-    ids=["large", "grammar", "audio"],
+    [
+        (body(prompt=LONG), "a"),
+        (body(structured_outputs={"regex": "a"}), "a"),
+        (body(sampling_params={"structured_outputs": {"regex": "a"}}), "a"),
+        (SPEECH, f'"input_audio" {LONG}'),
+    ],
+    ids=["large", "grammar", "grammar with token ids", "audio"],
 )
 def test_a_request_passes_costly_ones_of_another_kind(costly, prompt):
     async def run():

@@ -107,6 +107,12 @@ class _FairPool:
             return await asyncio.get_running_loop().run_in_executor(self._pool, work)
 
 
+def _may_have_grammar(given: dict[str, Any]) -> bool:
+    """/inference/v1/generate has its constraint among the sampling_params."""
+    objects = (given, given.get("sampling_params"))
+    return any(fields.get(name) for fields in objects if isinstance(fields, dict) for name in _GRAMMAR_FIELDS)
+
+
 class Preparer:
     """Parses and tokenizes requests in a thread pool for each kind, so a costly one waits only behind its like."""
 
@@ -123,7 +129,7 @@ class Preparer:
         given = parse_object(body) if is_small else await self._plain.run(key, lambda: parse_object(body))
         if has_media(given.get("messages")) or has_media(given.get("input")):
             return await self._media.run(key, lambda: make(given))
-        pool = self._grammars if any(map(given.get, _GRAMMAR_FIELDS)) else self._plain
+        pool = self._grammars if _may_have_grammar(given) else self._plain
         return await pool.run(key, lambda: make(given))
 
     async def prepare_audio(self, key: int | None, make: Callable[[], _Prepared]) -> _Prepared:
