@@ -4,6 +4,7 @@ import json
 import select
 import time
 from contextlib import ExitStack
+from http.client import HTTPResponse
 
 import pytest
 
@@ -53,6 +54,29 @@ def test_the_size_of_a_head(server, sent, status):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.parametrize(
+    ("start", "status"),
+    [
+        (b"POST %b?beta=true HTTP/1.1\r\nX: ", 431),
+        (b"POST %b?a=", 414),
+        (b"POST %b HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nX: ", 431),
+    ],
+    ids=["headers", "URL", "trailers"],
+)
+def test_a_long_head_is_refused_in_the_form_of_its_api(server, start, status):
+    def refusal(path):
+        with connect(server) as connection:
+            connection.sendall(start % path + b"a" * MAX_HEAD_BYTES)
+            (response := HTTPResponse(connection)).begin()
+            assert response.status == status
+            return json.load(response)
+
+    message = (openais := refusal(b"/v1/completions"))["error"]["message"]
+    assert openais == {"error": {"message": message, "type": "BadRequestError", "param": None, "code": status}}
+    for path in (b"/v1/messages", b"/v1/messages/count_tokens"):
+        assert refusal(path) == {"type": "error", "error": {"type": "invalid_request_error", "message": message}}
+
+
 def test_long_trailers_after_the_reply_end_the_connection(cramped):
     with connect(cramped) as connection:
         connection.sendall(CHUNKED.replace(b"/tokenize", b"/unknown"))
@@ -98,6 +122,7 @@ def test_more_connections_than_files_are_one_line_and_keep_nobody_out(cramped):
             head, _, body = one_more.recv(1000).partition(b"\r\n\r\n")
         assert head.startswith(b"HTTP/1.1 503")
         assert f"{MOST_CONNECTIONS} connections" in json.loads(body)["error"]["message"]
+        assert (json.loads(body)["type"], json.loads(body)["error"]["code"]) == ("error", 503)  # For either API.
 
     def answers():
         with connect_and_send(cramped, {"prompt": "a"}) as connection:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -12,7 +13,7 @@ from typing import Any
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from surefoot.server.http import error_response
+from surefoot.server.http import early_error_response
 
 _log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ STALL_SECONDS = 30
 _LINGER_SECONDS = 2  # Closed at once, a client that is busy sending would see a broken pipe and not the error.
 _SECONDS_BETWEEN_WARNINGS = 600
 _PARSED_BYTES_PER_TURN = 4 << 10  # Of the loop. h11 is slow on tiny chunks.
+_REQUEST_LINE = re.compile(rb"[A-Z]+ (/[^?\s]*)")
 _INPUT = memoryview(bytearray(MAX_HEAD_BYTES))  # All connections share it, as each read is taken out at once.
 
 
@@ -110,13 +112,20 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
     def _is_chunked(self) -> bool:
         return any(name == b"transfer-encoding" for name, _ in self.headers)
 
+    def _path(self) -> str | None:
+        """Of the request that is being read, if that much of it is there."""
+        if self.conn.our_state is h11.SEND_RESPONSE:
+            return str(self.scope["path"])
+        line = _REQUEST_LINE.match(self.conn.trailing_data[0])
+        return line[1].decode("latin-1") if line else None
+
     def _refuse(self, status: int, message: str) -> None:
         self._discards_input = True
         if self.cycle:
             self.cycle.disconnected = True
             self.cycle.message_event.set()
         if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-            error = error_response(status, message, headers={"Connection": "close"})
+            error = early_error_response(status, message, self._path())
             head = h11.Response(status_code=status, reason=HTTPStatus(status).phrase, headers=error.raw_headers)
             self.transport.write(self.conn.send(head) + error.body)
         self.flow.resume_reading()

@@ -91,6 +91,15 @@ def error_response(
     return _ErrorResponse(status, message, param, headers)
 
 
+def early_error_response(status: int, message: str, path: str | None) -> Response:
+    """For a connection that ends before a route has its request. `path` may still begin with the root path."""
+    if path is None:  # It has the keys of both forms.
+        body = {"type": "error", **error_body(status, message)}
+    else:
+        body = (anthropic_error_body if f"{_ANTHROPIC_PATH}/" in f"{path}/" else error_body)(status, message)
+    return Response(json.dumps(body), status, {"Connection": "close"}, "application/json")
+
+
 def add_error_handlers(app: FastAPI) -> None:
     for kind in (RequestError, EngineError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _respond)
