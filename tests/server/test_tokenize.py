@@ -1,5 +1,7 @@
 import pytest
 
+from support.serving import serving
+
 TEXT = "a cat, é😀<|eos|>"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "add_generation_prompt": False}
 
@@ -41,3 +43,19 @@ def test_a_text_past_the_context_is_counted(server):
 def test_refusals(server, route, body, param, status):
     error = post(server, route, **body)["error"]
     assert (error["param"], error["code"]) == (param, status)
+
+
+def test_without_a_tokenizer_the_routes_that_need_one_say_so(tiny):
+    with serving(tiny, "--enforce-eager", "--skip-tokenizer-init", "--enable-tokenizer-info-endpoint") as server:
+        ids = {"token_ids": [5], "sampling_params": {"max_tokens": 2, "ignore_eos": True}}
+        assert len(post(server, "/inference/v1/generate", **ids)["choices"][0]["token_ids"]) == 2
+        for route, body, param in (
+            ("/detokenize", {"tokens": [68]}, "tokens"),
+            ("/tokenize", {"prompt": "a"}, "prompt"),
+            ("/tokenize", CHAT, "messages"),
+            ("/inference/v1/generate", ids | {"output_mode": "text"}, "output_mode"),
+        ):
+            error = post(server, route, **body)["error"]
+            assert (error["code"], error["param"]) == (400, param)
+            assert "needs a tokenizer" in error["message"]
+        assert "without --skip-tokenizer-init" in server.http.get("/tokenizer_info").json()["error"]["message"]

@@ -138,9 +138,10 @@ def _add_description(app: FastAPI, options: ServerOptions) -> None:
 
 def _add_tokenizer_info(app: FastAPI, engine: AsyncEngineClient, options: ServerOptions) -> None:
     async def disabled() -> Response:
-        return error_response(404, "/tokenizer_info needs a server started with --enable-tokenizer-info-endpoint.")
+        flags = "with --enable-tokenizer-info-endpoint, and without --skip-tokenizer-init"
+        return error_response(404, f"/tokenizer_info needs a server started {flags}.")
 
-    if options.enable_tokenizer_info_endpoint:
+    if options.enable_tokenizer_info_endpoint and not engine.options.skip_tokenizer_init:
         about = "The tokenizer's config, with the named tokens and the chat template that are in use."
         content = to_json(tokenizer_info(engine.tokenizer), inf_nan_mode="null")
 

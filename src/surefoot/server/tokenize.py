@@ -10,6 +10,7 @@ from surefoot.frontend.client import EngineClient
 from surefoot.server.answer import Caller
 from surefoot.server.openai.requests import Conversation
 from surefoot.server.wire import Json, WireObject
+from surefoot.tokenizer.absent import needs_tokenizer
 from surefoot.tokenizer.chat import Chat
 from surefoot.tokenizer.tokenizer import Tokenizer
 
@@ -56,6 +57,8 @@ def token_ids(engine: EngineClient, caller: Caller, chat: Chat, add_special_toke
 
 
 def detokenize(engine: EngineClient, given: Mapping[str, Any]) -> Json:
+    if engine.options.skip_tokenizer_init:
+        raise needs_tokenizer("/detokenize", "tokens")
     tokens = Detokenize.parse(given).tokens
     if len(tokens) > (most := max(_MOST_IDS, engine.info.max_model_len)):
         raise RequestError(f"tokens has {len(tokens):,} ids, and the limit is {most:,}. Split it.", "tokens")

@@ -14,6 +14,7 @@ from surefoot.server.openai.base import ChoicesAnswer
 from surefoot.server.openai.logprobs import id_entries
 from surefoot.server.openai.requests import CompletionFields, Fields, Sampling, StreamOptions, StructuredOutputs
 from surefoot.server.wire import Json, Lacking, WireObject
+from surefoot.tokenizer.absent import needs_tokenizer
 
 
 class SamplingFields(Sampling):
@@ -58,6 +59,8 @@ class GenerateAnswer(ChoicesAnswer):
         self._has_text = own.output_mode == "text"
         if self._has_text and not own.sampling_params.detokenize:
             raise RequestError("The output_mode text needs detokenize. Leave one of them out.", "output_mode")
+        if self._has_text and engine.options.skip_tokenizer_init:
+            raise needs_tokenizer("The output_mode text", "output_mode")
         decided = {"logprobs": fields.logprobs, "prompt_logprobs": fields.prompt_logprobs}
         params = engine.inputs.sampling_params(fields.sampling() | decided, max_tokens=None)
         params = with_default_that_fits(params, fields.asked_tokens, engine.info.max_model_len)
