@@ -12,6 +12,8 @@ import pytest
 from pydantic_core import to_json
 
 from support.engines import REFERENCE, WEIGHTS, client_of, engine_for
+from support.families.vision import QWEN3_VL
+from support.images import data_url, image_url, noise, showing, tiny_vision
 from support.serving import ENDLESS, connect_and_send, events, joined, serving, status_of, wait_until
 from surefoot.config.speculative import NO_DRAFTS
 from surefoot.engine.messages import EngineCoreOutput
@@ -30,6 +32,10 @@ SMALL = f"""
 import surefoot.server.answer as answer, surefoot.frontend.async_client as client
 answer.MAX_PROMPT_TOKENS, answer.MAX_REPLY_LOGPROBS = 1000, 840
 client.MAX_BYTES_OF_ALL_REPLIES = 3000 * {TOKEN_BYTES}
+"""
+FEW_BYTES = """
+import os, surefoot.server.http as http
+os.environ["VLLM_SERVER_DEV_MODE"], http.MAX_BYTES_OF_ALL_BODIES = "1", 1 << 20
 """
 # Each counts as half of the room.
 LARGE_GRAMMARS = """
@@ -145,6 +151,23 @@ def test_a_grammar_counts_once_for_as_long_as_a_request_has_it(long_model):
             connection.close()
             wait_until(lambda left=left: server.metric("vllm:num_requests_waiting") == left)
             assert send("c")[0] == status
+
+
+def test_an_image_that_is_decoded_no_longer_counts_among_the_bodies():
+    """The server is paused, so every request stays open. Its room is that of one such body."""
+    url = data_url(noise(400, 400))
+    block = {"type": "image", "source": {"type": "url", "url": url}}
+    bodies = {
+        "/v1/messages": {"messages": showing(block)},
+        "/v1/responses": {"input": showing({"type": "input_image", "image_url": url})},
+        "/v1/chat/completions": {"messages": showing(image_url(url))},
+    }
+    flags = ["--enforce-eager", "--mm-processor-kwargs", '{"max_pixels": 144}']
+    with serving(tiny_vision(QWEN3_VL), *flags, prelude=FEW_BYTES) as server, ExitStack() as stack:
+        server.http.post("/pause").raise_for_status()
+        for route, body in [*bodies.items()] * 2:
+            connection = connect_and_send(server, body | {"stream": True}, route=route)
+            assert status_of(stack.enter_context(connection)) == 200, route
 
 
 @pytest.fixture

@@ -76,7 +76,6 @@ class Answer(ABC):
     names_events: ClassVar[bool] = False  # Whether a chunk's `type` is also the name of its event.
     end_of_stream: ClassVar[bytes] = b""
     media_type = "application/json"
-    dropped_bytes = 0  # Of the request's body: those of which nothing is kept.
 
     def __init__(self, engine: EngineClient, caller: Caller, states: Iterable[RequestState], streamed: bool) -> None:
         """`states` has one for each prompt. The limits are checked as they are made."""
@@ -93,6 +92,8 @@ class Answer(ABC):
             self.prompt_tokens += length * (params.n + logprobs_per_token(params.prompt_logprobs))
             check_size(self.prompt_tokens, MAX_PROMPT_TOKENS, "prompt tokens, counted for each choice", "n")
         self._check_reply_size(params)
+        # Of the request's body: its files in base64, of which only the features may be kept.
+        self.dropped_bytes = sum(state.media_bytes for state in self._first_index) * 4 // 3
         self._settings = caller.fingerprint.settings_for(state)
         self._weights: frozenset[str] = frozenset()
         self._fingerprint = ""

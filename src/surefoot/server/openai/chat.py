@@ -54,7 +54,6 @@ class ChatAnswer(ChoicesAnswer):
         last_role = fields.messages[-1]["role"].lower()
         self._role = caller.server.response_role if fields.add_generation_prompt else last_role
         fields.messages = None  # Their media may be many times the size of its features, and no limit counts it now.
-        self.dropped_bytes = self._state.media_bytes * 4 // 3  # In base64.
         self._reasons = caller.server.reasoning_parser is not None or self._state.layout.reasoning is not None
         self._reasoning_tokens = 0
 
