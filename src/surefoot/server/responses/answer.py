@@ -99,7 +99,7 @@ class ResponsesAnswer(BlocksAnswer):
             rendered = chat_request(engine, caller.server, beginning_at(start)).render(engine.tokenizer)
             is_far_too_long = len(rendered.text) > context * engine.tokenizer.max_token_chars
             with suppress(TooMuchMediaError):
-                return not is_far_too_long and len(engine.inputs.tokenize(rendered)) <= most
+                return not is_far_too_long and len(engine.inputs.tokenize(rendered, cancelled=caller.left)) <= most
             return False
 
         starts = [place for place, role in enumerate(roles) if role == "user" and place > opening]
