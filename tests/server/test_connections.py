@@ -1,6 +1,7 @@
 """What a connection may cost before it has a request."""
 
 import json
+import re
 import select
 import time
 from contextlib import ExitStack
@@ -133,10 +134,37 @@ def test_more_connections_than_files_are_one_line_and_keep_nobody_out(cramped):
     assert "Traceback" not in cramped.log
 
 
-def test_an_offer_to_upgrade_is_ignored(server):
-    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c"}
-    for _ in range(2):
-        assert server.http.post("/tokenize", json={"prompt": "a"}, headers=headers).json()["count"] == 2
+@pytest.mark.parametrize("offer", [b"Upgrade, HTTP2-Settings\r\nUpgrade: h2c", b"upgrade\r\nUpgrade: websocket"])
+def test_an_offer_to_upgrade_is_ignored_however_the_body_comes(server, offer):
+    def head(path, framing):
+        return b"POST %b HTTP/1.1\r\nHost: localhost\r\nConnection: %b\r\n%b\r\n\r\n" % (path, offer, framing)
+
+    def read(connection):
+        response = HTTPResponse(connection)
+        response.begin()
+        return response.status, response.read()
+
+    body = json.dumps({"prompt": "a", "max_tokens": 3, "stream": True}).encode().ljust(200_000)
+    length = b"Content-Length: %d" % len(body)
+    with connect(server) as connection:
+        connection.sendall(head(b"/unknown", length))
+        assert read(connection)[0] == 404  # Before its body.
+        connection.sendall(body)
+        for framing, content in (
+            (length, body),
+            (b"Transfer-Encoding: chunked", b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)),
+        ):
+            connection.sendall(head(b"/v1/completions", framing + b"\r\nExpect: 100-continue"))
+            assert connection.recv(100).startswith(b"HTTP/1.1 100")
+            connection.sendall(content)
+            status, reply = read(connection)
+            assert (status, reply[-14:]) == (200, b"data: [DONE]\n\n")
+        endless = json.dumps(ENDLESS | {"n": 16}).encode()
+        connection.sendall(
+            head(b"/v1/completions", b"X-Request-Id: %b\r\nContent-Length: %d" % (offer[-3:], len(endless))) + endless
+        )
+        wait_until(lambda: server.metric("vllm:num_requests_running"))
+    wait_until(lambda: re.search(rf"499 Client Closed Request, \d+ ms, id '{offer[-3:].decode()}'", server.log))
     assert "upgrade" not in server.log
 
 

@@ -3,14 +3,14 @@
 import asyncio
 import json
 import re
-from http.client import HTTPResponse
 from urllib.parse import quote
 
 import pytest
 
-from support.serving import ENDLESS, connect, connect_and_send, events, serving, wait_until
+from support.serving import ENDLESS, connect_and_send, events, serving, wait_until
 from surefoot.cli.app import build_parser
 from surefoot.server.answer import MAX_REQUEST_ID_LENGTH
+from surefoot.server.auth import RL_PATHS
 from surefoot.server.logs import MAX_LOGGED_CHARACTERS
 from surefoot.server.options import ServerOptions
 from surefoot.server.streaming import _keeping_alive
@@ -183,9 +183,11 @@ def test_the_access_log(proxied):
 
 
 def test_by_default_a_request_is_one_line_without_its_text(server):
+    assert server.post(prompt=[["private"]]).status_code == 400
+    assert server.http.get("/asked?prompt=private").status_code == 404
     server.ask(**TEXT | {"prompt": "private", "request_id": "default"})
     logged(server, r'INFO 127\.0\.0\.1:\d+ - "POST /v1/completions HTTP/1.1" 200 OK, \d+ ms, id \'default\'')
-    assert not re.search("private|Received request|Generated response", server.log)
+    assert not re.search("private|Received request|Generated response|Traceback", server.log)
 
 
 def test_a_quiet_server(long_model):
@@ -300,34 +302,7 @@ def test_tokenizer_info(proxied, server, long_model):
     assert "--enable-tokenizer-info-endpoint" in server.http.get("/tokenizer_info").json()["error"]["message"]
 
 
-@pytest.mark.parametrize("offer", [b"Upgrade, HTTP2-Settings\r\nUpgrade: h2c", b"upgrade\r\nUpgrade: websocket"])
-def test_an_offer_to_upgrade_is_ignored_however_the_body_comes(server, offer):
-    def head(path, framing):
-        return b"POST %b HTTP/1.1\r\nHost: localhost\r\nConnection: %b\r\n%b\r\n\r\n" % (path, offer, framing)
-
-    def read(connection):
-        response = HTTPResponse(connection)
-        response.begin()
-        return response.status, response.read()
-
-    body = json.dumps(TEXT | {"stream": True}).encode().ljust(200_000)
-    length = b"Content-Length: %d" % len(body)
-    with connect(server) as connection:
-        connection.sendall(head(b"/unknown", length))
-        assert read(connection)[0] == 404  # Before its body.
-        connection.sendall(body)
-        for framing, content in (
-            (length, body),
-            (b"Transfer-Encoding: chunked", b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)),
-        ):
-            connection.sendall(head(b"/v1/completions", framing + b"\r\nExpect: 100-continue"))
-            assert connection.recv(100).startswith(b"HTTP/1.1 100")
-            connection.sendall(content)
-            status, reply = read(connection)
-            assert (status, reply[-14:]) == (200, b"data: [DONE]\n\n")
-        endless = json.dumps(ENDLESS | {"n": 16}).encode()
-        connection.sendall(
-            head(b"/v1/completions", b"X-Request-Id: %b\r\nContent-Length: %d" % (offer[-3:], len(endless))) + endless
-        )
-        wait_until(lambda: server.metric("vllm:num_requests_running"))
-    logged(server, rf"499 Client Closed Request, \d+ ms, id '{offer[-3:].decode()}'")
+def test_the_trainers_routes_are_off_by_default(server):
+    for response in map(server.http.post, RL_PATHS):
+        assert (response.status_code, "VLLM_SERVER_DEV_MODE" in response.text) == (404, True)
+    assert "weight_versions" not in server.ask(**TEXT)["choices"][0]

@@ -78,9 +78,14 @@ def test_the_seed_minus_one_is_no_seed(server):
 
 
 def test_truncation_from_either_side(server):
-    body = PROMPT | {"prompt": [5, 6, 7, 8], "truncate_prompt_tokens": 3, "return_token_ids": True}
+    body = PROMPT | {"prompt": [5, 6, 7, 8], "return_token_ids": True}
     for side, kept in (("right", [5, 6, 7]), ("left", [6, 7, 8]), (None, [6, 7, 8])):
-        assert server.ask(**body, truncation_side=side)["choices"][0]["prompt_token_ids"] == kept
+        cut = server.ask(**body, truncate_prompt_tokens=3, truncation_side=side)
+        plain = server.ask(**body | {"prompt": kept})
+        assert cut["choices"][0]["prompt_token_ids"] == kept
+        assert (cut["choices"], cut["usage"]) == (plain["choices"], plain["usage"])
+    cut, plain = (server.ask(**CHAT, return_token_ids=True, truncate_prompt_tokens=kept) for kept in (7, None))
+    assert cut["prompt_token_ids"] == plain["prompt_token_ids"][-7:]
 
 
 def test_the_prompts_text_comes_once(server, reference_llm):

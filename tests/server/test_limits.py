@@ -98,6 +98,8 @@ def test_a_limit_of_one_request(server, name):
 def test_the_values_of_a_body(server):
     for commas, status in ((MAX_VALUES - 9, 200), (MAX_VALUES - 8, 413)):
         assert server.post(prompt="a", user="," * commas).status_code == status
+    refusal = server.http.post("/v1/completions", content=b"[]," * 300_000)  # A list counts as eight.
+    assert refusal.status_code == 413 and "values" in refusal.json()["error"]["message"]
 
 
 def test_the_ids_for_detokenize(server):

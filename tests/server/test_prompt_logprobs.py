@@ -70,19 +70,6 @@ def test_prompt_logprobs(server, reference_llm):
     assert chat["prompt_logprobs"] == on_the_wire(reference_llm.chat(HELLO, params)[0].prompt_logprobs)
 
 
-def test_truncation_keeps_the_end(server):
-    ids = random_ids(30)
-    cut, plain = (
-        server.ask(return_token_ids=True, **GREEDY, **body)
-        for body in ({"prompt": ids, "truncate_prompt_tokens": 7}, {"prompt": ids[-7:]})
-    )
-    assert (cut["choices"], cut["usage"]) == (plain["choices"], plain["usage"])
-    body = {"messages": HELLO, "return_token_ids": True, **GREEDY}
-    assert (
-        server.ask(truncate_prompt_tokens=7, **body)["prompt_token_ids"] == server.ask(**body)["prompt_token_ids"][-7:]
-    )
-
-
 def test_only_requests_with_one_salt_share_a_prefix(server):
     usages = [
         server.ask(prompt=random_ids(41), cache_salt=salt, max_tokens=1)["usage"] for salt in ("a", "b", None, "a")

@@ -4,7 +4,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from support.serving import route_for, wait_until
+from support.serving import route_for
 from surefoot.server.http import MAX_BODY_BYTES
 
 PROMPT = {"prompt": "a"}
@@ -112,10 +112,6 @@ def test_the_body_limit_holds_with_and_without_a_stated_length(server):
         assert "16 MiB" in error_of(server.http.post("/v1/completions", content=content), 413)["message"]
 
 
-def test_a_body_of_too_many_values(server):
-    assert "values" in error_of(server.http.post("/v1/completions", content=b"[]," * 300_000), 413)["message"]
-
-
 def test_prompt_logprobs_are_not_streamed(server):
     assert error_of(server.post(**PROMPT, prompt_logprobs=1, stream=True), 400)["param"] == "prompt_logprobs"
 
@@ -130,12 +126,3 @@ def test_unknown_models_and_routes(server):
     assert error_of(server.post(model="other", **PROMPT), 404)["param"] == "model"
     assert "/v1/embeddings" in error_of(server.http.post("/v1/embeddings"), 404)["message"]
     assert "GET /v1/completions" in error_of(server.http.get("/v1/completions"), 405)["message"]
-
-
-def test_prompts_stay_out_of_the_log(server):
-    server.ask(prompt="a private matter")
-    error_of(server.post(prompt=[["a private matter"]]), 400)
-    error_of(server.http.get("/asked?prompt=private"), 404)
-    wait_until(lambda: "GET /asked" in server.log)
-    assert "private" not in server.log.partition("Serving")[2]
-    assert "Traceback" not in server.log

@@ -1,11 +1,13 @@
 """What comes over HTTP is what the LLM class gives."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
-from support.serving import joined
+from support.serving import joined, serving
+from support.tiny import write_tiny_llama
 from surefoot import SamplingParams, __version__
 
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -184,3 +186,32 @@ def test_the_openai_client(server, reference_llm):
         with pytest.raises(openai.BadRequestError) as refusal:
             client.completions.create(prompt="Once", top_p=7, **options)
         assert refusal.value.param == "top_p"
+
+
+def test_defaults_come_from_the_checkpoint_and_the_context(tmp_path):
+    model = write_tiny_llama(tmp_path)
+    (model / "generation_config.json").write_text(json.dumps({"top_k": 1}))
+    with serving(model, "--max-model-len", 64) as server:
+        default, null, greedy, free = (
+            server.ask(model=str(model), messages=HELLO, ignore_eos=True, seed=1, **sampling)
+            for sampling in ({}, {"top_k": None}, {"temperature": 0}, {"top_k": 0})
+        )
+        assert default["choices"] == null["choices"] == greedy["choices"] != free["choices"]
+        assert default["usage"]["total_tokens"] == 64
+        assert server.ask(prompt=[5], ignore_eos=True)["usage"]["completion_tokens"] == 16
+        assert server.ask(prompt=[5] * 60, ignore_eos=True)["usage"]["completion_tokens"] == 4
+        assert server.ask(prompt=[5] * 60, ignore_eos=True, max_tokens=4)["usage"]["total_tokens"] == 64
+        for name, ceiling in (("max_tokens", 5), ("max_completion_tokens", 10**6)):
+            cut = server.ask(prompt=[5] * 60, ignore_eos=True, **{name: ceiling})
+            assert (cut["usage"]["completion_tokens"], cut["choices"][0]["finish_reason"]) == (4, "length")
+
+
+@pytest.mark.parametrize(("served", "local"), [("agent", "agent_reference"), ("server", "reference_llm")])
+def test_tools_reach_a_template_that_prints_them_and_one_that_does_not(request, served, local):
+    server, llm = map(request.getfixturevalue, (served, local))
+    parameters = {"type": "object", "properties": {"zone": {"type": "string"}}}
+    tools = [{"function": {"parameters": parameters, "strict": None, "name": "clock", "description": "The time."}}]
+    (result,) = llm.chat(HELLO, SamplingParams(seed=1, max_tokens=8), tools=tools)
+    reply = server.ask(messages=HELLO, tools=tools, return_token_ids=True, seed=1, max_tokens=8)
+    assert "clock" in result.prompt and result.prompt_token_ids == reply["prompt_token_ids"]
+    assert result.outputs[0].token_ids == reply["choices"][0]["token_ids"]

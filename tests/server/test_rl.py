@@ -271,10 +271,3 @@ def test_the_routes_need_the_first_key(trainee):
         assert [each.status_code for each in statuses] == [401, 403]
     config = trainee.http.get("/server_info?config_format=json").json()["vllm_config"]
     assert (config["weight_transfer_config"], config["model_config"]["dtype"]) == ({"backend": "gloo"}, "bfloat16")
-
-
-def test_the_routes_are_off_by_default(tiny):
-    with serving(tiny, *FLAGS, *REFERENCE_FLAGS) as server:
-        for response in map(server.http.post, RL_PATHS):
-            assert (response.status_code, "VLLM_SERVER_DEV_MODE" in response.text) == (404, True)
-        assert "weight_versions" not in server.ask(**ASKED)["choices"][0]
