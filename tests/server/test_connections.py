@@ -1,9 +1,11 @@
 """What a connection may cost before it has a request."""
 
 import json
+import re
 import select
 import time
 from contextlib import ExitStack
+from http.client import HTTPResponse
 
 import pytest
 
@@ -53,6 +55,29 @@ def test_the_size_of_a_head(server, sent, status):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.parametrize(
+    ("start", "status"),
+    [
+        (b"POST %b?beta=true HTTP/1.1\r\nX: ", 431),
+        (b"POST %b?a=", 414),
+        (b"POST %b HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nX: ", 431),
+    ],
+    ids=["headers", "URL", "trailers"],
+)
+def test_a_long_head_is_refused_in_the_form_of_its_api(server, start, status):
+    def refusal(path):
+        with connect(server) as connection:
+            connection.sendall(start % path + b"a" * MAX_HEAD_BYTES)
+            (response := HTTPResponse(connection)).begin()
+            assert response.status == status
+            return json.load(response)
+
+    message = (openais := refusal(b"/v1/completions"))["error"]["message"]
+    assert openais == {"error": {"message": message, "type": "BadRequestError", "param": None, "code": status}}
+    for path in (b"/v1/messages", b"/v1/messages/count_tokens"):
+        assert refusal(path) == {"type": "error", "error": {"type": "invalid_request_error", "message": message}}
+
+
 def test_long_trailers_after_the_reply_end_the_connection(cramped):
     with connect(cramped) as connection:
         connection.sendall(CHUNKED.replace(b"/tokenize", b"/unknown"))
@@ -98,6 +123,7 @@ def test_more_connections_than_files_are_one_line_and_keep_nobody_out(cramped):
             head, _, body = one_more.recv(1000).partition(b"\r\n\r\n")
         assert head.startswith(b"HTTP/1.1 503")
         assert f"{MOST_CONNECTIONS} connections" in json.loads(body)["error"]["message"]
+        assert (json.loads(body)["type"], json.loads(body)["error"]["code"]) == ("error", 503)  # For either API.
 
     def answers():
         with connect_and_send(cramped, {"prompt": "a"}) as connection:
@@ -108,10 +134,37 @@ def test_more_connections_than_files_are_one_line_and_keep_nobody_out(cramped):
     assert "Traceback" not in cramped.log
 
 
-def test_an_offer_to_upgrade_is_ignored(server):
-    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c"}
-    for _ in range(2):
-        assert server.http.post("/tokenize", json={"prompt": "a"}, headers=headers).json()["count"] == 2
+@pytest.mark.parametrize("offer", [b"Upgrade, HTTP2-Settings\r\nUpgrade: h2c", b"upgrade\r\nUpgrade: websocket"])
+def test_an_offer_to_upgrade_is_ignored_however_the_body_comes(server, offer):
+    def head(path, framing):
+        return b"POST %b HTTP/1.1\r\nHost: localhost\r\nConnection: %b\r\n%b\r\n\r\n" % (path, offer, framing)
+
+    def read(connection):
+        response = HTTPResponse(connection)
+        response.begin()
+        return response.status, response.read()
+
+    body = json.dumps({"prompt": "a", "max_tokens": 3, "stream": True}).encode().ljust(200_000)
+    length = b"Content-Length: %d" % len(body)
+    with connect(server) as connection:
+        connection.sendall(head(b"/unknown", length))
+        assert read(connection)[0] == 404  # Before its body.
+        connection.sendall(body)
+        for framing, content in (
+            (length, body),
+            (b"Transfer-Encoding: chunked", b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)),
+        ):
+            connection.sendall(head(b"/v1/completions", framing + b"\r\nExpect: 100-continue"))
+            assert connection.recv(100).startswith(b"HTTP/1.1 100")
+            connection.sendall(content)
+            status, reply = read(connection)
+            assert (status, reply[-14:]) == (200, b"data: [DONE]\n\n")
+        endless = json.dumps(ENDLESS | {"n": 16}).encode()
+        connection.sendall(
+            head(b"/v1/completions", b"X-Request-Id: %b\r\nContent-Length: %d" % (offer[-3:], len(endless))) + endless
+        )
+        wait_until(lambda: server.metric("vllm:num_requests_running"))
+    wait_until(lambda: re.search(rf"499 Client Closed Request, \d+ ms, id '{offer[-3:].decode()}'", server.log))
     assert "upgrade" not in server.log
 
 

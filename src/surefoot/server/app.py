@@ -138,9 +138,10 @@ def _add_description(app: FastAPI, options: ServerOptions) -> None:
 
 def _add_tokenizer_info(app: FastAPI, engine: AsyncEngineClient, options: ServerOptions) -> None:
     async def disabled() -> Response:
-        return error_response(404, "/tokenizer_info needs a server started with --enable-tokenizer-info-endpoint.")
+        flags = "with --enable-tokenizer-info-endpoint, and without --skip-tokenizer-init"
+        return error_response(404, f"/tokenizer_info needs a server started {flags}.")
 
-    if options.enable_tokenizer_info_endpoint:
+    if options.enable_tokenizer_info_endpoint and not engine.options.skip_tokenizer_init:
         about = "The tokenizer's config, with the named tokens and the chat template that are in use."
         content = to_json(tokenizer_info(engine.tokenizer), inf_nan_mode="null")
 
@@ -183,7 +184,7 @@ def _add_model_routes(
         key, left = key_of(request.scope) if len(options.api_keys) > 1 else None, threading.Event()
 
         def in_its_turn(kept_bytes: int, given: Json) -> Response:
-            if left.is_set():  # Or clients that give up and retry would keep a lane busy for nobody.
+            if left.is_set():  # Or clients that give up and retry would keep a pool busy for nobody.
                 raise ClientDisconnect
             scope, priority = request.scope, request.headers.get("x-vllm-priority")
             scope["request_id"] = request_id = request_id_of(scope.get("request_id"), given.get("request_id"))
@@ -212,7 +213,7 @@ def _add_model_routes(
     @app.post("/v1/chat/completions", response_model=schemas.ChatCompletion, **takes(ChatFields))
     async def chat_completions(request: Request) -> Response:
         """Replies to a conversation."""
-        return await prepare(request, partial(ChatAnswer, engine, options), chat_limit)
+        return await prepare(request, partial(ChatAnswer, engine), chat_limit)
 
     @app.post(
         "/invocations",
@@ -223,9 +224,7 @@ def _add_model_routes(
         """For SageMaker: a chat if the body has messages, and a completion if not."""
 
         def answer(caller: Caller, given: Json) -> Answer:
-            if given.get("messages") is None:
-                return CompletionAnswer(engine, caller, given)
-            return ChatAnswer(engine, options, caller, given)
+            return (CompletionAnswer if given.get("messages") is None else ChatAnswer)(engine, caller, given)
 
         return await prepare(request, answer, chat_limit)
 
@@ -242,17 +241,17 @@ def _add_model_routes(
     @app.post("/v1/responses", response_model=ResponseObject, **takes(ResponsesFields))
     async def responses(request: Request) -> Response:
         """OpenAI's Responses API, with no stored state."""
-        return await prepare(request, partial(ResponsesAnswer, engine, options), chat_limit)
+        return await prepare(request, partial(ResponsesAnswer, engine), chat_limit)
 
     @app.post("/v1/messages", response_model=Message, **takes(MessagesFields))
     async def messages(request: Request) -> Response:
         """Anthropic's Messages API."""
-        return await prepare(request, partial(MessagesAnswer, engine, options), chat_limit)
+        return await prepare(request, partial(MessagesAnswer, engine), chat_limit)
 
     @app.post("/v1/messages/count_tokens", response_model=TokenCount, **takes(MessagesFields, streams=False))
     async def count_message_tokens(request: Request) -> Response:
         """The number of tokens in the prompt of a request to /v1/messages."""
-        return await prepare(request, partial(count_tokens, engine, options), chat_limit)
+        return await prepare(request, partial(count_tokens, engine), chat_limit)
 
     @app.post("/v1/audio/transcriptions", response_model=schemas.Transcription, **takes_form(TranscriptionForm))
     async def transcriptions(request: Request) -> Response:

@@ -25,6 +25,7 @@ MAX_VALUES = 1 << 21  # Bounds the memory of a parsed body, and how long the par
 MAX_PARTS = 64  # Of a form.
 MAX_FIELD_BYTES = 64 << 10  # Of each part but the file.
 PATIENCE_SECONDS = 60
+CLIENT_LEFT = 499  # nginx's status for a request that got no reply.
 # A body that is too large is still read this far, or a client that is busy sending sees a broken pipe and no 413.
 _MOST_BYTES_READ = 8 * MAX_BODY_BYTES
 
@@ -90,8 +91,13 @@ def error_response(
     return _ErrorResponse(status, message, param, headers)
 
 
-def body_for(error: Exception) -> dict[str, Any]:
-    return error_body(*explain(error))
+def early_error_response(status: int, message: str, path: str | None) -> Response:
+    """For a connection that ends before a route has its request. `path` may still begin with the root path."""
+    if path is None:  # It has the keys of both forms.
+        body = {"type": "error", **error_body(status, message)}
+    else:
+        body = (anthropic_error_body if f"{_ANTHROPIC_PATH}/" in f"{path}/" else error_body)(status, message)
+    return Response(json.dumps(body), status, {"Connection": "close"}, "application/json")
 
 
 def add_error_handlers(app: FastAPI) -> None:

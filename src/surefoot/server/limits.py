@@ -7,15 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
-from fastapi import HTTPException
+from fastapi import HTTPException, Request
 
 from surefoot.multimodal.parts import has_media, names_media
-from surefoot.server.http import parse_object
+from surefoot.server.auth import FIRST_KEY
+from surefoot.server.http import MAX_BODY_BYTES, parse_object, read_body
+from surefoot.server.wire import WireObject
 
 _LARGE_BODY_BYTES = 256 << 10
 _SMALL_BODY_BYTES = 8 << 10  # Parsed in less time than a change of threads takes.
 _GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools", "text", "output_config", "output_format")
 _Prepared = TypeVar("_Prepared")
+_Form = TypeVar("_Form", bound=WireObject)
 
 
 class ConcurrencyLimit:
@@ -83,7 +86,16 @@ def server_full(what_it_takes: str) -> HTTPException:
     return HTTPException(429, f"The server is full: it takes {what_it_takes}. Retry later.", {"Retry-After": "1"})
 
 
-class _Lane:
+async def read_fields(
+    request: Request, form: type[_Form], body_bytes: ConcurrencyLimit, limit: int = MAX_BODY_BYTES
+) -> _Form:
+    """For the routes that need the first key. An empty body has no fields."""
+    with body_bytes.holding(FIRST_KEY, 0) as reserve:
+        body = await read_body(request, reserve, limit)
+        return await asyncio.to_thread(lambda: form.parse(parse_object(body) if body else {}))
+
+
+class _FairPool:
     """No API key has more work in the pool than there are threads, so a key's backlog keeps only that key waiting."""
 
     def __init__(self, threads: int, name: str) -> None:
@@ -95,12 +107,20 @@ class _Lane:
             return await asyncio.get_running_loop().run_in_executor(self._pool, work)
 
 
+def _may_have_grammar(given: dict[str, Any]) -> bool:
+    """/inference/v1/generate has its constraint among the sampling_params."""
+    objects = (given, given.get("sampling_params"))
+    return any(fields.get(name) for fields in objects if isinstance(fields, dict) for name in _GRAMMAR_FIELDS)
+
+
 class Preparer:
+    """Parses and tokenizes requests in a thread pool for each kind, so a costly one waits only behind its like."""
+
     def __init__(self) -> None:
-        self._plain = _Lane(2, "plain")
-        self._grammars = _Lane(4, "grammar")
-        self._large = _Lane(1, "large")  # One at a time, as each may need much memory.
-        self._media = _Lane(2, "media")  # A small file may take seconds to fetch or to decode.
+        self._plain = _FairPool(2, "plain")
+        self._grammars = _FairPool(4, "grammar")
+        self._large = _FairPool(1, "large")  # One at a time, as each may need much memory.
+        self._media = _FairPool(2, "media")  # A small file may take seconds to fetch or to decode.
 
     async def prepare(self, key: int | None, body: bytearray, make: Callable[[dict[str, Any]], _Prepared]) -> _Prepared:
         if len(body) > _LARGE_BODY_BYTES:
@@ -109,8 +129,8 @@ class Preparer:
         given = parse_object(body) if is_small else await self._plain.run(key, lambda: parse_object(body))
         if has_media(given.get("messages")) or has_media(given.get("input")):
             return await self._media.run(key, lambda: make(given))
-        lane = self._grammars if any(map(given.get, _GRAMMAR_FIELDS)) else self._plain
-        return await lane.run(key, lambda: make(given))
+        pool = self._grammars if _may_have_grammar(given) else self._plain
+        return await pool.run(key, lambda: make(given))
 
     async def prepare_audio(self, key: int | None, make: Callable[[], _Prepared]) -> _Prepared:
         return await self._media.run(key, make)
