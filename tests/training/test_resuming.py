@@ -1,13 +1,16 @@
 import json
+import weakref
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from surefoot.errors import ConfigError
+from surefoot.models.loader import ModelSource
 from surefoot.training import replies
 from surefoot.training.folder import claimed
 from surefoot.training.replies import ReplyStore
+from surefoot.training.trainer import Trainer
 
 
 def stored_replies(folder):
@@ -48,6 +51,23 @@ def test_more_minutes_add_replies_and_steps(train, tmp_path):
     longer = train(tmp_path, seconds=140, anchors=1)
     assert longer.steps > first.steps
     assert longer.reply_tokens > first.reply_tokens
+
+
+def test_the_model_is_freed_before_training(train, tmp_path, monkeypatch):
+    loaded, alive, load, step = [], [], ModelSource.load, Trainer.step
+
+    def watched_load(*arguments):
+        loaded.append(weakref.ref(model := load(*arguments)))
+        return model
+
+    def watched_step(*arguments):
+        alive.extend(model() is not None for model in loaded)
+        return step(*arguments)
+
+    monkeypatch.setattr(ModelSource, "load", watched_load)
+    monkeypatch.setattr(Trainer, "step", watched_step)
+    train(tmp_path, seconds=1, anchors=1)
+    assert alive == [False]
 
 
 def test_a_held_out_prompt_is_never_trained_on_when_prompts_come_round_again(train, tmp_path):

@@ -1,5 +1,6 @@
 """One run of train-drafter: write replies, then train on them, each for its share of the time."""
 
+import gc
 import hashlib
 import logging
 import time
@@ -123,6 +124,9 @@ class Run:
                 record_run(self._output, asked | digests, self._private)
                 if _needs_replies(store, writing_seconds):
                     self._write(engine, store, writing_seconds)
+            # Closing it frees neither the model's layers nor the KV cache, and training has no use for them.
+            del engine
+            gc.collect()
             if self._stopping:
                 return None
             if store.full:
