@@ -121,11 +121,12 @@ def test_a_line_that_cannot_be_parsed_gives_status_2(line):
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
 
 
-@pytest.mark.parametrize("name", ["generate", "chat", "serve", "bench"])
-def test_help_lists_every_engine_flag_and_imports_nothing_heavy(name):
+@pytest.mark.parametrize("name", ["generate", "chat", "serve", "verify", "bench", "train-drafter"])
+def test_help_lists_the_engine_flags_and_imports_nothing_heavy(name):
+    flags = ["revision", "download-dir", "hf-token", "device", "threads"] if name == "train-drafter" else FLAGS
     done = run_surefoot(name, "--help", prelude=LIST_HEAVY_IMPORTS)
     assert done.returncode == 0
-    assert [flag for flag in FLAGS if not re.search(f"\n  --{flag}[ ,]", done.stdout)] == []
+    assert [flag for flag in flags if not re.search(f"\n  --{flag}[ ,]", done.stdout)] == []
     assert done.stdout.endswith("imported:\n")
 
 

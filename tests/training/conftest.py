@@ -17,6 +17,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.tiny import write_tiny_llama
+from surefoot.config.options import EngineOptions
 from surefoot.tokenizer.tokenizer import Tokenizer
 from surefoot.training import trainer
 from surefoot.training.recipe import Recipe
@@ -111,7 +112,8 @@ def train(cycling, prompts_file):
             return now
 
         options = {"prompts_file": prompts_file, "clock": clock} | options
-        run = Run(str(model), Recipe(method=method, seed=seed, num_speculative_tokens=drafts), output, **options)
+        recipe = Recipe(method=method, seed=seed, num_speculative_tokens=drafts)
+        run = Run(EngineOptions(model=str(model)), recipe, output, **options)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(trainer, "_ANCHORS_PER_STEP", anchors)
             return run.go(seconds / 60)

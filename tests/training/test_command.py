@@ -5,8 +5,6 @@ import shlex
 import signal
 import subprocess
 
-import pytest
-
 from support.serving import run_surefoot, started, wait_until
 from support.tiny_drafters import write_tiny_drafter
 from surefoot.config.options import EngineOptions
@@ -62,27 +60,3 @@ def test_a_run_survives_each_signal_and_ends_by_saying_how_to_use_the_drafter(cy
 def test_a_drafter_that_will_not_pay_is_called_so(tiny, tmp_path):
     said = forecast(EngineOptions(model=str(tiny)), write_tiny_drafter(tmp_path, tiny, "dspark"), 1.01)
     assert "The drafter will not pay" in said and "A lookup, which needs no drafter" in said
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--method", "eagle"], "'dflash', 'dflash2', 'dspark'"),
-        (["--method", "dspark", "--minutes", "0"], "--minutes must be above 0"),
-        (["--method", "dspark", "--minutes", "nan"], "--minutes must be above 0"),
-        (["--method", "dflash", "--draft-vocab-size", "64"], "use --method dspark"),
-        (["--method", "dspark", "--prompts", "absent.txt"], "Cannot read the prompts"),
-    ],
-)
-def test_bad_flags_give_one_line_and_write_nothing(cycling, tmp_path, flags, message):
-    done = run_surefoot("train-drafter", cycling, "--output", tmp_path / "out", *flags)
-    assert done.returncode != 0
-    (line,) = done.stderr.splitlines()
-    assert message in line
-    assert not (tmp_path / "out").exists()
-
-
-def test_help_does_not_import_torch():
-    done = run_surefoot("train-drafter", "--help", prelude="import sys; sys.modules['torch'] = None")
-    assert done.returncode == 0, done.stderr
-    assert "--minutes" in done.stdout

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefoot.bench import texts
-from surefoot.bulk.prompt_file import Prompt, PromptFile
+from surefoot.bulk.prompt_file import MAX_FILE_BYTES, Prompt, PromptFile
 from surefoot.errors import ConfigError
 
-MAX_FILE_BYTES = 64 << 20
 DEFAULT_OUTPUT_LEN = 128
 _LEAST_REQUESTS = 8
 

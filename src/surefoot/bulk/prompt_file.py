@@ -21,6 +21,7 @@ from surefoot.sampling_params import SamplingParams
 
 _log = logging.getLogger(__name__)
 
+MAX_FILE_BYTES = 64 << 20  # For a command that keeps all the prompts in memory.
 MAX_LINE_CHARS = 16 << 20
 CHUNK_BYTES = 1 << 20
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

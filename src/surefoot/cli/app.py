@@ -29,10 +29,10 @@ def build_parser(first_word: str | None = None) -> Parser:
         about = inspect.getdoc(module.run) or ""
         usage = "%(prog)s MODEL [options]"
         command = commands.add_parser(name, help=about.partition("\n")[0], description=about, usage=usage)
+        command.set_defaults(run=module.run, vllm_flags=())
         module.add_arguments(command)
         if command.checks:
             add_vllm_arguments(command)
-        command.set_defaults(run=module.run)
     return parser
 
 

@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import Field, fields
 from decimal import Decimal
@@ -57,12 +57,19 @@ def add_engine_arguments(parser: argparse.ArgumentParser, optional_model: bool =
     """MODEL, and a flag for each field of `EngineOptions`."""
     assert isinstance(parser, CommandParser)
     add_model_argument(parser, optional_model)
-    add = parser.add_argument_group("engine options").add_argument
-    for option in _OPTIONS:
-        add(*_names(option.name), default=option.default, help=option.metadata["help"], **_parsing(option))
+    add = add_option_arguments(parser, [option.name for option in _OPTIONS]).add_argument
     for name, (config, key) in SHORTHANDS.items():
         add(*_names(name), type=int if key.startswith("num_") else str, help=f"The {key} of {_names(config)[0]}.")
     parser.checks.append(lambda args: EngineOptions.review(_model(args), _keywords(args))[1])
+
+
+def add_option_arguments(parser: argparse.ArgumentParser, names: Collection[str]) -> argparse._ArgumentGroup:
+    """A flag for each of these fields of `EngineOptions`."""
+    group = parser.add_argument_group("engine options")
+    for option in (option for option in _OPTIONS if option.name in names):
+        about = option.metadata["help"]
+        group.add_argument(*_names(option.name), default=option.default, help=about, **_parsing(option))
+    return group
 
 
 def add_vllm_arguments(parser: CommandParser) -> None:
@@ -116,8 +123,9 @@ def _model(args: argparse.Namespace) -> str:
 
 
 def _keywords(args: argparse.Namespace) -> dict[str, Any]:
-    kinds: dict[str, object] = {name: KINDS[name] for name in args.vllm_flags} | dict.fromkeys(SHORTHANDS)
-    kinds |= {option.name: dict if option.type == JsonOption else None for option in _OPTIONS}
+    own = dict.fromkeys(SHORTHANDS) | {option.name: dict if option.type == JsonOption else None for option in _OPTIONS}
+    kinds: dict[str, object] = {name: KINDS[name] for name in args.vllm_flags}
+    kinds |= {name: kind for name, kind in own.items() if name in args}  # A command may have only some.
     values = {name: getattr(args, name) for name in kinds}
     values |= {name: _merged_json(values[name]) for name in kinds if kinds[name] is dict and values[name]}
     return {name: value for name, value in values.items() if value not in _UNSET}

@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 from typing import get_args
 
-from surefoot.cli.args import add_model_argument, integer
+from surefoot.cli.args import add_model_argument, add_option_arguments, engine_options, integer
 from surefoot.cli.signals import on_first_signal
+from surefoot.config.options import EngineOptions
 from surefoot.config.speculative import MAX_DRAFTS
 from surefoot.errors import ConfigError
+from surefoot.host.memory import importing_torch
 from surefoot.training.recipe import Method, Recipe
 
 _MOST_MINUTES = 1_000_000
@@ -42,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="dspark only: draft just this many of the commonest tokens, which is faster.",
     )
     add("--seed", type=integer(0, 2**63 - 1), default=Recipe.seed, help="Seeds prompts, replies and weights.")
-    add("--revision", help="The branch, tag or commit of a hub model.")
+    add_option_arguments(parser, ("revision", "download_dir", "hf_token", "device", "threads"))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -52,23 +54,18 @@ def run(args: argparse.Namespace) -> int:
     """
     if not 0 < args.minutes <= _MOST_MINUTES:
         raise ConfigError(f"--minutes must be above 0 and at most {_MOST_MINUTES:,}, not {args.minutes:g}.")
+    options = engine_options(args)
 
-    from surefoot.host.torch_threads import use_every_core
-    from surefoot.training.forecast import forecast
-    from surefoot.training.run import Run
+    with importing_torch():
+        from surefoot.host.torch_threads import use_threads
+        from surefoot.training.forecast import forecast
+        from surefoot.training.run import Run
 
-    use_every_core()
+    use_threads(options.threads)
     recipe = Recipe(
         method=args.method, num_speculative_tokens=args.num_speculative_tokens, layers=args.layers, seed=args.seed
     )
-    training = Run(
-        args.model,
-        recipe,
-        args.output,
-        revision=args.revision,
-        prompts_file=args.prompts,
-        draft_vocab_size=args.draft_vocab_size,
-    )
+    training = Run(options, recipe, args.output, prompts_file=args.prompts, draft_vocab_size=args.draft_vocab_size)
     with on_first_signal(training.stop) as signals:
         outcome = training.go(args.minutes)
     if outcome is None:
@@ -79,11 +76,12 @@ def run(args: argparse.Namespace) -> int:
         f"Held-out acceptance length: {outcome.acceptance_length:.2f}."
     )
     print(forecast(training.options, args.output, outcome.acceptance_length))
-    print(f"To use the drafter:\n\n  {_serving_line(args.model, args.revision, recipe, args.output)}")
+    print(f"To use the drafter:\n\n  {_serving_line(options, recipe, args.output)}")
     return 0
 
 
-def _serving_line(model: str, revision: str | None, recipe: Recipe, output: Path) -> str:
+def _serving_line(options: EngineOptions, recipe: Recipe, output: Path) -> str:
     config = json.dumps({"method": recipe.engine_method, "model": str(output.resolve())})
-    pinned = ["--revision", revision] if revision else []
-    return shlex.join(["surefoot", "serve", model, *pinned, "--speculative-config", config])
+    flags = {"--revision": options.revision, "--download-dir": options.download_dir, "--speculative-config": config}
+    words = (word for flag, value in flags.items() if value for word in (flag, value))
+    return shlex.join(["surefoot", "serve", options.model, *words])

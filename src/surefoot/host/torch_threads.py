@@ -8,9 +8,9 @@ import torch
 from surefoot.host.machine import thread_count
 
 
-def use_every_core() -> None:
-    """torch's own default knows nothing of a container's quota."""
-    torch.set_num_threads(thread_count())
+def use_threads(count: int | None) -> None:
+    """By default one a core. torch's own default knows nothing of a container's quota."""
+    torch.set_num_threads(count or thread_count())
 
 
 @contextmanager

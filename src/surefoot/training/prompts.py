@@ -12,7 +12,6 @@ from surefoot.bulk.settings import digest
 from surefoot.errors import ConfigError, RequestError
 from surefoot.tokenizer.tokenizer import Tokenizer
 
-MAX_FILE_BYTES = 64 << 20
 MAX_PROMPT_TOKENS = 2048
 
 

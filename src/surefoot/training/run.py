@@ -6,16 +6,16 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from surefoot.backends.devices import resolve_device
-from surefoot.bulk.prompt_file import PromptFile
+from surefoot.bulk.prompt_file import MAX_FILE_BYTES, PromptFile
 from surefoot.bulk.settings import model_digests
-from surefoot.checkpoint.files import locate
+from surefoot.checkpoint.files import HubAccess, locate
 from surefoot.config.options import EngineOptions
 from surefoot.config.speculative import NO_DRAFTS
 from surefoot.errors import ConfigError
@@ -33,7 +33,7 @@ from surefoot.training.folder import (
 )
 from surefoot.training.held_out import acceptance_length
 from surefoot.training.progress import progress
-from surefoot.training.prompts import MAX_FILE_BYTES, MAX_PROMPT_TOKENS, read_prompts
+from surefoot.training.prompts import MAX_PROMPT_TOKENS, read_prompts
 from surefoot.training.publishing import drafter_files
 from surefoot.training.recipe import Recipe
 from surefoot.training.replies import MAX_STORED_BYTES, ReplyStore
@@ -63,39 +63,39 @@ class Run:
 
     def __init__(
         self,
-        model: str,
+        options: EngineOptions,
         recipe: Recipe,
         output: Path,
         *,
-        revision: str | None = None,
         prompts_file: Path | None = None,
         draft_vocab_size: int | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        """`options` say where the model is, and on what it runs."""
         if draft_vocab_size is not None and recipe.method != "dspark":
             raise ConfigError(
                 f"--draft-vocab-size needs a drafter with a head of its own, and {recipe.method} uses the target's. "
                 "Leave it out, or use --method dspark."
             )
         refuse_foreign(output)
-        source = ModelSource(open_checkpoint(locate(model, revision)), "auto")
+        file = None if prompts_file is None else PromptFile(prompts_file, MAX_FILE_BYTES)
+        model_files = locate(options.model, options.revision, HubAccess(options.download_dir, options.hf_token))
+        source = ModelSource(open_checkpoint(model_files), "auto")
         context = min(source.config.max_positions, MAX_PROMPT_TOKENS + MAX_REPLY_TOKENS)
         self._prompts, self._private = None, False
-        if prompts_file is not None:
-            file = PromptFile(prompts_file, MAX_FILE_BYTES)
-            former = Tokenizer.open(model, revision, trusted=True) if has_former_digest(output) else None
-            self._prompts = read_prompts(file, Tokenizer.open(model, revision), source.config.max_positions, former)
+        if file is not None:
+            former = Tokenizer(model_files, trusted=True) if has_former_digest(output) else None
+            self._prompts = read_prompts(file, Tokenizer(model_files), source.config.max_positions, former)
             self._private = file.is_private
-        self.options = EngineOptions(
+        self.options = replace(
+            options,
             speculative_config=NO_DRAFTS,
-            model=model,
-            revision=revision,
             max_model_len=context,
             max_num_seqs=REQUESTS_AT_ONCE,
             enable_prefix_caching=False,
             language_model_only=True,
         )
-        self._target = Target(source, torch.device(resolve_device("auto")))
+        self._target = Target(source, torch.device(resolve_device(options.device)))
         self._aux_layers = (*self._target.aux_layers, self._target.last_aux_layer)
         self._recipe = recipe
         self._output = output
