@@ -137,11 +137,13 @@ def test_the_table_of_a_prompts_file(in_process, model, tmp_path, capsys):
     assert "Acceptance length" not in rows
 
 
-def test_a_servers_refusals_are_passed_on(runs, server):
+def test_a_servers_refusals_are_passed_on_and_its_key_may_come_from_the_environment(runs, server, monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
     with pytest.raises(ConfigError, match="status 401"):
         runs("tiny", "--url", server.url)
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
     with pytest.raises(ConfigError, match=r"/v1/completions with status 404: .*Served: tiny"):
-        runs("other", "--url", server.url, "--api-key", KEY, "--raw")
+        runs("other", "--url", server.url, "--raw")
     with pytest.raises(ConfigError, match=r"status 400: .*maximum context length"):
         runs("tiny", "--url", server.url, "--api-key", KEY, "--input-len=9000", "--max-concurrency=2")
 

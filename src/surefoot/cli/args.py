@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -99,6 +100,11 @@ def check_url_arguments(args: argparse.Namespace, options: EngineOptions) -> Non
     for option in _OPTIONS:
         if option.name != "seed" and getattr(options, option.name) != option.default:
             raise ConfigError(f"{_names(option.name)[0]} cannot reach a running server. Leave out either it or --url.")
+
+
+def key_for_url(given: str | None) -> str | None:
+    """Not $OPENAI_API_KEY, which is for another party."""
+    return given or os.environ.get("VLLM_API_KEY") or None
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser, default_max_tokens: object) -> None:

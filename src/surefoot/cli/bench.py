@@ -26,10 +26,11 @@ from surefoot.bench.workloads import (
     salted,
 )
 from surefoot.bulk.prompt_file import Prompt
-from surefoot.cli.args import add_engine_arguments, check_url_arguments, engine_options, integer
+from surefoot.cli.args import add_engine_arguments, check_url_arguments, engine_options, integer, key_for_url
 from surefoot.cli.printing import progress_bar
 from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
+from surefoot.host.memory import importing_torch
 from surefoot.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class _Subject(Protocol):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, names = parser.add_argument, [name.value for name in WorkloadName]
     add("--url", metavar="URL", help="Measure this server, which calls its model MODEL.")
-    add("--api-key", metavar="KEY", help="The key of the server at --url.")
+    add("--api-key", metavar="KEY", help="The key of the server at --url. Default: $VLLM_API_KEY, or none.")
     add("--workload", action="append", choices=names, metavar="WORD ...", help="Any of %(choices)s. Default: chat.")
     add("--prompts", type=Path, metavar="FILE", help="Your own workload: a prompt on each line, as text or JSON.")
     add("--max-concurrency", action="append", type=integer(1, 1024), metavar="N ...", help="Clients. Default: 1.")
@@ -119,9 +120,10 @@ def _workloads(
 
 def _subject(options: EngineOptions, url: str | None, api_key: str | None, profile: bool) -> _Subject:
     if url is None:
-        if profile:
-            check_profiled(options.device)
-        from surefoot.bench.local import LocalEngine
+        with importing_torch():
+            if profile:
+                check_profiled(options.device)
+            from surefoot.bench.local import LocalEngine
 
         return LocalEngine(options)
 
@@ -129,7 +131,7 @@ def _subject(options: EngineOptions, url: str | None, api_key: str | None, profi
         raise ConfigError("--profile cannot reach a running server. Leave out either it or --url.")
     from surefoot.bench.remote import RemoteServer
 
-    return RemoteServer(url, options.model, api_key)
+    return RemoteServer(url, options.model, key_for_url(api_key))
 
 
 def _measure(

@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import os
 import re
 import sys
 from collections.abc import Generator, Iterator, Mapping
@@ -17,6 +16,7 @@ from surefoot.cli.args import (
     check_url_arguments,
     engine_options,
     given_sampling,
+    key_for_url,
 )
 from surefoot.cli.parser import UsageError
 from surefoot.cli.printing import print_text
@@ -64,8 +64,7 @@ def run(args: argparse.Namespace) -> int:
             _tell(f"Loading {options.model} ...")
         model = _LocalModel(options, sampling)
     else:
-        key = args.api_key or os.environ.get("VLLM_API_KEY") or None
-        model = _ServedModel(APIClient(args.url, key), args.model, sampling)
+        model = _ServedModel(APIClient(args.url, key_for_url(args.api_key)), args.model, sampling)
     with closing(model):
         if typed:
             _tell(f"You are talking to {printable(model.name)}. /help lists the commands.")

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 from dataclasses import asdict
 
@@ -10,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from surefoot.cli.args import check_url_arguments, engine_options
+from surefoot.cli.args import check_url_arguments, engine_options, key_for_url
 from surefoot.errors import ConfigError
 from surefoot.frontend.api_client import OutOfTimeError, printable
 from surefoot.verify_url.battery import Check, Verdict, verify_url
@@ -20,7 +19,7 @@ _NO_VERDICT = 2
 
 
 def run(args: argparse.Namespace, seconds: int) -> int:
-    key = args.api_key[0] if args.api_key else os.environ.get("VLLM_API_KEY") or None
+    key = key_for_url(args.api_key[0] if args.api_key else None)
     try:
         check_url_arguments(args, engine_options(args))
         verdict = verify_url(args.url, key, args.model, seconds, args.seed or 0)
