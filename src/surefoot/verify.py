@@ -54,8 +54,13 @@ def battery(engine: InprocClient) -> list[Round]:
     options = engine.options
     room = max(1, engine.info.max_model_len - _REPLY_TOKENS)
 
+    def encode(text: str) -> list[int]:
+        if options.skip_tokenizer_init:  # Any ids will do, if a text's repeats stay repeats.
+            return [byte % engine.info.vocab_size for byte in text.encode()]
+        return engine.tokenizer.encode(text)
+
     def prompt(text: str, index: int = 0, length: int | None = None) -> tuple[list[int], SamplingParams]:
-        token_ids = engine.tokenizer.encode(text)
+        token_ids = encode(text)
         if length is not None:
             token_ids = (token_ids * length)[:length]
         # Replies of unequal lengths make the batch shrink through padded sizes.
@@ -152,9 +157,13 @@ class _Result:
     uses: Counter[tuple[str, str]]
 
 
-def reference_options(options: EngineOptions) -> EngineOptions:
+def _reference_options(options: EngineOptions, context: int, rounds: Sequence[Round]) -> EngineOptions:
     return replace(
         options,
+        max_model_len=context,
+        # Whole prompts in one step where the battery's are chunked, so that chunking is put to the test too.
+        max_num_batched_tokens=max(len(token_ids) for round_ in rounds for token_ids, _ in round_.prompts),
+        long_prefill_token_threshold=0,
         enforce_eager=True,
         async_scheduling=False,
         enable_prefix_caching=False,
@@ -177,15 +186,7 @@ def verify(options: EngineOptions) -> Verdict:
     gc.collect()
 
     _log.info("starting the reference run")
-    # Whole prompts in one step where the battery's are chunked, so that chunking is put to the test too.
-    longest = max(len(token_ids) for round_ in rounds for token_ids, _ in round_.prompts)
-    plain = replace(
-        reference_options(options),
-        max_model_len=context,
-        max_num_batched_tokens=longest,
-        long_prefill_token_threshold=0,
-    )
-    with closing(InprocClient.open(plain)) as reference:
+    with closing(InprocClient.open(_reference_options(options, context, rounds))) as reference:
         differences = [
             _first_difference(round_.name, result.replies, _play(reference, replace(round_, preempt_at=())).replies)
             for round_, result in zip(rounds, results, strict=True)

@@ -42,8 +42,8 @@ def check_drafter(engine: InprocClient) -> DrafterCheck | None:
     if drafting is None or drafting.model is None:
         return None
     asked, accepted, score = Counter[int](), Counter[int](), 0.0
-    # No drafter can know random weights.
-    if engine.options.load_format != "dummy" and drafting.room(1):
+    # No drafter can know random weights, or go on from ids that spell nothing.
+    if engine.options.load_format != "dummy" and not engine.options.skip_tokenizer_init and drafting.room(1):
         drafting.dictate((1,), lookups=(0,))
         texts = [form.format(topic) for form in _FORMS for topic in _TOPICS]
         for first in range(0, len(texts), _AT_ONCE):

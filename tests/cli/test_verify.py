@@ -86,6 +86,7 @@ def test_a_weak_drafter_passes(verify, tiny, tmp_path):
     assert (status, check["verdict"]) == (0, "sound") and check["accepted_tokens"] < 0.2 * check["new_tokens"]
 
 
-def test_a_drafter_for_random_weights_is_not_judged(verify, tiny):
-    status, output = verify("--spec-model", tiny, "--load-format=dummy", "--enforce-eager")
-    assert status == 0 and f"The drafter {tiny} was not judged" in output
+@pytest.mark.parametrize("flag", ["--load-format=dummy", "--skip-tokenizer-init"])
+def test_without_real_weights_or_a_tokenizer_only_the_drafter_is_not_judged(verify, tiny, flag):
+    status, output = verify("--spec-model", tiny, flag, "--enforce-eager")
+    assert status == 0 and f"The drafter {tiny} was not judged" in output and "replies equal the reference" in output

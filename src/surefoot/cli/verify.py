@@ -101,7 +101,8 @@ def _print_drafters(verdict: "Verdict") -> None:
             )
         else:
             print(
-                f"{name} was not judged. That takes real weights, room for drafts, and longer or more varied replies."
+                f"{name} was not judged. That takes real weights, a tokenizer, room for drafts, and longer or more "
+                "varied replies."
             )
 
 
