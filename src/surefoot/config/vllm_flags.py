@@ -313,6 +313,7 @@ ROWS = (
         specialize_active_lora=False,
         enable_mixed_moe_lora_format=False,
         max_lora_cls_labels=None,
+        enable_tower_connector_lora=True,
     ),
     _row(
         Effect.NONE,
@@ -498,10 +499,9 @@ ROWS = (
     ),
     _row(
         Effect.REFUSED,
-        "An adapter is applied whole, to the language model, and only where a request names it. Leave it out.",
+        "An adapter is applied whole, and only where a request names it. Leave it out.",
         lora_target_modules=[],
         default_mm_loras={},
-        enable_tower_connector_lora=False,
         enable_moe_shared_loras=False,
     ),
     # The deployment would break.
