@@ -2,6 +2,7 @@ import json
 import logging
 import os
 import threading
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -46,6 +47,32 @@ def only_prompt(path, record):
 def test_what_would_be_dropped_is_refused_by_its_number(path, record, cause):
     with pytest.raises(ConfigError, match=f"line 2: .*{cause}"):
         only_prompt(path, record)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"prompt": "cut', "not valid JSON"),
+        (b'{"question": "why"}', "holds no prompt"),
+        (b'{"prompt": " "}', "holds no prompt"),
+        (b"12", "holds no prompt"),
+        (b'"caf\xe9"', "not Unicode text"),
+        (b'"a\0b"', "NUL"),
+    ],
+)
+def test_a_bad_line_is_reported_by_its_number(path, line, cause):
+    path.write_bytes(b'"fine"\r\n\r\n' + line + b'\r\n"also fine"')
+    with pytest.raises(ConfigError, match=f"prompts.jsonl, line 3: .*{cause}"):
+        list(PromptFile(path))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_file_is_read_however_it_was_saved(tmp_path, encoding):
+    texts = ['"Café" means what?', "A line\u2028separator", "{x} is a set"]
+    as_json = [json.dumps({"prompt": text}, ensure_ascii=False) for text in texts]
+    for lines, line_end in product([texts, as_json], ["\n", "\r\n", "\r", "\r\r\n", " \n\n"]):
+        (tmp_path / "prompts").write_bytes(line_end.join(["", *lines, "  ", ""]).encode(encoding))
+        assert [prompt.content for prompt in PromptFile(tmp_path / "prompts")] == texts
 
 
 def test_empty_cells_usual_values_and_a_repeated_first_message_drop_nothing(path):

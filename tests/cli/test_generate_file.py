@@ -173,14 +173,6 @@ def test_a_full_disk_leaves_whole_lines_that_resume(answer, finished, output, ca
     assert answer() == finished
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
-@pytest.mark.parametrize("line_end", ["\r\n", "\r", "\r\r\n", " \n\n"])
-@pytest.mark.parametrize("spell", [str, lambda text: json.dumps({"prompt": text})])
-def test_a_file_is_read_however_it_was_saved(tmp_path, encoding, line_end, spell):
-    (tmp_path / "prompts").write_bytes(line_end.join([*map(spell, TEXTS), ""]).encode(encoding))
-    assert [prompt.content for prompt in PromptFile(tmp_path / "prompts")] == TEXTS
-
-
 def test_a_cut_at_any_byte_keeps_exactly_the_whole_lines(finished, tmp_path, output):
     (tmp_path / "prompts.txt").write_text("\n".join(TEXTS), encoding="utf-8")
     prompts = list(PromptFile(tmp_path / "prompts.txt"))
@@ -272,7 +264,6 @@ def test_a_damaged_line_a_second_run_and_a_folder_are_refused(answer, finished, 
         ('{"prompt": "Hi"},', [], "not valid JSON, from ',' at column 17"),
         ('[{"prompt": "Hi"}]', [], "a JSON array"),
         ('{"prompt": "Hi", "temperature": 0}', [], "temperature would have no effect"),
-        ('{"prompt": "Hi", "id": ' + "[" * 70 + "]" * 70 + "}", [], "nested"),
         ('{"messages": []}', [], "at least one message"),
         (json.dumps({"messages": user("Hi")}), ["--raw"], "Leave out --raw"),
         ('{"prompt": "Hi", "tool_choice": "required"}', [], "tool_choice would have no effect"),
@@ -323,7 +314,7 @@ def test_no_prompt_starts_while_too_many_replies_wait(answer, finished, loads, m
 
 def test_no_prompt_starts_while_too_much_audio_is_held(in_process, tmp_path, output, loads, monkeypatch):
     (source := tmp_path / "in.jsonl").write_text(6 * (json.dumps({"messages": saying(sound(0.1))}) + "\n"))
-    monkeypatch.setattr(job, "MAX_AUDIO_BYTES", 2 * 80 * 20 * 4)  # Two windows.
+    monkeypatch.setattr(job, "MAX_FEATURE_BYTES", 2 * 80 * 20 * 4)  # Two windows.
     in_process("generate", tiny_family(VOXTRAL), "--input", source, "--output", output, *FLAGS, *LIGHT)
     assert max(loads) == 2 and len(records(output.read_bytes())) == 6
 

@@ -27,6 +27,8 @@ def test_the_engine_flags_reach_the_hub_the_engine_and_torch(train, tmp_path, mo
         return FolderFiles(name, model, access)
 
     monkeypatch.setattr(files, "_on_hub", on_hub)
+    monkeypatch.setattr("surefoot.checkpoint.gguf.files.on_hub", lambda *_: None)
+    monkeypatch.setattr("surefoot.training.writing.REQUESTS_AT_ONCE", 2)
     monkeypatch.setenv("SUREFOOT_THREADS", "1")
     caplog.set_level(logging.INFO, "surefoot")
     (prompts := tmp_path / "prompts.txt").write_text("one\ntwo\n")

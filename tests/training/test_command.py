@@ -3,9 +3,9 @@
 import json
 import shlex
 import signal
-import subprocess
 
-from support.serving import run_surefoot, started, wait_until
+from support.forking import forked
+from support.serving import PATIENCE_SECONDS, run_surefoot, wait_until
 from support.tiny_drafters import write_tiny_drafter
 from surefoot.config.options import EngineOptions
 from surefoot.training.forecast import forecast
@@ -20,10 +20,12 @@ def test_a_run_survives_each_signal_and_ends_by_saying_how_to_use_the_drafter(cy
     arguments = ["train-drafter", cycling, "--method", "dflash2", "--output", output, "--minutes"]
 
     def interrupt(number, prelude, ready):
-        with started(*arguments, 10, prelude=prelude, stderr=subprocess.PIPE, text=True) as process:
+        (log_file := tmp_path / "log").write_text("")
+        with forked(*arguments, 10, prelude=prelude, log_file=log_file) as process:
             wait_until(lambda: process.poll() is not None or ready())
             process.send_signal(number)
-            log = process.communicate()[1]
+            process.wait(PATIENCE_SECONDS)
+            log = log_file.read_text()
             assert "Traceback" not in log
             assert ("The same command resumes" in log) == (number != signal.SIGKILL)
             return process.returncode

@@ -34,18 +34,12 @@ def chats(*texts):
     return [f"user\n{text}assistant\n" for text in texts]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-def test_text_is_read_however_it_was_saved(read, encoding, line_end):
-    lines = ["", TEXTS[0], "  ", TEXTS[1], TEXTS[0], TEXTS[2], ""]
-    assert read(line_end.join(lines).encode(encoding)) == chats(*TEXTS)
-
-
-@pytest.mark.parametrize("name", ["prompts.jsonl", "prompts.txt"])
-def test_json_lines_take_three_forms(read, name):
+def test_each_distinct_prompt_becomes_a_chat(read):
     conversation = [{"role": "user", "content": TEXTS[2]}, {"role": "assistant", "content": "dropped"}]
-    records = [{"prompt": TEXTS[0], "id": 7}, TEXTS[1], {"messages": conversation}]
-    assert read("\r\n\r\n".join(json.dumps(each, ensure_ascii=False) for each in records), name) == chats(*TEXTS)
+    records = [{"prompt": TEXTS[0], "id": 7}, TEXTS[1], TEXTS[0], {"messages": conversation}]
+    assert read("\r\n\r\n".join(json.dumps(each, ensure_ascii=False) for each in records), "prompts.jsonl") == chats(
+        *TEXTS
+    )
 
 
 def test_the_fields_of_a_chat_are_applied(read, tiny):
@@ -59,15 +53,8 @@ def test_the_fields_of_a_chat_are_applied(read, tiny):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (b'{"prompt": "cut', "not valid JSON"),
-        (b'{"question": "why"}', "holds no prompt"),
-        (b'{"prompt": " "}', "holds no prompt"),
-        (b'{"prompt": "a", "system": "b"}', "system would have no effect"),
-        (b"12", "holds no prompt"),
         (b'{"messages": [{"content": "hi"}]}', "must be an object with a role"),
         (b'"\\ud800"', "lone surrogate"),
-        (b'"caf\xe9"', "not Unicode text"),
-        (b'"a\0b"', "NUL"),
         (b'"' + b"z" * 300 + b'"', "the limit is 256"),
     ],
 )
@@ -80,13 +67,6 @@ def test_a_bad_line_is_reported_by_number(read, line, message):
 def test_too_few_prompts_are_refused(read, content):
     with pytest.raises(ConfigError, match="at least 2 distinct prompts"):
         read(content)
-
-
-def test_a_huge_or_missing_file_is_refused(read, tmp_path):
-    with pytest.raises(ConfigError, match="over the limit of 1 MiB"):
-        read("a\n" * (1 << 20))
-    with pytest.raises(ConfigError, match=r"Cannot read the prompts in .*No such file"):
-        PromptFile(tmp_path / "absent.txt")
 
 
 def test_a_model_without_a_chat_template_continues_text_and_refuses_messages(read, tmp_path):

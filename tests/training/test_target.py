@@ -19,7 +19,7 @@ from surefoot.training.target import Target
 
 
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, "tied, with a head that differs"])
-def test_the_last_stream_gives_the_engines_logprobs(architecture, tmp_path):
+def test_the_last_hidden_state_gives_the_engines_logprobs(architecture, tmp_path):
     if architecture in ARCHITECTURES:
         model = str(write_family(tmp_path, architecture))
     else:
@@ -29,8 +29,8 @@ def test_the_last_stream_gives_the_engines_logprobs(architecture, tmp_path):
     with closing(EngineCore(EngineOptions(model=model, **REFERENCE), [target.last_aux_layer])) as engine:
         (request,) = make_requests(engine, [(random_ids(9), params(0, max_tokens=1))])
         (update,) = stream_updates(engine, [request])
-    stream = torch.from_numpy(np.concatenate(request.aux_hidden_states))[-1]
-    found = target.logits(stream, target.head).log_softmax(0)
+    hidden_state = torch.from_numpy(np.concatenate(request.aux_hidden_states))[-1]
+    found = target.logits(hidden_state, target.head).log_softmax(0)
     (expected,) = update.delta.logprobs
     assert {token: float(found[token]) for token in expected} == pytest.approx(
         {token: entry.logprob for token, entry in expected.items()}, abs=1e-4
