@@ -64,6 +64,13 @@ class InputProcessor:
         other._tokenizer = tokenizer
         return other
 
+    def remembering_images(self) -> "InputProcessor":
+        """For the tries of one request, with the same mm_processor_kwargs. It decodes each file once."""
+        other = copy(self)
+        other._media = copy(self._media)
+        other._media.known_images = {}
+        return other
+
     def sampling_params(self, given: Mapping[str, Any], **fallbacks: Any) -> SamplingParams:
         """What was `given` wins over the checkpoint's defaults, and those over the caller's `fallbacks`."""
         defaults = self._info.defaults.sampling

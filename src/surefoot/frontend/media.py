@@ -29,6 +29,7 @@ class MediaInputs:
         self._info = info
         self._options = options
         self._loader = MediaLoader(options.allowed_media_domains or (), options.allowed_local_media_path)
+        self.known_images: dict[bytes, ProcessedImage] | None = None
 
     def with_audio(self, chat: Chat, tokenizer: Tokenizer, param: str, cancelled: threading.Event | None) -> Prompt:
         if self._info.audio is None:
@@ -115,7 +116,7 @@ class MediaInputs:
         context = self._info.max_model_len
         token_budget = context - 1 - other_tokens + len(parts)
         loaded = self._loader.load(parts, param, cancelled)
-        return ImageProcessor(config, context).process(loaded, token_budget, param, cancelled)
+        return ImageProcessor(config, context, self.known_images).process(loaded, token_budget, param, cancelled)
 
     @staticmethod
     def _check_count(count: int, most: int | None, what: str, param: str) -> None:

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from surefoot.errors import RequestError
 from surefoot.frontend.client import EngineClient
+from surefoot.frontend.input_processor import InputProcessor
 from surefoot.frontend.output_processor import Finished, Update
 from surefoot.frontend.parsers.base import Delta, TextDelta, ToolCallDelta
 from surefoot.server.answer import Answer, Caller, aborted
@@ -120,9 +121,10 @@ class BlocksAnswer(Answer):
     names_events = True
 
     def __init__(self, engine: EngineClient, caller: Caller, fields: TranslatedFields) -> None:
+        inputs = engine.inputs.remembering_images()
         with fields.in_own_names():
-            chat = self._fitted(engine, caller, fields.chat_fields())
-            self._state = state = chat_state(engine, caller, chat)
+            chat = self._fitted(engine, inputs, caller, fields.chat_fields())
+            self._state = state = chat_state(engine, inputs, caller, chat)
             state.grammar_field = state.grammar_field.replace("response_format", fields.own_names["response_format"])
             super().__init__(engine, caller, [state], fields.stream)
         self._asked_tokens = chat.asked_tokens
@@ -156,7 +158,7 @@ class BlocksAnswer(Answer):
         """The first and the last events may repeat the instructions, the tools and all of the reply."""
         return (update.final or not self._has_begun) and self._input_tokens + self._output_tokens > _FEW_TOKENS
 
-    def _fitted(self, engine: EngineClient, caller: Caller, chat: ChatFields) -> ChatFields:
+    def _fitted(self, engine: EngineClient, inputs: InputProcessor, caller: Caller, chat: ChatFields) -> ChatFields:
         """For an API that may shorten a conversation."""
         return chat
 

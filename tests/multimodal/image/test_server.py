@@ -1,5 +1,7 @@
 """Images through `surefoot serve`, as the clients of its three APIs send them."""
 
+import re
+
 import pytest
 
 from support.apis import anthropic_client, message, openai_client, prompt_tokens, respond, text_of
@@ -11,6 +13,15 @@ PICTURE = noise(30, 24)
 GREEDY = {"temperature": 0, "logit_bias": {str(token): -100 for token in range(4)}}
 BLOCK = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": in_base64(PICTURE)}}
 PART = {"type": "input_image", "image_url": data_url(PICTURE), "detail": "auto"}
+LOUD = """
+import surefoot.multimodal.image.processor as processor
+
+def upright_rgb(image, real=processor.upright_rgb):
+    print("decoded", (image := real(image)).tobytes()[:8].hex(), flush=True)
+    return image
+
+processor.upright_rgb = upright_rgb
+"""
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +33,9 @@ def folder(tmp_path_factory):
 def server(folder):
     flags = ["--served-model-name=tiny", "--cudagraph-capture-sizes=64", "--max-num-batched-tokens=64"]
     flags += ["--allowed-local-media-path", folder, "--allowed-media-domains", "a.invalid", "b.invalid"]
-    with serving(tiny_vision(QWEN3_5), *flags, "--media-io-kwargs", '{"video": {"num_frames": -1}}') as server:
+    with serving(
+        tiny_vision(QWEN3_5), *flags, "--media-io-kwargs", '{"video": {"num_frames": -1}}', prelude=LOUD
+    ) as server:
         yield server
 
 
@@ -81,6 +94,15 @@ def test_mm_processor_kwargs_reach_every_api(server):
 def test_truncation_drops_old_images(server):
     turns = [each for _ in range(30) for each in (*showing(PART), {"role": "assistant", "content": "Yes."})]
     assert 300 < in_responses(server, [*turns, *showing("And?")], truncation="auto")[1] < 512
+
+
+def test_truncation_decodes_no_image_twice(server):
+    parts = [PART | {"image_url": data_url(noise(30, 24, seed))} for seed in range(30)]
+    items = [each for part in parts for each in (*showing(part), {"role": "assistant", "content": "Yes."})]
+    before = len(server.log)
+    reply = server.http.post("/v1/responses", json={"input": items[:-1], "truncation": "auto", "max_output_tokens": 1})
+    decoded = re.findall(r"decoded (\w+)", server.log[before:])
+    assert reply.status_code == 200 and 1 < len(decoded) == len(set(decoded)) < 30
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,11 @@ class ProcessedImage(NamedTuple):
 
 
 class ImageProcessor:
-    def __init__(self, config: ImageConfig, max_model_len: int) -> None:
+    def __init__(
+        self, config: ImageConfig, max_model_len: int, known: dict[bytes, ProcessedImage] | None = None
+    ) -> None:
+        """`known` has what this `config` made of files before, and gains the new ones."""
+        self._known = known
         self._config = config
         self._max_model_len = max_model_len
 
@@ -55,13 +59,20 @@ class ImageProcessor:
         for part in media:
             if cancelled and cancelled.is_set():
                 raise RequestError("The request was cancelled.", param)
-            with _blaming(part, param):
-                image = upright_rgb(part.source)  # Opened anew, so that only one is held decoded.
-            features = [
-                self.feature(np.asarray(each)) for each in sizing.cut(image, config.token_side, config.resample)
-            ]
-            processed.append(ProcessedImage(sizing.layout(image.size, config.token_id), features))
+            if self._known is None or not isinstance(part.source, bytes):
+                processed.append(self._decoded(part, param))
+                continue
+            if part.source not in self._known:
+                self._known[part.source] = self._decoded(part, param)
+            processed.append(self._known[part.source])
         return processed
+
+    def _decoded(self, part: ImagePart, param: str) -> ProcessedImage:
+        config, sizing = self._config, self._config.sizing
+        with _blaming(part, param):
+            image = upright_rgb(part.source)  # Opened anew, so that only one is held decoded.
+        features = [self.feature(np.asarray(each)) for each in sizing.cut(image, config.token_side, config.resample)]
+        return ProcessedImage(sizing.layout(image.size, config.token_id), features)
 
     def feature(self, pixels: NDArray[np.uint8]) -> MultiModalFeature:
         """Of [height, width, 3], in a size that the model takes."""

@@ -7,6 +7,7 @@ from typing import Any
 from surefoot.errors import RequestError
 from surefoot.frontend.chat import ChatRequest
 from surefoot.frontend.client import EngineClient
+from surefoot.frontend.input_processor import InputProcessor
 from surefoot.frontend.output_processor import Event, Finished, RequestState, Update
 from surefoot.frontend.parsers.base import ReasoningDelta, TextDelta, ToolCallDelta
 from surefoot.outputs import CompletionOutput
@@ -30,14 +31,14 @@ def chat_request(engine: EngineClient, options: ServerOptions, fields: ChatField
     ).with_parsers(engine.tokenizer, options.tool_call_parser, options.reasoning_parser)
 
 
-def chat_state(engine: EngineClient, caller: Caller, fields: ChatFields) -> RequestState:
+def chat_state(engine: EngineClient, inputs: InputProcessor, caller: Caller, fields: ChatFields) -> RequestState:
     """Every API's chats come this way, so they get the same prompt, parsers and defaults."""
     chat = chat_request(engine, caller.server, fields)
     logprobs = _alternatives(fields, engine.options.max_logprobs)
     decided = {"logprobs": logprobs, "prompt_logprobs": fields.prompt_logprobs}
-    params = engine.inputs.sampling_params(fields.sampling() | decided, max_tokens=None)
+    params = inputs.sampling_params(fields.sampling() | decided, max_tokens=None)
     params = with_default_that_fits(params, fields.asked_tokens, engine.info.max_model_len)
-    return engine.inputs.chat(chat, params, caller.options(fields.priority, fields.cache_salt))
+    return inputs.chat(chat, params, caller.options(fields.priority, fields.cache_salt))
 
 
 class ChatAnswer(ChoicesAnswer):
@@ -48,7 +49,7 @@ class ChatAnswer(ChoicesAnswer):
 
     def __init__(self, engine: EngineClient, caller: Caller, given: Mapping[str, Any]) -> None:
         fields = ChatFields.parse(given)
-        self._state = chat_state(engine, caller, fields)
+        self._state = chat_state(engine, engine.inputs, caller, fields)
         super().__init__(engine, caller, fields, [self._state])
         self._echoed = _echoed(fields)
         last_role = fields.messages[-1]["role"].lower()

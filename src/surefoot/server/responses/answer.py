@@ -12,6 +12,7 @@ from pydantic_core import from_json
 
 from surefoot.errors import RequestError
 from surefoot.frontend.client import EngineClient
+from surefoot.frontend.input_processor import InputProcessor
 from surefoot.frontend.output_processor import Finished, Update
 from surefoot.frontend.parsers.base import ReasoningDelta, TextDelta, ToolCallDelta
 from surefoot.multimodal.inputs import TooMuchMediaError
@@ -83,7 +84,7 @@ class ResponsesAnswer(BlocksAnswer):
     def is_long_to_write(self, update: Update) -> bool:
         return (update.final and self._reply.logprobs is not None) or super().is_long_to_write(update)
 
-    def _fitted(self, engine: EngineClient, caller: Caller, chat: ChatFields) -> ChatFields:
+    def _fitted(self, engine: EngineClient, inputs: InputProcessor, caller: Caller, chat: ChatFields) -> ChatFields:
         """Drops the oldest turns. Cutting tokens instead would take the instructions and the tools first."""
         if not self._truncates:
             return chat
@@ -99,7 +100,7 @@ class ResponsesAnswer(BlocksAnswer):
             rendered = chat_request(engine, caller.server, beginning_at(start)).render(engine.tokenizer)
             is_far_too_long = len(rendered.text) > context * engine.tokenizer.max_token_chars
             with suppress(TooMuchMediaError):
-                return not is_far_too_long and len(engine.inputs.tokenize(rendered, cancelled=caller.left)) <= most
+                return not is_far_too_long and len(inputs.tokenize(rendered, cancelled=caller.left)) <= most
             return False
 
         starts = [place for place, role in enumerate(roles) if role == "user" and place > opening]
