@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from surefoot.checkpoint.config import Config
 from surefoot.layers.image_positions import BidirectionalImages, MRope
-from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
+from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, fused
 from surefoot.layers.norm import NormConfig, norm_weight
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
@@ -99,15 +98,6 @@ class PagedAttention:
         return self.o_proj(self._gather(attended, step), step)
 
 
-def _fused(parts: list[Part]) -> list[Part]:
-    """The same rows, from one matrix that has those parts in turn."""
-    *starts, outputs = accumulate((part.outputs for part in parts), initial=0)
-    return [
-        Part("qkv_proj", outputs, slice(start + part.own.start, start + part.own.stop), part.order)
-        for start, part in zip(starts, parts, strict=True)
-    ]
-
-
 class Attention(PagedAttention):
     def __init__(
         self,
@@ -126,7 +116,7 @@ class Attention(PagedAttention):
             order = torch.arange(2 * self._gates).view(-1, 2, config.head_dim).transpose(0, 1).flip(0).flatten()
             queries = Part(queries.name, 2 * queries.outputs, self._gather.shard.times(2).own, order)
         parts = [queries, self._keys, self._values]
-        parts = _fused(parts) if config.fused_qkv else parts
+        parts = fused("qkv_proj", parts) if config.fused_qkv else parts
         self.qkv_proj = Linear(scope, inputs or hidden_size, *parts, bias=config.qkv_bias)
         self.input_dtype = self.qkv_proj.input_dtype
         if norm := config.qk_norm:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from surefoot.layers.encoder import Chunk, Chunks, EncoderBuffers, Slices
-from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
+from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, fused
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.ops.paged_attention import CAUSAL, KVCache, KVCacheSpec
@@ -149,11 +149,8 @@ class _Layer:
         width, inner, dim = config.hidden_size, config.intermediate_size, config.head_dim
         heads = scope.ranks.shard_heads(config.num_heads, config.num_heads).heads
         self._gather = Gather(scope, heads.times(dim))
-        own = self._gather.shard.own
-        parts = [Part(name, width, own) for name in names.qkv]
-        if len(parts) == 1:
-            (fused,) = names.qkv
-            parts = [Part(fused, 3 * width, slice(at + own.start, at + own.stop)) for at in (0, width, 2 * width)]
+        parts = [Part(name, width, self._gather.shard.own) for name in names.qkv]
+        parts = fused(names.qkv[0], 3 * parts) if len(parts) == 1 else parts
         self.attention_norm = LayerNorm(scope / names.attention_norm, width, config.layer_norm_eps)
         self.qkv_proj = Linear(scope, width, *parts, bias=names.keys_have_bias)
         if not names.keys_have_bias:

@@ -1,7 +1,7 @@
 """A matmul against one or more of the checkpoint's matrices, joined along their outputs."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 import torch
@@ -71,6 +71,15 @@ class Part(NamedTuple):
 
     def _ordered(self, rows: Tensor) -> Tensor:
         return rows if self.order is None else rows_of(rows, self.order)
+
+
+def fused(name: str, parts: Sequence[Part]) -> list[Part]:
+    """The same rows, from the one tensor `name` that has those parts in turn."""
+    *starts, outputs = accumulate((part.outputs for part in parts), initial=0)
+    return [
+        Part(name, outputs, slice(start + part.own.start, start + part.own.stop), part.order)
+        for start, part in zip(starts, parts, strict=True)
+    ]
 
 
 # From a scope, some parts and their inputs, to the parts' matrices.

@@ -9,7 +9,7 @@ from torch import Tensor
 from surefoot import ieee
 from surefoot.checkpoint.config import Config
 from surefoot.distributed.sharding import HeadShard, Shard
-from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
+from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, fused
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.short_convolution import ShortConvolution
@@ -81,10 +81,9 @@ def separate_projections(config: LinearAttentionConfig, shard: HeadShard) -> Pro
 
 def _qkv_parts(name: str, config: LinearAttentionConfig, shard: HeadShard) -> list[Part]:
     """Of a tensor with all the queries, then the keys, then the values."""
-    keys, values = config.num_key_heads * config.key_head_dim, shard.heads.times(config.value_head_dim)
-    own_values = slice(2 * keys + values.own.start, 2 * keys + values.own.stop)
-    ranges = shard.shared_columns(config.key_head_dim), shard.shared_columns(config.key_head_dim, keys), own_values
-    return [Part(name, 2 * keys + values.total, kept) for kept in ranges]
+    keys = Part(name, config.num_key_heads * config.key_head_dim, shard.shared_columns(config.key_head_dim))
+    values = shard.heads.times(config.value_head_dim)
+    return fused(name, [keys, keys, Part(name, values.total, values.own)])
 
 
 class GatedDeltaNet:

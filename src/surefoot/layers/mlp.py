@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from surefoot.checkpoint.config import Config
-from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, PartsReader
+from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, PartsReader, fused
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.ops.activation import SILU, Activation
@@ -31,11 +31,8 @@ class GatedMLP:
         """`read` is for gate and up projections that are stored in some other way."""
         width = config.intermediate_size
         self._gather = Gather(scope, scope.ranks.shard(width))
-        own = self._gather.shard.own
-        if config.fused_gate_up:
-            parts = [Part("gate_up_proj", 2 * width, slice(own.start + at, own.stop + at)) for at in (0, width)]
-        else:
-            parts = [Part(name, width, own) for name in ("gate_proj", "up_proj")]
+        parts = [Part(name, width, self._gather.shard.own) for name in ("gate_proj", "up_proj")]
+        parts = fused("gate_up_proj", parts) if config.fused_gate_up else parts
         self.gate_up_proj = Linear(scope, hidden_size, *parts, bias=config.bias, read=read)
         self.down_proj = GatheredLinear(scope, width, "down_proj", hidden_size, config.bias)
         self._activation = config.activation

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from surefoot.layers.linear import GatheredLinear, Linear, Part
+from surefoot.layers.linear import GatheredLinear, Linear, Part, fused
 from surefoot.layers.linear_attention import DeltaRule, LinearAttentionConfig, silu_convolution
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
@@ -30,9 +30,7 @@ class KimiDeltaAttention:
         self.f_b_proj = Linear(forget_gate, low_rank_dim, by_head("f_b_proj"), exact=True)
         self.g_b_proj = None if full_rank_gate else Linear(scope, low_rank_dim, by_head("g_b_proj"))
         kernels = [by_head(f"{name}_conv1d") for name in "qkv"]
-        if scope.has("conv1d.weight"):
-            starts = range(columns.own.start, 3 * columns.total, columns.total)
-            kernels = [Part("conv1d", 3 * columns.total, slice(start, start + columns.size)) for start in starts]
+        kernels = fused("conv1d", kernels) if scope.has("conv1d.weight") else kernels
         self.conv1d = silu_convolution(scope, kernels, config.conv_kernel_size)
         bias = forget_gate.read("dt_bias", (columns.total,), columns.own)
         norm = HeadNorm(scope / "o_norm", config.value_head_dim, epsilon)
