@@ -1,6 +1,6 @@
 """A mixture of experts (MoE): the router, the routed experts and the shared ones."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
@@ -18,11 +18,11 @@ from surefoot.ops.activation import SILU, Activation
 from surefoot.ops.moe import Routing
 from surefoot.quantization.matrix import Matrix, join
 
-# From the scope of an MoE, the count of its experts, one of them, a projection and its inputs, to that matrix.
-# An expert's up projection is asked for after its gate.
-ExpertReader = Callable[[Scope, int, int, Part, int], Matrix]
-# From that scope, that count and a projection, to its biases: [experts, the part's own outputs].
-BiasReader = Callable[[Scope, int, Part], Tensor]
+# From the scope of an MoE, the count of its experts, one of them, some projections and their inputs, to those matrices.
+# Gate and up are asked for together, unless they have turned out to be stored in different types.
+ExpertReader = Callable[[Scope, int, int, Sequence[Part], int], list[Matrix]]
+# From that scope, that count and those projections, to their biases: each is [experts, the part's own outputs].
+BiasReader = Callable[[Scope, int, Sequence[Part]], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,11 @@ class Router:
         return choice
 
 
-def read_expert(scope: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
+def read_expert(scope: Scope, count: int, expert: int, parts: Sequence[Part], inputs: int) -> list[Matrix]:
+    return [_read_projection(scope, count, expert, part, inputs) for part in parts]
+
+
+def _read_projection(scope: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
     """From a tensor of its own, or from one for them all. If that has the gate's too, its rows come first."""
     if scope.has(f"experts.{part.name}"):
         return scope.read_matrix(f"experts.{part.name}", (count, part.outputs, inputs), part.kept, expert)
@@ -115,13 +119,13 @@ class RoutedExperts:
         def stacks(names: list[str], shard: Shard, inputs: int) -> list[StackedLinear]:
             """One for all these projections, unless they are stored in different types."""
             parts = [Part(name, shard.total, shard.own) for name in names]
-            first = [read(scope, count, 0, part, inputs) for part in parts]
+            first = read(scope, count, 0, parts, inputs)
 
             def stacked(own: slice) -> StackedLinear:
-                others = ([read(scope, count, expert, part, inputs) for part in parts[own]] for expert in experts[1:])
+                others = (read(scope, count, expert, parts[own], inputs) for expert in experts[1:])
                 stack = scope.stack(map(join, chain([first[own]], others)), len(experts))
                 modules = [[f"experts.{expert}.{name}" for expert in experts] for name in names[own]]
-                bias = torch.cat([read_biases(scope, count, part) for part in parts[own]], 1) if read_biases else None
+                bias = torch.cat(read_biases(scope, count, parts[own]), 1) if read_biases else None
                 return StackedLinear(scope, stack, modules, (shard.total, inputs), parts[0].cut, config.choices, bias)
 
             return [stacked(own) for own in runs_of_one_type(first)]

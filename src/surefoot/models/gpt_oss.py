@@ -1,8 +1,8 @@
 """gpt-oss: attention with sinks, in which every other layer slides, and an MoE with biases in every layer."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from surefoot.checkpoint.config import Config
@@ -56,43 +56,29 @@ def read_gpt_oss(config: Config) -> LlamaConfig:
     return replace(llama, attention=replace(llama.attention, sinks=True), moe=replace(moe, activation=activation))
 
 
-def _stored(part: Part) -> tuple[str, int]:
-    """The tensor that has a projection of the experts, and how many projections take turns at its rows."""
-    return ("experts.down_proj", 1) if part.name == "down_proj" else ("experts.gate_up_proj", 2)
+def _stored_name(parts: Sequence[Part]) -> str:
+    """Of the tensor that has these projections of every expert. Gate and up take turns at its rows."""
+    return "experts.down_proj" if len(parts) == 1 else "experts.gate_up_proj"
 
 
-class _ExpertReader:
-    """Of one layer. An expert's up rows are read with its gate's, and wait here."""
+def _read_expert(scope: Scope, count: int, expert: int, parts: Sequence[Part], inputs: int) -> list[Matrix]:
+    is_dummy = not (scope.has("experts.gate_up_proj") or scope.has("experts.down_proj"))
+    if is_dummy or scope.has("experts.gate_proj"):  # GGUF has a tensor for each.
+        return read_expert(scope, count, expert, parts, inputs)
+    name, turns, own = _stored_name(parts), len(parts), parts[0].own
+    outputs, rows = turns * parts[0].outputs, slice(turns * own.start, turns * own.stop)
+    if len(scope.weights.shape(scope.prefix + name) or ()) == 3:  # Floats, which are stored transposed.
+        matrix: Matrix = expanded(scope.read_matrix(name, (count, inputs, outputs), None, expert)).T[rows]
+    else:
+        matrix = scope.read_matrix(name, (count, outputs, inputs), rows, expert)
+    return [matrix[turn::turns] for turn in range(turns)]
 
-    def __init__(self) -> None:
-        self._ups: dict[int, Matrix] = {}
-        self._biases = torch.empty(0)
 
-    def matrix(self, scope: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
-        is_dummy = not (scope.has("experts.gate_up_proj") or scope.has("experts.down_proj"))
-        if is_dummy or scope.has("experts.gate_proj"):  # GGUF has a tensor for each.
-            return read_expert(scope, count, expert, part, inputs)
-        if part.name == "up_proj":
-            return self._ups.pop(expert)
-        name, turns = _stored(part)
-        outputs, rows = turns * part.outputs, slice(turns * part.own.start, turns * part.own.stop)
-        if len(scope.weights.shape(scope.prefix + name) or ()) == 3:  # Floats, which are stored transposed.
-            floats = scope.read_matrix(name, (count, inputs, outputs), None, expert)
-            matrix: Matrix = expanded(floats).T[rows]
-        else:
-            matrix = scope.read_matrix(name, (count, outputs, inputs), rows, expert)
-        if turns == 1:
-            return matrix
-        self._ups[expert] = matrix[1::2]
-        return matrix[::2]
-
-    def biases(self, scope: Scope, count: int, part: Part) -> Tensor:
-        if scope.has("experts.gate_proj_bias"):
-            return scope.read(f"experts.{part.name}_bias", (count, part.outputs))[:, part.kept]
-        name, turns = _stored(part)
-        if part.name != "up_proj":
-            self._biases = scope.read(f"{name}_bias", (count, turns * part.outputs))
-        return self._biases[:, int(part.name == "up_proj") :: turns][:, part.kept]
+def _read_biases(scope: Scope, count: int, parts: Sequence[Part]) -> list[Tensor]:
+    if scope.has("experts.gate_proj_bias"):
+        return [scope.read(f"experts.{part.name}_bias", (count, part.outputs))[:, part.kept] for part in parts]
+    biases = scope.read(f"{_stored_name(parts)}_bias", (count, len(parts) * parts[0].outputs))
+    return [biases[:, turn :: len(parts)][:, part.kept] for turn, part in enumerate(parts)]
 
 
 def build(scope: Scope, config: LlamaConfig) -> Decoder:
@@ -101,8 +87,8 @@ def build(scope: Scope, config: LlamaConfig) -> Decoder:
 
     def build_layer(layer: Scope, index: int) -> PreNormLayer:
         attention, mlp = Attention(layer / "self_attn", config.attention_in(index), width, rope), layer / "mlp"
-        router, read = Router(mlp, moe, width, bias=True), _ExpertReader()
-        routed = RoutedExperts(mlp, moe, width, read.matrix, read.biases)
+        router = Router(mlp, moe, width, bias=True)
+        routed = RoutedExperts(mlp, moe, width, _read_expert, _read_biases)
         return PreNormLayer(layer, config, attention, MoE(mlp, moe, width, router, routed))
 
     return Decoder(scope, config, build_layer)

@@ -1,5 +1,6 @@
 """Qwen3-VL, dense and MoE: a Qwen3 with M-RoPE, whose first layers each get more of an image added."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
@@ -7,7 +8,7 @@ from torch import Tensor
 from surefoot.checkpoint.config import Config
 from surefoot.layers.attention import Attention
 from surefoot.layers.encoder import Encoder
-from surefoot.layers.linear import Part
+from surefoot.layers.linear import Part, fused
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.moe import ExpertReader, MoE, MoEConfig, RoutedExperts, read_expert
 from surefoot.layers.scope import Scope
@@ -44,21 +45,15 @@ def _expert_reader(scope: Scope, moe: MoEConfig, hidden_size: int) -> ExpertRead
     """The releases stack their experts as [experts, inputs, outputs], and transformers' memory the other way."""
     count, width = moe.num_experts, moe.moe_intermediate_size
     stored = [scope.weights.shape(f"{scope.prefix}experts.{name}") for name in ("gate_up_proj", "down_proj")]
-    if stored != [(count, hidden_size, 2 * width), (count, width, hidden_size)]:
-        return read_expert
-    up_rows: dict[int, Matrix] = {}  # They lie between the gate's in the file, and so are read with them.
+    is_transposed = stored == [(count, hidden_size, 2 * width), (count, width, hidden_size)]
+    return _read_transposed if is_transposed else read_expert
 
-    def read(scope: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
-        own = slice(part.own.start, part.own.stop)
-        if part.name == "up_proj":
-            return up_rows.pop(expert)
-        if part.name == "down_proj":
-            return transposed(scope.read_matrix("experts.down_proj", (count, inputs, part.outputs), None, expert))[own]
-        both = transposed(scope.read_matrix("experts.gate_up_proj", (count, inputs, 2 * width), None, expert))
-        up_rows[expert] = both[width:][own]
-        return both[own]
 
-    return read
+def _read_transposed(scope: Scope, count: int, expert: int, parts: Sequence[Part], inputs: int) -> list[Matrix]:
+    name = "experts.down_proj" if len(parts) == 1 else "experts.gate_up_proj"
+    parts = fused(name, parts)
+    whole = transposed(scope.read_matrix(name, (count, inputs, parts[0].outputs), None, expert))
+    return [whole[part.own.start : part.own.stop] for part in parts]
 
 
 class _DeepstackLayer:

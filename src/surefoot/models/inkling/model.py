@@ -1,13 +1,14 @@
 """Inkling: attention with a relative bias, and a short convolution after each sublayer. Only its text."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
 from surefoot.checkpoint.weights import WeightsMapper
 from surefoot.layers.linear import Part
 from surefoot.layers.mlp import GatedMLP
-from surefoot.layers.moe import MoEConfig, RoutedExperts, Router, read_expert
+from surefoot.layers.moe import MoE, MoEConfig, RoutedExperts, Router, read_expert
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.residual import Residual
 from surefoot.layers.scope import Scope
@@ -39,47 +40,33 @@ _WEIGHTS_MAPPER = WeightsMapper(
 )
 
 
-def _read_w13(scope: Scope, name: str, part: Part, inputs: int, *stack: int, index: int | None = None) -> Tensor:
-    """The part's rows of both the gate and the up projection, which alternate."""
-    rows = slice(2 * part.own.start, 2 * part.own.stop)
-    return expanded(scope.read_matrix(name, (*stack, 2 * part.outputs, inputs), rows, index))
-
-
-def _read_dense(scope: Scope, parts: Sequence[Part], inputs: int) -> list[Matrix]:
-    both = _read_w13(scope, "w13_dn.weight", parts[0], inputs)
+def _read_w13(scope: Scope, name: str, gate: Part, inputs: int, *stack: int, index: int | None = None) -> list[Matrix]:
+    """The gate and the up projection, whose rows alternate."""
+    rows = slice(2 * gate.own.start, 2 * gate.own.stop)
+    both = expanded(scope.read_matrix(name, (*stack, 2 * gate.outputs, inputs), rows, index))
     return [both[::2], both[1::2]]
 
 
-class _ExpertReader:
-    """Of one layer. An expert's up rows are read with its gate's, and wait here."""
-
-    def __init__(self, shared: int) -> None:
-        self._shared = shared
-        self._ups: dict[int, Tensor] = {}
-
-    def __call__(self, moe: Scope, count: int, expert: int, part: Part, inputs: int) -> Matrix:
-        """The shared experts follow the `count` routed ones."""
-        routed = expert < count
-        scope = moe / ("experts" if routed else "shared_experts")
-        stacked, index = (count, expert) if routed else (self._shared, expert - count)
-        if not scope.has("w13_weight") and routed:
-            return read_expert(moe, count, expert, part, inputs)
-        if not scope.has("w13_weight") or part.name == "down_proj":
-            return scope.read_matrix(part.name, (stacked, part.outputs, inputs), part.kept, index)
-        if part.name == "up_proj":
-            return self._ups.pop(expert)
-        both = _read_w13(scope, "w13_weight", part, inputs, stacked, index=index)
-        self._ups[expert] = both[1::2]
-        return both[::2]
+def _read_dense(scope: Scope, parts: Sequence[Part], inputs: int) -> list[Matrix]:
+    return _read_w13(scope, "w13_dn.weight", parts[0], inputs)
 
 
-class _MoE:
-    def __init__(self, scope: Scope, config: MoEConfig, hidden_size: int) -> None:
-        self.router = Router(scope, config, hidden_size)
-        self.routed = RoutedExperts(scope, config, hidden_size, _ExpertReader(config.routing.always))
+def _read_expert(shared: int, moe: Scope, count: int, expert: int, parts: Sequence[Part], inputs: int) -> list[Matrix]:
+    """The `shared` experts follow the `count` routed ones."""
+    routed = expert < count
+    scope = moe / ("experts" if routed else "shared_experts")
+    stacked, index = (count, expert) if routed else (shared, expert - count)
+    if not scope.has("w13_weight") and routed:
+        return read_expert(moe, count, expert, parts, inputs)
+    if not scope.has("w13_weight") or parts[0].name == "down_proj":
+        return [scope.read_matrix(part.name, (stacked, part.outputs, inputs), part.kept, index) for part in parts]
+    return _read_w13(scope, "w13_weight", parts[0], inputs, stacked, index=index)
 
-    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
-        return self.routed(hidden, self.router(hidden, step), None, step)
+
+def _moe(scope: Scope, config: MoEConfig, hidden_size: int) -> MoE:
+    router = Router(scope, config, hidden_size)
+    routed = RoutedExperts(scope, config, hidden_size, partial(_read_expert, config.routing.always))
+    return MoE(scope, config, hidden_size, router, routed)
 
 
 class InklingLayer:
@@ -90,7 +77,7 @@ class InklingLayer:
         self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", width, config.rms_norm_eps)
         self.mlp: Sublayer
         if index in config.moe.layers:
-            self.mlp, global_scale = _MoE(mlp, config.moe, width), mlp.read("gate.global_scale", (1,))
+            self.mlp, global_scale = _moe(mlp, config.moe, width), mlp.read("gate.global_scale", (1,))
         else:
             read = _read_dense if mlp.has("w13_dn.weight") else None
             self.mlp = GatedMLP(mlp, config.mlp, width, read)
