@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint.config import Config
-from surefoot.layers.image_positions import BidirectionalImages, MRope
 from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, fused
 from surefoot.layers.norm import NormConfig, norm_weight
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
+from surefoot.ops.input_batch import InputBatch
 from surefoot.ops.paged_attention import AttentionMask, HeadNorms, KVCacheSpec
 
 
@@ -39,6 +39,17 @@ class AttentionConfig:
         return cls(num_heads, num_kv_heads, head_dim, 1 / math.sqrt(head_dim), qkv_bias=bias, o_bias=bias)
 
 
+class ImageAttention:
+    """How attention treats the tokens of an image: like any others, unless a family overrides these."""
+
+    def rotation(self, table: Tensor | None, batch: InputBatch, step: Step) -> tuple[Tensor | None, InputBatch]:
+        """RoPE's table, and a batch whose positions are the tokens' rows in it."""
+        return table, batch
+
+    def mask(self, mask: AttentionMask, step: Step) -> AttentionMask:
+        return mask
+
+
 class PagedAttention:
     """All but the projections into heads, which a subclass supplies. A rank has only its own heads."""
 
@@ -49,7 +60,7 @@ class PagedAttention:
         hidden_size: int,
         rope_table: Tensor | None,
         kv_source: "PagedAttention | None" = None,
-        images: MRope | BidirectionalImages | None = None,
+        images: ImageAttention | None = None,
     ) -> None:
         """Without a table, nothing is rotated. With a `kv_source`, it reads that earlier layer's cache and has none."""
         shard, dim = scope.ranks.shard_heads(config.num_attention_heads, config.num_key_value_heads), config.head_dim
@@ -59,7 +70,7 @@ class PagedAttention:
             Part(name, config.num_key_value_heads * dim, shard.shared_columns(dim)) for name in ("k_proj", "v_proj")
         )
         self.o_proj = GatheredLinear(scope, self._queries.outputs, "o_proj", hidden_size, config.o_bias)
-        self._rope_table, self._images = rope_table, images
+        self._rope_table, self._images = rope_table, images or ImageAttention()
         self.head_norms: HeadNorms | None = None
         self._mask = AttentionMask(config.is_causal, config.sliding_window)
         self._scale = config.scale
@@ -79,16 +90,14 @@ class PagedAttention:
 
     def _write_cache(self, qkv: Tensor, step: Step) -> None:
         cache, _, batch = step.kv_caches[self._cache]
-        table = self._rope_table
-        if isinstance(self._images, MRope):
-            table, batch = self._images.table_and_batch(step, batch)
+        table, batch = self._images.rotation(self._rope_table, batch, step)
         step.ops.rope_cache(qkv, table, cache, batch, self.head_norms)
 
     def _attend_to_cache(self, queries: Tensor, step: Step, gates: Tensor | None = None) -> Tensor:
         cache, block_table, batch = step.kv_caches[self._cache]
         attended = step.scratch[self._attended]
         out = self._gather.own(attended)
-        mask = self._images.widened(self._mask, step) if isinstance(self._images, BidirectionalImages) else self._mask
+        mask = self._images.mask(self._mask, step)
         step.breakable(
             "attention",
             lambda: self._kernel(queries, cache, batch, block_table, self._scale, mask, out, None, self.sinks),
@@ -106,7 +115,7 @@ class Attention(PagedAttention):
         hidden_size: int,
         rope_table: Tensor | None,
         inputs: int = 0,
-        images: MRope | BidirectionalImages | None = None,
+        images: ImageAttention | None = None,
     ) -> None:
         """`inputs` is the width of what it takes, if that is not `hidden_size`."""
         super().__init__(scope, config, hidden_size, rope_table, images=images)

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from surefoot.checkpoint.config import Config
+from surefoot.layers.attention import ImageAttention
 from surefoot.layers.encoder import Encoder
 from surefoot.layers.encoder_transformer import LayerNames, LayerNorm, MLPProjector
-from surefoot.layers.image_positions import MRope
 from surefoot.layers.rope import load_rope, read_rope_theta
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.layers.vision_encoder import Normalization, TowerNames, VisionConfig, VisionEncoder, read_encoder
 from surefoot.models.llama import LlamaConfig
 from surefoot.multimodal.image.config import DynamicSize, ImageConfig, read_resample
+from surefoot.ops.input_batch import InputBatch
 
 _DEFAULTS = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16}
 _DEFAULTS |= {"spatial_merge_size": 2, "temporal_patch_size": 2, "num_position_embeddings": 2304}
@@ -98,6 +101,28 @@ def build_encoders(scope: Scope, config: LlamaConfig) -> dict[str, Encoder]:
         return [_Merger(scope / name, vision, config.hidden_size, name != "merger") for name in ("merger", *deepstack)]
 
     return {"image": VisionEncoder(scope / "model.visual", vision, _NAMES, config.hidden_size, build_mergers)}
+
+
+class MRope(ImageAttention):
+    """Interleaved M-RoPE: frequencies take turns at time, height and width, until the last two have their share.
+
+    A token's position is then no longer its place in the KV cache. Text resumes after the longer side of an image.
+    """
+
+    def __init__(self, scope: Scope, table: Tensor, mrope_section: Sequence[int]) -> None:
+        frequencies = range(table.shape[1] // 2)
+        axes = [index % 3 if index // 3 < mrope_section[index % 3] else 0 for index in frequencies]
+        self._table, self._axes = table, scope.table(torch.tensor(axes), torch.int32)
+        self._angles, self._rows = scope.scratch("M-RoPE's angles", table.shape[1]), scope.scratch("M-RoPE's rows", 1)
+
+    def __call__(self, step: Step) -> None:
+        """Once in a step, before the layers."""
+        assert step.features is not None
+        angles, batch = self.rotation(self._table, step.batch, step)
+        step.ops.mrope(step.batch, step.features.images, self._table, self._axes, angles, batch.positions)
+
+    def rotation(self, table: Tensor | None, batch: InputBatch, step: Step) -> tuple[Tensor, InputBatch]:
+        return step.scratch[self._angles], replace(batch, positions=step.scratch[self._rows].view(torch.int32)[:, 0])
 
 
 def build_rope(scope: Scope, config: LlamaConfig, vision: VisionConfig | None) -> tuple[Tensor, MRope | None]:

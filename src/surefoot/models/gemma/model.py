@@ -8,7 +8,6 @@ from torch import Tensor
 
 from surefoot.checkpoint.weights import WeightsMapper
 from surefoot.layers.attention import Attention
-from surefoot.layers.image_positions import BidirectionalImages
 from surefoot.layers.linear import GatheredLinear, Linear, Part
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.moe import Choice, MoEConfig, RoutedExperts
@@ -21,7 +20,7 @@ from surefoot.layers.vocabulary import Embedding, Vocabulary
 from surefoot.models.decoder import Decoder
 from surefoot.models.gemma.attention import Gemma4Attention
 from surefoot.models.gemma.config import GemmaConfig, read_gemma3, read_gemma4, read_gemma4_unified
-from surefoot.models.gemma.vision import build_encoder, read_vision
+from surefoot.models.gemma.vision import BidirectionalImages, build_encoder, read_vision
 from surefoot.models.registry import Family
 from surefoot.ops.activation import GELU_TANH
 

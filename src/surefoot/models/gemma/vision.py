@@ -1,4 +1,4 @@
-"""Gemma 3's vision tower: SigLIP, and a projector that averages the patches of each token."""
+"""Gemma 3's images: SigLIP, a projector that averages the patches of each token, and the decoder's mask."""
 
 import math
 
@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint.config import Config
+from surefoot.layers.attention import ImageAttention
 from surefoot.layers.norm import RMSNorm
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.layers.vision_encoder import SIGLIP, VisionConfig, VisionEncoder, read_siglip
 from surefoot.multimodal.image.config import FixedSize, ImageConfig, read_resample
+from surefoot.ops.paged_attention import AttentionMask
 
 _DEFAULTS = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
 _DEFAULTS |= {"image_size": 224, "patch_size": 16}
@@ -64,3 +66,22 @@ def build_encoder(scope: Scope, vision: VisionConfig, hidden_size: int) -> Visio
         return [_Projector(scope / "multi_modal_projector", vision, hidden_size)]
 
     return VisionEncoder(scope, vision, SIGLIP, hidden_size, build_projectors)
+
+
+class BidirectionalImages(ImageAttention):
+    """The tokens of an image see each other. So no chunk of a prefill may end inside one."""
+
+    def __init__(self, scope: Scope, tokens: int) -> None:
+        scope.needs.unsplit_tokens = tokens
+        self._last_keys = scope.scratch("last keys", 1)
+
+    def __call__(self, step: Step) -> None:
+        """Once in a step, before the layers."""
+        assert step.features is not None
+        step.ops.image_last_keys(step.batch, step.features.images, self._last_keys_in(step))
+
+    def mask(self, mask: AttentionMask, step: Step) -> AttentionMask:
+        return mask._replace(last_keys=self._last_keys_in(step))
+
+    def _last_keys_in(self, step: Step) -> Tensor:
+        return step.scratch[self._last_keys].view(torch.int32)[:, 0]
