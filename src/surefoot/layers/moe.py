@@ -63,6 +63,13 @@ class MoEConfig:
         return replace(self, shared_experts=shared if count else None)
 
 
+def read_moe_layers(config: Config, dense_layers: int, num_layers: int) -> list[int]:
+    """Those that mlp_layer_types lists as sparse, or else all after the first `dense_layers`."""
+    usual = ["dense" if index < dense_layers else "sparse" for index in range(num_layers)]
+    kinds = config.layer_kinds("mlp_layer_types", ("dense", "sparse"), usual)
+    return [index for index, kind in enumerate(kinds) if kind == "sparse"]
+
+
 class Choice(NamedTuple):
     experts: Tensor  # [tokens, choices], int32
     weights: Tensor

@@ -81,9 +81,7 @@ class RopeConfig:
     @classmethod
     def read(cls, config: Config, partial: bool = False) -> "RopeConfig":
         """`partial` is for a family that may rotate only a part of each head."""
-        # A file with both has had `rope_scaling` added by hand, as model cards advise, so that one wins.
-        parameters = config.section("rope_parameters")
-        section = config.section("rope_scaling") or parameters
+        parameters, section = config.section("rope_parameters"), rope_section(config)
         for name, value in section.fields.items():
             if isinstance(value, dict):
                 raise section.error(name, "but RoPE that differs by layer is not supported. Use another model.")
@@ -102,7 +100,7 @@ class RopeConfig:
             problem = f"which leaves no even part of {head_dim} to rotate. Fix the file."
             raise config.error("partial_rotary_factor", problem)
         if isinstance(self.scaling, LongRopeScaling | RopeFreqs):
-            section = config.section("rope_scaling") or config.section("rope_parameters")
+            section = rope_section(config)
             for name in ("factors",) if isinstance(self.scaling, RopeFreqs) else ("short_factor", "long_factor"):
                 if len(section.numbers(name)) != width // 2:
                     raise section.error(name, f"but it must have {width // 2} numbers. Fix the file.")
@@ -123,6 +121,11 @@ class RopeConfig:
                 return int(original_positions * factor)
             case _:
                 return trained_positions
+
+
+def rope_section(config: Config) -> Config:
+    """A file with both has had `rope_scaling` added by hand, as model cards advise, so that one wins."""
+    return config.section("rope_scaling") or config.section("rope_parameters")
 
 
 def read_trained_positions(config: Config) -> int:

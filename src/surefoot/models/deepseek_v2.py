@@ -6,7 +6,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.layers.mla import MLA, MLAConfig
 from surefoot.layers.mlp import MLPConfig
 from surefoot.layers.moe import MoEConfig, mlp_or_moe
-from surefoot.layers.rope import RopeConfig, YarnScaling, load_rope
+from surefoot.layers.rope import RopeConfig, YarnScaling, load_rope, rope_section
 from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder, DecoderConfig, PreNormLayer
 from surefoot.models.registry import Family
@@ -42,7 +42,7 @@ def read_deepseek_like(config: Config, moe: MoEConfig, rope_interleave: bool) ->
     decoder = DecoderConfig.read(config.without("head_dim", "qk_head_dim").with_defaults(rotated), rope)
     config.refuse("llama_4_scaling")  # vLLM applies it, and transformers does not.
     if not isinstance(rope.scaling, YarnScaling):  # With any other scaling it is the other way round.
-        (config.section("rope_scaling") or config.section("rope_parameters")).refuse("mscale_all_dim")
+        rope_section(config).refuse("mscale_all_dim")
     return DeepseekV2Config(
         **vars(decoder),
         rope=rope,

@@ -8,7 +8,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.gguf.translation import Translation
 from surefoot.layers.linear import GatheredLinear
 from surefoot.layers.mla import MLA
-from surefoot.layers.moe import MoE, MoEConfig
+from surefoot.layers.moe import MoE, MoEConfig, read_moe_layers
 from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.models import deepseek_v2
@@ -39,9 +39,7 @@ def read_v3(config: Config) -> DeepseekV2Config:
 
 def read_glm_lite(config: Config) -> DeepseekV2Config:
     config, usual = config.with_defaults(_LITE_DEFAULTS).without("mlp_bias"), layers_after_dense(config)
-    usual_kinds = ["sparse" if index in usual else "dense" for index in range(usual.stop)]
-    kinds = config.layer_kinds("mlp_layer_types", ("dense", "sparse"), usual_kinds)
-    moe = read_v3_moe(config, (index for index, kind in enumerate(kinds) if kind == "sparse"))
+    moe = read_v3_moe(config, read_moe_layers(config, usual.start, usual.stop))
     return read_deepseek_like(config, moe, config.flag("rope_interleave", True))
 
 

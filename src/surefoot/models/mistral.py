@@ -13,7 +13,7 @@ from surefoot.checkpoint.weights import WeightsMapper
 from surefoot.layers.attention import Attention
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.moe import MoEConfig
-from surefoot.layers.rope import load_rope
+from surefoot.layers.rope import load_rope, rope_section
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.models.decoder import Decoder, PreNormLayer
@@ -73,7 +73,7 @@ def read_mixtral(config: Config) -> LlamaConfig:
 
 def read_ministral3(config: Config) -> Ministral3Config:
     config = config.with_defaults(_MINISTRAL3_DEFAULTS | {"rope_parameters": _MINISTRAL3_ROPE})
-    rope = (config.section("rope_scaling") or config.section("rope_parameters")).without("max_position_embeddings")
+    rope = rope_section(config).without("max_position_embeddings")
     beta = rope.number("llama_4_scaling_beta", allow_zero=True)
     period = config.integer("original_max_position_embeddings", rope.integer("original_max_position_embeddings"))
     config.require("llama_4_scaling", {"beta": beta, "original_max_position_embeddings": period})

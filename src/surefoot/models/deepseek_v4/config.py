@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from surefoot.checkpoint.config import Config
 from surefoot.layers.mlp import MLPConfig
 from surefoot.layers.moe import MoEConfig
-from surefoot.layers.rope import RopeConfig, YarnScaling, read_rope_scaling, read_rope_theta
+from surefoot.layers.rope import RopeConfig, YarnScaling, read_rope_scaling, read_rope_theta, rope_section
 from surefoot.models.decoder import DecoderConfig
 from surefoot.models.dflash.config import BlockDrafterConfig
 from surefoot.ops.activation import Activation
@@ -134,9 +134,7 @@ def _read_ropes(config: Config, decoder: DecoderConfig, rope: RopeConfig) -> tup
         raise config.error(name, f"which is no even part of a head of {decoder.head_dim}. Fix the file.")
     saved = config.section("rope_parameters")
     is_split = not config.section("rope_scaling") and "main" in saved and "compress" in saved
-    sections = (
-        [saved.section("main"), saved.section("compress")] if is_split else [config.section("rope_scaling") or saved]
-    )
+    sections = [saved.section("main"), saved.section("compress")] if is_split else [rope_section(config)]
     for section in sections:
         section.require("truncate", True)  # In this family, transformers and vLLM take it to be.
     if is_split:

@@ -109,7 +109,7 @@ def build(scope: Scope, config: DeepseekV4Config) -> Decoder:
 
 def build_mtp(scope: Scope, config: DeepseekV4Config, target: Decoder) -> Wiring:
     """It takes all the target's residuals, from before they are summed, and hands on its own in the same way."""
-    width, streams = config.hidden_size, HyperConnections(scope / "hc_head", config)
+    width, connections = config.hidden_size, HyperConnections(scope / "hc_head", config)
     enorm, hnorm = (config.norm(scope / name) for name in ("enorm", "hnorm"))
     e_proj, h_proj = (Linear(scope, width, Part(name, width)) for name in ("e_proj", "h_proj"))
     attention = SparseAttention(scope / "self_attn", config, None, load_rope(scope, config.rope, config.head_dim))
@@ -117,18 +117,18 @@ def build_mtp(scope: Scope, config: DeepseekV4Config, target: Decoder) -> Wiring
 
     def join(embeddings: Tensor, states: Tensor, step: Step) -> tuple[None, Tensor]:
         embedded = e_proj(enorm(None, embeddings, step), step)
-        for stream in states.chunk(config.hc.mult, dim=1):
-            step.ops.add(embedded, h_proj(hnorm(None, stream, step), step), 1, stream, step.live)
+        for residual in states.chunk(config.hc.mult, dim=1):
+            step.ops.add(embedded, h_proj(hnorm(None, residual, step), step), 1, residual, step.live)
         return None, torch.unflatten(states, 1, (-1, width))
 
     return Wiring(
-        source=streams.residuals,
+        source=connections.residuals,
         join=join,
         layers=[layer],
         write_context=lambda _, residual, step: attention.write_context(
             layer.sublayers[0].read(residual, step)[0], step
         ),
-        residual=streams,
+        residual=connections,
         norm=config.norm(scope / "norm"),
         feeds_back_normed=False,
         embeddings=target.embed_tokens.vocabulary,

@@ -105,7 +105,7 @@ def _selector(scope: Scope, config: BlockDrafterConfig) -> Selector | None:
         return None
     rank, vocab_size = config.selector.rank, config.decoder.vocab_size
     # Released files have no suffix on the codebooks, and transformers adds one when it saves them.
-    suffix = ".weight" if f"{scope.prefix}predecessor_codebook.weight" in scope.weights else ""
+    suffix = ".weight" if scope.has("predecessor_codebook.weight") else ""
     return Selector(
         scope.matrix("hidden_projection.weight", rank, config.decoder.hidden_size, exact=True),
         scope.matrix(f"predecessor_codebook{suffix}", vocab_size, rank, exact=True),

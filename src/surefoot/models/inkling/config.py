@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from surefoot.checkpoint.config import Config
 from surefoot.layers.mlp import MLPConfig
-from surefoot.layers.moe import MoEConfig
+from surefoot.layers.moe import MoEConfig, read_moe_layers
 from surefoot.layers.rope import RopeConfig
 from surefoot.models.decoder import DecoderConfig
 from surefoot.ops.moe import Routing, ScoringFunc
@@ -103,13 +103,11 @@ def _read_heads(text: Config, prefix: str, extent: int) -> RelativeAttentionConf
 
 
 def _read_moe(text: Config, num_layers: int) -> MoEConfig:
-    dense = text.integer("dense_mlp_idx", 0, minimum=0)
-    usual = ["dense" if index < dense else "sparse" for index in range(num_layers)]
-    kinds = text.layer_kinds("mlp_layer_types", ("dense", "sparse"), usual)
+    layers = read_moe_layers(text, text.integer("dense_mlp_idx", 0, minimum=0), num_layers)
     scale, shared = text.number("route_scale", 8.0), text.integer("n_shared_experts", 2)
     moe = MoEConfig.read(
         text.with_defaults({"num_local_experts": 256}),
-        (index for index, kind in enumerate(kinds) if kind == "sparse"),
+        layers,
         Routing(ScoringFunc.SIGMOID, renormalize=True, scale=scale, always=shared),
     )
     width = text.integer("intermediate_size") if "dense_intermediate_size" in text else moe.moe_intermediate_size

@@ -7,7 +7,7 @@ from surefoot.checkpoint.config import Config
 from surefoot.layers.linear_attention import LinearAttentionConfig
 from surefoot.layers.mla import MLAConfig
 from surefoot.layers.mlp import MLPConfig
-from surefoot.layers.moe import MoEConfig
+from surefoot.layers.moe import MoEConfig, read_moe_layers
 from surefoot.models.decoder import DecoderConfig
 from surefoot.ops.activation import SILU, ActFn, Activation
 from surefoot.ops.moe import Routing, ScoringFunc
@@ -115,10 +115,7 @@ def _read_moe(config: Config, num_layers: int, activation: Activation) -> MoECon
     )
     if not config.flag("use_grouped_topk", True) and routing.kept_groups < routing.groups:
         config.require("use_grouped_topk", True)  # Its implementations disagree on what false means.
-    dense = config.integer("first_k_dense_replace", 1, minimum=0)
-    usual = ["dense" if index < dense else "sparse" for index in range(num_layers)]
-    kinds = config.layer_kinds("mlp_layer_types", ("dense", "sparse"), usual)
-    layers = (index for index, kind in enumerate(kinds) if kind == "sparse")
+    layers = read_moe_layers(config, config.integer("first_k_dense_replace", 1, minimum=0), num_layers)
     moe = MoEConfig.read(config, layers, routing, config.spelling("num_experts_per_token", "num_experts_per_tok"))
     shared = config.integer(config.spelling("num_shared_experts", "n_shared_experts"), 1, minimum=0)
     return replace(moe, e_score_correction_bias=True, activation=activation).with_shared_experts(shared)
