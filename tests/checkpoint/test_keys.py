@@ -179,8 +179,6 @@ def test_options_of_every_family_are_refused_by_name(architecture, refused):
         (LLAMA, {"model_type": "mistral", "max_position_embeddings": 8192}, "sliding_window"),
         (LLAMA, {"rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 1000}}, "rope_scaling.alpha"),
         (LLAMA, {"rope_scaling": {"rope_dim": 8}}, "rope_scaling.rope_dim"),
-        (MOE, {"use_sliding_window": True, "sliding_window": ..., "max_position_embeddings": 8192}, "sliding_window"),
-        (QWEN2, {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding_window"),
         (DEEPSEEK, {"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
         (DEEPSEEK, {"rope_scaling": {"type": "linear", "factor": 2, "mscale_all_dim": 1}}, "mscale_all_dim"),
         (V4, {"rope_scaling": YARN | {"truncate": False}}, "truncate"),

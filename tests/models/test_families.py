@@ -10,7 +10,8 @@ from support.engines import params, reference
 from support.families import tiny_family, write_family
 from support.oracle import largest_error
 from surefoot import LLM, ConfigError, RequestError
-from surefoot.models.registry import ARCHITECTURES
+from surefoot.checkpoint.config import Config
+from surefoot.models.registry import ARCHITECTURES, load_family
 
 QWEN3, QWEN3_MOE, DEEPSEEK, GLM = (f"{name}ForCausalLM" for name in ("Qwen3", "Qwen3Moe", "DeepseekV2", "Glm4MoeLite"))
 QWEN35, QWEN35_MOE = "Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"
@@ -18,12 +19,16 @@ V3, GLM4, NEXT = (f"{name}ForCausalLM" for name in ("DeepseekV3", "Glm4Moe", "Qw
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
 K2_YARN = {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 GROUPS = {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "routed_scaling_factor": 2.5}
+WINDOW = {"use_sliding_window": True, "sliding_window": 9}
 VARIANTS = {
+    "a window in the last layer": ("Qwen2ForCausalLM", WINDOW | {"max_window_layers": 1}),
+    "a window in the first layer": (QWEN3, WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}),
+    "a window in every layer": (QWEN3_MOE, WINDOW | {"max_window_layers": 1}),
     "tied, with biases": (QWEN3, {"tie_word_embeddings": True, "attention_bias": True}),
     "yarn": (QWEN3, {"rope_parameters": YARN}),
     "stacked, not renormalised": (QWEN3_MOE, {"stacked": True, "norm_topk_prob": False, "mlp_only_layers": []}),
     "every other layer": (QWEN3_MOE, {"decoder_sparse_step": 2, "num_hidden_layers": 4, "mlp_only_layers": [3]}),
-    "latent yarn": (DEEPSEEK, {"rope_parameters": YARN | {"mscale": 0.9, "mscale_all_dim": 0.707}}),
+    "MLA with yarn": (DEEPSEEK, {"rope_parameters": YARN | {"mscale": 0.9, "mscale_all_dim": 0.707}}),
     "low rank, in groups": (DEEPSEEK, GROUPS | {"q_lora_rank": 24, "topk_method": "group_limited_greedy"}),
     "no dense layer, biases": (DEEPSEEK, {"first_k_dense_replace": 0, "attention_bias": True, "mlp_bias": True}),
     "groups of the best two": (GLM, GROUPS | {"stacked": True}),
@@ -56,7 +61,16 @@ def test_variants_match_transformers(tmp_path, variant):
     assert largest_error(tmp_path, prompt_len=150) < 1e-4
 
 
-def test_torch_latent_attention_matches_transformers():
+@pytest.mark.parametrize(("architecture", "windows"), [(QWEN3, [None, 4096]), (QWEN3_MOE, [4096, 4096])])
+def test_qwens_window_and_its_layers_by_default(architecture, windows):
+    fields = json.loads((tiny_family(architecture) / "config.json").read_text())
+    fields |= {"use_sliding_window": True, "max_window_layers": 1, "layer_types": None, "max_position_embeddings": 8192}
+    del fields["sliding_window"]
+    config = load_family(architecture).read(Config(fields))
+    assert [config.attention_in(layer).sliding_window for layer in range(2)] == windows
+
+
+def test_torch_mla_matches_transformers():
     assert largest_error(tiny_family(GLM), prompt_len=40, dtype="float32", attention_backend="torch") < 1e-4
 
 
@@ -79,6 +93,7 @@ def test_released_files_have_prediction_layers_and_no_list_of_layers(tmp_path, a
         (QWEN3, "layer_types", ["sliding_attention", "full_attention"]),
         (QWEN3, "partial_rotary_factor", 0.5),
         (QWEN3_MOE, "num_experts_per_tok", 9),
+        (QWEN3_MOE, "layer_types", ["sliding_attention", "full_attention"]),
         (DEEPSEEK, "scoring_func", "sigmoid"),
         (DEEPSEEK, "topk_method", "noaux_tc"),
         (DEEPSEEK, "norm_topk_prob", True),

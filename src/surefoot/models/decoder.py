@@ -64,7 +64,7 @@ class DecoderConfig:
         if not config.flag("use_sliding_window", True):
             config = config.without("sliding_window")
         if config.integer("sliding_window", max_positions) < max_positions:
-            raise config.error("sliding_window", "but windowed attention is not supported. Use another model.")
+            raise config.error("sliding_window", "but this family has no sliding window. Use another model.")
         if "layer_types" in config:
             config.layer_kinds("layer_types", ["full_attention"], ["full_attention"] * num_layers)
         return DecoderConfig(

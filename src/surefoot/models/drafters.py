@@ -12,7 +12,6 @@ from surefoot.layers.step import Step
 from surefoot.layers.vocabulary import Vocabulary
 
 QWEN3_DEFAULTS = {"vocab_size": 151936, "intermediate_size": 22016, "head_dim": 128, "max_position_embeddings": 32768}
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 @runtime_checkable
@@ -27,18 +26,6 @@ def read_aux_layers(config: Config, name: str, depth: int, offset: int) -> tuple
     if max(aux_layers) >= depth:
         raise config.error(name, f"but the target has only {depth} layers. Use a drafter made for this target.")
     return aux_layers
-
-
-def read_sliding(layers: Config, num_layers: int) -> list[bool]:
-    types = layers.raw("layer_types")
-    if types is None:
-        enabled = layers.flag("use_sliding_window", False) and "sliding_window" in layers
-        return [enabled and index >= layers.integer("max_window_layers", 28, minimum=0) for index in range(num_layers)]
-    if not isinstance(types, list) or len(types) != num_layers or any(kind not in (_FULL, _SLIDING) for kind in types):
-        raise layers.error(
-            "layer_types", f"but it must list {_FULL} or {_SLIDING} for each of the {num_layers} layers. Fix the file."
-        )
-    return [kind == _SLIDING for kind in types]
 
 
 def read_window(layers: Config) -> int:

@@ -11,21 +11,15 @@ from surefoot.checkpoint.keys import refuse_common_options
 from surefoot.layers.attention import Attention
 from surefoot.layers.linear import GatheredLinear
 from surefoot.layers.mlp import GatedMLP
-from surefoot.layers.norm import NormConfig, RMSNorm
+from surefoot.layers.norm import RMSNorm
 from surefoot.layers.rope import load_rope
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
 from surefoot.models.chain.model import NormedPair, Wiring, context_of
 from surefoot.models.decoder import Decoder, PreNormLayer
-from surefoot.models.drafters import (
-    QWEN3_DEFAULTS,
-    draft_token_ids,
-    own_or,
-    read_aux_layers,
-    read_sliding,
-    read_window,
-)
+from surefoot.models.drafters import QWEN3_DEFAULTS, draft_token_ids, own_or, read_aux_layers, read_window
 from surefoot.models.llama import LlamaConfig, read_llama_like
+from surefoot.models.qwen3 import read_sliding, with_qk_norm
 
 # Each with the model_type of its layers, whatever the config says. The authors' own checkpoints claim to be Llamas.
 _ARCHITECTURES = {
@@ -67,7 +61,7 @@ def read_eagle3(config: Config, target_layers: int) -> Eagle3Config:
     layers = layers.with_defaults(QWEN3_DEFAULTS if kind == "qwen3" else {})
     decoder = read_llama_like(layers.without("sliding_window", "layer_types", "max_window_layers"))
     if kind == "qwen3":
-        decoder = replace(decoder, attention=replace(decoder.attention, qk_norm=NormConfig(decoder.rms_norm_eps)))
+        decoder = with_qk_norm(decoder)
     options = config.section("eagle_config")
     drafter = Eagle3Config(
         decoder=decoder,

@@ -12,8 +12,9 @@ from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.keys import refuse_common_options
 from surefoot.errors import CheckpointError
 from surefoot.models.decoder import DecoderConfig
-from surefoot.models.drafters import QWEN3_DEFAULTS, read_aux_layers, read_sliding, read_window
+from surefoot.models.drafters import QWEN3_DEFAULTS, read_aux_layers, read_window
 from surefoot.models.llama import LlamaConfig, read_llama_like
+from surefoot.models.qwen3 import read_sliding
 from surefoot.ops.paged_attention import AttentionMask
 
 _KINDS = {
