@@ -22,6 +22,9 @@ from surefoot.quantization.integer import INT8, IntegerFormat
 from surefoot.quantization.matrix import Matrix, QuantizedMatrix, expanded
 from surefoot.quantization.weight import FLOATS, Weight, WeightFormat
 
+# No backend pads so many outputs, so a stack of such matrices is laid out as the one that has all their rows.
+BLOCK_ROWS = 64
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -73,11 +76,17 @@ class Scope:
         return self.weights.read_ids(self.prefix + name, *shape)
 
     def matrix(self, name: str, outputs: int, inputs: int, exact: bool = False) -> Weight:
-        return self.pack_table(self.read(name, (outputs, inputs)), exact)
+        return self.at_least_int8().pack(self.read(name, (outputs, inputs)), exact)
 
-    def pack_table(self, matrix: Matrix, exact: bool = False) -> Weight:
-        """An embedding table or a head, whose errors go straight into the logits."""
-        return self.at_least_int8().pack(matrix, exact)
+    def pack_table(self, blocks: Iterable[Matrix], count: int) -> Weight:
+        """An embedding table or a head, whose errors go straight into the logits.
+
+        Its rows come in `count` equal blocks. If there are several, each has a multiple of `BLOCK_ROWS`.
+        """
+        if count == 1:
+            return self.at_least_int8().pack(next(iter(blocks)))
+        stack = self.at_least_int8().stack(blocks, count)
+        return replace(stack, data=stack.data.flatten(0, 1), outputs=count * stack.outputs)
 
     def pack(self, matrix: Matrix, exact: bool = False) -> Weight:
         """An `exact` matrix is never quantized: it is small, and much depends on it."""

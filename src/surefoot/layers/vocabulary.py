@@ -1,16 +1,21 @@
 """A matrix with a row for each token: the embeddings, the head, or both at once. Each rank holds a range of rows."""
 
+from collections.abc import Iterator
+from itertools import chain
+
 import torch
 from torch import Tensor
 
 from surefoot.checkpoint.weights import EMBEDDINGS, HEAD
 from surefoot.distributed.sharding import Shard
 from surefoot.layers.linear import Gather, Part
-from surefoot.layers.scope import Scope
+from surefoot.layers.scope import BLOCK_ROWS, Scope
 from surefoot.layers.step import Rows, Step
 from surefoot.quantization.integer import IntegerFormat
 from surefoot.quantization.matrix import Matrix, expanded, with_zero_rows
 from surefoot.quantization.shape_only import is_shape_only
+
+_WEIGHTS_AT_ONCE = 1 << 27
 
 
 class Vocabulary:
@@ -21,11 +26,31 @@ class Vocabulary:
         self.shape = (size + padding, width)  # As stored.
         self.gather = Gather(scope, scope.ranks.shard(size))
         self.part = Part(name, size + padding, self.gather.shard.own)
-        stays = name == HEAD and scope.weights.must_stay_exact(f"{name}.weight")
-        rows = _own_rows(scope, name, size, width, padding) if rows is None else rows
-        if not (stays or isinstance(rows, Tensor) or isinstance(rows.format, IntegerFormat)):
-            rows, scope = rows.float(), scope.without_rounding(name)  # `embed` reads neither FP8 nor MXFP4.
-        self.weight = scope.pack_table(rows).cut_from(size)
+        if rows is None and padding >= 0:
+            count = _count_blocks(self.part.width, width)
+            blocks = _read_blocks(scope, self.part, width, count)
+        else:
+            count, blocks = 1, iter([_own_rows(scope, name, size, width, padding) if rows is None else rows])
+        first, stays = next(blocks), name == HEAD and scope.weights.must_stay_exact(f"{name}.weight")
+        blocks = chain([first], blocks)
+        if not (stays or isinstance(first, Tensor) or isinstance(first.format, IntegerFormat)):
+            blocks, scope = map(expanded, blocks), scope.without_rounding(name)  # `embed` reads neither FP8 nor MXFP4.
+        self.weight = scope.pack_table(blocks, count).cut_from(size)
+
+
+def _count_blocks(rows: int, width: int) -> int:
+    """What has been read is in memory beside what is packed, and one table can be half of a model."""
+    units = 1 if rows % BLOCK_ROWS else rows // BLOCK_ROWS
+    counts = (count for count in range(1, units) if units % count == 0)
+    return next((count for count in counts if rows // count * width <= _WEIGHTS_AT_ONCE), units)
+
+
+def _read_blocks(scope: Scope, part: Part, width: int, count: int) -> Iterator[Matrix]:
+    rows = part.width // count
+    if not scope.has(f"{part.name}.weight"):  # Dummy weights are drawn whole, whichever rows are asked for.
+        whole = part.matrix(scope, width)
+        return (whole[start : start + rows] for start in range(0, part.width, rows))
+    return (part._replace(kept=slice(start, start + rows)).matrix(scope, width) for start in part.own[::rows])
 
 
 def _own_rows(scope: Scope, name: str, size: int, width: int, padding: int) -> Matrix:

@@ -169,7 +169,6 @@ def build_gemma3(scope: Scope, config: GemmaConfig) -> Decoder:
 
 def build_gemma4(scope: Scope, config: GemmaConfig) -> Decoder:
     scope.weights.skip_all("model.vision_tower.")
-    # Its table is the largest tensor, and is in memory twice while it is packed. So it comes before the rest.
     inputs = _PerLayerInputs(scope, config) if config.hidden_size_per_layer_input else None
     attentions: list[Gemma4Attention] = []
 
