@@ -108,6 +108,8 @@ class Sources:
         self.tokenizer = open_tokenizer(options, checkpoint.files)
         Ranks.require_heads(self.target.config.num_attention_heads, options.tensor_parallel_size)
         self.context = memory.context_length(options, self.target)
+        if options.most_media("audio") == 0:
+            self.target.leave_out_audio_encoder()
         self.no_images_reason = add_vision_tower(options, self.target)
         target, speculation = Target(self.target, self.tokenizer, options.dtype), options.speculation
         self.drafter = choose_drafter(speculation, target, options.revision) if speculation else Opened()

@@ -30,12 +30,12 @@ class MediaInputs:
         self._loader = MediaLoader(options.allowed_media_domains or (), options.allowed_local_media_path)
 
     def with_audio(self, chat: Chat, tokenizer: Tokenizer, param: str, cancelled: threading.Event | None) -> Prompt:
+        clips = [piece for piece in chat.pieces if isinstance(piece, Clip)]
+        self._check_count(len(clips), self._options.most_media("audio"), "audio clips", param)
         if self._info.audio is None:
             raise no_audio_encoder(param)
         if chat.processor_kwargs:
             raise RequestError("Audio is always processed in one way. Leave out mm_processor_kwargs.", _KWARGS)
-        clips = [piece for piece in chat.pieces if isinstance(piece, Clip)]
-        self._check_count(len(clips), self._options.most_media("audio"), "audio clips", param)
         texts = [Prompt(tokenizer.encode_pieces([each])) for each in chat.pieces if not isinstance(each, Clip)]
         token_budget = self._info.max_model_len - 1 - sum(map(len, texts))
         processor = AudioProcessor(self._info.audio, self._info.max_model_len)

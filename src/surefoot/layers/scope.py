@@ -10,6 +10,8 @@ from torch import Tensor
 from surefoot.backends.interface import AttentionBackend, Backend
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.packer import Packer
+from surefoot.checkpoint.quant_methods.method import ACTIVATION_SCALES
+from surefoot.checkpoint.safetensors_file import DTYPES
 from surefoot.checkpoint.weights import Weights
 from surefoot.distributed.sharding import Ranks
 from surefoot.errors import CheckpointError
@@ -74,6 +76,15 @@ class Scope:
     def read_ids(self, name: str, *shape: int) -> Tensor:
         """Whole numbers, as int64."""
         return self.weights.read_ids(self.prefix + name, *shape)
+
+    def only_checksum(self) -> None:
+        """Keeps none of the tensors under this name, but has them count in the digest of the weights."""
+        if isinstance(weights := self.packer.source(self.weights, self.prefix), Weights):
+            for name, place in weights.places.items():
+                counts = place.header.dtype in DTYPES and not name.endswith(ACTIVATION_SCALES)
+                if counts and name.startswith(self.prefix):
+                    weights.read_piece(name, None)
+        self.weights.skip_all(self.prefix)
 
     def matrix(self, name: str, outputs: int, inputs: int, exact: bool = False) -> Weight:
         return self.at_least_int8().pack(self.read(name, (outputs, inputs)), exact)

@@ -17,6 +17,7 @@ from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step, Sublayer, input_dtype_of
 from surefoot.layers.vision_encoder import VisionConfig
 from surefoot.layers.vocabulary import Embedding, Head, Vocabulary, tied_vocabularies
+from surefoot.multimodal.audio.config import AudioConfig
 from surefoot.ops.needs import Scratch
 
 _AUX_HIDDEN_STATES = "aux hidden states"
@@ -43,6 +44,7 @@ class DecoderConfig:
     logits_scaling: float = 1.0  # Divides the logits.
     final_logit_softcapping: float | None = None  # Then each becomes cap * tanh(logit / cap).
     vision: VisionConfig | None = None  # Only if the engine takes images.
+    audio: AudioConfig | None = None  # Only if it takes audio.
 
     def norm(self, scope: Scope, reader: Sublayer | None = None) -> RMSNorm:
         """If only `reader` takes its result, that is written as it wants it."""

@@ -271,6 +271,10 @@ class ModelSource(WeightSource):
         vars(self)["_counted"] = self.count_memory(lambda scope: self.family.build(scope, config))
         self.config, self.preprocessor = config, preprocessor.fields
 
+    def leave_out_audio_encoder(self) -> None:
+        """Before it is counted or loaded."""
+        self.config = replace(self.config, audio=None)
+
     def resize_vocabulary(self, size: int) -> None:
         """Before it is counted or loaded. Its embeddings and head lose their last rows, or gain rows of zeros."""
         stored = self.config.vocab_size + self.config.padding_tokens
@@ -321,6 +325,7 @@ class ModelSource(WeightSource):
             "vocabulary": [config.vocab_size, config.padding_tokens, config.tie_word_embeddings],
             "rank": [ranks.tp_rank, ranks.size],
             "images": config.vision is not None,
+            "audio": config.audio is not None,
         }
         files = placement.backend.weight_files if self._is_worth_keeping else None
         return WeightCache(self.checkpoint, files, self.weight_bytes // ranks.size, settings)

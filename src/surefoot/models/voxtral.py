@@ -1,6 +1,6 @@
 """Voxtral: Whisper's encoder ahead of a Llama."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.weights import WeightsMapper
@@ -21,23 +21,23 @@ _DEFAULTS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class VoxtralConfig(LlamaConfig):
-    audio: AudioConfig
-
-
-def read_config(config: Config) -> VoxtralConfig:
+def read_config(config: Config) -> LlamaConfig:
     config = config.without("hidden_size", "vocab_size", "tie_word_embeddings")  # The decoder goes by its own.
     text = config.section("text_config").with_defaults(_DEFAULTS)
     text.require("model_type", "llama")
     config.require("projector_hidden_act", "gelu")
     audio = AudioConfig.read(config.section("audio_config"), config.integer("audio_token_id", minimum=0))
-    return VoxtralConfig(**vars(read_llama(text)), audio=audio)
+    return replace(read_llama(text), audio=audio)
 
 
-def build(scope: Scope, config: VoxtralConfig) -> Decoder:
-    encoder = AudioEncoder(scope / "audio_tower", scope / "multi_modal_projector", config.audio, config.hidden_size)
-    return build_llama(scope, config, {"audio": encoder})
+def build(scope: Scope, config: LlamaConfig) -> Decoder:
+    tower, projector = scope / "audio_tower", scope / "multi_modal_projector"
+    if config.audio:
+        return build_llama(scope, config, {"audio": AudioEncoder(tower, projector, config.audio, config.hidden_size)})
+    # The digest of the weights, which users' files hold, covers these whether or not they load.
+    tower.only_checksum()
+    projector.only_checksum()
+    return build_llama(scope, config)
 
 
 VOXTRAL = Family(read_config, build, ("voxtral",), _WEIGHTS_MAPPER)

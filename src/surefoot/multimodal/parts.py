@@ -38,7 +38,11 @@ def names_media(json_text: bytearray) -> bool:
 
 
 def no_audio_encoder(param: str) -> RequestError:
-    return RequestError("This model has no audio encoder. Send text, or serve a model such as Voxtral.", param)
+    return RequestError(
+        "This model has no audio encoder, or was started without it. Send text, or serve a model such as Voxtral "
+        "without language_model_only or an audio limit of 0.",
+        param,
+    )
 
 
 def read_clip(part: object, where: str) -> Clip:

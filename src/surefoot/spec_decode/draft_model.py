@@ -42,6 +42,8 @@ class DraftModelSpec(DrafterSpec):
         require_same_tokens(checkpoint, target, needs_tokenizer=True)
         # With the same tokens, the sizes differ only in padding.
         self.weights.resize_vocabulary(target.source.config.vocab_size)
+        if not target.source.config.audio:
+            self.weights.leave_out_audio_encoder()
         if target.source.config.vision and self.weights.has_vision_tower:
             self._add_vision_tower(target)
         self.model_config = self.weights.config
