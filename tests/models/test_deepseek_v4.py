@@ -107,7 +107,7 @@ def test_rejected_drafts_and_preemption_leave_nothing_behind():
     assert stats.acceptance.draft_tokens > stats.acceptance.accepted_tokens + 20 and stats.counters.preemptions > 0
 
 
-def test_the_paged_cache_holds_only_summaries():
+def test_the_kv_cache_holds_only_compressed_kv():
     with engine_for(tiny_family(ARCHITECTURE), enforce_eager=True, kv_cache_memory_bytes=1 << 14) as engine:
         # A block has four compressed entries of 32 and of 16, and room for one of the heavy layer's.
         assert engine.runner.capacity.num_blocks == (1 << 14) // (2 * (4 * (32 + 16) + 32))

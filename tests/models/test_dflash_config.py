@@ -90,7 +90,7 @@ def test_dflash_config_wins_over_the_top_level():
     assert read(dflash(final_logit_softcapping=0)).logit_cap is None
 
 
-def test_default_taps_are_those_of_the_dflash_package():
+def test_default_aux_layers_are_those_of_the_dflash_package():
     from dflash.model import build_target_layer_ids
 
     for depth in range(4, 65):
@@ -100,7 +100,7 @@ def test_default_taps_are_those_of_the_dflash_package():
             assert read(dflash(num_hidden_layers=count, num_target_layers=depth), 99).aux_layers == expected
 
 
-def test_taps_that_count_inputs_are_shifted():
+def test_aux_layers_that_count_inputs_are_shifted():
     assert read(speculators()).aux_layers == read(dflash(eagle_aux_hidden_state_layer_ids=[0, 5])).aux_layers == (-1, 4)
     assert read(speculators(aux_hidden_state_layer_ids=[12])).aux_layers == (11,)
 

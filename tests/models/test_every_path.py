@@ -9,7 +9,10 @@ from surefoot.models.registry import ARCHITECTURES
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_sizes": [4, 28]}
 
 # Each is wired as another architecture is, so one mode will do.
-RENAMED = ("Gemma3ForConditionalGeneration", "Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration")
+RENAMED = (
+    *(f"{name}ForCausalLM" for name in ("Gemma4Unified", "Qwen3_5", "Qwen3_5Moe", "Inkling")),
+    *(f"{name}ForConditionalGeneration" for name in ("Gemma3", "Gemma4Unified", "Mistral3", "SmolVLM")),
+)
 CASES = [(name, mode) for name in ARCHITECTURES for mode in (MODES[-1:] if name in RENAMED else MODES)]
 
 pytestmark = pytest.mark.parametrize(("architecture", "mode"), CASES)

@@ -142,7 +142,7 @@ def test_rejected_drafts_and_prefix_hits_change_no_bit(tmp_path, architecture, q
     assert stats.counters.prefix_cache_hits == 16 + 32
 
 
-def test_a_tap_of_k3_is_the_running_sum_of_its_block():
+def test_an_aux_hidden_state_of_k3_is_the_running_sum_of_its_residual_block():
     engine = EngineCore(EngineOptions(model=tiny_family(K3), dtype="float32", **REFERENCE), (1, 2))
     (request,) = make_requests(engine, [(random_ids(9), params(max_tokens=3))])
     list(stream_updates(engine, [request]))

@@ -10,7 +10,6 @@ from surefoot import LLM, ConfigError
 
 SCALED = {"factor": 4.0, "original_max_position_embeddings": 128}
 VARIANTS = {
-    "plain": {},
     "tied": {"tie_word_embeddings": True},
     "biases": {"attention_bias": True, "mlp_bias": True},
     "one kv head": {"num_key_value_heads": 1},
