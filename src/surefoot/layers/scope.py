@@ -10,6 +10,8 @@ from torch import Tensor
 from surefoot.backends.interface import AttentionBackend, Backend
 from surefoot.checkpoint.dummy import DummyWeights
 from surefoot.checkpoint.packer import Packer
+from surefoot.checkpoint.quant_methods.method import ACTIVATION_SCALES
+from surefoot.checkpoint.safetensors_file import DTYPES
 from surefoot.checkpoint.weights import Weights
 from surefoot.distributed.sharding import Ranks
 from surefoot.errors import CheckpointError
@@ -21,6 +23,9 @@ from surefoot.ops.paged_attention import KVCacheSpec
 from surefoot.quantization.integer import INT8, IntegerFormat
 from surefoot.quantization.matrix import Matrix, QuantizedMatrix, expanded
 from surefoot.quantization.weight import FLOATS, Weight, WeightFormat
+
+# No backend pads so many outputs, so a stack of such matrices is laid out as the one that has all their rows.
+BLOCK_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -72,12 +77,27 @@ class Scope:
         """Whole numbers, as int64."""
         return self.weights.read_ids(self.prefix + name, *shape)
 
-    def matrix(self, name: str, outputs: int, inputs: int, exact: bool = False) -> Weight:
-        return self.pack_table(self.read(name, (outputs, inputs)), exact)
+    def only_checksum(self) -> None:
+        """Keeps none of the tensors under this name, but has them count in the digest of the weights."""
+        if isinstance(weights := self.packer.source(self.weights, self.prefix), Weights):
+            for name, place in weights.places.items():
+                counts = place.header.dtype in DTYPES and not name.endswith(ACTIVATION_SCALES)
+                if counts and name.startswith(self.prefix):
+                    weights.read_piece(name, None)
+        self.weights.skip_all(self.prefix)
 
-    def pack_table(self, matrix: Matrix, exact: bool = False) -> Weight:
-        """An embedding table or a head, whose errors go straight into the logits."""
-        return self.at_least_int8().pack(matrix, exact)
+    def matrix(self, name: str, outputs: int, inputs: int, exact: bool = False) -> Weight:
+        return self.at_least_int8().pack(self.read(name, (outputs, inputs)), exact)
+
+    def pack_table(self, blocks: Iterable[Matrix], count: int) -> Weight:
+        """An embedding table or a head, whose errors go straight into the logits.
+
+        Its rows come in `count` equal blocks. If there are several, each has a multiple of `BLOCK_ROWS`.
+        """
+        if count == 1:
+            return self.at_least_int8().pack(next(iter(blocks)))
+        stack = self.at_least_int8().stack(blocks, count)
+        return replace(stack, data=stack.data.flatten(0, 1), outputs=count * stack.outputs)
 
     def pack(self, matrix: Matrix, exact: bool = False) -> Weight:
         """An `exact` matrix is never quantized: it is small, and much depends on it."""
