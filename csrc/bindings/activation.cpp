@@ -14,8 +14,9 @@ ActAndMulArgs bind_act_and_mul(Operands& op) {
   const auto bound = [](const Operand& given) {
     return given.is_none() ? std::numeric_limits<float>::infinity() : given.as_float();
   };
-  args.activation = {static_cast<ActFn>(activation.attr("function").as_int()), bound(activation.attr("gate_bound")),
-                     bound(activation.attr("up_bound")), activation.attr("alpha").as_float()};
+  args.activation = {op.choice("function", activation.attr("function"), ActFn::kSwigluOai),
+                     bound(activation.attr("gate_bound")), bound(activation.attr("up_bound")),
+                     activation.attr("alpha").as_float()};
   args.live = op.live_rows(live, args.out.rows);
   return args;
 }

@@ -1,14 +1,10 @@
-
 #include "bindings/operands.h"
 
 namespace surefoot {
-
 namespace {
 
 FormatTraits integer_traits(Operands& op, const char* name, const FormatTraits& codes, const Operand& format) {
-  const auto scales = static_cast<ScaleLayout>(format.attr("scales").as_int());
-  op.require(ScaleLayout::kScales <= scales && scales <= ScaleLayout::kKScalesAndMins, name,
-             "must have a layout of scales that the kernels know");
+  const auto scales = op.choice("scales", format.attr("scales"), ScaleLayout::kKScalesAndMins);
   const std::string dtype = format.attr("scale_dtype").as_text();
   const bool wide = dtype == "torch.float32", half = dtype == "torch.float16";
   op.require(half || dtype == "torch.bfloat16" || (wide && scales != ScaleLayout::kScaleAndZero), name,

@@ -1,4 +1,3 @@
-
 #include "bindings/operands.h"
 
 namespace surefoot {
@@ -30,7 +29,7 @@ LoraArgs bind_lora(Operands& op) {
   args.lora_a = lora_weights(op, "lora_a", stack.attr("lora_a"), matrices, kAny, inputs);
   args.lora_b =
       lora_weights(op, "lora_b", stack.attr("lora_b"), matrices, args.lora_a.lines, round_up(args.out.columns, kLanes));
-  op.require(args.lora_b.dtype == args.lora_a.dtype, "lora_b", "must have the dtype of down");
+  op.require(args.lora_b.dtype == args.lora_a.dtype, "lora_b", "must have the dtype of lora_a");
   args.requests = op.column<int32_t>("requests", rows.attr("requests"), args.out.rows);
   args.slots = op.column<int32_t>("slots", rows.attr("slots"));
   if (!chosen.is_none()) args.chosen = op.matrix<int32_t>("chosen", chosen, args.out.rows, args.out.count);

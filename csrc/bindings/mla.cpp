@@ -1,8 +1,6 @@
-
 #include "bindings/operands.h"
 
 namespace surefoot {
-
 namespace {
 
 LatentCache entries_of(Operands& op, const Operand& cache, bool takes_fp8) {
@@ -13,11 +11,7 @@ LatentCache entries_of(Operands& op, const Operand& cache, bool takes_fp8) {
   LatentCache view = {entries.data, dtype, entries.size(0), entries.size(1), entries.size(3)};
   op.check_strides("keys", entries, {int64_t{view.block_size} * view.stride(), view.stride(), 0, 1});
   if (dtype == Dtype::kUInt8) {
-    const Tensor scales = op.tensor("scales", cache.attr("scales"));
-    op.require(scales.dtype == Dtype::kBFloat16, "scales", "must be bfloat16");
-    op.check_shape("scales", scales, {view.blocks, view.block_size, 1, 1});
-    op.check_strides("scales", scales, {view.block_size, 1});
-    view.scales = static_cast<BFloat16*>(scales.data);
+    view.scales = fp8_scales(op, cache, {view.blocks, view.block_size, 1, 1}, {view.block_size, 1});
   }
   return view;
 }

@@ -1,4 +1,3 @@
-
 #include "bindings/operands.h"
 
 namespace surefoot {
@@ -13,7 +12,7 @@ MoeTopkArgs bind_moe_topk(Operands& op) {
   op.require(args.always >= 0 && experts > 0, "routing", "must leave experts to choose from");
   args.bias = bias.is_none() ? nullptr : op.vector("bias", bias, experts);
   if (!expert_scales.is_none()) args.expert_scales = op.vector("expert_scales", expert_scales, args.logits.columns);
-  args.scoring_func = static_cast<ScoringFunc>(routing.attr("scoring_func").as_int());
+  args.scoring_func = op.choice("scoring_func", routing.attr("scoring_func"), ScoringFunc::kSqrtSoftplus);
   args.groups = routing.attr("groups").as_int();
   args.kept_groups = routing.attr("kept_groups").as_int();
   args.group_best = routing.attr("group_best").as_int();
@@ -25,6 +24,8 @@ MoeTopkArgs bind_moe_topk(Operands& op) {
                  args.chosen.columns >= args.always &&
                  args.chosen.columns - args.always <= experts / args.groups * args.kept_groups,
              "routing", "must keep enough equal groups to choose from");
+  op.require(1 <= args.group_best && args.group_best <= std::min(2, experts / args.groups), "group_best",
+             "must be 1, or 2 if a group has two experts");
   args.live = op.live_rows(live, args.logits.rows);
   return args;
 }

@@ -71,6 +71,14 @@ class Operands {
     return {static_cast<T*>(view.data), view.size(0), view.size(1), view.strides[0]};
   }
 
+  // `last` is the enum's greatest value.
+  template <class Enum>
+  Enum choice(const char* name, const Operand& operand, Enum last) const {
+    const int value = operand.as_int();
+    require(0 <= value && value <= static_cast<int>(last), name, "must be one that the kernels know");
+    return static_cast<Enum>(value);
+  }
+
   // A matrix of floats with at least one column.
   Matrix<float> activations(const char* name, const Operand& operand);
   Slices<float> slices(const char* name, const Operand& operand, int rows = kAny, int count = kAny, int columns = kAny);
@@ -117,6 +125,8 @@ struct Fields {
 // What the bindings of several topics read. Each is defined with its own.
 PackedWeight packed_weight(Operands& op, const char* name, const Operand& weight, bool stacked = false);
 LatentCache latent_cache(Operands& op, const Operand& cache);
+BFloat16* fp8_scales(Operands& op, const Operand& cache, Operands::Sizes shape, Operands::Sizes strides);
+Matrix<float> partial_rope_table(Operands& op, const Operand& table, int head_dim);
 RequestTable request_table(Operands& op, const Operand& requests);
 InputBatch input_batch(Operands& op, const Operand& batch, const RequestTable& table);
 RaggedBatch ragged_batch(Operands& op, const Operand& batch, int tokens);

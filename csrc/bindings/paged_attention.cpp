@@ -19,11 +19,8 @@ KVCache kv_cache(Operands& op, const Operand& cache) {
   op.check_strides("keys", keys, {heads * dim * block_size, 1, dim * block_size, block_size});
   op.check_strides("values", values, {heads * block_size * width, width, block_size * width, 1});
   if (dtype == Dtype::kUInt8) {
-    const Tensor scales = op.tensor("scales", cache.attr("scales"));
-    op.require(scales.dtype == Dtype::kBFloat16, "scales", "must be bfloat16");
-    op.check_shape("scales", scales, {blocks, block_size, heads, 2});
-    op.check_strides("scales", scales, {heads * 2 * block_size, 1, 2 * block_size, block_size});
-    view.scales = static_cast<BFloat16*>(scales.data);
+    view.scales =
+        fp8_scales(op, cache, {blocks, block_size, heads, 2}, {heads * 2 * block_size, 1, 2 * block_size, block_size});
   }
   return view;
 }
@@ -47,13 +44,26 @@ RelativeBias relative_bias(Operands& op, const Operand& given, int tokens, int h
 
 }  // namespace
 
+BFloat16* fp8_scales(Operands& op, const Operand& cache, Operands::Sizes shape, Operands::Sizes strides) {
+  const Tensor scales = op.tensor("scales", cache.attr("scales"));
+  op.require(scales.dtype == Dtype::kBFloat16, "scales", "must be bfloat16");
+  op.check_shape("scales", scales, shape);
+  op.check_strides("scales", scales, strides);
+  return static_cast<BFloat16*>(scales.data);
+}
+
+Matrix<float> partial_rope_table(Operands& op, const Operand& table, int head_dim) {
+  const Matrix<float> view = op.matrix<float>("rope_table", table);
+  op.require(view.columns % 2 == 0 && view.columns <= head_dim, "rope_table",
+             "must have an even width, at most that of a head");
+  return view;
+}
+
 RopeArgs bind_rope(Operands& op) {
   const auto [heads, rope_table, step] = op.arguments<3>();
   RopeArgs args;
   args.heads = op.slices("heads", heads);
-  args.rope_table = op.matrix<float>("rope_table", rope_table);
-  op.require(args.rope_table.columns % 2 == 0 && args.rope_table.columns <= args.heads.columns, "rope_table",
-             "must have an even width, at most that of a head");
+  args.rope_table = partial_rope_table(op, rope_table, args.heads.columns);
   args.positions = op.column<int32_t>("positions", step.attr("positions"), args.heads.rows);
   args.live = op.live_rows(step.attr("live_tokens"), args.heads.rows);
   return args;
@@ -68,9 +78,7 @@ RopeCacheArgs bind_rope_cache(Operands& op) {
   op.require(args.qkv.columns % dim == 0 && args.qkv.columns / dim >= 2 * args.cache.heads, "qkv",
              "must hold whole heads of queries, keys and values");
   constexpr Matrix<float> kNoAngles = {nullptr, std::numeric_limits<int>::max(), 0, 0};  // At any position.
-  args.rope_table = rope_table.is_none() ? kNoAngles : op.matrix<float>("rope_table", rope_table);
-  op.require(args.rope_table.columns % 2 == 0 && args.rope_table.columns <= dim, "rope_table",
-             "must have an even width, at most that of a head");
+  args.rope_table = rope_table.is_none() ? kNoAngles : partial_rope_table(op, rope_table, dim);
   args.positions = op.column<int32_t>("positions", step.attr("positions"), args.qkv.rows);
   args.slots = op.column<int32_t>("slots", step.attr("slots"), args.qkv.rows);
   args.live = op.live_rows(step.attr("live_tokens"), args.qkv.rows);

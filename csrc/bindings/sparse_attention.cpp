@@ -1,4 +1,3 @@
-
 #include "bindings/operands.h"
 
 namespace surefoot {
@@ -62,9 +61,7 @@ CompressKVArgs bind_compress_kv(Operands& op) {
   args.inputs = ring_buffer(op, rows, recent, args.bias.columns / width * ratio - 1);
   args.norm = op.vector("norm", pooling.attr("norm"), width);
   args.epsilon = pooling.attr("epsilon").as_float();
-  args.rope_table = op.matrix<float>("rope_table", pooling.attr("rope_table"));
-  op.require(args.rope_table.columns % 2 == 0 && args.rope_table.columns <= width, "rope_table",
-             "must have an even width, at most that of an entry");
+  args.rope_table = partial_rope_table(op, pooling.attr("rope_table"), width);
   args.step = ragged_batch(op, step, rows.rows);
   return args;
 }

@@ -1,4 +1,3 @@
-
 #include "bindings/operands.h"
 
 namespace surefoot {

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "runtime/kernel.h"
+#include "ops/common/rowwise.h"
 #include "simd/elementary.h"
 
 namespace surefoot::SUREFOOT_ISA {
@@ -72,6 +72,7 @@ class HeadRecurrence {
     const int held = args_.marks.held[sequence_.row], end = sequence_.end();
     checked("the count of updates to replay", sequence_.position - held, args_.ring() + 1);
     checked("the count of unsettled updates", end - settled_, args_.ring() + 1);
+    checked("the held position", held, end);
     if (held == 0) std::fill_n(stored_, key_dim_ * value_dim_, 0.0f);
     // Accepted drafts of earlier steps. Their outputs are not needed again.
     for (int position = held; position < sequence_.position; ++position) {
@@ -95,12 +96,7 @@ class HeadRecurrence {
   }
 
   void normalize(const float* from, float scale, float* to) const {
-    Vec squares = splat(0);
-    for (int i = 0; i < key_dim_; i += kLanes) {
-      const Vec value = load(from + i, key_dim_ - i);
-      squares = fma(value, value, squares);
-    }
-    const Vec factor = splat(scale / std::sqrt(sum_lanes(squares) + 1e-6f));
+    const Vec factor = splat(scale / std::sqrt(dot(from, from, key_dim_) + 1e-6f));
     for (int i = 0; i < key_dim_; i += kLanes) store(to + i, load(from + i, key_dim_ - i) * factor, key_dim_ - i);
   }
 

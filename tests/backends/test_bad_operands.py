@@ -11,6 +11,8 @@ import torch
 from support.kernels import WILD_INDEX
 from support.operands import valid_operands
 from surefoot.ops import OP_NAMES, Ops
+from surefoot.ops.activation import ActFn
+from surefoot.ops.moe import ScoringFunc
 from surefoot.quantization.weight import FLOAT16
 
 # The groups of tensors whose every field the op reads.
@@ -56,12 +58,6 @@ def shorter(tensor):
 
 
 @pytest.mark.parametrize("op", OP_NAMES)
-def test_the_valid_operands_are_taken(cpu, op):
-    issue(cpu, op)
-    cpu.synchronize()
-
-
-@pytest.mark.parametrize("op", OP_NAMES)
 @pytest.mark.parametrize(
     ("spoil", "complaint"),
     [(torch.Tensor.double, "must be (float|int)32"), (lambda tensor: tensor[None], "must have shape")],
@@ -100,6 +96,7 @@ def test_every_tensor_is_checked(cpu, op, spoil, complaint):
         ("fused_add_rms_norm", "out", narrower, "out must have shape [2, 8]"),
         ("act_and_mul", "gate_up", narrower, "gate_up must have shape [2, 16]"),
         ("act_and_mul", "out", lambda out: out[:, :0], "out must have columns"),
+        ("act_and_mul", "activation.function", lambda _: len(ActFn), "function must be one that the kernels know"),
         ("gather", "out", shorter, "out must have shape [2, 8]"),
         ("rope_cache", "qkv", narrower, "qkv must hold whole heads"),
         ("rope_cache", "qkv", lambda qkv: qkv[:, :24], "qkv must hold whole heads"),
@@ -135,6 +132,11 @@ def test_every_tensor_is_checked(cpu, op, spoil, complaint):
         ("moe_topk", "routing.groups", lambda _: 2, "routing must keep enough equal groups"),
         ("moe_topk", "routing.groups", lambda _: 3, "routing must keep enough equal groups"),
         ("moe_topk", "routing.kept_groups", lambda _: 2, "routing must keep enough equal groups"),
+        ("moe_topk", "routing.scoring_func", lambda _: len(ScoringFunc), "scoring_func must be one that the kernels"),
+        ("moe_topk", "routing.group_best", lambda _: 3, "group_best must be 1, or 2"),
+        ("lora", "stack.lora_b", torch.Tensor.half, "lora_b must have the dtype of lora_a"),
+        ("lora", "stack.lora_a", narrower, "lora_a must have shape [4, any, 16]"),
+        ("compress_kv", "pooling.rope_table", narrower, "rope_table must have an even width"),
         ("grouped_gemm", "inputs", narrower, "inputs must have shape [2, 3, 8]"),
         ("grouped_gemm", "inputs", strided, "inputs must have contiguous rows"),
         ("grouped_gemm", "out", narrower, "out must have shape [2, 3, 20]"),
@@ -255,6 +257,14 @@ def test_an_op_refuses_to_write_over_its_input(cpu, op):
         ("mark_state", "step.query_starts", [-1, 3], "query end"),
         ("gated_delta_rule", "state.marks.held", [-1, 1], "count of updates to replay"),
         ("gated_delta_rule", "state.marks.settled", [1, 3], "count of unsettled updates"),
+        ("lora", "rows.requests", [-1, 1], "request row"),
+        ("lora", "rows.slots", [1], "LoRA slot"),
+        ("lora", "stack.lora_ranks", [-1, 4], "LoRA rank"),
+        ("lora", "chosen", [-1, 4], "chosen matrix"),
+        ("mrope", "images.counts", [-1, 2], "number of images"),
+        ("mrope", "axes", [-1, 3], "axis"),
+        ("store_mm_embeddings", "slots", [32], "cache block"),
+        ("sparse_attention", "topk_indices", [-1, 1], "top-k index"),
         ("scatter_columns", "places", [-1, 20], "column"),
         ("select_candidates", "previous", [-1, 20], "token id"),
         ("prepare_chain", "step.request_rows", [1], "request row"),
@@ -274,3 +284,12 @@ def test_an_index_out_of_range_is_an_error_that_the_stream_survives(backend, op,
         backend.drain()
         issue(backend, op)
         backend.synchronize()
+
+
+def test_a_state_with_room_for_drafts_replays_none_from_before_the_first_position(cpu):
+    operands = valid_operands(cpu, "gated_delta_rule")
+    operands["state"] = replace(operands["state"], slots=torch.zeros(1, 2, 16 + 3 * 10))
+    operands["state"].marks.held[0] = -1
+    cpu.ops.gated_delta_rule(*operands.values())
+    with pytest.raises(RuntimeError, match="the held position -1 is outside"):
+        cpu.synchronize()
