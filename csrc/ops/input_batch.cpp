@@ -18,9 +18,7 @@ class PrepareInputs final : public Kernel {
       step_.logit_starts[entry + 1] = totals.logits;
     }
     step_.pad_after(totals.tokens);
-    for (int slab = 0; slab < step_.live_logits.size; ++slab) {
-      step_.live_logits[slab] = std::clamp(totals.logits - slab * args_.slab_rows, 0, args_.slab_rows);
-    }
+    count_by_slab(step_.live_logits, totals.logits, args_.slab_rows);
   }
 
  private:

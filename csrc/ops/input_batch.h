@@ -72,6 +72,11 @@ struct RaggedBatch {
   }
 };
 
+// Spreads `count` live rows over slabs of `slab_size`, from the first on.
+inline void count_by_slab(const Column<int32_t>& live, int count, int slab_size) {
+  for (int slab = 0; slab < live.size; ++slab) live[slab] = std::clamp(count - slab * slab_size, 0, slab_size);
+}
+
 struct InputBatch {
   Column<int32_t> request_rows, planned_lens, slot_limits;
   Column<int32_t> computed;

@@ -1,6 +1,5 @@
 #include "ops/moe.h"
 
-#include <limits>
 #include <span>
 #include <utility>
 
@@ -34,7 +33,6 @@ class MoeTopk final : public Kernel {
 
  private:
   static constexpr int kTaskRows = 16;
-  static constexpr float kOut = -std::numeric_limits<float>::infinity();
 
   // Ties go to the lowest index. Among NaN it is still an index, so that only that row's result is spoilt.
   static int best_of(const float* sort_keys, int count) {
@@ -42,7 +40,7 @@ class MoeTopk final : public Kernel {
   }
 
   void score(const float* logits, float* scores, int padded) const {
-    std::fill(std::copy_n(logits, args_.logits.columns, scores), scores + padded, kOut);
+    std::fill(std::copy_n(logits, args_.logits.columns, scores), scores + padded, kMinusInfinity);
     if (args_.scoring_func == ScoringFunc::kSqrtSoftplus) {
       for (int i = 0; i < padded; i += kLanes) store(scores + i, softplus(load(scores + i)));
       for (float& x : std::span(scores, args_.logits.columns)) x = std::sqrt(x);
@@ -67,13 +65,13 @@ class MoeTopk final : public Kernel {
     for (int group = 0; group < args_.groups; ++group) {
       float* members = sort_keys + group * size;
       float& best = members[best_of(members, size)];
-      const float first = std::exchange(best, kOut);
+      const float first = std::exchange(best, kMinusInfinity);
       group_keys[group] = args_.group_best == 1 ? first : first + members[best_of(members, size)];
       best = first;
     }
-    for (int kept = 0; kept < args_.kept_groups; ++kept) group_keys[best_of(group_keys, args_.groups)] = kOut;
+    for (int kept = 0; kept < args_.kept_groups; ++kept) group_keys[best_of(group_keys, args_.groups)] = kMinusInfinity;
     for (int group = 0; group < args_.groups; ++group) {
-      if (group_keys[group] != kOut) std::fill_n(sort_keys + group * size, size, kOut);
+      if (group_keys[group] != kMinusInfinity) std::fill_n(sort_keys + group * size, size, kMinusInfinity);
     }
   }
 
@@ -84,7 +82,7 @@ class MoeTopk final : public Kernel {
     for (int i = 0; i < args_.chosen.columns; ++i) {
       int32_t& expert = args_.chosen[row][i];
       if (!args_.preset) expert = i < free_choices ? best_of(sort_keys, experts_) : experts_ + i - free_choices;
-      sort_keys[checked("the preset expert", expert, args_.logits.columns)] = kOut;
+      sort_keys[checked("the preset expert", expert, args_.logits.columns)] = kMinusInfinity;
       total += weights[i] = scores[expert];
     }
     const float divisor = args_.renormalize ? total + 1e-20f : 1;

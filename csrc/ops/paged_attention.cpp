@@ -121,7 +121,6 @@ struct BiasedHeads {
 constexpr int kSplitKeys = 128;
 constexpr int kSplitPages = kSplitKeys / kLanes;  // A page is the 16 tokens of one vector of keys.
 constexpr int kScoreStride = kSplitKeys + kLanes;
-constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 // The peak of a row that has seen no key. Differences of infinities would be NaN.
 constexpr float kNoPeak = std::numeric_limits<float>::lowest();
 
@@ -452,7 +451,7 @@ class SpanAttention {
       if (visible.end % kLanes) mask(scores, pages.end - 1, visible);
       Vec peaks = splat(kNoPeak);
       for (int page = pages.begin; page < pages.end; ++page) peaks = max(load(scores + page * kLanes), peaks);
-      result.peaks[row] = reduce(peaks, [](float a, float b) { return std::max(a, b); });
+      result.peaks[row] = max_lanes(peaks);
     }
   }
 

@@ -1,11 +1,11 @@
 // A row is sampled from its logits, its request's options and its position alone.
 //
-// The row is cut into blocks of a fixed size. Two passes, which threads may share, leave a few figures for each block,
-// and all else reads those and then only the blocks that can matter. Sums go block by block, so threads change no bit.
+// The row is cut into blocks of a fixed size. Two passes, which threads may share, leave a few statistics for each
+// block, and all else reads those and then only the blocks that can matter. Sums go block by block, so threads change
+// no bit.
 #include "ops/sampler.h"
 
 #include <cmath>
-#include <limits>
 #include <span>
 #include <vector>
 
@@ -17,7 +17,6 @@ namespace surefoot::SUREFOOT_ISA {
 namespace {
 
 constexpr int kBlock = 256;
-constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 // Counter-based: SplitMix64, keyed by seed and position and counted by token id.
 class Noise {
@@ -133,7 +132,7 @@ class RowSampler {
                    static_cast<uint32_t>(requests_.seed_low[request_]),
                position_),
         work_(memory.take<float>(blocks_ * kBlock)),
-        figures_(memory.take<Figures>(blocks_)) {
+        stats_(memory.take<BlockStats>(blocks_)) {
     const int last = (blocks_ - 1) * kBlock;
     float* last_block = memory.take<float>(kBlock);
     std::fill(std::copy(args.logits[row] + last, args.logits[row] + vocab_, last_block), last_block + kBlock,
@@ -151,7 +150,7 @@ class RowSampler {
     for (int block = blocks.begin; block < blocks.end; ++block) {
       const float* logits = logits_.block(block);
       const int count = std::min(kBlock, vocab_ - block * kBlock);
-      figures_[block] = {.finite = count == kBlock ? all_finite(logits, kBlock) : all_finite(logits, count)};
+      stats_[block] = {.finite = count == kBlock ? all_finite(logits, kBlock) : all_finite(logits, count)};
       logits_.peaks[block] = max_of(logits, kBlock);
       if (!edits_) continue;
       float* scores = work_ + block * kBlock;
@@ -177,7 +176,7 @@ class RowSampler {
     for (int block = blocks.begin; block < blocks.end; ++block) {
       if (draws_) weigh_block(block);
       if (reports_ && !kept_)
-        figures_[block].raw_total = same_sums ? figures_[block].total : exp_total(logits_.block(block), raw_peak_);
+        stats_[block].raw_total = same_sums ? stats_[block].total : exp_total(logits_.block(block), raw_peak_);
     }
   }
 
@@ -187,7 +186,7 @@ class RowSampler {
   }
 
  private:
-  struct Figures {
+  struct BlockStats {
     bool finite;
     bool edited = false;
     float total = 0;      // Of the weights.
@@ -232,7 +231,7 @@ class RowSampler {
 
   // If the row goes on to a draw, this is only the likeliest token.
   int pick(Scratch& scratch) {
-    if (!std::all_of(figures_, figures_ + blocks_, [](const Figures& block) { return block.finite; })) return kNoToken;
+    if (!std::all_of(stats_, stats_ + blocks_, [](const BlockStats& block) { return block.finite; })) return kNoToken;
     if (given_) return valid(requests_.token(request_, position_));
     if (edits_) apply_edits(scratch);
     const Candidate likeliest = scores_.best();
@@ -246,7 +245,7 @@ class RowSampler {
   }
 
   float& edit(int token) {
-    figures_[token / kBlock].edited = true;
+    stats_[token / kBlock].edited = true;
     return work_[token];
   }
 
@@ -258,7 +257,7 @@ class RowSampler {
     ban_bad_words();
     if (has_penalties()) apply_penalties(scratch);
     for (int block = 0; block < blocks_; ++block) {
-      if (figures_[block].edited) worked_.peaks[block] = max_of(worked_.block(block), kBlock);
+      if (stats_[block].edited) worked_.peaks[block] = max_of(worked_.block(block), kBlock);
     }
   }
 
@@ -329,18 +328,14 @@ class RowSampler {
       totals = totals + weight;
       peaks = max(peaks, weight);
     }
-    figures_[block].total = sum_lanes(totals);
-    worked_.peaks[block] = largest(peaks);
+    stats_[block].total = sum_lanes(totals);
+    worked_.peaks[block] = max_lanes(peaks);
     if (worked_.peaks[block] < least_speed_ * Noise::kSmallestUniform / 2) return;
     float uniforms[kBlock];
     noise_.rough_uniforms(block * kBlock, uniforms);
     Vec speeds = splat(0);
     for (int i = 0; i < kBlock; i += kLanes) speeds = max(speeds, load(weights + i) / load(uniforms + i));
-    figures_[block].top_speed = largest(speeds);
-  }
-
-  static float largest(const Vec& vec) {
-    return reduce(vec, [](float a, float b) { return std::max(a, b); });
+    stats_[block].top_speed = max_lanes(speeds);
   }
 
   // Gumbel-max with weights for scores: the fastest token wins. The divisor is at least `uniform`, which rules out
@@ -350,7 +345,7 @@ class RowSampler {
   // No sort: a winner outside the nucleus is dropped with all that rank behind it, and the rest race again.
   int draw() const {
     const float top_p = requests_.top_p[request_];
-    const double nucleus = top_p * sum_of(&Figures::total);
+    const double nucleus = top_p * sum_of(&BlockStats::total);
     for (int winner = race({0, 0});; winner = race({work_[winner], winner})) {
       if (winner == token_ || !(top_p < 1)) return winner;
       if (worked_.sum_ahead(winner, [](auto weight) { return weight; }) < nucleus) return winner;
@@ -362,7 +357,7 @@ class RowSampler {
     int winner = token_;
     double best = least_speed_;
     const auto race_block = [&](int block) {
-      if (figures_[block].top_speed < best * (1 - 0x1p-20) || worked_.peaks[block] < floor.score) return;
+      if (stats_[block].top_speed < best * (1 - 0x1p-20) || worked_.peaks[block] < floor.score) return;
       for (int token = block * kBlock; token < (block + 1) * kBlock; ++token) {
         const float weight = work_[token];
         const double uniform = noise_.uniform(token);
@@ -374,7 +369,7 @@ class RowSampler {
       }
     };
     const int first =
-        static_cast<int>(std::ranges::max_element(figures_, figures_ + blocks_, {}, &Figures::top_speed) - figures_);
+        static_cast<int>(std::ranges::max_element(stats_, stats_ + blocks_, {}, &BlockStats::top_speed) - stats_);
     race_block(first);
     for (int block = 0; block < blocks_; ++block) {
       if (block != first) race_block(block);
@@ -382,9 +377,9 @@ class RowSampler {
     return winner;
   }
 
-  double sum_of(float Figures::* figure) const {
+  double sum_of(float BlockStats::* field) const {
     double total = 0;
-    for (int block = 0; block < blocks_; ++block) total += figures_[block].*figure;
+    for (int block = 0; block < blocks_; ++block) total += stats_[block].*field;
     return total;
   }
 
@@ -411,7 +406,7 @@ class RowSampler {
     for (int block = 0; block < blocks_; ++block) {
       if (worked_.peaks[block] == 0) std::fill_n(work_ + block * kBlock, kBlock, 0);
     }
-    const double nucleus = requests_.top_p[request_] * sum_of(&Figures::total);
+    const double nucleus = requests_.top_p[request_] * sum_of(&BlockStats::total);
     const auto is_inside = [&](const Candidate& each) {
       return worked_.sum_ahead(each.index, [](auto weight) { return weight; }) < nucleus;
     };
@@ -445,7 +440,7 @@ class RowSampler {
       peak = row.best().score;
       double total = 0;
       for (int block = 0; block < blocks_; ++block)
-        total += kept_ ? exp_total(row.block(block), peak) : figures_[block].raw_total;
+        total += kept_ ? exp_total(row.block(block), peak) : stats_[block].raw_total;
       log_total = static_cast<float>(log(total));
     }
     const int count = checked("the number of logprobs", requests_.num_logprobs[request_],
@@ -483,7 +478,7 @@ class RowSampler {
   const int32_t* const mask_;
   const Noise noise_;
   float* const work_;
-  Figures* const figures_;
+  BlockStats* const stats_;
   BlockedRow logits_;
   BlockedRow worked_;      // Over `work_`.
   BlockedRow scores_;      // One of those two: logits that nothing edits are not copied.

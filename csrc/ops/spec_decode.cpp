@@ -87,9 +87,7 @@ class PrepareChain final : public Kernel {
       step_.logit_starts[entry + 1] = args_.target ? 0 : tokens;
     }
     step_.pad_after(tokens);
-    for (int slab = 0; slab < step_.live_logits.size; ++slab) {
-      step_.live_logits[slab] = args_.target ? 0 : std::clamp(tokens - slab * args_.slab_rows, 0, args_.slab_rows);
-    }
+    count_by_slab(step_.live_logits, args_.target ? 0 : tokens, args_.slab_rows);
   }
 
  private:
@@ -144,10 +142,8 @@ class PrepareDraftBlocks final : public Kernel {
       step_.query_starts[entry + 1] = blocks * args_.draft_block;
     }
     step_.pad_after(blocks * args_.draft_block);
-    for (int slab = 0; slab < args_.live_blocks.size; ++slab) {
-      args_.live_blocks[slab] = std::clamp(blocks - slab * args_.slab_blocks, 0, args_.slab_blocks);
-      args_.live_drafts[slab] = args_.live_blocks[slab] * args_.num_drafts;
-    }
+    count_by_slab(args_.live_blocks, blocks, args_.slab_blocks);
+    count_by_slab(args_.live_drafts, blocks * args_.num_drafts, args_.slab_blocks * args_.num_drafts);
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <type_traits>
 
 #include "runtime/views.h"
@@ -26,6 +27,7 @@ typedef float UnalignedRegister __attribute__((vector_size(sizeof(Register)), al
 
 // Adding this to a small float rounds it to an integer, ties to even, which is left in the low bits.
 constexpr float kRounder = 0x1.8p23f;
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 struct Vec {
   Register parts[kRegisters];
@@ -123,11 +125,15 @@ SUREFOOT_INLINE float sum_lanes(const Vec& vec) {
   return reduce(vec, [](float a, float b) { return a + b; });
 }
 
+SUREFOOT_INLINE float max_lanes(const Vec& vec) {
+  return reduce(vec, [](float a, float b) { return std::max(a, b); });
+}
+
 // The largest of `count` floats, where `count` is a positive multiple of the lanes.
 inline float max_of(const float* values, int count) {
   Vec peak = load(values);
   for (int i = kLanes; i < count; i += kLanes) peak = max(peak, load(values + i));
-  return reduce(peak, [](float a, float b) { return std::max(a, b); });
+  return max_lanes(peak);
 }
 
 // Within 3 units in the last place from -87 to 88; zero below that range, and its top value above. NaN stays NaN.

@@ -5,7 +5,6 @@
 #pragma once
 
 #include <initializer_list>
-#include <limits>
 
 #include "gemm/microkernel.h"
 #include "runtime/kernel.h"
@@ -109,7 +108,7 @@ class OnlineSoftmax {
         heads_(heads),
         acc_width_(round_up(value_width, kLanes)),
         acc_(scratch.take<float>(acc_width_ * kLanes)),
-        peaks_(sinks ? load(sinks, heads) : splat(-std::numeric_limits<float>::infinity())),
+        peaks_(sinks ? load(sinks, heads) : splat(kMinusInfinity)),
         totals_(splat(sinks != nullptr)) {
     std::fill_n(acc_, acc_width_ * heads, 0.0f);
   }

@@ -4,8 +4,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from surefoot.ops.input_batch import NO_SLOT, InputBatch, request_spans
-from surefoot.ops.paged_attention import KVCache
+from surefoot.ops.input_batch import InputBatch, request_spans
+from surefoot.ops.paged_attention import KVCache, write_slots
 from surefoot.quantization.weight import Weight
 
 
@@ -18,8 +18,7 @@ class EmbeddingOps(Protocol):
 
     def store_mm_embeddings(self, embeddings: Tensor, slots: Tensor, cache: KVCache) -> None:
         """Writes each row to its slot of a cache that has only keys, unless that is NO_SLOT."""
-        block_size, kept = cache.keys.shape[1], slots != NO_SLOT
-        cache.keys[slots[kept] // block_size, slots[kept] % block_size, 0] = embeddings[kept].to(cache.keys.dtype)
+        write_slots(cache, slots, embeddings[:, None])
 
     def merge_mm_embeddings(
         self, cache: KVCache, step: InputBatch, mm_ends: Tensor, placeholder: int, out: Tensor, add: bool = False

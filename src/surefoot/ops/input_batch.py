@@ -100,8 +100,7 @@ class InputBatchOps(Protocol):
                 for position in range(begin, min(known, *map(int, limits))):
                     step.token_ids[tokens] = requests.tokens[row, position]
                     step.positions[tokens] = position
-                    block = requests.block_table[row, position // block_size]
-                    step.slots[tokens] = block * block_size + position % block_size
+                    step.slots[tokens] = slots_of(requests, row, position, block_size)
                     if position + 1 >= (settled if verify else known):
                         step.logit_tokens[logits], step.logit_requests[logits] = tokens, row
                         step.logit_positions[logits] = position + 1
@@ -109,7 +108,7 @@ class InputBatchOps(Protocol):
                     tokens += 1
             step.query_starts[entry + 1], step.logit_starts[entry + 1] = tokens, logits
         step.live_tokens[0] = tokens
-        step.live_logits[:] = (logits - slab_rows * torch.arange(len(step.live_logits))).clamp(0, slab_rows)
+        count_by_slab(step.live_logits, logits, slab_rows)
 
     def accept(self, requests: RequestTable, step: InputBatch, sampled: Tensor, outcomes: Tensor) -> None:
         """Appends each request's samples, going on to the next only while they equal its drafts."""
@@ -131,6 +130,15 @@ class InputBatchOps(Protocol):
                 requests.num_drafts[row] = requests.num_looked_up[row] = 0
                 step.computed[row] = length + emitted - 1
             outcomes[entry] = torch.tensor([int(step.logit_starts[entry]), emitted, len(drafts), accepted, looked_up])
+
+
+def slots_of(requests: RequestTable, row: int, positions: int | Tensor, block_size: int) -> Tensor:
+    return requests.block_table[row, positions // block_size] * block_size + positions % block_size
+
+
+def count_by_slab(live: Tensor, count: int, slab_size: int) -> None:
+    """Spreads `count` live rows over slabs of `slab_size`, from the first on."""
+    live[:] = (count - slab_size * torch.arange(len(live))).clamp(0, slab_size)
 
 
 def request_spans(step: InputBatch) -> Iterator[tuple[int, range]]:

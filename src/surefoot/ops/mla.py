@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surefoot.host.torch_threads import single_threaded
 from surefoot.ops.input_batch import InputBatch, request_spans
-from surefoot.ops.paged_attention import KVCache, attend, rotate
+from surefoot.ops.paged_attention import KVCache, attend, rotate, write_slots
 
 
 class MLAOps(Protocol):
@@ -24,13 +24,11 @@ class MLAOps(Protocol):
 
         It rotates adjacent `pairs`, or else the two halves. Without a table it only writes.
         """
-        live, block_size = int(step.live_tokens), cache.keys.shape[1]
+        live = int(step.live_tokens)
         if rope_table is not None:
             for heads in (queries[:live], entries[:live, None, -queries.shape[2] :]):
                 rotate(heads, rope_table[step.positions[:live], None], pairs)
-        written = step.slots[:live] >= 0
-        slots = step.slots[:live][written]
-        cache.write((slots // block_size, slots % block_size), entries[:live][written, None])
+        write_slots(cache, step.slots[:live], entries[:live, None])
 
     def mla_attention(
         self,

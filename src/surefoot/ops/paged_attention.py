@@ -118,7 +118,7 @@ class PagedAttentionOps(Protocol):
         A table narrower than a head rotates only the start of it. Without one, nothing is rotated.
         """
         live = int(step.live_tokens)
-        _, block_size, cached_heads, head_dim = cache.keys.shape
+        cached_heads, head_dim = cache.keys.shape[2:]
         heads = torch.unflatten(qkv[:live], 1, (-1, head_dim))
         if norms:
             for own, weight in zip(heads.tensor_split([-2 * cached_heads, -cached_heads], 1), norms[1:], strict=True):
@@ -127,10 +127,7 @@ class PagedAttentionOps(Protocol):
         if rope_table is not None:
             angles = rope_table[step.positions[:live], None]
             rotate(heads[:, :-cached_heads, : rope_table.shape[1]], angles, pairs=False)
-        written = step.slots[:live] >= 0
-        slots = step.slots[:live][written]
-        keys, values = heads[written, -2 * cached_heads :].chunk(2, dim=1)
-        cache.write((slots // block_size, slots % block_size), keys, values)
+        write_slots(cache, step.slots[:live], *heads[:, -2 * cached_heads :].chunk(2, dim=1))
 
     def paged_attention(
         self,
@@ -163,6 +160,12 @@ class PagedAttentionOps(Protocol):
                     gain, biases = _bias_terms(bias, token, position, seen) if bias else (1.0, None)
                     held = slice(seen.start - first * block_size, seen.stop - first * block_size)
                     out[token] = attend(queries[token], keys[held], values[held], scale * gain, biases, sinks)
+
+
+def write_slots(cache: KVCache, slots: Tensor, *parts: Tensor) -> None:
+    """As `KVCache.write`, leaving out the rows whose slot is NO_SLOT."""
+    written, block_size = slots >= 0, cache.keys.shape[1]
+    cache.write((slots[written] // block_size, slots[written] % block_size), *(part[written] for part in parts))
 
 
 def rotate(heads: Tensor, angles: Tensor, pairs: bool) -> None:

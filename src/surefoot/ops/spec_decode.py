@@ -6,7 +6,16 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from surefoot.ops.input_batch import NO_REQUEST, NO_SLOT, NO_TOKEN, InputBatch, RequestTable, advance
+from surefoot.ops.input_batch import (
+    NO_REQUEST,
+    NO_SLOT,
+    NO_TOKEN,
+    InputBatch,
+    RequestTable,
+    advance,
+    count_by_slab,
+    slots_of,
+)
 from surefoot.quantization.weight import Weight
 
 EXCLUDED = -1e30  # The logit of a token that cannot be drafted.
@@ -86,13 +95,11 @@ class SpecDecodeOps(Protocol):
                 # A failed request ends in NO_TOKEN.
                 step.token_ids[tokens] = max(0, int(requests.tokens[row, position + 1]))
                 step.positions[tokens], links.sources[tokens] = position, source + offset
-                block = requests.block_table[row, position // block_size]
-                step.slots[tokens], links.state_rows[row] = block * block_size + position % block_size, tokens
+                step.slots[tokens], links.state_rows[row] = slots_of(requests, row, position, block_size), tokens
                 tokens += 1
             step.query_starts[entry + 1], step.logit_starts[entry + 1] = tokens, tokens * (target is None)
         step.live_tokens[0] = tokens
-        slabs = torch.arange(len(step.live_logits))
-        step.live_logits[:] = (tokens * (target is None) - slab_rows * slabs).clamp(0, slab_rows)
+        count_by_slab(step.live_logits, tokens * (target is None), slab_rows)
 
     def draft_block_conv(
         self, inputs: Tensor, dynamic: Tensor, base: Tensor, draft_block: int, out: Tensor, live: Tensor
@@ -160,15 +167,13 @@ class SpecDecodeOps(Protocol):
                 step.token_ids[tokens] = mask_token
                 step.token_ids[tokens[0]] = blocks.cursors.previous[count] = requests.tokens[row, anchor]
                 positions = step.positions[tokens] = tokens - tokens[0] + anchor
-                step.slots[tokens] = (
-                    requests.block_table[row, positions // block_size] * block_size + positions % block_size
-                )
+                step.slots[tokens] = slots_of(requests, row, positions, block_size)
                 blocks.draft_rows[count * num_drafts : (count + 1) * num_drafts] = tokens[-num_drafts:]
                 blocks.cursors.request_rows[count], blocks.cursors.positions[count] = row, anchor + 1
                 count += 1
             step.query_starts[entry + 1] = count * draft_block
         step.live_tokens[0] = count * draft_block
-        blocks.live_blocks[:] = (count - slab_blocks * torch.arange(len(blocks.live_blocks))).clamp(0, slab_blocks)
+        count_by_slab(blocks.live_blocks, count, slab_blocks)
         blocks.live_drafts[:] = blocks.live_blocks * num_drafts
 
     def extend_drafts(
