@@ -26,6 +26,7 @@ def test_the_binding_takes_the_declared_operands(cpu, op):
     assert list(operands) == [each.name for each in parameters if each.default is each.empty]
     required, optional = list(operands.values()), [each.default for each in parameters[len(operands) :]]
     getattr(cpu.ops, op)(*required, *optional)
+    cpu.synchronize()
     for given in (required[:-1], [*required, *optional, None]):
         with pytest.raises(ValueError, match=f"^{op}: "):
             getattr(cpu.ops, op)(*given)

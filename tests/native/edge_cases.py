@@ -8,10 +8,11 @@ from dataclasses import replace
 from itertools import accumulate, product
 
 import torch
+from ops import test_gemm_integer_stored as stored
 from ops.test_gemm_block_scaled import random_matrix
 from ops.test_input_batch import BLOCK_SIZE, ENTRIES, SLAB_ROWS, random_samples, random_state
 from ops.test_lookup import cached_replies
-from ops.test_sampler import ALTERNATIVES, any_features, random_batch
+from ops.test_sampler import ALTERNATIVES, FEATURES, any_features, random_batch
 
 from support.kernels import REFERENCE, blank_samples, fill_with_nan, ints, step_layout
 from surefoot.ops.activation import SILU, ActFn, Activation
@@ -108,11 +109,17 @@ def gemm(backend):
         )
         yield from gemms(stack, [torch.randn(rows, width) for rows in ROW_COUNTS])
     for kind, format in gguf.FORMATS.items():
-        block = GGML_TYPES[kind]
-        for outputs, width in ((1, block.block_size), (17, 256 + block.block_size)):
-            blocks = torch.zeros(outputs, block.row_bytes(width), dtype=torch.uint8)
-            stack = backend.pack_stack([gguf.GgufMatrix(blocks, width, format, kind)], 1, format)
-            yield "pack", blocks, replace(stack, data=stack.data.clone()), 0, int(kind)
+        block_size = GGML_TYPES[kind].block_size
+        for outputs, width in ((1, block_size), (17, 256 + block_size)):
+            matrix = stored.stored_matrix(kind.name, outputs, width)
+            stack = backend.pack_stack([matrix], 1, format)
+            yield "pack", matrix.codes, replace(stack, data=torch.zeros_like(stack.data)), 0, int(kind)
+    for kind in stored.KINDS:
+        matrix = stored.stored_matrix(kind, 64, stored.INPUTS)  # No panel is padding.
+        weight = backend.pack(matrix, matrix.format)
+        yield "embed", ints(63, 0), weight, blank(2, weight.inputs), ints(2)
+        for rows in (1, 5, 13):
+            yield "linear", torch.randn(rows, weight.inputs), weight, None, blank(rows, 64), ints(rows)
 
 
 def norm(_backend):
@@ -312,6 +319,9 @@ def lora(_backend):
         )
         yield "lora", torch.randn(rows, 1, width), dense, requests, None, torch.randn(rows, 1, outputs), live
         yield "lora", None, dense, requests, indices(width, rows, 1), torch.randn(rows, 1, outputs), live
+    # Threads share this row's lines of A, and then its columns of B.
+    stack = LoRAStack(torch.randn(1, 17, 2064).bfloat16(), torch.randn(1, 17, 2064).bfloat16(), ints(17)[None])
+    yield "lora", torch.randn(1, 1, 2051), stack, LoRARows(ints(0), ints(0)), None, torch.randn(1, 1, 2049), ints(1)
 
 
 def sampler(backend):
@@ -320,6 +330,11 @@ def sampler(backend):
         logits, table, requests, positions = random_batch(backend, vocab_size, 60, any_features, **kind)
         logits[0, -1] = torch.nan
         yield "sample", logits, table, requests.int(), positions.int(), blank_samples(60, 1 + ALTERNATIVES), ints(60)
+    # Threads share these rows' blocks of tokens.
+    for flags in (0, 1):
+        kind = {"logprob_flags": flags, "num_logprobs": ALTERNATIVES, "temperature": 1.0}
+        logits, table, requests, positions = random_batch(backend, 8193, 2, lambda _: FEATURES, **kind)
+        yield "sample", logits, table, requests.int(), positions.int(), blank_samples(2, 1 + ALTERNATIVES), ints(2)
 
 
 def input_batch(backend):

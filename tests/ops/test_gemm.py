@@ -17,7 +17,7 @@ from support.kernels import (
 from surefoot.quantization.integer import INT4
 from surefoot.quantization.weight import BFLOAT16, FLOAT32, FLOATS
 
-# Inputs end on both sides of a vector and of a chunk, and outputs on both sides of a panel and of a group of panels.
+# Inputs end on both sides of a vector and of a K block, and outputs on both sides of a panel and of a tile of them.
 every_shape = pytest.mark.parametrize(
     ("outputs", "inputs"), [(1, 1), (15, 7), (17, 33), (64, 128), (65, 257), (300, 515), (100, 2051), (35, 8193)]
 )

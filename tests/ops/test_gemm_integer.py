@@ -13,7 +13,7 @@ from surefoot.quantization.integer import GROUP, INT4, INT8
 from surefoot.quantization.weight import FLOAT32, Weight
 
 pytestmark = pytest.mark.parametrize("format", [INT8, INT4], ids=["int8", "int4"])
-# Inputs end on both sides of a group, a strip and a chunk, and outputs on both sides of a panel and a group of panels.
+# Inputs end on both sides of a group, a strip and a K block, and outputs on both sides of a panel and a tile of them.
 every_shape = pytest.mark.parametrize(
     ("outputs", "inputs"), [(1, 1), (15, 31), (17, 65), (64, 576), (130, 609), (35, 2051)]
 )

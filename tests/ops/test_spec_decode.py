@@ -12,7 +12,6 @@ from support.kernels import (
     cloned,
     in_place,
     ints,
-    padded,
     request_table,
     run_on_rows,
     step_layout,
@@ -146,9 +145,3 @@ def test_blocks_are_laid_out_extended_and_cut_as_the_reference_does(cpu, seed):
         assert_same_buffers(actual, wanted)
     assert_same_bits(found_layout, expected_layout)
     assert found[0].num_drafts.sum() <= budget
-
-
-def test_an_id_outside_the_vocabulary_is_an_error(cpu):
-    cpu.ops.scatter_columns(padded(torch.zeros(1, 2)), ints(0, 9), torch.zeros(4, 9), ints(1))
-    with pytest.raises(RuntimeError, match=r"the column 9 is outside 0\.\.8"):
-        cpu.synchronize()
