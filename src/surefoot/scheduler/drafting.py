@@ -137,7 +137,7 @@ class Drafting:
         now, began, made, order = time.perf_counter(), self._routine_since, self._made, scheduler_output.drafts
         pairs = zip(scheduled_reqs, outcomes, strict=True)
         decodes = [outcome for scheduled, outcome in pairs if outcome.tokens and not scheduled.prefill]
-        routine = len(decodes) == len(scheduled_reqs)
+        routine = len(decodes) == len(scheduled_reqs) and not scheduler_output.encoder_inputs
         if decodes:
             self._record(decodes, made, now - began if began is not None and routine else None)
         if self._catch_up and order and order.catch_up is not None:

@@ -185,7 +185,7 @@ class KVCacheManager:
         shareable = (len(request.prompt_token_ids) - 1) // self._block_size
         return self.enable_prefix_caching and self._allocations[request].num_cached_blocks < shareable
 
-    def will_score_for(self, running: Request, waiting: Request) -> bool:
+    def will_cache_prompt_logprobs_for(self, running: Request, waiting: Request) -> bool:
         """Whether the first has yet to cache blocks, with their prompt logprobs, that the second lacks."""
         wanted, own = waiting.params.prompt_logprobs, running.params.prompt_logprobs
         if wanted is None or own is None or own < wanted or not self.will_cache_prompt(running):

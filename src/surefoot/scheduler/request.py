@@ -122,7 +122,7 @@ class RunningRequest:
     reply_owner: int  # In the reply cache.
     num_slots: int = 0  # In the KV cache, as of its latest step.
     unencoded: list[MultiModalFeature] = field(default_factory=list)  # The last first.
-    encoder_work: float = 0  # What is left of it for those, as a number of prompt tokens.
+    encoder_work: float = 0  # For those, as a number of prompt tokens. A guess, as the encoder cache changes.
     lora_slot: int = NO_LORA
     tokens_in_flight: int = 0  # An upper bound.
     samples_in_flight: int = 0  # A lower bound.

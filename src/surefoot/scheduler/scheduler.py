@@ -8,20 +8,19 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 from surefoot.graphs.key import Batch, Entry
 from surefoot.graphs.limits import Capacity
-from surefoot.multimodal.inputs import MultiModalFeature
-from surefoot.ops.input_batch import NO_SLOT
 from surefoot.ops.lookup import NO_LOOKUP, LookupOrder
-from surefoot.runner.io import EncoderInput, LoRALoad, NewRequestData, PromptLogprobsSpan, SchedulerOutput
-from surefoot.scheduler.chunk_sizer import SHORT_PROMPT, Chunk, ChunkSizer, PrefillBudget
+from surefoot.runner.io import NewRequestData, SchedulerOutput
+from surefoot.scheduler.chunk_sizer import SHORT_PROMPT, Chunk, ChunkSizer
 from surefoot.scheduler.drafting import Drafting
-from surefoot.scheduler.encoder_cache import EncoderCacheManager, EncoderTraits
+from surefoot.scheduler.encoder_cache import EncoderTraits
+from surefoot.scheduler.encoder_scheduler import EncoderScheduler
 from surefoot.scheduler.kv_cache_manager import KVCacheManager
 from surefoot.scheduler.lora_slots import LoRASlots
+from surefoot.scheduler.plan import PartialPlan, Plan
 from surefoot.scheduler.reply_cache import ReplyCacheManager
 from surefoot.scheduler.request import Request, RunningRequest, ScheduledRequest
 from surefoot.scheduler.request_queue import RequestQueue, sort_key
@@ -33,42 +32,6 @@ ADMITTED_TOKENS = 1 << 16
 _PASSING_REQUESTS = 32
 
 
-@dataclass
-class _Step:
-    """The one that is being put together."""
-
-    token_budget: int
-    num_drafts: int  # The most that a request may verify.
-    draft_room: int  # The most that it may be given for the next step.
-    encoder_budget: float  # As a number of prompt tokens.
-    scheduled_reqs: list[ScheduledRequest] = field(default_factory=list)
-    new_requests: list[NewRequestData] = field(default_factory=list)
-    lora_loads: list[LoRALoad] = field(default_factory=list)
-    encoder_inputs: list[EncoderInput] = field(default_factory=list)
-    encoding: list[RunningRequest] = field(default_factory=list)  # Whose those are.
-    has_prompt_logprobs: bool = False
-    preempted: bool = False
-    prefill_budget: PrefillBudget | None = None
-    decodes: set[RunningRequest] = field(default_factory=set)  # Those still to come, if prompts leave them room.
-    passing: dict[Request, Chunk] = field(default_factory=dict)  # Short prompts behind a long one.
-    chunks: list[Chunk] = field(default_factory=list)
-
-    def prefill_tokens(self, request: Request) -> int:
-        """The most that this prompt can have."""
-        budget, is_short = self.prefill_budget, request in self.passing
-        if budget is None:
-            return self.token_budget
-        kept = len(self.decodes) * (1 + self.num_drafts) + budget.kept_tokens * (not is_short)
-        return max(0, self.token_budget - kept) * budget.has_time(is_short)
-
-
-class Plan(NamedTuple):
-    output: SchedulerOutput
-    scheduled_reqs: list[ScheduledRequest]
-    encoding: list[RunningRequest]  # They may have no token in the step.
-    is_slow: bool  # A step queued behind it would double the wait of a request that arrives meanwhile.
-
-
 class Scheduler:
     def __init__(
         self,
@@ -76,17 +39,14 @@ class Scheduler:
         kv_cache_manager: KVCacheManager,
         counters: Counters,
         drafting: Drafting | None,
-        chunk_sizer: ChunkSizer | None = None,
-        longest_chunk: int = 0,
-        encoders: Mapping[str, EncoderTraits] | None = None,
+        chunk_sizer: ChunkSizer | None,
+        longest_chunk: int,
+        encoders: Mapping[str, EncoderTraits],
     ) -> None:
         self._chunk_sizer = chunk_sizer
         self._longest_chunk = longest_chunk or capacity.max_num_batched_tokens
-        self.kv_cache_manager = kv_cache_manager
-        self._encoders = {
-            modality: EncoderCacheManager(traits, kv_cache_manager.enable_prefix_caching)
-            for modality, traits in (encoders or {}).items()
-        }
+        self._kv_cache_manager = kv_cache_manager
+        self._encoders = EncoderScheduler(encoders, kv_cache_manager, capacity.max_num_batched_tokens, chunk_sizer)
         self._capacity = capacity
         self._counters = counters
         self._drafting = drafting
@@ -107,13 +67,10 @@ class Scheduler:
         drafting = self._drafting
         draft_room = drafting.room(len(self.running)) if drafting else 0
         sizer, tokens = self._chunk_sizer, self._capacity.max_num_batched_tokens
-        encoder_budget = min(tokens, sizer.most_encoder_work()) if sizer and self._encoders else tokens
-        step = _Step(tokens, drafting.to_verify(draft_room) if drafting else 0, draft_room, encoder_budget)
+        step = PartialPlan(tokens, drafting.to_verify(draft_room) if drafting else 0, draft_room)
         if sizer:
             self._budget_prefill(sizer, step)
-        for running in list(self.running.values()):
-            if step.token_budget > 0 and running.request in self.running:
-                self._schedule_request(running, step)
+        self._schedule_running(step)
         if self._free_rows and self.waiting:
             self._admit_waiting(step)
         if not (step.scheduled_reqs or step.encoder_inputs or step.new_requests):
@@ -134,7 +91,7 @@ class Scheduler:
         running.tokens_in_flight -= scheduled.tokens
         running.samples_in_flight -= scheduled.samples
         running.computed = len(request.token_ids) - 1 if scheduled.samples else running.computed + scheduled.tokens
-        self.kv_cache_manager.settle(request, running.computed, running.computed - running.drafter_lag)
+        self._kv_cache_manager.settle(request, running.computed, running.computed - running.drafter_lag)
         if scheduled.prefill:
             prefilled = max(request.prefilled_tokens, min(running.computed, len(request.prompt_token_ids)))
             self._counters.computed_prompt_tokens += prefilled - request.prefilled_tokens
@@ -154,10 +111,9 @@ class Scheduler:
         self.waiting.discard(request)
         if (running := self.running.pop(request, None)) is None:
             return
-        self.kv_cache_manager.free(request)
+        self._kv_cache_manager.free(request)
         self._lora_slots.release(request.lora)
-        for encoder in self._encoders.values():
-            encoder.abandon(running)
+        self._encoders.remove(running)
         heapq.heappush(self._free_rows, running.row)
         self._is_full = False
 
@@ -173,21 +129,21 @@ class Scheduler:
 
     def reset_prefix_cache(self) -> None:
         """Forgets what the device holds, LoRAs and replies too. No request may be running."""
-        self.kv_cache_manager.reset_prefix_cache()
+        self._kv_cache_manager.reset_prefix_cache()
         self._lora_slots.clear()
         self._reply_cache.clear()
-        for encoder in self._encoders.values():
-            encoder.clear()
+        self._encoders.clear()
 
     def clear(self) -> None:
         """Drops every request too."""
         self.reset_prefix_cache()
         self._free_rows = list(range(self._capacity.max_num_seqs))
         self._is_full = False  # Whether an admission has failed since a request last left.
+        self._crowded_out: tuple[RunningRequest, int] | None = None  # With the tokens of its unsplit feature.
         self.waiting: RequestQueue = RequestQueue()
         self.running: dict[Request, RunningRequest] = {}  # In the order of `sort_key`.
 
-    def _budget_prefill(self, sizer: ChunkSizer, step: _Step) -> None:
+    def _budget_prefill(self, sizer: ChunkSizer, step: PartialPlan) -> None:
         everyone = self.running.values()
         prompts = {each.request: Chunk.rest_of(each) for each in everyone if each.next_position < each.prefill_len}
         if not prompts and not (self._free_rows and self.waiting):
@@ -204,7 +160,7 @@ class Scheduler:
         positions = sorted(each.next_position for each in step.decodes)
         step.prefill_budget = sizer.budget(positions, next(iter(prompts.values()), None), list(step.passing.values()))
 
-    def _is_burst(self, prompts: Iterable[Request], step: _Step) -> bool:
+    def _is_burst(self, prompts: Iterable[Request], step: PartialPlan) -> bool:
         """Whether the step's prompts are short and came before any stream began. Cutting them costs throughput."""
         began = min((each.request.first_token_at or math.inf for each in step.decodes), default=math.inf)
         tokens = 0
@@ -221,30 +177,44 @@ class Scheduler:
         prefilling = self._prompts_being_cached()
         for request in filter(_could_sample, itertools.islice(self.waiting, _PASSING_REQUESTS)):
             if id(request.prompt_hashes) not in prefilling:
-                cached = self.kv_cache_manager.get_computed_blocks(request).length
-                work = self._encoder_work(_features_after(request, cached))
+                cached = self._kv_cache_manager.get_computed_blocks(request).length
+                work = self._encoders.work_after(request, cached)
                 chunk = Chunk(cached, len(request.token_ids) - cached, bool(request.missing_prompt_logprobs), work)
                 if chunk.is_short:
                     yield request, chunk
 
     def _prompts_being_cached(self) -> set[int]:
-        return {id(each.prompt_hashes) for each in self.running if self.kv_cache_manager.will_cache_prompt(each)}
+        return {id(each.prompt_hashes) for each in self.running if self._kv_cache_manager.will_cache_prompt(each)}
 
-    def _chunk_end(self, running: RunningRequest, step: _Step) -> int:
+    def _schedule_running(self, step: PartialPlan) -> None:
+        """An unsplit feature that found no room has it kept, or it would wait for all the streams ahead to end."""
+        kept_for, kept = self._crowded_out or (None, 0)
+        self._crowded_out = None
+        if kept_for and self.is_current(kept_for):
+            step.token_budget -= kept
+        for running in list(self.running.values()):
+            if running is kept_for:
+                step.token_budget += kept
+                step.decodes.clear()
+            if step.token_budget > 0 and running.request in self.running:
+                self._schedule_request(running, step)
+
+    def _chunk_end(self, running: RunningRequest, step: PartialPlan) -> int:
         request, rest = running.request, Chunk.rest_of(running)._replace(encoder_work=0)
-        due = self.kv_cache_manager.max_chunk_end(request, running.prefill_len)
+        due = self._kv_cache_manager.max_chunk_end(request, running.prefill_len)
         if running.unencoded:
-            due = min(
-                due, self._encode(running, rest.start + min(step.prefill_tokens(request), self._longest_chunk), step)
-            )
+            reach = rest.start + min(step.prefill_tokens(request), self._longest_chunk)
+            due = min(due, self._encoders.schedule(running, reach, step))
         tokens = most = min(due - rest.start, step.prefill_tokens(request), self._longest_chunk)
         if most and step.prefill_budget:
             tokens = step.prefill_budget.take(rest._replace(tokens=most), request in step.passing)
             self._counters.shortened_chunks += tokens < most
         if tokens and (feature := self._unsplit_around(request, rest.start + tokens)):
+            if feature.start > rest.start:
+                tokens = feature.start - rest.start
             # One that the chunk begins with goes whole, however long that takes.
-            fits = feature.start <= rest.start and feature.stop - rest.start <= step.token_budget
-            tokens = (feature.stop if fits else max(feature.start, rest.start)) - rest.start
+            elif (tokens := feature.stop - rest.start) > step.token_budget:
+                self._crowded_out, tokens = self._crowded_out or (running, tokens), 0
         step.chunks.append(rest._replace(tokens=tokens))
         return rest.start + tokens
 
@@ -252,38 +222,7 @@ class Scheduler:
         """The feature that forbids a chunk to end there. A prefix hit may, as its keys have seen all of the feature."""
         return request.feature_around(boundary) if self._capacity.unsplit_tokens else None
 
-    def _encode(self, running: RunningRequest, end: int, step: _Step) -> int:
-        """Gives the encoder what time there is for the features that begin before `end`.
-
-        Returns how far a chunk may go. A request has blocks for its whole prompt, so a feature is stored at once.
-        """
-        request, budget, start = running.request, step.prefill_budget, running.next_position
-        while running.unencoded and max(start, (feature := running.unencoded[-1]).positions.start) < end:
-            encoder = self._encoders[feature.modality]
-            most = min(step.encoder_budget, budget.most_encoder_work(request in step.passing) if budget else math.inf)
-            if (given := encoder.advance(running, feature, most)) is None:
-                break
-            step.encoder_budget -= given.work
-            if budget:
-                budget.take_encoder_work(given.work)
-            step.chunks.append(Chunk(0, 0, encoder_work=given.work))
-            step.encoding.append(running)
-            running.encoder_work -= encoder.work(len(feature.positions)) if given.progress is None else given.work
-            if given.progress not in (None, 1):
-                step.encoder_inputs.append(given)
-                break
-            slots = self.kv_cache_manager.slots(request, running.unencoded.pop().positions)
-            slots[: max(0, running.computed - feature.positions.start)] = NO_SLOT
-            step.encoder_inputs.append(given._replace(slots=slots))
-        if running.unencoded:
-            return max(start, running.unencoded[-1].positions.start)
-        running.encoder_work = 0
-        return running.prefill_len
-
-    def _encoder_work(self, features: Iterable[MultiModalFeature]) -> float:
-        return sum(self._encoders[feature.modality].work(len(feature.positions)) for feature in features)
-
-    def _schedule_request(self, running: RunningRequest, step: _Step) -> None:
+    def _schedule_request(self, running: RunningRequest, step: PartialPlan) -> None:
         request, start = running.request, running.next_position
         step.decodes.discard(running)
         if prefill := start < running.prefill_len:
@@ -298,8 +237,8 @@ class Scheduler:
         else:
             return
         needed = feature.stop if prefill and (feature := self._unsplit_around(request, start + 1)) else start + 1
-        while (num_slots := self.kv_cache_manager.allocate_slots(request, needed, end)) is None:
-            if self.kv_cache_manager.will_release(request, start):
+        while (num_slots := self._kv_cache_manager.allocate_slots(request, needed, end)) is None:
+            if self._kv_cache_manager.will_release(request, start):
                 return  # It waits for its step in flight. Alone in a small cache, it would preempt itself for ever.
             self.preempt_newest()
             step.preempted = True
@@ -320,9 +259,9 @@ class Scheduler:
         step.token_budget -= scheduled.tokens
         step.scheduled_reqs.append(scheduled)
 
-    def _admit_waiting(self, step: _Step) -> None:
-        """A choice lets another finish the prefill that both need: one of its prompt, or one that scores the same
-        context. A row is kept free for it.
+    def _admit_waiting(self, step: PartialPlan) -> None:
+        """A choice lets another finish the prefill that both need: one of its prompt, or one that computes the prompt
+        logprobs of the same context. A row is kept free for it.
         """
         prefilling = self._prompts_being_cached()
         kept_rows = tokens = 0
@@ -333,7 +272,7 @@ class Scheduler:
                 return
             if tokens >= ADMITTED_TOKENS or len(self._free_rows) <= kept_rows:
                 return
-            if id(request.prompt_hashes) in prefilling or self._waits_for_scores(request):
+            if id(request.prompt_hashes) in prefilling or self._waits_for_prompt_logprobs(request):
                 kept_rows += 1
                 continue
             if (running := self._admit(request, step)) is None:
@@ -341,29 +280,28 @@ class Scheduler:
                 return
             self._schedule_request(running, step)
             tokens += running.prefill_len
-            if self.kv_cache_manager.will_cache_prompt(request):
+            if self._kv_cache_manager.will_cache_prompt(request):
                 prefilling.add(id(request.prompt_hashes))
 
-    def _waits_for_scores(self, request: Request) -> bool:
-        manager = self.kv_cache_manager
+    def _waits_for_prompt_logprobs(self, request: Request) -> bool:
+        manager = self._kv_cache_manager
         return bool(request.missing_prompt_logprobs) and any(
-            manager.will_score_for(each, request) for each in self.running
+            manager.will_cache_prompt_logprobs_for(each, request) for each in self.running
         )
 
-    def _admit(self, request: Request, step: _Step) -> RunningRequest | None:
+    def _admit(self, request: Request, step: PartialPlan) -> RunningRequest | None:
         # Nobody overtakes it, or a run of requests for the loaded LoRAs would keep it waiting for ever.
         if not self._lora_slots.has_room_for(request.lora):
             return None
-        hit = self.kv_cache_manager.get_computed_blocks(request)
-        if not self.kv_cache_manager.admit(request, self._free_rows[0], hit):
+        hit = self._kv_cache_manager.get_computed_blocks(request)
+        if not self._kv_cache_manager.admit(request, self._free_rows[0], hit):
             return None
         owner = self._reply_cache.owner(request.cache_salt)
         running = RunningRequest(request, heapq.heappop(self._free_rows), len(request.token_ids), hit.length, owner)
         running.drafter_lag = hit.length - hit.drafter_length
         if self._drafting:
             self._drafting.admit(running)
-        running.unencoded = _features_after(request, hit.length)[::-1]
-        running.encoder_work = self._encoder_work(running.unencoded)
+        self._encoders.admit(running)
         request.aux_hidden_states.clear()
         self.waiting.discard(request)
         overtakes = self.running and sort_key(request) < sort_key(next(reversed(self.running)))
@@ -376,13 +314,13 @@ class Scheduler:
         if request.first_scheduled_at is None:
             request.first_scheduled_at = time.monotonic()
             request.cached_tokens = request.prefilled_tokens = hit.length
-            self._counters.prefix_cache_queries += running.prefill_len * self.kv_cache_manager.enable_prefix_caching
+            self._counters.prefix_cache_queries += running.prefill_len * self._kv_cache_manager.enable_prefix_caching
             self._counters.prefix_cache_hits += hit.length
         return running
 
-    def _output(self, step: _Step) -> SchedulerOutput:
+    def _output(self, step: PartialPlan) -> SchedulerOutput:
         scheduled_reqs = step.scheduled_reqs
-        spans = _put_prompt_logprobs_first(scheduled_reqs) if step.has_prompt_logprobs else []
+        spans = step.put_prompt_logprobs_first() if step.has_prompt_logprobs else []
         drafts, lookup, sizer = None, NO_LOOKUP, self._chunk_sizer
         if self._drafting and scheduled_reqs:
             catch_up = sizer.most_catch_up() if sizer and self._drafting.model else None
@@ -397,7 +335,7 @@ class Scheduler:
         batch = self._latest_batch
         if self._capacity.max_loras and any(scheduled.running.request.lora for scheduled in scheduled_reqs):
             batch = replace(batch, has_lora=True)
-        updates = self.kv_cache_manager.take_updates()
+        updates = self._kv_cache_manager.take_updates()
         return SchedulerOutput(
             batch=batch,
             new_requests=step.new_requests,
@@ -412,21 +350,5 @@ class Scheduler:
         )
 
 
-def _features_after(request: Request, position: int) -> list[MultiModalFeature]:
-    return [feature for feature in request.mm_features if feature.positions.stop > position]
-
-
 def _could_sample(request: Request) -> bool:
     return not (request.grammar and request.grammar.is_slow) or request.grammar.has_mask(request.token_ids)
-
-
-def _put_prompt_logprobs_first(scheduled_reqs: list[ScheduledRequest]) -> list[PromptLogprobsSpan]:
-    """Only a prompt's chunk has a length that the host knows, so only at the step's start does it know their places."""
-    scheduled_reqs.sort(key=lambda scheduled: not scheduled.prompt_logprobs)
-    spans, first_token = [], 0
-    for scheduled in itertools.takewhile(lambda scheduled: scheduled.prompt_logprobs, scheduled_reqs):
-        running, positions = scheduled.running, scheduled.prompt_logprobs
-        offset = positions.start - (running.next_position - scheduled.tokens)
-        spans.append(PromptLogprobsSpan(running.row, first_token + offset, positions.start, len(positions)))
-        first_token += scheduled.tokens
-    return spans
