@@ -58,17 +58,18 @@ def small_margin(monkeypatch):
 
 def poison_released_blocks(engine):
     """Their places in the block table become wild, and those that no hit may use are filled with NaN."""
-    group, buffers = engine._kv_cache_manager.window, engine.runner.graph_runners[0].buffers
+    group, runner = engine._kv_cache_manager.window, engine.runner
+    caches = [each.buffers.kv_caches[index] for each in runner.graph_runners for index in each.buffers.window_caches]
     release = group.release_before
 
     def fill(blocks):
-        for index in buffers.window_caches:
-            buffers.kv_caches[index].keys[blocks] = buffers.kv_caches[index].values[blocks] = math.nan
+        for cache in caches:
+            cache.keys[blocks] = cache.values[blocks] = math.nan
 
     def release_and_poison(row, position):
         release(row, position)
-        buffers.requests.write_blocks(row, 0, np.full(group._windows[row].first, 1 << 20, np.int32), windowed=True)
-        buffers.backend.run_eagerly(partial(fill, list(group.pool._empty)))
+        runner.requests.write_blocks(row, 0, np.full(group._windows[row].first, 1 << 20, np.int32), windowed=True)
+        runner.backend.run_eagerly(partial(fill, list(group.pool._empty)))
 
     group.release_before = release_and_poison
 
@@ -119,7 +120,8 @@ def test_drafts_roll_back_only_into_blocks_that_are_held(model, expected, tmp_pa
         if method == "lagging":  # By more than a window.
             engine.drafting.dictate([0] * 25 + [3] * 25)
         assert play(engine, PROMPTS) == expected
-        stats = engine.stats()
+        stats, (target, *drafters) = engine.stats(), (each.buffers for each in engine.runner.graph_runners)
+    assert all(each.window_caches == (target.window_caches if method == "itself" else set()) for each in drafters)
     drafts, accepted = stats.acceptance.draft_tokens, stats.acceptance.accepted_tokens
     assert drafts > 10 and (accepted == drafts) == (method in ("itself", "lagging"))
     assert stats.window.released_blocks > 20

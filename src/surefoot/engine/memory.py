@@ -218,7 +218,7 @@ def _footprint(model: Decoder, drafter: DrafterSpec | None, capacity: Capacity, 
     states = [state.slots for program in programs for state in program.buffers.states]
     buffers = counter.bytes - sum(slots.nbytes for slots in states)
     block = sum(cache.keys.nbytes for program in programs for cache in program.buffers.kv_caches)
-    window_block = sum(target.buffers.kv_caches[index].keys.nbytes for index in target.buffers.window_caches)
+    window_block = sum(each.buffers.kv_caches[i].keys.nbytes for each in programs for i in each.buffers.window_caches)
     return _Footprint(buffers, sum(slots[0].nbytes for slots in states), Blocks(block - window_block, window_block))
 
 

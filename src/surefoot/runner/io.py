@@ -33,8 +33,8 @@ class DraftOrder:
 class Drafter(Protocol):
     """Writes drafts into the request table, behind each request's tokens. The host need not see them.
 
-    A drafter's KV cache, if it has one, lies in the blocks of the full-attention group. It covers every position that
-    the target has computed, so that a prefix hit serves both, unless its orders have told it to fall behind.
+    A drafter's KV cache, if it has one, lies in the target's blocks. It covers every position that the target has
+    computed, so that a prefix hit serves both, unless its orders have told it to fall behind.
     """
 
     graphs: GraphRunner

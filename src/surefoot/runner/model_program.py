@@ -62,10 +62,14 @@ def target_program(
 
 
 def draft_model_program(model: Decoder, target: StepBuffers, shapes: StepShapes) -> Program:
-    """It shares the target's request table, and holds every position: it may lag by more than a window."""
-    sampling = SamplingNeeds(1, model.config.hidden_size, 0)
+    """It shares the target's request table, and with a fixed number of drafts its sliding-window group too.
+
+    With adaptive drafts it may lag by more than a window, so it holds every position.
+    """
+    capacity, sampling = target.capacity, SamplingNeeds(1, model.config.hidden_size, 0)
+    window = 0 if capacity.drafts_vary else capacity.sliding_window
     buffers = StepBuffers.allocate(
-        target.backend, target.capacity, shapes, target.requests, model.needs, sampling, model.dtype
+        target.backend, capacity, shapes, target.requests, model.needs, sampling, model.dtype, window
     )
     return _Stages(model, is_target=False).program(buffers, shapes)
 

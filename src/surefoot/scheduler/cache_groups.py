@@ -65,7 +65,7 @@ class PagedGroup(CacheGroup):
 class FullAttentionGroup(PagedGroup):
     """Holds a block for every position of a request.
 
-    A drafter's KV cache and the embeddings of multimodal features lie in the same blocks.
+    The embeddings of multimodal features lie in the same blocks, as do a drafter's layers unless they release theirs.
     """
 
     def __init__(self, pool: BlockPool) -> None:
