@@ -4,6 +4,9 @@ import pytest
 
 from support.engines import engine_for
 from support.families import tiny_family
+from support.families.building import load_with_transformers
+from support.families.vision import QWEN3_5, write_vision
+from support.plain_chains import PlainMtp
 from support.tiny_drafters import METHODS, write_tiny_drafter
 from surefoot.engine import memory
 from surefoot.graphs.guard import AddressWatch
@@ -38,3 +41,13 @@ def test_the_counted_bytes_are_those_allocated(tiny, tmp_path, monkeypatch, case
         blocks = memory.Blocks(capacity.num_blocks, capacity.num_window_blocks)
         assert blocks.total(footprint.block) == sum(part.nbytes for part in caches)
         assert bool(states) == case.endswith("ForCausalLM")
+
+
+def test_the_default_mtp_is_weighed_against_what_the_encoders_leave(tmp_path, monkeypatch):
+    PlainMtp(load_with_transformers(write_vision(QWEN3_5, tmp_path))).save_into(tmp_path)
+    spares, real = [], memory.plan
+    monkeypatch.setattr(memory, "plan", lambda *arguments: spares.append(arguments[-1]) or real(*arguments))
+    with engine_for(tmp_path, enforce_eager=True, speculative_config=None, max_num_seqs=2) as engine:
+        assert engine.graph_report()["image_encoders"]["target"]["buffer_bytes"] > 0
+    without, beside, given = spares
+    assert without > beside == given

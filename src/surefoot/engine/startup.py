@@ -141,11 +141,14 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
     model = target.load(placement, options.attention_backend, bank)
     if options.kv_cache_dtype == FP8_KV_CACHE:
         choose_fp8_caches(target.name, model.needs, ranks)
-    taken = (bank.total_bytes if bank else 0) + model.needs.rope_bytes
-    if drafter and is_optional:
+    draft_model = drafter.load(placement, model) if drafter and not is_optional else None
+    models: list[LoadedModel] = [model, draft_model] if draft_model else [model]
+    encoders = Encoders(models, backend, sources.context, model.needs.token_bytes * ranks.size * 8 // target.usual_bits)
+    taken = (bank.total_bytes if bank else 0) + model.needs.rope_bytes + encoders.buffer_bytes
+    if drafter and is_optional:  # The target's own MTP, which has no encoder.
         fits = memory.has_room_for(options, backend, target, model, drafter, spare_bytes(None) - taken)
         drafter = drafter if all(ranks.exchange(fits)) else None
-    draft_model = drafter.load(placement, model) if drafter else None
+        draft_model = drafter.load(placement, model) if drafter else None
     if draft_model and options.kv_cache_dtype == FP8_KV_CACHE:
         choose_fp8_caches("The drafter", draft_model.needs, ranks)
     agreement.require_same_weights(ranks, target, drafter)
@@ -153,10 +156,7 @@ def start_rank(backend: Backend, ranks: Ranks, sources: Sources, aux_layers: Seq
     aux_hidden_states = model.capture_aux_hidden_states(aux_layers) if aux_layers else None
 
     # Size the KV cache from the memory that they leave.
-    models: list[LoadedModel] = [model, draft_model] if draft_model else [model]
-    encoders = Encoders(models, backend, sources.context, model.needs.token_bytes * ranks.size * 8 // target.usual_bits)
     spare = spare_bytes(drafter) - taken - (draft_model.needs.rope_bytes if draft_model else 0)
-    spare -= encoders.buffer_bytes
     plan = memory.plan(options, backend, target, model, drafter, spare)
     for warning in plan.warnings:
         _log.warning("%s", warning)
