@@ -16,7 +16,7 @@ def in_daemon_thread(work: Callable[[], Result]) -> Future[Result]:
     def run() -> None:
         try:
             outcome.set_result(work())
-        except Exception as error:
+        except BaseException as error:  # A panic in a Rust library is no Exception, and the caller would wait for ever.
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
