@@ -1,4 +1,4 @@
-"""The graph modes, and the one function that decides which of them a runner gets."""
+"""The one function that decides which graph mode a runner gets."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
