@@ -74,7 +74,7 @@ def test_three_ranks_share_two_key_heads_with_quantized_weights_and_no_graphs():
         assert_every_rank_ran_the_same_steps(engine, 3)
 
 
-def test_grammars_prompt_scores_prefix_hits_and_a_block_drafter(tiny, tmp_path):
+def test_grammars_prompt_logprobs_prefix_hits_and_a_block_drafter(tiny, tmp_path):
     pattern = StructuredOutputsParams(regex="[a-f]{9}[0-9]{9}")
     settings = [
         replace(params(1), structured_outputs=pattern, ignore_eos=False),

@@ -2,9 +2,9 @@
 
 That library pins an older transformers, so install it and what it imports beside the environment:
 
-    pip install --target /tmp/speculators --no-deps speculators hs-connectors loguru pydantic-settings python-dotenv \\
+    pip install --target ../speculators --no-deps speculators hs-connectors loguru pydantic-settings python-dotenv \\
         datasets pyarrow pandas python-dateutil six dill multiprocess xxhash
-    PYTHONPATH=/tmp/speculators TORCHDYNAMO_DISABLE=1 pytest tests/spec_decode/against_speculators.py
+    PYTHONPATH=../speculators TORCHDYNAMO_DISABLE=1 pytest tests/spec_decode/against_speculators.py
 """
 
 import pytest

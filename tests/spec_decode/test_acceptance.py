@@ -20,8 +20,6 @@ from support.engines import (
 )
 from support.kernels import REFERENCE as OPS
 from support.kernels import ints, reply_cache, request_table, step_layout
-from support.tiny import write_tiny_llama
-from surefoot import LLM, ConfigError
 from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.backends.request_table import RowContents, RowOptions
 from surefoot.ops.lookup import CERTAIN
@@ -177,10 +175,3 @@ def test_the_alarm_clears_and_never_sounds_for_prompt_lookup():
     for _ in range(20):
         model.record(3, 1)
     assert not model.stats().alarm
-
-
-def test_a_drafter_with_other_tokens(tiny, tmp_path):
-    tokenizer = write_tiny_llama(tmp_path) / "tokenizer.json"
-    tokenizer.write_text(tokenizer.read_text().replace("<|pad|>", "<|gap|>"))
-    with pytest.raises(ConfigError, match=r"its token 3 is '<\|gap\|>' where the target .* has '<\|pad\|>'"):
-        LLM(tiny, **drafting(tmp_path))

@@ -120,7 +120,7 @@ def test_an_eagle3_that_does_not_fit(opened, tmp_path, llama, eagle, format, fie
         opened(llama, {"method": "eagle3", "model": eagle.save(tmp_path, format, **fields)})
 
 
-def test_a_target_too_shallow_for_the_default_taps(opened, tmp_path, tiny, eagle):
+def test_a_target_too_shallow_for_the_default_aux_layers(opened, tmp_path, tiny, eagle):
     with pytest.raises(ConfigError, match="a target of 2 layers has no default"):
         opened(tiny, {"model": eagle.save(tmp_path, eagle_aux_hidden_state_layer_ids=None)})
 

@@ -47,7 +47,7 @@ def test_every_drafter_mode_depth_and_length(tiny, drafter, mode, depth, k):
 
 @pytest.mark.parametrize("mode", ["FULL", "FULL_DECODE_ONLY", "PIECEWISE"])
 def test_a_prompt_of_one_plus_k_tokens_beside_verifications(tiny, drafter, mode):
-    # With two seats, the third prompt is admitted while the second request is verifying.
+    # With two rows, the third prompt is admitted while the second request is verifying.
     prompts = [(random_ids(5), params(0, max_tokens=3)), REPETITIVE[1], (random_ids(4, 2), params(2))]
     with engine_for(tiny, mode, max_num_seqs=2, speculative_config=drafter(3)) as engine:
         planned, launch = [], engine.runner.execute_model
