@@ -75,9 +75,10 @@ target_link_libraries(kernels PUBLIC Threads::Threads)
 if(SUREFOOT_EXTENSION)
   find_package(Python 3.11 COMPONENTS Interpreter Development.Module REQUIRED)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP csrc/bindings/module.cpp)
+  # nanobind's own part comes from the package nanobind-backend, so ours can keep to the stable ABI of Python 3.11.
+  nanobind_add_module(_native BACKEND_MODULE nanobind_backend STABLE_ABI_VERSION 3.11 NB_SUPPRESS_WARNINGS NOSTRIP
+                      csrc/bindings/module.cpp)
   target_link_libraries(_native PRIVATE baseline kernels)
-  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   install(TARGETS _native LIBRARY DESTINATION surefoot/backends/cpu)
 endif()
 

@@ -10,7 +10,7 @@ export PATH := $(PATH):$(CURDIR)/$(BIN)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run check test prepare-tests run-tests lint test-python build-sanitize test-sanitize test-sanitize-kernels test-sanitize-graphs
-.PHONY: test-neon first-contact test-gpu bench-gpu compiler
+.PHONY: test-neon first-contact test-gpu bench-gpu wheel test-wheel test-lowest compiler
 
 run: .venv/.installed
 	@$(BIN)/surefoot generate "$(MODEL)" "$(PROMPT)" --temperature 0
@@ -100,6 +100,20 @@ test-neon: build/kernel-calls build/pinned-calls
 	qemu-aarch64 -cpu max build/neon/kernel_check build/pinned-calls neon_dot
 	qemu-aarch64 -cpu cortex-a72 build/neon/kernel_check build/pinned-calls neon
 
+# The wheel is built from the sdist. auditwheel tags it with the oldest glibc that it runs on, which is about this system's.
+wheel: .venv/.wheel-tools | compiler
+	rm -rf build/wheel dist
+	PIP_CONSTRAINT=$(CURDIR)/constraints.txt $(BIN)/python -m build --outdir build/wheel
+	$(BIN)/auditwheel repair --strip --wheel-dir dist build/wheel/*.whl
+	cp build/wheel/*.tar.gz dist
+
+# These two install the wheel that is in dist/, each in an empty environment.
+test-wheel: | $(BIN)/pip
+	$(BIN)/python tests/installed.py --python $(PYTHON) --constraint constraints.txt dist/*.whl
+
+test-lowest: | $(BIN)/pip
+	$(BIN)/python tests/installed.py --python $(PYTHON) --lowest "$$(ls dist/*.whl)[audio,image,ray]"
+
 # Says $(1), runs $(2), and shows its output only if it fails.
 define quietly
 	@echo "$(1)" >&2
@@ -129,6 +143,10 @@ BUILD_INPUTS := .venv/.build-tools CMakeLists.txt $(shell find csrc)
 
 .venv/.build-tools: pyproject.toml constraints.txt | $(BIN)/pip
 	$(call quietly,Installing the build tools in .venv.,$(INSTALL) scikit-build-core nanobind cmake ninja)
+	@touch $@
+
+.venv/.wheel-tools: constraints.txt | $(BIN)/pip
+	$(call quietly,Installing the tools that make a wheel.,$(INSTALL) build auditwheel patchelf)
 	@touch $@
 
 $(BIN)/pip:
