@@ -14,6 +14,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
@@ -21,8 +22,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loopback import Server, launched
-from peers_report import Turn, chart, tables
+from peers_report import Agreement, Turn, chart, tables
 
+from surefoot.bench import texts
 from surefoot.bench.figures import Figures, summarize
 from surefoot.bench.remote import RemoteServer
 from surefoot.bench.workloads import RequestOptions, Workload, WorkloadName, built_in, salted
@@ -33,6 +35,7 @@ from surefoot.frontend.api_client import APIClient, ServerError
 
 _SECONDS_TO_START = 900
 _POLL_SECONDS = 0.02
+_TOGETHER, _COMPARED_TOKENS = 8, 32
 
 
 class Cell(NamedTuple):
@@ -56,6 +59,7 @@ class Entry:
     command: str
     # They go on from round to round, so the server never gets a prompt twice.
     workloads: dict[WorkloadName, Workload] = field(default_factory=dict)
+    agreement: Agreement | None = None
 
     def __str__(self) -> str:
         return f"{self.group}/{self.name}".removeprefix("/")
@@ -108,6 +112,26 @@ def started(entry: Entry, clients: int) -> Iterator[tuple[Server, RemoteServer, 
             sys.exit("\n".join([f"{entry} failed. {error} Its output ended with:", *log]))
 
 
+def agreement(server: Server) -> Agreement:
+    """Sends some greedy requests together, and then each alone."""
+    client = APIClient(f"http://127.0.0.1:{server.port}", None)
+    body = {"model": client.model(None)[0], "max_tokens": _COMPARED_TOKENS, "temperature": 0, "seed": 0}
+
+    def reply(task: str) -> tuple[str, list[float]]:
+        fields = body | {"messages": [{"role": "user", "content": task}], "logprobs": True, "top_logprobs": 1}
+        with client.events("/v1/chat/completions", fields) as events:
+            choices = [choice for event in events for choice in event.get("choices") or ()]
+        tokens = [token for choice in choices for token in (choice.get("logprobs") or {}).get("content") or ()]
+        return "".join(choice["delta"].get("content") or "" for choice in choices), [t["logprob"] for t in tokens]
+
+    tasks = texts.CHAT[:_TOGETHER]
+    with ThreadPoolExecutor(_TOGETHER) as clients:
+        together = list(clients.map(reply, tasks))
+    pairs = list(zip(together, map(reply, tasks), strict=True))
+    same_bits = sum(first == second for first, second in pairs) if any(together[0][1]) else None
+    return Agreement(len(pairs), sum(first[0] == second[0] for first, second in pairs), same_bits)
+
+
 def take_turn(entry: Entry, number: int, cells: list[Cell], args: argparse.Namespace) -> Turn:
     speeds, runs, waits, sizes = {}, [], [], []
     for together in entry.starts(cells):
@@ -125,7 +149,7 @@ def take_turn(entry: Entry, number: int, cells: list[Cell], args: argparse.Names
             waits.append(seconds)
             sizes.append(server.memory_bytes())
     in_order = {str(cell): speeds[str(cell)] for cell in sorted(cells, key=lambda cell: cell.workload)}
-    return Turn(entry.group, entry.name, entry.command, number, in_order, min(waits), max(sizes), runs)
+    return Turn(entry.group, entry.name, entry.command, number, in_order, min(waits), max(sizes), runs, entry.agreement)
 
 
 def race(args: argparse.Namespace) -> Iterator[Turn]:
@@ -134,7 +158,9 @@ def race(args: argparse.Namespace) -> Iterator[Turn]:
     cells = sorted({Cell(name, n) for name in names for n in levels[name]}, key=lambda cell: cell[::-1])
     for each in args.servers:
         each.workloads = {name: built_in(name, args.input_len if name == "prefill" else None, seed) for name in names}
-        with started(each, 1) as (_, _, seconds):  # Finds a bad command early, and leaves the files in the caches.
+        # This start finds a bad command early, and leaves the files in the caches.
+        with started(each, _TOGETHER) as (server, _, seconds):
+            each.agreement = agreement(server)
             print(f"{each} gave a token {seconds:.1f} s after its first launch, which is not counted", file=sys.stderr)
     for group in dict.fromkeys(each.group for each in args.servers):
         rivals = [each for each in args.servers if each.group == group]

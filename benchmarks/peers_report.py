@@ -8,7 +8,15 @@ from statistics import median
 from typing import Any, NamedTuple
 
 _COLOURS = ("#1f5fa8", "#3f9b6b", "#c9822b", "#8a56a8", "#b5443c", "#5f6b73")
-_WIDTH, _LEFT, _LONGEST_BAR, _BAR_PITCH = 640, 130, 440, 16
+_PANEL, _LEFT, _TOP, _LONGEST_BAR, _BAR_PITCH = 480, 130, 70, 290, 16
+
+
+class Agreement(NamedTuple):
+    """Of the replies to requests sent together, those that are the same when each is sent alone."""
+
+    replies: int
+    same_text: int
+    same_bits: int | None  # The logprobs too, if the server gives them.
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class Turn:
     first_token_seconds: float
     memory_bytes: int
     runs: list[dict[str, Any]]  # As `surefoot bench --json` has them.
+    agreement: Sequence[Any] | None  # An Agreement, which JSON makes a list.
 
 
 class Ratio(NamedTuple):
@@ -50,6 +59,16 @@ def ratios(turns: Sequence[Turn]) -> dict[str, dict[str, Ratio]]:
     return found
 
 
+def agreements(turns: Sequence[Turn]) -> dict[str, Agreement]:
+    """By the server's name, summed over the groups."""
+    found = {(turn.name, turn.group): turn.agreement for turn in turns if turn.agreement}
+    sums = {}
+    for name in dict.fromkeys(name for name, _ in found):
+        replies, texts, bits = zip(*(counts for (own, _), counts in found.items() if own == name), strict=True)
+        sums[name] = Agreement(sum(replies), sum(texts), None if None in bits else sum(bits))
+    return sums
+
+
 def tables(turns: Sequence[Turn]) -> str:
     """In Markdown."""
     columns, rounds = _columns(turns), max(turn.round for turn in turns)
@@ -68,22 +87,47 @@ def tables(turns: Sequence[Turn]) -> str:
     for group, cells in ratios(turns).items():
         names = list(dict.fromkeys(turn.name for turn in turns if turn.group == group))
         leads.append([group or names[0], *(_in_words(cells.get(column), len(names) > 2) for column in columns)])
-    return "\n\n".join(_markdown(rows) for rows in (speeds, leads) if len(rows) > 1)
+    same = [["Replies that are the same alone and in a batch", "The text", "The text and the logprobs"]]
+    for name, (replies, *counts) in agreements(turns).items():
+        same.append([name, *("not given" if count is None else f"{count} of {replies}" for count in counts)])
+    return "\n\n".join(_markdown(rows) for rows in (speeds, leads, same) if len(rows) > 1)
 
 
 def chart(turns: Sequence[Turn], title: str) -> str:
-    """In SVG: a bar for the median ratio of each group in each column."""
+    """In SVG: the agreement of each server, and beside it the median ratio of each group in each column."""
+    shapes, height = _speed_panel(turns, title)
+    style = 'font-family="sans-serif" font-size="13" fill="#222"'
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {2 * _PANEL} {height}" {style}>',
+            f'<rect width="{2 * _PANEL}" height="{height}" fill="#fff"/>',
+            *("<g>", *_agreement_panel(turns, height), "</g>"),
+            *(f'<g transform="translate({_PANEL})">', *shapes, "</g>"),
+            "</svg>\n",
+        ]
+    )
+
+
+def _agreement_panel(turns: Sequence[Turn], height: int) -> list[str]:
+    servers, kinds = agreements(turns), {"the text": _COLOURS[-1], "and every logprob": _COLOURS[0]}
+    shapes = [_heading("Replies that are the same alone and in a batch"), *_legend(kinds)]
+    for index, (name, (replies, *counts)) in enumerate(servers.items()):
+        y = _TOP + index * (height - _TOP - 24) // len(servers)
+        shapes.append(_row_label(name, y, len(kinds)))
+        for count, colour in zip(counts, kinds.values(), strict=True):
+            label = "not given" if count is None else f"{count / replies:.0%}"
+            shapes.append(_labelled_bar(_LEFT, y, _LONGEST_BAR * (count or 0) // replies, colour, label))
+            y += _BAR_PITCH
+    return shapes
+
+
+def _speed_panel(turns: Sequence[Turn], title: str) -> tuple[list[str], int]:
     groups = ratios(turns)
     unit = _LONGEST_BAR / max([1, *(ratio.median for cells in groups.values() for ratio in cells.values())])
     colours = dict(zip(groups, cycle(_COLOURS), strict=False))
-    shapes = [f'<text x="16" y="24" font-size="15" font-weight="bold">{escape(title)}</text>']
-    for index, group in enumerate(filter(None, groups)):
-        x = _LEFT + index * (_WIDTH - _LEFT) // len(groups)
-        shapes.append(_labelled_bar(x, 37, 14, colours[group], group))
-    y = 66
+    shapes, y = [_heading(title), *_legend({group: colour for group, colour in colours.items() if group})], _TOP
     for column in _columns(turns):
-        middle = y + len(groups) * _BAR_PITCH // 2 + 4
-        shapes.append(f'<text x="{_LEFT - 8}" y="{middle}" text-anchor="end">{escape(column)}</text>')
+        shapes.append(_row_label(column, y, len(groups)))
         for group, cells in groups.items():
             if ratio := cells.get(column):
                 label = f"{ratio.median:.1f}\N{MULTIPLICATION SIGN}"
@@ -92,11 +136,9 @@ def chart(turns: Sequence[Turn], title: str) -> str:
         y += 12
     peers = {ratio.peer for cells in groups.values() for ratio in cells.values()}
     x, peer = _LEFT + round(unit), peers.pop() if len(peers) == 1 else "the best peer"
-    shapes.append(f'<path d="M{x} 60V{y - 4}" stroke="#222" stroke-dasharray="4 3"/>')
+    shapes.append(f'<path d="M{x} {_TOP - 6}V{y - 4}" stroke="#222" stroke-dasharray="4 3"/>')
     shapes.append(f'<text x="{x}" y="{y + 12}" text-anchor="middle">{escape(peer)}</text>')
-    style = 'font-family="sans-serif" font-size="13" fill="#222"'
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {y + 24}" {style}>'
-    return "\n".join([opening, f'<rect width="{_WIDTH}" height="{y + 24}" fill="#fff"/>', *shapes, "</svg>\n"])
+    return shapes, y + 24
 
 
 def _columns(turns: Iterable[Turn]) -> list[str]:
@@ -117,3 +159,16 @@ def _markdown(rows: list[list[str]]) -> str:
 def _labelled_bar(x: int, y: int, width: int, colour: str, label: str) -> str:
     bar = f'<rect x="{x}" y="{y}" width="{width}" height="14" fill="{colour}"/>'
     return f'{bar}<text x="{x + width + 5}" y="{y + 12}">{escape(label)}</text>'
+
+
+def _heading(text: str) -> str:
+    return f'<text x="16" y="24" font-size="15" font-weight="bold">{escape(text)}</text>'
+
+
+def _legend(colours: dict[str, str]) -> list[str]:
+    pitch = (_PANEL - 32) // max(len(colours), 3)
+    return [_labelled_bar(16 + i * pitch, 37, 14, colour, name) for i, (name, colour) in enumerate(colours.items())]
+
+
+def _row_label(text: str, y: int, bars: int) -> str:
+    return f'<text x="{_LEFT - 8}" y="{y + bars * _BAR_PITCH // 2 + 4}" text-anchor="end">{escape(text)}</text>'
