@@ -1,12 +1,16 @@
+import json
 import re
 import signal
 from subprocess import PIPE
 
 import pytest
 
+from support.blank import write_blank_model
 from support.fixed_model import edit_json, write_fixed_model
 from support.serving import run_surefoot, started
 from surefoot import SamplingParams
+from surefoot.cli.app import run
+from surefoot.tokenizer.tokenizer import Tokenizer
 
 LIST_WEB_IMPORTS = """
 import atexit, sys
@@ -36,6 +40,30 @@ def test_raw_with_a_stop_string_and_a_drafter(cli_model, cli_llm):
     done = run_surefoot("generate", cli_model, "Hello", "--raw", "--temperature=0", "--stop", stop, *drafter)
     assert (done.returncode, done.stdout) == (0, text.partition(stop)[0] + "\n")
     assert re.search(r"; drafter steps: .*; draft_model drafter: in use, mean acceptance length 2\.00\n\Z", done.stderr)
+
+
+def test_the_reasoning_of_a_family_that_marks_its_content_is_split_off(tmp_path, capsys):
+    model = write_blank_model(tmp_path / "model")
+    ids = Tokenizer.open(str(model)).encode("H<channel|>Y", False)
+    in_turn = {"sequence_bias": [[[token], 1 - place / 16] for place, token in enumerate(ids)], "repetition_penalty": 9}
+    (model / "generation_config.json").write_text(json.dumps(in_turn))
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    template += "{{ '<|tool_call>call:probe' if tools }}<|channel>thought\n"
+    command = [
+        "generate",
+        str(model),
+        "--chat-template",
+        template,
+        "--temperature=0",
+        "--max-tokens=3",
+        "--enforce-eager",
+    ]
+    assert run([*command, "Q"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == "Y\n" and "H" in printed.err.splitlines()
+    (prompts := tmp_path / "prompts.txt").write_text("Q")
+    assert run([*command, "--input", str(prompts), "--output", str(replies := tmp_path / "replies.jsonl")]) == 0
+    assert json.loads(replies.read_text()).items() >= {"text": "Y", "reasoning": "H"}.items()
 
 
 def test_a_closed_pipe_ends_it_quietly(endless_model):

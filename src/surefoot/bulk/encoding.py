@@ -44,4 +44,7 @@ def as_request(
         return next(engine.inputs.requests([engine.inputs.encode(as_raw_text(prompt))], params, options))
     if not engine.tokenizer.has_chat_template:
         raise RequestError(f"{engine.options.model} has no chat template. Add --raw, or give one with --chat-template.")
-    return engine.inputs.chat(as_chat(prompt), params, options, param="prompt")
+    chat = as_chat(prompt)
+    if "tools" not in chat.variables(engine.tokenizer):  # A call would be parsed out of the text, and lost.
+        chat = chat.with_parsers(engine.tokenizer)
+    return engine.inputs.chat(chat, params, options, param="prompt")

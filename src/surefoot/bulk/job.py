@@ -106,8 +106,10 @@ class Job:
 
 
 def _fields(state: "RequestState", reply: CompletionOutput) -> dict[str, Any]:
+    state.split_reasoning(reply)
     return {
         "text": reply.text,
+        **({"reasoning": reply.reasoning} if reply.reasoning else {}),
         "finish_reason": reply.finish_reason,
         "prompt_tokens": len(state.request.prompt_token_ids),
         "completion_tokens": len(reply.token_ids),

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from rich.console import Console
 
@@ -19,13 +19,12 @@ from surefoot.cli.args import (
     key_for_url,
 )
 from surefoot.cli.parser import UsageError
-from surefoot.cli.printing import print_text
+from surefoot.cli.printing import Piece, print_text, printed
 from surefoot.cli.signals import interruptible
 from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError, RequestError
 from surefoot.frontend.api_client import APIClient, ServerError, printable
 from surefoot.frontend.chat import ChatRequest
-from surefoot.frontend.parsers.base import ReasoningDelta, TextDelta
 from surefoot.host.memory import importing_torch
 
 Messages = list[dict[str, str]]
@@ -96,12 +95,6 @@ def _talk(conversation: "_Conversation", typed: bool) -> None:
                     _tell(f"That message was left out. {error}")
 
 
-class _Piece(NamedTuple):
-    text: str
-    reasoning: str = ""
-    finish_reason: str | None = None
-
-
 class _LocalModel:
     def __init__(self, options: EngineOptions, sampling: Mapping[str, Any]) -> None:
         with importing_torch():
@@ -117,17 +110,11 @@ class _LocalModel:
     def count_tokens(self, messages: Messages) -> int:
         return len(self._engine.inputs.tokenize(ChatRequest(messages=messages).render(self._engine.tokenizer)))
 
-    def reply(self, messages: Messages) -> Generator[_Piece, None, None]:
+    def reply(self, messages: Messages) -> Generator[Piece, None, None]:
         chat = ChatRequest(messages=messages).with_parsers(self._engine.tokenizer)
         prepared = self._engine.prepare([self._engine.inputs.chat(chat, self._params)])
         with closing(self._engine.run([prepared])) as updates:
-            for update in updates:
-                events = update.events()
-                text, reasoning = (
-                    "".join(each.text for each in events if isinstance(each, kind))
-                    for kind in (TextDelta, ReasoningDelta)
-                )
-                yield _Piece(text, reasoning, update.delta.finish_reason)
+            yield from map(Piece.of, updates)
 
 
 class _ServedModel:
@@ -143,13 +130,13 @@ class _ServedModel:
         except ServerError:
             return 0
 
-    def reply(self, messages: Messages) -> Generator[_Piece, None, None]:
+    def reply(self, messages: Messages) -> Generator[Piece, None, None]:
         fields, finish_reason = {"model": self.name, "messages": messages, **self._sampling}, None
         with self._client.events("/v1/chat/completions", fields) as events:
             for choice in (choice for event in events for choice in event.get("choices") or ()):
                 delta, finish_reason = choice.get("delta") or {}, choice.get("finish_reason") or finish_reason
                 reasoning = delta.get("reasoning") or delta.get("reasoning_content")
-                yield _Piece(str(delta.get("content") or ""), str(reasoning or ""), finish_reason)
+                yield Piece(str(delta.get("content") or ""), str(reasoning or ""), finish_reason)
         if finish_reason is None:
             raise ServerError(f"{self._client.url} broke off before the end of the reply. Check the server.")
 
@@ -183,17 +170,13 @@ class _Conversation:
                 f"so its {forgotten} oldest messages are forgotten."
             )
 
-    def _print(self, reply: Generator[_Piece, None, None], said: list[str]) -> str | None:
+    def _print(self, reply: Generator[Piece, None, None], said: list[str]) -> str | None:
         """Returns the finish reason."""
-        piece, is_reasoning = None, False
+        piece = None
         try:
             with closing(reply):
-                for piece in reply:
+                for piece in printed(reply):
                     said.append(piece.text)
-                    if is_reasoning := is_reasoning or bool(piece.reasoning):
-                        print_text(piece.reasoning + "\n" * bool(piece.text), sys.stderr)
-                        is_reasoning = not piece.text
-                    print_text(piece.text)
         finally:
             if piece:
                 print_text("\n")

@@ -15,7 +15,7 @@ from surefoot.bulk.reply_file import open_reply_file
 from surefoot.bulk.settings import Settings
 from surefoot.cli.args import add_engine_arguments, add_sampling_arguments, engine_options, given_sampling
 from surefoot.cli.parser import UsageError
-from surefoot.cli.printing import print_text, progress_bar
+from surefoot.cli.printing import Piece, print_text, printed, progress_bar
 from surefoot.cli.signals import interruptible
 from surefoot.config.options import EngineOptions
 from surefoot.errors import ConfigError
@@ -88,10 +88,9 @@ def _print_one(options: EngineOptions, prompt: Content, given: Mapping[str, Any]
         prepared = engine.prepare([as_request(engine, Prompt(prompt, "PROMPT"), raw, params)])
         began, tokens, cut_off = time.perf_counter(), 0, ""
         try:
-            for update in engine.run([prepared]):
-                print_text(update.delta.text)
-                tokens += len(update.delta.token_ids)
-                cut_off = " (the limit)" if update.delta.finish_reason == "length" else ""
+            for piece in printed(map(Piece.of, engine.run([prepared]))):
+                tokens += piece.tokens
+                cut_off = " (the limit)" if piece.finish_reason == "length" else ""
         finally:
             print_text("\n")
         prompt_tokens = len(prepared.states[0].request.prompt_token_ids)
