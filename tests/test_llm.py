@@ -13,12 +13,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from support import harmony
-from support.markup import write_tokenizer
+from support.blank import write_blank_model
 from support.tiny import write_tiny_llama
 from surefoot import LLM, EngineError, RequestError, SamplingParams, StructuredOutputsParams, TextPrompt, TokensPrompt
 
@@ -165,14 +163,7 @@ SAID = "{% for m in messages %}{{ m.content }}{% endfor %}"
 
 @pytest.fixture(scope="module")
 def blank(tmp_path_factory):
-    """It has every family's markers as special tokens, and all its logits are 0."""
-    folder = write_tiny_llama(tmp_path_factory.mktemp("blank"), vocab_size=512, bos_token_id=256, eos_token_id=256)
-    tensors = load_file(weights := folder / "model.safetensors")
-    save_file(tensors | {"model.norm.weight": 0 * tensors["model.norm.weight"]}, weights)
-    tokenizer = Tokenizer.from_file(file := f"{write_tokenizer(folder, special=True)}/tokenizer.json")
-    tokenizer.add_tokens(["assistant", "final", "response"])
-    tokenizer.save(file)
-    with LLM(folder, enforce_eager=True, max_num_seqs=2) as loaded:
+    with LLM(write_blank_model(tmp_path_factory.mktemp("blank")), enforce_eager=True, max_num_seqs=2) as loaded:
         yield loaded
 
 
@@ -284,7 +275,7 @@ def test_defaults_come_from_the_checkpoint(tmp_path):
         ("x" * 10**7, {}, "10,000,000 characters"),
         ("\ud800", {}, "surrogate"),
         (None, {}, "A prompt must be"),
-        ({"prompt": "a", "multi_modal_data": {"image": 1}}, {}, "cannot have 'multi_modal_data'"),
+        ({"prompt": "a", "multi_modal_data": {"image": 1}}, {}, r"multi_modal_data\['image'\]\[0\] must be"),
         ("a", {"logit_bias": {320: 1}}, "An id in logit_bias"),
         ("a", {"stop_token_ids": [320]}, "An id in stop_token_ids"),
         ("a", {"allowed_token_ids": [EOS], "min_tokens": 2}, "ruled out by allowed_token_ids with min_tokens"),

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import struct
 import subprocess
@@ -152,7 +153,7 @@ def publish(hub, folder, architecture, **fields):
 @pytest.mark.parametrize("architecture", {family: name for name, family in ARCHITECTURES.items()}.values())
 def test_a_missing_extra_or_misshapen_tensor_is_named_before_the_download(hub, tmp_path, refused, architecture):
     tensors = load_file(file := publish(hub, tmp_path / "model", architecture))
-    matrices = (name for name, each in tensors.items() if each.dim() == 2 and "tower" not in name)
+    matrices = (name for name, each in tensors.items() if each.dim() == 2 and not re.search("tower|vision", name))
     name = max(name for name in matrices if "layers.1." in name)
     faults = {
         r"has no tensor \S*layers\.1\.": {each: tensor for each, tensor in tensors.items() if each != name},

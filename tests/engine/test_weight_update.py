@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 from support.audio import saying, sound
 from support.engines import FIXED_DRAFTS, REFERENCE, params, random_ids
 from support.families import TINY, tiny_family
+from support.images import noise, showing
 from support.tiny import write_tiny_llama
 from support.updates import Trainer, free_port, meanwhile, tensors_of, trained, update_info
 from surefoot import LLM, EngineError, LoRARequest, RequestError
@@ -30,17 +31,19 @@ SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "cudagraph_capture_siz
 NORM = "model.norm.weight"
 
 
-def probe(llm, adapter=None, audio=False):
+def probe(llm, adapter=None, audio=False, images=False):
     prompts, lora = [random_ids(50), random_ids(19)], adapter and LoRARequest("adapter", 1, adapter)
     results = llm.generate(prompts, [params(0, prompt_logprobs=1), params(1)], lora_request=lora)
     if audio:
         results += llm.chat(saying(sound(1), "What is it?"), params())
+    if images:
+        results += llm.chat(showing(noise(24, 18), "What is it?"), params())
     return llm._engine.weights.fingerprint, [(each.outputs, each.prompt_logprobs) for each in results]
 
 
-def fresh(model, adapter=None, audio=False, **flags):
+def fresh(model, adapter=None, audio=False, images=False, **flags):
     with LLM(model, **REFERENCE, **flags) as llm:
-        return probe(llm, adapter, audio)
+        return probe(llm, adapter, audio, images)
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +68,7 @@ MODELS = {name: {"architecture": name} for name in TINY} | CASES
 @pytest.mark.parametrize("case", [case for case in MODELS if case not in ("GGUF", "long", "YaRN")])
 def test_every_family_and_format(case, tmp_path):
     flags = write_case(tmp_path, **MODELS[case])
-    model, use = Path(flags.pop("model")), {"adapter": flags.pop("adapter", None), "audio": flags.pop("audio")}
+    model, use = Path(flags.pop("model")), {name: flags.pop(name, None) for name in ("adapter", "audio", "images")}
     flags["enable_lora"], newer = bool(use["adapter"]), trained(model, tmp_path / "newer")
     with LLM(model, **SMALL, **flags) as llm:
         before = probe(llm, **use)  # Which fills the prefix cache.

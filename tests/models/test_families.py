@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from support.engines import params, reference
 from support.families import tiny_family, write_family
 from support.oracle import largest_error
-from surefoot import LLM, ConfigError, RequestError
+from surefoot import LLM, ConfigError
 from surefoot.checkpoint.config import Config
 from surefoot.models.registry import ARCHITECTURES, load_family
 
@@ -117,9 +117,3 @@ def test_an_option_that_is_not_implemented_is_refused_by_name(tmp_path, architec
     edit_config(tmp_path, lambda config: config.update({field: value}))
     with pytest.raises(ConfigError, match=f"{field} is "):
         LLM(tmp_path)
-
-
-def test_an_image_is_refused():
-    content = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]
-    with LLM(tiny_family(QWEN35), enforce_eager=True) as llm, pytest.raises(RequestError, match="'image_url'"):
-        llm.chat([{"role": "user", "content": content}])

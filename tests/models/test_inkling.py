@@ -128,7 +128,7 @@ def test_images_and_audio_are_refused():
     parts = {"image_url": {"url": "data:image/png;base64,"}, "input_audio": {"data": "", "format": "wav"}}
     with LLM(tiny_family(MULTIMODAL), enforce_eager=True) as llm:
         for kind, part in parts.items():
-            with pytest.raises(RequestError, match=f"'{kind}'|audio"):
+            with pytest.raises(RequestError, match=r"takes only text|audio"):
                 llm.chat([{"role": "user", "content": [{"type": kind, kind: part}]}])
 
 

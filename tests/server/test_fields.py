@@ -129,9 +129,6 @@ def test_each_of_openais_fields_is_taken_refused_or_harmless(form, theirs):
 def test_what_would_change_a_prompt_or_a_transcription_is_refused():
     with pytest.raises(RequestError, match="chat_template is not supported"):
         TokenizeChat.parse({"messages": HELLO, "chat_template": "{{ 1 }}"})
-    audio = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": ""}}]}]
-    with pytest.raises(RequestError, match="mm_processor_kwargs is not supported"):
-        ChatFields.parse({"messages": audio, "mm_processor_kwargs": {"sampling_rate": 8000}}).chat()
     assert TranscriptionForm.parse({"file": b"", "n": "1", "chunking_strategy": "auto", "other": "x"}).file == b""
     for name in ("n", "chunking_strategy[type]", "keywords[]"):
         with pytest.raises(RequestError, match="is not supported") as refusal:

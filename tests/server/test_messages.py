@@ -200,7 +200,7 @@ def user(block):
     [
         ({"messages": [], "system": "a"}, "at least one message"),
         ({"messages": [HELLO, {"role": "tool", "content": "a"}]}, "messages[1] must be an object"),
-        (user({"type": "image"}), "messages[0].content[0] has the type 'image'"),
+        (user({"type": "image"}), "messages[0].content[0] must have a source"),
         (user({"type": "tool_result", "tool_use_id": "1", "content": [{"type": "image"}]}), "content[0].content[0]"),
         (user({"type": "document", "source": {"type": "base64"}}), "not plain text"),
         (user({"type": "document", "citations": {"enabled": True}}), "citations"),

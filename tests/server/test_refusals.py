@@ -57,7 +57,7 @@ def error_of(response, status):
         (PROMPT | {"metadata": json.loads("[" * 100 + "]" * 100)}, "metadata", "nested"),
         (PROMPT | {"\ud800": 1}, "\ud800", "lone surrogate"),
         ({"messages": []}, "messages", "at least one message"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "only text"),
+        ({"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}, "messages", "'video_url'"),
         ({"messages": [{"role": "user", "content": "q" * 32768}]}, "messages", "maximum context length"),
         (CHAT | {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         (CHAT | {"logprobs": True, "top_logprobs": 21}, "top_logprobs", "at most 20"),

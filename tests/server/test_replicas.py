@@ -337,7 +337,7 @@ def test_generate_writes_the_same_file_with_replicas_of_which_one_is_killed(long
             "to each of 2 replicas. Free some memory, lower data_parallel_size",
         ),
         (("-dp", 2, "-tp", 2, "--nnodes", 2), None, "place whole replicas with data_parallel_backend ray"),
-        (("-dpb", "ray"), "import sys; sys.modules['ray'] = None", "pip install '.[ray]'"),
+        (("-dpb", "ray"), "import sys; sys.modules['ray'] = None", "pip install 'surefoot[ray]'"),
     ],
 )
 def test_replicas_that_cannot_be_placed_are_refused(long_model, tmp_path, flags, prelude, words):

@@ -183,7 +183,7 @@ def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions(server):
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input",
-            "content[0] has the type 'input_image'",
+            "content[0] must have an image_url",
         ),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input", "if store is false"),
         ({"input": [{"type": "web_search_call"}]}, "input", "'web_search_call'"),

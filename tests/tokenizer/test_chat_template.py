@@ -127,7 +127,7 @@ def test_no_text_that_a_client_sees_has_the_mark_of_an_image(folder):
         ([*HELLO, {"content": "x"}], r"messages\[1\] must be an object with a role"),
         ([{"role": "user"}], "content must be a string"),
         ([{"role": "user", "content": 5}], "content must be a string"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "'image_url', but only text"),
+        ([{"role": "user", "content": [{"type": "video_url"}]}], "has the type 'video_url'"),
         ([{"role": "user", "content": [{"type": "text", "text": None}]}], r"content\[0\] must have the form"),
         ([{"role": "user", "content": "\udc00"}], "lone surrogate"),
     ],

@@ -85,7 +85,7 @@ class EngineOptions:
     )
     override_generation_config: JsonOption = _option(None, "JSON with fields that replace those defaults.")
     limit_mm_per_prompt: JsonOption = _option(None, "JSON with the keys image and audio: the most of each in a prompt.")
-    language_model_only: bool = _option(False, "Take no images or audio, and load no vision tower.")
+    language_model_only: bool = _option(False, "Take no images or audio, and load no encoder for them.")
     mm_processor_kwargs: JsonOption = _option(
         None, "JSON that sizes images, with the keys min_pixels, max_pixels, size and do_image_splitting."
     )

@@ -37,8 +37,8 @@ class HeadShard(NamedTuple):
     heads: Shard
     shared: slice  # Those heads' key heads, which other ranks may hold too.
 
-    def shared_columns(self, head_dim: int, offset: int = 0) -> slice:
-        return slice(offset + self.shared.start * head_dim, offset + self.shared.stop * head_dim)
+    def shared_columns(self, head_dim: int) -> slice:
+        return slice(self.shared.start * head_dim, self.shared.stop * head_dim)
 
 
 class Ranks:

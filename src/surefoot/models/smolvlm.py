@@ -32,6 +32,8 @@ def read_config(config: Config) -> LlamaConfig:
     config = config.without("vocab_size", "scale_factor", "use_reentrant_checkpointing", *_OF_TRAINING)
     text = config.section("text_config").without("tie_word_embeddings", *_OF_TRAINING)
     text.require("model_type", "llama")
+    if config.raw("text_config") is None:  # transformers then has another default than Llama's.
+        text = text.with_defaults({"rms_norm_eps": 1e-5})
     return replace(read_llama(text), tie_word_embeddings=config.flag("tie_word_embeddings", False))
 
 

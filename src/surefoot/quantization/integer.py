@@ -20,7 +20,7 @@ from surefoot.quantization.weight import FormatId, ScaleLayout, WeightFormat
 GROUP = 32  # The inputs that share a scale.
 STRIP = 2 * GROUP  # Rows are padded with zeros to a multiple of this.
 
-# csrc/gemm/formats/integer.h explains these, and has the same arithmetic step for step.
+# csrc/gemm/quantizer.h explains these, and has the same arithmetic step for step.
 _PEAK_QUANTS = {8: (-128, -127, -126, -125), 4: (-7, -7.4, -7.7, -8, -8.3, -8.6)}
 LEAST_PEAK = 2.0**-100
 _SLAB_WEIGHTS = 1 << 24

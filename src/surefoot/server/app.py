@@ -202,7 +202,7 @@ def _add_model_routes(
             arrived_at = time.monotonic()
             with watching(request.receive, left):
                 if read_form:
-                    return await preparer.prepare_audio(key, lambda: in_its_turn(0, read_form(body)))
+                    return await preparer.prepare_media(key, lambda: in_its_turn(0, read_form(body)))
                 return await preparer.prepare(key, body, partial(in_its_turn, len(body)))
 
     @app.post("/v1/completions", response_model=schemas.Completion, **takes(CompletionFields))

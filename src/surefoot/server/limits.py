@@ -132,5 +132,5 @@ class Preparer:
         pool = self._grammars if _may_have_grammar(given) else self._plain
         return await pool.run(key, lambda: make(given))
 
-    async def prepare_audio(self, key: int | None, make: Callable[[], _Prepared]) -> _Prepared:
+    async def prepare_media(self, key: int | None, make: Callable[[], _Prepared]) -> _Prepared:
         return await self._media.run(key, make)

@@ -159,6 +159,7 @@ def test_a_bad_transcription_gets_its_cause(server, fields, file, status, cause)
         ({"messages": [{"role": "system", "content": "a"}, *saying(FILE)]}, "no system message"),
         ({"messages": [{"role": "assistant", "content": [input_audio(FILE)]}]}, "Only a user's message"),
         ({"messages": saying(FILE), "truncate_prompt_tokens": 5}, "cannot be truncated"),
+        ({"messages": saying(FILE), "mm_processor_kwargs": {"sampling_rate": 8000}}, "Leave out mm_processor_kwargs"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

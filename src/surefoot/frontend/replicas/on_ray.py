@@ -21,9 +21,7 @@ os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 try:
     import ray
 except ImportError:
-    raise ConfigError(
-        "--data-parallel-backend ray needs Ray. Install Surefoot with its extra: pip install '.[ray]'"
-    ) from None
+    raise ConfigError("--data-parallel-backend ray needs Ray. Run: pip install 'surefoot[ray]'") from None
 
 JOIN_SECONDS = 30
 _POLL_SECONDS = 0.02
