@@ -9,7 +9,6 @@ from support.blank import write_blank_model
 from support.fixed_model import edit_json, write_fixed_model
 from support.serving import run_surefoot, started
 from surefoot import SamplingParams
-from surefoot.cli.app import run
 from surefoot.tokenizer.tokenizer import Tokenizer
 
 LIST_WEB_IMPORTS = """
@@ -42,7 +41,7 @@ def test_raw_with_a_stop_string_and_a_drafter(cli_model, cli_llm):
     assert re.search(r"; drafter steps: .*; draft_model drafter: in use, mean acceptance length 2\.00\n\Z", done.stderr)
 
 
-def test_the_reasoning_of_a_family_that_marks_its_content_is_split_off(tmp_path, capsys):
+def test_the_reasoning_of_a_family_that_marks_its_content_is_split_off(tmp_path, capsys, in_process):
     model = write_blank_model(tmp_path / "model")
     ids = Tokenizer.open(str(model)).encode("H<channel|>Y", False)
     in_turn = {"sequence_bias": [[[token], 1 - place / 16] for place, token in enumerate(ids)], "repetition_penalty": 9}
@@ -58,11 +57,11 @@ def test_the_reasoning_of_a_family_that_marks_its_content_is_split_off(tmp_path,
         "--max-tokens=3",
         "--enforce-eager",
     ]
-    assert run([*command, "Q"]) == 0
+    assert in_process(*command, "Q") == 0
     printed = capsys.readouterr()
     assert printed.out == "Y\n" and "H" in printed.err.splitlines()
     (prompts := tmp_path / "prompts.txt").write_text("Q")
-    assert run([*command, "--input", str(prompts), "--output", str(replies := tmp_path / "replies.jsonl")]) == 0
+    assert in_process(*command, "--input", str(prompts), "--output", str(replies := tmp_path / "replies.jsonl")) == 0
     assert json.loads(replies.read_text()).items() >= {"text": "Y", "reasoning": "H"}.items()
 
 
