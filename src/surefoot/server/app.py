@@ -106,7 +106,7 @@ def create_app(engine: AsyncEngineClient, models: ServedModels, options: ServerO
     announce_parsers(engine.tokenizer, options.tool_call_parser, options.reasoning_parser)
     metrics = Metrics(engine, models)
     app = _guarded_app(options, on_loopback)
-    app.add_middleware(CountRequests, metrics.http, app.routes)
+    app.add_middleware(CountRequests, metrics=metrics.http, routes=app.routes)
     engine.start(metrics.requests)
     limits = _limits(options, metrics.requests)
     if options.allow_lora_updates:
