@@ -1,8 +1,9 @@
 """What each quantization costs in perplexity on a text.
 
-usage: python benchmarks/perplexity.py MODEL TEXT_FILE [--tokens N] [--window N] [--dtype DTYPE] [--quantizations ...]
-       [--also MODEL ...]
+usage: python benchmarks/perplexity.py MODEL [TEXT_FILE] [--tokens N] [--window N] [--dtype DTYPE]
+       [--quantizations ...] [--also MODEL ...]
 
+The default text is Python's language reference.
 A model may be a GGUF file. Those of --also are run as they are stored, on the same tokens.
 """
 
@@ -10,6 +11,7 @@ import argparse
 import math
 import statistics
 from pathlib import Path
+from pydoc_data.topics import topics
 
 from surefoot import LLM, SamplingParams
 from surefoot.config.options import DTYPES
@@ -35,7 +37,7 @@ def losses(model: str, dtype: str, quantization: str, windows: list[list[int]]) 
 def main() -> None:
     parser = argparse.ArgumentParser(description="The first quantization is the one that the others are compared with.")
     parser.add_argument("model")
-    parser.add_argument("text_file", type=Path)
+    parser.add_argument("text_file", type=Path, nargs="?")
     parser.add_argument("--tokens", type=int, default=20_000)
     parser.add_argument("--window", type=int, default=512)
     parser.add_argument("--dtype", choices=DTYPES, default="auto")
@@ -48,11 +50,12 @@ def main() -> None:
     if min(tokens, window) < 3:
         parser.error("--tokens and --window must be 3 or more.")
     try:
-        token_ids = Tokenizer.open(arguments.model).encode(arguments.text_file.read_text(encoding="utf-8"))[:tokens]
+        text = arguments.text_file.read_text(encoding="utf-8") if arguments.text_file else "".join(topics.values())
     except (OSError, UnicodeError) as error:
         parser.error(f"{arguments.text_file} cannot be read as UTF-8 text ({error}).")
+    token_ids = Tokenizer.open(arguments.model).encode(text)[:tokens]
     if len(token_ids) < tokens:
-        parser.error(f"{arguments.text_file} has only {len(token_ids):,} tokens. Give more text, or lower --tokens.")
+        parser.error(f"The text has only {len(token_ids):,} tokens. Give more text, or lower --tokens.")
     windows = [token_ids[start : start + window] for start in range(0, tokens, window)]
 
     print("| Quantization | Perplexity | Rise | Its standard error |\n|---|---|---|---|")
