@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, TextIO, TypeVar
 
 from tqdm import tqdm
 
-from surefoot.frontend.parsers.base import ReasoningDelta, TextDelta
+from surefoot.frontend.parsers.base import text_and_reasoning
 
 if TYPE_CHECKING:
     from surefoot.frontend.output_processor import Update
@@ -33,10 +33,7 @@ class Piece(NamedTuple):
 
     @classmethod
     def of(cls, update: "Update") -> "Piece":
-        events = update.events()
-        text, reasoning = (
-            "".join(each.text for each in events if isinstance(each, kind)) for kind in (TextDelta, ReasoningDelta)
-        )
+        text, reasoning = text_and_reasoning(update.events())
         return cls(text, reasoning, update.delta.finish_reason, len(update.delta.token_ids))
 
 

@@ -15,7 +15,7 @@ from surefoot.engine.messages import EngineCoreOutput, EngineCoreRequest
 from surefoot.errors import EngineError, RequestError
 from surefoot.frontend.chat import blamed
 from surefoot.frontend.lora import LoadedLoRA
-from surefoot.frontend.parsers.base import Delta, ReasoningDelta, TextDelta, ToolCallDelta
+from surefoot.frontend.parsers.base import Delta, ToolCallDelta, text_and_reasoning
 from surefoot.frontend.parsers.message import Layout
 from surefoot.frontend.parsers.reader import Reader, any_of
 from surefoot.outputs import (
@@ -89,9 +89,8 @@ class RequestState:
 
     def split_reasoning(self, reply: CompletionOutput) -> None:
         """Leaves only the content in the text of a whole reply."""
-        events = self.processors[reply.index].push(reply)
-        reply.text = "".join(each.text for each in events if isinstance(each, TextDelta))
-        reply.reasoning = "".join(each.text for each in events if isinstance(each, ReasoningDelta)) or None
+        reply.text, reasoning = text_and_reasoning(self.processors[reply.index].push(reply))
+        reply.reasoning = reasoning or None
 
     def receive(self, output: EngineCoreOutput, weights: WeightVersion) -> "Update":
         params = self.request.params

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,6 +45,13 @@ class ToolCallDelta:
 
 
 Delta = ReasoningDelta | TextDelta | ToolCallDelta
+
+
+def text_and_reasoning(events: Sequence[object]) -> tuple[str, str]:
+    return (
+        "".join(each.text for each in events if isinstance(each, TextDelta)),
+        "".join(each.text for each in events if isinstance(each, ReasoningDelta)),
+    )
 
 
 class Function(NamedTuple):
