@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint.config import Config
-from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part, fused
+from surefoot.layers.linear import Gather, GatheredLinear, Linear, Part
 from surefoot.layers.norm import NormConfig, norm_weight
 from surefoot.layers.scope import Scope
 from surefoot.layers.step import Step
@@ -24,11 +24,8 @@ class AttentionConfig:
     qkv_bias: bool = False
     o_bias: bool = False
     qk_norm: NormConfig | None = None  # Of each head of the queries and the keys.
-    attn_output_gate: bool = False
     is_causal: bool = True
     sliding_window: int | None = None  # A query sees only the keys less than this far from it.
-    fused_qkv: bool = False  # Whether the files and LoRAs have one qkv_proj, with the queries' rows first.
-    sinks: bool = False  # Whether each head has a learned score, which takes part in its softmax.
 
     @classmethod
     def read(cls, config: Config, num_heads: int, head_dim: int) -> "AttentionConfig":
@@ -72,39 +69,41 @@ class PagedAttention:
         self.o_proj = GatheredLinear(scope, self._queries.outputs, "o_proj", hidden_size, config.o_bias)
         self._rope_table, self._images = rope_table, images or ImageAttention()
         self.head_norms: HeadNorms | None = None
+        self.sinks: Tensor | None = None  # A learned score for each head, which takes part in its softmax.
         self._mask = AttentionMask(config.is_causal, config.sliding_window)
         self._scale = config.scale
-        self.sinks = None
-        if config.sinks:
-            self.sinks = scope.constant(scope.read("sinks", (config.num_attention_heads,), shard.heads.own))
         self._kernel = scope.attention.ops.paged_attention
         spec = KVCacheSpec(self._keys.width // dim, dim, sliding_window=config.sliding_window)
         self._cache: int = kv_source._cache if kv_source else scope.cache(spec, may_be_fp8=True)
-        dtype = torch.float32 if config.attn_output_gate else self._gather.dtype_for(self.o_proj)
-        self._attended = scope.scratch("attended", self._queries.outputs, dtype)
+        self._attended = scope.scratch("attended", self._queries.outputs, self._attended_dtype())
         scope.needs.supports.add(scope.attention.support)
 
-    def _attend(self, qkv: Tensor, step: Step, gates: Tensor | None = None) -> Tensor:
+    def _attended_dtype(self) -> torch.dtype:
+        return self._gather.dtype_for(self.o_proj)
+
+    def _attend(self, qkv: Tensor, step: Step) -> Tensor:
         self._write_cache(qkv, step)
-        return self._attend_to_cache(qkv[:, : self._queries.width], step, gates)
+        self._attend_to_cache(qkv[:, : self._queries.width], step)
+        return self._output(step)
 
     def _write_cache(self, qkv: Tensor, step: Step) -> None:
         cache, _, batch = step.kv_caches[self._cache]
         table, batch = self._images.rotation(self._rope_table, batch, step)
         step.ops.rope_cache(qkv, table, cache, batch, self.head_norms)
 
-    def _attend_to_cache(self, queries: Tensor, step: Step, gates: Tensor | None = None) -> Tensor:
+    def _attend_to_cache(self, queries: Tensor, step: Step) -> Tensor:
+        """Returns this rank's heads, which `_output` goes on from."""
         cache, block_table, batch = step.kv_caches[self._cache]
-        attended = step.scratch[self._attended]
-        out = self._gather.own(attended)
+        out = self._gather.own(step.scratch[self._attended])
         mask = self._images.mask(self._mask, step)
         step.breakable(
             "attention",
             lambda: self._kernel(queries, cache, batch, block_table, self._scale, mask, out, None, self.sinks),
         )
-        if gates is not None:
-            step.ops.gate(out, gates, False, step.live)
-        return self.o_proj(self._gather(attended, step), step)
+        return out
+
+    def _output(self, step: Step) -> Tensor:
+        return self.o_proj(self._gather(step.scratch[self._attended], step), step)
 
 
 class Attention(PagedAttention):
@@ -119,14 +118,7 @@ class Attention(PagedAttention):
     ) -> None:
         """`inputs` is the width of what it takes, if that is not `hidden_size`."""
         super().__init__(scope, config, hidden_size, rope_table, images=images)
-        queries, self._gates = self._queries, self._queries.width * config.attn_output_gate
-        if self._gates:
-            # The checkpoint has each head's gate behind its query. Here all the gates come first.
-            order = torch.arange(2 * self._gates).view(-1, 2, config.head_dim).transpose(0, 1).flip(0).flatten()
-            queries = Part(queries.name, 2 * queries.outputs, self._gather.shard.times(2).own, order)
-        parts = [queries, self._keys, self._values]
-        parts = fused("qkv_proj", parts) if config.fused_qkv else parts
-        self.qkv_proj = Linear(scope, inputs or hidden_size, *parts, bias=config.qkv_bias)
+        self.qkv_proj = Linear(scope, inputs or hidden_size, *self._parts(config), bias=config.qkv_bias)
         self.input_dtype = self.qkv_proj.input_dtype
         if norm := config.qk_norm:
             weights = (norm_weight(scope / f"{name}_norm", config.head_dim, norm.offset) for name in "qk")
@@ -136,8 +128,11 @@ class Attention(PagedAttention):
             scope.needs.fp8_candidates[self._cache] = bias[-2 * self._keys.width : -self._keys.width]
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
-        projected = self.qkv_proj(hidden, step)
-        return self._attend(projected[:, self._gates :], step, projected[:, : self._gates] if self._gates else None)
+        return self._attend(self.qkv_proj(hidden, step), step)
 
     def write_context(self, hidden: Tensor, step: Step) -> None:
-        self._write_cache(self.qkv_proj(hidden, step)[:, self._gates :], step)
+        self._write_cache(self.qkv_proj(hidden, step), step)
+
+    def _parts(self, config: AttentionConfig) -> list[Part]:
+        """Of `qkv_proj`, as the files and LoRAs have them."""
+        return [self._queries, self._keys, self._values]

@@ -32,7 +32,6 @@ class MLAConfig:
     scale: float
     attention_bias: bool = False
     rope_interleave: bool = False  # Whether neighbours rotate together, rather than the two halves.
-    output_gate: bool = False
 
     @classmethod
     def read(cls, config: Config, num_heads: int, rope: RopeConfig | None) -> "MLAConfig":
@@ -70,10 +69,8 @@ class MLA:
         self.kv_a_layernorm = HeadNorm(scope / "kv_a_layernorm", config.kv_lora_rank, _INNER_EPSILON)
         self.w_uk, self.w_uv = _split_kv_b_proj(scope, config, shard)
         self._gather = Gather(scope, shard.times(config.v_head_dim))
-        gates = Part("g_proj", self._gather.shard.total, self._gather.shard.own)
-        self.g_proj = Linear(scope, width, gates) if config.output_gate else None
         self.o_proj = GatheredLinear(scope, self._gather.shard.total, "o_proj", width, bias)
-        self.input_dtype = input_dtype_of(self.q_a_proj or self.q_proj, self.kv_a_proj, self.g_proj)
+        self.input_dtype = input_dtype_of(self.q_a_proj or self.q_proj, self.kv_a_proj)
 
         self._config = config
         self._rope_table = rope_table
@@ -86,6 +83,14 @@ class MLA:
         scope.needs.supports.add(scope.attention.support)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
+        self._attend(hidden, step)
+        return self.o_proj(self._gather(step.scratch[self._attended], step), step)
+
+    def write_context(self, hidden: Tensor, step: Step) -> None:
+        self._cache_entries(hidden, step)
+
+    def _attend(self, hidden: Tensor, step: Step) -> Tensor:
+        """Returns this rank's heads, where `o_proj` will read them."""
         cache, block_table, batch = step.kv_caches[self._cache]
         config, heads, by_head = self._config, self._heads.expand(len(hidden), -1), self._by_head
         absorbed, latents = by_head(step.scratch[self._absorbed]), by_head(step.scratch[self._latents])
@@ -95,14 +100,9 @@ class MLA:
             "attention",
             lambda: self._kernel(absorbed, rotated, cache, batch, block_table, config.scale, latents),
         )
-        attended = step.scratch[self._attended]
-        self.w_uv(latents, heads, by_head(self._gather.own(attended)), step)
-        if self.g_proj:
-            step.ops.gate(self._gather.own(attended), self.g_proj(hidden, step), False, step.live)
-        return self.o_proj(self._gather(attended, step), step)
-
-    def write_context(self, hidden: Tensor, step: Step) -> None:
-        self._cache_entries(hidden, step)
+        attended = self._gather.own(step.scratch[self._attended])
+        self.w_uv(latents, heads, by_head(attended), step)
+        return attended
 
     def _cache_entries(self, hidden: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         """Returns the two parts of the queries, as the op that writes the entries also rotates the second."""

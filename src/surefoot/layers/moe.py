@@ -35,7 +35,6 @@ class MoEConfig:
     e_score_correction_bias: bool = False  # Whether the router has one. It sways the choice, and not the weights.
     activation: Activation = SILU
     shared_experts: MLPConfig | None = None  # Side by side, they are one MLP.
-    shared_expert_gate: bool = False
 
     @property
     def choices(self) -> int:
@@ -177,21 +176,17 @@ class MoE:
         hidden_size: int,
         router: Router | None = None,
         routed: RoutedExperts | None = None,
+        shared: Sublayer | None = None,
     ) -> None:
         self.router = router or Router(scope, config, hidden_size)
         self.routed = routed or RoutedExperts(scope, config, hidden_size)
-        self.shared = self.shared_gate = None
-        if config.shared_experts:
-            name = "shared_expert" if config.shared_expert_gate else "shared_experts"
-            self.shared = GatedMLP(scope / name, config.shared_experts, hidden_size)
-        if config.shared_expert_gate:
-            self.shared_gate = Linear(scope, hidden_size, Part("shared_expert_gate", 1), exact=True)
-        self.input_dtype = input_dtype_of(self.router, self.routed, self.shared, self.shared_gate)
+        self.shared = shared
+        if config.shared_experts and not shared:
+            self.shared = GatedMLP(scope / "shared_experts", config.shared_experts, hidden_size)
+        self.input_dtype = input_dtype_of(self.router, self.routed, self.shared)
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         shared = self.shared(hidden, step) if self.shared else None
-        if shared is not None and self.shared_gate:
-            step.ops.gate(shared, self.shared_gate(hidden, step), False, step.live)
         return self.routed(hidden, self.router(hidden, step), shared, step)
 
 

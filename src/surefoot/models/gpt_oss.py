@@ -53,7 +53,7 @@ def read_gpt_oss(config: Config) -> LlamaConfig:
     sized = config.with_defaults({"moe_intermediate_size": llama.mlp.intermediate_size})
     moe, limit = MoEConfig.read(sized, layers, Routing(renormalize=True)), config.number("swiglu_limit", 7.0)
     activation = Activation(ActFn.SWIGLU_OAI, limit, limit, config.number("swiglu_alpha", 1.702))
-    return replace(llama, attention=replace(llama.attention, sinks=True), moe=replace(moe, activation=activation))
+    return replace(llama, moe=replace(moe, activation=activation))
 
 
 def _stored_name(parts: Sequence[Part]) -> str:
@@ -84,9 +84,11 @@ def _read_biases(scope: Scope, count: int, parts: Sequence[Part]) -> list[Tensor
 def build(scope: Scope, config: LlamaConfig) -> Decoder:
     rope, width, moe = load_rope(scope, config.rope, config.head_dim), config.hidden_size, config.moe
     assert moe is not None
+    heads = scope.ranks.shard_heads(config.num_attention_heads, config.attention.num_key_value_heads).heads
 
     def build_layer(layer: Scope, index: int) -> PreNormLayer:
         attention, mlp = Attention(layer / "self_attn", config.attention_in(index), width, rope), layer / "mlp"
+        attention.sinks = layer.constant(layer.read("self_attn.sinks", (heads.total,), heads.own))
         router = Router(mlp, moe, width, bias=True)
         routed = RoutedExperts(mlp, moe, width, _read_expert, _read_biases)
         return PreNormLayer(layer, config, attention, MoE(mlp, moe, width, router, routed))

@@ -24,7 +24,6 @@ class LlamaConfig(DecoderConfig):
     mlp: MLPConfig
     moe: MoEConfig | None = None
     full_attention_layers: frozenset[int] = frozenset()  # They go without the attention's sliding window.
-    nope_layers: frozenset[int] = frozenset()  # They go without RoPE.
 
     def attention_in(self, layer: int) -> AttentionConfig:
         return replace(self.attention, sliding_window=None) if layer in self.full_attention_layers else self.attention
@@ -55,12 +54,16 @@ def read_llama(config: Config) -> LlamaConfig:
     return read_llama_like(config)
 
 
-def build_llama(scope: Scope, config: LlamaConfig, encoders: Mapping[str, Encoder] | None = None) -> Decoder:
+def build_llama(
+    scope: Scope,
+    config: LlamaConfig,
+    encoders: Mapping[str, Encoder] | None = None,
+    attention_class: type[Attention] = Attention,
+) -> Decoder:
     rope = load_rope(scope, config.rope, config.head_dim)
 
     def build_layer(layer: Scope, index: int) -> PreNormLayer:
-        table = None if index in config.nope_layers else rope
-        attention = Attention(layer / "self_attn", config.attention_in(index), config.hidden_size, table)
+        attention = attention_class(layer / "self_attn", config.attention_in(index), config.hidden_size, rope)
         mlp = mlp_or_moe(layer / "mlp", config.mlp, config.moe, config.hidden_size, index)
         return PreNormLayer(layer, config, attention, mlp)
 

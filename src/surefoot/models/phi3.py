@@ -1,9 +1,12 @@
 """Phi-3, Phi-3.5 and Phi-4: a Llama with fused projections, and often `longrope` or a sliding window."""
 
 from dataclasses import replace
+from functools import partial
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.gguf.translation import Translation
+from surefoot.layers.attention import Attention, AttentionConfig
+from surefoot.layers.linear import Part, fused
 from surefoot.models.llama import LlamaConfig, build_llama, read_windowed
 from surefoot.models.registry import Family
 
@@ -20,9 +23,12 @@ def read_config(config: Config) -> LlamaConfig:
         if rope.raw(rope.spelling("rope_type", "type")) in ("su", "yarn"):  # The first releases' names for it.
             config = config.without(name).with_defaults({name: {**rope.fields, "rope_type": "longrope"}})
     llama = read_windowed(config, partial_rope=True)
-    return replace(
-        llama, attention=replace(llama.attention, fused_qkv=True), mlp=replace(llama.mlp, fused_gate_up=True)
-    )
+    return replace(llama, mlp=replace(llama.mlp, fused_gate_up=True))
+
+
+class _FusedAttention(Attention):
+    def _parts(self, config: AttentionConfig) -> list[Part]:
+        return fused("qkv_proj", super()._parts(config))
 
 
 def from_gguf(gguf: Translation) -> None:
@@ -36,4 +42,4 @@ def from_gguf(gguf: Translation) -> None:
         rope |= {f"{kind}_factor": gguf.take_factors(f"rope_factors_{kind}.weight") for kind in ("short", "long")}
 
 
-PHI3 = Family(read_config, build_llama, ("phi3",))
+PHI3 = Family(read_config, partial(build_llama, attention_class=_FusedAttention), ("phi3",))

@@ -6,23 +6,25 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.gguf.translation import Translation
 from surefoot.checkpoint.gguf.weights import Indices, Order
-from surefoot.layers.attention import Attention
-from surefoot.layers.linear import GatheredLinear
+from surefoot.layers.attention import Attention, AttentionConfig
+from surefoot.layers.linear import GatheredLinear, Linear, Part
 from surefoot.layers.linear_attention import (
     GatedDeltaNet,
     LinearAttentionConfig,
     ProjectionLayout,
     separate_projections,
 )
-from surefoot.layers.mlp import MLPConfig
-from surefoot.layers.moe import MoEConfig, mlp_or_moe
+from surefoot.layers.mlp import GatedMLP, MLPConfig
+from surefoot.layers.moe import MoE, MoEConfig
 from surefoot.layers.norm import NormConfig
 from surefoot.layers.scope import Scope
-from surefoot.layers.step import Sublayer
+from surefoot.layers.step import Step, Sublayer, input_dtype_of
 from surefoot.models.chain.model import NormedPair, Wiring, mtp_wiring
 from surefoot.models.decoder import Decoder, PreNormLayer
 from surefoot.models.llama import LlamaConfig, read_llama_like
@@ -72,7 +74,7 @@ def read_hybrid(config: Config) -> HybridConfig:
         llama,
         tie_word_embeddings=config.flag("tie_word_embeddings", llama.tie_word_embeddings),
         norm_offset=1.0,
-        attention=replace(llama.attention, qk_norm=NormConfig(llama.rms_norm_eps, offset=1.0), attn_output_gate=True),
+        attention=replace(llama.attention, qk_norm=NormConfig(llama.rms_norm_eps, offset=1.0)),
     )
     linear_layers = (index for index, kind in enumerate(kinds) if kind == "linear_attention")
     return HybridConfig(**vars(llama), linear_attention=LinearAttentionConfig.read(text, linear_layers))
@@ -83,12 +85,58 @@ def read_moe(config: Config) -> HybridConfig:
     text.require("norm_topk_prob", True)
     text.require("decoder_sparse_step", 1)
     moe = MoEConfig.read(text, range(dense.num_hidden_layers), Routing(renormalize=True))
-    return replace(dense, moe=with_gated_shared_expert(text, moe))
+    return replace(dense, moe=with_shared_expert(text, moe))
 
 
-def with_gated_shared_expert(config: Config, moe: MoEConfig) -> MoEConfig:
-    shared = MLPConfig(config.integer("shared_expert_intermediate_size"))
-    return replace(moe, shared_experts=shared, shared_expert_gate=True)
+def with_shared_expert(config: Config, moe: MoEConfig) -> MoEConfig:
+    return replace(moe, shared_experts=MLPConfig(config.integer("shared_expert_intermediate_size")))
+
+
+class _GatedAttention(Attention):
+    """q_proj also has a gate for each output of the heads."""
+
+    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
+        gates, qkv = self._project(hidden, step)
+        self._write_cache(qkv, step)
+        step.ops.gate(self._attend_to_cache(qkv[:, : self._queries.width], step), gates, False, step.live)
+        return self._output(step)
+
+    def write_context(self, hidden: Tensor, step: Step) -> None:
+        self._write_cache(self._project(hidden, step)[1], step)
+
+    def _project(self, hidden: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        projected, width = self.qkv_proj(hidden, step), self._queries.width
+        return projected[:, :width], projected[:, width:]
+
+    def _parts(self, config: AttentionConfig) -> list[Part]:
+        """The checkpoint has each head's gate behind its query. Here all the gates come first."""
+        queries = self._queries
+        order = torch.arange(2 * queries.width).view(-1, 2, config.head_dim).transpose(0, 1).flip(0).flatten()
+        gated = Part(queries.name, 2 * queries.outputs, self._gather.shard.times(2).own, order)
+        return [gated, self._keys, self._values]
+
+    def _attended_dtype(self) -> torch.dtype:
+        return torch.float32  # They are rounded only after the gate.
+
+
+class _GatedSharedExpert:
+    def __init__(self, moe: Scope, config: MLPConfig, hidden_size: int) -> None:
+        self.expert = GatedMLP(moe / "shared_expert", config, hidden_size)
+        self.gate = Linear(moe, hidden_size, Part("shared_expert_gate", 1), exact=True)
+        self.input_dtype = input_dtype_of(self.expert, self.gate)
+
+    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
+        out = self.expert(hidden, step)
+        step.ops.gate(out, self.gate(hidden, step), False, step.live)
+        return out
+
+
+def _mlp(scope: Scope, config: HybridConfig, layer: int) -> Sublayer:
+    moe, width = config.moe, config.hidden_size
+    if not moe or layer not in moe.layers:
+        return GatedMLP(scope, config.mlp, width)
+    assert moe.shared_experts
+    return MoE(scope, moe, width, shared=_GatedSharedExpert(scope, moe.shared_experts, width))
 
 
 def build(scope: Scope, config: HybridConfig, projections: ProjectionLayout = separate_projections) -> Decoder:
@@ -103,8 +151,8 @@ def build(scope: Scope, config: HybridConfig, projections: ProjectionLayout = se
                 layer / "linear_attn", config.linear_attention, width, config.rms_norm_eps, projections
             )
         else:
-            attention = Attention(layer / "self_attn", config.attention, width, rope, images=mrope)
-        return PreNormLayer(layer, config, attention, mlp_or_moe(layer / "mlp", config.mlp, config.moe, width, index))
+            attention = _GatedAttention(layer / "self_attn", config.attention, width, rope, images=mrope)
+        return PreNormLayer(layer, config, attention, _mlp(layer / "mlp", config, index))
 
     return Decoder(scope, config, build_layer, encoders=encoders, before_layers=mrope)
 
@@ -112,12 +160,12 @@ def build(scope: Scope, config: HybridConfig, projections: ProjectionLayout = se
 def build_mtp(scope: Scope, config: HybridConfig, target: Decoder) -> Wiring:
     width, layer = config.hidden_size, scope / "layers.0"
     rope, mrope = build_rope(scope, config, target.config.vision)
-    attention = Attention(layer / "self_attn", config.attention, width, rope, images=mrope)
+    attention = _GatedAttention(layer / "self_attn", config.attention, width, rope, images=mrope)
     wiring = mtp_wiring(
         target,
         NormedPair(scope, config, "pre_fc_norm_embedding", "pre_fc_norm_hidden"),
         GatheredLinear(scope, 2 * width, "fc", width),
-        PreNormLayer(layer, config, attention, mlp_or_moe(layer / "mlp", config.mlp, config.moe, width, 0)),
+        PreNormLayer(layer, config, attention, _mlp(layer / "mlp", config, 0)),
         config.norm(scope / "norm"),
     )
     return replace(wiring, before_layers=mrope)

@@ -12,13 +12,13 @@ from surefoot.layers.linear_attention import LinearAttentionConfig, Projections,
 from surefoot.layers.scope import Scope
 from surefoot.models.decoder import Decoder
 from surefoot.models.qwen3 import read_qwen3_moe
-from surefoot.models.qwen3_5 import MTP, HybridConfig, build, describe_hybrid, read_hybrid, with_gated_shared_expert
+from surefoot.models.qwen3_5 import MTP, HybridConfig, build, describe_hybrid, read_hybrid, with_shared_expert
 from surefoot.models.registry import Family
 
 
 def read_next(config: Config) -> HybridConfig:
     moe = read_qwen3_moe(config.with_defaults({"norm_topk_prob": True, "num_experts_per_tok": 10}))
-    return replace(read_hybrid(config), moe=with_gated_shared_expert(config, moe))
+    return replace(read_hybrid(config), moe=with_shared_expert(config, moe))
 
 
 def fused_projections(config: LinearAttentionConfig, shard: HeadShard) -> Projections:

@@ -1,10 +1,15 @@
 """SmolLM3: a Llama in which some layers have no RoPE."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 
 from surefoot.checkpoint.config import Config
 from surefoot.checkpoint.gguf.translation import Translation
-from surefoot.models.llama import LAYER_TYPES, LlamaConfig, build_llama, describe_llama_like, read_windowed
+from surefoot.layers.attention import Attention
+from surefoot.layers.mlp import GatedMLP
+from surefoot.layers.rope import load_rope
+from surefoot.layers.scope import Scope
+from surefoot.models.decoder import Decoder, PreNormLayer
+from surefoot.models.llama import LAYER_TYPES, LlamaConfig, describe_llama_like, read_windowed
 from surefoot.models.registry import Family
 
 _DEFAULTS = {
@@ -13,7 +18,12 @@ _DEFAULTS = {
 }
 
 
-def read_config(config: Config) -> LlamaConfig:
+@dataclass(frozen=True, kw_only=True)
+class SmolLM3Config(LlamaConfig):
+    nope_layers: frozenset[int] = frozenset()  # They go without RoPE.
+
+
+def read_config(config: Config) -> SmolLM3Config:
     config = config.with_defaults(_DEFAULTS).with_nullable("num_key_value_heads", 4).without("max_window_layers")
     layers, interval = range(config.integer("num_hidden_layers")), config.integer("no_rope_layer_interval", 4)
     has_rope = [(index + 1) % interval for index in layers]
@@ -23,7 +33,18 @@ def read_config(config: Config) -> LlamaConfig:
             raise config.error("no_rope_layers", f"but there are {len(layers)} layers. Fix the file.")
     slides = config.flag("use_sliding_window", False)
     llama = read_windowed(config, kinds=[LAYER_TYPES[slides and not has_rope[index]] for index in layers])
-    return replace(llama, nope_layers=frozenset(index for index in layers if not has_rope[index]))
+    return SmolLM3Config(**vars(llama), nope_layers=frozenset(index for index in layers if not has_rope[index]))
+
+
+def build(scope: Scope, config: SmolLM3Config) -> Decoder:
+    rope, width = load_rope(scope, config.rope, config.head_dim), config.hidden_size
+
+    def build_layer(layer: Scope, index: int) -> PreNormLayer:
+        table = None if index in config.nope_layers else rope
+        attention = Attention(layer / "self_attn", config.attention_in(index), width, table)
+        return PreNormLayer(layer, config, attention, GatedMLP(layer / "mlp", config.mlp, width))
+
+    return Decoder(scope, config, build_layer)
 
 
 def from_gguf(gguf: Translation) -> None:
@@ -32,4 +53,4 @@ def from_gguf(gguf: Translation) -> None:
         gguf.config["no_rope_layers"] = list(map(int, has_rope))
 
 
-SMOLLM3 = Family(read_config, build_llama, ("smollm3",))
+SMOLLM3 = Family(read_config, build, ("smollm3",))

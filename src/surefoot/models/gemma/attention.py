@@ -44,7 +44,8 @@ class Gemma4Attention(PagedAttention):
             return self._attend(qkv, step)
         step.ops.head_rms_norm(qkv, self._query_weight, self._epsilon, step.live)
         step.ops.rope(torch.unflatten(qkv, 1, (-1, len(self._query_weight))), self._angles, step.batch)
-        return self._attend_to_cache(qkv, step)
+        self._attend_to_cache(qkv, step)
+        return self._output(step)
 
     def _skip_keys_and_values(self, scope: Scope, hidden_size: int) -> None:
         """Releases store them, and LoRAs adapt them, though no code reads them."""

@@ -25,6 +25,7 @@ class KimiConfig(DecoderConfig):
     mlp: MLPConfig
     moe: MoEConfig
     # Kimi-Linear has none of these.
+    mla_use_output_gate: bool = False
     use_full_rank_gate: bool = False  # Of the linear attention's output.
     routed_expert_hidden_size: int | None = None  # Of those experts' inputs and outputs.
     latent_moe_use_norm: bool = False  # Whether their sum is normalised at that width.
@@ -54,10 +55,11 @@ def read_kimi(config: Config) -> KimiConfig:
 
     return KimiConfig(
         **vars(decoder),
-        attention=replace(attention, output_gate=text.flag("mla_use_output_gate", False)),
+        attention=attention,
         linear_attention=_read_linear_attention(text, decoder.num_hidden_layers),
         mlp=replace(MLPConfig.read(text.without("hidden_act", "mlp_bias")), activation=activation),
         moe=_read_moe(text, decoder.num_hidden_layers, activation),
+        mla_use_output_gate=text.flag("mla_use_output_gate", False),
         use_full_rank_gate=text.section("linear_attn_config").flag("use_full_rank_gate", False),
         routed_expert_hidden_size=optional("routed_expert_hidden_size"),
         latent_moe_use_norm=text.flag("latent_moe_use_norm", False),

@@ -3,13 +3,13 @@
 from torch import Tensor
 
 from surefoot.checkpoint.weights import WeightsMapper
-from surefoot.layers.linear import GatheredLinear
-from surefoot.layers.mla import MLA
+from surefoot.layers.linear import GatheredLinear, Linear, Part
+from surefoot.layers.mla import MLA, MLAConfig
 from surefoot.layers.mlp import GatedMLP
 from surefoot.layers.moe import MoEConfig, RoutedExperts, Router, mlp_or_moe
 from surefoot.layers.norm import HeadNorm
 from surefoot.layers.scope import Scope
-from surefoot.layers.step import Step, Sublayer
+from surefoot.layers.step import Step, Sublayer, input_dtype_of
 from surefoot.models.decoder import Decoder, PreNormLayer
 from surefoot.models.kimi.attention_residual import AttentionResidual, ResidualMix, begin_residual_block
 from surefoot.models.kimi.config import KimiConfig, read_kimi
@@ -25,6 +25,18 @@ _WEIGHTS_MAPPER = WeightsMapper(
     (r"\.w3\b", ".up_proj"),
     (r"self_attn\.(?=f_[ab]_proj|dt_bias|A_log)", "self_attn.forget_gate."),
 )
+
+
+class GatedMLA(MLA):
+    def __init__(self, scope: Scope, config: MLAConfig, hidden_size: int) -> None:
+        super().__init__(scope, config, hidden_size, None)
+        self.g_proj = Linear(scope, hidden_size, Part("g_proj", self._gather.shard.total, self._gather.shard.own))
+        self.input_dtype = input_dtype_of(self, self.g_proj)
+
+    def _attend(self, hidden: Tensor, step: Step) -> Tensor:
+        attended = super()._attend(hidden, step)
+        step.ops.gate(attended, self.g_proj(hidden, step), False, step.live)
+        return attended
 
 
 class LatentMoE:
@@ -81,6 +93,8 @@ def _attention(scope: Scope, config: KimiConfig, index: int) -> Sublayer:
     linear, width = config.linear_attention, config.hidden_size
     if index in linear.layers:
         return KimiDeltaAttention(scope, linear, width, config.rms_norm_eps, config.use_full_rank_gate)
+    if config.mla_use_output_gate:
+        return GatedMLA(scope, config.attention, width)
     return MLA(scope, config.attention, width, None)
 
 
