@@ -76,6 +76,17 @@ def test_two_nodes_serve_and_an_idle_server_notices_the_loss_of_one(tiny, port):
         assert "a rank has died" in server.log
 
 
+def test_a_server_that_is_stopped_is_no_failure_on_the_other_node(tiny, port):
+    nodes = (*TWO, "--nnodes", 2, "--master-port", port)
+    with (
+        started("serve", tiny, *nodes, "--node-rank", 1, stderr=subprocess.PIPE, text=True) as other,
+        serving(tiny, *nodes) as server,
+    ):
+        server.process.terminate()
+        assert "error" not in other.communicate(timeout=30)[1]
+        assert other.returncode == server.process.wait(30) == 0
+
+
 def test_nodes_with_other_queries_and_the_same_norms_are_refused(tiny, tmp_path, port):
     model, flags = shutil.copytree(tiny, tmp_path / "other"), (*TWO, "--nnodes", 2, "--master-port", port)
     tensors = load_file(path := model / "model.safetensors")

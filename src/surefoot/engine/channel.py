@@ -105,6 +105,10 @@ class RemoveLoRA(_Message):
     id: int
 
 
+class Shutdown(_Message):
+    """The core tells its ranks that nothing has failed, and exits."""
+
+
 class Call(_Message):
     number: int
     method: str
@@ -142,7 +146,7 @@ class Stopped(_Message):
     cause: str
 
 
-Command = Add | Abort | AddLoRA | RemoveLoRA | Call
+Command = Add | Abort | AddLoRA | RemoveLoRA | Shutdown | Call
 Event = Ready | Outputs | Reply | Log | Stopped
 _COMMANDS: Codec[Command] = Codec(Command)
 _EVENTS: Codec[Event] = Codec(Event)

@@ -163,6 +163,9 @@ class _CoreLoop:
                 self._core.add_lora(lora_id, lora.factors, lora.digest)
             case channel.RemoveLoRA(lora_id):
                 self._core.unload_lora(lora_id)
+            case channel.Shutdown():
+                self._core.close()
+                os._exit(0)
             case channel.Call(_, method) if method in channel.BETWEEN_STEPS:
                 self._for_the_loop.put(partial(self._answer_between_steps, command))
             case channel.Call(_, method):

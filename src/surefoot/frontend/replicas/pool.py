@@ -157,7 +157,7 @@ class ReplicaPool:
         self.error = self.error or EngineError("The engine was shut down.")
         self._wake()
         if self._replicas:  # Until then it may be waiting for a cluster.
-            wait([self._ended], 2 * _SECONDS_TO_END)
+            wait([self._ended], 3 * _SECONDS_TO_END)
         self.on_close()
 
     def _outcome_of(self, outcome: Future[_Outcome]) -> _Outcome:
@@ -191,6 +191,8 @@ class ReplicaPool:
         try:
             placement = place(self.options)
             self._serve(placement)
+            if self.options.nnodes > 1:  # The other nodes would take a core that is killed for a failure.
+                self._shut_down(*self._replicas)
         except SurefootError as error:
             self.error = self.error or UnavailableError(str(error))
         except BaseException as error:
@@ -233,14 +235,22 @@ class ReplicaPool:
                 poller.poll(None if all(each.is_connected for each in self._replicas) else _TICK_MILLISECONDS)
             )
 
+    def _shut_down(self, replica: Replica) -> None:
+        if replica.state is State.READY:
+            replica.send(channel.Shutdown())
+            self._wait_for_ends()
+
     def _end_cores(self, placement: Placement | None) -> None:
         for replica in self._replicas:
             replica.end(str(self.error))
+        self._wait_for_ends()
+        if placement:
+            placement.close()
+
+    def _wait_for_ends(self) -> None:
         deadline = time.monotonic() + _SECONDS_TO_END
         while not all(replica.has_ended for replica in self._replicas) and time.monotonic() < deadline:
             time.sleep(0.005)
-        if placement:
-            placement.close()
 
     def _handle(self, replica: Replica, event: channel.Event | Ending) -> Ending | None:
         match event:
