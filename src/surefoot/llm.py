@@ -229,10 +229,8 @@ class LLM:
         return tokenizer, self._engine.inputs.with_tokenizer(tokenizer)
 
     def _check_processor_kwargs(self, given: object) -> None:
-        if given and self._engine.info.audio:
-            raise _check.refuse("mm_processor_kwargs", given, "left out, as audio is always processed in one way")
         if given and not self._engine.info.images:
-            _say_once("mm_processor_kwargs has no effect, as this model takes only text.")
+            _say_once("mm_processor_kwargs has no effect, as this model takes no images.")
 
     def _run(
         self, states: Sequence[RequestState], texts: Sequence[str | None], progress: Progress

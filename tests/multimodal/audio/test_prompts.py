@@ -130,6 +130,10 @@ def test_a_released_folder_and_a_fine_tune_with_a_template(tmp_path):
     (tmp_path / "consolidated.safetensors").write_text("Never opened.")
     with LLM(tmp_path, enforce_eager=True) as llm:
         (released,) = llm.chat(saying(SHORT, "[AUDIO]?"), greedy)
+        sizing = {"mm_processor_kwargs": {"sampling_rate": 8000}}
+        assert llm.chat(saying("?"), greedy, **sizing)[0].outputs == llm.chat(saying("?"), greedy)[0].outputs
+        with pytest.raises(RequestError, match="Leave out mm_processor_kwargs"):
+            llm.chat(saying(SHORT), greedy, **sizing)
     assert released.prompt == "<s>[INST][BEGIN_AUDIO][AUDIO][AUDIO]?[/INST]"
     Tokenizer.open(str(model))._backend.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "chat_template.jinja").write_text("[INST]{{ messages[0].content }}")
