@@ -27,7 +27,7 @@ from peers_report import Agreement, Turn, chart, tables
 from surefoot.bench import texts
 from surefoot.bench.figures import Figures, summarize
 from surefoot.bench.remote import RemoteServer
-from surefoot.bench.workloads import RequestOptions, Workload, WorkloadName, built_in, salted
+from surefoot.bench.workloads import RunOptions, Workload, WorkloadName, built_in, salted
 from surefoot.bulk.prompt_file import Prompt
 from surefoot.cli.args import integer
 from surefoot.errors import ConfigError
@@ -81,7 +81,7 @@ def entry(text: str) -> Entry:
 
 
 def ask(remote: RemoteServer, text: str, tokens: int) -> None:
-    options = RequestOptions(tokens, temperature=0, ignore_eos=False, raw=False, seed=0)
+    options = RunOptions(tokens, temperature=0, ignore_eos=False, raw=False, seed=0)
     list(remote.run(list(salted([Prompt(text, "The warm-up request")], 1)), options, 1))
 
 
@@ -141,7 +141,7 @@ def take_turn(entry: Entry, number: int, cells: list[Cell], args: argparse.Names
                 work = entry.workloads[cell.workload]
                 tasks = work.take(args.num_prompts and max(args.num_prompts, cell.clients), cell.clients)
                 tokens = min(work.output_len, args.output_len or work.output_len)
-                options = RequestOptions(tokens, temperature=0, ignore_eos=args.ignore_eos, raw=False, seed=0)
+                options = RunOptions(tokens, temperature=0, ignore_eos=args.ignore_eos, raw=False, seed=0)
                 figures = summarize(work.name, cell.clients, list(remote.run(tasks, options, cell.clients)))
                 speeds[str(cell)] = cell.speed(figures)
                 runs.append(asdict(figures))

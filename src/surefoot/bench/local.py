@@ -8,7 +8,7 @@ from typing import cast
 from surefoot.backends.interface import ProfiledBackend
 from surefoot.bench.figures import DrafterUse, Drafts, Trace
 from surefoot.bench.profile import Profile
-from surefoot.bench.workloads import RequestOptions, Task
+from surefoot.bench.workloads import RunOptions, Task
 from surefoot.bulk.encoding import as_request
 from surefoot.bulk.prompt_file import blaming
 from surefoot.config.options import EngineOptions
@@ -23,7 +23,7 @@ class LocalEngine:
         backend = self._engine.core.runner.backend
         self.description = f"{backend.device.type} ({backend.description})"
 
-    def run(self, tasks: Sequence[Task], options: RequestOptions, concurrency: int) -> Generator[Trace, None, None]:
+    def run(self, tasks: Sequence[Task], options: RunOptions, concurrency: int) -> Generator[Trace, None, None]:
         traces: dict[RequestState, Trace] = {}
 
         def sent() -> Iterator[Prepared]:
@@ -63,7 +63,7 @@ class LocalEngine:
     def close(self) -> None:
         self._engine.close()
 
-    def _prepare(self, task: Task, options: RequestOptions, position: int) -> Prepared:
+    def _prepare(self, task: Task, options: RunOptions, position: int) -> Prepared:
         params = self._engine.inputs.sampling_params(options.sampling(position))
         with blaming(task.prompt.place):
             return self._engine.prepare([as_request(self._engine, task.prompt, options.raw, params, task.cache_salt)])

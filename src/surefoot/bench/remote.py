@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from surefoot.bench.figures import DrafterUse, Drafts, Trace
-from surefoot.bench.workloads import RequestOptions, Task
+from surefoot.bench.workloads import RunOptions, Task
 from surefoot.bulk.encoding import as_messages, as_raw_text
 from surefoot.bulk.prompt_file import blaming
 from surefoot.errors import ConfigError
@@ -31,7 +31,7 @@ class RemoteServer:
         self._takes_salts = True
         self.description = url
 
-    def run(self, tasks: Sequence[Task], options: RequestOptions, concurrency: int) -> Generator[Trace, None, None]:
+    def run(self, tasks: Sequence[Task], options: RunOptions, concurrency: int) -> Generator[Trace, None, None]:
         bodies = [self._body(task, options, position) for position, task in enumerate(tasks)]
         route = "/v1/completions" if options.raw else "/v1/chat/completions"
         abandoned = Event()
@@ -64,7 +64,7 @@ class RemoteServer:
     def close(self) -> None:
         """No connection outlasts its request."""
 
-    def _body(self, task: Task, options: RequestOptions, position: int) -> dict[str, Any]:
+    def _body(self, task: Task, options: RunOptions, position: int) -> dict[str, Any]:
         prompt = task.prompt
         with blaming(prompt.place):
             text = {"prompt": as_raw_text(prompt)} if options.raw else {"messages": as_messages(prompt)}

@@ -49,7 +49,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class RequestOptions:
+class RunOptions:
     max_tokens: int
     temperature: float
     ignore_eos: bool

@@ -16,7 +16,7 @@ from rich.table import Column, Table
 from surefoot.bench.figures import DrafterUse, Drafts, Figures, Latency, Trace, summarize
 from surefoot.bench.profile import Profile, check_profiled
 from surefoot.bench.workloads import (
-    RequestOptions,
+    RunOptions,
     Task,
     Workload,
     WorkloadName,
@@ -46,7 +46,7 @@ class _Subject(Protocol):
 
     description: str
 
-    def run(self, tasks: Sequence[Task], request: RequestOptions, concurrency: int) -> Generator[Trace, None, None]:
+    def run(self, tasks: Sequence[Task], request: RunOptions, concurrency: int) -> Generator[Trace, None, None]:
         """Each of `concurrency` clients sends a prompt as soon as its last reply has ended. Yields them as they end."""
 
     def drafts(self) -> Drafts | None:
@@ -91,12 +91,12 @@ def run(args: argparse.Namespace) -> int:
     if (args.input_len or 0) * run_length(count, max(levels)) > _MOST_FILLER_WORDS:
         raise ConfigError(f"A run's prompts may have {_MOST_FILLER_WORDS:,} words in all. Lower --input-len.")
     workloads = _workloads(args.workload, args.prompts, args.input_len, options.seed)
-    warm_up = RequestOptions(_WARM_UP_TOKENS, args.temperature, args.ignore_eos, args.raw, seed=0)
+    warm_up = RunOptions(_WARM_UP_TOKENS, args.temperature, args.ignore_eos, args.raw, seed=0)
     runs = []
     with closing(_subject(options, args.url, args.api_key, args.profile)) as subject:
         list(subject.run(list(salted([_WARM_UP], 1)), warm_up, 1))
         for work in workloads:
-            request = RequestOptions(
+            request = RunOptions(
                 args.output_len or work.output_len, args.temperature, args.ignore_eos, args.raw, options.seed or 0
             )
             runs += [_measure(subject, work.name, work.take(count, n), request, n, args.profile) for n in levels]
@@ -135,7 +135,7 @@ def _subject(options: EngineOptions, url: str | None, api_key: str | None, profi
 
 
 def _measure(
-    subject: _Subject, name: str, tasks: Sequence[Task], request: RequestOptions, concurrency: int, profile: bool
+    subject: _Subject, name: str, tasks: Sequence[Task], request: RunOptions, concurrency: int, profile: bool
 ) -> Figures:
     traces: list[Trace] = []
 
