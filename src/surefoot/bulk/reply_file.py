@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.bulk.prompt_file import Prompt, strict_json
-from surefoot.bulk.settings import Settings, is_by_name
+from surefoot.bulk.settings import Settings, is_by_name, may_follow
 from surefoot.errors import ConfigError
 
 _log = logging.getLogger(__name__)
@@ -94,10 +94,8 @@ class ReplyFile:
             raise ConfigError(f"{where} was not written by this command. {_ELSEWHERE}.")
         if prompt is None:
             raise ConfigError(f"{where} lies past the last prompt, so it belongs to other input. {_ELSEWHERE}.")
-        # The lines that were once compared by name are vouched for by the run that went on from them.
         if found and found[2] and stored != self._stored:
-            differs_in_images = stored.startswith(f"{self._stored}.") or self._stored.startswith(f"{stored}.")
-            if self._stored and not differs_in_images and (is_by_name(stored) or not is_by_name(self._stored)):
+            if self._stored and not may_follow(stored, self._stored):
                 raise ConfigError(f"{where} was made with other settings than the line before it. {_ELSEWHERE}.")
             self._stored, self._stored_from = stored, index
         # Spaces, escapes and the order of keys may differ. Surefoot 0.2 also respelled the numbers.

@@ -128,3 +128,9 @@ def _defaults(engine: "EngineClient") -> dict[str, Any]:
 def is_by_name(stored: str) -> bool:
     """Outputs of Surefoot 0.2 have one digest, of the flags and the model's name or path."""
     return "." not in stored
+
+
+def may_follow(later: str, earlier: str) -> bool:
+    """Whether one file may have lines of both. A run that went on from lines that name their model vouches for them."""
+    differs_in_images = later.startswith(f"{earlier}.") or earlier.startswith(f"{later}.")
+    return differs_in_images or (is_by_name(earlier) and not is_by_name(later))
