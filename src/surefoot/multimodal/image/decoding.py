@@ -3,7 +3,7 @@
 import io
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -60,8 +60,10 @@ def upright_rgb(source: Any) -> "Image":
 
     image = open_image(source)
     with _explaining():
-        with _CALLERS_IMAGES if image is source else nullcontext():
-            image = image.copy()
+        if image is source:
+            with _CALLERS_IMAGES:
+                image = image.copy()
+        image.load()
         with suppress(Exception):  # Damaged EXIF data spoils no pixel.
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I;16"):
