@@ -175,10 +175,9 @@ def _sequence_bias(generation: Config) -> list[tuple[list[int], float]]:
     pairs = []
     for pair in given if isinstance(given, list) else [given]:
         match pair:
-            case [token_ids, int() | float() as bias] if (
-                _are_token_ids(token_ids) and abs(bias) <= math.inf
-            ):  # Not NaN.
-                pairs.append((token_ids, bias))  # A whole number may be too large for a float.
+            # NaN fails the comparison. math.isnan would raise for a whole number that is too large for a float.
+            case [token_ids, int() | float() as bias] if _are_token_ids(token_ids) and abs(bias) <= math.inf:
+                pairs.append((token_ids, bias))
             case _:
                 raise generation.error("sequence_bias", "but it must be a list of [token ids, bias]. Fix the file.")
     return pairs
