@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 
 from support.serving import run_surefoot, serving
 from support.tiny import write_tiny_llama
-from surefoot import verify as local
 from surefoot.cli.parser import UsageError
+from surefoot.verify import local
 
 KEY = "open-sesame"
 CHECKS = ["repeat", "streaming", "load", "prefix cache", "rescoring", "drafts"]

@@ -28,7 +28,7 @@ from surefoot.errors import ConfigError
 from surefoot.scheduler import cache_groups
 from surefoot.server.logs import status_line
 from surefoot.server.metrics import EngineMetrics
-from surefoot.verify import verify
+from surefoot.verify.local import verify
 
 INKLING, WINDOW, CONTEXT = "InklingForCausalLM", 21, 192
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "cudagraph_capture_sizes": [4, 28], "max_model_len": CONTEXT}

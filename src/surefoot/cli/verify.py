@@ -14,7 +14,7 @@ from surefoot.cli.serve import add_server_arguments
 from surefoot.host.memory import importing_torch
 
 if TYPE_CHECKING:
-    from surefoot.verify import Difference, Verdict
+    from surefoot.verify.local import Difference, Verdict
 
 _URL_SECONDS = 300
 
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     options = engine_options(args)
 
     with importing_torch():
-        from surefoot.verify import verify
+        from surefoot.verify.local import verify
 
     verdict = verify(options)
     if args.json:

@@ -12,8 +12,8 @@ from rich.table import Column, Table
 from surefoot.cli.args import check_url_arguments, engine_options, key_for_url
 from surefoot.errors import ConfigError
 from surefoot.frontend.api_client import OutOfTimeError, printable
-from surefoot.verify_url.battery import Check, Verdict, verify_url
-from surefoot.verify_url.comparison import Difference
+from surefoot.verify.url.battery import Check, Verdict, verify_url
+from surefoot.verify.url.comparison import Difference
 
 _NO_VERDICT = 2
 

@@ -34,7 +34,7 @@ from surefoot import LLM, ConfigError
 from surefoot.config.options import EngineOptions
 from surefoot.multimodal.inputs import Prompt
 from surefoot.scheduler import encoder_cache
-from surefoot.verify import verify
+from surefoot.verify.local import verify
 
 # A chunk ends inside most windows.
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 17, "cudagraph_capture_sizes": [4, 21]}

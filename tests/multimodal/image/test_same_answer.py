@@ -38,7 +38,7 @@ from surefoot.config.options import EngineOptions
 from surefoot.engine.messages import WeightFiles
 from surefoot.multimodal.inputs import Prompt
 from surefoot.scheduler import encoder_cache
-from surefoot.verify import verify
+from surefoot.verify.local import verify
 
 # A chunk would end inside most images.
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 27, "cudagraph_capture_sizes": [4, 31]}

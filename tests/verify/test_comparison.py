@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from surefoot.verify_url.comparison import compare
-from surefoot.verify_url.server import Reply, Token
+from surefoot.verify.url.comparison import compare
+from surefoot.verify.url.server import Reply, Token
 
 LOGPROBS = np.array([-1.2345678, -0.000123456, -11.98765], np.float32)
 EXACT = LOGPROBS.tolist()

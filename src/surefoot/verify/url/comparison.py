@@ -6,7 +6,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from surefoot.verify_url.server import Reply, Token
+from surefoot.verify.url.server import Reply, Token
 
 _EXCERPT = 40
 _NO_TOKEN = Token(None, None, None)

@@ -14,8 +14,8 @@ from threading import Event
 from typing import Any
 
 from surefoot.frontend.api_client import APIClient, OutOfTimeError, ServerError
-from surefoot.verify_url.comparison import Difference, compare
-from surefoot.verify_url.server import REFUSALS, Body, Reply, Server, Token, UnsupportedError
+from surefoot.verify.url.comparison import Difference, compare
+from surefoot.verify.url.server import REFUSALS, Body, Reply, Server, Token, UnsupportedError
 
 _REPLY_TOKENS = 32
 _PROMPTS = (

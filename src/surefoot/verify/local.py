@@ -20,7 +20,7 @@ from surefoot.multimodal.image.processor import ImageProcessor
 from surefoot.multimodal.inputs import Prompt
 from surefoot.outputs import CompletionOutput, append_delta
 from surefoot.sampling_params import SamplingParams
-from surefoot.verify_drafter import DrafterCheck, check_drafter
+from surefoot.verify.drafter import DrafterCheck, check_drafter
 
 _REPLY_TOKENS = 24
 _LONGEST_PROMPT = 2100

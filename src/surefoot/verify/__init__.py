@@ -1,0 +1,1 @@
+"""`surefoot verify`: of a model in this process, or of a server at a URL."""
