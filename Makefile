@@ -9,7 +9,7 @@ export PATH := $(PATH):$(CURDIR)/$(BIN)
 # The tests start Python about a hundred times, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run check test prepare-tests run-tests lint test-python build-sanitize test-sanitize test-sanitize-kernels test-sanitize-graphs
+.PHONY: run check test lint-then-test-python lint test-python build-sanitize test-sanitize test-sanitize-kernels test-sanitize-graphs
 .PHONY: test-neon first-contact test-gpu bench-gpu wheel test-wheel test-lowest compiler
 
 run: .venv/.installed
@@ -20,16 +20,12 @@ check: lint
 	$(BIN)/python -m pytest -q --numprocesses 2 tests/pins tests/models/test_every_path.py \
 		-k 'pins or (four_concurrent and FULL and not FULL_)'
 
+# The sanitizers take the time that the install and the tests leave idle.
 test:
-	$(MAKE) prepare-tests
-	$(MAKE) run-tests
+	$(MAKE) --jobs 3 lint-then-test-python test-sanitize
 
-# Installing and linting leave a core free for the sanitizers' build, and the tests leave gaps for their run.
-prepare-tests:
-	$(MAKE) --jobs 3 lint build-sanitize .venv/oldest-triton
-
-run-tests:
-	$(MAKE) --jobs 2 test-python test-sanitize
+lint-then-test-python: lint .venv/oldest-triton
+	$(MAKE) test-python
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
@@ -55,10 +51,10 @@ test-gpu:
 bench-gpu:
 	$(FROM_THE_TREE) benchmarks/gpu.py $(BENCH_FLAGS)
 
-# Builds kernel_check in build/$(1), with the CMake options $(2). It gives way to an install, for which more is waiting.
+# Builds kernel_check in build/$(1), with the CMake options $(2). It gives way to the install and the tests.
 define build_kernel_check
 	$(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DSUREFOOT_KERNEL_CHECK=ON $(2)
-	nice $(BIN)/cmake --build build/$(1)
+	nice -n 19 $(BIN)/cmake --build build/$(1)
 endef
 
 build-sanitize: .venv/.build-tools | compiler
