@@ -126,9 +126,10 @@ BUILD_INPUTS := .venv/.build-tools CMakeLists.txt $(shell find csrc)
 
 # The tests import a small part of these packages, which Python compiles as it goes.
 # dflash's dependencies serve only its benchmarks.
+# The newest Triton is pinned here, as a constraint would conflict with the one that PyPI's torch asks for.
 .venv/.installed-dev: $(BUILD_INPUTS) | compiler
 	$(call quietly,Installing Surefoot and what its tests need.,\
-		$(INSTALL_EDITABLE) '.[dev]' --no-compile && $(INSTALL) --no-deps dflash)
+		$(INSTALL_EDITABLE) '.[dev]' --no-compile && $(INSTALL) --no-deps --no-compile dflash triton==3.9.0)
 	@touch .venv/.installed $@
 
 # The Triton that torch 2.11 brings, beside the pinned one. tests/gpu/test_compiles.py reads the code that it makes.
