@@ -7,6 +7,7 @@ import torch
 from support.forking import fork_ranks
 from support.gpu_run import pytest_addoption, pytest_collection_modifyitems, pytest_configure  # noqa: F401
 from support.tiny import write_tiny_llama
+from surefoot.errors import warn_once
 from surefoot.host.memory import collect_rarely
 
 # Triton reads this when it is first imported.
@@ -25,6 +26,12 @@ collect_rarely()
 
 def pytest_collection_finish():
     gc.freeze()  # The modules and the tests are there to stay.
+
+
+@pytest.fixture(autouse=True)
+def _no_warning_was_given_yet():
+    """Or a test would depend on those that ran before it in its process."""
+    warn_once.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,8 @@
 """The errors that Surefoot raises on purpose. Each message is one line that names the cause and the remedy."""
 
+import logging
+from functools import cache
+
 
 class SurefootError(Exception):
     """The base of every error below."""
@@ -41,3 +44,9 @@ def public_cause(error: BaseException) -> str:
 def one_line(error: BaseException) -> str:
     """Another library's message, fit to be quoted inside one of ours."""
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+
+
+@cache
+def warn_once(log: logging.Logger, message: str) -> None:
+    """For what is taken in place of an error. Each message is kept, so none may quote a client's text."""
+    log.warning(message)

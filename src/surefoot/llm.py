@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from numbers import Integral
 from types import SimpleNamespace, TracebackType
 from typing import Any, NamedTuple, Self
@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from surefoot.config.checks import Checks
 from surefoot.config.options import EngineOptions
-from surefoot.errors import EngineError, RequestError
+from surefoot.errors import EngineError, RequestError, warn_once
 from surefoot.frontend.chat import ChatRequest
 from surefoot.frontend.inproc_client import InprocClient
 from surefoot.frontend.input_processor import InputProcessor, RequestOptions
@@ -230,7 +230,7 @@ class LLM:
 
     def _check_processor_kwargs(self, given: object) -> None:
         if given and not self._engine.info.images:
-            _say_once("mm_processor_kwargs has no effect, as this model takes no images.")
+            warn_once(_log, "mm_processor_kwargs has no effect, as this model takes no images.")
 
     def _run(
         self, states: Sequence[RequestState], texts: Sequence[str | None], progress: Progress
@@ -278,11 +278,6 @@ class LLM:
             (own_params, RequestOptions(own_priority, lora=lora))
             for own_params, own_priority, lora in zip(params, priority, loras, strict=True)
         ]
-
-
-@cache
-def _say_once(message: str) -> None:
-    _log.warning(message)
 
 
 def _checked_tools(tools: Any) -> list[Mapping[str, Any]]:

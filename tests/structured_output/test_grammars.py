@@ -361,7 +361,6 @@ def test_a_relaxed_schema_loses_only_what_cannot_be_enforced(masks, caplog, part
     either = f'start: "1" %json {json.dumps(schema | {"x-relax": True})} | "2" %json '
     with pytest.raises(RequestError):
         masks.compile(grammar=either + json.dumps(schema))
-    compiling._warn_of.cache_clear()
     grammar = masks.compile(grammar=either + "{}")
     values = [{"a": good, "b": "b"}, {"a": bad, "b": "b"}, {"a": good, "b": "c"}]
     assert [masks.takes(grammar, f"1{json.dumps(value)}") for value in values] == [True, False, False]

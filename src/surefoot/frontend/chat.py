@@ -7,10 +7,10 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from surefoot.errors import EngineError, RequestError
+from surefoot.errors import EngineError, RequestError, warn_once
 from surefoot.frontend.parsers import choose_parsers, harmony
 from surefoot.frontend.parsers.base import Function, ToolParser
 from surefoot.frontend.parsers.formats import HERMES
@@ -144,18 +144,14 @@ def plan_replies(chat: ChatRequest, use: ToolUse, prompt: str, tokenizer: "Token
             raise RequestError(
                 f"A strict tool cannot be enforced, as {error}. Simplify it, or remove strict.", "tools"
             ) from None
-        _warn_of_hermes()
+        warn_once(
+            _log,
+            "A forced call has parameters that the model's own format cannot be held to, such as a oneOf at their top. "
+            "Such calls are written in the hermes format.",
+        )
         return _plan(chat, use, HERMES, beside, prompt, tokenizer, skips_special)
     except RecursionError:
         raise RequestError("A tool's parameters are nested too deeply. Flatten them.", "tools") from None
-
-
-@cache
-def _warn_of_hermes() -> None:
-    _log.warning(
-        "A forced call has parameters that the model's own format cannot be held to, such as a oneOf at their top. "
-        "Such calls are written in the hermes format."
-    )
 
 
 def _beside_calls(chat: ChatRequest, use: ToolUse) -> Beside | None:

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, Self
 
 from surefoot.config.options import EngineOptions
 from surefoot.engine.core import EngineCore
 from surefoot.engine.messages import CoreStatus, EngineCoreOutput, Stats, WeightFiles
+from surefoot.errors import warn_once
 from surefoot.frontend.client import BlockingClient, Prepared
 from surefoot.frontend.output_processor import RequestState, WeightVersion
 from surefoot.scheduler.request import Request
@@ -23,7 +23,11 @@ class InprocClient(BlockingClient):
     @classmethod
     def open(cls, options: EngineOptions, aux_layers: Sequence[int] = ()) -> Self:
         if options.has_replicas:
-            _warn_of_replicas()
+            warn_once(
+                _log,
+                "No effect: data_parallel_size, data_parallel_backend. Only serve, generate --input and AsyncLLM have "
+                "replicas; this runs one engine in its own process.",
+            )
         return cls(EngineCore(options, aux_layers))
 
     def stats(self) -> Stats:
@@ -72,11 +76,3 @@ class InprocClient(BlockingClient):
     def _drop_all(self) -> None:
         if not self.core.fatal_error:
             self.core.reset()
-
-
-@cache
-def _warn_of_replicas() -> None:
-    _log.warning(
-        "No effect: data_parallel_size, data_parallel_backend. Only serve, generate --input and AsyncLLM have "
-        "replicas; this runs one engine in its own process."
-    )

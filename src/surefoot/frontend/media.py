@@ -3,13 +3,12 @@
 import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
 from itertools import repeat
 from typing import Any
 
 from surefoot.config.options import MAX_IMAGES, EngineOptions, processor_kwargs
 from surefoot.engine.messages import EngineInfo
-from surefoot.errors import ConfigError, RequestError
+from surefoot.errors import ConfigError, RequestError, warn_once
 from surefoot.multimodal.audio.processor import AudioProcessor
 from surefoot.multimodal.image.config import ImageConfig, Layout
 from surefoot.multimodal.image.decoding import missing_extra
@@ -133,15 +132,9 @@ def _checked_kwargs(given: object, config: ImageConfig) -> Mapping[str, Any]:
         kwargs, unused = processor_kwargs(given)
     except ConfigError as error:
         raise RequestError(str(error), _KWARGS) from None
-    for name in (*unused, *kwargs.keys() - config.sizing.kwargs):
-        _say_unused(name)
+    for name in (*unused, *kwargs.keys() - config.sizing.kwargs):  # Only names that the table of flags lists.
+        warn_once(_log, f"A request has {name} in {_KWARGS}, which has no effect on this model.")
     return kwargs
-
-
-@cache
-def _say_unused(name: str) -> None:
-    """The names are only those that the table of flags lists."""
-    _log.warning("A request has %s in %s, which has no effect on this model.", name, _KWARGS)
 
 
 def _pieces(item: int | str, tokenizer: Tokenizer) -> Sequence[Piece]:

@@ -8,10 +8,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
-from functools import cache
 from typing import ClassVar
 
-from surefoot.errors import RequestError, UnavailableError
+from surefoot.errors import RequestError, UnavailableError, warn_once
 from surefoot.frontend.client import EngineClient
 from surefoot.frontend.input_processor import RequestOptions
 from surefoot.frontend.output_processor import RequestState, Update
@@ -49,12 +48,13 @@ class Caller:
         try:
             priority = priority if self.priority is None else int(self.priority)
         except ValueError:
-            _warn_once("An X-Vllm-Priority that is no integer has no effect.")
+            warn_once(_log, "An X-Vllm-Priority that is no integer has no effect.")
         if self.key is not None:
             cache_salt = hashlib.sha256(f"{self.key}:{cache_salt or ''}".encode()).hexdigest()
             if priority < 0:  # A key may let others go first. If it could overtake them, they might wait for ever.
-                _warn_once(
-                    "A priority below 0 counts as 0, as the server has several API keys. Give the urgent requests 0."
+                warn_once(
+                    _log,
+                    "A priority below 0 counts as 0, as the server has several API keys. Give the urgent requests 0.",
                 )
                 priority = 0
         return RequestOptions(priority, cache_salt, self.served.lora, self.left)
@@ -172,8 +172,3 @@ def check_size(count: int, limit: int, what: str, param: str) -> None:
         raise RequestError(
             f"The request asks for {count:,} {what}, and the limit is {limit:,}. Split it, or lower {param}.", param
         )
-
-
-@cache
-def _warn_once(message: str) -> None:
-    _log.warning(message)

@@ -5,13 +5,13 @@ import logging
 import threading
 import time
 from collections.abc import Collection
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, StructTag, grammar_from
 
-from surefoot.errors import RequestError
+from surefoot.errors import RequestError, warn_once
 from surefoot.sampling_params import PARAM, GrammarSource
 from surefoot.structured_output import lark
 from surefoot.structured_output.matcher import Mask, cause_of
@@ -167,9 +167,8 @@ class GrammarCompiler:
         return grammar
 
 
-@cache
 def _warn_of(keyword: str) -> None:
     why = (
         "is unknown, and only describes" if keyword == "format" else "cannot be enforced, and the schema is not strict"
     )
-    _log.warning("A schema has a use of %s that %s. A reply may not fit it.", keyword, why)
+    warn_once(_log, f"A schema has a use of {keyword} that {why}. A reply may not fit it.")
