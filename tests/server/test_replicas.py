@@ -35,7 +35,7 @@ os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
 """
 # A choice waits at the length that the file gives, as a tiny model would end its replies before a test could strike.
 HOLD = """
-import pathlib
+import os, pathlib
 from surefoot.scheduler.scheduler import Scheduler
 
 def schedule(self, running, step, real=Scheduler._schedule_request):
@@ -312,15 +312,14 @@ def test_generate_writes_the_same_file_with_replicas_of_which_one_is_killed(long
     (tmp_path / "hold").write_text("4")
     (log := tmp_path / "log").touch()
     command = ("generate", long_model, "--input", prompts, "--seed", 1, "--max-tokens", 30, "--enforce-eager")
-    with forked(*command, "--output", tmp_path / "one", log_file=log) as process:
+    with forked(*command, "--output", tmp_path / "one", log_file=tmp_path / "first.log") as process:
         assert process.wait(60) == 0
     said = HOLD.format(file=str(tmp_path / "hold")).replace(
-        "    if ", "    said and print('running', flush=True)\n    if "
+        "    if ", "    said >= 4 and os.write(1, b'holding in %d\\n' % os.getpid())\n    if "
     )
     with forked(*command, "--output", tmp_path / "two", "-dp", 2, log_file=log, core_prelude=said) as process:
-        wait_until(lambda: "running" in log.read_text())
-        os.kill(int(re.search(r"Engine 0 is ready, as process (\d+)", log.read_text())[1]), signal.SIGKILL)
-        wait_until(lambda: re.search(r"Its [1-9] request\(s\) go on", log.read_text()))
+        os.kill(int(wait_until(lambda: re.search(r"holding in (\d+)\n", log.read_text()))[1]), signal.SIGKILL)
+        wait_until(lambda: re.search(r"Its [1-9]\d* request\(s\) go on", log.read_text()))
         (tmp_path / "hold").write_text("100")
         assert process.wait(60) == 0
     assert (tmp_path / "two").read_text() == (tmp_path / "one").read_text()
