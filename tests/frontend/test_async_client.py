@@ -1,12 +1,14 @@
 import asyncio
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
+from itertools import chain
 
 import pytest
 
 from support.engines import states_for
 from surefoot import EngineError, SamplingParams
 from surefoot.config.options import EngineOptions
+from surefoot.config.speculative import NO_DRAFTS
 from surefoot.frontend.async_client import AsyncEngineClient
 
 
@@ -26,12 +28,45 @@ def run(tiny):
         client.start(ends := Ends())
         await asyncio.wait_for(scenario(client, ends), 30)
 
-    with closing(AsyncEngineClient.open(EngineOptions(model=str(tiny), enforce_eager=True))) as client:
+    options = EngineOptions(model=str(tiny), enforce_eager=True, speculative_config=NO_DRAFTS)
+    with closing(AsyncEngineClient.open(options)) as client:
         yield lambda scenario: asyncio.run(started(scenario))
 
 
-def choices(client, n, max_tokens):
-    return client.prepare(states_for(client, [([5, 6], SamplingParams(n=n, max_tokens=max_tokens, ignore_eos=True))]))
+def choices(client, n, max_tokens, logprobs=None):
+    params = SamplingParams(n=n, max_tokens=max_tokens, ignore_eos=True, logprobs=logprobs)
+    return client.prepare(states_for(client, [([5, 6], params)]))
+
+
+@pytest.mark.parametrize(("logprobs", "at_once"), [(None, 4), (20, 1)])
+def test_streams_that_are_behind_take_turns_and_leave_the_loop_to_others(run, logprobs, at_once):
+    """The last batch of each has 8 tokens. Four of those fit a turn of the loop, unless they have logprobs."""
+    streams, batches, turns = 12, [63, 32, 32, 8], [[]]
+
+    async def read(number, queue):
+        async for batch in queue.batches():
+            turns[-1].append((number, sum(len(each.delta.token_ids) for each in batch)))
+
+    async def scenario(client, ends):
+        with ExitStack() as stack:
+            requests = [choices(client, 1, sum(batches), logprobs) for _ in range(streams)]
+            queues = [stack.enter_context(client.add(each, streamed=True)) for each in requests]
+            while ends["length"] < streams:
+                await asyncio.sleep(0.01)
+            await asyncio.to_thread(client.core_statuses)  # The pool's thread has put the last updates.
+            for _ in range(streams):
+                await asyncio.sleep(0)
+            reading = asyncio.gather(*(read(number, queue) for number, queue in enumerate(queues)))
+            while not reading.done():
+                turns.append([])
+                await asyncio.sleep(0)
+            await reading
+
+    run(scenario)
+    turns = list(filter(None, turns))
+    assert list(chain(*turns)) == [(number, tokens) for tokens in batches for number in range(streams)]
+    # All had been woken for their first batch before any was read.
+    assert list(map(len, turns)) == [streams, *[1] * 2 * streams, *[at_once] * (streams // at_once)]
 
 
 def test_closing_fails_what_is_open_and_what_comes_later(run):

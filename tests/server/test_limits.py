@@ -211,7 +211,10 @@ def test_a_reply_waits_in_a_few_bytes_a_logprob_and_is_written_in_pieces(long_mo
         fingerprint = SystemFingerprint(client_of(engine), ServerOptions())
         caller = Caller(Served("tiny", "", None), None, threading.Event(), ServerOptions(), fingerprint, "id", None)
         answer = CompletionAnswer(client_of(engine), caller, given)
-        (state,), queue = answer.prepared.states, OutputQueue(answer.prepared.states, stream)
+        (state,), queue = (
+            answer.prepared.states,
+            OutputQueue(answer.prepared.states, stream, lambda own: own.ready.set()),
+        )
         tracemalloc.start()
         try:
             for reason in chain(repeat(None, length - 1), ["length"]):

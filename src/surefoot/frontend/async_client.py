@@ -30,7 +30,8 @@ LOGPROB_BYTES = 8
 # Each write gives up the GIL and must win it back from the pool's thread. A turn of the loop that wrote to hundreds
 # of streams would keep `/health` and new requests waiting. A stream whose turn is late gets several steps in one write.
 _QUEUES_PER_TURN = 8
-_TOKENS_PER_TURN = 32  # Nor may one request with many choices hold the loop.
+_TOKENS_PER_TURN = 32  # Nor may streams that are behind hold the loop, or one request with many choices.
+_LOGPROBS_PER_TOKEN = 4  # So many take as long to write as one token.
 _MOST_STEPS_BEHIND = 32  # The further steps of a stream share their updates, which are large beside one token.
 
 
@@ -41,13 +42,22 @@ class EvictedError(Exception):
 class OutputQueue:
     """The updates of the requests that were added together, which the pool's thread puts and the loop takes."""
 
-    def __init__(self, states: Sequence[RequestState], streamed: bool, ids: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        states: Sequence[RequestState],
+        streamed: bool,
+        ask_turn: Callable[["OutputQueue"], None],
+        ids: Collection[str] = (),
+    ) -> None:
+        """`ask_turn` has `ready` set in a later turn of the loop."""
         self.states = states
         self.ids = ids  # By which its caller may abort it.
         self.held_bytes = 0
         self.ready = asyncio.Event()
         self.evicted = asyncio.Event()
         self._streamed = streamed
+        self._ask_turn = ask_turn
+        self._untaken_tokens = 0
         self._choices = self._unfinished = sum(len(state.request.choices) for state in states)
         self._error: Exception | None = None
         self._updates: deque[Update] = deque()
@@ -56,6 +66,14 @@ class OutputQueue:
         self.token_bytes = TOKEN_BYTES + self._logprob_bytes
         self._lock = threading.Lock()
 
+    @property
+    def next_work(self) -> int:
+        """About what the loop will write, in tokens, if `ready` is set now."""
+        if self.ready.is_set():  # Its reader is waiting for something else, such as its client.
+            return 0
+        logprobs = self._logprob_bytes // LOGPROB_BYTES
+        return min(self._untaken_tokens, _TOKENS_PER_TURN) * (1 + logprobs // _LOGPROBS_PER_TOKEN)
+
     def put(self, update: Update) -> bool:
         """Returns whether there is something to take."""
         with self._lock:
@@ -63,6 +81,7 @@ class OutputQueue:
             if self._error:
                 return True
             self._unfinished -= update.final
+            self._untaken_tokens += len(update.delta.token_ids)
             self.held_bytes += len(update.delta.token_ids) * self.token_bytes
             choice = update.state, update.delta.index
             if (latest := self._latest.get(choice)) and self._may_grow(latest):
@@ -81,7 +100,7 @@ class OutputQueue:
 
     def clear(self, error: Exception) -> None:
         with self._lock:
-            self._error, self.held_bytes = error, 0
+            self._error, self.held_bytes, self._untaken_tokens = error, 0, 0
             self._updates.clear()
             self._latest.clear()
 
@@ -101,7 +120,9 @@ class OutputQueue:
             if batch:
                 yield batch
                 if self._updates:
-                    await asyncio.sleep(0)
+                    self.ready.clear()
+                    self._ask_turn(self)
+                    await self.ready.wait()
             elif error:
                 raise error
             elif not unfinished:
@@ -123,6 +144,7 @@ class OutputQueue:
             if self._latest[choice := (update.state, update.delta.index)] is update:
                 del self._latest[choice]
             tokens += len(update.delta.token_ids) or 1
+            self._untaken_tokens -= len(update.delta.token_ids)
             # The core and the pool keep the tokens.
             self.held_bytes -= len(update.delta.token_ids) * self._logprob_bytes
         return batch
@@ -188,7 +210,7 @@ class AsyncEngineClient(ReplicaClient):
         """
         if self.error:
             raise self.pool.stopped()
-        queue, last_round = OutputQueue(prepared.states, streamed, ids), next(self._arrivals)
+        queue, last_round = OutputQueue(prepared.states, streamed, self._ask_turn, ids), next(self._arrivals)
         if tenant is not None:
             last_round = max([self._round, *(last for owner, last in self._queues.values() if owner == tenant)])
         for state, request in zip(prepared.states, prepared.requests, strict=True):
@@ -243,10 +265,19 @@ class AsyncEngineClient(ReplicaClient):
         if not is_waking:
             self._wake_some()
 
+    def _ask_turn(self, queue: OutputQueue) -> None:
+        if not self._backlog:
+            self._loop.call_soon(self._wake_some)
+        self._backlog[queue] = None
+
     def _wake_some(self) -> None:
+        work = 0
         for queue in list(islice(self._backlog, _QUEUES_PER_TURN)):
             del self._backlog[queue]
+            work += queue.next_work
             queue.ready.set()
+            if work >= _TOKENS_PER_TURN:
+                break
         if self._backlog:
             self._loop.call_soon(self._wake_some)
 
