@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from support.engines import LONG_MASK_WAITS
 from support.forking import fork_ranks
 from support.gpu_run import pytest_addoption, pytest_collection_modifyitems, pytest_configure  # noqa: F401
 from support.tiny import write_tiny_llama
@@ -32,6 +33,12 @@ def pytest_collection_finish():
 def _no_warning_was_given_yet():
     """Or a test would depend on those that ran before it in its process."""
     warn_once.cache_clear()
+
+
+@pytest.fixture
+def long_mask_waits(monkeypatch):
+    for name, seconds in LONG_MASK_WAITS.items():
+        monkeypatch.setattr(f"surefoot.engine.bitmasks.{name}", seconds)
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,8 @@ from support.tiny import write_tiny_llama
 from surefoot import LLM, EngineError, SamplingParams
 from surefoot.outputs import CompletionOutput, append_delta
 
+pytestmark = pytest.mark.usefixtures("long_mask_waits")  # `bad_words` has masks.
+
 # Longer than two slabs of logits.
 LENGTH = 200
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from support.engines import FIXED_DRAFTS, REFERENCE
+from support.engines import FIXED_DRAFTS, LONG_MASK_WAITS, REFERENCE
 from support.serving import MARKERS, serving
 from support.tiny import CHAT_TEMPLATE, write_tiny_llama
 from surefoot import LLM
@@ -49,9 +49,9 @@ def agent(agent_model):
     """With overlap and both parsers. It drafts for itself, so a step gives several tokens."""
     drafter = json.dumps({"model": str(agent_model), "num_speculative_tokens": 3, **FIXED_DRAFTS})
     parsers = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
-    with serving(
-        agent_model, "--served-model-name", "tiny", "alias", "--speculative-config", drafter, *parsers
-    ) as server:
+    flags = ["--served-model-name", "tiny", "alias", "--speculative-config", drafter, *parsers]
+    patient = f"from surefoot.engine import bitmasks\nvars(bitmasks).update({LONG_MASK_WAITS})"
+    with serving(agent_model, *flags, core_prelude=patient) as server:
         yield server
 
 

@@ -24,7 +24,6 @@ from support.engines import (
 from support.tiny_drafters import write_tiny_drafter
 from surefoot import LLM, RequestError, SamplingParams, StructuredOutputsParams
 from surefoot.config.speculative import NO_DRAFTS
-from surefoot.engine import bitmasks
 from surefoot.outputs import CompletionOutput, append_delta
 
 SCHEMA = {
@@ -69,15 +68,6 @@ def llm(tiny):
         yield llm
 
 
-@pytest.fixture
-def patient(monkeypatch):
-    """On a busy machine a mask may be late by chance, and its request would then take no drafts."""
-    monkeypatch.setattr(bitmasks, "GRACE_SECONDS", 30)
-    monkeypatch.setattr(bitmasks, "PATIENCE_SECONDS", 60)
-    monkeypatch.setattr(bitmasks, "DRAFT_HELP_SECONDS", 30)
-    monkeypatch.setattr(bitmasks, "DRAFT_PATIENCE_SECONDS", 60)
-
-
 @pytest.mark.parametrize(
     ("drafter", "mode"),
     [
@@ -90,7 +80,7 @@ def patient(monkeypatch):
         ("dspark", "FULL"),
     ],
 )
-def test_a_json_schema_on_half_of_the_batch(tiny, tmp_path, patient, drafter, mode):
+def test_a_json_schema_on_half_of_the_batch(tiny, tmp_path, long_mask_waits, drafter, mode):
     model = tiny if drafter == "itself" else drafter
     if drafter in ("dflash", "dspark"):
         write_tiny_drafter(model := tmp_path, tiny, drafter, dtype=torch.bfloat16)
@@ -117,7 +107,7 @@ def test_a_json_schema_on_half_of_the_batch(tiny, tmp_path, patient, drafter, mo
             assert engine.stats().acceptance.accepted_tokens == engine.stats().acceptance.draft_tokens
 
 
-def test_forced_tokens_are_drafts_and_overlap_returns_once_a_lookup_knows_them(tiny, patient):
+def test_forced_tokens_are_drafts_and_overlap_returns_once_a_lookup_knows_them(tiny, long_mask_waits):
     text = "the quick brown fox jumps over a lazy dog, 0123456789 times"
     prompts = [([5], constrained(0, choice=[text]))]
     with engine_for(
@@ -137,7 +127,7 @@ def test_forced_tokens_are_drafts_and_overlap_returns_once_a_lookup_knows_them(t
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_forced_tokens_spare_a_model_drafter_and_follow_its_drafts(tiny, patient, ranks):
+def test_forced_tokens_spare_a_model_drafter_and_follow_its_drafts(tiny, long_mask_waits, ranks):
     prompts, speculation = half_constrained()[:4], {"model": tiny, "num_speculative_tokens": 5}
     with engine_for(tiny, speculative_config=speculation, tensor_parallel_size=ranks, **SMALL) as engine:
         engine.drafting.dictate([3], lookups=[5])
@@ -148,7 +138,7 @@ def test_forced_tokens_spare_a_model_drafter_and_follow_its_drafts(tiny, patient
     assert stats.counters.forced_drafts > 10 and stats.counters.draft_masks > 10
 
 
-def test_preemption_takes_the_grammar_back_too(tiny, patient):
+def test_preemption_takes_the_grammar_back_too(tiny, long_mask_waits):
     prompts = half_constrained()
     speculation = {"model": "ngram", "num_speculative_tokens": 3, **FIXED_DRAFTS}
     with engine_for(tiny, num_gpu_blocks_override=10, speculative_config=speculation, **SMALL) as engine:
@@ -206,7 +196,7 @@ def test_a_structural_tag_binds_only_after_its_trigger(llm, tags, letters, calls
     assert all(re.sub(calls, "", text)[:-12] for text in texts)
 
 
-def test_a_grammar_can_begin_after_a_token(tiny, patient):
+def test_a_grammar_can_begin_after_a_token(tiny, long_mask_waits):
     sampling = constrained(options={"logit_bias": {X: 7, 1: -5}}, regex="[0-9]{4}")
     (free,) = reference(tiny, [([5], params(1, logit_bias=sampling.logit_bias, max_tokens=300))])
     with engine_for(

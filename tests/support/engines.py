@@ -36,6 +36,8 @@ REFERENCE = {
 }
 # For a speculative_config, where a test counts on drafts: their number would otherwise depend on timing.
 FIXED_DRAFTS = {"enable_adaptive_verification": False}
+# For `bitmasks`, where a test counts drafts or preemptions: on a busy machine a late mask would change both.
+LONG_MASK_WAITS = {"GRACE_SECONDS": 30, "PATIENCE_SECONDS": 60, "DRAFT_HELP_SECONDS": 30, "DRAFT_PATIENCE_SECONDS": 60}
 WEIGHTS = WeightVersion("default", "fp_of_a_test")
 CYCLE = " red green blue amber violet plum" * 8
 SETTINGS = (
